@@ -1,0 +1,1 @@
+"""One block's work, on NumPy or on CUDA."""

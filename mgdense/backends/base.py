@@ -1,0 +1,112 @@
+"""What a runtime needs from a back end."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mgdense.backends.space import slabs
+from mgdense.errors import OutOfMemoryError, ShapeError
+from mgdense.expr import work
+from mgdense.expr.dtypes import INT64, HostArray
+from mgdense.layout import Order, as_slice
+
+Block = Any
+"""A bare NumPy or CuPy array."""
+
+Device = Literal["cuda", "cpu"]
+Handler = Callable[[Any, Any, Sequence[Block]], Any]
+
+HOST_SLAB_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """One worker's processor and memory, in bytes."""
+
+    name: str
+    memory: int
+    """What it could hold: the GPU's memory or the pool's limit, or the host's free memory."""
+    in_use: int | None = None
+    """What is allocated from the RMM pool; `None` on the CPU."""
+
+
+class Backend(ABC):
+    """A worker's resources. Each handler gets them, the work, and the step's inputs."""
+
+    device: ClassVar[Device]
+    handlers: ClassVar[Mapping[type[work.Work], Handler]]
+
+    def run(self, job: work.Work, inputs: Sequence[Block]) -> Any:
+        """Starts one step. Call it inside `active()`."""
+        try:
+            return self.handlers[type(job)](self, job, inputs)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"out of {self.device} memory ({error}); drop persisted arrays that are no longer "
+                "needed, or use more parts or workers"
+            ) from error
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[None]:
+        """Makes the resources current. Leaving waits for all work started, on errors too."""
+
+    @abstractmethod
+    def info(self) -> WorkerInfo: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def imported(self, array: Any) -> Block:
+        """A GPU array of another library as one of ours, ordered after the work that fills it."""
+        raise NotImplementedError
+
+
+def check_returned(result: Block, block: Block, job: work.Call) -> None:
+    """Rejects what a `map_blocks` function returned, unless it can stand for `block`."""
+    library = type(block).__module__.partition(".")[0]
+    if not isinstance(result, type(block)):
+        raise TypeError(
+            f"the map_blocks function must return a {library} array, got {type(result).__name__}"
+        )
+    if result.shape != block.shape:
+        raise ShapeError(
+            f"the map_blocks function turned a block of shape {block.shape} into {result.shape}; "
+            "it must keep the shape"
+        )
+    if result.dtype != job.dtype and not job.cast:
+        raise TypeError(
+            f"the map_blocks function returned {result.dtype} for {job.dtype} blocks; "
+            f"say which you want with dtype=, such as dtype=np.{result.dtype}"
+        )
+
+
+def in_order(block: Block, order: Order) -> bool:
+    return bool(block.flags.c_contiguous if order == "C" else block.flags.f_contiguous)
+
+
+def _store(backend: Backend, job: work.Store, inputs: Sequence[Block]) -> None:
+    for slab in slabs(job.values.shape, job.order, HOST_SLAB_BYTES // job.values.dtype.itemsize):
+        values = backend.run(work.Fetch(job.values.part(slab), job.order), inputs)
+        box = tuple(span[as_slice(part)] for span, part in zip(job.box, slab, strict=True))
+        job.sink.write(box, values)
+
+
+def _pick(backend: Backend, job: work.Pick, inputs: Sequence[Block]) -> Block:
+    return inputs[0][job.index]
+
+
+def _count(backend: Backend, job: work.Count, inputs: Sequence[Block]) -> HostArray:
+    return np.array(len(inputs[0]), INT64)
+
+
+SHARED_HANDLERS: dict[type[work.Work], Handler] = {
+    work.Store: _store,
+    work.Pick: _pick,
+    work.Count: _count,
+}

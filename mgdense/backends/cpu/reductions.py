@@ -1,0 +1,96 @@
+"""Folds a block's tiles into reducers' states, and merges states."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from mgdense.backends.base import Backend
+from mgdense.backends.cpu.reducers import State, definition
+from mgdense.backends.cpu.tiles import TILE, Tiled
+from mgdense.backends.space import reduces_outer
+from mgdense.expr import work
+from mgdense.expr.dtypes import INT64, HostArray
+from mgdense.expr.reducers import Reducer
+from mgdense.layout import as_slice, spans
+
+Reducers = tuple[Reducer, ...]
+
+
+def reduce_block(backend: Backend, job: work.ReduceBlock, inputs: Sequence[HostArray]) -> Any:
+    tiled = Tiled(job.values, inputs, job.order)
+
+    def states(rows: range, cols: range, axis: int | None) -> list[State]:
+        outputs = map(np.ascontiguousarray, tiled.evaluate(rows, cols))
+        matrices = (x.reshape(1, -1) if axis is None else x for x in outputs)
+        return [
+            definition(reducer).tile(*islice(matrices, reducer.arity), 1 if axis is None else axis)
+            for reducer in job.reducers
+        ]
+
+    if job.axis is None:
+        results = _Results(job.reducers, 1, job.finish)
+        results.fold(range(1), (states(rows, cols, None) for rows, cols in tiled.tiles()))
+        return results.value()
+    row_spans, col_spans = spans(tiled.outer, TILE // max(tiled.inner, 1)), spans(tiled.inner, TILE)
+    if reduces_outer(job.axis, job.order):
+        results = _Results(job.reducers, tiled.inner, job.finish)
+        for cols in col_spans:
+            results.fold(cols, (states(rows, cols, 0) for rows in row_spans))
+    else:
+        results = _Results(job.reducers, tiled.outer, job.finish)
+        for rows in row_spans:
+            results.fold(rows, (states(rows, cols, 1) for cols in col_spans))
+    return results.value()
+
+
+def merge_states(backend: Backend, job: work.MergeStates, inputs: Sequence[HostArray]) -> Any:
+    def unpacked(packed: HostArray) -> list[State]:
+        words = iter(packed)
+        return [
+            tuple(next(words).view(word.dtype) for word in definition(reducer).identity)
+            for reducer in job.reducers
+        ]
+
+    kept = inputs[0].shape[1]
+    results = _Results(job.reducers, kept, job.finish)
+    for span in spans(kept, TILE):
+        results.fold(span, (unpacked(packed[:, as_slice(span)]) for packed in inputs))
+    return results.value()
+
+
+class _Results:
+    """Packed states, or finished arrays, filled one span of the kept axis at a time."""
+
+    def __init__(self, reducers: Reducers, kept: int, finish: work.Finish | None) -> None:
+        self._definitions = [definition(reducer) for reducer in reducers]
+        self._finish = finish
+        self._arrays = (
+            [np.empty(kept, reducer.result) for reducer in reducers]
+            if finish
+            else [np.empty((sum(reducer.words for reducer in reducers), kept), INT64)]
+        )
+
+    def fold(self, span: range, partials: Iterable[list[State]]) -> None:
+        total: list[State] = []
+        for partial in partials:
+            pairs = zip(self._definitions, total, partial, strict=False)
+            total = [kind.merge(ours, theirs) for kind, ours, theirs in pairs] or partial
+        total = total or [tuple(map(np.atleast_1d, kind.identity)) for kind in self._definitions]
+        where = as_slice(span)
+        if self._finish:
+            rows = zip(self._arrays, self._definitions, total, self._finish.parameters, strict=True)
+            for out, kind, state, parameter in rows:
+                out[where] = kind.finish(state, parameter)
+        else:
+            for number, word in enumerate(word for state in total for word in state):
+                self._arrays[0][number, where] = word.view(INT64)
+
+    def value(self) -> Any:
+        if not self._finish:
+            return self._arrays[0]
+        arrays = tuple(array.reshape(self._finish.shape) for array in self._arrays)
+        return arrays if len(arrays) > 1 else arrays[0]

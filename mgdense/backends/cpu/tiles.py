@@ -1,0 +1,114 @@
+"""Runs a fused program with NumPy, one tile at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from mgdense.backends.space import addressing, oriented, slabs
+from mgdense.expr.dtypes import HostArray
+from mgdense.expr.elementwise import FUNCTIONS
+from mgdense.expr.program import OPERAND, Elements, Fused, Program, Ramp, Uniform
+from mgdense.layout import Order, as_index, as_slice
+
+TILE = 1 << 15
+"""Elements in a tile: 256 KiB of float64."""
+
+
+def strided(read: Elements, block: HostArray, shape: tuple[int, ...]) -> HostArray:
+    """What `read` sees of a block, as a view of `shape`."""
+    _, strides = addressing(read, block, len(shape))
+    starts = zip(read.axes, block.shape, strict=True)
+    first = block[as_index(tuple(range(axis.start, size) for axis, size in starts))]
+    return as_strided(first, shape, [s * block.itemsize for s in strides], writeable=False)
+
+
+def as_planes(array: HostArray, order: Order) -> HostArray:
+    """A view of `array` as (outer, inner)."""
+    return array.T if order == "F" and array.ndim == 2 else array[(None,) * (2 - array.ndim)]
+
+
+class Tiled:
+    """A fused program bound to its inputs, over the space (outer, inner)."""
+
+    def __init__(self, fused: Fused, inputs: Sequence[HostArray], order: Order) -> None:
+        self.outer, self.inner = oriented(fused.shape, order, 1)
+        self._program = fused.program
+        self._operands: list[HostArray | Ramp] = []
+        for operand in fused.operands:
+            if isinstance(operand, Uniform):
+                self._operands.append(np.full((1, 1), operand.value))
+            elif isinstance(operand, Ramp):
+                self._operands.append(Ramp(operand.offset, oriented(operand.strides, order, 0)))
+            else:
+                # A broadcast dimension keeps length 1, so work on a vector stays that small.
+                used = {axis.dim for axis in operand.axes}
+                shape = tuple(size if dim in used else 1 for dim, size in enumerate(fused.shape))
+                view = strided(operand, inputs[operand.input], shape)
+                self._operands.append(as_planes(view, order))
+
+    def tiles(self) -> Iterator[tuple[range, ...]]:
+        return slabs((self.outer, self.inner), "C", TILE)
+
+    def evaluate(self, rows: range, cols: range) -> list[HostArray]:
+        """The program's outputs on one tile."""
+        values: dict[int, HostArray] = {}
+        steps = zip(self._program.instructions, _last_uses(self._program), strict=True)
+        for number, ((name, args, dtype), finished) in enumerate(steps):
+            if name == OPERAND:
+                values[number] = self._operand(args[0], rows, cols)
+            else:
+                result = FUNCTIONS[name].numpy(*[values[arg] for arg in args])
+                values[number] = result.astype(dtype, copy=False)
+            for arg in finished:
+                del values[arg]
+        shape = (len(rows), len(cols))
+        outputs = [values[output] for output in self._program.outputs]
+        return [out if out.shape == shape else np.broadcast_to(out, shape) for out in outputs]
+
+    def _operand(self, number: int, rows: range, cols: range) -> HostArray:
+        operand = self._operands[number]
+        if isinstance(operand, Ramp):
+            down, across = (
+                np.arange(span.start, span.stop, dtype=np.int64) for span in (rows, cols)
+            )
+            return operand.offset + down[:, None] * operand.strides[0] + across * operand.strides[1]
+        height, width = operand.shape
+        tile = operand[
+            as_slice(rows) if height > 1 else slice(None),
+            as_slice(cols) if width > 1 else slice(None),
+        ]
+        # NumPy picks its loops by stride, and the bits must not depend on where a tile came from.
+        return np.ascontiguousarray(tile)
+
+
+@lru_cache(maxsize=512)
+def _last_uses(program: Program) -> list[list[int]]:
+    """For each instruction, the values that are dead after it."""
+    last = {
+        arg: number
+        for number, (name, args, _) in enumerate(program.instructions)
+        if name != OPERAND
+        for arg in args
+        if arg not in program.outputs
+    }
+    dead: list[list[int]] = [[] for _ in program.instructions]
+    for value, number in last.items():
+        dead[number].append(value)
+    return dead
+
+
+def evaluate_into(
+    out: HostArray, fused: Fused, inputs: Sequence[HostArray], order: Order
+) -> HostArray:
+    tiled, planes = Tiled(fused, inputs, order), as_planes(out, order)
+    for rows, cols in tiled.tiles():
+        planes[as_slice(rows), as_slice(cols)] = tiled.evaluate(rows, cols)[0]
+    return out
+
+
+def evaluate(fused: Fused, inputs: Sequence[HostArray], order: Order) -> HostArray:
+    return evaluate_into(np.empty(fused.shape, fused.dtype, order), fused, inputs, order)

@@ -1,0 +1,1 @@
+"""The CUDA back end. `codegen` and `compiler` also work with no GPU."""

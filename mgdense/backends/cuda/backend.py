@@ -1,0 +1,87 @@
+"""The CUDA back end's table of handlers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import cupy
+
+from mgdense.backends.base import (
+    SHARED_HANDLERS,
+    Backend,
+    Block,
+    Handler,
+    WorkerInfo,
+    check_returned,
+    in_order,
+)
+from mgdense.backends.cuda import compaction, maps, memory, products, reductions, transfer
+from mgdense.backends.cuda.resources import Gpu
+from mgdense.errors import DeviceError
+from mgdense.expr import work
+
+
+def _call(gpu: Gpu, job: work.Call, inputs: Sequence[Block]) -> Block:
+    result = job.function(inputs[0])
+    check_returned(result, inputs[0], job)
+    if result.dtype == job.dtype and in_order(result, job.order):
+        return result
+    return result.astype(job.dtype, order=job.order)
+
+
+class CudaBackend(Gpu, Backend):
+    device = "cuda"
+    handlers: ClassVar[Mapping[type[work.Work], Handler]] = {
+        **SHARED_HANDLERS,
+        work.Assemble: maps.assemble,
+        work.Fetch: transfer.fetch,
+        work.Upload: transfer.upload,
+        work.Load: transfer.load,
+        work.Call: _call,
+        work.ReduceBlock: reductions.reduce_block,
+        work.MergeStates: reductions.merge_states,
+        work.Select: compaction.select,
+        work.Gather: maps.gather,
+        work.Multiply: products.multiply,
+    }
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with self.current():
+                try:
+                    yield
+                finally:
+                    self.wait()
+        except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+            raise DeviceError(f"the GPU failed: {error}") from error
+
+    def imported(self, array: Any) -> Block:
+        if isinstance(array, cupy.ndarray):
+            # CuPy arrays carry no stream; by convention the caller's current one fills them.
+            self.stream.wait_event(cupy.cuda.get_current_stream().record())
+        else:
+            with self.current():
+                dlpack = hasattr(array, "__dlpack__")
+                array = cupy.from_dlpack(array) if dlpack else cupy.asarray(array)
+        if array.device.id != self.card.id:
+            raise DeviceError(
+                f"the array is on GPU {array.device.id} and the context on GPU {self.card.id}; "
+                "copy it to that GPU or to the host first"
+            )
+        return array
+
+    def info(self) -> WorkerInfo:
+        with self.current():
+            free, _ = cupy.cuda.runtime.memGetInfo()
+            name = cupy.cuda.runtime.getDeviceProperties(self.card.id)["name"].decode()
+        in_use = self.pool.allocation_counts.current_bytes
+        return WorkerInfo(name, memory.pool_bytes(self.pool) or free + in_use, in_use)
+
+    def close(self) -> None:
+        with self.current():
+            self.wait()
+            if (cublas := self.__dict__.pop("cublas", None)) is not None:
+                cublas.close()

@@ -1,0 +1,159 @@
+"""Writes `program.cuh`, the part of a kernel that depends on the expression.
+
+The text is built from the tables alone: no value, name or path of the user's reaches it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, accumulator
+from mgdense.expr.elementwise import FUNCTIONS
+from mgdense.expr.program import OPERAND, Program
+from mgdense.expr.reducers import Reducer
+
+C_TYPES = {BOOL: "bool", INT32: "int", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
+
+_REDUCERS = {
+    "sum": "Sum<{wide}>",
+    "mean": "Mean",
+    "root_of_sum": "RootOfSum",
+    "scaled_norm": "ScaledNorm",
+    "prod": "Product<{wide}>",
+    "all": "Truth<true>",
+    "any": "Truth<false>",
+    "min": "Extreme<{wide}, false, false>",
+    "max": "Extreme<{wide}, true, false>",
+    "nanmin": "Extreme<{wide}, false, true>",
+    "nanmax": "Extreme<{wide}, true, true>",
+    "argmin": "ArgExtreme<{wide}, false, false>",
+    "argmax": "ArgExtreme<{wide}, true, false>",
+    "nanargmin": "ArgExtreme<{wide}, false, true>",
+    "nanargmax": "ArgExtreme<{wide}, true, true>",
+    "var": "Moments<false, false>",
+    "std": "Moments<false, true>",
+    "nanvar": "Moments<true, false>",
+    "nanstd": "Moments<true, true>",
+}
+
+
+class Access(NamedTuple):
+    """How a kernel reaches one operand: a struct of `operands.cuh`."""
+
+    struct: str
+    dtype: DType
+    mode: str = ""
+    aligned: bool = False
+    crossed: bool = False
+    """Stored in the other order, and staged through shared memory."""
+
+    def __str__(self) -> str:
+        element = C_TYPES[self.dtype]
+        if self.struct == "Memory":
+            return f"Memory<{element}, {self.mode}, {str(self.aligned).lower()}>"
+        return f"{self.struct}<{self.mode or element}>"
+
+
+class Kernel(NamedTuple):
+    """All that a compiled kernel depends on. `template` names a file in `kernels/`."""
+
+    template: str
+    program: Program | None = None
+    accesses: tuple[Access, ...] = ()
+    reducers: tuple[Reducer, ...] = ()
+    definitions: tuple[str, ...] = ()
+
+
+def _bytes_loaded(accesses: tuple[Access, ...]) -> int:
+    return sum(max(access.dtype.itemsize, 4) for access in accesses if access.struct == "Memory")
+
+
+def packs_in_flight(accesses: tuple[Access, ...]) -> int:
+    """About 64 bytes of loads for each thread hide the memory's latency and spill no register."""
+    loaded = _bytes_loaded(accesses)
+    return 4 if loaded == 4 else 2 if 0 < loaded <= 12 else 1
+
+
+def loads_in_flight(accesses: tuple[Access, ...]) -> int:
+    loaded = _bytes_loaded(accesses)
+    return 8 if 0 < loaded <= 12 else 4 if loaded <= 32 else 2
+
+
+def header(kernel: Kernel) -> str:
+    lines = ["#pragma once", '#include "operands.cuh"', *kernel.definitions]
+    if kernel.program is not None:
+        lines += _program(kernel.program, kernel.accesses)
+    if kernel.reducers:
+        lines += _state(kernel.reducers)
+    return "\n".join(lines) + "\n"
+
+
+def _program(program: Program, accesses: tuple[Access, ...]) -> list[str]:
+    types = [C_TYPES[instruction.dtype] for instruction in program.instructions]
+    body = []
+    for number, (name, args, _) in enumerate(program.instructions):
+        value = (
+            f"x.in{args[0]}"
+            if name == OPERAND
+            else FUNCTIONS[name].cuda.format(*(f"v{arg}" for arg in args), T=types[number])
+        )
+        body.append(f"const {types[number]} v{number} = {value};")
+    numbers = range(len(accesses))
+    fields = [f"{C_TYPES[access.dtype]} in{k};" for k, access in enumerate(accesses)]
+    crossed = [k for k in numbers if accesses[k].crossed]
+    return [
+        f"constexpr int PACKS_IN_FLIGHT = {packs_in_flight(accesses)};",
+        f"constexpr int LOADS_IN_FLIGHT = {loads_in_flight(accesses)};",
+        "struct Program {",
+        *(f"{access} in{k};" for k, access in enumerate(accesses)),
+        f"typedef {types[program.outputs[0]]} Result;",
+        "struct Loaded {", *fields, "};",
+        "struct Crossed {", *(fields[k] for k in crossed), "};",
+        "struct Values {",
+        *(f"{types[value]} out{k};" for k, value in enumerate(program.outputs)),
+        "};",
+        "Loaded load(At at) const { Loaded x;",
+        *(f"x.in{k} = in{k}.get(at);" for k in numbers if k not in crossed),
+        "return x; }",
+        "Crossed load_crossed(At at) const { Crossed x;",
+        *(f"x.in{k} = in{k}.get(at);" for k in crossed),
+        "return x; }",
+        "static void fill_crossed(const Crossed& from, Loaded& x) {",
+        *(f"x.in{k} = from.in{k};" for k in crossed),
+        "}",
+        "void load_pack(const At (&at)[PACK], Loaded (&x)[PACK]) const {",
+        *(f"const auto pack{k} = in{k}.get_pack(at);" for k in numbers),
+        "#pragma unroll",
+        "for (int v = 0; v < PACK; ++v) {",
+        *(f"x[v].in{k} = pack{k}.item[v];" for k in numbers),
+        "} }",
+        "static __forceinline__ Values compute(const Loaded& x) {",
+        *body,
+        f"return {{{', '.join(f'v{value}' for value in program.outputs)}}}; }}",
+        "};",
+    ]  # fmt: skip
+
+
+def _state(reducers: tuple[Reducer, ...]) -> list[str]:
+    numbers = range(len(reducers))
+    outputs = iter(range(sum(reducer.arity for reducer in reducers)))
+    arguments = [", ".join(f"x.out{next(outputs)}" for _ in range(r.arity)) for r in reducers]
+    structs = [_REDUCERS[r.kind].format(wide=C_TYPES[accumulator(r.argument)]) for r in reducers]
+    results = [C_TYPES[reducer.result] for reducer in reducers]
+    return [
+        '#include "reducers.cuh"',
+        "struct State {",
+        *(f"{structs[k]} r{k};" for k in numbers),
+        "template <class Values> void add(const Values& x) {",
+        *(f"r{k}.add({arguments[k]});" for k in numbers),
+        "}",
+        "void seal() {", *(f"r{k}.seal();" for k in numbers), "}",
+        "void merge(const State& other) {", *(f"r{k}.merge(other.r{k});" for k in numbers), "}",
+        "};",
+        f"static_assert(sizeof(State) == {8 * sum(reducer.words for reducer in reducers)});",
+        "struct Results {",
+        *(f"{results[k]}* out{k}; double given{k};" for k in numbers),
+        "void put(i64 i, const State& state) const {",
+        *(f"out{k}[i] = mg_convert<{results[k]}>(state.r{k}.finish(given{k}));" for k in numbers),
+        "} };",
+    ]  # fmt: skip

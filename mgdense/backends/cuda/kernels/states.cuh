@@ -1,0 +1,63 @@
+// Moves and merges the generated State, always in an order that thread indices fix.
+#pragma once
+#include "program.cuh"
+
+constexpr int WORDS = sizeof(State) / 8;
+struct Words { u64 word[WORDS]; };
+
+inline Words words_of(const State& state) { Words w; memcpy(&w, &state, sizeof w); return w; }
+inline State state_of(const Words& w) { State state; memcpy(&state, &w, sizeof w); return state; }
+
+// Partial states as [part][word][kept], or the finished arrays where `states` is null.
+struct Destination {
+  u64* states;
+  i64 kept;
+  Results results;
+
+  void put(i64 part, i64 index, const State& state) const {
+    if (!states) return results.put(index, state);
+    const Words w = words_of(state);
+#pragma unroll
+    for (int k = 0; k < WORDS; ++k) states[(part * WORDS + k) * kept + index] = w.word[k];
+  }
+};
+
+// Merges each aligned group of `lanes` threads into its first. The whole warp must call it.
+inline void merge_lanes(State& state, int lanes) {
+  for (int distance = lanes / 2; distance; distance /= 2) {
+    Words w = words_of(state);
+#pragma unroll
+    for (int k = 0; k < WORDS; ++k) w.word[k] = __shfl_down_sync(WARP, w.word[k], distance);
+    state.merge(state_of(w));
+  }
+}
+
+// With threads laid out as `height` rows of `width`, merges each column into its top thread.
+// The whole thread block must call it.
+inline void merge_rows(State& state, int width, int height) {
+  __shared__ u64 shared[WORDS][THREADS];
+  const int row = threadIdx.x / width;
+  while (height > 1) {
+    const int half = (height + 1) / 2;
+    if (row >= half && row < height) {
+      const Words w = words_of(state);
+#pragma unroll
+      for (int k = 0; k < WORDS; ++k) shared[k][threadIdx.x] = w.word[k];
+    }
+    __syncthreads();
+    if (row + half < height) {
+      Words w;
+#pragma unroll
+      for (int k = 0; k < WORDS; ++k) w.word[k] = shared[k][threadIdx.x + half * width];
+      state.merge(state_of(w));
+    }
+    height = half;
+  }
+  __syncthreads();
+}
+
+// Merges the whole thread block into its first thread.
+inline void merge_block(State& state) {
+  merge_rows(state, 32, THREADS / 32);
+  if (threadIdx.x < 32) merge_lanes(state, 32);
+}

@@ -1,0 +1,47 @@
+"""Which RMM resource a back end allocates from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cupy
+import rmm
+from rmm.allocators.cupy import rmm_cupy_allocator
+
+_POOLS = (
+    rmm.mr.PoolMemoryResource,
+    rmm.mr.CudaAsyncMemoryResource,
+    rmm.mr.ArenaMemoryResource,
+    rmm.mr.BinningMemoryResource,
+)
+
+
+def private_pool() -> Any:
+    """A pool that changes no global setting.
+
+    The stream-ordered kind grows by what is asked for and remaps freed pages, so it shares a GPU
+    with other libraries and does not fragment.
+    """
+    return rmm.mr.CudaAsyncMemoryResource()
+
+
+def worker_pool() -> Any:
+    """The worker's own resource, made a pool if it is none, and put behind CuPy as well."""
+    resource = layer = rmm.mr.get_current_device_resource()
+    while not isinstance(layer, _POOLS) and hasattr(layer, "get_upstream"):
+        layer = layer.get_upstream()
+    if not isinstance(layer, _POOLS):
+        resource = rmm.mr.PoolMemoryResource(resource, initial_pool_size=0)
+        rmm.mr.set_current_device_resource(resource)
+    # Dask allocates received and unspilled blocks outside our tasks.
+    cupy.cuda.set_allocator(rmm_cupy_allocator)
+    return resource
+
+
+def pool_bytes(resource: Any) -> int:
+    """What a growing pool holds already, which the driver no longer counts as free."""
+    while not isinstance(resource, rmm.mr.PoolMemoryResource):
+        if not hasattr(resource, "get_upstream"):
+            return 0
+        resource = resource.get_upstream()
+    return int(resource.pool_size())

@@ -1,0 +1,103 @@
+"""One GPU's stream, allocator, cuBLAS handle and kernels, which every block function is handed."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import cupy
+import numpy as np
+import rmm
+from rmm.pylibrmm.stream import Stream
+
+from mgdense.backends.base import Block
+from mgdense.backends.cuda import memory
+from mgdense.backends.cuda.codegen import Kernel
+from mgdense.backends.cuda.compiler import compile_kernel
+from mgdense.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
+from mgdense.expr.dtypes import DType, HostArray
+from mgdense.layout import Order, Shape
+
+THREADS = 256
+
+# Loaded kernels stay for the life of the process: unloading one waits for the whole device.
+_functions: dict[tuple[int, Kernel], Any] = {}
+_loading = threading.Lock()
+
+
+def words(*values: int) -> bytes:
+    return struct.pack(f"<{len(values)}q", *values)
+
+
+class Gpu:
+    def __init__(self, stream: Any, on_worker: bool) -> None:
+        self.card = cupy.cuda.Device()
+        self.multiprocessors: int = self.card.attributes["MultiProcessorCount"]
+        self.stream = (
+            cupy.cuda.Stream(non_blocking=True)
+            if stream is None
+            else cupy.cuda.Stream.from_external(stream)
+        )
+        self._rmm_stream = Stream(self.stream)
+        self.pool = rmm.mr.StatisticsResourceAdaptor(
+            memory.worker_pool() if on_worker else memory.private_pool()
+        )
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes the device, stream and allocator current in this thread alone."""
+        device = cupy.cuda.Device(self.card.id)  # one object cannot be entered by two threads
+        with device, self.stream, cupy.cuda.using_allocator(self._allocate):
+            yield
+
+    def _allocate(self, nbytes: int) -> Any:
+        buffer = rmm.DeviceBuffer(size=nbytes, stream=self._rmm_stream, mr=self.pool)
+        owned = cupy.cuda.UnownedMemory(buffer.ptr, nbytes, buffer, self.card.id)
+        return cupy.cuda.MemoryPointer(owned, 0)
+
+    @cached_property
+    def cublas(self) -> Cublas:
+        return Cublas(self.stream.ptr, self.empty((WORKSPACE_BYTES,), np.dtype(np.uint8)))
+
+    def empty(self, shape: Shape, dtype: DType, order: Order = "C") -> Block:
+        return cupy.ndarray(shape, dtype, order=order)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        """Copies between any two addresses, in stream order."""
+        if nbytes:
+            runtime = cupy.cuda.runtime
+            runtime.memcpyAsync(destination, source, nbytes, runtime.memcpyDefault, self.stream.ptr)
+
+    def upload(self, array: HostArray, order: Order) -> Block:
+        host = np.asarray(array, order=order)
+        block = self.empty(host.shape, host.dtype, order)
+        # The driver stages pageable memory before it returns. Callers hold any other kind.
+        self.copy(block.data.ptr, host.ctypes.data, host.nbytes)
+        return block
+
+    def download(self, block: Block, order: Order = "C") -> HostArray:
+        """A contiguous block as a NumPy array. Waits for the stream."""
+        host = np.empty(block.shape, block.dtype, order)
+        self.copy(host.ctypes.data, block.data.ptr, host.nbytes)
+        self.wait()
+        return host
+
+    def wait(self) -> None:
+        self.stream.synchronize()
+
+    def launch(self, kernel: Kernel, grid: tuple[int, ...], parameters: bytes) -> None:
+        """Starts a kernel, whose one argument is a struct of these bytes."""
+        key = (self.card.id, kernel)
+        if (function := _functions.get(key)) is None:
+            with _loading:
+                if key not in _functions:
+                    module = cupy.cuda.Module()
+                    module.load(compile_kernel(kernel, self.card.compute_capability))
+                    _functions[key] = module.get_function(kernel.template)
+                function = _functions[key]
+        argument = np.frombuffer(parameters, np.dtype((np.void, len(parameters))))
+        function(grid, (THREADS,), (argument,), stream=self.stream)

@@ -1,0 +1,24 @@
+"""Makes a back end. CuPy is imported only when a GPU is asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mgdense.backends.base import Backend, Device
+from mgdense.backends.cpu.backend import CpuBackend
+from mgdense.errors import DeviceError
+
+
+def make_backend(
+    device: Device, threads: int | None, *, stream: Any = None, on_worker: bool = False
+) -> Backend:
+    if device == "cpu":
+        return CpuBackend(threads)
+    try:
+        from mgdense.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(stream, on_worker)
+    except (ImportError, RuntimeError, MemoryError) as error:
+        raise DeviceError(
+            f"the GPU could not be set up: {error}. `mgdense info` shows what is installed"
+        ) from error

@@ -1,0 +1,1 @@
+"""The `mgdense` command, written on the public interface alone."""

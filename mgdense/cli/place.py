@@ -1,0 +1,24 @@
+"""Opens the context that the command line asks for."""
+
+from __future__ import annotations
+
+import argparse
+
+import mgdense as mg
+
+
+def open_context(args: argparse.Namespace) -> mg.Context:
+    if args.workers:
+        return mg.Context.local(args.workers, device=args.device)
+    if args.scheduler or args.scheduler_file:
+        return mg.Context.connect(
+            args.scheduler, scheduler_file=args.scheduler_file, device=args.device
+        )
+    return mg.Context(device=args.device)
+
+
+def place_of(ctx: mg.Context) -> str:
+    workers = ctx.workers()
+    names = ", ".join(sorted({worker.name for worker in workers}))
+    count = f"{len(workers)} worker{'s' * (len(workers) > 1)}"
+    return f"{names}, {'embedded' if ctx.client is None else count}"

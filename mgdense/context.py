@@ -1,0 +1,294 @@
+"""The entry point: where arrays live, and the constructors that make them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mgdense.array import Array
+from mgdense.backends.base import Device, WorkerInfo
+from mgdense.backends.detect import Gpus, choose_device, detect_gpus
+from mgdense.errors import ContextError, ShapeError
+from mgdense.expr.dtypes import DType, widened
+from mgdense.expr.nodes import Node, Read
+from mgdense.io import files
+from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
+from mgdense.ops import creation, importing
+from mgdense.runtime.base import Runtime
+from mgdense.runtime.embedded import Embedded
+
+DeviceChoice = Literal["auto", "cuda", "cpu"]
+ShapeLike = int | Sequence[int]
+
+
+def gpus() -> Gpus:
+    """The GPUs that this process sees, and what, if anything, keeps mgdense from using them."""
+    return detect_gpus()
+
+
+class Context:
+    """Where arrays live and work runs.
+
+    With no `client`, that is this process. With a `distributed.Client`, it is that cluster, which
+    the context never closes. `Context.local` starts a cluster of its own.
+
+    `device="cuda"` never falls back to the CPU. `threads` limits the CPU's BLAS during our calls.
+    After `timeout` seconds a silent worker counts as dead, and an empty cluster is an error.
+    `stream` is a CUDA stream to borrow, for an embedded context.
+    """
+
+    def __init__(
+        self,
+        client: Any = None,
+        *,
+        device: DeviceChoice = "auto",
+        threads: int | None = None,
+        timeout: float = 60,
+        stream: Any = None,
+    ) -> None:
+        _check_options(device, threads, timeout)
+        if stream is not None:
+            _check_stream(stream, client, device)
+            device = "cuda"
+        self._runtime: Runtime
+        if client is None:
+            chosen = "cpu" if device == "cpu" else choose_device(device, [detect_gpus()])
+            self._runtime = Embedded(chosen, threads, stream)
+        else:
+            from mgdense.runtime.graph import Graph
+
+            self._runtime = Graph(client, device, threads, timeout)
+
+    @classmethod
+    def local(
+        cls,
+        n_workers: int | None = None,
+        *,
+        rmm_pool_size: int | float | str | None = None,
+        protocol: str | None = None,
+        device: DeviceChoice = "auto",
+        threads: int | None = None,
+        timeout: float = 60,
+        **cluster_options: Any,
+    ) -> Self:
+        """Starts and owns a `LocalCUDACluster` or, with no GPU, a `LocalCluster`.
+
+        There is one worker for each GPU or core, unless `n_workers` says otherwise; more workers
+        than GPUs share them. `rmm_pool_size` is each GPU worker's pool: bytes, a size such as
+        "8GB", or a fraction of the device. Other keywords go to the cluster.
+        """
+        from mgdense.runtime import local_cluster
+
+        _check_options(device, threads, timeout)
+        _check_count("n_workers", n_workers)
+        if "stream" in cluster_options:
+            raise ValueError("stream= is for an embedded context; each worker owns its stream")
+        found = detect_gpus()
+        chosen = "cpu" if device == "cpu" else choose_device(device, [found])
+        options = {"protocol": protocol, **cluster_options}
+        context = cls.__new__(cls)
+        context._runtime = local_cluster.start(
+            chosen, len(found.names), n_workers, threads, timeout, rmm_pool_size, options
+        )
+        return context
+
+    @classmethod
+    def connect(
+        cls,
+        address: str | None = None,
+        *,
+        scheduler_file: files.PathLike | None = None,
+        device: DeviceChoice = "auto",
+        threads: int | None = None,
+        timeout: float = 60,
+    ) -> Self:
+        """Connects to a running scheduler, with a client that the context owns."""
+        from mgdense.runtime import connection
+
+        _check_options(device, threads, timeout)
+        if (address is None) == (scheduler_file is None):
+            raise TypeError("connect takes an address or scheduler_file=, and not both")
+        context = cls.__new__(cls)
+        context._runtime = connection.connect(address, scheduler_file, device, threads, timeout)
+        return context
+
+    @property
+    def device(self) -> Device:
+        return self._runtime.device
+
+    @property
+    def client(self) -> Any:
+        """The `distributed.Client`, or `None` when embedded."""
+        return self._runtime.client
+
+    def workers(self) -> tuple[WorkerInfo, ...]:
+        """Each worker's processor and memory. An embedded context is one worker."""
+        self._runtime.check_open()
+        return self._runtime.workers()
+
+    def close(self) -> None:
+        """Releases what the context owns. Its arrays cannot be evaluated afterwards."""
+        if not self._runtime.closed:
+            self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        place = "embedded" if self.client is None else f"{self._runtime.n_workers} workers"
+        return f"<mgdense.Context {self.device}, {place}{', closed' * self._runtime.closed}>"
+
+    def asarray(
+        self,
+        a: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        partition: Partition = "rows",
+        order: Order | None = None,
+        parts: Parts | None = None,
+    ) -> Array:
+        """Copies a NumPy, CuPy, DLPack, pandas or Dask array, or nested lists, to the workers.
+
+        It keeps `a`'s storage order unless `order` is given.
+        """
+        if isinstance(a, Array):
+            if a._runtime is not self._runtime:
+                raise ContextError("the array belongs to another context; pass X.compute()")
+            if parts is None and partition == a.partition != "replicated":
+                parts = a.parts
+            return a.astype(a.dtype if dtype is None else dtype).repartition(
+                partition, parts, order
+            )
+        self._runtime.check_open()
+        array = importing.readable(self._runtime, a)
+        if dtype is None or array.dtype.kind != "f":
+            widened(array.dtype)
+        wanted = widened(array.dtype if dtype is None else dtype)
+        layout = self._layout(
+            array.shape, wanted, partition, order or creation.order_of(array), parts
+        )
+        names = getattr(a, "columns", None)
+        node = importing.imported(self._runtime, array, wanted, layout)
+        return Array(self._runtime, node, None if names is None else tuple(map(str, names)))
+
+    def full(
+        self,
+        shape: ShapeLike,
+        value: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        partition: Partition = "rows",
+        order: Order = "C",
+        parts: Parts | None = None,
+    ) -> Array:
+        """One value everywhere. Lazy: it takes no memory until it is persisted."""
+        if np.ndim(value):
+            raise ShapeError(f"full takes one value, got shape {np.shape(value)}; use asarray")
+        own = widened(np.asarray(value).dtype)
+        wanted = own if dtype is None else widened(dtype)
+        layout = self._layout(shape, wanted, partition, order, parts)
+        return Array(self._runtime, creation.constant(value, wanted, layout))
+
+    def zeros(
+        self,
+        shape: ShapeLike,
+        *,
+        dtype: DTypeLike | None = None,
+        partition: Partition = "rows",
+        order: Order = "C",
+        parts: Parts | None = None,
+    ) -> Array:
+        return self.full(shape, 0.0, dtype=dtype, partition=partition, order=order, parts=parts)
+
+    def ones(
+        self,
+        shape: ShapeLike,
+        *,
+        dtype: DTypeLike | None = None,
+        partition: Partition = "rows",
+        order: Order = "C",
+        parts: Parts | None = None,
+    ) -> Array:
+        return self.full(shape, 1.0, dtype=dtype, partition=partition, order=order, parts=parts)
+
+    def random(
+        self,
+        shape: ShapeLike,
+        *,
+        seed: int,
+        dist: Literal["normal", "uniform"] = "normal",
+        dtype: DTypeLike | None = None,
+        partition: Partition = "rows",
+        order: Order = "C",
+        parts: Parts | None = None,
+    ) -> Array:
+        """Standard normal values, or uniform ones in [0, 1), lazily.
+
+        Each depends on the seed and its position alone, not on the layout.
+        """
+        wanted = widened(np.float64 if dtype is None else dtype)
+        layout = self._layout(shape, wanted, partition, order, parts)
+        return Array(self._runtime, creation.random(layout, wanted, seed, dist))
+
+    def read(
+        self,
+        path: files.PathLike,
+        *,
+        dtype: DTypeLike | None = None,
+        partition: Partition = "rows",
+        order: Order | None = None,
+        parts: Parts | None = None,
+    ) -> Array:
+        """Opens a `.npy` file, lazily: each worker reads its own part whenever it is needed.
+
+        The header is checked now. Use `persist()` to read the data only once.
+        """
+        source = files.open_source(path)
+        wanted = widened(source.dtype if dtype is None else dtype)
+        layout = self._layout(source.shape, wanted, partition, order or source.order, parts)
+        return Array(self._runtime, Node(layout, wanted, Read((), source)))
+
+    def _layout(
+        self,
+        shape: ShapeLike,
+        dtype: DType,
+        partition: Partition,
+        order: Order,
+        parts: Parts | None,
+    ) -> Layout:
+        self._runtime.check_open()
+        sizes = checked_shape(shape)
+        count = self._runtime.default_parts(math.prod(sizes) * dtype.itemsize)
+        return checked_layout(sizes, partition, parts, order, count)
+
+
+def _check_count(name: str, count: int | None) -> None:
+    if count is not None and (not isinstance(count, int | np.integer) or count < 1):
+        raise ValueError(f"{name} must be an integer of 1 or more, or None, got {count!r}")
+
+
+def _check_options(device: str, threads: int | None, timeout: float) -> None:
+    if device not in ("auto", "cuda", "cpu"):
+        raise ValueError(f"device must be 'auto', 'cuda' or 'cpu', got {device!r}")
+    _check_count("threads", threads)
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
+
+
+def _check_stream(stream: Any, client: Any, device: str) -> None:
+    if not hasattr(stream, "__cuda_stream__"):
+        raise TypeError(
+            "stream must be an object with __cuda_stream__, such as a CuPy or PyTorch stream, "
+            f"got {type(stream).__name__}; a bare handle could not be kept alive"
+        )
+    if client is not None:
+        raise ValueError("stream= is for an embedded context; each worker owns its stream")
+    if device == "cpu":
+        raise ValueError("stream= needs a GPU, got device='cpu'; leave one of them out")

@@ -1,0 +1,29 @@
+"""The exceptions that mgdense raises."""
+
+
+class MgdenseError(Exception):
+    """Base of every mgdense exception."""
+
+
+class ShapeError(MgdenseError, ValueError):
+    """Shapes, axes or block sizes do not fit the operation."""
+
+
+class InvalidDataError(MgdenseError, ValueError):
+    """The values, or the file that should hold them, cannot be used."""
+
+
+class OutOfMemoryError(MgdenseError, MemoryError):
+    """A device could not hold what a step needs."""
+
+
+class DeviceError(MgdenseError, RuntimeError):
+    """A GPU or cluster is missing, unusable or has failed."""
+
+
+class DataLostError(MgdenseError, RuntimeError):
+    """Blocks are gone and cannot be recomputed."""
+
+
+class ContextError(MgdenseError, ValueError):
+    """An array was used with another context's arrays, or after its context closed."""

@@ -1,0 +1,1 @@
+"""Frozen values that every layer shares: expression nodes, operation tables, block work."""

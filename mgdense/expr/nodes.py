@@ -1,0 +1,161 @@
+"""The nodes of a lazy expression."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.reducers import Reducer
+from mgdense.expr.window import Axis
+from mgdense.expr.work import Source
+from mgdense.layout import SMALL_BYTES, Box, Layout, Shape
+
+MAX_NODES = 96
+"""An operand with more nodes is materialized, which bounds kernel size and planning depth."""
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    args: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """One value everywhere."""
+
+    value: np.generic
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Op):
+    """Each element's index in row-major order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Local(Op):
+    """Values that the client holds."""
+
+    value: HostArray
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Op):
+    """Values in a file, which any worker can read any part of."""
+
+    source: Source
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Op):
+    """A row of the elementwise table."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class View(Op):
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Mosaic(Op):
+    """Each argument fills its box; later ones cover earlier ones."""
+
+    boxes: tuple[Box, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Blockwise(Op):
+    """An operation that makes whole blocks, and so ends fusion."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Blockwise):
+    """The runtime's handles to finished blocks."""
+
+    blocks: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Once(Blockwise):
+    """Its argument, evaluated a single time however many steps read it."""
+
+
+@dataclass(frozen=True, eq=False)
+class MapBlocks(Blockwise):
+    function: Callable[[Any], Any]
+    cast: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Blockwise):
+    reducer: Reducer
+    parameter: float
+    axis: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Blockwise):
+    """A matrix product, with the work divided along the result's rows, columns or the sum."""
+
+    split: Literal["rows", "cols", "inner"]
+    symmetric: bool
+
+
+class Node:
+    """An array's layout and type, and the operation that gives its values."""
+
+    __slots__ = ("copies", "dtype", "layout", "op", "portable", "shape", "small", "weight")
+
+    def __init__(self, layout: Layout, dtype: DType, op: Op) -> None:
+        self.layout = layout
+        self.shape: Shape = layout.shape
+        self.dtype = dtype
+        self.op = op
+        self.small: bool = layout.axis is None and self.nbytes <= SMALL_BYTES
+        # Any worker can make any part of a portable node without fetching a block.
+        self.portable: bool = self.small or (
+            not isinstance(op, Blockwise) and all(arg.portable for arg in op.args)
+        )
+        # Handles to a large replicated array's copies, by slot.
+        self.copies: dict[int, Any] = {}
+        self.weight: int = 1 + sum(arg.weight for arg in op.args)
+        if self.weight > MAX_NODES:  # the sum counts shared nodes many times over
+            self.weight = sum(1 for _ in walk([self]))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def settle(self, value: HostArray) -> None:
+        """Keep a small node's value, and let go of everything it was computed from."""
+        self.op = Local((), value)
+        self.weight = 1
+
+
+def walk(roots: Sequence[Node]) -> Iterator[tuple[Node, Op]]:
+    """Every node under `roots` once, arguments first, with its operation as it was found."""
+    seen: set[Node] = set()
+    stack: list[tuple[Node, Op | None]] = [(root, None) for root in reversed(roots)]
+    while stack:
+        node, op = stack.pop()
+        if op is not None:
+            yield node, op
+        elif node not in seen:
+            seen.add(node)
+            op = node.op
+            stack.append((node, op))
+            stack.extend((arg, None) for arg in reversed(op.args))

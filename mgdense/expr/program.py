@@ -1,0 +1,115 @@
+"""Fused elementwise work, as straight-line code over operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from mgdense.expr.dtypes import DType, accumulator
+from mgdense.expr.elementwise import CAST
+from mgdense.expr.window import Axis, Window, linear
+from mgdense.layout import Box, Shape, box_shape, whole
+
+OPERAND = "operand"
+
+
+class Instruction(NamedTuple):
+    """`name` applied to earlier instructions' values, or `OPERAND` with the operand's number."""
+
+    name: str
+    args: tuple[int, ...]
+    dtype: DType
+
+
+class Program(NamedTuple):
+    """Holds no values, shapes or strides, so one compiled kernel serves every call."""
+
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[int, ...]
+
+
+class Elements(NamedTuple):
+    """Elements of one of the step's inputs."""
+
+    input: int
+    axes: tuple[Axis, ...]
+
+
+class Uniform(NamedTuple):
+    value: np.generic
+
+
+class Ramp(NamedTuple):
+    """The integers `offset + i · strides`."""
+
+    offset: int
+    strides: Shape
+
+
+Operand = Elements | Uniform | Ramp
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+class Fused(NamedTuple):
+    """A program, to run at each index of `shape`."""
+
+    program: Program
+    operands: tuple[Operand, ...]
+    shape: Shape
+
+    @staticmethod
+    def reading(input: int, shape: Shape, dtype: DType) -> Fused:
+        program = Program((Instruction(OPERAND, (0,), dtype),), (0,))
+        return Fused(program, (Elements(input, Window.onto(whole(shape)).axes),), shape)
+
+    @staticmethod
+    def total(terms: Sequence[Shaped], dtype: DType) -> Fused:
+        """The inputs `terms` added up in order, in 64 bits, and converted to `dtype`."""
+        wide, shape = accumulator(dtype), terms[0].shape
+        code: list[Instruction] = []
+        for number, term in enumerate(terms):
+            so_far = len(code) - 1
+            code += [
+                Instruction(OPERAND, (number,), term.dtype),
+                Instruction(CAST, (len(code),), wide),
+            ]
+            if number:
+                code.append(Instruction("add", (so_far, len(code) - 1), wide))
+        code.append(Instruction(CAST, (len(code) - 1,), dtype))
+        axes = Window.onto(whole(shape)).axes
+        reads = tuple(Elements(number, axes) for number in range(len(terms)))
+        return Fused(Program(tuple(code), (len(code) - 1,)), reads, shape)
+
+    @property
+    def dtype(self) -> DType:
+        """The first output's type."""
+        return self.program.instructions[self.program.outputs[0]].dtype
+
+    @property
+    def plain(self) -> Elements | None:
+        """The operand, if the program only reads it."""
+        operand = self.operands[0]
+        only_reads = len(self.program.instructions) == 1 and isinstance(operand, Elements)
+        return operand if only_reads else None  # type: ignore[return-value]
+
+    def part(self, box: Box) -> Fused:
+        """The same work on part of the space."""
+        window = Window.onto(box)
+        operands: list[Operand] = []
+        for operand in self.operands:
+            if isinstance(operand, Elements):
+                operand = Elements(operand.input, window.through(operand.axes).axes)
+            elif isinstance(operand, Ramp):
+                offset, strides = linear(window.axes, operand.strides, len(box))
+                operand = Ramp(operand.offset + offset, strides)
+            operands.append(operand)
+        return Fused(self.program, tuple(operands), box_shape(box))

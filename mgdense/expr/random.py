@@ -1,0 +1,48 @@
+"""Random values as a pure function of a position and two keys. `math.cuh` has the same steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgdense.expr.dtypes import HostArray
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def keys(seed: int) -> tuple[np.int64, np.int64]:
+    first, second = np.random.SeedSequence(seed).generate_state(2, np.uint64).view(np.int64)
+    return first, second
+
+
+def _mix(bits: Any) -> Any:
+    """SplitMix64's finalizer."""
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> 31)
+
+
+def _bits(position: HostArray, first: HostArray, second: HostArray) -> Any:
+    # The second round keeps two seeds from giving shifted copies of one sequence.
+    counter = position.astype(np.uint64) * _GOLDEN + first.astype(np.uint64)
+    return _mix(_mix(counter) ^ second.astype(np.uint64))
+
+
+def _fraction(bits: Any, precision: int) -> Any:
+    return (bits >> (64 - precision)) * 2.0**-precision
+
+
+def uniform32(position: HostArray, first: HostArray, second: HostArray) -> Any:
+    return _fraction(_bits(position, first, second), 24)
+
+
+def uniform64(position: HostArray, first: HostArray, second: HostArray) -> Any:
+    return _fraction(_bits(position, first, second), 53)
+
+
+def normal(position: HostArray, first: HostArray, second: HostArray) -> Any:
+    """Box and Muller's transform."""
+    bits = _bits(position, first, second)
+    radius = np.sqrt(-2 * np.log(1 - _fraction(bits, 53)))
+    return radius * np.cos(2 * np.pi * _fraction(_mix(bits + _GOLDEN), 53))

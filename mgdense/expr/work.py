@@ -1,0 +1,151 @@
+"""What one step does to one block. Plans are made of these values, and back ends run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.program import Fused
+from mgdense.expr.reducers import Reducer
+from mgdense.layout import Box, Order, Shape
+
+
+class Source(Protocol):
+    def read(self, box: Box) -> HostArray:
+        """The values in `box`, in the file's own type. May be a memory map."""
+
+
+class Sink(Protocol):
+    def write(self, box: Box, values: HostArray) -> None: ...
+
+
+@dataclass(frozen=True)
+class Work:
+    pass
+
+
+@dataclass(frozen=True)
+class Assemble(Work):
+    """A new block, with each piece evaluated into its box in turn."""
+
+    shape: Shape
+    dtype: DType
+    order: Order
+    pieces: tuple[tuple[Fused, Box], ...]
+
+
+@dataclass(frozen=True)
+class Fetch(Work):
+    """A new NumPy array."""
+
+    values: Fused
+    order: Order
+
+
+@dataclass(frozen=True)
+class Upload(Work):
+    """The input as a block of this worker's, sharing no memory with a NumPy input."""
+
+    order: Order
+
+
+@dataclass(frozen=True)
+class Load(Work):
+    source: Source
+    box: Box
+    dtype: DType
+    order: Order
+
+
+@dataclass(frozen=True)
+class Store(Work):
+    values: Fused
+    sink: Sink
+    box: Box
+    order: Order
+
+
+@dataclass(frozen=True)
+class Call(Work):
+    """A user's function of the input."""
+
+    function: Callable[[Any], Any]
+    dtype: DType
+    order: Order
+    cast: bool
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Turns states into one array of `shape` for each reducer."""
+
+    parameters: tuple[float, ...]
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class ReduceBlock(Work):
+    """One pass that feeds the program's outputs to the reducers.
+
+    Without `finish` it gives their states: an int64 array of words by kept elements.
+    """
+
+    values: Fused
+    reducers: tuple[Reducer, ...]
+    axis: int | None
+    order: Order
+    finish: Finish | None
+    to_host: bool
+
+
+@dataclass(frozen=True)
+class MergeStates(Work):
+    """Merges the inputs, which are states, in their order."""
+
+    reducers: tuple[Reducer, ...]
+    finish: Finish | None
+
+
+@dataclass(frozen=True)
+class Pick(Work):
+    """One array of a finished pass."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Select(Work):
+    """A vector of the values whose flag is set, in row-major order."""
+
+    flags: Fused
+    values: Fused
+
+
+@dataclass(frozen=True)
+class Gather(Work):
+    """The rows or columns that input number `picks` lists. `ascending` rules out repeats."""
+
+    values: Fused
+    picks: int
+    axis: int
+    order: Order
+    ascending: bool
+
+
+@dataclass(frozen=True)
+class Count(Work):
+    """The input's length."""
+
+
+@dataclass(frozen=True)
+class Multiply(Work):
+    """A matrix product as `dtype`. If `symmetric`, `a` is the transpose of `b`."""
+
+    a: Fused
+    b: Fused
+    dtype: DType
+    order: Order
+    symmetric: bool
+    to_host: bool

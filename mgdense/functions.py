@@ -1,0 +1,161 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from mgdense.array import Array, eagerly, lazily, unwrapped
+from mgdense.ops import compaction, elementwise, evaluation, norms, products, validity
+from mgdense.ops.elementwise import as_node
+from mgdense.ops.reductions import AxisLike, reduction
+from mgdense.ops.validity import ValidityReport
+
+Predicate = Callable[[Array], Array]
+
+
+def compute(*arrays: Any) -> tuple[Any, ...]:
+    """Evaluates arrays together, sharing passes over the data. Other values pass through."""
+    ours = [array for array in arrays if isinstance(array, Array)]
+    values = iter(evaluation.compute(*unwrapped(ours)) if ours else ())
+    return tuple(next(values)[()] if isinstance(array, Array) else array for array in arrays)
+
+
+def _lazy(build: Callable[..., Any], *args: Any) -> Array:
+    result: Array = lazily(build, *args)
+    return result
+
+
+def sigmoid(x: Array) -> Array:
+    """`1 / (1 + exp(-x))`, lazily, with no overflow."""
+    return _lazy(elementwise.sigmoid, x)
+
+
+def dot(u: Any, v: Any) -> Array:
+    """The inner product of two vectors: a lazy scalar, one pass."""
+    return _lazy(lambda a, b: norms.dot(as_node(a), as_node(b)), u, v)
+
+
+def vdot(x: Any, y: Any) -> Array:
+    """The sum of `x * y` over two arrays of equal shape: a lazy scalar, one pass."""
+    return _lazy(norms.vdot, x, y)
+
+
+def squared_norm(x: Array, axis: AxisLike = None) -> Array:
+    """The sum of squares, over all elements or along `axis`. Lazy, one pass."""
+    return _lazy(norms.squared_norm, x, axis)
+
+
+def nrm1(x: Array, axis: AxisLike = None) -> Array:
+    """The sum of magnitudes, over all elements or along `axis`. Lazy, one pass."""
+    return _lazy(norms.nrm1, x, axis)
+
+
+def nrm2(x: Array, axis: AxisLike = None) -> Array:
+    """The Euclidean norm, with no overflow or underflow on the way. Lazy, one pass."""
+    return _lazy(norms.nrm2, x, axis)
+
+
+def nrm_max(x: Array, axis: AxisLike = None) -> Array:
+    """The largest magnitude, or 0 of no elements. Lazy, one pass."""
+    return _lazy(norms.nrm_max, x, axis)
+
+
+def gram(x: Array) -> Array:
+    """`x.T @ x`, exactly symmetric. Lazy, and replicated unless it is large."""
+    return _lazy(products.gram, x)
+
+
+def _applied(name: str, function: Callable[..., Any], *arrays: Any) -> Array:
+    unwrapped(arrays)
+    if not callable(function):
+        raise TypeError(
+            f"{name} takes a function, such as lambda x: x > 0, got {type(function).__name__}"
+        )
+    result = function(*arrays)
+    if not isinstance(result, Array):
+        raise TypeError(
+            f"the function given to {name} must return an array built from its arguments, "
+            f"got {type(result).__name__}"
+        )
+    return result
+
+
+def map_reduce(f: Callable[..., Array], op: Literal["sum", "min", "max"], *xs: Any) -> Array:
+    """`op` over all elements of `f(*xs)`, fused into one lazy pass."""
+    if not isinstance(op, str) or op not in ("sum", "min", "max"):
+        raise ValueError(f"op must be 'sum', 'min' or 'max', got {op!r}")
+    return _lazy(reduction, op, _applied("map_reduce", f, *xs))
+
+
+def _flags(name: str, x: Array, pred: Predicate) -> Array:
+    flags = _applied(name, pred, x)
+    lazily(compaction.check_flags, flags, x, name)
+    return flags
+
+
+def all_of(x: Array, pred: Predicate) -> Array:
+    """Whether `pred` holds for every element: a lazy bool, one pass."""
+    return _flags("all_of", x, pred).all()
+
+
+def any_of(x: Array, pred: Predicate) -> Array:
+    """Whether `pred` holds for some element: a lazy bool, one pass."""
+    return _flags("any_of", x, pred).any()
+
+
+def none_of(x: Array, pred: Predicate) -> Array:
+    """Whether `pred` holds for no element: a lazy bool, one pass."""
+    return (~_flags("none_of", x, pred)).all()
+
+
+def all_finite(x: Array) -> Array:
+    """Whether no element is NaN or infinite: a lazy bool, one pass."""
+    return _lazy(elementwise.ufunc, "isfinite", x).all()
+
+
+def validate(x: Array) -> ValidityReport:
+    """Counts NaN and infinite values and finds the first. Runs at the call, in one pass."""
+    report: ValidityReport = eagerly(validity.validate, x)
+    return report
+
+
+def copy_if(x: Array, pred: Predicate) -> Array:
+    """A vector of the elements for which `pred` holds, in row-major order. Runs at the call."""
+    kept: Array = eagerly(compaction.select, _flags("copy_if", x, pred), x, "copy_if")
+    return kept
+
+
+def remove_if(x: Array, pred: Predicate) -> Array:
+    """A vector of the elements for which `pred` fails, in row-major order. Runs at the call."""
+    kept: Array = eagerly(compaction.select, ~_flags("remove_if", x, pred), x, "remove_if")
+    return kept
+
+
+def flatnonzero(mask: Array) -> Array:
+    """The row-major positions of the elements that are not zero. Runs at the call."""
+    found: Array = eagerly(compaction.flatnonzero, mask)
+    return found
+
+
+def compress(mask: Any, *arrays: Any) -> Any:
+    """The rows of each array where `mask` is true: a tuple if given several. Runs at the call."""
+    if not arrays:
+        raise TypeError("compress needs an array after the mask, as in mg.compress(mask, X)")
+    runtime, nodes = unwrapped((mask, *arrays))
+    flags, *sources = map(as_node, nodes)
+    return _rows(runtime, arrays, compaction.compress(runtime, flags, sources, 0, "compress"))
+
+
+def drop_nonfinite(*arrays: Any) -> Any:
+    """The rows that are finite in every array: a tuple if given several. Runs at the call."""
+    runtime, nodes = unwrapped(arrays)
+    return _rows(runtime, arrays, compaction.drop_nonfinite(runtime, [*map(as_node, nodes)]))
+
+
+def _rows(runtime: Any, sources: tuple[Any, ...], nodes: list[Any]) -> Array | tuple[Array, ...]:
+    kept = tuple(
+        source._like(node) if isinstance(source, Array) else Array(runtime, node)
+        for source, node in zip(sources, nodes, strict=True)
+    )
+    return kept if len(kept) > 1 else kept[0]

@@ -1,0 +1,191 @@
+"""How an array is cut into blocks, and the rules that place a result."""
+
+from __future__ import annotations
+
+import math
+import operator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Literal, SupportsIndex
+
+from mgdense.errors import ShapeError
+
+Shape = tuple[int, ...]
+Box = tuple[range, ...]
+Order = Literal["C", "F"]
+Partition = Literal["rows", "cols", "replicated"]
+Parts = int | Sequence[int]
+
+SMALL_BYTES = 1 << 20
+"""A replicated array up to this size is computed on the client and sent with each call."""
+
+LARGE_BYTES = 16 << 20
+"""A result that sums over the partitioned axis is partitioned again above this size."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A shape, cut along `axis` into blocks of `parts`. With no axis it is replicated."""
+
+    shape: Shape
+    axis: int | None = None
+    parts: tuple[int, ...] = ()
+    order: Order = "C"
+
+    @property
+    def partition(self) -> Partition:
+        return "replicated" if self.axis is None else "cols" if self.axis else "rows"
+
+    @property
+    def n_blocks(self) -> int:
+        return len(self.parts) or 1
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(accumulate(self.parts, initial=0))
+
+    def box(self, block: int) -> Box:
+        """The indices that one block holds."""
+        if self.axis is None:
+            return whole(self.shape)
+        span = range(self.offsets[block], self.offsets[block + 1])
+        return replaced(whole(self.shape), self.axis, span)
+
+    def blocks_meeting(self, box: Box) -> Iterator[tuple[int, range]]:
+        """Each block that holds part of `box`, with that part's positions along the axis."""
+        assert self.axis is not None
+        span, offsets = box[self.axis], self.offsets
+        low, high = sorted((span[0], span[-1]))
+        for block in range(bisect_right(offsets, low) - 1, bisect_right(offsets, high)):
+            positions = positions_between(span, offsets[block], offsets[block + 1])
+            if positions:
+                yield block, positions
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def replaced(box: Box, axis: int, span: range) -> Box:
+    return (*box[:axis], span, *box[axis + 1 :])
+
+
+def resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def as_slice(span: range) -> slice:
+    if not span:
+        return slice(0, 0)
+    return slice(span.start, span.stop if span.stop >= 0 else None, span.step)
+
+
+def as_index(box: Box) -> Any:
+    """The NumPy index of a box. The ellipsis keeps a view of no dimensions an array."""
+    return (*map(as_slice, box), ...)
+
+
+def positions_between(span: range, low: int, high: int) -> range:
+    """The positions in `span` whose values lie in [low, high)."""
+    near, far = (low, high) if span.step > 0 else (high - 1, low - 1)
+    first, stop = (len(range(span.start, bound, span.step)) for bound in (near, far))
+    return range(first, min(stop, len(span)))
+
+
+def intersection(span: range, other: range) -> tuple[range, range]:
+    """The values that two ranges share, as positions in the first and in the second."""
+    if span and other:
+        low, high = sorted((other[0], other[-1]))
+        candidates = positions_between(span, low, high + 1)
+        period = abs(other.step) // math.gcd(span.step, other.step)
+        for first in candidates[:period]:
+            if span[first] in other:
+                here = range(first, candidates.stop, period)
+                start, step = other.index(span[first]), span.step * period // other.step
+                return here, range(start, start + step * len(here), step)
+    return range(0), range(0)
+
+
+def even_parts(length: int, count: int) -> tuple[int, ...]:
+    size, extra = divmod(length, count)
+    return (size + 1,) * extra + (size,) * (count - extra)
+
+
+def spans(length: int, most: int) -> list[range]:
+    """Consecutive ranges of `most` indices, and a shorter last one, that cover `length`."""
+    most = max(most, 1)
+    return [range(start, min(start + most, length)) for start in range(0, length, most)]
+
+
+def flipped(order: Order) -> Order:
+    return "F" if order == "C" else "C"
+
+
+def merged_layout(shape: Shape, itemsize: int, n_blocks: int) -> Layout:
+    """Where a result goes once the partitioned axis is gone: replicated, unless it is large."""
+    if math.prod(shape) * itemsize <= LARGE_BYTES:
+        return Layout(shape)
+    axis = shape.index(max(shape))
+    return Layout(shape, axis, even_parts(shape[axis], n_blocks))
+
+
+def checked_shape(shape: SupportsIndex | Sequence[SupportsIndex]) -> Shape:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+    except TypeError:
+        raise TypeError(f"shape must be an integer or a tuple of integers, got {shape!r}") from None
+    if len(sizes) > 2:
+        raise ShapeError(
+            f"mgdense arrays have 0, 1 or 2 dimensions, got shape {sizes}; reshape it to a matrix"
+        )
+    if any(size < 0 for size in sizes):
+        raise ShapeError(f"sizes cannot be negative, got shape {sizes}")
+    return sizes
+
+
+def checked_layout(
+    shape: Shape, partition: Partition, parts: Parts | None, order: Order, default_count: int
+) -> Layout:
+    """The layout that a user's `partition=`, `parts=` and `order=` ask for."""
+    if partition not in ("rows", "cols", "replicated"):
+        raise ValueError(f"partition must be 'rows', 'cols' or 'replicated', got {partition!r}")
+    if order not in ("C", "F"):
+        raise ValueError(f"order must be 'C' or 'F', got {order!r}")
+    if partition == "replicated" or not shape:
+        if parts is not None and shape and len(_checked_parts(parts, shape, 0)) != 1:
+            raise ShapeError(
+                f"a replicated array is one block, got parts={parts!r}; "
+                "leave parts out, or partition by 'rows' or 'cols'"
+            )
+        return Layout(shape, order=order)
+    axis = int(partition == "cols" and len(shape) == 2)
+    if parts is None:
+        parts = max(1, min(default_count, shape[axis]))
+    return Layout(shape, axis, _checked_parts(parts, shape, axis), order)
+
+
+def _checked_parts(parts: Parts, shape: Shape, axis: int) -> tuple[int, ...]:
+    try:
+        if not hasattr(parts, "__len__"):
+            count = operator.index(parts)
+            if count < 1:
+                raise ShapeError(f"parts must be at least 1, got {count}")
+            return even_parts(shape[axis], count)
+        sizes = tuple(map(operator.index, parts))  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(
+            f"parts must be a count or a sequence of integer block sizes, got {parts!r}"
+        ) from None
+    if not sizes or min(sizes) < 0 or sum(sizes) != shape[axis]:
+        raise ShapeError(
+            f"parts={sizes} must be sizes of 0 or more that add up to the "
+            f"{shape[axis]} {'columns' if axis else 'rows'} of shape {shape}"
+        )
+    return sizes

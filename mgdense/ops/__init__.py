@@ -1,0 +1,1 @@
+"""Checks each call and builds its expression. The few that run at the call take a runtime."""

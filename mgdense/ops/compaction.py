@@ -1,0 +1,122 @@
+"""Stable selection. It runs at the call, so that the new shape is known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+from mgdense.errors import ShapeError
+from mgdense.expr.dtypes import BOOL
+from mgdense.expr.nodes import Local, Node, Once, Stored
+from mgdense.layout import Layout, even_parts, resized
+from mgdense.ops import evaluation, views
+from mgdense.ops.creation import positions
+from mgdense.ops.elementwise import cast, ufunc
+from mgdense.ops.reductions import reduction
+from mgdense.plan import compaction
+from mgdense.plan.planner import Planner
+from mgdense.plan.steps import Value
+from mgdense.runtime.base import Runtime
+
+
+def check_mask(mask: Node, name: str) -> None:
+    if mask.dtype != BOOL:
+        raise TypeError(f"{name} needs bool values, got {mask.dtype}; compare them, as in x != 0")
+
+
+def check_flags(flags: Node, values: Node, name: str) -> None:
+    check_mask(flags, name)
+    if flags.shape != values.shape:
+        raise ShapeError(
+            f"{name}: the mask has shape {flags.shape} and the array {values.shape}; "
+            "it needs one entry for each element"
+        )
+
+
+def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
+    """The flagged elements as a vector, in row-major order."""
+    check_flags(flags, values, name)
+    layout = values.layout
+    if layout.axis == 1:  # row-major order runs across column blocks
+        layout = Layout(layout.shape, 0, even_parts(layout.shape[0], layout.n_blocks))
+    if values.ndim == 2 and values.layout.order == "F":
+        # Each is transposed once by the tiled kernel, where the scan would read it scattered.
+        layout = replace(layout, order="C")
+        flags, values = (Node(layout, x.dtype, Once((x,))) for x in (flags, values))
+    flags, values = views.relayout(flags, layout), views.relayout(values, layout)
+    planner = evaluation.plan(runtime, [flags, values])
+    ((blocks, counts),) = _run(runtime, planner, [compaction.selected(planner, flags, values)])
+    shape = (sum(counts),)
+    return _result(
+        Layout(shape) if layout.axis is None else Layout(shape, 0, counts), values, blocks
+    )
+
+
+def flatnonzero(runtime: Runtime, node: Node) -> Node:
+    return select(runtime, cast(node, BOOL), positions(node.layout), "flatnonzero")
+
+
+def compress(
+    runtime: Runtime, mask: Node, arrays: Sequence[Node], axis: int, name: str
+) -> list[Node]:
+    """The rows, or with `axis=1` the columns, of each array where `mask` is true."""
+    check_mask(mask, name)
+    for array in arrays:
+        if array.ndim <= axis or mask.shape != (array.shape[axis],):
+            raise ShapeError(
+                f"{name}: the mask has shape {mask.shape} and the array {array.shape}; "
+                f"it must be a vector with one entry for each {'column' if axis else 'row'}"
+            )
+    # Arrays cut along the axis take the largest one's blocks, and so stay aligned afterwards.
+    along = [array for array in arrays if array.layout.axis == axis]
+    if along:
+        parts = max(along, key=lambda array: array.nbytes).layout.parts
+        arrays = [
+            views.relayout(x, replace(x.layout, parts=parts)) if x in along else x for x in arrays
+        ]
+    if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
+        mask = Node(mask.layout, BOOL, Once((mask,)))
+    planner = evaluation.plan(runtime, [mask, *arrays])
+    planned = [compaction.compressed(planner, mask, array, axis) for array in arrays]
+    results = []
+    for array, (blocks, counts) in zip(arrays, _run(runtime, planner, planned), strict=True):
+        cut = array.layout.axis == axis
+        shape = resized(array.shape, axis, sum(counts) if cut else counts[0])
+        layout = replace(array.layout, shape=shape, parts=counts if cut else array.layout.parts)
+        results.append(_result(layout, array, blocks))
+    return results
+
+
+def drop_nonfinite(runtime: Runtime, arrays: Sequence[Node]) -> list[Node]:
+    if any(not array.ndim or array.shape[0] != arrays[0].shape[0] for array in arrays):
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        raise ShapeError(f"drop_nonfinite needs arrays with the same number of rows, got {shapes}")
+    masks = []
+    for array in sorted(arrays, key=lambda array: -array.nbytes):
+        finite = ufunc("isfinite", array)
+        masks.append(reduction("all", finite, 1) if array.ndim == 2 else finite)
+    return compress(
+        runtime, reduce(partial(ufunc, "logical_and"), masks), arrays, 0, "drop_nonfinite"
+    )
+
+
+def _run(
+    runtime: Runtime, planner: Planner, planned: list[list[tuple[Value, Value]]]
+) -> list[tuple[list[Any], tuple[int, ...]]]:
+    """Each array's blocks, as handles or from the client as values, and their counts."""
+    pairs = [pair for array in planned for pair in array]
+    keep = [block for block, _ in pairs if not block.in_numpy]
+    fetch = [*(block for block, _ in pairs if block.in_numpy), *(count for _, count in pairs)]
+    handles, values = evaluation.run(runtime, planner, keep, fetch)
+    found = dict(zip([*keep, *fetch], [*handles, *values], strict=True))
+    return [
+        ([found[block] for block, _ in array], tuple(int(found[count]) for _, count in array))
+        for array in planned
+    ]
+
+
+def _result(layout: Layout, source: Node, blocks: list[Any]) -> Node:
+    op = Local((), blocks[0]) if source.small else Stored((), tuple(blocks))
+    return Node(layout, source.dtype, op)

@@ -1,0 +1,64 @@
+"""Expressions with no operands."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr import random as generators
+from mgdense.expr.dtypes import FLOAT32, FLOAT64, INT64, DType, HostArray, widened
+from mgdense.expr.elementwise import CAST
+from mgdense.expr.nodes import Apply, Constant, Local, Node, Position
+from mgdense.layout import Layout, Order
+
+SCALAR = Layout(())
+
+
+def constant(value: Any, dtype: DType, layout: Layout = SCALAR) -> Node:
+    with np.errstate(over="ignore"):
+        return Node(layout, dtype, Constant((), dtype.type(value)))
+
+
+def positions(layout: Layout) -> Node:
+    return Node(layout, INT64, Position(()))
+
+
+def host_array(values: Any) -> HostArray:
+    """Anything that NumPy can read as an array, in its own type."""
+    if isinstance(values, np.ma.MaskedArray):
+        raise InvalidDataError("a masked array's mask would be lost; pass a.filled(np.nan)")
+    return np.asarray(values)
+
+
+def order_of(array: Any) -> Order:
+    """The storage order nearest to an array's strides."""
+    by_columns = array.ndim == 2 and min(array.shape) > 1
+    return "F" if by_columns and 0 < abs(array.strides[0]) < abs(array.strides[1]) else "C"
+
+
+def local(value: HostArray, order: Order | None = None) -> Node:
+    """A replicated array of `value`, which must never change."""
+    return Node(Layout(value.shape, order=order or order_of(value)), value.dtype, Local((), value))
+
+
+def snapshot(values: Any, dtype: DType | None = None) -> Node:
+    """A replicated copy of a user's array."""
+    array = host_array(values)
+    own = widened(array.dtype)
+    return local(np.array(array, dtype or own))
+
+
+def random(layout: Layout, dtype: DType, seed: int, dist: str) -> Node:
+    if dist not in ("normal", "uniform"):
+        raise ValueError(f"dist must be 'normal' or 'uniform', got {dist!r}")
+    if dtype.kind != "f":
+        raise TypeError(f"random values are float32 or float64, got dtype={dtype}")
+    if not hasattr(seed, "__index__") or seed < 0:
+        raise ValueError(f"seed must be an integer of 0 or more, got {seed!r}")
+    keys = [constant(key, INT64) for key in generators.keys(operator.index(seed))]
+    name = "normal" if dist == "normal" else "uniform32" if dtype == FLOAT32 else "uniform64"
+    wide = Node(layout, FLOAT64, Apply((positions(layout), *keys), f"random_{name}"))
+    return wide if dtype == FLOAT64 else Node(layout, dtype, Apply((wide,), CAST))

@@ -1,0 +1,152 @@
+"""Elementwise expressions, with NumPy's rules for broadcasting and result types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import ShapeError
+from mgdense.expr.dtypes import BOOL, FLOAT64, INT32, INT64, DType, widened
+from mgdense.expr.elementwise import CAST
+from mgdense.expr.nodes import Apply, MapBlocks, Node
+from mgdense.layout import Layout, Shape, checked_shape
+from mgdense.ops.creation import constant, host_array, snapshot
+
+Operand = Any
+"""A node, a Python or NumPy scalar, or anything that NumPy can read as an array."""
+
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+
+
+def as_node(operand: Operand, dtype: DType | None = None) -> Node:
+    """An operand as an expression, converted to `dtype` if one is given."""
+    if isinstance(operand, Node):
+        return operand if dtype is None else cast(operand, dtype)
+    if isinstance(operand, int | float | np.generic):
+        return constant(operand, dtype or widened(np.result_type(operand)))
+    node = snapshot(operand, dtype)
+    checked_shape(node.shape)
+    return node
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    return node if node.dtype == dtype else Node(node.layout, dtype, Apply((node,), CAST))
+
+
+def apply(name: str, dtype: DType, *args: Node) -> Node:
+    return Node(result_layout(name, args), dtype, Apply(args, name))
+
+
+def result_layout(name: str, args: Sequence[Node]) -> Layout:
+    """As the largest partitioned operand, the first among equals."""
+    arrays = [arg for arg in args if arg.shape] or args
+    if len(arrays) == 1:
+        return arrays[0].layout
+    shape = broadcast_shape(name, [arg.shape for arg in arrays])
+
+    def claim(arg: Node) -> tuple[bool, int]:
+        axis = arg.layout.axis
+        return axis is not None and arg.shape[axis] == shape[axis - arg.ndim], arg.size
+
+    lead = max(arrays, key=claim)
+    partitioned, layout = claim(lead)[0], lead.layout
+    if lead.shape == shape:
+        return layout
+    order = max(arrays, key=lambda arg: (arg.shape == shape, claim(arg))).layout.order
+    if layout.axis is None or not partitioned:
+        return Layout(shape, order=order)
+    return Layout(shape, layout.axis + len(shape) - lead.ndim, layout.parts, order)
+
+
+def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(
+            f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast; matched from the "
+            "right, sizes must be equal or 1 (v[:, None] makes a vector a column)"
+        ) from None
+
+
+def _typed(operand: Operand) -> Operand:
+    """The operand with a `dtype`, unless it is a Python number, which adapts to the others."""
+    if type(operand) in (int, float) or isinstance(operand, Node | np.generic):
+        return operand
+    array = host_array(operand)
+    widened(array.dtype)
+    return array
+
+
+@lru_cache(maxsize=1024)
+def _loop(name: str, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
+    """The argument and result types of the loop that NumPy would pick."""
+    function: np.ufunc = getattr(np, name)
+    return tuple(map(widened, function.resolve_dtypes((*kinds, *[None] * function.nout))))
+
+
+def ufunc(name: str, *operands: Operand) -> Node:
+    typed = [_typed(operand) for operand in operands]
+    kinds: tuple[Any, ...] = tuple(getattr(x, "dtype", type(x)) for x in typed)
+    *loop, result = _loop(name, kinds)
+    if name in _COMPARISONS and loop[0].kind == "i":
+        # NumPy compares with a Python integer of any size.
+        widest = max((abs(x) for x in typed if type(x) is int), default=0)
+        loop = [loop[0] if widest < 2**31 else INT64 if widest < 2**63 else FLOAT64] * 2
+    if name in _COMPARISONS and loop[0] != loop[1]:
+        loop = [np.promote_types(*loop)] * 2
+    if name == "power" and isinstance(exponent := typed[1], int | float | np.integer | np.floating):
+        if result.kind == "i" and exponent < 0:
+            raise ValueError(
+                f"integers cannot be raised to the negative power {exponent}; use astype(float)"
+            )
+        if exponent == 2 or (exponent == 0.5 and result.kind == "f"):
+            return apply("square" if exponent == 2 else "sqrt", result, as_node(typed[0], result))
+    return apply(name, result, *(as_node(x, dtype) for x, dtype in zip(typed, loop, strict=True)))
+
+
+def common_type(*operands: Operand) -> DType:
+    typed = map(_typed, operands)
+    return widened(np.result_type(*(getattr(x, "dtype", x) for x in typed)))
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Node:
+    dtype = common_type(x, y)
+    return apply("where", dtype, as_node(condition, BOOL), as_node(x, dtype), as_node(y, dtype))
+
+
+def clip(x: Operand, low: Operand | None, high: Operand | None) -> Node:
+    node = as_node(x)
+    for name, bound in (("maximum", low), ("minimum", high)):
+        if node.dtype.kind == "i" and type(bound) is int:
+            limits = np.iinfo(node.dtype)
+            bound = max(bound, limits.min) if name == "maximum" else min(bound, limits.max)
+        if bound is not None:
+            node = ufunc(name, node, bound)
+    return node
+
+
+def _as_real(x: Operand) -> Node:
+    node = as_node(x)
+    return cast(node, _loop("exp", (node.dtype,))[-1])
+
+
+def sigmoid(x: Operand) -> Node:
+    node = _as_real(x)
+    return apply("sigmoid", node.dtype, node)
+
+
+def frexp(x: Operand) -> tuple[Node, Node]:
+    node = _as_real(x)
+    return apply("mantissa", node.dtype, node), apply("exponent", INT32, node)
+
+
+def map_blocks(node: Node, function: Callable[[Any], Any], dtype: DType | None) -> Node:
+    if not callable(function):
+        raise TypeError(f"map_blocks takes a function of one block, got {function!r}")
+    op = MapBlocks((node,), function, cast=dtype is not None)
+    return Node(node.layout, node.dtype if dtype is None else dtype, op)

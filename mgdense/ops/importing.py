@@ -1,0 +1,68 @@
+"""Brings a user's array into a context."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgdense.expr.dtypes import DType, widened
+from mgdense.expr.nodes import Node, Stored
+from mgdense.layout import Layout
+from mgdense.ops import creation, evaluation, views
+from mgdense.ops.elementwise import cast
+from mgdense.runtime.base import Runtime
+from mgdense.runtime.embedded import Embedded
+
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+
+
+def readable(runtime: Runtime, values: Any) -> Any:
+    """`values` as a NumPy array or, where it can stay on the GPU, as a CuPy array."""
+    on_gpu = hasattr(values, "__cuda_array_interface__") or (
+        hasattr(values, "__dlpack_device__") and values.__dlpack_device__()[0] in _DLPACK_CUDA
+    )
+    if on_gpu:
+        if isinstance(runtime, Embedded) and runtime.device == "cuda":
+            return runtime.backend.imported(values)
+        if hasattr(values, "get"):
+            return values.get(order="A")
+        return np.from_dlpack(values, device="cpu")
+    if hasattr(values, "to_numpy") and hasattr(values, "dtypes"):
+        return _from_pandas(values)
+    if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
+        return np.from_dlpack(values)
+    return creation.host_array(values)
+
+
+def _from_pandas(table: Any) -> Any:
+    dtypes = dict(table.dtypes.items()) if table.ndim == 2 else {table.name: table.dtype}
+    for name, dtype in dtypes.items():
+        if dtype.kind not in "biuf":
+            raise TypeError(
+                f"column {name!r} is {dtype}, not numeric; "
+                f"leave it out with .drop(columns=[{name!r}])"
+            )
+    common = np.result_type(*(getattr(d, "numpy_dtype", d) for d in dtypes.values()), bool)
+    if table.isna().to_numpy().any():
+        return table.to_numpy(common if common.kind == "f" else np.float64, na_value=np.nan)
+    return table.to_numpy(common)
+
+
+def imported(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
+    """A copy of what `readable` gave, in `layout`."""
+    if not isinstance(array, np.ndarray):
+        return _copied_on_gpu(runtime, array, dtype, layout)
+    node = views.relayout(creation.local(np.asarray(array, dtype)), layout)
+    if node.small or (layout.axis is None and not isinstance(runtime, Embedded)):
+        return creation.local(np.array(array, dtype, order=layout.order), layout.order)
+    return evaluation.persist(runtime, node)
+
+
+def _copied_on_gpu(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
+    assert isinstance(runtime, Embedded)
+    if array.dtype != (own := widened(array.dtype)):
+        with runtime.backend.active():
+            array = array.astype(own)
+    source = Node(Layout(array.shape), own, Stored((), (runtime.hold(array),)))
+    return evaluation.persist(runtime, views.relayout(cast(views.copy(source), dtype), layout))

@@ -1,0 +1,125 @@
+"""NumPy's reductions."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from mgdense.errors import ShapeError
+from mgdense.expr.dtypes import BOOL, INT64, DType, accumulator, floating
+from mgdense.expr.nodes import Node, Reduce
+from mgdense.expr.reducers import Reducer
+from mgdense.layout import Layout, merged_layout
+from mgdense.ops import views
+from mgdense.ops.creation import positions
+from mgdense.ops.elementwise import cast, map_blocks, ufunc, where
+
+AxisLike = int | tuple[int, ...] | None
+
+
+def checked_axis(node: Node, axis: Any) -> int:
+    try:
+        number = operator.index(axis)
+    except TypeError:
+        raise TypeError(f"axis must be an integer, got {axis!r}") from None
+    if not -node.ndim <= number < node.ndim:
+        raise ShapeError(f"axis {number} is out of range for an array of shape {node.shape}")
+    return number % node.ndim
+
+
+def reduced_axis(node: Node, axis: AxisLike) -> int | None:
+    """The one axis of a matrix that goes, or `None` if all of them do."""
+    if axis is None:
+        return None
+    axes = [checked_axis(node, each) for each in (axis if isinstance(axis, tuple) else (axis,))]
+    if len(set(axes)) < len(axes) or (node.ndim and not axes):
+        raise ShapeError(f"axis={axis} must name one or more axes of shape {node.shape}, each once")
+    return None if len(axes) == node.ndim else axes[0]
+
+
+def reduced_length(node: Node, axis: int | None) -> int:
+    return node.size if axis is None else node.shape[axis]
+
+
+def reduce(kind: str, node: Node, axis: int | None, result: DType, parameter: float = 0) -> Node:
+    source, reducer = node.layout, Reducer(kind, node.dtype, result)
+    shape = () if axis is None else (node.shape[1 - axis],)
+    if axis is None or source.axis is None:
+        layout = Layout(shape)
+    elif source.axis == axis:
+        layout = merged_layout(shape, result.itemsize, source.n_blocks)
+    else:
+        layout = Layout(shape, 0, source.parts)
+    args = (node, _positions_along(node, axis)) if reducer.arity == 2 else (node,)
+    return Node(layout, result, Reduce(args, reducer, float(parameter), axis))
+
+
+def _positions_along(node: Node, axis: int | None) -> Node:
+    if axis is None:
+        return positions(node.layout)
+    along = positions(Layout((node.shape[axis],), 0, (node.shape[axis],)))
+    return views.expanded(along, node.shape, [axis])
+
+
+def keeping_dims(result: Node, source: Node, axis: int | None) -> Node:
+    if axis is None:
+        return views.expanded(result, (1,) * source.ndim, [])
+    return views.as_column(result) if axis else views.as_row(result)
+
+
+def reduction(
+    name: str,
+    node: Node,
+    axis: AxisLike = None,
+    dtype: DType | None = None,
+    keepdims: bool = False,
+    ddof: float = 0,
+) -> Node:
+    """The NumPy function `name`: sum, prod, mean, var, std, min, ..., or a nan form."""
+    along = reduced_axis(node, axis)
+    if node.dtype.kind != "f":
+        name = name.removeprefix("nan")
+    if dtype is not None and name.removeprefix("nan") in ("sum", "prod"):
+        source = _without_nan(node, name == "nanprod") if name.startswith("nan") else node
+        result = reduce(name.removeprefix("nan"), cast(source, dtype), along, dtype)
+    else:
+        result = _reduction(name, node, along, dtype, ddof)
+    return keeping_dims(result, node, along) if keepdims else result
+
+
+def _without_nan(node: Node, replacement: float) -> Node:
+    return where(ufunc("isnan", node), float(replacement), node)
+
+
+def _reduction(name: str, node: Node, axis: int | None, dtype: DType | None, ddof: float) -> Node:
+    real = floating(node.dtype) if dtype is None else dtype
+    match name:
+        case "sum" | "prod":
+            return reduce(name, node, axis, node.dtype if node.dtype.kind == "f" else INT64)
+        case "nansum" | "nanprod":
+            return reduce(name[3:], _without_nan(node, name == "nanprod"), axis, node.dtype)
+        case "count_nonzero":
+            return reduce("sum", cast(node, BOOL), axis, INT64)
+        case "all" | "any":
+            return reduce(name, cast(node, BOOL), axis, BOOL)
+        case "mean":
+            return reduce(name, node, axis, real, reduced_length(node, axis))
+        case "nanmean":
+            total = reduce("sum", _without_nan(node, 0), axis, accumulator(node.dtype))
+            count = reduce("sum", ufunc("equal", node, node), axis, INT64)
+            return cast(ufunc("divide", total, count), real)
+        case "var" | "std" | "nanvar" | "nanstd":
+            return reduce(name, node, axis, real, ddof)
+    if not reduced_length(node, axis):
+        raise ShapeError(
+            f"{name} of no elements has no value: the array has shape {node.shape}"
+            + ("" if axis is None else f" and axis={axis}")
+        )
+    result = reduce(name, node, axis, INT64 if "arg" in name else node.dtype)
+    return map_blocks(result, _reject_all_nan, None) if name.startswith("nanarg") else result
+
+
+def _reject_all_nan(found: Any) -> Any:
+    if (found < 0).any():
+        raise ValueError("All-NaN slice encountered: nanargmin and nanargmax have no answer for it")
+    return found

@@ -1,0 +1,65 @@
+"""Expressions that rearrange values and compute nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mgdense.expr.elementwise import CAST
+from mgdense.expr.nodes import Apply, Mosaic, Node, View
+from mgdense.expr.window import FIRST, Axis, Window
+from mgdense.layout import Layout, Shape, flipped, merged_layout, whole
+
+
+def view(node: Node, window: Window) -> Node:
+    """`node` through a window. What is left of each block stays in that block."""
+    source, shape = node.layout, window.shape
+    dims = [axis.dim for axis in window.axes]
+    order = flipped(source.order) if dims == [1, 0] else source.order
+    if source.axis is None:
+        layout = Layout(shape, order=order)
+    elif (dim := dims[source.axis]) is None:
+        layout = replace(merged_layout(shape, node.dtype.itemsize, source.n_blocks), order=order)
+    else:
+        parts = [0] * source.n_blocks
+        if shape[dim]:
+            for block, positions in source.blocks_meeting(window.box()):
+                parts[block] = len(positions)
+        if window.axes[source.axis].step < 0:
+            parts.reverse()
+        layout = Layout(shape, dim, tuple(parts), order)
+    return Node(layout, node.dtype, View((node,), window.axes))
+
+
+def transpose(node: Node) -> Node:
+    if node.ndim < 2:
+        return node
+    return view(node, Window(node.shape[::-1], (Axis(0, 1, 1), Axis(0, 1, 0))))
+
+
+def expanded(node: Node, shape: Shape, dims: Sequence[int]) -> Node:
+    """`node` with its axes at `dims` of `shape`, repeated along the others."""
+    axes = tuple(
+        Axis(0, 1, dim) if size == shape[dim] else FIRST
+        for size, dim in zip(node.shape, dims, strict=True)
+    )
+    return view(node, Window(shape, axes))
+
+
+def as_column(vector: Node) -> Node:
+    return expanded(vector, (vector.size, 1), [0])
+
+
+def as_row(vector: Node) -> Node:
+    return expanded(vector, (1, vector.size), [1])
+
+
+def relayout(node: Node, layout: Layout) -> Node:
+    if layout == node.layout:
+        return node
+    return Node(layout, node.dtype, Mosaic((node,), (whole(node.shape),)))
+
+
+def copy(node: Node) -> Node:
+    """The same values, in blocks that share no memory with `node`'s once persisted."""
+    return Node(node.layout, node.dtype, Apply((node,), CAST))

@@ -1,0 +1,1 @@
+"""Pure functions from expressions to steps. Nothing here touches a block."""

@@ -1,0 +1,273 @@
+"""Decides where each part of an expression is made, and what moves.
+
+Everything rests on one question: how does a slot get a box of a node's values? Alignment,
+slicing, repartitioning and gathering are all answers to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from mgdense.expr import work
+from mgdense.expr.nodes import Blockwise, Local, Mosaic, Node, Op, Read, Stored, View, walk
+from mgdense.expr.program import Fused
+from mgdense.expr.window import Axis, Window
+from mgdense.layout import (
+    Box,
+    Order,
+    as_index,
+    as_slice,
+    box_shape,
+    intersection,
+    replaced,
+    whole,
+)
+from mgdense.plan.fusion import Supply, fuse
+from mgdense.plan.steps import CLIENT, Given, Inputs, Slot, Step, Value, step
+
+BlockRule = Callable[["Planner", Node, Any, int], Value]
+"""Plans one block of a node from the node's blockwise operation."""
+
+
+class Planner:
+    """Plans one call. Slots that are equal modulo `n_workers` share a worker."""
+
+    def __init__(
+        self, roots: Sequence[Node], n_workers: int, rules: Mapping[type[Op], BlockRule]
+    ) -> None:
+        self.n_workers = n_workers
+        # A snapshot, since another thread may settle a shared node meanwhile.
+        self.ops: dict[Node, Op] = dict(walk(roots))
+        self.settled: dict[Node, Value] = {}
+        self.copies: dict[tuple[Node, int], Value] = {}
+        self._rules = rules
+        self._memo: dict[tuple[Any, ...], Any] = {}
+
+    def op(self, node: Node) -> Op:
+        return self.ops.get(node) or node.op
+
+    def worker(self, slot: Slot) -> Slot:
+        return CLIENT if slot is None else slot % self.n_workers
+
+    def once(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def fuse(self, nodes: Sequence[Node], box: Box, slot: Slot, inputs: Inputs) -> Fused:
+        return fuse(self, nodes, Window.onto(box), slot, inputs)
+
+    def fetched(self, node: Node) -> Value:
+        """All of a node as a NumPy array. A small node keeps it afterwards."""
+        op = self.op(node)
+        if isinstance(op, Local):
+            return self._given(node, op, whole(node.shape))
+        if not node.small:
+            return self.region(node, whole(node.shape), CLIENT)
+        if node not in self.settled:
+            if isinstance(op, Blockwise) and node.size:
+                value = self.block(node, 0)
+                if not value.in_numpy:
+                    inputs = Inputs()
+                    value = _fetch(inputs.reading(value), inputs, value.slot, node.layout.order)
+            else:
+                value = self.region(node, whole(node.shape), CLIENT)
+            self.settled[node] = value
+        return self.settled[node]
+
+    def stored(self, node: Node) -> list[Value]:
+        """Each of a node's blocks, on its own worker."""
+        layout = node.layout
+        return [
+            self.anchored(self.region(node, layout.box(slot), slot), slot, layout.order)
+            for slot in range(layout.n_blocks)
+        ]
+
+    def anchored(self, value: Value, slot: int, order: Order) -> Value:
+        """`value` as a block on the worker of `slot`."""
+        if value.in_numpy or self.worker(value.slot) != self.worker(slot):
+            return step(
+                "receive", work.Upload(order), [value], slot, value.shape, value.dtype, order
+            )
+        return value
+
+    def block(self, node: Node, index: int) -> Value:
+        """One block of a node with a blockwise operation."""
+        op = self.op(node)
+        rule = self._rules[type(op)]
+        value: Value = self.once(("block", node, index), lambda: rule(self, node, op, index))
+        return value
+
+    def region(self, node: Node, box: Box, slot: Slot, order: Order | None = None) -> Value:
+        """A box of a node as one array that `slot` can read."""
+        wanted = order or node.layout.order
+        key = ("region", node, box, self.worker(slot), wanted)
+        value: Value = self.once(key, lambda: self._assemble(node, box, slot, wanted))
+        return value
+
+    def supply(self, node: Node, window: Window, slot: Slot) -> Supply:
+        op = self.op(node)
+        if node.small and (slot is not CLIENT or isinstance(op, Blockwise | Local)):
+            return self.fetched(node), window.axes
+        if isinstance(op, View):
+            return None
+        box = window.box()
+        if isinstance(op, Mosaic):
+            (tile, _, inside), *others = _tiles_meeting(op, box)
+            if not others:
+                return tile, _window_onto(inside, window)
+        elif isinstance(op, Local):
+            return self._sent(node, op, window, slot)
+        elif (copy := self._copy(node, op, box, slot)) is not None:
+            return copy, window.axes
+        elif self._homes(node, op, box, slot) is None:
+            if isinstance(op, Read):
+                return self._loaded(node, op, box, slot), window.within_box()
+            if not isinstance(op, Blockwise):
+                return None
+            index = 0 if node.layout.axis is None or slot is None else slot
+            return self.block(node, index), _relative(window.axes, node.layout.box(index))
+        return self.region(node, box, slot), window.within_box()
+
+    def _homes(self, node: Node, op: Op, box: Box, slot: Slot) -> list[tuple[int, Box]] | None:
+        """The slots that must make `box`, each with its positions. `None` if `slot` itself can."""
+        if node.small or isinstance(op, View | Mosaic | Local):
+            return None
+        if node.portable and slot is not CLIENT:
+            return None
+        everything, axis = whole(box_shape(box)), node.layout.axis
+        if axis is None:
+            elsewhere = isinstance(op, Blockwise) and self.worker(slot) != 0
+            return [(0, everything)] if slot is CLIENT or elsewhere else None
+        homes = [
+            (home, replaced(everything, axis, positions))
+            for home, positions in node.layout.blocks_meeting(box)
+        ]
+        # Slots, not workers, are compared: the bits must not depend on the number of workers.
+        return None if [home for home, _ in homes] == [slot] else homes
+
+    def _assemble(
+        self, node: Node, box: Box, slot: Slot, order: Order, copy: bool = False
+    ) -> Value:
+        inputs, shape = Inputs(), box_shape(box)
+        pieces = tuple(self._pieces(node, box, whole(shape), slot, inputs)) if all(shape) else ()
+        if len(pieces) == 1 and not copy and len(inputs) == 1:
+            (source,) = inputs
+            ordered = source.order == order or sum(size > 1 for size in shape) < 2
+            if ordered and _reads_all(pieces[0][0], source):
+                return source
+        label = "cut" if copy else "map" if len(pieces) == 1 else "assemble"
+        assemble = work.Assemble(shape, node.dtype, order, pieces)
+        return step(label, assemble, inputs, slot, shape, node.dtype, order)
+
+    def _pieces(
+        self, node: Node, box: Box, target: Box, slot: Slot, inputs: Inputs
+    ) -> Iterator[tuple[Fused, Box]]:
+        """Programs for `slot` that write a box of `node` to the positions `target`."""
+        op = self.op(node)
+        if isinstance(op, Mosaic) and (slot is CLIENT or not node.small):
+            for tile, positions, inside in _tiles_meeting(op, box):
+                yield from self._pieces(tile, inside, _at(target, positions), slot, inputs)
+        elif (homes := self._homes(node, op, box, slot)) is None:
+            yield self.fuse([node], box, slot, inputs), target
+        else:
+            for home, positions in homes:
+                part, part_target = _at(box, positions), _at(target, positions)
+                if self.worker(home) == self.worker(slot):
+                    yield self.fuse([node], part, home, inputs), part_target
+                else:
+                    yield inputs.reading(self._cut(node, part, home, slot)), part_target
+
+    def _cut(self, node: Node, box: Box, home: int, reader: Slot) -> Value:
+        """A copy under its own key: Dask may drop the home copy of a block read from afar."""
+        if reader is not CLIENT:
+            return self._assemble(node, box, home, node.layout.order, copy=True)
+        inputs = Inputs()
+        return _fetch(self.fuse([node], box, home, inputs), inputs, home, node.layout.order)
+
+    def _copy(self, node: Node, op: Op, box: Box, slot: Slot) -> Value | None:
+        """The lasting copy of a large replicated array on a worker, made when all of it is read."""
+        if slot is None or node.layout.axis is not None or not isinstance(op, Local | Stored):
+            return None
+        worker, order = slot % self.n_workers, node.layout.order
+        if worker == 0 and isinstance(op, Stored):
+            return None
+        if (node, worker) not in self.copies:
+            if (handle := node.copies.get(worker)) is not None:
+                copy: Value = Given(node.shape, node.dtype, order, slot, False, handle)
+            elif box != whole(node.shape):
+                return None
+            elif isinstance(op, Local):
+                copy = self.anchored(self._given(node, op, box), slot, order)
+            else:
+                copy = self.anchored(self._cut(node, box, 0, slot), slot, order)
+            self.copies[node, worker] = copy
+        return self.copies[node, worker]
+
+    def _given(self, node: Node, op: Local, box: Box) -> Value:
+        def make() -> Value:
+            part = op.value[as_index(box)]
+            return Given(part.shape, node.dtype, None, CLIENT, True, part)
+
+        value: Value = self.once(("given", node, box), make)
+        return value
+
+    def _sent(self, node: Node, op: Local, window: Window, slot: Slot) -> Supply:
+        box = window.box()
+        if (copy := self._copy(node, op, box, slot)) is not None:
+            return copy, window.axes
+        part = self._given(node, op, box)
+        if slot is not None:
+            key = ("sent", part, self.worker(slot))
+            part = self.once(key, lambda: self.anchored(part, slot, node.layout.order))
+        return part, window.within_box()
+
+    def _loaded(self, node: Node, op: Read, box: Box, slot: Slot) -> Value:
+        order = node.layout.order
+        load = work.Load(op.source, box, node.dtype, order)
+        value: Value = self.once(
+            ("load", node, box, self.worker(slot)),
+            lambda: step("read", load, [], slot, box_shape(box), node.dtype, order),
+        )
+        return value
+
+
+def _fetch(values: Fused, inputs: Inputs, slot: Slot, order: Order) -> Step:
+    fetch = work.Fetch(values, order)
+    return step("fetch", fetch, inputs, slot, values.shape, values.dtype, order, to_host=True)
+
+
+def _at(box: Box, positions: Box) -> Box:
+    return tuple(span[as_slice(part)] for span, part in zip(box, positions, strict=True))
+
+
+def _relative(axes: tuple[Axis, ...], block: Box) -> tuple[Axis, ...]:
+    pairs = zip(axes, block, strict=True)
+    return tuple(Axis(start - span.start, step, dim) for (start, step, dim), span in pairs)
+
+
+def _window_onto(box: Box, like: Window) -> Window:
+    """A window that moves over `box` as `like` moves over its own."""
+    return Window(like.shape, like.within_box()).through(Window.onto(box).axes)
+
+
+def _reads_all(values: Fused, source: Value) -> bool:
+    """Whether `values` is `source` itself, element for element."""
+    if values.plain is None or values.shape != source.shape:
+        return False
+    pairs = enumerate(zip(values.plain.axes, source.shape, strict=True))
+    return all(size == 1 or axis == (0, 1, dim) for dim, (axis, size) in pairs)
+
+
+def _tiles_meeting(mosaic: Mosaic, box: Box) -> list[tuple[Node, Box, Box]]:
+    """The tiles that show in `box`, with the shared part's positions in the box and in the tile."""
+    tiles: list[tuple[Node, Box, Box]] = []
+    for tile, tile_box in zip(mosaic.args, mosaic.boxes, strict=True):
+        shared = [intersection(*pair) for pair in zip(box, tile_box, strict=True)]
+        positions, inside = tuple(here for here, _ in shared), tuple(there for _, there in shared)
+        if box_shape(positions) == box_shape(box):
+            tiles.clear()
+        if all(positions):
+            tiles.append((tile, positions, inside))
+    return tiles

@@ -1,0 +1,76 @@
+"""Keeps each slot's tasks on one live worker.
+
+Dask's loose restrictions do not survive work stealing, and strict ones wait for ever for a dead
+worker. So tasks name a slot in their key, and this plugin keeps their strict restrictions current.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from distributed import SchedulerPlugin
+
+_PREFIX = "mgdense-"
+
+
+def task_key(label: str, token: str, slot: int, number: int) -> tuple[str, int, int]:
+    return f"{_PREFIX}{label}-{token}", slot, number
+
+
+def slot_of(key: Any) -> int | None:
+    ours = isinstance(key, tuple) and len(key) == 3 and str(key[0]).startswith(_PREFIX)
+    return key[1] if ours else None
+
+
+class Placement(SchedulerPlugin):
+    name = "mgdense-placement"
+    idempotent = True
+
+    async def start(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._homes: dict[int, str] = {}
+        scheduler.handlers["mgdense_homes"] = self.homes
+        scheduler.handlers["mgdense_live_workers"] = self.live_workers
+
+    def homes(self, count: int) -> list[str]:
+        """The addresses of the first `count` slots' workers."""
+        return [self._home(slot) for slot in range(count)]
+
+    async def live_workers(self, timeout: float) -> int:
+        """Gives up the workers silent for `timeout` seconds, and counts the rest."""
+        now = time.time()
+        for worker in list(self._scheduler.workers.values()):
+            if now - worker.last_seen > timeout:
+                await self._scheduler.remove_worker(worker.address, stimulus_id=f"silent-{now}")
+        return len(self._scheduler.workers)
+
+    def update_graph(self, scheduler: Any, *, tasks: list[Any], **kwargs: Any) -> None:
+        self._restrict(scheduler.tasks[key] for key in tasks)
+
+    def add_worker(self, scheduler: Any, worker: str) -> None:
+        if len(scheduler.workers) == 1:
+            self._restrict(scheduler.tasks.values())
+
+    def remove_worker(
+        self, scheduler: Any, worker: str, *, stimulus_id: str, **kwargs: Any
+    ) -> None:
+        self._restrict(scheduler.tasks.values())
+        # New restrictions alone do not wake a task that has already found no worker.
+        stuck = [task for task in scheduler.unrunnable if slot_of(task.key) is not None]
+        ready = {task.key: "processing" for task in stuck if scheduler.valid_workers(task) != set()}
+        scheduler.transitions(ready, stimulus_id)
+
+    def _restrict(self, tasks: Iterable[Any]) -> None:
+        for task in tasks:
+            if (slot := slot_of(task.key)) is not None:
+                task.worker_restrictions = {self._home(slot)}
+
+    def _home(self, slot: int) -> str:
+        workers = self._scheduler.workers
+        if self._homes.get(slot) not in workers and workers:
+            load = Counter(self._homes.values())
+            self._homes[slot] = min(workers, key=lambda address: (load[address], address))
+        return self._homes.get(slot, "no worker yet")

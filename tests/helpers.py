@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import mgdense as mg
+
+FLOATS = [np.float32, np.float64]
+DTYPES = [*FLOATS, np.int32, np.int64, np.bool_]
+SHAPE = (23, 9)
+
+# Every partitioning in both orders, with uneven and empty blocks, for SHAPE.
+LAYOUTS = {
+    "rows-C": {"partition": "rows", "parts": (7, 0, 15, 1), "order": "C"},
+    "rows-F": {"partition": "rows", "parts": (0, 11, 12), "order": "F"},
+    "cols-C": {"partition": "cols", "parts": (4, 5, 0), "order": "C"},
+    "cols-F": {"partition": "cols", "parts": (1, 0, 8), "order": "F"},
+    "replicated-C": {"partition": "replicated", "order": "C"},
+    "replicated-F": {"partition": "replicated", "order": "F"},
+}
+each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+each_float = pytest.mark.parametrize("dtype", FLOATS)
+each_dtype = pytest.mark.parametrize("dtype", DTYPES)
+
+
+def sample(shape=SHAPE, dtype=np.float64, seed=0):
+    values = np.random.default_rng(seed).standard_normal(shape)
+    kind = np.dtype(dtype).kind
+    return np.asarray(values > 0 if kind == "b" else values * (1 if kind == "f" else 10), dtype)
+
+
+def check(actual, expected, *, exact=False, scale=1.0):
+    """Compares shape, type and values, with a tolerance of a few roundings of `scale`."""
+    expected = np.asarray(expected)
+    if isinstance(actual, mg.Array):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    actual = np.asarray(actual)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if exact or expected.dtype.kind != "f":
+        np.testing.assert_array_equal(actual, expected)
+    else:
+        tolerance = 50 * np.finfo(expected.dtype).eps
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
+
+
+def check_all(pairs, **tolerance):
+    """Evaluates many arrays in one call, which saves a cluster as many round trips."""
+    arrays, expected = zip(*pairs, strict=True)
+    for array, value, wanted in zip(arrays, mg.compute(*arrays), expected, strict=True):
+        assert (array.shape, array.dtype) == (value.shape, value.dtype)
+        check(value, wanted, **tolerance)
+
+
+@st.composite
+def layouts(draw, shape):
+    partition = draw(st.sampled_from(["rows", "cols", "replicated"]))
+    layout = {"partition": partition, "order": draw(st.sampled_from("CF"))}
+    if partition != "replicated" and shape:
+        length = shape[-1] if partition == "cols" else shape[0]
+        cuts = sorted(draw(st.lists(st.integers(0, length), max_size=3)))
+        layout["parts"] = tuple(np.diff([0, *cuts, length]).tolist())
+    return layout
+
+
+shapes = st.tuples(st.integers(0, 40), st.integers(0, 20))
+
+
+def examples(ctx, embedded):
+    """How many Hypothesis examples to run: a cluster's are slower, and a GPU's are compiled."""
+    return embedded // ((1 if ctx.device == "cpu" else 3) * (1 if ctx.client is None else 3))

@@ -1,0 +1,75 @@
+"""Compiles every kernel template, table row and reducer with NVRTC. It needs no GPU."""
+
+import numpy as np
+import pytest
+
+from mgdense.backends.cuda.codegen import Access, Kernel
+from mgdense.backends.cuda.compiler import compile_kernel, kernel_files
+from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, widened
+from mgdense.expr.elementwise import FUNCTIONS, UFUNC_NAMES
+from mgdense.expr.program import OPERAND, Instruction, Program
+from mgdense.expr.reducers import STATE_WORDS, Reducer
+
+TYPES = [BOOL, INT32, INT64, FLOAT32, FLOAT64]
+OUTPUT = "typedef Memory<float, FLAT, true> Output;"
+PICKS = "constexpr bool PICK_OUTER = 1, PICK_INNER = 0;"
+DEFINITIONS = {
+    "map": (OUTPUT, PICKS),
+    "map_tiled": (OUTPUT,),
+    "reduce_inner": ("constexpr int LANES = 8;",),
+    "integer_product": ("typedef i64 Element;",),
+}
+ACCESSES = (
+    Access("Memory", FLOAT32, "FLAT", aligned=True),
+    Access("Memory", FLOAT32, "STRIDED", crossed=True),
+    Access("Uniform", FLOAT32),
+    Access("Ramp", INT64, "UNIT_INNER"),
+)
+
+
+def compiles(kernel, architecture="90"):
+    return compile_kernel(kernel, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("architecture", ["75", "90"])
+@pytest.mark.parametrize("file", sorted(name for name in kernel_files() if name.endswith(".cu")))
+def test_template(file, architecture):
+    template = file.removesuffix(".cu")
+    reads = [Instruction(OPERAND, (k,), access.dtype) for k, access in enumerate(ACCESSES)]
+    code = (*reads, Instruction("add", (0, 1), FLOAT32), Instruction("multiply", (4, 2), FLOAT32))
+    reducers = (Reducer("argmax", FLOAT32, INT64),)
+    kernel = Kernel(
+        template, Program(code, (5, 3)), ACCESSES, reducers, DEFINITIONS.get(template, ())
+    )
+    assert compiles(kernel, architecture)
+
+
+def test_every_function_in_every_loop():
+    signatures = {
+        (name, tuple(widened(code) for code in loop.replace("->", "")))
+        for name in UFUNC_NAMES
+        for loop in getattr(np, name).types
+        if set(loop) <= set("?ilfd->")
+    }
+    for real in (FLOAT32, FLOAT64):
+        signatures |= {
+            ("sigmoid", (real, real)),
+            ("mantissa", (real, real)),
+            ("exponent", (real, INT32)),
+        }
+    signatures |= {("where", (BOOL, t, t, t)) for t in TYPES}
+    signatures |= {("cast", (source, target)) for source in TYPES for target in TYPES}
+    signatures |= {(name, (INT64,) * 3 + (FLOAT64,)) for name in FUNCTIONS if "random" in name}
+    assert {name for name, _ in signatures} == set(FUNCTIONS)
+    code = [Instruction(OPERAND, (k,), dtype) for k, dtype in enumerate(TYPES)]
+    code += [Instruction(name, tuple(map(TYPES.index, t[:-1])), t[-1]) for name, t in signatures]
+    accesses = tuple(Access("Memory", dtype, "STRIDED") for dtype in TYPES)
+    assert compiles(Kernel("map", Program(tuple(code), (3,)), accesses, (), DEFINITIONS["map"]))
+
+
+@pytest.mark.parametrize("kind", STATE_WORDS)
+def test_reducer(kind):
+    reducers = tuple(Reducer(kind, dtype, FLOAT64) for dtype in (FLOAT32, INT32))
+    code = tuple(Instruction(OPERAND, (k,), dtype) for k, dtype in enumerate((FLOAT32, INT64)))
+    program = Program(code, (0, 1)[: reducers[0].arity] * 2)
+    assert compiles(Kernel("reduce_all", program, (ACCESSES[0], ACCESSES[3]), reducers))
