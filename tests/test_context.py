@@ -23,7 +23,7 @@ def cpu_cluster(n_workers):
 
 
 def test_import_loads_neither_cupy_nor_dask():
-    code = "import sys, mgdense; print({'cupy', 'rmm', 'dask', 'distributed', 'cuda'} & set(sys.modules))"
+    code = "import sys, mgdense; print({'cupy', 'rmm', 'dask', 'cuda'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

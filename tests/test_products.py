@@ -37,9 +37,9 @@ def test_gram_of_a_long_lazy_matrix(ctx, dtype, order):
         (wide - wide.mean(axis=0)) / wide.std(axis=0),
     )
     for gram, source in zip(mg.compute(mg.gram(x), z.T @ z), (wide, standard), strict=True):
-        check(gram, (source.T @ source).astype(dtype), scale=2000)
+        check(gram, (source.T @ source).astype(dtype), scale=len(a))
         check(gram, gram.T, exact=True)
-    check(x.T @ x[:, 0], (wide.T @ wide[:, 0]).astype(dtype), scale=2000)
+    check(x.T @ x[:, 0], (wide.T @ wide[:, 0]).astype(dtype), scale=len(a))
 
 
 @pytest.mark.parametrize("left", ["rows", "cols"])

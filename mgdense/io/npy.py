@@ -41,7 +41,7 @@ class NpyFile:
                     "or persist() the array before the file changes"
                 )
             mapped = np.memmap(file, self.dtype, "r", self.offset, self.shape or (1,), self.order)
-        return np.asarray(mapped).reshape(self.shape)[as_index(box)]
+        return np.asarray(mapped.reshape(self.shape)[as_index(box)])
 
     def write(self, box: Box, values: HostArray) -> None:
         _, length = oriented(self.shape, self.order, 1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
+from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Axis, Window
 from mgdense.ops import compaction, views
@@ -45,7 +46,7 @@ def _item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice | Node):
         return item
     if isinstance(item, list | tuple | range) or np.ndim(item):
-        return as_node(item if len(item) else np.empty(0, np.int64))
+        return as_node(item, None if len(item) or hasattr(item, "dtype") else INT64)
     if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
         raise IndexError(
             f"an index must be an integer, a slice, None, a list or a mask, got {item!r}"

@@ -77,6 +77,7 @@ class Bound:
         self, fused: Fused, inputs: Sequence[Block], space: Space, *, staged: bool = False
     ) -> None:
         self._program = fused.program
+        self._inputs = inputs  # an uploaded one must not be freed before the launch
         accesses, packed = [], [space.packed()]
         room = _MOST_CROSSED if staged else 0
         for operand in fused.operands:

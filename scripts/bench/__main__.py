@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+from importlib import import_module
+
+import mgdense as mg
+
+SECTIONS = ("core", "shapes", "summarize")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}")
+    parser.add_argument("--rows", type=int, default=8_000_000, help="of the 256-column matrix")
+    parser.add_argument(
+        "--no-dask", action="store_true", help="leave out dask.array, which is slow"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
+    gpus = mg.gpus()
+    if gpus.problem:
+        parser.error(f"the benchmark needs a GPU: {gpus.problem}")
+    if len(args.sections) == 1:
+        print(f"\n## {args.sections[0]}, on {gpus.names[0]}\n", flush=True)
+        import_module(f"scripts.bench.{args.sections[0]}").run(args)
+        return 0
+    # A process for each section, so that no library's pool outlives its section.
+    options = ["--rows", str(args.rows), *["--no-dask"] * args.no_dask]
+    command = [sys.executable, "-m", "scripts.bench", *options]
+    return max(subprocess.call([*command, section]) for section in args.sections or SECTIONS)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

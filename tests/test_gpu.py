@@ -1,0 +1,260 @@
+"""What only a GPU can show: streams, pools, launches, 64-bit counts and memory safety."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from distributed import Client
+
+import mgdense as mg
+from tests.helpers import check, sample
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def cp():
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
+def gpu():
+    with mg.Context(device="cuda") as ctx:
+        yield ctx
+
+
+def needs(ctx, gigabytes):
+    if ctx.workers()[0].memory < gigabytes * 1e9:
+        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
+
+
+def pool(ctx):
+    return ctx._runtime.backend.pool
+
+
+class Busy:
+    """A kernel that holds a stream until it is released, or for some ten seconds at most."""
+
+    def __init__(self, cp, stream):
+        self._memory = cp.cuda.alloc_pinned_memory(4)
+        self._flag = np.frombuffer(self._memory, np.int32, 1)
+        self._flag[0] = 0
+        source = """extern "C" __global__ void spin(volatile int* flag, long long cycles) {
+            const long long start = clock64();
+            while (!*flag && clock64() - start < cycles) {}
+        }"""
+        self._kernel, self._stream = cp.RawKernel(source, "spin"), stream
+        self._kernel.compile()
+
+    def start(self, cycles=20_000_000_000):
+        with self._stream:
+            self._kernel((1,), (1,), (np.uint64(self._memory.ptr), np.int64(cycles)))
+
+    def release(self):
+        self._flag[0] = 1
+        self._stream.synchronize()
+
+
+def everything(x):
+    kept = mg.drop_nonfinite(2 * x)
+    return mg.validate(x), mg.compute(mg.nrm2(kept), kept.T @ kept, mg.copy_if(x, lambda v: v > 0))
+
+
+@pytest.mark.parametrize("kind", ["default", "blocking"])
+def test_work_finishes_while_another_stream_is_busy(gpu, cp, kind):
+    x = gpu.asarray(sample((5000, 40)), parts=2)
+    expected = everything(x)  # loading a kernel may wait for the device
+    other = cp.cuda.Stream.null if kind == "default" else cp.cuda.Stream()
+    busy = Busy(cp, other)
+    busy.start()
+    try:
+        found = everything(x)
+        assert not other.done
+    finally:
+        busy.release()
+    assert found[1][0] == expected[1][0]
+
+
+def test_a_handed_over_array_is_read_after_its_stream_fills_it(gpu, cp):
+    stream = cp.cuda.Stream(non_blocking=True)
+    busy = Busy(cp, stream)
+    with stream:
+        a = cp.zeros((300, 300))
+        a.fill(1)
+        gpu.asarray(a)
+        busy.start(cycles=400_000_000)
+        a.fill(3)
+        x = gpu.asarray(a)
+        a.fill(5)
+    check(x @ x, np.full((300, 300), 2700.0))
+    busy.release()
+
+
+def test_gpu_arrays_of_any_type_and_stride(ctx, cp):
+    a = sample((600, 500), np.float32)
+    check(ctx.asarray(cp.asarray(a)[::2, ::-3], parts=3), a[::2, ::-3], exact=True)
+    check(
+        ctx.asarray(cp.asarray(a, np.float16), partition="replicated"), a.astype("f2").astype("f4")
+    )
+
+
+def test_a_borrowed_stream_is_used_and_kept_alive(cp):
+    stream = cp.cuda.Stream(non_blocking=True)
+    address = stream.ptr
+    with mg.Context(stream=stream) as ctx:
+        del stream
+        on_it = ctx.zeros(4).map_blocks(lambda b: b + (cp.cuda.get_current_stream().ptr == address))
+        assert float(on_it.sum()) == 4
+        assert cp.cuda.get_current_stream().ptr == 0
+
+
+def test_a_predicate_with_a_device_counter_runs_once_per_element(gpu, cp):
+    counter = cp.zeros(1, np.uint64)
+    cp.cuda.get_current_stream().synchronize()
+    positive = cp.ElementwiseKernel(
+        "T x, raw uint64 calls", "bool keep", "atomicAdd(&calls[0], 1ULL); keep = x > 0", "counted"
+    )
+    a = sample((3001, 70))
+    for partition in ("rows", "cols"):
+        x, before = gpu.asarray(a, partition=partition, parts=3), int(counter[0])
+        kept = mg.copy_if(x, lambda v: v.map_blocks(lambda b: positive(b, counter), dtype=bool))
+        check(kept, a[a > 0], exact=True)
+        assert int(counter[0]) - before == a.size
+
+
+def test_launches_and_waits_do_not_grow_with_the_block(gpu, monkeypatch):
+    backend, calls = gpu._runtime.backend, []
+
+    def recording(name):
+        real = getattr(backend, name)
+        return lambda *args: calls.append(name) or real(*args)
+
+    for name in ("launch", "wait"):
+        monkeypatch.setattr(backend, name, recording(name))
+
+    def calls_for(rows):
+        x = gpu.random((rows, 100), seed=0, dtype=np.float32).persist()
+        calls.clear()
+        assert mg.validate(x).ok and mg.all_finite(x) and mg.copy_if(x, lambda v: v > 0).size
+        return list(calls)
+
+    assert calls_for(1000) == calls_for(1_000_000)
+
+
+@pytest.mark.parametrize("shape", [(200_000, 256), (3000, 16_384), (7_000_000, 7)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_fused_reduction_needs_under_one_percent_of_scratch(gpu, shape, order):
+    x = gpu.random(shape, seed=0, dtype=np.float32, order=order).persist()
+    for axis in (None, 0):
+        pool(gpu).push_counters()
+        mg.compute((2 * x).mean(axis), (2 * x).var(axis))
+        assert pool(gpu).pop_counters().peak_bytes < x.nbytes / 100
+
+
+def test_embedded_memory_comes_from_a_private_pool(gpu, cp):
+    import rmm
+
+    resource, allocator = rmm.mr.get_current_device_resource(), cp.cuda.get_allocator()
+    cupys = cp.get_default_memory_pool()
+    cupys.free_all_blocks()
+    before = cupys.total_bytes()
+    x = gpu.ones((1 << 20, 32)).map_blocks(cp.sqrt).persist()
+    assert gpu.workers()[0].in_use == 256 << 20
+    everything(x[:100_000])
+    assert cupys.total_bytes() == before
+    assert (rmm.mr.get_current_device_resource(), cp.cuda.get_allocator()) == (resource, allocator)
+
+
+def cupy_pool_bytes():
+    import cupy
+
+    return cupy.get_default_memory_pool().total_bytes()
+
+
+def rmm_is_pooled():
+    import rmm
+
+    return isinstance(rmm.mr.get_current_device_resource(), rmm.mr.PoolMemoryResource)
+
+
+@pytest.mark.parametrize("options", [{}, {"rmm_pool_size": "1GiB"}], ids=["no-pool", "pool"])
+def test_a_users_cluster_gets_rmm_behind_cupy(options):
+    from dask_cuda import LocalCUDACluster
+
+    with (
+        LocalCUDACluster(dashboard_address="127.0.0.1:0", **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+        mg.Context(client) as ctx,
+    ):
+        x = ctx.ones((1 << 20, 32), parts=1).persist()
+        assert sum(worker.in_use for worker in ctx.workers()) == 256 << 20
+        everything(x[:100_000].repartition())
+        assert set(client.run(cupy_pool_bytes).values()) == {0}
+        assert all(client.run(rmm_is_pooled).values())
+
+
+def test_blocks_keep_their_order_through_transfer_and_spilling():
+    a = sample((3000, 200))
+    with mg.Context.local(2, rmm_pool_size="256MiB", device_memory_limit="1MiB") as ctx:
+        x = ctx.asarray(a, order="F", parts=4).repartition("cols", 3).persist()
+        check(x, a, exact=True)
+        assert x.map_blocks(lambda block: block * 0 + block.flags.f_contiguous).all()
+        assert set(ctx.client.run(cupy_pool_bytes).values()) == {0}
+
+
+def test_running_out_of_memory_leaves_the_context_usable(gpu):
+    with pytest.raises(mg.OutOfMemoryError):
+        gpu.zeros((1 << 30, 1 << 10)).persist()
+    assert float(gpu.ones(5).sum()) == 5
+
+
+def test_a_block_of_more_than_2_to_the_31_elements(gpu):
+    needs(gpu, 40)
+    rows = gpu.asarray(np.arange(4_400_000, dtype=np.float32))
+    x = (rows[:, None] + gpu.zeros((4_400_000, 1000), dtype=np.float32)).persist()
+    assert x.parts == (4_400_000,) and x.size > 2**32
+    assert float(x.sum(dtype=np.float64)) == pytest.approx(
+        1000 * 4_400_000 * 4_399_999 / 2, rel=1e-12
+    )
+    assert int(x.argmax()) == 4_399_999_000
+    check(x.max(axis=0), np.full(1000, 4_399_999, np.float32))
+    check(x.mean(axis=1), rows.compute(), exact=True)
+    spoiled = np.where(x >= 4_399_998, np.nan, x)
+    assert mg.validate(spoiled) == mg.ValidityReport(2000, 0, 0, (4_399_998, 0))
+    even = x[rows % 2 == 0]
+    assert even.shape == (2_200_000, 1000) and float(even[-1, -1]) == 4_399_998
+    del even
+    odd = mg.copy_if(x, lambda v: v % 2 == 1)
+    assert odd.size == 2_200_000_000 and odd[-1001:-999].compute().tolist() == [
+        4_399_997,
+        4_399_999,
+    ]
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not on PATH")
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "9",
+        "--report-api-errors",
+        "no",
+    ]
+    done = subprocess.run(
+        [*command, sys.executable, "-m", "tests.every_kernel"],
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    if "Device not supported" in done.stdout:
+        pytest.skip("compute-sanitizer does not support this device")
+    assert done.returncode == 0 and "every kernel ran" in done.stdout, done.stdout + done.stderr
