@@ -1,5 +1,6 @@
 """What only a GPU can show: streams, pools, launches, 64-bit counts and memory safety."""
 
+import gc
 import shutil
 import subprocess
 import sys
@@ -117,12 +118,17 @@ def test_a_predicate_with_a_device_counter_runs_once_per_element(gpu, cp):
     counter = cp.zeros(1, np.uint64)
     cp.cuda.get_current_stream().synchronize()
     positive = cp.ElementwiseKernel(
-        "T x, raw uint64 calls", "bool keep", "atomicAdd(&calls[0], 1ULL); keep = x > 0", "counted"
+        "T x", "bool keep, raw uint64 calls", "atomicAdd(&calls[0], 1ULL); keep = x > 0", "counted"
     )
     a = sample((3001, 70))
     for partition in ("rows", "cols"):
         x, before = gpu.asarray(a, partition=partition, parts=3), int(counter[0])
-        kept = mg.copy_if(x, lambda v: v.map_blocks(lambda b: positive(b, counter), dtype=bool))
+        kept = mg.copy_if(
+            x,
+            lambda v: v.map_blocks(
+                lambda b: positive(b, cp.empty_like(b, bool), counter)[0], dtype=bool
+            ),
+        )
         check(kept, a[a > 0], exact=True)
         assert int(counter[0]) - before == a.size
 
@@ -205,6 +211,19 @@ def test_blocks_keep_their_order_through_transfer_and_spilling():
         check(x, a, exact=True)
         assert x.map_blocks(lambda block: block * 0 + block.flags.f_contiguous).all()
         assert set(ctx.client.run(cupy_pool_bytes).values()) == {0}
+
+
+def test_blocks_caught_in_a_cycle_outlive_their_context():
+    for _ in range(5):
+        with mg.Context(device="cuda") as ctx:
+            cycle = [ctx._runtime.backend]
+            cycle.append(cycle)
+            ctx.ones(1000).map_blocks(
+                lambda block, cycle=cycle: cycle.append(block) or block
+            ).persist()
+        assert float(cycle[-1].sum()) == 1000
+        del cycle
+        gc.collect()
 
 
 def test_running_out_of_memory_leaves_the_context_usable(gpu):

@@ -16,7 +16,8 @@ PICKS = "constexpr bool PICK_OUTER = 1, PICK_INNER = 0;"
 DEFINITIONS = {
     "map": (OUTPUT, PICKS),
     "map_tiled": (OUTPUT,),
-    "reduce_inner": ("constexpr int LANES = 8;",),
+    "reduce_inner": ("constexpr int LANES = 32, BATCH = 8, SURE = 0;",),
+    "reduce_outer": ("constexpr int COLUMNS = 2, BATCH = 8, SURE = 0;",),
     "integer_product": ("typedef i64 Element;",),
 }
 ACCESSES = (

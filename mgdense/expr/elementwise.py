@@ -55,7 +55,7 @@ _UFUNCS = {
     "arccosh": "acosh({0})",
     "arctanh": "atanh({0})",
     "arctan2": "atan2({0}, {1})",
-    "hypot": "hypot({0}, {1})",
+    "hypot": "mg_hypot({0}, {1})",
     "copysign": "copysign({0}, {1})",
     "nextafter": "nextafter({0}, {1})",
     "float_power": "pow({0}, {1})",

@@ -12,7 +12,9 @@ from mgdense.expr import random as generators
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, INT64, DType, HostArray, widened
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Apply, Constant, Local, Node, Position
+from mgdense.expr.window import FIRST, Window
 from mgdense.layout import Layout, Order
+from mgdense.ops import views
 
 SCALAR = Layout(())
 
@@ -60,5 +62,14 @@ def random(layout: Layout, dtype: DType, seed: int, dist: str) -> Node:
         raise ValueError(f"seed must be an integer of 0 or more, got {seed!r}")
     keys = [constant(key, INT64) for key in generators.keys(operator.index(seed))]
     name = "normal" if dist == "normal" else "uniform32" if dtype == FLOAT32 else "uniform64"
-    wide = Node(layout, FLOAT64, Apply((positions(layout), *keys), f"random_{name}"))
-    return wide if dtype == FLOAT64 else Node(layout, dtype, Apply((wide,), CAST))
+    # The client's NumPy rounds a logarithm unlike a GPU, so a worker makes replicated values too.
+    made = layout
+    if layout.axis is None:
+        shape = layout.shape or (1,)
+        made = Layout(shape, 0, shape[:1], layout.order)
+    values = Node(made, FLOAT64, Apply((positions(made), *keys), f"random_{name}"))
+    if dtype != FLOAT64:
+        values = Node(made, dtype, Apply((values,), CAST))
+    return (
+        views.relayout(values, layout) if layout.shape else views.view(values, Window((), (FIRST,)))
+    )

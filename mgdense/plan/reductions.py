@@ -12,7 +12,7 @@ from mgdense.expr.nodes import MAX_NODES, Blockwise, Node, Op, Reduce
 from mgdense.expr.reducers import MAX_WORDS
 from mgdense.layout import Box, box_shape, replaced
 from mgdense.plan.planner import Planner
-from mgdense.plan.steps import CLIENT, Inputs, Slot, Step, Value, step
+from mgdense.plan.steps import CLIENT, Inputs, Slot, Value, step
 from mgdense.plan.trees import merge_tree
 
 Pass = dict[Node, Reduce]
@@ -22,12 +22,13 @@ def reduced_block(planner: Planner, node: Node, op: Reduce, index: int) -> Value
     passes: dict[Node, Pass] = planner.once(("passes",), lambda: shared_passes(planner.ops))
     members = passes.get(node, {node: op})
     first = next(iter(members))
-    results: Step = planner.once(("pass", first, index), lambda: _pass(planner, members, index))
+    results: Value = planner.once(("pass", first, index), lambda: _pass(planner, members, index))
     if len(members) == 1:
         return results
     pick = work.Pick(list(members).index(node))
     shape = box_shape(node.layout.box(index))
-    return step("pick", pick, [results], results.slot, shape, node.dtype, on_cpu=results.on_cpu)
+    slot = CLIENT if results.in_numpy else results.slot
+    return step("pick", pick, [results], slot, shape, node.dtype)
 
 
 def shared_passes(ops: dict[Node, Op]) -> dict[Node, Pass]:
@@ -69,9 +70,8 @@ def _pass(planner: Planner, members: Pass, index: int) -> Value:
         block = work.ReduceBlock(
             values, reducers, op.axis, source.layout.order, finish if last else None, node.small
         )
-        if last:
-            return step(label, block, inputs, slot, results_shape, node.dtype)
-        return step(label, block, inputs, slot, state_shape, INT64, to_host=node.small)
+        facts = (results_shape, node.dtype) if last else (state_shape, INT64)
+        return step(label, block, inputs, slot, *facts, to_host=node.small)
 
     def merge(states: Sequence[Value], slot: Slot, last: bool) -> Value:
         merged = work.MergeStates(reducers, finish if last else None)
@@ -80,7 +80,7 @@ def _pass(planner: Planner, members: Pass, index: int) -> Value:
 
     parts = _parts(node, op, index)
     root = CLIENT if node.small else index
-    if len(parts) == 1 and (parts[0][0] is CLIENT) == node.small:
+    if len(parts) == 1:
         return reduce(*parts[0], last=True)
     return merge_tree([reduce(slot, box, last=False) for slot, box in parts], merge, root)
 

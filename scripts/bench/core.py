@@ -63,8 +63,8 @@ def check(ways: dict[str, Callable[[], Any]], x: Any, y: Any, dirty: Any) -> Non
 
 def run(args: argparse.Namespace) -> None:
     shape = (args.rows, 256)
-    in_dask = {} if args.no_dask else dask_peer.best_times(shape)
     rate = copy_rate()
+    in_dask = {} if args.no_dask else dask_peer.best_times(shape)
     x, y = (cp.random.default_rng(seed).standard_normal(shape, np.float32) for seed in (1, 2))
     dirty = x.copy()
     dirty[::100, 7] = np.nan

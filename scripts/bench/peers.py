@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import cupy as cp
+from cupy import cublas
 
 from scripts.bench.timing import finished
 
@@ -17,10 +18,10 @@ Ways = dict[str, list[Callable[[], Any]]]
 def cupy_ways(x: Any, y: Any, dirty: Any) -> Ways:
     flat = x.ravel()
     return {
-        "vdot": [lambda: float(cp.vdot(x, y)), lambda: float(cp.cublas.dot(flat, y.ravel()))],
-        "nrm2": [lambda: float(cp.linalg.norm(flat)), lambda: float(cp.cublas.nrm2(flat))],
+        "vdot": [lambda: float(cp.vdot(x, y)), lambda: float(cublas.dot(flat, y.ravel()))],
+        "nrm2": [lambda: float(cp.linalg.norm(flat)), lambda: float(cublas.nrm2(flat))],
         "all_finite": [lambda: bool(cp.isfinite(x).all())],
-        "fused": [lambda: float(cp.cublas.nrm2((2 * x + y).ravel()))],
+        "fused": [lambda: float(cublas.nrm2((2 * x + y).ravel()))],
         "moments": [lambda: (x.mean(axis=0).get(), x.var(axis=0).get())],
         "drop_nonfinite": [
             lambda: finished(dirty.take(cp.flatnonzero(cp.isfinite(dirty).all(axis=1)), axis=0))

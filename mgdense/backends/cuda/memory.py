@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from contextlib import suppress
 from typing import Any
 
 import cupy
@@ -14,6 +16,26 @@ _POOLS = (
     rmm.mr.ArenaMemoryResource,
     rmm.mr.BinningMemoryResource,
 )
+
+
+# The streams and pools of back ends that are gone, while buffers of theirs are not.
+_retired: list[tuple[Any, ...]] = []
+
+
+def keep_for_buffers(owner: object, pool: Any, *streams: Any) -> None:
+    """Keeps a pool and its streams until `owner` and the pool's last buffer are both gone.
+
+    A buffer's own references are not enough. In a cycle, such as an exception's traceback, the
+    garbage collector destroys the stream first, and freeing on it then crashes the process.
+    """
+    weakref.finalize(owner, _retire, (pool, *streams))
+
+
+def _retire(resources: tuple[Any, ...]) -> None:
+    _retired.append(resources)
+    for unused in [held for held in _retired if not held[0].allocation_counts.current_count]:
+        with suppress(ValueError):  # another thread may have got there first
+            _retired.remove(unused)
 
 
 def private_pool() -> Any:

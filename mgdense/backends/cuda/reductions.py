@@ -5,13 +5,14 @@ The grid depends on the block's shape and the GPU model alone, which is what fix
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Space, ceil_div, on_device
-from mgdense.backends.cuda.codegen import Kernel
+from mgdense.backends.cuda.codegen import Kernel, loads_in_flight
 from mgdense.backends.cuda.resources import THREADS, Gpu, words
 from mgdense.backends.space import reduces_outer
 from mgdense.expr import work
@@ -21,46 +22,89 @@ from mgdense.expr.reducers import Reducer
 # Fills whole waves whether 1, 2, 3, 4, 6 or 8 thread blocks fit on a multiprocessor.
 _BLOCKS_PER_MULTIPROCESSOR = 24
 # A partial state stands for at least this many elements, which keeps scratch under 1%.
-_ELEMENTS_PER_PARTIAL = 4096
+_ELEMENTS_PER_PARTIAL = 2048
+# From this size on, a short axis is worth a kernel compiled for its length.
+_TAILORED = 1 << 18
+
+
+class _Launch(NamedTuple):
+    """A first stage, which leaves `parts` states for each of `kept` results."""
+
+    template: str
+    kept: int
+    parts: int
+    grid: tuple[int, ...]
+    constants: str = ""
+    parameters: bytes = b""
 
 
 def reduce_block(gpu: Gpu, job: work.ReduceBlock, inputs: Sequence[Block]) -> Any:
     space = Space(job.values.shape, job.order, packs=job.axis is None)
     bound = Bound(job.values, on_device(gpu, inputs), space)
     wanted = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
-    definitions: tuple[str, ...] = ()
-    extra = b""
     if job.axis is None:
-        template, kept = "reduce_all", 1
         parts = max(1, min(wanted, space.size // _ELEMENTS_PER_PARTIAL))
-        grid: tuple[int, ...] = (parts,)
-    elif reduces_outer(job.axis, job.order):
-        template, kept = "reduce_outer", space.inner
-        most_parts = max(1, space.outer // _ELEMENTS_PER_PARTIAL)
-        crowded = ceil_div(kept, THREADS) * most_parts >= 4 * gpu.multiprocessors
-        tiles = max(1, ceil_div(kept, THREADS if crowded or space.outer < 64 else 32))
-        width = max(1, ceil_div(kept, tiles))
-        parts = min(most_parts, max(1, wanted // tiles))
-        grid = (min(tiles, 4 * wanted), parts)
-        extra = words(width, min(THREADS // width, max(1, space.outer)))
+        launch = _Launch("reduce_all", 1, parts, (parts,))
     else:
-        template, kept = "reduce_inner", space.outer
-        lanes = _lanes(space.inner)
-        tiles = max(1, ceil_div(kept, THREADS // lanes))
-        parts = max(1, min(space.inner // _ELEMENTS_PER_PARTIAL, wanted // tiles))
-        grid = (min(tiles, 4 * wanted), parts)
-        definitions = (f"constexpr int LANES = {lanes};",)
-
-    result, destination = _destination(gpu, job.reducers, kept, job.finish)
-    if kept:
-        kernel = bound.kernel(template, *definitions, reducers=job.reducers)
-        if parts == 1:
-            gpu.launch(kernel, grid, bound.parameters + destination + extra)
+        along = _along_outer if reduces_outer(job.axis, job.order) else _along_inner
+        launch = along(space, wanted, loads_in_flight(bound.accesses))
+    result, destination = _destination(gpu, job.reducers, launch.kept, job.finish)
+    if launch.kept:
+        kernel = bound.kernel(launch.template, launch.constants, reducers=job.reducers)
+        if launch.parts == 1:
+            gpu.launch(kernel, launch.grid, bound.parameters + destination + launch.parameters)
         else:
-            partials, scratch = _destination(gpu, job.reducers, kept, None, (parts,))
-            gpu.launch(kernel, grid, bound.parameters + scratch + extra)
+            partials, scratch = _destination(gpu, job.reducers, launch.kept, None, (launch.parts,))
+            gpu.launch(kernel, launch.grid, bound.parameters + scratch + launch.parameters)
             _merge(gpu, job.reducers, partials, destination)
-    return gpu.download(result) if job.to_host else result
+    if not job.to_host:
+        return result
+    return tuple(map(gpu.download, result)) if isinstance(result, tuple) else gpu.download(result)
+
+
+def _along_outer(space: Space, wanted: int, loads: int) -> _Launch:
+    kept = space.inner
+    most_parts = max(1, space.outer // _ELEMENTS_PER_PARTIAL)
+    fills_gpu = ceil_div(kept, THREADS) * most_parts >= wanted // 6
+    width = max(1, min(kept, THREADS if fills_gpu or space.outer < 64 else 32))
+    height = min(THREADS // width, max(1, space.outer))
+    line = 32 // math.gcd(width, 32)  # rows that end on a cache line
+    if height > line:
+        height -= height % line
+    columns = max(1, min(4, 2 * loads // max(1, space.outer))) if space.size >= _TAILORED else 1
+    tiles = max(1, ceil_div(kept, width * columns))
+    parts, segment = _segments(space.outer, min(most_parts, wanted // tiles), height)
+    constants = f"constexpr int COLUMNS = {columns}, {_batch(space, space.outer, height, loads)};"
+    grid = (min(tiles, 4 * wanted), parts)
+    return _Launch("reduce_outer", kept, parts, grid, constants, words(width, height, segment))
+
+
+def _along_inner(space: Space, wanted: int, loads: int) -> _Launch:
+    # Few enough threads to a row that each has some 8 to 16 loads to overlap.
+    lanes = min(32, 1 << (max(1, ceil_div(space.inner, 16)) - 1).bit_length())
+    if space.inner >= 16 * THREADS:
+        lanes = THREADS
+    tiles = max(1, ceil_div(space.outer, THREADS // lanes))
+    parts, segment = _segments(
+        space.inner, min(space.inner // (16 * THREADS), wanted // tiles), lanes
+    )
+    constants = f"constexpr int LANES = {lanes}, {_batch(space, space.inner, lanes, loads)};"
+    grid = (min(tiles, 4 * wanted), parts)
+    return _Launch("reduce_inner", space.outer, parts, grid, constants, words(segment))
+
+
+def _segments(length: int, most: int, multiple: int) -> tuple[int, int]:
+    """How many segments to cut `length` into, and their size."""
+    size = max(1, ceil_div(ceil_div(length, max(1, most)), multiple)) * multiple
+    return max(1, ceil_div(length, size)), size
+
+
+def _batch(space: Space, length: int, threads: int, loads: int) -> str:
+    """The constants of `fold.cuh`, where `threads` share `length` elements."""
+    sure, most = length // threads, ceil_div(length, threads)
+    if space.size >= _TAILORED and sure and most <= 2 * loads and length < _ELEMENTS_PER_PARTIAL:
+        return f"BATCH = {most}, SURE = {sure}"
+    return f"BATCH = {loads if most <= 8 * loads else 2 * loads}, SURE = 0"
 
 
 def merge_states(gpu: Gpu, job: work.MergeStates, inputs: Sequence[Block]) -> Any:
@@ -72,13 +116,6 @@ def merge_states(gpu: Gpu, job: work.MergeStates, inputs: Sequence[Block]) -> An
     if kept:
         _merge(gpu, job.reducers, partials, destination)
     return result
-
-
-def _lanes(length: int) -> int:
-    """Threads for each row: few enough that each has some 8 to 16 loads to overlap."""
-    if length >= _ELEMENTS_PER_PARTIAL:
-        return THREADS
-    return min(32, 1 << (max(1, ceil_div(length, 16)) - 1).bit_length())
 
 
 def _merge(gpu: Gpu, reducers: tuple[Reducer, ...], partials: Block, destination: bytes) -> None:

@@ -46,6 +46,7 @@ class Gpu:
         self.pool = rmm.mr.StatisticsResourceAdaptor(
             memory.worker_pool() if on_worker else memory.private_pool()
         )
+        memory.keep_for_buffers(self, self.pool, self.stream, self._rmm_stream)
 
     @contextmanager
     def current(self) -> Iterator[None]:

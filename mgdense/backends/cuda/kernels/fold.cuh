@@ -2,24 +2,24 @@
 #pragma once
 #include "states.cuh"
 
-// Adds the elements `locate(i)` for i = first, first + stride, ... below `stop`.
-template <class Locate>
-State fold(const Program& program, i64 first, i64 stop, i64 stride, Locate locate) {
-  State state;
-  Program::Loaded loaded[LOADS_IN_FLIGHT];
-  for (; first + (LOADS_IN_FLIGHT - 1) * stride < stop; first += LOADS_IN_FLIGHT * stride) {
+// For each of N results, adds the elements `locate(n, i)` for i = first, first + stride, ...
+// below `stop`. All of a batch's loads start before any is used.
+// A short fold is one batch, whose first SURE elements every thread has; they need no test.
+template <int N, class Locate>
+void fold(State (&states)[N], const Program& program, i64 first, i64 stop, int stride, Locate locate) {
+  Program::Loaded loaded[N][BATCH];
+  const auto batch = [&](auto inside) {
 #pragma unroll
-    for (int u = 0; u < LOADS_IN_FLIGHT; ++u) loaded[u] = program.load(locate(first + u * stride));
+    for (int k = 0; k < N * BATCH; ++k)
+      if (inside(k / N)) loaded[k % N][k / N] = program.load(locate(k % N, first + k / N * stride));
 #pragma unroll
-    for (int u = 0; u < LOADS_IN_FLIGHT; ++u) state.add(Program::compute(loaded[u]));
-  }
-  // The remainder is loaded as one batch too: in a short row it is everything.
+    for (int k = 0; k < N * BATCH; ++k)
+      if (inside(k / N)) states[k % N].add(Program::compute(loaded[k % N][k / N]));
+  };
+  if constexpr (SURE == 0)
+    for (; first + (BATCH - 1) * stride < stop; first += BATCH * stride) batch([](int) { return true; });
+  const int left = stop - first;
+  batch([&](int u) { return u < SURE || u * stride < left; });
 #pragma unroll
-  for (int u = 0; u < LOADS_IN_FLIGHT - 1; ++u)
-    if (first + u * stride < stop) loaded[u] = program.load(locate(first + u * stride));
-#pragma unroll
-  for (int u = 0; u < LOADS_IN_FLIGHT - 1; ++u)
-    if (first + u * stride < stop) state.add(Program::compute(loaded[u]));
-  state.seal();
-  return state;
+  for (int n = 0; n < N; ++n) states[n].seal();
 }

@@ -108,6 +108,12 @@ template <class T> T mg_logaddexp2(T a, T b) {
   return a == b ? a + T(1) : mg_maximum(a, b) + T(1 / LN2) * log1p(exp2(-fabs(a - b)));
 }
 
+// CUDA's hypot is a unit in the last place off, which takes the largest finite value to infinity.
+template <class T> T mg_hypot(T a, T b) {
+  const T larger = mg_maximum(fabs(a), fabs(b));
+  return mg_minimum(fabs(a), fabs(b)) < larger * T(0x1p-30) ? larger : hypot(a, b);
+}
+
 template <class T> T mg_sigmoid(T a) {
   const T decay = exp(-fabs(a));
   return (a >= 0 ? T(1) : decay) / (1 + decay);
