@@ -1,8 +1,9 @@
 """Dense matrices split across the GPUs of a Dask cluster.
 
-The names in `__all__` are the public interface; every submodule path is private.
+The names in `__all__` are the public interface; every other submodule path is private.
 """
 
+from mgdense import testing
 from mgdense.array import Array
 from mgdense.context import Context, gpus
 from mgdense.errors import (
@@ -20,6 +21,7 @@ from mgdense.functions import (
     any_of,
     compress,
     compute,
+    concatenate,
     copy_if,
     dot,
     drop_nonfinite,
@@ -57,6 +59,7 @@ __all__ = [
     "any_of",
     "compress",
     "compute",
+    "concatenate",
     "copy_if",
     "dot",
     "drop_nonfinite",
@@ -71,6 +74,7 @@ __all__ = [
     "remove_if",
     "sigmoid",
     "squared_norm",
+    "testing",
     "validate",
     "vdot",
     "write",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,8 +12,18 @@ from numpy.typing import DTypeLike
 from mgdense.errors import ContextError
 from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.expr.nodes import MAX_NODES, Node
+from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Parts, Shape, checked_layout
-from mgdense.ops import elementwise, evaluation, indexing, numpy_api, products, views
+from mgdense.ops import (
+    elementwise,
+    evaluation,
+    indexing,
+    inspection,
+    numpy_api,
+    products,
+    updates,
+    views,
+)
 from mgdense.ops.reductions import AxisLike
 from mgdense.runtime.base import Runtime
 
@@ -23,6 +33,14 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]
         operands = (other, self) if reflected else (self, other)
         result: Array = lazily(elementwise.ufunc, name, *operands)
         return result
+
+    return method
+
+
+def _in_place(name: str, symbol: str) -> Callable[[Array, Any], Array]:
+    def method(self: Array, other: Any) -> Array:
+        self._update(symbol, lazily(elementwise.ufunc, name, self, other))
+        return self
 
     return method
 
@@ -41,6 +59,14 @@ def _reduction(function: Any) -> Callable[..., Array]:
     return method
 
 
+class _Followed(NamedTuple):
+    """A column view's matrix, and the matrix's expression when the view last looked."""
+
+    base: Array
+    window: Window
+    seen: Node
+
+
 class Array:
     """A lazy array of 0, 1 or 2 dimensions, in blocks on a context's workers.
 
@@ -55,8 +81,20 @@ class Array:
         if not isinstance(runtime, Runtime):
             raise TypeError("arrays are made by a context, as in ctx.asarray(values)")
         self._runtime = runtime
-        self._node = node
+        self._own = node
         self._columns = columns
+        self._follows: _Followed | None = None
+
+    @property
+    def _node(self) -> Node:
+        if self._follows is not None:
+            base, window, seen = self._follows
+            if (current := base._node) is not seen:
+                self._own, self._follows = (
+                    views.view(current, window),
+                    _Followed(base, window, current),
+                )
+        return self._own
 
     @property
     def shape(self) -> Shape:
@@ -108,6 +146,13 @@ class Array:
             f"mgdense.Array(shape={self.shape}, dtype={self.dtype}, partition={self.partition!r}"
             f"{blocks}, order={self.order!r}, device={self._runtime.device!r})"
         )
+
+    def __str__(self) -> str:
+        return inspection.corners(self._runtime, self._node)
+
+    def explain(self) -> str:
+        """What `persist()` would do: steps, passes, bytes moved and peak bytes. Runs nothing."""
+        return inspection.explain(self._runtime, self._node)
 
     def compute(self) -> Any:
         """Evaluates to a NumPy array, or to a NumPy scalar where there are no dimensions."""
@@ -167,14 +212,57 @@ class Array:
 
     def __getitem__(self, key: Any) -> Array:
         result: Array = eagerly(indexing.getitem, self, key)
+        if result.ndim == 2:
+            result._columns = indexing.column_names(self._columns, key)
         return result
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        runtime, nodes = unwrapped((self, key, value))
+        self._rebind(updates.setitem(runtime, *nodes))
+
+    def col_ref(self, j: int) -> Array:
+        """Column `j` as a vector that follows this matrix. Updating it updates the matrix."""
+        return self._column_view(operator.index(j), None)
+
+    def col_slice(self, start: int, stop: int) -> Array:
+        """Columns `start` to `stop` as a matrix that follows this one, and writes through."""
+        return self._column_view(operator.index(start), operator.index(stop))
+
+    def ax(self, a: Any, x: Any) -> None:
+        """Becomes `a * x`, lazily. As in every update, shape, dtype and layout stay."""
+        self._update("ax", self._scaled(a, x))
+
+    def axpy(self, a: Any, x: Any, y: Any) -> None:
+        """Becomes `a * x + y`, lazily."""
+        self._update("axpy", self._scaled(a, x) + y)
+
+    def assign(self, f: Callable[..., Any], *xs: Any) -> None:
+        """Becomes `f(*xs)`, lazily. `f` gets the operands as they are, and may get this array."""
+        if not callable(f):
+            raise TypeError(f"assign takes a function first, got {type(f).__name__}; see copy_from")
+        if (value := f(*xs)) is None:
+            raise TypeError("the function given to assign must return the new values, got None")
+        self._update("assign", value)
+
+    def fill(self, value: Any) -> None:
+        """Becomes one value everywhere, lazily, without reading the old values."""
+        self._rebind(updates.filled(self._node, self._beside(value)))
+
+    def copy_from(self, x: Any) -> None:
+        """Takes `x`'s values, lazily."""
+        self._update("copy_from", x)
+
+    def _scaled(self, a: Any, x: Any) -> Array:
+        factor, values = self._beside((a, x))
+        product = elementwise.ufunc("multiply", updates.scalar(factor, "the factor a"), values)
+        return Array(self._runtime, product)
 
     def astype(self, dtype: DTypeLike) -> Array:
         return self._like(elementwise.cast(self._operand(), widened(dtype)))
 
     def copy(self) -> Array:
         """A separate handle to the same values. It costs nothing, since blocks never change."""
-        return self._like(self._node)
+        return self._like(views.detached(self._node))
 
     __copy__ = copy
 
@@ -240,6 +328,35 @@ class Array:
     __neg__, __pos__ = _unary("negative"), _unary("positive")
     __abs__, __invert__ = _unary("absolute"), _unary("invert")
 
+    __iadd__, __isub__ = _in_place("add", "+="), _in_place("subtract", "-=")
+    __imul__, __itruediv__ = _in_place("multiply", "*="), _in_place("divide", "/=")
+    __ifloordiv__, __imod__ = _in_place("floor_divide", "//="), _in_place("remainder", "%=")
+    __iand__, __ior__ = _in_place("bitwise_and", "&="), _in_place("bitwise_or", "|=")
+    __ixor__, __ipow__ = _in_place("bitwise_xor", "^="), _in_place("power", "**=")
+    __ilshift__, __irshift__ = _in_place("left_shift", "<<="), _in_place("right_shift", ">>=")
+
+    def __imatmul__(self, other: Any) -> Array:
+        self._update("@=", self @ other)
+        return self
+
+    def __divmod__(self, other: Any) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Array, Array]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def dot(self, other: Any) -> Array:
+        result: Array = lazily(numpy_api.LAZY_FUNCTIONS[np.dot], self, other)
+        return result
+
+    def clip(self, min: Any = None, max: Any = None) -> Array:
+        result: Array = lazily(elementwise.clip, self, min, max)
+        return result
+
+    def round(self, decimals: int = 0) -> Array:
+        result: Array = lazily(elementwise.round_, self, decimals)
+        return result
+
     def __matmul__(self, other: Any) -> Array:
         result: Array = lazily(products.matmul, self, other)
         return result
@@ -249,7 +366,12 @@ class Array:
         return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return lazily(numpy_api.call_ufunc, ufunc, method, inputs, kwargs)
+        target, *others = kwargs.get("out", (None,))
+        if others or not isinstance(target, Array):
+            return lazily(numpy_api.call_ufunc, ufunc, method, inputs, kwargs)
+        del kwargs["out"]
+        target._update("out=", numpy_api.call_ufunc(ufunc, method, target._beside(inputs), kwargs))
+        return target
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return eagerly(numpy_api.call_function, func, args, kwargs)
@@ -259,14 +381,38 @@ class Array:
 
     def _operand(self) -> Node:
         """Our expression, to build on. One that has grown past the bound is materialized first."""
-        if self._node.weight > MAX_NODES:
-            self._node = evaluation.persist(self._runtime, self._node)
+        if self._follows is not None:
+            self._follows.base._operand()
+        elif self._own.weight > MAX_NODES:
+            self._own = evaluation.persist(self._runtime, self._own)
         return self._node
 
+    def _rebind(self, node: Node) -> None:
+        if self._follows is None:
+            self._own = node
+        else:
+            base, window, _ = self._follows
+            base._rebind(updates.patched(base._operand(), window, node))
 
-def unwrapped(values: Any) -> tuple[Runtime, Any]:
+    def _update(self, name: str, value: Any) -> None:
+        self._rebind(updates.conformed(self._node, self._beside(value), name))
+
+    def _beside(self, values: Any) -> Any:
+        """`values` unwrapped, once it is known that any arrays among them share our context."""
+        return unwrapped(values, self._runtime)[1]
+
+    def _column_view(self, start: int, stop: int | None) -> Array:
+        node = self._operand()
+        window = indexing.column_window(node, start, stop)
+        names = None if stop is None else indexing.column_names(self._columns, np.s_[:, start:stop])
+        view = Array(self._runtime, views.view(node, window), names)
+        view._follows = _Followed(self, window, node)
+        return view
+
+
+def unwrapped(values: Any, *known: Runtime) -> tuple[Runtime, Any]:
     """Nested tuples, lists and dicts with nodes in place of arrays, and those arrays' runtime."""
-    runtimes: set[Runtime] = set()
+    runtimes = set(known)
 
     def unwrap(value: Any) -> Any:
         if isinstance(value, Array):

@@ -153,10 +153,12 @@ class Context:
         partition: Partition = "rows",
         order: Order | None = None,
         parts: Parts | None = None,
+        copy: bool | None = True,
     ) -> Array:
         """Copies a NumPy, CuPy, DLPack, pandas or Dask array, or nested lists, to the workers.
 
-        It keeps `a`'s storage order unless `order` is given.
+        It keeps `a`'s storage order unless `order` is given. With `copy=False`, an embedded context
+        borrows `a`'s memory, which must then stay unchanged; if it cannot, that is an error.
         """
         if isinstance(a, Array):
             if a._runtime is not self._runtime:
@@ -175,7 +177,10 @@ class Context:
             array.shape, wanted, partition, order or creation.order_of(array), parts
         )
         names = getattr(a, "columns", None)
-        node = importing.imported(self._runtime, array, wanted, layout)
+        if copy is False:
+            node = importing.borrowed(self._runtime, a, array, wanted, layout)
+        else:
+            node = importing.imported(self._runtime, array, wanted, layout)
         return Array(self._runtime, node, None if names is None else tuple(map(str, names)))
 
     def full(

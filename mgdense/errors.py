@@ -9,6 +9,10 @@ class ShapeError(MgdenseError, ValueError):
     """Shapes, axes or block sizes do not fit the operation."""
 
 
+class BoundsError(ShapeError, IndexError):
+    """An index lies outside the array."""
+
+
 class InvalidDataError(MgdenseError, ValueError):
     """The values, or the file that should hold them, cannot be used."""
 

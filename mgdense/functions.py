@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from mgdense.array import Array, eagerly, lazily, unwrapped
-from mgdense.ops import compaction, elementwise, evaluation, norms, products, validity
+from mgdense.ops import compaction, elementwise, evaluation, joining, norms, products, validity
 from mgdense.ops.elementwise import as_node
 from mgdense.ops.reductions import AxisLike, reduction
 from mgdense.ops.validity import ValidityReport
@@ -64,6 +64,11 @@ def nrm_max(x: Array, axis: AxisLike = None) -> Array:
 def gram(x: Array) -> Array:
     """`x.T @ x`, exactly symmetric. Lazy, and replicated unless it is large."""
     return _lazy(products.gram, x)
+
+
+def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
+    """Joins arrays along an axis, lazily. Along the partitioned axis, their blocks line up."""
+    return _lazy(joining.concatenate, arrays, axis)
 
 
 def _applied(name: str, function: Callable[..., Any], *arrays: Any) -> Array:

@@ -67,3 +67,14 @@ shapes = st.tuples(st.integers(0, 40), st.integers(0, 20))
 def examples(ctx, embedded):
     """How many Hypothesis examples to run: a cluster's are slower, and a GPU's are compiled."""
     return embedded // ((1 if ctx.device == "cpu" else 3) * (1 if ctx.client is None else 3))
+
+
+def special_values(dtype):
+    if dtype is np.bool_:
+        return np.array([False, True])
+    if np.dtype(dtype).kind == "i":
+        limits = np.iinfo(dtype)
+        return np.array([0, 1, -1, 2, -3, 7, 31, 64, limits.min, limits.max], dtype)
+    limits = np.finfo(dtype)
+    sizes = [0, limits.smallest_subnormal, limits.tiny, 0.3, 0.5, 1, 2, 2.5, 7, limits.max, np.inf]
+    return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)

@@ -19,18 +19,8 @@ from tests.helpers import (
     layouts,
     sample,
     shapes,
+    special_values,
 )
-
-
-def special_values(dtype):
-    if dtype is np.bool_:
-        return np.array([False, True])
-    if np.dtype(dtype).kind == "i":
-        limits = np.iinfo(dtype)
-        return np.array([0, 1, -1, 2, -3, 7, 31, 64, limits.min, limits.max], dtype)
-    limits = np.finfo(dtype)
-    sizes = [0, limits.smallest_subnormal, limits.tiny, 0.3, 0.5, 1, 2, 2.5, 7, limits.max, np.inf]
-    return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
 
 
 def check_special(actual, expected):
@@ -61,6 +51,7 @@ def test_ufunc_on_special_values(embedded, name):
             continue
         with np.errstate(all="ignore"):
             expected = ufunc(*(arg.astype(widened(t)) for arg, t in zip(args, loop, strict=False)))
+            expected = expected.astype(widened(expected.dtype))
         signs, expected_signs = check_special(ufunc(*arrays).compute(), expected)
         if name not in ("maximum", "minimum", "fmax", "fmin"):  # NumPy's own varies by processor
             np.testing.assert_array_equal(signs, expected_signs)

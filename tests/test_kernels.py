@@ -50,7 +50,7 @@ def test_every_function_in_every_loop():
         (name, tuple(widened(code) for code in loop.replace("->", "")))
         for name in UFUNC_NAMES
         for loop in getattr(np, name).types
-        if set(loop) <= set("?ilfd->")
+        if set(loop.partition("->")[0]) <= set("?ilfd")
     }
     for real in (FLOAT32, FLOAT64):
         signatures |= {

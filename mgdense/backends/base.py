@@ -105,8 +105,15 @@ def _count(backend: Backend, job: work.Count, inputs: Sequence[Block]) -> HostAr
     return np.array(len(inputs[0]), INT64)
 
 
+def _describe(backend: Backend, job: work.Describe, inputs: Sequence[Block]) -> HostArray:
+    (block,) = inputs
+    axes = zip(block.shape, block.strides, strict=True)
+    return np.array([ord(block.dtype.char), *(number for axis in axes for number in axis)], INT64)
+
+
 SHARED_HANDLERS: dict[type[work.Work], Handler] = {
     work.Store: _store,
     work.Pick: _pick,
     work.Count: _count,
+    work.Describe: _describe,
 }

@@ -80,6 +80,7 @@ _UFUNCS = {
     "bitwise_or": "{0} | {1}",
     "bitwise_xor": "{0} ^ {1}",
     "invert": "mg_invert({0})",
+    "bitwise_count": "mg_bitwise_count({0})",
 }
 
 FUNCTIONS: dict[str, Function] = {

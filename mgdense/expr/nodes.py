@@ -79,6 +79,7 @@ class Stored(Blockwise):
     """The runtime's handles to finished blocks."""
 
     blocks: tuple[Any, ...]
+    borrowed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +91,14 @@ class Once(Blockwise):
 class MapBlocks(Blockwise):
     function: Callable[[Any], Any]
     cast: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Blockwise):
+    """Listed rows or columns. Along the partitioned axis, the list must not decrease."""
+
+    picks: HostArray
+    axis: int
 
 
 @dataclass(frozen=True, eq=False)

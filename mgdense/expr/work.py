@@ -140,6 +140,11 @@ class Count(Work):
 
 
 @dataclass(frozen=True)
+class Describe(Work):
+    """The input's type character, and then its length and stride along each axis."""
+
+
+@dataclass(frozen=True)
 class Multiply(Work):
     """A matrix product as `dtype`. If `symmetric`, `a` is the transpose of `b`."""
 

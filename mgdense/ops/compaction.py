@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
-from mgdense.errors import ShapeError
+from mgdense.errors import BoundsError, ShapeError
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Local, Node, Once, Stored
 from mgdense.layout import Layout, even_parts, resized
@@ -21,17 +21,26 @@ from mgdense.plan.steps import Value
 from mgdense.runtime.base import Runtime
 
 
-def check_mask(mask: Node, name: str) -> None:
+def _check_bool(mask: Node, name: str) -> None:
     if mask.dtype != BOOL:
         raise TypeError(f"{name} needs bool values, got {mask.dtype}; compare them, as in x != 0")
 
 
 def check_flags(flags: Node, values: Node, name: str) -> None:
-    check_mask(flags, name)
+    _check_bool(flags, name)
     if flags.shape != values.shape:
         raise ShapeError(
             f"{name}: the mask has shape {flags.shape} and the array {values.shape}; "
             "it needs one entry for each element"
+        )
+
+
+def check_mask_length(mask: Node, array: Node, axis: int, name: str) -> None:
+    _check_bool(mask, name)
+    if array.ndim <= axis or mask.shape != (array.shape[axis],):
+        raise BoundsError(
+            f"{name}: the mask has shape {mask.shape} and the array {array.shape}; "
+            f"it must be a vector with one entry for each {'column' if axis else 'row'}"
         )
 
 
@@ -62,13 +71,8 @@ def compress(
     runtime: Runtime, mask: Node, arrays: Sequence[Node], axis: int, name: str
 ) -> list[Node]:
     """The rows, or with `axis=1` the columns, of each array where `mask` is true."""
-    check_mask(mask, name)
     for array in arrays:
-        if array.ndim <= axis or mask.shape != (array.shape[axis],):
-            raise ShapeError(
-                f"{name}: the mask has shape {mask.shape} and the array {array.shape}; "
-                f"it must be a vector with one entry for each {'column' if axis else 'row'}"
-            )
+        check_mask_length(mask, array, axis, name)
     # Arrays cut along the axis take the largest one's blocks, and so stay aligned afterwards.
     along = [array for array in arrays if array.layout.axis == axis]
     if along:

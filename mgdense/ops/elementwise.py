@@ -145,6 +145,38 @@ def frexp(x: Operand) -> tuple[Node, Node]:
     return apply("mantissa", node.dtype, node), apply("exponent", INT32, node)
 
 
+def modf(x: Operand) -> tuple[Node, Node]:
+    node = _as_real(x)
+    whole = ufunc("trunc", node)
+    fraction = where(ufunc("isinf", node), 0.0, ufunc("subtract", node, whole))
+    return ufunc("copysign", fraction, node), whole
+
+
+def divmod_(x: Operand, y: Operand) -> tuple[Node, Node]:
+    return ufunc("floor_divide", x, y), ufunc("remainder", x, y)
+
+
+def nan_to_num(x: Node, nan: Operand, posinf: Operand | None, neginf: Operand | None) -> Node:
+    if x.dtype.kind != "f":
+        return x
+    limits, result = np.finfo(x.dtype), x
+    for flags, value in [
+        (ufunc("isnan", x), nan),
+        (ufunc("equal", x, np.inf), limits.max if posinf is None else posinf),
+        (ufunc("equal", x, -np.inf), limits.min if neginf is None else neginf),
+    ]:
+        result = where(flags, as_node(value, x.dtype), result)
+    return result
+
+
+def round_(x: Node, decimals: int) -> Node:
+    if x.dtype.kind != "f" and decimals >= 0:
+        return x
+    there, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
+    scale = 10.0 ** abs(decimals)
+    return cast(ufunc(back, ufunc("rint", ufunc(there, x, scale)), scale), x.dtype)
+
+
 def map_blocks(node: Node, function: Callable[[Any], Any], dtype: DType | None) -> Node:
     if not callable(function):
         raise TypeError(f"map_blocks takes a function of one block, got {function!r}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from mgdense.expr.dtypes import DType, widened
 from mgdense.expr.nodes import Node, Stored
-from mgdense.layout import Layout
+from mgdense.layout import Layout, as_index
 from mgdense.ops import creation, evaluation, views
 from mgdense.ops.elementwise import cast
 from mgdense.runtime.base import Runtime
@@ -17,12 +17,15 @@ from mgdense.runtime.embedded import Embedded
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
-def readable(runtime: Runtime, values: Any) -> Any:
-    """`values` as a NumPy array or, where it can stay on the GPU, as a CuPy array."""
-    on_gpu = hasattr(values, "__cuda_array_interface__") or (
+def _on_gpu(values: Any) -> bool:
+    return hasattr(values, "__cuda_array_interface__") or (
         hasattr(values, "__dlpack_device__") and values.__dlpack_device__()[0] in _DLPACK_CUDA
     )
-    if on_gpu:
+
+
+def readable(runtime: Runtime, values: Any) -> Any:
+    """`values` as a NumPy array or, where it can stay on the GPU, as a CuPy array."""
+    if _on_gpu(values):
         if isinstance(runtime, Embedded) and runtime.device == "cuda":
             return runtime.backend.imported(values)
         if hasattr(values, "get"):
@@ -66,3 +69,25 @@ def _copied_on_gpu(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -
             array = array.astype(own)
     source = Node(Layout(array.shape), own, Stored((), (runtime.hold(array),)))
     return evaluation.persist(runtime, views.relayout(cast(views.copy(source), dtype), layout))
+
+
+def borrowed(runtime: Runtime, values: Any, array: Any, dtype: DType, layout: Layout) -> Node:
+    """Blocks that are views of `array`, which `readable` gave for `values`."""
+    on_gpu, obstacle = not isinstance(array, np.ndarray), None
+    if not isinstance(runtime, Embedded):
+        obstacle = "a cluster's workers cannot share this process's memory"
+    elif not any(hasattr(values, name) for name in ("__dlpack__", "__cuda_array_interface__")):
+        obstacle = f"a {type(values).__name__} has no memory to lend"
+    elif on_gpu != (runtime.device == "cuda") or on_gpu != _on_gpu(values):
+        obstacle = f"the array is not in {runtime.device} memory"
+    elif array.dtype != dtype:
+        obstacle = f"its {array.dtype} values must be converted to {dtype}"
+    elif array.ndim == 2 and min(array.shape) > 1 and creation.order_of(array) != layout.order:
+        obstacle = f"it is not in order {layout.order!r}"
+    elif any(stride % dtype.itemsize for stride in array.strides):
+        obstacle = f"its strides {array.strides} are not whole elements"
+    if obstacle:
+        raise ValueError(f"copy=False cannot borrow this array: {obstacle}; leave copy= out")
+    assert isinstance(runtime, Embedded)
+    blocks = (array[as_index(layout.box(index))] for index in range(layout.n_blocks))
+    return Node(layout, dtype, Stored((), tuple(map(runtime.hold, blocks)), borrowed=True))

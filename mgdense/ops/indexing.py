@@ -7,30 +7,81 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import INT64
+from mgdense.errors import BoundsError, ShapeError
+from mgdense.expr.dtypes import BOOL, INT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Axis, Window
-from mgdense.ops import compaction, views
+from mgdense.ops import compaction, joining, views
 from mgdense.ops.elementwise import as_node
+from mgdense.ops.evaluation import compute
 from mgdense.runtime.base import Runtime
 
 
 def getitem(runtime: Runtime, node: Node, key: Any) -> Node:
-    items = normalized(node, key)
-    if len(items) == 1 and isinstance(items[0], Node) and items[0].ndim == 2:
-        return compaction.select(runtime, items[0], node, "X[mask]")
+    items = normalized(runtime, node, key)
+    if (flags := element_mask(items)) is not None:
+        return compaction.select(runtime, flags, node, "X[mask]")
     window, listed = basic_window(node, items)
     result = node if window is None else views.view(node, window)
     if listed is None:
         return result
     dim, index = listed
-    return compaction.compress(runtime, index, [result], dim, "X[mask]")[0]
+    if index.dtype == BOOL:
+        return compaction.compress(runtime, index, [result], dim, "X[mask]")[0]
+    return joining.take(result, checked_picks(compute(runtime, [index])[0], result, dim), dim)
 
 
-def normalized(node: Node, key: Any) -> list[Any]:
+def element_mask(items: list[Any]) -> Node | None:
+    """The key's matrix of flags, if that is what it is."""
+    alone = len(items) == 1 and isinstance(items[0], Node) and items[0].ndim == 2
+    return items[0] if alone else None
+
+
+def checked_picks(picks: HostArray, node: Node, axis: int) -> HostArray:
+    if picks.dtype.kind != "i":
+        raise IndexError(f"a list of indices must hold integers or bools, got {picks.dtype}")
+    length = node.shape[axis]
+    for extreme in (picks.min(), picks.max()) if picks.size else ():
+        _check_index(int(extreme), node, axis)
+    return np.where(picks < 0, picks + np.int64(length), picks).astype(INT64)
+
+
+def _check_index(index: int, node: Node, axis: int) -> None:
+    if not -node.shape[axis] <= index < node.shape[axis]:
+        raise BoundsError(f"index {index} is out of range for axis {axis} of shape {node.shape}")
+
+
+def column_window(node: Node, start: int, stop: int | None) -> Window:
+    """The window of `col_ref(start)` or, with a `stop`, of `col_slice(start, stop)`."""
+    if node.ndim != 2:
+        raise ShapeError(f"only a matrix has columns, got shape {node.shape}")
+    rows, cols = node.shape
+    if stop is None:
+        _check_index(start, node, 1)
+        return Window((rows,), (Axis(0, 1, 0), Axis(start % cols, 0, None)))
+    first, last = (bound + cols if bound < 0 else bound for bound in (start, stop))
+    if not 0 <= first <= last <= cols:
+        raise BoundsError(
+            f"col_slice({start}, {stop}) does not fit shape {node.shape}; "
+            f"it needs 0 <= start <= stop <= {cols}"
+        )
+    return Window.onto((range(rows), range(first, last)))
+
+
+def column_names(names: tuple[str, ...] | None, key: Any) -> tuple[str, ...] | None:
+    """The names that `matrix[key]` keeps, where the result is a matrix and the key tells."""
+    items = key if isinstance(key, tuple) else (key,)
+    if names is None or any(item is None for item in items):
+        return None
+    if len(items) < 2 or items[-1] is ...:
+        return names
+    known = isinstance(items[-1], slice | list | range | np.ndarray)
+    return tuple(np.array(names, object)[items[-1]]) if known else None
+
+
+def normalized(runtime: Runtime, node: Node, key: Any) -> list[Any]:
     """The key as integers, slices, `None` and nodes, with one entry for each axis."""
-    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [_item(runtime, item) for item in (key if isinstance(key, tuple) else (key,))]
     if len(items) == 1 and isinstance(items[0], Node) and items[0].ndim == node.ndim == 2:
         return items
     used = sum(item is not None and item is not ... for item in items)
@@ -42,7 +93,11 @@ def normalized(node: Node, key: Any) -> list[Any]:
     return items
 
 
-def _item(item: Any) -> Any:
+def _item(runtime: Runtime, item: Any) -> Any:
+    if isinstance(item, Node) and not item.ndim:
+        item = compute(runtime, [item])[0][()]
+    if isinstance(item, np.ndarray) and item.dtype.kind == "u":
+        item = item.astype(INT64)
     if item is None or item is ... or isinstance(item, slice | Node):
         return item
     if isinstance(item, list | tuple | range) or np.ndim(item):
@@ -65,10 +120,7 @@ def basic_window(node: Node, items: list[Any]) -> tuple[Window | None, tuple[int
             continue
         length = node.shape[len(axes)]
         if isinstance(item, int):
-            if not -length <= item < length:
-                raise IndexError(
-                    f"index {item} is out of range for axis {len(axes)} of shape {node.shape}"
-                )
+            _check_index(item, node, len(axes))
             axes.append(Axis(item % length, 0, None))
             continue
         if isinstance(item, Node):

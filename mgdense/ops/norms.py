@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, accumulator, floating
 from mgdense.expr.nodes import Node
+from mgdense.ops import views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc
-from mgdense.ops.reductions import AxisLike, reduce, reduced_axis, reduced_length
+from mgdense.ops.reductions import (
+    AxisLike,
+    keeping_dims,
+    reduce,
+    reduced_axis,
+    reduced_length,
+    reduction,
+)
 
 
 def vdot(x: Operand, y: Operand, name: str = "vdot") -> Node:
@@ -60,3 +71,39 @@ def nrm_max(node: Node, axis: AxisLike = None) -> Node:
     along = reduced_axis(node, axis)
     largest = reduce("max", _magnitudes(node), along, floating(node.dtype))
     return largest if reduced_length(node, along) else constant(0, largest.dtype, largest.layout)
+
+
+def norm(node: Node, order: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Node:
+    """`np.linalg.norm`, other than the matrix norms that need singular values."""
+    along = reduced_axis(node, axis)
+    if along is None and node.ndim == 2 and order is not None:
+        transposed = isinstance(axis, tuple) and axis[0] % 2 == 1
+        result = _matrix_norm(views.transpose(node) if transposed else node, order)
+    else:
+        result = _vector_norm(node, order, along)
+    return keeping_dims(result, node, along) if keepdims else result
+
+
+def _vector_norm(node: Node, order: Any, axis: int | None) -> Node:
+    if isinstance(order, str):
+        raise ValueError(f"ord={order!r} is for matrices; a vector's order is a number")
+    if (named := {None: nrm2, 2: nrm2, 1: nrm1, math.inf: nrm_max}.get(order)) is not None:
+        return named(node, axis)
+    real = floating(node.dtype)
+    if order == -math.inf:
+        return reduction("min", _magnitudes(node), axis)
+    if order == 0:
+        return reduce("sum", cast(node, BOOL), axis, real)
+    powers = ufunc("power", cast(_magnitudes(node), FLOAT64), float(order))
+    return cast(ufunc("power", reduce("sum", powers, axis, FLOAT64), 1 / order), real)
+
+
+def _matrix_norm(node: Node, order: Any) -> Node:
+    if order in ("fro", "f"):
+        return nrm2(node)
+    if order not in (1, -1, math.inf, -math.inf):
+        raise TypeError(
+            f"the matrix norm ord={order!r} is not supported; use 'fro', 1, -1, inf or -inf"
+        )
+    sums = nrm1(node, 0 if abs(order) == 1 else 1)
+    return nrm_max(sums) if order > 0 else reduction("min", sums)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,8 +12,9 @@ import numpy as np
 from mgdense.expr.dtypes import widened
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
-from mgdense.ops import compaction, elementwise, norms, products, views
+from mgdense.ops import closeness, compaction, elementwise, joining, norms, products, updates, views
 from mgdense.ops.elementwise import Operand, as_node
+from mgdense.ops.evaluation import compute
 from mgdense.ops.reductions import AxisLike, reduction
 from mgdense.runtime.base import Runtime
 
@@ -80,6 +82,45 @@ def _dot(a: Operand, b: Operand, out: None = None) -> Node:
     return elementwise.ufunc("multiply", a, b) if scalar else products.matmul(a, b)
 
 
+def _nan_to_num(
+    x: Node, copy: bool = True, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
+) -> Node:
+    if not copy:
+        raise TypeError("copy=False is not supported; write X.assign(np.nan_to_num, X)")
+    return elementwise.nan_to_num(x, nan, posinf, neginf)
+
+
+def _norm(x: Node, ord: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Node:
+    return norms.norm(x, ord, axis, keepdims)
+
+
+def _full_like(a: Node, fill_value: Operand, dtype: Any = None) -> Node:
+    return updates.filled(a if dtype is None else elementwise.cast(a, widened(dtype)), fill_value)
+
+
+def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., Node]:
+    def stack(tup: Any) -> Node:
+        nodes = [as_node(operand) for operand in tup]
+        nodes = [widen(node) if widen and node.ndim == 1 else node for node in nodes]
+        return joining.concatenate(nodes, min(axis, nodes[0].ndim - 1))
+
+    return stack
+
+
+def _allclose(runtime: Runtime, *args: Any, **kwargs: Any) -> bool:
+    return bool(compute(runtime, [reduction("all", closeness.isclose(*args, **kwargs))])[0])
+
+
+def _array_equal(runtime: Runtime, a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:
+    x, y = as_node(a1), as_node(a2)
+    if x.shape != y.shape:
+        return False
+    same = elementwise.ufunc("equal", x, y)
+    if equal_nan:
+        same = elementwise.where(elementwise.ufunc("isnan", x), elementwise.ufunc("isnan", y), same)
+    return bool(compute(runtime, [reduction("all", same)])[0])
+
+
 _REDUCTIONS: dict[Callable[..., Node], str] = {
     _accumulating: "sum prod mean nansum nanprod nanmean",
     _spread: "var std nanvar nanstd",
@@ -96,6 +137,21 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.amax: partial(_selecting, "max"),
     np.where: _where,
     np.clip: _clip,
+    np.nan_to_num: _nan_to_num,
+    **dict.fromkeys((np.round, np.around), lambda a, decimals=0: elementwise.round_(a, decimals)),
+    np.isclose: closeness.isclose,
+    np.isposinf: lambda x: elementwise.ufunc("equal", x, np.inf),
+    np.isneginf: lambda x: elementwise.ufunc("equal", x, -np.inf),
+    np.linalg.norm: _norm,
+    np.concatenate: joining.concatenate,
+    np.vstack: _stacking(0, views.as_row),
+    np.hstack: _stacking(1, None),
+    np.column_stack: _stacking(1, views.as_column),
+    np.full_like: _full_like,
+    np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
+    np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
+    np.copy: lambda a: views.detached(a),
+    np.result_type: elementwise.common_type,
     np.dot: _dot,
     np.vdot: lambda a, b: norms.vdot(a, b),
     np.transpose: lambda a: views.transpose(a),
@@ -106,15 +162,32 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.flatnonzero: lambda runtime, a: compaction.flatnonzero(runtime, a),
+    np.allclose: _allclose,
+    np.array_equal: _array_equal,
+}
+
+_COMPOUND_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
+    np.matmul: products.matmul,
+    np.divmod: elementwise.divmod_,
+    np.modf: elementwise.modf,
+    np.frexp: elementwise.frexp,
 }
 
 
 def call_function(runtime: Runtime, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = f"{function.__module__}.{function.__name__}"
     if function in EAGER_FUNCTIONS:
-        return EAGER_FUNCTIONS[function](runtime, *args, **kwargs)
-    if function not in LAZY_FUNCTIONS:
-        raise _unsupported(f"{function.__module__}.{function.__name__}")
-    return LAZY_FUNCTIONS[function](*args, **kwargs)
+        ours: Callable[..., Any] = partial(EAGER_FUNCTIONS[function], runtime)
+    elif function in LAZY_FUNCTIONS:
+        ours = LAZY_FUNCTIONS[function]
+    else:
+        raise _unsupported(name)
+    if kwargs:
+        try:
+            inspect.signature(ours).bind(*args, **kwargs)
+        except TypeError as error:
+            raise _unsupported(f"this form of {name} ({error})") from None
+    return ours(*args, **kwargs)
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -123,8 +196,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) 
         raise _unsupported(f"numpy.{name}.{method}")
     if kwargs:
         raise _unsupported(f"numpy.{name} with {', '.join(f'{key}=' for key in kwargs)}")
-    if ufunc is np.matmul:
-        return products.matmul(*args)
+    if ufunc in _COMPOUND_UFUNCS:
+        return _COMPOUND_UFUNCS[ufunc](*args)
     if name not in UFUNC_NAMES or ufunc is not getattr(np, name):
         raise _unsupported(f"the ufunc {name}")
     return elementwise.ufunc(name, *args)

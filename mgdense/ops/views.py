@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.nodes import Apply, Mosaic, Node, View
+from mgdense.expr.nodes import Apply, Mosaic, Node, Stored, View, walk
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, Shape, flipped, merged_layout, whole
 
@@ -63,3 +63,9 @@ def relayout(node: Node, layout: Layout) -> Node:
 def copy(node: Node) -> Node:
     """The same values, in blocks that share no memory with `node`'s once persisted."""
     return Node(node.layout, node.dtype, Apply((node,), CAST))
+
+
+def detached(node: Node) -> Node:
+    """A copy if `node` reads memory that the caller lent. Our own blocks are safe to share."""
+    borrows = any(isinstance(op, Stored) and op.borrowed for _, op in walk([node]))
+    return copy(node) if borrows else node

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import mgdense as mg
 
-SECTIONS = ("core", "shapes", "summarize")
+SECTIONS = ("core", "shapes", "updates", "summarize")
 
 
 def main() -> int:

@@ -138,6 +138,8 @@ template <class T> T mg_right_shift(T a, T by) {
   return Bits<T>(by) < 8 * sizeof(T) ? a >> by : a < 0 ? T(-1) : T(0);
 }
 
+template <class T> int mg_bitwise_count(T a) { return __popcll(Bits<T>(mg_absolute(a))); }
+
 template <class T> T mg_gcd(T a, T b) {
   Bits<T> x = mg_absolute(a), y = mg_absolute(b);
   while (y) { const Bits<T> rest = x % y; x = y; y = rest; }

@@ -1,0 +1,111 @@
+"""The expression that a handle is rebound to by an update. Blocks themselves never change."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import ShapeError
+from mgdense.expr.dtypes import BOOL
+from mgdense.expr.nodes import Mosaic, Node
+from mgdense.expr.window import FIRST, Axis, Window
+from mgdense.layout import Shape, box_shape, resized, whole
+from mgdense.ops import compaction, indexing, joining, views
+from mgdense.ops.creation import constant
+from mgdense.ops.elementwise import Operand, as_node, cast, where
+from mgdense.ops.evaluation import compute
+from mgdense.runtime.base import Runtime
+
+
+def conformed(target: Node, value: Operand, name: str) -> Node:
+    """`value` with the target's shape, dtype and layout."""
+    node = as_node(value)
+    if not np.can_cast(node.dtype, target.dtype, "same_kind"):
+        raise TypeError(
+            f"{name} would put {node.dtype} values into a {target.dtype} array; "
+            "convert the values or the target with astype"
+        )
+    return views.relayout(_broadcast(cast(node, target.dtype), target.shape, name), target.layout)
+
+
+def filled(target: Node, value: Operand) -> Node:
+    node = scalar(as_node(value, target.dtype), "fill's value")
+    if isinstance(value, Node):
+        return conformed(target, node, "fill")
+    return constant(value, target.dtype, target.layout)
+
+
+def scalar(value: Operand, name: str) -> Operand:
+    if shape := (value.shape if isinstance(value, Node) else np.shape(value)):
+        raise ShapeError(f"{name} must be one number, got shape {shape}")
+    return value
+
+
+def _broadcast(node: Node, shape: Shape, name: str) -> Node:
+    if node.shape == shape:
+        return node
+    dims = range(len(shape) - node.ndim, len(shape))
+    sizes = [shape[dim] if dim >= 0 else 1 for dim in dims]
+    if any(size not in (1, wanted) for size, wanted in zip(node.shape, sizes, strict=True)):
+        raise ShapeError(
+            f"{name}: values of shape {node.shape} do not fit a target of shape {shape}; "
+            "an update keeps its target's shape"
+        )
+    pairs = zip(node.shape, dims, strict=True)
+    axes = tuple(FIRST if size == 1 else Axis(0, 1, dim) for size, dim in pairs)
+    return views.view(node, Window(shape, axes))
+
+
+def patched(target: Node, window: Window | None, values: Node) -> Node:
+    """`target` with `values`, which have the window's shape, written through the window."""
+    if window is None:
+        return views.relayout(values, target.layout)
+    if not values.size:
+        return target
+    box, dims = window.box(), [axis.dim for axis in window.axes]
+    back = tuple(Axis(0, 1, dims.index(d)) if d in dims else FIRST for d in range(values.ndim))
+    tile = views.view(values, Window(box_shape(box), back))
+    return Node(target.layout, target.dtype, Mosaic((target, tile), (whole(target.shape), box)))
+
+
+def setitem(runtime: Runtime, target: Node, key: Any, value: Operand) -> Node:
+    values, items = as_node(value, target.dtype), indexing.normalized(runtime, target, key)
+    if (flags := indexing.element_mask(items)) is not None:
+        compaction.check_flags(flags, target, "X[mask] = value")
+        if values.size != 1:
+            raise ShapeError(
+                f"X[mask] = value takes one number, got shape {values.shape}; "
+                "use X.copy_from(np.where(mask, values, X))"
+            )
+        return conformed(target, where(flags, values, target), "X[mask] = value")
+    window, listed = indexing.basic_window(target, items)
+    part = target if window is None else views.view(target, window)
+    if listed is not None:
+        values = _scattered(runtime, part, *listed, values)
+    return patched(target, window, _broadcast(values, part.shape, "X[...] = value"))
+
+
+def _scattered(runtime: Runtime, part: Node, axis: int, index: Node, values: Node) -> Node:
+    """`part` with `values` in the rows or columns that a mask or a list names."""
+    length = part.shape[axis]
+    if index.dtype == BOOL:
+        compaction.check_mask_length(index, part, axis, "X[mask] = value")
+    dim = axis + values.ndim - part.ndim
+    varies = dim >= 0 and values.shape[dim] != 1
+    if varies or index.dtype != BOOL:
+        (listed,) = compute(runtime, [index])
+        picks = np.flatnonzero(listed) if index.dtype == BOOL else listed
+        picks = indexing.checked_picks(picks, part, axis)
+        sources = np.full(length, -1)
+        sources[picks] = np.arange(len(picks))
+        index = as_node(sources >= 0)
+        fitted = _broadcast(values, resized(part.shape, axis, len(picks)), "X[...] = value")
+        if not len(picks):
+            return part
+        if varies:
+            # Each unlisted place repeats a neighbour's source, so that rising picks stay rising.
+            nearest = np.maximum.accumulate(np.where(sources >= 0, np.arange(length), picks.min()))
+            values = joining.take(fitted, sources[nearest], axis)
+    _broadcast(values, part.shape, "X[...] = value")
+    return where(views.as_column(index) if axis < part.ndim - 1 else index, values, part)

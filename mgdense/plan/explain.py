@@ -1,0 +1,112 @@
+"""What a plan will cost, and the text of `explain()`."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mgdense.expr import work
+from mgdense.expr.program import Elements, Fused
+from mgdense.expr.window import Window
+from mgdense.layout import box_shape
+from mgdense.plan.planner import Planner
+from mgdense.plan.steps import CLIENT, Given, Step, Value, in_order
+
+
+class Traffic(NamedTuple):
+    between_workers: int
+    with_client: int
+
+
+def traffic(steps: Sequence[Step], outputs: Sequence[Value], n_workers: int) -> Traffic:
+    """Bytes that cross between workers, and between workers and the client."""
+
+    def worker(value: Value) -> int | None:
+        return None if value.slot is None else value.slot % n_workers
+
+    reads = {(source, worker(step)) for step in steps for source in step.inputs}
+    reads.update((output, None) for output in outputs if output.in_numpy)
+    moves = [(source, reader) for source, reader in reads if worker(source) != reader]
+    direct = sum(x.nbytes for x, reader in moves if CLIENT not in (x.slot, reader))
+    return Traffic(direct, sum(x.nbytes for x, _ in moves) - direct)
+
+
+def peak_bytes(steps: Sequence[Step], outputs: Sequence[Value], planner: Planner) -> int:
+    """The most that one worker holds at once, beyond the blocks that it already has."""
+    uses = Counter([*outputs, *(source for step in steps for source in step.inputs)])
+    held: Counter[int | None] = Counter()
+    peak = 0
+    for step in steps:
+        worker = planner.worker(step.slot)
+        borrowed = sum(x.nbytes for x in step.inputs if planner.worker(x.slot) != worker)
+        held[worker] += step.nbytes
+        if worker is not CLIENT:
+            peak = max(peak, held[worker] + borrowed)
+        for source in step.inputs:
+            uses[source] -= 1
+            if not uses[source] and isinstance(source, Step):
+                held[planner.worker(source.slot)] -= source.nbytes
+    return peak
+
+
+def passes(steps: Sequence[Step]) -> int:
+    """How many times the most-read block is read, among those stored or read from files."""
+    read: Counter[Value] = Counter()
+    for step in steps:
+        for source, count in _elements_read(step).items():
+            if not source.in_numpy and (isinstance(source, Given) or _is_load(source)):
+                read[source] += count
+    loads = any(map(_is_load, steps))
+    return max(
+        (math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items()), default=int(loads)
+    )
+
+
+def _is_load(value: Value) -> bool:
+    return isinstance(value, Step) and isinstance(value.work, work.Load)
+
+
+def _elements_read(step: Step) -> Counter[Value]:
+    if isinstance(step.work, work.Call):
+        return Counter({source: math.prod(source.shape) for source in step.inputs})
+    total: Counter[Value] = Counter()
+    for program in _programs(step.work):
+        once: Counter[Value] = Counter()
+        for operand in program.operands:
+            if isinstance(operand, Elements):
+                count = math.prod(box_shape(Window(program.shape, operand.axes).box()))
+                once[step.inputs[operand.input]] = max(once[step.inputs[operand.input]], count)
+        total += once
+    return total
+
+
+def _programs(job: work.Work) -> Iterator[Fused]:
+    if isinstance(job, work.Assemble):
+        yield from (piece for piece, _ in job.pieces)
+    elif isinstance(job, work.Multiply) and job.symmetric:
+        yield job.b
+    else:
+        yield from (field for field in vars(job).values() if isinstance(field, Fused))
+
+
+def explanation(planner: Planner, outputs: Sequence[Value]) -> str:
+    steps = in_order(outputs)
+    groups: dict[tuple[str, bool], list[Step]] = {}
+    for step in steps:
+        groups.setdefault((step.label, step.slot is CLIENT), []).append(step)
+    lines = ["Steps:" if steps else "Steps: none, the values are in place"]
+    for (label, on_client), group in groups.items():
+        made = sum(step.nbytes for step in group)
+        place = "client" if on_client else "workers"
+        lines.append(f"  {label} x {len(group)} on the {place}, making {made:,} bytes")
+    moved = traffic(steps, outputs, planner.n_workers)
+    peak = peak_bytes(steps, outputs, planner)
+    lines += [
+        f"Passes: {passes(steps)}",
+        f"Bytes moved: {moved.between_workers:,} between workers, "
+        f"{moved.with_client:,} to or from the client",
+        f"Peak bytes: {peak:,} on one worker, beyond its stored blocks",
+    ]
+    return "\n".join(lines)

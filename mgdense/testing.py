@@ -1,0 +1,58 @@
+"""Assertions for users' own tests."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgdense.array import Array, unwrapped
+from mgdense.backends.space import oriented
+from mgdense.layout import box_shape
+from mgdense.ops import inspection
+
+__all__ = ["assert_allclose"]
+
+
+def assert_allclose(
+    actual: Any,
+    desired: Any,
+    rtol: float | None = None,
+    atol: float = 0,
+    equal_nan: bool = True,
+    err_msg: str = "",
+) -> None:
+    """Raises `AssertionError` unless the shapes are equal and the values close.
+
+    Each `Array` given is also checked against itself: every block must have the shape, dtype and
+    order that the array declares. `rtol` is 1e-5 if either side is float32, and otherwise 1e-7.
+    `desired` may be one number.
+    """
+    __tracebackhide__ = True
+    found, wanted = (_checked_values(side, err_msg) for side in (actual, desired))
+    if wanted.ndim and found.shape != wanted.shape:
+        raise AssertionError(f"shape {found.shape} is not the desired {wanted.shape}. {err_msg}")
+    if rtol is None:
+        rtol = 1e-5 if np.float32 in (found.dtype, wanted.dtype) else 1e-7
+    np.testing.assert_allclose(found, wanted, rtol, atol, equal_nan, err_msg)
+
+
+def _checked_values(array: Any, note: str) -> Any:
+    if not isinstance(array, Array):
+        return np.asarray(array)
+    array = array.persist()
+    runtime, node = unwrapped(array)
+    for number, block in enumerate(inspection.blocks(runtime, node)):
+        outer, inner = oriented(block.strides, array.order, 0)
+        has_order = len(block.shape) == 2 and min(block.shape) > 1
+        for fact, found, declared in [
+            ("shape", block.shape, box_shape(node.layout.box(number))),
+            ("dtype", block.dtype, array.dtype),
+        ]:
+            if found != declared:
+                raise AssertionError(f"block {number} has {fact} {found}, not {declared}. {note}")
+        if has_order and abs(outer) < abs(inner):
+            raise AssertionError(
+                f"block {number} has strides {block.strides}, not order {array.order!r}. {note}"
+            )
+    return np.asarray(array)
