@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from mgdense.errors import ContextError
 from mgdense.expr.dtypes import DType, HostArray, widened
-from mgdense.expr.nodes import MAX_NODES, Node
+from mgdense.expr.nodes import Node
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Parts, Shape, checked_layout
 from mgdense.ops import (
@@ -51,7 +51,7 @@ def _unary(name: str) -> Callable[[Array], Array]:
 
 def _reduction(function: Any) -> Callable[..., Array]:
     def method(self: Array, axis: AxisLike = None, *args: Any, **kwargs: Any) -> Array:
-        result: Array = lazily(numpy_api.LAZY_FUNCTIONS[function], self, axis, *args, **kwargs)
+        result: Array = self.__array_function__(function, (), (self, axis, *args), kwargs)
         return result
 
     method.__name__ = function.__name__
@@ -73,7 +73,9 @@ class Array:
     A `Context` makes them. Operations are checked at the call and run when a value is needed.
     """
 
-    __array_priority__ = 100  # pandas and SciPy then leave their operators to us
+    # SciPy and pandas then leave their operators to us.
+    __array_priority__ = 100
+    __pandas_priority__ = 5000
 
     def __init__(
         self, runtime: Runtime, node: Node, columns: tuple[str, ...] | None = None
@@ -383,7 +385,7 @@ class Array:
         """Our expression, to build on. One that has grown past the bound is materialized first."""
         if self._follows is not None:
             self._follows.base._operand()
-        elif self._own.weight > MAX_NODES:
+        elif self._own.overgrown:
             self._own = evaluation.persist(self._runtime, self._own)
         return self._node
 
@@ -408,6 +410,14 @@ class Array:
         view = Array(self._runtime, views.view(node, window), names)
         view._follows = _Followed(self, window, node)
         return view
+
+
+def checked(x: Array) -> Array:
+    if not isinstance(x, Array):
+        raise TypeError(
+            f"expected an mgdense Array, got {type(x).__name__}; make one with ctx.asarray(values)"
+        )
+    return x
 
 
 def unwrapped(values: Any, *known: Runtime) -> tuple[Runtime, Any]:

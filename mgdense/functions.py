@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from mgdense.array import Array, eagerly, lazily, unwrapped
+from mgdense.array import Array, checked, eagerly, lazily, unwrapped
 from mgdense.ops import compaction, elementwise, evaluation, joining, norms, products, validity
 from mgdense.ops.elementwise import as_node
 from mgdense.ops.reductions import AxisLike, reduction
@@ -28,7 +28,7 @@ def _lazy(build: Callable[..., Any], *args: Any) -> Array:
 
 def sigmoid(x: Array) -> Array:
     """`1 / (1 + exp(-x))`, lazily, with no overflow."""
-    return _lazy(elementwise.sigmoid, x)
+    return _lazy(elementwise.sigmoid, checked(x))
 
 
 def dot(u: Any, v: Any) -> Array:
@@ -43,27 +43,27 @@ def vdot(x: Any, y: Any) -> Array:
 
 def squared_norm(x: Array, axis: AxisLike = None) -> Array:
     """The sum of squares, over all elements or along `axis`. Lazy, one pass."""
-    return _lazy(norms.squared_norm, x, axis)
+    return _lazy(norms.squared_norm, checked(x), axis)
 
 
 def nrm1(x: Array, axis: AxisLike = None) -> Array:
     """The sum of magnitudes, over all elements or along `axis`. Lazy, one pass."""
-    return _lazy(norms.nrm1, x, axis)
+    return _lazy(norms.nrm1, checked(x), axis)
 
 
 def nrm2(x: Array, axis: AxisLike = None) -> Array:
     """The Euclidean norm, with no overflow or underflow on the way. Lazy, one pass."""
-    return _lazy(norms.nrm2, x, axis)
+    return _lazy(norms.nrm2, checked(x), axis)
 
 
 def nrm_max(x: Array, axis: AxisLike = None) -> Array:
     """The largest magnitude, or 0 of no elements. Lazy, one pass."""
-    return _lazy(norms.nrm_max, x, axis)
+    return _lazy(norms.nrm_max, checked(x), axis)
 
 
 def gram(x: Array) -> Array:
     """`x.T @ x`, exactly symmetric. Lazy, and replicated unless it is large."""
-    return _lazy(products.gram, x)
+    return _lazy(products.gram, checked(x))
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
@@ -94,7 +94,7 @@ def map_reduce(f: Callable[..., Array], op: Literal["sum", "min", "max"], *xs: A
 
 
 def _flags(name: str, x: Array, pred: Predicate) -> Array:
-    flags = _applied(name, pred, x)
+    flags = _applied(name, pred, checked(x))
     lazily(compaction.check_flags, flags, x, name)
     return flags
 
@@ -116,12 +116,12 @@ def none_of(x: Array, pred: Predicate) -> Array:
 
 def all_finite(x: Array) -> Array:
     """Whether no element is NaN or infinite: a lazy bool, one pass."""
-    return _lazy(elementwise.ufunc, "isfinite", x).all()
+    return _lazy(elementwise.ufunc, "isfinite", checked(x)).all()
 
 
 def validate(x: Array) -> ValidityReport:
     """Counts NaN and infinite values and finds the first. Runs at the call, in one pass."""
-    report: ValidityReport = eagerly(validity.validate, x)
+    report: ValidityReport = eagerly(validity.validate, checked(x))
     return report
 
 
@@ -139,7 +139,7 @@ def remove_if(x: Array, pred: Predicate) -> Array:
 
 def flatnonzero(mask: Array) -> Array:
     """The row-major positions of the elements that are not zero. Runs at the call."""
-    found: Array = eagerly(compaction.flatnonzero, mask)
+    found: Array = eagerly(compaction.flatnonzero, checked(mask))
     return found
 
 

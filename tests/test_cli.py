@@ -100,6 +100,15 @@ def test_bad_input_gets_one_line(capsys, tmp_path, make, cause):
     assert cause in error.replace(str(path), "")
 
 
+def test_a_bad_scheduler_argument_gets_one_line(capsys, digits):
+    for option, cause in [
+        (("--scheduler", "foo://x"), "address"),
+        (("--scheduler-file", digits), "file"),
+    ]:
+        status, _, error = run(capsys, "info", *option)
+        assert (status, error.count("\n")) == (2, 1) and cause in error
+
+
 def test_results_are_not_overwritten_unasked(capsys, digits, tmp_path):
     args = ("summarize", digits, "--device", "cpu", "--out", tmp_path / "out")
     statuses = [run(capsys, *args, *extra)[0] for extra in ((), (), ("--overwrite",))]

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -89,7 +90,16 @@ def test_a_users_client_stays_open():
         with mg.Context(client, device="cpu") as ctx:
             assert ctx.client is client
             check(ctx.asarray(sample()).sum(axis=0), sample().sum(axis=0))
+            kept = ctx.ones(5).persist()
         assert client.submit(abs, -1).result() == 1
+        assert eventually(lambda: not client.who_has()) and kept.shape == (5,)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
 
 
 def test_a_local_cluster_listens_on_loopback_and_leaves_nothing(device):
@@ -129,6 +139,10 @@ def test_a_killed_worker_costs_no_answer(device):
             check(value, before, exact=True)
         with pytest.raises(mg.DataLostError, match="send the data again"):
             sent.sum().compute()
+        del x, sent
+        ctx.client.wait_for_workers(2, 60)
+        assert eventually(lambda: not ctx.client.cluster.scheduler.tasks)
+        assert len(set(ctx.zeros(2, parts=2).map_blocks(lambda b: b + os.getpid()).compute())) == 2
 
 
 def test_the_only_worker_may_die_mid_task(tmp_path):

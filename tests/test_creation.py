@@ -66,6 +66,18 @@ def test_asarray_of_other_containers(ctx):
     x = ctx.asarray(pd.DataFrame({"a": [1.5, 2], "b": pd.array([3, None], dtype="Int64")}))
     assert x.columns == mg.drop_nonfinite(x).columns == ("a", "b")
     check(x, np.array([[1.5, 3], [2, np.nan]]))
+    table = pd.DataFrame({"a": [2.5, 3], "b": [True, False]}).set_axis(["a", "a"], axis=1)
+    check(table + ctx.asarray(table), np.array([[5.0, 2], [6, 0]]))
+
+
+def test_a_dask_array_is_computed_on_the_contexts_cluster(cluster):
+    check(cluster.asarray(cluster.client.persist(da.ones((10, 3), chunks=5))), np.ones((10, 3)))
+
+
+@pytest.mark.parametrize("value", [2**40, np.nan])
+def test_a_value_that_does_not_fit_the_dtype_is_refused(cpu, value):
+    with pytest.raises(mg.InvalidDataError, match=f"{value} does not fit int32"):
+        cpu.asarray([1, value], dtype=np.int32)
 
 
 @pytest.mark.parametrize(

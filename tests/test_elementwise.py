@@ -165,6 +165,29 @@ def test_long_chains_stay_bounded(ctx):
     check(x, np.full(5, 400.0))
 
 
+@pytest.mark.parametrize(
+    "advance",
+    [
+        lambda x, other: x @ np.eye(3),
+        lambda x, other: x.map_blocks(abs),
+        lambda x, other: (other * x).T.T if x.partition == "rows" else x.repartition("rows", 2),
+        lambda x, other: x / x.max(axis=1, keepdims=True),
+    ],
+)
+def test_deep_chains_of_any_operation(cpu, advance):
+    x, other = cpu.ones((4, 3), parts=2), cpu.ones((4, 3), partition="cols", parts=2).persist()
+    for _ in range(200):
+        x = advance(x, other)
+        check(x, np.ones((4, 3)))
+
+
+def test_nested_views_do_not_multiply_the_program(embedded):
+    x = embedded.asarray(np.ones(1 << 20))
+    while len(x) > 1:
+        x = x[::2] + x[1::2]
+    assert float(x) == 1 << 20
+
+
 @each_layout
 def test_map_blocks(ctx, layout):
     a = sample()

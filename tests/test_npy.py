@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,15 @@ def test_nothing_is_overwritten_unasked_or_by_a_failed_write(ctx, tmp_path):
     check(np.load(path), sample() + 1, exact=True)
     with pytest.raises(mg.InvalidDataError, match="has changed"):
         x.compute()
+
+
+def test_reducing_a_lazy_read_holds_no_copy_on_the_cpu(cpu, tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((4000, 1000)))
+    x = cpu.read(tmp_path / "x.npy")
+    tracemalloc.start()
+    total, peak = float(x.sum()), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (total, peak < x.nbytes / 10) == (4e6, True)
+    kept = x.persist()
+    np.load(tmp_path / "x.npy", mmap_mode="r+")[:] = 0
+    assert float(kept.sum()) == 4e6

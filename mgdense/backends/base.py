@@ -31,7 +31,7 @@ class WorkerInfo:
 
     name: str
     memory: int
-    """What it could hold: the GPU's memory or the pool's limit, or the host's free memory."""
+    """What it could hold: its pool's size, or else the memory that was free at the start."""
     in_use: int | None = None
     """What is allocated from the RMM pool; `None` on the CPU."""
 

@@ -60,6 +60,8 @@ class Apply(Op):
 @dataclass(frozen=True, eq=False)
 class View(Op):
     axes: tuple[Axis, ...]
+    branches: int
+    """How many windows onto stored data a program needs for one window onto this view."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +121,7 @@ class Product(Blockwise):
 class Node:
     """An array's layout and type, and the operation that gives its values."""
 
-    __slots__ = ("copies", "dtype", "layout", "op", "portable", "shape", "small", "weight")
+    __slots__ = ("copies", "depth", "dtype", "layout", "op", "portable", "shape", "small", "weight")
 
     def __init__(self, layout: Layout, dtype: DType, op: Op) -> None:
         self.layout = layout
@@ -136,6 +138,13 @@ class Node:
         self.weight: int = 1 + sum(arg.weight for arg in op.args)
         if self.weight > MAX_NODES:  # the sum counts shared nodes many times over
             self.weight = sum(1 for _ in walk([self]))
+        # Planning recurses a little for work that fuses, and much deeper for any other.
+        fuses = isinstance(op, Apply) and all(not x.shape or x.layout == layout for x in op.args)
+        self.depth: int = max((arg.depth for arg in op.args), default=0) + (1 if fuses else 4)
+
+    @property
+    def overgrown(self) -> bool:
+        return max(self.weight, self.depth) > MAX_NODES
 
     @property
     def ndim(self) -> int:
@@ -152,7 +161,7 @@ class Node:
     def settle(self, value: HostArray) -> None:
         """Keep a small node's value, and let go of everything it was computed from."""
         self.op = Local((), value)
-        self.weight = 1
+        self.weight = self.depth = 1
 
 
 def walk(roots: Sequence[Node]) -> Iterator[tuple[Node, Op]]:

@@ -57,6 +57,8 @@ class Load(Work):
     box: Box
     dtype: DType
     order: Order
+    lasting: bool
+    """Whether the block outlives the plan. If not, a map of the file will do."""
 
 
 @dataclass(frozen=True)

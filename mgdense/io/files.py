@@ -6,7 +6,7 @@ import os
 import uuid
 from pathlib import Path
 
-from mgdense.array import Array, unwrapped
+from mgdense.array import Array, checked, unwrapped
 from mgdense.errors import InvalidDataError
 from mgdense.io import npy
 from mgdense.ops import evaluation
@@ -31,7 +31,7 @@ def write(x: Array, path: PathLike, *, overwrite: bool = False) -> None:
 
     The file appears only once it is complete, so a failed write leaves an old one whole.
     """
-    runtime, node = unwrapped(x)
+    runtime, node = unwrapped(checked(x))
     target = _checked(path).resolve()
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} exists; pass overwrite=True to replace it")

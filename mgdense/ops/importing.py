@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.expr.dtypes import DType, widened
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.expr.nodes import Node, Stored
 from mgdense.layout import Layout, as_index
 from mgdense.ops import creation, evaluation, views
@@ -25,40 +26,39 @@ def _on_gpu(values: Any) -> bool:
 
 def readable(runtime: Runtime, values: Any) -> Any:
     """`values` as a NumPy array or, where it can stay on the GPU, as a CuPy array."""
+    if hasattr(values, "__dask_graph__"):
+        values = values.compute(scheduler=runtime.client)
     if _on_gpu(values):
         if isinstance(runtime, Embedded) and runtime.device == "cuda":
             return runtime.backend.imported(values)
         if hasattr(values, "get"):
             return values.get(order="A")
         return np.from_dlpack(values, device="cpu")
-    if hasattr(values, "to_numpy") and hasattr(values, "dtypes"):
-        return _from_pandas(values)
     if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
         return np.from_dlpack(values)
     return creation.host_array(values)
 
 
-def _from_pandas(table: Any) -> Any:
-    dtypes = dict(table.dtypes.items()) if table.ndim == 2 else {table.name: table.dtype}
-    for name, dtype in dtypes.items():
-        if dtype.kind not in "biuf":
-            raise TypeError(
-                f"column {name!r} is {dtype}, not numeric; "
-                f"leave it out with .drop(columns=[{name!r}])"
-            )
-    common = np.result_type(*(getattr(d, "numpy_dtype", d) for d in dtypes.values()), bool)
-    if table.isna().to_numpy().any():
-        return table.to_numpy(common if common.kind == "f" else np.float64, na_value=np.nan)
-    return table.to_numpy(common)
+def _converted(array: HostArray, dtype: DType) -> HostArray:
+    """`array` as `dtype`, unless a value would turn into another."""
+    if dtype.kind == "i" and array.size and not np.can_cast(array.dtype, dtype):
+        limits = np.iinfo(dtype)
+        for extreme in (array.min().item(), array.max().item()):
+            if not limits.min <= extreme <= limits.max:
+                raise InvalidDataError(
+                    f"the value {extreme} does not fit {dtype}; leave dtype= out"
+                )
+    return np.asarray(array, dtype)
 
 
 def imported(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
     """A copy of what `readable` gave, in `layout`."""
     if not isinstance(array, np.ndarray):
         return _copied_on_gpu(runtime, array, dtype, layout)
-    node = views.relayout(creation.local(np.asarray(array, dtype)), layout)
+    array = _converted(array, dtype)
+    node = views.relayout(creation.local(array), layout)
     if node.small or (layout.axis is None and not isinstance(runtime, Embedded)):
-        return creation.local(np.array(array, dtype, order=layout.order), layout.order)
+        return creation.local(np.array(array, order=layout.order), layout.order)
     return evaluation.persist(runtime, node)
 
 

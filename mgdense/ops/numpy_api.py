@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import widened
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
 from mgdense.ops import closeness, compaction, elementwise, joining, norms, products, updates, views
 from mgdense.ops.elementwise import Operand, as_node
 from mgdense.ops.evaluation import compute
-from mgdense.ops.reductions import AxisLike, reduction
+from mgdense.ops.reductions import AxisLike, checked_axis, reduction
 from mgdense.runtime.base import Runtime
 
 
@@ -80,6 +81,13 @@ def _dot(a: Operand, b: Operand, out: None = None) -> Node:
     _no_out(out)
     scalar = not all(x.ndim if isinstance(x, Node) else np.ndim(x) for x in (a, b))
     return elementwise.ufunc("multiply", a, b) if scalar else products.matmul(a, b)
+
+
+def _transpose(a: Node, axes: Any = None) -> Node:
+    order = range(a.ndim)[::-1] if axes is None else [checked_axis(a, axis) for axis in axes]
+    if sorted(order) != list(range(a.ndim)):
+        raise ShapeError(f"axes={axes} must name each axis of shape {a.shape} once")
+    return views.transpose(a) if list(order) == [1, 0] else a
 
 
 def _nan_to_num(
@@ -154,7 +162,7 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.result_type: elementwise.common_type,
     np.dot: _dot,
     np.vdot: lambda a, b: norms.vdot(a, b),
-    np.transpose: lambda a: views.transpose(a),
+    np.transpose: _transpose,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],

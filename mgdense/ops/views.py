@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.nodes import Apply, Mosaic, Node, Stored, View, walk
+from mgdense.expr.nodes import Apply, Mosaic, Node, Once, Stored, View, walk
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, Shape, flipped, merged_layout, whole
+
+_MOST_BRANCHES = 16
 
 
 def view(node: Node, window: Window) -> Node:
@@ -28,7 +30,20 @@ def view(node: Node, window: Window) -> Node:
         if window.axes[source.axis].step < 0:
             parts.reverse()
         layout = Layout(shape, dim, tuple(parts), order)
-    return Node(layout, node.dtype, View((node,), window.axes))
+    branches = _branches(node)
+    if branches > _MOST_BRANCHES:  # fusing on would double the program with each further view
+        node, branches = Node(source, node.dtype, Once((node,))), 1
+    return Node(layout, node.dtype, View((node,), window.axes, branches))
+
+
+def _branches(node: Node) -> int:
+    total, seen, stack = 0, set(), [node]
+    while stack:
+        if (op := stack.pop().op) not in seen:
+            seen.add(op)
+            total += op.branches if isinstance(op, View) else 0
+            stack.extend(op.args if isinstance(op, Apply) else ())
+    return max(total, 1)
 
 
 def transpose(node: Node) -> Node:

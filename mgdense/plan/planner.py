@@ -7,6 +7,7 @@ slicing, repartitioning and gathering are all answers to it.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mgdense.expr import work
@@ -86,6 +87,8 @@ class Planner:
 
     def anchored(self, value: Value, slot: int, order: Order) -> Value:
         """`value` as a block on the worker of `slot`."""
+        if isinstance(value, Step) and isinstance(value.work, work.Load):
+            value.work = replace(value.work, lasting=True)
         if value.in_numpy or self.worker(value.slot) != self.worker(slot):
             return step(
                 "receive", work.Upload(order), [value], slot, value.shape, value.dtype, order
@@ -225,7 +228,7 @@ class Planner:
 
     def _loaded(self, node: Node, op: Read, box: Box, slot: Slot) -> Value:
         order = node.layout.order
-        load = work.Load(op.source, box, node.dtype, order)
+        load = work.Load(op.source, box, node.dtype, order, lasting=slot is CLIENT)
         value: Value = self.once(
             ("load", node, box, self.worker(slot)),
             lambda: step("read", load, [], slot, box_shape(box), node.dtype, order),

@@ -6,6 +6,7 @@ import asyncio
 import math
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
@@ -47,6 +48,7 @@ class Graph(Runtime):
         self._threads = threads
         self._timeout = timeout
         self._on_close = on_close
+        self._held: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self._check_connected()
         client.register_plugin(Placement())
         n_workers = self._await_workers()
@@ -77,6 +79,7 @@ class Graph(Runtime):
             futures = self._submit(remote, {*keep, *gathered}, values)
             values.update(zip(gathered, self._finish(futures, gathered), strict=True))
         self._run_on_client(after, values, set(fetch))
+        self._held.update(futures[x] for x in keep if x in futures)
         handles = [x.data if isinstance(x, Given) else futures[x] for x in keep]
         return handles, [x.data if isinstance(x, Given) else values[x] for x in fetch]
 
@@ -91,6 +94,8 @@ class Graph(Runtime):
 
     def close(self) -> None:
         self.closed = True
+        for future in list(self._held):
+            future.release()
         if self._on_close:
             self._on_close()
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from distributed import SchedulerPlugin
@@ -37,6 +37,7 @@ class Placement(SchedulerPlugin):
 
     def homes(self, count: int) -> list[str]:
         """The addresses of the first `count` slots' workers."""
+        self._rebalance(())
         return [self._home(slot) for slot in range(count)]
 
     async def live_workers(self, timeout: float) -> int:
@@ -48,6 +49,7 @@ class Placement(SchedulerPlugin):
         return len(self._scheduler.workers)
 
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **kwargs: Any) -> None:
+        self._rebalance({key for key in tasks if scheduler.tasks[key].state == "released"})
         self._restrict(scheduler.tasks[key] for key in tasks)
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
@@ -62,6 +64,17 @@ class Placement(SchedulerPlugin):
         stuck = [task for task in scheduler.unrunnable if slot_of(task.key) is not None]
         ready = {task.key: "processing" for task in stuck if scheduler.valid_workers(task) != set()}
         scheduler.transitions(ready, stimulus_id)
+
+    def _rebalance(self, new: Container[Any]) -> None:
+        """Hands the slots that a death doubled up to an idle worker, once they hold nothing."""
+        load = Counter(self._homes.values())
+        if max(load.values(), default=0) < 2 or all(load[w] for w in self._scheduler.workers):
+            return
+        in_use = {slot_of(key) for key in self._scheduler.tasks if key not in new}
+        for slot, home in list(self._homes.items()):
+            if load[home] > 1 and slot not in in_use:
+                load[home] -= 1
+                del self._homes[slot]
 
     def _restrict(self, tasks: Iterable[Any]) -> None:
         for task in tasks:

@@ -10,7 +10,14 @@ from typing import ClassVar
 import numpy as np
 import psutil
 
-from mgdense.backends.base import SHARED_HANDLERS, Backend, Handler, WorkerInfo, check_returned
+from mgdense.backends.base import (
+    SHARED_HANDLERS,
+    Backend,
+    Handler,
+    WorkerInfo,
+    check_returned,
+    in_order,
+)
 from mgdense.backends.cpu import compaction, products, reductions, tiles
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
@@ -33,7 +40,10 @@ def _upload(backend: Backend, job: work.Upload, inputs: Sequence[HostArray]) -> 
 
 
 def _load(backend: Backend, job: work.Load, inputs: Sequence[HostArray]) -> HostArray:
-    return np.array(job.source.read(job.box), job.dtype, order=job.order)
+    values = job.source.read(job.box)
+    if job.lasting or values.dtype != job.dtype or not in_order(values, job.order):
+        return np.array(values, job.dtype, order=job.order)
+    return values
 
 
 def _call(backend: CpuBackend, job: work.Call, inputs: Sequence[HostArray]) -> HostArray:

@@ -17,7 +17,7 @@ from mgdense.backends.base import (
     check_returned,
     in_order,
 )
-from mgdense.backends.cuda import compaction, maps, memory, products, reductions, transfer
+from mgdense.backends.cuda import compaction, maps, products, reductions, transfer
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
 from mgdense.expr import work
@@ -74,11 +74,8 @@ class CudaBackend(Gpu, Backend):
         return array
 
     def info(self) -> WorkerInfo:
-        with self.current():
-            free, _ = cupy.cuda.runtime.memGetInfo()
-            name = cupy.cuda.runtime.getDeviceProperties(self.card.id)["name"].decode()
-        in_use = self.pool.allocation_counts.current_bytes
-        return WorkerInfo(name, memory.pool_bytes(self.pool) or free + in_use, in_use)
+        name = cupy.cuda.runtime.getDeviceProperties(self.card.id)["name"].decode()
+        return WorkerInfo(name, self.capacity, self.pool.allocation_counts.current_bytes)
 
     def close(self) -> None:
         with self.current():

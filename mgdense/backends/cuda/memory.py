@@ -29,10 +29,11 @@ def keep_for_buffers(owner: object, pool: Any, *streams: Any) -> None:
     garbage collector destroys the stream first, and freeing on it then crashes the process.
     """
     weakref.finalize(owner, _retire, (pool, *streams))
+    _retire()
 
 
-def _retire(resources: tuple[Any, ...]) -> None:
-    _retired.append(resources)
+def _retire(*resources: tuple[Any, ...]) -> None:
+    _retired.extend(resources)
     for unused in [held for held in _retired if not held[0].allocation_counts.current_count]:
         with suppress(ValueError):  # another thread may have got there first
             _retired.remove(unused)
@@ -61,7 +62,7 @@ def worker_pool() -> Any:
 
 
 def pool_bytes(resource: Any) -> int:
-    """What a growing pool holds already, which the driver no longer counts as free."""
+    """The size of a pool that was reserved up front, or 0."""
     while not isinstance(resource, rmm.mr.PoolMemoryResource):
         if not hasattr(resource, "get_upstream"):
             return 0

@@ -47,6 +47,8 @@ class Gpu:
             memory.worker_pool() if on_worker else memory.private_pool()
         )
         memory.keep_for_buffers(self, self.pool, self.stream, self._rmm_stream)
+        # Read once, so that default parts and panels do not depend on what has run since.
+        self.capacity: int = memory.pool_bytes(self.pool) or cupy.cuda.runtime.memGetInfo()[0]
 
     @contextmanager
     def current(self) -> Iterator[None]:
