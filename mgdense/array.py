@@ -13,6 +13,7 @@ from mgdense.errors import ContextError
 from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Window
+from mgdense.expr.work import Precision
 from mgdense.layout import Order, Partition, Parts, Shape, checked_layout
 from mgdense.ops import (
     elementwise,
@@ -253,6 +254,30 @@ class Array:
     def copy_from(self, x: Any) -> None:
         """Takes `x`'s values, lazily."""
         self._update("copy_from", x)
+
+    def assign_gemm(
+        self,
+        A: Any,
+        B: Any,
+        *,
+        alpha: Any = 1,
+        beta: Any = 0,
+        trans_a: bool = False,
+        trans_b: bool = False,
+        precision: Precision = "highest",
+    ) -> None:
+        """Becomes `alpha * op(A) @ op(B) + beta * self`, lazily. See `mg.gemm`."""
+        a, b, c, alpha, beta = self._beside((A, B, self, alpha, beta))
+        self._update(
+            "assign_gemm", products.gemm(a, b, c, alpha, beta, trans_a, trans_b, precision)
+        )
+
+    def assign_gemv(
+        self, A: Any, x: Any, *, alpha: Any = 1, beta: Any = 0, trans: bool = False
+    ) -> None:
+        """Becomes `alpha * op(A) @ x + beta * self`, lazily."""
+        a, x, y, alpha, beta = self._beside((A, x, self, alpha, beta))
+        self._update("assign_gemv", products.gemv(a, x, y, alpha, beta, trans))
 
     def _scaled(self, a: Any, x: Any) -> Array:
         factor, values = self._beside((a, x))

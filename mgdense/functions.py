@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from mgdense.array import Array, checked, eagerly, lazily, unwrapped
+from mgdense.expr.work import Precision
 from mgdense.ops import compaction, elementwise, evaluation, joining, norms, products, validity
 from mgdense.ops.elementwise import as_node
 from mgdense.ops.reductions import AxisLike, reduction
@@ -61,9 +62,35 @@ def nrm_max(x: Array, axis: AxisLike = None) -> Array:
     return _lazy(norms.nrm_max, checked(x), axis)
 
 
-def gram(x: Array) -> Array:
-    """`x.T @ x`, exactly symmetric. Lazy, and replicated unless it is large."""
-    return _lazy(products.gram, checked(x))
+def gram(x: Array, *, precision: Precision = "highest") -> Array:
+    """`x.T @ x`, from one triangle and so exactly symmetric. Lazy; replicated unless large."""
+    return _lazy(products.gram, checked(x), precision)
+
+
+def gemm(
+    A: Any,
+    B: Any,
+    C: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = None,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    precision: Precision = "highest",
+) -> Array:
+    """`alpha * op(A) @ op(B) + beta * C` as a new, lazy array. With `beta=0`, `C` is not read.
+
+    Whichever of the three moves the fewest bytes stays in place; `explain()` names it.
+    `precision="tf32"` lets a GPU round float32 operands to 11 bits, for several times the speed.
+    """
+    return _lazy(products.gemm, A, B, C, alpha, beta, trans_a, trans_b, precision)
+
+
+def gemv(
+    A: Any, x: Any, y: Any = None, *, alpha: Any = 1, beta: Any = None, trans: bool = False
+) -> Array:
+    """`alpha * op(A) @ x + beta * y` as a new, lazy vector."""
+    return _lazy(products.gemv, A, x, y, alpha, beta, trans)
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:

@@ -124,6 +124,22 @@ def spans(length: int, most: int) -> list[range]:
     return [range(start, min(start + most, length)) for start in range(0, length, most)]
 
 
+def oriented(sizes: Shape, order: Order, missing: int) -> tuple[int, int]:
+    """Sizes or strides as (outer, inner), padded with `missing`."""
+    if len(sizes) == 2:
+        return (sizes[0], sizes[1]) if order == "C" else (sizes[1], sizes[0])
+    return missing, sizes[0] if sizes else missing
+
+
+def slabs(shape: Shape, order: Order, most: int) -> Iterator[Box]:
+    """Boxes of at most `most` elements that are consecutive in storage order."""
+    outer, inner = oriented(shape, order, 1)
+    for rows in spans(outer if inner else 0, most // max(inner, 1)):
+        for cols in spans(inner, most):
+            box = (cols, rows) if order == "F" and len(shape) == 2 else (rows, cols)
+            yield box[2 - len(shape) :]
+
+
 def flipped(order: Order) -> Order:
     return "F" if order == "C" else "C"
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.array import Array, unwrapped
-from mgdense.backends.space import oriented
-from mgdense.layout import box_shape
+from mgdense.layout import box_shape, oriented
 from mgdense.ops import inspection
 
 __all__ = ["assert_allclose"]

@@ -1,5 +1,7 @@
 """The contexts that the contract suite runs on: each back end, embedded and on a cluster."""
 
+from importlib.util import find_spec
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -14,14 +16,25 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+
+def gpu_cluster(protocol):
+    # A worker on every GPU, and at least two, so that blocks really travel.
+    n_workers = max(2, len(mg.gpus().names))
+    return mg.Context.local(n_workers, device="cuda", rmm_pool_size="512MiB", protocol=protocol)
+
+
+def ucx_cluster():
+    if not find_spec("distributed_ucxx"):
+        pytest.skip("needs UCX: install the cu12-ucx or cu13-ucx extra")
+    return gpu_cluster(None)
+
+
 SETUPS = {
     "cpu": lambda: mg.Context(device="cpu"),
     "cpu-cluster": lambda: mg.Context.local(2, device="cpu"),
     "cuda": lambda: mg.Context(device="cuda"),
-    # A worker on every GPU, and at least two, so that blocks really travel.
-    "cuda-cluster": lambda: mg.Context.local(
-        max(2, len(mg.gpus().names)), device="cuda", rmm_pool_size="512MiB"
-    ),
+    "cuda-cluster": lambda: gpu_cluster("tcp"),
+    "cuda-ucx": ucx_cluster,
 }
 
 
@@ -61,7 +74,7 @@ def embedded(request, context_for):
     return context_for(request.param)
 
 
-@pytest.fixture(params=setups("cpu-cluster", "cuda-cluster"))
+@pytest.fixture(params=setups("cpu-cluster", "cuda-cluster", "cuda-ucx"))
 def cluster(request, context_for):
     return context_for(request.param)
 

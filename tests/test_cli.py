@@ -109,6 +109,19 @@ def test_a_bad_scheduler_argument_gets_one_line(capsys, digits):
         assert (status, error.count("\n")) == (2, 1) and cause in error
 
 
+def test_gemm(capsys, tmp_path, device):
+    a, b, out = (tmp_path / name for name in ("a.npy", "b.npy", "out.npy"))
+    left, right = np.arange(6).reshape(3, 2), np.arange(12, dtype=np.float32).reshape(4, 3)
+    np.save(a, left)
+    np.save(b, right)
+    status, _, error = run(capsys, "gemm", a, b, out)
+    assert (status, error.count("\n"), out.exists()) == (2, 1, False) and "k is 2" in error
+    args = ("gemm", a, b, out, "--trans-a", "--trans-b", "--alpha", -0.5, "--device", device)
+    assert run(capsys, *args, "--precision", "tf32")[0] == 0
+    np.testing.assert_array_equal(np.load(out), -0.5 * left.T @ right.T)
+    assert run(capsys, *args)[0] == 2
+
+
 def test_results_are_not_overwritten_unasked(capsys, digits, tmp_path):
     args = ("summarize", digits, "--device", "cpu", "--out", tmp_path / "out")
     statuses = [run(capsys, *args, *extra)[0] for extra in ((), (), ("--overwrite",))]

@@ -16,7 +16,7 @@ import mgdense as mg
 from mgdense.backends.detect import Gpus, choose_device
 from tests.helpers import check, sample
 
-POOL = {"rmm_pool_size": "256MiB"}
+POOL = {"rmm_pool_size": "256MiB", "protocol": "tcp"}
 
 
 def cpu_cluster(n_workers):

@@ -1,6 +1,8 @@
 """What only a GPU can show: streams, pools, launches, 64-bit counts and memory safety."""
 
+import fcntl
 import gc
+import itertools
 import shutil
 import subprocess
 import sys
@@ -14,6 +16,7 @@ import mgdense as mg
 from tests.helpers import check, sample
 
 pytestmark = pytest.mark.gpu
+huge = pytest.mark.usefixtures("alone")
 
 
 @pytest.fixture
@@ -27,6 +30,14 @@ def cp():
 def gpu():
     with mg.Context(device="cuda") as ctx:
         yield ctx
+
+
+@pytest.fixture
+def alone():
+    """Keeps parallel test processes from taking tens of gigabytes each at the same time."""
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def needs(ctx, gigabytes):
@@ -206,7 +217,9 @@ def test_a_users_cluster_gets_rmm_behind_cupy(options):
 
 def test_blocks_keep_their_order_through_transfer_and_spilling():
     a = sample((3000, 200))
-    with mg.Context.local(2, rmm_pool_size="256MiB", device_memory_limit="1MiB") as ctx:
+    with mg.Context.local(
+        2, rmm_pool_size="256MiB", device_memory_limit="1MiB", protocol="tcp"
+    ) as ctx:
         x = ctx.asarray(a, order="F", parts=4).repartition("cols", 3).persist()
         check(x, a, exact=True)
         assert x.map_blocks(lambda block: block * 0 + block.flags.f_contiguous).all()
@@ -232,6 +245,7 @@ def test_running_out_of_memory_leaves_the_context_usable(gpu):
     assert float(gpu.ones(5).sum()) == 5
 
 
+@huge
 def test_a_block_of_more_than_2_to_the_31_elements(gpu):
     needs(gpu, 40)
     rows = gpu.asarray(np.arange(4_400_000, dtype=np.float32))
@@ -253,6 +267,57 @@ def test_a_block_of_more_than_2_to_the_31_elements(gpu):
         4_399_997,
         4_399_999,
     ]
+
+
+@huge
+def test_products_with_a_dimension_past_2_to_the_31(gpu):
+    needs(gpu, 40)
+    long = 2**31 + 5
+    v = gpu.ones(long, dtype=np.float32)
+    v[-1] = 1001
+    v = v.persist()
+    scaled = (v[:, None] @ np.full((1, 2), 3, np.float32)).persist()
+    check(scaled[-2:], np.array([[3, 3], [3003, 3003]], np.float32))
+    del scaled
+    check((np.full((1, 1), 2, np.float32) @ v[None, :])[0, -2:], np.array([2, 2002], np.float32))
+    check(mg.gram(v[:, None]), np.array([[long - 1 + 1001**2]], np.float32), exact=True)
+
+
+def test_precision_is_chosen_per_call(gpu):
+    a, b = sample((512, 512), np.float32), sample((512, 512), np.float32, seed=1)
+    x, y, exact = gpu.asarray(a), gpu.asarray(b), a.astype(np.float64) @ b
+
+    def error(precision):
+        found = mg.gemm(x, y, precision=precision).compute()
+        return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+    assert 5e-5 < error("tf32") < 1e-3
+    assert error("highest") < 2e-6
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_transposes_and_orders_make_no_copy(gpu, order):
+    x = gpu.random((3000, 3000), seed=0, dtype=np.float32, order=order).persist()
+    y = gpu.random((3000, 3000), seed=1, dtype=np.float32).persist()
+    (x[:600] @ y).persist()
+    assert gpu.workers()[0].in_use == 2 * x.nbytes + (32 << 20)  # with cuBLAS's workspace
+    for trans_a, trans_b in itertools.product((False, True), repeat=2):
+        pool(gpu).push_counters()
+        mg.gemm(x, y, trans_a=trans_a, trans_b=trans_b).persist()
+        assert pool(gpu).pop_counters().peak_bytes == x.nbytes
+
+
+def test_a_lazy_operand_is_never_held_whole(gpu):
+    x = gpu.random((4_000_000, 64), seed=0, dtype=np.float32).persist()
+    pool(gpu).push_counters()
+    gram = mg.gram((x - x.mean(axis=0)) / x.std(axis=0)).compute()
+    assert pool(gpu).pop_counters().peak_bytes < x.nbytes / 4
+    check(np.diag(gram), np.full(64, 4e6, np.float32))
+
+
+def test_a_local_cluster_of_several_workers_takes_ucx(context_for):
+    workers = context_for("cuda-ucx").client.scheduler_info()["workers"]
+    assert all(address.startswith("ucx://127.0.0.1:") for address in workers)
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])

@@ -10,11 +10,10 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from mgdense.backends.space import slabs
 from mgdense.errors import OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64, HostArray
-from mgdense.layout import Order, as_slice
+from mgdense.layout import Order, as_slice, slabs
 
 Block = Any
 """A bare NumPy or CuPy array."""
@@ -97,6 +96,10 @@ def _store(backend: Backend, job: work.Store, inputs: Sequence[Block]) -> None:
         job.sink.write(box, values)
 
 
+def _keep(backend: Backend, job: work.Keep, inputs: Sequence[Block]) -> Block:
+    return inputs[0]
+
+
 def _pick(backend: Backend, job: work.Pick, inputs: Sequence[Block]) -> Block:
     return inputs[0][job.index]
 
@@ -113,6 +116,7 @@ def _describe(backend: Backend, job: work.Describe, inputs: Sequence[Block]) -> 
 
 SHARED_HANDLERS: dict[type[work.Work], Handler] = {
     work.Store: _store,
+    work.Keep: _keep,
     work.Pick: _pick,
     work.Count: _count,
     work.Describe: _describe,

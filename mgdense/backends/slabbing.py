@@ -1,4 +1,4 @@
-"""Cuts a matrix product so that a lazy operand is never held whole."""
+"""Cuts a matrix product so that its scratch memory is bounded."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from mgdense.layout import spans
 
 
 def product_slabs(
-    m: int, n: int, k: int, lazy: Sequence[bool], most: int
+    shape: tuple[int, int, int], lazy: Sequence[bool], most: int, most_result: int | None
 ) -> Iterator[tuple[range, range, list[range]]]:
-    """Tiles of the result, each with the pieces of the inner dimension to add up.
+    """Tiles of an (m, n, k) product's result, each with the pieces of k to add up.
 
-    A lazy operand's part in one piece has at most `most` elements.
+    A lazy operand's part in one piece has at most `most` elements, and a tile `most_result`.
     """
-    sizes = [m, n, k]
-    operands = compress(((0, 2), (1, 2)), lazy)
-    for dims in operands:
-        while sizes[dims[0]] * sizes[dims[1]] > most:
-            longer = max(dims[::-1], key=sizes.__getitem__)
+    sizes = list(shape)
+    bounds = [(dims, most) for dims in compress(((2, 0), (2, 1)), lazy)]
+    for dims, bound in [((0, 1), most_result), *bounds]:
+        while bound is not None and sizes[dims[0]] * sizes[dims[1]] > max(bound, 1):
+            longer = max(dims, key=sizes.__getitem__)
             # Powers of two keep every piece aligned.
             sizes[longer] = 1 << ((sizes[longer] - 1).bit_length() - 1)
-    for rows in spans(m, sizes[0]):
-        for cols in spans(n, sizes[1]):
-            yield rows, cols, spans(k, sizes[2])
+    for rows in spans(shape[0], sizes[0]):
+        for cols in spans(shape[1], sizes[1]):
+            yield rows, cols, spans(shape[2], sizes[2])

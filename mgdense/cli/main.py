@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import mgdense as mg
-from mgdense.cli import demo, info, summarize
+from mgdense.cli import demo, gemm, info, summarize
 from mgdense.cli.report import as_json
 
 WRONG_INPUT, RUN_FAILED, INTERRUPTED = 2, 3, 130
@@ -50,6 +50,16 @@ def _parser() -> argparse.ArgumentParser:
     job.add_argument("file", type=Path, metavar="FILE", help="a .npy file")
     job.add_argument("--out", type=Path, metavar="DIR", help="save the Gram matrix and statistics")
     job.add_argument("--overwrite", action="store_true", help="replace earlier results in DIR")
+    product = command("gemm", gemm, "write alpha * op(A) @ op(B) to OUT")
+    for name in ("a", "b", "out"):
+        product.add_argument(name, type=Path, metavar=name.upper(), help="a .npy file")
+    product.add_argument("--alpha", type=float, default=1.0, help="default: 1")
+    product.add_argument("--trans-a", action="store_true", help="transpose A")
+    product.add_argument("--trans-b", action="store_true", help="transpose B")
+    product.add_argument(
+        "--precision", choices=("highest", "tf32"), default="highest", help="default: highest"
+    )
+    product.add_argument("--overwrite", action="store_true", help="replace OUT")
     return parser
 
 

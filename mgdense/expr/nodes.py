@@ -12,7 +12,7 @@ import numpy as np
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.reducers import Reducer
 from mgdense.expr.window import Axis
-from mgdense.expr.work import Source
+from mgdense.expr.work import Precision, Source
 from mgdense.layout import SMALL_BYTES, Box, Layout, Shape
 
 MAX_NODES = 96
@@ -112,10 +112,12 @@ class Reduce(Blockwise):
 
 @dataclass(frozen=True, eq=False)
 class Product(Blockwise):
-    """A matrix product, with the work divided along the result's rows, columns or the sum."""
+    """A matrix product, divided as a `Variant` says."""
 
-    split: Literal["rows", "cols", "inner"]
+    stationary: Literal["A", "B", "C"]
+    inner_parts: tuple[int, ...]
     symmetric: bool
+    precision: Precision
 
 
 class Node:

@@ -10,7 +10,7 @@ import numpy as np
 from mgdense.expr.dtypes import DType, accumulator
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.window import Axis, Window, linear
-from mgdense.layout import Box, Shape, box_shape, whole
+from mgdense.layout import Box, Shape, whole
 
 OPERAND = "operand"
 
@@ -103,13 +103,19 @@ class Fused(NamedTuple):
 
     def part(self, box: Box) -> Fused:
         """The same work on part of the space."""
-        window = Window.onto(box)
+        return self._through(Window.onto(box))
+
+    @property
+    def T(self) -> Fused:
+        return self._through(Window(self.shape[::-1], (Axis(0, 1, 1), Axis(0, 1, 0))))
+
+    def _through(self, window: Window) -> Fused:
         operands: list[Operand] = []
         for operand in self.operands:
             if isinstance(operand, Elements):
                 operand = Elements(operand.input, window.through(operand.axes).axes)
             elif isinstance(operand, Ramp):
-                offset, strides = linear(window.axes, operand.strides, len(box))
+                offset, strides = linear(window.axes, operand.strides, len(window.shape))
                 operand = Ramp(operand.offset + offset, strides)
             operands.append(operand)
-        return Fused(self.program, tuple(operands), box_shape(box))
+        return Fused(self.program, tuple(operands), window.shape)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.program import Fused
 from mgdense.expr.reducers import Reducer
 from mgdense.layout import Box, Order, Shape
+
+Precision = Literal["highest", "tf32"]
 
 
 class Source(Protocol):
@@ -46,9 +48,14 @@ class Fetch(Work):
 
 @dataclass(frozen=True)
 class Upload(Work):
-    """The input as a block of this worker's, sharing no memory with a NumPy input."""
+    """A block with the values of a NumPy input, and none of its memory."""
 
     order: Order
+
+
+@dataclass(frozen=True)
+class Keep(Work):
+    """The input itself, which another worker made, under a key that belongs to this one."""
 
 
 @dataclass(frozen=True)
@@ -148,11 +155,14 @@ class Describe(Work):
 
 @dataclass(frozen=True)
 class Multiply(Work):
-    """A matrix product as `dtype`. If `symmetric`, `a` is the transpose of `b`."""
+    """`a @ b` as `dtype`, plus input number `start`. If `symmetric`, `a` is `b` transposed."""
 
     a: Fused
     b: Fused
+    start: int | None
     dtype: DType
     order: Order
     symmetric: bool
+    precision: Precision
+    scratch_bytes: int
     to_host: bool

@@ -11,10 +11,9 @@ from tokenize import TokenError
 import numpy as np
 from numpy.lib import format as npy_format
 
-from mgdense.backends.space import oriented
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import DType, HostArray, widened
-from mgdense.layout import Box, Layout, Order, Shape, as_index, box_shape, flipped
+from mgdense.layout import Box, Layout, Order, Shape, as_index, box_shape, flipped, oriented
 
 _MOST_WRITES = 1 << 16
 

@@ -19,7 +19,7 @@ from mgdense.runtime.base import Runtime
 
 def plan(runtime: Runtime, roots: Sequence[Node]) -> Planner:
     runtime.check_open()
-    planner = planner_for(roots, runtime.n_workers)
+    planner = planner_for(roots, runtime.n_workers, runtime.panel_bytes)
     for node in planner.ops:
         if node.copies:
             node.copies = {slot: copy for slot, copy in node.copies.items() if runtime.holds(copy)}

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from dataclasses import replace
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, INT64
-from mgdense.expr.nodes import Node, Product, View
+from mgdense.expr.nodes import Mosaic, Node, Product, View
 from mgdense.expr.window import FIRST, Axis, Window
-from mgdense.layout import Layout, merged_layout
-from mgdense.ops import norms, views
-from mgdense.ops.elementwise import Operand, as_node, cast, common_type
+from mgdense.expr.work import Precision
+from mgdense.layout import Box, Layout, replaced, whole
+from mgdense.ops import norms, updates, views
+from mgdense.ops.creation import constant, positions
+from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
+from mgdense.plan import variants
 
 
-def matmul(x: Operand, y: Operand) -> Node:
+def matmul(
+    x: Operand, y: Operand, precision: Precision = "highest", target: Layout | None = None
+) -> Node:
+    """`x @ y`, planned so that it is cheap to bring into the layout `target`, if one is given."""
+    if precision not in ("highest", "tf32"):
+        raise ValueError(f"precision must be 'highest' or 'tf32', got {precision!r}")
     dtype = common_type(x, y)
     a, b = as_node(x), as_node(y)
     if not a.ndim or not b.ndim:
@@ -24,12 +32,18 @@ def matmul(x: Operand, y: Operand) -> Node:
             f"{a.shape[-1]} on the left and {b.shape[0]} on the right"
         )
     if a.ndim == b.ndim == 1:
-        return cast(norms.dot(cast(a, dtype), cast(b, dtype)), dtype)
+        return norms.dot(cast(a, dtype), cast(b, dtype))
     working = INT64 if dtype == BOOL else dtype
     left = cast(a if a.ndim == 2 else views.as_row(a), working)
     right = cast(b if b.ndim == 2 else views.as_column(b), working)
+    if target is not None and b.ndim == 1:
+        target = replace(target, shape=(*target.shape, 1))
+    variant = variants.cheapest(left.layout, right.layout, working.itemsize, target)
+    symmetric = _is_transpose(a, b) or _is_transpose(b, a)
+    op = Product((left, right), variant.stationary, variant.inner_parts, symmetric, precision)
+    product = Node(variant.layout, working, op)
     product = cast(
-        _product(left, right, symmetric=_is_transpose(a, b) or _is_transpose(b, a)), dtype
+        _mirrored(product) if symmetric and product.layout.n_blocks > 1 else product, dtype
     )
     if a.ndim == b.ndim:
         return product
@@ -37,10 +51,113 @@ def matmul(x: Operand, y: Operand) -> Node:
     return views.view(product, Window((product.size,), axes))
 
 
-def gram(x: Node) -> Node:
+def gram(x: Node, precision: Precision) -> Node:
     if x.ndim != 2:
         raise ShapeError(f"gram takes a matrix, got shape {x.shape}; v[:, None] makes one")
-    return matmul(views.transpose(x), x)
+    return matmul(views.transpose(x), x, precision)
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    c: Operand | None,
+    alpha: Operand,
+    beta: Operand | None,
+    trans_a: bool,
+    trans_b: bool,
+    precision: Precision,
+) -> Node:
+    left, right = _matrix(a, trans_a, "gemm", "A"), _matrix(b, trans_b, "gemm", "B")
+    if left.shape[1] != right.shape[0]:
+        raise ShapeError(
+            f"gemm: k is {left.shape[1]} in op(A) of shape {left.shape} and {right.shape[0]} in "
+            f"op(B) of shape {right.shape}; check trans_a and trans_b"
+        )
+    return _scaled_product("gemm", "C", left, right, c, alpha, beta, precision)
+
+
+def gemv(
+    a: Operand, x: Operand, y: Operand | None, alpha: Operand, beta: Operand | None, trans: bool
+) -> Node:
+    left, right = _matrix(a, trans, "gemv", "A"), as_node(x)
+    if right.shape != left.shape[1:]:
+        raise ShapeError(
+            f"gemv: k is {left.shape[1]} in op(A) of shape {left.shape}, but x has shape "
+            f"{right.shape}; it must be a vector of k entries, or check trans"
+        )
+    return _scaled_product("gemv", "y", left, right, y, alpha, beta, "highest")
+
+
+def _matrix(operand: Operand, transposed: bool, function: str, name: str) -> Node:
+    node = as_node(operand)
+    if node.ndim != 2:
+        raise ShapeError(
+            f"{function}: {name} must be a matrix, got shape {node.shape}; @ takes vectors"
+        )
+    return views.transpose(node) if transposed else node
+
+
+def _scaled_product(
+    function: str,
+    name: str,
+    a: Node,
+    b: Node,
+    addend: Operand | None,
+    alpha: Operand,
+    beta: Operand | None,
+    precision: Precision,
+) -> Node:
+    """`alpha * a @ b + beta * addend`. The sum fuses into whatever reads it."""
+    alpha, beta = updates.scalar(alpha, "alpha"), updates.scalar(beta, "beta")
+    c = None if addend is None else as_node(addend)
+    if c is None and not (beta is None or _equals(beta, 0)):
+        raise ValueError(f"{function}: beta was given with no {name} to scale; pass {name} too")
+    if c is not None:
+        if beta is None:
+            raise ValueError(
+                f"{function}: giving {name} needs a beta; beta=1 adds the product to it"
+            )
+        _check_addend(function, name, c, (a.shape[0], *b.shape[1:]))
+    # A small replicated addend comes to the product, wherever that is best made.
+    target = None if c is None or c.small else c.layout
+    result = matmul(a, b, precision, target)
+    if target is not None:
+        result = views.relayout(result, target)
+    if not a.shape[1]:
+        result = constant(0, result.dtype, result.layout)
+    elif not _equals(alpha, 1):
+        result = ufunc("multiply", _as_factor(alpha, result), result)
+    if c is None:
+        return result
+    if _equals(beta, 0):  # then C is not read, and its NaNs do not matter
+        return cast(result, common_type(result, c))
+    scaled = ufunc("multiply", _as_factor(beta, c), c)
+    if isinstance(beta, Node):
+        scaled = where(ufunc("equal", beta, 0), 0, scaled)
+    return ufunc("add", result, scaled)
+
+
+def _equals(scalar: Operand, number: int) -> bool:
+    return not isinstance(scalar, Node) and bool(scalar == number)
+
+
+def _as_factor(scalar: Operand, matrix: Node) -> Operand:
+    """As in BLAS, a factor takes a real matrix's type: a float64 alpha does not widen float32."""
+    return as_node(scalar, matrix.dtype) if matrix.dtype.kind == "f" else scalar
+
+
+def _check_addend(function: str, name: str, c: Node, shape: tuple[int, ...]) -> None:
+    if c.shape != shape:
+        sizes = zip("mn", c.shape, shape, strict=False)
+        wrong = [
+            f"{size} is {found} there and {wanted} in the product"
+            for size, found, wanted in sizes
+            if found != wanted
+        ]
+        raise ShapeError(
+            f"{function}: {name} has shape {c.shape} and the product {shape}"
+            + (f": {', and '.join(wrong)}" if c.ndim == len(shape) else "")
+        )
 
 
 def _is_transpose(a: Node, b: Node) -> bool:
@@ -49,16 +166,23 @@ def _is_transpose(a: Node, b: Node) -> bool:
     return swapped and op.args[0] is b and a.shape == b.shape[::-1]
 
 
-def _product(a: Node, b: Node, symmetric: bool) -> Node:
-    shape = (a.shape[0], b.shape[1])
-    lead = max((a, b), key=lambda x: x.nbytes if x.layout.axis is not None else -1)
-    layout, outer_axis = lead.layout, int(lead is b)
-    split: Literal["rows", "cols", "inner"]
-    if layout.axis is None:
-        split, result = "rows", Layout(shape)
-    elif layout.axis == outer_axis:
-        split = "cols" if outer_axis else "rows"
-        result = Layout(shape, outer_axis, layout.parts, layout.order)
-    else:
-        split, result = "inner", merged_layout(shape, a.dtype.itemsize, layout.n_blocks)
-    return Node(result, a.dtype, Product((a, b), split, symmetric))
+def _mirrored(half: Node) -> Node:
+    """The exactly symmetric matrix, from blocks that hold their part from the diagonal on."""
+    layout, size = half.layout, half.shape[0]
+    assert layout.axis is not None
+    tiles, boxes = [half], [whole(half.shape)]
+
+    def part(box: Box) -> Node:
+        return views.view(half, Window.onto(box))
+
+    for index in range(layout.n_blocks):
+        box = layout.box(index)
+        span = box[layout.axis]
+        before = replaced(box, 1 - layout.axis, range(span.start))
+        square, places = part((span, span)), positions(Layout((size,), 0, (size,)))
+        places = views.view(places, Window.onto((span,)))
+        upper = ufunc("less_equal", views.as_column(places), views.as_row(places))
+        diagonal = where(views.relayout(upper, square.layout), square, views.transpose(square))
+        tiles += [views.transpose(part(before[::-1])), diagonal]
+        boxes += [before, (span, span)]
+    return Node(layout, half.dtype, Mosaic(tuple(tiles), tuple(boxes)))

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mgdense.expr import work
+from mgdense.expr.nodes import Product
 from mgdense.expr.program import Elements, Fused
 from mgdense.expr.window import Window
 from mgdense.layout import box_shape
+from mgdense.plan.pacing import PANELS_IN_FLIGHT
 from mgdense.plan.planner import Planner
 from mgdense.plan.steps import CLIENT, Given, Step, Value, in_order
 
@@ -34,21 +36,25 @@ def traffic(steps: Sequence[Step], outputs: Sequence[Value], n_workers: int) -> 
 
 
 def peak_bytes(steps: Sequence[Step], outputs: Sequence[Value], planner: Planner) -> int:
-    """The most that one worker holds at once, beyond the blocks that it already has."""
+    """The most that one worker holds at once, beyond its stored blocks and a kernel's scratch."""
+    steps = [step for step in steps if step.label != "token"]  # these run at once, and hold nothing
     uses = Counter([*outputs, *(source for step in steps for source in step.inputs)])
     held: Counter[int | None] = Counter()
-    peak = 0
+    peak, crossing = held.copy(), held.copy()
     for step in steps:
         worker = planner.worker(step.slot)
-        borrowed = sum(x.nbytes for x in step.inputs if planner.worker(x.slot) != worker)
         held[worker] += step.nbytes
-        if worker is not CLIENT:
-            peak = max(peak, held[worker] + borrowed)
+        peak[worker] = max(peak[worker], held[worker])
+        for source in step.inputs:
+            if (home := planner.worker(source.slot)) != worker:
+                crossing.update({home: source.nbytes, worker: source.nbytes})
         for source in step.inputs:
             uses[source] -= 1
             if not uses[source] and isinstance(source, Step):
                 held[planner.worker(source.slot)] -= source.nbytes
-    return peak
+    # A cluster runs ahead of this order, by the panels that may be coming in and going out.
+    ahead = 2 * PANELS_IN_FLIGHT * planner.panel_bytes if planner.n_workers > 1 else 0
+    return max((peak[w] + min(crossing[w], ahead) for w in peak if w is not CLIENT), default=0)
 
 
 def passes(steps: Sequence[Step]) -> int:
@@ -91,6 +97,12 @@ def _programs(job: work.Work) -> Iterator[Fused]:
         yield from (field for field in vars(job).values() if isinstance(field, Fused))
 
 
+def _variant(op: Product) -> str:
+    return f"{op.stationary} stays in place" + ", and partial products are summed" * (
+        len(op.inner_parts) > 1
+    )
+
+
 def explanation(planner: Planner, outputs: Sequence[Value]) -> str:
     steps = in_order(outputs)
     groups: dict[tuple[str, bool], list[Step]] = {}
@@ -104,6 +116,9 @@ def explanation(planner: Planner, outputs: Sequence[Value]) -> str:
     moved = traffic(steps, outputs, planner.n_workers)
     peak = peak_bytes(steps, outputs, planner)
     lines += [
+        *dict.fromkeys(
+            f"Variant: {_variant(op)}" for op in planner.ops.values() if isinstance(op, Product)
+        ),
         f"Passes: {passes(steps)}",
         f"Bytes moved: {moved.between_workers:,} between workers, "
         f"{moved.with_client:,} to or from the client",

@@ -6,8 +6,10 @@ slicing, repartitioning and gathering are all answers to it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mgdense.expr import work
@@ -22,22 +24,36 @@ from mgdense.layout import (
     box_shape,
     intersection,
     replaced,
+    slabs,
     whole,
 )
 from mgdense.plan.fusion import Supply, fuse
+from mgdense.plan.pacing import Pacer
 from mgdense.plan.steps import CLIENT, Given, Inputs, Slot, Step, Value, step
 
 BlockRule = Callable[["Planner", Node, Any, int], Value]
 """Plans one block of a node from the node's blockwise operation."""
 
 
+@dataclass(eq=False)
+class _Panel:
+    after: tuple[Step, ...]
+
+
 class Planner:
     """Plans one call. Slots that are equal modulo `n_workers` share a worker."""
 
     def __init__(
-        self, roots: Sequence[Node], n_workers: int, rules: Mapping[type[Op], BlockRule]
+        self,
+        roots: Sequence[Node],
+        n_workers: int,
+        panel_bytes: int,
+        rules: Mapping[type[Op], BlockRule],
     ) -> None:
         self.n_workers = n_workers
+        self.panel_bytes = panel_bytes
+        self.pacer = Pacer(panel_bytes, n_workers)
+        self._panel: _Panel | None = None
         # A snapshot, since another thread may settle a shared node meanwhile.
         self.ops: dict[Node, Op] = dict(walk(roots))
         self.settled: dict[Node, Value] = {}
@@ -56,6 +72,27 @@ class Planner:
             self._memo[key] = make()
         return self._memo[key]
 
+    @contextmanager
+    def panel(self, after: tuple[Step, ...]) -> Iterator[None]:
+        """What is moved or loaded in here waits for `after`, and is not kept for other steps."""
+        outer, self._panel = self._panel, _Panel(after)
+        try:
+            yield
+        finally:
+            self._panel = outer
+
+    def _shared(self, make: Callable[[], Value]) -> Value:
+        """Plans a value that outlasts the present panel."""
+        outer, self._panel = self._panel, None
+        value = make()
+        self._panel = outer
+        return value
+
+    def _gated(self, made: Step) -> Step:
+        if self._panel is not None:
+            made.after = self._panel.after
+        return made
+
     def fuse(self, nodes: Sequence[Node], box: Box, slot: Slot, inputs: Inputs) -> Fused:
         return fuse(self, nodes, Window.onto(box), slot, inputs)
 
@@ -73,7 +110,7 @@ class Planner:
                     inputs = Inputs()
                     value = _fetch(inputs.reading(value), inputs, value.slot, node.layout.order)
             else:
-                value = self.region(node, whole(node.shape), CLIENT)
+                value = self._shared(lambda: self.region(node, whole(node.shape), CLIENT))
             self.settled[node] = value
         return self.settled[node]
 
@@ -89,23 +126,23 @@ class Planner:
         """`value` as a block on the worker of `slot`."""
         if isinstance(value, Step) and isinstance(value.work, work.Load):
             value.work = replace(value.work, lasting=True)
-        if value.in_numpy or self.worker(value.slot) != self.worker(slot):
-            return step(
-                "receive", work.Upload(order), [value], slot, value.shape, value.dtype, order
-            )
-        return value
+        if not value.in_numpy and self.worker(value.slot) == self.worker(slot):
+            return value
+        job = work.Upload(order) if value.in_numpy else work.Keep()
+        return step("receive", job, [value], slot, value.shape, value.dtype, order)
 
     def block(self, node: Node, index: int) -> Value:
         """One block of a node with a blockwise operation."""
         op = self.op(node)
         rule = self._rules[type(op)]
-        value: Value = self.once(("block", node, index), lambda: rule(self, node, op, index))
-        return value
+        return self._shared(
+            lambda: self.once(("block", node, index), lambda: rule(self, node, op, index))
+        )
 
     def region(self, node: Node, box: Box, slot: Slot, order: Order | None = None) -> Value:
         """A box of a node as one array that `slot` can read."""
         wanted = order or node.layout.order
-        key = ("region", node, box, self.worker(slot), wanted)
+        key = ("region", node, box, self.worker(slot), wanted, self._panel)
         value: Value = self.once(key, lambda: self._assemble(node, box, slot, wanted))
         return value
 
@@ -162,7 +199,7 @@ class Planner:
                 return source
         label = "cut" if copy else "map" if len(pieces) == 1 else "assemble"
         assemble = work.Assemble(shape, node.dtype, order, pieces)
-        return step(label, assemble, inputs, slot, shape, node.dtype, order)
+        return self._gated(step(label, assemble, inputs, slot, shape, node.dtype, order))
 
     def _pieces(
         self, node: Node, box: Box, target: Box, slot: Slot, inputs: Inputs
@@ -175,12 +212,30 @@ class Planner:
         elif (homes := self._homes(node, op, box, slot)) is None:
             yield self.fuse([node], box, slot, inputs), target
         else:
-            for home, positions in homes:
+            # In a ring from our own slot on, so that no worker is asked by all the others at once.
+            for home, positions in sorted(homes, key=lambda pair: pair[0] < (slot or 0)):
                 part, part_target = _at(box, positions), _at(target, positions)
                 if self.worker(home) == self.worker(slot):
                     yield self.fuse([node], part, home, inputs), part_target
-                else:
-                    yield inputs.reading(self._cut(node, part, home, slot)), part_target
+                    continue
+                for slab, value in self._moved(node, part, home, slot):
+                    yield inputs.reading(value), _at(part_target, slab)
+
+    def _moved(self, node: Node, box: Box, home: int, slot: Slot) -> Iterator[tuple[Box, Value]]:
+        """Copies of a box from another worker, each with its positions in the box."""
+        shape, order = box_shape(box), node.layout.order
+        if slot is None or (self._panel is None and node.nbytes <= self.panel_bytes):
+            yield whole(shape), self._cut(node, box, home, slot)
+        elif self._panel is not None:
+            # A step of its own starts the transfer while the last panel is being multiplied.
+            yield whole(shape), self.anchored(self._cut(node, box, home, slot), slot, order)
+        else:
+            for slab in slabs(shape, order, self.panel_bytes // node.dtype.itemsize):
+                nbytes = math.prod(box_shape(slab)) * node.dtype.itemsize
+                with self.panel(self.pacer.admit(slot, nbytes)):
+                    value = self.anchored(self._cut(node, _at(box, slab), home, slot), slot, order)
+                self.pacer.used_by(value, slot, nbytes)
+                yield slab, value
 
     def _cut(self, node: Node, box: Box, home: int, reader: Slot) -> Value:
         """A copy under its own key: Dask may drop the home copy of a block read from afar."""
@@ -204,7 +259,9 @@ class Planner:
             elif isinstance(op, Local):
                 copy = self.anchored(self._given(node, op, box), slot, order)
             else:
-                copy = self.anchored(self._cut(node, box, 0, slot), slot, order)
+                copy = self.anchored(
+                    self._shared(lambda: self._cut(node, box, 0, slot)), slot, order
+                )
             self.copies[node, worker] = copy
         return self.copies[node, worker]
 
@@ -230,8 +287,8 @@ class Planner:
         order = node.layout.order
         load = work.Load(op.source, box, node.dtype, order, lasting=slot is CLIENT)
         value: Value = self.once(
-            ("load", node, box, self.worker(slot)),
-            lambda: step("read", load, [], slot, box_shape(box), node.dtype, order),
+            ("load", node, box, self.worker(slot), self._panel),
+            lambda: self._gated(step("read", load, [], slot, box_shape(box), node.dtype, order)),
         )
         return value
 

@@ -1,46 +1,185 @@
-"""Plans the blocks of a matrix product."""
+"""Plans the blocks of a matrix product, streaming panels where an operand is elsewhere."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import DType, accumulator
 from mgdense.expr.nodes import Node, Product
 from mgdense.expr.program import Fused
-from mgdense.layout import box_shape, whole
+from mgdense.layout import Box, as_slice, box_shape, replaced, spans, whole
 from mgdense.plan.planner import Planner
-from mgdense.plan.steps import CLIENT, Inputs, Slot, Value, step
+from mgdense.plan.steps import CLIENT, Inputs, Slot, Step, Value, step
 from mgdense.plan.trees import merge_tree
+from mgdense.plan.variants import away
 
 
 def product_block(planner: Planner, node: Node, op: Product, index: int) -> Value:
-    a, b = op.args
-    rows, cols = box = node.layout.box(index)
-    shape, order = box_shape(box), node.layout.order
-    symmetric = op.symmetric and rows == cols
+    box = node.layout.box(index)
+    product = _Product(planner, node, op)
+    if not op.symmetric or node.layout.n_blocks == 1:
+        return product.box(box, index)
+    # Only the part from the diagonal on is made; the expression above this one mirrors it.
+    axis = node.layout.axis
+    assert axis is not None
+    triangle = replaced(box, 1 - axis, range(box[axis].start, node.shape[0]))
+    return product.assembled(box, [(triangle, product.box(triangle, index))], index)
 
-    def multiply(inner: range, slot: Slot, dtype: DType, to_host: bool) -> Value:
-        inputs = Inputs()
-        left = planner.fuse([a], (rows, inner), slot, inputs)
-        right = planner.fuse([b], (inner, cols), slot, inputs)
-        product = work.Multiply(left, right, dtype, order, symmetric, to_host)
-        label = "gram" if symmetric else "gemm"
-        return step(label, product, inputs, slot, shape, dtype, order, to_host=to_host)
 
-    def merge(partials: Sequence[Value], slot: Slot, last: bool) -> Value:
-        dtype = node.dtype if last else partials[0].dtype
-        total = Fused.total(partials, dtype)
-        assemble = work.Assemble(shape, dtype, order, ((total, whole(shape)),))
-        return step("merge", assemble, partials, slot, shape, dtype, order, on_cpu=node.small)
+class _Product:
+    def __init__(self, planner: Planner, node: Node, op: Product) -> None:
+        self._planner, self._node, self._op = planner, node, op
+        self._order = node.layout.order
+        offsets = accumulate(op.inner_parts, initial=0)
+        self._shares = [
+            (slot, range(start, start + size))
+            for slot, (start, size) in enumerate(zip(offsets, op.inner_parts, strict=False))
+            if size
+        ]
 
-    if op.split != "inner" or not a.shape[1]:
-        on_client = a.small and b.small and node.small
-        return multiply(range(a.shape[1]), CLIENT if on_client else index, node.dtype, node.small)
-    lead = max((a, b), key=lambda x: x.nbytes if x.layout.axis == int(x is a) else -1).layout
-    partials = [
-        multiply(range(start, start + size), slot, accumulator(node.dtype), node.small)
-        for slot, (start, size) in enumerate(zip(lead.offsets, lead.parts, strict=False))
-        if size
-    ]
-    return merge_tree(partials, merge, CLIENT if node.small else index)
+    def box(self, box: Box, slot: int) -> Value:
+        node, (a, b) = self._node, self._op.args
+        if len(self._shares) < 2:
+            place: Slot = self._shares[0][0] if self._shares else slot
+            if a.small and b.small and node.small:
+                place = CLIENT
+            return self._streamed(box, range(a.shape[1]), place, node.dtype, node.small)
+        if node.layout.axis is None:
+            return self._summed_in_a_tree(box)
+        # A strip's 64-bit total, and the next one, take no more than a panel each.
+        axis = node.layout.axis
+        most = self._planner.panel_bytes // (8 * len(box[1 - axis]))
+        strips = [replaced(box, axis, box[axis][as_slice(s)]) for s in spans(len(box[axis]), most)]
+        totals = [(strip, self._summed_in_a_ring(strip, slot)) for strip in strips]
+        return self.assembled(box, totals, slot)
+
+    def assembled(self, box: Box, parts: list[tuple[Box, Value]], slot: int) -> Value:
+        if parts[0][0] == box:
+            return parts[0][1]
+        inputs, shape, dtype = Inputs(), box_shape(box), self._node.dtype
+        pieces = tuple(
+            (inputs.reading(value), tuple(map(_from_start, part, box))) for part, value in parts
+        )
+        assemble = work.Assemble(shape, dtype, self._order, pieces)
+        return step("assemble", assemble, inputs, slot, shape, dtype, self._order)
+
+    def _summed_in_a_tree(self, box: Box) -> Value:
+        small, wide = self._node.small, accumulator(self._node.dtype)
+        partials = [self._streamed(box, inner, slot, wide, small) for slot, inner in self._shares]
+        return merge_tree(partials, self._merged, CLIENT if small else 0)
+
+    def _summed_in_a_ring(self, strip: Box, owner: int) -> Value:
+        """Each slot starts with its own share, so that no worker is asked by all at once."""
+        planner, dtype = self._planner, self._node.dtype
+        shares = sorted(self._shares, key=lambda share: share[0] < owner)
+        nbytes, total = 8 * len(strip[0]) * len(strip[1]), None
+        for slot, inner in shares:
+            after = planner.pacer.admit(owner, nbytes)
+            partial = self._streamed(strip, inner, slot, dtype, False, after)
+            partial = planner.anchored(partial, owner, self._order)
+            terms = [partial] if total is None else [total, partial]
+            total = self._merged(terms, owner, last=slot == shares[-1][0])
+            planner.pacer.used_by(total, owner, nbytes)
+        assert total is not None
+        return total
+
+    def _merged(self, terms: Sequence[Value], slot: Slot, last: bool) -> Value:
+        node, shape = self._node, terms[0].shape
+        dtype = node.dtype if last else accumulator(node.dtype)
+        total = work.Assemble(
+            shape, dtype, self._order, ((Fused.total(terms, dtype), whole(shape)),)
+        )
+        return step("merge", total, terms, slot, shape, dtype, self._order, on_cpu=node.small)
+
+    def _streamed(
+        self,
+        box: Box,
+        inner: range,
+        slot: Slot,
+        dtype: DType,
+        to_host: bool,
+        after: tuple[Step, ...] = (),
+    ) -> Value:
+        """The product over `inner`, made at `slot` and added up panel by panel."""
+        planner, (a, b), (rows, cols) = self._planner, self._op.args, box
+        moving = [
+            (operand, len(span), axis)
+            for operand, span, part, axis in (
+                (a, rows, (rows, inner), 1),
+                (b, cols, (inner, cols), 0),
+            )
+            if slot is not None
+            and operand.layout.axis is not None
+            and away(operand.layout, part, slot)
+        ]
+        if slot is None or sum(operand.nbytes for operand, _, _ in moving) <= planner.panel_bytes:
+            return self._multiplied(box, inner, slot, dtype, to_host, None, after)
+        line = a.dtype.itemsize * sum(width for _, width, _ in moving)
+        panels, total = self._panels(inner, slot, line, moving), None
+        # Each sum holds its block twice, so a worker finishes one before it starts the next.
+        turn = () if after else planner.pacer.drained(slot)
+        for panel in panels:
+            gate = (*after, *planner.pacer.admit(slot, line * len(panel)))
+            with planner.panel(gate):
+                last, waits = panel is panels[-1], (*gate, *turn) if total is None else ()
+                total = self._multiplied(box, panel, slot, dtype, to_host and last, total, waits)
+            planner.pacer.used_by(total, slot, line * len(panel))
+        assert total is not None
+        return total
+
+    def _panels(
+        self, inner: range, slot: int, line: int, moving: list[tuple[Node, int, int]]
+    ) -> list[range]:
+        """Cuts `inner` so that a panel comes from one block, beginning with the slot's own."""
+        most, pieces = self._planner.panel_bytes // line, [inner]
+        along = [operand.layout for operand, _, axis in moving if operand.layout.axis == axis]
+        if along and len(inner) > most:
+            homes = along[0].blocks_meeting((inner, inner))
+            pieces = [
+                inner[as_slice(at)] for _, at in sorted(homes, key=lambda home: home[0] < slot)
+            ]
+        panels: list[range] = []
+        for piece in pieces:
+            size = -(-len(piece) // len(spans(len(piece), most)))  # even, with no sliver at the end
+            panels += [piece[as_slice(span)] for span in spans(len(piece), size)]
+        return panels
+
+    def _multiplied(
+        self,
+        box: Box,
+        inner: range,
+        slot: Slot,
+        dtype: DType,
+        to_host: bool,
+        start: Value | None,
+        after: tuple[Step, ...],
+    ) -> Step:
+        planner, op, (rows, cols), inputs = self._planner, self._op, box, Inputs()
+        # First among the inputs, so that a depth-first run makes it before the next panel.
+        start_number = None if start is None else inputs.number(start)
+        symmetric = op.symmetric and rows == cols
+        right = planner.fuse(op.args[1:], (inner, cols), slot, inputs)
+        left = right.T if symmetric else planner.fuse(op.args[:1], (rows, inner), slot, inputs)
+        product = work.Multiply(
+            left,
+            right,
+            start_number,
+            dtype,
+            self._order,
+            symmetric,
+            op.precision,
+            planner.panel_bytes,
+            to_host,
+        )
+        label = "gram" if op.symmetric else "gemm"
+        made = step(
+            label, product, inputs, slot, box_shape(box), dtype, self._order, to_host=to_host
+        )
+        made.after = after
+        return made
+
+
+def _from_start(part: range, span: range) -> range:
+    return range(part.start - span.start, part.stop - span.start)

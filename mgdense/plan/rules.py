@@ -53,5 +53,5 @@ _RULES: dict[type[Op], BlockRule] = {
 }
 
 
-def planner_for(roots: Sequence[Node], n_workers: int) -> Planner:
-    return Planner(roots, n_workers, _RULES)
+def planner_for(roots: Sequence[Node], n_workers: int, panel_bytes: int) -> Planner:
+    return Planner(roots, n_workers, panel_bytes, _RULES)

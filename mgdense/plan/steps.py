@@ -47,6 +47,13 @@ class Step(Value):
     inputs: tuple[Value, ...]
     on_cpu: bool
     """Whether NumPy does the work even where the context uses GPUs."""
+    after: tuple[Step, ...] = ()
+    """Steps to wait for, whose values are not read."""
+
+    @property
+    def urgent(self) -> bool:
+        """Whether it is quick, and feeds or frees a transfer that should overlap other work."""
+        return self.label in ("cut", "receive", "token")
 
 
 def step(
@@ -89,5 +96,5 @@ def in_order(outputs: Iterable[Value]) -> list[Step]:
         elif value not in seen:
             seen.add(value)
             stack.append((value, True))
-            stack.extend((source, False) for source in reversed(value.inputs))
+            stack.extend((source, False) for source in reversed((*value.inputs, *value.after)))
     return ordered

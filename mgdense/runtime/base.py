@@ -11,6 +11,7 @@ from mgdense.backends.base import Backend, Device, WorkerInfo
 from mgdense.backends.cpu.backend import CpuBackend
 from mgdense.errors import ContextError
 from mgdense.expr.dtypes import HostArray
+from mgdense.plan.pacing import panel_bytes
 from mgdense.plan.steps import Given, Step, Value
 
 
@@ -20,6 +21,7 @@ class Runtime(ABC):
     def __init__(self, device: Device, threads: int | None, n_workers: int) -> None:
         self.device = device
         self.n_workers = n_workers
+        self.panel_bytes = panel_bytes()
         self.closed = False
         self.cpu = CpuBackend(threads)
 

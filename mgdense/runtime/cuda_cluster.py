@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from importlib.util import find_spec
 from typing import Any
 
 import pynvml
@@ -51,5 +52,14 @@ def cuda_cluster(
         # dask-cuda's default is a share of the whole device, which a smaller pool never reaches.
         "device_memory_limit": int(_SPILL_SHARE * pool),
     }
+    # UCX is not encrypted, so asking for TLS rules it out.
+    wants_ucx = n_workers > 1 and not options.get("security") and find_spec("distributed_ucxx")
+    options = {
+        **defaults,
+        **options,
+        "protocol": options["protocol"] or ("ucx" if wants_ucx else None),
+    }
+    if options["protocol"] == "ucx":
+        options = {"enable_tcp_over_ucx": True, "enable_nvlink": True, **options}
     kind = SharingCluster if sharers > 1 else LocalCUDACluster
-    return kind(n_workers=n_workers, rmm_pool_size=pool, **{**defaults, **options})
+    return kind(n_workers=n_workers, rmm_pool_size=pool, **options)

@@ -9,6 +9,7 @@ from typing import Any
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
 from mgdense.backends.factory import make_backend
 from mgdense.expr.dtypes import HostArray
+from mgdense.plan.pacing import panel_bytes
 from mgdense.plan.steps import Given, Value, in_order
 from mgdense.runtime.base import Runtime, run_here
 
@@ -24,6 +25,8 @@ class Embedded(Runtime):
     def __init__(self, device: Device, threads: int | None, stream: Any) -> None:
         super().__init__(device, threads, n_workers=1)
         self.backend: Backend = make_backend(device, threads, stream=stream)
+        if device == "cuda":
+            self.panel_bytes = panel_bytes(self.backend.info().memory)
         self._held: weakref.WeakSet[Held] = weakref.WeakSet()
 
     def hold(self, block: Block) -> Held:

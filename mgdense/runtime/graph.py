@@ -6,6 +6,7 @@ import asyncio
 import math
 import time
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -19,6 +20,8 @@ from mgdense.backends.detect import choose_device, detect_gpus
 from mgdense.errors import DataLostError, DeviceError
 from mgdense.expr.dtypes import HostArray
 from mgdense.layout import SMALL_BYTES
+from mgdense.plan.explain import traffic
+from mgdense.plan.pacing import panel_bytes
 from mgdense.plan.steps import CLIENT, Given, Step, Value, in_order
 from mgdense.runtime.base import Runtime, run_here
 from mgdense.runtime.placement import Placement, task_key
@@ -28,6 +31,7 @@ from mgdense.runtime.worker import GpuSetup, run_step, worker_info
 _MOST_BLOCK_BYTES = {"cuda": 4 << 30, "cpu": 256 << 20}
 _BLOCKS_PER_MEMORY = 8
 _POLL_SECONDS = 1.0
+_SLOW_OVER_TCP = 10**9
 
 
 class Graph(Runtime):
@@ -56,12 +60,14 @@ class Graph(Runtime):
             "cpu" if device == "cpu" else choose_device(device, [*client.run(detect_gpus).values()])
         )
         super().__init__(chosen, threads, n_workers)
+        self._block_bytes = _MOST_BLOCK_BYTES[chosen]
+        self._warned_of_tcp = False
         if chosen == "cuda":
             client.register_plugin(GpuSetup())
-        self._block_bytes = _MOST_BLOCK_BYTES[chosen]
-        if chosen == "cuda":
+            memory = min(worker.memory for worker in self.workers())
+            self.panel_bytes = panel_bytes(memory)
             # A power of two, so that the default parts do not follow small changes in free memory.
-            share = min(worker.memory for worker in self.workers()) // _BLOCKS_PER_MEMORY
+            share = memory // _BLOCKS_PER_MEMORY
             self._block_bytes = min(self._block_bytes, 1 << max(share.bit_length() - 1, 24))
 
     def run(
@@ -74,6 +80,7 @@ class Graph(Runtime):
         self._run_on_client(before, values, wanted)
         futures: dict[Value, Future[Any]] = {}
         if remote:
+            self._warn_of_tcp(remote)
             needed = {*fetch, *(x for step in after for x in step.inputs)}
             gathered = [step for step in remote if step in needed]
             futures = self._submit(remote, {*keep, *gathered}, values)
@@ -99,6 +106,19 @@ class Graph(Runtime):
         if self._on_close:
             self._on_close()
 
+    def _warn_of_tcp(self, steps: list[Step]) -> None:
+        moved = 0 if self._warned_of_tcp else traffic(steps, [], self.n_workers).between_workers
+        if moved >= _SLOW_OVER_TCP:
+            self._warned_of_tcp = True
+            if not self._ask("mgdense_homes", count=1)[0].startswith("ucx"):
+                faster = "; UCX (the cu12-ucx or cu13-ucx extra) is about 100 times faster"
+                warnings.warn(
+                    f"this call moves {moved / 1e9:.1f} GB between workers over TCP"
+                    f"{faster if self.device == 'cuda' else ''}. explain() shows what moves",
+                    RuntimeWarning,
+                    stacklevel=6,
+                )
+
     def _run_on_client(
         self, steps: list[Step], values: dict[Value, Any], wanted: set[Value]
     ) -> None:
@@ -118,9 +138,12 @@ class Graph(Runtime):
                 TaskRef(keys[x]) if x in keys else self._argument(x, values, slot)
                 for x in step.inputs
             ]
-            keys[step] = key = task_key(step.label, token, slot, number)
+            keys[step] = key = task_key(step.label, token, slot, number - step.urgent * len(steps))
+            after: dict[str, Any] = {
+                f"after_{n}": TaskRef(keys[x]) for n, x in enumerate(step.after)
+            }
             device = "cpu" if step.on_cpu else self.device
-            graph[key] = Task(key, run_step, device, self._threads, step.work, *inputs)
+            graph[key] = Task(key, run_step, device, self._threads, step.work, *inputs, **after)
         wanted = [step for step in steps if step in outputs]
         futures = self.client.get(graph, [keys[step] for step in wanted], sync=False)
         return dict(zip(wanted, futures, strict=True))

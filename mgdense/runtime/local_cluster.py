@@ -16,6 +16,7 @@ from mgdense.backends.base import Device
 from mgdense.runtime.graph import Graph
 
 _LOOPBACK = "127.0.0.1"
+_WORKER_VARIABLES = "distributed.nanny.pre-spawn-environ"
 
 
 def start(
@@ -36,7 +37,7 @@ def start(
         **options,
     }
     with ExitStack() as owned:
-        with _environment_restored():
+        with _start_environment():
             if device == "cuda":
                 from mgdense.runtime.cuda_cluster import cuda_cluster
 
@@ -55,14 +56,16 @@ def start(
 
 
 @contextmanager
-def _environment_restored() -> Iterator[None]:
-    """Dask sets its workers' variables, such as OMP_NUM_THREADS=1, in this process too."""
-    before = {
-        name: os.environ.get(name)
-        for name in dask.config.get("distributed.nanny.pre-spawn-environ")
-    }
+def _start_environment() -> Iterator[None]:
+    """Sets what UCX needs, and undoes what Dask sets here for its workers: OMP_NUM_THREADS=1."""
+    # UCX binds every interface, but turns away connections from devices that it was not given.
+    devices = os.environ.get("UCX_NET_DEVICES", "lo")
+    variables = {**dask.config.get(_WORKER_VARIABLES), "UCX_NET_DEVICES": devices}
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ["UCX_NET_DEVICES"] = devices
     try:
-        yield
+        with dask.config.set({_WORKER_VARIABLES: variables}):
+            yield
     finally:
         for name, value in before.items():
             if value is None:

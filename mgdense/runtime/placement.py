@@ -17,6 +17,7 @@ _PREFIX = "mgdense-"
 
 
 def task_key(label: str, token: str, slot: int, number: int) -> tuple[str, int, int]:
+    """`number` is unique in the graph. Of a worker's ready tasks, the lowest runs first."""
     return f"{_PREFIX}{label}-{token}", slot, number
 
 
@@ -49,7 +50,11 @@ class Placement(SchedulerPlugin):
         return len(self._scheduler.workers)
 
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **kwargs: Any) -> None:
-        self._rebalance({key for key in tasks if scheduler.tasks[key].state == "released"})
+        new = {key for key in tasks if scheduler.tasks[key].state == "released"}
+        for key in new:
+            if slot_of(key) is not None:
+                scheduler.tasks[key].priority = (*scheduler.tasks[key].priority[:2], key[2])
+        self._rebalance(new)
         self._restrict(scheduler.tasks[key] for key in tasks)
 
     def add_worker(self, scheduler: Any, worker: str) -> None:

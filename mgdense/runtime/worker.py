@@ -23,7 +23,7 @@ def worker_backend(device: Device, threads: int | None) -> Backend:
         return _backends[key]
 
 
-def run_step(device: Device, threads: int | None, job: Work, *inputs: Block) -> Any:
+def run_step(device: Device, threads: int | None, job: Work, *inputs: Block, **awaited: Any) -> Any:
     backend = worker_backend(device, threads)
     # Dask knows nothing of our stream, so the result must be complete when it is returned.
     with backend.active():

@@ -18,9 +18,9 @@ from scripts.bench.timing import milliseconds
 CHUNK_COUNTS = (1, 2, 8)
 
 
-def _normal(block_info: Any = None, seed: int = 0) -> Any:
+def normal(block_info: Any = None, seed: int = 0) -> Any:
     info = block_info[None]
-    generator = cp.random.default_rng(seed * 1000 + info["chunk-location"][0])
+    generator = cp.random.default_rng(seed * 1000 + sum(info["chunk-location"]))
     return generator.standard_normal(info["chunk-shape"], np.float32)
 
 
@@ -69,7 +69,7 @@ def best_times(shape: tuple[int, int]) -> dict[str, float]:
             chunks = da.core.normalize_chunks((-(-shape[0] // count), -1), shape)
             meta = cp.empty((0, 0), np.float32)
             x, y = client.persist(
-                [da.map_blocks(_normal, seed=seed, chunks=chunks, meta=meta) for seed in (1, 2)]
+                [da.map_blocks(normal, seed=seed, chunks=chunks, meta=meta) for seed in (1, 2)]
             )
             wait([x, y])
             for name, way in _ways(client, x, y).items():

@@ -9,10 +9,9 @@ import numpy as np
 
 from mgdense.backends.base import Backend
 from mgdense.backends.cpu.tiles import TILE, Tiled, evaluate, strided
-from mgdense.backends.space import slabs
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
-from mgdense.layout import as_index, as_slice, replaced, resized, spans, whole
+from mgdense.layout import as_index, as_slice, replaced, resized, slabs, spans, whole
 
 
 def select(backend: Backend, job: work.Select, inputs: Sequence[HostArray]) -> HostArray:

@@ -52,6 +52,7 @@ def multiply(backend: HasThreads, job: work.Multiply, inputs: Sequence[HostArray
         return out
     lazy = [_view(operand, inputs) is None for operand in (job.a, job.b)]
     run = _FLOAT32_RUN if job.a.dtype == FLOAT32 else k
+    direct = k <= run and job.dtype == job.a.dtype and not any(lazy)
 
     def pieces(rows: range, cols: range, inners: list[range]) -> Iterator[tuple[HostArray, ...]]:
         for inner in inners:
@@ -62,9 +63,11 @@ def multiply(backend: HasThreads, job: work.Multiply, inputs: Sequence[HostArray
                 yield a[:, part], b[part]
 
     with blas_threads(backend.threads):
-        for rows, cols, inners in product_slabs(m, n, k, lazy, _SLAB):
+        for rows, cols, inners in product_slabs((m, n, k), lazy, _SLAB, None if direct else _SLAB):
+            if job.symmetric and rows.start >= cols.stop:
+                continue
             tile = out[as_slice(rows), as_slice(cols)]
-            if len(inners) == 1 and k <= run and job.dtype == job.a.dtype:
+            if direct:
                 ((a, b),) = pieces(rows, cols, inners)
                 np.matmul(a, b, out=tile)
                 continue
@@ -72,6 +75,8 @@ def multiply(backend: HasThreads, job: work.Multiply, inputs: Sequence[HostArray
             for a, b in pieces(rows, cols, inners):
                 total += a @ b
             tile[...] = total
+    if job.start is not None:
+        out += inputs[job.start]
     if job.symmetric:
         for row in range(1, m):
             out[row, :row] = out[:row, row]

@@ -8,11 +8,11 @@ from functools import lru_cache
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from mgdense.backends.space import addressing, oriented, slabs
+from mgdense.backends.space import addressing
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.elementwise import FUNCTIONS
 from mgdense.expr.program import OPERAND, Elements, Fused, Program, Ramp, Uniform
-from mgdense.layout import Order, as_index, as_slice
+from mgdense.layout import Order, as_index, as_slice, oriented, slabs
 
 TILE = 1 << 15
 """Elements in a tile: 256 KiB of float64."""

@@ -10,11 +10,11 @@ import numpy as np
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.codegen import Access, Kernel
 from mgdense.backends.cuda.resources import Gpu, words
-from mgdense.backends.space import addressing, oriented
+from mgdense.backends.space import addressing
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.program import Elements, Fused, Ramp, Uniform
 from mgdense.expr.reducers import Reducer
-from mgdense.layout import Order, Shape
+from mgdense.layout import Order, Shape, oriented
 
 PACK = 4
 _MOST_CROSSED = 4  # their tiles must fit in shared memory

@@ -22,6 +22,7 @@ WORKSPACE_BYTES = 32 << 20
 
 # cudaDataType, cublasComputeType_t, and the type of alpha and beta.
 _TYPES: dict[DType, tuple[int, int, Any]] = {FLOAT32: (0, 68, c_float), FLOAT64: (1, 70, c_double)}
+_COMPUTE_TF32 = 77
 _DEFAULT_ALGORITHM = -1
 
 
@@ -83,15 +84,17 @@ class Cublas:
         a: Matrix,
         b: Matrix,
         out: Matrix,
-        *,
-        beta: float = 0,
-        batches: int = 1,
-        strides: tuple[int, int, int] = (0, 0, 0),
+        add: bool,
+        tf32: bool,
+        batches: int,
+        strides: tuple[int, int, int],
     ) -> None:
-        """`out = a @ b + beta * out`, for `batches` triples that lie `strides` elements apart."""
+        """Writes or adds `a @ b` to `out`, for `batches` triples `strides` elements apart."""
         if out.leading is None:
             a, b, out, strides = b.T, a.T, out.T, (strides[1], strides[0], strides[2])
         data_type, compute_type, scalar = _TYPES[out.dtype]
+        if tf32 and out.dtype == FLOAT32:
+            compute_type = _COMPUTE_TF32
 
         def described(matrix: Matrix, stride: int) -> list[Any]:
             leading = matrix.leading or matrix.T.leading
@@ -109,7 +112,7 @@ class Cublas:
                 byref(scalar(1)),
                 *described(a, strides[0]),
                 *described(b, strides[1]),
-                byref(scalar(beta)),
+                byref(scalar(add)),
                 *described(out, strides[2]),
                 *([c_int64(batches)] if batches > 1 else []),
                 c_int(compute_type),

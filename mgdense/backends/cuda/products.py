@@ -20,115 +20,122 @@ from mgdense.expr.program import OPERAND, Fused, Instruction, Program, Ramp, Uni
 from mgdense.expr.reducers import Reducer
 from mgdense.layout import Order, spans, whole
 
-_SLAB_BYTES = 256 << 20
-_PARTIALS_BYTES = 128 << 20
 _RUN = 1 << 13
-"""A longer inner dimension is added up in runs, which are merged in float64."""
+"""A longer inner dimension is added up in runs of this length, which are merged in float64."""
+_LONG_RUN = 1 << 16
+"""The same for a result so large that merging it more often would cost time."""
 _TRIANGLE_TILE = 128
 
 
 def multiply(gpu: Gpu, job: work.Multiply, inputs: Sequence[Block]) -> Block:
     (m, k), (_, n) = job.a.shape, job.b.shape
-    blocks = on_device(gpu, inputs)
+    blocks, everything = on_device(gpu, inputs), whole((m, n))
     out = gpu.empty((m, n), job.dtype, job.order)
-    if not (m and n and k):
-        zeros = Fused.reading(0, (m, n), job.dtype)._replace(operands=(Uniform(job.dtype.type(0)),))
-        maps.evaluate_into(gpu, out, whole((m, n)), zeros, [], job.order)
+    if m and n and k:
+        _Multiplication(gpu, job, blocks, out).run()
     else:
-        lazy = [_in_place(operand, blocks) is None for operand in (job.a, job.b)]
-        for rows, cols, inners in product_slabs(m, n, k, lazy, _SLAB_BYTES // job.a.dtype.itemsize):
-            _multiply_tile(gpu, job, blocks, out, rows, cols, inners)
-        if job.symmetric:
-            out = _mirrored(gpu, out, job.order)
+        zeros = Fused.reading(0, (m, n), job.dtype)._replace(operands=(Uniform(job.dtype.type(0)),))
+        maps.evaluate_into(gpu, out, everything, zeros, [], job.order)
+    if job.start is not None:
+        terms = [blocks[job.start], out]
+        maps.evaluate_into(gpu, out, everything, Fused.total(terms, job.dtype), terms, job.order)
+    if job.symmetric and m:
+        out = _mirrored(gpu, out, job.order)
     return gpu.download(out, job.order) if job.to_host else out
 
 
-def _multiply_tile(
-    gpu: Gpu,
-    job: work.Multiply,
-    blocks: Sequence[Block],
-    out: Block,
-    rows: range,
-    cols: range,
-    inners: list[range],
-) -> None:
-    dtype, shape = job.a.dtype, (len(rows), len(cols))
-    triangle = job.symmetric and rows == cols
-    if job.symmetric and rows.start >= cols.stop:
-        return
-    total: Block = None
-    for inner in inners:
-        b, held_b = _matrix(gpu, job.b.part((inner, cols)), blocks)
-        a, held_a = (b.T, None) if triangle else _matrix(gpu, job.a.part((rows, inner)), blocks)
-        runs = _runs(shape, len(inner), dtype)
-        if runs == 1 and len(inners) == 1 and dtype == job.dtype:
-            _product(gpu, a, b, _whole(out).part(rows, cols), triangle)
-            return
-        partial = _summed_runs(gpu, a, b, runs, triangle)
-        total = partial if total is None else _evaluated(gpu, [total, partial], accumulator(dtype))
-        del held_a, held_b, partial
-    maps.evaluate_into(gpu, out, (rows, cols), Fused.total([total], job.dtype), [total], job.order)
-
-
-def _runs(shape: tuple[int, int], depth: int, dtype: DType) -> int:
-    """How many runs to add up. A large result fills the GPU alone, and has no room for many."""
-    room = _PARTIALS_BYTES // (shape[0] * shape[1] * dtype.itemsize)
-    if dtype.kind != "f" or depth <= _RUN or (room < 2 and depth <= 8 * _RUN):
-        return 1
-    return (
-        ceil_div(depth, _RUN) if room >= 2 else ceil_div(depth, 8 * _RUN) if dtype == FLOAT32 else 1
-    )
-
-
-def _summed_runs(gpu: Gpu, a: Matrix, b: Matrix, runs: int, triangle: bool) -> Block:
-    """`a @ b` in C order. With several runs of the inner dimension, their sum in float64."""
-    m, n, depth, dtype = a.rows, b.cols, a.cols, a.dtype
-    length = depth if runs == 1 else ceil_div(ceil_div(depth, runs), 32) * 32
-    full, rest = divmod(depth, length)
-    room = max(1, _PARTIALS_BYTES // (m * n * dtype.itemsize))
-    total: Block = None
-    for group in spans(full + bool(rest), room):
-        partials = gpu.empty((len(group), m * n), dtype)
-        if triangle:
-            partials.data.memset_async(0, partials.nbytes, gpu.stream)
-        batches = len(group) - (group.stop > full)
-        for first, count, size in ((0, batches, length), (batches, len(group) - batches, rest)):
-            if count:
-                start = (group.start + first) * length
-                run, address = range(start, start + size), partials[first].data.ptr
-                target = Matrix(address, dtype, m, n, n, 1)
-                strides = (length * a.col_stride, length * b.row_stride, m * n)
-                left, right = a.part(range(m), run), b.part(run, range(n))
-                _product(gpu, left, right, target, triangle, count, strides)
-        partial = partials.reshape(m, n) if len(group) == 1 else _sum_rows(gpu, partials, (m, n))
-        total = partial if total is None else _evaluated(gpu, [total, partial], FLOAT64)
-    return total
-
-
-def _product(
-    gpu: Gpu,
-    a: Matrix,
-    b: Matrix,
-    out: Matrix,
-    triangle: bool,
-    batches: int = 1,
-    strides: tuple[int, int, int] = (0, 0, 0),
-) -> None:
-    """Writes `a @ b` to `out`: all of it, or the tiles on and above the diagonal."""
-    if out.dtype.kind != "f":
-        space = Space((out.rows, out.cols), "C", packs=False)
-        operands = b"".join(words(x.address, x.row_stride, x.col_stride) for x in (a, b, out))
-        kernel = Kernel("integer_product", definitions=(f"typedef {C_TYPES[out.dtype]} Element;",))
-        gpu.launch(
-            kernel, (ceil_div(space.size, THREADS),), space.packed() + operands + words(a.cols)
+class _Multiplication:
+    def __init__(self, gpu: Gpu, job: work.Multiply, blocks: Sequence[Block], out: Block) -> None:
+        self._gpu, self._job, self._blocks, self._out = gpu, job, blocks, out
+        self._dtype = dtype = job.a.dtype
+        self._room = job.scratch_bytes // dtype.itemsize
+        # Runs also divide a small result's work over the whole GPU, which float64 needs too.
+        small = out.size <= self._room // 8
+        self._run = _RUN if small else _LONG_RUN
+        self._in_runs = job.a.shape[1] > self._run and (
+            dtype == FLOAT32 or (small and dtype == FLOAT64)
         )
-        return
-    height = ceil_div(out.rows, 8 * _TRIANGLE_TILE) * _TRIANGLE_TILE if triangle else out.rows
-    inner = range(a.cols)
-    for rows in spans(out.rows, height):
-        cols = range(rows.start, out.cols)
-        left, right = a.part(rows, inner), b.part(inner, cols)
-        gpu.cublas.gemm(left, right, out.part(rows, cols), batches=batches, strides=strides)
+
+    def run(self) -> None:
+        job = self._job
+        lazy = [_in_place(operand, self._blocks) is None for operand in (job.a, job.b)]
+        direct = not self._in_runs and job.dtype == self._dtype
+        shape = (job.a.shape[0], job.b.shape[1], job.a.shape[1])
+        most_result = None if direct else self._room // 8
+        for rows, cols, inners in product_slabs(shape, lazy, self._room, most_result):
+            if job.symmetric and rows.start >= cols.stop:
+                continue
+            triangle, total = job.symmetric and rows == cols, None
+            for inner in inners:
+                b, held_b = _matrix(self._gpu, job.b.part((inner, cols)), self._blocks)
+                a, held_a = (
+                    (b.T, None)
+                    if triangle
+                    else _matrix(self._gpu, job.a.part((rows, inner)), self._blocks)
+                )
+                if direct:
+                    self._product(
+                        a, b, _whole(self._out).part(rows, cols), triangle, add=inner.start > 0
+                    )
+                else:
+                    total = self._add_runs(a, b, triangle, total)
+                del held_a, held_b
+            if total is not None:
+                values = Fused.total([total], job.dtype)
+                maps.evaluate_into(self._gpu, self._out, (rows, cols), values, [total], job.order)
+
+    def _add_runs(self, a: Matrix, b: Matrix, triangle: bool, total: Block | None) -> Block:
+        """`total + a @ b`, from one batched product over the runs of the inner dimension."""
+        gpu, dtype, m, n = self._gpu, self._dtype, a.rows, b.cols
+        length = min(self._run, a.cols) if self._in_runs else a.cols
+        full, rest = divmod(a.cols, length)
+        strides = (length * a.col_stride, length * b.row_stride, m * n)
+        for group in spans(full + bool(rest), self._room * 3 // 4 // (m * n)):
+            partials = gpu.empty((len(group), m * n), dtype)
+            if triangle:
+                partials.data.memset_async(0, partials.nbytes, gpu.stream)
+            batches = len(group) - (group.stop > full)
+            for first, count, size in ((0, batches, length), (batches, len(group) - batches, rest)):
+                if count:
+                    start = (group.start + first) * length
+                    run = range(start, start + size)
+                    target = Matrix(partials[first].data.ptr, dtype, m, n, n, 1)
+                    left, right = a.part(range(m), run), b.part(run, range(n))
+                    self._product(left, right, target, triangle, batches=count, strides=strides)
+            summed = partials.reshape(m, n) if len(group) == 1 else _sum_rows(gpu, partials, (m, n))
+            del partials
+            total = summed if total is None else _added(gpu, [total, summed], accumulator(dtype))
+        return total
+
+    def _product(
+        self,
+        a: Matrix,
+        b: Matrix,
+        out: Matrix,
+        triangle: bool,
+        *,
+        add: bool = False,
+        batches: int = 1,
+        strides: tuple[int, int, int] = (0, 0, 0),
+    ) -> None:
+        """Writes or adds `a @ b` to `out`: all of it, or the tiles on and above the diagonal."""
+        if out.dtype.kind != "f":
+            _integer_product(self._gpu, a, b, out, add)
+            return
+        height = ceil_div(out.rows, 8 * _TRIANGLE_TILE) * _TRIANGLE_TILE if triangle else out.rows
+        inner, tf32 = range(a.cols), self._job.precision == "tf32"
+        for rows in spans(out.rows, height):
+            cols = range(rows.start, out.cols)
+            left, right, target = a.part(rows, inner), b.part(inner, cols), out.part(rows, cols)
+            self._gpu.cublas.gemm(left, right, target, add, tf32, batches, strides)
+
+
+def _integer_product(gpu: Gpu, a: Matrix, b: Matrix, out: Matrix, add: bool) -> None:
+    space = Space((out.rows, out.cols), "C", packs=False)
+    operands = b"".join(words(x.address, x.row_stride, x.col_stride) for x in (a, b, out))
+    kernel = Kernel("integer_product", definitions=(f"typedef {C_TYPES[out.dtype]} Element;",))
+    parameters = space.packed() + operands + words(a.cols, add)
+    gpu.launch(kernel, (ceil_div(space.size, THREADS),), parameters)
 
 
 def _sum_rows(gpu: Gpu, partials: Block, shape: tuple[int, int]) -> Block:
@@ -138,7 +145,7 @@ def _sum_rows(gpu: Gpu, partials: Block, shape: tuple[int, int]) -> Block:
     return reductions.reduce_block(gpu, job, [partials])
 
 
-def _evaluated(gpu: Gpu, terms: list[Block], dtype: DType) -> Block:
+def _added(gpu: Gpu, terms: list[Block], dtype: DType) -> Block:
     return maps.contiguous(gpu, Fused.total(terms, dtype), terms, "C")
 
 

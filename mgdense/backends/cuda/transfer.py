@@ -10,10 +10,9 @@ from mgdense.backends.base import HOST_SLAB_BYTES, Block
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.maps import contiguous
 from mgdense.backends.cuda.resources import Gpu
-from mgdense.backends.space import slabs
 from mgdense.expr import work
 from mgdense.expr.dtypes import DType, HostArray
-from mgdense.layout import Order, as_index
+from mgdense.layout import Order, as_index, slabs
 
 
 def fetch(gpu: Gpu, job: work.Fetch, inputs: Sequence[Block]) -> HostArray:
@@ -29,8 +28,7 @@ def fetch(gpu: Gpu, job: work.Fetch, inputs: Sequence[Block]) -> HostArray:
 
 
 def upload(gpu: Gpu, job: work.Upload, inputs: Sequence[Block]) -> Block:
-    (source,) = inputs
-    return _send(gpu, source, source.dtype, job.order) if isinstance(source, np.ndarray) else source
+    return _send(gpu, inputs[0], inputs[0].dtype, job.order)
 
 
 def load(gpu: Gpu, job: work.Load, inputs: Sequence[Block]) -> Block:

@@ -1,0 +1,61 @@
+"""Bounds the panels in flight to each worker.
+
+Dask starts every restricted task as soon as it can, so the bound has to be in the graph: a new
+panel waits for a token from the step that used up an earlier one.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+
+from mgdense.expr import work
+from mgdense.expr.dtypes import INT64
+from mgdense.plan.steps import Step, Value, step
+
+PANELS_IN_FLIGHT = 3
+_PANEL_LIMIT = 512 << 20
+_LIMITS_PER_MEMORY = 16
+
+
+def panel_bytes(memory: int | None = None) -> int:
+    """The size of a panel, for workers with this much memory.
+
+    A worker may hold three panels coming in, three going out, one being assembled and one of
+    scratch. Those eight must fit in three times the limit.
+    """
+    limit = _PANEL_LIMIT
+    if memory is not None:
+        limit = min(limit, 1 << max((memory // _LIMITS_PER_MEMORY).bit_length() - 1, 20))
+    return limit * 3 // 8
+
+
+class Pacer:
+    def __init__(self, panel: int, n_workers: int) -> None:
+        self._room = PANELS_IN_FLIGHT * panel
+        self._n_workers = n_workers
+        self._flying: defaultdict[int, deque[tuple[int, Value]]] = defaultdict(deque)
+        self._gates: defaultdict[int, tuple[Step, ...]] = defaultdict(tuple)
+
+    def admit(self, slot: int, nbytes: int) -> tuple[Step, ...]:
+        """The tokens that a panel for `slot` must wait for."""
+        if self._n_workers == 1:  # steps then run depth first, one panel at a time
+            return ()
+        flying, landed = self._flying[slot % self._n_workers], []
+        while flying and nbytes + sum(size for size, _ in flying) > self._room:
+            landed.append(flying.popleft()[1])
+        if landed:
+            self._gates[slot % self._n_workers] = tuple(map(_token, landed))
+        return self._gates[slot % self._n_workers]
+
+    def drained(self, slot: int) -> tuple[Step, ...]:
+        """The token of the last step that uses a panel on this slot's worker."""
+        flying = self._flying[slot % self._n_workers]
+        return (_token(flying[-1][1]),) if flying and self._n_workers > 1 else ()
+
+    def used_by(self, user: Value, slot: int, nbytes: int) -> None:
+        """Notes the step whose end frees the panel just admitted."""
+        self._flying[slot % self._n_workers].append((nbytes, user))
+
+
+def _token(value: Value) -> Step:
+    return step("token", work.Describe(), [value], value.slot, (5,), INT64, to_host=True)

@@ -1,0 +1,113 @@
+"""The ways to divide a matrix product, each named for the matrix that stays in place.
+
+These are pure functions of layouts. Bytes are counted as if every block had a worker to itself,
+so that the choice, and with it the bits, does not depend on how many workers there are.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from mgdense.layout import (
+    Box,
+    Layout,
+    box_shape,
+    even_parts,
+    merged_layout,
+    positions_between,
+    replaced,
+)
+
+
+class Variant(NamedTuple):
+    stationary: Literal["A", "B", "C"]
+    layout: Layout
+    """The product's own. If a target has another, `moved` includes the move to it."""
+    inner_parts: tuple[int, ...]
+    """If the inner dimension is divided, each slot's share; their partial products are summed."""
+    moved: int
+
+
+def away(layout: Layout, box: Box, slot: int) -> int:
+    """How many elements of `box` a slot does not hold."""
+    if layout.axis is None:
+        return math.prod(box_shape(box)) if slot else 0
+    span, held = box[layout.axis], 0
+    if slot < layout.n_blocks:
+        held = len(positions_between(span, *layout.offsets[slot : slot + 2]))
+    return math.prod(box_shape(replaced(box, layout.axis, span[held:])))
+
+
+def variants(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) -> list[Variant]:
+    """The candidates, in order of preference among equals."""
+    shape = (a.shape[0], b.shape[1])
+    found: list[Variant] = []
+    name: Literal["A", "B"]
+    for name, kept, outer in (("A", a, 0), ("B", b, 1)):
+        if kept.axis == outer:
+            found.append(_by_result(name, a, b, Layout(shape, outer, kept.parts, kept.order)))
+        elif kept.axis is not None:
+            layouts = _sum_layouts(shape, itemsize, kept.n_blocks, target)
+            found += [_by_inner(name, a, b, layout, itemsize) for layout in layouts]
+    if target is not None:
+        found.insert(0, _by_result("C", a, b, target))
+    elif (a.axis, b.axis) in ((None, None), (1, 0)):
+        found.append(
+            _by_result("C", a, b, merged_layout(shape, itemsize, max(a.n_blocks, b.n_blocks)))
+        )
+    return [_delivered(variant, target, itemsize) for variant in found]
+
+
+def cheapest(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) -> Variant:
+    return min(variants(a, b, itemsize, target), key=lambda variant: variant.moved)
+
+
+def _by_result(name: Literal["A", "B", "C"], a: Layout, b: Layout, layout: Layout) -> Variant:
+    """Each block of the result is made on its own slot, from whatever that takes."""
+    inner, moved = range(a.shape[1]), 0
+    for slot in range(layout.n_blocks):
+        rows, cols = layout.box(slot)
+        if rows and cols:
+            moved += away(a, (rows, inner), slot) + away(b, (inner, cols), slot)
+    return Variant(name, layout, (), moved)
+
+
+def _sum_layouts(
+    shape: tuple[int, int], itemsize: int, n_blocks: int, target: Layout | None
+) -> list[Layout]:
+    usual = merged_layout(shape, itemsize, n_blocks)
+    if usual.axis is None:
+        return [usual]
+    layouts = [usual] if target is None or target.axis is None else [target, usual]
+    if shape[other := 1 - usual.axis] >= n_blocks:
+        layouts.append(Layout(shape, other, even_parts(shape[other], n_blocks)))
+    return layouts
+
+
+def _by_inner(
+    name: Literal["A", "B"], a: Layout, b: Layout, layout: Layout, itemsize: int
+) -> Variant:
+    """Each block of the operand that stays makes a partial product."""
+    kept, everything, moved = a if name == "A" else b, tuple(map(range, layout.shape)), 0
+    # The other operand's share is fetched again for each block of the result that needs all of it.
+    fetches = 1 if layout.axis == (name == "A") else layout.n_blocks
+    for slot, size in enumerate(kept.parts):
+        if size:
+            inner = range(*kept.offsets[slot : slot + 2])
+            moved += fetches * (
+                away(a, (everything[0], inner), slot) + away(b, (inner, everything[1]), slot)
+            )
+            # A replicated result's partials travel in 64 bits.
+            moved += away(layout, everything, slot) * (8 // itemsize if layout.axis is None else 1)
+    return Variant(name, layout, kept.parts, moved)
+
+
+def _delivered(variant: Variant, target: Layout | None, itemsize: int) -> Variant:
+    """The variant in the target's order, with its count of elements turned into bytes."""
+    layout, moved = variant.layout, variant.moved
+    if target is not None:
+        layout = replace(layout, order=target.order)
+        moved += sum(away(layout, target.box(slot), slot) for slot in range(target.n_blocks))
+    return variant._replace(layout=layout, moved=moved * itemsize)

@@ -1,0 +1,119 @@
+"""What `explain()` predicts, beside what a real cluster then moves and holds."""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+from distributed import WorkerPlugin
+
+import mgdense as mg
+
+SIZE, PANEL = 1200, 96 << 10
+LIMIT = PANEL * 8 // 3
+
+
+class Meter(WorkerPlugin):
+    name = "meter"
+
+    def setup(self, worker):
+        self.worker, self.before, self.peak = worker, set(worker.data), 0
+        self.sent = worker.transfer_outgoing_bytes_total
+
+    def held(self):
+        # A received panel is one array under two keys for a moment.
+        blocks = [self.worker.data[key] for key in set(self.worker.data) - self.before]
+        return sum({id(block): block.nbytes for block in blocks}.values())
+
+    def transition(self, key, start, finish, **kwargs):
+        if finish == "memory":
+            self.peak = max(self.peak, self.held())
+
+
+def reading(dask_worker):
+    meter = dask_worker.plugins["meter"]
+    return meter.peak, dask_worker.transfer_outgoing_bytes_total - meter.sent
+
+
+def measured(ctx, array):
+    """The persisted array, its most bytes on one worker, and the bytes that workers sent."""
+    ctx.client.register_plugin(Meter())
+    try:
+        result = array.persist()
+        peaks, sent = zip(*ctx.client.run(reading).values(), strict=True)
+    finally:
+        ctx.client.unregister_worker_plugin("meter")
+    return result, max(peaks), sum(sent)
+
+
+def explained(array):
+    text = array.explain().replace(",", "")
+    return [int(re.search(rf"{name}: (\d+)", text)[1]) for name in ("Peak bytes", "moved")]
+
+
+@pytest.fixture
+def streaming(cluster, monkeypatch):
+    monkeypatch.setattr(cluster._runtime, "panel_bytes", PANEL)
+    monkeypatch.setattr("mgdense.layout.LARGE_BYTES", 1 << 20)
+    return cluster
+
+
+def matrix(ctx, seed, partition, parts, shape=(SIZE, SIZE)):
+    return ctx.random(
+        shape, seed=seed, dtype=np.float32, partition=partition, parts=parts
+    ).persist()
+
+
+def check_figures(ctx, array):
+    predicted_peak, predicted_moved = explained(array)
+    result, peak, moved = measured(ctx, array)
+    block = array.nbytes // len(array.parts)
+    share = block * -(-len(array.parts) // len(ctx.workers()))
+    assert share <= peak <= share + block + 3 * LIMIT
+    assert peak <= predicted_peak <= 1.5 * peak
+    assert moved == pytest.approx(predicted_moved, rel=0.01)
+    return result.compute()
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "parts", "stationary"),
+    [
+        ("rows", "rows", 2, "A"),
+        ("rows", "cols", 2, "A"),
+        ("cols", "cols", 4, "B"),
+        ("cols", "rows", 2, "A"),
+    ],
+)
+def test_a_large_product(streaming, left, right, parts, stationary):
+    x, y = matrix(streaming, 0, left, parts), matrix(streaming, 1, right, parts)
+    assert f"Variant: {stationary} stays" in (x @ y).explain()
+    assert "0 to or from the client" in (x @ y).explain()
+    found = check_figures(streaming, x @ y)
+    np.testing.assert_allclose(found, x.compute() @ y.compute(), atol=1e-3)
+
+
+def test_a_product_into_a_third_layout(streaming):
+    x, y = (
+        matrix(streaming, 0, "cols", 4, (SIZE, 100)),
+        matrix(streaming, 1, "rows", 4, (100, SIZE)),
+    )
+    z = streaming.zeros((SIZE, SIZE), dtype=np.float32, parts=6)
+    z.assign_gemm(x, y)
+    assert "Variant: C stays" in z.explain()
+    np.testing.assert_allclose(check_figures(streaming, z), x.compute() @ y.compute(), atol=1e-3)
+
+
+@pytest.mark.parametrize("parts", [2, 12])
+def test_a_repartition(streaming, parts):
+    x = matrix(streaming, 0, "rows", parts)
+    assert np.array_equal(check_figures(streaming, x.repartition("cols", parts)), x.compute())
+
+
+def test_moving_much_over_tcp_warns_once(monkeypatch):
+    monkeypatch.setattr("mgdense.runtime.graph._SLOW_OVER_TCP", 10**6)
+    with mg.Context.local(2, device="cpu") as ctx:
+        x = matrix(ctx, 0, "rows", 2)
+        with pytest.warns(RuntimeWarning, match="over TCP"):
+            x.repartition("cols").persist()
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
+            x.repartition("cols").persist()
