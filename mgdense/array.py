@@ -154,8 +154,9 @@ class Array:
         return inspection.corners(self._runtime, self._node)
 
     def explain(self) -> str:
-        """What `persist()` would do: steps, passes, bytes moved and peak bytes. Runs nothing."""
-        return inspection.explain(self._runtime, self._node)
+        """The steps, route, passes, bytes moved and peak bytes of `persist()`. Runs nothing."""
+        goal = evaluation.fetch_roots if self._node.small else evaluation.store_root
+        return inspection.explain(self._runtime, [self._node], goal)
 
     def compute(self) -> Any:
         """Evaluates to a NumPy array, or to a NumPy scalar where there are no dimensions."""
@@ -203,6 +204,9 @@ class Array:
 
     def __iter__(self) -> Iterator[Array]:
         return (self[index] for index in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(self.__eq__(value).any())
 
     def __reduce__(self) -> Any:
         raise TypeError("an Array cannot be pickled; use X.compute() or mg.write(X, path)")
@@ -397,10 +401,16 @@ class Array:
         if others or not isinstance(target, Array):
             return lazily(numpy_api.call_ufunc, ufunc, method, inputs, kwargs)
         del kwargs["out"]
-        target._update("out=", numpy_api.call_ufunc(ufunc, method, target._beside(inputs), kwargs))
+        target._update(
+            ufunc.__name__, numpy_api.call_ufunc(ufunc, method, target._beside(inputs), kwargs)
+        )
         return target
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is np.clip and isinstance(target := kwargs.get("out"), Array):
+            clipped = eagerly(numpy_api.call_function, func, args, {**kwargs, "out": None})
+            target._update("clip", clipped)
+            return target
         return eagerly(numpy_api.call_function, func, args, kwargs)
 
     def _like(self, node: Node) -> Array:
@@ -411,7 +421,7 @@ class Array:
         if self._follows is not None:
             self._follows.base._operand()
         elif self._own.overgrown:
-            self._own = evaluation.persist(self._runtime, self._own)
+            self._own = evaluation.bounded(self._runtime, self._own)
         return self._node
 
     def _rebind(self, node: Node) -> None:

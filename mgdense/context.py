@@ -59,9 +59,9 @@ class Context:
             chosen = "cpu" if device == "cpu" else choose_device(device, [detect_gpus()])
             self._runtime = Embedded(chosen, threads, stream)
         else:
-            from mgdense.runtime.graph import Graph
+            from mgdense.runtime.cluster import Cluster
 
-            self._runtime = Graph(client, device, threads, timeout)
+            self._runtime = Cluster(client, device, threads, timeout)
 
     @classmethod
     def local(
@@ -165,8 +165,10 @@ class Context:
                 raise ContextError("the array belongs to another context; pass X.compute()")
             if parts is None and partition == a.partition != "replicated":
                 parts = a.parts
-            return a.astype(a.dtype if dtype is None else dtype).repartition(
-                partition, parts, order
+            return (
+                (a if copy is False else a.copy())
+                .astype(a.dtype if dtype is None else dtype)
+                .repartition(partition, parts, order)
             )
         self._runtime.check_open()
         array = importing.readable(self._runtime, a)

@@ -7,7 +7,16 @@ from typing import Any, Literal
 
 from mgdense.array import Array, checked, eagerly, lazily, unwrapped
 from mgdense.expr.work import Precision
-from mgdense.ops import compaction, elementwise, evaluation, joining, norms, products, validity
+from mgdense.ops import (
+    compaction,
+    elementwise,
+    evaluation,
+    inspection,
+    joining,
+    norms,
+    products,
+    validity,
+)
 from mgdense.ops.elementwise import as_node
 from mgdense.ops.reductions import AxisLike, reduction
 from mgdense.ops.validity import ValidityReport
@@ -20,6 +29,11 @@ def compute(*arrays: Any) -> tuple[Any, ...]:
     ours = [array for array in arrays if isinstance(array, Array)]
     values = iter(evaluation.compute(*unwrapped(ours)) if ours else ())
     return tuple(next(values)[()] if isinstance(array, Array) else array for array in arrays)
+
+
+def explain(*arrays: Array) -> str:
+    """What `compute` would do for these arrays together. Runs nothing."""
+    return inspection.explain(*unwrapped([*map(checked, arrays)]), evaluation.fetch_roots)
 
 
 def _lazy(build: Callable[..., Any], *args: Any) -> Array:

@@ -50,7 +50,7 @@ def _checked_values(array: Any, note: str) -> Any:
         ]:
             if found != declared:
                 raise AssertionError(f"block {number} has {fact} {found}, not {declared}. {note}")
-        if has_order and abs(outer) < abs(inner):
+        if has_order and 0 < abs(outer) < abs(inner):
             raise AssertionError(
                 f"block {number} has strides {block.strides}, not order {array.order!r}. {note}"
             )

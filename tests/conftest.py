@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mgdense as mg
+from mgdense.plan.variants import cheapest
 
 settings.register_profile(
     "seeded",
@@ -82,6 +83,20 @@ def cluster(request, context_for):
 @pytest.fixture(params=setups("cpu", "cuda"))
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def thresholds(monkeypatch):
+    """Shrinks the thresholds, so that small matrices stream in panels and count as large."""
+
+    def shrink(ctx, panel, large, small=1 << 20):
+        monkeypatch.setattr(ctx._runtime, "panel_bytes", panel)
+        monkeypatch.setattr("mgdense.layout.LARGE_BYTES", large)
+        monkeypatch.setattr("mgdense.expr.nodes.SMALL_BYTES", small)
+        cheapest.cache_clear()
+
+    yield shrink
+    cheapest.cache_clear()
 
 
 @pytest.fixture

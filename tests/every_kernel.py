@@ -14,6 +14,9 @@ with mg.Context(device="cuda") as ctx:
         check(x[1:, 1:] * 2, a[1:, 1:] * 2)
         for axis in (None, 0, 1):
             check(x.var(axis), a.var(axis, np.float64).astype(np.float32))
+        check(
+            x.T @ (x @ a[0]), (a.T @ (a.astype(np.float64) @ a[0])).astype(np.float32), scale=a.size
+        )
         check(mg.copy_if(x, lambda v: v > 0), a[a > 0])
         check(x[a[:, 0] > 0][:, a[0] > 0], a[a[:, 0] > 0][:, a[0] > 0])
     labels = ctx.asarray(sample((9, 5), np.int64))

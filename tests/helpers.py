@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -78,3 +80,10 @@ def special_values(dtype):
     limits = np.finfo(dtype)
     sizes = [0, limits.smallest_subnormal, limits.tiny, 0.3, 0.5, 1, 2, 2.5, 7, limits.max, np.inf]
     return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()

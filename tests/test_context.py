@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +13,7 @@ from threadpoolctl import threadpool_info
 
 import mgdense as mg
 from mgdense.backends.detect import Gpus, choose_device
-from tests.helpers import check, sample
+from tests.helpers import check, eventually, sample
 
 POOL = {"rmm_pool_size": "256MiB", "protocol": "tcp"}
 
@@ -93,13 +92,6 @@ def test_a_users_client_stays_open():
             kept = ctx.ones(5).persist()
         assert client.submit(abs, -1).result() == 1
         assert eventually(lambda: not client.who_has()) and kept.shape == (5,)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
 
 
 def test_a_local_cluster_listens_on_loopback_and_leaves_nothing(device):

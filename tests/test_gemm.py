@@ -21,18 +21,6 @@ def placed(ctx, a, partition, order, first):
     return ctx.asarray(a, partition=partition, order=order, parts=parts)
 
 
-@pytest.fixture
-def tiny(monkeypatch):
-    """Shrinks the thresholds, so that small matrices stream in panels and count as large."""
-
-    def shrink(ctx, panel=512, large=256):
-        monkeypatch.setattr(ctx._runtime, "panel_bytes", panel)
-        monkeypatch.setattr("mgdense.layout.LARGE_BYTES", large)
-        monkeypatch.setattr("mgdense.expr.nodes.SMALL_BYTES", 64)
-
-    return shrink
-
-
 @each_float
 @pytest.mark.parametrize("partitions", [*itertools.product(PARTITIONS, repeat=3)], ids="-".join)
 def test_every_partitioning_order_and_transpose(ctx, partitions, dtype):
@@ -54,8 +42,8 @@ def test_every_partitioning_order_and_transpose(ctx, partitions, dtype):
     check_all(pairs, scale=10)
 
 
-def test_any_shapes_with_any_variant_in_panels(ctx, tiny, monkeypatch):
-    tiny(ctx)
+def test_any_shapes_with_any_variant_in_panels(ctx, thresholds, monkeypatch):
+    thresholds(ctx, panel=512, large=256, small=64)
 
     @settings(max_examples=examples(ctx, 150))
     @given(st.tuples(*[st.integers(0, 14)] * 3), st.integers(0, 6), st.booleans(), st.data())
@@ -99,6 +87,7 @@ def test_c_is_not_read_when_beta_is_zero(ctx):
     a = sample((4, 4))
     x, spoiled = ctx.asarray(a, parts=2), ctx.full((4, 4), np.nan, parts=2)
     check(mg.gemm(x, x, spoiled, beta=x.sum() * 0), a @ a)
+    check(mg.gemm(spoiled, x, x, alpha=0, beta=1), a)
     c = spoiled.map_blocks(lambda block: 1 // 0)
     c.assign_gemm(x, x)
     check(c, a @ a)
@@ -142,6 +131,8 @@ def test_long_float32_sums_are_merged_in_float64(embedded):
         (lambda m: mg.gemm(m(3), m(3, 3)), mg.ShapeError, "A must be a matrix"),
         (lambda m: mg.gemm(m(2, 2), m(2, 2), m(2, 2)), ValueError, "needs a beta"),
         (lambda m: mg.gemm(m(2, 2), m(2, 2), beta=1), ValueError, "no C"),
+        (lambda m: mg.gemm(m(2, 2), m(2, 2), trans_a="N"), TypeError, "'N'"),
+        (lambda m: mg.gemm(m(2, 2), m(2, 2), alpha=np.complex64(2j)), TypeError, "complex"),
         (lambda m: mg.gram(m(2, 2), precision="fp16"), ValueError, "'fp16'"),
     ],
 )
@@ -170,9 +161,9 @@ def test_the_planner_moves_the_fewest_bytes(a, b, target, stationary, elements):
     assert chosen.layout.axis is not None
 
 
-def test_streamed_bits_do_not_depend_on_the_workers(cluster, context_for, tiny):
+def test_streamed_bits_do_not_depend_on_the_workers(cluster, context_for, thresholds):
     def product(ctx, partition):
-        tiny(ctx, panel=20_000)
+        thresholds(ctx, panel=20_000, large=256, small=64)
         x = ctx.random((90, 150), seed=0, dtype=np.float32, partition=partition, parts=3).persist()
         return (x @ ctx.random((150, 80), seed=1, dtype=np.float32, parts=3).persist()).compute()
 

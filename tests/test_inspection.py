@@ -14,6 +14,11 @@ def test_str_is_numpys(ctx, shape):
     assert str(ctx.asarray(a, parts=3)) == str(a)
 
 
+def test_str_of_a_product_computes_only_its_corners(cpu):
+    x = cpu.ones((10**6, 10))
+    assert str(x @ x.T) == str(np.broadcast_to(10.0, (10**6, 10**6)))
+
+
 def test_repr_and_explain_compute_nothing(cpu):
     x = cpu.ones((4, 3), parts=2).map_blocks(lambda block: 1 // 0)
     assert "shape=(4, 3)" in repr(x) and "parts=(2, 2)" in repr(x)
@@ -46,8 +51,9 @@ def test_borrowing_shares_memory(embedded, order, partition):
     assert x.map_blocks(lambda block: block * 0 + library.may_share_memory(block, lent)).all()
     assert_allclose(x, a)
     check(x.T @ x, a.T @ a, scale=10)
-    own = x.copy().persist()
-    assert not own.map_blocks(lambda block: block * 0 + library.may_share_memory(block, lent)).any()
+    (target := x + 0).copy_from(x)
+    for own in (x.copy().persist(), target.persist()):
+        assert not own.map_blocks(lambda b: b * 0 + library.may_share_memory(b, lent)).any()
     x += 1
     assert_allclose(x, a + 1)
     assert lent.tolist() == a.tolist()

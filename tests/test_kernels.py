@@ -5,9 +5,10 @@ import pytest
 
 from mgdense.backends.cuda.codegen import Access, Kernel
 from mgdense.backends.cuda.compiler import compile_kernel, kernel_files
+from mgdense.backends.cuda.row_codegen import row_program
 from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, widened
 from mgdense.expr.elementwise import FUNCTIONS, UFUNC_NAMES
-from mgdense.expr.program import OPERAND, Instruction, Program
+from mgdense.expr.program import ACROSS, OPERAND, Instruction, Program
 from mgdense.expr.reducers import STATE_WORDS, Reducer
 
 TYPES = [BOOL, INT32, INT64, FLOAT32, FLOAT64]
@@ -39,6 +40,12 @@ def test_template(file, architecture):
     reads = [Instruction(OPERAND, (k,), access.dtype) for k, access in enumerate(ACCESSES)]
     code = (*reads, Instruction("add", (0, 1), FLOAT32), Instruction("multiply", (4, 2), FLOAT32))
     reducers = (Reducer("argmax", FLOAT32, INT64),)
+    if template == "row_pass":
+        code = (*code, Instruction(ACROSS + "row_dot", (5, 0, 2), FLOAT32))
+        generated = row_program(Program(code, (6, 3, 6)), ACCESSES, reducers, ("columns",))
+        constants = "constexpr int COLUMNS = 50, LANES = 8, PREFETCH = 1;"
+        assert compiles(Kernel(template, None, (), reducers, (constants, generated)), architecture)
+        return
     kernel = Kernel(
         template, Program(code, (5, 3)), ACCESSES, reducers, DEFINITIONS.get(template, ())
     )
@@ -68,7 +75,7 @@ def test_every_function_in_every_loop():
     assert compiles(Kernel("map", Program(tuple(code), (3,)), accesses, (), DEFINITIONS["map"]))
 
 
-@pytest.mark.parametrize("kind", STATE_WORDS)
+@pytest.mark.parametrize("kind", [kind for kind in STATE_WORDS if kind != "row_dot"])
 def test_reducer(kind):
     reducers = tuple(Reducer(kind, dtype, FLOAT64) for dtype in (FLOAT32, INT32))
     code = tuple(Instruction(OPERAND, (k,), dtype) for k, dtype in enumerate((FLOAT32, INT64)))

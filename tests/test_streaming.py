@@ -52,9 +52,8 @@ def explained(array):
 
 
 @pytest.fixture
-def streaming(cluster, monkeypatch):
-    monkeypatch.setattr(cluster._runtime, "panel_bytes", PANEL)
-    monkeypatch.setattr("mgdense.layout.LARGE_BYTES", 1 << 20)
+def streaming(cluster, thresholds):
+    thresholds(cluster, panel=PANEL, large=1 << 20)
     return cluster
 
 
@@ -110,10 +109,28 @@ def test_a_repartition(streaming, parts):
 
 
 def test_moving_much_over_tcp_warns_once(monkeypatch):
-    monkeypatch.setattr("mgdense.runtime.graph._SLOW_OVER_TCP", 10**6)
+    monkeypatch.setattr("mgdense.runtime.cluster._SLOW_OVER_TCP", 10**6)
     with mg.Context.local(2, device="cpu") as ctx:
         x = matrix(ctx, 0, "rows", 2)
         with pytest.warns(RuntimeWarning, match="over TCP"):
             x.repartition("cols").persist()
         with warnings.catch_warnings(action="error", category=RuntimeWarning):
             x.repartition("cols").persist()
+
+
+@pytest.mark.parametrize("partition", ["rows", "cols"])
+def test_a_large_gram_matrix(streaming, partition):
+    x = matrix(streaming, 0, partition, 6)
+    found = check_figures(streaming, mg.gram(x))
+    np.testing.assert_allclose(found, x.compute().T @ x.compute(), atol=1e-2)
+    assert np.array_equal(found, found.T)
+
+
+def test_a_patched_operand_is_assembled_a_panel_at_a_time(embedded, thresholds):
+    thresholds(embedded, panel=PANEL, large=1 << 20)
+    x = matrix(embedded, 0, "rows", 1, (20_000, 30))
+    ones = mg.concatenate([x, embedded.ones((len(x), 1), dtype=np.float32)], axis=1)
+    assert all(explained(result)[0] < 2 * PANEL for result in (mg.gram(ones), ones.sum(axis=0)))
+    a = ones.compute().astype(np.float64)
+    np.testing.assert_allclose(mg.gram(ones).compute(), a.T @ a, atol=1e-2)
+    np.testing.assert_allclose(ones.sum(axis=0).compute(), a.sum(axis=0), atol=1e-2)

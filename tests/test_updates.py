@@ -29,6 +29,7 @@ def test_blas_style_updates_keep_the_targets_layout(ctx, layout):
         (lambda z: z.copy_from(y), b),
         (lambda z: z.copy_from(a[0]), np.broadcast_to(a[0], a.shape)),
         (lambda z: np.subtract(x, z, out=z), a - old),
+        (lambda z: np.clip(z, 0, 1, out=z), old.clip(0, 1)),
     ]:
         z = target.copy()
         update(z)
@@ -73,6 +74,11 @@ def test_a_bad_update_changes_nothing(cpu):
         x[:, 0] = labels
     with pytest.raises(mg.ShapeError, match=r"np\.where"):
         x[x > 0] = np.ones(12)
+    with pytest.raises(mg.ShapeError, match="product"):
+        x @= np.ones((3, 1))
+    for too_large in (2**40, np.int64(2**40), [2**40] * 2):
+        with pytest.raises((OverflowError, mg.InvalidDataError)):
+            labels.astype(np.int32)[:] = too_large
     with pytest.raises(TypeError, match=r"float64.*int64"):
         labels += 0.5
     with mg.Context(device="cpu") as other, pytest.raises(mg.ContextError):

@@ -96,6 +96,10 @@ def _store(backend: Backend, job: work.Store, inputs: Sequence[Block]) -> None:
         job.sink.write(box, values)
 
 
+def _reshape(backend: Backend, job: work.Reshape, inputs: Sequence[Block]) -> Block:
+    return inputs[0].reshape(job.shape)
+
+
 def _keep(backend: Backend, job: work.Keep, inputs: Sequence[Block]) -> Block:
     return inputs[0]
 
@@ -105,7 +109,7 @@ def _pick(backend: Backend, job: work.Pick, inputs: Sequence[Block]) -> Block:
 
 
 def _count(backend: Backend, job: work.Count, inputs: Sequence[Block]) -> HostArray:
-    return np.array(len(inputs[0]), INT64)
+    return np.array(inputs[0].shape[job.axis], INT64)
 
 
 def _describe(backend: Backend, job: work.Describe, inputs: Sequence[Block]) -> HostArray:
@@ -117,6 +121,7 @@ def _describe(backend: Backend, job: work.Describe, inputs: Sequence[Block]) -> 
 SHARED_HANDLERS: dict[type[work.Work], Handler] = {
     work.Store: _store,
     work.Keep: _keep,
+    work.Reshape: _reshape,
     work.Pick: _pick,
     work.Count: _count,
     work.Describe: _describe,

@@ -82,6 +82,8 @@ class Stored(Blockwise):
 
     blocks: tuple[Any, ...]
     borrowed: bool = False
+    generation: int = 0
+    """How many stored arrays in a row lie behind this one, since the last cut of lineage."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +125,18 @@ class Product(Blockwise):
 class Node:
     """An array's layout and type, and the operation that gives its values."""
 
-    __slots__ = ("copies", "depth", "dtype", "layout", "op", "portable", "shape", "small", "weight")
+    __slots__ = (
+        "copies",
+        "depth",
+        "dtype",
+        "layout",
+        "op",
+        "patchwork",
+        "portable",
+        "shape",
+        "small",
+        "weight",
+    )
 
     def __init__(self, layout: Layout, dtype: DType, op: Op) -> None:
         self.layout = layout
@@ -135,14 +148,26 @@ class Node:
         self.portable: bool = self.small or (
             not isinstance(op, Blockwise) and all(arg.portable for arg in op.args)
         )
+        # Reading a patchwork takes a copy of the part that is read.
+        self.patchwork: bool = not (self.small or isinstance(op, Blockwise)) and (
+            (isinstance(op, Mosaic) and len(op.args) > 1) or any(x.patchwork for x in op.args)
+        )
         # Handles to a large replicated array's copies, by slot.
         self.copies: dict[int, Any] = {}
-        self.weight: int = 1 + sum(arg.weight for arg in op.args)
-        if self.weight > MAX_NODES:  # the sum counts shared nodes many times over
-            self.weight = sum(1 for _ in walk([self]))
+        self.measure()
+
+    def measure(self) -> None:
+        """Takes the expression's size from its arguments'. It shrinks when any of them settles."""
+        op, weight, depth, aligned = self.op, 1, 0, True
+        for arg in op.args:
+            weight, depth = weight + arg.weight, max(depth, arg.depth)
+            aligned = aligned and (
+                not arg.shape or arg.layout is self.layout or arg.layout == self.layout
+            )
+        # The sum counts shared nodes many times over.
+        self.weight: int = weight if weight <= MAX_NODES else sum(1 for _ in walk([self]))
         # Planning recurses a little for work that fuses, and much deeper for any other.
-        fuses = isinstance(op, Apply) and all(not x.shape or x.layout == layout for x in op.args)
-        self.depth: int = max((arg.depth for arg in op.args), default=0) + (1 if fuses else 4)
+        self.depth: int = depth + (1 if aligned and isinstance(op, Apply) else 4)
 
     @property
     def overgrown(self) -> bool:

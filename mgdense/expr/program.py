@@ -13,6 +13,8 @@ from mgdense.expr.window import Axis, Window, linear
 from mgdense.layout import Box, Shape, whole
 
 OPERAND = "operand"
+ACROSS = "across "
+"""Before a reducer's kind: that reduction of each row. Its last argument is the parameter."""
 
 
 class Instruction(NamedTuple):

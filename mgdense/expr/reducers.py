@@ -11,6 +11,8 @@ STATE_WORDS = {
     "mean": 1,  # the sum, over the parameter
     "root_of_sum": 1,
     "scaled_norm": 3,  # sums of squares of the tiny, ordinary and huge values
+    "dot": 1,  # of two arguments
+    "row_dot": 1,  # the same within one row, in the arguments' own type as in BLAS
     "prod": 1,
     "all": 1,
     "any": 1,
@@ -37,4 +39,4 @@ class Reducer(NamedTuple):
 
     @property
     def arity(self) -> int:
-        return 2 if "arg" in self.kind else 1
+        return 2 if "arg" in self.kind or "dot" in self.kind else 1

@@ -12,6 +12,8 @@ from mgdense.expr.reducers import Reducer
 from mgdense.layout import Box, Order, Shape
 
 Precision = Literal["highest", "tf32"]
+Scope = Literal["columns", "all", "rows", "across"]
+"""What is reduced: each column, all elements, one value from each row, or each row."""
 
 
 class Source(Protocol):
@@ -54,6 +56,13 @@ class Upload(Work):
 
 
 @dataclass(frozen=True)
+class Reshape(Work):
+    """The input with axes of length 1 added or dropped. It copies nothing."""
+
+    shape: Shape
+
+
+@dataclass(frozen=True)
 class Keep(Work):
     """The input itself, which another worker made, under a key that belongs to this one."""
 
@@ -88,10 +97,14 @@ class Call(Work):
 
 @dataclass(frozen=True)
 class Finish:
-    """Turns states into one array of `shape` for each reducer."""
+    """Turns states into an array for each reducer.
+
+    Where a shape is `()` though several elements were kept, their states are merged first. Only
+    the client does that.
+    """
 
     parameters: tuple[float, ...]
-    shape: Shape
+    shapes: tuple[Shape, ...]
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,24 @@ class ReduceBlock(Work):
     order: Order
     finish: Finish | None
     to_host: bool
+
+
+@dataclass(frozen=True)
+class RowPass(Work):
+    """One pass by whole rows, whose program may reduce each row on the way.
+
+    It gives NumPy states for each column, like `ReduceBlock`; a total's are to be merged over the
+    columns. Outputs beyond the reducers' have one value a row, and follow the states as vectors.
+    """
+
+    values: Fused
+    reducers: tuple[Reducer, ...]
+    scopes: tuple[Scope, ...]
+
+    @property
+    def written(self) -> list[DType]:
+        code, outputs = self.values.program
+        return [code[n].dtype for n in outputs[sum(reducer.arity for reducer in self.reducers) :]]
 
 
 @dataclass(frozen=True)
@@ -145,7 +176,9 @@ class Gather(Work):
 
 @dataclass(frozen=True)
 class Count(Work):
-    """The input's length."""
+    """The input's length along an axis."""
+
+    axis: int
 
 
 @dataclass(frozen=True)

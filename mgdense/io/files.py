@@ -33,6 +33,8 @@ def write(x: Array, path: PathLike, *, overwrite: bool = False) -> None:
     """
     runtime, node = unwrapped(checked(x))
     target = _checked(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder; name a file")
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} exists; pass overwrite=True to replace it")
     if not target.parent.is_dir():
@@ -40,7 +42,7 @@ def write(x: Array, path: PathLike, *, overwrite: bool = False) -> None:
     unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         sink = npy.create_file(unfinished, node.layout, node.dtype)
-        evaluation.store(runtime, node, sink, sink.order)
+        evaluation.write(runtime, node, sink, sink.order)
         unfinished.replace(target)
     finally:
         unfinished.unlink(missing_ok=True)

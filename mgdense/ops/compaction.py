@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
 
 from mgdense.errors import BoundsError, ShapeError
 from mgdense.expr.dtypes import BOOL
-from mgdense.expr.nodes import Local, Node, Once, Stored
+from mgdense.expr.nodes import Local, Node, Once, Op
 from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import evaluation, views
 from mgdense.ops.creation import positions
@@ -17,6 +16,7 @@ from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.reductions import reduction
 from mgdense.plan import compaction
 from mgdense.plan.planner import Planner
+from mgdense.plan.snapshot import Snapshot
 from mgdense.plan.steps import Value
 from mgdense.runtime.base import Runtime
 
@@ -55,11 +55,13 @@ def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
         layout = replace(layout, order="C")
         flags, values = (Node(layout, x.dtype, Once((x,))) for x in (flags, values))
     flags, values = views.relayout(flags, layout), views.relayout(values, layout)
-    planner = evaluation.plan(runtime, [flags, values])
-    ((blocks, counts),) = _run(runtime, planner, [compaction.selected(planner, flags, values)])
+    planner = evaluation.planner(runtime, snapshot := Snapshot([flags, values]))
+    ((op, counts),) = _run(
+        runtime, snapshot, planner, [compaction.selected(planner, flags, values)]
+    )
     shape = (sum(counts),)
-    return _result(
-        Layout(shape) if layout.axis is None else Layout(shape, 0, counts), values, blocks
+    return Node(
+        Layout(shape) if layout.axis is None else Layout(shape, 0, counts), values.dtype, op
     )
 
 
@@ -82,14 +84,14 @@ def compress(
         ]
     if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
         mask = Node(mask.layout, BOOL, Once((mask,)))
-    planner = evaluation.plan(runtime, [mask, *arrays])
+    planner = evaluation.planner(runtime, snapshot := Snapshot([mask, *arrays]))
     planned = [compaction.compressed(planner, mask, array, axis) for array in arrays]
     results = []
-    for array, (blocks, counts) in zip(arrays, _run(runtime, planner, planned), strict=True):
+    for array, (op, counts) in zip(arrays, _run(runtime, snapshot, planner, planned), strict=True):
         cut = array.layout.axis == axis
         shape = resized(array.shape, axis, sum(counts) if cut else counts[0])
         layout = replace(array.layout, shape=shape, parts=counts if cut else array.layout.parts)
-        results.append(_result(layout, array, blocks))
+        results.append(Node(layout, array.dtype, op))
     return results
 
 
@@ -107,20 +109,17 @@ def drop_nonfinite(runtime: Runtime, arrays: Sequence[Node]) -> list[Node]:
 
 
 def _run(
-    runtime: Runtime, planner: Planner, planned: list[list[tuple[Value, Value]]]
-) -> list[tuple[list[Any], tuple[int, ...]]]:
-    """Each array's blocks, as handles or from the client as values, and their counts."""
+    runtime: Runtime, snapshot: Snapshot, planner: Planner, planned: list[list[tuple[Value, Value]]]
+) -> list[tuple[Op, tuple[int, ...]]]:
+    """The operation that holds each array's new blocks, and their counts."""
     pairs = [pair for array in planned for pair in array]
     keep = [block for block, _ in pairs if not block.in_numpy]
     fetch = [*(block for block, _ in pairs if block.in_numpy), *(count for _, count in pairs)]
-    handles, values = evaluation.run(runtime, planner, keep, fetch)
-    found = dict(zip([*keep, *fetch], [*handles, *values], strict=True))
-    return [
-        ([found[block] for block, _ in array], tuple(int(found[count]) for _, count in array))
-        for array in planned
-    ]
-
-
-def _result(layout: Layout, source: Node, blocks: list[Any]) -> Node:
-    op = Local((), blocks[0]) if source.small else Stored((), tuple(blocks))
-    return Node(layout, source.dtype, op)
+    handles, values = evaluation.run(runtime, snapshot, planner.plan(keep, fetch))
+    found = dict(zip([*keep, *fetch], [*handles, *values], strict=False))
+    results: list[tuple[Op, tuple[int, ...]]] = []
+    for array in planned:
+        blocks, on_client = [found[block] for block, _ in array], array[0][0].in_numpy
+        op = Local((), blocks[0]) if on_client else evaluation.stored(runtime, snapshot, blocks)
+        results.append((op, tuple(int(found[count]) for _, count in array)))
+    return results

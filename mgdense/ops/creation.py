@@ -54,6 +54,18 @@ def _from_pandas(table: Any) -> HostArray:
     return np.asarray(table.to_numpy(common))
 
 
+def converted(array: HostArray, dtype: DType) -> HostArray:
+    """`array` as `dtype`, unless a value would turn into another."""
+    if dtype.kind == "i" and array.size and not np.can_cast(array.dtype, dtype):
+        limits = np.iinfo(dtype)
+        for extreme in (array.min().item(), array.max().item()):
+            if not limits.min <= extreme <= limits.max:
+                raise InvalidDataError(
+                    f"the value {extreme} does not fit {dtype}; use a wider dtype"
+                )
+    return np.asarray(array, dtype)
+
+
 def order_of(array: Any) -> Order:
     """The storage order nearest to an array's strides."""
     by_columns = array.ndim == 2 and min(array.shape) > 1
@@ -69,7 +81,7 @@ def snapshot(values: Any, dtype: DType | None = None) -> Node:
     """A replicated copy of a user's array."""
     array = host_array(values)
     own = widened(array.dtype)
-    return local(np.array(array, dtype or own))
+    return local(np.array(converted(array, dtype or own)))
 
 
 def random(layout: Layout, dtype: DType, seed: int, dist: str) -> Node:

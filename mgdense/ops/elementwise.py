@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -26,6 +27,10 @@ def as_node(operand: Operand, dtype: DType | None = None) -> Node:
     if isinstance(operand, Node):
         return operand if dtype is None else cast(operand, dtype)
     if isinstance(operand, int | float | np.generic):
+        if isinstance(operand, np.generic):
+            widened(operand.dtype)
+            if dtype is not None and dtype.kind == "i":
+                operand = operand.item()  # NumPy checks a Python number's range, and not its own
         return constant(operand, dtype or widened(np.result_type(operand)))
     node = snapshot(operand, dtype)
     checked_shape(node.shape)
@@ -170,7 +175,7 @@ def nan_to_num(x: Node, nan: Operand, posinf: Operand | None, neginf: Operand | 
 
 
 def round_(x: Node, decimals: int) -> Node:
-    if x.dtype.kind != "f" and decimals >= 0:
+    if operator.index(decimals) >= 0 and x.dtype.kind != "f":
         return x
     there, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
     scale = 10.0 ** abs(decimals)

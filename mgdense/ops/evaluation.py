@@ -1,43 +1,66 @@
-"""Plans expressions and runs them."""
+"""Plans expressions and runs them. Plans are kept by their expression's key, for loops."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import BOOL, HostArray
-from mgdense.expr.nodes import Local, Node, Stored
+from mgdense.expr.nodes import Local, Node, Stored, walk
 from mgdense.layout import Order
 from mgdense.plan.planner import Planner
 from mgdense.plan.rules import planner_for
-from mgdense.plan.steps import CLIENT, Given, Inputs, Value, step
+from mgdense.plan.snapshot import Snapshot
+from mgdense.plan.steps import CLIENT, Inputs, Plan, Value, step
 from mgdense.runtime.base import Runtime
 
+LINEAGE_DEPTH = 32
+"""After this many generations of stored blocks, the record of how they were made is dropped."""
 
-def plan(runtime: Runtime, roots: Sequence[Node]) -> Planner:
+Goal = Callable[[Planner], tuple[Sequence[Value], Sequence[Value]]]
+"""Gives the blocks to keep on the workers, and the values to bring to the client."""
+
+
+def planner(runtime: Runtime, snapshot: Snapshot) -> Planner:
     runtime.check_open()
-    planner = planner_for(roots, runtime.n_workers, runtime.panel_bytes)
-    for node in planner.ops:
+    for node in snapshot.nodes:
         if node.copies:
             node.copies = {slot: copy for slot, copy in node.copies.items() if runtime.holds(copy)}
-    return planner
+    return planner_for(snapshot, runtime.n_workers, runtime.panel_bytes)
 
 
-def run(
-    runtime: Runtime, planner: Planner, keep: Sequence[Value], fetch: Sequence[Value]
-) -> tuple[list[Any], list[HostArray]]:
+def planned(runtime: Runtime, snapshot: Snapshot, goal: Goal) -> Plan:
+    key = (goal, runtime.panel_bytes, snapshot.key)
+    if (plan := runtime.plans.get(key) if snapshot.reusable else None) is None:
+        fresh = planner(runtime, snapshot)
+        plan = fresh.plan(*goal(fresh))
+        if snapshot.reusable:
+            runtime.plans.put(key, plan)
+    return plan
+
+
+def run(runtime: Runtime, snapshot: Snapshot, plan: Plan) -> tuple[list[Any], list[HostArray]]:
     """Runs a plan, and leaves each replicated node with what was made for it."""
-    handles, values = runtime.run(
-        [*keep, *planner.copies.values()], [*fetch, *planner.settled.values()]
-    )
-    for (node, slot), handle in zip(planner.copies, handles[len(keep) :], strict=True):
-        node.copies[slot] = handle
-    for node, value in zip(planner.settled, values[len(fetch) :], strict=True):
-        node.settle(value)
-    return handles[: len(keep)], values[: len(fetch)]
+    runtime.check_open()
+    values: dict[Value, Any] = {given: given.data(snapshot.found) for given in plan.givens}
+    handles = runtime.run(plan, values)
+    kept = len(handles) - len(plan.copies)
+    for (number, slot), handle in zip(plan.copies, handles[kept:], strict=True):
+        snapshot.nodes[number].copies[slot] = handle
+    for number, value in plan.settles.items():
+        snapshot.nodes[number].settle(values[value])
+    return handles[:kept], [values[value] for value in plan.fetch]
+
+
+def fetch_roots(planner: Planner) -> tuple[Sequence[Value], Sequence[Value]]:
+    return [], [planner.fetched(root) for root in planner.roots]
+
+
+def store_root(planner: Planner) -> tuple[Sequence[Value], Sequence[Value]]:
+    return planner.stored(planner.roots[0]), []
 
 
 def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
@@ -45,13 +68,12 @@ def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
     known = [op.value for node in nodes if isinstance(op := node.op, Local)]
     if len(known) == len(nodes):
         return [np.array(value) for value in known]
-    planner = plan(runtime, nodes)
-    outputs = [planner.fetched(node) for node in nodes]
-    _, values = run(runtime, planner, [], outputs)
-    shared = {*planner.settled.values()}
-    results = []
-    for output, value in zip(outputs, values, strict=True):
-        results.append(np.array(value) if output in shared or isinstance(output, Given) else value)
+    snapshot = Snapshot(nodes)
+    plan = planned(runtime, snapshot, fetch_roots)
+    _, values = run(runtime, snapshot, plan)
+    shared, results = {*plan.settles.values(), *plan.givens}, []
+    for output, value in zip(plan.fetch, values[: len(nodes)], strict=False):
+        results.append(np.array(value) if output in shared or not value.flags.owndata else value)
         shared.add(output)
     return results
 
@@ -59,20 +81,42 @@ def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
 def persist(runtime: Runtime, node: Node) -> Node:
     if isinstance(node.op, Stored):
         return node
-    planner = plan(runtime, [node])
-    if node.small:
-        _, (value,) = run(runtime, planner, [], [planner.fetched(node)])
-        return Node(node.layout, node.dtype, Local((), value))
-    handles, _ = run(runtime, planner, planner.stored(node), [])
-    return Node(node.layout, node.dtype, Stored((), tuple(handles)))
+    snapshot = Snapshot([node])
+    plan = planned(runtime, snapshot, fetch_roots if node.small else store_root)
+    handles, values = run(runtime, snapshot, plan)
+    op = Local((), values[0]) if node.small else stored(runtime, snapshot, handles)
+    return Node(node.layout, node.dtype, op)
 
 
-def store(runtime: Runtime, node: Node, sink: work.Sink, order: Order) -> None:
+def bounded(runtime: Runtime, node: Node) -> Node:
+    """An overgrown expression, cut down: its small parts first, which takes no task."""
+    parts = [part for part, _ in walk([node])]
+    feeding = {arg for part in parts if not part.small for arg in part.op.args if arg.small}
+    for to_settle in ([], [part for part in parts if part in feeding and part.op.args]):
+        compute(runtime, to_settle)
+        for part in parts:
+            part.measure()
+        if not node.overgrown:
+            return node
+    return persist(runtime, node)
+
+
+def stored(runtime: Runtime, snapshot: Snapshot, handles: Sequence[Any]) -> Stored:
+    """The operation for blocks that were just made from `snapshot`."""
+    sources = (op.generation for op in snapshot.found if isinstance(op, Stored))
+    generation = (1 + max(sources, default=0)) % LINEAGE_DEPTH
+    if not generation:
+        runtime.cut_lineage(handles)
+    return Stored((), tuple(handles), generation=generation)
+
+
+def write(runtime: Runtime, node: Node, sink: work.Sink, order: Order) -> None:
     """Has each block's worker write that block."""
-    planner, writes = plan(runtime, [node]), []
+    snapshot = Snapshot([node])
+    writer, writes = planner(runtime, snapshot), []
     for index in range(node.layout.n_blocks):
         slot = CLIENT if node.small else index
         box, inputs = node.layout.box(index), Inputs()
-        write = work.Store(planner.fuse([node], box, slot, inputs), sink, box, order)
-        writes.append(step("write", write, inputs, slot, (), BOOL, to_host=True))
-    run(runtime, planner, [], writes)
+        job = work.Store(writer.fuse([node], box, slot, inputs), sink, box, order)
+        writes.append(step("write", job, inputs, slot, (), BOOL, to_host=True))
+    run(runtime, snapshot, writer.plan([], writes))

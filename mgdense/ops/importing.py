@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import DType, HostArray, widened
+from mgdense.expr.dtypes import DType, widened
 from mgdense.expr.nodes import Node, Stored
 from mgdense.layout import Layout, as_index
 from mgdense.ops import creation, evaluation, views
@@ -39,23 +38,11 @@ def readable(runtime: Runtime, values: Any) -> Any:
     return creation.host_array(values)
 
 
-def _converted(array: HostArray, dtype: DType) -> HostArray:
-    """`array` as `dtype`, unless a value would turn into another."""
-    if dtype.kind == "i" and array.size and not np.can_cast(array.dtype, dtype):
-        limits = np.iinfo(dtype)
-        for extreme in (array.min().item(), array.max().item()):
-            if not limits.min <= extreme <= limits.max:
-                raise InvalidDataError(
-                    f"the value {extreme} does not fit {dtype}; leave dtype= out"
-                )
-    return np.asarray(array, dtype)
-
-
 def imported(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
     """A copy of what `readable` gave, in `layout`."""
     if not isinstance(array, np.ndarray):
         return _copied_on_gpu(runtime, array, dtype, layout)
-    array = _converted(array, dtype)
+    array = creation.converted(array, dtype)
     node = views.relayout(creation.local(array), layout)
     if node.small or (layout.axis is None and not isinstance(runtime, Embedded)):
         return creation.local(np.array(array, order=layout.order), layout.order)

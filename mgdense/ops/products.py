@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, INT64
-from mgdense.expr.nodes import Mosaic, Node, Product, View
+from mgdense.expr.nodes import Node, Product, View
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.expr.work import Precision
-from mgdense.layout import Box, Layout, replaced, whole
+from mgdense.layout import Layout
 from mgdense.ops import norms, updates, views
-from mgdense.ops.creation import constant, positions
+from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
 from mgdense.plan import variants
 
@@ -41,10 +41,7 @@ def matmul(
     variant = variants.cheapest(left.layout, right.layout, working.itemsize, target)
     symmetric = _is_transpose(a, b) or _is_transpose(b, a)
     op = Product((left, right), variant.stationary, variant.inner_parts, symmetric, precision)
-    product = Node(variant.layout, working, op)
-    product = cast(
-        _mirrored(product) if symmetric and product.layout.n_blocks > 1 else product, dtype
-    )
+    product = cast(Node(variant.layout, working, op), dtype)
     if a.ndim == b.ndim:
         return product
     axes = (FIRST, Axis(0, 1, 0)) if a.ndim == 1 else (Axis(0, 1, 0), FIRST)
@@ -90,6 +87,10 @@ def gemv(
 
 def _matrix(operand: Operand, transposed: bool, function: str, name: str) -> Node:
     node = as_node(operand)
+    if transposed not in (False, True):
+        raise TypeError(
+            f"{function}: whether to transpose {name} is True or False, got {transposed!r}"
+        )
     if node.ndim != 2:
         raise ShapeError(
             f"{function}: {name} must be a matrix, got shape {node.shape}; @ takes vectors"
@@ -123,8 +124,8 @@ def _scaled_product(
     result = matmul(a, b, precision, target)
     if target is not None:
         result = views.relayout(result, target)
-    if not a.shape[1]:
-        result = constant(0, result.dtype, result.layout)
+    if not a.shape[1] or _equals(alpha, 0):  # as in BLAS, A and B are then not read
+        result = constant(0, common_type(result, _as_factor(alpha, result)), result.layout)
     elif not _equals(alpha, 1):
         result = ufunc("multiply", _as_factor(alpha, result), result)
     if c is None:
@@ -164,25 +165,3 @@ def _is_transpose(a: Node, b: Node) -> bool:
     op = a.op
     swapped = isinstance(op, View) and op.axes == (Axis(0, 1, 1), Axis(0, 1, 0))
     return swapped and op.args[0] is b and a.shape == b.shape[::-1]
-
-
-def _mirrored(half: Node) -> Node:
-    """The exactly symmetric matrix, from blocks that hold their part from the diagonal on."""
-    layout, size = half.layout, half.shape[0]
-    assert layout.axis is not None
-    tiles, boxes = [half], [whole(half.shape)]
-
-    def part(box: Box) -> Node:
-        return views.view(half, Window.onto(box))
-
-    for index in range(layout.n_blocks):
-        box = layout.box(index)
-        span = box[layout.axis]
-        before = replaced(box, 1 - layout.axis, range(span.start))
-        square, places = part((span, span)), positions(Layout((size,), 0, (size,)))
-        places = views.view(places, Window.onto((span,)))
-        upper = ufunc("less_equal", views.as_column(places), views.as_row(places))
-        diagonal = where(views.relayout(upper, square.layout), square, views.transpose(square))
-        tiles += [views.transpose(part(before[::-1])), diagonal]
-        boxes += [before, (span, span)]
-    return Node(layout, half.dtype, Mosaic(tuple(tiles), tuple(boxes)))

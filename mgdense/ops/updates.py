@@ -26,14 +26,21 @@ def conformed(target: Node, value: Operand, name: str) -> Node:
             f"{name} would put {node.dtype} values into a {target.dtype} array; "
             "convert the values or the target with astype"
         )
-    return views.relayout(_broadcast(cast(node, target.dtype), target.shape, name), target.layout)
+    if name in ("@=", "matmul") and node.shape != target.shape:
+        raise ShapeError(
+            f"{name}: the product has shape {node.shape} and the target {target.shape}"
+        )
+    node = views.detached(cast(node, target.dtype))
+    return views.relayout(_broadcast(node, target.shape, name), target.layout)
 
 
 def filled(target: Node, value: Operand) -> Node:
     node = scalar(as_node(value, target.dtype), "fill's value")
     if isinstance(value, Node):
         return conformed(target, node, "fill")
-    return constant(value, target.dtype, target.layout)
+    return constant(
+        value.item() if isinstance(value, np.generic) else value, target.dtype, target.layout
+    )
 
 
 def scalar(value: Operand, name: str) -> Operand:
@@ -60,7 +67,7 @@ def _broadcast(node: Node, shape: Shape, name: str) -> Node:
 def patched(target: Node, window: Window | None, values: Node) -> Node:
     """`target` with `values`, which have the window's shape, written through the window."""
     if window is None:
-        return views.relayout(values, target.layout)
+        return views.relayout(views.detached(values), target.layout)
     if not values.size:
         return target
     box, dims = window.box(), [axis.dim for axis in window.axes]

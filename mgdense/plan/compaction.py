@@ -18,7 +18,7 @@ def selected(planner: Planner, flags: Node, values: Node) -> list[tuple[Value, V
         box, inputs = values.layout.box(index), Inputs()
         select = work.Select(*(planner.fuse([x], box, slot, inputs) for x in (flags, values)))
         kept = step("select", select, inputs, slot, box_shape(box), values.dtype)
-        blocks.append((kept, _count(kept)))
+        blocks.append((kept, _count(kept, 0)))
     return blocks
 
 
@@ -29,26 +29,25 @@ def compressed(planner: Planner, mask: Node, source: Node, axis: int) -> list[tu
     for index in range(layout.n_blocks):
         slot = CLIENT if source.small else index
         box, inputs = layout.box(index), Inputs()
-        picks, count = _picks(planner, mask, box[axis], slot)
+        picks = _picks(planner, mask, box[axis], slot)
         values = planner.fuse([source], box, slot, inputs)
         gather = work.Gather(values, inputs.number(picks), axis, layout.order, ascending=True)
         kept = step("compress", gather, inputs, slot, box_shape(box), source.dtype, layout.order)
-        blocks.append((kept, count))
+        blocks.append((kept, _count(kept, axis)))
     return blocks
 
 
-def _picks(planner: Planner, mask: Node, span: range, slot: Slot) -> tuple[Value, Value]:
-    def scan() -> tuple[Value, Value]:
+def _picks(planner: Planner, mask: Node, span: range, slot: Slot) -> Value:
+    def scan() -> Value:
         inputs, shape = Inputs(), (len(span),)
         flags = planner.fuse([mask], (span,), slot, inputs)
         positions = Node(Layout(shape), INT64, Position(()))
         select = work.Select(flags, planner.fuse([positions], whole(shape), slot, inputs))
-        picks = step("scan", select, inputs, slot, shape, INT64)
-        return picks, _count(picks)
+        return step("scan", select, inputs, slot, shape, INT64)
 
-    pair: tuple[Value, Value] = planner.once(("picks", mask, span, planner.worker(slot)), scan)
-    return pair
+    picks: Value = planner.once(("picks", mask, span, planner.worker(slot)), scan)
+    return picks
 
 
-def _count(vector: Value) -> Value:
-    return step("count", work.Count(), [vector], vector.slot, (), INT64, to_host=True)
+def _count(block: Value, axis: int) -> Value:
+    return step("count", work.Count(axis), [block], block.slot, (), INT64, to_host=True)

@@ -14,7 +14,7 @@ from mgdense.expr.window import Window
 from mgdense.layout import box_shape
 from mgdense.plan.pacing import PANELS_IN_FLIGHT
 from mgdense.plan.planner import Planner
-from mgdense.plan.steps import CLIENT, Given, Step, Value, in_order
+from mgdense.plan.steps import CLIENT, Given, Plan, Step, Value, is_load
 
 
 class Traffic(NamedTuple):
@@ -22,14 +22,14 @@ class Traffic(NamedTuple):
     with_client: int
 
 
-def traffic(steps: Sequence[Step], outputs: Sequence[Value], n_workers: int) -> Traffic:
+def traffic(plan: Plan, n_workers: int) -> Traffic:
     """Bytes that cross between workers, and between workers and the client."""
 
     def worker(value: Value) -> int | None:
         return None if value.slot is None else value.slot % n_workers
 
-    reads = {(source, worker(step)) for step in steps for source in step.inputs}
-    reads.update((output, None) for output in outputs if output.in_numpy)
+    reads = {(source, worker(step)) for step in plan.steps for source in step.inputs}
+    reads.update((output, None) for output in plan.fetch)
     moves = [(source, reader) for source, reader in reads if worker(source) != reader]
     direct = sum(x.nbytes for x, reader in moves if CLIENT not in (x.slot, reader))
     return Traffic(direct, sum(x.nbytes for x, _ in moves) - direct)
@@ -62,16 +62,12 @@ def passes(steps: Sequence[Step]) -> int:
     read: Counter[Value] = Counter()
     for step in steps:
         for source, count in _elements_read(step).items():
-            if not source.in_numpy and (isinstance(source, Given) or _is_load(source)):
+            if not source.in_numpy and (isinstance(source, Given) or is_load(source)):
                 read[source] += count
-    loads = any(map(_is_load, steps))
+    loads = any(map(is_load, steps))
     return max(
         (math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items()), default=int(loads)
     )
-
-
-def _is_load(value: Value) -> bool:
-    return isinstance(value, Step) and isinstance(value.work, work.Load)
 
 
 def _elements_read(step: Step) -> Counter[Value]:
@@ -103,8 +99,8 @@ def _variant(op: Product) -> str:
     )
 
 
-def explanation(planner: Planner, outputs: Sequence[Value]) -> str:
-    steps = in_order(outputs)
+def explanation(planner: Planner, plan: Plan, route: str) -> str:
+    steps, outputs = plan.steps, [*plan.keep, *plan.fetch]
     groups: dict[tuple[str, bool], list[Step]] = {}
     for step in steps:
         groups.setdefault((step.label, step.slot is CLIENT), []).append(step)
@@ -113,12 +109,16 @@ def explanation(planner: Planner, outputs: Sequence[Value]) -> str:
         made = sum(step.nbytes for step in group)
         place = "client" if on_client else "workers"
         lines.append(f"  {label} x {len(group)} on the {place}, making {made:,} bytes")
-    moved = traffic(steps, outputs, planner.n_workers)
+    moved = traffic(plan, planner.n_workers)
+    multiplies = any(isinstance(step.work, work.Multiply) for step in steps)
     peak = peak_bytes(steps, outputs, planner)
     lines += [
         *dict.fromkeys(
-            f"Variant: {_variant(op)}" for op in planner.ops.values() if isinstance(op, Product)
+            f"Variant: {_variant(op)}"
+            for op in planner.ops.values()
+            if isinstance(op, Product) and multiplies
         ),
+        f"Route: {route}",
         f"Passes: {passes(steps)}",
         f"Bytes moved: {moved.between_workers:,} between workers, "
         f"{moved.with_client:,} to or from the client",

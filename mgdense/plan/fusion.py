@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from mgdense.expr.dtypes import DType
+import numpy as np
+
+from mgdense.expr.dtypes import FLOAT64, DType
 from mgdense.expr.nodes import Apply, Constant, Node, Op, Position, View
 from mgdense.expr.program import (
+    ACROSS,
     OPERAND,
     Elements,
     Fused,
@@ -17,7 +20,9 @@ from mgdense.expr.program import (
     Ramp,
     Uniform,
 )
-from mgdense.expr.window import Axis, Window, linear
+from mgdense.expr.window import FIRST, Axis, Window, linear
+from mgdense.layout import Layout, Shape
+from mgdense.plan.passes import Dims, Passes
 from mgdense.plan.steps import Inputs, Slot, Value
 
 Supply = tuple[Value, tuple[Axis, ...]] | tuple[Node, Window] | None
@@ -25,6 +30,8 @@ Supply = tuple[Value, tuple[Axis, ...]] | tuple[Node, Window] | None
 
 class Supplier(Protocol):
     def op(self, node: Node) -> Op: ...
+
+    def constant(self, node: Node) -> Value: ...
 
     def supply(self, node: Node, window: Window, slot: Slot) -> Supply:
         """A value to read, another node to use in its place, or `None` to fuse the node itself."""
@@ -34,13 +41,21 @@ def fuse(
     supplier: Supplier, nodes: Sequence[Node], window: Window, slot: Slot, inputs: Inputs
 ) -> Fused:
     """The program that gives each of `nodes` through `window`. Adds what it reads to `inputs`."""
-    builder = _Builder(supplier, slot, inputs)
-    if 0 in window.shape:
-        outputs = [builder.operand(Uniform(node.dtype.type(0)), node.dtype) for node in nodes]
-    else:
-        outputs = [builder.value(node, window.before_broadcast(node.shape)) for node in nodes]
-    program = Program(tuple(builder.instructions), tuple(outputs))
-    return Fused(program, tuple(builder.operands), window.shape)
+    windows = [(node, window.before_broadcast(node.shape)) for node in nodes]
+    return _Builder(supplier, slot, inputs).fused(windows, window.shape)
+
+
+def fuse_rows(
+    supplier: Supplier,
+    passes: Passes,
+    frame: Layout,
+    arguments: Sequence[tuple[Node, Dims]],
+    slot: int,
+    inputs: Inputs,
+) -> Fused:
+    """The same over one block of a tall matrix, with reductions of its rows fused in as well."""
+    builder = _RowBuilder(supplier, slot, inputs, passes, frame)
+    return builder.fused(builder.placed(arguments), builder.block.shape)
 
 
 class _Builder:
@@ -53,8 +68,14 @@ class _Builder:
         self._values: dict[tuple[Node, Window], int] = {}
         self._reads: dict[Elements, int] = {}
 
+    def fused(self, outputs: Sequence[tuple[Node, Window]], shape: Shape) -> Fused:
+        if 0 in shape:
+            numbers = [self.operand(Uniform(node.dtype.type(0)), node.dtype) for node, _ in outputs]
+        else:
+            numbers = [self.value(node, window) for node, window in outputs]
+        return Fused(Program(tuple(self.instructions), tuple(numbers)), tuple(self.operands), shape)
+
     def operand(self, operand: Operand, dtype: DType) -> int:
-        # Equal scalars stay apart, or the kernel would change with their values.
         self.operands.append(operand)
         return self._emit(Instruction(OPERAND, (len(self.operands) - 1,), dtype))
 
@@ -66,7 +87,7 @@ class _Builder:
     def _build(self, node: Node, window: Window) -> int:
         op = self._supplier.op(node)
         if isinstance(op, Constant):
-            return self.operand(Uniform(op.value), node.dtype)
+            return self._read(self._supplier.constant(node), ())
         if isinstance(op, Position):
             row_major = (*node.shape[1:], 1)[: node.ndim]
             ramp = Ramp(*linear(window.axes, row_major, len(window.shape)))
@@ -75,10 +96,16 @@ class _Builder:
             case (Node() as other, Window() as other_window):
                 return self.value(other, other_window)
             case (Value() as value, axes):
-                read = Elements(self._inputs.number(value), axes)
-                if read not in self._reads:
-                    self._reads[read] = self.operand(read, node.dtype)
-                return self._reads[read]
+                return self._read(value, axes)
+        return self._inlined(node, op, window)
+
+    def _read(self, value: Value, axes: tuple[Axis, ...]) -> int:
+        read = Elements(self._inputs.number(value), axes)
+        if read not in self._reads:
+            self._reads[read] = self.operand(read, value.dtype)
+        return self._reads[read]
+
+    def _inlined(self, node: Node, op: Op, window: Window) -> int:
         if isinstance(op, View):
             return self.value(op.args[0], window.through(op.axes))
         assert isinstance(op, Apply)
@@ -87,3 +114,30 @@ class _Builder:
 
     def _emit(self, instruction: Instruction) -> int:
         return self.instructions.setdefault(instruction, len(self.instructions))
+
+
+class _RowBuilder(_Builder):
+    def __init__(
+        self, supplier: Supplier, slot: int, inputs: Inputs, passes: Passes, frame: Layout
+    ) -> None:
+        super().__init__(supplier, slot, inputs)
+        self.block = Window.onto(frame.box(slot))
+        self._passes, self._frame = passes, frame
+
+    def placed(self, arguments: Sequence[tuple[Node, Dims]]) -> list[tuple[Node, Window]]:
+        shape, axes = self.block
+        return [
+            (x, Window(shape, tuple(FIRST if d is None else axes[d] for d in dims)))
+            for x, dims in arguments
+        ]
+
+    def _build(self, node: Node, window: Window) -> int:
+        on_our_rows = self.block.axes[0] in window.axes
+        if not on_our_rows or self._frame not in self._passes.reads.get(node, ()):
+            return super()._build(node, window)
+        if (member := self._passes.across.get(node)) is None:
+            # Whatever its own layout, work on a row's result is done where the row is.
+            return self._inlined(node, self._supplier.op(node), window)
+        args = [self.value(*argument) for argument in self.placed(member.arguments)]
+        args.append(self.operand(Uniform(np.float64(member.parameter)), FLOAT64))
+        return self._emit(Instruction(ACROSS + member.reducer.kind, tuple(args), node.dtype))

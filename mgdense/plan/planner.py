@@ -13,12 +13,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mgdense.expr import work
-from mgdense.expr.nodes import Blockwise, Local, Mosaic, Node, Op, Read, Stored, View, walk
+from mgdense.expr.nodes import Blockwise, Local, Mosaic, Node, Op, Read, Stored, View
 from mgdense.expr.program import Fused
 from mgdense.expr.window import Axis, Window
 from mgdense.layout import (
     Box,
     Order,
+    Shape,
     as_index,
     as_slice,
     box_shape,
@@ -29,7 +30,8 @@ from mgdense.layout import (
 )
 from mgdense.plan.fusion import Supply, fuse
 from mgdense.plan.pacing import Pacer
-from mgdense.plan.steps import CLIENT, Given, Inputs, Slot, Step, Value, step
+from mgdense.plan.snapshot import Snapshot
+from mgdense.plan.steps import CLIENT, Given, Inputs, Plan, Slot, Step, Value, is_load, step
 
 BlockRule = Callable[["Planner", Node, Any, int], Value]
 """Plans one block of a node from the node's blockwise operation."""
@@ -45,7 +47,7 @@ class Planner:
 
     def __init__(
         self,
-        roots: Sequence[Node],
+        snapshot: Snapshot,
         n_workers: int,
         panel_bytes: int,
         rules: Mapping[type[Op], BlockRule],
@@ -54,15 +56,36 @@ class Planner:
         self.panel_bytes = panel_bytes
         self.pacer = Pacer(panel_bytes, n_workers)
         self._panel: _Panel | None = None
-        # A snapshot, since another thread may settle a shared node meanwhile.
-        self.ops: dict[Node, Op] = dict(walk(roots))
+        self.roots, self.ops, self._snapshot = snapshot.roots, snapshot.ops, snapshot
         self.settled: dict[Node, Value] = {}
         self.copies: dict[tuple[Node, int], Value] = {}
         self._rules = rules
         self._memo: dict[tuple[Any, ...], Any] = {}
 
+    def plan(self, keep: Sequence[Value], fetch: Sequence[Value]) -> Plan:
+        numbers, settled = self._snapshot.numbers, self.settled
+        repeats = {
+            x: settled[first] for x, first in self._snapshot.originals.items() if first in settled
+        }
+        settles = {numbers[node]: value for node, value in (settled | repeats).items()}
+        return Plan(keep, fetch, settles, {(numbers[x], w): v for (x, w), v in self.copies.items()})
+
     def op(self, node: Node) -> Op:
-        return self.ops.get(node) or node.op
+        return self.ops.get(self.original(node)) or node.op
+
+    def original(self, node: Node) -> Node:
+        return self._snapshot.originals.get(node, node)
+
+    def leaf(self, node: Node, shape: Shape, slot: Slot, part: Any) -> Value:
+        """Data that a node has: a NumPy array on the client, or a block on a slot."""
+        order = None if slot is CLIENT else node.layout.order
+        return Given(
+            shape, node.dtype, order, slot, slot is CLIENT, self._snapshot.numbers[node], part
+        )
+
+    def constant(self, node: Node) -> Value:
+        value: Value = self.once(("constant", node), lambda: self.leaf(node, (), CLIENT, None))
+        return value
 
     def worker(self, slot: Slot) -> Slot:
         return CLIENT if slot is None else slot % self.n_workers
@@ -100,7 +123,7 @@ class Planner:
         """All of a node as a NumPy array. A small node keeps it afterwards."""
         op = self.op(node)
         if isinstance(op, Local):
-            return self._given(node, op, whole(node.shape))
+            return self._given(node, whole(node.shape))
         if not node.small:
             return self.region(node, whole(node.shape), CLIENT)
         if node not in self.settled:
@@ -133,6 +156,7 @@ class Planner:
 
     def block(self, node: Node, index: int) -> Value:
         """One block of a node with a blockwise operation."""
+        node = self.original(node)
         op = self.op(node)
         rule = self._rules[type(op)]
         return self._shared(
@@ -148,6 +172,8 @@ class Planner:
 
     def supply(self, node: Node, window: Window, slot: Slot) -> Supply:
         op = self.op(node)
+        if isinstance(op, View) and (not node.small or op.args[0].small):
+            return None
         if node.small and (slot is not CLIENT or isinstance(op, Blockwise | Local)):
             return self.fetched(node), window.axes
         if isinstance(op, View):
@@ -196,7 +222,7 @@ class Planner:
             (source,) = inputs
             ordered = source.order == order or sum(size > 1 for size in shape) < 2
             if ordered and _reads_all(pieces[0][0], source):
-                return source
+                return source if source.shape == shape else _reshaped(source, shape, order)
         label = "cut" if copy else "map" if len(pieces) == 1 else "assemble"
         assemble = work.Assemble(shape, node.dtype, order, pieces)
         return self._gated(step(label, assemble, inputs, slot, shape, node.dtype, order))
@@ -253,11 +279,11 @@ class Planner:
             return None
         if (node, worker) not in self.copies:
             if (handle := node.copies.get(worker)) is not None:
-                copy: Value = Given(node.shape, node.dtype, order, slot, False, handle)
+                copy: Value = Given(node.shape, node.dtype, order, slot, False, None, handle)
             elif box != whole(node.shape):
                 return None
             elif isinstance(op, Local):
-                copy = self.anchored(self._given(node, op, box), slot, order)
+                copy = self.anchored(self._given(node, box), slot, order)
             else:
                 copy = self.anchored(
                     self._shared(lambda: self._cut(node, box, 0, slot)), slot, order
@@ -265,19 +291,17 @@ class Planner:
             self.copies[node, worker] = copy
         return self.copies[node, worker]
 
-    def _given(self, node: Node, op: Local, box: Box) -> Value:
-        def make() -> Value:
-            part = op.value[as_index(box)]
-            return Given(part.shape, node.dtype, None, CLIENT, True, part)
-
-        value: Value = self.once(("given", node, box), make)
+    def _given(self, node: Node, box: Box) -> Value:
+        value: Value = self.once(
+            ("given", node, box), lambda: self.leaf(node, box_shape(box), CLIENT, as_index(box))
+        )
         return value
 
     def _sent(self, node: Node, op: Local, window: Window, slot: Slot) -> Supply:
         box = window.box()
         if (copy := self._copy(node, op, box, slot)) is not None:
             return copy, window.axes
-        part = self._given(node, op, box)
+        part = self._given(node, box)
         if slot is not None:
             key = ("sent", part, self.worker(slot))
             part = self.once(key, lambda: self.anchored(part, slot, node.layout.order))
@@ -313,11 +337,17 @@ def _window_onto(box: Box, like: Window) -> Window:
 
 
 def _reads_all(values: Fused, source: Value) -> bool:
-    """Whether `values` is `source` itself, element for element."""
-    if values.plain is None or values.shape != source.shape:
+    """Whether `values` is `source` itself, but for axes of length 1."""
+    if values.plain is None:
         return False
-    pairs = enumerate(zip(values.plain.axes, source.shape, strict=True))
-    return all(size == 1 or axis == (0, 1, dim) for dim, (axis, size) in pairs)
+    ours = [(Axis(0, 1, dim), size) for dim, size in enumerate(values.shape) if size != 1]
+    theirs = [pair for pair in zip(values.plain.axes, source.shape, strict=True) if pair[1] != 1]
+    return ours == theirs and (values.shape == source.shape or not is_load(source))
+
+
+def _reshaped(source: Value, shape: Shape, order: Order) -> Step:
+    slot = CLIENT if source.in_numpy else source.slot
+    return step("reshape", work.Reshape(shape), [source], slot, shape, source.dtype, order)
 
 
 def _tiles_meeting(mosaic: Mosaic, box: Box) -> list[tuple[Node, Box, Box]]:

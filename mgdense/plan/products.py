@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 from mgdense.expr import work
@@ -17,15 +19,10 @@ from mgdense.plan.variants import away
 
 
 def product_block(planner: Planner, node: Node, op: Product, index: int) -> Value:
-    box = node.layout.box(index)
-    product = _Product(planner, node, op)
-    if not op.symmetric or node.layout.n_blocks == 1:
-        return product.box(box, index)
-    # Only the part from the diagonal on is made; the expression above this one mirrors it.
-    axis = node.layout.axis
-    assert axis is not None
-    triangle = replaced(box, 1 - axis, range(box[axis].start, node.shape[0]))
-    return product.assembled(box, [(triangle, product.box(triangle, index))], index)
+    product: _Product = planner.once(("product", node), lambda: _Product(planner, node, op))
+    if op.symmetric and node.layout.n_blocks > 1:
+        return product.from_triangle(index)
+    return product.box(node.layout.box(index), index)
 
 
 class _Product:
@@ -53,14 +50,47 @@ class _Product:
         most = self._planner.panel_bytes // (8 * len(box[1 - axis]))
         strips = [replaced(box, axis, box[axis][as_slice(s)]) for s in spans(len(box[axis]), most)]
         totals = [(strip, self._summed_in_a_ring(strip, slot)) for strip in strips]
-        return self.assembled(box, totals, slot)
+        return self._assembled(box, [(strip, total, False) for strip, total in totals], slot)
 
-    def assembled(self, box: Box, parts: list[tuple[Box, Value]], slot: int) -> Value:
-        if parts[0][0] == box:
+    def from_triangle(self, index: int) -> Value:
+        """A block of a symmetric product. Each tile is made once, and serves its mirror image."""
+        planner, layout = self._planner, self._node.layout
+        axis = layout.axis
+        parts: list[tuple[Box, Value, bool]] = []
+        assert axis is not None
+        # Tiles that are summed over workers stay within a panel, so that no diagonal one is cut.
+        side = math.isqrt(planner.panel_bytes // 8) if self._shares[1:] else layout.shape[0]
+        bands = [
+            (slot, layout.box(slot)[axis][as_slice(span)])
+            for slot, size in enumerate(layout.parts)
+            for span in spans(size, side)
+        ]
+        for own in (band for band in bands if band[0] == index):
+            for other in bands:
+                mirrored = other[1].start < own[1].start
+                (maker, first), (_, second) = (other, own) if mirrored else (own, other)
+                made = (second, first) if axis else (first, second)
+                tile = planner.once(("tile", self._node, made), partial(self.box, made, maker))
+                if planner.worker(tile.slot) != planner.worker(index):
+                    # Under a key of its own, or Dask may drop the copy that the maker still needs.
+                    facts = (tile.slot, tile.shape, tile.dtype, self._order)
+                    tile = planner.anchored(
+                        step("cut", work.Keep(), [tile], *facts), index, self._order
+                    )
+                parts.append((made[::-1] if mirrored else made, tile, mirrored))
+        return self._assembled(layout.box(index), parts, index)
+
+    def _assembled(self, box: Box, parts: list[tuple[Box, Value, bool]], slot: int) -> Value:
+        """The box from its parts, each with a value and whether that is to be transposed."""
+        if parts and parts[0][0] == box:
             return parts[0][1]
         inputs, shape, dtype = Inputs(), box_shape(box), self._node.dtype
         pieces = tuple(
-            (inputs.reading(value), tuple(map(_from_start, part, box))) for part, value in parts
+            (
+                inputs.reading(value).T if mirrored else inputs.reading(value),
+                tuple(map(_from_start, part, box)),
+            )
+            for part, value, mirrored in parts
         )
         assemble = work.Assemble(shape, dtype, self._order, pieces)
         return step("assemble", assemble, inputs, slot, shape, dtype, self._order)
@@ -77,9 +107,9 @@ class _Product:
         nbytes, total = 8 * len(strip[0]) * len(strip[1]), None
         for slot, inner in shares:
             after = planner.pacer.admit(owner, nbytes)
-            partial = self._streamed(strip, inner, slot, dtype, False, after)
-            partial = planner.anchored(partial, owner, self._order)
-            terms = [partial] if total is None else [total, partial]
+            term = self._streamed(strip, inner, slot, dtype, False, after)
+            term = planner.anchored(term, owner, self._order)
+            terms = [term] if total is None else [total, term]
             total = self._merged(terms, owner, last=slot == shares[-1][0])
             planner.pacer.used_by(total, owner, nbytes)
         assert total is not None
@@ -110,9 +140,7 @@ class _Product:
                 (a, rows, (rows, inner), 1),
                 (b, cols, (inner, cols), 0),
             )
-            if slot is not None
-            and operand.layout.axis is not None
-            and away(operand.layout, part, slot)
+            if slot is not None and _must_be_made(operand, part, axis, slot)
         ]
         if slot is None or sum(operand.nbytes for operand, _, _ in moving) <= planner.panel_bytes:
             return self._multiplied(box, inner, slot, dtype, to_host, None, after)
@@ -179,6 +207,13 @@ class _Product:
         )
         made.after = after
         return made
+
+
+def _must_be_made(operand: Node, part: Box, inner_axis: int, slot: int) -> bool:
+    """Whether reading `part` takes a copy that panels along the inner dimension can bound."""
+    if operand.patchwork and len(part[inner_axis]) > len(part[1 - inner_axis]):
+        return True
+    return operand.layout.axis is not None and away(operand.layout, part, slot) > 0
 
 
 def _from_start(part: range, span: range) -> range:

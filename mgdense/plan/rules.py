@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import MapBlocks, Node, Once, Op, Product, Reduce, Stored, Take
 from mgdense.layout import as_slice, box_shape, replaced
 from mgdense.plan.planner import BlockRule, Planner
 from mgdense.plan.products import product_block
-from mgdense.plan.reductions import reduced_block
+from mgdense.plan.reductions import passes_of, reduced_block
+from mgdense.plan.snapshot import Snapshot
 from mgdense.plan.steps import CLIENT, Given, Inputs, Value, step
 
 
 def _stored(planner: Planner, node: Node, op: Stored, index: int) -> Value:
-    shape = box_shape(node.layout.box(index))
-    return Given(shape, node.dtype, node.layout.order, index, False, op.blocks[index])
+    return planner.leaf(node, box_shape(node.layout.box(index)), index, index)
 
 
 def _once(planner: Planner, node: Node, op: Once, index: int) -> Value:
@@ -38,9 +36,14 @@ def _taken(planner: Planner, node: Node, op: Take, index: int) -> Value:
     picks = op.picks[as_slice(box[op.axis])]
     span = range(picks.min(), picks.max() + 1)  # a lazy source makes no more than this
     values = planner.fuse(op.args, replaced(box, op.axis, span), slot, inputs)
-    listed = Given(picks.shape, INT64, "C", CLIENT, True, picks - span.start)
+    listed = Given(picks.shape, INT64, "C", CLIENT, True, None, picks - span.start)
     gather = work.Gather(values, inputs.number(listed), op.axis, order, ascending=False)
     return step("take", gather, inputs, slot, box_shape(box), node.dtype, order)
+
+
+def _multiplied(planner: Planner, node: Node, op: Product, index: int) -> Value:
+    rule = reduced_block if node in passes_of(planner).of else product_block
+    return rule(planner, node, op, index)
 
 
 _RULES: dict[type[Op], BlockRule] = {
@@ -49,9 +52,9 @@ _RULES: dict[type[Op], BlockRule] = {
     Take: _taken,
     MapBlocks: _called,
     Reduce: reduced_block,
-    Product: product_block,
+    Product: _multiplied,
 }
 
 
-def planner_for(roots: Sequence[Node], n_workers: int, panel_bytes: int) -> Planner:
-    return Planner(roots, n_workers, panel_bytes, _RULES)
+def planner_for(snapshot: Snapshot, n_workers: int, panel_bytes: int) -> Planner:
+    return Planner(snapshot, n_workers, panel_bytes, _RULES)

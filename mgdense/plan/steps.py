@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from mgdense.expr.dtypes import DType
+from mgdense.expr.nodes import Constant, Local, Op, Stored
 from mgdense.expr.program import Fused
-from mgdense.expr.work import Work
+from mgdense.expr.work import Load, Work
 from mgdense.layout import Order, Shape
 
 Slot = int | None
 """Where a step runs. Block `i` belongs to slot `i`, and the runtime maps slots to workers."""
 
 CLIENT: Slot = None
+Derived = TypeVar("Derived")
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +41,20 @@ class Value:
 class Given(Value):
     """A NumPy array on the client, or the runtime's handle to a stored block."""
 
-    data: Any
+    leaf: int | None
+    """The number of the node that has it. The plan then holds no data, and can be used again."""
+    part: Any
+    """Which block or index of that node, or with no node the data itself."""
+
+    def data(self, ops: Sequence[Op]) -> Any:
+        match op := None if self.leaf is None else ops[self.leaf]:
+            case Constant():
+                return np.asarray(op.value)
+            case Local():
+                return op.value[self.part]
+            case Stored():
+                return op.blocks[self.part]
+        return self.part
 
 
 @dataclass(eq=False, slots=True)
@@ -72,6 +89,10 @@ def step(
     return Step(shape, dtype, order, slot, to_host or on_cpu, label, work, tuple(inputs), on_cpu)
 
 
+def is_load(value: Value) -> bool:
+    return isinstance(value, Step) and isinstance(value.work, Load)
+
+
 class Inputs(dict[Value, int]):
     """One step's inputs, numbered in the order of first use."""
 
@@ -98,3 +119,32 @@ def in_order(outputs: Iterable[Value]) -> list[Step]:
             stack.append((value, True))
             stack.extend((source, False) for source in reversed((*value.inputs, *value.after)))
     return ordered
+
+
+class Plan:
+    """The steps that make the blocks `keep` on the workers and the NumPy values `fetch`."""
+
+    def __init__(
+        self,
+        keep: Sequence[Value],
+        fetch: Sequence[Value],
+        settles: dict[int, Value],
+        copies: dict[tuple[int, int], Value],
+    ) -> None:
+        self.settles = settles
+        """The small nodes that keep their value afterwards, by number."""
+        self.copies = list(copies)
+        """The node and the worker of each lasting copy. These end `keep`."""
+        self.keep = [*keep, *copies.values()]
+        self.fetch = [*fetch, *settles.values()]
+        self.steps = in_order([*self.keep, *self.fetch])
+        read = (*self.keep, *self.fetch, *(x for step in self.steps for x in step.inputs))
+        self.givens = [value for value in dict.fromkeys(read) if isinstance(value, Given)]
+        self._derived: dict[Any, Any] = {}
+
+    def derived(self, function: Callable[[Plan, int], Derived], n_workers: int) -> Derived:
+        """`function(self, n_workers)`, worked out once."""
+        if (function, n_workers) not in self._derived:
+            self._derived[function, n_workers] = function(self, n_workers)
+        result: Derived = self._derived[function, n_workers]
+        return result

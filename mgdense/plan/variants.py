@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from mgdense.layout import (
@@ -60,6 +61,7 @@ def variants(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) 
     return [_delivered(variant, target, itemsize) for variant in found]
 
 
+@lru_cache(maxsize=256)
 def cheapest(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) -> Variant:
     return min(variants(a, b, itemsize, target), key=lambda variant: variant.moved)
 

@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, TypeVar
 
-from mgdense.backends.base import Backend, Device, WorkerInfo
+from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.cpu.backend import CpuBackend
 from mgdense.errors import ContextError
-from mgdense.expr.dtypes import HostArray
 from mgdense.plan.pacing import panel_bytes
-from mgdense.plan.steps import Given, Step, Value
+from mgdense.plan.steps import Plan, Value
+
+Item = TypeVar("Item")
+
+
+class Recent(Generic[Item]):
+    """The most recently used items, safe to share between threads."""
+
+    def __init__(self, most: int) -> None:
+        self._items: OrderedDict[Hashable, Item] = OrderedDict()
+        self._most = most
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Item | None:
+        with self._lock:
+            if (item := self._items.pop(key, None)) is not None:
+                self._items[key] = item
+            return item
+
+    def put(self, key: Hashable, item: Item) -> None:
+        with self._lock:
+            self._items[key] = item
+            if len(self._items) > self._most:
+                self._items.popitem(last=False)
 
 
 class Runtime(ABC):
@@ -24,6 +47,7 @@ class Runtime(ABC):
         self.panel_bytes = panel_bytes()
         self.closed = False
         self.cpu = CpuBackend(threads)
+        self.plans: Recent[Plan] = Recent(64)
 
     def check_open(self) -> None:
         if self.closed:
@@ -32,10 +56,15 @@ class Runtime(ABC):
             )
 
     @abstractmethod
-    def run(
-        self, keep: Sequence[Value], fetch: Sequence[Value]
-    ) -> tuple[list[Any], list[HostArray]]:
-        """Waits for handles to the blocks `keep`, and for the NumPy values `fetch`."""
+    def run(self, plan: Plan, values: dict[Value, Any]) -> list[Any]:
+        """Waits for handles to the plan's `keep`, and adds its `fetch` to `values`.
+
+        `values` starts with the data of the plan's `givens`.
+        """
+
+    @abstractmethod
+    def route(self, plan: Plan) -> str:
+        """How `run` would run a plan, in words."""
 
     @abstractmethod
     def default_parts(self, nbytes: int) -> int: ...
@@ -44,27 +73,12 @@ class Runtime(ABC):
     def workers(self) -> tuple[WorkerInfo, ...]: ...
 
     @abstractmethod
-    def close(self) -> None: ...
-
     def holds(self, handle: Any) -> bool:
         """Whether a handle's block can still be read."""
-        return True
 
+    @abstractmethod
+    def cut_lineage(self, handles: Sequence[Any]) -> None:
+        """Forgets how these blocks were made. They can then not be made again."""
 
-def run_here(
-    steps: Sequence[Step],
-    values: dict[Value, Any],
-    wanted: Collection[Value],
-    backend: Backend,
-    cpu: Backend,
-    given: Callable[[Given], Any],
-) -> None:
-    """Runs steps in this process, into `values`, and frees each result after its last use."""
-    uses = Counter(source for step in steps for source in step.inputs)
-    for step in steps:
-        inputs = [given(x) if isinstance(x, Given) else values[x] for x in step.inputs]
-        values[step] = (cpu if step.on_cpu else backend).run(step.work, inputs)
-        for source in step.inputs:
-            uses[source] -= 1
-            if not uses[source] and source not in wanted:
-                values.pop(source, None)
+    @abstractmethod
+    def close(self) -> None: ...

@@ -12,7 +12,7 @@ from distributed import Client
 from distributed.comm.addressing import get_address_host_port
 
 from mgdense.errors import DeviceError, InvalidDataError
-from mgdense.runtime.graph import Graph
+from mgdense.runtime.cluster import Cluster
 
 _MOST_CONNECT_SECONDS = 20
 
@@ -23,7 +23,7 @@ def connect(
     device: str,
     threads: int | None,
     timeout: float,
-) -> Graph:
+) -> Cluster:
     patience = min(timeout, _MOST_CONNECT_SECONDS)
     if scheduler_file is not None:
         address = _address_in(Path(scheduler_file), patience)
@@ -38,7 +38,7 @@ def connect(
         raise DeviceError(f"cannot reach the scheduler {address}: {error}") from error
     with ExitStack() as on_failure:
         on_failure.callback(client.close)
-        runtime = Graph(client, device, threads, timeout, on_close=client.close)
+        runtime = Cluster(client, device, threads, timeout, on_close=client.close)
         on_failure.pop_all()
     return runtime
 

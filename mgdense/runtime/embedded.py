@@ -8,10 +8,11 @@ from typing import Any
 
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
 from mgdense.backends.factory import make_backend
-from mgdense.expr.dtypes import HostArray
 from mgdense.plan.pacing import panel_bytes
-from mgdense.plan.steps import Given, Value, in_order
-from mgdense.runtime.base import Runtime, run_here
+from mgdense.plan.routes import one_call
+from mgdense.plan.steps import Plan, Value
+from mgdense.runtime.base import Runtime
+from mgdense.runtime.jobs import run_job
 
 
 class Held:
@@ -34,16 +35,22 @@ class Embedded(Runtime):
         self._held.add(held)
         return held
 
-    def run(
-        self, keep: Sequence[Value], fetch: Sequence[Value]
-    ) -> tuple[list[Any], list[HostArray]]:
-        wanted = [*keep, *fetch]
-        values: dict[Value, Any] = {}
-        # All steps share one stream, so one wait at the end serves the whole plan.
-        with self.cpu.active(), self.backend.active():
-            run_here(in_order(wanted), values, set(wanted), self.backend, self.cpu, _given)
-        handles = [x.data if isinstance(x, Given) else self.hold(values[x]) for x in keep]
-        return handles, [x.data if isinstance(x, Given) else values[x] for x in fetch]
+    def run(self, plan: Plan, values: dict[Value, Any]) -> list[Any]:
+        call = plan.derived(one_call, 1)
+        inputs = [values[x] if x.in_numpy else values[x].block for x in call.inputs]
+        results = run_job(call.job, inputs, self.backend, self.cpu)
+        for output, result in zip(call.outputs, results, strict=True):
+            values[output] = result if output.in_numpy else self.hold(result)
+        return [values[x] for x in plan.keep]
+
+    def route(self, plan: Plan) -> str:
+        return "embedded"
+
+    def holds(self, handle: Any) -> bool:
+        return True
+
+    def cut_lineage(self, handles: Sequence[Any]) -> None:
+        """No lineage is kept here."""
 
     def default_parts(self, nbytes: int) -> int:
         return 1
@@ -57,7 +64,3 @@ class Embedded(Runtime):
             held.block = None
         self.backend.close()
         self.backend = self.cpu  # the pool goes with the last reference to it
-
-
-def _given(value: Given) -> Block:
-    return value.data if value.in_numpy else value.data.block

@@ -13,9 +13,11 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 
 from mgdense.backends.base import Device
-from mgdense.runtime.graph import Graph
+from mgdense.runtime.cluster import Cluster
 
 _LOOPBACK = "127.0.0.1"
+# With Dask's own setting, glibc maps and unmaps each tile-sized temporary.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 4 << 20, "MALLOC_TRIM_THRESHOLD_": 32 << 20}
 _WORKER_VARIABLES = "distributed.nanny.pre-spawn-environ"
 
 
@@ -27,7 +29,7 @@ def start(
     timeout: float,
     rmm_pool_size: int | float | str | None,
     options: dict[str, Any],
-) -> Graph:
+) -> Cluster:
     options = {
         "host": _LOOPBACK,
         "dashboard_address": f"{_LOOPBACK}:0",
@@ -50,7 +52,7 @@ def start(
         client = Client(cluster, set_as_default=False)
         owned.callback(client.close)
         client.wait_for_workers(n_workers or n_gpus, timeout)
-        runtime = Graph(client, device, threads, timeout, on_close=lambda: closing.close())
+        runtime = Cluster(client, device, threads, timeout, on_close=lambda: closing.close())
         closing = owned.pop_all()
     return runtime
 
@@ -60,7 +62,7 @@ def _start_environment() -> Iterator[None]:
     """Sets what UCX needs, and undoes what Dask sets here for its workers: OMP_NUM_THREADS=1."""
     # UCX binds every interface, but turns away connections from devices that it was not given.
     devices = os.environ.get("UCX_NET_DEVICES", "lo")
-    variables = {**dask.config.get(_WORKER_VARIABLES), "UCX_NET_DEVICES": devices}
+    variables = {**dask.config.get(_WORKER_VARIABLES), **_MALLOC, "UCX_NET_DEVICES": devices}
     before = {name: os.environ.get(name) for name in variables}
     os.environ["UCX_NET_DEVICES"] = devices
     try:

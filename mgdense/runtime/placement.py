@@ -16,13 +16,16 @@ from distributed import SchedulerPlugin
 _PREFIX = "mgdense-"
 
 
-def task_key(label: str, token: str, slot: int, number: int) -> tuple[str, int, int]:
-    """`number` is unique in the graph. Of a worker's ready tasks, the lowest runs first."""
-    return f"{_PREFIX}{label}-{token}", slot, number
+def task_key(label: str, slot: int, rank: int, token: str) -> tuple[str, int, int, str]:
+    """`rank` is unique in the graph. Of a worker's ready tasks, the lowest runs first.
+
+    The token comes last because the scheduler keeps a record of each first part for good.
+    """
+    return f"{_PREFIX}{label}", slot, rank, token
 
 
 def slot_of(key: Any) -> int | None:
-    ours = isinstance(key, tuple) and len(key) == 3 and str(key[0]).startswith(_PREFIX)
+    ours = isinstance(key, tuple) and len(key) == 4 and str(key[0]).startswith(_PREFIX)
     return key[1] if ours else None
 
 
@@ -35,6 +38,7 @@ class Placement(SchedulerPlugin):
         self._homes: dict[int, str] = {}
         scheduler.handlers["mgdense_homes"] = self.homes
         scheduler.handlers["mgdense_live_workers"] = self.live_workers
+        scheduler.handlers["mgdense_cut_lineage"] = self.cut_lineage
 
     def homes(self, count: int) -> list[str]:
         """The addresses of the first `count` slots' workers."""
@@ -48,6 +52,18 @@ class Placement(SchedulerPlugin):
             if now - worker.last_seen > timeout:
                 await self._scheduler.remove_worker(worker.address, stimulus_id=f"silent-{now}")
         return len(self._scheduler.workers)
+
+    def cut_lineage(self, keys: list[Any]) -> None:
+        """Turns finished tasks into plain data, and forgets what only they depended on."""
+        tasks, unused = self._scheduler.tasks, {}
+        for task in (tasks[key] for key in keys if key in tasks and tasks[key].state == "memory"):
+            for source in task.dependencies:
+                source.dependents.discard(task)
+                if not source.dependents and not source.who_wants:
+                    unused[source.key] = "forgotten"
+            task.dependencies.clear()
+            task.run_spec = None
+        self._scheduler.transitions(unused, f"mgdense-cut-{time.time()}")
 
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **kwargs: Any) -> None:
         new = {key for key in tasks if scheduler.tasks[key].state == "released"}

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
+import pickle
 import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from distributed import WorkerPlugin
 
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
 from mgdense.backends.factory import make_backend
-from mgdense.expr.work import Work
+from mgdense.plan.routes import Job
+from mgdense.runtime.base import Recent
+from mgdense.runtime.jobs import run_job
+
+UNKNOWN_JOB, NOT_IN_PLACE, FAILED = "unknown job", "not in place", "failed"
 
 _backends: dict[tuple[Device, int | None], Backend] = {}
 _making = threading.Lock()
@@ -23,11 +31,13 @@ def worker_backend(device: Device, threads: int | None) -> Backend:
         return _backends[key]
 
 
-def run_step(device: Device, threads: int | None, job: Work, *inputs: Block, **awaited: Any) -> Any:
-    backend = worker_backend(device, threads)
-    # Dask knows nothing of our stream, so the result must be complete when it is returned.
-    with backend.active():
-        return backend.run(job, inputs)
+def _run(device: Device, threads: int | None, job: Job, inputs: Sequence[Block]) -> list[Any]:
+    # Dask knows nothing of our stream, so the results must be complete when they are returned.
+    return run_job(job, inputs, worker_backend(device, threads), worker_backend("cpu", threads))
+
+
+def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **awaited: Any) -> Any:
+    return _run(device, threads, job, inputs)[0]
 
 
 def worker_info(device: Device) -> WorkerInfo:
@@ -42,3 +52,45 @@ class GpuSetup(WorkerPlugin):
 
     def setup(self, worker: Any) -> None:
         worker_backend("cuda", None)
+
+
+class DirectHandler(WorkerPlugin):
+    """Serves the direct route, in a thread of its own so that the event loop stays free."""
+
+    name = "mgdense-direct"
+    idempotent = True
+
+    def setup(self, worker: Any) -> None:
+        self._worker = worker
+        self._jobs: Recent[Job] = Recent(512)
+        self._threads = ThreadPoolExecutor(worker.state.nthreads, "mgdense-direct")
+        worker.handlers["mgdense_run"] = self.run
+
+    def teardown(self, worker: Any) -> None:
+        del worker.handlers["mgdense_run"]
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def run(self, request: bytes) -> bytes | str:
+        device, threads, name, job, inputs = pickle.loads(request)
+        if job is not None:
+            self._jobs.put(name, job)
+        elif (job := self._jobs.get(name)) is None:
+            return UNKNOWN_JOB
+        # Bringing a spilled block back would hold up the event loop.
+        data = self._worker.data
+        unspilled = getattr(data, "device" if device == "cuda" else "fast", data)
+        if any(isinstance(item, Key) and item.key not in unspilled for item in inputs):
+            return NOT_IN_PLACE
+        blocks = [data[item.key] if isinstance(item, Key) else item for item in inputs]
+        try:
+            started = self._threads.submit(_run, device, threads, job, blocks)
+            return pickle.dumps(await asyncio.wrap_future(started), 5)
+        except Exception:
+            return FAILED  # the graph runs it again, and reports the error with its traceback
+
+
+class Key:
+    """Stands for a block among a direct call's inputs."""
+
+    def __init__(self, key: Any) -> None:
+        self.key = key

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import mgdense as mg
 
-SECTIONS = ("core", "shapes", "updates", "gemm", "shared_card", "model", "summarize")
+SECTIONS = ("core", "shapes", "updates", "latency", "gemm", "shared_card", "model", "summarize")
 
 
 def main() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -24,26 +25,36 @@ def normal(block_info: Any = None, seed: int = 0) -> Any:
     return generator.standard_normal(info["chunk-shape"], np.float32)
 
 
+def renamed(x: Any) -> Any:
+    """Under the same keys, Dask might serve the last run's result."""
+    return x.map_blocks(lambda block: block, name=f"fresh-{uuid.uuid4().hex}", meta=x._meta)
+
+
 def _synchronized(block: Any) -> Any:
     cp.cuda.get_current_stream().synchronize()
     return block
 
 
-def _good_rows(block: Any) -> Any:
-    return _synchronized(block.take(cp.flatnonzero(cp.isfinite(block).all(axis=1)), axis=0))
-
-
 def _positive(block: Any) -> Any:
-    return _synchronized(block[block > 0])
+    return block[block > 0]
 
 
 def _ways(client: Any, x: Any, y: Any) -> dict[str, Callable[[], Any]]:
-    def blocks(function: Callable[[Any], Any]) -> None:
-        futures = client.map(function, client.futures_of(x), pure=False)
+    def blocks(array: Any) -> None:
+        futures = client.futures_of(
+            client.persist(array.map_blocks(_synchronized, meta=array._meta))
+        )
         wait(futures)
         for future in futures:
             if future.status == "error":
                 future.result()
+
+    def logistic() -> Any:
+        z = renamed(x) @ cp.full(x.shape[1], 0.01, np.float32)
+        loss, residual = (da.logaddexp(0, z) - labels * z).sum(), 1 / (1 + da.exp(-z)) - labels
+        return dask.compute(loss, x.T @ residual, scheduler=client)
+
+    labels = client.persist((y[:, 0] > 0).astype(np.float32))
 
     def fresh(*results: Any) -> Any:
         # Under the same keys, Dask might serve the last run's result.
@@ -56,15 +67,18 @@ def _ways(client: Any, x: Any, y: Any) -> dict[str, Callable[[], Any]]:
         "all_finite": lambda: fresh(da.isfinite(x).all()),
         "fused": lambda: fresh(da.linalg.norm(2 * x + y)),
         "moments": lambda: fresh(x.mean(axis=0), x.var(axis=0)),
-        "drop_nonfinite": lambda: blocks(_good_rows),
-        "copy_if": lambda: blocks(_positive),
+        "drop_nonfinite": lambda: blocks(x[da.isfinite(renamed(x)).all(axis=1)]),
+        "copy_if": lambda: blocks(
+            renamed(x).map_blocks(_positive, drop_axis=1, meta=x._meta[:, :0].ravel())
+        ),
+        "logistic": logistic,
     }
 
 
-def best_times(shape: tuple[int, int]) -> dict[str, float]:
+def best_times(ctx: mg.Context, shape: tuple[int, int]) -> dict[str, float]:
     """Each kind of work at its own best chunking."""
     best: dict[str, float] = {}
-    with mg.Context.local(1, device="cuda") as ctx, Client(ctx.client.cluster) as client:
+    with Client(ctx.client.cluster) as client:
         for count in CHUNK_COUNTS:
             chunks = da.core.normalize_chunks((-(-shape[0] // count), -1), shape)
             meta = cp.empty((0, 0), np.float32)

@@ -13,11 +13,10 @@ from typing import Any
 import cupy as cp
 import dask.array as da
 import numpy as np
-from dask.graph_manipulation import clone
 from distributed import Client, wait
 
 import mgdense as mg
-from scripts.bench.dask_peer import normal
+from scripts.bench.dask_peer import normal, renamed
 from scripts.bench.gemm import side
 from scripts.bench.timing import agree, heading, milliseconds, row
 
@@ -69,7 +68,7 @@ def theirs(client: Client, size: int, grid: tuple[int, int]) -> None:
     wait([a, b])
 
     def product() -> None:
-        result = client.persist(clone(a @ b, omit=(a, b)))
+        result = client.persist(renamed(a) @ b)
         wait(result)
         for future in client.futures_of(result):
             if future.status == "error":

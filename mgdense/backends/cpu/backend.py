@@ -18,7 +18,7 @@ from mgdense.backends.base import (
     check_returned,
     in_order,
 )
-from mgdense.backends.cpu import compaction, products, reductions, tiles
+from mgdense.backends.cpu import compaction, products, reductions, row_pass, tiles
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
 from mgdense.layout import as_index
@@ -67,6 +67,7 @@ class CpuBackend(Backend):
         work.Load: _load,
         work.Call: _call,
         work.ReduceBlock: reductions.reduce_block,
+        work.RowPass: row_pass.row_pass,
         work.MergeStates: reductions.merge_states,
         work.Select: compaction.select,
         work.Gather: compaction.gather,

@@ -18,7 +18,7 @@ class Definition(NamedTuple):
     identity: tuple[np.generic, ...]
     """The state of no elements. Its types are the types of the state's words."""
     tile: Callable[..., State]
-    """`(values, [positions,] axis)` of a C-contiguous matrix."""
+    """`(values, [positions,] axis)` of a matrix."""
     merge: Callable[[State, State], State]
     finish: Callable[[State, float], Any] = lambda state, parameter: state[0]
 
@@ -49,11 +49,12 @@ _TINY, _HUGE, _SCALE_UP, _SCALE_DOWN = 2.0**-511, 2.0**486, 2.0**537, 2.0**-538
 
 
 def _scaled_squares(x: HostArray, axis: int) -> State:
-    size = np.abs(x)
-    tiny, huge = (size < _TINY) & (size > 0), size > _HUGE
-    if not (tiny.any() or huge.any()):
-        ordinary = np.square(x).sum(axis)
+    ordinary = np.einsum("ij,ij->i" if axis else "ij,ij->j", x, x)
+    # In this range nothing overflowed, and whatever underflowed is too small to count.
+    if ordinary.min() > 2.0**-900 and ordinary.max() < _HUGE**2:
         return np.zeros_like(ordinary), ordinary, np.zeros_like(ordinary)
+    size = np.abs(x)
+    tiny, huge = size < _TINY, size > _HUGE
     classes = ((tiny, _SCALE_UP), (~(tiny | huge), 1.0), (huge, _SCALE_DOWN))
     return tuple(np.square(np.where(members, size, 0) * by).sum(axis) for members, by in classes)
 
@@ -62,6 +63,13 @@ def _scaled_norm(state: State, parameter: float) -> Any:
     tiny, ordinary, huge = state
     large = np.sqrt(huge + ordinary * _SCALE_DOWN * _SCALE_DOWN) / _SCALE_DOWN
     return np.where(huge > 0, large, np.hypot(np.sqrt(ordinary), np.sqrt(tiny) / _SCALE_UP))
+
+
+def _dot(x: HostArray, y: HostArray, axis: int) -> State:
+    """Through BLAS, where `y` is one vector repeated, as it is in a matrix-vector product."""
+    if y.strides[1 - axis]:
+        return (np.einsum("ij,ij->i" if axis else "ij,ij->j", x, y, dtype=FLOAT64),)
+    return ((x @ y[0] if axis else y[:, 0] @ x).astype(FLOAT64, copy=False),)
 
 
 def _arg_best(wide: DType, largest: bool, skip_nan: bool) -> Definition:
@@ -134,6 +142,8 @@ def definition(reducer: Reducer) -> Definition:
             return Definition(
                 zeros, _scaled_squares, lambda a, b: tuple(map(np.add, a, b)), _scaled_norm
             )
+        case "dot" | "row_dot":
+            return total._replace(tile=_dot)
         case "prod":
             return _folding(np.multiply, wide.type(1))
         case "all":

@@ -32,16 +32,16 @@ def reduce_block(backend: Backend, job: work.ReduceBlock, inputs: Sequence[HostA
         ]
 
     if job.axis is None:
-        results = _Results(job.reducers, 1, job.finish)
+        results = Results(job.reducers, 1, job.finish)
         results.fold(range(1), (states(rows, cols, None) for rows, cols in tiled.tiles()))
         return results.value()
     row_spans, col_spans = spans(tiled.outer, TILE // max(tiled.inner, 1)), spans(tiled.inner, TILE)
     if reduces_outer(job.axis, job.order):
-        results = _Results(job.reducers, tiled.inner, job.finish)
+        results = Results(job.reducers, tiled.inner, job.finish)
         for cols in col_spans:
             results.fold(cols, (states(rows, cols, 0) for rows in row_spans))
     else:
-        results = _Results(job.reducers, tiled.outer, job.finish)
+        results = Results(job.reducers, tiled.outer, job.finish)
         for rows in row_spans:
             results.fold(rows, (states(rows, cols, 1) for cols in col_spans))
     return results.value()
@@ -56,13 +56,39 @@ def merge_states(backend: Backend, job: work.MergeStates, inputs: Sequence[HostA
         ]
 
     kept = inputs[0].shape[1]
-    results = _Results(job.reducers, kept, job.finish)
+    totals = job.finish is not None and kept > 1 and () in job.finish.shapes
+    results = Results(job.reducers, kept, None if totals else job.finish)
     for span in spans(kept, TILE):
         results.fold(span, (unpacked(packed[:, as_slice(span)]) for packed in inputs))
-    return results.value()
+    if job.finish is None or not totals:
+        return results.value()
+    arrays = []
+    for reducer, state, parameter, shape in zip(
+        job.reducers,
+        unpacked(results.value()),
+        job.finish.parameters,
+        job.finish.shapes,
+        strict=True,
+    ):
+        finished = definition(reducer).finish(
+            state if shape else _collapsed(reducer, state), parameter
+        )
+        arrays.append(finished.astype(reducer.result).reshape(shape))
+    return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
 
-class _Results:
+def _collapsed(reducer: Reducer, state: State) -> State:
+    """Merges the states of all kept elements into one, by halves."""
+    while (half := len(state[0]) // 2) > 0:
+        left, right = (tuple(word[at : at + half] for word in state) for at in (0, half))
+        merged = definition(reducer).merge(left, right)
+        state = tuple(
+            np.concatenate((new, old[2 * half :])) for new, old in zip(merged, state, strict=True)
+        )
+    return state
+
+
+class Results:
     """Packed states, or finished arrays, filled one span of the kept axis at a time."""
 
     def __init__(self, reducers: Reducers, kept: int, finish: work.Finish | None) -> None:
@@ -86,11 +112,15 @@ class _Results:
             for out, kind, state, parameter in rows:
                 out[where] = kind.finish(state, parameter)
         else:
-            for number, word in enumerate(word for state in total for word in state):
-                self._arrays[0][number, where] = word.view(INT64)
+            words = iter(self._arrays[0][:, where])
+            for kind, state in zip(self._definitions, total, strict=True):
+                for word, identity in zip(state, kind.identity, strict=True):
+                    out = next(words).view(identity.dtype)
+                    # A total of a pass by rows has one state; the other columns get the identity.
+                    out[: len(word)], out[len(word) :] = word, identity
 
     def value(self) -> Any:
         if not self._finish:
             return self._arrays[0]
-        arrays = tuple(array.reshape(self._finish.shape) for array in self._arrays)
+        arrays = tuple(map(np.reshape, self._arrays, self._finish.shapes))
         return arrays if len(arrays) > 1 else arrays[0]

@@ -4,26 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from mgdense.backends.space import addressing
+from mgdense.backends.cpu.reducers import definition
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.elementwise import FUNCTIONS
-from mgdense.expr.program import OPERAND, Elements, Fused, Program, Ramp, Uniform
-from mgdense.layout import Order, as_index, as_slice, oriented, slabs
+from mgdense.expr.program import ACROSS, OPERAND, Elements, Fused, Program, Ramp, Uniform
+from mgdense.expr.reducers import Reducer
+from mgdense.layout import Order, Shape, as_slice, oriented, slabs
 
-TILE = 1 << 15
-"""Elements in a tile: 256 KiB of float64."""
+TILE = 1 << 16
+"""Elements in a tile: 512 KiB of float64."""
 
 
-def strided(read: Elements, block: HostArray, shape: tuple[int, ...]) -> HostArray:
+def strided(read: Elements, block: Any, shape: Shape) -> Any:
     """What `read` sees of a block, as a view of `shape`."""
-    _, strides = addressing(read, block, len(shape))
-    starts = zip(read.axes, block.shape, strict=True)
-    first = block[as_index(tuple(range(axis.start, size) for axis, size in starts))]
-    return as_strided(first, shape, [s * block.itemsize for s in strides], writeable=False)
+    index = [
+        start if dim is None else as_slice(range(start, start + step * shape[dim], step))
+        for start, step, dim in read.axes
+    ]
+    dims, view = [axis.dim for axis in read.axes if axis.dim is not None], block[(*index, ...)]
+    if dims == [1, 0]:
+        return view.T
+    return _filled(
+        view[(*(slice(None) if dim in dims else None for dim in range(len(shape))), ...)], shape
+    )
 
 
 def as_planes(array: HostArray, order: Order) -> HostArray:
@@ -43,6 +50,8 @@ class Tiled:
                 self._operands.append(np.full((1, 1), operand.value))
             elif isinstance(operand, Ramp):
                 self._operands.append(Ramp(operand.offset, oriented(operand.strides, order, 0)))
+            elif not operand.axes:
+                self._operands.append(inputs[operand.input].reshape(1, 1))
             else:
                 # A broadcast dimension keeps length 1, so work on a vector stays that small.
                 used = {axis.dim for axis in operand.axes}
@@ -56,18 +65,24 @@ class Tiled:
     def evaluate(self, rows: range, cols: range) -> list[HostArray]:
         """The program's outputs on one tile."""
         values: dict[int, HostArray] = {}
+        shape = (len(rows), len(cols))
         steps = zip(self._program.instructions, _last_uses(self._program), strict=True)
         for number, ((name, args, dtype), finished) in enumerate(steps):
             if name == OPERAND:
                 values[number] = self._operand(args[0], rows, cols)
+            elif name.startswith(ACROSS):
+                *arrays, parameter = (values[arg] for arg in args)
+                kind = definition(Reducer(name.removeprefix(ACROSS), arrays[0].dtype, dtype))
+                state = kind.tile(*(_filled(x, shape) for x in arrays), 1)
+                values[number] = kind.finish(state, parameter.item()).astype(dtype, copy=False)[
+                    :, None
+                ]
             else:
                 result = FUNCTIONS[name].numpy(*[values[arg] for arg in args])
                 values[number] = result.astype(dtype, copy=False)
             for arg in finished:
                 del values[arg]
-        shape = (len(rows), len(cols))
-        outputs = [values[output] for output in self._program.outputs]
-        return [out if out.shape == shape else np.broadcast_to(out, shape) for out in outputs]
+        return [_filled(values[output], shape) for output in self._program.outputs]
 
     def _operand(self, number: int, rows: range, cols: range) -> HostArray:
         operand = self._operands[number]
@@ -83,6 +98,10 @@ class Tiled:
         ]
         # NumPy picks its loops by stride, and the bits must not depend on where a tile came from.
         return np.ascontiguousarray(tile)
+
+
+def _filled(values: HostArray, shape: Shape) -> HostArray:
+    return values if values.shape == shape else np.broadcast_to(values, shape)
 
 
 @lru_cache(maxsize=512)

@@ -41,11 +41,19 @@ class CudaBackend(Gpu, Backend):
         work.Load: transfer.load,
         work.Call: _call,
         work.ReduceBlock: reductions.reduce_block,
+        work.RowPass: reductions.row_pass,
         work.MergeStates: reductions.merge_states,
         work.Select: compaction.select,
         work.Gather: maps.gather,
         work.Multiply: products.multiply,
     }
+
+    def run(self, job: work.Work, inputs: Sequence[Block]) -> Any:
+        cupy.cuda.nvtx.RangePush(f"mgdense.{type(job).__name__}")
+        try:
+            return super().run(job, inputs)
+        finally:
+            cupy.cuda.nvtx.RangePop()
 
     @contextmanager
     def active(self) -> Iterator[None]:

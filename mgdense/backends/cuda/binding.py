@@ -50,9 +50,11 @@ class Space:
             unit_inner = inner == 1 or self.inner == 1
             if unit_inner and (outer == self.inner or self.outer == 1):
                 return "FLAT"
+        if not inner:
+            return "OUTER_ONLY"
         if inner == 1 and (outer or self._packs):
             return "UNIT_INNER"
-        return "INNER_ONLY" if not outer else "STRIDED" if inner else "OUTER_ONLY"
+        return "STRIDED" if outer else "INNER_ONLY"
 
     def memory(self, block: Block, offset: int, strides: Shape) -> tuple[Access, bytes]:
         itemsize = block.dtype.itemsize

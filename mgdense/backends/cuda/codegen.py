@@ -19,6 +19,8 @@ _REDUCERS = {
     "mean": "Mean",
     "root_of_sum": "RootOfSum",
     "scaled_norm": "ScaledNorm",
+    "dot": "Dot<double>",
+    "row_dot": "Dot<{own}>",
     "prod": "Product<{wide}>",
     "all": "Truth<true>",
     "any": "Truth<false>",
@@ -79,8 +81,18 @@ def loads_in_flight(accesses: tuple[Access, ...]) -> int:
     return 8 if 0 < loaded <= 12 else 4 if loaded <= 32 else 2
 
 
+def reducer_struct(reducer: Reducer) -> str:
+    own = reducer.argument
+    return _REDUCERS[reducer.kind].format(own=C_TYPES[own], wide=C_TYPES[accumulator(own)])
+
+
 def header(kernel: Kernel) -> str:
-    lines = ["#pragma once", '#include "operands.cuh"', *kernel.definitions]
+    lines = [
+        "#pragma once",
+        '#include "operands.cuh"',
+        '#include "reducers.cuh"',
+        *kernel.definitions,
+    ]
     if kernel.program is not None:
         lines += _program(kernel.program, kernel.accesses)
     if kernel.reducers:
@@ -138,10 +150,9 @@ def _state(reducers: tuple[Reducer, ...]) -> list[str]:
     numbers = range(len(reducers))
     outputs = iter(range(sum(reducer.arity for reducer in reducers)))
     arguments = [", ".join(f"x.out{next(outputs)}" for _ in range(r.arity)) for r in reducers]
-    structs = [_REDUCERS[r.kind].format(wide=C_TYPES[accumulator(r.argument)]) for r in reducers]
+    structs = [reducer_struct(reducer) for reducer in reducers]
     results = [C_TYPES[reducer.result] for reducer in reducers]
     return [
-        '#include "reducers.cuh"',
         "struct State {",
         *(f"{structs[k]} r{k};" for k in numbers),
         "template <class Values> void add(const Values& x) {",

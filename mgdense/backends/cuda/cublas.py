@@ -79,42 +79,31 @@ class Cublas:
         address, size = c_void_p(workspace.data.ptr), c_size_t(workspace.nbytes)
         _call("cublasSetWorkspace_v2", self._handle, address, size)
 
-    def gemm(
-        self,
-        a: Matrix,
-        b: Matrix,
-        out: Matrix,
-        add: bool,
-        tf32: bool,
-        batches: int,
-        strides: tuple[int, int, int],
-    ) -> None:
-        """Writes or adds `a @ b` to `out`, for `batches` triples `strides` elements apart."""
+    def gemm(self, a: Matrix, b: Matrix, out: Matrix, add: bool, tf32: bool) -> None:
+        """Writes or adds `a @ b` to `out`."""
         if out.leading is None:
-            a, b, out, strides = b.T, a.T, out.T, (strides[1], strides[0], strides[2])
+            a, b, out = b.T, a.T, out.T
         data_type, compute_type, scalar = _TYPES[out.dtype]
         if tf32 and out.dtype == FLOAT32:
             compute_type = _COMPUTE_TF32
 
-        def described(matrix: Matrix, stride: int) -> list[Any]:
+        def described(matrix: Matrix) -> tuple[Any, ...]:
             leading = matrix.leading or matrix.T.leading
             assert leading is not None
-            facts = [c_void_p(matrix.address), c_int(data_type), c_int64(leading)]
-            return [*facts, c_int64(stride)] if batches > 1 else facts
+            return c_void_p(matrix.address), c_int(data_type), c_int64(leading)
 
         with self._lock:
             _call(
-                "cublasGemmStridedBatchedEx_64" if batches > 1 else "cublasGemmEx_64",
+                "cublasGemmEx_64",
                 self._handle,
                 c_int(a.leading is None),
                 c_int(b.leading is None),
                 *map(c_int64, (out.rows, out.cols, a.cols)),
                 byref(scalar(1)),
-                *described(a, strides[0]),
-                *described(b, strides[1]),
+                *described(a),
+                *described(b),
                 byref(scalar(add)),
-                *described(out, strides[2]),
-                *([c_int64(batches)] if batches > 1 else []),
+                *described(out),
                 c_int(compute_type),
                 c_int(_DEFAULT_ALGORITHM),
             )

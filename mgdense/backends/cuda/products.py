@@ -20,10 +20,10 @@ from mgdense.expr.program import OPERAND, Fused, Instruction, Program, Ramp, Uni
 from mgdense.expr.reducers import Reducer
 from mgdense.layout import Order, spans, whole
 
-_RUN = 1 << 13
-"""A longer inner dimension is added up in runs of this length, which are merged in float64."""
-_LONG_RUN = 1 << 16
-"""The same for a result so large that merging it more often would cost time."""
+# A long float32 inner dimension is added up in runs, which are merged in float64. cuBLAS itself
+# splits a small result's run over the whole GPU, so the smaller the result, the longer the run.
+_RUN_WORK = 1 << 36
+_SHORTEST_RUN, _LONGEST_RUN = 1 << 16, 1 << 21
 _TRIANGLE_TILE = 128
 
 
@@ -49,17 +49,13 @@ class _Multiplication:
         self._gpu, self._job, self._blocks, self._out = gpu, job, blocks, out
         self._dtype = dtype = job.a.dtype
         self._room = job.scratch_bytes // dtype.itemsize
-        # Runs also divide a small result's work over the whole GPU, which float64 needs too.
-        small = out.size <= self._room // 8
-        self._run = _RUN if small else _LONG_RUN
-        self._in_runs = job.a.shape[1] > self._run and (
-            dtype == FLOAT32 or (small and dtype == FLOAT64)
-        )
+        run = min(max(_RUN_WORK // out.size, _SHORTEST_RUN), _LONGEST_RUN) // 32 * 32
+        self._run = run if dtype == FLOAT32 and job.a.shape[1] > run else None
 
     def run(self) -> None:
         job = self._job
         lazy = [_in_place(operand, self._blocks) is None for operand in (job.a, job.b)]
-        direct = not self._in_runs and job.dtype == self._dtype
+        direct = self._run is None and job.dtype == self._dtype
         shape = (job.a.shape[0], job.b.shape[1], job.a.shape[1])
         most_result = None if direct else self._room // 8
         for rows, cols, inners in product_slabs(shape, lazy, self._room, most_result):
@@ -85,49 +81,44 @@ class _Multiplication:
                 maps.evaluate_into(self._gpu, self._out, (rows, cols), values, [total], job.order)
 
     def _add_runs(self, a: Matrix, b: Matrix, triangle: bool, total: Block | None) -> Block:
-        """`total + a @ b`, from one batched product over the runs of the inner dimension."""
+        """`total + a @ b`, from one product for each run of the inner dimension."""
         gpu, dtype, m, n = self._gpu, self._dtype, a.rows, b.cols
-        length = min(self._run, a.cols) if self._in_runs else a.cols
-        full, rest = divmod(a.cols, length)
-        strides = (length * a.col_stride, length * b.row_stride, m * n)
-        for group in spans(full + bool(rest), self._room * 3 // 4 // (m * n)):
+        runs = spans(a.cols, self._run or a.cols)
+        for group in spans(len(runs), self._room // 4 // (m * n)):
             partials = gpu.empty((len(group), m * n), dtype)
             if triangle:
                 partials.data.memset_async(0, partials.nbytes, gpu.stream)
-            batches = len(group) - (group.stop > full)
-            for first, count, size in ((0, batches, length), (batches, len(group) - batches, rest)):
-                if count:
-                    start = (group.start + first) * length
-                    run = range(start, start + size)
-                    target = Matrix(partials[first].data.ptr, dtype, m, n, n, 1)
-                    left, right = a.part(range(m), run), b.part(run, range(n))
-                    self._product(left, right, target, triangle, batches=count, strides=strides)
+            for number, run in enumerate(runs[group.start : group.stop]):
+                target = Matrix(
+                    partials.data.ptr + number * m * n * dtype.itemsize, dtype, m, n, n, 1
+                )
+                self._product(
+                    a.part(range(m), run), b.part(run, range(n)), target, triangle, add=False
+                )
             summed = partials.reshape(m, n) if len(group) == 1 else _sum_rows(gpu, partials, (m, n))
             del partials
             total = summed if total is None else _added(gpu, [total, summed], accumulator(dtype))
         return total
 
-    def _product(
-        self,
-        a: Matrix,
-        b: Matrix,
-        out: Matrix,
-        triangle: bool,
-        *,
-        add: bool = False,
-        batches: int = 1,
-        strides: tuple[int, int, int] = (0, 0, 0),
-    ) -> None:
+    def _product(self, a: Matrix, b: Matrix, out: Matrix, triangle: bool, *, add: bool) -> None:
         """Writes or adds `a @ b` to `out`: all of it, or the tiles on and above the diagonal."""
         if out.dtype.kind != "f":
             _integer_product(self._gpu, a, b, out, add)
             return
-        height = ceil_div(out.rows, 8 * _TRIANGLE_TILE) * _TRIANGLE_TILE if triangle else out.rows
+        tiles = [(range(out.rows), range(out.cols))]
+        if triangle:
+            bands = spans(out.rows, ceil_div(out.rows, 8 * _TRIANGLE_TILE) * _TRIANGLE_TILE)
+            tiles = [
+                (band, cols)
+                for band in bands
+                for cols in (band, range(band.stop, out.cols))
+                if cols
+            ]
         inner, tf32 = range(a.cols), self._job.precision == "tf32"
-        for rows in spans(out.rows, height):
-            cols = range(rows.start, out.cols)
-            left, right, target = a.part(rows, inner), b.part(inner, cols), out.part(rows, cols)
-            self._gpu.cublas.gemm(left, right, target, add, tf32, batches, strides)
+        for rows, cols in tiles:
+            self._gpu.cublas.gemm(
+                a.part(rows, inner), b.part(inner, cols), out.part(rows, cols), add, tf32
+            )
 
 
 def _integer_product(gpu: Gpu, a: Matrix, b: Matrix, out: Matrix, add: bool) -> None:
@@ -141,7 +132,7 @@ def _integer_product(gpu: Gpu, a: Matrix, b: Matrix, out: Matrix, add: bool) -> 
 def _sum_rows(gpu: Gpu, partials: Block, shape: tuple[int, int]) -> Block:
     values = Fused.reading(0, partials.shape, partials.dtype)
     reducers = (Reducer("sum", partials.dtype, FLOAT64),)
-    job = work.ReduceBlock(values, reducers, 0, "C", work.Finish((0,), shape), to_host=False)
+    job = work.ReduceBlock(values, reducers, 0, "C", work.Finish((0,), (shape,)), to_host=False)
     return reductions.reduce_block(gpu, job, [partials])
 
 

@@ -8,15 +8,18 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Space, ceil_div, on_device
-from mgdense.backends.cuda.codegen import Kernel, loads_in_flight
+from mgdense.backends.cuda.codegen import Access, Kernel, loads_in_flight
 from mgdense.backends.cuda.resources import THREADS, Gpu, words
+from mgdense.backends.cuda.row_codegen import row_program
 from mgdense.backends.space import reduces_outer
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
+from mgdense.expr.program import Program
 from mgdense.expr.reducers import Reducer
 
 # Fills whole waves whether 1, 2, 3, 4, 6 or 8 thread blocks fit on a multiprocessor.
@@ -25,6 +28,8 @@ _BLOCKS_PER_MULTIPROCESSOR = 24
 _ELEMENTS_PER_PARTIAL = 2048
 # From this size on, a short axis is worth a kernel compiled for its length.
 _TAILORED = 1 << 18
+_ROW_ELEMENTS_PER_LANE = 8
+_ROW_BLOCKS_PER_MULTIPROCESSOR = 12
 
 
 class _Launch(NamedTuple):
@@ -107,6 +112,42 @@ def _batch(space: Space, length: int, threads: int, loads: int) -> str:
     return f"BATCH = {loads if most <= 8 * loads else 2 * loads}, SURE = 0"
 
 
+def row_pass(gpu: Gpu, job: work.RowPass, inputs: Sequence[Block]) -> Any:
+    height, width = job.values.shape
+    # With no dimension taken for flat, each operand's mode says which of the two it follows.
+    bound = Bound(job.values, on_device(gpu, inputs), Space(job.values.shape, "C", False, picked=0))
+    written = [gpu.empty((height,), dtype) for dtype in job.written]
+    lanes = min(32, 1 << (ceil_div(width, _ROW_ELEMENTS_PER_LANE) - 1).bit_length())
+    wanted = gpu.multiprocessors * _ROW_BLOCKS_PER_MULTIPROCESSOR
+    parts, segment = _segments(
+        height, min(height // _ELEMENTS_PER_PARTIAL, wanted), THREADS // lanes
+    )
+    kernel = _row_kernel(job.values.program, bound.accesses, job.reducers, job.scopes, width, lanes)
+    states, destination = _destination(gpu, job.reducers, width, None)
+    partials, scratch = _destination(gpu, job.reducers, width, None, (parts,))
+    outputs = words(*(vector.data.ptr for vector in written))
+    gpu.launch(kernel, (parts,), bound.parameters + outputs + scratch + words(segment))
+    _merge(gpu, job.reducers, partials, destination)
+    return (gpu.download(states), *written) if written else gpu.download(states)
+
+
+@lru_cache(maxsize=256)
+def _row_kernel(
+    program: Program,
+    accesses: tuple[Access, ...],
+    reducers: tuple[Reducer, ...],
+    scopes: tuple[work.Scope, ...],
+    width: int,
+    lanes: int,
+) -> Kernel:
+    # A second row in flight hides the first one's arithmetic, where registers allow.
+    constants = (
+        f"constexpr int COLUMNS = {width}, LANES = {lanes}, PREFETCH = {width <= 16 * lanes:d};"
+    )
+    definitions = (constants, row_program(program, accesses, reducers, scopes))
+    return Kernel("row_pass", reducers=reducers, definitions=definitions)
+
+
 def merge_states(gpu: Gpu, job: work.MergeStates, inputs: Sequence[Block]) -> Any:
     kept, size = inputs[0].shape[1], inputs[0].nbytes
     partials = gpu.empty((len(inputs), *inputs[0].shape), INT64)
@@ -137,7 +178,10 @@ def _destination(
     if finish is None:
         states = gpu.empty((*parts, sum(reducer.words for reducer in reducers), kept), INT64)
         return states, words(states.data.ptr, kept) + bytes(16 * len(reducers))
-    arrays = tuple(gpu.empty(finish.shape, reducer.result) for reducer in reducers)
+    arrays = tuple(
+        gpu.empty(shape, reducer.result)
+        for shape, reducer in zip(finish.shapes, reducers, strict=True)
+    )
     pairs = zip(arrays, finish.parameters, strict=True)
     results = b"".join(struct.pack("<qd", array.data.ptr, value) for array, value in pairs)
     return arrays if len(arrays) > 1 else arrays[0], words(0, kept) + results

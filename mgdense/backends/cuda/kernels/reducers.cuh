@@ -19,6 +19,10 @@ struct RootOfSum : Sum<double> {
   double finish(double) const { return sqrt(total); }
 };
 
+template <class Wide> struct Dot : Sum<Wide> {
+  void add(Wide x, Wide y) { this->total = fma(x, y, this->total); }
+};
+
 template <class Wide> struct Product {
   Wide total = 1;
   void add(Wide x) { total = mg_multiply(total, x); }

@@ -1,5 +1,6 @@
 // Moves and merges the generated State, always in an order that thread indices fix.
 #pragma once
+#include "lanes.cuh"
 #include "program.cuh"
 
 constexpr int WORDS = sizeof(State) / 8;
@@ -21,16 +22,6 @@ struct Destination {
     for (int k = 0; k < WORDS; ++k) states[(part * WORDS + k) * kept + index] = w.word[k];
   }
 };
-
-// Merges each aligned group of `lanes` threads into its first. The whole warp must call it.
-inline void merge_lanes(State& state, int lanes) {
-  for (int distance = lanes / 2; distance; distance /= 2) {
-    Words w = words_of(state);
-#pragma unroll
-    for (int k = 0; k < WORDS; ++k) w.word[k] = __shfl_down_sync(WARP, w.word[k], distance);
-    state.merge(state_of(w));
-  }
-}
 
 // With threads laid out as `height` rows of `width`, merges each column into its top thread.
 // The whole thread block must call it.

@@ -1,0 +1,126 @@
+"""Runs plans on a Dask cluster, by the direct route where it can and as a graph otherwise."""
+
+from __future__ import annotations
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distributed import Client, Future
+
+from mgdense.backends.base import WorkerInfo
+from mgdense.backends.detect import choose_device, detect_gpus
+from mgdense.plan.explain import traffic
+from mgdense.plan.pacing import panel_bytes
+from mgdense.plan.routes import Wave, direct_waves, graph_parts
+from mgdense.plan.steps import Plan, Value
+from mgdense.runtime.base import Runtime
+from mgdense.runtime.direct import DirectRoute
+from mgdense.runtime.graph import GraphRoute
+from mgdense.runtime.jobs import run_on_client
+from mgdense.runtime.placement import Placement
+from mgdense.runtime.scheduler_link import SchedulerLink
+from mgdense.runtime.worker import DirectHandler, GpuSetup, worker_info
+
+# Blocks are few, since each costs a task, yet small enough to spill.
+_MOST_BLOCK_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
+_BLOCKS_PER_MEMORY = 7
+_SLOW_OVER_TCP = 10**9
+
+
+class Cluster(Runtime):
+    def __init__(
+        self,
+        client: Client,
+        device: str,
+        threads: int | None,
+        timeout: float,
+        on_close: Callable[[], None] | None = None,
+    ) -> None:
+        if not isinstance(client, Client) or client.asynchronous:
+            raise TypeError(
+                f"client must be a synchronous distributed.Client, got {client!r}; "
+                "wrap a cluster or an address in Client(...), or leave it out to run embedded"
+            )
+        self.client = client
+        self._on_close = on_close
+        self._held: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+        self._warned_of_tcp = False
+        self._link = link = SchedulerLink(client, timeout)
+        link.check_connected()
+        client.register_plugin(Placement())
+        n_workers = link.await_workers()
+        chosen = (
+            "cpu" if device == "cpu" else choose_device(device, [*client.run(detect_gpus).values()])
+        )
+        super().__init__(chosen, threads, n_workers)
+        client.register_plugin(DirectHandler())
+        self._direct = DirectRoute(link, chosen, threads, n_workers)
+        self._graph = GraphRoute(link, chosen, threads, n_workers)
+        self._block_bytes = _MOST_BLOCK_BYTES[chosen]
+        if chosen == "cuda":
+            client.register_plugin(GpuSetup())
+            memory = min(worker.memory for worker in self.workers())
+            self.panel_bytes = panel_bytes(memory)
+            # A power of two, so that the default parts do not follow small changes in free memory.
+            share = memory // _BLOCKS_PER_MEMORY
+            self._block_bytes = min(self._block_bytes, 1 << max(share.bit_length() - 1, 24))
+
+    def run(self, plan: Plan, values: dict[Value, Any]) -> list[Any]:
+        if (waves := self._waves(plan)) is not None:
+            for wave in waves:
+                run_on_client(wave.local, values, self.cpu)
+                if wave.calls and not self._direct.run(wave.calls, values):
+                    break
+            else:
+                return [values[x] for x in plan.keep]
+        self._warn_of_tcp(plan)
+        parts = plan.derived(graph_parts, self.n_workers)
+        run_on_client(parts.before, values, self.cpu)
+        futures = self._graph.run(parts, plan.keep, values) if parts.tasks else {}
+        run_on_client(parts.after, values, self.cpu)
+        self._held.update(futures[x] for x in plan.keep if x in futures)
+        return [futures[x] if x in futures else values[x] for x in plan.keep]
+
+    def route(self, plan: Plan) -> str:
+        if (waves := self._waves(plan)) is None:
+            return f"one graph of {len(plan.derived(graph_parts, self.n_workers).tasks)} tasks"
+        trips = sum(bool(wave.calls) for wave in waves)
+        return f"direct, in {trips} round trip{'s' * (trips != 1)}" if trips else "on the client"
+
+    def default_parts(self, nbytes: int) -> int:
+        return self.n_workers * max(1, math.ceil(nbytes / (self.n_workers * self._block_bytes)))
+
+    def workers(self) -> tuple[WorkerInfo, ...]:
+        return tuple(self.client.run(worker_info, self.device).values())
+
+    def holds(self, handle: Future[Any]) -> bool:
+        return bool(handle.status == "finished")
+
+    def cut_lineage(self, handles: Sequence[Any]) -> None:
+        self._link.ask("cut_lineage", keys=[handle.key for handle in handles])
+
+    def close(self) -> None:
+        self.closed = True
+        for future in list(self._held):
+            future.release()
+        if self._on_close:
+            self._on_close()
+
+    def _waves(self, plan: Plan) -> list[Wave] | None:
+        return plan.derived(direct_waves, self.n_workers) if self._direct.usable else None
+
+    def _warn_of_tcp(self, plan: Plan) -> None:
+        moved = 0 if self._warned_of_tcp else plan.derived(traffic, self.n_workers).between_workers
+        if moved >= _SLOW_OVER_TCP:
+            self._warned_of_tcp = True
+            if not self._link.homes(1)[0].startswith("ucx"):
+                faster = "; UCX (the cu12-ucx or cu13-ucx extra) is about 100 times faster"
+                warnings.warn(
+                    f"this call moves {moved / 1e9:.1f} GB between workers over TCP"
+                    f"{faster if self.device == 'cuda' else ''}. explain() shows what moves",
+                    RuntimeWarning,
+                    stacklevel=6,
+                )

@@ -1,0 +1,89 @@
+"""The direct route: one concurrent call to a handler on each worker, with no task.
+
+It only reads, so after any failure the same plan can run as a graph, with the same bits.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+from concurrent.futures import Future
+from typing import Any
+
+from mgdense.backends.base import Device
+from mgdense.plan.routes import Call
+from mgdense.plan.steps import Value
+from mgdense.runtime.scheduler_link import POLL_SECONDS, SchedulerLink
+from mgdense.runtime.worker import UNKNOWN_JOB, Key
+
+_PROBE_SECONDS = 3.0
+
+
+class DirectRoute:
+    def __init__(
+        self, link: SchedulerLink, device: Device, threads: int | None, n_workers: int
+    ) -> None:
+        self._link = link
+        self._settings = (device, threads)
+        self._n_workers = n_workers
+        self._homes: list[str] = []
+        self._reached: set[str] = set()
+        self.usable = True
+        """False once a live worker has proved to be out of the client's reach."""
+
+    def run(self, calls: dict[int, Call], values: dict[Value, Any]) -> bool:
+        """Adds the calls' outputs to `values`, or says that the graph must do it."""
+        if not self._homes:
+            self._find_homes()
+        if not (homes := self._homes):
+            return False
+        pending = self._start(*(self._call(homes[w], call, values) for w, call in calls.items()))
+        try:
+            replies = self._await(pending, homes)
+        finally:
+            pending.cancel()
+        if replies is None or not all(isinstance(reply, bytes) for reply in replies):
+            self._homes = []
+            return False
+        for call, reply in zip(calls.values(), replies, strict=True):
+            values.update(zip(call.outputs, pickle.loads(reply), strict=True))
+        return True
+
+    def _find_homes(self) -> None:
+        homes = self._link.homes(self._n_workers)
+        if new := set(homes) - self._reached:
+            rpc = self._link.client.rpc
+
+            async def probe(address: str) -> None:
+                await asyncio.wait_for(rpc(address).identity(), _PROBE_SECONDS)
+
+            if any(self._start(*map(probe, new)).result()):
+                # If the same workers are still there, it is the network and not a death.
+                self.usable = self._link.homes(self._n_workers) != homes
+                return
+        self._homes, self._reached = homes, set(homes)
+
+    def _start(self, *calls: Any) -> Future[list[Any]]:
+        async def all_of() -> list[Any]:
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+        self._link.check_connected()
+        return asyncio.run_coroutine_threadsafe(all_of(), self._link.client.loop.asyncio_loop)
+
+    def _await(self, pending: Future[list[Any]], homes: list[str]) -> list[Any] | None:
+        while True:
+            try:
+                return pending.result(min(POLL_SECONDS, self._link.timeout))
+            except TimeoutError:
+                if self._link.homes(self._n_workers) != homes:
+                    return None
+
+    async def _call(self, address: str, call: Call, values: dict[Value, Any]) -> Any:
+        inputs = [values[x] if x.in_numpy else Key(values[x].key) for x in call.inputs]
+        send = self._link.client.rpc(address).mgdense_run
+        for job in (None, call.job) if address in call.known_at else (call.job,):
+            reply = await send(request=pickle.dumps((*self._settings, call.name, job, inputs), 5))
+            if reply != UNKNOWN_JOB:
+                break
+        call.known_at.add(address)
+        return reply

@@ -1,0 +1,27 @@
+"""Runs steps in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mgdense.backends.base import Backend, Block
+from mgdense.plan.routes import Call, Job
+from mgdense.plan.steps import Value
+
+
+def run_job(job: Job, inputs: Sequence[Block], backend: Backend, cpu: Backend) -> list[Any]:
+    """The job's outputs. All steps share one stream, so one wait at the end serves them all."""
+    values = list(inputs)
+    with cpu.active(), backend.active():
+        for work, on_cpu, sources, finished in job.steps:
+            values.append((cpu if on_cpu else backend).run(work, [values[n] for n in sources]))
+            for number in finished:
+                values[number] = None
+    return [values[number] for number in job.outputs]
+
+
+def run_on_client(call: Call, values: dict[Value, Any], cpu: Backend) -> None:
+    if call.job.steps:
+        outputs = run_job(call.job, [values[x] for x in call.inputs], cpu, cpu)
+        values.update(zip(call.outputs, outputs, strict=True))

@@ -1,0 +1,163 @@
+"""The direct route, its fall back to the graph, and loops that stay flat."""
+
+import gc
+import os
+import signal
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster, Worker
+
+import mgdense as mg
+from mgdense.ops.evaluation import LINEAGE_DEPTH
+from tests.helpers import check, eventually, sample
+
+
+def tasks_made(ctx):
+    return ctx.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+
+
+def read_only(x):
+    z = (x - x.mean(axis=0)) / x.std(axis=0)
+    return (
+        mg.nrm2(x),
+        mg.vdot(x, x),
+        mg.all_finite(x),
+        x.T @ x[:, 0],
+        mg.gram(z),
+        x.T @ (x @ np.ones(37)),
+    )
+
+
+def bits(arrays):
+    return [value.tobytes() for value in mg.compute(*arrays)]
+
+
+def test_reductions_make_no_task_and_give_the_graphs_bits(cluster, monkeypatch):
+    x = cluster.random((5003, 37), seed=3, parts=11).persist()
+    assert "Route: direct, in 1 round trip" in mg.explain(mg.nrm2(x), x.T @ x)
+    assert "Route: direct, in 2 round trips" in mg.explain(*read_only(x))
+    before = tasks_made(cluster)
+    direct = bits(read_only(x))
+    assert mg.validate(x).ok and tasks_made(cluster) == before
+    monkeypatch.setattr(cluster._runtime._direct, "usable", False)
+    assert "Route: one graph" in mg.explain(*read_only(x))
+    assert bits(read_only(x)) == direct and tasks_made(cluster) > before
+
+
+def test_what_moves_blocks_or_has_large_partials_is_a_graph(cluster):
+    x = cluster.ones((40, 300), parts=40).persist()
+    for array in (x + 1, mg.vdot(x, x[::-1]), x.T @ x):
+        assert "Route: one graph" in array.explain()
+
+
+def test_the_event_loop_stays_free(context_for):
+    ctx = context_for("cpu-cluster")
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(float, ctx.random(100_000_000, seed=0).sum())
+        answers = 0
+        while not busy.done():
+            answers += bool(ctx.client.run(os.getpid))
+    assert answers > 10 and np.isfinite(busy.result())
+
+
+def test_spilled_blocks_go_by_the_graph():
+    with mg.Context.local(1, device="cpu") as ctx:
+        x = ctx.asarray(sample((500, 500)), parts=2)
+        ctx.client.run(lambda dask_worker: [dask_worker.data.evict() for _ in range(2)])
+        before = tasks_made(ctx)
+        check(x.sum(), sample((500, 500)).sum(), scale=500)
+        assert tasks_made(ctx) > before
+
+
+def test_it_works_again_after_a_restart():
+    with mg.Context.local(1, device="cpu") as ctx:
+        x = ctx.random((500, 37), seed=0, parts=2).persist()
+        expected = bits(read_only(x))
+        os.kill(*ctx.client.run(os.getpid).values(), signal.SIGKILL)
+        assert bits(read_only(x)) == expected
+        before = tasks_made(ctx)
+        assert bits(read_only(x)) == expected and tasks_made(ctx) == before
+
+
+def test_it_works_over_tls():
+    pytest.importorskip("cryptography")
+    with mg.Context.local(2, device="cpu", security=True) as ctx:
+        x = ctx.ones(10).persist()
+        before = tasks_made(ctx)
+        assert ctx.client.scheduler.address.startswith("tls://")
+        assert float(x.sum()) == 10 and tasks_made(ctx) == before
+
+
+def test_a_client_that_reaches_only_the_scheduler_finds_out_once():
+    class Firewalled(Worker):
+        """Never answers the first thing that a client asks it, as if its packets were dropped."""
+
+        async def identity(self):
+            asked.append(self.address)
+            await self.finished()
+
+    asked = []
+    options = {"protocol": "tcp", "dashboard_address": "127.0.0.1:0", "worker_class": Firewalled}
+    with (
+        LocalCluster(n_workers=1, processes=False, **options) as cluster,
+        Client(cluster, set_as_default=False, direct_to_workers=False) as client,
+        mg.Context(client, device="cpu") as ctx,
+    ):
+        x = ctx.ones(10).persist()
+        assert [float(x.sum()) for _ in range(3)] == [10, 10, 10]
+        assert len(asked) == 1 and "Route: one graph" in x.sum().explain()
+
+
+def descend(x, y, w, steps):
+    for step in range(steps):
+        w = w - (1e-3 + step * 1e-9) * (x.T @ (mg.sigmoid(x @ w) - y)).compute()
+    return w
+
+
+def test_a_loop_plans_compiles_and_sends_once(ctx):
+    a, b = sample((200, 5)), sample(200, seed=1) > 0
+    x, y = ctx.asarray(a), ctx.asarray(b)
+    w = descend(x, y, np.zeros(5), 2)
+    plans = list(ctx._runtime.plans._items.values())
+    tracemalloc.start()
+    w = descend(x, y, w, 100)
+    gc.collect()
+    early, _ = tracemalloc.get_traced_memory()
+    before = ctx.client and tasks_made(ctx)
+    descend(x, y, w, 600)
+    gc.collect()
+    late, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert list(ctx._runtime.plans._items.values()) == plans
+    assert before == (ctx.client and tasks_made(ctx))
+    # A cluster's scheduler shares this process, and logs its heartbeats.
+    assert late - early < (2_000_000 if ctx.client else 50_000)
+
+
+def test_a_lazy_conjugate_gradient_makes_no_task(cluster):
+    a = sample((300, 12))
+    x, b = cluster.asarray(a), cluster.asarray(np.ones(12), partition="replicated")
+    before = tasks_made(cluster)
+    solution, r, p = 0 * b, b, b
+    for _ in range(60):
+        q = x.T @ (x @ p)
+        alpha = mg.dot(r, r) / (mg.dot(p, q) + 1e-300)
+        solution, residual = solution + alpha * p, r - alpha * q
+        r, p = residual, residual + mg.dot(residual, residual) / (mg.dot(r, r) + 1e-300) * p
+    check(solution, np.linalg.solve(a.T @ a, np.ones(12)))
+    assert tasks_made(cluster) == before
+
+
+def test_lineage_is_cut_and_a_loss_past_the_cut_is_an_error():
+    with mg.Context.local(1, device="cpu") as ctx:
+        scheduler, x = ctx.client.cluster.scheduler, ctx.zeros(10, parts=2)
+        for _ in range(3 * LINEAGE_DEPTH + 5):
+            x = (x + 1).persist()
+        assert eventually(lambda: len(scheduler.tasks) <= 2 * 6)
+        assert float(x.sum()) == 10 * (3 * LINEAGE_DEPTH + 5)
+        os.kill(*ctx.client.run(os.getpid).values(), signal.SIGKILL)
+        with pytest.raises(mg.DataLostError, match="lineage"):
+            float(x.sum())
