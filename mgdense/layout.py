@@ -35,6 +35,14 @@ class Layout:
     parts: tuple[int, ...] = ()
     order: Order = "C"
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Every call hashes each node's layout, to find its plan."""
+        return hash((self.shape, self.axis, self.parts, self.order == "C"))
+
     @property
     def partition(self) -> Partition:
         return "replicated" if self.axis is None else "cols" if self.axis else "rows"

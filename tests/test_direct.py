@@ -117,6 +117,13 @@ def descend(x, y, w, steps):
     return w
 
 
+def our_memory():
+    """Schedulers share this process and log their heartbeats, so only our own lines count."""
+    gc.collect()
+    ours = tracemalloc.Filter(True, os.path.join(mg.__path__[0], "*"))
+    return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([ours]).traces)
+
+
 def test_a_loop_plans_compiles_and_sends_once(ctx):
     a, b = sample((200, 5)), sample(200, seed=1) > 0
     x, y = ctx.asarray(a), ctx.asarray(b)
@@ -124,17 +131,14 @@ def test_a_loop_plans_compiles_and_sends_once(ctx):
     plans = list(ctx._runtime.plans._items.values())
     tracemalloc.start()
     w = descend(x, y, w, 100)
-    gc.collect()
-    early, _ = tracemalloc.get_traced_memory()
+    early = our_memory()
     before = ctx.client and tasks_made(ctx)
     descend(x, y, w, 600)
-    gc.collect()
-    late, _ = tracemalloc.get_traced_memory()
+    late = our_memory()
     tracemalloc.stop()
     assert list(ctx._runtime.plans._items.values()) == plans
     assert before == (ctx.client and tasks_made(ctx))
-    # A cluster's scheduler shares this process, and logs its heartbeats.
-    assert late - early < (2_000_000 if ctx.client else 50_000)
+    assert late - early < 10_000
 
 
 def test_a_lazy_conjugate_gradient_makes_no_task(cluster):

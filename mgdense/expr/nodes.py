@@ -144,14 +144,14 @@ class Node:
         self.dtype = dtype
         self.op = op
         self.small: bool = layout.axis is None and self.nbytes <= SMALL_BYTES
+        portable, patchwork = True, isinstance(op, Mosaic) and len(op.args) > 1
+        for arg in op.args:
+            portable, patchwork = portable and arg.portable, patchwork or arg.patchwork
+        fuses = not isinstance(op, Blockwise)
         # Any worker can make any part of a portable node without fetching a block.
-        self.portable: bool = self.small or (
-            not isinstance(op, Blockwise) and all(arg.portable for arg in op.args)
-        )
+        self.portable: bool = self.small or (fuses and portable)
         # Reading a patchwork takes a copy of the part that is read.
-        self.patchwork: bool = not (self.small or isinstance(op, Blockwise)) and (
-            (isinstance(op, Mosaic) and len(op.args) > 1) or any(x.patchwork for x in op.args)
-        )
+        self.patchwork: bool = fuses and patchwork and not self.small
         # Handles to a large replicated array's copies, by slot.
         self.copies: dict[int, Any] = {}
         self.measure()

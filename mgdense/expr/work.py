@@ -38,6 +38,8 @@ class Assemble(Work):
     dtype: DType
     order: Order
     pieces: tuple[tuple[Fused, Box], ...]
+    in_transit: bool = False
+    """Whether it is only to be sent. A view of an input will then do, if one is contiguous."""
 
 
 @dataclass(frozen=True)

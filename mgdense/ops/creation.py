@@ -20,8 +20,7 @@ SCALAR = Layout(())
 
 
 def constant(value: Any, dtype: DType, layout: Layout = SCALAR) -> Node:
-    with np.errstate(over="ignore"):
-        return Node(layout, dtype, Constant((), dtype.type(value)))
+    return Node(layout, dtype, Constant((), dtype.type(value)))
 
 
 def positions(layout: Layout) -> Node:

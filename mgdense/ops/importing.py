@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.expr.dtypes import DType, widened
+from mgdense.expr.dtypes import DType
 from mgdense.expr.nodes import Node, Stored
 from mgdense.layout import Layout, as_index
 from mgdense.ops import creation, evaluation, views
@@ -51,10 +51,7 @@ def imported(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node
 
 def _copied_on_gpu(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
     assert isinstance(runtime, Embedded)
-    if array.dtype != (own := widened(array.dtype)):
-        with runtime.backend.active():
-            array = array.astype(own)
-    source = Node(Layout(array.shape), own, Stored((), (runtime.hold(array),)))
+    source = Node(Layout(array.shape), array.dtype, Stored((), (runtime.hold(array),)))
     return evaluation.persist(runtime, views.relayout(cast(views.copy(source), dtype), layout))
 
 
@@ -67,8 +64,10 @@ def borrowed(runtime: Runtime, values: Any, array: Any, dtype: DType, layout: La
         obstacle = f"a {type(values).__name__} has no memory to lend"
     elif on_gpu != (runtime.device == "cuda") or on_gpu != _on_gpu(values):
         obstacle = f"the array is not in {runtime.device} memory"
-    elif array.dtype != dtype:
-        obstacle = f"its {array.dtype} values must be converted to {dtype}"
+    elif array.dtype != dtype or array.itemsize != getattr(values, "itemsize", array.itemsize):
+        obstacle = (
+            f"its {getattr(values, 'dtype', array.dtype)} values must be converted to {dtype}"
+        )
     elif array.ndim == 2 and min(array.shape) > 1 and creation.order_of(array) != layout.order:
         obstacle = f"it is not in order {layout.order!r}"
     elif any(stride % dtype.itemsize for stride in array.strides):

@@ -224,7 +224,7 @@ class Planner:
             if ordered and _reads_all(pieces[0][0], source):
                 return source if source.shape == shape else _reshaped(source, shape, order)
         label = "cut" if copy else "map" if len(pieces) == 1 else "assemble"
-        assemble = work.Assemble(shape, node.dtype, order, pieces)
+        assemble = work.Assemble(shape, node.dtype, order, pieces, in_transit=copy)
         return self._gated(step(label, assemble, inputs, slot, shape, node.dtype, order))
 
     def _pieces(

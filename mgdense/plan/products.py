@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import DType, accumulator
-from mgdense.expr.nodes import Node, Product
+from mgdense.expr.nodes import Node, Product, Stored, View
 from mgdense.expr.program import Fused
 from mgdense.layout import Box, as_slice, box_shape, replaced, spans, whole
 from mgdense.plan.planner import Planner
@@ -148,30 +148,36 @@ class _Product:
         panels, total = self._panels(inner, slot, line, moving), None
         # Each sum holds its block twice, so a worker finishes one before it starts the next.
         turn = () if after else planner.pacer.drained(slot)
-        for panel in panels:
-            gate = (*after, *planner.pacer.admit(slot, line * len(panel)))
+        for panel, nbytes in panels:
+            gate = (*after, *planner.pacer.admit(slot, nbytes))
             with planner.panel(gate):
-                last, waits = panel is panels[-1], (*gate, *turn) if total is None else ()
+                last, waits = panel is panels[-1][0], (*gate, *turn) if total is None else ()
                 total = self._multiplied(box, panel, slot, dtype, to_host and last, total, waits)
-            planner.pacer.used_by(total, slot, line * len(panel))
+            planner.pacer.used_by(total, slot, nbytes)
         assert total is not None
         return total
 
     def _panels(
         self, inner: range, slot: int, line: int, moving: list[tuple[Node, int, int]]
-    ) -> list[range]:
-        """Cuts `inner` so that a panel comes from one block, beginning with the slot's own."""
+    ) -> list[tuple[range, int]]:
+        """Cuts `inner` so that a panel comes from one block, with the bytes that it brings."""
         most, pieces = self._planner.panel_bytes // line, [inner]
+        panels: list[tuple[range, int]] = []
         along = [operand.layout for operand, _, axis in moving if operand.layout.axis == axis]
         if along and len(inner) > most:
             homes = along[0].blocks_meeting((inner, inner))
-            pieces = [
-                inner[as_slice(at)] for _, at in sorted(homes, key=lambda home: home[0] < slot)
-            ]
-        panels: list[range] = []
+            ring = sorted(homes, key=lambda home: home[0] < slot)
+            pieces = [inner[as_slice(at)] for _, at in ring]
+            # The slot's own block goes first and whole, while the first panels arrive.
+            if (
+                ring[0][0] == slot
+                and len(moving) == 1
+                and _lies_in_place(self._planner, moving[0][0])
+            ):
+                panels.append((pieces.pop(0), 0))
         for piece in pieces:
             size = -(-len(piece) // len(spans(len(piece), most)))  # even, with no sliver at the end
-            panels += [piece[as_slice(span)] for span in spans(len(piece), size)]
+            panels += [(piece[as_slice(s)], line * len(s)) for s in spans(len(piece), size)]
         return panels
 
     def _multiplied(
@@ -214,6 +220,12 @@ def _must_be_made(operand: Node, part: Box, inner_axis: int, slot: int) -> bool:
     if operand.patchwork and len(part[inner_axis]) > len(part[1 - inner_axis]):
         return True
     return operand.layout.axis is not None and away(operand.layout, part, slot) > 0
+
+
+def _lies_in_place(planner: Planner, operand: Node) -> bool:
+    while isinstance(op := planner.op(operand), View):
+        operand = op.args[0]
+    return isinstance(op, Stored)
 
 
 def _from_start(part: range, span: range) -> range:

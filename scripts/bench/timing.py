@@ -50,6 +50,8 @@ def agree(what: str, found: Any, expected: Any, tolerance: float = 1e-5) -> None
 
 
 def verdict(ratio: float, bar: float, *, at_least: bool = False) -> str:
+    if np.isnan(ratio):
+        return "-"
     met = ratio >= bar if at_least else ratio <= bar
     return f"{bar:g} {'met' if met else 'MISSED'}"
 

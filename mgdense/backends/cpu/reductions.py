@@ -79,6 +79,8 @@ def merge_states(backend: Backend, job: work.MergeStates, inputs: Sequence[HostA
 
 def _collapsed(reducer: Reducer, state: State) -> State:
     """Merges the states of all kept elements into one, by halves."""
+    if reducer.kind in ("sum", "mean"):  # a loop's loss, which is worth the few microseconds
+        return (state[0].sum(keepdims=True),)
     while (half := len(state[0]) // 2) > 0:
         left, right = (tuple(word[at : at + half] for word in state) for at in (0, half))
         merged = definition(reducer).merge(left, right)

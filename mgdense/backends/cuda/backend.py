@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import cupy
@@ -21,14 +20,39 @@ from mgdense.backends.cuda import compaction, maps, products, reductions, transf
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
 from mgdense.expr import work
+from mgdense.expr.dtypes import widened
+
+_CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
 
 def _call(gpu: Gpu, job: work.Call, inputs: Sequence[Block]) -> Block:
-    result = job.function(inputs[0])
-    check_returned(result, inputs[0], job)
-    if result.dtype == job.dtype and in_order(result, job.order):
-        return result
-    return result.astype(job.dtype, order=job.order)
+    with gpu.current():
+        result = job.function(inputs[0])
+        check_returned(result, inputs[0], job)
+        if result.dtype == job.dtype and in_order(result, job.order):
+            return result
+        return result.astype(job.dtype, order=job.order)
+
+
+class _Active:
+    """Our own calls name their stream and allocator, so only the device has to be current."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def __enter__(self) -> None:
+        self._outer = cupy.cuda.runtime.getDevice()
+        cupy.cuda.runtime.setDevice(self._gpu.card.id)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._gpu.wait()
+        except _CUDA_ERRORS as failure:
+            error = failure
+        if self._outer != self._gpu.card.id:
+            cupy.cuda.runtime.setDevice(self._outer)
+        if isinstance(error, _CUDA_ERRORS):
+            raise DeviceError(f"the GPU failed: {error}") from error
 
 
 class CudaBackend(Gpu, Backend):
@@ -55,16 +79,8 @@ class CudaBackend(Gpu, Backend):
         finally:
             cupy.cuda.nvtx.RangePop()
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        try:
-            with self.current():
-                try:
-                    yield
-                finally:
-                    self.wait()
-        except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
-            raise DeviceError(f"the GPU failed: {error}") from error
+    def active(self) -> _Active:
+        return _Active(self)
 
     def imported(self, array: Any) -> Block:
         if isinstance(array, cupy.ndarray):
@@ -79,6 +95,11 @@ class CudaBackend(Gpu, Backend):
                 f"the array is on GPU {array.device.id} and the context on GPU {self.card.id}; "
                 "copy it to that GPU or to the host first"
             )
+        if array.dtype != (own := widened(array.dtype)):
+            with self.current():
+                converted = array.astype(own)
+            self.wait()  # the caller may free or change the original
+            return converted
         return array
 
     def info(self) -> WorkerInfo:

@@ -14,13 +14,22 @@ from mgdense.backends.space import addressing, reduces_outer
 from mgdense.expr import work
 from mgdense.expr.program import Elements, Fused
 from mgdense.expr.window import Window
-from mgdense.layout import Box, Order, box_shape, resized, whole
+from mgdense.layout import Box, Order, box_shape, oriented, resized, whole
 
 _TILE = 32
 
 
 def assemble(gpu: Gpu, job: work.Assemble, inputs: Sequence[Block]) -> Block:
-    out, blocks = gpu.empty(job.shape, job.dtype, job.order), on_device(gpu, inputs)
+    blocks = on_device(gpu, inputs)
+    if job.in_transit and len(job.pieces) == 1 and (read := job.pieces[0][0].plain) is not None:
+        offset, strides = addressing(read, block := blocks[read.input], len(job.shape))
+        flat = (
+            Space(job.shape, job.order, packs=False).mode(*oriented(strides, job.order, 0))
+            == "FLAT"
+        )
+        if flat and not isinstance(block, np.ndarray):
+            return gpu.view(block, offset, job.shape, job.order)
+    out = gpu.empty(job.shape, job.dtype, job.order)
     for piece, box in job.pieces:
         evaluate_into(gpu, out, box, piece, blocks, job.order)
     return out

@@ -22,7 +22,7 @@ from mgdense.layout import Order, spans, whole
 
 # A long float32 inner dimension is added up in runs, which are merged in float64. cuBLAS itself
 # splits a small result's run over the whole GPU, so the smaller the result, the longer the run.
-_RUN_WORK = 1 << 36
+_RUN_WORK = 1 << 37
 _SHORTEST_RUN, _LONGEST_RUN = 1 << 16, 1 << 21
 _TRIANGLE_TILE = 128
 

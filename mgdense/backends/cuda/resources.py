@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 import threading
 from collections.abc import Iterator
@@ -52,7 +53,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Makes the device, stream and allocator current in this thread alone."""
+        """For calls into CuPy: makes the device, stream and allocator current in this thread."""
         device = cupy.cuda.Device(self.card.id)  # one object cannot be entered by two threads
         with device, self.stream, cupy.cuda.using_allocator(self._allocate):
             yield
@@ -67,7 +68,14 @@ class Gpu:
         return Cublas(self.stream.ptr, self.empty((WORKSPACE_BYTES,), np.dtype(np.uint8)))
 
     def empty(self, shape: Shape, dtype: DType, order: Order = "C") -> Block:
-        return cupy.ndarray(shape, dtype, order=order)
+        pointer = self._allocate(math.prod(shape) * dtype.itemsize)
+        return cupy.ndarray(shape, dtype, pointer, order=order)
+
+    def view(self, block: Block, offset: int, shape: Shape, order: Order) -> Block:
+        """Contiguous elements of a block, from element `offset` on."""
+        return cupy.ndarray(
+            shape, block.dtype, block.data + offset * block.dtype.itemsize, order=order
+        )
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         """Copies between any two addresses, in stream order."""
@@ -102,5 +110,5 @@ class Gpu:
                     module.load(compile_kernel(kernel, self.card.compute_capability))
                     _functions[key] = module.get_function(kernel.template)
                 function = _functions[key]
-        argument = np.frombuffer(parameters, np.dtype((np.void, len(parameters))))
+        argument = np.frombuffer(parameters, f"V{len(parameters)}")
         function(grid, (THREADS,), (argument,), stream=self.stream)
