@@ -1,10 +1,12 @@
 import json
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
+import mgdense as mg
 from mgdense.cli.main import main
 
 
@@ -22,9 +24,11 @@ def run(capsys, *args):
 
 
 @pytest.mark.parametrize("workers", [(), ("--workers", 3)], ids=["embedded", "three-workers"])
-def test_summarize_agrees_with_numpy(capsys, digits, device, workers, tmp_path):
-    if workers and device == "cuda":
-        pytest.skip("its default pools take the whole GPU; scripts/benchmark runs this case")
+def test_summarize_agrees_with_numpy(capsys, digits, device, workers, tmp_path, monkeypatch):
+    # A default pool would take the whole GPU from the tests that run beside this one.
+    monkeypatch.setattr(
+        mg.Context, "local", partial(mg.Context.local, rmm_pool_size="256MiB", protocol="tcp")
+    )
     out = tmp_path / "out"
     status, text, _ = run(
         capsys, "summarize", digits, "--json", "--device", device, "--out", out, *workers

@@ -62,9 +62,14 @@ def _start_environment() -> Iterator[None]:
     """Sets what UCX needs, and undoes what Dask sets here for its workers: OMP_NUM_THREADS=1."""
     # UCX binds every interface, but turns away connections from devices that it was not given.
     devices = os.environ.get("UCX_NET_DEVICES", "lo")
-    variables = {**dask.config.get(_WORKER_VARIABLES), **_MALLOC, "UCX_NET_DEVICES": devices}
+    ucx = {
+        "UCX_NET_DEVICES": devices,
+        "UCX_WARN_UNUSED_ENV_VARS": "n",
+        "UCX_LOG_FILE": os.environ.get("UCX_LOG_FILE", "stderr"),
+    }
+    variables = {**dask.config.get(_WORKER_VARIABLES), **_MALLOC, **ucx}
     before = {name: os.environ.get(name) for name in variables}
-    os.environ["UCX_NET_DEVICES"] = devices
+    os.environ.update(ucx)  # its log would otherwise go to standard output
     try:
         with dask.config.set({_WORKER_VARIABLES: variables}):
             yield

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -105,20 +105,21 @@ class _Multiplication:
         if out.dtype.kind != "f":
             _integer_product(self._gpu, a, b, out, add)
             return
-        tiles = [(range(out.rows), range(out.cols))]
-        if triangle:
-            bands = spans(out.rows, ceil_div(out.rows, 8 * _TRIANGLE_TILE) * _TRIANGLE_TILE)
-            tiles = [
-                (band, cols)
-                for band in bands
-                for cols in (band, range(band.stop, out.cols))
-                if cols
-            ]
+        tiles = _upper_tiles(out.rows) if triangle else [(range(out.rows), range(out.cols))]
         inner, tf32 = range(a.cols), self._job.precision == "tf32"
         for rows, cols in tiles:
             self._gpu.cublas.gemm(
                 a.part(rows, inner), b.part(inner, cols), out.part(rows, cols), add, tf32
             )
+
+
+def _upper_tiles(size: int) -> Iterator[tuple[range, range]]:
+    """Tiles that cover the upper triangle. Finer ones would cost cuBLAS more than they save."""
+    height = ceil_div(size, 8 * _TRIANGLE_TILE) * _TRIANGLE_TILE
+    for band in spans(size, height):
+        top, bottom = band[: height // 2], band[height // 2 :]
+        tiles = ((band, range(band.stop, size)), (top, band), (bottom, bottom))
+        yield from (tile for tile in tiles if all(tile))
 
 
 def _integer_product(gpu: Gpu, a: Matrix, b: Matrix, out: Matrix, add: bool) -> None:
