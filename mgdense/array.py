@@ -421,7 +421,7 @@ class Array:
         if self._follows is not None:
             self._follows.base._operand()
         elif self._own.overgrown:
-            self._own = evaluation.bounded(self._runtime, self._own)
+            evaluation.cut_down(self._runtime, self._own)
         return self._node
 
     def _rebind(self, node: Node) -> None:

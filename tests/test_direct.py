@@ -2,7 +2,9 @@
 
 import gc
 import os
+import re
 import signal
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,6 +84,14 @@ def test_it_works_again_after_a_restart():
         assert bits(read_only(x)) == expected and tasks_made(ctx) == before
 
 
+def test_a_stall_does_not_close_the_route():
+    with mg.Context.local(1, device="cpu") as ctx:
+        x, (pid,) = ctx.ones(10).persist(), ctx.client.run(os.getpid).values()
+        os.kill(pid, signal.SIGSTOP)
+        threading.Timer(4.5, os.kill, (pid, signal.SIGCONT)).start()
+        assert float(x.sum()) == 10 and "Route: direct" in x.sum().explain()
+
+
 def test_it_works_over_tls():
     pytest.importorskip("cryptography")
     with mg.Context.local(2, device="cpu", security=True) as ctx:
@@ -153,6 +163,20 @@ def test_a_lazy_conjugate_gradient_makes_no_task(cluster):
         r, p = residual, residual + mg.dot(residual, residual) / (mg.dot(r, r) + 1e-300) * p
     check(solution, np.linalg.solve(a.T @ a, np.ones(12)))
     assert tasks_made(cluster) == before
+
+
+def test_a_loop_over_partitioned_vectors_does_not_redo_its_history(cpu):
+    a = np.eye(40) + sample((40, 40)) @ sample((40, 40)).T / 40
+    s, r = cpu.asarray(a, parts=2), cpu.ones(40, parts=2)
+    x, p, size = 0 * r, r, float(r @ r)
+    for _ in range(40):
+        q = s @ p
+        alpha = size / float(p @ q)
+        x, r = x + alpha * p, r - alpha * q
+        size, before = float(r @ r), size
+        p = r + size / before * p
+        assert re.search(r"gemm x [2468] ", (s @ p).explain())
+    check(x, np.linalg.solve(a, np.ones(40)))
 
 
 def test_lineage_is_cut_and_a_loss_past_the_cut_is_an_error():

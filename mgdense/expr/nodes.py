@@ -135,6 +135,7 @@ class Node:
         "portable",
         "shape",
         "small",
+        "uses",
         "weight",
     )
 
@@ -154,6 +155,8 @@ class Node:
         self.patchwork: bool = fuses and patchwork and not self.small
         # Handles to a large replicated array's copies, by slot.
         self.copies: dict[int, Any] = {}
+        # The calls that have evaluated this node so far.
+        self.uses = 0
         self.measure()
 
     def measure(self) -> None:
@@ -185,9 +188,10 @@ class Node:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def settle(self, value: HostArray) -> None:
-        """Keep a small node's value, and let go of everything it was computed from."""
-        self.op = Local((), value)
+    def settle(self, values: Op) -> None:
+        """Keep the finished values, and let go of everything they were computed from."""
+        self.portable, self.patchwork = self.small, False
+        self.op = values
         self.weight = self.depth = 1
 
 

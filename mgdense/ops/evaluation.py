@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import BOOL, HostArray
-from mgdense.expr.nodes import Local, Node, Stored, walk
+from mgdense.expr.nodes import Local, Node, Product, Reduce, Stored, walk
 from mgdense.layout import Order
 from mgdense.plan.planner import Planner
 from mgdense.plan.rules import planner_for
@@ -19,6 +20,8 @@ from mgdense.runtime.base import Runtime
 
 LINEAGE_DEPTH = 32
 """After this many generations of stored blocks, the record of how they were made is dropped."""
+
+_USES_BEFORE_STORING = 3
 
 Goal = Callable[[Planner], tuple[Sequence[Value], Sequence[Value]]]
 """Gives the blocks to keep on the workers, and the values to bring to the client."""
@@ -51,7 +54,7 @@ def run(runtime: Runtime, snapshot: Snapshot, plan: Plan) -> tuple[list[Any], li
     for (number, slot), handle in zip(plan.copies, handles[kept:], strict=True):
         snapshot.nodes[number].copies[slot] = handle
     for number, value in plan.settles.items():
-        snapshot.nodes[number].settle(values[value])
+        snapshot.nodes[number].settle(Local((), values[value]))
     return handles[:kept], [values[value] for value in plan.fetch]
 
 
@@ -68,7 +71,7 @@ def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
     known = [op.value for node in nodes if isinstance(op := node.op, Local)]
     if len(known) == len(nodes):
         return [np.array(value) for value in known]
-    snapshot = Snapshot(nodes)
+    snapshot = _snapshot(runtime, nodes)
     plan = planned(runtime, snapshot, fetch_roots)
     _, values = run(runtime, snapshot, plan)
     shared, results = {*plan.settles.values(), *plan.givens}, []
@@ -81,15 +84,15 @@ def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
 def persist(runtime: Runtime, node: Node) -> Node:
     if isinstance(node.op, Stored):
         return node
-    snapshot = Snapshot([node])
+    snapshot = _snapshot(runtime, [node])
     plan = planned(runtime, snapshot, fetch_roots if node.small else store_root)
     handles, values = run(runtime, snapshot, plan)
     op = Local((), values[0]) if node.small else stored(runtime, snapshot, handles)
     return Node(node.layout, node.dtype, op)
 
 
-def bounded(runtime: Runtime, node: Node) -> Node:
-    """An overgrown expression, cut down: its small parts first, which takes no task."""
+def cut_down(runtime: Runtime, node: Node) -> None:
+    """Evaluates enough of an overgrown expression: its small parts first, which takes no task."""
     parts = [part for part, _ in walk([node])]
     feeding = {arg for part in parts if not part.small for arg in part.op.args if arg.small}
     for to_settle in ([], [part for part in parts if part in feeding and part.op.args]):
@@ -97,17 +100,35 @@ def bounded(runtime: Runtime, node: Node) -> Node:
         for part in parts:
             part.measure()
         if not node.overgrown:
-            return node
-    return persist(runtime, node)
+            return
+    node.settle(persist(runtime, node).op)
 
 
 def stored(runtime: Runtime, snapshot: Snapshot, handles: Sequence[Any]) -> Stored:
     """The operation for blocks that were just made from `snapshot`."""
-    sources = (op.generation for op in snapshot.found if isinstance(op, Stored))
-    generation = (1 + max(sources, default=0)) % LINEAGE_DEPTH
-    if not generation:
-        runtime.cut_lineage(handles)
-    return Stored((), tuple(handles), generation=generation)
+    generation = 0
+    for node, op in zip(snapshot.nodes, snapshot.found, strict=True):
+        if isinstance(op, Stored) and op.generation >= LINEAGE_DEPTH:
+            runtime.cut_lineage(op.blocks)
+            node.settle(replace(op, generation=0))
+        elif isinstance(op, Stored):
+            generation = max(generation, op.generation)
+    return Stored((), tuple(handles), generation=generation + 1)
+
+
+def _snapshot(runtime: Runtime, roots: Sequence[Node]) -> Snapshot:
+    """The expression, once the vectors that call after call has recomputed are stored.
+
+    Otherwise each step of a solver's loop would redo the products of all earlier steps.
+    """
+    snapshot, changed = Snapshot(roots), False
+    for node, op in zip(snapshot.nodes, snapshot.found, strict=True):
+        if isinstance(op, Product | Reduce) and not node.small and node.size in node.shape:
+            node.uses += 1
+            if node.uses == _USES_BEFORE_STORING:
+                node.settle(persist(runtime, node).op)
+                changed = True
+    return Snapshot(roots) if changed else snapshot
 
 
 def write(runtime: Runtime, node: Node, sink: work.Sink, order: Order) -> None:

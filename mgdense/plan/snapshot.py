@@ -55,7 +55,9 @@ class Snapshot:
             return facts, op
         if isinstance(op, MapBlocks | Read | Take):
             self.reusable = False
-            return facts, op
+            if isinstance(op, MapBlocks):
+                return facts, (id(op.function), op.cast)
+            return facts, op.source if isinstance(op, Read) else op
         return (*facts, *[*vars(op).values()][1:]), None
 
     @cached_property

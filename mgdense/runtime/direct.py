@@ -58,8 +58,9 @@ class DirectRoute:
                 await asyncio.wait_for(rpc(address).identity(), _PROBE_SECONDS)
 
             if any(self._start(*map(probe, new)).result()):
-                # If the same workers are still there, it is the network and not a death.
-                self.usable = self._link.homes(self._n_workers) != homes
+                # If the scheduler still hears the same workers, it is the network, not a stall.
+                stalled = self._link.ask("longest_silence") > _PROBE_SECONDS / 2
+                self.usable = stalled or self._link.homes(self._n_workers) != homes
                 return
         self._homes, self._reached = homes, set(homes)
 

@@ -39,6 +39,7 @@ class Placement(SchedulerPlugin):
         scheduler.handlers["mgdense_homes"] = self.homes
         scheduler.handlers["mgdense_live_workers"] = self.live_workers
         scheduler.handlers["mgdense_cut_lineage"] = self.cut_lineage
+        scheduler.handlers["mgdense_longest_silence"] = self.longest_silence
 
     def homes(self, count: int) -> list[str]:
         """The addresses of the first `count` slots' workers."""
@@ -52,6 +53,9 @@ class Placement(SchedulerPlugin):
             if now - worker.last_seen > timeout:
                 await self._scheduler.remove_worker(worker.address, stimulus_id=f"silent-{now}")
         return len(self._scheduler.workers)
+
+    def longest_silence(self) -> float:
+        return max((time.time() - w.last_seen for w in self._scheduler.workers.values()), default=0)
 
     def cut_lineage(self, keys: list[Any]) -> None:
         """Turns finished tasks into plain data, and forgets what only they depended on."""
