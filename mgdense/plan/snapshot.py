@@ -42,7 +42,7 @@ class Snapshot:
         self.roots = [self.originals.get(root, root) for root in roots]
         self.key = (*forms, tuple(self.numbers[root] for root in self.roots))
 
-    def _describe(self, node: Node, op: Op) -> tuple[Hashable, Hashable]:
+    def _describe(self, node: Node, op: Op) -> tuple[Hashable, Any]:
         """What a plan depends on, and what else two nodes must share to be equal."""
         facts: tuple[Any, ...] = (type(op), node.layout, node.dtype)
         if isinstance(op, Constant):
