@@ -31,7 +31,7 @@ def ucx_cluster():
 
 
 SETUPS = {
-    "cpu": lambda: mg.Context(device="cpu"),
+    "cpu": lambda: mg.Context(device="cpu", threads=1),
     "cpu-cluster": lambda: mg.Context.local(2, device="cpu"),
     "cuda": lambda: mg.Context(device="cuda"),
     "cuda-cluster": lambda: gpu_cluster("tcp"),

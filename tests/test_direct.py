@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import signal
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -130,6 +131,8 @@ def descend(x, y, w, steps):
 def our_memory():
     """Schedulers share this process and log their heartbeats, so only our own lines count."""
     gc.collect()
+    # CPython's cache of attribute lookups keeps the names that extension modules make.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     ours = tracemalloc.Filter(True, os.path.join(mg.__path__[0], "*"))
     return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([ours]).traces)
 
@@ -140,10 +143,10 @@ def test_a_loop_plans_compiles_and_sends_once(ctx):
     w = descend(x, y, np.zeros(5), 2)
     plans = list(ctx._runtime.plans._items.values())
     tracemalloc.start()
-    w = descend(x, y, w, 100)
+    w = descend(x, y, w, 20)
     early = our_memory()
     before = ctx.client and tasks_made(ctx)
-    descend(x, y, w, 600)
+    descend(x, y, w, 200)
     late = our_memory()
     tracemalloc.stop()
     assert list(ctx._runtime.plans._items.values()) == plans

@@ -46,7 +46,8 @@ def start(
                 cluster = cuda_cluster(n_workers or n_gpus, n_gpus, rmm_pool_size, options)
             else:
                 n_workers = n_workers or CPU_COUNT
-                threads = threads or max(1, CPU_COUNT // n_workers)
+                # BLAS rounds by its thread count, which so must not follow the number of workers.
+                threads = threads or 1
                 cluster = LocalCluster(n_workers=n_workers, **{"processes": True, **options})
         owned.callback(cluster.close)
         client = Client(cluster, set_as_default=False)
