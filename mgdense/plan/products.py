@@ -145,38 +145,17 @@ class _Product:
         if slot is None or sum(operand.nbytes for operand, _, _ in moving) <= planner.panel_bytes:
             return self._multiplied(box, inner, slot, dtype, to_host, None, after)
         line = a.dtype.itemsize * sum(width for _, width, _ in moving)
-        panels = self._panels(inner, slot, line, moving)
-        totals: dict[Box, Value | None] = dict.fromkeys(self._lanes(box, dtype, moving))
+        panels, total = self._panels(inner, slot, line, moving), None
         # Each sum holds its block twice, so a worker finishes one before it starts the next.
         turn = () if after else planner.pacer.drained(slot)
         for panel, nbytes in panels:
             gate = (*after, *planner.pacer.admit(slot, nbytes))
             with planner.panel(gate):
-                for lane, total in totals.items():
-                    waits, last = (*gate, *turn) if total is None else (), panel is panels[-1][0]
-                    made = self._multiplied(
-                        lane, panel, slot, dtype, to_host and last, total, waits
-                    )
-                    totals[lane] = made
-            planner.pacer.used_by(made, slot, nbytes)
-        return self._assembled(
-            box, [(x, total, False) for x, total in totals.items() if total], slot
-        )
-
-    def _lanes(self, box: Box, dtype: DType, moving: list[tuple[Node, int, int]]) -> list[Box]:
-        """A large block in two halves that share each panel and take turns.
-
-        One is then being multiplied while the scheduler hears that the other is done.
-        """
-        planner, node = self._planner, self._node
-        large = math.prod(box_shape(box)) * dtype.itemsize > planner.panel_bytes
-        if not large or moving[1:] or self._op.symmetric or node.small or dtype != node.dtype:
-            return [box]
-        axis = moving[0][2]  # the one that the moving operand does not have
-        middle = (len(box[axis]) + 1) // 2
-        return [
-            replaced(box, axis, half) for half in (box[axis][:middle], box[axis][middle:]) if half
-        ]
+                last, waits = panel is panels[-1][0], (*gate, *turn) if total is None else ()
+                total = self._multiplied(box, panel, slot, dtype, to_host and last, total, waits)
+            planner.pacer.used_by(total, slot, nbytes)
+        assert total is not None
+        return total
 
     def _panels(
         self, inner: range, slot: int, line: int, moving: list[tuple[Node, int, int]]
