@@ -8,7 +8,7 @@ from mgdense.layout import Layout, even_parts
 from mgdense.plan.variants import cheapest
 from scripts.bench.timing import heading, row
 
-FLOPS = 53e12  # one H100 in true float32, from the gemm section
+FLOPS = 53e12  # one Hopper GPU in true float32, from the gemm section
 LINKS = {"NVLink, 300 GB/s": 300e9, "InfiniBand, 25 GB/s": 25e9}
 ROUND_TRIP = 0.015
 
