@@ -1,8 +1,10 @@
+import gc
 import os
 import signal
 import subprocess
 import sys
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -38,6 +40,19 @@ def test_contexts_are_separate(device):
         with pytest.raises(mg.ContextError, match="closed"):
             y.compute()
         check(x.T @ x, sample().T @ sample(), scale=10)
+
+
+def test_a_dropped_array_frees_its_blocks_with_no_collection():
+    with mg.Context(device="cpu") as ctx:
+        x = ctx.asarray(sample(), parts=2)
+        block = weakref.ref(x._node.op.blocks[0])
+        gc.disable()
+        try:
+            mg.compute(x.sum(), x.T @ x, mg.drop_nonfinite(x))
+            del x
+            assert block() is None
+        finally:
+            gc.enable()
 
 
 def test_threads_share_a_context(ctx):
@@ -132,6 +147,7 @@ def test_a_killed_worker_costs_no_answer(device):
         with pytest.raises(mg.DataLostError, match="send the data again"):
             sent.sum().compute()
         del x, sent
+        gc.collect()  # the error's traceback is a cycle that holds futures
         ctx.client.wait_for_workers(2, 60)
         assert eventually(lambda: not ctx.client.cluster.scheduler.tasks)
         assert len(set(ctx.zeros(2, parts=2).map_blocks(lambda b: b + os.getpid()).compute())) == 2

@@ -63,6 +63,8 @@ class Planner:
         self._memo: dict[tuple[Any, ...], Any] = {}
 
     def plan(self, keep: Sequence[Value], fetch: Sequence[Value]) -> Plan:
+        # It points back to us, and that cycle would keep dropped arrays' blocks until a collection.
+        self._memo.clear()
         numbers, settled = self._snapshot.numbers, self.settled
         repeats = {
             x: settled[first] for x, first in self._snapshot.originals.items() if first in settled
