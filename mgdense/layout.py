@@ -132,6 +132,11 @@ def spans(length: int, most: int) -> list[range]:
     return [range(start, min(start + most, length)) for start in range(0, length, most)]
 
 
+def strips(box: Box, axis: int, most: int) -> list[Box]:
+    """`box` cut along `axis` into pieces of at most `most` indices."""
+    return [replaced(box, axis, box[axis][as_slice(span)]) for span in spans(len(box[axis]), most)]
+
+
 def oriented(sizes: Shape, order: Order, missing: int) -> tuple[int, int]:
     """Sizes or strides as (outer, inner), padded with `missing`."""
     if len(sizes) == 2:

@@ -154,13 +154,16 @@ def test_a_loop_plans_compiles_and_sends_once(ctx):
     assert late - early < 10_000
 
 
-def test_a_lazy_conjugate_gradient_makes_no_task(cluster):
+@pytest.mark.parametrize("vectors", ["replicated", "rows"])
+@pytest.mark.parametrize("matrix", ["tall", "rows", "cols"])
+def test_a_lazy_conjugate_gradient_makes_no_task(cluster, matrix, vectors):
     a = sample((300, 12))
-    x, b = cluster.asarray(a), cluster.asarray(np.ones(12), partition="replicated")
+    x = cluster.asarray(a) if matrix == "tall" else cluster.asarray(a.T @ a, partition=matrix)
+    b = cluster.asarray(np.ones(12), partition=vectors)
     before = tasks_made(cluster)
     solution, r, p = 0 * b, b, b
     for _ in range(60):
-        q = x.T @ (x @ p)
+        q = x.T @ (x @ p) if matrix == "tall" else x @ p
         alpha = mg.dot(r, r) / (mg.dot(p, q) + 1e-300)
         solution, residual = solution + alpha * p, r - alpha * q
         r, p = residual, residual + mg.dot(residual, residual) / (mg.dot(r, r) + 1e-300) * p
@@ -168,7 +171,20 @@ def test_a_lazy_conjugate_gradient_makes_no_task(cluster):
     assert tasks_made(cluster) == before
 
 
-def test_a_loop_over_partitioned_vectors_does_not_redo_its_history(cpu):
+def test_a_descent_from_default_zeros_makes_no_task_and_reads_once(cluster):
+    a, b = sample((200, 5)), sample(200, seed=1) > 0
+    x, y, w = cluster.asarray(a), cluster.asarray(b), cluster.zeros(5)
+    before, expected = tasks_made(cluster), np.zeros(5)
+    for _ in range(60):
+        w -= 1e-3 * (x.T @ (mg.sigmoid(x @ w) - y))
+        expected -= 1e-3 * a.T @ (1 / (1 + np.exp(-a @ expected)) - b)
+    check(w, expected)
+    assert w.partition == "rows" and tasks_made(cluster) == before
+    assert "Passes: 1" in mg.explain(x.T @ (x @ w))
+
+
+def test_a_loop_over_long_vectors_does_not_redo_its_history(cpu, thresholds):
+    thresholds(cpu, panel=1 << 20, large=1 << 20, small=64)
     a = np.eye(40) + sample((40, 40)) @ sample((40, 40)).T / 40
     s, r = cpu.asarray(a, parts=2), cpu.ones(40, parts=2)
     x, p, size = 0 * r, r, float(r @ r)

@@ -33,6 +33,8 @@ PIPELINES = [
     weighted,
     softmax,
     lambda x, y, w: (x.T @ (x @ w),),
+    lambda x, y, w: ((x @ w).sum(), (x @ (w + 1) - y).max()),
+    lambda x, y, w: (x.sum(axis=0), x.T.max(axis=1), x.T.var(), x.T.argmin(axis=1)),
     lambda x, y, w: (x.T @ np.sign(x @ w), (x @ w).max()),
     lambda x, y, w: (x.sum(), x.min(axis=0), x.std(axis=1), x.argmin(), x.T @ y),
 ]

@@ -126,11 +126,19 @@ def test_a_large_gram_matrix(streaming, partition):
     assert np.array_equal(found, found.T)
 
 
-def test_a_patched_operand_is_assembled_a_panel_at_a_time(embedded, thresholds):
-    thresholds(embedded, panel=PANEL, large=1 << 20)
-    x = matrix(embedded, 0, "rows", 1, (20_000, 30))
-    ones = mg.concatenate([x, embedded.ones((len(x), 1), dtype=np.float32)], axis=1)
-    assert all(explained(result)[0] < 2 * PANEL for result in (mg.gram(ones), ones.sum(axis=0)))
-    a = ones.compute().astype(np.float64)
-    np.testing.assert_allclose(mg.gram(ones).compute(), a.T @ a, atol=1e-2)
-    np.testing.assert_allclose(ones.sum(axis=0).compute(), a.sum(axis=0), atol=1e-2)
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_patched_or_listed_operand_is_made_a_panel_at_a_time(ctx, thresholds, listed):
+    thresholds(ctx, panel=PANEL, large=1 << 20)
+    x, w = matrix(ctx, 0, "rows", 2, (12_000, 30)), np.full(31, 0.01, np.float32)
+    ones = ctx.ones((len(x), 1), dtype=np.float32, parts=2)
+    z = x[:, [29, *range(30)]] if listed else mg.concatenate([x, ones], axis=1)
+    a = z.compute().astype(np.float64)
+    for call in (
+        lambda v: v.T @ v,
+        lambda v: v.sum(axis=0),
+        lambda v: v @ w,
+        lambda v: w @ v.T,
+        lambda v: v.T @ (v @ w),
+    ):
+        assert explained(call(z))[0] < 2 * PANEL
+        np.testing.assert_allclose(call(z).compute(), call(a), atol=1e-2)

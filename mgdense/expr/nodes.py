@@ -130,6 +130,7 @@ class Node:
         "depth",
         "dtype",
         "layout",
+        "light",
         "op",
         "patchwork",
         "portable",
@@ -145,14 +146,17 @@ class Node:
         self.dtype = dtype
         self.op = op
         self.small: bool = layout.axis is None and self.nbytes <= SMALL_BYTES
-        portable, patchwork = True, isinstance(op, Mosaic) and len(op.args) > 1
+        portable, light, patchwork = True, True, isinstance(op, Mosaic) and len(op.args) > 1
         for arg in op.args:
             portable, patchwork = portable and arg.portable, patchwork or arg.patchwork
+            light = light and arg.light
         fuses = not isinstance(op, Blockwise)
         # Any worker can make any part of a portable node without fetching a block.
         self.portable: bool = self.small or (fuses and portable)
         # Reading a patchwork takes a copy of the part that is read.
-        self.patchwork: bool = fuses and patchwork and not self.small
+        self.patchwork: bool = (isinstance(op, Take) or (fuses and patchwork)) and not self.small
+        # A small vector whose values take no pass over a matrix.
+        self.light: bool = self.short and (self.small or (light and (fuses or not op.args)))
         # Handles to a large replicated array's copies, by slot.
         self.copies: dict[int, Any] = {}
         # The calls that have evaluated this node so far.
@@ -177,6 +181,11 @@ class Node:
         return max(self.weight, self.depth) > MAX_NODES
 
     @property
+    def short(self) -> bool:
+        """Whether it is a vector or a scalar that would be small if it were replicated."""
+        return self.ndim < 2 and self.nbytes <= SMALL_BYTES
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -190,7 +199,7 @@ class Node:
 
     def settle(self, values: Op) -> None:
         """Keep the finished values, and let go of everything they were computed from."""
-        self.portable, self.patchwork = self.small, False
+        self.portable, self.patchwork, self.light = self.small, False, self.short
         self.op = values
         self.weight = self.depth = 1
 

@@ -14,6 +14,7 @@ from mgdense.expr.dtypes import BOOL, FLOAT64, INT32, INT64, DType, widened
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Apply, MapBlocks, Node
 from mgdense.layout import Layout, Shape, checked_shape
+from mgdense.ops import small_vectors, views
 from mgdense.ops.creation import constant, host_array, snapshot
 
 Operand = Any
@@ -38,11 +39,16 @@ def as_node(operand: Operand, dtype: DType | None = None) -> Node:
 
 
 def cast(node: Node, dtype: DType) -> Node:
-    return node if node.dtype == dtype else Node(node.layout, dtype, Apply((node,), CAST))
+    return node if node.dtype == dtype else apply(CAST, dtype, node)
 
 
 def apply(name: str, dtype: DType, *args: Node) -> Node:
-    return Node(result_layout(name, args), dtype, Apply(args, name))
+    layout = result_layout(name, args)
+    if layout.axis is not None and small_vectors.best_on_client(args):
+        gathered = tuple(map(small_vectors.gathered, args))
+        if (node := Node(Layout(layout.shape), dtype, Apply(gathered, name))).small:
+            return views.relayout(node, layout)
+    return Node(layout, dtype, Apply(args, name))
 
 
 def result_layout(name: str, args: Sequence[Node]) -> Layout:

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, INT64
-from mgdense.expr.nodes import Node, Product, View
+from mgdense.expr.nodes import Node, Product
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.expr.work import Precision
 from mgdense.layout import Layout
-from mgdense.ops import norms, updates, views
+from mgdense.ops import norms, small_vectors, updates, views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
 from mgdense.plan import variants
@@ -33,19 +33,28 @@ def matmul(
         )
     if a.ndim == b.ndim == 1:
         return norms.dot(cast(a, dtype), cast(b, dtype))
+    # Every block of the matrix needs all of such a vector.
+    if b.short and a.layout.axis == 0:
+        b = small_vectors.gathered(b)
+    elif a.short and b.layout.axis == 1:
+        a = small_vectors.gathered(a)
     working = INT64 if dtype == BOOL else dtype
     left = cast(a if a.ndim == 2 else views.as_row(a), working)
     right = cast(b if b.ndim == 2 else views.as_column(b), working)
     if target is not None and b.ndim == 1:
         target = replace(target, shape=(*target.shape, 1))
     variant = variants.cheapest(left.layout, right.layout, working.itemsize, target)
-    symmetric = _is_transpose(a, b) or _is_transpose(b, a)
+    symmetric = views.untransposed(a) is b or views.untransposed(b) is a
     op = Product((left, right), variant.stationary, variant.inner_parts, symmetric, precision)
     product = cast(Node(variant.layout, working, op), dtype)
     if a.ndim == b.ndim:
         return product
     axes = (FIRST, Axis(0, 1, 0)) if a.ndim == 1 else (Axis(0, 1, 0), FIRST)
-    return views.view(product, Window((product.size,), axes))
+    vector = views.view(product, Window((product.size,), axes))
+    # A square matrix's product is a solver's next operand.
+    if vector.short and vector.size == b.shape[0] and vector.layout.axis is not None:
+        return views.relayout(small_vectors.gathered(vector), vector.layout)
+    return vector
 
 
 def gram(x: Node, precision: Precision) -> Node:
@@ -159,9 +168,3 @@ def _check_addend(function: str, name: str, c: Node, shape: tuple[int, ...]) -> 
             f"{function}: {name} has shape {c.shape} and the product {shape}"
             + (f": {', and '.join(wrong)}" if c.ndim == len(shape) else "")
         )
-
-
-def _is_transpose(a: Node, b: Node) -> bool:
-    op = a.op
-    swapped = isinstance(op, View) and op.axes == (Axis(0, 1, 1), Axis(0, 1, 0))
-    return swapped and op.args[0] is b and a.shape == b.shape[::-1]

@@ -10,7 +10,7 @@ from mgdense.expr.dtypes import BOOL, INT64, DType, accumulator, floating
 from mgdense.expr.nodes import Node, Reduce
 from mgdense.expr.reducers import Reducer
 from mgdense.layout import Layout, merged_layout
-from mgdense.ops import views
+from mgdense.ops import small_vectors, views
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, map_blocks, ufunc, where
 
@@ -42,7 +42,11 @@ def reduced_length(node: Node, axis: int | None) -> int:
 
 
 def reduce(kind: str, node: Node, axis: int | None, result: DType, parameter: float = 0) -> Node:
-    source, reducer = node.layout, Reducer(kind, node.dtype, result)
+    node, reducer = small_vectors.on_client(node) or node, Reducer(kind, node.dtype, result)
+    if (matrix := views.untransposed(node)) and (axis is not None or reducer.arity == 1):
+        # In the matrix's own terms, it can share a pass with the matrix's other reductions.
+        node, axis = matrix, None if axis is None else 1 - axis
+    source = node.layout
     shape = () if axis is None else (node.shape[1 - axis],)
     if axis is None or source.axis is None:
         layout = Layout(shape)

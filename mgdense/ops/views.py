@@ -11,6 +11,7 @@ from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, Shape, flipped, merged_layout, whole
 
 _MOST_BRANCHES = 16
+_SWAPPED = (Axis(0, 1, 1), Axis(0, 1, 0))
 
 
 def view(node: Node, window: Window) -> Node:
@@ -49,7 +50,14 @@ def _branches(node: Node) -> int:
 def transpose(node: Node) -> Node:
     if node.ndim < 2:
         return node
-    return view(node, Window(node.shape[::-1], (Axis(0, 1, 1), Axis(0, 1, 0))))
+    return view(node, Window(node.shape[::-1], _SWAPPED))
+
+
+def untransposed(node: Node) -> Node | None:
+    """The matrix that `node` is the transpose of, if it was made as one."""
+    op = node.op
+    swapped = isinstance(op, View) and op.axes == _SWAPPED
+    return op.args[0] if swapped and node.shape == op.args[0].shape[::-1] else None
 
 
 def expanded(node: Node, shape: Shape, dims: Sequence[int]) -> Node:

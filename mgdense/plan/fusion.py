@@ -21,7 +21,7 @@ from mgdense.expr.program import (
     Uniform,
 )
 from mgdense.expr.window import FIRST, Axis, Window, linear
-from mgdense.layout import Layout, Shape
+from mgdense.layout import Box, Layout, Shape
 from mgdense.plan.passes import Dims, Passes
 from mgdense.plan.steps import Inputs, Slot, Value
 
@@ -50,11 +50,12 @@ def fuse_rows(
     passes: Passes,
     frame: Layout,
     arguments: Sequence[tuple[Node, Dims]],
+    box: Box,
     slot: int,
     inputs: Inputs,
 ) -> Fused:
-    """The same over one block of a tall matrix, with reductions of its rows fused in as well."""
-    builder = _RowBuilder(supplier, slot, inputs, passes, frame)
+    """The same over whole rows of a tall matrix, with reductions of its rows fused in as well."""
+    builder = _RowBuilder(supplier, slot, inputs, passes, frame, box)
     return builder.fused(builder.placed(arguments), builder.block.shape)
 
 
@@ -118,10 +119,10 @@ class _Builder:
 
 class _RowBuilder(_Builder):
     def __init__(
-        self, supplier: Supplier, slot: int, inputs: Inputs, passes: Passes, frame: Layout
+        self, supplier: Supplier, slot: int, inputs: Inputs, passes: Passes, frame: Layout, box: Box
     ) -> None:
         super().__init__(supplier, slot, inputs)
-        self.block = Window.onto(frame.box(slot))
+        self.block = Window.onto(box)
         self._passes, self._frame = passes, frame
 
     def placed(self, arguments: Sequence[tuple[Node, Dims]]) -> list[tuple[Node, Window]]:

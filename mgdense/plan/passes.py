@@ -85,6 +85,7 @@ class Passes:
         """Reductions of each row of a tall matrix. A pass by rows does these on the way."""
         self.reads: dict[Node, frozenset[Layout]] = {}
         """The frames of the `across` nodes that each node's own elementwise work reads."""
+        self._ops = ops
         self._members: dict[Node, Member] = {}
         self._depth: dict[Node, int] = {}
         self._level: dict[Node, int] = {}  # the depth, not counting `across` nodes
@@ -137,10 +138,17 @@ class Passes:
         members = shared.members.values()
         sums = [member for member in members if member.scope in ("columns", "all")]
         if not sums:
-            return False
+            return any(member.scope == "rows" for member in members)
         piped = any(shared.frame in self.reads[arg] for m in sums for arg, _ in m.arguments)
-        products = any(member.reducer.kind == "dot" for member in sums)
-        return piped or len(sums) < len(members) or (products and len(sums) > 1)
+        # For BLAS, a lazy matrix would first be written out.
+        matrices = [m.arguments[0][0] for m in sums if m.reducer.kind == "dot"]
+        fuses = bool(matrices) and (len(sums) > 1 or self._is_lazy(matrices[0]))
+        return piped or fuses or len(sums) < len(members)
+
+    def _is_lazy(self, node: Node) -> bool:
+        while isinstance(op := self._ops[node], View):
+            node = op.args[0]
+        return isinstance(op, Apply)
 
     def _group_along_axes(self, ops: dict[Node, Op]) -> None:
         filling: dict[tuple[Any, ...], list[Pass]] = {}

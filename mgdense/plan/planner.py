@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mgdense.expr import work
-from mgdense.expr.nodes import Blockwise, Local, Mosaic, Node, Op, Read, Stored, View
+from mgdense.expr.dtypes import INT64
+from mgdense.expr.nodes import Blockwise, Local, Mosaic, Node, Op, Read, Stored, Take, View
 from mgdense.expr.program import Fused
 from mgdense.expr.window import Axis, Window
 from mgdense.layout import (
@@ -192,6 +193,8 @@ class Planner:
         elif self._homes(node, op, box, slot) is None:
             if isinstance(op, Read):
                 return self._loaded(node, op, box, slot), window.within_box()
+            if isinstance(op, Take):
+                return self.taken(node, op, box, slot), window.within_box()
             if not isinstance(op, Blockwise):
                 return None
             index = 0 if node.layout.axis is None or slot is None else slot
@@ -308,6 +311,20 @@ class Planner:
             key = ("sent", part, self.worker(slot))
             part = self.once(key, lambda: self.anchored(part, slot, node.layout.order))
         return part, window.within_box()
+
+    def taken(self, node: Node, op: Take, box: Box, slot: Slot) -> Value:
+        """A box of listed rows or columns."""
+
+        def gather() -> Value:
+            order, inputs, picks = node.layout.order, Inputs(), op.picks[as_slice(box[op.axis])]
+            span = range(picks.min(), picks.max() + 1)  # a lazy source makes no more than this
+            values = self.fuse(op.args, replaced(box, op.axis, span), slot, inputs)
+            listed = Given(picks.shape, INT64, "C", CLIENT, True, None, picks - span.start)
+            job = work.Gather(values, inputs.number(listed), op.axis, order, ascending=False)
+            return self._gated(step("take", job, inputs, slot, box_shape(box), node.dtype, order))
+
+        value: Value = self.once(("take", self.original(node), box, slot, self._panel), gather)
+        return value
 
     def _loaded(self, node: Node, op: Read, box: Box, slot: Slot) -> Value:
         order = node.layout.order

@@ -11,7 +11,7 @@ from mgdense.expr import work
 from mgdense.expr.dtypes import DType, accumulator
 from mgdense.expr.nodes import Node, Product, Stored, View
 from mgdense.expr.program import Fused
-from mgdense.layout import Box, as_slice, box_shape, replaced, spans, whole
+from mgdense.layout import Box, as_slice, box_shape, spans, strips, whole
 from mgdense.plan.planner import Planner
 from mgdense.plan.steps import CLIENT, Inputs, Slot, Step, Value, step
 from mgdense.plan.trees import merge_tree
@@ -42,15 +42,34 @@ class _Product:
             place: Slot = self._shares[0][0] if self._shares else slot
             if a.small and b.small and node.small:
                 place = CLIENT
+            if place is not None and len(pieces := self._strips(box)) > 1:
+                return self._in_strips(box, pieces, place)
             return self._streamed(box, range(a.shape[1]), place, node.dtype, node.small)
         if node.layout.axis is None:
             return self._summed_in_a_tree(box)
         # A strip's 64-bit total, and the next one, take no more than a panel each.
         axis = node.layout.axis
         most = self._planner.panel_bytes // (8 * len(box[1 - axis]))
-        strips = [replaced(box, axis, box[axis][as_slice(s)]) for s in spans(len(box[axis]), most)]
-        totals = [(strip, self._summed_in_a_ring(strip, slot)) for strip in strips]
+        totals = [(strip, self._summed_in_a_ring(strip, slot)) for strip in strips(box, axis, most)]
         return self._assembled(box, [(strip, total, False) for strip, total in totals], slot)
+
+    def _strips(self, box: Box) -> list[Box]:
+        """Cuts the result where an operand that must be copied is longer than it is deep."""
+        a = self._op.args[0]
+        for axis, operand in enumerate(self._op.args):
+            if operand.patchwork and len(box[axis]) >= a.shape[1] > 0 and not self._op.symmetric:
+                line = a.shape[1] * a.dtype.itemsize
+                return strips(box, axis, self._planner.panel_bytes // line)
+        return [box]
+
+    def _in_strips(self, box: Box, pieces: list[Box], slot: int) -> Value:
+        planner, inner, parts = self._planner, range(self._op.args[0].shape[1]), []
+        for strip in pieces:
+            with planner.panel(gate := planner.pacer.admit(slot, planner.panel_bytes)):
+                made = self._streamed(strip, inner, slot, self._node.dtype, False, gate)
+            planner.pacer.used_by(made, slot, planner.panel_bytes)
+            parts.append((strip, made, False))
+        return self._assembled(box, parts, slot)
 
     def from_triangle(self, index: int) -> Value:
         """A block of a symmetric product. Each tile is made once, and serves its mirror image."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node, Op
-from mgdense.layout import Box, as_slice, box_shape, replaced, spans
+from mgdense.layout import Box, box_shape, replaced, strips
 from mgdense.plan.fusion import fuse_rows
 from mgdense.plan.passes import Pass, Passes
 from mgdense.plan.planner import Planner
@@ -27,7 +27,10 @@ def reduced_block(planner: Planner, node: Node, op: Op, index: int) -> Value:
     shape = box_shape(node.layout.box(index))
     results: Value
     if node in planned.written:
-        results, place = planned.row_pass(index), 1 + planned.written.index(node)
+        results, place = (
+            planned.row_pass(index, shared.frame.box(index)),
+            1 + planned.written.index(node),
+        )
     else:
         results = planner.once(("results", shared, index), lambda: planned.results(index))
         place = planned.summed.index(node)
@@ -77,24 +80,25 @@ class _Planned:
 
         parts = self._parts(index)
         if shared.by_rows:
-            partials = [self._row_states(slot or 0) for slot, _ in parts]
+            partials = [self._row_states(slot or 0, box) for slot, box in parts]
         elif len(parts) == 1 and len(set(shapes)) == 1:
             return reduce(*parts[0], last=True)
         else:
             partials = [reduce(slot, box, last=False) for slot, box in parts]
         return merge_tree(partials, merge, CLIENT if lead.small else index)
 
-    def row_pass(self, slot: int) -> Value:
-        made: Value = self._planner.once(("rows", self._shared, slot), lambda: self._row_pass(slot))
+    def row_pass(self, slot: int, box: Box) -> Value:
+        key = ("rows", self._shared, slot, box)
+        made: Value = self._planner.once(key, lambda: self._row_pass(slot, box))
         return made
 
-    def _row_pass(self, slot: int) -> Value:
+    def _row_pass(self, slot: int, box: Box) -> Value:
         shared, inputs = self._shared, Inputs()
         members = [shared.members[node] for node in self.summed]
         arguments = [argument for member in members for argument in member.arguments]
         arguments += [(node, (0,)) for node in self.written]
         values = fuse_rows(
-            self._planner, passes_of(self._planner), shared.frame, arguments, slot, inputs
+            self._planner, passes_of(self._planner), shared.frame, arguments, box, slot, inputs
         )
         job = work.RowPass(values, self._reducers, tuple(member.scope for member in members))
         shape = (self._words, shared.frame.shape[1])
@@ -102,8 +106,8 @@ class _Planned:
             f"rows_{self._label}", job, inputs, slot, shape, INT64, to_host=not self.written
         )
 
-    def _row_states(self, slot: int) -> Value:
-        made = self.row_pass(slot)
+    def _row_states(self, slot: int, box: Box) -> Value:
+        made = self.row_pass(slot, box)
         if not self.written:
             return made
         return step("pick", work.Pick(0), [made], slot, made.shape, INT64, to_host=True)
@@ -111,12 +115,12 @@ class _Planned:
     def _slabs(self, box: Box) -> list[Box]:
         """A block in one piece, unless it must be assembled first: then a panel at a time."""
         axis, members = self._shared.frame.axis, self._shared.members.values()
-        if axis is None or self._shared.by_rows or not all(box):
+        if axis is None or self.written or not all(box):
             return [box]
-        if not any(member.arguments[0][0].patchwork for member in members):
+        if not any(x.patchwork for member in members for x, _ in member.arguments):
             return [box]
         most = self._planner.panel_bytes * len(box[axis]) // (8 * math.prod(box_shape(box)))
-        return [replaced(box, axis, box[axis][as_slice(s)]) for s in spans(len(box[axis]), most)]
+        return strips(box, axis, most)
 
     def _parts(self, index: int) -> list[tuple[Slot, Box]]:
         """The boxes of the source that feed one block of the results, each with its slot."""

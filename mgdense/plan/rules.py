@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from mgdense.expr import work
-from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import MapBlocks, Node, Once, Op, Product, Reduce, Stored, Take
-from mgdense.layout import as_slice, box_shape, replaced
+from mgdense.layout import box_shape
 from mgdense.plan.planner import BlockRule, Planner
 from mgdense.plan.products import product_block
 from mgdense.plan.reductions import passes_of, reduced_block
 from mgdense.plan.snapshot import Snapshot
-from mgdense.plan.steps import CLIENT, Given, Inputs, Value, step
+from mgdense.plan.steps import CLIENT, Value, step
 
 
 def _stored(planner: Planner, node: Node, op: Stored, index: int) -> Value:
@@ -32,13 +31,7 @@ def _called(planner: Planner, node: Node, op: MapBlocks, index: int) -> Value:
 
 def _taken(planner: Planner, node: Node, op: Take, index: int) -> Value:
     slot = CLIENT if node.small and op.args[0].small else index
-    box, order, inputs = node.layout.box(index), node.layout.order, Inputs()
-    picks = op.picks[as_slice(box[op.axis])]
-    span = range(picks.min(), picks.max() + 1)  # a lazy source makes no more than this
-    values = planner.fuse(op.args, replaced(box, op.axis, span), slot, inputs)
-    listed = Given(picks.shape, INT64, "C", CLIENT, True, None, picks - span.start)
-    gather = work.Gather(values, inputs.number(listed), op.axis, order, ascending=False)
-    return step("take", gather, inputs, slot, box_shape(box), node.dtype, order)
+    return planner.taken(node, op, node.layout.box(index), slot)
 
 
 def _multiplied(planner: Planner, node: Node, op: Product, index: int) -> Value:

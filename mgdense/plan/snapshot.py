@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from mgdense.expr.nodes import Constant, Local, MapBlocks, Node, Op, Read, Stored, Take, walk
+from mgdense.expr.nodes import Constant, Local, MapBlocks, Node, Op, Stored, Take, walk
 
 _MOST_COMPARED_BYTES = 1 << 15
 
@@ -53,11 +53,11 @@ class Snapshot:
         if isinstance(op, Stored):
             self.reusable &= node.small or node.layout.axis is not None
             return facts, op
-        if isinstance(op, MapBlocks | Read | Take):
+        if isinstance(op, Take) and op.picks.nbytes <= _MOST_COMPARED_BYTES:
+            return (*facts, op.axis, op.picks.tobytes()), None
+        if isinstance(op, MapBlocks | Take):
             self.reusable = False
-            if isinstance(op, MapBlocks):
-                return facts, (id(op.function), op.cast)
-            return facts, op.source if isinstance(op, Read) else op
+            return facts, (id(op.function), op.cast) if isinstance(op, MapBlocks) else op
         return (*facts, *[*vars(op).values()][1:]), None
 
     @cached_property

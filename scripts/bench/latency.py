@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import gc
+import time
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 from distributed import Client, wait
 
 import mgdense as mg
@@ -91,9 +94,32 @@ def breakdown() -> None:
         row("One task that makes a block", milliseconds(lambda: (x + 1).persist(), 50))
 
 
+def _resident() -> int:
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+def loop() -> None:
+    """The scheduler shares the client's process."""
+    heading("Descent, at step", "ms a step", "Client and scheduler, MB", "Worker, MB", "GPU, MB")
+    with mg.Context.local(1, device="cuda", rmm_pool_size="1GiB") as ctx:
+        x = ctx.random((200_000, 50), seed=0).persist()
+        y, w, times = (x[:, 0] > 0).persist(), ctx.zeros(50), []
+        for step in range(1, 2001):
+            start = time.perf_counter()
+            w -= 1e-6 * (x.T @ (mg.sigmoid(x @ w) - y))
+            float(mg.nrm2(w))
+            times.append(time.perf_counter() - start)
+            if step in (100, 2000):
+                held = (_resident(), *ctx.client.run(_resident).values(), ctx.workers()[0].in_use)
+                row(str(step), 1e3 * np.mean(times[-72:]), *(size / 1e6 for size in held))
+
+
 def run(args: argparse.Namespace) -> None:
     heading("Work; peer", "mgdense, ms", "Peer, ms", "Times faster", "Bar")
     tiny()
     medium()
     print()
     breakdown()
+    print()
+    loop()
