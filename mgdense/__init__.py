@@ -1,7 +1,10 @@
 """Dense matrices split across the GPUs of a Dask cluster.
 
-The names in `__all__` are the public interface; every other submodule path is private.
+The public interface is `__all__` here, in `linalg` and in `estimators`. All else is private.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from mgdense import testing
 from mgdense.array import Array
@@ -45,6 +48,10 @@ from mgdense.io.files import write
 from mgdense.ops.validity import ValidityReport
 from mgdense.version import __version__
 
+if TYPE_CHECKING:
+    from mgdense import estimators as estimators
+    from mgdense import linalg as linalg
+
 __all__ = [
     "Array",
     "Context",
@@ -85,3 +92,10 @@ __all__ = [
     "vdot",
     "write",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # SciPy and scikit-learn take a second to import, in every worker too.
+    if name in ("linalg", "estimators"):
+        return import_module(f"mgdense.{name}")
+    raise AttributeError(f"module 'mgdense' has no attribute {name!r}")

@@ -137,6 +137,11 @@ class Array:
         """The column names that the data came with, if any."""
         return self._columns
 
+    @property
+    def reads_files(self) -> bool:
+        """Whether each evaluation reads a file, which `persist()` would do once."""
+        return inspection.reads_files(self._node)
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("an array of 0 dimensions has no len(); use float(x) for its value")

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgdense.array import Array
+from mgdense.array import Array, checked
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.detect import Gpus, choose_device, detect_gpus
 from mgdense.errors import ContextError, ShapeError
@@ -115,6 +115,19 @@ class Context:
         context = cls.__new__(cls)
         context._runtime = connection.connect(address, scheduler_file, device, threads, timeout)
         return context
+
+    @classmethod
+    def of(cls, x: Array) -> Self:
+        """The context that an array belongs to."""
+        context = cls.__new__(cls)
+        context._runtime = checked(x)._runtime
+        return context
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Context) and other._runtime is self._runtime
+
+    def __hash__(self) -> int:
+        return hash(self._runtime)
 
     @property
     def device(self) -> Device:

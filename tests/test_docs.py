@@ -16,7 +16,9 @@ def test_the_reference_lists_every_public_name():
     code = " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/reference.md").read_text()))
     members = [name for kind in (mg.Array, mg.Context) for name in vars(kind) if name[0] != "_"]
     functions = [f.__name__.removeprefix("nan") for f in {**LAZY_FUNCTIONS, **EAGER_FUNCTIONS}]
-    names = {*mg.__all__, *members, *functions} - {"_to_num"}
+    names = {*mg.__all__, *mg.linalg.__all__, *mg.estimators.__all__, *members, *functions} - {
+        "_to_num"
+    }
     assert names - set(re.findall(r"\w+", code)) == set()
 
 

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import mgdense as mg
+from mgdense.cli import outputs
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.report import table
 
@@ -15,8 +16,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     # Bad input is refused before any cluster is started.
     with mg.Context(device="cpu") as local:
         _product(local, args)
-    if args.out.exists() and not args.overwrite:
-        raise FileExistsError(f"{args.out} exists; pass --overwrite to replace it")
+    outputs.check_file(args.out, args.overwrite)
     with open_context(args) as ctx:
         start, product = time.perf_counter(), _product(ctx, args)
         mg.write(product, args.out, overwrite=args.overwrite)

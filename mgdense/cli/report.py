@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+_MOST_SHOWN = 16
+
 
 def as_json(result: dict[str, Any]) -> str:
     def plain(value: Any) -> Any:
@@ -31,3 +33,13 @@ def table(rows: Sequence[Sequence[object]], *, right: bool = False) -> str:
 
 def gigabytes(nbytes: int) -> str:
     return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:.2g} MB"
+
+
+def listing(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A table of the first rows."""
+    more = f"\n... and {len(rows) - _MOST_SHOWN:,} more; --json lists them all"
+    return table([heads, *rows[:_MOST_SHOWN]], right=True) + more * (len(rows) > _MOST_SHOWN)
+
+
+def shortened(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_SHOWN]) + ", ..." * (len(names) > _MOST_SHOWN)

@@ -6,17 +6,16 @@ import argparse
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import mgdense as mg
+from mgdense.cli import inputs, outputs
 from mgdense.cli.place import open_context, place_of
-from mgdense.cli.report import as_json, table
+from mgdense.cli.report import listing, table
 
 _SAVED = ("gram.npy", "mean.npy", "std.npy", "summary.json")
-_COLUMNS_SHOWN = 12
 _MOST_GRAM_BYTES = 1 << 30
 """A larger Gram matrix is formed only if it is to be saved; its trace does not need it."""
 
@@ -34,8 +33,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     with mg.Context(device="cpu") as local:
         if not local.read(args.file).ndim:
             raise mg.ShapeError(f"{args.file} holds a single number, not a matrix or a vector")
-    if args.out:
-        _prepare(args.out, args.overwrite)
+    outputs.check_folder(args.out, _SAVED, args.overwrite)
     with open_context(args) as ctx:
         seconds = Stopwatch()
         with seconds.step("read"):
@@ -44,18 +42,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         summary, gram = summarize(x, seconds, need_gram=bool(args.out))
         summary = {"file": str(args.file), "ran_on": place_of(ctx), **summary}
         if args.out and gram is not None:
-            mg.write(gram, args.out / "gram.npy", overwrite=True)
-            for name in ("mean", "std"):
-                np.save(args.out / f"{name}.npy", summary[name])
             summary["out"] = str(args.out)
-            (args.out / "summary.json").write_text(as_json(summary) + "\n", encoding="utf-8")
+            with outputs.staged(args.out) as folder:
+                mg.write(gram, folder / "gram.npy")
+                for name in ("mean", "std"):
+                    np.save(folder / f"{name}.npy", summary[name])
+                outputs.save_json(summary, folder / "summary.json")
     return summary
-
-
-def _prepare(folder: Path, overwrite: bool) -> None:
-    if not overwrite and (taken := [name for name in _SAVED if (folder / name).exists()]):
-        raise FileExistsError(f"{folder} already holds {taken[0]}; pass --overwrite to replace it")
-    folder.mkdir(parents=True, exist_ok=True)
 
 
 def summarize(
@@ -80,6 +73,7 @@ def summarize(
     return {
         "shape": x.shape,
         "dtype": str(x.dtype),
+        "columns": inputs.names_of(x),
         "nan": report.nan,
         "posinf": report.posinf,
         "neginf": report.neginf,
@@ -107,10 +101,8 @@ def describe(summary: dict[str, Any]) -> str:
         *((name, summary[name]) for name in ("nrm1", "nrm2", "nrm_max")),
         ("Gram trace", summary["gram_trace"]),
     ]
-    columns = list(zip(range(_COLUMNS_SHOWN), summary["mean"], summary["std"], strict=False))
-    sections = [table(facts), table([("Column", "Mean", "Std"), *columns], right=True)]
-    if cols > _COLUMNS_SHOWN:
-        sections[-1] += f"\n... and {cols - _COLUMNS_SHOWN:,} more columns; --json lists them all"
+    columns = list(zip(summary["columns"], summary["mean"], summary["std"], strict=True))
+    sections = [table(facts), listing(("Column", "Mean", "Std"), columns)]
     if summary["gram_corner"]:
         sections.append("Gram matrix, top left:\n" + table(summary["gram_corner"], right=True))
     if "out" in summary:

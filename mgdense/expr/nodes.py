@@ -122,6 +122,11 @@ class Product(Blockwise):
     precision: Precision
 
 
+@dataclass(frozen=True, eq=False)
+class Triangle(Blockwise):
+    """The R of a QR factorization of the arguments side by side."""
+
+
 class Node:
     """An array's layout and type, and the operation that gives its values."""
 

@@ -201,3 +201,16 @@ class Multiply(Work):
     precision: Precision
     scratch_bytes: int
     to_host: bool
+
+
+@dataclass(frozen=True)
+class Factor(Work):
+    """The square R, in NumPy, of float64 matrices joined along `axis`. Only the CPU joins rows."""
+
+    groups: tuple[Fused, ...]
+    axis: int
+    scratch_bytes: int
+
+    @property
+    def width(self) -> int:
+        return sum(group.shape[1] for group in self.groups[: None if self.axis else 1])

@@ -9,7 +9,7 @@ import numpy as np
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64, DType
-from mgdense.expr.nodes import Node, Product
+from mgdense.expr.nodes import Node, Product, Read, walk
 from mgdense.expr.window import Window
 from mgdense.layout import Shape, replaced, whole
 from mgdense.ops import evaluation, joining, products, views
@@ -39,6 +39,10 @@ def _ends(node: Node, axis: int, edge: int) -> Node:
     ends = (range(edge + 1), range(length - edge, length))
     windows = [Window.onto(replaced(whole(node.shape), axis, end)) for end in ends]
     return joining.concatenate([views.view(node, window) for window in windows], axis)
+
+
+def reads_files(node: Node) -> bool:
+    return any(isinstance(op, Read) for _, op in walk([node]))
 
 
 def explain(runtime: Runtime, nodes: Sequence[Node], goal: evaluation.Goal) -> str:

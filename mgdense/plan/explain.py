@@ -87,6 +87,8 @@ def _elements_read(step: Step) -> Counter[Value]:
 def _programs(job: work.Work) -> Iterator[Fused]:
     if isinstance(job, work.Assemble):
         yield from (piece for piece, _ in job.pieces)
+    elif isinstance(job, work.Factor):
+        yield from job.groups
     elif isinstance(job, work.Multiply) and job.symmetric:
         yield job.b
     else:

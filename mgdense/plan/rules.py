@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from mgdense.expr import work
-from mgdense.expr.nodes import MapBlocks, Node, Once, Op, Product, Reduce, Stored, Take
+from mgdense.expr.nodes import MapBlocks, Node, Once, Op, Product, Reduce, Stored, Take, Triangle
 from mgdense.layout import box_shape
+from mgdense.plan.factoring import triangle_block
 from mgdense.plan.planner import BlockRule, Planner
 from mgdense.plan.products import product_block
 from mgdense.plan.reductions import passes_of, reduced_block
@@ -46,6 +47,7 @@ _RULES: dict[type[Op], BlockRule] = {
     MapBlocks: _called,
     Reduce: reduced_block,
     Product: _multiplied,
+    Triangle: triangle_block,
 }
 
 

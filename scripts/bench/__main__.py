@@ -7,7 +7,17 @@ from importlib import import_module
 
 import mgdense as mg
 
-SECTIONS = ("core", "shapes", "updates", "latency", "gemm", "shared_card", "model", "summarize")
+SECTIONS = (
+    "core",
+    "shapes",
+    "updates",
+    "latency",
+    "gemm",
+    "shared_card",
+    "model",
+    "solvers",
+    "summarize",
+)
 
 
 def main() -> int:

@@ -18,7 +18,7 @@ from mgdense.backends.base import (
     check_returned,
     in_order,
 )
-from mgdense.backends.cpu import compaction, products, reductions, row_pass, tiles
+from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
 from mgdense.layout import as_index
@@ -72,6 +72,7 @@ class CpuBackend(Backend):
         work.Select: compaction.select,
         work.Gather: compaction.gather,
         work.Multiply: products.multiply,
+        work.Factor: factoring.factor,
     }
 
     def __init__(self, threads: int | None) -> None:

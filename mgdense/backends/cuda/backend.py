@@ -16,7 +16,7 @@ from mgdense.backends.base import (
     check_returned,
     in_order,
 )
-from mgdense.backends.cuda import compaction, maps, products, reductions, transfer
+from mgdense.backends.cuda import compaction, factoring, maps, products, reductions, transfer
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
 from mgdense.expr import work
@@ -70,6 +70,7 @@ class CudaBackend(Gpu, Backend):
         work.Select: compaction.select,
         work.Gather: maps.gather,
         work.Multiply: products.multiply,
+        work.Factor: factoring.factor,
     }
 
     def run(self, job: work.Work, inputs: Sequence[Block]) -> Any:

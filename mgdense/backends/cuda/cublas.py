@@ -36,6 +36,11 @@ class Matrix(NamedTuple):
     row_stride: int
     col_stride: int
 
+    @staticmethod
+    def of(block: Any) -> Matrix:
+        strides = (stride // block.dtype.itemsize for stride in block.strides)
+        return Matrix(block.data.ptr, block.dtype, *block.shape, *strides)
+
     @property
     def T(self) -> Matrix:
         return Matrix(

@@ -71,7 +71,7 @@ class _Multiplication:
                 )
                 if direct:
                     self._product(
-                        a, b, _whole(self._out).part(rows, cols), triangle, add=inner.start > 0
+                        a, b, Matrix.of(self._out).part(rows, cols), triangle, add=inner.start > 0
                     )
                 else:
                     total = self._add_runs(a, b, triangle, total)
@@ -155,11 +155,6 @@ def _mirrored(gpu: Gpu, upper: Block, order: Order) -> Block:
     return maps.contiguous(gpu, values, [upper, upper.T], order)
 
 
-def _whole(block: Block) -> Matrix:
-    strides = (stride // block.dtype.itemsize for stride in block.strides)
-    return Matrix(block.data.ptr, block.dtype, *block.shape, *strides)
-
-
 def _in_place(operand: Fused, blocks: Sequence[Block]) -> Matrix | None:
     """The operand where it lies, if cuBLAS can read it there."""
     read = operand.plain
@@ -176,4 +171,4 @@ def _matrix(gpu: Gpu, operand: Fused, blocks: Sequence[Block]) -> tuple[Matrix, 
     if (matrix := _in_place(operand, blocks)) is not None:
         return matrix, None
     scratch = maps.contiguous(gpu, operand, blocks, natural_order(operand, blocks))
-    return _whole(scratch), scratch
+    return Matrix.of(scratch), scratch

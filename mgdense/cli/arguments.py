@@ -1,0 +1,116 @@
+"""The commands and their options."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import mgdense as mg
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"needs an integer of 1 or more, got {text!r}")
+    return int(text)
+
+
+def _number(text: str, low: float = 0, high: float = float("inf")) -> float:
+    if not low <= float(text) <= high:
+        raise argparse.ArgumentTypeError(f"needs a number from {low:g} to {high:g}, got {text!r}")
+    return float(text)
+
+
+def amount(text: str) -> float:
+    return _number(text)
+
+
+def share(text: str) -> float:
+    return _number(text, high=1)
+
+
+def strength(text: str) -> float:
+    return _number(text, low=1e-300)
+
+
+def _common() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--json", action="store_true", help="print one JSON object")
+    where = common.add_argument_group("where to run (default: in this process)")
+    where.add_argument(
+        "--device", choices=("auto", "cuda", "cpu"), default="auto", help="default: auto"
+    )
+    place = where.add_mutually_exclusive_group()
+    place.add_argument("--workers", type=_count, metavar="N", help="start a local cluster")
+    place.add_argument("--scheduler", metavar="ADDRESS", help="use a running cluster")
+    place.add_argument("--scheduler-file", type=Path, metavar="F", help="the same, by its file")
+    return common
+
+
+def _add_results(command: argparse.ArgumentParser, saved: str) -> None:
+    command.add_argument("--out", type=Path, metavar="DIR", help=f"save {saved}")
+    command.add_argument("--overwrite", action="store_true", help="replace earlier results")
+
+
+def _add_model(command: argparse.ArgumentParser, plotted: str) -> None:
+    command.add_argument("file", type=Path, metavar="X", help="the matrix")
+    command.add_argument("--drop-nonfinite", action="store_true", help="skip rows with NaN or inf")
+    command.add_argument("--standardize", action="store_true", help="scale columns to variance 1")
+    command.add_argument("--plot", type=Path, metavar="FILE.png", help=f"draw {plotted}")
+    _add_results(command, "the model")
+
+
+def parser() -> argparse.ArgumentParser:
+    """Each command sets `command` to the name of its module."""
+    top = argparse.ArgumentParser(
+        prog="mgdense", description="Dense matrices across the GPUs of a Dask cluster."
+    )
+    top.add_argument("--version", action="version", version=f"mgdense {mg.__version__}")
+    commands, common = (
+        top.add_subparsers(title="commands", required=True, metavar="COMMAND"),
+        _common(),
+    )
+
+    def command(name: str, about: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, parents=[common], help=about, description=about)
+        added.set_defaults(command=name)
+        return added
+
+    command("info", "say what was found and what is missing")
+
+    demo = command("demo", "summarize a generated matrix and time each step")
+    demo.add_argument("--rows", type=_count, help="default: sized to the machine")
+    demo.add_argument("--cols", type=_count, default=256, help="default: 256")
+
+    summarize = command("summarize", "validate a matrix, drop its bad rows, describe the rest")
+    summarize.add_argument("file", type=Path, metavar="FILE")
+    _add_results(summarize, "the Gram matrix and statistics")
+
+    gemm = command("gemm", "write alpha * op(A) @ op(B) to OUT")
+    for name in ("a", "b", "out"):
+        gemm.add_argument(name, type=Path, metavar=name.upper())
+    gemm.add_argument("--alpha", type=float, default=1.0, help="default: 1")
+    gemm.add_argument("--trans-a", action="store_true", help="transpose A")
+    gemm.add_argument("--trans-b", action="store_true", help="transpose B")
+    gemm.add_argument(
+        "--precision", choices=("highest", "tf32"), default="highest", help="default: highest"
+    )
+    gemm.add_argument("--overwrite", action="store_true", help="replace OUT")
+
+    fit = command("fit", "fit a logistic, linear or ridge regression")
+    fit.add_argument("model", choices=("logistic", "linear", "ridge"))
+    _add_model(fit, "a logistic fit's convergence, or else the coefficients")
+    fit.add_argument(
+        "--target", required=True, metavar="COLUMN-OR-FILE", help="a name, a number or a file"
+    )
+    fit.add_argument("--no-intercept", action="store_true")
+    fit.add_argument("--alpha", type=amount, help="ridge: the penalty; default: 1")
+    fit.add_argument("-C", "--C", type=strength, help="logistic: inverse penalty; default: 1")
+    fit.add_argument("--l1-ratio", type=share, help="logistic: 0 is L2, the default, and 1 is L1")
+    fit.add_argument("--class-weight", choices=("balanced",), help="logistic")
+    fit.add_argument("--tol", type=amount, help="logistic; default: 1e-4")
+    fit.add_argument("--max-iter", type=_count, help="logistic; default: 1000")
+
+    pca = command("pca", "find the principal components")
+    _add_model(pca, "the explained variance")
+    pca.add_argument("-k", type=_count, required=True, help="how many")
+    return top

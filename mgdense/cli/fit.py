@@ -1,0 +1,117 @@
+"""`mgdense fit`: a regression from a file."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+import mgdense as mg
+from mgdense.cli import inputs, models, plots
+from mgdense.cli.place import open_context, place_of
+from mgdense.cli.report import listing, shortened, table
+from mgdense.estimators import LinearRegression, LogisticRegression, Ridge
+
+_MODELS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "logistic": (LogisticRegression, {"max_iter": 1000, "verbose": 1}),
+    "linear": (LinearRegression, {}),
+    "ridge": (Ridge, {}),
+}
+_OWNERS = {"alpha": "ridge"} | dict.fromkeys(
+    ("C", "l1_ratio", "class_weight", "tol", "max_iter"), "logistic"
+)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    estimator = _estimator(args)
+    models.check_outputs(args, ("coef", "intercept"))
+    with open_context(args) as ctx:
+        start, (features, target) = time.perf_counter(), _split(ctx, args)
+        x, y = models.finite_rows(args, features, target)
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always", ConvergenceWarning)
+            model = models.fitted(args, estimator, x, y)
+        for warning in warned:
+            print(
+                "mgdense:", str(warning.message).replace("max_iter", "--max-iter"), file=sys.stderr
+            )
+        result = {
+            "model": args.model,
+            "shape": x.shape,
+            "rows_dropped": len(features[0]) - len(x),
+            "standardized": args.standardize,
+            "ran_on": place_of(ctx),
+            "columns": features[1],
+            "coef": estimator.coef_.tolist(),
+            "intercept": estimator.intercept_.tolist(),
+            "score": model.score(x, y),
+            "seconds": time.perf_counter() - start,
+        }
+    if args.model == "logistic":
+        result |= {
+            "classes": estimator.classes_.tolist(),
+            "n_iter": int(estimator.n_iter_[0]),
+            "converged": not any(w.category is ConvergenceWarning for w in warned),
+            "objective": estimator.loss_curve_.tolist(),
+        }
+    models.save(args, model, result, {"coef": estimator.coef_, "intercept": estimator.intercept_})
+    if args.plot and args.model == "logistic":
+        plots.convergence(args.plot, result["objective"])
+    elif args.plot:
+        plots.coefficients(args.plot, result["columns"], result["coef"])
+    return result
+
+
+def _estimator(args: argparse.Namespace) -> Any:
+    kind, defaults = _MODELS[args.model]
+    given = {name: value for name in _OWNERS if (value := getattr(args, name)) is not None}
+    for name in given:
+        if _OWNERS[name] != args.model:
+            raise argparse.ArgumentTypeError(
+                f"--{name.replace('_', '-')} is for `fit {_OWNERS[name]}`, not `fit {args.model}`"
+            )
+    return kind(fit_intercept=not args.no_intercept, **defaults | given)
+
+
+Named = tuple[mg.Array, list[str]]
+
+
+def _split(ctx: mg.Context, args: argparse.Namespace) -> tuple[Named, Named]:
+    """The features and the target, each with its columns' names."""
+    x = inputs.as_matrix(inputs.read(ctx, args.file, args))
+    names, target = inputs.names_of(x), args.target
+    if target not in names and Path(target).exists():
+        y = inputs.as_matrix(inputs.read(ctx, Path(target), args))
+        if len(y) != len(x):
+            raise mg.ShapeError(f"{target} has {len(y):,} rows and {args.file} has {len(x):,}")
+        labels = [f"{name} of {target}" for name in inputs.names_of(y)]
+        return (x, names), (y[:, 0] if y.shape[1] == 1 else y, labels)
+    numbered = {str(j): j % len(names) for j in range(-len(names), len(names))}
+    if (column := names.index(target) if target in names else numbered.get(target)) is None:
+        raise mg.InvalidDataError(
+            f"--target {target} is neither a file nor a column of {args.file}, "
+            f"which has the columns {shortened(names)}"
+        )
+    others = [j for j in range(len(names)) if j != column]
+    return (x[:, others], [names[j] for j in others]), (x[:, column], [names[column]])
+
+
+def describe(result: dict[str, Any]) -> str:
+    facts, heads = models.common_facts(result), ["Coefficient"]
+    coef = np.atleast_2d(result["coef"])
+    if result["model"] == "logistic":
+        state = "converged" if result["converged"] else "NOT converged"
+        facts += [("Steps", f"{result['n_iter']}, {state}"), ("Accuracy", result["score"])]
+        heads = [f"Class {label:g}" for label in result["classes"][-len(coef) :]]
+    else:
+        facts.append(("R squared", result["score"]))
+        heads = heads if len(coef) == 1 else [f"Target {j}" for j in range(len(coef))]
+    rows = [("Intercept", *np.atleast_1d(result["intercept"]).tolist())]
+    rows += zip(result["columns"], *coef.tolist(), strict=True)
+    return f"{table(facts)}\n\n{listing(('Column', *heads), rows)}"

@@ -1,0 +1,64 @@
+"""What `fit` and `pca` share: clean rows going in, and a saved model coming out."""
+
+from __future__ import annotations
+
+import argparse
+import pickle
+from typing import Any
+
+import numpy as np
+from sklearn.pipeline import make_pipeline
+
+import mgdense as mg
+from mgdense.cli import outputs, plots
+from mgdense.estimators import StandardScaler
+
+
+def check_outputs(args: argparse.Namespace, arrays: tuple[str, ...]) -> None:
+    saved = ("model.pkl", f"{args.command}.json", *(f"{name}.npy" for name in arrays))
+    outputs.check_folder(args.out, saved, args.overwrite)
+    plots.check(args.plot, args.overwrite)
+
+
+def finite_rows(args: argparse.Namespace, *named: tuple[mg.Array, list[str]]) -> list[mg.Array]:
+    """Loads arrays, given with their columns' names, and drops bad rows if that is allowed."""
+    arrays = [array.persist() for array, _ in named]
+    for array, (_, names) in zip(arrays, named, strict=True):
+        if (first := (report := mg.validate(array)).first) is None:
+            continue
+        if not args.drop_nonfinite:
+            raise mg.InvalidDataError(
+                f"{report.nan:,} NaN and {report.posinf + report.neginf:,} infinite values, the "
+                f"first at row {first[0]}, column {names[first[-1] if array.ndim == 2 else 0]}; "
+                "--drop-nonfinite skips such rows"
+            )
+        kept = mg.drop_nonfinite(*arrays)
+        return list(kept) if isinstance(kept, tuple) else [kept]
+    return arrays
+
+
+def fitted(args: argparse.Namespace, estimator: Any, x: mg.Array, y: mg.Array | None = None) -> Any:
+    model = make_pipeline(StandardScaler(), estimator) if args.standardize else estimator
+    return model.fit(x, y)
+
+
+def save(
+    args: argparse.Namespace, model: Any, result: dict[str, Any], arrays: dict[str, Any]
+) -> None:
+    if args.out:
+        result["out"] = str(args.out)
+        with outputs.staged(args.out) as folder:
+            (folder / "model.pkl").write_bytes(pickle.dumps(model))
+            for name, values in arrays.items():
+                np.save(folder / f"{name}.npy", values)
+            outputs.save_json(result, folder / f"{args.command}.json")
+
+
+def common_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
+    rows, cols = result["shape"]
+    dropped = f", without {result['rows_dropped']:,} bad rows" * bool(result["rows_dropped"])
+    return [
+        ("Matrix", f"{rows:,} x {cols:,}{dropped}{', standardized' * result['standardized']}"),
+        ("Ran on", result["ran_on"]),
+        *([("Saved in", result["out"])] if "out" in result else []),
+    ]

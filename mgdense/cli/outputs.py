@@ -1,0 +1,40 @@
+"""Where results go. A taken name is refused before the work, and nothing is left half written."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mgdense.cli.report import as_json
+
+
+def check_file(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists; pass --overwrite to replace it")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {path.parent}; create it first")
+
+
+def check_folder(folder: Path | None, names: Iterable[str], overwrite: bool) -> None:
+    if folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            check_file(folder / name, overwrite)
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A hidden folder whose files move into `folder` once all are written, the report last."""
+    with tempfile.TemporaryDirectory(".partial", ".", folder) as hidden:
+        os.chmod(hidden, folder.stat().st_mode)  # workers may run as another user
+        yield Path(hidden)
+        for path in sorted(Path(hidden).iterdir(), key=lambda path: path.suffix == ".json"):
+            path.replace(folder / path.name)
+
+
+def save_json(result: dict[str, Any], path: Path) -> None:
+    path.write_text(as_json(result) + "\n", encoding="utf-8")

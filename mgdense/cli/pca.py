@@ -1,0 +1,52 @@
+"""`mgdense pca`: the principal components of a file."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from itertools import accumulate, count
+from typing import Any
+
+import mgdense as mg
+from mgdense.cli import inputs, models, plots
+from mgdense.cli.place import open_context, place_of
+from mgdense.cli.report import listing, table
+from mgdense.estimators import PCA
+
+_SAVED = ("components", "explained_variance", "mean")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    models.check_outputs(args, _SAVED)
+    with open_context(args) as ctx:
+        start, given = time.perf_counter(), inputs.as_matrix(inputs.read(ctx, args.file, args))
+        if args.k > min(given.shape):
+            raise mg.ShapeError(
+                f"-k can be at most {min(given.shape)} for shape {given.shape}, got {args.k}"
+            )
+        (x,) = models.finite_rows(args, (given, inputs.names_of(given)))
+        model = models.fitted(args, pca := PCA(args.k), x)
+        result = {
+            "shape": x.shape,
+            "rows_dropped": len(given) - len(x),
+            "standardized": args.standardize,
+            "ran_on": place_of(ctx),
+            "columns": inputs.names_of(given),
+            **{
+                name: getattr(pca, f"{name}_").tolist()
+                for name in (*_SAVED, "explained_variance_ratio", "singular_values")
+            },
+            "seconds": time.perf_counter() - start,
+        }
+    models.save(args, model, result, {name: getattr(pca, f"{name}_") for name in _SAVED})
+    if args.plot:
+        plots.explained_variance(args.plot, result["explained_variance_ratio"])
+    return result
+
+
+def describe(result: dict[str, Any]) -> str:
+    shares = result["explained_variance_ratio"]
+    percentages = ([f"{share:.2%}" for share in column] for column in (shares, accumulate(shares)))
+    rows = list(zip(count(1), result["explained_variance"], *percentages))
+    heads = ("Component", "Variance", "Share", "Together")
+    return f"{table(models.common_facts(result))}\n\n{listing(heads, rows)}"

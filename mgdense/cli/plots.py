@@ -1,0 +1,72 @@
+"""The pictures of `--plot`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mgdense.cli import outputs
+
+_MOST_BARS = 25
+
+
+def check(path: Path | None, overwrite: bool) -> None:
+    if path is None:
+        return
+    if not find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError("--plot needs matplotlib; install it, or the plot extra")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"--plot takes a .png, .svg or .pdf file, got {path}")
+    outputs.check_file(path, overwrite)
+
+
+@contextmanager
+def _axes(path: Path, **labels: str) -> Iterator[Any]:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context(
+        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    ):
+        figure = Figure((7, 4.5), 130, layout="constrained")
+        axes = figure.subplots()
+        axes.set(**labels, axisbelow=True)
+        yield axes
+        with outputs.staged(path.parent) as folder:
+            figure.savefig(folder / path.name)
+
+
+def convergence(path: Path, objective: list[float]) -> None:
+    with _axes(path, title="Convergence", xlabel="Step", ylabel="Objective") as axes:
+        axes.plot(np.arange(len(objective)) + 1, objective, marker=".")
+        axes.locator_params(axis="x", integer=True)
+        axes.grid(alpha=0.3)
+
+
+def coefficients(path: Path, names: list[str], values: Any) -> None:
+    """Of the first target, if there are several."""
+    first = np.atleast_2d(values)[0]
+    shown = np.argsort(np.abs(first))[-_MOST_BARS:]
+    title = "Coefficients" if len(shown) == len(first) else f"The {len(shown)} largest coefficients"
+    with _axes(path, title=title, ylabel="Column") as axes:
+        axes.barh(range(len(shown)), first[shown], tick_label=[names[j][:40] for j in shown])
+        axes.grid(axis="x", alpha=0.3)
+
+
+def explained_variance(path: Path, shares: list[float]) -> None:
+    percent, numbers = 100 * np.array(shares), np.arange(len(shares)) + 1
+    with _axes(
+        path, title="Explained variance", xlabel="Component", ylabel="% of the total"
+    ) as axes:
+        axes.bar(numbers, percent, label="Each")
+        axes.plot(numbers, percent.cumsum(), "C1.-", label="Together")
+        axes.locator_params(axis="x", integer=True)
+        axes.set_ylim(0, 102)
+        axes.grid(axis="y", alpha=0.3)
+        axes.legend()

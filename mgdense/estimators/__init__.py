@@ -1,0 +1,12 @@
+"""scikit-learn estimators that fit on partitioned matrices.
+
+Given an `mg.Array` they run in its context and return lazy Arrays. Given NumPy or pandas they run
+in a temporary embedded context on `device=`, and return NumPy. Fitted attributes are NumPy.
+"""
+
+from mgdense.estimators.linear import LinearRegression, Ridge
+from mgdense.estimators.logistic import LogisticRegression
+from mgdense.estimators.pca import PCA
+from mgdense.estimators.scaler import StandardScaler
+
+__all__ = ["PCA", "LinearRegression", "LogisticRegression", "Ridge", "StandardScaler"]

@@ -1,0 +1,163 @@
+"""Brings an estimator's inputs into one context, and checks them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from mgdense.array import Array
+from mgdense.context import Context, DeviceChoice
+from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.functions import compute
+from mgdense.linalg.inputs import beside_rows, real_matrix, require_finite
+from mgdense.linalg.triangle import Small
+
+_FLOATS = [np.float64, np.float32]
+
+
+class Estimator(BaseEstimator):  # type: ignore[misc]
+    device: DeviceChoice
+
+    @contextmanager
+    def _matrix(self, X: Any, *, reset: bool) -> Iterator[Array]:
+        """X as a real Array, with its features recorded or compared with the fit's."""
+        if not isinstance(X, Array):
+            X = validate_data(self, X, reset=reset, dtype=_FLOATS, ensure_all_finite=False)
+            with self._embedded(X) as x:
+                yield x
+            return
+        x = real_matrix(X, type(self).__name__)
+        if reset:
+            self._record_features(x)
+        else:
+            self._compare_features(x)
+        yield x
+
+    @contextmanager
+    def _embedded(self, values: Small) -> Iterator[Array]:
+        with Context(device=self.device) as ctx:
+            borrows = ctx.device == "cpu" and values.flags.aligned
+            yield ctx.asarray(values, copy=not borrows)
+
+    def _applied(self, function: Callable[[Array], Any], X: Any) -> Any:
+        """`function(X)`: lazy for an Array, and otherwise checked and evaluated."""
+        check_is_fitted(self)
+        with self._matrix(X, reset=False) as x:
+            if isinstance(X, Array):
+                return function(x)
+            require_finite(x, "X")
+            return function(x).compute()
+
+    def _inverted(self, function: Callable[[Array], Array], X: Any, width: int) -> Any:
+        """The same for a transform's output, which has no feature names to compare."""
+        check_is_fitted(self)
+        if not isinstance(X, Array):
+            with self._embedded(check_array(X, dtype=_FLOATS)) as x:
+                return self._inverted(function, x, width).compute()
+        self._check_width(x := real_matrix(X, "inverse_transform"), width)
+        return function(x)
+
+    def _record_features(self, x: Array) -> None:
+        if not x.size:
+            raise ShapeError(f"{type(self).__name__} needs a row and a column, got shape {x.shape}")
+        self.n_features_in_ = x.shape[1]
+        self.__dict__.pop("feature_names_in_", None)
+        if x.columns is not None:
+            self.feature_names_in_ = np.array(x.columns, object)
+
+    def _compare_features(self, x: Array) -> None:
+        self._check_width(x, self.n_features_in_)
+        for found, fitted in zip(
+            x.columns or (), getattr(self, "feature_names_in_", ()), strict=False
+        ):
+            if found != fitted:
+                raise InvalidDataError(
+                    f"X has the column {found!r} where the fit had {fitted!r}; "
+                    "give the same columns in the same order"
+                )
+
+    def _check_width(self, x: Array, width: int) -> None:
+        if x.shape[1] != width:
+            raise ShapeError(
+                f"X has {x.shape[1]} features, but {type(self).__name__} is expecting {width} "
+                "features as input"
+            )
+
+    def _require_target(self, y: Any) -> None:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+
+
+def check_number(
+    name: str, value: Any, low: float, high: float = np.inf, whole: bool = False
+) -> None:
+    if not isinstance(value, Integral if whole else Real) or not low <= float(value) <= high:
+        span = f"{low:g} or more" if high == np.inf else f"from {low:g} to {high:g}"
+        raise ValueError(
+            f"{name} must be {'an integer' if whole else 'a number'} {span}, got {value!r}"
+        )
+
+
+def numeric_rows(x: Array, values: Any, name: str) -> Array:
+    """Finite float64 values, one row of them for each row of `x`."""
+    if not isinstance(values, Array):
+        values = check_array(values, ensure_2d=False, dtype=np.float64, ensure_all_finite=False)
+    rows = beside_rows(x, values, name).persist()
+    require_finite(rows, name)
+    return rows.astype(np.float64)
+
+
+def row_weights(x: Array, sample_weight: Any) -> Array | None:
+    if sample_weight is None:
+        return None
+    if isinstance(sample_weight, Real):
+        sample_weight = np.full(len(x), sample_weight)
+    weights = numeric_rows(x, sample_weight, "sample_weight")
+    if weights.ndim != 1:
+        raise ShapeError(f"sample_weight must be a vector, got shape {weights.shape}")
+    least, where, most = compute(weights.min(), weights.argmin(), weights.max())
+    if least < 0:
+        raise InvalidDataError(f"sample_weight is {least:g} at row {where}; it cannot be negative")
+    if not most:
+        raise InvalidDataError("sample_weight is zero in every row; one weight must be positive")
+    return weights
+
+
+def weighted_mean(values: Array, weights: Array | None) -> Array:
+    """Over the rows, lazily and in float64."""
+    wide = values.astype(np.float64)
+    if weights is None:
+        return wide.mean(axis=0)
+    return (wide * (weights[:, None] if wide.ndim == 2 else weights)).sum(axis=0) / weights.sum()
+
+
+class Moments(NamedTuple):
+    mean: Small
+    variance: Small
+
+
+def column_moments(x: Array, weights: Array | None) -> Moments:
+    """It also finds bad values, since they reach the mean."""
+    mean = weighted_mean(x, weights)
+    spread = (
+        x.astype(np.float64).var(axis=0)
+        if weights is None
+        else weighted_mean((x - mean) ** 2, weights)
+    )
+    return Moments(*checked_statistics(x, mean, spread))
+
+
+def checked_statistics(x: Array, *statistics: Array) -> tuple[Any, ...]:
+    values = compute(*statistics)
+    if not all(np.isfinite(value).all() for value in values):
+        require_finite(x, "X")
+        raise InvalidDataError("X's values are too large to add up in float64; scale them down")
+    return values

@@ -1,0 +1,163 @@
+"""Linear regression, plain and with a ridge."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+import scipy.linalg
+import scipy.optimize
+from sklearn.base import MultiOutputMixin, RegressorMixin
+
+from mgdense.array import Array
+from mgdense.context import DeviceChoice
+from mgdense.errors import ShapeError
+from mgdense.estimators.base import (
+    Estimator,
+    checked_statistics,
+    numeric_rows,
+    row_weights,
+    weighted_mean,
+)
+from mgdense.linalg.least_squares import default_rcond, solve, solve_ridge
+from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, reduced
+
+
+class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[misc]
+    fit_intercept: bool
+    positive: bool
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """X is centred and weighted lazily, and reduced to a small triangular problem."""
+        self._require_target(y)
+        with self._matrix(X, reset=True) as x:
+            check_size(x, type(self).__name__)
+            target, weights = numeric_rows(x, y, "y"), row_weights(x, sample_weight)
+            sides = target if target.ndim == 2 else target[:, None]
+            means = checked_statistics(x, *(weighted_mean(v, weights) for v in (x, sides)))
+            x_mean, y_mean = (mean * bool(self.fit_intercept) for mean in means)
+            a, b, total = x - x_mean, sides - y_mean, float(len(x))
+            if weights is not None:
+                roots: Any = np.sqrt(weights)
+                a, b, total = a * roots[:, None], b * roots[:, None], float(weights.sum())
+            found = self._solve(a, b, x.dtype, np.sqrt(total) * np.abs(x_mean))
+        coef, intercept = found.T.astype(x.dtype), (y_mean - x_mean @ found).astype(x.dtype)
+        self.coef_ = coef if target.ndim == 2 else coef[0]
+        self.intercept_ = intercept if target.ndim == 2 else intercept[0]
+        return self
+
+    def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
+        raise NotImplementedError
+
+    def predict(self, X: Any) -> Any:
+        return self._applied(self._predicted, X)
+
+    def _predicted(self, x: Array) -> Array:
+        return x @ self.coef_.T.astype(x.dtype) + np.asarray(self.intercept_, x.dtype)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², averaged over the targets."""
+        if not isinstance(X, Array):
+            return float(super().score(X, y, sample_weight))
+        predicted, weights = self.predict(X), row_weights(X, sample_weight)
+        found, wanted = (
+            v if v.ndim == 2 else v[:, None] for v in (predicted, numeric_rows(X, y, "y"))
+        )
+        if found.shape != wanted.shape:
+            raise ShapeError(f"y has shape {wanted.shape} and the predictions {found.shape}")
+        squares = ((wanted - found) ** 2, (wanted - weighted_mean(wanted, weights)) ** 2)
+        error, spread = checked_statistics(X, *(weighted_mean(v, weights) for v in squares))
+        return float(1 - np.divide(error, spread, out=1.0 * (error > 0), where=spread > 0).mean())
+
+
+def _not_negative(a: Array, b: Array, precision: Any, alpha: Small) -> tuple[Small, Small]:
+    """The solutions with no negative coefficient, and the triangular factor."""
+    if a.shape[1] > MOST_COLUMNS:
+        raise ShapeError(f"positive=True takes at most {MOST_COLUMNS:,} columns, got {a.shape}")
+    r, c = reduced(a, b, precision)
+    columns = [
+        scipy.optimize.nnls(
+            np.vstack((r, np.sqrt(value) * np.eye(len(r)))), np.pad(side, (0, len(r)))
+        )[0]
+        for side, value in zip(c.T, alpha, strict=True)
+    ]
+    return np.column_stack(columns), r
+
+
+class LinearRegression(_Regression):
+    """Ordinary least squares. Dependent columns get the coefficients of least norm.
+
+    `copy_X` and `n_jobs` are accepted and have no effect.
+    """
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        copy_X: bool = True,
+        n_jobs: int | None = None,
+        positive: bool = False,
+        device: DeviceChoice = "auto",
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.copy_X = copy_X
+        self.n_jobs = n_jobs
+        self.positive = positive
+        self.device = device
+
+    def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
+        if self.positive:
+            found, r = _not_negative(a, b, precision, np.zeros(b.shape[1]))
+            rank = int(np.linalg.matrix_rank(r))
+        else:
+            found, rank, r = solve(a, b, precision, default_rcond(a.shape, precision), offsets)
+        self.rank_, self.singular_ = rank, scipy.linalg.svdvals(r)[: min(a.shape)]
+        return found
+
+
+class Ridge(_Regression):
+    """Least squares plus `alpha` times the squared norm of the coefficients, solved directly.
+
+    `alpha` is one number, or one for each target. `copy_X`, `tol`, `solver` and `random_state` are
+    accepted and have no effect.
+    """
+
+    def __init__(
+        self,
+        alpha: Any = 1.0,
+        *,
+        fit_intercept: bool = True,
+        copy_X: bool = True,
+        tol: float = 1e-4,
+        solver: str = "auto",
+        positive: bool = False,
+        random_state: Any = None,
+        device: DeviceChoice = "auto",
+    ) -> None:
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.copy_X = copy_X
+        self.tol = tol
+        self.solver = solver
+        self.positive = positive
+        self.random_state = random_state
+        self.device = device
+
+    def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
+        alpha, sides = np.ravel(self.alpha), b.shape[1]
+        numbers = alpha.dtype.kind in "iuf" and alpha.size in (1, sides)
+        if not numbers or not ((alpha >= 0) & (alpha < np.inf)).all():
+            raise ValueError(
+                f"alpha must be a number of 0 or more, or one for each of the {sides} targets, "
+                f"got {self.alpha!r}"
+            )
+        alpha, rcond = np.broadcast_to(alpha, sides), default_rcond(a.shape, precision)
+        if self.positive:
+            return _not_negative(a, b, precision, alpha)[0]
+        found = np.empty((a.shape[1], sides))
+        if not alpha.all():
+            found = solve(a, b, precision, rcond, offsets).x
+        if alpha.any():
+            ridged = solve_ridge(a, b, precision, rcond, np.where(alpha > 0, alpha, 1))
+            found[:, alpha > 0] = ridged[:, alpha > 0]
+        return found

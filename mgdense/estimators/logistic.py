@@ -1,0 +1,207 @@
+"""Logistic regression."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from tqdm import tqdm
+
+from mgdense.array import Array
+from mgdense.context import DeviceChoice
+from mgdense.errors import InvalidDataError
+from mgdense.estimators.base import (
+    Estimator,
+    Moments,
+    check_number,
+    checked_statistics,
+    column_moments,
+    row_weights,
+    weighted_mean,
+)
+from mgdense.estimators.labels import class_weighted, label_vector, labels_of
+from mgdense.estimators.log_loss import LogLoss, log_softmax
+from mgdense.estimators.minimize import minimize
+from mgdense.functions import sigmoid
+from mgdense.linalg.inputs import beside_rows, resident
+from mgdense.linalg.triangle import Small
+
+
+class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
+    """Binary or multinomial logistic regression, with scikit-learn's objective, by L-BFGS.
+
+    `l1_ratio` moves the penalty from L2 at 0 to L1 at 1; `penalty="l1"` means 1, and `penalty=None`
+    or `C=np.inf` means no penalty. The intercept has none. The fit stops when no gradient, by a
+    standardized column's coefficient, exceeds `tol`. `verbose` shows progress on a terminal.
+    `solver`, `random_state` and `n_jobs` are accepted and have no effect.
+    """
+
+    def __init__(
+        self,
+        penalty: str | None = "l2",
+        *,
+        C: float = 1.0,
+        l1_ratio: float | None = 0.0,
+        tol: float = 1e-4,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        random_state: Any = None,
+        solver: str = "lbfgs",
+        max_iter: int = 100,
+        verbose: int = 0,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+        device: DeviceChoice = "auto",
+    ) -> None:
+        self.penalty = penalty
+        self.C = C
+        self.l1_ratio = l1_ratio
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.random_state = random_state
+        self.solver = solver
+        self.max_iter = max_iter
+        self.verbose = verbose
+        self.warm_start = warm_start
+        self.n_jobs = n_jobs
+        self.device = device
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        self._check_parameters()
+        self._require_target(y)
+        with self._matrix(X, reset=True) as given:
+            x = resident(given)
+            labels = labels_of(x, y)
+            if len(labels.classes) < 2:
+                raise InvalidDataError(
+                    f"y has only one class, {labels.classes.tolist()[0]!r}; a fit needs at least 2"
+                )
+            weights = class_weighted(labels, row_weights(x, sample_weight), self.class_weight)
+            loss = LogLoss(x, labels, weights)
+            w, b = self._minimized(loss, column_moments(x, weights))
+        self.classes_ = labels.classes
+        self.coef_: Small = w.T.astype(x.dtype)
+        self.intercept_: Small = (b - b.mean() * (len(b) > 1)).astype(x.dtype)
+        return self
+
+    def _check_parameters(self) -> None:
+        if self.penalty not in ("l2", "l1", "elasticnet", None):
+            raise ValueError(
+                f"penalty must be 'l2', 'l1', 'elasticnet' or None, got {self.penalty!r}"
+            )
+        check_number("C", self.C, 1e-300)
+        check_number("tol", self.tol, 0)
+        check_number("max_iter", self.max_iter, 1, whole=True)
+        if self.l1_ratio is not None or self.penalty == "elasticnet":
+            check_number("l1_ratio", self.l1_ratio, 0, 1)
+
+    def _minimized(self, loss: LogLoss, moments: Moments) -> tuple[Small, Small]:
+        """The optimizer sees the coefficients of standardized columns, which costs no pass."""
+        strength = 0 if self.penalty is None else 1 / (self.C * loss.total)
+        ratio = 1 if self.penalty == "l1" else self.l1_ratio or 0
+        l2, intercept = strength * (1 - ratio), bool(self.fit_intercept)
+        centre = moments.mean * intercept
+        # The loss curves by up to a quarter of a column's mean square.
+        squares = moments.variance + (moments.mean - centre) ** 2 + 4 * l2
+        scale = np.sqrt(np.where(squares > 1e-24 * moments.mean**2, squares, 1))[:, None]
+
+        def unpacked(point: Small) -> tuple[Small, Small]:
+            rows = point.reshape(-1, loss.width)
+            w = rows[:-1] / scale
+            return w, rows[-1] - centre @ w
+
+        def objective(point: Small) -> tuple[float, Small]:
+            w, b = unpacked(point)
+            value, by_w, by_b = loss(w, b)
+            by_scaled = (by_w + l2 * w - np.outer(centre, by_b)) / scale
+            return value + l2 * np.vdot(w, w) / 2, np.append(by_scaled, by_b * intercept)
+
+        start = np.zeros((len(scale) + 1, loss.width))
+        if self.warm_start and np.shape(getattr(self, "coef_", ())) == start[:-1].T.shape:
+            start[:-1] = self.coef_.T * scale
+            start[-1] = (self.intercept_ + self.coef_ @ centre) * intercept
+        l1 = np.append(strength * ratio / scale, 0).repeat(loss.width)
+        curve: list[float] = []
+        with tqdm(
+            desc="Fitting", unit=" steps", leave=False, disable=None if self.verbose else True
+        ) as bar:
+
+            def on_step(value: float) -> None:
+                curve.append(float(value))
+                bar.set_postfix(objective=f"{value:.8g}", refresh=False)
+                bar.update()
+
+            found = minimize(objective, start.ravel(), l1, self.tol, self.max_iter, on_step)
+        self.n_iter_, self.loss_curve_ = np.array([found.n_iter], np.int32), np.array(curve)
+        if not found.gradient_size <= self.tol:
+            advice = (
+                "raise max_iter" if found.n_iter >= self.max_iter else "rounding allows no less"
+            )
+            warnings.warn(
+                f"the fit has not converged: after {found.n_iter} steps the gradient is "
+                f"{found.gradient_size:.2g} and tol is {self.tol:g}; {advice}",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        return unpacked(found.x)
+
+    def decision_function(self, X: Any) -> Any:
+        return self._applied(self._scores, X)
+
+    def predict_proba(self, X: Any) -> Any:
+        def probabilities(x: Array) -> Any:
+            scores = self._scores(x)
+            return np.exp(log_softmax(scores)) if scores.ndim == 2 else sigmoid(_both_ways(scores))
+
+        return self._applied(probabilities, X)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        def logarithms(x: Array) -> Any:
+            scores = self._scores(x)
+            return (
+                log_softmax(scores) if scores.ndim == 2 else -np.logaddexp(0, -_both_ways(scores))
+            )
+
+        return self._applied(logarithms, X)
+
+    def predict(self, X: Any) -> Any:
+        """An Array cannot hold text, so such labels come back as NumPy."""
+        codes = self._applied(self._codes, X)
+        if not isinstance(codes, Array) or self.classes_.dtype.kind not in "biuf":
+            return self.classes_[np.asarray(codes)]
+        labels = np.where(codes[:, None] == np.arange(len(self.classes_)), self.classes_, False)
+        return labels.sum(axis=1).astype(labels.dtype)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows that are labelled rightly."""
+        if not isinstance(X, Array):
+            return float(super().score(X, y, sample_weight))
+        if isinstance(y, Array):
+            right = label_vector(X, y) == self.predict(X)
+        else:
+            codes = self._applied(self._codes, X)
+            matches = np.ravel(y)[:, None] == self.classes_
+            right = (
+                beside_rows(X, np.where(matches.any(axis=1), matches.argmax(axis=1), -1), "y")
+                == codes
+            )
+        share = weighted_mean(right, row_weights(X, sample_weight))
+        return float(
+            checked_statistics(X, share, self.decision_function(X).sum(dtype=np.float64))[0]
+        )
+
+    def _scores(self, x: Array) -> Array:
+        w, b = self.coef_.T.astype(x.dtype), self.intercept_.astype(x.dtype)
+        return x @ w + b if len(b) > 1 else x @ w[:, 0] + b[0]
+
+    def _codes(self, x: Array) -> Array:
+        scores = self._scores(x)
+        return scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(np.int64)
+
+
+def _both_ways(scores: Array) -> Array:
+    return scores[:, None] * np.array([-1, 1], scores.dtype)

@@ -1,0 +1,111 @@
+"""Principal components."""
+
+from __future__ import annotations
+
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+
+from mgdense.array import Array
+from mgdense.context import DeviceChoice
+from mgdense.errors import ShapeError
+from mgdense.estimators.base import Estimator, checked_statistics, weighted_mean
+from mgdense.linalg.factorizations import leading_signs, small_svd
+from mgdense.linalg.triangle import Small, check_size, reduced
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type: ignore[misc]
+    """Exact principal components, from the triangular factor of the lazily centred matrix.
+
+    `n_components` is a count, a share of the variance between 0 and 1, or `None` for all.
+    `copy`, `svd_solver` and `random_state` are accepted and have no effect.
+    """
+
+    def __init__(
+        self,
+        n_components: float | None = None,
+        *,
+        copy: bool = True,
+        whiten: bool = False,
+        svd_solver: str = "auto",
+        random_state: Any = None,
+        device: DeviceChoice = "auto",
+    ) -> None:
+        self.n_components = n_components
+        self.copy = copy
+        self.whiten = whiten
+        self.svd_solver = svd_solver
+        self.random_state = random_state
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        with self._matrix(X, reset=True) as x:
+            self._check(x)
+            (mean,) = checked_statistics(x, weighted_mean(x, None))
+            centred, tall = x - mean, len(x) >= x.shape[1]
+            _, s, vt = small_svd(reduced(centred if tall else centred.T, None, x.dtype)[0])
+            variance = s**2 / (len(x) - 1)
+            shares = variance / (variance.sum() or 1)
+            kept = self._count(shares)
+            components = vt[:kept] if tall else _orthonormal((vt[:kept] @ centred).compute())
+        self.n_samples_, self.n_components_ = len(x), kept
+        self.mean_, self.components_ = mean.astype(x.dtype), components.astype(x.dtype)
+        self.singular_values_ = s[:kept].astype(x.dtype)
+        self.explained_variance_ = variance[:kept].astype(x.dtype)
+        self.explained_variance_ratio_ = shares[:kept].astype(x.dtype)
+        self.noise_variance_ = float(variance[kept:].mean()) if kept < len(s) else 0.0
+        return self
+
+    def transform(self, X: Any) -> Any:
+        def projected(x: Array) -> Any:
+            axes = (self.components_.T / self._spread()).astype(x.dtype)
+            return (x - self.mean_.astype(x.dtype)) @ axes
+
+        return self._applied(projected, X)
+
+    def inverse_transform(self, X: Any) -> Any:
+        def restored(z: Array) -> Any:
+            axes = (self.components_.T * self._spread()).T.astype(z.dtype)
+            return z @ axes + self.mean_.astype(z.dtype)
+
+        return self._inverted(restored, X, getattr(self, "n_components_", 0))
+
+    def _spread(self) -> Any:
+        floor = np.finfo(self.explained_variance_.dtype).eps
+        return np.maximum(np.sqrt(self.explained_variance_), floor) if self.whiten else 1
+
+    def _check(self, x: Array) -> None:
+        check_size(x, "PCA")
+        if len(x) < 2:
+            raise ShapeError(f"PCA needs at least 2 rows, got 1 sample of shape {x.shape}")
+        wanted: Any = self.n_components
+        count = isinstance(wanted, Integral) and 1 <= int(wanted) <= min(x.shape)
+        if not (wanted is None or count or (isinstance(wanted, Real) and 0 < float(wanted) < 1)):
+            raise ShapeError(
+                f"n_components must be a count from 1 to {min(x.shape)} for shape {x.shape}, "
+                f"a share between 0 and 1, or None, got {wanted!r}"
+            )
+
+    def _count(self, shares: Small) -> int:
+        if self.n_components is None or self.n_components >= 1:
+            return int(self.n_components or len(shares))
+        enough = np.searchsorted(np.cumsum(shares), self.n_components, side="right") + 1
+        return min(int(enough), len(shares))
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_components_
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _orthonormal(rows: Small) -> Small:
+    """Normalizes nearly orthogonal rows, and completes those that are only rounding."""
+    basis = np.linalg.qr(rows.T).Q.T
+    signed: Small = basis * leading_signs(basis)[:, None]
+    return signed

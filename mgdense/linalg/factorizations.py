@@ -1,0 +1,130 @@
+"""QR and SVD, both from the triangular factor of the tall side."""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+import scipy.linalg
+
+from mgdense.array import Array
+from mgdense.context import Context
+from mgdense.errors import ShapeError
+from mgdense.functions import concatenate
+from mgdense.linalg.inputs import real_matrix, replicated, require_finite
+from mgdense.linalg.triangle import Small, check_size, column_norms, condition, reduced
+
+_EPS = np.finfo(np.float64).eps
+# One product with R's inverse leaves Q orthonormal to the condition number times a rounding.
+_ONE_PRODUCT_CONDITION = {np.dtype(np.float32): 1e7, np.dtype(np.float64): 16.0}
+_OWN_TYPE_CONDITION = 4.0
+_TIE = 1e-4
+_MOST_ROUNDS = 4
+_SEED = 0x5EED_F111  # unlike one that the data came from
+
+
+def qr(X: Array) -> tuple[Array, Array]:
+    """The reduced `Q, R`, with no negative value on R's diagonal. Runs at the call.
+
+    For a tall matrix, Q is persisted in blocks of rows and R is replicated.
+
+    >>> Q, R = mg.linalg.qr(ctx.random((1000, 8), seed=0))
+    """
+    x = real_matrix(X, "qr")
+    check_size(x, "qr")
+    if len(x) < x.shape[1]:
+        require_finite(x, "X")
+        q, r = _small_qr(x[:, : len(x)].compute().astype(np.float64))
+        rest = q.T.astype(x.dtype) @ x[:, len(x) :]
+        return replicated(x, q), concatenate([r.astype(x.dtype), rest], axis=1).persist()
+    basis, to_q, r = _orthonormal_form(x, reduced(x, None, x.dtype)[0])
+    return _product(basis, to_q, x), replicated(x, r)
+
+
+def svd(X: Array, k: int | None = None) -> tuple[Array, Array, Array]:
+    """The reduced `U, s, Vt`, or their first `k` triplets. Runs at the call.
+
+    The long side's vectors are persisted in blocks, and the rest is replicated. The largest entry
+    of each vector of the short side is positive.
+
+    >>> U, s, Vt = mg.linalg.svd(ctx.random((1000, 8), seed=0), k=2)
+    """
+    x = real_matrix(X, "svd")
+    check_size(x, "svd")
+    if k is not None and not 1 <= operator.index(k) <= min(x.shape):
+        raise ShapeError(f"svd: k must be from 1 to {min(x.shape)} for shape {x.shape}, got {k}")
+    if fat := len(x) < x.shape[1]:
+        require_finite(x, "X")
+        x = x.T
+    basis, to_q, r = _orthonormal_form(x, reduced(x, None, x.dtype)[0])
+    u, s, vt = small_svd(r)
+    long, short = _product(basis, to_q @ u[:, :k], x), replicated(x, vt[:k])
+    values = replicated(x, s[:k])
+    return (short.T, values, long.T) if fat else (long, values, short)
+
+
+def small_svd(r: Small) -> tuple[Small, Small, Small]:
+    u, s, vt = np.linalg.svd(r)
+    signs = leading_signs(vt)
+    return u * signs, s, vt * signs[:, None]
+
+
+def leading_signs(rows: Small) -> Small:
+    """The sign of each row's largest entry. Rounding does not decide between near equals."""
+    sizes = np.abs(rows)
+    if not sizes.size:
+        return np.ones(len(rows))
+    first = (sizes >= (1 - _TIE) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
+    return np.where(rows[np.arange(len(rows)), first] < 0, -1.0, 1.0)
+
+
+def _small_qr(a: Small) -> tuple[Small, Small]:
+    q, r = np.linalg.qr(a)
+    signs = np.where(np.diag(r) < 0, -1, 1)
+    return q * signs, np.triu(r * signs[:, None])
+
+
+def _inverse(r: Small) -> Small:
+    inverse: Small = scipy.linalg.solve_triangular(r, np.eye(len(r)))
+    return inverse
+
+
+def _orthonormal_form(x: Array, r: Small) -> tuple[Array, Small, Small]:
+    """`basis, to_q, r`, such that `basis @ to_q` is orthonormal and times `r` gives `x`."""
+    if not r.size:
+        return x, r, r
+    estimate, norms = condition(r), column_norms(r)
+    in_range = np.abs(np.log2(norms)).max() < np.finfo(x.dtype).maxexp / 2
+    if estimate <= _OWN_TYPE_CONDITION and in_range:
+        return x, _inverse(r), r
+    basis, coefficients = x.astype(np.float64), np.eye(len(r))
+    if estimate <= _ONE_PRODUCT_CONDITION[x.dtype]:
+        return basis, _inverse(r), r
+    for seed in range(_MOST_ROUNDS):
+        basis, step = _better_basis(basis, r, seed)
+        r, coefficients = reduced(basis, None, np.float64)[0], step @ coefficients
+        if condition(r) <= _ONE_PRODUCT_CONDITION[basis.dtype]:
+            break
+    rotation, triangle = _small_qr(r @ coefficients)
+    return basis, scipy.linalg.solve_triangular(r, rotation), triangle
+
+
+def _better_basis(x: Array, r: Small, seed: int) -> tuple[Array, Small]:
+    """A nearly orthonormal `basis`, and the `step` with `basis @ step = x`.
+
+    Directions that `x` lacks, or has only as rounding, are filled with random columns.
+    """
+    norms = column_norms(r)
+    _, s, vt = np.linalg.svd(r / norms)
+    present = s > 8 * _EPS * s[0]
+    basis = (x / norms) @ np.divide(vt.T, s, out=np.zeros_like(vt), where=present)
+    if not present.all():
+        noise = Context.of(x).random(
+            x.shape, seed=seed + _SEED, partition=basis.partition, parts=basis.parts
+        )
+        basis += noise * (~present / np.sqrt(len(x)))
+    return basis.persist(), (s * present)[:, None] * vt * (norms * r.any(axis=0))
+
+
+def _product(basis: Array, small: Small, like: Array) -> Array:
+    return (basis @ small.astype(basis.dtype)).astype(like.dtype).persist()

@@ -1,0 +1,54 @@
+"""Checks and conversions that the solvers and estimators share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgdense.array import Array, checked
+from mgdense.context import Context
+from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.functions import validate
+
+
+def real(x: Array) -> Array:
+    return x if x.dtype.kind == "f" else x.astype(np.float64)
+
+
+def real_matrix(x: Array, function: str) -> Array:
+    if checked(x).ndim != 2:
+        raise ShapeError(f"{function} takes a matrix, got shape {x.shape}; v[:, None] makes one")
+    return real(x)
+
+
+def beside_rows(x: Array, values: Any, name: str) -> Array:
+    """A vector or matrix with an entry for each row of `x`, in the same blocks where it can be."""
+    shape = values.shape if isinstance(values, Array) else np.shape(values)
+    if shape[:1] != x.shape[:1] or len(shape) > 2:
+        raise ShapeError(
+            f"{name} has shape {shape} and the matrix {x.shape}; it needs one entry for each row"
+        )
+    parts = x.parts if x.partition == "rows" else None
+    return Context.of(x).asarray(values, parts=parts)
+
+
+def replicated(like: Array, values: Any) -> Array:
+    """`values` in the context and dtype of `like`."""
+    return Context.of(like).asarray(values, dtype=like.dtype, partition="replicated", order="C")
+
+
+def resident(x: Array) -> Array:
+    """`x` for many passes: a file is loaded once, and nothing already in memory is copied."""
+    return x.persist() if x.reads_files else x
+
+
+def require_finite(x: Array, name: str) -> None:
+    if (report := validate(x)).first is not None:
+        place = ", column ".join(map(str, report.first))
+        if x.ndim == 2 and x.columns:
+            place += f" ({x.columns[report.first[1]]!r})"
+        raise InvalidDataError(
+            f"{name} holds {report.nan} NaN and {report.posinf + report.neginf} infinite values, "
+            f"the first at row {place}; mg.drop_nonfinite drops such rows"
+        )

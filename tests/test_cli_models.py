@@ -1,0 +1,92 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+from sklearn import datasets, decomposition, linear_model, preprocessing
+
+from mgdense.cli.main import main
+
+
+@pytest.fixture
+def wine(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    a, b = datasets.load_wine(return_X_y=True)
+    np.save("X.npy", a), np.save("y.npy", b), np.save("Xy.npy", np.insert(a, 2, b, axis=1))
+    return a, b
+
+
+def report(capsys, *args):
+    assert main([*args, "--json"]) == 0
+    captured = capsys.readouterr()
+    assert captured.err == ""
+    return json.loads(captured.out)
+
+
+@pytest.mark.parametrize(
+    "source", ["X.npy --target y.npy", "Xy.npy --target 2", "Xy.npy --target -12"]
+)
+def test_a_logistic_fit(wine, device, capsys, source):
+    a, b = wine
+    options = f"--standardize -C 0.5 --tol 1e-9 --out model --device {device}"
+    found = report(capsys, "fit", "logistic", *source.split(), *options.split())
+    z = preprocessing.scale(a)
+    theirs = linear_model.LogisticRegression(C=0.5, solver="newton-cholesky", tol=1e-10).fit(z, b)
+    np.testing.assert_allclose(found["coef"], theirs.coef_, atol=1e-5)
+    assert found["converged"] and found["score"] == theirs.score(z, b)
+    assert np.load("model/coef.npy").tolist() == found["coef"]
+    with open("model/model.pkl", "rb") as file:
+        assert np.array_equal(pickle.load(file).predict(a), theirs.predict(z))
+
+
+@pytest.mark.parametrize(("model", "alpha"), [("linear", 0), ("ridge --alpha 3", 3)])
+def test_a_linear_fit_without_bad_rows(wine, device, capsys, model, alpha):
+    a, b = wine
+    a[7, 3] = np.nan
+    np.save("X.npy", a)
+    call = f"fit {model} X.npy --target y.npy --device {device}".split()
+    assert main(call) == 2
+    assert "row 7, column 3; --drop-nonfinite" in capsys.readouterr().err
+    found = report(capsys, *call, "--drop-nonfinite")
+    theirs = linear_model.Ridge(alpha).fit(np.delete(a, 7, 0), np.delete(b, 7))
+    np.testing.assert_allclose(found["coef"], theirs.coef_, atol=1e-8)
+    assert found["rows_dropped"] == 1
+
+
+def test_pca(wine, device, capsys):
+    found = report(capsys, "pca", "X.npy", "-k", "3", "--out", "pca", "--device", device)
+    theirs = decomposition.PCA(3, svd_solver="full").fit(wine[0])
+    np.testing.assert_allclose(np.load("pca/components.npy"), theirs.components_, atol=1e-9)
+    np.testing.assert_allclose(found["explained_variance"], theirs.explained_variance_)
+
+
+@pytest.mark.parametrize(
+    "call", ["fit logistic Xy.npy --target 2", "fit ridge X.npy --target 0", "pca X.npy -k 4"]
+)
+def test_text_and_plots(wine, capsys, call):
+    image = pytest.importorskip("matplotlib.image")
+    arguments = [*call.split(), "--plot", "plot.png", "--device", "cpu"]
+    assert main(arguments) == 0
+    assert "178 x 1" in capsys.readouterr().out and image.imread("plot.png").std() > 0.05
+    assert main(arguments) == 2 and "--overwrite" in capsys.readouterr().err
+
+
+def test_an_unfinished_fit_says_so(wine, capsys):
+    assert main(["fit", "logistic", "X.npy", "--target", "y.npy", "--max-iter", "2"]) == 0
+    captured = capsys.readouterr()
+    assert "raise --max-iter" in captured.err and "NOT converged" in captured.out
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("fit linear X.npy --target 13", "neither a file nor a column"),
+        ("fit linear X.npy --target 0 --alpha 1", "is for `fit ridge`"),
+        ("fit logistic X.npy --target 0", "continuous"),
+        ("pca X.npy -k 14", "at most 13"),
+        ("pca X.npy -k 1 --plot plot.doc", ".png"),
+    ],
+)
+def test_wrong_calls(wine, capsys, call, message):
+    assert main([*call.split(), "--device", "cpu"]) == 2
+    assert message in capsys.readouterr().err
