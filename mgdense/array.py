@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgdense.errors import ContextError
-from mgdense.expr.dtypes import DType, HostArray, widened
-from mgdense.expr.nodes import Node
-from mgdense.expr.window import Window
+from mgdense.errors import ShapeError
+from mgdense.expr.dtypes import HostArray, widened
 from mgdense.expr.work import Precision
-from mgdense.layout import Order, Partition, Parts, Shape, checked_layout
+from mgdense.handle import eagerly, lazily, unwrapped
+from mgdense.handover import HandOver
+from mgdense.layout import Order, Partition, Parts, checked_layout
+from mgdense.operators import Operators
 from mgdense.ops import (
+    drawing,
     elementwise,
     evaluation,
     indexing,
@@ -26,28 +28,6 @@ from mgdense.ops import (
     views,
 )
 from mgdense.ops.reductions import AxisLike
-from mgdense.runtime.base import Runtime
-
-
-def _binary(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
-    def method(self: Array, other: Any) -> Array:
-        operands = (other, self) if reflected else (self, other)
-        result: Array = lazily(elementwise.ufunc, name, *operands)
-        return result
-
-    return method
-
-
-def _in_place(name: str, symbol: str) -> Callable[[Array, Any], Array]:
-    def method(self: Array, other: Any) -> Array:
-        self._update(symbol, lazily(elementwise.ufunc, name, self, other))
-        return self
-
-    return method
-
-
-def _unary(name: str) -> Callable[[Array], Array]:
-    return lambda self: lazily(elementwise.ufunc, name, self)
 
 
 def _reduction(function: Any) -> Callable[..., Array]:
@@ -60,87 +40,11 @@ def _reduction(function: Any) -> Callable[..., Array]:
     return method
 
 
-class _Followed(NamedTuple):
-    """A column view's matrix, and the matrix's expression when the view last looked."""
-
-    base: Array
-    window: Window
-    seen: Node
-
-
-class Array:
+class Array(Operators, HandOver):
     """A lazy array of 0, 1 or 2 dimensions, in blocks on a context's workers.
 
     A `Context` makes them. Operations are checked at the call and run when a value is needed.
     """
-
-    # SciPy and pandas then leave their operators to us.
-    __array_priority__ = 100
-    __pandas_priority__ = 5000
-
-    def __init__(
-        self, runtime: Runtime, node: Node, columns: tuple[str, ...] | None = None
-    ) -> None:
-        if not isinstance(runtime, Runtime):
-            raise TypeError("arrays are made by a context, as in ctx.asarray(values)")
-        self._runtime = runtime
-        self._own = node
-        self._columns = columns
-        self._follows: _Followed | None = None
-
-    @property
-    def _node(self) -> Node:
-        if self._follows is not None:
-            base, window, seen = self._follows
-            if (current := base._node) is not seen:
-                self._own, self._follows = (
-                    views.view(current, window),
-                    _Followed(base, window, current),
-                )
-        return self._own
-
-    @property
-    def shape(self) -> Shape:
-        return self._node.shape
-
-    @property
-    def ndim(self) -> int:
-        return self._node.ndim
-
-    @property
-    def size(self) -> int:
-        return self._node.size
-
-    @property
-    def dtype(self) -> DType:
-        return self._node.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return self._node.nbytes
-
-    @property
-    def partition(self) -> Partition:
-        return self._node.layout.partition
-
-    @property
-    def parts(self) -> tuple[int, ...]:
-        """Each block's size along the partitioned axis. A replicated array is one block of rows."""
-        return self._node.layout.parts or self.shape[:1]
-
-    @property
-    def order(self) -> Order:
-        return self._node.layout.order
-
-    @property
-    def columns(self) -> tuple[str, ...] | None:
-        """The column names that the data came with, if any."""
-        return self._columns
-
-    @property
-    def reads_files(self) -> bool:
-        """Whether each evaluation reads a file, which `persist()` would do once."""
-        return inspection.reads_files(self._node)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -157,6 +61,9 @@ class Array:
 
     def __str__(self) -> str:
         return inspection.corners(self._runtime, self._node)
+
+    def _repr_html_(self) -> str:
+        return drawing.html(self._node, self._runtime.device, self._columns)
 
     def explain(self) -> str:
         """The steps, route, passes, bytes moved and peak bytes of `persist()`. Runs nothing."""
@@ -302,6 +209,14 @@ class Array:
 
     __copy__ = copy
 
+    def with_columns(self, names: Sequence[str] | None) -> Array:
+        """The same matrix with these column names, or with none."""
+        if names is not None and (isinstance(names, str) or (len(names),) != self.shape[1:]):
+            raise ShapeError(
+                f"with_columns needs a name for each column of shape {self.shape}, got {names!r}"
+            )
+        return Array(self._runtime, self._node, None if names is None else tuple(map(str, names)))
+
     def __deepcopy__(self, memo: Any) -> Array:
         return self.copy()
 
@@ -345,42 +260,6 @@ class Array:
     any = _reduction(np.any)
     all = _reduction(np.all)
 
-    __add__, __radd__ = _binary("add"), _binary("add", True)
-    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
-    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", True)
-    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", True)
-    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", True)
-    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", True)
-    __pow__, __rpow__ = _binary("power"), _binary("power", True)
-    __and__, __rand__ = _binary("bitwise_and"), _binary("bitwise_and", True)
-    __or__, __ror__ = _binary("bitwise_or"), _binary("bitwise_or", True)
-    __xor__, __rxor__ = _binary("bitwise_xor"), _binary("bitwise_xor", True)
-    __lshift__, __rlshift__ = _binary("left_shift"), _binary("left_shift", True)
-    __rshift__, __rrshift__ = _binary("right_shift"), _binary("right_shift", True)
-    __lt__, __le__ = _binary("less"), _binary("less_equal")
-    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
-    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
-    __hash__ = None  # type: ignore[assignment]
-    __neg__, __pos__ = _unary("negative"), _unary("positive")
-    __abs__, __invert__ = _unary("absolute"), _unary("invert")
-
-    __iadd__, __isub__ = _in_place("add", "+="), _in_place("subtract", "-=")
-    __imul__, __itruediv__ = _in_place("multiply", "*="), _in_place("divide", "/=")
-    __ifloordiv__, __imod__ = _in_place("floor_divide", "//="), _in_place("remainder", "%=")
-    __iand__, __ior__ = _in_place("bitwise_and", "&="), _in_place("bitwise_or", "|=")
-    __ixor__, __ipow__ = _in_place("bitwise_xor", "^="), _in_place("power", "**=")
-    __ilshift__, __irshift__ = _in_place("left_shift", "<<="), _in_place("right_shift", ">>=")
-
-    def __imatmul__(self, other: Any) -> Array:
-        self._update("@=", self @ other)
-        return self
-
-    def __divmod__(self, other: Any) -> tuple[Array, Array]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Any) -> tuple[Array, Array]:
-        return self.__rfloordiv__(other), self.__rmod__(other)
-
     def dot(self, other: Any) -> Array:
         result: Array = lazily(numpy_api.LAZY_FUNCTIONS[np.dot], self, other)
         return result
@@ -393,64 +272,6 @@ class Array:
         result: Array = lazily(elementwise.round_, self, decimals)
         return result
 
-    def __matmul__(self, other: Any) -> Array:
-        result: Array = lazily(products.matmul, self, other)
-        return result
-
-    def __rmatmul__(self, other: Any) -> Array:
-        result: Array = lazily(products.matmul, other, self)
-        return result
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        target, *others = kwargs.get("out", (None,))
-        if others or not isinstance(target, Array):
-            return lazily(numpy_api.call_ufunc, ufunc, method, inputs, kwargs)
-        del kwargs["out"]
-        target._update(
-            ufunc.__name__, numpy_api.call_ufunc(ufunc, method, target._beside(inputs), kwargs)
-        )
-        return target
-
-    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is np.clip and isinstance(target := kwargs.get("out"), Array):
-            clipped = eagerly(numpy_api.call_function, func, args, {**kwargs, "out": None})
-            target._update("clip", clipped)
-            return target
-        return eagerly(numpy_api.call_function, func, args, kwargs)
-
-    def _like(self, node: Node) -> Array:
-        return Array(self._runtime, node, self._columns)
-
-    def _operand(self) -> Node:
-        """Our expression, to build on. One that has grown past the bound is materialized first."""
-        if self._follows is not None:
-            self._follows.base._operand()
-        elif self._own.overgrown:
-            evaluation.cut_down(self._runtime, self._own)
-        return self._node
-
-    def _rebind(self, node: Node) -> None:
-        if self._follows is None:
-            self._own = node
-        else:
-            base, window, _ = self._follows
-            base._rebind(updates.patched(base._operand(), window, node))
-
-    def _update(self, name: str, value: Any) -> None:
-        self._rebind(updates.conformed(self._node, self._beside(value), name))
-
-    def _beside(self, values: Any) -> Any:
-        """`values` unwrapped, once it is known that any arrays among them share our context."""
-        return unwrapped(values, self._runtime)[1]
-
-    def _column_view(self, start: int, stop: int | None) -> Array:
-        node = self._operand()
-        window = indexing.column_window(node, start, stop)
-        names = None if stop is None else indexing.column_names(self._columns, np.s_[:, start:stop])
-        view = Array(self._runtime, views.view(node, window), names)
-        view._follows = _Followed(self, window, node)
-        return view
-
 
 def checked(x: Array) -> Array:
     if not isinstance(x, Array):
@@ -458,45 +279,3 @@ def checked(x: Array) -> Array:
             f"expected an mgdense Array, got {type(x).__name__}; make one with ctx.asarray(values)"
         )
     return x
-
-
-def unwrapped(values: Any, *known: Runtime) -> tuple[Runtime, Any]:
-    """Nested tuples, lists and dicts with nodes in place of arrays, and those arrays' runtime."""
-    runtimes = set(known)
-
-    def unwrap(value: Any) -> Any:
-        if isinstance(value, Array):
-            runtimes.add(value._runtime)
-            return value._operand()
-        if type(value) in (tuple, list):
-            return type(value)(map(unwrap, value))
-        if type(value) is dict:
-            return {name: unwrap(item) for name, item in value.items()}
-        return value
-
-    nodes = unwrap(values)
-    if not runtimes:
-        raise TypeError("expected an mgdense Array; make one with ctx.asarray(values)")
-    if len(runtimes) > 1:
-        raise ContextError(
-            "these arrays belong to different contexts; move one with ctx.asarray(X.compute())"
-        )
-    return runtimes.pop(), nodes
-
-
-def _wrapped(runtime: Runtime, result: Any) -> Any:
-    if isinstance(result, tuple | list):
-        return tuple(_wrapped(runtime, item) for item in result)
-    return Array(runtime, result) if isinstance(result, Node) else result
-
-
-def lazily(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls a function of expressions with arrays."""
-    runtime, (nodes, named) = unwrapped((args, kwargs))
-    return _wrapped(runtime, build(*nodes, **named))
-
-
-def eagerly(run: Callable[..., Any], *args: Any) -> Any:
-    """The same for a function that takes the runtime first, because it may evaluate."""
-    runtime, nodes = unwrapped(args)
-    return _wrapped(runtime, run(runtime, *nodes))

@@ -105,15 +105,32 @@ class Context:
         device: DeviceChoice = "auto",
         threads: int | None = None,
         timeout: float = 60,
+        n_workers: int = 1,
+        tls_ca_file: files.PathLike | None = None,
+        tls_cert: files.PathLike | None = None,
+        tls_key: files.PathLike | None = None,
     ) -> Self:
-        """Connects to a running scheduler, with a client that the context owns."""
+        """Connects to a running scheduler, with a client that the context owns.
+
+        It waits until there are `n_workers`, for up to `timeout` seconds for each next one. The TLS
+        files are the authority's certificate, and the client's certificate and key.
+        """
         from mgdense.runtime import connection
 
         _check_options(device, threads, timeout)
+        _check_count("n_workers", n_workers)
         if (address is None) == (scheduler_file is None):
             raise TypeError("connect takes an address or scheduler_file=, and not both")
         context = cls.__new__(cls)
-        context._runtime = connection.connect(address, scheduler_file, device, threads, timeout)
+        context._runtime = connection.connect(
+            address,
+            scheduler_file,
+            device,
+            threads,
+            timeout,
+            n_workers,
+            (tls_ca_file, tls_cert, tls_key),
+        )
         return context
 
     @classmethod
@@ -188,6 +205,7 @@ class Context:
         if dtype is None or array.dtype.kind != "f":
             widened(array.dtype)
         wanted = widened(array.dtype if dtype is None else dtype)
+        parts = importing.own_parts(array, partition) if parts is None else parts
         layout = self._layout(
             array.shape, wanted, partition, order or creation.order_of(array), parts
         )

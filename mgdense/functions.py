@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from mgdense.array import Array, checked, eagerly, lazily, unwrapped
+from mgdense.array import Array, checked
 from mgdense.expr.work import Precision
+from mgdense.handle import eagerly, lazily, unwrapped
 from mgdense.ops import (
     compaction,
     elementwise,

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.array import Array, unwrapped
+from mgdense.array import Array
+from mgdense.handle import unwrapped
 from mgdense.layout import box_shape, oriented
 from mgdense.ops import inspection
 

@@ -171,16 +171,17 @@ def test_a_lazy_conjugate_gradient_makes_no_task(cluster, matrix, vectors):
     assert tasks_made(cluster) == before
 
 
-def test_a_descent_from_default_zeros_makes_no_task_and_reads_once(cluster):
+@pytest.mark.parametrize("partition", ["rows", "cols"])
+def test_a_descent_from_default_zeros_makes_no_task(cluster, partition):
     a, b = sample((200, 5)), sample(200, seed=1) > 0
-    x, y, w = cluster.asarray(a), cluster.asarray(b), cluster.zeros(5)
+    x, y, w = cluster.asarray(a, partition=partition), cluster.asarray(b), cluster.zeros(5)
     before, expected = tasks_made(cluster), np.zeros(5)
     for _ in range(60):
         w -= 1e-3 * (x.T @ (mg.sigmoid(x @ w) - y))
         expected -= 1e-3 * a.T @ (1 / (1 + np.exp(-a @ expected)) - b)
     check(w, expected)
     assert w.partition == "rows" and tasks_made(cluster) == before
-    assert "Passes: 1" in mg.explain(x.T @ (x @ w))
+    assert ("Passes: 1" in mg.explain(x.T @ (x @ w))) == (partition == "rows")
 
 
 def test_a_loop_over_long_vectors_does_not_redo_its_history(cpu, thresholds):

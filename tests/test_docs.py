@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 
 def test_the_reference_lists_every_public_name():
     code = " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/reference.md").read_text()))
-    members = [name for kind in (mg.Array, mg.Context) for name in vars(kind) if name[0] != "_"]
+    members = [name for kind in (mg.Array, mg.Context) for name in dir(kind) if name[0] != "_"]
     functions = [f.__name__.removeprefix("nan") for f in {**LAZY_FUNCTIONS, **EAGER_FUNCTIONS}]
     names = {*mg.__all__, *mg.linalg.__all__, *mg.estimators.__all__, *members, *functions} - {
         "_to_num"

@@ -217,3 +217,23 @@ def test_no_fit_copies_the_matrix(cpu, kind):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < a.nbytes / 3
+
+
+def test_centring_a_wide_matrix_adds_no_rank(cpu):
+    a, b = sample((10, 30)), sample(10, seed=1)
+    ours = LinearRegression().fit(cpu.asarray(a + 1e4), b)
+    assert ours.rank_ == 9
+    same_attributes(ours, linear_model.LinearRegression().fit(a, b), "coef_")
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_scikit_learns_parameters_and_a_failed_fit(cpu, kind):
+    (theirs,) = (
+        getattr(m, kind.__name__)
+        for m in (linear_model, decomposition, preprocessing)
+        if hasattr(m, kind.__name__)
+    )
+    model, b = kind(**theirs().get_params()), cpu.asarray(np.arange(23) % 2)
+    with pytest.raises(mg.InvalidDataError, match="'b'"):
+        model.fit(pd.DataFrame({"a": np.ones(23), "b": np.nan}), b)
+    assert not hasattr(model, "n_features_in_") and model.fit(sample(), b).n_features_in_ == 9

@@ -128,6 +128,20 @@ def test_rank_does_not_follow_the_columns_units(embedded):
     assert mg.linalg.lstsq(embedded.asarray(graded((50, 3), 1e4)), a, rcond=1e-3).rank == 2
 
 
+def test_wide_problems_that_are_badly_scaled(embedded):
+    a, b = sample((10, 30), np.float32), sample(10, np.float32, 1)
+    a[:, 0] *= 1e7
+    assert mg.linalg.lstsq(embedded.asarray(a), b).rank == 10
+    for a in (graded((10, 40), 1e12), sample((10, 40)) * np.logspace(-8, 8, 10)[:, None]):
+        theirs = np.linalg.norm(a @ np.linalg.lstsq(a, b)[0] - b)
+        assert mg.linalg.lstsq(embedded.asarray(a), b).residual_norm < 5 * theirs
+
+
+def test_products_that_underflow(embedded):
+    found = mg.linalg.lstsq(embedded.asarray(sample() * 1e-120), sample()[:, 0] * 1e-220).x
+    check(found * 1e100, np.eye(9)[0])
+
+
 def nist(name):
     if not NIST.is_dir():
         pytest.skip("needs NIST's reference data in ../shared/nist")
@@ -165,7 +179,7 @@ def test_nist_regressions(embedded, name, peer):
 )
 def test_nist_deviations(embedded, name, peer):
     head, data = nist(name)
-    certified = float(re.search(r"Standard Deviation.*s:?\s+(\S+)", head)[1])
+    certified = float(re.search(r"Standard Deviation \(.*:\s+(\S+)", head)[1])
     for parts in (1, 3, 8):
         x = embedded.asarray(data, parts=parts)
         fitted = mg.linalg.lstsq(embedded.ones(x.shape, parts=parts), x[:, 0]).residual_norm

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from mgdense.errors import OutOfMemoryError, ShapeError
+from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.layout import Order, as_slice, slabs
@@ -64,6 +64,25 @@ class Backend(ABC):
     def imported(self, array: Any) -> Block:
         """A GPU array of another library as one of ours, ordered after the work that fills it."""
         raise NotImplementedError
+
+    def exported(self, block: Block) -> Block:
+        """A block as an array that other libraries may keep."""
+        view = block.view()
+        view.flags.writeable = False
+        return view
+
+
+def on_host(array: Any) -> HostArray:
+    if isinstance(array, np.ma.MaskedArray):
+        raise InvalidDataError("a masked array's mask would be lost; fill it with np.nan first")
+    return np.asarray(array.get(order="A") if hasattr(array, "__cuda_array_interface__") else array)
+
+
+def check_adopted(array: Any, job: work.Adopt) -> None:
+    if np.shape(array) != job.shape:
+        raise ShapeError(
+            f"the Dask array's chunks make shape {np.shape(array)} where they declare {job.shape}"
+        )
 
 
 def check_returned(result: Block, block: Block, job: work.Call) -> None:

@@ -22,3 +22,9 @@ def make_backend(
         raise DeviceError(
             f"the GPU could not be set up: {error}. `mgdense info` shows what is installed"
         ) from error
+
+
+def cuda_exports() -> Any:
+    from mgdense.backends.cuda import exports
+
+    return exports

@@ -14,7 +14,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _number(text: str, low: float = 0, high: float = float("inf")) -> float:
+def _number(text: str, low: float = 0, high: float = 1e300) -> float:
     if not low <= float(text) <= high:
         raise argparse.ArgumentTypeError(f"needs a number from {low:g} to {high:g}, got {text!r}")
     return float(text)
@@ -28,8 +28,8 @@ def share(text: str) -> float:
     return _number(text, high=1)
 
 
-def strength(text: str) -> float:
-    return _number(text, low=1e-300)
+def positive(text: str) -> float:
+    return _number(text, 1e-300, float("inf"))
 
 
 def _common() -> argparse.ArgumentParser:
@@ -43,6 +43,20 @@ def _common() -> argparse.ArgumentParser:
     place.add_argument("--workers", type=_count, metavar="N", help="start a local cluster")
     place.add_argument("--scheduler", metavar="ADDRESS", help="use a running cluster")
     place.add_argument("--scheduler-file", type=Path, metavar="F", help="the same, by its file")
+    where.add_argument("--wait-for-workers", type=_count, metavar="N", help="of a running cluster")
+    where.add_argument(
+        "--timeout",
+        type=positive,
+        default=60,
+        metavar="SECONDS",
+        help="to wait for a silent worker, or for the next to join; default: 60",
+    )
+    for name, about in (
+        ("ca-file", "the authority's certificate"),
+        ("cert", "this client's"),
+        ("key", "its key"),
+    ):
+        where.add_argument(f"--tls-{name}", type=Path, metavar="PEM", help=about)
     return common
 
 
@@ -104,7 +118,7 @@ def parser() -> argparse.ArgumentParser:
     )
     fit.add_argument("--no-intercept", action="store_true")
     fit.add_argument("--alpha", type=amount, help="ridge: the penalty; default: 1")
-    fit.add_argument("-C", "--C", type=strength, help="logistic: inverse penalty; default: 1")
+    fit.add_argument("-C", "--C", type=positive, help="logistic: inverse penalty; default: 1")
     fit.add_argument("--l1-ratio", type=share, help="logistic: 0 is L2, the default, and 1 is L1")
     fit.add_argument("--class-weight", choices=("balanced",), help="logistic")
     fit.add_argument("--tol", type=amount, help="logistic; default: 1e-4")

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             "ran_on": place_of(ctx),
             "columns": features[1],
             "coef": estimator.coef_.tolist(),
-            "intercept": estimator.intercept_.tolist(),
+            "intercept": (estimator.intercept_ + 0.0).tolist(),
             "score": model.score(x, y),
             "seconds": time.perf_counter() - start,
         }
@@ -108,7 +108,7 @@ def describe(result: dict[str, Any]) -> str:
     if result["model"] == "logistic":
         state = "converged" if result["converged"] else "NOT converged"
         facts += [("Steps", f"{result['n_iter']}, {state}"), ("Accuracy", result["score"])]
-        heads = [f"Class {label:g}" for label in result["classes"][-len(coef) :]]
+        heads = [f"Class {label:.17g}" for label in result["classes"][-len(coef) :]]
     else:
         facts.append(("R squared", result["score"]))
         heads = heads if len(coef) == 1 else [f"Target {j}" for j in range(len(coef))]

@@ -33,7 +33,12 @@ def finite_rows(args: argparse.Namespace, *named: tuple[mg.Array, list[str]]) ->
                 "--drop-nonfinite skips such rows"
             )
         kept = mg.drop_nonfinite(*arrays)
-        return list(kept) if isinstance(kept, tuple) else [kept]
+        arrays = list(kept) if isinstance(kept, tuple) else [kept]
+        if not len(arrays[0]):
+            raise mg.InvalidDataError(
+                "every row has a NaN or an infinite value; --exclude an empty column"
+            )
+        break
     return arrays
 
 

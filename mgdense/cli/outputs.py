@@ -20,8 +20,7 @@ def check_file(path: Path, overwrite: bool) -> None:
 
 
 def check_folder(folder: Path | None, names: Iterable[str], overwrite: bool) -> None:
-    if folder is not None:
-        folder.mkdir(parents=True, exist_ok=True)
+    if folder is not None and folder.exists():
         for name in names:
             check_file(folder / name, overwrite)
 
@@ -29,6 +28,7 @@ def check_folder(folder: Path | None, names: Iterable[str], overwrite: bool) -> 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A hidden folder whose files move into `folder` once all are written, the report last."""
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", ".", folder) as hidden:
         os.chmod(hidden, folder.stat().st_mode)  # workers may run as another user
         yield Path(hidden)

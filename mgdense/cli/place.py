@@ -8,12 +8,22 @@ import mgdense as mg
 
 
 def open_context(args: argparse.Namespace) -> mg.Context:
-    if args.workers:
-        return mg.Context.local(args.workers, device=args.device)
+    tls = {name: getattr(args, name) for name in ("tls_ca_file", "tls_cert", "tls_key")}
     if args.scheduler or args.scheduler_file:
         return mg.Context.connect(
-            args.scheduler, scheduler_file=args.scheduler_file, device=args.device
+            args.scheduler,
+            scheduler_file=args.scheduler_file,
+            device=args.device,
+            timeout=args.timeout,
+            n_workers=args.wait_for_workers or 1,
+            **tls,
         )
+    if args.wait_for_workers or any(tls.values()):
+        raise argparse.ArgumentTypeError(
+            "--wait-for-workers and the TLS options need --scheduler or --scheduler-file"
+        )
+    if args.workers:
+        return mg.Context.local(args.workers, device=args.device, timeout=args.timeout)
     return mg.Context(device=args.device)
 
 

@@ -25,12 +25,26 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     device: DeviceChoice
 
     @contextmanager
+    def _fitting(self, X: Any, *others: Any) -> Iterator[Array]:
+        """X in the context of any Array among the inputs. A failed fit changes nothing."""
+        before = dict(self.__dict__)
+        if not isinstance(X, Array) and (ours := [x for x in others if isinstance(x, Array)]):
+            X = Context.of(ours[0]).asarray(X)
+        try:
+            with self._matrix(X, reset=True) as x:
+                yield x
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    @contextmanager
     def _matrix(self, X: Any, *, reset: bool) -> Iterator[Array]:
         """X as a real Array, with its features recorded or compared with the fit's."""
         if not isinstance(X, Array):
             X = validate_data(self, X, reset=reset, dtype=_FLOATS, ensure_all_finite=False)
             with self._embedded(X) as x:
-                yield x
+                names = getattr(self, "feature_names_in_", None)
+                yield x if names is None else x.with_columns(names)
             return
         x = real_matrix(X, type(self).__name__)
         if reset:

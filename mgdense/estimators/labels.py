@@ -30,7 +30,7 @@ class Labels(NamedTuple):
 
 def labels_of(x: Array, y: Any) -> Labels:
     if not isinstance(y, Array):
-        classes, codes = _encoded(y)
+        classes, codes = encoded(y)
         return Labels(classes, beside_rows(x, codes, "y"), np.arange(len(classes), dtype=np.int32))
     values = label_vector(x, y).persist()
     classes = _distinct(values)
@@ -43,7 +43,7 @@ def label_vector(x: Array, y: Array) -> Array:
     return beside_rows(x, y[:, 0] if y.ndim == 2 else y, "y")
 
 
-def _encoded(y: Any) -> tuple[Small, Small]:
+def encoded(y: Any) -> tuple[Small, Small]:
     labels = column_or_1d(y, warn=True)
     missing = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(labels), bool)
     if labels.dtype == object:

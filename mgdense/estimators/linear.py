@@ -30,7 +30,7 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """X is centred and weighted lazily, and reduced to a small triangular problem."""
         self._require_target(y)
-        with self._matrix(X, reset=True) as x:
+        with self._fitting(X, y, sample_weight) as x:
             check_size(x, type(self).__name__)
             target, weights = numeric_rows(x, y, "y"), row_weights(x, sample_weight)
             sides = target if target.ndim == 2 else target[:, None]
@@ -87,7 +87,7 @@ def _not_negative(a: Array, b: Array, precision: Any, alpha: Small) -> tuple[Sma
 class LinearRegression(_Regression):
     """Ordinary least squares. Dependent columns get the coefficients of least norm.
 
-    `copy_X` and `n_jobs` are accepted and have no effect.
+    Parameters that steer scikit-learn's solvers have no effect.
     """
 
     def __init__(
@@ -97,12 +97,14 @@ class LinearRegression(_Regression):
         copy_X: bool = True,
         n_jobs: int | None = None,
         positive: bool = False,
+        tol: float = 1e-6,
         device: DeviceChoice = "auto",
     ) -> None:
         self.fit_intercept = fit_intercept
         self.copy_X = copy_X
         self.n_jobs = n_jobs
         self.positive = positive
+        self.tol = tol
         self.device = device
 
     def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
@@ -118,8 +120,8 @@ class LinearRegression(_Regression):
 class Ridge(_Regression):
     """Least squares plus `alpha` times the squared norm of the coefficients, solved directly.
 
-    `alpha` is one number, or one for each target. `copy_X`, `tol`, `solver` and `random_state` are
-    accepted and have no effect.
+    `alpha` is one number, or one for each target. Parameters that steer scikit-learn's solvers
+    have no effect.
     """
 
     def __init__(
@@ -132,6 +134,7 @@ class Ridge(_Regression):
         solver: str = "auto",
         positive: bool = False,
         random_state: Any = None,
+        max_iter: int | None = None,
         device: DeviceChoice = "auto",
     ) -> None:
         self.alpha = alpha
@@ -141,10 +144,11 @@ class Ridge(_Regression):
         self.solver = solver
         self.positive = positive
         self.random_state = random_state
+        self.max_iter = max_iter
         self.device = device
 
     def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
-        alpha, sides = np.ravel(self.alpha), b.shape[1]
+        alpha, sides, self.n_iter_ = np.ravel(self.alpha), b.shape[1], np.ones(b.shape[1], np.int32)
         numbers = alpha.dtype.kind in "iuf" and alpha.size in (1, sides)
         if not numbers or not ((alpha >= 0) & (alpha < np.inf)).all():
             raise ValueError(
@@ -158,6 +162,6 @@ class Ridge(_Regression):
         if not alpha.all():
             found = solve(a, b, precision, rcond, offsets).x
         if alpha.any():
-            ridged = solve_ridge(a, b, precision, rcond, np.where(alpha > 0, alpha, 1))
+            ridged = solve_ridge(a, b, precision, np.where(alpha > 0, alpha, 1))
             found[:, alpha > 0] = ridged[:, alpha > 0]
         return found

@@ -22,11 +22,11 @@ from mgdense.estimators.base import (
     row_weights,
     weighted_mean,
 )
-from mgdense.estimators.labels import class_weighted, label_vector, labels_of
+from mgdense.estimators.labels import class_weighted, encoded, label_vector, labels_of
 from mgdense.estimators.log_loss import LogLoss, log_softmax
 from mgdense.estimators.minimize import minimize
 from mgdense.functions import sigmoid
-from mgdense.linalg.inputs import beside_rows, resident
+from mgdense.linalg.inputs import beside_rows, require_finite, resident
 from mgdense.linalg.triangle import Small
 
 
@@ -36,7 +36,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
     `l1_ratio` moves the penalty from L2 at 0 to L1 at 1; `penalty="l1"` means 1, and `penalty=None`
     or `C=np.inf` means no penalty. The intercept has none. The fit stops when no gradient, by a
     standardized column's coefficient, exceeds `tol`. `verbose` shows progress on a terminal.
-    `solver`, `random_state` and `n_jobs` are accepted and have no effect.
+    Parameters that steer scikit-learn's solvers have no effect.
     """
 
     def __init__(
@@ -54,6 +54,8 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         verbose: int = 0,
         warm_start: bool = False,
         n_jobs: int | None = None,
+        dual: bool = False,
+        intercept_scaling: float = 1,
         device: DeviceChoice = "auto",
     ) -> None:
         self.penalty = penalty
@@ -68,12 +70,14 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         self.verbose = verbose
         self.warm_start = warm_start
         self.n_jobs = n_jobs
+        self.dual = dual
+        self.intercept_scaling = intercept_scaling
         self.device = device
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._check_parameters()
         self._require_target(y)
-        with self._matrix(X, reset=True) as given:
+        with self._fitting(X, y, sample_weight) as given:
             x = resident(given)
             labels = labels_of(x, y)
             if len(labels.classes) < 2:
@@ -89,7 +93,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         return self
 
     def _check_parameters(self) -> None:
-        if self.penalty not in ("l2", "l1", "elasticnet", None):
+        if self.penalty not in ("l2", "l1", "elasticnet", None, "deprecated"):
             raise ValueError(
                 f"penalty must be 'l2', 'l1', 'elasticnet' or None, got {self.penalty!r}"
             )
@@ -181,18 +185,26 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         if not isinstance(X, Array):
             return float(super().score(X, y, sample_weight))
         if isinstance(y, Array):
+            require_finite(y, "y")
+            self._check_kind(y.dtype)
             right = label_vector(X, y) == self.predict(X)
         else:
             codes = self._applied(self._codes, X)
-            matches = np.ravel(y)[:, None] == self.classes_
-            right = (
-                beside_rows(X, np.where(matches.any(axis=1), matches.argmax(axis=1), -1), "y")
-                == codes
-            )
+            classes, places = encoded(y)
+            self._check_kind(classes.dtype)
+            matches = classes[:, None] == self.classes_
+            known = np.where(matches.any(axis=1), matches.argmax(axis=1), -1)
+            right = beside_rows(X, known[places], "y") == codes
         share = weighted_mean(right, row_weights(X, sample_weight))
         return float(
             checked_statistics(X, share, self.decision_function(X).sum(dtype=np.float64))[0]
         )
+
+    def _check_kind(self, dtype: np.dtype[Any]) -> None:
+        if (dtype.kind in "biuf") != (self.classes_.dtype.kind in "biuf"):
+            raise InvalidDataError(
+                f"y holds {dtype} labels, but the classes are {self.classes_.tolist()}"
+            )
 
     def _scores(self, x: Array) -> Array:
         w, b = self.coef_.T.astype(x.dtype), self.intercept_.astype(x.dtype)

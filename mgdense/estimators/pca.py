@@ -20,7 +20,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type
     """Exact principal components, from the triangular factor of the lazily centred matrix.
 
     `n_components` is a count, a share of the variance between 0 and 1, or `None` for all.
-    `copy`, `svd_solver` and `random_state` are accepted and have no effect.
+    Parameters that steer scikit-learn's solvers have no effect.
     """
 
     def __init__(
@@ -31,6 +31,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type
         whiten: bool = False,
         svd_solver: str = "auto",
         random_state: Any = None,
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
         device: DeviceChoice = "auto",
     ) -> None:
         self.n_components = n_components
@@ -38,10 +42,14 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type
         self.whiten = whiten
         self.svd_solver = svd_solver
         self.random_state = random_state
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
         self.device = device
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        with self._matrix(X, reset=True) as x:
+        with self._fitting(X) as x:
             self._check(x)
             (mean,) = checked_statistics(x, weighted_mean(x, None))
             centred, tall = x - mean, len(x) >= x.shape[1]

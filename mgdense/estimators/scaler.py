@@ -41,7 +41,7 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, Estimator):  # type
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Adds these rows to those already seen."""
         seen = getattr(self, "n_samples_seen_", 0)
-        with self._matrix(X, reset=not seen) as x:
+        with self._matrix(X, reset=False) if seen else self._fitting(X, sample_weight) as x:
             weights = row_weights(x, sample_weight)
             mean, variance = column_moments(x, weights)
             count = len(x) if weights is None else float(weights.sum())

@@ -141,6 +141,7 @@ class Node:
         "portable",
         "shape",
         "small",
+        "token",
         "uses",
         "weight",
     )
@@ -166,6 +167,8 @@ class Node:
         self.copies: dict[int, Any] = {}
         # The calls that have evaluated this node so far.
         self.uses = 0
+        # What Dask knows these values by, once it has asked.
+        self.token: str | None = None
         self.measure()
 
     def measure(self) -> None:

@@ -58,6 +58,15 @@ class Upload(Work):
 
 
 @dataclass(frozen=True)
+class Adopt(Work):
+    """A block with the values of another library's NumPy or CuPy array, and none of its memory."""
+
+    shape: Shape
+    dtype: DType
+    order: Order
+
+
+@dataclass(frozen=True)
 class Reshape(Work):
     """The input with axes of length 1 added or dropped. It copies nothing."""
 

@@ -6,8 +6,9 @@ import os
 import uuid
 from pathlib import Path
 
-from mgdense.array import Array, checked, unwrapped
+from mgdense.array import Array, checked
 from mgdense.errors import InvalidDataError
+from mgdense.handle import unwrapped
 from mgdense.io import npy
 from mgdense.ops import evaluation
 

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from mgdense.array import Array
 from mgdense.functions import compute, nrm2
+from mgdense.linalg.factorizations import qr
 from mgdense.linalg.inputs import beside_rows, real_matrix, replicated, require_finite
 from mgdense.linalg.triangle import (
     Small,
@@ -22,7 +23,9 @@ from mgdense.linalg.triangle import (
 )
 
 _EPS = float(np.finfo(np.float64).eps)
-_MOST_REFINED_CONDITION = 1e7
+_MOST_REFINED_CONDITION = 1e11
+_EXACT_BITS = 25
+_MOST_SEMINORMAL_CONDITION = 1e6
 _ESTIMATE_MARGIN = 10
 
 
@@ -54,23 +57,32 @@ def lstsq(X: Array, y: Any, *, rcond: float | None = None) -> LstsqResult:
     check_size(x, "lstsq")
     if rcond is not None and not rcond >= 0:
         raise ValueError(f"rcond must be 0 or more, or None, got {rcond!r}")
-    b = beside_rows(x, y, "y")
+    require_finite(b := beside_rows(x, y, "y"), "y")
     dtype = np.result_type(x.dtype, b.dtype if b.dtype.kind == "f" else x.dtype)
     wide, sides = x.astype(np.float64), (b if b.ndim == 2 else b[:, None]).astype(np.float64)
     rcond = default_rcond(x.shape, x.dtype) if rcond is None else rcond
     found, rank, r = solve(wide, sides, dtype, rcond)
     found = found.astype(dtype).astype(np.float64)
     residual = sides - wide @ found
-    refines = dtype == np.float64 and rank == x.shape[1] > 0
-    refines = refines and condition(r) < _MOST_REFINED_CONDITION
-    norms, slope = compute(
-        nrm2(residual[:, 0]) if b.ndim == 1 else nrm2(residual, axis=0),
-        wide.T @ residual if refines else None,
-    )
-    if refines and np.isfinite(slope).all():
-        found += normal_solve(r, slope)
+    norms = (nrm2(residual[:, 0]) if b.ndim == 1 else nrm2(residual, axis=0)).compute()
+    if dtype == np.float64 and rank == x.shape[1] > 0 and condition(r) < _MOST_REFINED_CONDITION:
+        step = normal_solve(r, _slope(wide, column_norms(r), residual, np.atleast_1d(norms)))
+        found += step if np.isfinite(step).all() else 0
     solution = replicated(x.astype(dtype), found if b.ndim == 2 else found[:, 0])
     return LstsqResult(solution, norms if b.ndim == 2 else float(norms), rank)
+
+
+def _slope(x: Array, x_norms: Small, residual: Array, residual_norms: Small) -> Small:
+    """`x.T @ residual`, which nearly cancels, with its leading bits added up exactly."""
+
+    def leading(values: Array, norms: Small) -> Any:
+        unit = np.ldexp(1.0, np.maximum(np.frexp(norms)[1] - _EXACT_BITS, -1000))
+        return np.rint(values / unit) * unit
+
+    a, b = leading(x, x_norms), leading(residual, residual_norms)
+    exact, *rest = compute(a.T @ b, a.T @ (residual - b), (x - a).T @ residual)
+    slope: Small = exact + sum(rest)
+    return slope
 
 
 def default_rcond(shape: tuple[int, ...], precision: DTypeLike) -> float:
@@ -84,17 +96,17 @@ def solve(
 ) -> Solution:
     """`offsets` are norms that centring took off the columns: their rounding is still there."""
     if len(x) < x.shape[1]:
-        return _solve_wide(x, y, precision, rcond, None)
+        return _solve_wide(x, y, rcond, offsets)
     r, c = reduced(x, y, precision)
     norms = column_norms(r)
     scales = norms if offsets is None else np.hypot(norms, offsets)
     if not r.size:
         return Solution(c, 0, r)
-    if condition(r) * (scales / norms).max() * rcond * _ESTIMATE_MARGIN < 1:
+    if condition(r) * (scales / norms).max() * max(rcond, _EPS) * _ESTIMATE_MARGIN < 1:
         return Solution(scipy.linalg.solve_triangular(r, c), len(r), r)
     u, s, vt = np.linalg.svd(r / scales)
-    rank = int((s > rcond * (s[0] if offsets is None else max(s[0], 1))).sum())
-    if rank == len(r):
+    rank = _rank(s, rcond, offsets)
+    if rank == len(r) and np.diag(r).all():
         return Solution(scipy.linalg.solve_triangular(r, c), rank, r)
     found = vt[:rank].T @ (u[:, :rank].T @ c / s[:rank, None]) / scales[:, None]
     # Unscaled, the rounding in a null vector could outweigh its real entries.
@@ -103,33 +115,55 @@ def solve(
     return Solution(found - basis @ (basis.T @ found), rank, r)
 
 
-def solve_ridge(x: Array, y: Array, precision: DTypeLike, rcond: float, alpha: Small) -> Small:
+def solve_ridge(x: Array, y: Array, precision: DTypeLike, alpha: Small) -> Small:
     """With `alpha[j]` times the squared norm added for column `j` of `y`."""
-    if len(x) < x.shape[1]:
-        return _solve_wide(x, y, precision, rcond, alpha).x
-    r, c = reduced(x, y, precision)
-    found = np.empty_like(c)
+    wide = len(x) < x.shape[1]
+    r, c = _wide_factor(x, y) if wide else reduced(x, y, precision)
+    found, identity = np.empty((x.shape[1], len(alpha))), np.eye(len(r))
     for value in np.unique(alpha):
-        q, triangle = np.linalg.qr(np.vstack((r, np.sqrt(value) * np.eye(len(r)))))
-        projected = q[: len(r)].T @ c[:, alpha == value]
-        found[:, alpha == value] = scipy.linalg.solve_triangular(triangle, projected)
+        q, triangle = np.linalg.qr(np.vstack((r, np.sqrt(value) * identity)))
+        sides = c[:, alpha == value]
+        found[:, alpha == value] = (
+            _seminormal(x, sides, identity, triangle, value)
+            if wide
+            else scipy.linalg.solve_triangular(triangle, q[: len(r)].T @ sides)
+        )
     return found
 
 
-def _solve_wide(
-    x: Array, y: Array, precision: DTypeLike, rcond: float, alpha: Small | None
-) -> Solution:
-    """The solution is `x.T @ a`, and `x @ x.T` is `r.T @ r`."""
+def _solve_wide(x: Array, y: Array, rcond: float, offsets: Small | None) -> Solution:
+    """Keeps the combinations of rows that are independent, and solves those exactly."""
+    r, b = _wide_factor(x, y)
+    norms = nrm2(x, axis=0).compute()
+    scales = np.where(norms > 0, norms if offsets is None else np.hypot(norms, offsets), 1)
+    _, s, vt = np.linalg.svd(reduced((x / scales).T, None, np.float64)[0])
+    rank = _rank(s, rcond, offsets)
+    kept = np.eye(len(r)) if rank == len(r) else vt[:rank].T
+    triangle = np.linalg.qr(r @ kept).R
+    if condition(triangle) < _MOST_SEMINORMAL_CONDITION:
+        return Solution(_seminormal(x, b, kept, triangle, 0), rank, r)
+    q, factor = qr(x.T @ kept)
+    sizes = column_norms(lower := factor.compute())[:, None]
+    return Solution(
+        (q @ np.linalg.lstsq(lower.T / sizes, kept.T @ b / sizes, 0)[0]).compute(), rank, r
+    )
+
+
+def _wide_factor(x: Array, y: Array) -> tuple[Small, Small]:
     require_finite(x, "X")
     require_finite(y, "y")
-    r, b = reduced(x.T, None, precision)[0], y.compute()
-    scaled = scipy.linalg.svdvals(r / column_norms(r))
-    rank = int((scaled > rcond * scaled.max(initial=0)).sum())
-    _, s, vt = np.linalg.svd(r)
-    s, vt, ridge = s[:rank, None], vt[:rank], 0 if alpha is None else alpha
+    return reduced(x.T, None, np.float64)[0], y.compute()
+
+
+def _seminormal(x: Array, b: Small, kept: Small, triangle: Small, alpha: float) -> Small:
+    """The solution is `x.T @ a`, and `triangle` factors the equations for `a`."""
     found, a = np.zeros((x.shape[1], b.shape[1])), np.zeros_like(b)
-    for _ in range(2):  # the second round corrects the first one's rounding
-        residual = b - (x @ found).compute() - ridge * a
-        step = vt.T @ (vt @ residual / s / (s + ridge / s))
+    for _ in range(3):  # each round corrects the last one's rounding
+        step = kept @ normal_solve(triangle, kept.T @ (b - (x @ found).compute() - alpha * a))
         found, a = found + (x.T @ step).compute(), a + step
-    return Solution(found, rank, r)
+    return found
+
+
+def _rank(s: Small, rcond: float, offsets: Small | None) -> int:
+    """Before centring, the scaled columns had norm 1."""
+    return int((s > rcond * s.max(initial=float(offsets is not None))).sum())

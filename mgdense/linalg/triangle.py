@@ -8,9 +8,10 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import DTypeLike, NDArray
 
-from mgdense.array import Array, lazily
+from mgdense.array import Array
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.functions import compute, gram
+from mgdense.handle import lazily
 from mgdense.linalg.inputs import require_finite
 from mgdense.ops.factoring import triangle
 
@@ -71,7 +72,7 @@ def reduced(x: Array, y: Array | None, precision: DTypeLike) -> tuple[Small, Sma
         require_finite(x, "X")
         if y is not None:
             require_finite(y, "y")
-    elif np.diag(squares).min() > _LEAST_SQUARE:
+    elif np.r_[np.diag(squares), np.abs(moments).max(axis=0)].min() > _LEAST_SQUARE:
         r, failed = scipy.linalg.lapack.dpotrf(squares)
         if not failed and condition(r) <= _MOST_GRAM_CONDITION[np.dtype(precision)]:
             return r, scipy.linalg.solve_triangular(r, moments, trans="T")

@@ -67,7 +67,7 @@ def converted(array: HostArray, dtype: DType) -> HostArray:
 
 def order_of(array: Any) -> Order:
     """The storage order nearest to an array's strides."""
-    by_columns = array.ndim == 2 and min(array.shape) > 1
+    by_columns = array.ndim == 2 and min(array.shape) > 1 and hasattr(array, "strides")
     return "F" if by_columns and 0 < abs(array.strides[0]) < abs(array.strides[1]) else "C"
 
 

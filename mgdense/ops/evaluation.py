@@ -91,6 +91,12 @@ def persist(runtime: Runtime, node: Node) -> Node:
     return Node(node.layout, node.dtype, op)
 
 
+def blocks(runtime: Runtime, node: Node) -> list[Any]:
+    """Handles to the blocks, which are on the workers even if the array is small."""
+    snapshot = _snapshot(runtime, [node])
+    return run(runtime, snapshot, planned(runtime, snapshot, store_root))[0]
+
+
 def cut_down(runtime: Runtime, node: Node) -> None:
     """Evaluates enough of an overgrown expression: its small parts first, which takes no task."""
     parts = [part for part, _ in walk([node])]

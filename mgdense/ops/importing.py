@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.expr import work
 from mgdense.expr.dtypes import DType
 from mgdense.expr.nodes import Node, Stored
-from mgdense.layout import Layout, as_index
+from mgdense.layout import Layout, as_index, box_shape
 from mgdense.ops import creation, evaluation, views
 from mgdense.ops.elementwise import cast
+from mgdense.plan.snapshot import Snapshot
+from mgdense.plan.steps import Given, Plan, step
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 
+_MOST_KEPT_CHUNKS = 64
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 
@@ -24,9 +28,11 @@ def _on_gpu(values: Any) -> bool:
 
 
 def readable(runtime: Runtime, values: Any) -> Any:
-    """`values` as a NumPy array or, where it can stay on the GPU, as a CuPy array."""
+    """`values` as a NumPy or Dask array or, where it can stay on the GPU, as a CuPy array."""
     if hasattr(values, "__dask_graph__"):
-        values = values.compute(scheduler=runtime.client)
+        from mgdense.runtime.dask_arrays import sized
+
+        return sized(values, runtime.client)
     if _on_gpu(values):
         if isinstance(runtime, Embedded) and runtime.device == "cuda":
             return runtime.backend.imported(values)
@@ -40,6 +46,8 @@ def readable(runtime: Runtime, values: Any) -> Any:
 
 def imported(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
     """A copy of what `readable` gave, in `layout`."""
+    if hasattr(array, "__dask_graph__"):
+        return _from_dask(runtime, array, dtype, layout)
     if not isinstance(array, np.ndarray):
         return _copied_on_gpu(runtime, array, dtype, layout)
     array = creation.converted(array, dtype)
@@ -47,6 +55,32 @@ def imported(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node
     if node.small or (layout.axis is None and not isinstance(runtime, Embedded)):
         return creation.local(np.array(array, order=layout.order), layout.order)
     return evaluation.persist(runtime, node)
+
+
+def own_parts(array: Any, partition: str) -> tuple[int, ...] | None:
+    """A Dask array's chunks along the partitioned axis, if they are few enough to be blocks."""
+    if not hasattr(array, "__dask_graph__") or not array.ndim or partition == "replicated":
+        return None
+    chunks: tuple[int, ...] = array.chunks[-1 if partition == "cols" else 0]
+    return chunks if len(chunks) <= _MOST_KEPT_CHUNKS and len(chunks) == array.npartitions else None
+
+
+def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
+    from mgdense.runtime.dask_arrays import parts_of
+
+    boxes = [layout.box(index) for index in range(layout.n_blocks)]
+    parts, blocks = parts_of(array, boxes, runtime.client), []
+    if isinstance(runtime, Embedded):
+        parts = [runtime.hold(part) for part in parts]
+    for slot, (shape, part) in enumerate(zip(map(box_shape, boxes), parts, strict=True)):
+        given = Given(shape, dtype, None, slot, False, None, part)
+        job = work.Adopt(shape, dtype, layout.order)
+        blocks.append(step("from_dask", job, [given], slot, shape, dtype, layout.order))
+    handles, _ = evaluation.run(runtime, Snapshot([]), Plan(blocks, [], {}, {}))
+    node = Node(layout, dtype, Stored((), tuple(handles)))
+    return (
+        creation.local(evaluation.compute(runtime, [node])[0], layout.order) if node.small else node
+    )
 
 
 def _copied_on_gpu(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:

@@ -14,6 +14,7 @@ from mgdense.ops import norms, small_vectors, updates, views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
 from mgdense.plan import variants
+from mgdense.plan.passes import is_tall
 
 
 def matmul(
@@ -51,8 +52,9 @@ def matmul(
         return product
     axes = (FIRST, Axis(0, 1, 0)) if a.ndim == 1 else (Axis(0, 1, 0), FIRST)
     vector = views.view(product, Window((product.size,), axes))
-    # A square matrix's product is a solver's next operand.
-    if vector.short and vector.size == b.shape[0] and vector.layout.axis is not None:
+    # These are a solver's next operands, unless they could stay within a pass by rows.
+    shrinks = vector.size < b.shape[0] and a.ndim == 2 and not is_tall(a.layout)
+    if vector.short and vector.layout.axis is not None and (shrinks or vector.size == b.shape[0]):
         return views.relayout(small_vectors.gathered(vector), vector.layout)
     return vector
 

@@ -47,7 +47,7 @@ class Pass:
         return words <= MAX_WORDS and (weight <= 2 * MAX_NODES or not self.members)
 
 
-def _is_tall(layout: Layout) -> bool:
+def is_tall(layout: Layout) -> bool:
     if len(layout.shape) != 2 or layout.axis != 0 or layout.order != "C":
         return False
     return layout.shape[0] > 1 and 1 < layout.shape[1] <= MOST_ROW_COLUMNS
@@ -100,7 +100,7 @@ class Passes:
             member = _matrix_vector(node, op)
         if member is not None:
             self._members[node] = member
-            if member.scope == "across" and _is_tall(member.frame):
+            if member.scope == "across" and is_tall(member.frame):
                 self.across[node] = member
         ends = isinstance(op, Blockwise)
         self._depth[node] = max((self._depth[arg] for arg in op.args), default=0) + ends
@@ -126,7 +126,7 @@ class Passes:
                 if node in used or member.reducer.kind == "row_dot":
                     continue
                 level += 1
-            if _is_tall(frame):
+            if is_tall(frame):
                 shared = found.setdefault((level, frame), Pass(frame, 0, by_rows=True))
                 if shared.fits(member):
                     shared.members[node] = member

@@ -16,6 +16,7 @@ from mgdense.plan.explain import traffic
 from mgdense.plan.pacing import panel_bytes
 from mgdense.plan.routes import Wave, direct_waves, graph_parts
 from mgdense.plan.steps import Plan, Value
+from mgdense.runtime import versions
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.direct import DirectRoute
 from mgdense.runtime.graph import GraphRoute
@@ -50,6 +51,7 @@ class Cluster(Runtime):
         self._warned_of_tcp = False
         self._link = link = SchedulerLink(client, timeout)
         link.check_connected()
+        versions.check_cluster(client)
         client.register_plugin(Placement())
         n_workers = link.await_workers()
         chosen = (

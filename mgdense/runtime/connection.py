@@ -7,8 +7,10 @@ import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from distributed import Client
+from dask.base import get_scheduler
+from distributed import Client, Security
 from distributed.comm.addressing import get_address_host_port
 
 from mgdense.errors import DeviceError, InvalidDataError
@@ -23,6 +25,8 @@ def connect(
     device: str,
     threads: int | None,
     timeout: float,
+    n_workers: int,
+    tls_files: tuple[Any, Any, Any],
 ) -> Cluster:
     patience = min(timeout, _MOST_CONNECT_SECONDS)
     if scheduler_file is not None:
@@ -32,15 +36,57 @@ def connect(
         get_address_host_port(str(address))
     except ValueError:
         raise InvalidDataError(f"{address!r} is not an address like tcp://host:8786") from None
+    security = _security(str(address), *tls_files)
     try:
-        client = Client(address, timeout=patience, set_as_default=False)
+        client = new_client(address, timeout=patience, security=security)
     except OSError as error:
-        raise DeviceError(f"cannot reach the scheduler {address}: {error}") from error
+        raise DeviceError(
+            f"cannot reach the scheduler {address}: {error.__cause__ or error}"
+        ) from error
     with ExitStack() as on_failure:
         on_failure.callback(client.close)
+        _await(client, n_workers, timeout)
         runtime = Cluster(client, device, threads, timeout, on_close=client.close)
         on_failure.pop_all()
     return runtime
+
+
+def new_client(address: Any, **options: Any) -> Client:
+    """It is Dask's default only where there is none, so that `X.to_dask()` can be computed."""
+    return Client(address, set_as_default=get_scheduler() is None, **options)
+
+
+def _security(address: str, ca_file: Any, cert: Any, key: Any) -> Security:
+    """Files that are not given come from Dask's configuration."""
+    named = {"tls_ca_file": ca_file, "tls_client_cert": cert, "tls_client_key": key}
+    given = {name: str(Path(path).resolve(strict=True)) for name, path in named.items() if path}
+    if given and not address.startswith("tls://"):
+        raise InvalidDataError(f"TLS files were given, but {address} does not start with tls://")
+    security = Security(**given)
+    if address.startswith("tls://"):
+        if not (security.tls_ca_file and security.tls_client_cert):  # type: ignore[attr-defined]
+            raise InvalidDataError(
+                f"{address} needs a certificate; give tls_ca_file, tls_cert and tls_key "
+                "(--tls-ca-file, --tls-cert, --tls-key)"
+            )
+        try:
+            security.get_connection_args("client")
+        except OSError as error:
+            raise InvalidDataError(
+                f"the TLS files are not a PEM certificate and its key: {error}"
+            ) from None
+    return security
+
+
+def _await(client: Client, n_workers: int, timeout: float) -> None:
+    while (count := len(client.nthreads())) < n_workers:
+        try:
+            client.wait_for_workers(count + 1, timeout)
+        except TimeoutError:
+            raise DeviceError(
+                f"the cluster has {count} of {n_workers} workers, and none has joined for "
+                f"{timeout:g} s; start more, or raise the timeout"
+            ) from None
 
 
 def _address_in(path: Path, patience: float) -> str:

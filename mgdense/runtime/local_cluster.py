@@ -10,10 +10,11 @@ from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster
+from distributed import LocalCluster
 
 from mgdense.backends.base import Device
 from mgdense.runtime.cluster import Cluster
+from mgdense.runtime.connection import new_client
 
 _LOOPBACK = "127.0.0.1"
 # With Dask's own setting, glibc maps and unmaps each tile-sized temporary.
@@ -50,7 +51,7 @@ def start(
                 threads = threads or 1
                 cluster = LocalCluster(n_workers=n_workers, **{"processes": True, **options})
         owned.callback(cluster.close)
-        client = Client(cluster, set_as_default=False)
+        client = new_client(cluster)
         owned.callback(client.close)
         client.wait_for_workers(n_workers or n_gpus, timeout)
         runtime = Cluster(client, device, threads, timeout, on_close=lambda: closing.close())

@@ -14,8 +14,10 @@ from distributed import WorkerPlugin
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
 from mgdense.backends.factory import make_backend
 from mgdense.plan.routes import Job
+from mgdense.runtime import versions
 from mgdense.runtime.base import Recent
 from mgdense.runtime.jobs import run_job
+from mgdense.version import __version__
 
 UNKNOWN_JOB, NOT_IN_PLACE, FAILED = "unknown job", "not in place", "failed"
 
@@ -60,7 +62,11 @@ class DirectHandler(WorkerPlugin):
     name = "mgdense-direct"
     idempotent = True
 
+    def __init__(self) -> None:
+        self._version = __version__
+
     def setup(self, worker: Any) -> None:
+        versions.check("this worker", __version__, self._version)
         self._worker = worker
         self._jobs: Recent[Job] = Recent(512)
         self._threads = ThreadPoolExecutor(worker.state.nthreads, "mgdense-direct")

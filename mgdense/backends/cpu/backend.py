@@ -15,8 +15,10 @@ from mgdense.backends.base import (
     Backend,
     Handler,
     WorkerInfo,
+    check_adopted,
     check_returned,
     in_order,
+    on_host,
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
 from mgdense.expr import work
@@ -37,6 +39,11 @@ def _fetch(backend: Backend, job: work.Fetch, inputs: Sequence[HostArray]) -> Ho
 
 def _upload(backend: Backend, job: work.Upload, inputs: Sequence[HostArray]) -> HostArray:
     return np.array(inputs[0], order=job.order)
+
+
+def _adopt(backend: Backend, job: work.Adopt, inputs: Sequence[HostArray]) -> HostArray:
+    check_adopted(inputs[0], job)
+    return np.array(on_host(inputs[0]), job.dtype, order=job.order)
 
 
 def _load(backend: Backend, job: work.Load, inputs: Sequence[HostArray]) -> HostArray:
@@ -64,6 +71,7 @@ class CpuBackend(Backend):
         work.Assemble: _assemble,
         work.Fetch: _fetch,
         work.Upload: _upload,
+        work.Adopt: _adopt,
         work.Load: _load,
         work.Call: _call,
         work.ReduceBlock: reductions.reduce_block,

@@ -13,14 +13,25 @@ from mgdense.backends.base import (
     Block,
     Handler,
     WorkerInfo,
+    check_adopted,
     check_returned,
     in_order,
+    on_host,
 )
-from mgdense.backends.cuda import compaction, factoring, maps, products, reductions, transfer
+from mgdense.backends.cuda import (
+    compaction,
+    exports,
+    factoring,
+    maps,
+    products,
+    reductions,
+    transfer,
+)
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
 from mgdense.expr import work
 from mgdense.expr.dtypes import widened
+from mgdense.layout import whole
 
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
@@ -32,6 +43,15 @@ def _call(gpu: Gpu, job: work.Call, inputs: Sequence[Block]) -> Block:
         if result.dtype == job.dtype and in_order(result, job.order):
             return result
         return result.astype(job.dtype, order=job.order)
+
+
+def _adopt(gpu: CudaBackend, job: work.Adopt, inputs: Sequence[Block]) -> Block:
+    check_adopted(array := inputs[0], job)
+    if not isinstance(array, cupy.ndarray):
+        return transfer.send(gpu, on_host(array), job.dtype, job.order)
+    array = gpu.imported(array)
+    with gpu.current():
+        return array.astype(job.dtype, order=job.order)
 
 
 class _Active:
@@ -62,6 +82,7 @@ class CudaBackend(Gpu, Backend):
         work.Assemble: maps.assemble,
         work.Fetch: transfer.fetch,
         work.Upload: transfer.upload,
+        work.Adopt: _adopt,
         work.Load: transfer.load,
         work.Call: _call,
         work.ReduceBlock: reductions.reduce_block,
@@ -102,6 +123,12 @@ class CudaBackend(Gpu, Backend):
             self.wait()  # the caller may free or change the original
             return converted
         return array
+
+    def exported(self, block: Block) -> Block:
+        # Our pool reuses memory in our stream's order, and knows nothing of a reader's stream.
+        return exports.joined(
+            [(whole(block.shape), block)], block.shape, "C" if in_order(block, "C") else "F"
+        )
 
     def info(self) -> WorkerInfo:
         name = cupy.cuda.runtime.getDeviceProperties(self.card.id)["name"].decode()

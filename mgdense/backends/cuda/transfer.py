@@ -28,14 +28,14 @@ def fetch(gpu: Gpu, job: work.Fetch, inputs: Sequence[Block]) -> HostArray:
 
 
 def upload(gpu: Gpu, job: work.Upload, inputs: Sequence[Block]) -> Block:
-    return _send(gpu, inputs[0], inputs[0].dtype, job.order)
+    return send(gpu, inputs[0], inputs[0].dtype, job.order)
 
 
 def load(gpu: Gpu, job: work.Load, inputs: Sequence[Block]) -> Block:
-    return _send(gpu, job.source.read(job.box), job.dtype, job.order)
+    return send(gpu, job.source.read(job.box), job.dtype, job.order)
 
 
-def _send(gpu: Gpu, source: HostArray, dtype: DType, order: Order) -> Block:
+def send(gpu: Gpu, source: HostArray, dtype: DType, order: Order) -> Block:
     out = gpu.empty(source.shape, dtype, order)
     address = out.data.ptr
     for slab in slabs(source.shape, order, HOST_SLAB_BYTES // dtype.itemsize):

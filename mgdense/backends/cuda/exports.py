@@ -1,0 +1,31 @@
+"""Arrays for the caller to keep: from the caller's own allocator, and complete on return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import cupy
+
+from mgdense.backends.base import Block
+from mgdense.expr.dtypes import DType
+from mgdense.layout import Box, Order, Shape, as_index
+
+
+def joined(parts: Sequence[tuple[Box, Block]], shape: Shape, order: Order) -> Block:
+    if isinstance(first := parts[0][1], cupy.ndarray):
+        out = cupy.empty(shape, first.dtype, order)
+        for box, block in parts:
+            out[as_index(box)] = block
+    else:
+        out = cupy.asarray(first, order=order)
+    # Our blocks may be freed, and the copy read on any stream, as soon as we return.
+    cupy.cuda.get_current_stream().synchronize()
+    return out
+
+
+def meta(ndim: int, dtype: DType) -> Block:
+    return cupy.empty((0,) * ndim, dtype)
+
+
+def current_gpu() -> int:
+    return int(cupy.cuda.runtime.getDevice())

@@ -1,0 +1,176 @@
+"""What an array is underneath: a runtime and an expression, which an update rebinds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from mgdense.errors import ContextError
+from mgdense.expr.dtypes import DType
+from mgdense.expr.nodes import Node
+from mgdense.expr.window import Window
+from mgdense.layout import Order, Partition, Shape
+from mgdense.ops import (
+    evaluation,
+    indexing,
+    inspection,
+    updates,
+    views,
+)
+from mgdense.runtime.base import Runtime
+
+
+class _Followed(NamedTuple):
+    """A column view's matrix, and the matrix's expression when the view last looked."""
+
+    base: Handle
+    window: Window
+    seen: Node
+
+
+class Handle:
+    def __init__(
+        self, runtime: Runtime, node: Node, columns: tuple[str, ...] | None = None
+    ) -> None:
+        if not isinstance(runtime, Runtime):
+            raise TypeError("arrays are made by a context, as in ctx.asarray(values)")
+        self._runtime = runtime
+        self._own = node
+        self._columns = columns
+        self._follows: _Followed | None = None
+
+    @property
+    def _node(self) -> Node:
+        if self._follows is not None:
+            base, window, seen = self._follows
+            if (current := base._node) is not seen:
+                self._own, self._follows = (
+                    views.view(current, window),
+                    _Followed(base, window, current),
+                )
+        return self._own
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._node.ndim
+
+    @property
+    def size(self) -> int:
+        return self._node.size
+
+    @property
+    def dtype(self) -> DType:
+        return self._node.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self._node.nbytes
+
+    @property
+    def partition(self) -> Partition:
+        return self._node.layout.partition
+
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """Each block's size along the partitioned axis. A replicated array is one block of rows."""
+        return self._node.layout.parts or self.shape[:1]
+
+    @property
+    def order(self) -> Order:
+        return self._node.layout.order
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The column names that the data came with, if any."""
+        return self._columns
+
+    @property
+    def reads_files(self) -> bool:
+        """Whether each evaluation reads a file, which `persist()` would do once."""
+        return inspection.reads_files(self._node)
+
+    def _like(self, node: Node) -> Self:
+        return type(self)(self._runtime, node, self._columns)
+
+    def _operand(self) -> Node:
+        """Our expression, to build on. One that has grown past the bound is materialized first."""
+        if self._follows is not None:
+            self._follows.base._operand()
+        elif self._own.overgrown:
+            evaluation.cut_down(self._runtime, self._own)
+        return self._node
+
+    def _rebind(self, node: Node) -> None:
+        if self._follows is None:
+            self._own = node
+        else:
+            base, window, _ = self._follows
+            base._rebind(updates.patched(base._operand(), window, node))
+
+    def _update(self, name: str, value: Any) -> None:
+        self._rebind(updates.conformed(self._node, self._beside(value), name))
+
+    def _beside(self, values: Any) -> Any:
+        """`values` unwrapped, once it is known that any arrays among them share our context."""
+        return unwrapped(values, self)[1]
+
+    def _column_view(self, start: int, stop: int | None) -> Self:
+        node = self._operand()
+        window = indexing.column_window(node, start, stop)
+        names = None if stop is None else indexing.column_names(self._columns, np.s_[:, start:stop])
+        view = type(self)(self._runtime, views.view(node, window), names)
+        view._follows = _Followed(self, window, node)
+        return view
+
+
+def unwrapped(values: Any, *known: Handle) -> tuple[Runtime, Any]:
+    """Nested tuples, lists and dicts with nodes in place of arrays, and those arrays' runtime."""
+    handle, nodes = _unwrapped(values, *known)
+    return handle._runtime, nodes
+
+
+def _unwrapped(values: Any, *known: Handle) -> tuple[Handle, Any]:
+    runtimes = {handle._runtime: handle for handle in known}
+
+    def unwrap(value: Any) -> Any:
+        if isinstance(value, Handle):
+            runtimes[value._runtime] = value
+            return value._operand()
+        if type(value) in (tuple, list):
+            return type(value)(map(unwrap, value))
+        if type(value) is dict:
+            return {name: unwrap(item) for name, item in value.items()}
+        return value
+
+    nodes = unwrap(values)
+    if not runtimes:
+        raise TypeError("expected an mgdense Array; make one with ctx.asarray(values)")
+    if len(runtimes) > 1:
+        raise ContextError(
+            "these arrays belong to different contexts; move one with ctx.asarray(X.compute())"
+        )
+    return runtimes.popitem()[1], nodes
+
+
+def _wrapped(like: Handle, result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return tuple(_wrapped(like, item) for item in result)
+    return type(like)(like._runtime, result) if isinstance(result, Node) else result
+
+
+def lazily(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function of expressions with arrays."""
+    like, (nodes, named) = _unwrapped((args, kwargs))
+    return _wrapped(like, build(*nodes, **named))
+
+
+def eagerly(run: Callable[..., Any], *args: Any) -> Any:
+    """The same for a function that takes the runtime first, because it may evaluate."""
+    like, nodes = _unwrapped(args)
+    return _wrapped(like, run(like._runtime, *nodes))

@@ -1,0 +1,76 @@
+"""An array's ways out: to Dask, to CuPy, and through DLPack."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from mgdense.handle import Handle
+from mgdense.ops import evaluation, exporting
+
+if TYPE_CHECKING:
+    from mgdense.expr.nodes import Node
+    from mgdense.runtime.collection import Collection
+
+_DLPACK_CPU = (1, 0)
+
+
+class HandOver(Handle):
+    _as_collection: tuple[Node, weakref.ref[Collection]] | None = None
+
+    def to_dask(self) -> Any:
+        """A `dask.array` with a chunk for each block. It evaluates, and moves nothing.
+
+        On a cluster the chunks stay on the workers, so it is for that cluster's client to compute.
+        """
+        return exporting.to_dask(self._runtime, self._node)
+
+    def to_cupy(self) -> Any:
+        """A CuPy array on this process's GPU. It is a finished copy, and outlives the context."""
+        return exporting.to_cupy(self._runtime, self._node)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exporting.dlpack_device(self._runtime) or _DLPACK_CPU
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("an mgdense array is exported as a copy; leave copy=False out")
+        if tuple(options.get("dl_device") or self.__dlpack_device__()) == _DLPACK_CPU:
+            values = evaluation.compute(self._runtime, [self._node])[0]
+            return values.__dlpack__(**{**options, "stream": None})
+        return self.to_cupy().__dlpack__(**options)
+
+    def _collection(self) -> Collection:
+        """The same one for as long as a graph holds it, so that blocks are made once."""
+        node, known = self._node, self._as_collection
+        if (collection := known[1]() if known and known[0] is node else None) is None:
+            collection = exporting.collection(self._runtime, node)
+            self._as_collection = node, weakref.ref(collection)
+        return collection
+
+    def __dask_graph__(self) -> Any:
+        return self._collection()
+
+    @property
+    def dask(self) -> Any:
+        """The graph, for Dask's own use."""
+        return self._collection()
+
+    def __dask_keys__(self) -> list[Any]:
+        return list(self._collection())
+
+    def __dask_tokenize__(self) -> str:
+        return exporting.token(self._node)
+
+    def __dask_postcompute__(self) -> Any:
+        return self._collection().postcompute()
+
+    def __dask_postpersist__(self) -> Any:
+        collection, empty = self._collection(), self._like(self._node)
+        return lambda *_, **__: empty._like(collection.persisted()), ()
+
+    __dask_optimize__ = None
+
+    @property
+    def __dask_scheduler__(self) -> Any:
+        return self._collection().scheduler

@@ -1,0 +1,68 @@
+"""Hands an array's values to other libraries."""
+
+from __future__ import annotations
+
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from mgdense.backends import factory
+from mgdense.backends.detect import detect_gpus
+from mgdense.errors import DeviceError
+from mgdense.expr.nodes import Node
+from mgdense.layout import whole
+from mgdense.ops import evaluation
+from mgdense.runtime.base import Runtime
+from mgdense.runtime.embedded import Embedded
+
+if TYPE_CHECKING:
+    from mgdense.runtime.collection import Collection
+
+_DLPACK_CUDA = 2
+
+
+def token(node: Node) -> str:
+    if node.token is None:
+        node.token = uuid.uuid4().hex
+    return node.token
+
+
+def to_dask(runtime: Runtime, node: Node) -> Any:
+    from mgdense.runtime.dask_arrays import as_dask_array
+
+    blocks = evaluation.blocks(runtime, node)
+    if isinstance(runtime, Embedded):
+        blocks = [runtime.backend.exported(held.block) for held in blocks]
+    on_gpu = dlpack_device(runtime) is not None
+    meta = factory.cuda_exports().meta(node.ndim, node.dtype) if on_gpu else None
+    return as_dask_array(runtime.client, blocks, node.layout, node.dtype, meta)
+
+
+def to_cupy(runtime: Runtime, node: Node) -> Any:
+    layout = node.layout
+    if isinstance(runtime, Embedded) and runtime.device == "cuda":
+        blocks = enumerate(evaluation.blocks(runtime, node))
+        parts = [(layout.box(index), held.block) for index, held in blocks]
+    elif problem := detect_gpus().problem:
+        raise DeviceError(f"to_cupy needs a GPU in this process: {problem}. compute() gives NumPy")
+    else:
+        parts = [(whole(node.shape), evaluation.compute(runtime, [node])[0])]
+    return factory.cuda_exports().joined(parts, node.shape, layout.order)
+
+
+def dlpack_device(runtime: Runtime) -> tuple[int, int] | None:
+    """This process's GPU, if it has one and the arrays are on GPUs."""
+    if runtime.device != "cuda" or (runtime.client is not None and detect_gpus().problem):
+        return None
+    return _DLPACK_CUDA, factory.cuda_exports().current_gpu()
+
+
+def collection(runtime: Runtime, node: Node) -> Collection:
+    from mgdense.runtime.collection import Collection
+
+    return Collection(
+        runtime.client,
+        node,
+        token(node),
+        lambda: evaluation.persist(runtime, node),
+        lambda: evaluation.compute(runtime, [node])[0],
+    )
