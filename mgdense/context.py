@@ -14,8 +14,8 @@ from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.detect import Gpus, choose_device, detect_gpus
 from mgdense.errors import ContextError, ShapeError
 from mgdense.expr.dtypes import DType, widened
-from mgdense.expr.nodes import Node, Read
 from mgdense.io import files
+from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
 from mgdense.ops import creation, importing
 from mgdense.runtime.base import Runtime
@@ -279,19 +279,45 @@ class Context:
         self,
         path: files.PathLike,
         *,
+        columns: Columns | None = None,
+        exclude: Columns | None = None,
+        dataset: str | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        header: bool | None = None,
+        skip_rows: int | None = None,
+        encoding: str | None = None,
+        empty_rows: Literal["skip", "nan"] | None = None,
         dtype: DTypeLike | None = None,
         partition: Partition = "rows",
         order: Order | None = None,
         parts: Parts | None = None,
     ) -> Array:
-        """Opens a `.npy` file, lazily: each worker reads its own part whenever it is needed.
+        """Opens a `.npy`, Zarr, Parquet, HDF5 or CSV file, of which each worker reads its part.
 
-        The header is checked now. Use `persist()` to read the data only once.
+        A text file is parsed now. Any other is read whenever it is needed, until `persist()`.
+        `columns` and `exclude` take names or numbers; one column that is not in a list gives a
+        vector. `dataset` picks an array in HDF5 or Zarr. The next six settle how a text file is
+        written, where its first lines do not.
         """
-        source = files.open_source(path)
-        wanted = widened(source.dtype if dtype is None else dtype)
-        layout = self._layout(source.shape, wanted, partition, order or source.order, parts)
-        return Array(self._runtime, Node(layout, wanted, Read((), source)))
+        self._runtime.check_open()
+        options = {
+            "dataset": dataset,
+            "delimiter": delimiter,
+            "decimal": decimal,
+            "header": header,
+            "skip_rows": skip_rows,
+            "encoding": encoding,
+            "empty_rows": empty_rows,
+        }
+        return files.read(
+            self._runtime,
+            path,
+            Selection(columns, exclude),
+            None if dtype is None else widened(dtype),
+            options,
+            lambda shape, kind, own: self._layout(shape, kind, partition, order or own, parts),
+        )
 
     def _layout(
         self,

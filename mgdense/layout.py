@@ -132,6 +132,10 @@ def spans(length: int, most: int) -> list[range]:
     return [range(start, min(start + most, length)) for start in range(0, length, most)]
 
 
+def part_of(box: Box, positions: Box) -> Box:
+    return tuple(span[as_slice(part)] for span, part in zip(box, positions, strict=True))
+
+
 def strips(box: Box, axis: int, most: int) -> list[Box]:
     """`box` cut along `axis` into pieces of at most `most` indices."""
     return [replaced(box, axis, box[axis][as_slice(span)]) for span in spans(len(box[axis]), most)]
@@ -163,6 +167,13 @@ def merged_layout(shape: Shape, itemsize: int, n_blocks: int) -> Layout:
         return Layout(shape)
     axis = shape.index(max(shape))
     return Layout(shape, axis, even_parts(shape[axis], n_blocks))
+
+
+def by_rows(layout: Layout) -> Layout:
+    """As many blocks, with whole rows in each."""
+    if layout.axis != 1:
+        return layout
+    return Layout(layout.shape, 0, even_parts(layout.shape[0], layout.n_blocks), layout.order)
 
 
 def checked_shape(shape: SupportsIndex | Sequence[SupportsIndex]) -> Shape:

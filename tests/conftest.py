@@ -69,6 +69,12 @@ def ctx(request, context_for):
     return context_for(request.param)
 
 
+@pytest.fixture(params=setups("cpu", "cpu-cluster", "cuda", "cuda-cluster"))
+def place(request, context_for):
+    """As `ctx`, for slow tests of what does not depend on the transport."""
+    return context_for(request.param)
+
+
 @pytest.fixture(params=setups("cpu", "cuda"))
 def embedded(request, context_for):
     """For what does not depend on the runtime, such as a kernel's arithmetic."""

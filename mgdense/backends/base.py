@@ -13,7 +13,7 @@ import numpy as np
 from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64, HostArray
-from mgdense.layout import Order, as_slice, slabs
+from mgdense.layout import Order, part_of
 
 Block = Any
 """A bare NumPy or CuPy array."""
@@ -109,10 +109,15 @@ def in_order(block: Block, order: Order) -> bool:
 
 
 def _store(backend: Backend, job: work.Store, inputs: Sequence[Block]) -> None:
-    for slab in slabs(job.values.shape, job.order, HOST_SLAB_BYTES // job.values.dtype.itemsize):
-        values = backend.run(work.Fetch(job.values.part(slab), job.order), inputs)
-        box = tuple(span[as_slice(part)] for span, part in zip(job.box, slab, strict=True))
-        job.sink.write(box, values)
+    most, sink = HOST_SLAB_BYTES // job.values.dtype.itemsize, job.sink
+    pieces = (
+        (
+            part_of(job.box, piece),
+            backend.run(work.Fetch(job.values.part(piece), sink.order), inputs),
+        )
+        for piece in (sink.pieces(job.box, most) if all(job.box) else ())
+    )
+    sink.write(job.block, pieces)
 
 
 def _reshape(backend: Backend, job: work.Reshape, inputs: Sequence[Block]) -> Block:

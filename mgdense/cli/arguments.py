@@ -20,6 +20,10 @@ def _number(text: str, low: float = 0, high: float = 1e300) -> float:
     return float(text)
 
 
+def _character(text: str) -> str:
+    return {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+
+
 def amount(text: str) -> float:
     return _number(text)
 
@@ -60,6 +64,26 @@ def _common() -> argparse.ArgumentParser:
     return common
 
 
+def _add_reading(command: argparse.ArgumentParser, title: str = "how to read the input") -> None:
+    group = command.add_argument_group(title)
+    for name, about in (("columns", "read only these"), ("exclude", "leave these out")):
+        group.add_argument(
+            f"--{name}", action="append", metavar="A,B", help=f"{about}: names or numbers"
+        )
+    group.add_argument("--dtype", choices=("float32", "float64"), help="default: the file's own")
+    group.add_argument("--dataset", metavar="NAME", help="HDF5, Zarr: which array")
+    group.add_argument(
+        "--delimiter", type=_character, metavar="CHAR", help="text: such as ';' or tab"
+    )
+    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="text: . or ,")
+    group.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="text: names come first"
+    )
+    group.add_argument("--skip-rows", type=int, metavar="N", help="text: lines above the table")
+    group.add_argument("--encoding", metavar="NAME", help="text; default: utf-8")
+    group.add_argument("--empty-rows", choices=("skip", "nan"), help="text: rows with no value")
+
+
 def _add_results(command: argparse.ArgumentParser, saved: str) -> None:
     command.add_argument("--out", type=Path, metavar="DIR", help=f"save {saved}")
     command.add_argument("--overwrite", action="store_true", help="replace earlier results")
@@ -71,6 +95,7 @@ def _add_model(command: argparse.ArgumentParser, plotted: str) -> None:
     command.add_argument("--standardize", action="store_true", help="scale columns to variance 1")
     command.add_argument("--plot", type=Path, metavar="FILE.png", help=f"draw {plotted}")
     _add_results(command, "the model")
+    _add_reading(command, "how to read X")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -99,6 +124,22 @@ def parser() -> argparse.ArgumentParser:
     summarize.add_argument("file", type=Path, metavar="FILE")
     _add_results(summarize, "the Gram matrix and statistics")
 
+    _add_reading(summarize)
+
+    check = command("check", "look for NaN and inf; exit with 1 if there are any")
+    check.add_argument("file", type=Path, metavar="FILE")
+    _add_reading(check)
+
+    for name, about in (
+        ("clean", "copy the rows with no NaN or inf"),
+        ("convert", "copy to another format"),
+    ):
+        copy = command(name, about)
+        copy.add_argument("file", type=Path, metavar="IN")
+        copy.add_argument("out", type=Path, metavar="OUT")
+        copy.add_argument("--overwrite", action="store_true", help="replace OUT, which may be IN")
+        _add_reading(copy)
+
     gemm = command("gemm", "write alpha * op(A) @ op(B) to OUT")
     for name in ("a", "b", "out"):
         gemm.add_argument(name, type=Path, metavar=name.upper())
@@ -109,6 +150,7 @@ def parser() -> argparse.ArgumentParser:
         "--precision", choices=("highest", "tf32"), default="highest", help="default: highest"
     )
     gemm.add_argument("--overwrite", action="store_true", help="replace OUT")
+    _add_reading(gemm, "how to read A; --dtype and the text options serve B too")
 
     fit = command("fit", "fit a logistic, linear or ridge regression")
     fit.add_argument("model", choices=("logistic", "linear", "ridge"))

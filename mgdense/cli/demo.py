@@ -10,6 +10,7 @@ import numpy as np
 import mgdense as mg
 from mgdense.cli import summarize
 from mgdense.cli.place import open_context, place_of
+from mgdense.cli.progress import Steps
 from mgdense.cli.report import gigabytes, table
 
 _MOST_BYTES_PER_WORKER = {"cuda": 8_192_000_000, "cpu": 128_000_000}
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _timed(ctx: mg.Context, shape: tuple[int, int]) -> dict[str, Any]:
-    seconds = summarize.Stopwatch()
+    seconds = Steps(summarize.STEPS_PER_SLICE)
     with seconds.step("generate"):
         values = ctx.random(shape, seed=0, dtype=np.float32)
         spoiled = ctx.random(shape, seed=1, dist="uniform") < _BAD_ROWS / shape[1]

@@ -15,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 import mgdense as mg
 from mgdense.cli import inputs, models, plots
 from mgdense.cli.place import open_context, place_of
+from mgdense.cli.progress import Steps
 from mgdense.cli.report import listing, shortened, table
 from mgdense.estimators import LinearRegression, LogisticRegression, Ridge
 
@@ -30,10 +31,13 @@ _OWNERS = {"alpha": "ridge"} | dict.fromkeys(
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     estimator = _estimator(args)
+    inputs.check_exist(args.file)
     models.check_outputs(args, ("coef", "intercept"))
     with open_context(args) as ctx:
-        start, (features, target) = time.perf_counter(), _split(ctx, args)
-        x, y = models.finite_rows(args, features, target)
+        start = time.perf_counter()
+        with Steps(1).step("read"):
+            features, target = _split(ctx, args)
+            x, y = models.finite_rows(args, features, target)
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always", ConvergenceWarning)
             model = models.fitted(args, estimator, x, y)
@@ -84,10 +88,16 @@ Named = tuple[mg.Array, list[str]]
 
 def _split(ctx: mg.Context, args: argparse.Namespace) -> tuple[Named, Named]:
     """The features and the target, each with its columns' names."""
-    x = inputs.as_matrix(inputs.read(ctx, args.file, args))
-    names, target = inputs.names_of(x), args.target
-    if target not in names and Path(target).exists():
-        y = inputs.as_matrix(inputs.read(ctx, Path(target), args))
+    target, columns = args.target, inputs.listed(args.columns)
+    in_file = bool(Path(target).suffix) and Path(target).exists()
+    if columns and not in_file and target not in columns:
+        columns.append(target)
+    x = inputs.as_matrix(inputs.read(ctx, args.file, args, columns=columns))
+    names = list(x.columns or columns or inputs.names_of(x))
+    if target not in names and columns and not in_file:
+        target = names[columns.index(target)]
+    elif target not in names and in_file:
+        y = inputs.as_matrix(inputs.read_beside(ctx, Path(target), args, args.file))
         if len(y) != len(x):
             raise mg.ShapeError(f"{target} has {len(y):,} rows and {args.file} has {len(x):,}")
         labels = [f"{name} of {target}" for name in inputs.names_of(y)]

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib import import_module
 
 import mgdense as mg
 from mgdense.cli.arguments import parser
 from mgdense.cli.report import as_json
 
-WRONG_INPUT, RUN_FAILED, INTERRUPTED = 2, 3, 130
+BAD_VALUES, WRONG_INPUT, RUN_FAILED, INTERRUPTED, TERMINATED = 1, 2, 3, 130, 143
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
+    outer = signal.signal(signal.SIGTERM, _terminate)
     try:
         command = import_module(f"mgdense.cli.{args.command}")
-        result = command.run(args)
+        with redirect_stdout(sys.stderr):  # standard output is for the report alone
+            result = command.run(args)
         print(as_json(result) if args.json else command.describe(result))
     except (mg.InvalidDataError, mg.ShapeError, argparse.ArgumentTypeError) as error:
         return _fail(error, WRONG_INPUT)
@@ -32,11 +37,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(
             f"{error.filename}: {error.strerror}" if error.filename else error, WRONG_INPUT
         )
-    except (mg.MgdenseError, OSError, RuntimeError, MemoryError) as error:
+    except (mg.MgdenseError, OSError, RuntimeError, MemoryError, ImportError) as error:
         return _fail(error, RUN_FAILED)
+    except Exception:  # Python's own status, 1, would say that `check` found bad values
+        traceback.print_exc()
+        return RUN_FAILED
+    except _Terminated:
+        return _fail("terminated", TERMINATED)
     except KeyboardInterrupt:
         return _fail("interrupted", INTERRUPTED)
-    return 0
+    finally:
+        signal.signal(signal.SIGTERM, outer)
+    return 0 if result.get("ok", True) else BAD_VALUES
+
+
+class _Terminated(KeyboardInterrupt):
+    """Unwinds as Ctrl-C does, which removes drafts and closes the workers that we started."""
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise _Terminated
 
 
 def _fail(reason: object, status: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mgdense.cli.report import as_json
+import mgdense as mg
+from mgdense.cli.place import place_of
+from mgdense.cli.progress import Steps
+from mgdense.cli.report import as_json, table
 
 
 def check_file(path: Path, overwrite: bool) -> None:
@@ -38,3 +42,31 @@ def staged(folder: Path) -> Iterator[Path]:
 
 def save_json(result: dict[str, Any], path: Path) -> None:
     path.write_text(as_json(result) + "\n", encoding="utf-8")
+
+
+def written(x: mg.Array, args: argparse.Namespace, steps: Steps) -> dict[str, Any]:
+    with steps.step("write"):
+        mg.write(x, args.out, overwrite=args.overwrite)
+    return {
+        "out": str(args.out),
+        "shape": x.shape,
+        "dtype": str(x.dtype),
+        "ran_on": place_of(mg.Context.of(x)),
+        "seconds": sum(steps.values()),
+    }
+
+
+def describe_written(result: dict[str, Any]) -> str:
+    shape = " x ".join(f"{size:,}" for size in result["shape"])
+    return table(
+        [
+            ("Wrote", f"{result['out']}, {shape} {result['dtype']}"),
+            *(
+                [("Rows dropped", f"{result['rows_dropped']:,}")]
+                if "rows_dropped" in result
+                else []
+            ),
+            ("Ran on", result["ran_on"]),
+            ("Took", f"{result['seconds']:.2f} s"),
+        ]
+    )

@@ -10,6 +10,7 @@ from typing import Any
 import mgdense as mg
 from mgdense.cli import inputs, models, plots
 from mgdense.cli.place import open_context, place_of
+from mgdense.cli.progress import Steps
 from mgdense.cli.report import listing, table
 from mgdense.estimators import PCA
 
@@ -17,6 +18,7 @@ _SAVED = ("components", "explained_variance", "mean")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    inputs.check_exist(args.file)
     models.check_outputs(args, _SAVED)
     with open_context(args) as ctx:
         start, given = time.perf_counter(), inputs.as_matrix(inputs.read(ctx, args.file, args))
@@ -24,8 +26,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             raise mg.ShapeError(
                 f"-k can be at most {min(given.shape)} for shape {given.shape}, got {args.k}"
             )
-        (x,) = models.finite_rows(args, (given, inputs.names_of(given)))
-        model = models.fitted(args, pca := PCA(args.k), x)
+        with (steps := Steps(2)).step("read"):
+            (x,) = models.finite_rows(args, (given, inputs.names_of(given)))
+        with steps.step("factor"):
+            model = models.fitted(args, pca := PCA(args.k), x)
         result = {
             "shape": x.shape,
             "rows_dropped": len(given) - len(x),

@@ -43,3 +43,16 @@ def listing(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def shortened(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_SHOWN]) + ", ..." * (len(names) > _MOST_SHOWN)
+
+
+def matrix_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
+    (rows, cols), bad = result["shape"], "none"
+    if result["first_bad"]:
+        row, column = result["first_bad"]
+        bad = "{nan:,} NaN, {posinf:,} +inf, {neginf:,} -inf; ".format(**result)
+        bad += f"the first at row {row}, column {result['columns'][column]}"
+    return [
+        ("Matrix", f"{rows:,} x {cols:,} {result['dtype']}"),
+        ("Ran on", result["ran_on"]),
+        ("Bad values", bad),
+    ]

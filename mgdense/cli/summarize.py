@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,33 +10,23 @@ import numpy as np
 import mgdense as mg
 from mgdense.cli import inputs, outputs
 from mgdense.cli.place import open_context, place_of
-from mgdense.cli.report import listing, table
+from mgdense.cli.progress import Steps
+from mgdense.cli.report import listing, matrix_facts, table
+from mgdense.cli.slices import BadValues, row_slices
 
 _SAVED = ("gram.npy", "mean.npy", "std.npy", "summary.json")
+STEPS_PER_SLICE = 6
 _MOST_GRAM_BYTES = 1 << 30
 """A larger Gram matrix is formed only if it is to be saved; its trace does not need it."""
 
 
-class Stopwatch(dict[str, float]):
-    @contextmanager
-    def step(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self[name] = time.perf_counter() - start
-
-
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    # Bad input is refused before any cluster is started.
-    with mg.Context(device="cpu") as local:
-        if not local.read(args.file).ndim:
-            raise mg.ShapeError(f"{args.file} holds a single number, not a matrix or a vector")
+    inputs.check_exist(args.file)
     outputs.check_folder(args.out, _SAVED, args.overwrite)
     with open_context(args) as ctx:
-        seconds = Stopwatch()
-        with seconds.step("read"):
-            x = ctx.read(args.file)
-            x = (x if x.ndim == 2 else x[:, None]).persist()
-        summary, gram = summarize(x, seconds, need_gram=bool(args.out))
+        with (steps := Steps(1 + STEPS_PER_SLICE)).step("read"):
+            x = inputs.as_matrix(inputs.read(ctx, args.file, args))
+        summary, gram = summarize(x, steps, need_gram=bool(args.out))
         summary = {"file": str(args.file), "ran_on": place_of(ctx), **summary}
         if args.out and gram is not None:
             summary["out"] = str(args.out)
@@ -51,52 +38,72 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return summary
 
 
-def summarize(
-    x: mg.Array, seconds: Stopwatch, need_gram: bool = False
-) -> tuple[dict[str, Any], mg.Array | None]:
-    with seconds.step("validate"):
-        report = mg.validate(x)
-    with seconds.step("drop bad rows"):
-        kept = x if report.ok else mg.drop_nonfinite(x)
-    if kept.dtype.kind != "f":
-        kept = kept.astype(np.float64)
-    wide = kept.astype(np.float64)  # lazy, and spares the totals a rounding or an overflow
-    with seconds.step("norms"):
-        norms = mg.compute(mg.nrm1(wide), mg.nrm2(wide), mg.nrm_max(wide), mg.squared_norm(wide))
-    with seconds.step("column statistics"):
+class _Totals:
+    """What is known of the kept rows so far."""
+
+    def __init__(self, width: int) -> None:
+        self.rows = 0
+        self.norms = dict.fromkeys(("nrm1", "nrm2", "nrm_max", "gram_trace"), 0.0)
+        self.mean = self.std = np.full(width, np.nan)
+
+    def add_norms(self, wide: mg.Array) -> None:
+        found = mg.compute(mg.nrm1(wide), mg.nrm2(wide), mg.nrm_max(wide), mg.squared_norm(wide))
+        merges = (np.add, np.hypot, np.maximum, np.add)
+        for name, merge, value in zip(self.norms, merges, found, strict=True):
+            self.norms[name] = float(merge(self.norms[name], value))
+
+    def add_moments(self, wide: mg.Array) -> None:
         mean, std = mg.compute(wide.mean(axis=0), wide.std(axis=0))
-    gram = None
-    if need_gram or x.shape[1] ** 2 * kept.dtype.itemsize <= _MOST_GRAM_BYTES:
-        with seconds.step("Gram matrix"):
-            gram = mg.gram(kept).persist()
-    corner = None if gram is None else gram[:4, :4].compute().tolist()
+        if self.rows and len(wide):
+            share, shift = len(wide) / (self.rows + len(wide)), mean - self.mean
+            variance = (1 - share) * (self.std**2 + share * shift**2) + share * std**2
+            self.mean, self.std = self.mean + share * shift, np.sqrt(variance)
+        elif len(wide):
+            self.mean, self.std = mean, std
+        self.rows += len(wide)
+
+
+def summarize(
+    x: mg.Array, steps: Steps, need_gram: bool = False
+) -> tuple[dict[str, Any], mg.Array | None]:
+    bad, totals, slices, gram = BadValues(), _Totals(x.shape[1]), row_slices(x), None
+    real = x.dtype if x.dtype.kind == "f" else np.dtype(np.float64)
+    steps.expected = len(steps) + STEPS_PER_SLICE * len(slices)
+    while slices:
+        start, rows = slices.pop(0)
+        if rows.reads_files:
+            with steps.step("read"):
+                rows = rows.persist()
+        with steps.step("validate"):
+            bad.add(start, report := mg.validate(rows))
+        with steps.step("drop bad rows"):
+            rows = (rows if report.ok else mg.drop_nonfinite(rows)).astype(real)
+        # The cast is lazy, and spares the totals a rounding or an overflow.
+        with steps.step("norms"):
+            totals.add_norms(rows.astype(np.float64))
+        with steps.step("column statistics"):
+            totals.add_moments(rows.astype(np.float64))
+        if need_gram or x.shape[1] ** 2 * real.itemsize <= _MOST_GRAM_BYTES:
+            with steps.step("Gram matrix"):
+                part = mg.gram(rows)
+                gram = (part if gram is None else gram.astype(np.float64) + part).persist()
+    gram = None if gram is None else gram.astype(real)
     return {
-        "shape": x.shape,
-        "dtype": str(x.dtype),
-        "columns": inputs.names_of(x),
-        "nan": report.nan,
-        "posinf": report.posinf,
-        "neginf": report.neginf,
-        "first_bad": report.first,
-        "rows_kept": len(kept),
-        **dict(zip(("nrm1", "nrm2", "nrm_max", "gram_trace"), map(float, norms), strict=True)),
-        "mean": mean.tolist(),
-        "std": std.tolist(),
-        "gram_corner": corner,
-        "seconds": seconds,
+        **inputs.facts_of(x),
+        **vars(bad),
+        "rows_kept": totals.rows,
+        **totals.norms,
+        "mean": totals.mean.tolist(),
+        "std": totals.std.tolist(),
+        "gram_corner": None if gram is None else gram[:4, :4].compute().tolist(),
+        "seconds": steps,
     }, gram
 
 
 def describe(summary: dict[str, Any]) -> str:
-    (rows, cols), kept = summary["shape"], summary["rows_kept"]
-    bad = "none"
-    if summary["first_bad"]:
-        bad = "{nan:,} NaN, {posinf:,} +inf, {neginf:,} -inf; ".format(**summary)
-        bad += "the first at row {}, column {}".format(*summary["first_bad"])
+    rows, kept = summary["shape"][0], summary["rows_kept"]
     facts = [
-        ("Matrix", f"{rows:,} x {cols:,} {summary['dtype']}"),
-        ("Ran on", summary["ran_on"]),
-        ("Bad values", bad),
+        *matrix_facts(summary),
         ("Rows kept", f"{kept:,} ({rows - kept:,} dropped)"),
         *((name, summary[name]) for name in ("nrm1", "nrm2", "nrm_max")),
         ("Gram trace", summary["gram_trace"]),

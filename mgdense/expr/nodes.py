@@ -10,9 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.files import Source
 from mgdense.expr.reducers import Reducer
 from mgdense.expr.window import Axis
-from mgdense.expr.work import Precision, Source
+from mgdense.expr.work import Precision
 from mgdense.layout import SMALL_BYTES, Box, Layout, Shape
 
 MAX_NODES = 96

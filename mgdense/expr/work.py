@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.dtypes import DType
+from mgdense.expr.files import Sink, Source
 from mgdense.expr.program import Fused
 from mgdense.expr.reducers import Reducer
 from mgdense.layout import Box, Order, Shape
@@ -14,15 +15,6 @@ from mgdense.layout import Box, Order, Shape
 Precision = Literal["highest", "tf32"]
 Scope = Literal["columns", "all", "rows", "across"]
 """What is reduced: each column, all elements, one value from each row, or each row."""
-
-
-class Source(Protocol):
-    def read(self, box: Box) -> HostArray:
-        """The values in `box`, in the file's own type. May be a memory map."""
-
-
-class Sink(Protocol):
-    def write(self, box: Box, values: HostArray) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -93,7 +85,7 @@ class Store(Work):
     values: Fused
     sink: Sink
     box: Box
-    order: Order
+    block: int
 
 
 @dataclass(frozen=True)

@@ -1,49 +1,128 @@
-"""Picks a format by suffix, and makes every write all or nothing."""
+"""Picks a format by suffix."""
 
 from __future__ import annotations
 
+import errno
 import os
-import uuid
+from collections.abc import Callable
+from importlib import import_module
+from operator import call
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from mgdense.array import Array, checked
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.expr.dtypes import DType, widened
+from mgdense.expr.nodes import Node, Read
 from mgdense.handle import unwrapped
-from mgdense.io import npy
-from mgdense.ops import evaluation
+from mgdense.io.draft import Prepared, Request, check_target, draft
+from mgdense.io.selection import Selection, numbered
+from mgdense.io.source import FileSource, Stamp
+from mgdense.layout import Layout, Order, Shape, resized
+from mgdense.ops import evaluation, views
+from mgdense.runtime.base import Runtime
 
 PathLike = str | os.PathLike[str]
 
+_LOADED_SHARE = 0.25
+"""A text file is parsed at the call, and kept, if it takes no more of the workers' memory."""
 
-def _checked(path: PathLike) -> Path:
+
+class Format(NamedTuple):
+    module: str
+    options: tuple[str, ...] = ()
+    folder: bool = False
+
+
+_TEXT = Format("text", ("delimiter", "decimal", "header", "skip_rows", "encoding", "empty_rows"))
+_FORMATS = {
+    ".npy": Format("npy"),
+    ".zarr": Format("zarr", ("dataset",), folder=True),
+    **dict.fromkeys((".parquet", ".parq", ".pq"), Format("parquet", folder=True)),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), _TEXT),
+    **dict.fromkeys((".h5", ".hdf5"), Format("hdf5", ("dataset",))),
+}
+
+
+def _located(path: PathLike) -> tuple[Path, Format]:
     # Absolute, since workers have working directories of their own.
     full = Path(path).expanduser().absolute()
-    if full.suffix.lower() != ".npy":
-        raise InvalidDataError(f"{full}: the suffix {full.suffix!r} is no known format; use .npy")
-    return full
+    if (found := _FORMATS.get(full.suffix.lower())) is None:
+        if full.is_dir() and any(full.rglob("*.parquet")):
+            return full, _FORMATS[".parquet"]
+        raise InvalidDataError(
+            f"{full}: the suffix {full.suffix!r} is no known format; "
+            f"use one of {' '.join(_FORMATS)}"
+        )
+    if full.is_dir() and not found.folder:
+        raise IsADirectoryError(errno.EISDIR, "Is a directory; name a file", str(full))
+    return full, found
 
 
-def open_source(path: PathLike) -> npy.NpyFile:
-    return npy.open_file(_checked(path))
+def _given(path: Path, allowed: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    if odd := given.keys() - set(allowed):
+        raise InvalidDataError(f"{odd.pop()}= does not apply to {path}; leave it out")
+    return given
 
 
-def write(x: Array, path: PathLike, *, overwrite: bool = False) -> None:
-    """Saves `x`, with each worker writing its own blocks. Runs at the call.
+def read(
+    runtime: Runtime,
+    path: PathLike,
+    selection: Selection,
+    dtype: DType | None,
+    options: dict[str, Any],
+    place: Callable[[Shape, DType, Order], Layout],
+) -> Array:
+    full, kind = _located(path)
+    given, stamp = _given(full, kind.options, options), Stamp.of(full)
+    if tabular := kind.module in ("parquet", "text"):
+        given |= {"selection": selection} | (
+            {"runtime": runtime, "dtype": dtype} if kind is _TEXT else {}
+        )
+    source: FileSource = import_module(f"mgdense.io.{kind.module}").open_source(stamp, **given)
+    wanted = widened(source.dtype) if dtype is None else dtype
+    if wanted.kind == "i" and not np.can_cast(source.dtype, wanted):
+        raise InvalidDataError(
+            f"{full} holds {source.dtype}, which dtype={wanted} may not fit; "
+            "read it, then use astype"
+        )
+    if tabular or selection.everything:
+        node = Node(place(source.shape, wanted, source.order), wanted, Read((), source))
+        if kind is _TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
+            node = evaluation.persist(runtime, node)
+        return Array(runtime, node, source.columns)
+    if len(source.shape) != 2:
+        raise ShapeError(f"{full} has shape {source.shape}, and only a matrix has columns to pick")
+    picks = selection.among(source.columns or numbered(source.shape[1]), full)
+    layout = place(
+        resized(source.shape, 1, len(picks))[: 2 - selection.vector], wanted, source.order
+    )
+    rows = layout.parts if layout.axis == 0 else source.shape[:1]
+    whole = Array(
+        runtime,
+        Node(Layout(source.shape, 0, rows, source.order), wanted, Read((), source)),
+        source.columns,
+    )
+    picked = whole[:, picks[0] if selection.vector else picks]
+    return Array(runtime, views.relayout(unwrapped(picked)[1], layout), picked.columns)
 
-    The file appears only once it is complete, so a failed write leaves an old one whole.
+
+def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | None = None) -> None:
+    """Saves `x` in the format of the suffix, with each worker writing its own blocks.
+
+    It runs at the call. The output appears only once it is complete, so a failed write leaves an
+    old one whole, and `x` may be read from the same path. `dataset` names the array in HDF5.
     """
     runtime, node = unwrapped(checked(x))
-    target = _checked(path).resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"{target} is a folder; name a file")
-    if target.exists() and not overwrite:
-        raise FileExistsError(f"{target} exists; pass overwrite=True to replace it")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {target.parent}; create it first")
-    unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        sink = npy.create_file(unfinished, node.layout, node.dtype)
-        evaluation.write(runtime, node, sink, sink.order)
-        unfinished.replace(target)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    full, kind = _located(path)
+    given = _given(full, kind.options * (kind.module == "hdf5"), {"dataset": dataset})
+    check_target(target := full.resolve(), overwrite)
+    with draft(target, overwrite) as unfinished:
+        request = Request(unfinished, full, node.layout, node.dtype, x.columns)
+        prepared: Prepared = import_module(f"mgdense.io.{kind.module}").prepare(request, **given)
+        evaluation.write(runtime, views.relayout(node, prepared.layout), prepared.sink)
+        if prepared.finish is not None:
+            runtime.map(call, [prepared.finish])

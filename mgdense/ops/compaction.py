@@ -9,7 +9,7 @@ from functools import partial, reduce
 from mgdense.errors import BoundsError, ShapeError
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Local, Node, Once, Op
-from mgdense.layout import Layout, even_parts, resized
+from mgdense.layout import Layout, by_rows, resized
 from mgdense.ops import evaluation, views
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc
@@ -47,9 +47,7 @@ def check_mask_length(mask: Node, array: Node, axis: int, name: str) -> None:
 def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
     """The flagged elements as a vector, in row-major order."""
     check_flags(flags, values, name)
-    layout = values.layout
-    if layout.axis == 1:  # row-major order runs across column blocks
-        layout = Layout(layout.shape, 0, even_parts(layout.shape[0], layout.n_blocks))
+    layout = by_rows(values.layout)  # row-major order runs across column blocks
     if values.ndim == 2 and values.layout.order == "F":
         # Each is transposed once by the tiled kernel, where the scan would read it scattered.
         layout = replace(layout, order="C")

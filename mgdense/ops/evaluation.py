@@ -10,8 +10,8 @@ import numpy as np
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import BOOL, HostArray
+from mgdense.expr.files import Sink
 from mgdense.expr.nodes import Local, Node, Product, Reduce, Stored, walk
-from mgdense.layout import Order
 from mgdense.plan.planner import Planner
 from mgdense.plan.rules import planner_for
 from mgdense.plan.snapshot import Snapshot
@@ -137,13 +137,13 @@ def _snapshot(runtime: Runtime, roots: Sequence[Node]) -> Snapshot:
     return Snapshot(roots) if changed else snapshot
 
 
-def write(runtime: Runtime, node: Node, sink: work.Sink, order: Order) -> None:
+def write(runtime: Runtime, node: Node, sink: Sink) -> None:
     """Has each block's worker write that block."""
     snapshot = Snapshot([node])
     writer, writes = planner(runtime, snapshot), []
     for index in range(node.layout.n_blocks):
         slot = CLIENT if node.small else index
         box, inputs = node.layout.box(index), Inputs()
-        job = work.Store(writer.fuse([node], box, slot, inputs), sink, box, order)
+        job = work.Store(writer.fuse([node], box, slot, inputs), sink, box, index)
         writes.append(step("write", job, inputs, slot, (), BOOL, to_host=True))
     run(runtime, snapshot, writer.plan([], writes))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mgdense.expr import work
 from mgdense.expr.nodes import Node, Triangle
 from mgdense.expr.program import Fused
-from mgdense.layout import Layout, even_parts, spans
+from mgdense.layout import by_rows, spans
 from mgdense.plan.planner import Planner
 from mgdense.plan.steps import CLIENT, Inputs, Slot, Step, Value, step
 from mgdense.plan.trees import merge_tree
@@ -15,8 +15,7 @@ from mgdense.plan.trees import merge_tree
 
 def triangle_block(planner: Planner, node: Node, op: Triangle, index: int) -> Value:
     lead, width = op.args[0].layout, node.shape[0]
-    parts = lead.parts if lead.axis == 0 else even_parts(lead.shape[0], lead.n_blocks)
-    by_rows = Layout(lead.shape, 0, parts)
+    blocks = by_rows(lead)
     in_panels = lead.axis == 1 or any(matrix.patchwork for matrix in op.args)
 
     def factor(rows: range, slot: int, after: tuple[Step, ...] = ()) -> Step:
@@ -36,8 +35,8 @@ def triangle_block(planner: Planner, node: Node, op: Triangle, index: int) -> Va
         return step("qr_merge", job, factors, slot, node.shape, node.dtype, on_cpu=True)
 
     partials = []
-    for slot in [slot for slot, size in enumerate(parts) if size] or [0]:
-        rows = by_rows.box(slot)[0]
+    for slot in [slot for slot, size in enumerate(blocks.parts) if size] or [0]:
+        rows = blocks.box(slot)[0]
         if not in_panels or not rows:
             partials.append(factor(rows, slot))
             continue

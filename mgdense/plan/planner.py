@@ -25,6 +25,7 @@ from mgdense.layout import (
     as_slice,
     box_shape,
     intersection,
+    part_of,
     replaced,
     slabs,
     whole,
@@ -239,18 +240,18 @@ class Planner:
         op = self.op(node)
         if isinstance(op, Mosaic) and (slot is CLIENT or not node.small):
             for tile, positions, inside in _tiles_meeting(op, box):
-                yield from self._pieces(tile, inside, _at(target, positions), slot, inputs)
+                yield from self._pieces(tile, inside, part_of(target, positions), slot, inputs)
         elif (homes := self._homes(node, op, box, slot)) is None:
             yield self.fuse([node], box, slot, inputs), target
         else:
             # In a ring from our own slot on, so that no worker is asked by all the others at once.
             for home, positions in sorted(homes, key=lambda pair: pair[0] < (slot or 0)):
-                part, part_target = _at(box, positions), _at(target, positions)
+                part, part_target = part_of(box, positions), part_of(target, positions)
                 if self.worker(home) == self.worker(slot):
                     yield self.fuse([node], part, home, inputs), part_target
                     continue
                 for slab, value in self._moved(node, part, home, slot):
-                    yield inputs.reading(value), _at(part_target, slab)
+                    yield inputs.reading(value), part_of(part_target, slab)
 
     def _moved(self, node: Node, box: Box, home: int, slot: Slot) -> Iterator[tuple[Box, Value]]:
         """Copies of a box from another worker, each with its positions in the box."""
@@ -264,7 +265,9 @@ class Planner:
             for slab in slabs(shape, order, self.panel_bytes // node.dtype.itemsize):
                 nbytes = math.prod(box_shape(slab)) * node.dtype.itemsize
                 with self.panel(self.pacer.admit(slot, nbytes)):
-                    value = self.anchored(self._cut(node, _at(box, slab), home, slot), slot, order)
+                    value = self.anchored(
+                        self._cut(node, part_of(box, slab), home, slot), slot, order
+                    )
                 self.pacer.used_by(value, slot, nbytes)
                 yield slab, value
 
@@ -339,10 +342,6 @@ class Planner:
 def _fetch(values: Fused, inputs: Inputs, slot: Slot, order: Order) -> Step:
     fetch = work.Fetch(values, order)
     return step("fetch", fetch, inputs, slot, values.shape, values.dtype, order, to_host=True)
-
-
-def _at(box: Box, positions: Box) -> Box:
-    return tuple(span[as_slice(part)] for span, part in zip(box, positions, strict=True))
 
 
 def _relative(axes: tuple[Axis, ...], block: Box) -> tuple[Axis, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from mgdense.backends.base import Device, WorkerInfo
@@ -61,6 +61,14 @@ class Runtime(ABC):
 
         `values` starts with the data of the plan's `givens`.
         """
+
+    @abstractmethod
+    def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
+        """Host work on each item, done by the workers."""
+
+    def memory(self) -> int:
+        """What all workers could hold."""
+        return sum(worker.memory for worker in self.workers())
 
     @abstractmethod
     def route(self, plan: Plan) -> str:

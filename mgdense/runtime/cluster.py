@@ -17,7 +17,7 @@ from mgdense.plan.pacing import panel_bytes
 from mgdense.plan.routes import Wave, direct_waves, graph_parts
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime import versions
-from mgdense.runtime.base import Runtime
+from mgdense.runtime.base import Item, Runtime
 from mgdense.runtime.direct import DirectRoute
 from mgdense.runtime.graph import GraphRoute
 from mgdense.runtime.jobs import run_on_client
@@ -85,6 +85,9 @@ class Cluster(Runtime):
         run_on_client(parts.after, values, self.cpu)
         self._held.update(futures[x] for x in plan.keep if x in futures)
         return [futures[x] if x in futures else values[x] for x in plan.keep]
+
+    def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
+        return self._graph.map(function, items)
 
     def route(self, plan: Plan) -> str:
         if (waves := self._waves(plan)) is None:

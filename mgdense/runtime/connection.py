@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from dask.base import get_scheduler
 from distributed import Client, Security
+from distributed.comm import core
 from distributed.comm.addressing import get_address_host_port
 
 from mgdense.errors import DeviceError, InvalidDataError
@@ -38,17 +41,26 @@ def connect(
         raise InvalidDataError(f"{address!r} is not an address like tcp://host:8786") from None
     security = _security(str(address), *tls_files)
     try:
+        if not str(address).startswith("ucx"):
+            with ThreadPoolExecutor(1) as thread:  # this one may run an event loop already
+                thread.submit(asyncio.run, _greet(str(address), security, patience)).result()
         client = new_client(address, timeout=patience, security=security)
     except OSError as error:
-        raise DeviceError(
-            f"cannot reach the scheduler {address}: {error.__cause__ or error}"
-        ) from error
+        reason = str(error.__cause__ or error) or f"no answer in {patience:g} s"
+        raise DeviceError(f"cannot reach the scheduler {address}: {reason}") from error
     with ExitStack() as on_failure:
         on_failure.callback(client.close)
         _await(client, n_workers, timeout)
         runtime = Cluster(client, device, threads, timeout, on_close=client.close)
         on_failure.pop_all()
     return runtime
+
+
+async def _greet(address: str, security: Security, patience: float) -> None:
+    """A client would wait for ever for a server that accepts and then says nothing."""
+    async with asyncio.timeout(patience + 1):
+        comm = await core.connect(address, patience, **security.get_connection_args("client"))
+        await comm.close()
 
 
 def new_client(address: Any, **options: Any) -> Client:

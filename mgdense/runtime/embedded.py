@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
@@ -11,8 +11,8 @@ from mgdense.backends.factory import make_backend
 from mgdense.plan.pacing import panel_bytes
 from mgdense.plan.routes import one_call
 from mgdense.plan.steps import Plan, Value
-from mgdense.runtime.base import Runtime
-from mgdense.runtime.jobs import run_job
+from mgdense.runtime.base import Item, Runtime
+from mgdense.runtime.jobs import run_each, run_job
 
 
 class Held:
@@ -42,6 +42,9 @@ class Embedded(Runtime):
         for output, result in zip(call.outputs, results, strict=True):
             values[output] = result if output.in_numpy else self.hold(result)
         return [values[x] for x in plan.keep]
+
+    def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
+        return run_each(self.cpu.threads, function, items)
 
     def route(self, plan: Plan) -> str:
         return "embedded"

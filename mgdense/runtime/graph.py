@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -11,9 +12,10 @@ from distributed import Future, KilledWorker
 
 from mgdense.backends.base import Device
 from mgdense.errors import DataLostError, DeviceError
-from mgdense.layout import SMALL_BYTES
+from mgdense.layout import SMALL_BYTES, as_slice, spans
 from mgdense.plan.routes import GraphParts
 from mgdense.plan.steps import Value
+from mgdense.runtime.jobs import run_each
 from mgdense.runtime.placement import task_key
 from mgdense.runtime.scheduler_link import POLL_SECONDS, SchedulerLink
 from mgdense.runtime.worker import run_task
@@ -32,7 +34,21 @@ class GraphRoute:
     def run(self, parts: GraphParts, keep: list[Value], values: dict[Value, Any]) -> Futures:
         """Waits for the tasks, adds the gathered values to `values`, and gives `keep`'s futures."""
         futures = self._submit(parts, {*keep, *parts.gathered}, values)
-        pending = list(futures.values())
+        gathered = self._results(list(futures.values()), [futures[step] for step in parts.gathered])
+        values.update(zip(parts.gathered, gathered, strict=True))
+        return futures
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """One task for each worker, with a run of the items."""
+        self._link.check_connected()
+        token, graph = uuid.uuid4().hex, {}
+        for slot, span in enumerate(spans(len(items), -(-len(items) // self._n_workers))):
+            key = task_key("scan", slot, slot, token)
+            graph[key] = Task(key, run_each, self._settings[1], function, items[as_slice(span)])
+        futures = self._link.client.get(graph, list(graph), sync=False)
+        return [result for results in self._results(futures, futures) for result in results]
+
+    def _results(self, pending: list[Future[Any]], wanted: list[Future[Any]]) -> list[Any]:
         try:
             while pending:
                 try:
@@ -43,14 +59,12 @@ class GraphRoute:
                     if future.status in ("error", "cancelled"):
                         future.result()  # raises, with the worker's traceback
                 pending = [future for future in pending if future.status != "finished"]
-            gathered = self._link.client.gather([futures[step] for step in parts.gathered])
+            return list(self._link.client.gather(wanted))
         except CancelledError as error:
             self._link.check_connected()
             raise _lost() from error
         except KilledWorker as error:
             raise DeviceError(f"a step killed every worker that ran it: {error}") from error
-        values.update(zip(parts.gathered, gathered, strict=True))
-        return futures
 
     def _submit(self, parts: GraphParts, outputs: set[Value], values: dict[Value, Any]) -> Futures:
         self._link.check_connected()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from mgdense.backends.base import Backend, Block
+from mgdense.backends.loading import reader_count
 from mgdense.plan.routes import Call, Job
 from mgdense.plan.steps import Value
+from mgdense.runtime.base import Item
 
 
 def run_job(job: Job, inputs: Sequence[Block], backend: Backend, cpu: Backend) -> list[Any]:
@@ -25,3 +28,10 @@ def run_on_client(call: Call, values: dict[Value, Any], cpu: Backend) -> None:
     if call.job.steps:
         outputs = run_job(call.job, [values[x] for x in call.inputs], cpu, cpu)
         values.update(zip(call.outputs, outputs, strict=True))
+
+
+def run_each(
+    threads: int | None, function: Callable[[Any], Item], items: Sequence[Any]
+) -> list[Item]:
+    with ThreadPoolExecutor(reader_count(threads), "mgdense-read") as pool:
+        return list(pool.map(function, items))

@@ -16,6 +16,7 @@ SECTIONS = (
     "shared_card",
     "model",
     "solvers",
+    "files",
     "summarize",
 )
 

@@ -21,9 +21,10 @@ from mgdense.backends.base import (
     on_host,
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
+from mgdense.backends.loading import read_pieces
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
-from mgdense.layout import as_index
+from mgdense.layout import as_index, box_shape
 
 
 def _assemble(backend: Backend, job: work.Assemble, inputs: Sequence[HostArray]) -> HostArray:
@@ -46,11 +47,15 @@ def _adopt(backend: Backend, job: work.Adopt, inputs: Sequence[HostArray]) -> Ho
     return np.array(on_host(inputs[0]), job.dtype, order=job.order)
 
 
-def _load(backend: Backend, job: work.Load, inputs: Sequence[HostArray]) -> HostArray:
-    values = job.source.read(job.box)
-    if job.lasting or values.dtype != job.dtype or not in_order(values, job.order):
-        return np.array(values, job.dtype, order=job.order)
-    return values
+def _load(backend: CpuBackend, job: work.Load, inputs: Sequence[HostArray]) -> HostArray:
+    if not job.lasting:
+        with job.source.reading():
+            values = job.source.mapped(job.box)
+        if values is not None and values.dtype == job.dtype and in_order(values, job.order):
+            return values
+    out = np.empty(box_shape(job.box), job.dtype, job.order)
+    read_pieces(job, backend.threads, lambda box, at: job.source.read_into(box, out[as_index(at)]))
+    return out
 
 
 def _call(backend: CpuBackend, job: work.Call, inputs: Sequence[HostArray]) -> HostArray:

@@ -20,10 +20,12 @@ from mgdense.backends.cuda import memory
 from mgdense.backends.cuda.codegen import Kernel
 from mgdense.backends.cuda.compiler import compile_kernel
 from mgdense.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
+from mgdense.backends.loading import PIECE_BYTES
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.layout import Order, Shape
 
 THREADS = 256
+_LEAST_PINNED = 1 << 20
 
 # Loaded kernels stay for the life of the process: unloading one waits for the whole device.
 _functions: dict[tuple[int, Kernel], Any] = {}
@@ -70,6 +72,13 @@ class Gpu:
     def empty(self, shape: Shape, dtype: DType, order: Order = "C") -> Block:
         pointer = self._allocate(math.prod(shape) * dtype.itemsize)
         return cupy.ndarray(shape, dtype, pointer, order=order)
+
+    def staging(self, shape: Shape, dtype: DType, order: Order) -> HostArray:
+        """A host array to fill and send. It is pinned if it is worth a buffer and fits in one."""
+        if not _LEAST_PINNED <= math.prod(shape) * dtype.itemsize <= PIECE_BYTES:
+            return np.empty(shape, dtype, order)
+        # All of one size, so that CuPy's pool of them holds one for each reading thread.
+        return np.ndarray(shape, dtype, cupy.cuda.alloc_pinned_memory(PIECE_BYTES), order=order)
 
     def view(self, block: Block, offset: int, shape: Shape, order: Order) -> Block:
         """Contiguous elements of a block, from element `offset` on."""

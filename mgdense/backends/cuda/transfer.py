@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgdense.backends.base import HOST_SLAB_BYTES, Block
+from mgdense.backends.base import HOST_SLAB_BYTES, Block, in_order
 from mgdense.backends.cuda.binding import on_device
-from mgdense.backends.cuda.maps import contiguous
+from mgdense.backends.cuda.maps import contiguous, evaluate_into
 from mgdense.backends.cuda.resources import Gpu
+from mgdense.backends.loading import read_pieces
 from mgdense.expr import work
 from mgdense.expr.dtypes import DType, HostArray
-from mgdense.layout import Order, as_index, slabs
+from mgdense.expr.program import Fused
+from mgdense.layout import Box, Order, as_index, box_shape, slabs
 
 
 def fetch(gpu: Gpu, job: work.Fetch, inputs: Sequence[Block]) -> HostArray:
@@ -32,7 +34,22 @@ def upload(gpu: Gpu, job: work.Upload, inputs: Sequence[Block]) -> Block:
 
 
 def load(gpu: Gpu, job: work.Load, inputs: Sequence[Block]) -> Block:
-    return send(gpu, job.source.read(job.box), job.dtype, job.order)
+    """While one thread's piece crosses to the GPU from pinned memory, the others read theirs."""
+    out, order = gpu.empty(box_shape(job.box), job.dtype, job.order), job.source.piece_order
+
+    def read(box: Box, positions: Box) -> None:
+        with gpu.current():
+            host = gpu.staging(box_shape(box), job.dtype, order)
+            job.source.read_into(box, host)
+            if order == job.order and in_order(target := out[as_index(positions)], order):
+                gpu.copy(target.data.ptr, host.ctypes.data, host.nbytes)
+            else:
+                piece = Fused.reading(0, host.shape, job.dtype)
+                evaluate_into(gpu, out, positions, piece, [gpu.upload(host, order)], job.order)
+            gpu.wait()
+
+    read_pieces(job, None, read)
+    return out
 
 
 def send(gpu: Gpu, source: HostArray, dtype: DType, order: Order) -> Block:

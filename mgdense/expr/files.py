@@ -1,0 +1,38 @@
+"""What plans and back ends need from a file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from mgdense.expr.dtypes import HostArray
+from mgdense.layout import Box, Order
+
+
+class Source(Protocol):
+    @property
+    def piece_order(self) -> Order:
+        """The order in which a piece is quickest to fill."""
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Surrounds the reading of a block, and fails if the file has changed."""
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        """Positions in `box` to read at a time, in any thread: `most` elements, if it can."""
+
+    def read_into(self, box: Box, out: HostArray) -> None: ...
+
+    def mapped(self, box: Box) -> HostArray | None:
+        """The values as a map of the file, in its own type, if the format stores them so."""
+
+
+class Sink(Protocol):
+    @property
+    def order(self) -> Order: ...
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        """Positions in a block's `box` to write at a time."""
+
+    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+        """Writes one block, from the start: after a worker's death it is written again."""

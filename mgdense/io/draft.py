@@ -1,0 +1,70 @@
+"""A write in progress: a hidden folder beside the target, until one rename publishes it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from mgdense.expr.dtypes import DType
+from mgdense.expr.files import Sink
+from mgdense.layout import Layout
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class Request(NamedTuple):
+    path: Path
+    """Where to write. It does not exist yet."""
+    target: Path
+    layout: Layout
+    dtype: DType
+    columns: tuple[str, ...] | None
+
+
+class Prepared(NamedTuple):
+    sink: Sink
+    layout: Layout
+    """The blocks that the sink takes."""
+    finish: Callable[[], None] | None = None
+    """For one worker to run once all blocks are written."""
+
+
+def check_target(target: Path, overwrite: bool) -> None:
+    if target.exists() and not overwrite:
+        raise FileExistsError(f"{target} exists; pass overwrite=True to replace it")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {target.parent}; create it first")
+
+
+@contextmanager
+def draft(target: Path, overwrite: bool) -> Iterator[Path]:
+    folder = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    folder.mkdir()
+    try:
+        yield (path := folder / "unfinished")
+        check_target(target, overwrite)  # another job may have finished first
+        _publish(path, target)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _publish(path: Path, target: Path) -> None:
+    if not target.exists() or not (path.is_dir() or target.is_dir()):
+        if target.exists():
+            shutil.copymode(target, path)
+        path.replace(target)
+        return
+    exchange = ctypes.CDLL(None).renameat2
+    if exchange(_AT_FDCWD, os.fsencode(path), _AT_FDCWD, os.fsencode(target), _RENAME_EXCHANGE):
+        # Network file systems cannot exchange. Between these renames the old output is whole.
+        old = target.rename(target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.old"))
+        try:
+            path.rename(target)
+        finally:
+            old.rename(path if target.exists() else target)

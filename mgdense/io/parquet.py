@@ -1,0 +1,192 @@
+"""Parquet, as a file or a folder of files, through PyArrow."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.expr.dtypes import FLOAT64, DType, HostArray
+from mgdense.io.draft import Prepared, Request
+from mgdense.io.selection import Selection, how_to_exclude, numbered
+from mgdense.io.source import Stamp, library_errors, row_strips, unseen
+from mgdense.io.tables import TableSource, as_table
+from mgdense.layout import Box, Order, by_rows, spans
+
+_NDIM = b"mgdense.ndim"
+"""In the metadata of a file whose one column is a vector or a scalar."""
+
+
+@dataclass(frozen=True)
+class ParquetSource(TableSource):
+    fields: tuple[str, ...]
+    groups: tuple[tuple[str, int, tuple[tuple[str, Any], ...]], ...]
+    """Each row group's file, its number there, and the columns that its folders' names give."""
+
+    kind = "Parquet"
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        pieces = super().pieces(box, most)
+        if len(box) < 2:
+            return pieces
+        return [
+            (rows, cols) for rows, whole in pieces for cols in spans(len(whole), most // len(rows))
+        ]
+
+    def decode(self, group: int, columns: range) -> pa.Table:
+        (path, number, keys), names = self.groups[group], [self.fields[j] for j in columns]
+        constants, length = dict(keys), self.edges[group + 1] - self.edges[group]
+        stored = [name for name in dict.fromkeys(names) if name not in constants]
+        with pq.ParquetFile(path, metadata=_footer(path, self.stamp)) as file:
+            table = file.read_row_group(number, stored, use_threads=False)
+        for name in constants.keys() & names:
+            table = table.append_column(name, pa.repeat(constants[name], length))
+        return table.select(names)
+
+
+@lru_cache(maxsize=16)
+def _footer(path: str, stamp: Stamp) -> Any:
+    return pq.read_metadata(path)
+
+
+def _natural(path: str) -> list[Any]:
+    """So that part.10 follows part.9."""
+    return [int(word) if place % 2 else word for place, word in enumerate(re.split(r"(\d+)", path))]
+
+
+def open_source(stamp: Stamp, selection: Selection) -> ParquetSource:
+    path = stamp.path
+    with library_errors(path, ParquetSource.kind):
+        dataset = ds.dataset(path, format="parquet", partitioning="hive" if path.is_dir() else None)
+        fragments = sorted(dataset.get_fragments(), key=lambda fragment: _natural(fragment.path))
+        if not fragments:
+            raise InvalidDataError(f"the folder {path} holds no Parquet file")
+        schema = dataset.schema
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        asked = () if selection.columns is None else np.ravel(selection.columns).tolist()
+        names = [name for name in schema.names if name not in index or name in asked]
+        fields = tuple(names[number] for number in selection.among(names, path))
+        groups, lengths, types = [], [], set()
+        for fragment in fragments:
+            keys, footer = (
+                ds.get_partition_keys(fragment.partition_expression),
+                _footer(fragment.path, stamp),
+            )
+            if odd := set(schema.names) ^ {*fragment.physical_schema.names, *keys}:
+                raise InvalidDataError(
+                    f"only some files of {path} have the column {odd.pop()!r}; see {fragment.path}"
+                )
+            types |= _types(path, fields, footer, schema, keys)
+            groups += [
+                (fragment.path, n, tuple(keys.items())) for n in range(footer.num_row_groups)
+            ]
+            lengths += [footer.row_group(n).num_rows for n in range(footer.num_row_groups)]
+    ndim = 1 if selection.vector else 2
+    if len(fields) == 1 and selection.everything:
+        ndim = {b"1": 1, b"0": 0 if sum(lengths) == 1 else 1}.get(
+            (schema.metadata or {}).get(_NDIM, b""), 2
+        )
+    named = ndim == 2 and tuple(names) != numbered(len(names))
+    return ParquetSource(
+        stamp,
+        (sum(lengths), len(fields))[:ndim],
+        np.result_type(*types or [FLOAT64]),
+        "C",
+        fields if named else None,
+        tuple(accumulate(lengths, initial=0)),
+        fields,
+        tuple(groups),
+    )
+
+
+def _types(
+    path: Path, fields: Sequence[str], footer: Any, whole: pa.Schema, keys: dict[str, Any]
+) -> set[DType]:
+    """The types that one file's columns need. With nulls, that is a real one."""
+    own = footer.schema.to_arrow_schema()
+    leaves = {footer.schema.column(j).path: j for j in range(footer.num_columns)}
+    kinds = {name: (whole if name in keys else own).field(name).type for name in fields}
+    tests = (
+        pa.types.is_floating,
+        pa.types.is_integer,
+        pa.types.is_boolean,
+        pa.types.is_decimal,
+        pa.types.is_null,
+    )
+    if other := [name for name, kind in kinds.items() if not any(test(kind) for test in tests)]:
+        raise InvalidDataError(
+            f"{path}: the column {other[0]!r} holds {kinds[other[0]]}, not numbers; "
+            f"{how_to_exclude(*other)}"
+        )
+
+    def complete(name: str) -> bool:
+        if name in keys:
+            return keys[name] is not None
+        found = (footer.row_group(n).column(leaves[name]) for n in range(footer.num_row_groups))
+        return not own.field(name).nullable or all(
+            not x.num_values or (x.is_stats_set and x.statistics.null_count == 0) for x in found
+        )
+
+    return {
+        pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+        if pa.types.is_floating(kind) or (any(test(kind) for test in tests[1:3]) and complete(name))
+        else FLOAT64
+        for name, kind in kinds.items()
+    }
+
+
+@dataclass(frozen=True)
+class ParquetSink:
+    path: Path
+    schema: pa.Schema
+    in_parts: bool
+    order: Order = "F"
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        return row_strips(box, most)
+
+    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+        if not self.path.parent.exists():
+            raise unseen(self.path.parent.parent)
+        with open(
+            self.path / f"part-{block:05}.parquet" if self.in_parts else self.path, "wb"
+        ) as file:
+            with pq.ParquetWriter(file, self.schema, use_dictionary=False) as writer:
+                for _, values in pieces:
+                    writer.write_table(as_table(values, self.schema))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def prepare(request: Request) -> Prepared:
+    layout, target = by_rows(request.layout), request.target
+    if target.is_dir():
+        files = (file for file in target.rglob("[!._]*") if file.is_file())
+        if other := next(
+            (file for file in files if file.suffix not in (".parquet", ".parq", ".pq")), None
+        ):
+            raise InvalidDataError(
+                f"writing would replace the folder {target}, and with it {other}"
+            )
+    names = request.columns or numbered((*layout.shape, 1, 1)[1])
+    if not names or len(set(names)) < len(names):
+        raise ShapeError(
+            f"Parquet needs columns with distinct names, got {names}; use with_columns"
+        )
+    kind = pa.from_numpy_dtype(request.dtype)
+    metadata = {_NDIM: str(len(layout.shape))} if len(layout.shape) < 2 else None
+    schema = pa.schema([pa.field(name, kind, nullable=False) for name in names], metadata)
+    if layout.n_blocks > 1:
+        request.path.mkdir()
+    return Prepared(ParquetSink(request.path, schema, layout.n_blocks > 1), layout)

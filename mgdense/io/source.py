@@ -1,0 +1,164 @@
+"""What every format's reader shares."""
+
+from __future__ import annotations
+
+import errno
+import math
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar
+
+from mgdense.errors import InvalidDataError, MgdenseError, ShapeError
+from mgdense.expr.dtypes import DType, HostArray, widened
+from mgdense.layout import Box, Order, Shape, box_shape, positions_between, slabs, spans
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """A file or folder, as it was when it was opened."""
+
+    path: Path
+    version: bytes
+
+    @staticmethod
+    def of(path: Path) -> Stamp:
+        digest = blake2b(digest_size=16)
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            if not file.is_dir():
+                status = file.stat()
+                digest.update(f"{file!r} {status.st_size} {status.st_mtime_ns}".encode())
+        return Stamp(path, digest.digest())
+
+    def check(self) -> None:
+        if not self.path.exists():
+            raise unseen(self.path)
+        if Stamp.of(self.path) != self:
+            raise InvalidDataError(
+                f"{self.path} has changed since ctx.read() opened it; read it again, "
+                "or persist() the array before the file changes"
+            )
+
+
+def unseen(path: Path) -> FileNotFoundError:
+    return FileNotFoundError(
+        errno.ENOENT,
+        f"the worker on {socket.gethostname()} cannot see this path; it was removed, or is not on "
+        "a file system that every worker shares",
+        str(path),
+    )
+
+
+@contextmanager
+def library_errors(path: Path, kind: str) -> Iterator[None]:
+    """Each library has exceptions of its own for a damaged file."""
+    try:
+        yield
+    except (MgdenseError, MemoryError, ImportError, PermissionError):
+        raise
+    except Exception as error:
+        raise InvalidDataError(f"{path} is damaged or is not {kind}: {error}") from error
+
+
+@dataclass(frozen=True)
+class FileSource:
+    stamp: Stamp
+    shape: Shape
+    dtype: DType
+    order: Order
+    columns: tuple[str, ...] | None
+
+    kind: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        path = self.stamp.path
+        try:
+            widened(self.dtype)
+        except TypeError as error:
+            raise InvalidDataError(f"{path}: {error}") from None
+        if len(self.shape) > 2:
+            raise ShapeError(
+                f"{path} holds a {len(self.shape)}-D array of shape {self.shape}; "
+                "reshape it to 2 dimensions"
+            )
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def piece_order(self) -> Order:
+        return self.order
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        self.stamp.check()
+        try:
+            with library_errors(self.stamp.path, self.kind):
+                yield
+        finally:
+            self.stamp.check()
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        return list(slabs(box_shape(box), self.order, most))
+
+    def read_into(self, box: Box, out: HostArray) -> None:
+        flips: Any = (*(slice(None, None, 1 if span.step > 0 else -1) for span in box), ...)
+        self.fill(tuple(span[flip] for span, flip in zip(box, flips, strict=False)), out[flips])
+
+    def fill(self, box: Box, out: HostArray) -> None:
+        """As `read_into`, for a box with no negative step."""
+        raise NotImplementedError
+
+    def mapped(self, box: Box) -> HostArray | None:
+        return None
+
+
+def cut_at(span: range, edges: Sequence[int]) -> list[range]:
+    """The positions in `span` between each edge and the next."""
+    return [found for pair in pairwise(edges) if (found := positions_between(span, *pair))]
+
+
+def chunk_pieces(box: Box, chunks: Shape, most: int) -> list[Box]:
+    """Pieces of whole chunks, so that none is decompressed twice."""
+    pieces: list[Box] = [()]
+    room = max(1, most // math.prod(chunks))
+    for span, chunk in zip(box[::-1], chunks[::-1], strict=True):
+        low, high = sorted((span[0], span[-1]))
+        count = min(room, high // chunk - low // chunk + 1)
+        cuts = cut_at(span, range(low // chunk * chunk, high + count * chunk + 1, count * chunk))
+        pieces, room = [(cut, *piece) for cut in cuts for piece in pieces], room // count
+    return pieces
+
+
+def row_strips(box: Box, most: int, multiple: int = 1) -> list[Box]:
+    """Positions of whole rows."""
+    if not box:
+        return [()]
+    shape = box_shape(box)
+    height = max(1, most // max(math.prod(shape[1:]), 1) // multiple) * multiple
+    return [(rows, *map(range, shape[1:])) for rows in spans(shape[0], height)]
+
+
+def stored_names(names: Any, shape: Shape) -> tuple[str, ...] | None:
+    """An attribute as column names, if it is that."""
+    if not hasattr(names, "__len__") or isinstance(names, str) or (len(names),) != shape[1:]:
+        return None
+    return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in names)
+
+
+def only_dataset(path: Path, found: Sequence[str], wanted: str | None) -> str:
+    if wanted is not None and wanted.strip("/") in found:
+        return wanted
+    if wanted is None and len(found) == 1:
+        return found[0]
+    listed = ", ".join(map(repr, found[:20])) + ", ..." * (len(found) > 20)
+    missing = "" if wanted is None else f" no dataset {wanted!r}, but"
+    raise InvalidDataError(
+        f"{path} holds{missing} {f'the datasets {listed}' if found else 'no array'}; "
+        "name one with dataset= (--dataset)"
+    )

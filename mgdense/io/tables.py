@@ -1,0 +1,55 @@
+"""What Parquet and CSV share: Arrow columns to and from a matrix, in groups of rows."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from mgdense.expr.dtypes import HostArray
+from mgdense.io.source import FileSource, cut_at
+from mgdense.layout import Box, Order, as_slice, box_shape, spans
+
+_TRANSPOSED = 1 << 17  # elements that stay in cache
+
+
+@dataclass(frozen=True)
+class TableSource(FileSource):
+    edges: tuple[int, ...]
+    """The first row of each group that is decoded together, and the end."""
+
+    @property
+    def piece_order(self) -> Order:
+        return "F"
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        if not box:
+            return [()]
+        return [(rows, *map(range, box_shape(box)[1:])) for rows in cut_at(box[0], self.edges)]
+
+    def decode(self, group: int, columns: range) -> pa.Table:
+        raise NotImplementedError
+
+    def fill(self, box: Box, out: HostArray) -> None:
+        rows, cols = (*box, range(1), range(1))[:2]
+        group = bisect_right(self.edges, rows[0]) - 1
+        table = self.decode(group, cols).slice(rows[0] - self.edges[group], rows[-1] - rows[0] + 1)
+        real = self.dtype.kind == "f"
+        kind = pa.from_numpy_dtype(self.dtype) if self.dtype.kind != "b" else pa.uint8()
+        if set(table.schema.types) != {kind}:
+            table = table.cast(pa.schema([(name, kind) for name in table.column_names]), safe=False)
+        (batch,) = table.combine_chunks().to_batches()
+        matrix = out[(..., *[None] * (2 - out.ndim))]
+        by_rows = abs(matrix.strides[0]) > abs(matrix.strides[1])
+        height = max(512, _TRANSPOSED // len(cols)) if by_rows else len(rows)
+        for part in spans(len(rows), height):
+            tensor = batch.slice(part.start * rows.step, len(part) * rows.step).to_tensor(
+                null_to_nan=real, row_major=False
+            )
+            matrix[as_slice(part)] = tensor.to_numpy()[:: rows.step]
+
+
+def as_table(values: HostArray, schema: pa.Schema) -> pa.Table:
+    columns = values.T if values.ndim == 2 else values.reshape(1, -1)
+    return pa.Table.from_arrays(list(map(pa.array, columns)), names=schema.names).cast(schema)

@@ -1,0 +1,173 @@
+"""Reads a text table. Each piece is parsed by whichever worker needs its rows."""
+
+from __future__ import annotations
+
+import csv
+import io
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import FLOAT64, DType
+from mgdense.io.selection import Selection, how_to_exclude, numbered
+from mgdense.io.source import Stamp, library_errors
+from mgdense.io.tables import TableSource
+from mgdense.io.text import records
+from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number
+from mgdense.io.text.dialect import Dialect, Options, decimal_mark, examine, truth_columns
+from mgdense.runtime.base import Runtime
+
+_PADDED_MISSING = [
+    *MISSING,
+    *(f"{a}{cell}{b}" for cell in MISSING for a, b in ("  ", (" ", ""), ("", " "))),
+]
+
+
+@dataclass(frozen=True)
+class TextSource(TableSource):
+    dialect: Dialect
+    decimal: str
+    fields: tuple[int, ...]
+    truths: frozenset[int]
+    trailing: bool
+    """Whether each line ends with a delimiter."""
+    empty_row: bytes
+    pieces_at: tuple[tuple[records.Extent, int, bool], ...]
+    """Each piece's bytes, the lines before it, and whether it has blank lines or empty rows."""
+
+    kind = "a text table"
+
+    def decode(self, group: int, columns: range) -> pa.Table:
+        (extent, line, gaps), dialect = self.pieces_at[group], self.dialect
+        raw = records.text_of(self.stamp.path, dialect, extent)
+        text = records.Records(raw, dialect).cleaned(self.empty_row) if gaps else raw
+        wanted, own = [self.fields[j] for j in columns], pa.from_numpy_dtype(self.dtype)
+        types = {str(j): pa.bool_() if j in self.truths else own for j in wanted}
+        if self.trailing:
+            types[str(len(dialect.names) - 1)] = pa.null()
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(text),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=len(text) + 1,
+                    column_names=numbered(len(dialect.names)),
+                ),
+                pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(
+                    column_types=types,
+                    include_columns=list(types),
+                    null_values=_PADDED_MISSING,
+                    true_values=[*TRUE, "1"],
+                    false_values=[*FALSE, "0"],
+                    decimal_point=self.decimal,
+                ),
+            )
+        except pa.ArrowInvalid as error:
+            raise self._fault(raw, line, wanted, str(error)) from None
+        if len(table) != self.edges[group + 1] - self.edges[group]:
+            raise self._fault(raw, line, wanted, "a quote is not closed, or line ends are mixed")
+        if self.dtype.kind != "f" and any(table[str(j)].null_count for j in wanted):
+            raise self._fault(raw, line, wanted, f"{self.dtype} cannot hold a missing value")
+        return table.select([str(j) for j in wanted])
+
+    def _fault(self, text: bytes, line: int, wanted: list[int], otherwise: str) -> InvalidDataError:
+        """PyArrow does not say where, so the piece is read again slowly."""
+        path, names, delimiter = self.stamp.path, self.dialect.names, self.dialect.delimiter
+        lines = io.StringIO(text.decode(errors="replace"), newline="")
+        for cells in (reader := csv.reader(lines, delimiter=delimiter)):
+            if not "".join(cells).strip():
+                continue
+            place = f"{path}, line {line + reader.line_num}"
+            if len(cells) != len(names) or (self.trailing and cells[-1].strip()):
+                return InvalidDataError(
+                    f"{place}: {len(cells)} fields, split at {delimiter!r}, where the table has "
+                    f"{len(names) - self.trailing}; mend the line, or give delimiter= or "
+                    "skip_rows= (--delimiter, --skip-rows)"
+                )
+            if bad := [j for j in wanted if not self._readable(cells[j], j)]:
+                return InvalidDataError(
+                    f"{place}, column {names[bad[0]]!r}: {cells[bad[0]][:60]!r} "
+                    f"{self._advice(cells[bad[0]], bad)}"
+                )
+        return InvalidDataError(f"{path}, after line {line}: {otherwise}")
+
+    def _readable(self, cell: str, column: int) -> bool:
+        if cell in _PADDED_MISSING:
+            return self.dtype.kind == "f"
+        if column in self.truths:
+            return cell in (*TRUE, *FALSE, "0", "1")
+        return (
+            is_number(cell, self.decimal)
+            if self.dtype.kind == "f"
+            else cell.strip().lstrip("-").isdecimal()
+        )
+
+    def _advice(self, cell: str, bad: list[int]) -> str:
+        if self.dtype.kind != "f":
+            return f"does not fit {self.dtype}; leave dtype= out"
+        if is_number(cell) and not is_number(cell, self.decimal):
+            return f"lacks the decimal mark {self.decimal!r}; mend it, or give decimal= (--decimal)"
+        names = [self.dialect.names[j] for j in bad]
+        return f"is not a number; mend it, or {how_to_exclude(*names)}"
+
+
+def open_source(
+    stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, **given: Any
+) -> TextSource:
+    path, options = stamp.path, Options(**given)
+    with library_errors(path, TextSource.kind):
+        dialect, rows = examine(path, options)
+    names, last = dialect.names, len(dialect.names) - 1
+    trailing = last > 0 and names[-1] == str(last) and bool(rows)
+    trailing = trailing and not any("".join(row.cells[last:]).strip() for row in rows)
+    fields = selection.among(names[: len(names) - trailing], path)
+    decimal = options.decimal or decimal_mark(path, rows, fields, dialect.delimiter)
+    extents, counts = _counted(stamp, dialect, runtime)
+    lines = list(accumulate((count.lines for count in counts), initial=dialect.preamble))
+    for line, count in zip(lines, counts, strict=False):
+        if count.empty and options.empty_rows is None:
+            raise InvalidDataError(
+                f"{path}, line {line + count.first_empty + 1} has no value, so it may be a gap "
+                "or missing values; settle it with empty_rows='skip' or 'nan' (--empty-rows)"
+            )
+    keeps = options.empty_rows == "nan"
+    edges = tuple(accumulate((x.rows - x.empty * (not keeps) for x in counts), initial=0))
+    return TextSource(
+        stamp,
+        (edges[-1], len(fields))[: 2 - selection.vector],
+        dtype if dtype is not None and dtype.kind == "i" else FLOAT64,
+        "C",
+        tuple(names[j] for j in fields) if dialect.named and not selection.vector else None,
+        edges,
+        dialect,
+        decimal,
+        tuple(fields),
+        truth_columns(rows, fields),
+        trailing,
+        (dialect.delimiter.join(['""'] * len(names)) + "\n").encode() * keeps,
+        tuple(
+            (x, line, bool(n.gaps + n.empty))
+            for x, line, n in zip(extents, lines, counts, strict=False)
+        ),
+    )
+
+
+def _counted(
+    stamp: Stamp, dialect: Dialect, runtime: Runtime
+) -> tuple[list[records.Extent], list[records.Census]]:
+    """The pieces and their counts. A cut that falls between quotes is taken back."""
+    count, extents = partial(records.census, stamp, dialect), records.extents(stamp.path, dialect)
+    counts, joined, inside = runtime.map(count, extents), list[records.Extent](), False
+    for extent, found in zip(extents, counts, strict=True):
+        joined.append(records.Extent(joined.pop().start, extent.stop) if inside else extent)
+        inside ^= found.odd_quotes
+    # An odd quote in the whole file is a stray one, such as an inch mark.
+    if inside or joined == extents:
+        return extents, counts
+    return joined, runtime.map(count, joined)

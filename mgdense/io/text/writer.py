@@ -1,0 +1,88 @@
+"""Writes a text table: each worker its own rows, which one of them then joins."""
+
+from __future__ import annotations
+
+import csv
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.csv
+
+from mgdense.errors import ShapeError
+from mgdense.expr.dtypes import HostArray, accumulator
+from mgdense.io.draft import Prepared, Request
+from mgdense.io.selection import numbered
+from mgdense.io.source import row_strips, unseen
+from mgdense.io.tables import as_table
+from mgdense.io.text.cells import escaped
+from mgdense.layout import Box, Order, by_rows
+
+
+@dataclass(frozen=True)
+class TextSink:
+    path: Path
+    schema: pa.Schema
+    delimiter: str
+    header: bool
+    n_blocks: int
+    order: Order = "F"
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        return row_strips(box, most)
+
+    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+        if not self.path.parent.exists():
+            raise unseen(self.path.parent.parent)
+        options = pyarrow.csv.WriteOptions(include_header=False, delimiter=self.delimiter)
+        with (
+            self._part(block).open("wb") as file,
+            pyarrow.csv.CSVWriter(file, self.schema, write_options=options) as writer,
+        ):
+            for _, values in pieces:
+                writer.write_table(as_table(values, self.schema))
+
+    def join(self) -> None:
+        names, parts = self.schema.names, map(self._part, range(self.n_blocks))
+        counting, started = f"{self.delimiter.join(numbered(len(names)))}\n".encode(), False
+        with self.path.open("w", encoding="utf-8", newline="") as whole:
+            lines = csv.writer(
+                whole, delimiter=self.delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL
+            )
+            if self.header:
+                lines.writerow(names)
+            for path in parts:
+                with path.open("rb") as part:
+                    # With no header, a first row of 0, 1, 2 would look like one.
+                    if (
+                        not (self.header or started)
+                        and part.read(len(counting)) == counting
+                        and names[1:]
+                    ):
+                        lines.writerow(names)
+                    started = started or bool(path.stat().st_size)
+                    whole.flush()
+                    part.seek(0)
+                    shutil.copyfileobj(part, whole.buffer, 1 << 22)
+            whole.flush()
+            os.fsync(whole.fileno())
+
+    def _part(self, block: int) -> Path:
+        return self.path.with_name(f"part-{block}")
+
+
+def prepare(request: Request) -> Prepared:
+    layout = by_rows(request.layout)
+    plain = numbered((*layout.shape, 1, 1)[1])
+    if not plain:
+        raise ShapeError(f"a text table needs a column, got shape {layout.shape}; use .npy")
+    # In 64 bits, since the shortest text for a float32 is another value when read as float64.
+    kind = pa.from_numpy_dtype(accumulator(request.dtype))
+    names = request.columns or (plain if all(layout.shape) else tuple(f"x{j}" for j in plain))
+    schema = pa.schema([(escaped(name), kind) for name in names])
+    delimiter = "\t" if request.target.suffix.lower() == ".tsv" else ","
+    sink = TextSink(request.path, schema, delimiter, names != plain, layout.n_blocks)
+    return Prepared(sink, layout, sink.join)

@@ -1,0 +1,125 @@
+"""`check`, `clean` and `convert`, and how a batch job ends."""
+
+import json
+import os
+import pty
+import signal
+import socket
+import subprocess
+import sys
+import termios
+import time
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import pytest
+
+import mgdense as mg
+from mgdense.cli.main import main
+from tests.helpers import check, eventually, sample
+
+DIRTY = (
+    "Survey\r\nname;age;größe;ok\r\nAda;36;1,5;1\r\nBo;NA;2,5;0\r\nCy;50;3,25;0\r\nDi;20;1;1\r\n"
+)
+KEPT = np.array([[36, 1.5, 1], [50, 3.25, 0], [20, 1, 1]])
+COMMAND = [sys.executable, "-m", "mgdense"]
+
+
+@pytest.fixture
+def call(tmp_path, monkeypatch, capsys, device):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "dirty.csv").write_bytes(DIRTY.encode("utf-8-sig"))
+
+    def call(line, status=0):
+        assert main([*line.split(), "--json", "--device", device]) == status
+        out, err = capsys.readouterr()
+        assert (err == "") == (status < 2)
+        return json.loads(out) if status < 2 else err
+
+    return call
+
+
+@pytest.mark.parametrize("suffix", ["npy", "zarr", "parquet", "csv", "tsv", "h5"])
+def test_every_command_on_every_format(call, cpu, suffix):
+    if suffix == "zarr":
+        pytest.importorskip("zarr")
+    x, names = f"x.{suffix}", ["0", "1", "2"] if suffix == "npy" else ["age", "größe", "ok"]
+    assert "--exclude 'name'" in call(f"convert dirty.csv {x}", 2)
+    call(f"convert dirty.csv {x} --exclude name")
+    found = call(f"check {x}", 1)
+    assert (found["nan"], found["first_bad"], found["columns"]) == (1, [1, 0], names)
+    assert call(f"summarize {x}")["mean"] == pytest.approx(KEPT.mean(axis=0))
+    assert "--overwrite" in call(f"clean {x} {x}", 2)
+    assert call(f"clean {x} {x} --overwrite")["rows_dropped"] == 1
+    assert call(f"check {x}")["ok"]
+    call(f"gemm {x} {x} gram.{suffix} --trans-a")
+    check(cpu.read(f"gram.{suffix}"), KEPT.T @ KEPT)
+    fit = call(f"fit linear {x} --target {names[2]} --columns {names[1]}")
+    assert fit["columns"] == names[1:2]
+    assert fit["coef"] == pytest.approx(np.polyfit(KEPT[:, 1], KEPT[:, 2], 1)[:1])
+    assert call(f"pca {x} -k 1")["mean"] == pytest.approx(KEPT.mean(axis=0))
+
+
+def test_a_file_larger_than_memory_goes_slice_by_slice(call, monkeypatch):
+    a = sample((1000, 4)) + 100
+    a[700, 2], a[128:256, 0] = np.inf, np.nan
+    np.save("x.npy", a)
+    whole = call("summarize x.npy --out whole")
+    monkeypatch.setattr("mgdense.cli.slices._MEMORY_SHARE", 1)
+    monkeypatch.setattr(mg.Context, "workers", lambda _: (mg.context.WorkerInfo("small", 5000),))
+    sliced = call("summarize x.npy --out sliced")
+    for name in whole.keys() - {
+        "seconds",
+        "ran_on",
+        "out",
+        "gram_corner",
+        "file",
+        "dtype",
+        "columns",
+    }:
+        assert sliced[name] == pytest.approx(whole[name], rel=1e-12)
+    check(np.load("sliced/gram.npy"), np.load("whole/gram.npy"))
+    assert call("check x.npy", 1)["first_bad"] == [128, 0]
+    call("clean x.npy kept.npy")
+    check(np.load("kept.npy"), a[np.isfinite(a).all(axis=1)], exact=True)
+
+
+def test_progress_is_shown_on_a_terminal():
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    line = [*COMMAND, "demo", "--rows", "9", "--json", "--device", "cpu"]
+    assert json.loads(subprocess.check_output(line, stderr=theirs))["shape"] == [9, 256]
+    assert b"validate" in os.read(ours, 1 << 16)
+
+
+def running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_ends_the_job_and_its_workers(tmp_path, number, status):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (30_000, 3000))
+    line = [*COMMAND, "gemm", "x.npy", "x.npy", "out.npy", "--trans-b", "--workers", "2"]
+    options = {"cwd": tmp_path, "stderr": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen([*line, "--device", "cpu"], **options) as job:
+        assert eventually(lambda: any(tmp_path.glob(".out*/*")))
+        started = psutil.Process(job.pid).children(recursive=True)
+        # A terminal sends Ctrl-C to the workers too.
+        (os.killpg if number == signal.SIGINT else os.kill)(job.pid, number)
+        assert job.wait(30) == status
+        assert job.stderr.read().splitlines()[-1].startswith(b"mgdense: ")
+    assert len(started) >= 2 and eventually(lambda: not any(map(running, started)))
+    assert [file.name for file in tmp_path.iterdir()] == ["x.npy"]
+
+
+def test_a_scheduler_that_never_answers_and_too_few_workers(context_for, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address, start = f"tcp://127.0.0.1:{silent.getsockname()[1]}", time.monotonic()
+        assert main(["info", "--scheduler", address, "--timeout", "1"]) == 3
+    assert "cannot reach" in capsys.readouterr().err and time.monotonic() - start < 30
+    line = ["info", "--scheduler", context_for("cpu-cluster").client.scheduler.address]
+    assert main([*line, "--wait-for-workers", "2", "--device", "cpu"]) == 0
+    assert main([*line, "--wait-for-workers", "3", "--timeout", "0.5"]) == 3
+    assert "2 of 3 workers" in capsys.readouterr().err

@@ -1,0 +1,140 @@
+"""Text tables as people save them: the clean file's result, or a message with the remedy."""
+
+import numpy as np
+import pytest
+
+import mgdense as mg
+from tests.helpers import check
+
+CLEAN = "a,b,c\n1.5,-2,3e2\n4,,0.25\n7,8,9\n"
+VALUES = np.array([[1.5, -2, 300], [4, np.nan, 0.25], [7, 8, 9]])
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(cpu, tmp_path):
+    def read(content, **options):
+        path = tmp_path / "x.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return cpu.read(path, **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        GERMAN,
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("\n", "\n  \r\n"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace(",,", ",NA,"),
+        CLEAN.replace(",,", ",#N/A,"),
+        CLEAN.replace("7", "+7"),
+        CLEAN.rstrip(),
+        "\ufeff" + CLEAN,
+        "# " + CLEAN,
+        "\nResults, 2020\n\n" + CLEAN,
+        "Results,,\n,,\n" + CLEAN,
+        "sep=;\n" + GERMAN,
+        "\ufeffMessung vom 1.2.2020\r\n" + GERMAN.replace("\n", "\r\n"),
+        '"a","b","c"\n"1,5","-2","3e2"\n"4","","0,25"\n"7","8","9"\n',
+    ],
+)
+@pytest.mark.parametrize("piece", [1 << 20, 5])
+def test_the_same_table(read, content, piece, monkeypatch):
+    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", piece)
+    x = read(content)
+    check(x, VALUES, exact=True)
+    assert x.columns == ("a", "b", "c")
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (CLEAN[6:], VALUES),
+        ("\ufeff" + GERMAN[6:], VALUES),
+        ("NA,1\n2,3\n", [[np.nan, 1], [2, 3]]),
+        ("1 2\n3 4\n", [[1.0, 2], [3, 4]]),
+        ("1\n2\n\n", [[1.0], [2]]),
+        ("0,1\n2,3\n", [[0.0, 1], [2, 3]]),
+        ("1,True\n2,False\n", [[1.0, 1], [2, 0]]),
+        ("1,2\n" * 3000 + "1.5,inf\n", [[1, 2]] * 3000 + [[1.5, np.inf]]),
+    ],
+    ids=range(8),
+)
+def test_with_no_header_the_first_row_is_kept(read, content, expected):
+    x = read(content)
+    check(x, expected, exact=True)
+    assert x.columns is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "line 3: 2 fields"),
+        ("a;b;c\n1;2\n4;5;6\n6;7;8\n", "line 2: 2 fields"),
+        ("1,2\n3,4,5\n6,7,8\n", "line 2: 3 fields"),
+        ("a,b\n1,2\n\n3,abc\n", "line 4, column 'b': 'abc' is not a number"),
+        ("1,2\n" * 3000 + "3,abc\n", "line 3001, column '1'"),
+        ("a,b\n1,2\nTotal\n", "line 3"),
+        ("a;b\n1,5;2,5\n3.5;4\n", "line 3, column 'a'.*decimal="),
+        ('a,b\n1,"1,234.5"\n', "line 2, column 'b'"),
+        ("", "no table"),
+    ],
+    ids=range(9),
+)
+@pytest.mark.parametrize("piece", [1 << 20, 1000])
+def test_a_fault_is_located(read, content, message, piece, monkeypatch):
+    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", piece)
+    with pytest.raises(mg.InvalidDataError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("a;b\n1,234;5\n", {"decimal": ","}, [[1.234, 5]]),
+        ("a;b\n1.234;5\n", {"decimal": "."}, [[1.234, 5]]),
+        ("id,2020\n1,2\n", {"header": True}, [[1.0, 2]]),
+        ("0,1\n0.5,2\n", {"header": True}, [[0.5, 2]]),
+        ("0,1\n0.5,2\n", {"header": False}, [[0, 1], [0.5, 2]]),
+        ("Title\n1,2\n3,4\n", {"skip_rows": 1}, [[1.0, 2], [3, 4]]),
+        ("x\n1,5\n2,5\n", {"delimiter": ";"}, [[1.5], [2.5]]),
+        ("a,b\n1,2\n,\n3,4\n", {"empty_rows": "skip"}, [[1.0, 2], [3, 4]]),
+        ("a,b\n1,2\n,\n", {"empty_rows": "nan"}, [[1, 2], [np.nan, np.nan]]),
+        ("a\n1\n\n3\n", {"empty_rows": "nan"}, [[1], [np.nan], [3]]),
+        ("größe,b\n1,2\n".encode("cp1252"), {"encoding": "cp1252"}, [[1.0, 2]]),
+        ("a\tb\r\n1\t2\r\n".encode("utf-16"), {"encoding": "utf-16"}, [[1.0, 2]]),
+        ("name,b\nAda,2\n", {"exclude": ["name"]}, [[2.0]]),
+    ],
+    ids=range(13),
+)
+def test_a_doubt_names_the_option_that_settles_it(read, content, options, expected):
+    with pytest.raises(mg.InvalidDataError, match=f"{next(iter(options))}="):
+        read(content)
+    check(read(content, **options), expected, exact=True)
+
+
+@pytest.mark.parametrize("note", ['"two\nlines, ""quoted"""', '5" nail'])
+def test_quotes_in_a_column_that_is_left_out(read, note, monkeypatch):
+    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 4)
+    check(read(f"a,note\n1,x\n2,{note}\n3,y\n", columns="a"), [1.0, 2, 3], exact=True)
+
+
+def test_workers_parse_their_own_rows(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 8)
+    monkeypatch.setattr("mgdense.io.text.records.text_of", None)
+    (path := tmp_path / "x.csv").write_text(GERMAN)
+    check(cluster.read(path, parts=(1, 0, 2)), VALUES, exact=True)
+
+
+def test_a_first_row_that_counts_the_columns_survives_a_round_trip(cpu, tmp_path):
+    mg.write(cpu.asarray(a := [[0, 1], [0.5, 2]], parts=(0, 2)), tmp_path / "x.csv")
+    check(cpu.read(tmp_path / "x.csv"), a, exact=True)
