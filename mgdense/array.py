@@ -228,12 +228,15 @@ class Array(Operators, HandOver):
     ) -> Array:
         """The same values in another layout, lazily.
 
-        With no arguments it evens the blocks out. With `order` alone it keeps them.
+        With no arguments it evens the blocks out, over any new workers too. With `order` alone it
+        keeps them.
         """
         if partition is None and parts is None and order is not None:
             parts = self._node.layout.parts or None
         if partition is None:
             partition = "rows" if self.partition == "replicated" and parts else self.partition
+        if partition != "replicated":
+            self._runtime.spread()
         count = self._runtime.default_parts(self.nbytes)
         layout = checked_layout(self.shape, partition, parts, order or self.order, count)
         return self._like(views.relayout(self._operand(), layout))

@@ -329,6 +329,8 @@ class Context:
     ) -> Layout:
         self._runtime.check_open()
         sizes = checked_shape(shape)
+        if parts is None and partition != "replicated":
+            self._runtime.spread()
         count = self._runtime.default_parts(math.prod(sizes) * dtype.itemsize)
         return checked_layout(sizes, partition, parts, order, count)
 

@@ -29,5 +29,9 @@ class DataLostError(MgdenseError, RuntimeError):
     """Blocks are gone and cannot be recomputed."""
 
 
+class TransferLost(DataLostError):
+    """Data on its way from the client was lost, and the same call may succeed."""
+
+
 class ContextError(MgdenseError, ValueError):
     """An array was used with another context's arrays, or after its context closed."""

@@ -19,6 +19,8 @@ Order = Literal["C", "F"]
 Partition = Literal["rows", "cols", "replicated"]
 Parts = int | Sequence[int]
 
+MOST_PARTS = 10_000
+
 SMALL_BYTES = 1 << 20
 """A replicated array up to this size is computed on the client and sent with each call."""
 
@@ -34,6 +36,9 @@ class Layout:
     axis: int | None = None
     parts: tuple[int, ...] = ()
     order: Order = "C"
+
+    def __post_init__(self) -> None:
+        _check_count(len(self.parts))
 
     def __hash__(self) -> int:
         return self._hash
@@ -71,6 +76,13 @@ class Layout:
             positions = positions_between(span, offsets[block], offsets[block + 1])
             if positions:
                 yield block, positions
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_PARTS:
+        raise ShapeError(
+            f"an array has at most {MOST_PARTS:,} blocks, got {count:,}; use fewer, larger parts"
+        )
 
 
 def whole(shape: Shape) -> Box:
@@ -207,7 +219,7 @@ def checked_layout(
         return Layout(shape, order=order)
     axis = int(partition == "cols" and len(shape) == 2)
     if parts is None:
-        parts = max(1, min(default_count, shape[axis]))
+        parts = max(1, min(default_count, shape[axis], MOST_PARTS))
     return Layout(shape, axis, _checked_parts(parts, shape, axis), order)
 
 
@@ -217,6 +229,7 @@ def _checked_parts(parts: Parts, shape: Shape, axis: int) -> tuple[int, ...]:
             count = operator.index(parts)
             if count < 1:
                 raise ShapeError(f"parts must be at least 1, got {count}")
+            _check_count(count)
             return even_parts(shape[axis], count)
         sizes = tuple(map(operator.index, parts))  # type: ignore[arg-type]
     except TypeError:

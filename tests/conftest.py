@@ -24,18 +24,18 @@ def gpu_cluster(protocol):
     return mg.Context.local(n_workers, device="cuda", rmm_pool_size="512MiB", protocol=protocol)
 
 
-def ucx_cluster():
+def tcp_cluster():
     if not find_spec("distributed_ucxx"):
-        pytest.skip("needs UCX: install the cu12-ucx or cu13-ucx extra")
-    return gpu_cluster(None)
+        pytest.skip("with no UCX installed, cuda-cluster is TCP already")
+    return gpu_cluster("tcp")
 
 
 SETUPS = {
     "cpu": lambda: mg.Context(device="cpu", threads=1),
     "cpu-cluster": lambda: mg.Context.local(2, device="cpu"),
     "cuda": lambda: mg.Context(device="cuda"),
-    "cuda-cluster": lambda: gpu_cluster("tcp"),
-    "cuda-ucx": ucx_cluster,
+    "cuda-cluster": lambda: gpu_cluster(None),  # over UCX, where that is installed
+    "cuda-tcp": tcp_cluster,
 }
 
 
@@ -64,14 +64,8 @@ def context_for():
         context.close()
 
 
-@pytest.fixture(params=setups(*SETUPS))
-def ctx(request, context_for):
-    return context_for(request.param)
-
-
 @pytest.fixture(params=setups("cpu", "cpu-cluster", "cuda", "cuda-cluster"))
-def place(request, context_for):
-    """As `ctx`, for slow tests of what does not depend on the transport."""
+def ctx(request, context_for):
     return context_for(request.param)
 
 
@@ -81,7 +75,7 @@ def embedded(request, context_for):
     return context_for(request.param)
 
 
-@pytest.fixture(params=setups("cpu-cluster", "cuda-cluster", "cuda-ucx"))
+@pytest.fixture(params=setups("cpu-cluster", "cuda-cluster", "cuda-tcp"))
 def cluster(request, context_for):
     return context_for(request.param)
 

@@ -11,6 +11,7 @@ import termios
 import time
 from contextlib import suppress
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -123,3 +124,12 @@ def test_a_scheduler_that_never_answers_and_too_few_workers(context_for, capsys)
     assert main([*line, "--wait-for-workers", "2", "--device", "cpu"]) == 0
     assert main([*line, "--wait-for-workers", "3", "--timeout", "0.5"]) == 3
     assert "2 of 3 workers" in capsys.readouterr().err
+
+
+def test_two_inputs_from_one_file(call):
+    with h5py.File("two.h5", "w") as file:
+        file["X"], file["y"] = KEPT[:, :2], KEPT[:, :2] @ [2, 3]
+    line = ["fit", "linear", "two.h5", "--dataset", "X", "--target", "two.h5", "--out", "model"]
+    assert "--target-options" in call(" ".join(line), 2)
+    call(" ".join([*line, "--target-options=--dataset=y"]))
+    assert np.load("model/coef.npy") == pytest.approx([2, 3])

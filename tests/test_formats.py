@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+from decimal import Decimal
 
 import h5py
 import numpy as np
@@ -37,11 +38,11 @@ def is_text(path):
 
 
 @each_layout
-def test_write_then_read(place, layout, path):
+def test_write_then_read(ctx, layout, path):
     a = sample()
-    mg.write(place.asarray(a, **layout) * 2, path)
+    mg.write(ctx.asarray(a, **layout) * 2, path)
     check(READERS[path.suffix[1:]](path), 2 * a, exact=True)
-    x = place.read(path, **layout)
+    x = ctx.read(path, **layout)
     mg.testing.assert_allclose(x, 2 * a, rtol=0)
     check(x[20:3:-2, 7::-3], 2 * a[20:3:-2, 7::-3], exact=True)
     assert x.columns is None and list(path.parent.iterdir()) == [path]
@@ -92,17 +93,17 @@ def test_names_and_picking_columns(cpu, path):
         cpu.read(path, columns=["nope"])
 
 
-def test_a_write_is_all_or_nothing_and_may_replace_its_input(place, path):
-    mg.write(place.asarray(sample(), parts=1), path)
-    x = place.read(path, parts=3)
+def test_a_write_is_all_or_nothing_and_may_replace_its_input(ctx, path):
+    mg.write(ctx.asarray(sample(), parts=1), path)
+    x = ctx.read(path, parts=3)
     with pytest.raises(FileExistsError, match="overwrite=True"):
         mg.write(x, path)
     with pytest.raises(ZeroDivisionError):
         mg.write(x.map_blocks(lambda b: b if len(b) == 8 else 1 // 0), path, overwrite=True)
-    check(place.read(path), sample(), exact=True)
+    check(ctx.read(path), sample(), exact=True)
     mg.write(x + 1, path, overwrite=True)
-    mg.write(place.read(path, parts=1) * 2, path, overwrite=True)
-    check(place.read(path), (sample() + 1) * 2, exact=True)
+    mg.write(ctx.read(path, parts=1) * 2, path, overwrite=True)
+    check(ctx.read(path), (sample() + 1) * 2, exact=True)
     assert [file for file in path.parent.iterdir() if file.name[0] != "."] == [path]
 
 
@@ -133,11 +134,11 @@ def test_a_full_disk_or_a_kill_leaves_the_old_output(cpu, path, fault):
     assert len(left) == (fault == "killed") and all(name.endswith(".partial") for name in left)
 
 
-def test_a_changed_or_unseen_file_is_an_error(place, path, monkeypatch):
+def test_a_changed_or_unseen_file_is_an_error(ctx, path, monkeypatch):
     monkeypatch.setattr("mgdense.io.files._LOADED_SHARE", 0)
-    mg.write(place.ones((4, 2)), path)
-    x = place.read(path)
-    mg.write(place.zeros((4, 2)), path, overwrite=True)
+    mg.write(ctx.ones((4, 2)), path)
+    x = ctx.read(path)
+    mg.write(ctx.zeros((4, 2)), path, overwrite=True)
     with pytest.raises(mg.InvalidDataError, match="has changed"):
         x.compute()
     path.rename(path.with_name("elsewhere"))
@@ -168,6 +169,16 @@ def test_parquet_nulls_types_and_text(embedded, tmp_path):
     check(x, [[1, 0.5, 1], [np.nan, np.nan, 0], [3, 2, np.nan]], exact=True)
     assert x.columns == ("count", "size", "flag")
     assert embedded.read(path, columns=["size"]).dtype == np.float32
+
+
+def test_parquet_values_that_a_float_could_change(cpu, tmp_path):
+    pq.write_table(
+        pa.table({"id": [2**60 + 1], "price": [Decimal("1.15")]}), path := tmp_path / "x.parquet"
+    )
+    with pytest.raises(mg.InvalidDataError, match=f"'id' holds {2**60 + 1}"):
+        cpu.read(path)
+    check(cpu.read(path, dtype=float), [[2.0**60, 1.15]], exact=True)
+    check(cpu.read(path, columns="id"), [2**60 + 1], exact=True)
 
 
 def test_parquet_folders(cpu, tmp_path):

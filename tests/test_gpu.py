@@ -316,7 +316,8 @@ def test_a_lazy_operand_is_never_held_whole(gpu):
 
 
 def test_a_local_cluster_of_several_workers_takes_ucx(context_for):
-    workers = context_for("cuda-ucx").client.scheduler_info()["workers"]
+    pytest.importorskip("distributed_ucxx")
+    workers = context_for("cuda-cluster").client.scheduler_info()["workers"]
     assert all(address.startswith("ucx://127.0.0.1:") for address in workers)
 
 

@@ -38,6 +38,8 @@ def read(cpu, tmp_path):
         CLEAN.replace(",,", ",#N/A,"),
         CLEAN.replace("7", "+7"),
         CLEAN.rstrip(),
+        CLEAN.replace("\n", ",,\n"),
+        "Title\n" + CLEAN.replace("\n", "\r\r\n"),
         "\ufeff" + CLEAN,
         "# " + CLEAN,
         "\nResults, 2020\n\n" + CLEAN,
@@ -62,12 +64,14 @@ def test_the_same_table(read, content, piece, monkeypatch):
         ("\ufeff" + GERMAN[6:], VALUES),
         ("NA,1\n2,3\n", [[np.nan, 1], [2, 3]]),
         ("1 2\n3 4\n", [[1.0, 2], [3, 4]]),
+        ("  1.0   2.5 \n 30.0  -4.0\n", [[1, 2.5], [30, -4]]),
+        ('"1,5","2,5"\n3,4\n', [[1.5, 2.5], [3, 4]]),
         ("1\n2\n\n", [[1.0], [2]]),
         ("0,1\n2,3\n", [[0.0, 1], [2, 3]]),
         ("1,True\n2,False\n", [[1.0, 1], [2, 0]]),
         ("1,2\n" * 3000 + "1.5,inf\n", [[1, 2]] * 3000 + [[1.5, np.inf]]),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_with_no_header_the_first_row_is_kept(read, content, expected):
     x = read(content)
@@ -113,8 +117,16 @@ def test_a_fault_is_located(read, content, message, piece, monkeypatch):
         ("größe,b\n1,2\n".encode("cp1252"), {"encoding": "cp1252"}, [[1.0, 2]]),
         ("a\tb\r\n1\t2\r\n".encode("utf-16"), {"encoding": "utf-16"}, [[1.0, 2]]),
         ("name,b\nAda,2\n", {"exclude": ["name"]}, [[2.0]]),
+        ("n,a\nx;y,1\nz;w,2\n", {"exclude": "n"}, [[1.0], [2]]),
+        (",0,1\n0,0.5,2\n", {"exclude": 0}, [[0.5, 2]]),
+        ("0\n1.5\n", {"header": True}, [[1.5]]),
+        ("n,2019,2020\na,1,3\n", {"header": True, "exclude": "n"}, [[1.0, 3]]),
+        ("#DIV/0!,NA\n1,2\n", {"header": True}, [[1.0, 2]]),
+        ("a\tb\ng\t1\t2\nh\t3\t4\n", {"skip_rows": 1, "exclude": 0}, [[1.0, 2], [3, 4]]),
+        ("a\tb\n\t\n1\t2\n", {"empty_rows": "nan"}, [[np.nan, np.nan], [1, 2]]),
+        ("id,b\n1234567890123456789,1\n", {"dtype": np.int64}, [[1234567890123456789, 1]]),
     ],
-    ids=range(13),
+    ids=range(21),
 )
 def test_a_doubt_names_the_option_that_settles_it(read, content, options, expected):
     with pytest.raises(mg.InvalidDataError, match=f"{next(iter(options))}="):
@@ -122,10 +134,14 @@ def test_a_doubt_names_the_option_that_settles_it(read, content, options, expect
     check(read(content, **options), expected, exact=True)
 
 
-@pytest.mark.parametrize("note", ['"two\nlines, ""quoted"""', '5" nail'])
+@pytest.mark.parametrize("note", ['"two\nlines, ""quoted"""', '5" nail', '5" nail\n\n4,6" x'])
 def test_quotes_in_a_column_that_is_left_out(read, note, monkeypatch):
     monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 4)
-    check(read(f"a,note\n1,x\n2,{note}\n3,y\n", columns="a"), [1.0, 2, 3], exact=True)
+    check(read(f"a,note\n1,x\n2,{note}\n3,y\n", columns="a")[[0, 1, -1]], [1.0, 2, 3], exact=True)
+
+
+def test_one_column_with_a_decimal_comma(read):
+    check(read("1,5\n2,25\n", decimal=","), [[1.5], [2.25]], exact=True)
 
 
 def test_workers_parse_their_own_rows(cluster, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -45,10 +46,12 @@ class Backend(ABC):
         """Starts one step. Call it inside `active()`."""
         try:
             return self.handlers[type(job)](self, job, inputs)
+        except OutOfMemoryError:
+            raise
         except MemoryError as error:
             raise OutOfMemoryError(
-                f"out of {self.device} memory ({error}); drop persisted arrays that are no longer "
-                "needed, or use more parts or workers"
+                f"out of {self.device} memory ({error}), with {self.room(sys.maxsize):,} bytes "
+                "free; drop persisted arrays that are not needed, or use more parts or workers"
             ) from error
 
     @abstractmethod
@@ -57,6 +60,10 @@ class Backend(ABC):
 
     @abstractmethod
     def info(self) -> WorkerInfo: ...
+
+    @abstractmethod
+    def room(self, needed: int) -> int:
+        """The bytes that could still be allocated, or any figure of at least `needed`."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -79,6 +86,10 @@ def on_host(array: Any) -> HostArray:
 
 
 def check_adopted(array: Any, job: work.Adopt) -> None:
+    if array.dtype.kind == "f" and job.dtype.kind == "i":
+        raise InvalidDataError(
+            f"the Dask array's chunks hold {array.dtype}, not {job.dtype} values"
+        )
     if np.shape(array) != job.shape:
         raise ShapeError(
             f"the Dask array's chunks make shape {np.shape(array)} where they declare {job.shape}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from mgdense.backends.base import Backend, Device
@@ -28,3 +29,9 @@ def cuda_exports() -> Any:
     from mgdense.backends.cuda import exports
 
     return exports
+
+
+def spill_when_full(spill: Callable[[], bool]) -> None:
+    from mgdense.backends.cuda import memory
+
+    memory.spillers.append(spill)

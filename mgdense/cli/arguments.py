@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 from pathlib import Path
 
 import mgdense as mg
@@ -84,6 +85,18 @@ def _add_reading(command: argparse.ArgumentParser, title: str = "how to read the
     group.add_argument("--empty-rows", choices=("skip", "nan"), help="text: rows with no value")
 
 
+def _add_second_reading(command: argparse.ArgumentParser, flag: str, name: str) -> None:
+    _add_reading(own := argparse.ArgumentParser(prog=flag, add_help=False, usage=argparse.SUPPRESS))
+    command.add_argument(
+        flag,
+        dest="second",
+        type=lambda text: own.parse_args(shlex.split(text)),
+        default="",
+        metavar="OPTIONS",
+        help=f"how to read {name}, as in {flag}='--dataset y'",
+    )
+
+
 def _add_results(command: argparse.ArgumentParser, saved: str) -> None:
     command.add_argument("--out", type=Path, metavar="DIR", help=f"save {saved}")
     command.add_argument("--overwrite", action="store_true", help="replace earlier results")
@@ -150,7 +163,8 @@ def parser() -> argparse.ArgumentParser:
         "--precision", choices=("highest", "tf32"), default="highest", help="default: highest"
     )
     gemm.add_argument("--overwrite", action="store_true", help="replace OUT")
-    _add_reading(gemm, "how to read A; --dtype and the text options serve B too")
+    _add_reading(gemm, "how to read A")
+    _add_second_reading(gemm, "--b-options", "B")
 
     fit = command("fit", "fit a logistic, linear or ridge regression")
     fit.add_argument("model", choices=("logistic", "linear", "ridge"))
@@ -158,6 +172,7 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "--target", required=True, metavar="COLUMN-OR-FILE", help="a name, a number or a file"
     )
+    _add_second_reading(fit, "--target-options", "a target file")
     fit.add_argument("--no-intercept", action="store_true")
     fit.add_argument("--alpha", type=amount, help="ridge: the penalty; default: 1")
     fit.add_argument("-C", "--C", type=positive, help="logistic: inverse penalty; default: 1")

@@ -97,7 +97,7 @@ def _split(ctx: mg.Context, args: argparse.Namespace) -> tuple[Named, Named]:
     if target not in names and columns and not in_file:
         target = names[columns.index(target)]
     elif target not in names and in_file:
-        y = inputs.as_matrix(inputs.read_beside(ctx, Path(target), args, args.file))
+        y = inputs.as_matrix(inputs.read_second(ctx, Path(target), args, "--target-options"))
         if len(y) != len(x):
             raise mg.ShapeError(f"{target} has {len(y):,} rows and {args.file} has {len(x):,}")
         labels = [f"{name} of {target}" for name in inputs.names_of(y)]

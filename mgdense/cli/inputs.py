@@ -20,27 +20,22 @@ def check_exist(*paths: Path) -> None:
 
 def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) -> mg.Array:
     options = {name: getattr(args, name) for name in (*_TEXT_OPTIONS, "dataset", "dtype")}
-    picked = {name: listed(getattr(args, name)) for name in ("columns", "exclude")}
-    return _matrix_or_vector(ctx, path, options | picked | changes)
+    options |= {name: listed(getattr(args, name)) for name in ("columns", "exclude")}
+    if not (x := ctx.read(path, **options | changes)).ndim:
+        raise mg.ShapeError(f"{path} holds a single number, not a matrix or a vector")
+    return x
 
 
-def read_beside(ctx: mg.Context, path: Path, args: argparse.Namespace, first: Path) -> mg.Array:
-    """A second input. A text file shares the options of the first, if that is text too."""
-    both = all(file.suffix.lower() in (".csv", ".tsv", ".txt") for file in (path, first))
-    options = {name: getattr(args, name) for name in ("dtype", *_TEXT_OPTIONS * both)}
-    return _matrix_or_vector(ctx, path, options)
+def read_second(ctx: mg.Context, path: Path, args: argparse.Namespace, flag: str) -> mg.Array:
+    try:
+        return read(ctx, path, args.second, dtype=args.second.dtype or args.dtype)
+    except mg.InvalidDataError as error:
+        raise mg.InvalidDataError(f"{error}. For this file, options go in {flag}='...'") from None
 
 
 def listed(given: list[str] | None) -> list[str] | None:
     """Names split at commas, except between double quotes."""
     return given and [name for row in csv.reader(given, skipinitialspace=True) for name in row]
-
-
-def _matrix_or_vector(ctx: mg.Context, path: Path, options: dict[str, Any]) -> mg.Array:
-    x = ctx.read(path, **options)
-    if not x.ndim:
-        raise mg.ShapeError(f"{path} holds a single number, not a matrix or a vector")
-    return x
 
 
 def as_matrix(x: mg.Array) -> mg.Array:

@@ -19,7 +19,8 @@ BAD_VALUES, WRONG_INPUT, RUN_FAILED, INTERRUPTED, TERMINATED = 1, 2, 3, 130, 143
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
-    outer = signal.signal(signal.SIGTERM, _terminate)
+    ending = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) != signal.SIG_IGN]
+    outer = {number: signal.signal(number, _terminate) for number in ending}
     try:
         command = import_module(f"mgdense.cli.{args.command}")
         with redirect_stdout(sys.stderr):  # standard output is for the report alone
@@ -47,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted", INTERRUPTED)
     finally:
-        signal.signal(signal.SIGTERM, outer)
+        for number, handler in outer.items():
+            signal.signal(number, handler)
     return 0 if result.get("ok", True) else BAD_VALUES
 
 

@@ -85,6 +85,10 @@ class Stored(Blockwise):
     borrowed: bool = False
     generation: int = 0
     """How many stored arrays in a row lie behind this one, since the last cut of lineage."""
+    epoch: int = 0
+    """The runtime's epoch, when these blocks were put on their slots."""
+    origin: str | None = None
+    """What they descend from that could not be made again."""
 
 
 @dataclass(frozen=True, eq=False)

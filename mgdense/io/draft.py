@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import Sink
 from mgdense.layout import Layout
@@ -42,6 +43,15 @@ def check_target(target: Path, overwrite: bool) -> None:
         raise FileNotFoundError(f"there is no folder {target.parent}; create it first")
 
 
+def check_only_holds(target: Path, is_ours: Callable[[Path], object]) -> None:
+    """Replacing a folder must take no file with it that is not part of the old array."""
+    for file in target.rglob("*") if target.is_dir() else ():
+        if not file.is_dir() and not is_ours(file.relative_to(target)):
+            raise InvalidDataError(
+                f"writing would replace the folder {target}, and with it {file}; name another"
+            )
+
+
 @contextmanager
 def draft(target: Path, overwrite: bool) -> Iterator[Path]:
     folder = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
@@ -55,9 +65,9 @@ def draft(target: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def _publish(path: Path, target: Path) -> None:
+    if target.exists() and target.is_dir() == path.is_dir():
+        shutil.copymode(target, path)
     if not target.exists() or not (path.is_dir() or target.is_dir()):
-        if target.exists():
-            shutil.copymode(target, path)
         path.replace(target)
         return
     exchange = ctypes.CDLL(None).renameat2

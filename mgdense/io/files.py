@@ -10,8 +10,6 @@ from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mgdense.array import Array, checked
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import DType, widened
@@ -21,7 +19,7 @@ from mgdense.io.draft import Prepared, Request, check_target, draft
 from mgdense.io.selection import Selection, numbered
 from mgdense.io.source import FileSource, Stamp
 from mgdense.layout import Layout, Order, Shape, resized
-from mgdense.ops import evaluation, views
+from mgdense.ops import creation, evaluation, views
 from mgdense.runtime.base import Runtime
 
 PathLike = str | os.PathLike[str]
@@ -54,7 +52,7 @@ def _located(path: PathLike) -> tuple[Path, Format]:
             return full, _FORMATS[".parquet"]
         raise InvalidDataError(
             f"{full}: the suffix {full.suffix!r} is no known format; "
-            f"use one of {' '.join(_FORMATS)}"
+            f"{'unpack it, or ' * (full.suffix in ('.gz', '.zip'))}use one of {' '.join(_FORMATS)}"
         )
     if full.is_dir() and not found.folder:
         raise IsADirectoryError(errno.EISDIR, "Is a directory; name a file", str(full))
@@ -79,16 +77,12 @@ def read(
     full, kind = _located(path)
     given, stamp = _given(full, kind.options, options), Stamp.of(full)
     if tabular := kind.module in ("parquet", "text"):
-        given |= {"selection": selection} | (
-            {"runtime": runtime, "dtype": dtype} if kind is _TEXT else {}
+        given |= {"selection": selection, "dtype": dtype} | (
+            {"runtime": runtime} if kind is _TEXT else {}
         )
     source: FileSource = import_module(f"mgdense.io.{kind.module}").open_source(stamp, **given)
     wanted = widened(source.dtype) if dtype is None else dtype
-    if wanted.kind == "i" and not np.can_cast(source.dtype, wanted):
-        raise InvalidDataError(
-            f"{full} holds {source.dtype}, which dtype={wanted} may not fit; "
-            "read it, then use astype"
-        )
+    creation.check_fits(source.dtype, wanted, full)
     if tabular or selection.everything:
         node = Node(place(source.shape, wanted, source.order), wanted, Read((), source))
         if kind is _TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():

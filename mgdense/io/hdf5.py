@@ -60,6 +60,11 @@ def open_source(stamp: Stamp, dataset: str | None = None) -> FileSource:
             "C",
             stored_names(found.attrs.get("columns"), found.shape),
         )
+        for source in found.virtual_sources() if found.is_virtual else ():
+            if source.file_name != "." and not (stamp.path.parent / source.file_name).exists():
+                raise InvalidDataError(
+                    f"{stamp.path}: {name!r} needs the missing file {source.file_name}"
+                )
         offset = found.id.get_offset()
         plain = found.id.get_type() == h5py.h5t.py_create(found.dtype) and found.file == file
         if offset is not None and plain and not file.userblock_size:
@@ -79,8 +84,11 @@ def prepare(request: Request, dataset: str | None = None) -> Prepared:
                     "the whole file; name another file, or remove this one"
                 )
             name = found[0] if found else name
+    with request.path.open("xb") as trial:  # HDF5 crashes on a file that cannot be written
+        trial.seek(math.prod(shape) * request.dtype.itemsize)
+        trial.write(bytes(1 << 16))
     # The 1.8 format lifts the limit of 64 KB on the column names.
-    with h5py.File(request.path, "x", libver=("v108", "latest"), locking=False) as file:
+    with h5py.File(request.path, "w", libver=("v108", "latest"), locking=False) as file:
         created = file.create_dataset(name, shape, request.dtype, fill_time="never")
         if request.columns:
             created.attrs["columns"] = request.columns

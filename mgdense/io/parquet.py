@@ -17,13 +17,15 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.expr.dtypes import FLOAT64, DType, HostArray
-from mgdense.io.draft import Prepared, Request
-from mgdense.io.selection import Selection, how_to_exclude, numbered
+from mgdense.expr.dtypes import FLOAT64, DType, HostArray, widened
+from mgdense.io.draft import Prepared, Request, check_only_holds
+from mgdense.io.selection import Selection, how_to_exclude, numbered, too_many_digits
 from mgdense.io.source import Stamp, library_errors, row_strips, unseen
 from mgdense.io.tables import TableSource, as_table
 from mgdense.layout import Box, Order, by_rows, spans
 
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+_OWN_FILES = re.compile(r".*\.(parquet|parq|pq|crc)|_SUCCESS|_metadata|_common_metadata")
 _NDIM = b"mgdense.ndim"
 """In the metadata of a file whose one column is a vector or a scalar."""
 
@@ -48,16 +50,23 @@ class ParquetSource(TableSource):
         (path, number, keys), names = self.groups[group], [self.fields[j] for j in columns]
         constants, length = dict(keys), self.edges[group + 1] - self.edges[group]
         stored = [name for name in dict.fromkeys(names) if name not in constants]
-        with pq.ParquetFile(path, metadata=_footer(path, self.stamp)) as file:
-            table = file.read_row_group(number, stored, use_threads=False)
+        # ParquetFile would index every column again for each piece, holding the GIL.
+        (footer, leaves), reader = _footer(path, self.stamp), pq.ParquetReader()
+        with pa.OSFile(path) as file:
+            reader.open(file, metadata=footer)
+            table = reader.read_row_group(
+                number, [leaves[name] for name in stored], use_threads=False
+            )
         for name in constants.keys() & names:
             table = table.append_column(name, pa.repeat(constants[name], length))
         return table.select(names)
 
 
 @lru_cache(maxsize=16)
-def _footer(path: str, stamp: Stamp) -> Any:
-    return pq.read_metadata(path)
+def _footer(path: str, stamp: Stamp) -> tuple[Any, dict[str, int]]:
+    """A file's metadata, and each column's number in it."""
+    footer = pq.read_metadata(path)
+    return footer, {footer.schema.column(j).path: j for j in range(footer.num_columns)}
 
 
 def _natural(path: str) -> list[Any]:
@@ -65,33 +74,34 @@ def _natural(path: str) -> list[Any]:
     return [int(word) if place % 2 else word for place, word in enumerate(re.split(r"(\d+)", path))]
 
 
-def open_source(stamp: Stamp, selection: Selection) -> ParquetSource:
-    path = stamp.path
+def open_source(stamp: Stamp, selection: Selection, dtype: DType | None) -> ParquetSource:
+    if ((path := stamp.path) / "_delta_log").exists():
+        raise InvalidDataError(f"{path} is a Delta table, whose log drops rows; export it first")
     with library_errors(path, ParquetSource.kind):
         dataset = ds.dataset(path, format="parquet", partitioning="hive" if path.is_dir() else None)
         fragments = sorted(dataset.get_fragments(), key=lambda fragment: _natural(fragment.path))
         if not fragments:
             raise InvalidDataError(f"the folder {path} holds no Parquet file")
         schema = dataset.schema
-        index = (schema.pandas_metadata or {}).get("index_columns", ())
-        asked = () if selection.columns is None else np.ravel(selection.columns).tolist()
-        names = [name for name in schema.names if name not in index or name in asked]
+        names = [name for name in schema.names if not _PANDAS_INDEX.fullmatch(name)]
         fields = tuple(names[number] for number in selection.among(names, path))
         groups, lengths, types = [], [], set()
         for fragment in fragments:
-            keys, footer = (
-                ds.get_partition_keys(fragment.partition_expression),
-                _footer(fragment.path, stamp),
-            )
-            if odd := set(schema.names) ^ {*fragment.physical_schema.names, *keys}:
+            keys = ds.get_partition_keys(fragment.partition_expression)
+            footer, leaves = _footer(fragment.path, stamp)
+            if odd := set(schema.names) ^ {*footer.schema.to_arrow_schema().names, *keys}:
                 raise InvalidDataError(
                     f"only some files of {path} have the column {odd.pop()!r}; see {fragment.path}"
                 )
-            types |= _types(path, fields, footer, schema, keys)
+            types |= _types(path, fields, footer, leaves, schema, keys)
             groups += [
                 (fragment.path, n, tuple(keys.items())) for n in range(footer.num_row_groups)
             ]
             lengths += [footer.row_group(n).num_rows for n in range(footer.num_row_groups)]
+    common = np.result_type(*types or [FLOAT64])
+    if dtype is None and widened(common).kind == "f":
+        for fragment in fragments:
+            _check_digits(path, fields, *_footer(fragment.path, stamp))
     ndim = 1 if selection.vector else 2
     if len(fields) == 1 and selection.everything:
         ndim = {b"1": 1, b"0": 0 if sum(lengths) == 1 else 1}.get(
@@ -101,7 +111,7 @@ def open_source(stamp: Stamp, selection: Selection) -> ParquetSource:
     return ParquetSource(
         stamp,
         (sum(lengths), len(fields))[:ndim],
-        np.result_type(*types or [FLOAT64]),
+        common,
         "C",
         fields if named else None,
         tuple(accumulate(lengths, initial=0)),
@@ -110,12 +120,31 @@ def open_source(stamp: Stamp, selection: Selection) -> ParquetSource:
     )
 
 
+def _check_digits(path: Path, fields: Sequence[str], footer: Any, leaves: dict[str, int]) -> None:
+    own = footer.schema.to_arrow_schema()
+    for name in (
+        x for x in fields if x in leaves and own.field(x).type in (pa.int64(), pa.uint64())
+    ):
+        for group in range(footer.num_row_groups):
+            known = footer.row_group(group).column(leaves[name]).statistics
+            if (
+                known
+                and known.has_min_max
+                and abs(value := max(known.min, known.max, key=abs)) > 2**53
+            ):
+                raise too_many_digits(path, name, value)
+
+
 def _types(
-    path: Path, fields: Sequence[str], footer: Any, whole: pa.Schema, keys: dict[str, Any]
+    path: Path,
+    fields: Sequence[str],
+    footer: Any,
+    leaves: dict[str, int],
+    whole: pa.Schema,
+    keys: dict[str, Any],
 ) -> set[DType]:
     """The types that one file's columns need. With nulls, that is a real one."""
     own = footer.schema.to_arrow_schema()
-    leaves = {footer.schema.column(j).path: j for j in range(footer.num_columns)}
     kinds = {name: (whole if name in keys else own).field(name).type for name in fields}
     tests = (
         pa.types.is_floating,
@@ -171,14 +200,12 @@ class ParquetSink:
 
 def prepare(request: Request) -> Prepared:
     layout, target = by_rows(request.layout), request.target
-    if target.is_dir():
-        files = (file for file in target.rglob("[!._]*") if file.is_file())
-        if other := next(
-            (file for file in files if file.suffix not in (".parquet", ".parq", ".pq")), None
-        ):
-            raise InvalidDataError(
-                f"writing would replace the folder {target}, and with it {other}"
-            )
+    check_only_holds(
+        target,
+        lambda inside: (
+            all("=" in part for part in inside.parts[:-1]) and _OWN_FILES.fullmatch(inside.name)
+        ),
+    )
     names = request.columns or numbered((*layout.shape, 1, 1)[1])
     if not names or len(set(names)) < len(names):
         raise ShapeError(
@@ -187,6 +214,6 @@ def prepare(request: Request) -> Prepared:
     kind = pa.from_numpy_dtype(request.dtype)
     metadata = {_NDIM: str(len(layout.shape))} if len(layout.shape) < 2 else None
     schema = pa.schema([pa.field(name, kind, nullable=False) for name in names], metadata)
-    if layout.n_blocks > 1:
+    if in_parts := layout.n_blocks > 1 or target.is_dir():
         request.path.mkdir()
-    return Prepared(ParquetSink(request.path, schema, layout.n_blocks > 1), layout)
+    return Prepared(ParquetSink(request.path, schema, in_parts), layout)

@@ -146,7 +146,11 @@ def row_strips(box: Box, most: int, multiple: int = 1) -> list[Box]:
 
 def stored_names(names: Any, shape: Shape) -> tuple[str, ...] | None:
     """An attribute as column names, if it is that."""
-    if not hasattr(names, "__len__") or isinstance(names, str) or (len(names),) != shape[1:]:
+    if (
+        not hasattr(names, "__len__")
+        or isinstance(names, str | bytes)
+        or (len(names),) != shape[1:]
+    ):
         return None
     return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in names)
 

@@ -11,6 +11,7 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.io.source import FileSource, cut_at
 from mgdense.layout import Box, Order, as_slice, box_shape, spans
 
+_LONG_COLUMN = 1 << 14
 _TRANSPOSED = 1 << 17  # elements that stay in cache
 
 
@@ -38,10 +39,20 @@ class TableSource(FileSource):
         real = self.dtype.kind == "f"
         kind = pa.from_numpy_dtype(self.dtype) if self.dtype.kind != "b" else pa.uint8()
         if set(table.schema.types) != {kind}:
-            table = table.cast(pa.schema([(name, kind) for name in table.column_names]), safe=False)
+            # A direct cast of a decimal is not always the nearest float.
+            columns = [
+                x.cast(pa.string()) if pa.types.is_decimal(x.type) else x for x in table.columns
+            ]
+            table = pa.Table.from_arrays(columns, table.column_names).cast(
+                pa.schema([(name, kind) for name in table.column_names]), safe=False
+            )
         (batch,) = table.combine_chunks().to_batches()
         matrix = out[(..., *[None] * (2 - out.ndim))]
         by_rows = abs(matrix.strides[0]) > abs(matrix.strides[1])
+        if not by_rows and len(rows) >= _LONG_COLUMN and rows.step == 1:
+            for number, column in enumerate(batch.columns):  # one copy fewer than a tensor takes
+                matrix[:, number] = column.to_numpy(zero_copy_only=False)
+            return
         height = max(512, _TRANSPOSED // len(cols)) if by_rows else len(rows)
         for part in spans(len(rows), height):
             tensor = batch.slice(part.start * rows.step, len(part) * rows.step).to_tensor(

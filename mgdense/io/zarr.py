@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ import zarr
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.draft import Prepared, Request
+from mgdense.io.draft import Prepared, Request, check_only_holds
 from mgdense.io.source import (
     FileSource,
     Stamp,
@@ -26,6 +27,7 @@ from mgdense.io.source import (
 )
 from mgdense.layout import Box, Order, Shape, as_slice, by_rows
 
+_OWN_FILES = re.compile(r"zarr\.json|\.zarray|\.zattrs|c?[0-9./]*")
 _CHUNK_BYTES = 8 << 20
 
 
@@ -78,10 +80,7 @@ class ZarrSink:
 
 def prepare(request: Request) -> Prepared:
     target, layout = request.target, by_rows(request.layout)
-    if target.is_dir() and any(target.iterdir()) and open_source(Stamp.of(target)).dataset:
-        raise InvalidDataError(
-            f"{target} is a Zarr group, which a write would replace; name a new store"
-        )
+    check_only_holds(target, lambda inside: _OWN_FILES.fullmatch(inside.as_posix()))
     shape, width = layout.shape, max(math.prod(layout.shape[1:]), 1)
     share = -(-math.prod(shape[:1]) // layout.n_blocks)
     height = max(1, min(share, _CHUNK_BYTES // (width * request.dtype.itemsize)))

@@ -10,7 +10,7 @@ from mgdense.errors import BoundsError, ShapeError
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Local, Node, Once, Op
 from mgdense.layout import Layout, by_rows, resized
-from mgdense.ops import evaluation, views
+from mgdense.ops import evaluation, losses, views
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.reductions import reduction
@@ -44,6 +44,7 @@ def check_mask_length(mask: Node, array: Node, axis: int, name: str) -> None:
         )
 
 
+@losses.retried
 def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
     """The flagged elements as a vector, in row-major order."""
     check_flags(flags, values, name)
@@ -53,7 +54,9 @@ def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
         layout = replace(layout, order="C")
         flags, values = (Node(layout, x.dtype, Once((x,))) for x in (flags, values))
     flags, values = views.relayout(flags, layout), views.relayout(values, layout)
-    planner = evaluation.planner(runtime, snapshot := Snapshot([flags, values]))
+    planner = evaluation.planner(
+        runtime, snapshot := evaluation.snapshot_of(runtime, [flags, values])
+    )
     ((op, counts),) = _run(
         runtime, snapshot, planner, [compaction.selected(planner, flags, values)]
     )
@@ -67,6 +70,7 @@ def flatnonzero(runtime: Runtime, node: Node) -> Node:
     return select(runtime, cast(node, BOOL), positions(node.layout), "flatnonzero")
 
 
+@losses.retried
 def compress(
     runtime: Runtime, mask: Node, arrays: Sequence[Node], axis: int, name: str
 ) -> list[Node]:
@@ -82,7 +86,9 @@ def compress(
         ]
     if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
         mask = Node(mask.layout, BOOL, Once((mask,)))
-    planner = evaluation.planner(runtime, snapshot := Snapshot([mask, *arrays]))
+    planner = evaluation.planner(
+        runtime, snapshot := evaluation.snapshot_of(runtime, [mask, *arrays])
+    )
     planned = [compaction.compressed(planner, mask, array, axis) for array in arrays]
     results = []
     for array, (op, counts) in zip(arrays, _run(runtime, snapshot, planner, planned), strict=True):

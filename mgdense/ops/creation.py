@@ -65,6 +65,14 @@ def converted(array: HostArray, dtype: DType) -> HostArray:
     return np.asarray(array, dtype)
 
 
+def check_fits(own: DType, wanted: DType, holder: object) -> None:
+    """For values that the client never sees."""
+    if wanted.kind == "i" and not np.can_cast(own, wanted):
+        raise InvalidDataError(
+            f"{holder} holds {own}, which dtype={wanted} may not fit; leave it out, and use astype"
+        )
+
+
 def order_of(array: Any) -> Order:
     """The storage order nearest to an array's strides."""
     by_columns = array.ndim == 2 and min(array.shape) > 1 and hasattr(array, "strides")

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.errors import TransferLost
 from mgdense.expr import work
 from mgdense.expr.dtypes import BOOL, HostArray
 from mgdense.expr.files import Sink
 from mgdense.expr.nodes import Local, Node, Product, Reduce, Stored, walk
+from mgdense.ops import capacity, losses
 from mgdense.plan.planner import Planner
 from mgdense.plan.rules import planner_for
 from mgdense.plan.snapshot import Snapshot
@@ -36,7 +38,7 @@ def planner(runtime: Runtime, snapshot: Snapshot) -> Planner:
 
 
 def planned(runtime: Runtime, snapshot: Snapshot, goal: Goal) -> Plan:
-    key = (goal, runtime.panel_bytes, snapshot.key)
+    key = (goal, runtime.n_workers, runtime.panel_bytes, snapshot.key)
     if (plan := runtime.plans.get(key) if snapshot.reusable else None) is None:
         fresh = planner(runtime, snapshot)
         plan = fresh.plan(*goal(fresh))
@@ -49,7 +51,12 @@ def run(runtime: Runtime, snapshot: Snapshot, plan: Plan) -> tuple[list[Any], li
     """Runs a plan, and leaves each replicated node with what was made for it."""
     runtime.check_open()
     values: dict[Value, Any] = {given: given.data(snapshot.found) for given in plan.givens}
-    handles = runtime.run(plan, values)
+    capacity.check_workers(runtime, plan)
+    try:
+        handles = runtime.run(plan, values)
+    except TransferLost:
+        losses.check_held(runtime, snapshot)
+        raise
     kept = len(handles) - len(plan.copies)
     for (number, slot), handle in zip(plan.copies, handles[kept:], strict=True):
         snapshot.nodes[number].copies[slot] = handle
@@ -66,12 +73,14 @@ def store_root(planner: Planner) -> tuple[Sequence[Value], Sequence[Value]]:
     return planner.stored(planner.roots[0]), []
 
 
+@losses.retried
 def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
     """Each node's values, as an array that the caller may change."""
     known = [op.value for node in nodes if isinstance(op := node.op, Local)]
     if len(known) == len(nodes):
         return [np.array(value) for value in known]
-    snapshot = _snapshot(runtime, nodes)
+    capacity.check_client(sum(node.nbytes for node in nodes))
+    snapshot = snapshot_of(runtime, nodes)
     plan = planned(runtime, snapshot, fetch_roots)
     _, values = run(runtime, snapshot, plan)
     shared, results = {*plan.settles.values(), *plan.givens}, []
@@ -81,19 +90,22 @@ def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
     return results
 
 
+@losses.retried
 def persist(runtime: Runtime, node: Node) -> Node:
     if isinstance(node.op, Stored):
+        _rehome(runtime, node)
         return node
-    snapshot = _snapshot(runtime, [node])
+    snapshot = snapshot_of(runtime, [node])
     plan = planned(runtime, snapshot, fetch_roots if node.small else store_root)
     handles, values = run(runtime, snapshot, plan)
     op = Local((), values[0]) if node.small else stored(runtime, snapshot, handles)
     return Node(node.layout, node.dtype, op)
 
 
+@losses.retried
 def blocks(runtime: Runtime, node: Node) -> list[Any]:
     """Handles to the blocks, which are on the workers even if the array is small."""
-    snapshot = _snapshot(runtime, [node])
+    snapshot = snapshot_of(runtime, [node])
     return run(runtime, snapshot, planned(runtime, snapshot, store_root))[0]
 
 
@@ -112,24 +124,41 @@ def cut_down(runtime: Runtime, node: Node) -> None:
 
 def stored(runtime: Runtime, snapshot: Snapshot, handles: Sequence[Any]) -> Stored:
     """The operation for blocks that were just made from `snapshot`."""
-    generation = 0
+    generation, origin = 0, None
     for node, op in zip(snapshot.nodes, snapshot.found, strict=True):
         if isinstance(op, Stored) and op.generation >= LINEAGE_DEPTH:
             runtime.cut_lineage(op.blocks)
-            node.settle(replace(op, generation=0))
+            node.settle(replace(op, generation=0, origin=(origin := losses.CUT)))
         elif isinstance(op, Stored):
-            generation = max(generation, op.generation)
-    return Stored((), tuple(handles), generation=generation + 1)
+            generation, origin = max(generation, op.generation), origin or op.origin
+        elif isinstance(op, Local) and not node.small and runtime.client is not None:
+            origin = origin or losses.sent_origin(node)
+    return Stored((), tuple(handles), False, generation + 1, runtime.epoch, origin)
 
 
-def _snapshot(runtime: Runtime, roots: Sequence[Node]) -> Snapshot:
+def _rehome(runtime: Runtime, node: Node) -> bool:
+    """Moves stored blocks to their slots' present workers, if workers have come or gone."""
+    if not isinstance(op := node.op, Stored) or op.epoch == (epoch := runtime.epoch):
+        return False
+    mover, layout = planner(runtime, snapshot := Snapshot([node])), node.layout
+    blocks = [mover.block(node, slot) for slot in range(layout.n_blocks)]
+    moves = [step("move", work.Keep(), [x], x.slot, x.shape, x.dtype, x.order) for x in blocks]
+    handles, _ = run(runtime, snapshot, mover.plan(moves, []))
+    node.copies = {}
+    node.settle(replace(op, blocks=tuple(handles), epoch=epoch))
+    return True
+
+
+def snapshot_of(runtime: Runtime, roots: Sequence[Node]) -> Snapshot:
     """The expression, once the vectors that call after call has recomputed are stored.
 
     Otherwise each step of a solver's loop would redo the products of all earlier steps.
     """
     snapshot, changed = Snapshot(roots), False
     for node, op in zip(snapshot.nodes, snapshot.found, strict=True):
-        if isinstance(op, Product | Reduce) and not node.small and node.size in node.shape:
+        if isinstance(op, Stored):
+            changed |= _rehome(runtime, node)
+        elif isinstance(op, Product | Reduce) and not node.small and node.size in node.shape:
             node.uses += 1
             if node.uses == _USES_BEFORE_STORING:
                 node.settle(persist(runtime, node).op)
@@ -137,9 +166,10 @@ def _snapshot(runtime: Runtime, roots: Sequence[Node]) -> Snapshot:
     return Snapshot(roots) if changed else snapshot
 
 
+@losses.retried
 def write(runtime: Runtime, node: Node, sink: Sink) -> None:
     """Has each block's worker write that block."""
-    snapshot = Snapshot([node])
+    snapshot = snapshot_of(runtime, [node])
     writer, writes = planner(runtime, snapshot), []
     for index in range(node.layout.n_blocks):
         slot = CLIENT if node.small else index

@@ -68,6 +68,7 @@ def own_parts(array: Any, partition: str) -> tuple[int, ...] | None:
 def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
     from mgdense.runtime.dask_arrays import parts_of
 
+    creation.check_fits(array.dtype, dtype, "the Dask array")
     boxes = [layout.box(index) for index in range(layout.n_blocks)]
     parts, blocks = parts_of(array, boxes, runtime.client), []
     if isinstance(runtime, Embedded):
@@ -76,8 +77,8 @@ def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> No
         given = Given(shape, dtype, None, slot, False, None, part)
         job = work.Adopt(shape, dtype, layout.order)
         blocks.append(step("from_dask", job, [given], slot, shape, dtype, layout.order))
-    handles, _ = evaluation.run(runtime, Snapshot([]), Plan(blocks, [], {}, {}))
-    node = Node(layout, dtype, Stored((), tuple(handles)))
+    handles, _ = evaluation.run(runtime, Snapshot([]), Plan(blocks, [], {}, {}, runtime.n_workers))
+    node = Node(layout, dtype, Stored((), tuple(handles), epoch=runtime.epoch))
     return (
         creation.local(evaluation.compute(runtime, [node])[0], layout.order) if node.small else node
     )

@@ -22,11 +22,11 @@ class Traffic(NamedTuple):
     with_client: int
 
 
-def traffic(plan: Plan, n_workers: int) -> Traffic:
+def traffic(plan: Plan) -> Traffic:
     """Bytes that cross between workers, and between workers and the client."""
 
     def worker(value: Value) -> int | None:
-        return None if value.slot is None else value.slot % n_workers
+        return None if value.slot is None else value.slot % plan.n_workers
 
     reads = {(source, worker(step)) for step in plan.steps for source in step.inputs}
     reads.update((output, None) for output in plan.fetch)
@@ -111,7 +111,7 @@ def explanation(planner: Planner, plan: Plan, route: str) -> str:
         made = sum(step.nbytes for step in group)
         place = "client" if on_client else "workers"
         lines.append(f"  {label} x {len(group)} on the {place}, making {made:,} bytes")
-    moved = traffic(plan, planner.n_workers)
+    moved = traffic(plan)
     multiplies = any(isinstance(step.work, work.Multiply) for step in steps)
     peak = peak_bytes(steps, outputs, planner)
     lines += [

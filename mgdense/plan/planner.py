@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mgdense.errors import ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Blockwise, Local, Mosaic, Node, Op, Read, Stored, Take, View
@@ -34,6 +35,8 @@ from mgdense.plan.fusion import Supply, fuse
 from mgdense.plan.pacing import Pacer
 from mgdense.plan.snapshot import Snapshot
 from mgdense.plan.steps import CLIENT, Given, Inputs, Plan, Slot, Step, Value, is_load, step
+
+MOST_PIECES = 250_000
 
 BlockRule = Callable[["Planner", Node, Any, int], Value]
 """Plans one block of a node from the node's blockwise operation."""
@@ -62,6 +65,7 @@ class Planner:
         self.settled: dict[Node, Value] = {}
         self.copies: dict[tuple[Node, int], Value] = {}
         self._rules = rules
+        self._n_pieces = 0
         self._memo: dict[tuple[Any, ...], Any] = {}
 
     def plan(self, keep: Sequence[Value], fetch: Sequence[Value]) -> Plan:
@@ -72,7 +76,8 @@ class Planner:
             x: settled[first] for x, first in self._snapshot.originals.items() if first in settled
         }
         settles = {numbers[node]: value for node, value in (settled | repeats).items()}
-        return Plan(keep, fetch, settles, {(numbers[x], w): v for (x, w), v in self.copies.items()})
+        copies = {(numbers[x], worker): copy for (x, worker), copy in self.copies.items()}
+        return Plan(keep, fetch, settles, copies, self.n_workers)
 
     def op(self, node: Node) -> Op:
         return self.ops.get(self.original(node)) or node.op
@@ -143,11 +148,22 @@ class Planner:
 
     def stored(self, node: Node) -> list[Value]:
         """Each of a node's blocks, on its own worker."""
-        layout = node.layout
-        return [
-            self.anchored(self.region(node, layout.box(slot), slot), slot, layout.order)
-            for slot in range(layout.n_blocks)
-        ]
+        layout, blocks = node.layout, []
+        for slot in range(layout.n_blocks):
+            blocks.append(
+                self.anchored(self.region(node, layout.box(slot), slot), slot, layout.order)
+            )
+            if slot:  # the first blocks tell how many pieces all will take
+                self._count_pieces(0, layout.n_blocks / (slot + 1))
+        return blocks
+
+    def _count_pieces(self, more: int, projection: float = 1) -> None:
+        self._n_pieces += more
+        if self._n_pieces * projection > MOST_PIECES:
+            raise ShapeError(
+                f"this call would cut its operands into over {MOST_PIECES:,} pieces, the limit, "
+                "since each block needs a part of many others; use fewer, larger parts"
+            )
 
     def anchored(self, value: Value, slot: int, order: Order) -> Value:
         """`value` as a block on the worker of `slot`."""
@@ -244,6 +260,7 @@ class Planner:
         elif (homes := self._homes(node, op, box, slot)) is None:
             yield self.fuse([node], box, slot, inputs), target
         else:
+            self._count_pieces(len(homes))
             # In a ring from our own slot on, so that no worker is asked by all the others at once.
             for home, positions in sorted(homes, key=lambda pair: pair[0] < (slot or 0)):
                 part, part_target = part_of(box, positions), part_of(target, positions)

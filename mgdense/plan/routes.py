@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mgdense.expr import work
+from mgdense.layout import Shape
 from mgdense.plan.steps import CLIENT, Given, Plan, Step, Value
 
 MOST_DIRECT_WORKERS = 32
@@ -23,6 +24,8 @@ class Job:
     steps: tuple[tuple[work.Work, bool, tuple[int, ...], tuple[int, ...]], ...]
     """Each step's work, whether NumPy does it, its inputs, and those that it reads last."""
     outputs: tuple[int, ...]
+    stored: tuple[tuple[int, Shape], ...]
+    """The inputs that are stored blocks, with the shapes that they had when they were made."""
 
 
 @dataclass(eq=False)
@@ -53,7 +56,9 @@ def _call(steps: Sequence[Step], outputs: list[Step]) -> Call:
     for step in steps:
         finished = tuple(numbers[x] for x in step.inputs if last_reader.get(x) is step)
         listed.append((step.work, step.on_cpu, tuple(numbers[x] for x in step.inputs), finished))
-    return Call(Job(tuple(listed), tuple(numbers[x] for x in outputs)), inputs, outputs)
+    leaves = (x for x in inputs if isinstance(x, Given) and x.leaf is not None and not x.in_numpy)
+    stored = tuple((numbers[x], x.shape) for x in leaves)
+    return Call(Job(tuple(listed), tuple(numbers[x] for x in outputs), stored), inputs, outputs)
 
 
 def _call_within(plan: Plan, steps: Sequence[Step]) -> Call:
@@ -64,14 +69,15 @@ def _call_within(plan: Plan, steps: Sequence[Step]) -> Call:
     return _call(steps, [step for step in steps if step in needed])
 
 
-def one_call(plan: Plan, n_workers: int) -> Call:
+def one_call(plan: Plan) -> Call:
     return _call_within(plan, plan.steps)
 
 
-def direct_waves(plan: Plan, n_workers: int) -> list[Wave] | None:
+def direct_waves(plan: Plan) -> list[Wave] | None:
     """The plan as direct calls, if it reads blocks where they lie and its results are small."""
     if plan.keep and not all(isinstance(value, Given) for value in plan.keep):
         return None
+    n_workers = plan.n_workers
     ready: dict[Value, int] = {}  # the first wave in which the client has a value
     placed: dict[Value, tuple[int, int]] = {}  # a worker step's wave and worker
     for step in plan.steps:
@@ -117,7 +123,7 @@ class GraphParts(NamedTuple):
     after: Call
 
 
-def graph_parts(plan: Plan, n_workers: int) -> GraphParts:
+def graph_parts(plan: Plan) -> GraphParts:
     """Client work between two workers' steps joins the graph, which saves a round trip."""
     waits: set[Value] = set()
     for step in plan.steps:
@@ -132,7 +138,7 @@ def graph_parts(plan: Plan, n_workers: int) -> GraphParts:
     steps = [step for step in plan.steps if step in remote]
     return GraphParts(
         _call_within(plan, [step for step in plan.steps if step not in waits]),
-        _chains(steps, {*needed, *plan.keep}, n_workers),
+        _chains(steps, {*needed, *plan.keep}, plan.n_workers),
         [step for step in steps if step in needed],
         _call_within(plan, after),
     )

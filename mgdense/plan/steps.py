@@ -130,7 +130,9 @@ class Plan:
         fetch: Sequence[Value],
         settles: dict[int, Value],
         copies: dict[tuple[int, int], Value],
+        n_workers: int,
     ) -> None:
+        self.n_workers = n_workers
         self.settles = settles
         """The small nodes that keep their value afterwards, by number."""
         self.copies = list(copies)
@@ -142,9 +144,9 @@ class Plan:
         self.givens = [value for value in dict.fromkeys(read) if isinstance(value, Given)]
         self._derived: dict[Any, Any] = {}
 
-    def derived(self, function: Callable[[Plan, int], Derived], n_workers: int) -> Derived:
-        """`function(self, n_workers)`, worked out once."""
-        if (function, n_workers) not in self._derived:
-            self._derived[function, n_workers] = function(self, n_workers)
-        result: Derived = self._derived[function, n_workers]
+    def derived(self, function: Callable[[Plan], Derived]) -> Derived:
+        """`function(self)`, worked out once."""
+        if function not in self._derived:
+            self._derived[function] = function(self)
+        result: Derived = self._derived[function]
         return result

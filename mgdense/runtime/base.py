@@ -44,6 +44,8 @@ class Runtime(ABC):
     def __init__(self, device: Device, threads: int | None, n_workers: int) -> None:
         self.device = device
         self.n_workers = n_workers
+        self.epoch = 0
+        """Changes when slots are dealt out to the workers anew."""
         self.panel_bytes = panel_bytes()
         self.closed = False
         self.cpu = CpuBackend(threads)
@@ -78,11 +80,23 @@ class Runtime(ABC):
     def default_parts(self, nbytes: int) -> int: ...
 
     @abstractmethod
+    def spread(self) -> None:
+        """Gives slots to the workers that have joined."""
+
+    @abstractmethod
+    def room(self, needed: int) -> int:
+        """The bytes that one worker could still allocate, or any figure of at least `needed`."""
+
+    @abstractmethod
     def workers(self) -> tuple[WorkerInfo, ...]: ...
 
     @abstractmethod
     def holds(self, handle: Any) -> bool:
         """Whether a handle's block can still be read."""
+
+    @abstractmethod
+    def lost(self, handle: Any) -> bool:
+        """Whether a handle's block is gone and cannot be recomputed."""
 
     @abstractmethod
     def cut_lineage(self, handles: Sequence[Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ from mgdense.runtime.graph import GraphRoute
 from mgdense.runtime.jobs import run_on_client
 from mgdense.runtime.placement import Placement
 from mgdense.runtime.scheduler_link import SchedulerLink
-from mgdense.runtime.worker import DirectHandler, GpuSetup, worker_info
+from mgdense.runtime.worker import worker_info, worker_memory
 
 # Blocks are few, since each costs a task, yet small enough to spill.
 _MOST_BLOCK_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
@@ -50,21 +51,23 @@ class Cluster(Runtime):
         self._held: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self._warned_of_tcp = False
         self._link = link = SchedulerLink(client, timeout)
-        link.check_connected()
-        versions.check_cluster(client)
-        client.register_plugin(Placement())
-        n_workers = link.await_workers()
-        chosen = (
-            "cpu" if device == "cpu" else choose_device(device, [*client.run(detect_gpus).values()])
+        versions.check(
+            "the scheduler", link.bounded(lambda: client.run_on_scheduler(versions.probe()))
         )
-        super().__init__(chosen, threads, n_workers)
-        client.register_plugin(DirectHandler())
-        self._direct = DirectRoute(link, chosen, threads, n_workers)
-        self._graph = GraphRoute(link, chosen, threads, n_workers)
+        link.bounded(lambda: client.register_plugin(Placement()))
+        roster = link.await_workers()
+        found = [] if device == "cpu" else [*link.on_workers(detect_gpus).values()]
+        chosen = "cpu" if device == "cpu" else choose_device(device, found)
+        super().__init__(chosen, threads, roster.workers)
+        self.epoch = roster.epoch
+        link.watched(lambda: client.register_plugin(versions.worker_setup(chosen)))
+        self._direct = DirectRoute(link, chosen, threads)
+        self._graph = GraphRoute(link, chosen, threads)
         self._block_bytes = _MOST_BLOCK_BYTES[chosen]
+        self._memory = memory = min(
+            link.on_workers(worker_memory, chosen).values(), default=sys.maxsize
+        )
         if chosen == "cuda":
-            client.register_plugin(GpuSetup())
-            memory = min(worker.memory for worker in self.workers())
             self.panel_bytes = panel_bytes(memory)
             # A power of two, so that the default parts do not follow small changes in free memory.
             share = memory // _BLOCKS_PER_MEMORY
@@ -74,24 +77,24 @@ class Cluster(Runtime):
         if (waves := self._waves(plan)) is not None:
             for wave in waves:
                 run_on_client(wave.local, values, self.cpu)
-                if wave.calls and not self._direct.run(wave.calls, values):
+                if wave.calls and not self._direct.run(wave.calls, values, plan.n_workers):
                     break
             else:
                 return [values[x] for x in plan.keep]
         self._warn_of_tcp(plan)
-        parts = plan.derived(graph_parts, self.n_workers)
+        parts = plan.derived(graph_parts)
         run_on_client(parts.before, values, self.cpu)
-        futures = self._graph.run(parts, plan.keep, values) if parts.tasks else {}
+        futures = self._graph.run(plan, parts, values) if parts.tasks else {}
         run_on_client(parts.after, values, self.cpu)
         self._held.update(futures[x] for x in plan.keep if x in futures)
         return [futures[x] if x in futures else values[x] for x in plan.keep]
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
-        return self._graph.map(function, items)
+        return self._graph.map(function, items, self.n_workers)
 
     def route(self, plan: Plan) -> str:
         if (waves := self._waves(plan)) is None:
-            return f"one graph of {len(plan.derived(graph_parts, self.n_workers).tasks)} tasks"
+            return f"one graph of {len(plan.derived(graph_parts).tasks)} tasks"
         trips = sum(bool(wave.calls) for wave in waves)
         return f"direct, in {trips} round trip{'s' * (trips != 1)}" if trips else "on the client"
 
@@ -99,10 +102,24 @@ class Cluster(Runtime):
         return self.n_workers * max(1, math.ceil(nbytes / (self.n_workers * self._block_bytes)))
 
     def workers(self) -> tuple[WorkerInfo, ...]:
-        return tuple(self.client.run(worker_info, self.device).values())
+        return tuple(self._link.on_workers(worker_info, self.device).values())
 
     def holds(self, handle: Future[Any]) -> bool:
         return bool(handle.status == "finished")
+
+    def lost(self, handle: Future[Any]) -> bool:
+        return bool(handle.cancelled())
+
+    def spread(self) -> None:
+        workers, epoch = self._link.ask("spread")
+        if epoch != self.epoch:
+            self._link.check_versions(epoch)
+            self._direct.forget_homes()
+            # It never shrinks, so that a death changes no default.
+            self.n_workers, self.epoch = max(self.n_workers, workers), epoch
+
+    def room(self, needed: int) -> int:
+        return int(self._memory)
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:
         self._link.ask("cut_lineage", keys=[handle.key for handle in handles])
@@ -115,10 +132,10 @@ class Cluster(Runtime):
             self._on_close()
 
     def _waves(self, plan: Plan) -> list[Wave] | None:
-        return plan.derived(direct_waves, self.n_workers) if self._direct.usable else None
+        return plan.derived(direct_waves) if self._direct.usable else None
 
     def _warn_of_tcp(self, plan: Plan) -> None:
-        moved = 0 if self._warned_of_tcp else plan.derived(traffic, self.n_workers).between_workers
+        moved = 0 if self._warned_of_tcp else plan.derived(traffic).between_workers
         if moved >= _SLOW_OVER_TCP:
             self._warned_of_tcp = True
             if not self._link.homes(1)[0].startswith("ucx"):

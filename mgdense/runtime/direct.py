@@ -13,29 +13,26 @@ from typing import Any
 from mgdense.backends.base import Device
 from mgdense.plan.routes import Call
 from mgdense.plan.steps import Value
-from mgdense.runtime.scheduler_link import POLL_SECONDS, SchedulerLink
+from mgdense.runtime.scheduler_link import SchedulerLink
 from mgdense.runtime.worker import UNKNOWN_JOB, Key
 
 _PROBE_SECONDS = 3.0
 
 
 class DirectRoute:
-    def __init__(
-        self, link: SchedulerLink, device: Device, threads: int | None, n_workers: int
-    ) -> None:
+    def __init__(self, link: SchedulerLink, device: Device, threads: int | None) -> None:
         self._link = link
         self._settings = (device, threads)
-        self._n_workers = n_workers
         self._homes: list[str] = []
         self._reached: set[str] = set()
         self.usable = True
         """False once a live worker has proved to be out of the client's reach."""
 
-    def run(self, calls: dict[int, Call], values: dict[Value, Any]) -> bool:
+    def run(self, calls: dict[int, Call], values: dict[Value, Any], n_workers: int) -> bool:
         """Adds the calls' outputs to `values`, or says that the graph must do it."""
-        if not self._homes:
-            self._find_homes()
-        if not (homes := self._homes):
+        if len(self._homes) < n_workers:
+            self._find_homes(n_workers)
+        if len(homes := self._homes) < n_workers:
             return False
         pending = self._start(*(self._call(homes[w], call, values) for w, call in calls.items()))
         try:
@@ -43,14 +40,17 @@ class DirectRoute:
         finally:
             pending.cancel()
         if replies is None or not all(isinstance(reply, bytes) for reply in replies):
-            self._homes = []
+            self.forget_homes()
             return False
         for call, reply in zip(calls.values(), replies, strict=True):
             values.update(zip(call.outputs, pickle.loads(reply), strict=True))
         return True
 
-    def _find_homes(self) -> None:
-        homes = self._link.homes(self._n_workers)
+    def forget_homes(self) -> None:
+        self._homes = []
+
+    def _find_homes(self, count: int) -> None:
+        homes = self._link.homes(count)
         if new := set(homes) - self._reached:
             rpc = self._link.client.rpc
 
@@ -60,23 +60,19 @@ class DirectRoute:
             if any(self._start(*map(probe, new)).result()):
                 # If the scheduler still hears the same workers, it is the network, not a stall.
                 stalled = self._link.ask("longest_silence") > _PROBE_SECONDS / 2
-                self.usable = stalled or self._link.homes(self._n_workers) != homes
+                self.usable = stalled or self._link.homes(len(homes)) != homes
                 return
         self._homes, self._reached = homes, set(homes)
 
     def _start(self, *calls: Any) -> Future[list[Any]]:
-        async def all_of() -> list[Any]:
-            return await asyncio.gather(*calls, return_exceptions=True)
-
-        self._link.check_connected()
-        return asyncio.run_coroutine_threadsafe(all_of(), self._link.client.loop.asyncio_loop)
+        return self._link.start(lambda: asyncio.gather(*calls, return_exceptions=True))
 
     def _await(self, pending: Future[list[Any]], homes: list[str]) -> list[Any] | None:
         while True:
             try:
-                return pending.result(min(POLL_SECONDS, self._link.timeout))
+                return pending.result(self._link.poll)
             except TimeoutError:
-                if self._link.homes(self._n_workers) != homes:
+                if self._link.homes(len(homes)) != homes:
                     return None
 
     async def _call(self, address: str, call: Call, values: dict[Value, Any]) -> Any:

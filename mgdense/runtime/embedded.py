@@ -36,7 +36,7 @@ class Embedded(Runtime):
         return held
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> list[Any]:
-        call = plan.derived(one_call, 1)
+        call = plan.derived(one_call)
         inputs = [values[x] if x.in_numpy else values[x].block for x in call.inputs]
         results = run_job(call.job, inputs, self.backend, self.cpu)
         for output, result in zip(call.outputs, results, strict=True):
@@ -51,6 +51,15 @@ class Embedded(Runtime):
 
     def holds(self, handle: Any) -> bool:
         return True
+
+    def lost(self, handle: Any) -> bool:
+        return False
+
+    def spread(self) -> None:
+        """There is one worker."""
+
+    def room(self, needed: int) -> int:
+        return self.backend.room(needed)
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:
         """No lineage is kept here."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -11,68 +12,80 @@ from dask.task_spec import Task, TaskRef
 from distributed import Future, KilledWorker
 
 from mgdense.backends.base import Device
-from mgdense.errors import DataLostError, DeviceError
+from mgdense.errors import DeviceError, TransferLost
 from mgdense.layout import SMALL_BYTES, as_slice, spans
 from mgdense.plan.routes import GraphParts
-from mgdense.plan.steps import Value
+from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.jobs import run_each
 from mgdense.runtime.placement import task_key
-from mgdense.runtime.scheduler_link import POLL_SECONDS, SchedulerLink
+from mgdense.runtime.scheduler_link import SchedulerLink
 from mgdense.runtime.worker import run_task
 
 Futures = dict[Value, "Future[Any]"]
 
 
 class GraphRoute:
-    def __init__(
-        self, link: SchedulerLink, device: Device, threads: int | None, n_workers: int
-    ) -> None:
+    def __init__(self, link: SchedulerLink, device: Device, threads: int | None) -> None:
         self._link = link
-        self._settings = (device, threads)
-        self._n_workers = n_workers
+        self._device, self._threads = device, threads
 
-    def run(self, parts: GraphParts, keep: list[Value], values: dict[Value, Any]) -> Futures:
-        """Waits for the tasks, adds the gathered values to `values`, and gives `keep`'s futures."""
-        futures = self._submit(parts, {*keep, *parts.gathered}, values)
-        gathered = self._results(list(futures.values()), [futures[step] for step in parts.gathered])
+    def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any]) -> Futures:
+        """Waits for the tasks, adds the gathered values to `values`, and gives the kept futures."""
+        futures = self._submit(parts, {*plan.keep, *parts.gathered}, values, plan.n_workers)
+        gathered = self._results([*futures.values()], [futures[step] for step in parts.gathered])
         values.update(zip(parts.gathered, gathered, strict=True))
         return futures
 
-    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    def map(
+        self, function: Callable[[Any], Any], items: Sequence[Any], n_workers: int
+    ) -> list[Any]:
         """One task for each worker, with a run of the items."""
         self._link.check_connected()
         token, graph = uuid.uuid4().hex, {}
-        for slot, span in enumerate(spans(len(items), -(-len(items) // self._n_workers))):
+        for slot, span in enumerate(spans(len(items), -(-len(items) // n_workers))):
             key = task_key("scan", slot, slot, token)
-            graph[key] = Task(key, run_each, self._settings[1], function, items[as_slice(span)])
+            graph[key] = Task(key, run_each, self._threads, function, items[as_slice(span)])
         futures = self._link.client.get(graph, list(graph), sync=False)
         return [result for results in self._results(futures, futures) for result in results]
 
-    def _results(self, pending: list[Future[Any]], wanted: list[Future[Any]]) -> list[Any]:
+    def _results(self, futures: list[Future[Any]], wanted: list[Future[Any]]) -> list[Any]:
         try:
-            while pending:
-                try:
-                    pending[-1].exception(timeout=min(POLL_SECONDS, self._link.timeout))
-                except TimeoutError:
-                    self._link.await_workers()
-                for future in pending:
-                    if future.status in ("error", "cancelled"):
-                        future.result()  # raises, with the worker's traceback
-                pending = [future for future in pending if future.status != "finished"]
-            return list(self._link.client.gather(wanted))
-        except CancelledError as error:
-            self._link.check_connected()
-            raise _lost() from error
-        except KilledWorker as error:
-            raise DeviceError(f"a step killed every worker that ran it: {error}") from error
+            self._await(futures)
+            return (
+                list(self._link.watched(lambda: self._link.client.gather(wanted))) if wanted else []
+            )
+        except BaseException as error:
+            # A traceback keeps the futures alive, and with them the work.
+            for future in futures:
+                future.release()
+            if isinstance(error, CancelledError | asyncio.CancelledError):
+                self._link.check_connected()
+                raise _lost() from None
+            if isinstance(error, KilledWorker):
+                self._link.await_workers()  # which finds a worker with another mgdense
+                raise DeviceError(f"a step killed every worker that ran it: {error}") from error
+            raise
 
-    def _submit(self, parts: GraphParts, outputs: set[Value], values: dict[Value, Any]) -> Futures:
+    def _await(self, pending: list[Future[Any]]) -> None:
+        while pending:
+            try:
+                pending[-1].exception(timeout=self._link.poll)
+            except TimeoutError:
+                self._link.await_workers()
+            for future in pending:
+                if future.status in ("error", "cancelled"):
+                    future.result()  # raises, with the worker's traceback
+            pending = [future for future in pending if future.status != "finished"]
+
+    def _submit(
+        self, parts: GraphParts, outputs: set[Value], values: dict[Value, Any], n_workers: int
+    ) -> Futures:
         self._link.check_connected()
         token = uuid.uuid4().hex  # under an old key, Dask would serve an old result
         keys: dict[Value, Any] = {}
         graph = {}
         for number, (step, call) in enumerate(parts.tasks.items()):
-            slot = (step.slot or 0) % self._n_workers
+            slot = (step.slot or 0) % n_workers
             inputs = [
                 TaskRef(keys[x]) if x in keys else self._argument(x, values[x], slot)
                 for x in call.inputs
@@ -82,7 +95,9 @@ class GraphRoute:
             }
             rank = number - step.urgent * len(parts.tasks)
             keys[step] = key = task_key(step.label, slot, rank, token)
-            graph[key] = Task(key, run_task, *self._settings, call.job, *inputs, **after)
+            graph[key] = Task(
+                key, run_task, self._device, self._threads, call.job, *inputs, **after
+            )
         wanted = [step for step in parts.tasks if step in outputs]
         futures = self._link.client.get(graph, [keys[step] for step in wanted], sync=False)
         return dict(zip(wanted, futures, strict=True))
@@ -95,13 +110,15 @@ class GraphRoute:
         if value.nbytes <= SMALL_BYTES:
             return data
         # Inside the graph it would stay on the scheduler for as long as any result does.
-        home = self._link.homes(self._n_workers)[slot]
-        return self._link.client.scatter([data], workers=[home], hash=False)[0]
+        home, client = self._link.homes(slot + 1)[slot], self._link.client
+        try:
+            return self._link.watched(lambda: client.scatter([data], [home], hash=False))[0]
+        except (OSError, KeyError) as error:
+            raise _lost() from error
 
 
-def _lost() -> DataLostError:
-    return DataLostError(
-        "blocks were lost with their worker and cannot be recomputed, because they were sent from "
-        "the client or their lineage was cut after many updates; send the data again, or use "
-        "ctx.read, whose blocks can be read again"
+def _lost() -> TransferLost:
+    return TransferLost(
+        "data was lost with a worker on its way from the client, time after time; check the "
+        "workers' logs for the cause"
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from mgdense.backends.base import Backend, Block
 from mgdense.backends.loading import reader_count
+from mgdense.errors import DataLostError
 from mgdense.plan.routes import Call, Job
 from mgdense.plan.steps import Value
 from mgdense.runtime.base import Item
@@ -16,6 +17,12 @@ from mgdense.runtime.base import Item
 def run_job(job: Job, inputs: Sequence[Block], backend: Backend, cpu: Backend) -> list[Any]:
     """The job's outputs. All steps share one stream, so one wait at the end serves them all."""
     values = list(inputs)
+    for number, shape in job.stored:
+        if values[number].shape != shape:
+            raise DataLostError(
+                f"a block of shape {shape} was lost, and came back as {values[number].shape} "
+                "when it was recomputed: its mask is not the same each time; make the array again"
+            )
     with cpu.active(), backend.active():
         for work, on_cpu, sources, finished in job.steps:
             values.append((cpu if on_cpu else backend).run(work, [values[n] for n in sources]))

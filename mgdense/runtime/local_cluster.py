@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,9 +14,11 @@ from dask.system import CPU_COUNT
 from distributed import LocalCluster
 
 from mgdense.backends.base import Device
+from mgdense.errors import DeviceError
 from mgdense.runtime.cluster import Cluster
 from mgdense.runtime.connection import new_client
 
+_NEEDS_GUARD = 'a script must start its cluster under `if __name__ == "__main__":`'
 _LOOPBACK = "127.0.0.1"
 # With Dask's own setting, glibc maps and unmaps each tile-sized temporary.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": 4 << 20, "MALLOC_TRIM_THRESHOLD_": 32 << 20}
@@ -31,6 +34,10 @@ def start(
     rmm_pool_size: int | float | str | None,
     options: dict[str, Any],
 ) -> Cluster:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise SystemExit(
+            f"mgdense: {_NEEDS_GUARD}"
+        )  # this is a worker, importing the user's script
     options = {
         "host": _LOOPBACK,
         "dashboard_address": f"{_LOOPBACK}:0",
@@ -40,7 +47,7 @@ def start(
         **options,
     }
     with ExitStack() as owned:
-        with _start_environment():
+        with _start_environment(), _start_failures():
             if device == "cuda":
                 from mgdense.runtime.cuda_cluster import cuda_cluster
 
@@ -57,6 +64,17 @@ def start(
         runtime = Cluster(client, device, threads, timeout, on_close=lambda: closing.close())
         closing = owned.pop_all()
     return runtime
+
+
+@contextmanager
+def _start_failures() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise DeviceError(
+            f"the workers did not start ({error}); see their messages above. "
+            f"Note that {_NEEDS_GUARD}"
+        ) from None
 
 
 @contextmanager

@@ -36,23 +36,27 @@ class Placement(SchedulerPlugin):
     async def start(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._homes: dict[int, str] = {}
-        scheduler.handlers["mgdense_homes"] = self.homes
-        scheduler.handlers["mgdense_live_workers"] = self.live_workers
-        scheduler.handlers["mgdense_cut_lineage"] = self.cut_lineage
-        scheduler.handlers["mgdense_longest_silence"] = self.longest_silence
+        self._epoch = 0
+        for name in ("homes", "roster", "spread", "cut_lineage", "longest_silence"):
+            scheduler.handlers[f"mgdense_{name}"] = getattr(self, name)
 
     def homes(self, count: int) -> list[str]:
         """The addresses of the first `count` slots' workers."""
         self._rebalance(())
         return [self._home(slot) for slot in range(count)]
 
-    async def live_workers(self, timeout: float) -> int:
+    def spread(self) -> tuple[int, int]:
+        """As `roster`, once idle workers have the slots that were doubled up, in use or not."""
+        self._rebalance(self._scheduler.tasks)
+        return len(self._scheduler.running), self._epoch
+
+    async def roster(self, timeout: float) -> tuple[int, int]:
         """Gives up the workers silent for `timeout` seconds, and counts the rest."""
         now = time.time()
         for worker in list(self._scheduler.workers.values()):
             if now - worker.last_seen > timeout:
                 await self._scheduler.remove_worker(worker.address, stimulus_id=f"silent-{now}")
-        return len(self._scheduler.workers)
+        return len(self._scheduler.workers), self._epoch
 
     def longest_silence(self) -> float:
         return max((time.time() - w.last_seen for w in self._scheduler.workers.values()), default=0)
@@ -77,13 +81,20 @@ class Placement(SchedulerPlugin):
         self._rebalance(new)
         self._restrict(scheduler.tasks[key] for key in tasks)
 
+    def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        """A task that has finished was not what killed its earlier workers."""
+        if finish == "memory" and slot_of(key) is not None:
+            self._scheduler.tasks[key].suspicious = 0
+
     def add_worker(self, scheduler: Any, worker: str) -> None:
+        self._epoch += 1
         if len(scheduler.workers) == 1:
             self._restrict(scheduler.tasks.values())
 
     def remove_worker(
         self, scheduler: Any, worker: str, *, stimulus_id: str, **kwargs: Any
     ) -> None:
+        self._epoch += 1
         self._restrict(scheduler.tasks.values())
         # New restrictions alone do not wake a task that has already found no worker.
         stuck = [task for task in scheduler.unrunnable if slot_of(task.key) is not None]
@@ -96,10 +107,15 @@ class Placement(SchedulerPlugin):
         if max(load.values(), default=0) < 2 or all(load[w] for w in self._scheduler.workers):
             return
         in_use = {slot_of(key) for key in self._scheduler.tasks if key not in new}
-        for slot, home in list(self._homes.items()):
-            if load[home] > 1 and slot not in in_use:
-                load[home] -= 1
-                del self._homes[slot]
+        for slot, home in sorted(self._homes.items(), reverse=True):
+            idlest = min(self._scheduler.workers, key=lambda address: (load[address], address))
+            if load[home] > load[idlest] + 1 and slot not in in_use:
+                load.update({home: -1, idlest: 1})
+                self._homes[slot] = idlest
+                # Lineage follows, or a block made again would land on the old worker.
+                self._restrict(
+                    x for x in self._scheduler.tasks.values() if x.state in ("memory", "released")
+                )
 
     def _restrict(self, tasks: Iterable[Any]) -> None:
         for task in tasks:
@@ -109,6 +125,6 @@ class Placement(SchedulerPlugin):
     def _home(self, slot: int) -> str:
         workers = self._scheduler.workers
         if self._homes.get(slot) not in workers and workers:
-            load = Counter(self._homes.values())
-            self._homes[slot] = min(workers, key=lambda address: (load[address], address))
+            load, running = Counter(self._homes.values()), self._scheduler.running
+            self._homes[slot] = min(workers, key=lambda w: (workers[w] not in running, load[w], w))
         return self._homes.get(slot, "no worker yet")

@@ -1,20 +1,31 @@
-"""The client's questions to the placement plugin, each bounded by the context's timeout."""
+"""The client's waits on a cluster. None outlasts the context's timeout without a sign of life."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
 
 from mgdense.errors import DeviceError
+from mgdense.runtime import versions
 
 POLL_SECONDS = 1.0
+
+
+class Roster(NamedTuple):
+    workers: int
+    epoch: int
+    """Changes whenever a worker joins or leaves."""
 
 
 class SchedulerLink:
     def __init__(self, client: Any, timeout: float) -> None:
         self.client = client
         self.timeout = timeout
+        self.poll = min(POLL_SECONDS, timeout)
+        self._checked_epoch: int | None = None
 
     def check_connected(self) -> None:
         if self.client.status != "running":
@@ -23,29 +34,68 @@ class SchedulerLink:
                 "make a new Client and a new Context"
             )
 
-    def ask(self, handler: str, **arguments: Any) -> Any:
+    def start(self, call: Callable[[], Awaitable[Any]]) -> Future[Any]:
+        async def started() -> Any:
+            return await call()
+
         self.check_connected()
+        return asyncio.run_coroutine_threadsafe(started(), self.client.loop.asyncio_loop)
 
-        async def ask() -> Any:
-            answer = getattr(self.client.scheduler, f"mgdense_{handler}")(**arguments)
-            return await asyncio.wait_for(answer, self.timeout)
-
+    def bounded(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """The answer to a call that needs the scheduler alone."""
+        pending = self.start(call)
         try:
-            return self.client.sync(ask)
+            return pending.result(self.timeout)
         except OSError as error:
             raise DeviceError(f"the scheduler did not answer within {self.timeout:g} s") from error
+        finally:
+            pending.cancel()
 
-    def await_workers(self) -> int:
+    def ask(self, handler: str, **arguments: Any) -> Any:
+        return self.bounded(
+            lambda: getattr(self.client.scheduler, f"mgdense_{handler}")(**arguments)
+        )
+
+    def watched(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """The answer to a call that needs workers, which are given up if they fall silent."""
+        pending = self.start(call)
+        try:
+            while not wait([pending], self.poll).done:
+                self.await_workers()
+            return pending.result()
+        finally:
+            pending.cancel()
+
+    def on_workers(self, function: Callable[..., Any], *args: Any) -> dict[str, Any]:
+        """Each live worker's answer."""
+        answers = self.watched(lambda: self.client.run(function, *args, on_error="return"))
+        for answer in answers.values():
+            if isinstance(answer, Exception) and not isinstance(answer, OSError):
+                raise answer
+        return {address: x for address, x in answers.items() if not isinstance(x, OSError)}
+
+    def await_workers(self) -> Roster:
         """Gives up on silent workers, and counts the rest once there is one."""
         deadline = time.monotonic() + self.timeout
-        while not (count := self.ask("live_workers", timeout=self.timeout)):
+        while not (roster := Roster(*self.ask("roster", timeout=self.timeout))).workers:
             if time.monotonic() > deadline:
                 raise DeviceError(
                     f"the cluster has had no workers for {self.timeout:g} s; "
                     "start some, or raise timeout="
                 )
             time.sleep(0.1)
-        return int(count)
+        self.check_versions(roster.epoch)
+        return roster
+
+    def check_versions(self, epoch: int) -> None:
+        if epoch != self._checked_epoch:
+            self._checked_epoch = epoch
+            try:
+                for address, version in self.on_workers(versions.probe()).items():
+                    versions.check(f"the worker {address}", version)
+            except BaseException:
+                self._checked_epoch = None
+                raise
 
     def homes(self, count: int) -> list[str]:
         """The addresses of the first `count` slots' workers."""

@@ -7,17 +7,17 @@ import pickle
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from distributed import WorkerPlugin
+import psutil
 
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
-from mgdense.backends.factory import make_backend
+from mgdense.backends.factory import make_backend, spill_when_full
+from mgdense.errors import MgdenseError
 from mgdense.plan.routes import Job
-from mgdense.runtime import versions
 from mgdense.runtime.base import Recent
 from mgdense.runtime.jobs import run_job
-from mgdense.version import __version__
 
 UNKNOWN_JOB, NOT_IN_PLACE, FAILED = "unknown job", "not in place", "failed"
 
@@ -39,42 +39,48 @@ def _run(device: Device, threads: int | None, job: Job, inputs: Sequence[Block])
 
 
 def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **awaited: Any) -> Any:
-    return _run(device, threads, job, inputs)[0]
+    try:
+        return _run(device, threads, job, inputs)[0]
+    except MgdenseError as error:
+        # If a library's own exception behind it cannot be pickled, Dask drops our type too.
+        error.__cause__ = error.__context__ = None
+        raise
 
 
 def worker_info(device: Device) -> WorkerInfo:
     return worker_backend(device, None).info()
 
 
-class GpuSetup(WorkerPlugin):
-    """Puts RMM behind CuPy before a worker, present or future, receives its first block."""
-
-    name = "mgdense-gpu"
-    idempotent = True
-
-    def setup(self, worker: Any) -> None:
-        worker_backend("cuda", None)
+def worker_memory(device: Device) -> int:
+    """The most that one block could take, with all others spilled."""
+    return worker_info(device).memory if device == "cuda" else psutil.virtual_memory().total
 
 
-class DirectHandler(WorkerPlugin):
+def set_up(worker: Any, device: str) -> None:
+    if "mgdense_run" not in worker.handlers:
+        worker.handlers["mgdense_run"] = DirectHandler(worker).run
+    if device == "cuda":
+        worker_backend("cuda", None)  # puts RMM behind CuPy before the first block arrives
+        if hasattr(on_gpu := getattr(worker.data, "device_buffer", None), "fast"):
+            spill_when_full(partial(_spill_one, on_gpu))
+
+
+def _spill_one(buffer: Any) -> bool:
+    try:
+        buffer.fast.evict()
+    except KeyError:
+        return False
+    return True
+
+
+class DirectHandler:
     """Serves the direct route, in a thread of its own so that the event loop stays free."""
 
-    name = "mgdense-direct"
-    idempotent = True
-
-    def __init__(self) -> None:
-        self._version = __version__
-
-    def setup(self, worker: Any) -> None:
-        versions.check("this worker", __version__, self._version)
+    def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._jobs: Recent[Job] = Recent(512)
         self._threads = ThreadPoolExecutor(worker.state.nthreads, "mgdense-direct")
-        worker.handlers["mgdense_run"] = self.run
-
-    def teardown(self, worker: Any) -> None:
-        del worker.handlers["mgdense_run"]
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        worker.executors["mgdense-direct"] = self._threads  # which the worker then shuts down
 
     async def run(self, request: bytes) -> bytes | str:
         device, threads, name, job, inputs = pickle.loads(request)

@@ -22,7 +22,7 @@ COLUMNS = 256
 PEERS: dict[str, tuple[int, float, Callable[[Path], Any]]] = {
     "npy": (1, 0.5, lambda path: finished(cp.asarray(np.load(path)))),
     "parquet": (2, 1.5, pyarrow.parquet.read_table),
-    "csv": (20, 1.5, pyarrow.csv.read_csv),
+    "csv": (32, 1.5, pyarrow.csv.read_csv),
 }
 """What divides the rows, the bar, and the peer."""
 

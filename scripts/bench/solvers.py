@@ -12,6 +12,7 @@ import dask
 import dask.array as da
 import numpy as np
 import scipy.optimize
+from cupy_backends.cuda.libs.cusolver import CUSOLVERError
 from distributed import Client, wait
 
 import mgdense as mg
@@ -114,7 +115,7 @@ def dask_times(client: Client, arrays: tuple[mg.Array, ...], goal: float | None)
             lambda x=x: dask.compute(*da.linalg.svd(renamed(x), coerce_signs=False)[1:]),
         ]
         for number, way in enumerate(ways):
-            with suppress(MemoryError):
+            with suppress(MemoryError, CUSOLVERError):  # its SVD refuses a single chunk this tall
                 best[number] = min(best[number], milliseconds(way, 2))
         client.cancel([x, y, target])
     return best

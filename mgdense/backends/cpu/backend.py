@@ -100,5 +100,8 @@ class CpuBackend(Backend):
     def info(self) -> WorkerInfo:
         return WorkerInfo(f"{platform.machine()} CPU", psutil.virtual_memory().available)
 
+    def room(self, needed: int) -> int:
+        return int(psutil.virtual_memory().available)
+
     def close(self) -> None:
         """There is nothing to release."""

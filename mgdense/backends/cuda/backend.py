@@ -23,6 +23,7 @@ from mgdense.backends.cuda import (
     exports,
     factoring,
     maps,
+    memory,
     products,
     reductions,
     transfer,
@@ -133,6 +134,13 @@ class CudaBackend(Gpu, Backend):
     def info(self) -> WorkerInfo:
         name = cupy.cuda.runtime.getDeviceProperties(self.card.id)["name"].decode()
         return WorkerInfo(name, self.capacity, self.pool.allocation_counts.current_bytes)
+
+    def room(self, needed: int) -> int:
+        free: int = self.capacity - self.pool.allocation_counts.current_bytes
+        if free >= needed or memory.pool_bytes(self.pool):
+            return free
+        with self.current():  # others may have freed memory since we started
+            return max(free, int(cupy.cuda.runtime.memGetInfo()[0]))
 
     def close(self) -> None:
         with self.current():

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from functools import cache
+from hashlib import sha256
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -13,12 +17,34 @@ from mgdense.errors import DeviceError
 
 # With contraction off, a * b + c rounds twice, as in NumPy.
 _OPTIONS = (b"--std=c++17", b"--device-as-default-execution-space", b"--fmad=false")
+_DIGEST = sha256().digest_size
 
 
 @cache
 def kernel_files() -> dict[str, bytes]:
     folder = files(__package__) / "kernels"
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+def cached_kernel(kernel: Kernel, architecture: str) -> bytes:
+    """As `compile_kernel`, but kept on disk, where allowed, for other workers and later runs."""
+    text = (header(kernel), kernel.template, architecture, nvrtc.nvrtcVersion()[1:], _OPTIONS)
+    name = sha256(repr(text).encode() + _sources_digest()).hexdigest()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mgdense")
+    with suppress(OSError):
+        stored = (folder / name).read_bytes()
+        if sha256(stored[_DIGEST:]).digest() == stored[:_DIGEST]:  # it may be half written
+            return stored[_DIGEST:]
+    cubin = compile_kernel(kernel, architecture)
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        (folder / name).write_bytes(sha256(cubin).digest() + cubin)
+    return cubin
+
+
+@cache
+def _sources_digest() -> bytes:
+    return sha256(repr(sorted(kernel_files().items())).encode()).digest()
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,10 @@ _POOLS = (
 
 # The streams and pools of back ends that are gone, while buffers of theirs are not.
 _retired: list[tuple[Any, ...]] = []
+
+
+spillers: list[Callable[[], bool]] = []
+"""Each moves one stored block to the host, and says whether it had one."""
 
 
 def keep_for_buffers(owner: object, pool: Any, *streams: Any) -> None:
@@ -55,10 +60,16 @@ def worker_pool() -> Any:
         layer = layer.get_upstream()
     if not isinstance(layer, _POOLS):
         resource = rmm.mr.PoolMemoryResource(resource, initial_pool_size=0)
-        rmm.mr.set_current_device_resource(resource)
+    resource = rmm.mr.FailureCallbackResourceAdaptor(resource, _make_room)
+    rmm.mr.set_current_device_resource(resource)
     # Dask allocates received and unspilled blocks outside our tasks.
     cupy.cuda.set_allocator(rmm_cupy_allocator)
     return resource
+
+
+def _make_room(nbytes: int) -> bool:
+    """dask-cuda spills by the sizes of stored results, and ignores a failed allocation."""
+    return any(spill() for spill in spillers)
 
 
 def pool_bytes(resource: Any) -> int:

@@ -18,7 +18,7 @@ from rmm.pylibrmm.stream import Stream
 from mgdense.backends.base import Block
 from mgdense.backends.cuda import memory
 from mgdense.backends.cuda.codegen import Kernel
-from mgdense.backends.cuda.compiler import compile_kernel
+from mgdense.backends.cuda.compiler import cached_kernel
 from mgdense.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
 from mgdense.backends.loading import PIECE_BYTES
 from mgdense.expr.dtypes import DType, HostArray
@@ -61,7 +61,10 @@ class Gpu:
             yield
 
     def _allocate(self, nbytes: int) -> Any:
-        buffer = rmm.DeviceBuffer(size=nbytes, stream=self._rmm_stream, mr=self.pool)
+        try:
+            buffer = rmm.DeviceBuffer(size=nbytes, stream=self._rmm_stream, mr=self.pool)
+        except MemoryError:
+            raise MemoryError(f"one array needs {nbytes:,} bytes") from None
         owned = cupy.cuda.UnownedMemory(buffer.ptr, nbytes, buffer, self.card.id)
         return cupy.cuda.MemoryPointer(owned, 0)
 
@@ -116,7 +119,7 @@ class Gpu:
             with _loading:
                 if key not in _functions:
                     module = cupy.cuda.Module()
-                    module.load(compile_kernel(kernel, self.card.compute_capability))
+                    module.load(cached_kernel(kernel, self.card.compute_capability))
                     _functions[key] = module.get_function(kernel.template)
                 function = _functions[key]
         argument = np.frombuffer(parameters, f"V{len(parameters)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "\\N")
 TRUE, FALSE = ("True", "true", "TRUE"), ("False", "false", "FALSE")
@@ -13,6 +14,15 @@ _NUMBERS = {
     for mark in (".", ",", ".,")
 }
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+class Row(NamedTuple):
+    line: int
+    """The lines before this one."""
+    end: int
+    cells: list[str]
+    quoted: bool
+    """Whether every cell is in quotes."""
 
 
 def is_number(cell: str, decimal: str = ".,") -> bool:

@@ -14,12 +14,14 @@ import pyarrow.csv
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64, DType
-from mgdense.io.selection import Selection, how_to_exclude, numbered
+from mgdense.io.selection import Selection, how_to_exclude, numbered, too_many_digits
 from mgdense.io.source import Stamp, library_errors
 from mgdense.io.tables import TableSource
 from mgdense.io.text import records
 from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number
-from mgdense.io.text.dialect import Dialect, Options, decimal_mark, examine, truth_columns
+from mgdense.io.text.dialect import Dialect, examine
+from mgdense.io.text.numbers import decimal_mark, rounded_integer, truth_columns
+from mgdense.io.text.options import Options
 from mgdense.runtime.base import Runtime
 
 _PADDED_MISSING = [
@@ -34,8 +36,8 @@ class TextSource(TableSource):
     decimal: str
     fields: tuple[int, ...]
     truths: frozenset[int]
-    trailing: bool
-    """Whether each line ends with a delimiter."""
+    width: int
+    """The columns before any that only delimiters at the ends of lines make."""
     empty_row: bytes
     pieces_at: tuple[tuple[records.Extent, int, bool], ...]
     """Each piece's bytes, the lines before it, and whether it has blank lines or empty rows."""
@@ -48,8 +50,7 @@ class TextSource(TableSource):
         text = records.Records(raw, dialect).cleaned(self.empty_row) if gaps else raw
         wanted, own = [self.fields[j] for j in columns], pa.from_numpy_dtype(self.dtype)
         types = {str(j): pa.bool_() if j in self.truths else own for j in wanted}
-        if self.trailing:
-            types[str(len(dialect.names) - 1)] = pa.null()
+        types |= {str(j): pa.null() for j in range(self.width, len(dialect.names))}
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(text),
@@ -84,10 +85,10 @@ class TextSource(TableSource):
             if not "".join(cells).strip():
                 continue
             place = f"{path}, line {line + reader.line_num}"
-            if len(cells) != len(names) or (self.trailing and cells[-1].strip()):
+            if len(cells) != len(names) or "".join(cells[self.width :]).strip():
                 return InvalidDataError(
                     f"{place}: {len(cells)} fields, split at {delimiter!r}, where the table has "
-                    f"{len(names) - self.trailing}; mend the line, or give delimiter= or "
+                    f"{self.width}; mend the line, or give delimiter= or "
                     "skip_rows= (--delimiter, --skip-rows)"
                 )
             if bad := [j for j in wanted if not self._readable(cells[j], j)]:
@@ -113,6 +114,8 @@ class TextSource(TableSource):
             return f"does not fit {self.dtype}; leave dtype= out"
         if is_number(cell) and not is_number(cell, self.decimal):
             return f"lacks the decimal mark {self.decimal!r}; mend it, or give decimal= (--decimal)"
+        if len(bad) == len(self.fields) > 1:
+            return "is not a number, nor is the rest of its row; mend it, or give skip_rows="
         names = [self.dialect.names[j] for j in bad]
         return f"is not a number; mend it, or {how_to_exclude(*names)}"
 
@@ -123,10 +126,19 @@ def open_source(
     path, options = stamp.path, Options(**given)
     with library_errors(path, TextSource.kind):
         dialect, rows = examine(path, options)
-    names, last = dialect.names, len(dialect.names) - 1
-    trailing = last > 0 and names[-1] == str(last) and bool(rows)
-    trailing = trailing and not any("".join(row.cells[last:]).strip() for row in rows)
-    fields = selection.among(names[: len(names) - trailing], path)
+    names, width = dialect.names, len(dialect.names)
+    while rows and width > 1 and names[width - 1] == str(width - 1):
+        if any("".join(row.cells[width - 1 :]).strip() for row in rows):
+            break
+        width -= 1
+    fields = selection.among(names[:width], path)
+    if dialect.indexed and 0 in fields and selection.columns is None:
+        raise InvalidDataError(
+            f"{path}: the first column has no name, as for the row labels of pandas or R; "
+            "leave it out with exclude=0 (--exclude 0), or keep it by listing it in columns="
+        )
+    if dtype is None and (found := rounded_integer(rows, fields)):
+        raise too_many_digits(path, names[found[0]], found[1])
     decimal = options.decimal or decimal_mark(path, rows, fields, dialect.delimiter)
     extents, counts = _counted(stamp, dialect, runtime)
     lines = list(accumulate((count.lines for count in counts), initial=dialect.preamble))
@@ -149,7 +161,7 @@ def open_source(
         decimal,
         tuple(fields),
         truth_columns(rows, fields),
-        trailing,
+        width,
         (dialect.delimiter.join(['""'] * len(names)) + "\n").encode() * keeps,
         tuple(
             (x, line, bool(n.gaps + n.empty))

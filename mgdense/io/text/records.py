@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mgdense.io.source import Stamp
-from mgdense.io.text.dialect import Dialect, undecodable
+from mgdense.io.text.dialect import Dialect, undecodable, unpadded
 
 PIECE_BYTES = 8 << 20
 _QUOTE = ord('"')
@@ -63,6 +63,8 @@ def text_of(path: Path, dialect: Dialect, extent: Extent) -> bytes:
             raise undecodable(path, error) from None
     if newline != b"\n":
         text = text.replace(newline, b"\n")
+    if dialect.delimiter == " ":
+        text = unpadded(text.decode("latin-1")).encode("latin-1")
     if not start:
         *skipped, text = text.removeprefix(b"\xef\xbb\xbf").split(b"\n", dialect.preamble)
         text = text if len(skipped) == dialect.preamble else b""
@@ -84,7 +86,9 @@ class Records:
         ends = self._line_ends = np.flatnonzero(codes == ord("\n"))
         quotes = np.flatnonzero(codes == _QUOTE) if _QUOTE in text else ends[:0]
         self._odd_quotes = bool(len(quotes) % 2)
-        if not self._odd_quotes:
+        # A quote that starts no field, such as an inch mark, is only a character.
+        opens = len(quotes) and chr(codes[quotes[0] - 1]) in ("\n", dialect.delimiter)
+        if opens and not self._odd_quotes:
             ends = ends[np.searchsorted(quotes, ends) % 2 == 0]
         starts = np.r_[0, ends + 1][:-1]
         self._count, single = len(ends), len(dialect.names) == 1

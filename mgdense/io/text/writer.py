@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import csv
+import fileinput
 import os
 import shutil
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from mgdense.backends.loading import reader_count
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HostArray, accumulator
 from mgdense.io.draft import Prepared, Request
@@ -19,6 +24,7 @@ from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips, unseen
 from mgdense.io.tables import as_table
 from mgdense.io.text.cells import escaped
+from mgdense.io.text.heading import looks_numbered
 from mgdense.layout import Box, Order, by_rows
 
 
@@ -37,35 +43,31 @@ class TextSink:
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
         if not self.path.parent.exists():
             raise unseen(self.path.parent.parent)
-        options = pyarrow.csv.WriteOptions(include_header=False, delimiter=self.delimiter)
         with (
             self._part(block).open("wb") as file,
-            pyarrow.csv.CSVWriter(file, self.schema, write_options=options) as writer,
+            ThreadPoolExecutor(count := reader_count(None)) as pool,
         ):
             for _, values in pieces:
-                writer.write_table(as_table(values, self.schema))
+                file.writelines(pool.map(self._text, np.array_split(np.atleast_1d(values), count)))
+
+    def _text(self, values: HostArray) -> Any:
+        options = pyarrow.csv.WriteOptions(include_header=False, delimiter=self.delimiter)
+        pyarrow.csv.write_csv(
+            as_table(values, self.schema), text := pa.BufferOutputStream(), options
+        )
+        return text.getvalue()
 
     def join(self) -> None:
-        names, parts = self.schema.names, map(self._part, range(self.n_blocks))
-        counting, started = f"{self.delimiter.join(numbered(len(names)))}\n".encode(), False
+        parts = list(map(self._part, range(self.n_blocks)))
+        with fileinput.FileInput(parts, encoding="ascii") as lines:
+            first, second = (lines.readline().strip().split(self.delimiter) for _ in range(2))
         with self.path.open("w", encoding="utf-8", newline="") as whole:
-            lines = csv.writer(
-                whole, delimiter=self.delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL
-            )
-            if self.header:
-                lines.writerow(names)
+            if self.header or looks_numbered(first, second):
+                style: Any = {"lineterminator": "\n", "quoting": csv.QUOTE_ALL}
+                csv.writer(whole, delimiter=self.delimiter, **style).writerow(self.schema.names)
+            whole.flush()
             for path in parts:
                 with path.open("rb") as part:
-                    # With no header, a first row of 0, 1, 2 would look like one.
-                    if (
-                        not (self.header or started)
-                        and part.read(len(counting)) == counting
-                        and names[1:]
-                    ):
-                        lines.writerow(names)
-                    started = started or bool(path.stat().st_size)
-                    whole.flush()
-                    part.seek(0)
                     shutil.copyfileobj(part, whole.buffer, 1 << 22)
             whole.flush()
             os.fsync(whole.fileno())

@@ -1,0 +1,43 @@
+"""The options that say how a text table is written."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from dataclasses import dataclass
+
+from mgdense.errors import InvalidDataError
+
+
+@dataclass(frozen=True)
+class Options:
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    encoding: str | None = None
+    empty_rows: str | None = None
+
+    def __post_init__(self) -> None:
+        allowed = {"decimal": (".", ","), "empty_rows": ("skip", "nan")}
+        for name, values in allowed.items():
+            if getattr(self, name) not in (None, *values):
+                raise InvalidDataError(
+                    f"{name} must be one of {values}, got {getattr(self, name)!r}"
+                )
+        if not isinstance(self.header, bool | None):
+            raise TypeError(f"header must be True or False, got {self.header!r}; see skip_rows")
+        if self.delimiter is not None and not re.fullmatch(
+            r'[^\w".+\-\r\n\x80-\U0010ffff]', self.delimiter
+        ):
+            raise InvalidDataError(
+                f"delimiter must be one character such as ';', got {self.delimiter!r}"
+            )
+        if self.skip_rows is not None and (
+            not hasattr(self.skip_rows, "__index__") or self.skip_rows < 0
+        ):
+            raise InvalidDataError(f"skip_rows must be a count of lines, got {self.skip_rows!r}")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise InvalidDataError(f"there is no encoding {self.encoding!r}") from None

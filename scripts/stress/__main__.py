@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+import argparse
+import faulthandler
+import itertools
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import dask
+import numpy as np
+
+import mgdense as mg
+from scripts.stress import programs
+from scripts.stress.havoc import Havoc
+from scripts.stress.memory import memory
+
+HANG_SECONDS = 180
+
+
+def chaos(args: argparse.Namespace, folder: Path) -> bool:
+    counts: Counter[str] = Counter(wrong=0, changed=0)
+    with (
+        mg.Context.local(
+            args.workers, device=args.device, rmm_pool_size="512MiB", protocol="tcp"
+        ) as ctx,
+        mg.Context(device=ctx.device, threads=1) as calm,
+    ):
+        (havoc := Havoc(ctx, args.kills, args.seed)).start()
+        for seed in itertools.takewhile(lambda _: havoc.is_alive(), itertools.count(args.seed)):
+            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+            a, found = programs.run(ctx, seed, folder)
+            with dask.config.set(scheduler="sync"):
+                undisturbed, expected = (programs.run(calm, seed, folder, x)[1] for x in (None, a))
+            for ours, same, right in zip(found, undisturbed, expected, strict=True):
+                wrong = ours.shape != right.shape or not np.allclose(ours, right, 1e-9, 1e-9)
+                changed = ours.tobytes() != same.tobytes()
+                counts.update(answers=1, wrong=wrong, changed=changed)
+                if wrong or changed:
+                    print(f"Program {seed} gave another answer.")
+            counts["programs"] += 1
+        faulthandler.cancel_dump_traceback_later()
+        if havoc.failure:
+            raise havoc.failure
+    print(
+        f"{ctx.device}: {havoc.counts['kills']} kills, {havoc.counts['workers added']} workers "
+        f"added, {counts['programs']} programs, {counts['answers']} answers, {counts['wrong']} "
+        f"wrong, {counts['changed']} with other bits than an undisturbed run"
+    )
+    return not (counts["wrong"] or counts["changed"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/chaos")
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--workers", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
+    parser.add_argument(
+        "--operations",
+        type=int,
+        metavar="N",
+        help="kill nothing, and compare memory at N / 10 and N",
+    )
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        return 0 if (memory if args.operations else chaos)(args, Path(folder)) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,46 @@
+"""Kills, removes and adds the workers of a cluster that this process started."""
+
+from __future__ import annotations
+
+import os
+import random
+import signal
+import threading
+from collections import Counter
+
+import mgdense as mg
+
+
+class Havoc(threading.Thread):
+    def __init__(self, ctx: mg.Context, kills: int, seed: int) -> None:
+        super().__init__(daemon=True)
+        self.counts: Counter[str] = Counter()
+        self.failure: BaseException | None = None
+        self._client, self._kills, self._rng = ctx.client, kills, random.Random(seed)
+        self._size = len(ctx.workers())
+
+    def run(self) -> None:
+        try:
+            while self.counts["kills"] < self._kills:
+                self._strike()
+        except BaseException as error:
+            self.failure = error
+
+    def _strike(self) -> None:
+        cluster, rng = self._client.cluster, self._rng
+        self._client.wait_for_workers(self._size, 120)
+        threading.Event().wait(rng.uniform(0.2, 1.5))
+        name, nanny = rng.choice(sorted(cluster.workers.items()))
+        address, for_good = nanny.worker_address, self.counts["kills"] % 3 == 1
+        if for_good:
+            nanny.process.on_exit = None  # so that it is not restarted
+        os.kill(nanny.pid, signal.SIGKILL)
+        self.counts["kills"] += 1
+        while address in self._client.nthreads():
+            threading.Event().wait(0.05)
+        if for_good:
+            del cluster.worker_spec[name]
+            cluster.sync(cluster._correct_state)
+            threading.Event().wait(rng.uniform(0.5, 1.5))
+            cluster.scale(self._size)
+            self.counts["workers added"] += 1

@@ -1,0 +1,91 @@
+"""Seeded random programs that run on mgdense and on NumPy alike."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+import mgdense as mg
+
+SHAPE = (3000, 24)
+MIXING = np.linalg.qr(np.random.default_rng(0).standard_normal((SHAPE[1],) * 2)).Q
+Call = Callable[[Any], Any]
+
+
+def _layout(rng: random.Random) -> dict[str, Any]:
+    partition = rng.choice(["rows", "rows", "cols"])
+    return {"partition": partition, "parts": rng.randint(1, 5), "order": rng.choice("CF")}
+
+
+def source(ctx: mg.Context, rng: random.Random, folder: Path) -> mg.Array:
+    """An array from a generator, a file or a Dask graph."""
+    kind, seed, layout = rng.randrange(3), rng.randrange(4), _layout(rng)
+    if kind == 0:
+        return ctx.random(SHAPE, seed=seed, **layout).persist()
+    if kind == 1:
+        if not (path := folder / f"{seed}.npy").exists():
+            np.save(path, np.random.default_rng(seed).standard_normal(SHAPE))
+        return ctx.read(path, **layout).persist()
+    return ctx.asarray(da.random.default_rng(seed).normal(size=SHAPE, chunks=1000), **layout)
+
+
+def change(rng: random.Random) -> Call:
+    layout, column = _layout(rng), rng.randrange(SHAPE[1])
+    return rng.choice(
+        [
+            lambda x: np.tanh(x) + 0.5 * x,
+            lambda x: x - x.mean(axis=0),
+            lambda x: x @ MIXING,
+            lambda x: x[x[:, column] > -2],
+            lambda x: x + 0.1 * x[::-1],
+            lambda x: x + x @ (x.T @ x) / (9 * len(x) * (x * x).mean()),
+            lambda x: x.repartition(**layout) if isinstance(x, mg.Array) else x,
+        ]
+    )
+
+
+def question(rng: random.Random, folder: Path) -> Call:
+    def solved(x: Any) -> Any:
+        y = np.sin(x[:, 0])
+        return mg.linalg.lstsq(x, y).x if isinstance(x, mg.Array) else np.linalg.lstsq(x, y)[0]
+
+    def written(x: Any) -> Any:
+        if not isinstance(x, mg.Array):
+            return x
+        mg.write(x, folder / "out.npy", overwrite=True)
+        return np.load(folder / "out.npy")
+
+    return rng.choice(
+        [
+            lambda x: np.linalg.norm(x),
+            lambda x: x.var(axis=0),
+            lambda x: x.T @ x,
+            lambda x: x.T @ np.tanh(x @ MIXING[0]),
+            lambda x: x[x > 2],
+            lambda x: x[::7],
+            solved,
+            written,
+        ]
+    )
+
+
+def run(ctx: mg.Context, seed: int, folder: Path, a: Any = None) -> tuple[Any, list[Any]]:
+    """The source's values and a program's answers; given those values, NumPy's answers."""
+    rng, answers = random.Random(seed), []
+    x = source(ctx, rng, folder)
+    x, a = (x, x.compute()) if a is None else (a, a)
+    for _ in range(4):
+        x = change(rng)(x)
+        if rng.random() < 0.7 and isinstance(x, mg.Array):
+            x = x.persist()
+        answers.append(np.asarray(question(rng, folder)(x)))
+    return a, answers
+
+
+OPERATIONS = 9
+"""In one program: a source, and four changes with a question after each."""

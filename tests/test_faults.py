@@ -1,0 +1,252 @@
+"""Workers that die, freeze, come and go."""
+
+import _thread
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from distributed import Client
+
+import mgdense as mg
+from mgdense.estimators import LogisticRegression
+from tests.helpers import check, eventually, sample
+
+POOL = {"rmm_pool_size": "256MiB", "protocol": "tcp"}
+ROOT = Path(__file__).parent.parent
+
+
+def die_at_next(work):
+    """On a worker: its next step of this kind kills it."""
+    from mgdense.backends.base import Backend
+
+    def run(self, job, inputs, plain=Backend.run):
+        if type(job).__name__ == work:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return plain(self, job, inputs)
+
+    Backend.run = run
+
+
+def pids(ctx):
+    return ctx.client.run(os.getpid)
+
+
+def homes(x):
+    held = mg.Context.of(x).client.who_has(list(x._node.op.blocks))
+    return {address for addresses in held.values() for address in addresses}
+
+
+def written(x, folder):
+    mg.write(x, folder / "out.parquet", overwrite=True)
+    return mg.Context(device="cpu").read(folder / "out.parquet").compute()
+
+
+JOBS = {
+    "direct": ("ReduceBlock", lambda x, _: mg.nrm2(x).compute()),
+    "graph": ("ReduceBlock", lambda x, _: mg.vdot(x, x[::-1]).compute()),
+    "compaction": ("Gather", lambda x, _: x[x[:, 0] > 0].compute()),
+    "gemm": ("Multiply", lambda x, _: (x @ x[:300] * 1).persist().compute()),
+    "repartition": ("Assemble", lambda x, _: x.repartition("cols", 3).persist().compute()),
+    "write": ("Store", written),
+    "fit": ("RowPass", lambda x, _: LogisticRegression(C=0.01).fit(x, x[:, 0] > 0).coef_),
+}
+
+
+@pytest.fixture(scope="module")
+def restarting():
+    opened = {}
+    yield (
+        lambda device: (
+            opened.get(device)
+            or opened.setdefault(device, mg.Context.local(2, device=device, **POOL))
+        )
+    )
+    for context in opened.values():
+        context.close()
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_death_in_each_kind_of_work_changes_no_bit(restarting, device, job, tmp_path, thresholds):
+    (work, run), ctx = JOBS[job], restarting(device)
+    thresholds(ctx, panel=200_000, large=1 << 20)
+    ctx.client.wait_for_workers(2, 60)
+    np.save(tmp_path / "x.npy", sample((1200, 300)))
+    x = (ctx.read(tmp_path / "x.npy", parts=4) + ctx.random((1200, 300), seed=0, parts=4)).persist()
+    x = x.repartition(parts=4).persist()
+    expected, victim = run(x, tmp_path), min(homes(x))
+    ctx.client.run(die_at_next, work, workers=[victim])
+    assert run(x, tmp_path).tobytes() == expected.tobytes()
+    assert victim not in ctx.client.nthreads()
+
+
+def test_a_frozen_worker_is_given_up_and_need_not_come_back():
+    with mg.Context.local(3, device="cpu", timeout=30) as ctx:
+        x = ctx.random((4000, 50), seed=0, parts=3).persist()
+        expected, frozen = mg.nrm2(x).compute(), list(pids(ctx).values())[:2]
+        with mg.Context(ctx.client, device="cpu", timeout=3) as hasty:
+            y = hasty.random((4000, 50), seed=0, parts=3).persist()
+            try:
+                for pid, call in zip(frozen, (lambda: y, lambda: (y + 0).persist()), strict=True):
+                    os.kill(pid, signal.SIGSTOP)
+                    assert mg.nrm2(call()).compute() == expected
+                assert len(hasty.workers()) == 1
+            finally:
+                for pid in frozen:
+                    os.kill(pid, signal.SIGKILL)
+
+
+def test_lost_data_is_named_and_a_changed_source_is_an_error(tmp_path):
+    def once(block, flag=tmp_path / "seen"):
+        return block + flag.exists()
+
+    with mg.Context.local(1, device="cpu") as ctx:
+        sent = ctx.asarray(sample((2000, 200)))
+        np.save(tmp_path / "x.npy", np.ones(5))
+        derived, read = sent[:7].persist(), ctx.read(tmp_path / "x.npy").persist()
+        kept = mg.copy_if(ctx.asarray([0.0, 1, 2]).map_blocks(once), lambda v: v > 0)
+        w, x = ctx.asarray(sample((400, 400)), partition="replicated"), ctx.ones((3, 400)).persist()
+        expected = (x @ w).compute()
+        np.save(tmp_path / "x.npy", np.ones(6)), (tmp_path / "seen").touch()
+        os.kill(*pids(ctx).values(), signal.SIGKILL)
+        named = r"float64 array of shape \(2000, 200\) that the client sent at .*test_faults.py:\d+"
+        with pytest.raises(mg.DataLostError, match=f"^the {named} .*ctx.read"):
+            sent.sum().compute()
+        with pytest.raises(mg.DataLostError, match=rf"\(7, 200\), made from the {named}"):
+            derived.compute()
+        with pytest.raises(mg.InvalidDataError, match="has changed"):
+            read.compute()
+        with pytest.raises(mg.DataLostError, match=r"\(2,\) was lost, and came back as \(3,\)"):
+            kept.sum().compute()
+        check(x @ w, expected, exact=True)
+
+
+def test_new_workers_get_work_and_retiring_one_loses_nothing(device):
+    a = sample((2000, 200))
+    with mg.Context.local(1, device=device, **POOL) as ctx:
+        x, older = ctx.asarray(a), ctx.asarray(a, parts=4)
+        expected, (first,) = mg.nrm2(older).compute(), homes(x)
+        if device == "cuda":  # a LocalCUDACluster of one worker has no name for a second
+            ctx.client.cluster.worker_spec["second"] = ctx.client.cluster.worker_spec["0"]
+            ctx.client.cluster.sync(ctx.client.cluster._correct_state)
+        else:
+            ctx.client.cluster.scale(2)
+        ctx.client.wait_for_workers(2, 60)
+        x = x.repartition().persist()
+        assert len(x.parts) == 2 and len(homes(x)) == 2
+        assert mg.nrm2(older).compute() == expected and len(homes(older)) == 2
+        ctx.client.retire_workers([first])
+        check(x, a, exact=True)
+        assert mg.nrm2(older).compute() == expected
+
+
+def test_with_no_workers_or_no_scheduler_a_call_fails(tmp_path):
+    line = [sys.executable, "-m", "distributed.cli.dask_scheduler", "--host=127.0.0.1", "--port=0"]
+    line += ["--dashboard-address=127.0.0.1:0", "--scheduler-file", tmp_path / "file"]
+    work = [sys.executable, "-m", "distributed.cli.dask_worker", "--no-nanny", "--host=127.0.0.1"]
+    with (
+        subprocess.Popen(line) as scheduler,
+        subprocess.Popen([*work, "--no-dashboard", *line[-2:]]) as worker,
+    ):
+        try:
+            with Client(scheduler_file=tmp_path / "file", set_as_default=False) as client:
+                client.wait_for_workers(1, 60)
+                x = mg.Context(client, device="cpu", timeout=3).ones(5).persist()
+                worker.kill()
+                with pytest.raises(mg.DeviceError, match="no workers for 3 s"):
+                    float(x.sum())
+                scheduler.send_signal(signal.SIGSTOP)
+                with pytest.raises(mg.DeviceError, match="did not answer within 3 s"):
+                    (x + 1).persist()
+                scheduler.kill()
+                with pytest.raises(mg.DeviceError, match="scheduler"):
+                    (x + 1).persist()
+        finally:
+            scheduler.kill(), worker.kill()
+
+
+def test_an_error_in_map_blocks_keeps_its_traceback(ctx):
+    def troubled_function(block):
+        raise LookupError("no such thing")
+
+    with pytest.raises(LookupError, match="no such thing") as caught:
+        ctx.ones(4).map_blocks(troubled_function).persist()
+    assert "troubled_function" in [entry.name for entry in caught.traceback]
+
+
+def test_ctrl_c_cancels_the_work_and_leaves_the_context_usable(context_for, tmp_path):
+    def slow(block):
+        (tmp_path / str(time.time())).touch()
+        time.sleep(0.3)
+        return block
+
+    def interrupt():
+        eventually(lambda: any(tmp_path.iterdir()))
+        _thread.interrupt_main()
+
+    ctx = context_for("cpu-cluster")
+    (thread := threading.Thread(target=interrupt)).start()
+    with pytest.raises(KeyboardInterrupt):
+        ctx.ones(100, parts=100).map_blocks(slow).persist()
+    thread.join()
+    assert float(ctx.ones(4).persist().sum()) == 4
+    assert len(list(tmp_path.iterdir())) < 50
+
+
+def run_script(text, tmp_path):
+    (tmp_path / "job.py").write_text(text)
+    return subprocess.run(
+        [sys.executable, tmp_path / "job.py"], capture_output=True, text=True, timeout=100
+    )
+
+
+def test_a_script_with_no_main_guard_gets_a_message(tmp_path):
+    done = run_script(
+        "import mgdense as mg\nprint('top')\nmg.Context.local(2, device='cpu')", tmp_path
+    )
+    assert done.returncode == 1 and done.stdout.count("top") <= 5
+    assert 'if __name__ == "__main__"' in done.stderr.splitlines()[-1]
+
+
+CLOSING = """
+import multiprocessing, threading, time, mgdense as mg
+if __name__ == "__main__":
+    with mg.Context.local(2, device={!r}, rmm_pool_size="256MiB", protocol="tcp") as ctx:
+        x = ctx.ones(9).persist()
+        float(x.sum())
+    time.sleep(1)
+    print(multiprocessing.active_children(), *sorted(t.name for t in threading.enumerate()))
+"""
+
+
+def test_closing_leaves_no_process_or_thread(tmp_path, device):
+    left = set(run_script(CLOSING.format(device), tmp_path).stdout.split())
+    assert left - {"Dask-Offload_0"} == {"[]", "MainThread"}  # Dask keeps that one for the process
+
+
+def mixed_work(ctx, seed):
+    a = sample((60, 7), seed=seed)
+    for _ in range(3):
+        x = ctx.asarray(a, parts=3)
+        check(x.T @ x, a.T @ a, scale=60)
+        check(x[x[:, 0] > 0].repartition("cols").persist(), a[a[:, 0] > 0], exact=True)
+    return seed
+
+
+def test_four_threads_on_each_of_two_clients(cluster):
+    address = cluster.client.scheduler.address
+    with mg.Context.connect(address, device=cluster.device) as other, ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(mixed_work, [cluster, other] * 4, range(8), timeout=120)) == [
+            *range(8)
+        ]
+
+
+def test_a_short_run_of_chaos():
+    line = [sys.executable, "-m", "scripts.stress", "--kills", "3", "--device", "cpu"]
+    assert "0 wrong" in subprocess.check_output(line, cwd=ROOT, text=True, timeout=240)

@@ -1,0 +1,71 @@
+"""More than fits: spilling where that helps, and a quick refusal where it does not."""
+
+import numpy as np
+import pytest
+
+import mgdense as mg
+from mgdense.estimators import LogisticRegression, Ridge
+
+
+def test_too_many_blocks_or_pieces(cpu):
+    with pytest.raises(mg.ShapeError, match="at most 10,000 blocks, got 1,000,000,000"):
+        cpu.ones(10**10, parts=10**9)
+    with pytest.raises(mg.ShapeError, match="at most 10,000 blocks"):
+        mg.concatenate([cpu.ones(6000, parts=6000)] * 2)
+    with pytest.raises(mg.ShapeError, match="over 250,000 pieces"):
+        cpu.ones((900, 900), parts=900).persist().repartition("cols", 900).persist()
+
+
+def test_what_cannot_fit_is_refused_before_it_starts(ctx, tmp_path):
+    def spy(block):
+        (tmp_path / "ran").touch()
+        return block
+
+    x = ctx.zeros((1 << 32, 1 << 10), parts=2).map_blocks(spy)
+    with pytest.raises(
+        mg.OutOfMemoryError, match=r"needs [\d,]{17,} bytes of .* and [\d,]+ are free"
+    ):
+        x.persist()
+    with pytest.raises(mg.OutOfMemoryError, match=r"client needs 35,184,372,088,832 bytes"):
+        x.compute()
+    assert float(ctx.ones(5).sum()) == 5 and not (tmp_path / "ran").exists()
+
+
+def test_running_out_on_the_way_leaves_the_context_usable(ctx):
+    def greedy(block):
+        return np.empty_like(block, shape=(1 << 44,))
+
+    with pytest.raises(mg.OutOfMemoryError, match=r"with [\d,]+ bytes free"):
+        ctx.ones(5).map_blocks(greedy).persist()
+    assert float(ctx.ones(5).sum()) == 5
+
+
+def test_a_header_that_claims_too_much(cpu, tmp_path):
+    with (path := tmp_path / "x.npy").open("wb") as file:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (10**12, 9)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(mg.InvalidDataError, match="truncated"):
+        cpu.read(path)
+
+
+@pytest.mark.gpu
+def test_a_matrix_three_times_the_pools():
+    shape, w = (3 * 2 * (128 << 20) // (4 * 32), 32), np.linspace(-1, 1, 32, dtype=np.float32)
+
+    def results(ctx, parts):
+        x = ctx.random(shape, seed=0, dtype=np.float32, parts=parts).persist()
+        y = (x @ w).persist()
+        kept = x[y > -3]
+        found = [*mg.compute(mg.nrm2(x), kept.sum(axis=0), mg.gram(x)), len(kept)]
+        del kept
+        found.append(mg.nrm2((x @ np.diag(w)).persist()).compute())
+        model = LogisticRegression(tol=0.02).fit(x, y > 0)
+        return x.parts, [*found, Ridge().fit(x, y).coef_, model.coef_]
+
+    with mg.Context.local(2, device="cuda", rmm_pool_size="128MiB", protocol="tcp") as ctx:
+        parts, spilled = results(ctx, None)
+    with mg.Context(device="cuda") as ctx:
+        for found, expected in zip(spilled, results(ctx, parts)[1], strict=True):
+            np.testing.assert_allclose(
+                found, expected, rtol=1e-4, atol=1e-6 * np.abs(expected).max()
+            )
