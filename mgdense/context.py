@@ -17,7 +17,7 @@ from mgdense.expr.dtypes import DType, widened
 from mgdense.io import files
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
-from mgdense.ops import creation, importing
+from mgdense.ops import creation, importing, views
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 
@@ -193,13 +193,11 @@ class Context:
         if isinstance(a, Array):
             if a._runtime is not self._runtime:
                 raise ContextError("the array belongs to another context; pass X.compute()")
+            same = (a if copy is False else a.copy()).astype(a.dtype if dtype is None else dtype)
             if parts is None and partition == a.partition != "replicated":
                 parts = a.parts
-            return (
-                (a if copy is False else a.copy())
-                .astype(a.dtype if dtype is None else dtype)
-                .repartition(partition, parts, order)
-            )
+            layout = self._layout(a.shape, same.dtype, partition, order or a.order, parts)
+            return same._like(views.relayout(same._operand(), layout))
         self._runtime.check_open()
         array = importing.readable(self._runtime, a)
         if dtype is None or array.dtype.kind != "f":

@@ -17,7 +17,7 @@ class InvalidDataError(MgdenseError, ValueError):
     """The values, or the file that should hold them, cannot be used."""
 
 
-class OutOfMemoryError(MgdenseError, MemoryError):
+class OutOfMemoryError(MemoryError, MgdenseError):  # in the other order, it cannot be unpickled
     """A device could not hold what a step needs."""
 
 

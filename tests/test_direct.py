@@ -144,14 +144,14 @@ def test_a_loop_plans_compiles_and_sends_once(ctx):
     plans = list(ctx._runtime.plans._items.values())
     tracemalloc.start()
     w = descend(x, y, w, 20)
-    early = our_memory()
-    before = ctx.client and tasks_made(ctx)
-    descend(x, y, w, 200)
-    late = our_memory()
+    sizes, before = [our_memory()], ctx.client and tasks_made(ctx)
+    for _ in range(2):
+        descend(x, y, w, 100)
+        sizes.append(our_memory())
     tracemalloc.stop()
     assert list(ctx._runtime.plans._items.values()) == plans
     assert before == (ctx.client and tasks_made(ctx))
-    assert late - early < 10_000
+    assert np.diff(sizes).min() < 2000  # a leak grows in both stretches; a cache may fill in one
 
 
 @pytest.mark.parametrize("vectors", ["replicated", "rows"])

@@ -129,18 +129,14 @@ def test_lost_data_is_named_and_a_changed_source_is_an_error(tmp_path):
 
 def test_new_workers_get_work_and_retiring_one_loses_nothing(device):
     a = sample((2000, 200))
-    with mg.Context.local(1, device=device, **POOL) as ctx:
+    with mg.Context.local(2, device=device, **POOL) as ctx:
         x, older = ctx.asarray(a), ctx.asarray(a, parts=4)
-        expected, (first,) = mg.nrm2(older).compute(), homes(x)
-        if device == "cuda":  # a LocalCUDACluster of one worker has no name for a second
-            ctx.client.cluster.worker_spec["second"] = ctx.client.cluster.worker_spec["0"]
-            ctx.client.cluster.sync(ctx.client.cluster._correct_state)
-        else:
-            ctx.client.cluster.scale(2)
-        ctx.client.wait_for_workers(2, 60)
+        expected, first = mg.nrm2(older).compute(), min(homes(x))
+        ctx.client.cluster.scale(3)
+        ctx.client.wait_for_workers(3, 60)
         x = x.repartition().persist()
-        assert len(x.parts) == 2 and len(homes(x)) == 2
-        assert mg.nrm2(older).compute() == expected and len(homes(older)) == 2
+        assert len(x.parts) == 3 and len(homes(x)) == 3
+        assert mg.nrm2(older).compute() == expected and len(homes(older)) == 3
         ctx.client.retire_workers([first])
         check(x, a, exact=True)
         assert mg.nrm2(older).compute() == expected

@@ -196,7 +196,8 @@ def cupy_pool_bytes():
 def rmm_is_pooled():
     import rmm
 
-    return isinstance(rmm.mr.get_current_device_resource(), rmm.mr.PoolMemoryResource)
+    spilling = rmm.mr.get_current_device_resource()
+    return isinstance(spilling.get_upstream(), rmm.mr.PoolMemoryResource)
 
 
 @pytest.mark.parametrize("options", [{}, {"rmm_pool_size": "1GiB"}], ids=["no-pool", "pool"])

@@ -1,7 +1,10 @@
 """More than fits: spilling where that helps, and a quick refusal where it does not."""
 
+import pickle
+
 import numpy as np
 import pytest
+from distributed.core import error_message
 
 import mgdense as mg
 from mgdense.estimators import LogisticRegression, Ridge
@@ -69,3 +72,10 @@ def test_a_matrix_three_times_the_pools():
             np.testing.assert_allclose(
                 found, expected, rtol=1e-4, atol=1e-6 * np.abs(expected).max()
             )
+
+
+@pytest.mark.parametrize("kind", [mg.MgdenseError, *mg.MgdenseError.__subclasses__()])
+def test_every_error_keeps_its_type_on_the_way_from_a_worker(kind):
+    with pytest.raises(kind) as caught:
+        raise kind("why")
+    assert type(pickle.loads(pickle.dumps(error_message(caught.value)["exception"].data))) is kind

@@ -1,3 +1,4 @@
+import os
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import scipy.sparse.linalg as sparse
 import mgdense as mg
 from tests.helpers import check, each_float, each_layout, sample
 
-NIST = Path(__file__).parents[2] / "shared" / "nist"
+NIST = Path(os.environ.get("NIST_DATA") or Path(__file__).parents[2] / "shared" / "nist")
 
 
 def graded(shape, condition, dtype=np.float64):
@@ -137,6 +138,12 @@ def test_wide_problems_that_are_badly_scaled(embedded):
         assert mg.linalg.lstsq(embedded.asarray(a), b).residual_norm < 5 * theirs
 
 
+def test_the_bits_do_not_follow_the_number_of_workers(cpu, context_for):
+    a, b, places = sample((3000, 24)), sample(3000, seed=1), (cpu, context_for("cpu-cluster"))
+    found = [mg.linalg.lstsq(ctx.asarray(a, partition="cols", parts=3), b).x for ctx in places]
+    check(found[0], found[1].compute(), exact=True)
+
+
 def test_products_that_underflow(embedded):
     found = mg.linalg.lstsq(embedded.asarray(sample() * 1e-120), sample()[:, 0] * 1e-220).x
     check(found * 1e100, np.eye(9)[0])
@@ -144,7 +151,7 @@ def test_products_that_underflow(embedded):
 
 def nist(name):
     if not NIST.is_dir():
-        pytest.skip("needs NIST's reference data in ../shared/nist")
+        pytest.skip("needs NIST's reference data in ../shared/nist, or in $NIST_DATA")
     head, _, values = (NIST / f"{name}.dat").read_text().rpartition("\nData:")
     return head, np.loadtxt(values.splitlines()[1:], ndmin=2, comments="--")
 

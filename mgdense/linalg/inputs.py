@@ -29,7 +29,8 @@ def beside_rows(x: Array, values: Any, name: str) -> Array:
         raise ShapeError(
             f"{name} has shape {shape} and the matrix {x.shape}; it needs one entry for each row"
         )
-    parts = x.parts if x.partition == "rows" else None
+    # Never the default, which follows the number of workers, and so would the bits.
+    parts = x.parts if x.partition == "rows" else len(x.parts)
     return Context.of(x).asarray(values, parts=parts)
 
 

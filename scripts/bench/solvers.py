@@ -117,13 +117,12 @@ def dask_times(client: Client, arrays: tuple[mg.Array, ...], goal: float | None)
         for number, way in enumerate(ways):
             with suppress(MemoryError, CUSOLVERError):  # its SVD refuses a single chunk this tall
                 best[number] = min(best[number], milliseconds(way, 2))
-        client.cancel([x, y, target])
     return best
 
 
 def on_a_cluster(args: argparse.Namespace) -> None:
     lines = []
-    with mg.Context.local(1, device="cuda") as ctx, Client(ctx.client.cluster) as client:
+    with mg.Context.local(1, device="cuda") as ctx:
         for name, condition, bar in (("well", 10, 8), ("ill", 1e6, 1)):
             x, labels, target = arrays = problem(ctx, args.rows, condition)
             fit, goal = our_fit(x, labels) if name == "well" else (None, None)
@@ -137,7 +136,7 @@ def on_a_cluster(args: argparse.Namespace) -> None:
             agree("PCA", PCA(10).fit(x).explained_variance_, spectrum[:10] ** 2, 0.02)
             solve = milliseconds(lambda x=x, target=target: mg.linalg.lstsq(x, target), 7)
             components = milliseconds(lambda x=x: PCA(10).fit(x), 7)
-            theirs = [np.nan] * 3 if args.no_dask else dask_times(client, arrays, goal)
+            theirs = [np.nan] * 3 if args.no_dask else dask_times(ctx.client, arrays, goal)
             lines += [("Logistic fit", fit, theirs[0], 10)] * (fit is not None)
             lines.append((f"`lstsq`, {name}-conditioned", solve, theirs[1], bar))
             lines.append((f"`PCA(10)`, {name}-conditioned", components, theirs[2], bar))

@@ -37,7 +37,7 @@ def chaos(args: argparse.Namespace, folder: Path) -> bool:
                 changed = ours.tobytes() != same.tobytes()
                 counts.update(answers=1, wrong=wrong, changed=changed)
                 if wrong or changed:
-                    print(f"Program {seed} gave another answer.")
+                    print(f"Program {seed} gave {'a wrong answer' if wrong else 'other bits'}.")
             counts["programs"] += 1
         faulthandler.cancel_dump_traceback_later()
         if havoc.failure:

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+import time
 from collections import Counter
 
 import mgdense as mg
@@ -28,8 +29,12 @@ class Havoc(threading.Thread):
 
     def _strike(self) -> None:
         cluster, rng = self._client.cluster, self._rng
-        self._client.wait_for_workers(self._size, 120)
-        threading.Event().wait(rng.uniform(0.2, 1.5))
+        while len(self._client.nthreads()) < self._size:
+            cluster.scale(
+                self._size
+            )  # Dask closes a worker that it finds restarting once too often
+            time.sleep(0.2)
+        time.sleep(rng.uniform(0.2, 1.5))
         name, nanny = rng.choice(sorted(cluster.workers.items()))
         address, for_good = nanny.worker_address, self.counts["kills"] % 3 == 1
         if for_good:
@@ -37,10 +42,10 @@ class Havoc(threading.Thread):
         os.kill(nanny.pid, signal.SIGKILL)
         self.counts["kills"] += 1
         while address in self._client.nthreads():
-            threading.Event().wait(0.05)
+            time.sleep(0.05)
         if for_good:
             del cluster.worker_spec[name]
             cluster.sync(cluster._correct_state)
-            threading.Event().wait(rng.uniform(0.5, 1.5))
+            time.sleep(rng.uniform(0.5, 1.5))
             cluster.scale(self._size)
             self.counts["workers added"] += 1
