@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -197,6 +198,19 @@ def test_a_loop_over_long_vectors_does_not_redo_its_history(cpu, thresholds):
         p = r + size / before * p
         assert re.search(r"gemm x [2468] ", (s @ p).explain())
     check(x, np.linalg.solve(a, np.ones(40)))
+
+
+def test_graph_after_graph_leaves_no_record_that_grows(context_for):
+    def records():
+        spans = ctx.client.cluster.scheduler.extensions["spans"].spans
+        return len(spans) + sum(len(span.groups) for span in spans.values())
+
+    ctx = context_for("cpu-cluster")
+    before = records()
+    for _ in range(30):
+        ctx.ones(4).persist()
+        time.sleep(0.03)  # so that the cluster falls idle
+    assert records() < before + 10
 
 
 def test_lineage_is_cut_and_a_loss_past_the_cut_is_an_error():

@@ -78,4 +78,4 @@ def test_a_matrix_three_times_the_pools():
 def test_every_error_keeps_its_type_on_the_way_from_a_worker(kind):
     with pytest.raises(kind) as caught:
         raise kind("why")
-    assert type(pickle.loads(pickle.dumps(error_message(caught.value)["exception"].data))) is kind
+    assert type(pickle.loads(error_message(caught.value)["exception"].data)) is kind

@@ -7,12 +7,14 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from distributed import Future
 
 from mgdense.expr.dtypes import DType
 from mgdense.layout import Box, Layout, as_slice
+from mgdense.runtime.placement import in_our_span
 
 
 def as_dask_array(client: Any, blocks: list[Any], layout: Layout, dtype: DType, meta: Any) -> Any:
@@ -31,8 +33,6 @@ def as_dask_array(client: Any, blocks: list[Any], layout: Layout, dtype: DType, 
 
 def sized(array: Any, client: Any) -> Any:
     """A Dask array or DataFrame as an array whose chunks have known sizes."""
-    import dask
-
     array = array.to_dask_array() if hasattr(array, "to_dask_array") else array
     if not isinstance(array, da.Array):
         raise TypeError(f"a {type(array).__name__} is no array; make a dask.array of it first")
@@ -45,4 +45,5 @@ def sized(array: Any, client: Any) -> Any:
 def parts_of(array: Any, boxes: Sequence[Box], client: Any) -> list[Any]:
     """Each box as a future of the client, or with no client as a NumPy or CuPy array."""
     parts = [array[tuple(map(as_slice, box))] for box in boxes]
-    return list(da.compute(*parts) if client is None else client.compute(parts))
+    with in_our_span():
+        return list(da.compute(*parts) if client is None else client.compute(parts))

@@ -17,7 +17,7 @@ from mgdense.layout import SMALL_BYTES, as_slice, spans
 from mgdense.plan.routes import GraphParts
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.jobs import run_each
-from mgdense.runtime.placement import task_key
+from mgdense.runtime.placement import in_our_span, task_key
 from mgdense.runtime.scheduler_link import SchedulerLink
 from mgdense.runtime.worker import run_task
 
@@ -45,7 +45,7 @@ class GraphRoute:
         for slot, span in enumerate(spans(len(items), -(-len(items) // n_workers))):
             key = task_key("scan", slot, slot, token)
             graph[key] = Task(key, run_each, self._threads, function, items[as_slice(span)])
-        futures = self._link.client.get(graph, list(graph), sync=False)
+        futures = self._send(graph, list(graph))
         return [result for results in self._results(futures, futures) for result in results]
 
     def _results(self, futures: list[Future[Any]], wanted: list[Future[Any]]) -> list[Any]:
@@ -99,8 +99,12 @@ class GraphRoute:
                 key, run_task, self._device, self._threads, call.job, *inputs, **after
             )
         wanted = [step for step in parts.tasks if step in outputs]
-        futures = self._link.client.get(graph, [keys[step] for step in wanted], sync=False)
+        futures = self._send(graph, [keys[step] for step in wanted])
         return dict(zip(wanted, futures, strict=True))
+
+    def _send(self, graph: dict[Any, Task], keys: list[Any]) -> list[Future[Any]]:
+        with in_our_span():
+            return list(self._link.client.get(graph, keys, sync=False))
 
     def _argument(self, value: Value, data: Any, slot: int) -> Any:
         if not value.in_numpy:

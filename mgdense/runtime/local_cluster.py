@@ -22,6 +22,7 @@ _NEEDS_GUARD = 'a script must start its cluster under `if __name__ == "__main__"
 _LOOPBACK = "127.0.0.1"
 # With Dask's own setting, glibc maps and unmaps each tile-sized temporary.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": 4 << 20, "MALLOC_TRIM_THRESHOLD_": 32 << 20}
+_PROFILER = "distributed.worker.profile.enabled"
 _WORKER_VARIABLES = "distributed.nanny.pre-spawn-environ"
 
 
@@ -91,7 +92,8 @@ def _start_environment() -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(ucx)  # its log would otherwise go to standard output
     try:
-        with dask.config.set({_WORKER_VARIABLES: variables}):
+        # Dask's sampling profiler sees no kernel, and its history grows for a quarter of an hour.
+        with dask.config.set({_WORKER_VARIABLES: variables, _PROFILER: False}):
             yield
     finally:
         for name, value in before.items():

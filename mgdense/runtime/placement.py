@@ -9,11 +9,13 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Container, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
+from dask.base import annotate, get_annotations
 from distributed import SchedulerPlugin
 
-_PREFIX = "mgdense-"
+_PREFIX, _SPAN = "mgdense-", "mgdense"
 
 
 def task_key(label: str, slot: int, rank: int, token: str) -> tuple[str, int, int, str]:
@@ -22,6 +24,11 @@ def task_key(label: str, slot: int, rank: int, token: str) -> tuple[str, int, in
     The token comes last because the scheduler keeps a record of each first part for good.
     """
     return f"{_PREFIX}{label}", slot, rank, token
+
+
+def in_our_span() -> AbstractContextManager[Any]:
+    """Dask would open a span whenever the cluster has been idle, and keep each one for good."""
+    return annotate(span=get_annotations().get("span") or {"name": (_SPAN,), "ids": (_SPAN,)})
 
 
 def slot_of(key: Any) -> int | None:
@@ -78,6 +85,8 @@ class Placement(SchedulerPlugin):
         for key in new:
             if slot_of(key) is not None:
                 scheduler.tasks[key].priority = (*scheduler.tasks[key].priority[:2], key[2])
+        if (spans := scheduler.extensions.get("spans")) and (span := spans.spans.get(_SPAN)):
+            span.groups.intersection_update(scheduler.task_groups.values())
         self._rebalance(new)
         self._restrict(scheduler.tasks[key] for key in tasks)
 
