@@ -223,3 +223,10 @@ def test_lineage_is_cut_and_a_loss_past_the_cut_is_an_error():
         os.kill(*ctx.client.run(os.getpid).values(), signal.SIGKILL)
         with pytest.raises(mg.DataLostError, match="lineage"):
             float(x.sum())
+
+
+def test_received_blocks_give_the_bits_of_local_ones(cpu, context_for):
+    def gram(ctx):
+        return mg.gram(ctx.random((3000, 24), seed=0, parts=1).persist().repartition(parts=4))
+
+    check(gram(context_for("cpu-cluster")), gram(cpu).compute(), exact=True)

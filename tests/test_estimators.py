@@ -157,6 +157,16 @@ def test_a_constant_column(ctx, dtype):
     close([*model.coef_, model.intercept_, model.rank_], [0, 2, 5, 1])
 
 
+@pytest.mark.parametrize("smallest", [0.1, 1e-7])
+def test_leading_components_of_float32_data(embedded, smallest):
+    a = (sample((500, 6)) * np.geomspace(1, smallest, 6)).astype(np.float32)
+    ours = PCA(5).fit(embedded.asarray(a, parts=2))
+    theirs = decomposition.PCA(5, svd_solver="full").fit(a.astype(np.float64))
+    same_attributes(ours, theirs, "components_ explained_variance_ratio_", 1e-6)
+    for name in ("explained_variance_", "noise_variance_"):
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-6)
+
+
 def test_the_scaler_in_parts_and_with_weights(embedded):
     a, weights = sample() * 5 + 100, np.arange(23.0)
     ours = StandardScaler().fit(embedded.asarray(a[:9]), sample_weight=weights[:9])

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from distributed import Client
 
@@ -86,20 +87,38 @@ def test_a_death_in_each_kind_of_work_changes_no_bit(restarting, device, job, tm
     assert victim not in ctx.client.nthreads()
 
 
-def test_a_frozen_worker_is_given_up_and_need_not_come_back():
+def test_a_frozen_worker_is_given_up_and_restarted():
     with mg.Context.local(3, device="cpu", timeout=30) as ctx:
         x = ctx.random((4000, 50), seed=0, parts=3).persist()
-        expected, frozen = mg.nrm2(x).compute(), list(pids(ctx).values())[:2]
+        expected, frozen = mg.nrm2(x).compute(), [*map(psutil.Process, pids(ctx).values())][:2]
         with mg.Context(ctx.client, device="cpu", timeout=3) as hasty:
             y = hasty.random((4000, 50), seed=0, parts=3).persist()
-            try:
-                for pid, call in zip(frozen, (lambda: y, lambda: (y + 0).persist()), strict=True):
-                    os.kill(pid, signal.SIGSTOP)
-                    assert mg.nrm2(call()).compute() == expected
-                assert len(hasty.workers()) == 1
-            finally:
-                for pid in frozen:
-                    os.kill(pid, signal.SIGKILL)
+            for process, call in zip(frozen, (lambda: y, lambda: (y + 0).persist()), strict=True):
+                process.suspend()
+                assert mg.nrm2(call()).compute() == expected
+            assert eventually(lambda: not any(process.is_running() for process in frozen))
+
+
+def test_a_suspended_scheduler_gives_up_nobody():
+    with mg.Context.local(1, device="cpu", timeout=2) as ctx:
+        before = pids(ctx)
+        ctx.client.cluster.loop.add_callback(time.sleep, 4)
+        time.sleep(3.5)
+        assert float(ctx.ones(4).persist().sum()) == 4 and ctx._runtime._link.roster().workers
+        assert pids(ctx) == before
+
+
+def test_a_paused_or_too_small_worker_is_out_of_memory():
+    def pause(dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = 0.01
+
+    with mg.Context.local(1, device="cpu", timeout=2, memory_limit="1GB") as ctx:
+        with pytest.raises(mg.OutOfMemoryError, match="needs 1,600,000,000 bytes"):
+            ctx.ones(200_000_000, parts=1).persist()
+        ctx.client.run(pause)
+        assert eventually(lambda: not ctx.client.cluster.scheduler.running)
+        with pytest.raises(mg.OutOfMemoryError, match="paused the worker"):
+            ctx.ones(4).persist()
 
 
 def test_lost_data_is_named_and_a_changed_source_is_an_error(tmp_path):
@@ -120,6 +139,8 @@ def test_lost_data_is_named_and_a_changed_source_is_an_error(tmp_path):
             sent.sum().compute()
         with pytest.raises(mg.DataLostError, match=rf"\(7, 200\), made from the {named}"):
             derived.compute()
+        with pytest.raises(mg.DataLostError):
+            derived.persist()
         with pytest.raises(mg.InvalidDataError, match="has changed"):
             read.compute()
         with pytest.raises(mg.DataLostError, match=r"\(2,\) was lost, and came back as \(3,\)"):

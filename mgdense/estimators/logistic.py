@@ -22,6 +22,7 @@ from mgdense.estimators.base import (
     row_weights,
     weighted_mean,
 )
+from mgdense.estimators.coordinates import Coordinates
 from mgdense.estimators.labels import class_weighted, encoded, label_vector, labels_of
 from mgdense.estimators.log_loss import LogLoss, log_softmax
 from mgdense.estimators.minimize import minimize
@@ -34,8 +35,8 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
     """Binary or multinomial logistic regression, with scikit-learn's objective, by L-BFGS.
 
     `l1_ratio` moves the penalty from L2 at 0 to L1 at 1; `penalty="l1"` means 1, and `penalty=None`
-    or `C=np.inf` means no penalty. The intercept has none. The fit stops when no gradient, by a
-    standardized column's coefficient, exceeds `tol`. `verbose` shows progress on a terminal.
+    or `C=np.inf` means no penalty. The intercept has none. The fit stops when no gradient exceeds
+    `tol`, once the columns are standardized. `verbose` shows progress on a terminal.
     Parameters that steer scikit-learn's solvers have no effect.
     """
 
@@ -86,7 +87,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                 )
             weights = class_weighted(labels, row_weights(x, sample_weight), self.class_weight)
             loss = LogLoss(x, labels, weights)
-            w, b = self._minimized(loss, column_moments(x, weights))
+            w, b = self._minimized(x, loss, column_moments(x, weights))
         self.classes_ = labels.classes
         self.coef_: Small = w.T.astype(x.dtype)
         self.intercept_: Small = (b - b.mean() * (len(b) > 1)).astype(x.dtype)
@@ -103,32 +104,22 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         if self.l1_ratio is not None or self.penalty == "elasticnet":
             check_number("l1_ratio", self.l1_ratio, 0, 1)
 
-    def _minimized(self, loss: LogLoss, moments: Moments) -> tuple[Small, Small]:
-        """The optimizer sees the coefficients of standardized columns, which costs no pass."""
+    def _minimized(self, x: Array, loss: LogLoss, moments: Moments) -> tuple[Small, Small]:
         strength = 0 if self.penalty is None else 1 / (self.C * loss.total)
         ratio = 1 if self.penalty == "l1" else self.l1_ratio or 0
-        l2, intercept = strength * (1 - ratio), bool(self.fit_intercept)
-        centre = moments.mean * intercept
-        # The loss curves by up to a quarter of a column's mean square.
-        squares = moments.variance + (moments.mean - centre) ** 2 + 4 * l2
-        scale = np.sqrt(np.where(squares > 1e-24 * moments.mean**2, squares, 1))[:, None]
-
-        def unpacked(point: Small) -> tuple[Small, Small]:
-            rows = point.reshape(-1, loss.width)
-            w = rows[:-1] / scale
-            return w, rows[-1] - centre @ w
+        l2 = strength * (1 - ratio)
+        # An L1 term needs each coefficient to keep an axis of its own.
+        axes = Coordinates(x, moments, bool(self.fit_intercept), l2, whiten=not strength * ratio)
 
         def objective(point: Small) -> tuple[float, Small]:
-            w, b = unpacked(point)
+            w, b = axes.model(point.reshape(-1, loss.width))
             value, by_w, by_b = loss(w, b)
-            by_scaled = (by_w + l2 * w - np.outer(centre, by_b)) / scale
-            return value + l2 * np.vdot(w, w) / 2, np.append(by_scaled, by_b * intercept)
+            return value + l2 * np.vdot(w, w) / 2, axes.gradient(by_w + l2 * w, by_b)
 
-        start = np.zeros((len(scale) + 1, loss.width))
+        start = np.zeros((x.shape[1] + 1, loss.width))
         if self.warm_start and np.shape(getattr(self, "coef_", ())) == start[:-1].T.shape:
-            start[:-1] = self.coef_.T * scale
-            start[-1] = (self.intercept_ + self.coef_ @ centre) * intercept
-        l1 = np.append(strength * ratio / scale, 0).repeat(loss.width)
+            start = axes.point(self.coef_.T, self.intercept_)
+        l1 = np.append(strength * ratio / axes.scale, 0).repeat(loss.width)
         curve: list[float] = []
         with tqdm(
             desc="Fitting", unit=" steps", leave=False, disable=None if self.verbose else True
@@ -151,7 +142,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                 ConvergenceWarning,
                 stacklevel=3,
             )
-        return unpacked(found.x)
+        return axes.model(found.x.reshape(-1, loss.width))
 
     def decision_function(self, X: Any) -> Any:
         return self._applied(self._scores, X)

@@ -6,14 +6,19 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
+import scipy.linalg
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from mgdense.array import Array
 from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
 from mgdense.estimators.base import Estimator, checked_statistics, weighted_mean
+from mgdense.functions import gram
 from mgdense.linalg.factorizations import leading_signs, small_svd
 from mgdense.linalg.triangle import Small, check_size, reduced
+
+# Above this share of the largest, a float64 Gram matrix gives a variance to float32's precision.
+_LEAST_SHARE = 1e-8
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type: ignore[misc]
@@ -53,9 +58,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type
             self._check(x)
             (mean,) = checked_statistics(x, weighted_mean(x, None))
             centred, tall = x - mean, len(x) >= x.shape[1]
-            _, s, vt = small_svd(reduced(centred if tall else centred.T, None, x.dtype)[0])
-            variance = s**2 / (len(x) - 1)
-            shares = variance / (variance.sum() or 1)
+            s, vt, total = self._spectrum(centred if tall else centred.T, x.dtype)
+            variance, shares = s**2 / (len(x) - 1), s**2 / (total or 1)
             kept = self._count(shares)
             components = vt[:kept] if tall else _orthonormal((vt[:kept] @ centred).compute())
         self.n_samples_, self.n_components_ = len(x), kept
@@ -63,8 +67,23 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type
         self.singular_values_ = s[:kept].astype(x.dtype)
         self.explained_variance_ = variance[:kept].astype(x.dtype)
         self.explained_variance_ratio_ = shares[:kept].astype(x.dtype)
-        self.noise_variance_ = float(variance[kept:].mean()) if kept < len(s) else 0.0
+        rest = (s[kept:] ** 2).sum() if len(s) == min(x.shape) else total - (s**2).sum()
+        self.noise_variance_ = float(rest / (len(x) - 1) / max(min(x.shape) - kept, 1))
         return self
+
+    def _spectrum(self, tall: Array, precision: Any) -> tuple[Small, Small, float]:
+        """Enough leading singular values and right vectors, and the sum of all values' squares."""
+        width, wanted = tall.shape[1], self.n_components or 0
+        if precision == np.float32 and 1 <= wanted < width:
+            squares = gram(tall).compute()
+            values, vectors = scipy.linalg.eigh(
+                squares, subset_by_index=(width - int(wanted), width - 1)
+            )
+            if min(values[0], squares.trace() - values.sum()) > _LEAST_SHARE * values[-1]:
+                vt = vectors.T[::-1]
+                return np.sqrt(values[::-1]), vt * leading_signs(vt)[:, None], squares.trace()
+        _, s, vt = small_svd(reduced(tall, None, precision)[0])
+        return s, vt, (s**2).sum()
 
     def transform(self, X: Any) -> Any:
         def projected(x: Array) -> Any:

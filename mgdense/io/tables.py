@@ -11,7 +11,6 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.io.source import FileSource, cut_at
 from mgdense.layout import Box, Order, as_slice, box_shape, spans
 
-_LONG_COLUMN = 1 << 14
 _TRANSPOSED = 1 << 17  # elements that stay in cache
 
 
@@ -49,10 +48,6 @@ class TableSource(FileSource):
         (batch,) = table.combine_chunks().to_batches()
         matrix = out[(..., *[None] * (2 - out.ndim))]
         by_rows = abs(matrix.strides[0]) > abs(matrix.strides[1])
-        if not by_rows and len(rows) >= _LONG_COLUMN and rows.step == 1:
-            for number, column in enumerate(batch.columns):  # one copy fewer than a tensor takes
-                matrix[:, number] = column.to_numpy(zero_copy_only=False)
-            return
         height = max(512, _TRANSPOSED // len(cols)) if by_rows else len(rows)
         for part in spans(len(rows), height):
             tensor = batch.slice(part.start * rows.step, len(part) * rows.step).to_tensor(

@@ -57,7 +57,7 @@ def lstsq(X: Array, y: Any, *, rcond: float | None = None) -> LstsqResult:
     check_size(x, "lstsq")
     if rcond is not None and not rcond >= 0:
         raise ValueError(f"rcond must be 0 or more, or None, got {rcond!r}")
-    require_finite(b := beside_rows(x, y, "y"), "y")
+    b = beside_rows(x, y, "y")
     dtype = np.result_type(x.dtype, b.dtype if b.dtype.kind == "f" else x.dtype)
     wide, sides = x.astype(np.float64), (b if b.ndim == 2 else b[:, None]).astype(np.float64)
     rcond = default_rcond(x.shape, x.dtype) if rcond is None else rcond

@@ -23,7 +23,7 @@ MOST_COLUMNS = 8192
 # rounding of float32 data, or a factor of four more than QR loses on float64 data.
 _MOST_GRAM_CONDITION = {np.dtype(np.float32): 3e4, np.dtype(np.float64): 4.0}
 _LEAST_SQUARE = 1e-280
-_POWER_STEPS = 12
+_POWER_STEPS = 8
 
 
 def check_size(x: Array, function: str) -> None:
@@ -36,8 +36,10 @@ def check_size(x: Array, function: str) -> None:
 
 def column_norms(r: Small) -> Small:
     """With 1 for a column of zeros, so that they can divide."""
-    norms: Small = np.hypot.reduce(r, axis=0, initial=0)
-    return np.where(norms > 0, norms, 1)
+    largest = np.abs(r).max(axis=0, initial=0)
+    return np.where(
+        largest > 0, largest * np.linalg.norm(r / np.where(largest > 0, largest, 1), axis=0), 1
+    )
 
 
 def condition(r: Small) -> float:
@@ -71,7 +73,7 @@ def reduced(x: Array, y: Array | None, precision: DTypeLike) -> tuple[Small, Sma
     if not (np.isfinite(squares).all() and np.isfinite(moments).all()):
         require_finite(x, "X")
         if y is not None:
-            require_finite(y, "y")
+            require_finite(y if sides > 1 else y[:, 0], "y")
     elif np.r_[np.diag(squares), np.abs(moments).max(axis=0)].min() > _LEAST_SQUARE:
         r, failed = scipy.linalg.lapack.dpotrf(squares)
         if not failed and condition(r) <= _MOST_GRAM_CONDITION[np.dtype(precision)]:

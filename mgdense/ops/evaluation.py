@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.errors import TransferLost
+from mgdense.errors import DeviceError, TransferLost
 from mgdense.expr import work
 from mgdense.expr.dtypes import BOOL, HostArray
 from mgdense.expr.files import Sink
@@ -54,7 +54,7 @@ def run(runtime: Runtime, snapshot: Snapshot, plan: Plan) -> tuple[list[Any], li
     capacity.check_workers(runtime, plan)
     try:
         handles = runtime.run(plan, values)
-    except TransferLost:
+    except (TransferLost, DeviceError):
         losses.check_held(runtime, snapshot)
         raise
     kept = len(handles) - len(plan.copies)
@@ -93,7 +93,7 @@ def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
 @losses.retried
 def persist(runtime: Runtime, node: Node) -> Node:
     if isinstance(node.op, Stored):
-        _rehome(runtime, node)
+        losses.check_held(runtime, snapshot_of(runtime, [node]))
         return node
     snapshot = snapshot_of(runtime, [node])
     plan = planned(runtime, snapshot, fetch_roots if node.small else store_root)
@@ -140,12 +140,13 @@ def _rehome(runtime: Runtime, node: Node) -> bool:
     """Moves stored blocks to their slots' present workers, if workers have come or gone."""
     if not isinstance(op := node.op, Stored) or op.epoch == (epoch := runtime.epoch):
         return False
-    mover, layout = planner(runtime, snapshot := Snapshot([node])), node.layout
-    blocks = [mover.block(node, slot) for slot in range(layout.n_blocks)]
+    mover, slots = planner(runtime, snapshot := Snapshot([node])), runtime.misplaced(op.blocks)
+    blocks = [mover.block(node, slot) for slot in slots]
     moves = [step("move", work.Keep(), [x], x.slot, x.shape, x.dtype, x.order) for x in blocks]
-    handles, _ = run(runtime, snapshot, mover.plan(moves, []))
+    handles = dict(enumerate(op.blocks))
+    handles.update(zip(slots, run(runtime, snapshot, mover.plan(moves, []))[0], strict=True))
     node.copies = {}
-    node.settle(replace(op, blocks=tuple(handles), epoch=epoch))
+    node.settle(replace(op, blocks=tuple(handles.values()), epoch=epoch))
     return True
 
 

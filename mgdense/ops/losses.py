@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 _RETRIES = 3
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
-CUT = "an array whose lineage was cut after many updates"
+CUT = "its lineage was cut after many updates"
 
 
 def _named(node: Node) -> str:
@@ -38,13 +38,20 @@ def sent_origin(node: Node) -> str:
 def check_held(runtime: Runtime, snapshot: Snapshot) -> None:
     for node, op in zip(snapshot.nodes, snapshot.found, strict=True):
         if isinstance(op, Stored) and any(map(runtime.lost, op.blocks)):
-            origin = op.origin or "data that was scattered to the workers"
-            source = "" if origin.startswith(_named(node)) else f"{_named(node)}, made from "
-            raise DataLostError(
-                f"{source}{origin}{',' * bool(source)} lost blocks with a worker, and they cannot "
-                "be recomputed; send the data again with ctx.asarray, or save it and use "
-                "ctx.read, whose blocks can be read again"
-            )
+            raise DataLostError(_message(_named(node), op.origin))
+
+
+def _message(name: str, origin: str | None) -> str:
+    lost = "lost blocks with a worker, and they cannot be recomputed"
+    if origin is None:
+        return f"{name} {lost}: its source was scattered, or the cluster restarted; make it again"
+    if origin == CUT:
+        return f"{name} {lost}, since {CUT}; make it again, and mg.write it now and then"
+    subject = origin if origin.startswith(name) else f"{name}, made from {origin},"
+    return (
+        f"{subject} {lost}; send the data again with ctx.asarray, or save it and use ctx.read, "
+        "whose blocks can be read again"
+    )
 
 
 def retried(evaluate: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -84,6 +84,10 @@ class Runtime(ABC):
         """Gives slots to the workers that have joined."""
 
     @abstractmethod
+    def misplaced(self, handles: Sequence[Any]) -> list[int]:
+        """Which of an array's blocks lie on another worker than their slot's."""
+
+    @abstractmethod
     def room(self, needed: int) -> int:
         """The bytes that one worker could still allocate, or any figure of at least `needed`."""
 

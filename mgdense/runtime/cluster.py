@@ -24,7 +24,7 @@ from mgdense.runtime.graph import GraphRoute
 from mgdense.runtime.jobs import run_on_client
 from mgdense.runtime.placement import Placement
 from mgdense.runtime.scheduler_link import SchedulerLink
-from mgdense.runtime.worker import worker_info, worker_memory
+from mgdense.runtime.worker import worker_info
 
 # Blocks are few, since each costs a task, yet small enough to spill.
 _MOST_BLOCK_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
@@ -64,9 +64,7 @@ class Cluster(Runtime):
         self._direct = DirectRoute(link, chosen, threads)
         self._graph = GraphRoute(link, chosen, threads)
         self._block_bytes = _MOST_BLOCK_BYTES[chosen]
-        self._memory = memory = min(
-            link.on_workers(worker_memory, chosen).values(), default=sys.maxsize
-        )
+        self._memory = memory = min((x.memory for x in self.workers()), default=sys.maxsize)
         if chosen == "cuda":
             self.panel_bytes = panel_bytes(memory)
             # A power of two, so that the default parts do not follow small changes in free memory.
@@ -108,7 +106,7 @@ class Cluster(Runtime):
         return bool(handle.status == "finished")
 
     def lost(self, handle: Future[Any]) -> bool:
-        return bool(handle.cancelled())
+        return bool(handle.cancelled() and self.client.status == "running")
 
     def spread(self) -> None:
         workers, epoch = self._link.ask("spread")
@@ -117,6 +115,10 @@ class Cluster(Runtime):
             self._direct.forget_homes()
             # It never shrinks, so that a death changes no default.
             self.n_workers, self.epoch = max(self.n_workers, workers), epoch
+
+    def misplaced(self, handles: Sequence[Any]) -> list[int]:
+        keys = [handle.key for handle in handles]
+        return list(self._link.ask("misplaced", keys=keys, n_workers=self.n_workers))
 
     def room(self, needed: int) -> int:
         return int(self._memory)
@@ -138,7 +140,7 @@ class Cluster(Runtime):
         moved = 0 if self._warned_of_tcp else plan.derived(traffic).between_workers
         if moved >= _SLOW_OVER_TCP:
             self._warned_of_tcp = True
-            if not self._link.homes(1)[0].startswith("ucx"):
+            if not self.client.scheduler.address.startswith("ucx"):
                 faster = "; UCX (the cu12-ucx or cu13-ucx extra) is about 100 times faster"
                 warnings.warn(
                     f"this call moves {moved / 1e9:.1f} GB between workers over TCP"

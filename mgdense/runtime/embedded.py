@@ -58,6 +58,9 @@ class Embedded(Runtime):
     def spread(self) -> None:
         """There is one worker."""
 
+    def misplaced(self, handles: Sequence[Any]) -> list[int]:
+        return []
+
     def room(self, needed: int) -> int:
         return self.backend.room(needed)
 

@@ -63,7 +63,10 @@ class GraphRoute:
                 raise _lost() from None
             if isinstance(error, KilledWorker):
                 self._link.await_workers()  # which finds a worker with another mgdense
-                raise DeviceError(f"a step killed every worker that ran it: {error}") from error
+                raise DeviceError(
+                    f"every worker that ran a step died, or was silent for "
+                    f"{self._link.timeout:g} s (if a step can take that long, raise timeout=): {error}"
+                ) from error
             raise
 
     def _await(self, pending: list[Future[Any]]) -> None:
@@ -71,7 +74,7 @@ class GraphRoute:
             try:
                 pending[-1].exception(timeout=self._link.poll)
             except TimeoutError:
-                self._link.await_workers()
+                self._link.keep_watch()
             for future in pending:
                 if future.status in ("error", "cancelled"):
                     future.result()  # raises, with the worker's traceback
@@ -114,15 +117,16 @@ class GraphRoute:
         if value.nbytes <= SMALL_BYTES:
             return data
         # Inside the graph it would stay on the scheduler for as long as any result does.
-        home, client = self._link.homes(slot + 1)[slot], self._link.client
+        self._link.await_workers()
+        home, client = self._link.ask("homes", count=slot + 1)[slot], self._link.client
         try:
-            return self._link.watched(lambda: client.scatter([data], [home], hash=False))[0]
+            return self._link.watched(lambda: client.scatter([data], [home], hash=False), home)[0]
         except (OSError, KeyError) as error:
             raise _lost() from error
 
 
 def _lost() -> TransferLost:
     return TransferLost(
-        "data was lost with a worker on its way from the client, time after time; check the "
-        "workers' logs for the cause"
+        "data that the client sent was lost with a worker before it could be used; send it again, "
+        "and see the workers' logs for the cause"
     )

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+
 from mgdense.backends.base import Backend, Block
 from mgdense.backends.loading import reader_count
 from mgdense.errors import DataLostError
@@ -16,7 +18,7 @@ from mgdense.runtime.base import Item
 
 def run_job(job: Job, inputs: Sequence[Block], backend: Backend, cpu: Backend) -> list[Any]:
     """The job's outputs. All steps share one stream, so one wait at the end serves them all."""
-    values = list(inputs)
+    values = list(map(_aligned, inputs))
     for number, shape in job.stored:
         if values[number].shape != shape:
             raise DataLostError(
@@ -29,6 +31,11 @@ def run_job(job: Job, inputs: Sequence[Block], backend: Backend, cpu: Backend) -
             for number in finished:
                 values[number] = None
     return [values[number] for number in job.outputs]
+
+
+def _aligned(block: Block) -> Block:
+    """A received array may start at any byte, and NumPy then takes loops that round otherwise."""
+    return block.copy("K") if isinstance(block, np.ndarray) and not block.flags.aligned else block
 
 
 def run_on_client(call: Call, values: dict[Value, Any], cpu: Backend) -> None:

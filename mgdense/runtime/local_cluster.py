@@ -7,6 +7,7 @@ import multiprocessing
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import dask
@@ -59,6 +60,8 @@ def start(
                 threads = threads or 1
                 cluster = LocalCluster(n_workers=n_workers, **{"processes": True, **options})
         owned.callback(cluster.close)
+        # A LocalCluster closes for good a worker that it finds restarting a second time.
+        cluster._update_worker_status = partial(deploy.Cluster._update_worker_status, cluster)
         client = new_client(cluster)
         owned.callback(client.close)
         client.wait_for_workers(n_workers or n_gpus, timeout)

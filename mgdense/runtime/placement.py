@@ -15,6 +15,8 @@ from typing import Any
 from dask.base import annotate, get_annotations
 from distributed import SchedulerPlugin
 
+from mgdense.runtime.liveness import Liveness
+
 _PREFIX, _SPAN = "mgdense-", "mgdense"
 
 
@@ -44,7 +46,8 @@ class Placement(SchedulerPlugin):
         self._scheduler = scheduler
         self._homes: dict[int, str] = {}
         self._epoch = 0
-        for name in ("homes", "roster", "spread", "cut_lineage", "longest_silence"):
+        self._liveness = Liveness(scheduler)
+        for name in ("homes", "roster", "spread", "misplaced", "cut_lineage", "longest_silence"):
             scheduler.handlers[f"mgdense_{name}"] = getattr(self, name)
 
     def homes(self, count: int) -> list[str]:
@@ -53,17 +56,25 @@ class Placement(SchedulerPlugin):
         return [self._home(slot) for slot in range(count)]
 
     def spread(self) -> tuple[int, int]:
-        """As `roster`, once idle workers have the slots that were doubled up, in use or not."""
+        """Gives idle workers the slots that were doubled up. Returns the count and the epoch."""
         self._rebalance(self._scheduler.tasks)
         return len(self._scheduler.running), self._epoch
 
-    async def roster(self, timeout: float) -> tuple[int, int]:
-        """Gives up the workers silent for `timeout` seconds, and counts the rest."""
-        now = time.time()
-        for worker in list(self._scheduler.workers.values()):
-            if now - worker.last_seen > timeout:
-                await self._scheduler.remove_worker(worker.address, stimulus_id=f"silent-{now}")
-        return len(self._scheduler.workers), self._epoch
+    async def roster(self, timeout: float) -> tuple[int, int, list[str]]:
+        """Gives up the workers silent for `timeout` seconds, and describes the rest."""
+        await self._liveness.give_up_silent(timeout)
+        stuck = [home for home in self._liveness.stuck(timeout) if home in self._homes.values()]
+        return len(self._scheduler.workers), self._epoch, stuck
+
+    def misplaced(self, keys: list[Any], n_workers: int) -> list[int]:
+        """Which of an array's blocks lie on another worker than their slot's."""
+        tasks = self._scheduler.tasks
+        holders = [
+            {w.address for w in tasks[key].who_has or ()} if key in tasks else set() for key in keys
+        ]
+        return [
+            n for n, held in enumerate(holders) if held and self._home(n % n_workers) not in held
+        ]
 
     def longest_silence(self) -> float:
         return max((time.time() - w.last_seen for w in self._scheduler.workers.values()), default=0)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
-from mgdense.errors import DeviceError
+from mgdense.errors import DeviceError, OutOfMemoryError
 from mgdense.runtime import versions
 
 POLL_SECONDS = 1.0
@@ -18,6 +18,7 @@ class Roster(NamedTuple):
     workers: int
     epoch: int
     """Changes whenever a worker joins or leaves."""
+    stuck: list[str]
 
 
 class SchedulerLink:
@@ -46,8 +47,10 @@ class SchedulerLink:
         pending = self.start(call)
         try:
             return pending.result(self.timeout)
+        except TimeoutError:
+            raise DeviceError(f"the scheduler did not answer within {self.timeout:g} s") from None
         except OSError as error:
-            raise DeviceError(f"the scheduler did not answer within {self.timeout:g} s") from error
+            raise DeviceError(f"the scheduler cannot be reached: {error}") from error
         finally:
             pending.cancel()
 
@@ -56,12 +59,14 @@ class SchedulerLink:
             lambda: getattr(self.client.scheduler, f"mgdense_{handler}")(**arguments)
         )
 
-    def watched(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        """The answer to a call that needs workers, which are given up if they fall silent."""
+    def watched(self, call: Callable[[], Awaitable[Any]], needs: str | None = None) -> Any:
+        """The answer to a call that needs workers, or the one at `needs`, while they live."""
         pending = self.start(call)
         try:
             while not wait([pending], self.poll).done:
-                self.await_workers()
+                self.keep_watch()
+                if needs is not None and needs not in self.bounded(self.client.nthreads):
+                    raise ConnectionError(f"the worker {needs} has left")
             return pending.result()
         finally:
             pending.cancel()
@@ -74,18 +79,31 @@ class SchedulerLink:
                 raise answer
         return {address: x for address, x in answers.items() if not isinstance(x, OSError)}
 
+    def roster(self) -> Roster:
+        """Gives up on silent workers, and describes the rest."""
+        roster = Roster(*self.ask("roster", timeout=self.timeout))
+        if roster.workers:
+            self.check_versions(roster.epoch)
+        return roster
+
     def await_workers(self) -> Roster:
-        """Gives up on silent workers, and counts the rest once there is one."""
         deadline = time.monotonic() + self.timeout
-        while not (roster := Roster(*self.ask("roster", timeout=self.timeout))).workers:
+        while not (roster := self.roster()).workers:
             if time.monotonic() > deadline:
                 raise DeviceError(
-                    f"the cluster has had no workers for {self.timeout:g} s; "
-                    "start some, or raise timeout="
+                    f"the cluster has had no workers for {self.timeout:g} s, and any that was "
+                    "silent for as long was given up; start some, or raise timeout="
                 )
             time.sleep(0.1)
-        self.check_versions(roster.epoch)
         return roster
+
+    def keep_watch(self) -> None:
+        """For a call that is still waiting: raises if it would wait for ever."""
+        if stuck := self.await_workers().stuck:
+            raise OutOfMemoryError(
+                f"Dask has paused the worker {stuck[0]} for {self.timeout:g} s, because its host "
+                "memory is nearly full; drop persisted arrays, or raise its memory_limit"
+            )
 
     def check_versions(self, epoch: int) -> None:
         if epoch != self._checked_epoch:
@@ -98,6 +116,5 @@ class SchedulerLink:
                 raise
 
     def homes(self, count: int) -> list[str]:
-        """The addresses of the first `count` slots' workers."""
-        self.await_workers()
-        return list(self.ask("homes", count=count))
+        """The addresses of the first `count` slots' workers, or none if there is no worker."""
+        return list(self.ask("homes", count=count)) if self.roster().workers else []

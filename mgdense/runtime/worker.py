@@ -7,10 +7,9 @@ import pickle
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import psutil
 
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
 from mgdense.backends.factory import make_backend, spill_when_full
@@ -47,13 +46,9 @@ def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **aw
         raise
 
 
-def worker_info(device: Device) -> WorkerInfo:
-    return worker_backend(device, None).info()
-
-
-def worker_memory(device: Device) -> int:
-    """The most that one block could take, with all others spilled."""
-    return worker_info(device).memory if device == "cuda" else psutil.virtual_memory().total
+def worker_info(device: Device, dask_worker: Any) -> WorkerInfo:
+    info, limit = worker_backend(device, None).info(), dask_worker.memory_manager.memory_limit
+    return replace(info, memory=min(info.memory, limit)) if device == "cpu" and limit else info
 
 
 def set_up(worker: Any, device: str) -> None:

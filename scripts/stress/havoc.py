@@ -29,11 +29,7 @@ class Havoc(threading.Thread):
 
     def _strike(self) -> None:
         cluster, rng = self._client.cluster, self._rng
-        while len(self._client.nthreads()) < self._size:
-            cluster.scale(
-                self._size
-            )  # Dask closes a worker that it finds restarting once too often
-            time.sleep(0.2)
+        self._client.wait_for_workers(self._size, 120)
         time.sleep(rng.uniform(0.2, 1.5))
         name, nanny = rng.choice(sorted(cluster.workers.items()))
         address, for_good = nanny.worker_address, self.counts["kills"] % 3 == 1

@@ -25,6 +25,7 @@ from mgdense.layout import Order, spans, whole
 _RUN_WORK = 1 << 37
 _SHORTEST_RUN, _LONGEST_RUN = 1 << 16, 1 << 21
 _TRIANGLE_TILE = 128
+_MOST_WHOLE_FLOAT64 = 384
 
 
 def multiply(gpu: Gpu, job: work.Multiply, inputs: Sequence[Block]) -> Block:
@@ -105,6 +106,8 @@ class _Multiplication:
         if out.dtype.kind != "f":
             _integer_product(self._gpu, a, b, out, add)
             return
+        # float64 has the rate for its tiles to be bound by memory, where they only add reads.
+        triangle = triangle and (out.dtype == FLOAT32 or out.rows > _MOST_WHOLE_FLOAT64)
         tiles = _upper_tiles(out.rows) if triangle else [(range(out.rows), range(out.cols))]
         inner, tf32 = range(a.cols), self._job.precision == "tf32"
         for rows, cols in tiles:
