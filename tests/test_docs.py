@@ -34,3 +34,13 @@ def test_the_readmes_example_runs(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "example.py"], cwd=tmp_path, text=True)
     assert "1 NaN, 0 +inf, 0 -inf; the first at (3, 1)" in printed
+
+
+def test_the_tutorial_runs_and_prints_what_it_says(tmp_path):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert printed.splitlines() == re.findall(r"print.*  # (.*)", code)
+    (command,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    subprocess.check_call([sys.executable, "-m", *command.split()], cwd=tmp_path)
+    assert np.load(tmp_path / "model/coef.npy").shape == (1, 30)

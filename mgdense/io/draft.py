@@ -6,15 +6,17 @@ import ctypes
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import DType
+from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.files import Sink
-from mgdense.layout import Layout
+from mgdense.io.source import unseen
+from mgdense.layout import Box, Layout, Order
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -34,6 +36,26 @@ class Prepared(NamedTuple):
     """The blocks that the sink takes."""
     finish: Callable[[], None] | None = None
     """For one worker to run once all blocks are written."""
+
+
+@dataclass(frozen=True)
+class SeenSink:
+    """A sink that first makes sure that its worker can see the draft."""
+
+    sink: Sink
+    folder: Path
+
+    @property
+    def order(self) -> Order:
+        return self.sink.order
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        return self.sink.pieces(box, most)
+
+    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+        if not self.folder.exists():
+            raise unseen(self.folder.parent)
+        self.sink.write(block, pieces)
 
 
 def check_target(target: Path, overwrite: bool) -> None:

@@ -15,7 +15,7 @@ from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import DType, widened
 from mgdense.expr.nodes import Node, Read
 from mgdense.handle import unwrapped
-from mgdense.io.draft import Prepared, Request, check_target, draft
+from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
 from mgdense.io.selection import Selection, numbered
 from mgdense.io.source import FileSource, Stamp
 from mgdense.layout import Layout, Order, Shape, resized
@@ -117,6 +117,7 @@ def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | N
     with draft(target, overwrite) as unfinished:
         request = Request(unfinished, full, node.layout, node.dtype, x.columns)
         prepared: Prepared = import_module(f"mgdense.io.{kind.module}").prepare(request, **given)
-        evaluation.write(runtime, views.relayout(node, prepared.layout), prepared.sink)
+        sink = SeenSink(prepared.sink, unfinished.parent)
+        evaluation.write(runtime, views.relayout(node, prepared.layout), sink)
         if prepared.finish is not None:
             runtime.map(call, [prepared.finish])

@@ -20,7 +20,7 @@ from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import FLOAT64, DType, HostArray, widened
 from mgdense.io.draft import Prepared, Request, check_only_holds
 from mgdense.io.selection import Selection, how_to_exclude, numbered, too_many_digits
-from mgdense.io.source import Stamp, library_errors, row_strips, unseen
+from mgdense.io.source import Stamp, library_errors, row_strips
 from mgdense.io.tables import TableSource, as_table
 from mgdense.layout import Box, Order, by_rows, spans
 
@@ -186,8 +186,6 @@ class ParquetSink:
         return row_strips(box, most)
 
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
-        if not self.path.parent.exists():
-            raise unseen(self.path.parent.parent)
         with open(
             self.path / f"part-{block:05}.parquet" if self.in_parts else self.path, "wb"
         ) as file:

@@ -12,7 +12,7 @@ import numpy as np
 from mgdense.backends.base import in_order
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.source import FileSource, unseen
+from mgdense.io.source import FileSource
 from mgdense.layout import Box, Order, Shape, as_index, box_shape, oriented, slabs
 
 
@@ -71,8 +71,6 @@ class RawSink:
         return list(slabs(box_shape(box), self.order, most))
 
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
-        if not self.path.exists():
-            raise unseen(self.path.parent.parent)
         # Plain writes: pages of a shared map would be torn where two hosts' parts meet.
         with self.path.open("r+b") as file:
             for box, values in pieces:

@@ -23,7 +23,6 @@ from mgdense.io.source import (
     only_dataset,
     row_strips,
     stored_names,
-    unseen,
 )
 from mgdense.layout import Box, Order, Shape, as_slice, by_rows
 
@@ -70,8 +69,6 @@ class ZarrSink:
         return row_strips(box, most, self.chunk_rows)
 
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
-        if not self.path.exists():
-            raise unseen(self.path.parent.parent)
         # A chunk of negative zeros equals the fill value, and must be written all the same.
         array = zarr.open_array(self.path, mode="r+").with_config({"write_empty_chunks": True})
         for box, values in pieces:

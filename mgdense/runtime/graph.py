@@ -64,8 +64,8 @@ class GraphRoute:
             if isinstance(error, KilledWorker):
                 self._link.await_workers()  # which finds a worker with another mgdense
                 raise DeviceError(
-                    f"every worker that ran a step died, or was silent for "
-                    f"{self._link.timeout:g} s (if a step can take that long, raise timeout=): {error}"
+                    "every worker that ran a step died or fell silent (if a step can hold the GIL "
+                    f"for {self._link.timeout:g} s, raise timeout=): {error}"
                 ) from error
             raise
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import LocalCluster
+from distributed import LocalCluster, deploy
 
 from mgdense.backends.base import Device
 from mgdense.errors import DeviceError

@@ -21,7 +21,7 @@ from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HostArray, accumulator
 from mgdense.io.draft import Prepared, Request
 from mgdense.io.selection import numbered
-from mgdense.io.source import row_strips, unseen
+from mgdense.io.source import row_strips
 from mgdense.io.tables import as_table
 from mgdense.io.text.cells import escaped
 from mgdense.io.text.heading import looks_numbered
@@ -41,8 +41,6 @@ class TextSink:
         return row_strips(box, most)
 
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
-        if not self.path.parent.exists():
-            raise unseen(self.path.parent.parent)
         with (
             self._part(block).open("wb") as file,
             ThreadPoolExecutor(count := reader_count(None)) as pool,
