@@ -53,6 +53,14 @@ def test_a_linear_fit_without_bad_rows(wine, device, capsys, model, alpha):
     assert found["rows_dropped"] == 1
 
 
+def test_column_numbers_are_the_files_whatever_is_left_out(wine, capsys):
+    found = report(capsys, "fit", "linear", "X.npy", "--target", "3", "--exclude", "0,-1")
+    kept = [1, 2, *range(4, 12)]
+    theirs = linear_model.LinearRegression().fit(wine[0][:, kept], wine[0][:, 3])
+    assert found["columns"] == list(map(str, kept))
+    np.testing.assert_allclose(found["coef"], theirs.coef_)
+
+
 def test_pca(wine, device, capsys):
     found = report(capsys, "pca", "X.npy", "-k", "3", "--out", "pca", "--device", device)
     theirs = decomposition.PCA(3, svd_solver="full").fit(wine[0])
@@ -80,7 +88,7 @@ def test_an_unfinished_fit_says_so(wine, capsys):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        ("fit linear X.npy --target 13", "neither a file nor a column"),
+        ("fit linear X.npy --target 13", "has no column '13'"),
         ("fit linear X.npy --target 0 --alpha 1", "is for `fit ridge`"),
         ("fit logistic X.npy --target 0", "continuous"),
         ("pca X.npy -k 14", "at most 13"),

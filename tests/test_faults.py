@@ -267,3 +267,9 @@ def test_four_threads_on_each_of_two_clients(cluster):
 def test_a_short_run_of_chaos():
     line = [sys.executable, "-m", "scripts.stress", "--kills", "3", "--device", "cpu"]
     assert "0 wrong" in subprocess.check_output(line, cwd=ROOT, text=True, timeout=240)
+
+
+def test_sending_data_to_a_frozen_worker_goes_to_another():
+    with mg.Context.local(2, device="cpu", timeout=3) as ctx:
+        psutil.Process(min(pids(ctx).values())).suspend()
+        check(ctx.asarray(sample((20_000, 200))), sample((20_000, 200)), exact=True)

@@ -16,7 +16,7 @@ import mgdense as mg
 from mgdense.cli import inputs, models, plots
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
-from mgdense.cli.report import listing, shortened, table
+from mgdense.cli.report import listing, table
 from mgdense.estimators import LinearRegression, LogisticRegression, Ridge
 
 _MODELS: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -38,6 +38,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with Steps(1).step("read"):
             features, target = _split(ctx, args)
             x, y = models.finite_rows(args, features, target)
+            y = y[:, 0] if y.shape[1] == 1 else y
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always", ConvergenceWarning)
             model = models.fitted(args, estimator, x, y)
@@ -48,10 +49,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         result = {
             "model": args.model,
             "shape": x.shape,
-            "rows_dropped": len(features[0]) - len(x),
+            "rows_dropped": len(features) - len(x),
             "standardized": args.standardize,
             "ran_on": place_of(ctx),
-            "columns": features[1],
+            "columns": features.columns,
             "coef": estimator.coef_.tolist(),
             "intercept": (estimator.intercept_ + 0.0).tolist(),
             "score": model.score(x, y),
@@ -83,33 +84,18 @@ def _estimator(args: argparse.Namespace) -> Any:
     return kind(fit_intercept=not args.no_intercept, **defaults | given)
 
 
-Named = tuple[mg.Array, list[str]]
-
-
-def _split(ctx: mg.Context, args: argparse.Namespace) -> tuple[Named, Named]:
-    """The features and the target, each with its columns' names."""
-    target, columns = args.target, inputs.listed(args.columns)
-    in_file = bool(Path(target).suffix) and Path(target).exists()
-    if columns and not in_file and target not in columns:
-        columns.append(target)
-    x = inputs.as_matrix(inputs.read(ctx, args.file, args, columns=columns))
-    names = list(x.columns or columns or inputs.names_of(x))
-    if target not in names and columns and not in_file:
-        target = names[columns.index(target)]
-    elif target not in names and in_file:
-        y = inputs.as_matrix(inputs.read_second(ctx, Path(target), args, "--target-options"))
-        if len(y) != len(x):
-            raise mg.ShapeError(f"{target} has {len(y):,} rows and {args.file} has {len(x):,}")
-        labels = [f"{name} of {target}" for name in inputs.names_of(y)]
-        return (x, names), (y[:, 0] if y.shape[1] == 1 else y, labels)
-    numbered = {str(j): j % len(names) for j in range(-len(names), len(names))}
-    if (column := names.index(target) if target in names else numbered.get(target)) is None:
-        raise mg.InvalidDataError(
-            f"--target {target} is neither a file nor a column of {args.file}, "
-            f"which has the columns {shortened(names)}"
-        )
-    others = [j for j in range(len(names)) if j != column]
-    return (x[:, others], [names[j] for j in others]), (x[:, column], [names[column]])
+def _split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array]:
+    """The features and the target. Column numbers are the file's, whatever is left out."""
+    if not ((path := Path(args.target)).suffix and path.exists()):
+        others = [*(inputs.listed(args.exclude) or ()), args.target]
+        x = inputs.read_labelled(ctx, args, exclude=others)
+        y = inputs.read(ctx, args.file, args, columns=[args.target], exclude=None)
+        return x, y.with_columns(y.columns or [args.target])
+    x = inputs.read_labelled(ctx, args)
+    y = inputs.as_matrix(inputs.read_second(ctx, path, args, "--target-options"))
+    if len(y) != len(x):
+        raise mg.ShapeError(f"{path} has {len(y):,} rows and {args.file} has {len(x):,}")
+    return x, y.with_columns([f"{name} of {path}" for name in inputs.names_of(y)])
 
 
 def describe(result: dict[str, Any]) -> str:

@@ -26,6 +26,17 @@ def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) 
     return x
 
 
+def read_labelled(ctx: mg.Context, args: argparse.Namespace, **changes: Any) -> mg.Array:
+    """The first input as a matrix, whose columns have their names or their numbers in the file."""
+    if (x := as_matrix(read(ctx, args.file, args, **changes))).columns:
+        return x
+    left_out = set(changes.get("exclude") or listed(args.exclude) or ())
+    numbers = listed(args.columns) or map(str, range(width := x.shape[1] + len(left_out)))
+    if not args.columns:
+        left_out = {str(int(number) % width) for number in left_out}
+    return x.with_columns([number for number in numbers if number not in left_out][: x.shape[1]])
+
+
 def read_second(ctx: mg.Context, path: Path, args: argparse.Namespace, flag: str) -> mg.Array:
     try:
         return read(ctx, path, args.second, dtype=args.second.dtype or args.dtype)

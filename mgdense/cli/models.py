@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.pipeline import make_pipeline
 
 import mgdense as mg
-from mgdense.cli import outputs, plots
+from mgdense.cli import inputs, outputs, plots
 from mgdense.estimators import StandardScaler
 
 
@@ -20,16 +20,16 @@ def check_outputs(args: argparse.Namespace, arrays: tuple[str, ...]) -> None:
     plots.check(args.plot, args.overwrite)
 
 
-def finite_rows(args: argparse.Namespace, *named: tuple[mg.Array, list[str]]) -> list[mg.Array]:
-    """Loads arrays, given with their columns' names, and drops bad rows if that is allowed."""
-    arrays = [array.persist() for array, _ in named]
-    for array, (_, names) in zip(arrays, named, strict=True):
+def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]:
+    """Loads the matrices, and drops their bad rows if that is allowed."""
+    arrays = [matrix.persist() for matrix in matrices]
+    for array in arrays:
         if (first := (report := mg.validate(array)).first) is None:
             continue
         if not args.drop_nonfinite:
             raise mg.InvalidDataError(
                 f"{report.nan:,} NaN and {report.posinf + report.neginf:,} infinite values, the "
-                f"first at row {first[0]}, column {names[first[-1] if array.ndim == 2 else 0]}; "
+                f"first at row {first[0]}, column {inputs.names_of(array)[first[1]]}; "
                 "--drop-nonfinite skips such rows"
             )
         kept = mg.drop_nonfinite(*arrays)
@@ -44,7 +44,9 @@ def finite_rows(args: argparse.Namespace, *named: tuple[mg.Array, list[str]]) ->
 
 def fitted(args: argparse.Namespace, estimator: Any, x: mg.Array, y: mg.Array | None = None) -> Any:
     model = make_pipeline(StandardScaler(), estimator) if args.standardize else estimator
-    return model.fit(x, y)
+    # Numbers that stand in for names would make the saved model ask for a DataFrame.
+    named = not all(name.lstrip("-").isdecimal() for name in inputs.names_of(x))
+    return model.fit(x if named else x.with_columns(None), y)
 
 
 def save(

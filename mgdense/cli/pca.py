@@ -21,13 +21,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     inputs.check_exist(args.file)
     models.check_outputs(args, _SAVED)
     with open_context(args) as ctx:
-        start, given = time.perf_counter(), inputs.as_matrix(inputs.read(ctx, args.file, args))
+        start, given = time.perf_counter(), inputs.read_labelled(ctx, args)
         if args.k > min(given.shape):
             raise mg.ShapeError(
                 f"-k can be at most {min(given.shape)} for shape {given.shape}, got {args.k}"
             )
         with (steps := Steps(2)).step("read"):
-            (x,) = models.finite_rows(args, (given, inputs.names_of(given)))
+            (x,) = models.finite_rows(args, given)
         with steps.step("factor"):
             model = models.fitted(args, pca := PCA(args.k), x)
         result = {

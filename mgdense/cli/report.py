@@ -41,10 +41,6 @@ def listing(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return table([heads, *rows[:_MOST_SHOWN]], right=True) + more * (len(rows) > _MOST_SHOWN)
 
 
-def shortened(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_SHOWN]) + ", ..." * (len(names) > _MOST_SHOWN)
-
-
 def matrix_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
     (rows, cols), bad = result["shape"], "none"
     if result["first_bad"]:

@@ -31,7 +31,8 @@ def html(node: Node, device: str, columns: tuple[str, ...] | None) -> str:
         if text
     )
     table = f"<table><caption {_LEFT}>mgdense.Array</caption>{rows}</table>"
-    return f'<div style="display:flex;gap:2em;align-items:center">{table}{_picture(node)}</div>'
+    picture = _picture(node) if node.ndim else ""
+    return f'<div style="display:flex;gap:2em;align-items:center">{table}{picture}</div>'
 
 
 def _listed(items: list[str]) -> str:

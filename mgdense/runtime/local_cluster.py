@@ -12,7 +12,8 @@ from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import LocalCluster, deploy
+from distributed import LocalCluster
+from distributed.deploy.cluster import Cluster as AnyCluster
 
 from mgdense.backends.base import Device
 from mgdense.errors import DeviceError
@@ -61,7 +62,7 @@ def start(
                 cluster = LocalCluster(n_workers=n_workers, **{"processes": True, **options})
         owned.callback(cluster.close)
         # A LocalCluster closes for good a worker that it finds restarting a second time.
-        cluster._update_worker_status = partial(deploy.Cluster._update_worker_status, cluster)
+        cluster._update_worker_status = partial(AnyCluster._update_worker_status, cluster)
         client = new_client(cluster)
         owned.callback(client.close)
         client.wait_for_workers(n_workers or n_gpus, timeout)
