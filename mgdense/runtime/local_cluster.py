@@ -24,7 +24,12 @@ _NEEDS_GUARD = 'a script must start its cluster under `if __name__ == "__main__"
 _LOOPBACK = "127.0.0.1"
 # With Dask's own setting, glibc maps and unmaps each tile-sized temporary.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": 4 << 20, "MALLOC_TRIM_THRESHOLD_": 32 << 20}
-_PROFILER = "distributed.worker.profile.enabled"
+_SHORT_RECORDS = {
+    # It sees no kernel, and its history grows for a quarter of an hour.
+    "distributed.worker.profile.enabled": False,
+    # Each logged message keeps its tasks' arguments alive.
+    "distributed.admin.low-level-log-length": 50,
+}
 _WORKER_VARIABLES = "distributed.nanny.pre-spawn-environ"
 
 
@@ -96,8 +101,7 @@ def _start_environment() -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(ucx)  # its log would otherwise go to standard output
     try:
-        # Dask's sampling profiler sees no kernel, and its history grows for a quarter of an hour.
-        with dask.config.set({_WORKER_VARIABLES: variables, _PROFILER: False}):
+        with dask.config.set({_WORKER_VARIABLES: variables, **_SHORT_RECORDS}):
             yield
     finally:
         for name, value in before.items():
