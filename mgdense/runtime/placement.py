@@ -13,10 +13,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from dask.base import annotate, get_annotations
+from dask.utils import key_split
 from distributed import SchedulerPlugin
 
 from mgdense.runtime.liveness import Liveness
 
+_MOST_CACHED_KEYS = 2000
 _PREFIX, _SPAN = "mgdense-", "mgdense"
 
 
@@ -26,6 +28,12 @@ def task_key(label: str, slot: int, rank: int, token: str) -> tuple[str, int, in
     The token comes last because the scheduler keeps a record of each first part for good.
     """
     return f"{_PREFIX}{label}", slot, rank, token
+
+
+def forget_old_keys() -> None:
+    """Dask caches each key's prefix, for up to 100,000 keys, and ours never come again."""
+    if key_split.cache_info().currsize > _MOST_CACHED_KEYS:
+        key_split.cache_clear()
 
 
 def in_our_span() -> AbstractContextManager[Any]:
@@ -98,6 +106,7 @@ class Placement(SchedulerPlugin):
                 scheduler.tasks[key].priority = (*scheduler.tasks[key].priority[:2], key[2])
         if (spans := scheduler.extensions.get("spans")) and (span := spans.spans.get(_SPAN)):
             span.groups.intersection_update(scheduler.task_groups.values())
+        forget_old_keys()
         self._rebalance(new)
         self._restrict(scheduler.tasks[key] for key in tasks)
 

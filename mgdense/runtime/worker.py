@@ -17,6 +17,7 @@ from mgdense.errors import MgdenseError
 from mgdense.plan.routes import Job
 from mgdense.runtime.base import Recent
 from mgdense.runtime.jobs import run_job
+from mgdense.runtime.placement import forget_old_keys
 
 UNKNOWN_JOB, NOT_IN_PLACE, FAILED = "unknown job", "not in place", "failed"
 
@@ -38,6 +39,7 @@ def _run(device: Device, threads: int | None, job: Job, inputs: Sequence[Block])
 
 
 def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **awaited: Any) -> Any:
+    forget_old_keys()
     try:
         return _run(device, threads, job, inputs)[0]
     except MgdenseError as error:
