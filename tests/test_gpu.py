@@ -216,6 +216,32 @@ def test_a_users_cluster_gets_rmm_behind_cupy(options):
         assert all(client.run(rmm_is_pooled).values())
 
 
+def counted_bytes():
+    import rmm.statistics
+
+    rmm.statistics.enable_statistics()
+    return rmm.statistics.get_statistics().current_bytes
+
+
+@pytest.mark.parametrize("counter_first", [False, True])
+def test_a_users_counter_sees_our_blocks(counter_first):
+    from dask_cuda import LocalCUDACluster
+
+    with (
+        LocalCUDACluster(
+            n_workers=1, dashboard_address="127.0.0.1:0", rmm_pool_size="256MiB"
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        if counter_first:
+            client.run(counted_bytes)
+        with mg.Context(client) as ctx:
+            (before,) = client.run(counted_bytes).values()
+            x = ctx.ones(1 << 22).persist()
+            (after,) = client.run(counted_bytes).values()
+            assert after - before == x.nbytes
+
+
 def test_blocks_keep_their_order_through_transfer_and_spilling():
     a = sample((3000, 200))
     with mg.Context.local(

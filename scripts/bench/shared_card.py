@@ -35,11 +35,8 @@ def _mark() -> int:
 def _start_counting() -> None:
     import rmm.statistics
 
-    from mgdense.runtime import worker
-
     rmm.statistics.enable_statistics()
     rmm.statistics.push_statistics()
-    worker._backends.clear()  # the next one allocates through the counter
 
 
 def measured(client: Client, call: Callable[[], Any]) -> tuple[float, float]:

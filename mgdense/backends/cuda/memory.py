@@ -17,6 +17,7 @@ _POOLS = (
     rmm.mr.ArenaMemoryResource,
     rmm.mr.BinningMemoryResource,
 )
+_COUNTERS = (rmm.mr.StatisticsResourceAdaptor, rmm.mr.TrackingResourceAdaptor)
 
 
 # The streams and pools of back ends that are gone, while buffers of theirs are not.
@@ -60,8 +61,11 @@ def worker_pool() -> Any:
         layer = layer.get_upstream()
     if not isinstance(layer, _POOLS):
         resource = rmm.mr.PoolMemoryResource(resource, initial_pool_size=0)
+    # Those who count allocations look for their adaptor at the top.
+    counted = isinstance(resource, _COUNTERS)
     resource = rmm.mr.FailureCallbackResourceAdaptor(resource, _make_room)
-    rmm.mr.set_current_device_resource(resource)
+    if not counted:
+        rmm.mr.set_current_device_resource(resource)
     # Dask allocates received and unspilled blocks outside our tasks.
     cupy.cuda.set_allocator(rmm_cupy_allocator)
     return resource

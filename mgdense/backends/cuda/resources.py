@@ -49,6 +49,7 @@ class Gpu:
         self.pool = rmm.mr.StatisticsResourceAdaptor(
             memory.worker_pool() if on_worker else memory.private_pool()
         )
+        self._found_resource = rmm.mr.get_current_device_resource() if on_worker else None
         memory.keep_for_buffers(self, self.pool, self.stream, self._rmm_stream)
         # Read once, so that default parts and panels do not depend on what has run since.
         self.capacity: int = memory.pool_bytes(self.pool) or cupy.cuda.runtime.memGetInfo()[0]
@@ -61,8 +62,13 @@ class Gpu:
             yield
 
     def _allocate(self, nbytes: int) -> Any:
+        resource = self.pool
+        if self._found_resource is not None:
+            # A layer that was put on the worker's resource since, such as a counter, sees ours too.
+            current = rmm.mr.get_current_device_resource()
+            resource = self.pool if current is self._found_resource else current
         try:
-            buffer = rmm.DeviceBuffer(size=nbytes, stream=self._rmm_stream, mr=self.pool)
+            buffer = rmm.DeviceBuffer(size=nbytes, stream=self._rmm_stream, mr=resource)
         except MemoryError:
             raise MemoryError(f"one array needs {nbytes:,} bytes") from None
         owned = cupy.cuda.UnownedMemory(buffer.ptr, nbytes, buffer, self.card.id)
