@@ -56,7 +56,9 @@ def _call(steps: Sequence[Step], outputs: list[Step]) -> Call:
     for step in steps:
         finished = tuple(numbers[x] for x in step.inputs if last_reader.get(x) is step)
         listed.append((step.work, step.on_cpu, tuple(numbers[x] for x in step.inputs), finished))
-    leaves = (x for x in inputs if isinstance(x, Given) and x.leaf is not None and not x.in_numpy)
+    read = {x for step in steps if not isinstance(step.work, work.Describe) for x in step.inputs}
+    held = (x for x in inputs if x in read and not x.in_numpy)
+    leaves = (x for x in held if isinstance(x, Given) and x.leaf is not None)
     stored = tuple((numbers[x], x.shape) for x in leaves)
     return Call(Job(tuple(listed), tuple(numbers[x] for x in outputs), stored), inputs, outputs)
 

@@ -43,9 +43,8 @@ def start(
     options: dict[str, Any],
 ) -> Cluster:
     if getattr(multiprocessing.current_process(), "_inheriting", False):
-        raise SystemExit(
-            f"mgdense: {_NEEDS_GUARD}"
-        )  # this is a worker, importing the user's script
+        # This is a worker, importing the user's script.
+        raise SystemExit(f"mgdense: {_NEEDS_GUARD}")
     options = {
         "host": _LOOPBACK,
         "dashboard_address": f"{_LOOPBACK}:0",
