@@ -52,7 +52,9 @@ class Array(Operators, HandOver):
         return self.shape[0]
 
     def __repr__(self) -> str:
-        shown = ", ".join(map(str, self.parts[:6])) + (", ..." if len(self.parts) > 6 else "")
+        shown = ", ".join(map(str, self.parts[:6])) + (
+            ", ..." if len(self.parts) > 6 else "," * (len(self.parts) == 1)
+        )
         blocks = "" if self.partition == "replicated" else f", parts=({shown})"
         return (
             f"mgdense.Array(shape={self.shape}, dtype={self.dtype}, partition={self.partition!r}"
@@ -102,6 +104,9 @@ class Array(Operators, HandOver):
         if self.ndim or self.dtype.kind != "i":
             raise TypeError(f"only an integer of 0 dimensions is an index, got {self!r}")
         return operator.index(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
 
     def __bool__(self) -> bool:
         if self.size != 1:

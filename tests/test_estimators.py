@@ -200,6 +200,7 @@ def test_bad_labels_and_weights(cpu):
             LogisticRegression().fit(x, y, weights)
 
 
+@pytest.mark.filterwarnings("error:.*feature names")
 def test_a_pipeline_keeps_names_and_pickles_without_its_context(device):
     a, b = datasets.load_wine(return_X_y=True, as_frame=True)
     with mg.Context(device=device) as ctx:
@@ -210,6 +211,9 @@ def test_a_pipeline_keeps_names_and_pickles_without_its_context(device):
     saved = pickle.dumps(model)
     assert b"runtime" not in saved
     check(pickle.loads(saved).predict(a), expected)
+    unnamed = pd.DataFrame(a.to_numpy())
+    with mg.Context(device=device) as ctx:
+        assert Ridge().fit(unnamed, ctx.asarray(b)).predict(unnamed).shape == b.shape
     assert isinstance(
         StandardScaler().set_output(transform="pandas").fit_transform(a), pd.DataFrame
     )
@@ -247,3 +251,53 @@ def test_scikit_learns_parameters_and_a_failed_fit(cpu, kind):
     with pytest.raises(mg.InvalidDataError, match="'b'"):
         model.fit(pd.DataFrame({"a": np.ones(23), "b": np.nan}), b)
     assert not hasattr(model, "n_features_in_") and model.fit(sample(), b).n_features_in_ == 9
+
+
+@pytest.mark.parametrize("spread", [0, 16])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_column_of_dates_does_not_spoil_a_logistic_fit(embedded, dtype, spread):
+    a = np.column_stack((sample((2000, 4)), 2 * np.round(spread * sample(2000, seed=1))))
+    b, offset = a[:, :4] @ [1, 2, 3, 4] > sample(2000, seed=2), np.array([0, 0, 0, 0, 20240100])
+    ours = LogisticRegression(tol=1e-6).fit(embedded.asarray(a + offset, dtype=dtype), b)
+    theirs = linear_model.LogisticRegression(solver="newton-cholesky", **TIGHT).fit(a, b)
+    same_attributes(ours, theirs, "coef_", 1e-3)
+    close(ours.intercept_ + ours.coef_ @ offset, theirs.intercept_, 1e-2)
+
+
+def test_a_named_penalty_overrules_l1_ratio(cpu):
+    x, b = cpu.asarray(sample()), np.arange(23) % 2
+    with pytest.warns(UserWarning, match="no effect with penalty='l2'"):
+        model = LogisticRegression("l2", l1_ratio=0.9).fit(x, b)
+    same_attributes(model, LogisticRegression().fit(x, b), "coef_", 0)
+
+
+def test_a_failed_fit_leaves_the_scaler_its_rows(cpu):
+    scaler = StandardScaler(device="cpu").fit(a := sample())
+    with pytest.raises(mg.InvalidDataError):
+        scaler.fit(a * np.nan)
+    close(scaler.partial_fit(a + 100, sample_weight=cpu.ones(23)).mean_, a.mean(axis=0) + 50)
+
+
+def test_a_constant_column_gets_no_positive_coefficient(cpu):
+    for seed in range(8):
+        a = np.column_stack((sample(200), np.full(200, 0.1)))
+        model = LinearRegression(positive=True).fit(
+            cpu.asarray(a), a[:, 0] + sample(200, seed=seed)
+        )
+        assert (model.coef_[1], model.rank_) == (0, 1)
+
+
+def test_the_likelihood_of_principal_components(cpu):
+    x, theirs = cpu.asarray(a := sample()), decomposition.PCA(3).fit(sample())
+    ours = PCA(3, device="cpu").fit(x)
+    close(ours.score_samples(x), theirs.score_samples(a), 1e-9)
+    close([ours.score(x), ours.score(a)], [theirs.score(a)] * 2, 1e-9)
+
+
+def test_scoring_no_rows_or_one(cpu):
+    x, y = cpu.asarray(sample()), cpu.asarray(np.arange(23) % 2)
+    for model in (Ridge().fit(x, y), LogisticRegression().fit(x, y), PCA(2).fit(x)):
+        with pytest.raises(mg.ShapeError, match="at least one row"):
+            model.score(x[:0], y[:0])
+    with pytest.warns(UserWarning, match="one row"):
+        assert np.isnan(Ridge().fit(x, y).score(x[:1], y[:1]))

@@ -229,3 +229,16 @@ def test_scipys_solvers_take_the_operator(ctx):
     fitted = sparse.lsqr(long, b, atol=1e-12)[0]
     np.testing.assert_allclose(fitted, np.linalg.lstsq(tall, b)[0], atol=1e-10)
     np.testing.assert_allclose(sparse.svds(long, 2)[1], np.linalg.svd(tall)[1][1::-1])
+
+
+@pytest.mark.parametrize("rcond", [1e-3, 0.05])
+def test_a_large_rcond_keeps_the_least_residual_of_a_low_rank_matrix(cpu, rcond):
+    a = sample((400, 5)) @ sample((5, 100), seed=1)
+    result = mg.linalg.lstsq(cpu.asarray(a), b := a @ sample(100, seed=2), rcond=rcond)
+    assert result.rank == 5
+    check(result.x, np.linalg.lstsq(a, b)[0], scale=10)
+
+
+@pytest.mark.parametrize("size", [1e-170, 1e170])
+def test_a_wide_problem_whose_squares_are_out_of_range(embedded, size):
+    check(mg.linalg.lstsq(embedded.asarray([[size, 2 * size]]), [1.0]).x * size, [0.2, 0.4])

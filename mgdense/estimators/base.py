@@ -25,13 +25,15 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     device: DeviceChoice
 
     @contextmanager
-    def _fitting(self, X: Any, *others: Any) -> Iterator[Array]:
+    def _fitting(self, X: Any, *others: Any, reset: bool = True) -> Iterator[Array]:
         """X in the context of any Array among the inputs. A failed fit changes nothing."""
         before = dict(self.__dict__)
         if not isinstance(X, Array) and (ours := [x for x in others if isinstance(x, Array)]):
+            named = all(isinstance(name, str) for name in getattr(X, "columns", ()))
             X = Context.of(ours[0]).asarray(X)
+            X = X if named else X.with_columns(None)  # as in scikit-learn, only text is a name
         try:
-            with self._matrix(X, reset=True) as x:
+            with self._matrix(X, reset=reset) as x:
                 yield x
         except BaseException:
             self.__dict__ = before
@@ -72,7 +74,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """The same for a transform's output, which has no feature names to compare."""
         check_is_fitted(self)
         if not isinstance(X, Array):
-            with self._embedded(check_array(X, dtype=_FLOATS)) as x:
+            with self._embedded(check_array(X, dtype=_FLOATS, ensure_all_finite=False)) as x:
+                require_finite(x, "X")
                 return self._inverted(function, x, width).compute()
         self._check_width(x := real_matrix(X, "inverse_transform"), width)
         return function(x)
@@ -170,6 +173,8 @@ def column_moments(x: Array, weights: Array | None) -> Moments:
 
 
 def checked_statistics(x: Array, *statistics: Array) -> tuple[Any, ...]:
+    if not len(x):
+        raise ShapeError(f"X needs at least one row, got shape {x.shape}")
     values = compute(*statistics)
     if not all(np.isfinite(value).all() for value in values):
         require_finite(x, "X")

@@ -12,7 +12,18 @@ from mgdense.linalg.triangle import Small
 
 _MOST_WHITENED_COLUMNS = 1024
 _SAMPLED_ROWS_PER_COLUMN = 64
+_FAR = 100
 _SHRINKAGE = 0.01  # keeps directions that the sample lacks from being blown up
+
+
+def far_means(x: Array, moments: Moments) -> tuple[Small, Moments]:
+    """The means that dwarf their columns' spread, 0 for the rest, and the moments without them.
+
+    Left in X, they would cancel against the intercept and take the gradient's digits with them.
+    """
+    mean, variance = moments
+    shift = np.where(np.abs(mean) > _FAR * np.sqrt(variance), mean, 0).astype(x.dtype)
+    return shift, Moments(mean - shift, np.where(variance > 1e-24 * mean**2, variance, 0))
 
 
 class Coordinates:
@@ -24,7 +35,7 @@ class Coordinates:
         self.intercept, self.centre = intercept, moments.mean * intercept
         # The loss curves by up to a quarter of a column's mean square.
         own = moments.variance + (moments.mean - self.centre) ** 2
-        squares = np.where(own + 4 * l2 > 1e-24 * moments.mean**2, own + 4 * l2, 1)
+        squares = np.where(own + 4 * l2 > 0, own + 4 * l2, 1)
         self.scale = np.sqrt(squares)[:, None]
         self._inverse: Small | None = None
         if whiten and 1 < x.shape[1] <= _MOST_WHITENED_COLUMNS:

@@ -94,7 +94,7 @@ def class_weighted(labels: Labels, weights: Array | None, class_weight: Any) -> 
         factors = np.array([class_weight.get(label, 1) for label in classes], np.float64)
         if not (np.isfinite(factors) & (factors >= 0)).all():
             raise ValueError(f"class weights must be finite and not negative, got {class_weight}")
-    elif class_weight == "balanced":
+    elif isinstance(class_weight, str) and class_weight == "balanced":
         shares = labels.one_hot() * (1.0 if weights is None else weights[:, None])
         totals = shares.sum(axis=0).compute()
         factors = totals.sum() / (len(totals) * np.where(totals > 0, totals, np.inf))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Self
 
 import numpy as np
 import scipy.linalg
 import scipy.optimize
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.exceptions import UndefinedMetricWarning
 
 from mgdense.array import Array
 from mgdense.context import DeviceChoice
@@ -20,7 +22,7 @@ from mgdense.estimators.base import (
     weighted_mean,
 )
 from mgdense.linalg.least_squares import default_rcond, solve, solve_ridge
-from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, reduced
+from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, column_norms, reduced
 
 
 class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[misc]
@@ -43,7 +45,7 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
             found = self._solve(a, b, x.dtype, np.sqrt(total) * np.abs(x_mean))
         coef, intercept = found.T.astype(x.dtype), (y_mean - x_mean @ found).astype(x.dtype)
         self.coef_ = coef if target.ndim == 2 else coef[0]
-        self.intercept_ = intercept if target.ndim == 2 else intercept[0]
+        self.intercept_ = intercept if target.ndim == 2 and self.fit_intercept else intercept[0]
         return self
 
     def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
@@ -65,16 +67,23 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
         )
         if found.shape != wanted.shape:
             raise ShapeError(f"y has shape {wanted.shape} and the predictions {found.shape}")
+        if len(X) == 1:
+            warnings.warn("R² is not defined for one row", UndefinedMetricWarning, stacklevel=2)
+            return np.nan
         squares = ((wanted - found) ** 2, (wanted - weighted_mean(wanted, weights)) ** 2)
         error, spread = checked_statistics(X, *(weighted_mean(v, weights) for v in squares))
         return float(1 - np.divide(error, spread, out=1.0 * (error > 0), where=spread > 0).mean())
 
 
-def _not_negative(a: Array, b: Array, precision: Any, alpha: Small) -> tuple[Small, Small]:
+def _not_negative(
+    a: Array, b: Array, precision: Any, alpha: Small, offsets: Small
+) -> tuple[Small, Small]:
     """The solutions with no negative coefficient, and the triangular factor."""
     if a.shape[1] > MOST_COLUMNS:
         raise ShapeError(f"positive=True takes at most {MOST_COLUMNS:,} columns, got {a.shape}")
     r, c = reduced(a, b, precision)
+    # Of a constant column, centring leaves only rounding.
+    r = r * (column_norms(r) > default_rcond(a.shape, precision) * offsets)
     columns = [
         scipy.optimize.nnls(
             np.vstack((r, np.sqrt(value) * np.eye(len(r)))), np.pad(side, (0, len(r)))
@@ -109,7 +118,7 @@ class LinearRegression(_Regression):
 
     def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
         if self.positive:
-            found, r = _not_negative(a, b, precision, np.zeros(b.shape[1]))
+            found, r = _not_negative(a, b, precision, np.zeros(b.shape[1]), offsets)
             rank = int(np.linalg.matrix_rank(r))
         else:
             found, rank, r = solve(a, b, precision, default_rcond(a.shape, precision), offsets)
@@ -156,8 +165,9 @@ class Ridge(_Regression):
                 f"got {self.alpha!r}"
             )
         alpha, rcond = np.broadcast_to(alpha, sides), default_rcond(a.shape, precision)
+        self.solver_ = "nnls" if self.positive else "qr"
         if self.positive:
-            return _not_negative(a, b, precision, alpha)[0]
+            return _not_negative(a, b, precision, alpha, offsets)[0]
         found = np.empty((a.shape[1], sides))
         if not alpha.all():
             found = solve(a, b, precision, rcond, offsets).x

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from mgdense.array import Array
-from mgdense.errors import InvalidDataError
 from mgdense.estimators.labels import Labels
 from mgdense.functions import compute, sigmoid
 from mgdense.linalg.triangle import Small
@@ -23,8 +22,6 @@ class LogLoss:
 
     def __init__(self, x: Array, labels: Labels, weights: Array | None) -> None:
         self.total = len(x) if weights is None else float(weights.sum())
-        if not self.total:
-            raise InvalidDataError("the sample and class weights are zero in every row")
         self._x, self._binary = x, len(labels.classes) == 2
         self.width = 1 if self._binary else len(labels.classes)
         self._chosen = labels.values == labels.codes[1] if self._binary else labels.one_hot()

@@ -15,15 +15,14 @@ from mgdense.context import DeviceChoice
 from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import (
     Estimator,
-    Moments,
     check_number,
     checked_statistics,
     column_moments,
     row_weights,
     weighted_mean,
 )
-from mgdense.estimators.coordinates import Coordinates
-from mgdense.estimators.labels import class_weighted, encoded, label_vector, labels_of
+from mgdense.estimators.coordinates import Coordinates, far_means
+from mgdense.estimators.labels import Labels, class_weighted, encoded, label_vector, labels_of
 from mgdense.estimators.log_loss import LogLoss, log_softmax
 from mgdense.estimators.minimize import minimize
 from mgdense.functions import sigmoid
@@ -34,15 +33,15 @@ from mgdense.linalg.triangle import Small
 class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
     """Binary or multinomial logistic regression, with scikit-learn's objective, by L-BFGS.
 
-    `l1_ratio` moves the penalty from L2 at 0 to L1 at 1; `penalty="l1"` means 1, and `penalty=None`
-    or `C=np.inf` means no penalty. The intercept has none. The fit stops when no gradient exceeds
-    `tol`, once the columns are standardized. `verbose` shows progress on a terminal.
+    `l1_ratio` moves the penalty from L2 at 0 to L1 at 1, unless `penalty` is "l2" or "l1".
+    `penalty=None` or `C=np.inf` means no penalty, and the intercept has none. The fit stops when no
+    gradient exceeds `tol`, once the columns are standardized. `verbose` shows progress.
     Parameters that steer scikit-learn's solvers have no effect.
     """
 
     def __init__(
         self,
-        penalty: str | None = "l2",
+        penalty: str | None = "deprecated",
         *,
         C: float = 1.0,
         l1_ratio: float | None = 0.0,
@@ -86,8 +85,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                     f"y has only one class, {labels.classes.tolist()[0]!r}; a fit needs at least 2"
                 )
             weights = class_weighted(labels, row_weights(x, sample_weight), self.class_weight)
-            loss = LogLoss(x, labels, weights)
-            w, b = self._minimized(x, loss, column_moments(x, weights))
+            w, b = self._minimized(x, labels, weights)
         self.classes_ = labels.classes
         self.coef_: Small = w.T.astype(x.dtype)
         self.intercept_: Small = (b - b.mean() * (len(b) > 1)).astype(x.dtype)
@@ -103,10 +101,26 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         check_number("max_iter", self.max_iter, 1, whole=True)
         if self.l1_ratio is not None or self.penalty == "elasticnet":
             check_number("l1_ratio", self.l1_ratio, 0, 1)
+        if self.l1_ratio and self.l1_ratio != self._l1_share():
+            warnings.warn(
+                f"l1_ratio={self.l1_ratio} has no effect with penalty={self.penalty!r}; "
+                "leave one out",
+                stacklevel=3,
+            )
 
-    def _minimized(self, x: Array, loss: LogLoss, moments: Moments) -> tuple[Small, Small]:
+    def _l1_share(self) -> float:
+        return {"l2": 0.0, "l1": 1.0}.get(self.penalty or "", self.l1_ratio or 0.0)
+
+    def _minimized(self, x: Array, labels: Labels, weights: Array | None) -> tuple[Small, Small]:
+        if weights is not None and not weights.any():
+            raise InvalidDataError("the sample and class weights are zero in every row")
+        shift, moments = np.zeros(x.shape[1], x.dtype), column_moments(x, weights)
+        if self.fit_intercept:
+            shift, moments = far_means(x, moments)
+        x = x - shift if shift.any() else x
+        loss = LogLoss(x, labels, weights)
         strength = 0 if self.penalty is None else 1 / (self.C * loss.total)
-        ratio = 1 if self.penalty == "l1" else self.l1_ratio or 0
+        ratio = self._l1_share()
         l2 = strength * (1 - ratio)
         # An L1 term needs each coefficient to keep an axis of its own.
         axes = Coordinates(x, moments, bool(self.fit_intercept), l2, whiten=not strength * ratio)
@@ -118,7 +132,9 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
 
         start = np.zeros((x.shape[1] + 1, loss.width))
         if self.warm_start and np.shape(getattr(self, "coef_", ())) == start[:-1].T.shape:
-            start = axes.point(self.coef_.T, self.intercept_)
+            start = axes.point(
+                self.coef_.T, self.intercept_ + self.coef_.astype(np.float64) @ shift
+            )
         l1 = np.append(strength * ratio / axes.scale, 0).repeat(loss.width)
         curve: list[float] = []
         with tqdm(
@@ -142,7 +158,9 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                 ConvergenceWarning,
                 stacklevel=3,
             )
-        return axes.model(found.x.reshape(-1, loss.width))
+        w, b = axes.model(found.x.reshape(-1, loss.width))
+        w = w.astype(x.dtype).astype(np.float64)  # so that the intercept makes up for the rounding
+        return w, b - shift @ w
 
     def decision_function(self, X: Any) -> Any:
         return self._applied(self._scores, X)

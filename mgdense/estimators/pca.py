@@ -7,7 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.linalg
+from sklearn import decomposition
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.extmath import fast_logdet
 
 from mgdense.array import Array
 from mgdense.context import DeviceChoice
@@ -98,6 +100,28 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type
             return z @ axes + self.mean_.astype(z.dtype)
 
         return self._inverted(restored, X, getattr(self, "n_components_", 0))
+
+    get_covariance = decomposition.PCA.get_covariance
+    get_precision = decomposition.PCA.get_precision
+
+    def score_samples(self, X: Any) -> Any:
+        """Each row's log-likelihood under the probabilistic model."""
+        return self._applied(self._likelihoods, X)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The rows' mean log-likelihood."""
+
+        def mean(x: Array) -> Array:
+            return weighted_mean(self._likelihoods(x), None)
+
+        value = self._applied(mean, X)
+        return float(checked_statistics(X, value)[0] if isinstance(X, Array) else value)
+
+    def _likelihoods(self, x: Array) -> Array:
+        centred, precision = x - self.mean_.astype(x.dtype), self.get_precision()
+        constant = fast_logdet(precision) - len(precision) * np.log(2 * np.pi)
+        distances: Array = (centred * (centred @ precision.astype(x.dtype))).sum(axis=1)
+        return (float(constant) - distances) / 2
 
     def _spread(self) -> Any:
         floor = np.finfo(self.explained_variance_.dtype).eps

@@ -35,13 +35,14 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, Estimator):  # type
         self.device = device
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        self.__dict__.pop("n_samples_seen_", None)
-        return self.partial_fit(X, y, sample_weight)
+        return self._with_rows(X, sample_weight, seen=0)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Adds these rows to those already seen."""
-        seen = getattr(self, "n_samples_seen_", 0)
-        with self._matrix(X, reset=False) if seen else self._fitting(X, sample_weight) as x:
+        return self._with_rows(X, sample_weight, getattr(self, "n_samples_seen_", 0))
+
+    def _with_rows(self, X: Any, sample_weight: Any, seen: float) -> Self:
+        with self._fitting(X, sample_weight, reset=not seen) as x:
             weights = row_weights(x, sample_weight)
             mean, variance = column_moments(x, weights)
             count = len(x) if weights is None else float(weights.sum())
@@ -62,9 +63,9 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, Estimator):  # type
         self.scale_ = scale if self.with_std else None
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Any, copy: bool | None = None) -> Any:
         def standardized(x: Array) -> Array:
-            z = x.copy()
+            z = x.with_columns(None)  # as for NumPy, or a pipeline's next step would ask for names
             if self.with_mean:
                 z -= np.asarray(self.mean_, x.dtype)
             if self.with_std:
@@ -73,7 +74,7 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, Estimator):  # type
 
         return self._applied(standardized, X)
 
-    def inverse_transform(self, X: Any) -> Any:
+    def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
         def restored(z: Array) -> Array:
             x = z.copy()
             if self.with_std:

@@ -60,8 +60,7 @@ def lstsq(X: Array, y: Any, *, rcond: float | None = None) -> LstsqResult:
     b = beside_rows(x, y, "y")
     dtype = np.result_type(x.dtype, b.dtype if b.dtype.kind == "f" else x.dtype)
     wide, sides = x.astype(np.float64), (b if b.ndim == 2 else b[:, None]).astype(np.float64)
-    rcond = default_rcond(x.shape, x.dtype) if rcond is None else rcond
-    found, rank, r = solve(wide, sides, dtype, rcond)
+    found, rank, r = solve(wide, sides, dtype, default_rcond(x.shape, x.dtype), rcond=rcond)
     found = found.astype(dtype).astype(np.float64)
     residual = sides - wide @ found
     norms = (nrm2(residual[:, 0]) if b.ndim == 1 else nrm2(residual, axis=0)).compute()
@@ -92,9 +91,15 @@ def default_rcond(shape: tuple[int, ...], precision: DTypeLike) -> float:
 
 
 def solve(
-    x: Array, y: Array, precision: DTypeLike, rcond: float, offsets: Small | None = None
+    x: Array,
+    y: Array,
+    precision: DTypeLike,
+    rounding: float,
+    offsets: Small | None = None,
+    rcond: float | None = None,
 ) -> Solution:
     """`offsets` are norms that centring took off the columns: their rounding is still there."""
+    rcond = rounding if rcond is None else rcond
     if len(x) < x.shape[1]:
         return _solve_wide(x, y, rcond, offsets)
     r, c = reduced(x, y, precision)
@@ -110,7 +115,7 @@ def solve(
         return Solution(scipy.linalg.solve_triangular(r, c), rank, r)
     found = vt[:rank].T @ (u[:, :rank].T @ c / s[:rank, None]) / scales[:, None]
     # Unscaled, the rounding in a null vector could outweigh its real entries.
-    null = np.where(np.abs(vt[rank:]) > rcond, vt[rank:], 0).T / scales[:, None]
+    null = np.where(np.abs(vt[rank:]) > min(rcond, rounding), vt[rank:], 0).T / scales[:, None]
     basis = np.linalg.qr(null).Q
     return Solution(found - basis @ (basis.T @ found), rank, r)
 
@@ -158,9 +163,12 @@ def _wide_factor(x: Array, y: Array) -> tuple[Small, Small]:
 def _seminormal(x: Array, b: Small, kept: Small, triangle: Small, alpha: float) -> Small:
     """The solution is `x.T @ a`, and `triangle` factors the equations for `a`."""
     found, a = np.zeros((x.shape[1], b.shape[1])), np.zeros_like(b)
+    # `a` is kept times this, since the square of the matrix's size may be out of range.
+    size = np.ldexp(1.0, np.frexp(np.abs(triangle).max(initial=0))[1] - 1)
     for _ in range(3):  # each round corrects the last one's rounding
-        step = kept @ normal_solve(triangle, kept.T @ (b - (x @ found).compute() - alpha * a))
-        found, a = found + (x.T @ step).compute(), a + step
+        residual = b - (x @ found).compute() - alpha / size * a
+        step = kept @ normal_solve(triangle / size, kept.T @ residual) / size
+        found, a = found + (x.T @ step).compute() / size, a + step
     return found
 
 

@@ -82,6 +82,8 @@ def column_names(names: tuple[str, ...] | None, key: Any) -> tuple[str, ...] | N
 def normalized(runtime: Runtime, node: Node, key: Any) -> list[Any]:
     """The key as integers, slices, `None` and nodes, with one entry for each axis."""
     items = [_item(runtime, item) for item in (key if isinstance(key, tuple) else (key,))]
+    if any(isinstance(x, Node) and x.ndim == 2 and x.dtype.kind == "i" for x in items):
+        raise IndexError("a list of positions must have 1 dimension, got 2; flatten it")
     if len(items) == 1 and isinstance(items[0], Node) and items[0].ndim == node.ndim == 2:
         return items
     used = sum(item is not None and item is not ... for item in items)
