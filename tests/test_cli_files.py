@@ -3,6 +3,8 @@
 import json
 import os
 import pty
+import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -13,6 +15,7 @@ from contextlib import suppress
 
 import h5py
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
@@ -33,7 +36,7 @@ def call(tmp_path, monkeypatch, capsys, device):
     (tmp_path / "dirty.csv").write_bytes(DIRTY.encode("utf-8-sig"))
 
     def call(line, status=0):
-        assert main([*line.split(), "--json", "--device", device]) == status
+        assert main([*shlex.split(line), "--json", "--device", device]) == status
         out, err = capsys.readouterr()
         assert (err == "") == (status < 2)
         return json.loads(out) if status < 2 else err
@@ -133,3 +136,18 @@ def test_two_inputs_from_one_file(call):
     assert "--target-options" in call(" ".join(line), 2)
     call(" ".join([*line, "--target-options=--dataset=y"]))
     assert np.load("model/coef.npy") == pytest.approx([2, 3])
+
+
+def test_following_the_advice_on_a_pandas_index_keeps_every_column(call):
+    pd.DataFrame(KEPT).to_csv("x.csv")
+    advice = re.search(r"\((--exclude .*?)\)", call("summarize x.csv", 2))[1]
+    assert call(f"summarize x.csv {advice}")["mean"] == pytest.approx(KEPT.mean(axis=0))
+    assert call("summarize x.csv --columns 0,1,2")["shape"] == [3, 3]
+
+
+@pytest.mark.parametrize("suffix", ["npy", "csv"])
+@pytest.mark.parametrize(("width", "kept"), [(3, ["1", "2"]), (4, ["2", "3"])])
+def test_columns_left_out_from_both_ends(call, cpu, suffix, width, kept):
+    mg.write(cpu.ones((2, width)), path := f"x.{suffix}")
+    assert call(f"check {path} --exclude 0,-3")["columns"] == kept
+    assert "no column of" in call(f"summarize {path} --exclude 0,1,2,-1", 2)

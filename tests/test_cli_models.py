@@ -73,9 +73,9 @@ def test_pca(wine, device, capsys):
 )
 def test_text_and_plots(wine, capsys, call):
     image = pytest.importorskip("matplotlib.image")
-    arguments = [*call.split(), "--plot", "plot.png", "--device", "cpu"]
+    arguments = [*call.split(), "--out", "new", "--plot", "new/plot.png", "--device", "cpu"]
     assert main(arguments) == 0
-    assert "178 x 1" in capsys.readouterr().out and image.imread("plot.png").std() > 0.05
+    assert "178 x 1" in capsys.readouterr().out and image.imread("new/plot.png").std() > 0.05
     assert main(arguments) == 2 and "--overwrite" in capsys.readouterr().err
 
 
@@ -91,10 +91,14 @@ def test_an_unfinished_fit_says_so(wine, capsys):
         ("fit linear X.npy --target 13", "has no column '13'"),
         ("fit linear X.npy --target 0 --alpha 1", "is for `fit ridge`"),
         ("fit logistic X.npy --target 0", "continuous"),
+        ("fit linear X.npy --target yy.npy", "nor is there a file yy.npy"),
+        ("fit linear X.npy --target 0 --target-options=--header", "is for a target file"),
+        ("fit logistic words.csv --target y", "labels as numbers"),
         ("pca X.npy -k 14", "at most 13"),
         ("pca X.npy -k 1 --plot plot.doc", ".png"),
     ],
 )
-def test_wrong_calls(wine, capsys, call, message):
+def test_wrong_calls(wine, tmp_path, capsys, call, message):
+    (tmp_path / "words.csv").write_text("x,y\n1,yes\n2,no\n")
     assert main([*call.split(), "--device", "cpu"]) == 2
     assert message in capsys.readouterr().err

@@ -213,3 +213,18 @@ def test_hdf5_and_zarr_with_several_arrays(embedded, tmp_path):
             mg.write(embedded.ones(3), path, overwrite=True)
         for name in ("g/packed", "plain"):
             check(embedded.read(path, dataset=name, parts=2)[::-2, 1:], a[::-2, 1:], exact=True)
+
+
+def test_overwriting_parquet_loses_no_other_table_and_no_row_labels(cpu, tmp_path):
+    table = pd.DataFrame({"a": [0.5, 1.5]})
+    table.to_parquet(tmp_path / "train.parquet")
+    with pytest.raises(mg.InvalidDataError, match=r"with it .*train\.parquet"):
+        mg.write(cpu.ones(3), tmp_path, overwrite=True)
+    table.set_index(pd.date_range("2020", periods=2)).to_parquet(path := tmp_path / "t.parquet")
+    with pytest.raises(mg.InvalidDataError, match="index of timestamp"):
+        mg.write(cpu.read(path), path, overwrite=True)
+    (spark := tmp_path / "spark").mkdir()
+    table.set_index(pd.Index([7, 3])).to_parquet(spark / "part-00000-ab.snappy.parquet")
+    (spark / "_committed_12").touch()
+    mg.write(cpu.read(spark) * 2, spark, overwrite=True)
+    check(cpu.read(spark), [[1.0], [3]], exact=True)

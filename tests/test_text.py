@@ -68,10 +68,12 @@ def test_the_same_table(read, content, piece, monkeypatch):
         ('"1,5","2,5"\n3,4\n', [[1.5, 2.5], [3, 4]]),
         ("1\n2\n\n", [[1.0], [2]]),
         ("0,1\n2,3\n", [[0.0, 1], [2, 3]]),
+        ("1,2\n1.5,2.5\n", [[1, 2], [1.5, 2.5]]),
+        (",2\n3,4\n", [[np.nan, 2], [3, 4]]),
         ("1,True\n2,False\n", [[1.0, 1], [2, 0]]),
         ("1,2\n" * 3000 + "1.5,inf\n", [[1, 2]] * 3000 + [[1.5, np.inf]]),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_with_no_header_the_first_row_is_kept(read, content, expected):
     x = read(content)
@@ -110,7 +112,7 @@ def test_a_fault_is_located(read, content, message, piece, monkeypatch):
         ("0,1\n0.5,2\n", {"header": True}, [[0.5, 2]]),
         ("0,1\n0.5,2\n", {"header": False}, [[0, 1], [0.5, 2]]),
         ("Title\n1,2\n3,4\n", {"skip_rows": 1}, [[1.0, 2], [3, 4]]),
-        ("x\n1,5\n2,5\n", {"delimiter": ";"}, [[1.5], [2.5]]),
+        ("x\n1,5e0\n2,5\n", {"delimiter": ";"}, [[1.5], [2.5]]),
         ("a,b\n1,2\n,\n3,4\n", {"empty_rows": "skip"}, [[1.0, 2], [3, 4]]),
         ("a,b\n1,2\n,\n", {"empty_rows": "nan"}, [[1, 2], [np.nan, np.nan]]),
         ("a\n1\n\n3\n", {"empty_rows": "nan"}, [[1], [np.nan], [3]]),
@@ -125,8 +127,15 @@ def test_a_fault_is_located(read, content, message, piece, monkeypatch):
         ("a\tb\ng\t1\t2\nh\t3\t4\n", {"skip_rows": 1, "exclude": 0}, [[1.0, 2], [3, 4]]),
         ("a\tb\n\t\n1\t2\n", {"empty_rows": "nan"}, [[np.nan, np.nan], [1, 2]]),
         ("id,b\n1234567890123456789,1\n", {"dtype": np.int64}, [[1234567890123456789, 1]]),
+        ("n,1990,2000\nFR,0.5,2.5\n", {"header": True, "exclude": "n"}, [[0.5, 2.5]]),
+        ("400,410\n" + "0.5,2.5\n" * 4, {"header": True}, [[0.5, 2.5]] * 4),
+        (",2\n0,0.5\n1,7\n", {"header": True, "exclude": 0}, [[0.5], [7]]),
+        ("-,-\n1,2\n", {"header": True}, [[1.0, 2]]),
+        ("\u22121.5,5%\n1,2\n", {"header": True}, [[1.0, 2]]),
+        ("1.0D+00,2.0D+00\n1,2\n", {"header": True}, [[1.0, 2]]),
+        ('"x"\n1,5\n2,25\n', {"decimal": ","}, [[1.5], [2.25]]),
     ],
-    ids=range(21),
+    ids=range(28),
 )
 def test_a_doubt_names_the_option_that_settles_it(read, content, options, expected):
     with pytest.raises(mg.InvalidDataError, match=f"{next(iter(options))}="):
@@ -151,6 +160,12 @@ def test_workers_parse_their_own_rows(cluster, tmp_path, monkeypatch):
     check(cluster.read(path, parts=(1, 0, 2)), VALUES, exact=True)
 
 
-def test_a_first_row_that_counts_the_columns_survives_a_round_trip(cpu, tmp_path):
-    mg.write(cpu.asarray(a := [[0, 1], [0.5, 2]], parts=(0, 2)), tmp_path / "x.csv")
-    check(cpu.read(tmp_path / "x.csv"), a, exact=True)
+@pytest.mark.parametrize("first", [[0, 1], [400, 410], [1990, 2000]])
+@pytest.mark.parametrize("names", [None, ("400.5", "410.5"), ("25%", "-")])
+def test_a_first_row_or_names_that_look_like_the_other_survive_a_round_trip(
+    cpu, tmp_path, first, names
+):
+    a = [first, *[[0.5, 2.5]] * 5]
+    mg.write(cpu.asarray(a, parts=(0, 2, 4)).with_columns(names), tmp_path / "x.csv")
+    check(x := cpu.read(tmp_path / "x.csv"), a, exact=True)
+    assert x.columns == names

@@ -87,15 +87,31 @@ def _estimator(args: argparse.Namespace) -> Any:
 def _split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array]:
     """The features and the target. Column numbers are the file's, whatever is left out."""
     if not ((path := Path(args.target)).suffix and path.exists()):
+        y = _target_column(ctx, args)
         others = [*(inputs.listed(args.exclude) or ()), args.target]
-        x = inputs.read_labelled(ctx, args, exclude=others)
-        y = inputs.read(ctx, args.file, args, columns=[args.target], exclude=None)
-        return x, y.with_columns(y.columns or [args.target])
+        return inputs.read_labelled(ctx, args, exclude=others), y
     x = inputs.read_labelled(ctx, args)
     y = inputs.as_matrix(inputs.read_second(ctx, path, args, "--target-options"))
     if len(y) != len(x):
         raise mg.ShapeError(f"{path} has {len(y):,} rows and {args.file} has {len(x):,}")
     return x, y.with_columns([f"{name} of {path}" for name in inputs.names_of(y)])
+
+
+def _target_column(ctx: mg.Context, args: argparse.Namespace) -> mg.Array:
+    if any(value is not None for value in vars(args.second).values()):
+        raise argparse.ArgumentTypeError(
+            f"--target-options is for a target file, and there is no file {args.target}"
+        )
+    try:
+        y = inputs.read(ctx, args.file, args, columns=[args.target], exclude=None)
+    except mg.InvalidDataError as error:
+        reason, is_text, _ = str(error).partition("leave it out with exclude=[")
+        if is_text:
+            reason += "code the target's labels as numbers, such as 0 and 1"
+        elif f"no column {args.target!r}" in reason and Path(args.target).suffix:
+            reason += f"; nor is there a file {args.target}"
+        raise mg.InvalidDataError(reason) from None
+    return y.with_columns(y.columns or [args.target])
 
 
 def describe(result: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import csv
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,11 @@ def check_exist(*paths: Path) -> None:
 def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) -> mg.Array:
     options = {name: getattr(args, name) for name in (*_TEXT_OPTIONS, "dataset", "dtype")}
     options |= {name: listed(getattr(args, name)) for name in ("columns", "exclude")}
-    if not (x := ctx.read(path, **options | changes)).ndim:
+    options |= changes
+    if not (x := ctx.read(path, **options)).ndim:
         raise mg.ShapeError(f"{path} holds a single number, not a matrix or a vector")
+    if x.shape[1:] == (0,) and options["exclude"] and options["columns"] != []:
+        raise mg.ShapeError(f"no column of {path} is left; exclude fewer")
     return x
 
 
@@ -30,11 +34,31 @@ def read_labelled(ctx: mg.Context, args: argparse.Namespace, **changes: Any) -> 
     """The first input as a matrix, whose columns have their names or their numbers in the file."""
     if (x := as_matrix(read(ctx, args.file, args, **changes))).columns:
         return x
-    left_out = set(changes.get("exclude") or listed(args.exclude) or ())
-    numbers = listed(args.columns) or map(str, range(width := x.shape[1] + len(left_out)))
+    left_out = {*map(int, changes.get("exclude") or listed(args.exclude) or ())}
     if not args.columns:
-        left_out = {str(int(number) % width) for number in left_out}
-    return x.with_columns([number for number in numbers if number not in left_out][: x.shape[1]])
+        width = _width(ctx, args, x.shape[1], left_out)
+        return x.with_columns([str(n) for n in range(width) if not {n, n - width} & left_out])
+    numbers = [number for number in listed(args.columns) or () if int(number) not in left_out]
+    if len(numbers) != x.shape[1]:
+        raise mg.ShapeError(
+            "one column is both listed and left out, once counted from the end; "
+            "take it out of --columns"
+        )
+    return x.with_columns(numbers)
+
+
+def _width(ctx: mg.Context, args: argparse.Namespace, kept: int, left_out: set[int]) -> int:
+    """The file's columns. A positive and a negative number may have left out the same one."""
+    *wider, least = (
+        width
+        for width in range(kept + len(left_out), kept - 1, -1)
+        if kept + len({number % max(width, 1) for number in left_out}) == width
+    )
+    for width in wider:
+        with suppress(mg.InvalidDataError):
+            read(ctx, args.file, args, columns=[], exclude=[width - 1])
+            return width
+    return least
 
 
 def read_second(ctx: mg.Context, path: Path, args: argparse.Namespace, flag: str) -> mg.Array:

@@ -17,7 +17,7 @@ from mgdense.estimators import StandardScaler
 def check_outputs(args: argparse.Namespace, arrays: tuple[str, ...]) -> None:
     saved = ("model.pkl", f"{args.command}.json", *(f"{name}.npy" for name in arrays))
     outputs.check_folder(args.out, saved, args.overwrite)
-    plots.check(args.plot, args.overwrite)
+    plots.check(args.plot, args.overwrite, args.out)
 
 
 def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]:

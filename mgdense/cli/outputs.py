@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli.place import place_of
+from mgdense.cli import inputs
+from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import as_json, table
+from mgdense.cli.slices import in_blocks_that_fit
 
 
 def check_file(path: Path, overwrite: bool) -> None:
@@ -38,6 +40,17 @@ def staged(folder: Path) -> Iterator[Path]:
         yield Path(hidden)
         for path in sorted(Path(hidden).iterdir(), key=lambda path: path.suffix == ".json"):
             path.replace(folder / path.name)
+
+
+@contextmanager
+def rewriting(args: argparse.Namespace, steps: Steps) -> Iterator[mg.Array]:
+    """The input of a command that writes IN to OUT, in an open context."""
+    inputs.check_exist(args.file)
+    check_file(args.out, args.overwrite)
+    with open_context(args) as ctx:
+        with steps.step("open"):
+            x = inputs.read(ctx, args.file, args)
+        yield in_blocks_that_fit(x)
 
 
 def save_json(result: dict[str, Any], path: Path) -> None:

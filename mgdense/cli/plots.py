@@ -16,14 +16,15 @@ from mgdense.cli import outputs
 _MOST_BARS = 25
 
 
-def check(path: Path | None, overwrite: bool) -> None:
+def check(path: Path | None, overwrite: bool, coming_folder: Path | None) -> None:
     if path is None:
         return
     if not find_spec("matplotlib"):
         raise argparse.ArgumentTypeError("--plot needs matplotlib; install it, or the plot extra")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise argparse.ArgumentTypeError(f"--plot takes a .png, .svg or .pdf file, got {path}")
-    outputs.check_file(path, overwrite)
+    if path.exists() or coming_folder is None or coming_folder.resolve() != path.parent.resolve():
+        outputs.check_file(path, overwrite)
 
 
 @contextmanager

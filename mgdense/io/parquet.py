@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ from mgdense.io.tables import TableSource, as_table
 from mgdense.layout import Box, Order, by_rows, spans
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-_OWN_FILES = re.compile(r".*\.(parquet|parq|pq|crc)|_SUCCESS|_metadata|_common_metadata")
+_SUFFIXES = (".parquet", ".parq", ".pq")
+_MARKER = re.compile(r".*\.crc|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+")
+_PART = re.compile(r"part[-._]?\d.*|[0-9a-f]{32}-\d+|data_\d+")
 _NDIM = b"mgdense.ndim"
 """In the metadata of a file whose one column is a vector or a scalar."""
 
@@ -196,14 +199,29 @@ class ParquetSink:
             os.fsync(file.fileno())
 
 
+def _belongs_to_table(folder: Path, inside: Path) -> bool:
+    """An ordinary folder may hold Parquet files that have nothing to do with each other."""
+    keys = inside.parts[:-1]
+    is_part = keys or folder.suffix.lower() in _SUFFIXES or _PART.fullmatch(inside.stem)
+    is_ours = _MARKER.fullmatch(inside.name) or (is_part and inside.suffix in _SUFFIXES)
+    return bool(is_ours) and all("=" in key for key in keys)
+
+
+def _check_no_labels_are_lost(target: Path) -> None:
+    """Reading leaves an unnamed index out unasked, so writing in place must not erase it."""
+    with suppress(OSError, pa.ArrowException):
+        for field in ds.dataset(target, format="parquet").schema:
+            if _PANDAS_INDEX.fullmatch(field.name) and not pa.types.is_integer(field.type):
+                raise InvalidDataError(
+                    f"{target} has a pandas index of {field.type}, which replacing it would lose; "
+                    "name another file, or remove this one"
+                )
+
+
 def prepare(request: Request) -> Prepared:
     layout, target = by_rows(request.layout), request.target
-    check_only_holds(
-        target,
-        lambda inside: (
-            all("=" in part for part in inside.parts[:-1]) and _OWN_FILES.fullmatch(inside.name)
-        ),
-    )
+    check_only_holds(target, partial(_belongs_to_table, target))
+    _check_no_labels_are_lost(target)
     names = request.columns or numbered((*layout.shape, 1, 1)[1])
     if not names or len(set(names)) < len(names):
         raise ShapeError(

@@ -34,6 +34,7 @@ class Dialect:
     named: bool
     indexed: bool
     """Whether the header starts with an empty name, as above row labels."""
+    nameless: frozenset[int]
 
 
 def undecodable(path: Path, error: UnicodeError) -> InvalidDataError:
@@ -60,8 +61,14 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
     first, *rest = rows[titles:]
     named = options.header
     if named is None or (titles and not any(map(is_word, first.cells[1:]))):
-        named = is_header(path, first, rest[0] if rest else None)
+        named = is_header(path, first, rest)
     if titles and not named:
+        if delimiter == "," and len(first.cells) == 2 and all(map(str.isdecimal, first.cells[1:])):
+            raise InvalidDataError(
+                f"{path}: line {rows[0].line + 1} names one column with a decimal comma, or is a "
+                f"title above two; settle it with decimal=',' or skip_rows={first.line} "
+                "(--decimal, --skip-rows)"
+            )
         raise InvalidDataError(
             f"{path}: line {rows[0].line + 1} is a title, or a header with too few names when "
             f"split at {delimiter!r}; settle it with delimiter= or skip_rows={first.line} "
@@ -69,11 +76,19 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
         )
     plain = names = numbered(len(first.cells))
     if named:
-        names = tuple(unescaped(cell.strip(" ")) or str(j) for j, cell in enumerate(first.cells))
-    indexed = named and not first.cells[0].strip()
+        given = [unescaped(cell.strip(" ")) for cell in first.cells]
+        names = tuple(name or _stand_in(j, given) for j, name in enumerate(given))
+    blank = frozenset(j for j, cell in enumerate(first.cells) if not (named and cell.strip()))
     preamble = first.end if named else skipped
-    dialect = Dialect(encoding, delimiter, newline, preamble, names, names != plain, indexed)
+    dialect = Dialect(
+        encoding, delimiter, newline, preamble, names, names != plain, named and 0 in blank, blank
+    )
     return dialect, rest if named else rows
+
+
+def _stand_in(column: int, names: list[str]) -> str:
+    """A name for a column that has none."""
+    return f"Unnamed: {column}" if str(column) in names else str(column)
 
 
 def _rows(lines: list[str], delimiter: str, skipped: int) -> list[Row]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from mgdense.io.text.cells import MISSING, Row, is_number, is_word
 
 _SPREADSHEET_ERROR = re.compile(r"#.*[!?]|\?")
 _INTEGER = re.compile(r"-?[0-9]+")
-_FIRST_YEAR = 1900
+# Marks for a missing value, and numbers in forms that we do not read.
+_LIKE_A_VALUE = re.compile(r"[-\u2013\u2014.*]+|[-+\u2212]?[$€£]?\d[\d .,']*([dD][-+]\d+)? ?[%€]?")
+_YEARS = range(1900, 2100)
+TELLING_ROWS = 4
 
 
 def title_count(rows: list[Row]) -> int:
@@ -27,35 +31,48 @@ def title_count(rows: list[Row]) -> int:
     return len(rows) - 1
 
 
-def looks_numbered(first: list[str], second: list[str]) -> bool:
-    """Whether a row of 0, 1, 2 or of years, above unlike rows, may be names."""
-    if not all(map(_INTEGER.fullmatch, first)) or all(
-        map(_INTEGER.fullmatch, filter(None, second))
-    ):
+def looks_numbered(first: list[str], below: Sequence[list[str]]) -> bool:
+    """Whether a row of rising integers, above unlike rows, may be names: years, say."""
+    if not below or not first or not all(map(_INTEGER.fullmatch, first)):
         return False
-    start = int(first[0])
-    starts_well = not start or (len(first) > 1 and _FIRST_YEAR <= start < _FIRST_YEAR + 200)
-    return starts_well and list(map(int, first)) == list(range(start, start + len(first)))
+    numbers = list(map(int, first))
+    whole = [[bool(_INTEGER.fullmatch(x)) for x in row if x] for row in below[:TELLING_ROWS]]
+    if all(whole[0]) or any(a >= b for a, b in pairwise(numbers)):
+        return False
+    if numbers == list(range(len(numbers))):
+        return True
+    years = numbers[0] in _YEARS and numbers[-1] in _YEARS
+    unlike = len(whole) == TELLING_ROWS and 10 * sum(map(sum, whole)) < sum(map(len, whole))
+    return len(numbers) > 1 and (years or unlike)
 
 
-def is_header(path: Path, first: Row, second: Row | None) -> bool:
+def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
+    second, rest = rest[0] if rest else None, rest[:TELLING_ROWS]
     below = second.cells if second else []
     # Only the columns that hold numbers further down can tell.
     telling = [x for j, x in enumerate(first.cells) if not any(map(is_word, below[j : j + 1]))]
     telling = telling or first.cells
     words, numbers = [*filter(is_word, telling)], [*filter(is_number, telling)]
     gaps = [x for x in telling if (x and x in MISSING) or _SPREADSHEET_ERROR.fullmatch(x)]
-    whole = all(map(_INTEGER.fullmatch, numbers))
-    if first.quoted and whole and not (second and second.quoted) and (second or words):
+    needs_quotes = any("," in number for number in numbers)
+    if first.quoted and not needs_quotes and not (second and second.quoted) and (second or words):
         return True
-    if words and not numbers and not gaps:
+    if not numbers and not gaps and not all(_LIKE_A_VALUE.fullmatch(x.strip()) for x in words):
         return True
     if first.cells[1:] and first.cells == ["", *map(str, range(len(first.cells) - 1))]:
         return True  # pandas, with its index
-    if words or looks_numbered(telling, below):
-        why = f"holds {words[0]!r} among values" if words else "counts upwards"
-        raise InvalidDataError(
-            f"{path}: line {first.line + 1} {why}, so it may be names or data; "
-            "settle it with header=True or False (--header, --no-header)"
-        )
+    if words:
+        raise _doubt(path, first, f"holds {words[0]!r} among values")
+    indexed = not first.cells[0] and all(map(_INTEGER.fullmatch, numbers))
+    if indexed and rest and [row.cells[0] for row in rest] == list(map(str, range(len(rest)))):
+        raise _doubt(path, first, "is empty above row numbers")
+    if looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in rest]):
+        raise _doubt(path, first, "counts upwards")
     return False
+
+
+def _doubt(path: Path, row: Row, why: str) -> InvalidDataError:
+    return InvalidDataError(
+        f"{path}: line {row.line + 1} {why}, so it may be names or data; "
+        "settle it with header=True or False (--header, --no-header)"
+    )

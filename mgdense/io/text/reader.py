@@ -127,7 +127,7 @@ def open_source(
     with library_errors(path, TextSource.kind):
         dialect, rows = examine(path, options)
     names, width = dialect.names, len(dialect.names)
-    while rows and width > 1 and names[width - 1] == str(width - 1):
+    while rows and width > 1 and width - 1 in dialect.nameless:
         if any("".join(row.cells[width - 1 :]).strip() for row in rows):
             break
         width -= 1
@@ -135,7 +135,8 @@ def open_source(
     if dialect.indexed and 0 in fields and selection.columns is None:
         raise InvalidDataError(
             f"{path}: the first column has no name, as for the row labels of pandas or R; "
-            "leave it out with exclude=0 (--exclude 0), or keep it by listing it in columns="
+            f"leave it out with exclude=0 (--exclude {names[0]!r}), "
+            "or keep it by listing it in columns="
         )
     if dtype is None and (found := rounded_integer(rows, fields)):
         raise too_many_digits(path, names[found[0]], found[1])

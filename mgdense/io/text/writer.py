@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
 from mgdense.io.tables import as_table
 from mgdense.io.text.cells import escaped
-from mgdense.io.text.heading import looks_numbered
+from mgdense.io.text.heading import TELLING_ROWS, looks_numbered
 from mgdense.layout import Box, Order, by_rows
 
 
@@ -58,9 +59,9 @@ class TextSink:
     def join(self) -> None:
         parts = list(map(self._part, range(self.n_blocks)))
         with fileinput.FileInput(parts, encoding="ascii") as lines:
-            first, second = (lines.readline().strip().split(self.delimiter) for _ in range(2))
+            rows = [line.strip().split(self.delimiter) for line in islice(lines, 1 + TELLING_ROWS)]
         with self.path.open("w", encoding="utf-8", newline="") as whole:
-            if self.header or looks_numbered(first, second):
+            if self.header or looks_numbered(rows[0], rows[1:]):
                 style: Any = {"lineterminator": "\n", "quoting": csv.QUOTE_ALL}
                 csv.writer(whole, delimiter=self.delimiter, **style).writerow(self.schema.names)
             whole.flush()
