@@ -230,3 +230,10 @@ def walk(roots: Sequence[Node]) -> Iterator[tuple[Node, Op]]:
             op = node.op
             stack.append((node, op))
             stack.extend((arg, None) for arg in reversed(op.args))
+
+
+def behind_views(node: Node, op_of: Callable[[Node], Op]) -> Op:
+    """The operation that makes the values which `node` shows."""
+    while isinstance(op := op_of(node), View):
+        node = op.args[0]
+    return op

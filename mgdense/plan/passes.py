@@ -5,7 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mgdense.expr.nodes import MAX_NODES, Apply, Blockwise, Node, Op, Product, Reduce, View
+from mgdense.expr.nodes import (
+    MAX_NODES,
+    Apply,
+    Blockwise,
+    Node,
+    Op,
+    Product,
+    Reduce,
+    View,
+    behind_views,
+)
 from mgdense.expr.reducers import MAX_WORDS, Reducer
 from mgdense.expr.work import Scope
 from mgdense.layout import Layout
@@ -142,13 +152,10 @@ class Passes:
         piped = any(shared.frame in self.reads[arg] for m in sums for arg, _ in m.arguments)
         # For BLAS, a lazy matrix would first be written out.
         matrices = [m.arguments[0][0] for m in sums if m.reducer.kind == "dot"]
-        fuses = bool(matrices) and (len(sums) > 1 or self._is_lazy(matrices[0]))
+        fuses = bool(matrices) and (
+            len(sums) > 1 or isinstance(behind_views(matrices[0], self._ops.__getitem__), Apply)
+        )
         return piped or fuses or len(sums) < len(members)
-
-    def _is_lazy(self, node: Node) -> bool:
-        while isinstance(op := self._ops[node], View):
-            node = op.args[0]
-        return isinstance(op, Apply)
 
     def _group_along_axes(self, ops: dict[Node, Op]) -> None:
         filling: dict[tuple[Any, ...], list[Pass]] = {}

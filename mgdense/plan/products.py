@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import DType, accumulator
-from mgdense.expr.nodes import Node, Product, Stored, View
+from mgdense.expr.nodes import Node, Product, Stored, behind_views
 from mgdense.expr.program import Fused
 from mgdense.layout import Box, as_slice, box_shape, spans, strips, whole
 from mgdense.plan.planner import Planner
@@ -191,7 +191,7 @@ class _Product:
             if (
                 ring[0][0] == slot
                 and len(moving) == 1
-                and _lies_in_place(self._planner, moving[0][0])
+                and isinstance(behind_views(moving[0][0], self._planner.op), Stored)
             ):
                 panels.append((pieces.pop(0), 0))
         for piece in pieces:
@@ -239,12 +239,6 @@ def _must_be_made(operand: Node, part: Box, inner_axis: int, slot: int) -> bool:
     if operand.patchwork and len(part[inner_axis]) > len(part[1 - inner_axis]):
         return True
     return operand.layout.axis is not None and away(operand.layout, part, slot) > 0
-
-
-def _lies_in_place(planner: Planner, operand: Node) -> bool:
-    while isinstance(op := planner.op(operand), View):
-        operand = op.args[0]
-    return isinstance(op, Stored)
 
 
 def _from_start(part: range, span: range) -> range:
