@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
+from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from distributed import Future, KilledWorker
 
@@ -106,8 +107,10 @@ class GraphRoute:
         return dict(zip(wanted, futures, strict=True))
 
     def _send(self, graph: dict[Any, Task], keys: list[Any]) -> list[Future[Any]]:
+        # Dask would hash every task of a plain dict, which takes longer than sending them.
+        layered = HighLevelGraph({"mgdense": graph}, {"mgdense": set()})
         with in_our_span():
-            return list(self._link.client.get(graph, keys, sync=False))
+            return list(self._link.client.get(layered, keys, sync=False))
 
     def _argument(self, value: Value, data: Any, slot: int) -> Any:
         if not value.in_numpy:

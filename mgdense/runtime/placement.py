@@ -24,6 +24,7 @@ _PREFIX, _SPAN = "mgdense-", "mgdense"
 
 def task_key(label: str, slot: int, rank: int, token: str) -> tuple[str, int, int, str]:
     """`rank` is unique in the graph. Of a worker's ready tasks, the lowest runs first.
+    Urgent tasks have negative ranks.
 
     The token comes last because the scheduler keeps a record of each first part for good.
     """
@@ -109,6 +110,7 @@ class Placement(SchedulerPlugin):
         forget_old_keys()
         self._rebalance(new)
         self._restrict(scheduler.tasks[key] for key in tasks)
+        self._send_urgent_first(new)
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         """A task that has finished was not what killed its earlier workers."""
@@ -129,6 +131,16 @@ class Placement(SchedulerPlugin):
         stuck = [task for task in scheduler.unrunnable if slot_of(task.key) is not None]
         ready = {task.key: "processing" for task in stuck if scheduler.valid_workers(task) != set()}
         scheduler.transitions(ready, stimulus_id)
+
+    def _send_urgent_first(self, new: Iterable[Any]) -> None:
+        """An idle worker starts whichever task arrives first, and a product would hold up cuts."""
+        urgent = (
+            self._scheduler.tasks[key] for key in new if slot_of(key) is not None and key[2] < 0
+        )
+        ready = [task.key for task in urgent if all(x.who_has for x in task.dependencies)]
+        self._scheduler.transitions(
+            dict.fromkeys(ready, "waiting"), f"mgdense-urgent-{time.time()}"
+        )
 
     def _rebalance(self, new: Container[Any]) -> None:
         """Hands the slots that a death doubled up to an idle worker, once they hold nothing."""
