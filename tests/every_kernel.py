@@ -3,8 +3,10 @@
 import numpy as np
 
 import mgdense as mg
-from mgdense.backends.cuda import compiler, resources
+from mgdense.backends.cuda import compaction, compiler, resources
 from tests.helpers import check, sample
+
+compaction._LEAST_SIFTED, compaction._SAMPLES = 10_000, 8
 
 with mg.Context(device="cuda") as ctx:
     for shape in [(8203, 7), (37, 101), (3, 8209)]:
@@ -18,6 +20,8 @@ with mg.Context(device="cuda") as ctx:
             x.T @ (x @ a[0]), (a.T @ (a.astype(np.float64) @ a[0])).astype(np.float32), scale=a.size
         )
         check(mg.copy_if(x, lambda v: v > 0), a[a > 0])
+        wide = ctx.asarray(a, dtype=np.float64)
+        check(mg.copy_if(wide, lambda v: v < 0), a[a < 0].astype(np.float64))
         check(x[a[:, 0] > 0][:, a[0] > 0], a[a[:, 0] > 0][:, a[0] > 0])
     labels = ctx.asarray(sample((9, 5), np.int64))
     check(labels.T @ labels, sample((9, 5), np.int64).T @ sample((9, 5), np.int64))

@@ -134,3 +134,16 @@ def test_bad_masks(cpu):
         mg.compress(cpu.ones(4), x)
     with pytest.raises(mg.ShapeError, match=r"\(4, 3\), \(5,\)"):
         mg.drop_nonfinite(x, cpu.ones(5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.bool_, np.int32, np.int64, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 512), (401, 101)])
+def test_selection_in_one_pass(context_for, monkeypatch, dtype, shape):
+    monkeypatch.setattr("mgdense.backends.cuda.compaction._LEAST_SIFTED", 1)
+    monkeypatch.setattr("mgdense.backends.cuda.compaction._SAMPLES", 8)
+    x = context_for("cuda").asarray(a := sample(shape, dtype), parts=2)
+    check(mg.copy_if(x, lambda v: v > 0), a[a > 0], exact=True)
+    part, limits = a[:, ::-2], a[0, ::-2]
+    check(mg.remove_if(x[:, ::-2], lambda v: v < limits), part[part >= limits], exact=True)
+    check(np.maximum(x, x[::-1])[x != 0], np.maximum(a, a[::-1])[a != 0], exact=True)

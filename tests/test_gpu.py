@@ -157,10 +157,31 @@ def test_launches_and_waits_do_not_grow_with_the_block(gpu, monkeypatch):
     def calls_for(rows):
         x = gpu.random((rows, 100), seed=0, dtype=np.float32).persist()
         calls.clear()
-        assert mg.validate(x).ok and mg.all_finite(x) and mg.copy_if(x, lambda v: v > 0).size
-        return list(calls)
+        assert mg.validate(x).ok and mg.all_finite(x)
+        validity = list(calls)
+        calls.clear()
+        assert mg.copy_if(x, lambda v: v > 0).size
+        assert calls.count("launch") <= 3 and calls.count("wait") <= 3
+        return validity
 
     assert calls_for(1000) == calls_for(1_000_000)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("pattern", ["half", "few", "none", "all", "sampled", "unsampled"])
+def test_a_large_selection_takes_about_its_own_memory_whatever_the_sample_says(
+    gpu, cp, dtype, pattern
+):
+    size = (1 << 26) + 1537
+    a = cp.random.default_rng(0).standard_normal(size, dtype)
+    a += {"few": -4, "none": -99, "all": 99}.get(pattern, 0)
+    if "sampled" in pattern:
+        in_sample = cp.arange(size) // 1024 % 17 == 0
+        a = cp.where(in_sample == (pattern == "sampled"), abs(a), -abs(a))
+    x = gpu.asarray(a, copy=False)
+    kept = mg.copy_if(x, lambda v: v > 0)
+    assert gpu.workers()[0].in_use <= 1.04 * kept.nbytes + 256
+    assert cp.array_equal(kept.to_cupy(), a[a > 0])
 
 
 @pytest.mark.parametrize("shape", [(200_000, 256), (3000, 16_384), (7_000_000, 7)])

@@ -103,6 +103,29 @@ class Fused(NamedTuple):
         only_reads = len(self.program.instructions) == 1 and isinstance(operand, Elements)
         return operand if only_reads else None  # type: ignore[return-value]
 
+    def beside(self, other: Fused) -> Fused:
+        """One program with the outputs of both, which reads a shared operand once."""
+        operands = list(self.operands)
+        shared: dict[Operand, int] = {
+            x: n for n, x in enumerate(operands) if isinstance(x, Elements)
+        }
+        code, numbers = list(self.program.instructions), list[int]()
+        for name, args, dtype in other.program.instructions:
+            if name == OPERAND:
+                if (read := other.operands[args[0]]) not in shared:
+                    operands.append(read)
+                args = (shared.get(read, len(operands) - 1),)
+            else:
+                args = tuple(numbers[arg] for arg in args)
+            numbers.append(len(code))
+            code.append(Instruction(name, args, dtype))
+        outputs = (*self.program.outputs, *(numbers[n] for n in other.program.outputs))
+        return Fused(Program(tuple(code), outputs), tuple(operands), self.shape)
+
+    @property
+    def reads(self) -> set[Elements]:
+        return {operand for operand in self.operands if isinstance(operand, Elements)}
+
     def part(self, box: Box) -> Fused:
         """The same work on part of the space."""
         return self._through(Window.onto(box))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import islice
 
 from mgdense.errors import BoundsError, ShapeError
 from mgdense.expr.dtypes import BOOL
@@ -15,9 +16,6 @@ from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.reductions import reduction
 from mgdense.plan import compaction
-from mgdense.plan.planner import Planner
-from mgdense.plan.snapshot import Snapshot
-from mgdense.plan.steps import Value
 from mgdense.runtime.base import Runtime
 
 
@@ -54,12 +52,7 @@ def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
         layout = replace(layout, order="C")
         flags, values = (Node(layout, x.dtype, Once((x,))) for x in (flags, values))
     flags, values = views.relayout(flags, layout), views.relayout(values, layout)
-    planner = evaluation.planner(
-        runtime, snapshot := evaluation.snapshot_of(runtime, [flags, values])
-    )
-    ((op, counts),) = _run(
-        runtime, snapshot, planner, [compaction.selected(planner, flags, values)]
-    )
+    ((op, counts),) = _run(runtime, compaction.flagged_elements, flags, [values])
     shape = (sum(counts),)
     return Node(
         Layout(shape) if layout.axis is None else Layout(shape, 0, counts), values.dtype, op
@@ -86,12 +79,8 @@ def compress(
         ]
     if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
         mask = Node(mask.layout, BOOL, Once((mask,)))
-    planner = evaluation.planner(
-        runtime, snapshot := evaluation.snapshot_of(runtime, [mask, *arrays])
-    )
-    planned = [compaction.compressed(planner, mask, array, axis) for array in arrays]
-    results = []
-    for array, (op, counts) in zip(arrays, _run(runtime, snapshot, planner, planned), strict=True):
+    goal, results = compaction.masked_columns if axis else compaction.masked_rows, []
+    for array, (op, counts) in zip(arrays, _run(runtime, goal, mask, arrays), strict=True):
         cut = array.layout.axis == axis
         shape = resized(array.shape, axis, sum(counts) if cut else counts[0])
         layout = replace(array.layout, shape=shape, parts=counts if cut else array.layout.parts)
@@ -113,17 +102,17 @@ def drop_nonfinite(runtime: Runtime, arrays: Sequence[Node]) -> list[Node]:
 
 
 def _run(
-    runtime: Runtime, snapshot: Snapshot, planner: Planner, planned: list[list[tuple[Value, Value]]]
-) -> list[tuple[Op, tuple[int, ...]]]:
+    runtime: Runtime, goal: evaluation.Goal, mask: Node, arrays: Sequence[Node]
+) -> Iterator[tuple[Op, tuple[int, ...]]]:
     """The operation that holds each array's new blocks, and their counts."""
-    pairs = [pair for array in planned for pair in array]
-    keep = [block for block, _ in pairs if not block.in_numpy]
-    fetch = [*(block for block, _ in pairs if block.in_numpy), *(count for _, count in pairs)]
-    handles, values = evaluation.run(runtime, snapshot, planner.plan(keep, fetch))
-    found = dict(zip([*keep, *fetch], [*handles, *values], strict=False))
-    results: list[tuple[Op, tuple[int, ...]]] = []
-    for array in planned:
-        blocks, on_client = [found[block] for block, _ in array], array[0][0].in_numpy
-        op = Local((), blocks[0]) if on_client else evaluation.stored(runtime, snapshot, blocks)
-        results.append((op, tuple(int(found[count]) for _, count in array)))
-    return results
+    snapshot = evaluation.snapshot_of(runtime, [mask, *arrays])
+    kept, fetched = evaluation.run(runtime, snapshot, evaluation.planned(runtime, snapshot, goal))
+    handles, values = iter(kept), iter(fetched)
+    for array in arrays:
+        count = array.layout.n_blocks
+        op = (
+            Local((), next(values))
+            if array.small
+            else evaluation.stored(runtime, snapshot, [*islice(handles, count)])
+        )
+        yield op, tuple(map(int, islice(values, count)))

@@ -42,10 +42,13 @@ def _start_counting() -> None:
 def measured(client: Client, call: Callable[[], Any]) -> tuple[float, float]:
     """Milliseconds, and the most gigabytes that one worker holds beyond the operands."""
     taken = milliseconds(call, 5, 2.0)
-    time.sleep(0.5)  # for the last result to be released
-    client.run(_mark)
-    call()
-    return taken, max(client.run(_mark).values()) / 1e9
+    peaks = []
+    for _ in range(5):  # where Dask places tasks, the peak varies from call to call
+        time.sleep(0.3)  # for the last result to be released
+        client.run(_mark)
+        call()
+        peaks += client.run(_mark).values()
+    return taken, max(peaks) / 1e9
 
 
 def ours(client: Client, size: int) -> None:

@@ -6,11 +6,11 @@
 constexpr int CHUNK = 32 * 32;
 
 struct Spans {
-  i64 length;  // a multiple of CHUNK
+  i64 length, stride;  // multiples of CHUNK, and equal unless the spans are a sample
   unsigned* flags;
   i64* counts;  // for each span; the scan turns them into offsets
 
   i64 index() const { return i64(blockIdx.x) * (THREADS / 32) + threadIdx.x / 32; }
-  i64 start() const { return index() * length; }
+  i64 start() const { return index() * stride; }
   i64 stop(i64 size) const { return mg_minimum(start() + length, size); }
 };
