@@ -287,11 +287,16 @@ def test_a_constant_column_gets_no_positive_coefficient(cpu):
         assert (model.coef_[1], model.rank_) == (0, 1)
 
 
-def test_the_likelihood_of_principal_components(cpu):
-    x, theirs = cpu.asarray(a := sample()), decomposition.PCA(3).fit(sample())
-    ours = PCA(3, device="cpu").fit(x)
+@pytest.mark.parametrize("whiten", [False, True])
+def test_the_likelihood_of_principal_components(cpu, whiten):
+    x, theirs = cpu.asarray(a := sample()), decomposition.PCA(3, whiten=whiten).fit(sample())
+    ours = PCA(3, whiten=whiten, device="cpu").fit(x)
     close(ours.score_samples(x), theirs.score_samples(a), 1e-9)
     close([ours.score(x), ours.score(a)], [theirs.score(a)] * 2, 1e-9)
+    raw = datasets.load_breast_cancer().data
+    for options in ({"n_components": 10}, {"n_components": 15}, {}):
+        expected = decomposition.PCA(**options, svd_solver="full").fit(a := raw[:, :20]).score(a)
+        close(PCA(**options).fit(x := cpu.asarray(a, dtype=np.float32)).score(x), expected, 0.01)
 
 
 def test_scoring_no_rows_or_one(cpu):

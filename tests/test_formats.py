@@ -217,7 +217,7 @@ def test_hdf5_and_zarr_with_several_arrays(embedded, tmp_path):
 
 def test_overwriting_parquet_loses_no_other_table_and_no_row_labels(cpu, tmp_path):
     table = pd.DataFrame({"a": [0.5, 1.5]})
-    table.to_parquet(tmp_path / "train.parquet")
+    table.to_parquet(tmp_path / "part1_train.parquet")
     with pytest.raises(mg.InvalidDataError, match=r"with it .*train\.parquet"):
         mg.write(cpu.ones(3), tmp_path, overwrite=True)
     table.set_index(pd.date_range("2020", periods=2)).to_parquet(path := tmp_path / "t.parquet")

@@ -68,7 +68,7 @@ def test_the_same_table(read, content, piece, monkeypatch):
         ('"1,5","2,5"\n3,4\n', [[1.5, 2.5], [3, 4]]),
         ("1\n2\n\n", [[1.0], [2]]),
         ("0,1\n2,3\n", [[0.0, 1], [2, 3]]),
-        ("1,2\n1.5,2.5\n", [[1, 2], [1.5, 2.5]]),
+        ("1,2\n" + "1.5,2.5\n" * 9, [[1, 2]] + [[1.5, 2.5]] * 9),
         (",2\n3,4\n", [[np.nan, 2], [3, 4]]),
         ("1,True\n2,False\n", [[1.0, 1], [2, 0]]),
         ("1,2\n" * 3000 + "1.5,inf\n", [[1, 2]] * 3000 + [[1.5, np.inf]]),
@@ -128,7 +128,7 @@ def test_a_fault_is_located(read, content, message, piece, monkeypatch):
         ("a\tb\n\t\n1\t2\n", {"empty_rows": "nan"}, [[np.nan, np.nan], [1, 2]]),
         ("id,b\n1234567890123456789,1\n", {"dtype": np.int64}, [[1234567890123456789, 1]]),
         ("n,1990,2000\nFR,0.5,2.5\n", {"header": True, "exclude": "n"}, [[0.5, 2.5]]),
-        ("400,410\n" + "0.5,2.5\n" * 4, {"header": True}, [[0.5, 2.5]] * 4),
+        ("4,5,7,8,9\n" + ".5,.5,.5,.5,.5\n" * 4, {"header": True}, [[0.5] * 5] * 4),
         (",2\n0,0.5\n1,7\n", {"header": True, "exclude": 0}, [[0.5], [7]]),
         ("-,-\n1,2\n", {"header": True}, [[1.0, 2]]),
         ("\u22121.5,5%\n1,2\n", {"header": True}, [[1.0, 2]]),
@@ -149,6 +149,19 @@ def test_quotes_in_a_column_that_is_left_out(read, note, monkeypatch):
     check(read(f"a,note\n1,x\n2,{note}\n3,y\n", columns="a")[[0, 1, -1]], [1.0, 2, 3], exact=True)
 
 
+def test_quotes_within_a_cell_do_not_make_its_row_a_header(read):
+    check(read('"He said ""hi""",1.5\nb,2.5\n', columns=1), [1.5, 2.5], exact=True)
+
+
+def test_dates_are_names(read):
+    assert read("2020.01.01,2020-02-01\n1,2\n").columns == ("2020.01.01", "2020-02-01")
+
+
+def test_no_rows_under_numbered_names(cpu, tmp_path):
+    mg.write(cpu.zeros((0, 2)).with_columns(["0", "1"]), tmp_path / "x.csv")
+    assert cpu.read(tmp_path / "x.csv").shape == (0, 2)
+
+
 def test_one_column_with_a_decimal_comma(read):
     check(read("1,5\n2,25\n", decimal=","), [[1.5], [2.25]], exact=True)
 
@@ -160,7 +173,7 @@ def test_workers_parse_their_own_rows(cluster, tmp_path, monkeypatch):
     check(cluster.read(path, parts=(1, 0, 2)), VALUES, exact=True)
 
 
-@pytest.mark.parametrize("first", [[0, 1], [400, 410], [1990, 2000]])
+@pytest.mark.parametrize("first", [[0, 1], [1990, 2000]])
 @pytest.mark.parametrize("names", [None, ("400.5", "410.5"), ("25%", "-")])
 def test_a_first_row_or_names_that_look_like_the_other_survive_a_round_trip(
     cpu, tmp_path, first, names

@@ -9,13 +9,12 @@ import numpy as np
 import scipy.linalg
 from sklearn import decomposition
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils.extmath import fast_logdet
 
 from mgdense.array import Array
 from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
 from mgdense.estimators.base import Estimator, checked_statistics, weighted_mean
-from mgdense.functions import gram
+from mgdense.functions import gram, squared_norm
 from mgdense.linalg.factorizations import leading_signs, small_svd
 from mgdense.linalg.triangle import Small, check_size, reduced
 
@@ -118,10 +117,20 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type
         return float(checked_statistics(X, value)[0] if isinstance(X, Array) else value)
 
     def _likelihoods(self, x: Array) -> Array:
-        centred, precision = x - self.mean_.astype(x.dtype), self.get_precision()
-        constant = fast_logdet(precision) - len(precision) * np.log(2 * np.pi)
-        distances: Array = (centred * (centred @ precision.astype(x.dtype))).sum(axis=1)
-        return (float(constant) - distances) / 2
+        """In float64, from projections and the residual: the precision matrix would cancel."""
+        axes, variances = (
+            v.astype(np.float64) for v in (self.components_, self.explained_variance_)
+        )
+        noise, rest = self.noise_variance_, x.shape[1] - len(axes)
+        # With `whiten`, this follows scikit-learn's `get_covariance`.
+        variances = noise + np.maximum(variances - noise, 0) * (variances if self.whiten else 1)
+        centred = x - self.mean_.astype(np.float64)
+        along = centred @ axes.T
+        total: Array = (along**2 / variances).sum(axis=1) + np.log(2 * np.pi * variances).sum()
+        if rest:
+            residual = squared_norm(centred - along @ axes, axis=1)
+            total = total + residual / noise + rest * np.log(2 * np.pi * noise)
+        return (total / -2).astype(x.dtype)
 
     def _spread(self) -> Any:
         floor = np.finfo(self.explained_variance_.dtype).eps

@@ -28,7 +28,7 @@ from mgdense.layout import Box, Order, by_rows, spans
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _MARKER = re.compile(r".*\.crc|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+")
-_PART = re.compile(r"part[-._]?\d.*|[0-9a-f]{32}-\d+|data_\d+")
+_PART = re.compile(r"part[-.]\d+([-.].*)?|[0-9a-f]{32}-\d+|data_\d+")
 _NDIM = b"mgdense.ndim"
 """In the metadata of a file whose one column is a vector or a scalar."""
 

@@ -21,6 +21,7 @@ _SAMPLE_LINES, _SAMPLE_CHARACTERS = 400, 1 << 20
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 9, 2000
 # Commas and spaces come last, since they also occur inside numbers and names.
 _DELIMITERS = ["\t", ";", "|", ",", " "]
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _rows(lines: list[str], delimiter: str, skipped: int) -> list[Row]:
     rows, start = [], 0
     for cells in (reader := csv.reader(lines, delimiter=delimiter)):
         if "".join(cells).strip():
-            quoted = lines[start].count('"') >= 2 * len(cells)
+            quoted = len(_QUOTED.findall("".join(lines[start : reader.line_num]))) == len(cells)
             rows.append(Row(skipped + start, skipped + reader.line_num, cells, quoted))
         start = reader.line_num
     return rows

@@ -14,8 +14,11 @@ from mgdense.io.text.cells import MISSING, Row, is_number, is_word
 _SPREADSHEET_ERROR = re.compile(r"#.*[!?]|\?")
 _INTEGER = re.compile(r"-?[0-9]+")
 # Marks for a missing value, and numbers in forms that we do not read.
-_LIKE_A_VALUE = re.compile(r"[-\u2013\u2014.*]+|[-+\u2212]?[$€£]?\d[\d .,']*([dD][-+]\d+)? ?[%€]?")
+_LIKE_A_VALUE = re.compile(
+    r"[-\u2013\u2014.*]+|[-+\u2212]?[$€£]?\d+([ .,']\d{3})*([.,]\d*)?([dD][-+]\d+)? ?[%€]?"
+)
 _YEARS = range(1900, 2100)
+_LEAST_RISING = 5  # fewer are common where a table starts at round values
 TELLING_ROWS = 4
 
 
@@ -43,7 +46,7 @@ def looks_numbered(first: list[str], below: Sequence[list[str]]) -> bool:
         return True
     years = numbers[0] in _YEARS and numbers[-1] in _YEARS
     unlike = len(whole) == TELLING_ROWS and 10 * sum(map(sum, whole)) < sum(map(len, whole))
-    return len(numbers) > 1 and (years or unlike)
+    return (len(numbers) > 1 and years) or (len(numbers) >= _LEAST_RISING and unlike)
 
 
 def is_header(path: Path, first: Row, rest: list[Row]) -> bool:

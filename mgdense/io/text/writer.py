@@ -82,7 +82,9 @@ def prepare(request: Request) -> Prepared:
         raise ShapeError(f"a text table needs a column, got shape {layout.shape}; use .npy")
     # In 64 bits, since the shortest text for a float32 is another value when read as float64.
     kind = pa.from_numpy_dtype(accumulator(request.dtype))
-    names = request.columns or (plain if all(layout.shape) else tuple(f"x{j}" for j in plain))
+    names = request.columns or plain
+    if names == plain and not all(layout.shape):  # with no rows, only a header gives the width
+        names = tuple(f"x{j}" for j in plain)
     schema = pa.schema([(escaped(name), kind) for name in names])
     delimiter = "\t" if request.target.suffix.lower() == ".tsv" else ","
     sink = TextSink(request.path, schema, delimiter, names != plain, layout.n_blocks)
