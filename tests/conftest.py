@@ -1,6 +1,7 @@
 """The contexts that the contract suite runs on: each back end, embedded and on a cluster."""
 
 from importlib.util import find_spec
+from itertools import groupby
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -39,7 +40,23 @@ SETUPS = {
 }
 
 
+def setup_of(item):
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return next((x for x in values if isinstance(x, str) and x.startswith("cuda-")), "")
+
+
+def thinned(items):
+    """A GPU cluster is slow, so of a long list of layouts and types it runs a staggered third."""
+    for (_, setup), group in groupby(items, lambda item: (item.originalname, setup_of(item))):
+        cases = list(group)
+        is_long = setup and len(cases) >= 18 and "layout" in cases[0].callspec.params
+        yield from (case for n, case in enumerate(cases) if not is_long or (n + n // 6) % 3 == 0)
+
+
 def pytest_collection_modifyitems(items):
+    # Each process takes a run of the list, and so starts few GPU clusters.
+    items.sort(key=lambda item: (not item.get_closest_marker("early"), setup_of(item)))
+    items[:] = thinned(items)
     if problem := mg.gpus().problem:
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -168,20 +168,16 @@ def test_launches_and_waits_do_not_grow_with_the_block(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("pattern", ["half", "few", "none", "all", "sampled", "unsampled"])
-def test_a_large_selection_takes_about_its_own_memory_whatever_the_sample_says(
-    gpu, cp, dtype, pattern
-):
-    size = (1 << 26) + 1537
-    a = cp.random.default_rng(0).standard_normal(size, dtype)
-    a += {"few": -4, "none": -99, "all": 99}.get(pattern, 0)
-    if "sampled" in pattern:
-        in_sample = cp.arange(size) // 1024 % 17 == 0
-        a = cp.where(in_sample == (pattern == "sampled"), abs(a), -abs(a))
-    x = gpu.asarray(a, copy=False)
-    kept = mg.copy_if(x, lambda v: v > 0)
-    assert gpu.workers()[0].in_use <= 1.04 * kept.nbytes + 256
-    assert cp.array_equal(kept.to_cupy(), a[a > 0])
+def test_a_selection_takes_about_its_own_memory_whatever_the_sample_says(gpu, monkeypatch, dtype):
+    monkeypatch.setattr("mgdense.backends.cuda.compaction._LEAST_SIFTED", 1)
+    monkeypatch.setattr("mgdense.backends.cuda.compaction._SAMPLES", 512)
+    normal = sample((1 << 23) + 1537, dtype)
+    only_sampled = np.where(np.arange(normal.size) // 1024 % 17, -abs(normal), abs(normal))
+    for a in (normal, normal - 4, normal - 99, normal + 99, only_sampled, -only_sampled):
+        x = gpu.asarray(a)
+        kept = mg.copy_if(x, lambda v: v > 0)
+        assert gpu.workers()[0].in_use - x.nbytes <= 1.04 * kept.nbytes + 256
+        check(kept, a[a > 0], exact=True)
 
 
 @pytest.mark.parametrize("shape", [(200_000, 256), (3000, 16_384), (7_000_000, 7)])
@@ -294,6 +290,7 @@ def test_running_out_of_memory_leaves_the_context_usable(gpu):
 
 
 @huge
+@pytest.mark.early
 def test_a_block_of_more_than_2_to_the_31_elements(gpu):
     needs(gpu, 40)
     rows = gpu.asarray(np.arange(4_400_000, dtype=np.float32))
@@ -318,6 +315,7 @@ def test_a_block_of_more_than_2_to_the_31_elements(gpu):
 
 
 @huge
+@pytest.mark.early
 def test_products_with_a_dimension_past_2_to_the_31(gpu):
     needs(gpu, 40)
     long = 2**31 + 5

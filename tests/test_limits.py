@@ -52,6 +52,7 @@ def test_a_header_that_claims_too_much(cpu, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.early
 def test_a_matrix_three_times_the_pools():
     shape, w = (3 * 2 * (128 << 20) // (4 * 32), 32), np.linspace(-1, 1, 32, dtype=np.float32)
 

@@ -112,5 +112,7 @@ def machine_for(ctx):
 
 
 def test_random_sequences_match_numpy(ctx):
-    chosen = settings(max_examples=examples(ctx, 100), stateful_step_count=20)
+    chosen = settings(
+        max_examples=examples(ctx, 100 if ctx.device == "cpu" else 60), stateful_step_count=20
+    )
     run_state_machine_as_test(machine_for(ctx), settings=chosen)

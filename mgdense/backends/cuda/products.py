@@ -23,7 +23,7 @@ from mgdense.layout import Order, spans, whole
 # A long float32 inner dimension is added up in runs, which are merged in float64. cuBLAS itself
 # splits a small result's run over the whole GPU, so the smaller the result, the longer the run.
 _RUN_WORK = 1 << 37
-_SHORTEST_RUN, _LONGEST_RUN, _LONGEST_VECTOR_RUN = 1 << 16, 1 << 21, 1 << 22
+_SHORTEST_RUN, _LONGEST_RUN = 1 << 16, 1 << 21
 _TRIANGLE_TILE = 128
 _MOST_WHOLE_FLOAT64 = 384
 
@@ -50,8 +50,7 @@ class _Multiplication:
         self._gpu, self._job, self._blocks, self._out = gpu, job, blocks, out
         self._dtype = dtype = job.a.dtype
         self._room = job.scratch_bytes // dtype.itemsize
-        longest = _LONGEST_VECTOR_RUN if 1 in out.shape else _LONGEST_RUN
-        run = min(max(_RUN_WORK // out.size, _SHORTEST_RUN), longest) // 32 * 32
+        run = min(max(_RUN_WORK // out.size, _SHORTEST_RUN), _LONGEST_RUN) // 32 * 32
         self._run = run if dtype == FLOAT32 and job.a.shape[1] > run else None
 
     def run(self) -> None:
