@@ -76,8 +76,6 @@ def _along_outer(space: Space, wanted: int, loads: int) -> _Launch:
     line = 32 // math.gcd(width, 32)  # rows that end on a cache line
     if height > line:
         height -= height % line
-    if height > 1 and width * height < 0.85 * THREADS:
-        wanted *= 2  # with threads idle, each block is slower, and the last wave's tail longer
     columns = max(1, min(4, 2 * loads // max(1, space.outer))) if space.size >= _TAILORED else 1
     tiles = max(1, ceil_div(kept, width * columns))
     parts, segment = _segments(space.outer, min(most_parts, wanted // tiles), height)
