@@ -13,7 +13,7 @@ from mgdense.array import Array, checked
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.detect import Gpus, choose_device, detect_gpus
 from mgdense.errors import ContextError, ShapeError
-from mgdense.expr.dtypes import DType, widened
+from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.io import files
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
@@ -315,6 +315,30 @@ class Context:
             None if dtype is None else widened(dtype),
             options,
             lambda shape, kind, own: self._layout(shape, kind, partition, order or own, parts),
+        )
+
+    def read_labels(
+        self,
+        path: files.PathLike,
+        column: Columns | None = None,
+        *,
+        exclude: Columns | None = None,
+        parts: Parts | None = None,
+        **options: Any,
+    ) -> tuple[Array, HostArray]:
+        """Reads a CSV or Parquet column of text now, as `codes, labels`.
+
+        `labels` holds the distinct texts, sorted. `codes` is a float64 vector of each row's place
+        in it, with NaN where the label is missing. `column` and `exclude` must leave one column.
+        `options` are those of `read` for a text file.
+        """
+        self._runtime.check_open()
+        return files.read_labels(
+            self._runtime,
+            path,
+            Selection(column, exclude),
+            options,
+            lambda shape, kind: self._layout(shape, kind, "rows", "C", parts),
         )
 
     def _layout(

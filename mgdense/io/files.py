@@ -10,9 +10,11 @@ from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mgdense.array import Array, checked
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.expr.dtypes import DType, widened
+from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.expr.nodes import Node, Read
 from mgdense.handle import unwrapped
 from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
@@ -102,6 +104,31 @@ def read(
     )
     picked = whole[:, picks[0] if selection.vector else picks]
     return Array(runtime, views.relayout(unwrapped(picked)[1], layout), picked.columns)
+
+
+def read_labels(
+    runtime: Runtime,
+    path: PathLike,
+    selection: Selection,
+    options: dict[str, Any],
+    place: Callable[[Shape, DType], Layout],
+) -> tuple[Array, HostArray]:
+    from mgdense.io.labels import coded
+
+    full, kind = _located(path)
+    if kind.module not in ("parquet", "text"):
+        raise InvalidDataError(f"{full}: labels are read from CSV and Parquet; use read()")
+    given = _given(full, kind.options, options) | ({"runtime": runtime} if kind is _TEXT else {})
+    module = import_module(f"mgdense.io.{kind.module}")
+    table = module.open_labels(Stamp.of(full), selection, **given)
+    if table.shape[1:] not in ((), (1,)):
+        raise InvalidDataError(
+            f"{full} gives {table.shape[1]} columns, and labels are one; name it (--columns), or "
+            "if labels were split at their spaces, give delimiter=',' (--delimiter)"
+        )
+    source = coded(table, runtime)
+    node = Node(place(source.shape, source.dtype), source.dtype, Read((), source))
+    return Array(runtime, evaluation.persist(runtime, node)), np.array(source.labels, str)
 
 
 def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | None = None) -> None:

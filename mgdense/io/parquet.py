@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
@@ -29,6 +30,7 @@ _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _MARKER = re.compile(r".*\.crc|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+")
 _PART = re.compile(r"part[-.]\d+([-.].*)?|[0-9a-f]{32}-\d+|data_\d+")
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 _NDIM = b"mgdense.ndim"
 """In the metadata of a file whose one column is a vector or a scalar."""
 
@@ -64,6 +66,10 @@ class ParquetSource(TableSource):
             table = table.append_column(name, pa.repeat(constants[name], length))
         return table.select(names)
 
+    def words(self, group: int) -> pa.ChunkedArray:
+        cells = self.decode(group, range(1))[0].cast(pa.string())
+        return pc.if_else(pc.equal(cells, ""), None, cells)
+
 
 @lru_cache(maxsize=16)
 def _footer(path: str, stamp: Stamp) -> tuple[Any, dict[str, int]]:
@@ -77,7 +83,13 @@ def _natural(path: str) -> list[Any]:
     return [int(word) if place % 2 else word for place, word in enumerate(re.split(r"(\d+)", path))]
 
 
-def open_source(stamp: Stamp, selection: Selection, dtype: DType | None) -> ParquetSource:
+def open_labels(stamp: Stamp, selection: Selection) -> ParquetSource:
+    return open_source(stamp, selection, FLOAT64, as_text=True)
+
+
+def open_source(
+    stamp: Stamp, selection: Selection, dtype: DType | None, as_text: bool = False
+) -> ParquetSource:
     if ((path := stamp.path) / "_delta_log").exists():
         raise InvalidDataError(f"{path} is a Delta table, whose log drops rows; export it first")
     with library_errors(path, ParquetSource.kind):
@@ -96,7 +108,12 @@ def open_source(stamp: Stamp, selection: Selection, dtype: DType | None) -> Parq
                 raise InvalidDataError(
                     f"only some files of {path} have the column {odd.pop()!r}; see {fragment.path}"
                 )
-            types |= _types(path, fields, footer, leaves, schema, keys)
+            own = footer.schema.to_arrow_schema()
+            kinds = {name: (schema if name in keys else own).field(name).type for name in fields}
+            if as_text:
+                _check_text(path, kinds)
+            else:
+                types |= _types(path, kinds, footer, leaves, keys)
             groups += [
                 (fragment.path, n, tuple(keys.items())) for n in range(footer.num_row_groups)
             ]
@@ -138,17 +155,23 @@ def _check_digits(path: Path, fields: Sequence[str], footer: Any, leaves: dict[s
                 raise too_many_digits(path, name, value)
 
 
+def _check_text(path: Path, kinds: dict[str, pa.DataType]) -> None:
+    for name, kind in kinds.items():
+        if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
+            raise InvalidDataError(
+                f"{path}: the column {name!r} holds {kind}, not text; name a column of labels"
+            )
+
+
 def _types(
     path: Path,
-    fields: Sequence[str],
+    kinds: dict[str, pa.DataType],
     footer: Any,
     leaves: dict[str, int],
-    whole: pa.Schema,
     keys: dict[str, Any],
 ) -> set[DType]:
     """The types that one file's columns need. With nulls, that is a real one."""
     own = footer.schema.to_arrow_schema()
-    kinds = {name: (whole if name in keys else own).field(name).type for name in fields}
     tests = (
         pa.types.is_floating,
         pa.types.is_integer,

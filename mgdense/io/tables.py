@@ -31,6 +31,10 @@ class TableSource(FileSource):
     def decode(self, group: int, columns: range) -> pa.Table:
         raise NotImplementedError
 
+    def words(self, group: int) -> pa.ChunkedArray:
+        """The first column as text, with nulls for missing values."""
+        raise NotImplementedError
+
     def fill(self, box: Box, out: HostArray) -> None:
         rows, cols = (*box, range(1), range(1))[:2]
         group = bisect_right(self.edges, rows[0]) - 1

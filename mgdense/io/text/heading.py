@@ -31,7 +31,8 @@ def title_count(rows: list[Row]) -> int:
         title = (len(row.cells) < width or padded) and is_word(used[0])
         if not title or (width == 1 and not is_word(following.cells[0])):
             return count
-    return len(rows) - 1
+    # Lone words all the way down are a column of text.
+    return len(rows) - 1 if sum(bool(cell.strip()) for cell in rows[-1].cells) > 1 else 0
 
 
 def looks_numbered(first: list[str], below: Sequence[list[str]]) -> bool:

@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from mgdense.errors import InvalidDataError
@@ -28,6 +29,8 @@ _PADDED_MISSING = [
     *MISSING,
     *(f"{a}{cell}{b}" for cell in MISSING for a, b in ("  ", (" ", ""), ("", " "))),
 ]
+# "None" is a common name for a class.
+_MISSING_LABELS = [*(cell for cell in MISSING if cell != "None"), "nan", "NaN"]
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,20 @@ class TextSource(TableSource):
     kind = "a text table"
 
     def decode(self, group: int, columns: range) -> pa.Table:
+        wanted, own = [self.fields[j] for j in columns], pa.from_numpy_dtype(self.dtype)
+        table = self._parsed(group, {j: pa.bool_() if j in self.truths else own for j in wanted})
+        return table.select([str(j) for j in wanted])
+
+    def words(self, group: int) -> pa.ChunkedArray:
+        cells = pc.utf8_trim_whitespace(self._parsed(group, {self.fields[0]: pa.string()})[0])
+        return pc.if_else(pc.is_in(cells, pa.array(_MISSING_LABELS)), None, cells)
+
+    def _parsed(self, group: int, kinds: dict[int, pa.DataType]) -> pa.Table:
         (extent, line, gaps), dialect = self.pieces_at[group], self.dialect
         raw = records.text_of(self.stamp.path, dialect, extent)
         text = records.Records(raw, dialect).cleaned(self.empty_row) if gaps else raw
-        wanted, own = [self.fields[j] for j in columns], pa.from_numpy_dtype(self.dtype)
-        types = {str(j): pa.bool_() if j in self.truths else own for j in wanted}
+        wanted = [j for j, kind in kinds.items() if kind != pa.string()]
+        types = {str(j): kind for j, kind in kinds.items()}
         types |= {str(j): pa.null() for j in range(self.width, len(dialect.names))}
         try:
             table = pyarrow.csv.read_csv(
@@ -75,7 +87,7 @@ class TextSource(TableSource):
             raise self._fault(raw, line, wanted, "a quote is not closed, or line ends are mixed")
         if self.dtype.kind != "f" and any(table[str(j)].null_count for j in wanted):
             raise self._fault(raw, line, wanted, f"{self.dtype} cannot hold a missing value")
-        return table.select([str(j) for j in wanted])
+        return table
 
     def _fault(self, text: bytes, line: int, wanted: list[int], otherwise: str) -> InvalidDataError:
         """PyArrow does not say where, so the piece is read again slowly."""
@@ -169,6 +181,20 @@ def open_source(
             for x, line, n in zip(extents, lines, counts, strict=False)
         ),
     )
+
+
+def open_labels(stamp: Stamp, selection: Selection, runtime: Runtime, **given: Any) -> TextSource:
+    with library_errors(stamp.path, TextSource.kind):
+        _, rows = examine(stamp.path, Options(**given))
+    # Titles and names are told from data by its numbers.
+    if not any(is_number(cell) for row in rows for cell in row.cells):
+        if "header" not in given:
+            raise InvalidDataError(
+                f"{stamp.path} starts with no number, so its first line may be names or data; "
+                "settle it with header=True or False (--header, --no-header)"
+            )
+        given = {"skip_rows": 0} | given
+    return open_source(stamp, selection, runtime, FLOAT64, **{"decimal": "."} | given)
 
 
 def _counted(
