@@ -85,8 +85,24 @@ def test_a_file_larger_than_memory_goes_slice_by_slice(call, monkeypatch):
         assert sliced[name] == pytest.approx(whole[name], rel=1e-12)
     check(np.load("sliced/gram.npy"), np.load("whole/gram.npy"))
     assert call("check x.npy", 1)["first_bad"] == [128, 0]
-    call("clean x.npy kept.npy")
-    check(np.load("kept.npy"), a[np.isfinite(a).all(axis=1)], exact=True)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "parquet", "csv", "h5", "zarr"])
+def test_clean_never_holds_more_than_a_slice(call, cpu, monkeypatch, suffix):
+    if suffix == "zarr":
+        pytest.importorskip("zarr")
+    a, name = sample((1000, 4)), f"x.{suffix}"
+    a[700, 2], a[128:256, 0] = np.inf, np.nan
+    mg.write(cpu.asarray(a).with_columns(list("abcd")), name)
+    before, heights, drop = set(os.listdir()), [], mg.drop_nonfinite
+    monkeypatch.setattr("mgdense.cli.slices._MEMORY_SHARE", 1)
+    monkeypatch.setattr("mgdense.io.files._LOADED_SHARE", 0)
+    monkeypatch.setattr(mg.Context, "workers", lambda _: (mg.context.WorkerInfo("small", 5000),))
+    monkeypatch.setattr(mg, "drop_nonfinite", lambda x: heights.append(len(x)) or drop(x))
+    assert call(f"clean {name} {name} --overwrite")["rows_dropped"] == 129
+    assert max(heights) == 128 and set(os.listdir()) == before
+    check(kept := cpu.read(name), a[np.isfinite(a).all(axis=1)], exact=True)
+    assert kept.columns == (None if suffix == "npy" else tuple("abcd"))
 
 
 def test_progress_is_shown_on_a_terminal():

@@ -1,7 +1,9 @@
 import json
 import pickle
+import shlex
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import datasets, decomposition, linear_model, preprocessing
 
@@ -37,6 +39,33 @@ def test_a_logistic_fit(wine, device, capsys, source):
     assert np.load("model/coef.npy").tolist() == found["coef"]
     with open("model/model.pkl", "rb") as file:
         assert np.array_equal(pickle.load(file).predict(a), theirs.predict(z))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "Xy.csv --target kind",
+        "Xy.parquet --target -1",
+        "X.csv --target y.csv --target-options=--header",
+        "X.csv --target indexed.csv --target-options='--header --exclude 0'",
+    ],
+)
+def test_a_logistic_fit_to_text_labels(wine, device, capsys, source):
+    a = pd.DataFrame(preprocessing.scale(wine[0])).add_prefix("x")
+    b = pd.Series(np.array(["red", "None", "rosé"])[wine[1]], name="kind")
+    # A class whose only row is dropped must not shift the others' names.
+    a.iloc[5, 0], b[5], b[9] = np.nan, "amber", None
+    a.to_csv("X.csv", index=False), b.to_csv("y.csv", index=False), b.to_csv("indexed.csv")
+    a.join(b).to_csv("Xy.csv", index=False), a.join(b).to_parquet("Xy.parquet")
+    call = shlex.split(f"fit logistic {source} --drop-nonfinite --tol 1e-9 --device {device}")
+    found = report(capsys, *call, "--out", "model")
+    a, b = a.drop([5, 9]), b.drop([5, 9])
+    theirs = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(a, b)
+    assert found["classes"] == ["None", "red", "rosé"] and found["rows_dropped"] == 2
+    np.testing.assert_allclose(found["coef"], theirs.coef_, atol=1e-5)
+    with open("model/model.pkl", "rb") as file:
+        assert list(pickle.load(file).predict(a)) == list(theirs.predict(a))
+    assert main(call) == 0 and "Class rosé" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("model", "alpha"), [("linear", 0), ("ridge --alpha 3", 3)])
@@ -93,12 +122,16 @@ def test_an_unfinished_fit_says_so(wine, capsys):
         ("fit logistic X.npy --target 0", "continuous"),
         ("fit linear X.npy --target yy.npy", "nor is there a file yy.npy"),
         ("fit linear X.npy --target 0 --target-options=--header", "is for a target file"),
-        ("fit logistic words.csv --target y", "labels as numbers"),
+        ("fit linear words.csv --target y", "use `fit logistic`"),
+        ("fit logistic typo.csv --target y", "line 3, column 'y': 'l' is not a number"),
+        ("fit logistic gap.csv --target y", "row 1, column y; --drop-nonfinite"),
         ("pca X.npy -k 14", "at most 13"),
         ("pca X.npy -k 1 --plot plot.doc", ".png"),
     ],
 )
 def test_wrong_calls(wine, tmp_path, capsys, call, message):
     (tmp_path / "words.csv").write_text("x,y\n1,yes\n2,no\n")
+    (tmp_path / "typo.csv").write_text("x,y\n1,0\n2,l\n3,1\n")
+    (tmp_path / "gap.csv").write_text("x,y\n1,yes\n2,\n3,no\n")
     assert main([*call.split(), "--device", "cpu"]) == 2
     assert message in capsys.readouterr().err

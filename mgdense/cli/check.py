@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     inputs.check_exist(args.file)
     with open_context(args) as ctx:
         with (steps := Steps(2)).step("open"):
-            x = inputs.read_labelled(ctx, args)
+            x = inputs.read_named(ctx, args)
         bad, slices = BadValues(), row_slices(x)
         steps.expected = 1 + len(slices)
         for start, rows in slices:

@@ -6,17 +6,16 @@ import argparse
 import sys
 import time
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-import mgdense as mg
 from mgdense.cli import inputs, models, plots
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import listing, table
+from mgdense.cli.target import split
 from mgdense.estimators import LinearRegression, LogisticRegression, Ridge
 
 _MODELS: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     with open_context(args) as ctx:
         start = time.perf_counter()
         with Steps(1).step("read"):
-            features, target = _split(ctx, args)
+            features, target, labels = split(ctx, args)
             x, y = models.finite_rows(args, features, target)
             y = y[:, 0] if y.shape[1] == 1 else y
         with warnings.catch_warnings(record=True) as warned:
@@ -58,6 +57,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             "score": model.score(x, y),
             "seconds": time.perf_counter() - start,
         }
+    if labels is not None:
+        estimator.classes_ = labels[estimator.classes_.astype(int)]
     if args.model == "logistic":
         result |= {
             "classes": estimator.classes_.tolist(),
@@ -84,43 +85,14 @@ def _estimator(args: argparse.Namespace) -> Any:
     return kind(fit_intercept=not args.no_intercept, **defaults | given)
 
 
-def _split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array]:
-    """The features and the target. Column numbers are the file's, whatever is left out."""
-    if not ((path := Path(args.target)).suffix and path.exists()):
-        y = _target_column(ctx, args)
-        others = [*(inputs.listed(args.exclude) or ()), args.target]
-        return inputs.read_labelled(ctx, args, exclude=others), y
-    x = inputs.read_labelled(ctx, args)
-    y = inputs.as_matrix(inputs.read_second(ctx, path, args, "--target-options"))
-    if len(y) != len(x):
-        raise mg.ShapeError(f"{path} has {len(y):,} rows and {args.file} has {len(x):,}")
-    return x, y.with_columns([f"{name} of {path}" for name in inputs.names_of(y)])
-
-
-def _target_column(ctx: mg.Context, args: argparse.Namespace) -> mg.Array:
-    if any(value is not None for value in vars(args.second).values()):
-        raise argparse.ArgumentTypeError(
-            f"--target-options is for a target file, and there is no file {args.target}"
-        )
-    try:
-        y = inputs.read(ctx, args.file, args, columns=[args.target], exclude=None)
-    except mg.InvalidDataError as error:
-        reason, is_text, _ = str(error).partition("leave it out with exclude=[")
-        if is_text:
-            reason += "code the target's labels as numbers, such as 0 and 1"
-        elif f"no column {args.target!r}" in reason and Path(args.target).suffix:
-            reason += f"; nor is there a file {args.target}"
-        raise mg.InvalidDataError(reason) from None
-    return y.with_columns(y.columns or [args.target])
-
-
 def describe(result: dict[str, Any]) -> str:
     facts, heads = models.common_facts(result), ["Coefficient"]
     coef = np.atleast_2d(result["coef"])
     if result["model"] == "logistic":
         state = "converged" if result["converged"] else "NOT converged"
         facts += [("Steps", f"{result['n_iter']}, {state}"), ("Accuracy", result["score"])]
-        heads = [f"Class {label:.17g}" for label in result["classes"][-len(coef) :]]
+        shown = (x if isinstance(x, str) else f"{x:.17g}" for x in result["classes"][-len(coef) :])
+        heads = [f"Class {label}" for label in shown]
     else:
         facts.append(("R squared", result["score"]))
         heads = heads if len(coef) == 1 else [f"Target {j}" for j in range(len(coef))]

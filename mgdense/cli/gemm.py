@@ -21,7 +21,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _product(ctx: mg.Context, args: argparse.Namespace) -> mg.Array:
-    a, b = inputs.read(ctx, args.a, args), inputs.read_second(ctx, args.b, args, "--b-options")
+    a = inputs.read(ctx, args.a, args)
+    with inputs.options_in("--b-options"):
+        b = inputs.read_second(ctx, args.b, args)
     if a.dtype.kind != "f" and b.dtype.kind != "f":
         a, b = a.astype(float), b.astype(float)
     if b.ndim == 1:

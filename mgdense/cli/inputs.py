@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 import csv
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ def check_exist(*paths: Path) -> None:
 
 
 def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) -> mg.Array:
-    options = {name: getattr(args, name) for name in (*_TEXT_OPTIONS, "dataset", "dtype")}
+    options = text_options(args) | {"dataset": args.dataset, "dtype": args.dtype}
     options |= {name: listed(getattr(args, name)) for name in ("columns", "exclude")}
     options |= changes
     if not (x := ctx.read(path, **options)).ndim:
@@ -30,7 +31,11 @@ def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) 
     return x
 
 
-def read_labelled(ctx: mg.Context, args: argparse.Namespace, **changes: Any) -> mg.Array:
+def text_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _TEXT_OPTIONS}
+
+
+def read_named(ctx: mg.Context, args: argparse.Namespace, **changes: Any) -> mg.Array:
     """The first input as a matrix, whose columns have their names or their numbers in the file."""
     if (x := as_matrix(read(ctx, args.file, args, **changes))).columns:
         return x
@@ -61,9 +66,15 @@ def _width(ctx: mg.Context, args: argparse.Namespace, kept: int, left_out: set[i
     return least
 
 
-def read_second(ctx: mg.Context, path: Path, args: argparse.Namespace, flag: str) -> mg.Array:
+def read_second(ctx: mg.Context, path: Path, args: argparse.Namespace) -> mg.Array:
+    return read(ctx, path, args.second, dtype=args.second.dtype or args.dtype)
+
+
+@contextmanager
+def options_in(flag: str) -> Iterator[None]:
+    """For errors about a second input, whose advice names the first one's options."""
     try:
-        return read(ctx, path, args.second, dtype=args.second.dtype or args.dtype)
+        yield
     except mg.InvalidDataError as error:
         raise mg.InvalidDataError(f"{error}. For this file, options go in {flag}='...'") from None
 

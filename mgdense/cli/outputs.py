@@ -15,7 +15,6 @@ from mgdense.cli import inputs
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import as_json, table
-from mgdense.cli.slices import in_blocks_that_fit
 
 
 def check_file(path: Path, overwrite: bool) -> None:
@@ -32,13 +31,19 @@ def check_folder(folder: Path | None, names: Iterable[str], overwrite: bool) -> 
 
 
 @contextmanager
+def hidden_folder(parent: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(".partial", ".", parent) as hidden:
+        os.chmod(hidden, parent.stat().st_mode)  # workers may run as another user
+        yield Path(hidden)
+
+
+@contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A hidden folder whose files move into `folder` once all are written, the report last."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", ".", folder) as hidden:
-        os.chmod(hidden, folder.stat().st_mode)  # workers may run as another user
-        yield Path(hidden)
-        for path in sorted(Path(hidden).iterdir(), key=lambda path: path.suffix == ".json"):
+    with hidden_folder(folder) as hidden:
+        yield hidden
+        for path in sorted(hidden.iterdir(), key=lambda path: path.suffix == ".json"):
             path.replace(folder / path.name)
 
 
@@ -50,7 +55,7 @@ def rewriting(args: argparse.Namespace, steps: Steps) -> Iterator[mg.Array]:
     with open_context(args) as ctx:
         with steps.step("open"):
             x = inputs.read(ctx, args.file, args)
-        yield in_blocks_that_fit(x)
+        yield x
 
 
 def save_json(result: dict[str, Any], path: Path) -> None:

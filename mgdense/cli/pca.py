@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     inputs.check_exist(args.file)
     models.check_outputs(args, _SAVED)
     with open_context(args) as ctx:
-        start, given = time.perf_counter(), inputs.read_labelled(ctx, args)
+        start, given = time.perf_counter(), inputs.read_named(ctx, args)
         if args.k > min(given.shape):
             raise mg.ShapeError(
                 f"-k can be at most {min(given.shape)} for shape {given.shape}, got {args.k}"

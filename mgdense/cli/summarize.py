@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     outputs.check_folder(args.out, _SAVED, args.overwrite)
     with open_context(args) as ctx:
         with (steps := Steps(1 + STEPS_PER_SLICE)).step("read"):
-            x = inputs.read_labelled(ctx, args)
+            x = inputs.read_named(ctx, args)
         summary, gram = summarize(x, steps, need_gram=bool(args.out))
         summary = {"file": str(args.file), "ran_on": place_of(ctx), **summary}
         if args.out and gram is not None:

@@ -1,0 +1,80 @@
+"""Finds what `fit` is to predict: a column or a file, of numbers or of text labels."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mgdense as mg
+from mgdense.cli import inputs
+
+Labels = Any
+"""The text that each code in a target stands for, or None if the target holds its own numbers."""
+
+_NOT_NUMERIC = re.compile(r".*(is not a number; mend it, or|not numbers;) (?=leave it out)")
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+
+
+def split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array, Labels]:
+    """The features and the target. Column numbers are the file's, whatever is left out."""
+    if not ((path := Path(args.target)).suffix and path.exists()):
+        y, labels = _column(ctx, args)
+        others = [*(inputs.listed(args.exclude) or ()), args.target]
+        return inputs.read_named(ctx, args, exclude=others), y, labels
+    x = inputs.read_named(ctx, args)
+    y, labels = _file(ctx, path, args)
+    if len(y) != len(x):
+        raise mg.ShapeError(f"{path} has {len(y):,} rows and {args.file} has {len(x):,}")
+    return x, y.with_columns([f"{name} of {path}" for name in inputs.names_of(y)]), labels
+
+
+def _column(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, Labels]:
+    if any(value is not None for value in vars(args.second).values()):
+        raise argparse.ArgumentTypeError(
+            f"--target-options is for a target file, and there is no file {args.target}"
+        )
+    try:
+        y, labels = _numbers_or_labels(
+            args,
+            lambda: inputs.read(ctx, args.file, args, columns=[args.target], exclude=None),
+            lambda: ctx.read_labels(args.file, args.target, **inputs.text_options(args)),
+        )
+    except mg.InvalidDataError as error:
+        if f"no column {args.target!r}" in str(error) and Path(args.target).suffix:
+            raise mg.InvalidDataError(f"{error}; nor is there a file {args.target}") from None
+        raise
+    return y.with_columns(y.columns or [args.target]), labels
+
+
+def _file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> tuple[mg.Array, Labels]:
+    own = args.second
+    columns, exclude = inputs.listed(own.columns), inputs.listed(own.exclude)
+    with inputs.options_in("--target-options"):
+        return _numbers_or_labels(
+            args,
+            lambda: inputs.read_second(ctx, path, args),
+            lambda: ctx.read_labels(path, columns, exclude=exclude, **inputs.text_options(own)),
+        )
+
+
+def _numbers_or_labels(
+    args: argparse.Namespace,
+    read_numbers: Callable[[], mg.Array],
+    read_labels: Callable[[], tuple[mg.Array, Labels]],
+) -> tuple[mg.Array, Labels]:
+    try:
+        return inputs.as_matrix(read_numbers()), None
+    except mg.InvalidDataError as error:
+        if not (found := _NOT_NUMERIC.match(str(error))):
+            raise
+        fault = found[0]
+    if args.model != "logistic":
+        raise mg.InvalidDataError(f"{fault}use `fit logistic` if it holds classes")
+    codes, labels = read_labels()
+    # One mistyped cell must not turn a column of numbers into classes.
+    if len({bool(_NUMBER.fullmatch(label)) for label in labels}) > 1:
+        raise mg.InvalidDataError(f"{fault}make the target all numbers or all words")
+    return codes[:, None], labels
