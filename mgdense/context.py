@@ -323,6 +323,7 @@ class Context:
         column: Columns | None = None,
         *,
         exclude: Columns | None = None,
+        missing: str | Sequence[str] | None = None,
         parts: Parts | None = None,
         **options: Any,
     ) -> tuple[Array, HostArray]:
@@ -330,13 +331,15 @@ class Context:
 
         `labels` holds the distinct texts, sorted. `codes` is a float64 vector of each row's place
         in it, with NaN where the label is missing. `column` and `exclude` must leave one column.
-        `options` are those of `read` for a text file.
+        `missing` replaces the texts that stand for no label, such as NA. `options` are those of
+        `read` for a text file.
         """
         self._runtime.check_open()
         return files.read_labels(
             self._runtime,
             path,
             Selection(column, exclude),
+            missing,
             options,
             lambda shape, kind: self._layout(shape, kind, "rows", "C", parts),
         )

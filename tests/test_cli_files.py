@@ -105,6 +105,10 @@ def test_clean_never_holds_more_than_a_slice(call, cpu, monkeypatch, suffix):
     assert kept.columns == (None if suffix == "npy" else tuple("abcd"))
 
 
+def test_an_unknown_output_format_is_refused_before_the_input_is_read(call):
+    assert "'.xlsx' is no known format" in call("clean dirty.csv out.xlsx", 2)
+
+
 def test_progress_is_shown_on_a_terminal():
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))

@@ -68,6 +68,22 @@ def test_a_logistic_fit_to_text_labels(wine, device, capsys, source):
     assert main(call) == 0 and "Class rosé" in capsys.readouterr().out
 
 
+def test_any_text_can_name_a_class(wine, capsys):
+    frame = pd.DataFrame(wine[0]).add_prefix("x").assign(y=np.array(["1", "2+", "NA"])[wine[1]])
+    frame.to_csv("t.csv", index=False)
+    call = ["fit", "logistic", "t.csv", "--target", "y", "--standardize", "--device", "cpu"]
+    assert main(call) == 2 and "--text-labels" in capsys.readouterr().err
+    found = report(capsys, *call, "--text-labels")
+    assert (found["classes"], found["score"]) == (["1", "2+", "NA"], 1)
+
+
+def test_workers_say_nothing_of_labels_that_are_no_numbers(wine, capfd):
+    frame = pd.DataFrame(wine[0]).add_prefix("x").assign(y=np.array(["a", "b", "c"])[wine[1]])
+    frame.to_csv("t.csv", index=False)
+    assert main(shlex.split("fit logistic t.csv --target y --workers 1 --device cpu")) == 0
+    assert "not a number" not in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(("model", "alpha"), [("linear", 0), ("ridge --alpha 3", 3)])
 def test_a_linear_fit_without_bad_rows(wine, device, capsys, model, alpha):
     a, b = wine
@@ -124,7 +140,12 @@ def test_an_unfinished_fit_says_so(wine, capsys):
         ("fit linear X.npy --target 0 --target-options=--header", "is for a target file"),
         ("fit linear words.csv --target y", "use `fit logistic`"),
         ("fit logistic typo.csv --target y", "line 3, column 'y': 'l' is not a number"),
-        ("fit logistic gap.csv --target y", "row 1, column y; --drop-nonfinite"),
+        ("fit logistic gap.csv --target y --exclude z", "row 1, column y; --drop-nonfinite"),
+        ("fit logistic mark.csv --target y", "'#VALUE!' looks like a mistake"),
+        ("fit logistic mark.csv --target z", "'5.1%' looks like a mistake"),
+        ("fit logistic twin.csv --target y", "'no.' looks like another spelling of 'No'"),
+        ("fit logistic gap.csv --target z --exclude y", "only one class, 'a'"),
+        ("fit ridge words.csv --target y --text-labels", "is for `fit logistic`"),
         ("pca X.npy -k 14", "at most 13"),
         ("pca X.npy -k 1 --plot plot.doc", ".png"),
     ],
@@ -132,6 +153,8 @@ def test_an_unfinished_fit_says_so(wine, capsys):
 def test_wrong_calls(wine, tmp_path, capsys, call, message):
     (tmp_path / "words.csv").write_text("x,y\n1,yes\n2,no\n")
     (tmp_path / "typo.csv").write_text("x,y\n1,0\n2,l\n3,1\n")
-    (tmp_path / "gap.csv").write_text("x,y\n1,yes\n2,\n3,no\n")
+    (tmp_path / "gap.csv").write_text("x,y,z\n1,yes,a\n2,,a\n3,no,a\n")
+    (tmp_path / "twin.csv").write_text("x,y\n1,yes\n2,No\n3,no.\n")
+    (tmp_path / "mark.csv").write_text("x,y,z\n1,a,5.1%\n2,#VALUE!,6%\n3,b,7%\n")
     assert main([*call.split(), "--device", "cpu"]) == 2
     assert message in capsys.readouterr().err

@@ -36,31 +36,65 @@ def test_labels_in_the_names_of_folders(cpu, tmp_path):
 
 
 @pytest.mark.parametrize("header", [True, False])
-def test_a_file_of_words_alone_loses_no_row(cpu, tmp_path, header):
-    (path := tmp_path / "y.csv").write_text("y\n" * header + "b\na\nb \nNA\na\n")
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["b", "a", "b ", "NA", "a"],
+        ["cat", "dog", "bird", "nan", "cat"],
+        ["K", "PK", "K", "1", "2", "K"],
+        ["cat", "dog", "None", "cat", "NA"],
+        ["Iris setosa", "Iris virginica"] * 9,
+    ],
+)
+def test_a_file_of_labels_alone_loses_no_row(cpu, tmp_path, header, cells):
+    (path := tmp_path / "y.csv").write_text("\n".join(["y"] * header + cells))
     with pytest.raises(mg.InvalidDataError, match="header=True or False"):
         cpu.read_labels(path)
     codes, labels = cpu.read_labels(path, header=header)
-    check(codes, np.array([1, 0, 1, np.nan, 0]), exact=True)
-    assert labels.tolist() == ["a", "b"]
+    found = [None if np.isnan(code) else labels[int(code)] for code in codes.compute()]
+    assert found == [None if cell in ("NA", "nan") else cell.strip() for cell in cells]
 
 
 @pytest.mark.parametrize("end", ["\n", ",\n"])
-def test_a_file_of_words_alone_is_no_empty_matrix(cpu, tmp_path, end):
-    (path := tmp_path / "y.csv").write_text(end.join(["kind", "red", "white", "red", ""]))
-    with pytest.raises(mg.InvalidDataError, match=r"column .*: '(kind|red)' is not a number"):
-        cpu.read(path)
+@pytest.mark.parametrize("last", ["red", "NA", "1", "red, dry"])
+@pytest.mark.parametrize("header", [None, True])
+def test_words_in_a_single_column_are_never_skipped(cpu, tmp_path, end, last, header):
+    (path := tmp_path / "y.csv").write_text(end.join(["kind", "red", "white", last, ""]))
+    with pytest.raises(mg.InvalidDataError, match=r"is not a number|fields"):
+        cpu.read(path, header=header)
+
+
+def test_a_name_beside_numbered_columns_is_not_taken_for_a_label(cpu, tmp_path):
+    (path := tmp_path / "t.csv").write_text("400.5,401.0,kind\n0.1,0.2,a\n0.9,0.8,b\n0.2,0.1,a\n")
+    with pytest.raises(mg.InvalidDataError, match=r"'kind'.*header=True or False"):
+        cpu.read_labels(path, -1)
+    check(cpu.read_labels(path, -1, header=True)[0], [0.0, 1, 0], exact=True)
+    check(cpu.read_labels(path, -1, skip_rows=1)[0], [0.0, 1, 0], exact=True)
+
+
+def test_labels_under_a_title_beside_truth_values(cpu, tmp_path):
+    (path := tmp_path / "t.csv").write_text("Survey\na,b,y\nTrue,False,yes\nFalse,False,no\n")
+    check(cpu.read_labels(path, "y")[0], [1.0, 0], exact=True)
+
+
+def test_the_marks_for_a_missing_label_can_be_chosen(cpu, tmp_path):
+    (path := tmp_path / "t.csv").write_text("x,y\n1,NA\n2,EU\n3,?\n4,\n")
+    codes, labels = cpu.read_labels(path, "y", missing=["", "?"])
+    check(codes, [1, 0, np.nan, np.nan], exact=True)
+    assert labels.tolist() == ["EU", "NA"]
 
 
 def test_what_is_no_column_of_labels(cpu, tmp_path):
     frame = pd.DataFrame({"x": np.arange(1001), "id": [f"n{n}" for n in range(1001)]})
     frame.to_csv(tmp_path / "t.csv", index=False), frame.to_parquet(tmp_path / "t.parquet")
     (tmp_path / "short.csv").write_text("x,y\n1,a\n2\n3,b\n")
+    (tmp_path / "late.csv").write_bytes(b"x,y\n" + b"1,red\n" * 400_000 + b"2,ros\xe9\n")
     for name, column, message in [
         ("t.csv", "id", "over 1,000 different labels"),
         ("t.csv", None, "gives 2 columns"),
         ("t.parquet", "x", "holds int64, not text"),
         ("short.csv", "y", "line 3: 1 fields"),
+        ("late.csv", "y", "encoding="),
         ("t.npy", None, "from CSV and Parquet"),
     ]:
         with pytest.raises(mg.InvalidDataError, match=message):

@@ -177,6 +177,11 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument("--alpha", type=amount, help="ridge: the penalty; default: 1")
     fit.add_argument("-C", "--C", type=positive, help="logistic: inverse penalty; default: 1")
     fit.add_argument("--l1-ratio", type=share, help="logistic: 0 is L2, the default, and 1 is L1")
+    fit.add_argument(
+        "--text-labels",
+        action="store_true",
+        help="logistic: every text in the target names a class, even 2, NA or ?",
+    )
     fit.add_argument("--class-weight", choices=("balanced",), help="logistic")
     fit.add_argument("--tol", type=amount, help="logistic; default: 1e-4")
     fit.add_argument("--max-iter", type=_count, help="logistic; default: 1000")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+import mgdense as mg
 from mgdense.cli import inputs, models, plots
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
@@ -38,6 +39,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             features, target, labels = split(ctx, args)
             x, y = models.finite_rows(args, features, target)
             y = y[:, 0] if y.shape[1] == 1 else y
+        if labels is not None and (least := int(y.min())) == int(y.max()):
+            raise mg.InvalidDataError(
+                f"the target has only one class, {str(labels[least])!r}; a fit needs at least 2"
+            )
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always", ConvergenceWarning)
             model = models.fitted(args, estimator, x, y)
@@ -75,6 +80,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _estimator(args: argparse.Namespace) -> Any:
+    if args.text_labels and args.model != "logistic":
+        raise argparse.ArgumentTypeError(
+            f"--text-labels is for `fit logistic`, not `fit {args.model}`"
+        )
     kind, defaults = _MODELS[args.model]
     given = {name: value for name in _OWNERS if (value := getattr(args, name)) is not None}
     for name in given:

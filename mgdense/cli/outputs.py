@@ -6,7 +6,7 @@ import argparse
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,9 @@ def rewriting(args: argparse.Namespace, steps: Steps) -> Iterator[mg.Array]:
     inputs.check_exist(args.file)
     check_file(args.out, args.overwrite)
     with open_context(args) as ctx:
+        if not args.out.exists():
+            with suppress(FileNotFoundError):
+                ctx.read(args.out)  # refuses an unknown suffix before the work
         with steps.step("open"):
             x = inputs.read(ctx, args.file, args)
         yield x

@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import mgdense as mg
 from mgdense.cli import inputs
@@ -14,8 +16,8 @@ from mgdense.cli import inputs
 Labels = Any
 """The text that each code in a target stands for, or None if the target holds its own numbers."""
 
-_NOT_NUMERIC = re.compile(r".*(is not a number; mend it, or|not numbers;) (?=leave it out)")
-_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_NOT_NUMERIC = re.compile(r".*(is not a number|, not numbers)(?=[;,] )")
+_NO_CLASS_NAME = re.compile(r"[-+]?[$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)? ?[%€]?|#.*[!?]|\?")
 
 
 def split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array, Labels]:
@@ -40,7 +42,7 @@ def _column(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, Labels
         y, labels = _numbers_or_labels(
             args,
             lambda: inputs.read(ctx, args.file, args, columns=[args.target], exclude=None),
-            lambda: ctx.read_labels(args.file, args.target, **inputs.text_options(args)),
+            partial(ctx.read_labels, args.file, args.target, **inputs.text_options(args)),
         )
     except mg.InvalidDataError as error:
         if f"no column {args.target!r}" in str(error) and Path(args.target).suffix:
@@ -56,25 +58,43 @@ def _file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> tuple[mg.Arr
         return _numbers_or_labels(
             args,
             lambda: inputs.read_second(ctx, path, args),
-            lambda: ctx.read_labels(path, columns, exclude=exclude, **inputs.text_options(own)),
+            partial(ctx.read_labels, path, columns, exclude=exclude, **inputs.text_options(own)),
         )
 
 
 def _numbers_or_labels(
     args: argparse.Namespace,
     read_numbers: Callable[[], mg.Array],
-    read_labels: Callable[[], tuple[mg.Array, Labels]],
+    read_labels: Callable[..., tuple[mg.Array, Labels]],
 ) -> tuple[mg.Array, Labels]:
+    if args.text_labels:
+        codes, labels = read_labels(missing="")
+        return codes[:, None], labels
     try:
         return inputs.as_matrix(read_numbers()), None
     except mg.InvalidDataError as error:
-        if not (found := _NOT_NUMERIC.match(str(error))):
+        if not (fault := _NOT_NUMERIC.match(str(error))):
             raise
-        fault = found[0]
     if args.model != "logistic":
-        raise mg.InvalidDataError(f"{fault}use `fit logistic` if it holds classes")
+        raise mg.InvalidDataError(f"{fault[0]}; mend it, or use `fit logistic` if it holds classes")
     codes, labels = read_labels()
-    # One mistyped cell must not turn a column of numbers into classes.
-    if len({bool(_NUMBER.fullmatch(label)) for label in labels}) > 1:
-        raise mg.InvalidDataError(f"{fault}make the target all numbers or all words")
+    if doubt := _doubt(labels.tolist()):
+        raise mg.InvalidDataError(
+            f"{fault[0]}, and as a class, {doubt}; mend the target, or give --text-labels if each "
+            "text in it names a class"
+        )
     return codes[:, None], labels
+
+
+def _doubt(labels: list[str]) -> str | None:
+    """A mistyped cell or an error mark must not become a class unasked."""
+    if all(label.isdecimal() for label in labels):
+        return None
+    seen: dict[str, str] = {}
+    for label in labels:
+        if _NO_CLASS_NAME.fullmatch(label):
+            return f"{label!r} looks like a mistake"
+        twin = seen.setdefault(normalize("NFKC", label).casefold().strip(" ."), label)
+        if twin != label:
+            return f"{label!a} looks like another spelling of {twin!a}"
+    return None

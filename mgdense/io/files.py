@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from operator import call
 from pathlib import Path
@@ -110,6 +110,7 @@ def read_labels(
     runtime: Runtime,
     path: PathLike,
     selection: Selection,
+    missing: str | Sequence[str] | None,
     options: dict[str, Any],
     place: Callable[[Shape, DType], Layout],
 ) -> tuple[Array, HostArray]:
@@ -126,7 +127,8 @@ def read_labels(
             f"{full} gives {table.shape[1]} columns, and labels are one; name it (--columns), or "
             "if labels were split at their spaces, give delimiter=',' (--delimiter)"
         )
-    source = coded(table, runtime)
+    marks = module.MISSING_LABELS if missing is None else missing
+    source = coded(table, runtime, frozenset([marks] if isinstance(marks, str) else marks))
     node = Node(place(source.shape, source.dtype), source.dtype, Read((), source))
     return Array(runtime, evaluation.persist(runtime, node)), np.array(source.labels, str)
 

@@ -28,9 +28,9 @@ class LabelSource(TableSource):
         return pa.table({"code": codes})
 
 
-def coded(table: TableSource, runtime: Runtime) -> LabelSource:
+def coded(table: TableSource, runtime: Runtime, missing: frozenset[str]) -> LabelSource:
     groups = [n for n, start in enumerate(table.edges[:-1]) if start < table.edges[n + 1]]
-    found = runtime.map(partial(_distinct, table), groups) if groups else []
+    found = runtime.map(partial(_distinct, table, missing), groups) if groups else []
     if len(labels := sorted(set().union(*found))) > MOST_LABELS:
         raise InvalidDataError(
             f"{table.stamp.path}: the column holds over {MOST_LABELS:,} different labels, such as "
@@ -41,6 +41,7 @@ def coded(table: TableSource, runtime: Runtime) -> LabelSource:
     )
 
 
-def _distinct(table: TableSource, group: int) -> list[str]:
+def _distinct(table: TableSource, missing: frozenset[str], group: int) -> list[str]:
     with table.reading():
-        return list(table.words(group).unique().drop_null()[: MOST_LABELS + 1].to_pylist())
+        found = table.words(group).unique().drop_null()[: MOST_LABELS + len(missing) + 1]
+    return [label for label in found.to_pylist() if label not in missing]

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
@@ -30,6 +29,7 @@ _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _MARKER = re.compile(r".*\.crc|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+")
 _PART = re.compile(r"part[-.]\d+([-.].*)?|[0-9a-f]{32}-\d+|data_\d+")
+MISSING_LABELS = ("",)
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 _NDIM = b"mgdense.ndim"
 """In the metadata of a file whose one column is a vector or a scalar."""
@@ -67,8 +67,7 @@ class ParquetSource(TableSource):
         return table.select(names)
 
     def words(self, group: int) -> pa.ChunkedArray:
-        cells = self.decode(group, range(1))[0].cast(pa.string())
-        return pc.if_else(pc.equal(cells, ""), None, cells)
+        return self.decode(group, range(1))[0].cast(pa.string())
 
 
 @lru_cache(maxsize=16)

@@ -32,7 +32,7 @@ class TableSource(FileSource):
         raise NotImplementedError
 
     def words(self, group: int) -> pa.ChunkedArray:
-        """The first column as text, with nulls for missing values."""
+        """The first column as text."""
         raise NotImplementedError
 
     def fill(self, box: Box, out: HostArray) -> None:

@@ -25,14 +25,15 @@ TELLING_ROWS = 4
 def title_count(rows: list[Row]) -> int:
     """Leading rows that start with a word, and have too few cells to be a header."""
     width = Counter(len(row.cells) for row in rows[::-1]).most_common(1)[0][0]
+    if width == 1 or not any("".join(row.cells[1:]).strip() for row in rows):
+        return 0  # in a single column, nothing tells a title from a word among the data
     for count, (row, following) in enumerate(pairwise(rows)):
         used = [cell for cell in row.cells if cell.strip()]
         padded = len(used) == 1 and not any(map(is_number, following.cells))
         title = (len(row.cells) < width or padded) and is_word(used[0])
-        if not title or (width == 1 and not is_word(following.cells[0])):
+        if not title:
             return count
-    # Lone words all the way down are a column of text.
-    return len(rows) - 1 if sum(bool(cell.strip()) for cell in rows[-1].cells) > 1 else 0
+    return 0  # no rows would be left under the header
 
 
 def looks_numbered(first: list[str], below: Sequence[list[str]]) -> bool:

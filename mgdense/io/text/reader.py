@@ -19,8 +19,8 @@ from mgdense.io.selection import Selection, how_to_exclude, numbered, too_many_d
 from mgdense.io.source import Stamp, library_errors
 from mgdense.io.tables import TableSource
 from mgdense.io.text import records
-from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number
-from mgdense.io.text.dialect import Dialect, examine
+from mgdense.io.text.cells import FALSE, MISSING, TRUE, Row, is_number, is_word
+from mgdense.io.text.dialect import Dialect, examine, undecodable
 from mgdense.io.text.numbers import decimal_mark, rounded_integer, truth_columns
 from mgdense.io.text.options import Options
 from mgdense.runtime.base import Runtime
@@ -29,8 +29,7 @@ _PADDED_MISSING = [
     *MISSING,
     *(f"{a}{cell}{b}" for cell in MISSING for a, b in ("  ", (" ", ""), ("", " "))),
 ]
-# "None" is a common name for a class.
-_MISSING_LABELS = [*(cell for cell in MISSING if cell != "None"), "nan", "NaN"]
+_CHECKED_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,7 @@ class TextSource(TableSource):
         return table.select([str(j) for j in wanted])
 
     def words(self, group: int) -> pa.ChunkedArray:
-        cells = pc.utf8_trim_whitespace(self._parsed(group, {self.fields[0]: pa.string()})[0])
-        return pc.if_else(pc.is_in(cells, pa.array(_MISSING_LABELS)), None, cells)
+        return pc.utf8_trim_whitespace(self._parsed(group, {self.fields[0]: pa.string()})[0])
 
     def _parsed(self, group: int, kinds: dict[int, pa.DataType]) -> pa.Table:
         (extent, line, gaps), dialect = self.pieces_at[group], self.dialect
@@ -82,6 +80,8 @@ class TextSource(TableSource):
                 ),
             )
         except pa.ArrowInvalid as error:
+            if "invalid UTF8" in str(error):
+                raise undecodable(self.stamp.path, UnicodeError(f"after line {line}")) from None
             raise self._fault(raw, line, wanted, str(error)) from None
         if len(table) != self.edges[group + 1] - self.edges[group]:
             raise self._fault(raw, line, wanted, "a quote is not closed, or line ends are mixed")
@@ -126,6 +126,8 @@ class TextSource(TableSource):
             return f"does not fit {self.dtype}; leave dtype= out"
         if is_number(cell) and not is_number(cell, self.decimal):
             return f"lacks the decimal mark {self.decimal!r}; mend it, or give decimal= (--decimal)"
+        if self.width == 1:
+            return "is not a number; mend it, or give skip_rows= (--skip-rows) to pass a title"
         if len(bad) == len(self.fields) > 1:
             return "is not a number, nor is the rest of its row; mend it, or give skip_rows="
         names = [self.dialect.names[j] for j in bad]
@@ -135,6 +137,17 @@ class TextSource(TableSource):
 def open_source(
     stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, **given: Any
 ) -> TextSource:
+    source, rows = source_and_sample(stamp, selection, runtime, dtype, given)
+    first = (row.cells for row in rows[:_CHECKED_ROWS])
+    if any(is_word(cells[j]) for cells in first for j in source.fields if j < len(cells)):
+        # Parsed here, a column of text fails at the call, and once instead of on every worker.
+        source.decode(source.edges.count(0) - 1, range(len(source.fields)))
+    return source
+
+
+def source_and_sample(
+    stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, given: dict[str, Any]
+) -> tuple[TextSource, list[Row]]:
     path, options = stamp.path, Options(**given)
     with library_errors(path, TextSource.kind):
         dialect, rows = examine(path, options)
@@ -163,7 +176,7 @@ def open_source(
             )
     keeps = options.empty_rows == "nan"
     edges = tuple(accumulate((x.rows - x.empty * (not keeps) for x in counts), initial=0))
-    return TextSource(
+    source = TextSource(
         stamp,
         (edges[-1], len(fields))[: 2 - selection.vector],
         dtype if dtype is not None and dtype.kind == "i" else FLOAT64,
@@ -181,20 +194,7 @@ def open_source(
             for x, line, n in zip(extents, lines, counts, strict=False)
         ),
     )
-
-
-def open_labels(stamp: Stamp, selection: Selection, runtime: Runtime, **given: Any) -> TextSource:
-    with library_errors(stamp.path, TextSource.kind):
-        _, rows = examine(stamp.path, Options(**given))
-    # Titles and names are told from data by its numbers.
-    if not any(is_number(cell) for row in rows for cell in row.cells):
-        if "header" not in given:
-            raise InvalidDataError(
-                f"{stamp.path} starts with no number, so its first line may be names or data; "
-                "settle it with header=True or False (--header, --no-header)"
-            )
-        given = {"skip_rows": 0} | given
-    return open_source(stamp, selection, runtime, FLOAT64, **{"decimal": "."} | given)
+    return source, rows
 
 
 def _counted(

@@ -1,0 +1,50 @@
+"""Opens a text table for a column of words, which gives no sign of where the data starts."""
+
+from __future__ import annotations
+
+from itertools import zip_longest
+from typing import Any
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import FLOAT64
+from mgdense.io.selection import Selection
+from mgdense.io.source import Stamp, library_errors
+from mgdense.io.text.cells import MISSING, Row, is_word
+from mgdense.io.text.dialect import examine
+from mgdense.io.text.options import Options
+from mgdense.io.text.reader import TextSource, source_and_sample
+from mgdense.runtime.base import Runtime
+
+# "None" is a common name for a class.
+MISSING_LABELS = (*(cell for cell in MISSING if cell != "None"), "nan", "NaN")
+
+
+def open_labels(stamp: Stamp, selection: Selection, runtime: Runtime, **given: Any) -> TextSource:
+    with library_errors(stamp.path, TextSource.kind):
+        dialect, rows = examine(stamp.path, Options(**given))
+    if not _has_column_of_values(rows):
+        if "header" not in given:
+            raise _doubt(stamp, "has no column of numbers")
+        # Nothing tells a title from a label, nor spaces in a label from delimiters.
+        given = {"skip_rows": 0} | ({"delimiter": "\t"} if dialect.delimiter == " " else {}) | given
+    source, rows = source_and_sample(stamp, selection, runtime, FLOAT64, {"decimal": "."} | given)
+    if "header" not in given and source.dialect.preamble == given.get("skip_rows", 0):
+        for j in source.fields[:1]:
+            first, *later = ("".join(row.cells[j : j + 1]).strip() for row in rows)
+            if later and is_word(first) and first not in later:
+                raise _doubt(stamp, f"starts with {first[:60]!r}, which does not come again")
+    return source
+
+
+def _has_column_of_values(rows: list[Row]) -> bool:
+    return any(
+        not any(map(is_word, cells)) and any(cell.strip() not in MISSING for cell in cells)
+        for cells in zip_longest(*(row.cells for row in rows), fillvalue="")
+    )
+
+
+def _doubt(stamp: Stamp, why: str) -> InvalidDataError:
+    return InvalidDataError(
+        f"{stamp.path} {why}, so its first line may be names or data; "
+        "settle it with header=True or False (--header, --no-header)"
+    )
