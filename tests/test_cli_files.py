@@ -133,7 +133,8 @@ def test_a_signal_ends_the_job_and_its_workers(tmp_path, number, status):
         # A terminal sends Ctrl-C to the workers too.
         (os.killpg if number == signal.SIGINT else os.kill)(job.pid, number)
         assert job.wait(30) == status
-        assert job.stderr.read().splitlines()[-1].startswith(b"mgdense: ")
+        assert (said := job.stderr.read()).splitlines()[-1].startswith(b"mgdense: ")
+        assert b"Traceback" not in said
     assert len(started) >= 2 and eventually(lambda: not any(map(running, started)))
     assert [file.name for file in tmp_path.iterdir()] == ["x.npy"]
 

@@ -218,9 +218,40 @@ def test_ctrl_c_cancels_the_work_and_leaves_the_context_usable(context_for, tmp_
 
 def run_script(text, tmp_path):
     (tmp_path / "job.py").write_text(text)
-    return subprocess.run(
-        [sys.executable, tmp_path / "job.py"], capture_output=True, text=True, timeout=100
-    )
+    line = [sys.executable, tmp_path / "job.py"]
+    return subprocess.run(line, capture_output=True, text=True, timeout=100, start_new_session=True)
+
+
+INTERRUPTED = """
+import os, signal, time, distributed, numpy as np, mgdense as mg
+
+def press_ctrl_c(block):
+    os.killpg(0, signal.SIGINT)  # as a terminal or a notebook does
+    time.sleep(1)
+    return block
+
+if __name__ == "__main__":
+    with {} as ctx:
+        x, workers = ctx.asarray(np.ones((1000, 500))), ctx.client.run(os.getpid)
+        try:
+            ctx.ones(1, parts=1).map_blocks(press_ctrl_c, dtype=float).persist()
+        except KeyboardInterrupt:
+            print(float(x.sum()), ctx.client.run(os.getpid) == workers)
+"""
+
+
+def check_ctrl_c_spares_the_workers(context, tmp_path):
+    done = run_script(INTERRUPTED.format(context), tmp_path)
+    assert done.stdout == "500000.0 True\n" and "Traceback" not in done.stderr, done.stderr
+
+
+def test_ctrl_c_at_a_terminal_spares_the_workers_and_their_blocks(tmp_path, device):
+    check_ctrl_c_spares_the_workers(f"mg.Context.local(2, device={device!r}, **{POOL})", tmp_path)
+
+
+def test_ctrl_c_at_a_terminal_spares_a_users_own_cluster(tmp_path):
+    client = "distributed.Client(n_workers=1, host='127.0.0.1', dashboard_address='127.0.0.1:0')"
+    check_ctrl_c_spares_the_workers(f"{client} as own, mg.Context(own, device='cpu')", tmp_path)
 
 
 def test_a_script_with_no_main_guard_gets_a_message(tmp_path):
@@ -245,6 +276,25 @@ if __name__ == "__main__":
 def test_closing_leaves_no_process_or_thread(tmp_path, device):
     left = set(run_script(CLOSING.format(device), tmp_path).stdout.split())
     assert left - {"Dask-Offload_0"} == {"[]", "MainThread"}  # Dask keeps that one for the process
+
+
+CLOSED_IN_A_HEARTBEAT = """
+import asyncio, threading, mgdense as mg
+if __name__ == "__main__":
+    async def answer_late(**heartbeat):
+        asked.set()
+        await asyncio.sleep(3)
+
+    with mg.Context.local(1, device="cpu") as ctx:
+        asked = threading.Event()
+        ctx.client.cluster.scheduler.handlers["heartbeat_worker"] = answer_late
+        assert asked.wait(30)
+"""
+
+
+def test_closing_during_a_heartbeat_prints_nothing(tmp_path):
+    done = run_script(CLOSED_IN_A_HEARTBEAT, tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def mixed_work(ctx, seed):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import pickle
+import signal
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -56,10 +58,21 @@ def worker_info(device: Device, dask_worker: Any) -> WorkerInfo:
 def set_up(worker: Any, device: str) -> None:
     if "mgdense_run" not in worker.handlers:
         worker.handlers["mgdense_run"] = DirectHandler(worker).run
+        if worker.nanny and threading.current_thread() is threading.main_thread():
+            _leave_stopping_to_the_nanny(worker)
     if device == "cuda":
         worker_backend("cuda", None)  # puts RMM behind CuPy before the first block arrives
         if hasattr(on_gpu := getattr(worker.data, "device_buffer", None), "fast"):
             spill_when_full(partial(_spill_one, on_gpu))
+
+
+def _leave_stopping_to_the_nanny(worker: Any) -> None:
+    # A terminal sends Ctrl-C to the workers too, whose blocks would go with them.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A closing worker cuts off its own heartbeat, and logs that with a traceback.
+    logging.getLogger("distributed.worker").addFilter(
+        lambda record: not (record.funcName == "heartbeat" and worker.status.name == "closing")
+    )
 
 
 def _spill_one(buffer: Any) -> bool:
