@@ -4,6 +4,8 @@ import errno
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import h5py
@@ -14,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import mgdense as mg
+from mgdense.io.draft import SeenSink
 from tests.helpers import check, each_dtype, each_layout, eventually, sample, special_values
 
 READERS = {
@@ -132,6 +135,27 @@ def test_a_full_disk_or_a_kill_leaves_the_old_output(cpu, path, fault):
     check(cpu.read(path), sample(), exact=True)
     left = [file.name for file in path.parent.iterdir() if file != path]
     assert len(left) == (fault == "killed") and all(name.endswith(".partial") for name in left)
+
+
+def test_a_worker_that_writes_on_after_a_failure_brings_no_draft_back(cpu, path, monkeypatch):
+    started, abandoned, writers = threading.Event(), threading.Event(), ThreadPoolExecutor(1)
+
+    def late(pieces):
+        started.set()
+        abandoned.wait(30)
+        yield from pieces
+
+    def fail_meanwhile(sink, block, pieces, write=SeenSink.write):
+        writers.submit(write, sink, block, late(list(pieces)))
+        assert started.wait(30)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(SeenSink, "write", fail_meanwhile)
+    with writers:
+        with pytest.raises(ZeroDivisionError):
+            mg.write(cpu.asarray(sample(), parts=1), path)
+        abandoned.set()
+    assert not any(path.parent.iterdir())
 
 
 def test_a_changed_or_unseen_file_is_an_error(ctx, path, monkeypatch):

@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -83,6 +83,8 @@ def draft(target: Path, overwrite: bool) -> Iterator[Path]:
         check_target(target, overwrite)  # another job may have finished first
         _publish(path, target)
     finally:
+        with suppress(OSError):  # under another name, no worker that is still running adds to it
+            folder = folder.rename(folder.with_suffix(".ended.partial"))
         shutil.rmtree(folder, ignore_errors=True)
 
 

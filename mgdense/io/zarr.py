@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import zarr
@@ -69,10 +71,13 @@ class ZarrSink:
         return row_strips(box, most, self.chunk_rows)
 
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+        # Zarr remakes missing folders, but cannot remake an abandoned draft through a link.
+        (link := Path(gettempdir(), f"mgdense-{uuid4().hex}")).symlink_to(self.path)
         # A chunk of negative zeros equals the fill value, and must be written all the same.
-        array = zarr.open_array(self.path, mode="r+").with_config({"write_empty_chunks": True})
+        array = zarr.open_array(link, mode="r+").with_config({"write_empty_chunks": True})
         for box, values in pieces:
             array[tuple(map(as_slice, box))] = values
+        link.unlink()  # not after a failure, when Zarr's threads may still be writing
 
 
 def prepare(request: Request) -> Prepared:
