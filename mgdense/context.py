@@ -14,6 +14,7 @@ from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.detect import Gpus, choose_device, detect_gpus
 from mgdense.errors import ContextError, ShapeError
 from mgdense.expr.dtypes import DType, HostArray, widened
+from mgdense.interrupts import interrupt_deferred
 from mgdense.io import files
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
@@ -163,7 +164,8 @@ class Context:
     def close(self) -> None:
         """Releases what the context owns. Its arrays cannot be evaluated afterwards."""
         if not self._runtime.closed:
-            self._runtime.close()
+            with interrupt_deferred():
+                self._runtime.close()
 
     def __enter__(self) -> Self:
         return self

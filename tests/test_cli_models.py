@@ -140,6 +140,7 @@ def test_an_unfinished_fit_says_so(wine, capsys):
         ("fit linear X.npy --target 0 --target-options=--header", "is for a target file"),
         ("fit linear words.csv --target y", "use `fit logistic`"),
         ("fit logistic typo.csv --target y", "line 3, column 'y': 'l' is not a number"),
+        ("fit logistic typo.csv --target y", "as a class, it would mix words with numbers"),
         ("fit logistic gap.csv --target y --exclude z", "row 1, column y; --drop-nonfinite"),
         ("fit logistic mark.csv --target y", "'#VALUE!' looks like a mistake"),
         ("fit logistic mark.csv --target z", "'5.1%' looks like a mistake"),

@@ -254,6 +254,33 @@ def test_ctrl_c_at_a_terminal_spares_a_users_own_cluster(tmp_path):
     check_ctrl_c_spares_the_workers(f"{client} as own, mg.Context(own, device='cpu')", tmp_path)
 
 
+def test_programs_that_a_task_starts_still_obey_ctrl_c(context_for):
+    line = ["sh", "-c", "kill -INT $$"]
+    assert context_for("cpu-cluster").client.submit(subprocess.call, line).result() == -2
+
+
+INTERRUPTED_START = """
+import multiprocessing, os, signal, threading, time, psutil, mgdense as mg
+
+def press_ctrl_c():
+    while not multiprocessing.active_children():
+        time.sleep(0.01)
+    os.killpg(0, signal.SIGINT)
+
+if __name__ == "__main__":
+    threading.Thread(target=press_ctrl_c).start()
+    try:
+        mg.Context.local(1, device="cpu")
+    except KeyboardInterrupt:
+        ports = [x for x in psutil.Process().net_connections() if x.status == "LISTEN"]
+        print(multiprocessing.active_children(), ports)
+"""
+
+
+def test_ctrl_c_while_a_cluster_starts_leaves_no_process_or_port(tmp_path):
+    assert run_script(INTERRUPTED_START, tmp_path).stdout == "[] []\n"
+
+
 def test_a_script_with_no_main_guard_gets_a_message(tmp_path):
     done = run_script(
         "import mgdense as mg\nprint('top')\nmg.Context.local(2, device='cpu')", tmp_path

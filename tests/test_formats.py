@@ -2,6 +2,8 @@
 
 import errno
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -156,6 +158,19 @@ def test_a_worker_that_writes_on_after_a_failure_brings_no_draft_back(cpu, path,
             mg.write(cpu.asarray(sample(), parts=1), path)
         abandoned.set()
     assert not any(path.parent.iterdir())
+
+
+def test_ctrl_c_waits_for_a_draft_to_be_removed(cpu, path, monkeypatch):
+    def interrupted(*args, rmtree=shutil.rmtree, **options):
+        signal.raise_signal(signal.SIGINT)
+        rmtree(*args, **options)
+
+    x = cpu.asarray(sample())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "rmtree", interrupted)
+        mg.write(x, path)
+    assert list(path.parent.iterdir()) == [path]
+    check(cpu.read(path), sample(), exact=True)
 
 
 def test_a_changed_or_unseen_file_is_an_error(ctx, path, monkeypatch):

@@ -135,8 +135,9 @@ def test_a_fault_is_located(read, content, message, piece, monkeypatch):
         ("1.0D+00,2.0D+00\n1,2\n", {"header": True}, [[1.0, 2]]),
         ('"x"\n1,5\n2,25\n', {"decimal": ","}, [[1.5], [2.25]]),
         ("Title\nx\n1\n2\n", {"skip_rows": 1}, [[1.0], [2]]),
+        ("Title, 2020\nx\n1\n2\n", {"skip_rows": 1}, [[1.0], [2]]),
     ],
-    ids=range(29),
+    ids=range(30),
 )
 def test_a_doubt_names_the_option_that_settles_it(read, content, options, expected):
     with pytest.raises(mg.InvalidDataError, match=f"{next(iter(options))}="):

@@ -15,6 +15,7 @@ from mgdense.cli import inputs
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import as_json, table
+from mgdense.interrupts import interrupt_deferred
 
 
 def check_file(path: Path, overwrite: bool) -> None:
@@ -32,9 +33,13 @@ def check_folder(folder: Path | None, names: Iterable[str], overwrite: bool) -> 
 
 @contextmanager
 def hidden_folder(parent: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(".partial", ".", parent) as hidden:
-        os.chmod(hidden, parent.stat().st_mode)  # workers may run as another user
-        yield Path(hidden)
+    hidden = tempfile.TemporaryDirectory(".partial", ".", parent)
+    try:
+        os.chmod(hidden.name, parent.stat().st_mode)  # workers may run as another user
+        yield Path(hidden.name)
+    finally:
+        with interrupt_deferred():
+            hidden.cleanup()
 
 
 @contextmanager
@@ -43,8 +48,9 @@ def staged(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     with hidden_folder(folder) as hidden:
         yield hidden
-        for path in sorted(hidden.iterdir(), key=lambda path: path.suffix == ".json"):
-            path.replace(folder / path.name)
+        with interrupt_deferred():
+            for path in sorted(hidden.iterdir(), key=lambda path: path.suffix == ".json"):
+                path.replace(folder / path.name)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ Labels = Any
 """The text that each code in a target stands for, or None if the target holds its own numbers."""
 
 _NOT_NUMERIC = re.compile(r".*(is not a number|, not numbers)(?=[;,] )")
+_INTEGER = re.compile(r"-?\d+")
 _NO_CLASS_NAME = re.compile(r"[-+]?[$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)? ?[%€]?|#.*[!?]|\?")
 
 
@@ -88,8 +89,10 @@ def _numbers_or_labels(
 
 def _doubt(labels: list[str]) -> str | None:
     """A mistyped cell or an error mark must not become a class unasked."""
-    if all(label.isdecimal() for label in labels):
+    if all(map(_INTEGER.fullmatch, labels)):
         return None
+    if any(map(_INTEGER.fullmatch, labels)):
+        return "it would mix words with numbers"
     seen: dict[str, str] = {}
     for label in labels:
         if _NO_CLASS_NAME.fullmatch(label):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.files import Sink
+from mgdense.interrupts import interrupt_deferred
 from mgdense.io.source import unseen
 from mgdense.layout import Box, Layout, Order
 
@@ -81,11 +82,13 @@ def draft(target: Path, overwrite: bool) -> Iterator[Path]:
     try:
         yield (path := folder / "unfinished")
         check_target(target, overwrite)  # another job may have finished first
-        _publish(path, target)
+        with interrupt_deferred():
+            _publish(path, target)
     finally:
-        with suppress(OSError):  # under another name, no worker that is still running adds to it
-            folder = folder.rename(folder.with_suffix(".ended.partial"))
-        shutil.rmtree(folder, ignore_errors=True)
+        with interrupt_deferred():
+            with suppress(OSError):  # under another name, no task that still runs adds to it
+                folder = folder.rename(folder.with_suffix(".ended.partial"))
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _publish(path: Path, target: Path) -> None:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import gettempdir
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 import zarr
+from zarr.abc.store import Store
+from zarr.storage import LocalStore
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
@@ -61,6 +62,23 @@ def open_source(stamp: Stamp, dataset: str | None = None) -> ZarrSource:
         return ZarrSource(stamp, found.shape, np.dtype(found.dtype), "C", names, name, found.chunks)
 
 
+class _DraftStore(LocalStore):  # type: ignore[misc]
+    """Never makes its root, as Zarr's own does, which would bring an abandoned draft back."""
+
+    async def _open(self, **unused: Any) -> None:
+        await Store._open(self)
+
+    async def set(self, key: str, value: Any) -> None:
+        await asyncio.to_thread(self._write_chunk, Path(key), value.as_buffer_like())
+
+    def _write_chunk(self, key: Path, data: bytes) -> None:
+        for folder in reversed(key.parents[:-1]):
+            (self.root / folder).mkdir(exist_ok=True)
+        (self.root / key).touch()
+        with (self.root / key).open("r+b") as file:  # a task that runs twice must not truncate it
+            file.write(data)
+
+
 @dataclass(frozen=True)
 class ZarrSink:
     path: Path
@@ -71,13 +89,11 @@ class ZarrSink:
         return row_strips(box, most, self.chunk_rows)
 
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
-        # Zarr remakes missing folders, but cannot remake an abandoned draft through a link.
-        (link := Path(gettempdir(), f"mgdense-{uuid4().hex}")).symlink_to(self.path)
+        array = zarr.open_array(_DraftStore(self.path), mode="r+")
         # A chunk of negative zeros equals the fill value, and must be written all the same.
-        array = zarr.open_array(link, mode="r+").with_config({"write_empty_chunks": True})
+        array = array.with_config({"write_empty_chunks": True})
         for box, values in pieces:
             array[tuple(map(as_slice, box))] = values
-        link.unlink()  # not after a failure, when Zarr's threads may still be writing
 
 
 def prepare(request: Request) -> Prepared:

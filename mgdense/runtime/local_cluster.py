@@ -17,6 +17,7 @@ from distributed.deploy.cluster import Cluster as AnyCluster
 
 from mgdense.backends.base import Device
 from mgdense.errors import DeviceError
+from mgdense.interrupts import interrupt_deferred
 from mgdense.runtime.cluster import Cluster
 from mgdense.runtime.connection import new_client
 
@@ -54,7 +55,7 @@ def start(
         **options,
     }
     with ExitStack() as owned:
-        with _start_environment(), _start_failures():
+        with interrupt_deferred(), _start_environment(), _start_failures():
             if device == "cuda":
                 from mgdense.runtime.cuda_cluster import cuda_cluster
 
@@ -64,7 +65,7 @@ def start(
                 # BLAS rounds by its thread count, which so must not follow the number of workers.
                 threads = threads or 1
                 cluster = LocalCluster(n_workers=n_workers, **{"processes": True, **options})
-        owned.callback(cluster.close)
+            owned.callback(cluster.close)
         # A LocalCluster closes for good a worker that it finds restarting a second time.
         cluster._update_worker_status = partial(AnyCluster._update_worker_status, cluster)
         client = new_client(cluster)

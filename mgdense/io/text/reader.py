@@ -104,9 +104,11 @@ class TextSource(TableSource):
                     "skip_rows= (--delimiter, --skip-rows)"
                 )
             if bad := [j for j in wanted if not self._readable(cells[j], j)]:
+                top = "; if it is a title, give skip_rows= (--skip-rows)"
+                may_be_title = line + reader.line_num == 1 and len(bad) < len(self.fields)
                 return InvalidDataError(
                     f"{place}, column {names[bad[0]]!r}: {cells[bad[0]][:60]!r} "
-                    f"{self._advice(cells[bad[0]], bad)}"
+                    f"{self._advice(cells[bad[0]], bad)}{top * may_be_title}"
                 )
         return InvalidDataError(f"{path}, after line {line}: {otherwise}")
 
