@@ -281,6 +281,38 @@ def test_ctrl_c_while_a_cluster_starts_leaves_no_process_or_port(tmp_path):
     assert run_script(INTERRUPTED_START, tmp_path).stdout == "[] []\n"
 
 
+INTERRUPTED_CALL = """
+import asyncio, os, signal, time, mgdense as mg
+
+def press_ctrl_c():
+    time.sleep(0.5)  # holds the event loop until the main thread waits
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(0.5)
+
+async def call():
+    if {begun}:
+        press_ctrl_c()
+    await asyncio.sleep(1)
+
+if __name__ == "__main__":
+    with mg.Context.local(1, device="cpu") as ctx:
+        if not {begun}:
+            ctx.client.loop.add_callback(press_ctrl_c)
+        try:
+            ctx.client.sync(call)
+        except KeyboardInterrupt:
+            print(float(ctx.ones(4).sum()))
+        ctx.client.loop.add_callback(int, "a real fault")
+"""
+
+
+@pytest.mark.parametrize("begun", [False, True])
+def test_ctrl_c_during_a_call_to_dask_logs_real_faults_alone(tmp_path, begun):
+    done = run_script(INTERRUPTED_CALL.format(begun=begun), tmp_path)
+    assert done.stdout == "4.0\n"
+    assert done.stderr.count("Traceback") == 1 and "a real fault" in done.stderr, done.stderr
+
+
 def test_a_script_with_no_main_guard_gets_a_message(tmp_path):
     done = run_script(
         "import mgdense as mg\nprint('top')\nmg.Context.local(2, device='cpu')", tmp_path

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
@@ -12,6 +13,12 @@ from mgdense.errors import DeviceError, OutOfMemoryError
 from mgdense.runtime import versions
 
 POLL_SECONDS = 1.0
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Ctrl-C has Dask cancel the call that it waits for, which fails if that has yet to begin."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, NameError) and "sync.<locals>.cancel" in record.getMessage())
 
 
 class Roster(NamedTuple):
@@ -27,6 +34,7 @@ class SchedulerLink:
         self.timeout = timeout
         self.poll = min(POLL_SECONDS, timeout)
         self._checked_epoch: int | None = None
+        logging.getLogger("tornado.application").addFilter(_is_worth_logging)
 
     def check_connected(self) -> None:
         if self.client.status != "running":
