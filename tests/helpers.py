@@ -9,6 +9,7 @@ import mgdense as mg
 FLOATS = [np.float32, np.float64]
 DTYPES = [*FLOATS, np.int32, np.int64, np.bool_]
 SHAPE = (23, 9)
+POOL = {"rmm_pool_size": "256MiB", "protocol": "tcp"}
 
 # Every partitioning in both orders, with uneven and empty blocks, for SHAPE.
 LAYOUTS = {

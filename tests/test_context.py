@@ -15,9 +15,7 @@ from threadpoolctl import threadpool_info
 
 import mgdense as mg
 from mgdense.backends.detect import Gpus, choose_device
-from tests.helpers import check, eventually, sample
-
-POOL = {"rmm_pool_size": "256MiB", "protocol": "tcp"}
+from tests.helpers import POOL, check, eventually, sample
 
 
 def cpu_cluster(n_workers):
