@@ -131,46 +131,51 @@ class Handle:
 
 def unwrapped(values: Any, *known: Handle) -> tuple[Runtime, Any]:
     """Nested tuples, lists and dicts with nodes in place of arrays, and those arrays' runtime."""
-    handle, nodes = _unwrapped(values, *known)
-    return handle._runtime, nodes
+    met = [*known]
+    nodes = _nodes_of(values, met)
+    return _of_one_context(met)._runtime, nodes
 
 
-def _unwrapped(values: Any, *known: Handle) -> tuple[Handle, Any]:
-    runtimes = {handle._runtime: handle for handle in known}
+def _nodes_of(value: Any, met: list[Handle]) -> Any:
+    if isinstance(value, Handle):
+        met.append(value)
+        return value._operand()
+    if (kind := type(value)) is tuple or kind is list:
+        return kind([_nodes_of(item, met) for item in value])
+    if kind is dict:
+        return {name: _nodes_of(item, met) for name, item in value.items()}
+    return value
 
-    def unwrap(value: Any) -> Any:
-        if isinstance(value, Handle):
-            runtimes[value._runtime] = value
-            return value._operand()
-        if type(value) in (tuple, list):
-            return type(value)(map(unwrap, value))
-        if type(value) is dict:
-            return {name: unwrap(item) for name, item in value.items()}
-        return value
 
-    nodes = unwrap(values)
-    if not runtimes:
+def _of_one_context(handles: list[Handle]) -> Handle:
+    if not handles:
         raise TypeError("expected an mgdense Array; make one with ctx.asarray(values)")
-    if len(runtimes) > 1:
-        raise ContextError(
-            "these arrays belong to different contexts; move one with ctx.asarray(X.compute())"
-        )
-    return runtimes.popitem()[1], nodes
+    last = handles[-1]
+    for handle in handles:
+        if handle._runtime is not last._runtime:
+            raise ContextError(
+                "these arrays belong to different contexts; move one with ctx.asarray(X.compute())"
+            )
+    return last
 
 
 def _wrapped(like: Handle, result: Any) -> Any:
+    if isinstance(result, Node):
+        return type(like)(like._runtime, result)
     if isinstance(result, tuple | list):
         return tuple(_wrapped(like, item) for item in result)
-    return type(like)(like._runtime, result) if isinstance(result, Node) else result
+    return result
 
 
 def lazily(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls a function of expressions with arrays."""
-    like, (nodes, named) = _unwrapped((args, kwargs))
-    return _wrapped(like, build(*nodes, **named))
+    met: list[Handle] = []
+    nodes, named = _nodes_of(args, met), kwargs and _nodes_of(kwargs, met)
+    return _wrapped(_of_one_context(met), build(*nodes, **named))
 
 
 def eagerly(run: Callable[..., Any], *args: Any) -> Any:
     """The same for a function that takes the runtime first, because it may evaluate."""
-    like, nodes = _unwrapped(args)
+    met: list[Handle] = []
+    nodes, like = _nodes_of(args, met), _of_one_context(met)
     return _wrapped(like, run(like._runtime, *nodes))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
+import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal, SupportsIndex
+from weakref import WeakValueDictionary
 
 from mgdense.errors import ShapeError
 
@@ -28,25 +30,35 @@ LARGE_BYTES = 16 << 20
 """A result that sums over the partitioned axis is partitioned again above this size."""
 
 
-@dataclass(frozen=True)
+_layouts: WeakValueDictionary[tuple[Any, ...], Layout] = WeakValueDictionary()
+_adding_layout = threading.RLock()
+
+
+@dataclass(frozen=True, init=False, eq=False)
 class Layout:
-    """A shape, cut along `axis` into blocks of `parts`. With no axis it is replicated."""
+    """A shape, cut along `axis` into blocks of `parts`. With no axis it is replicated.
+
+    Equal layouts are one object, since each call hashes and compares every node's to find its plan.
+    """
 
     shape: Shape
-    axis: int | None = None
-    parts: tuple[int, ...] = ()
-    order: Order = "C"
+    axis: int | None
+    parts: tuple[int, ...]
+    order: Order
 
-    def __post_init__(self) -> None:
-        _check_count(len(self.parts))
+    def __new__(
+        cls, shape: Shape, axis: int | None = None, parts: tuple[int, ...] = (), order: Order = "C"
+    ) -> Layout:
+        if (layout := _layouts.get(fields := (shape, axis, parts, order))) is not None:
+            return layout
+        _check_count(len(parts))
+        layout = super().__new__(cls)
+        vars(layout).update(shape=shape, axis=axis, parts=parts, order=order)
+        with _adding_layout:
+            return _layouts.setdefault(fields, layout)
 
-    def __hash__(self) -> int:
-        return self._hash
-
-    @cached_property
-    def _hash(self) -> int:
-        """Every call hashes each node's layout, to find its plan."""
-        return hash((self.shape, self.axis, self.parts, self.order == "C"))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.shape, self.axis, self.parts, self.order)
 
     @property
     def partition(self) -> Partition:
@@ -210,6 +222,7 @@ def checked_layout(
         raise ValueError(f"partition must be 'rows', 'cols' or 'replicated', got {partition!r}")
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', got {order!r}")
+    order = "F" if order == "F" else "C"  # a NumPy string would show in every equal layout
     if partition == "replicated" or not shape:
         if parts is not None and shape and len(_checked_parts(parts, shape, 0)) != 1:
             raise ShapeError(

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mgdense as mg
+from mgdense.ops.views import viewed_layout
 from mgdense.plan.variants import cheapest
 
 settings.register_profile(
@@ -106,14 +107,18 @@ def device(request):
 def thresholds(monkeypatch):
     """Shrinks the thresholds, so that small matrices stream in panels and count as large."""
 
+    def forget_layouts():
+        cheapest.cache_clear()
+        viewed_layout.cache_clear()
+
     def shrink(ctx, panel, large, small=1 << 20):
         monkeypatch.setattr(ctx._runtime, "panel_bytes", panel)
         monkeypatch.setattr("mgdense.layout.LARGE_BYTES", large)
         monkeypatch.setattr("mgdense.expr.nodes.SMALL_BYTES", small)
-        cheapest.cache_clear()
+        forget_layouts()
 
     yield shrink
-    cheapest.cache_clear()
+    forget_layouts()
 
 
 @pytest.fixture

@@ -1,9 +1,15 @@
+import copy
+import pickle
+import weakref
+from dataclasses import replace
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import mgdense as mg
-from mgdense.layout import intersection, positions_between
+from mgdense.layout import Layout, intersection, positions_between
 
 ranges = st.builds(range, st.integers(0, 30), st.integers(-1, 30), st.integers(-5, 5).filter(bool))
 
@@ -12,6 +18,22 @@ ranges = st.builds(range, st.integers(0, 30), st.integers(-1, 30), st.integers(-
 def test_positions_between(span, low, high):
     expected = [place for place, value in enumerate(span) if low <= value < high]
     assert list(positions_between(span, low, high)) == expected
+
+
+def test_equal_layouts_are_one_object_for_as_long_as_it_is_used():
+    layout = Layout((907, 3), 0, (900, 7))
+    flipped = replace(layout, order="F")
+    assert flipped != layout
+    assert layout is Layout((907, 3), axis=0, parts=(900, 7)) is replace(flipped, order="C")
+    assert layout is pickle.loads(pickle.dumps(layout)) is copy.deepcopy(layout)
+    watched = weakref.ref(layout)
+    del layout
+    assert watched() is None
+
+
+def test_a_layout_holds_python_values_whatever_it_was_made_from(cpu):
+    x = cpu.zeros((np.int64(911), 3), parts=np.array([900, 11]), order=np.str_("F"))
+    assert repr((x.shape, x.parts, x.order)) == "((911, 3), (900, 11), 'F')"
 
 
 @given(ranges, ranges)

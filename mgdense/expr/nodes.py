@@ -141,10 +141,14 @@ class Node:
         "dtype",
         "layout",
         "light",
+        "nbytes",
+        "ndim",
         "op",
         "patchwork",
         "portable",
         "shape",
+        "short",
+        "size",
         "small",
         "token",
         "uses",
@@ -156,7 +160,12 @@ class Node:
         self.shape: Shape = layout.shape
         self.dtype = dtype
         self.op = op
+        self.ndim = len(self.shape)
+        self.size = math.prod(self.shape)
+        self.nbytes: int = self.size * dtype.itemsize
         self.small: bool = layout.axis is None and self.nbytes <= SMALL_BYTES
+        # A vector or a scalar that would be small if it were replicated.
+        self.short: bool = self.ndim < 2 and self.nbytes <= SMALL_BYTES
         portable, light, patchwork = True, True, isinstance(op, Mosaic) and len(op.args) > 1
         for arg in op.args:
             portable, patchwork = portable and arg.portable, patchwork or arg.patchwork
@@ -181,9 +190,7 @@ class Node:
         op, weight, depth, aligned = self.op, 1, 0, True
         for arg in op.args:
             weight, depth = weight + arg.weight, max(depth, arg.depth)
-            aligned = aligned and (
-                not arg.shape or arg.layout is self.layout or arg.layout == self.layout
-            )
+            aligned = aligned and (not arg.shape or arg.layout is self.layout)
         # The sum counts shared nodes many times over.
         self.weight: int = weight if weight <= MAX_NODES else sum(1 for _ in walk([self]))
         # Planning recurses a little for work that fuses, and much deeper for any other.
@@ -192,23 +199,6 @@ class Node:
     @property
     def overgrown(self) -> bool:
         return max(self.weight, self.depth) > MAX_NODES
-
-    @property
-    def short(self) -> bool:
-        """Whether it is a vector or a scalar that would be small if it were replicated."""
-        return self.ndim < 2 and self.nbytes <= SMALL_BYTES
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
 
     def settle(self, values: Op) -> None:
         """Keep the finished values, and let go of everything they were computed from."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Apply, Mosaic, Node, Once, Stored, View, walk
@@ -11,30 +12,33 @@ from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, Shape, flipped, merged_layout, whole
 
 _MOST_BRANCHES = 16
-_SWAPPED = (Axis(0, 1, 1), Axis(0, 1, 0))
+_DOWN, _ACROSS = Axis(0, 1, 0), Axis(0, 1, 1)
+_SWAPPED = (_ACROSS, _DOWN)
 
 
 def view(node: Node, window: Window) -> Node:
     """`node` through a window. What is left of each block stays in that block."""
-    source, shape = node.layout, window.shape
-    dims = [axis.dim for axis in window.axes]
+    layout, branches = viewed_layout(node.layout, window, node.dtype.itemsize), _branches(node)
+    if branches > _MOST_BRANCHES:  # fusing on would double the program with each further view
+        node, branches = Node(node.layout, node.dtype, Once((node,))), 1
+    return Node(layout, node.dtype, View((node,), window.axes, branches))
+
+
+@lru_cache(maxsize=256)
+def viewed_layout(source: Layout, window: Window, itemsize: int) -> Layout:
+    shape, dims = window.shape, [axis.dim for axis in window.axes]
     order = flipped(source.order) if dims == [1, 0] else source.order
     if source.axis is None:
-        layout = Layout(shape, order=order)
-    elif (dim := dims[source.axis]) is None:
-        layout = replace(merged_layout(shape, node.dtype.itemsize, source.n_blocks), order=order)
-    else:
-        parts = [0] * source.n_blocks
-        if shape[dim]:
-            for block, positions in source.blocks_meeting(window.box()):
-                parts[block] = len(positions)
-        if window.axes[source.axis].step < 0:
-            parts.reverse()
-        layout = Layout(shape, dim, tuple(parts), order)
-    branches = _branches(node)
-    if branches > _MOST_BRANCHES:  # fusing on would double the program with each further view
-        node, branches = Node(source, node.dtype, Once((node,))), 1
-    return Node(layout, node.dtype, View((node,), window.axes, branches))
+        return Layout(shape, order=order)
+    if (dim := dims[source.axis]) is None:
+        return replace(merged_layout(shape, itemsize, source.n_blocks), order=order)
+    parts = [0] * source.n_blocks
+    if shape[dim]:
+        for block, positions in source.blocks_meeting(window.box()):
+            parts[block] = len(positions)
+    if window.axes[source.axis].step < 0:
+        parts.reverse()
+    return Layout(shape, dim, tuple(parts), order)
 
 
 def _branches(node: Node) -> int:
@@ -70,11 +74,11 @@ def expanded(node: Node, shape: Shape, dims: Sequence[int]) -> Node:
 
 
 def as_column(vector: Node) -> Node:
-    return expanded(vector, (vector.size, 1), [0])
+    return view(vector, Window((vector.size, 1), (_DOWN,)))
 
 
 def as_row(vector: Node) -> Node:
-    return expanded(vector, (1, vector.size), [1])
+    return view(vector, Window((1, vector.size), (_ACROSS,)))
 
 
 def relayout(node: Node, layout: Layout) -> Node:
