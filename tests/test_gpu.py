@@ -324,9 +324,23 @@ def test_products_with_a_dimension_past_2_to_the_31(gpu):
     v = v.persist()
     scaled = (v[:, None] @ np.full((1, 2), 3, np.float32)).persist()
     check(scaled[-2:], np.array([[3, 3], [3003, 3003]], np.float32))
+    check(v @ scaled, np.full(2, 3 * (long - 1 + 1001**2), np.float32), exact=True)
     del scaled
     check((np.full((1, 1), 2, np.float32) @ v[None, :])[0, -2:], np.array([2, 2002], np.float32))
     check(mg.gram(v[:, None]), np.array([[long - 1 + 1001**2]], np.float32), exact=True)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("rows", "cols"), [(2**21 + 8192, 3), (2**21 + 1, 70), (2**21 + 777, 9)])
+def test_a_long_matrix_times_a_vector_counts_each_row_once(gpu, rows, cols, order):
+    # Small integers add up exactly, in any order.
+    a = np.random.default_rng(0).integers(-3, 4, (rows, cols), np.int8).astype(np.float32, order)
+    x, column = gpu.asarray(a, parts=1), a[:, 1].copy()
+    y, expected = gpu.asarray(column, parts=1), column @ a
+    check(x.T @ y, expected, exact=True)
+    check(y @ x, expected, exact=True)
+    check(x.T @ x[:, 1], expected, exact=True)
+    check(x[:, 1:].T @ (y + y), 2 * expected[1:], exact=True)
 
 
 def test_precision_is_chosen_per_call(gpu):

@@ -38,8 +38,9 @@ class Matrix(NamedTuple):
 
     @staticmethod
     def of(block: Any) -> Matrix:
-        strides = (stride // block.dtype.itemsize for stride in block.strides)
-        return Matrix(block.data.ptr, block.dtype, *block.shape, *strides)
+        dtype, (rows, cols), (down, across) = block.dtype, block.shape, block.strides
+        size = dtype.itemsize
+        return Matrix(block.data.ptr, dtype, rows, cols, down // size, across // size)
 
     @property
     def T(self) -> Matrix:
@@ -50,7 +51,7 @@ class Matrix(NamedTuple):
     def part(self, rows: range, cols: range) -> Matrix:
         offset = rows.start * self.row_stride + cols.start * self.col_stride
         address = self.address + offset * self.dtype.itemsize
-        return self._replace(address=address, rows=len(rows), cols=len(cols))
+        return Matrix(address, self.dtype, len(rows), len(cols), self.row_stride, self.col_stride)
 
     @property
     def leading(self) -> int | None:
@@ -64,7 +65,16 @@ class Matrix(NamedTuple):
 
 @cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    sizes, matrix, scalar = (c_int64,) * 3, (c_void_p, c_int, c_int64), c_void_p
+    library.cublasGemmEx_64.argtypes = [
+        c_void_p, c_int, c_int, *sizes, scalar, *matrix, *matrix, scalar, *matrix, c_int, c_int
+    ]  # fmt: skip
+    strided = (c_void_p, c_int64, c_int64)
+    library.cublasSgemvStridedBatched_64.argtypes = [
+        c_void_p, c_int, c_int64, c_int64, scalar, *strided, *strided, scalar, *strided, c_int64
+    ]  # fmt: skip
+    return library
 
 
 def _call(name: str, *args: Any) -> None:
@@ -91,24 +101,34 @@ class Cublas:
         data_type, compute_type, scalar = _TYPES[out.dtype]
         if tf32 and out.dtype == FLOAT32:
             compute_type = _COMPUTE_TF32
-
-        def described(matrix: Matrix) -> tuple[Any, ...]:
-            leading = matrix.leading or matrix.T.leading
-            assert leading is not None
-            return c_void_p(matrix.address), c_int(data_type), c_int64(leading)
-
+        lead_a, lead_b = a.leading, b.leading
         with self._lock:
             _call(
                 "cublasGemmEx_64",
                 self._handle,
-                c_int(a.leading is None),
-                c_int(b.leading is None),
-                *map(c_int64, (out.rows, out.cols, a.cols)),
+                *(lead_a is None, lead_b is None, out.rows, out.cols, a.cols),
                 byref(scalar(1)),
-                *described(a),
-                *described(b),
+                *(a.address, data_type, lead_a or a.T.leading),
+                *(b.address, data_type, lead_b or b.T.leading),
                 byref(scalar(add)),
-                *described(out),
-                c_int(compute_type),
-                c_int(_DEFAULT_ALGORITHM),
+                *(out.address, data_type, out.leading),
+                compute_type,
+                _DEFAULT_ALGORITHM,
+            )
+
+    def gemv_runs(self, a: Matrix, x: Matrix, out: Matrix) -> None:
+        """Cuts float32 `a @ x` into a run of the inner dimension for each row of `out`."""
+        run = a.cols // out.rows
+        stored = first if (first := a.part(range(a.rows), range(run))).leading else first.T
+        with self._lock:
+            _call(
+                "cublasSgemvStridedBatched_64",
+                self._handle,
+                *(stored is not first, stored.rows, stored.cols),
+                byref(c_float(1)),
+                *(a.address, stored.leading, run * a.col_stride),
+                *(x.address, x.row_stride, run * x.row_stride),
+                byref(c_float(0)),
+                *(out.address, out.col_stride, out.row_stride),
+                out.rows,
             )

@@ -15,15 +15,17 @@ from mgdense.backends.cuda.resources import THREADS, Gpu, words
 from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import addressing, natural_order
 from mgdense.expr import work
-from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, accumulator
+from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, accumulator
 from mgdense.expr.program import OPERAND, Fused, Instruction, Program, Ramp, Uniform
 from mgdense.expr.reducers import Reducer
-from mgdense.layout import Order, spans, whole
+from mgdense.layout import Box, Order, as_slice, spans, whole
 
 # A long float32 inner dimension is added up in runs, which are merged in float64. cuBLAS itself
 # splits a small result's run over the whole GPU, so the smaller the result, the longer the run.
 _RUN_WORK = 1 << 37
 _SHORTEST_RUN, _LONGEST_RUN = 1 << 16, 1 << 21
+# A vector's runs are one batched call, which is fastest with many short ones.
+_NARROW, _NARROW_RUN, _WIDE_RUN = 64, 1 << 11, 1 << 13
 _TRIANGLE_TILE = 128
 _MOST_WHOLE_FLOAT64 = 384
 
@@ -55,8 +57,12 @@ class _Multiplication:
 
     def run(self) -> None:
         job = self._job
-        lazy = [_in_place(operand, self._blocks) is None for operand in (job.a, job.b)]
+        stored_a, stored_b = _in_place(job.a, self._blocks), _in_place(job.b, self._blocks)
         direct = self._run is None and job.dtype == self._dtype
+        if direct and stored_a and stored_b:
+            self._product(stored_a, stored_b, Matrix.of(self._out), job.symmetric, add=False)
+            return
+        lazy = [stored_a is None, stored_b is None]
         shape = (job.a.shape[0], job.b.shape[1], job.a.shape[1])
         most_result = None if direct else self._room // 8
         for rows, cols, inners in product_slabs(shape, lazy, self._room, most_result):
@@ -64,12 +70,8 @@ class _Multiplication:
                 continue
             triangle, total = job.symmetric and rows == cols, None
             for inner in inners:
-                b, held_b = _matrix(self._gpu, job.b.part((inner, cols)), self._blocks)
-                a, held_a = (
-                    (b.T, None)
-                    if triangle
-                    else _matrix(self._gpu, job.a.part((rows, inner)), self._blocks)
-                )
+                b, held_b = self._part(job.b, stored_b, (inner, cols))
+                a, held_a = (b.T, None) if triangle else self._part(job.a, stored_a, (rows, inner))
                 if direct:
                     self._product(
                         a, b, Matrix.of(self._out).part(rows, cols), triangle, add=inner.start > 0
@@ -81,36 +83,68 @@ class _Multiplication:
                 values = Fused.total([total], job.dtype)
                 maps.evaluate_into(self._gpu, self._out, (rows, cols), values, [total], job.order)
 
+    def _part(self, operand: Fused, stored: Matrix | None, box: Box) -> tuple[Matrix, Block]:
+        """A box of an operand for cuBLAS, and any scratch array, which must outlive the call."""
+        if stored is not None:
+            return stored.part(*box), None
+        part, blocks = operand.part(box), self._blocks
+        if (matrix := _in_place(part, blocks)) is not None:
+            return matrix, None
+        scratch = maps.contiguous(self._gpu, part, blocks, natural_order(part, blocks))
+        return Matrix.of(scratch), scratch
+
     def _add_runs(self, a: Matrix, b: Matrix, triangle: bool, total: Block | None) -> Block:
         """`total + a @ b`, from one product for each run of the inner dimension."""
-        gpu, dtype, m, n = self._gpu, self._dtype, a.rows, b.cols
-        runs = spans(a.cols, self._run or a.cols)
-        for group in spans(len(runs), self._room // 4 // (m * n)):
-            partials = gpu.empty((len(group), m * n), dtype)
-            if triangle:
-                partials.data.memset_async(0, partials.nbytes, gpu.stream)
-            for number, run in enumerate(runs[group.start : group.stop]):
-                target = Matrix(
-                    partials.data.ptr + number * m * n * dtype.itemsize, dtype, m, n, n, 1
-                )
-                self._product(
-                    a.part(range(m), run), b.part(run, range(n)), target, triangle, add=False
-                )
-            summed = partials.reshape(m, n) if len(group) == 1 else _sum_rows(gpu, partials, (m, n))
-            del partials
-            total = summed if total is None else _added(gpu, [total, summed], accumulator(dtype))
+        for summed in self._run_sums(a, b, triangle):
+            total = summed if total is None else _added(self._gpu, [total, summed])
         return total
+
+    def _run_sums(self, a: Matrix, b: Matrix, triangle: bool) -> Iterator[Block]:
+        """Sums of as many runs as there is room for at a time."""
+        gpu, shape = self._gpu, (a.rows, b.cols)
+        if self._run and a.cols > _LONGEST_RUN and shape.count(1) == 1:
+            yield _sum_rows(gpu, self._vector_partials(a, b), shape)
+            return
+        runs = spans(a.cols, self._run or a.cols)
+        for group in spans(len(runs), self._room // 4 // (a.rows * b.cols)):
+            yield _sum_rows(gpu, self._partials(a, b, runs[as_slice(group)], triangle), shape)
+
+    def _partials(self, a: Matrix, b: Matrix, runs: list[range], triangle: bool) -> Block:
+        """An array with one run's product in each row."""
+        dtype, m, n = self._dtype, a.rows, b.cols
+        partials = self._gpu.empty((len(runs), m * n), dtype)
+        if triangle:
+            partials.data.memset_async(0, partials.nbytes, self._gpu.stream)
+        for number, run in enumerate(runs):
+            target = Matrix(partials.data.ptr + number * m * n * dtype.itemsize, dtype, m, n, n, 1)
+            self._product(a.part(range(m), run), b.part(run, range(n)), target, triangle, add=False)
+        return partials
+
+    def _vector_partials(self, a: Matrix, b: Matrix) -> Block:
+        """The same where the result is one row or column."""
+        matrix, vector = (a, b) if b.cols == 1 else (b.T, a.T)
+        rows, length, one = range(matrix.rows), matrix.cols, range(1)
+        run = _NARROW_RUN if len(rows) <= _NARROW else _WIDE_RUN
+        partials = self._gpu.empty((ceil_div(length, run), len(rows)), FLOAT32)
+        out, cublas, full = Matrix.of(partials), self._gpu.cublas, length // run
+        head, tail = range(full * run), range(full * run, length)
+        cublas.gemv_runs(matrix.part(rows, head), vector, out.part(range(full), rows))
+        if tail:
+            last = out.part(range(full, full + 1), rows).T
+            cublas.gemm(matrix.part(rows, tail), vector.part(tail, one), last, False, False)
+        return partials
 
     def _product(self, a: Matrix, b: Matrix, out: Matrix, triangle: bool, *, add: bool) -> None:
         """Writes or adds `a @ b` to `out`: all of it, or the tiles on and above the diagonal."""
         if out.dtype.kind != "f":
             _integer_product(self._gpu, a, b, out, add)
             return
-        # float64 has the rate for its tiles to be bound by memory, where they only add reads.
-        triangle = triangle and (out.dtype == FLOAT32 or out.rows > _MOST_WHOLE_FLOAT64)
-        tiles = _upper_tiles(out.rows) if triangle else [(range(out.rows), range(out.cols))]
         inner, tf32 = range(a.cols), self._job.precision == "tf32"
-        for rows, cols in tiles:
+        # float64 has the rate for its tiles to be bound by memory, where they only add reads.
+        if not triangle or (out.dtype == FLOAT64 and out.rows <= _MOST_WHOLE_FLOAT64):
+            self._gpu.cublas.gemm(a, b, out, add, tf32)
+            return
+        for rows, cols in _upper_tiles(out.rows):
             self._gpu.cublas.gemm(
                 a.part(rows, inner), b.part(inner, cols), out.part(rows, cols), add, tf32
             )
@@ -134,14 +168,16 @@ def _integer_product(gpu: Gpu, a: Matrix, b: Matrix, out: Matrix, add: bool) -> 
 
 
 def _sum_rows(gpu: Gpu, partials: Block, shape: tuple[int, int]) -> Block:
+    if len(partials) == 1:
+        return partials.reshape(shape)
     values = Fused.reading(0, partials.shape, partials.dtype)
     reducers = (Reducer("sum", partials.dtype, FLOAT64),)
     job = work.ReduceBlock(values, reducers, 0, "C", work.Finish((0,), (shape,)), to_host=False)
     return reductions.reduce_block(gpu, job, [partials])
 
 
-def _added(gpu: Gpu, terms: list[Block], dtype: DType) -> Block:
-    return maps.contiguous(gpu, Fused.total(terms, dtype), terms, "C")
+def _added(gpu: Gpu, terms: list[Block]) -> Block:
+    return maps.contiguous(gpu, Fused.total(terms, accumulator(terms[0].dtype)), terms, "C")
 
 
 def _mirrored(gpu: Gpu, upper: Block, order: Order) -> Block:
@@ -167,11 +203,3 @@ def _in_place(operand: Fused, blocks: Sequence[Block]) -> Matrix | None:
     address = block.data.ptr + offset * block.dtype.itemsize
     matrix = Matrix(address, block.dtype, *operand.shape, *strides)
     return matrix if matrix.leading or matrix.T.leading else None
-
-
-def _matrix(gpu: Gpu, operand: Fused, blocks: Sequence[Block]) -> tuple[Matrix, Block]:
-    """The operand for cuBLAS, and the scratch array, if any, that must outlive the call."""
-    if (matrix := _in_place(operand, blocks)) is not None:
-        return matrix, None
-    scratch = maps.contiguous(gpu, operand, blocks, natural_order(operand, blocks))
-    return Matrix.of(scratch), scratch
