@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 import mgdense as mg
 from scripts.bench import peers
-from scripts.bench.timing import agree, finished, heading, milliseconds, row, verdict
+from scripts.bench.timing import agree, finished, heading, in_turns, milliseconds, row, verdict
 
 
 def side(args: argparse.Namespace) -> int:
@@ -28,17 +29,19 @@ def square_product(ctx: mg.Context, size: int, dtype: str, precision: Any = "hig
     return milliseconds(lambda: product().persist(), 7)
 
 
-def peer_time(a: Any, b: Any, to_host: bool = False) -> float:
+def peer_ways(a: Any, b: Any, to_host: bool = False) -> list[Callable[[], Any]]:
     ways = [lambda: (a @ b).get() if to_host else finished(a @ b)]
     if find_spec("torch"):
         import torch
 
         left, right = torch.from_dlpack(a), torch.from_dlpack(b)
         ways.append(lambda: (left @ right).cpu() if to_host else finished(left @ right))
-    return min(milliseconds(way, 7) for way in ways)
+    return ways
 
 
-def compared(label: str, ours: float, theirs: float, bar: float) -> None:
+def compared(label: str, times: list[float], bar: float) -> None:
+    """Our time is the first."""
+    ours, theirs = times[0], min(times[1:])
     row(label, ours, theirs, ours / theirs, verdict(ours / theirs, bar))
 
 
@@ -53,16 +56,12 @@ def tall_products(ctx: mg.Context, rows: int) -> None:
     agree("gram", mg.gram(ours), cp.asnumpy(gram))
     agree("X @ w", (ours @ weights)[-999:], x[-999:].get().astype(np.float64) @ weights)
     agree("X.T @ y", ours.T @ targets, cp.asnumpy(back))
-    compared(
-        "`gram(X)`", milliseconds(lambda: mg.gram(ours).compute()), peer_time(x.T, x, True), 0.8
-    )
-    compared("`X @ w`", milliseconds(lambda: (ours @ weights).persist()), peer_time(x, w), 1.15)
-    compared(
-        "`X.T @ y`",
-        milliseconds(lambda: (ours.T @ targets).compute()),
-        peer_time(x.T, y, True),
-        1.15,
-    )
+    for label, way, peer, bar in (
+        ("`gram(X)`", lambda: mg.gram(ours).compute(), peer_ways(x.T, x, True), 0.8),
+        ("`X @ w`", lambda: (ours @ weights).persist(), peer_ways(x, w), 1.15),
+        ("`X.T @ y`", lambda: (ours.T @ targets).compute(), peer_ways(x.T, y, True), 1.15),
+    ):
+        compared(label, in_turns(way, *peer), bar)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -76,7 +75,8 @@ def run(args: argparse.Namespace) -> None:
             a, b = (
                 cp.random.default_rng(seed).standard_normal((size, size), dtype) for seed in (1, 2)
             )
-            compared(f"{size:,} cubed, {dtype}", embedded[dtype], peer_time(a, b), 1.03)
+            theirs = [milliseconds(way, 7) for way in peer_ways(a, b)]
+            compared(f"{size:,} cubed, {dtype}", [embedded[dtype], *theirs], 1.03)
             del a, b
         row(
             f"{size:,} cubed, `tf32`",

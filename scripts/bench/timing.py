@@ -22,6 +22,12 @@ def milliseconds(call: Callable[[], Any], repeats: int = 15, patience: float = 1
     return 1e3 * statistics.median(times)
 
 
+def in_turns(*calls: Callable[[], Any]) -> list[float]:
+    """Each call's milliseconds over several turns, so that drifting clocks touch all alike."""
+    turns = [[milliseconds(call, 7) for call in calls] for _ in range(7)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
 def finished(result: Any) -> Any:
     """Waits for a peer's kernels, which all run on the default stream."""
     cp.cuda.Stream.null.synchronize()
