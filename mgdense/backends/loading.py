@@ -21,7 +21,7 @@ def read_pieces(job: work.Load, threads: int | None, read: Callable[[Box, Box], 
     """Calls `read` with each piece's box in the file and its positions in the block."""
     pieces = job.source.pieces(job.box, PIECE_BYTES // job.dtype.itemsize) if all(job.box) else []
     boxes = [part_of(job.box, piece) for piece in pieces]
-    with job.source.reading():
+    with job.source.reading(job.box):
         if min(len(pieces), count := reader_count(threads)) < 2:
             list(map(read, boxes, pieces))
             return

@@ -15,16 +15,13 @@ class Source(Protocol):
     def piece_order(self) -> Order:
         """The order in which a piece is quickest to fill."""
 
-    def reading(self) -> AbstractContextManager[None]:
-        """Surrounds the reading of a block, and fails if the file has changed."""
+    def reading(self, box: Box) -> AbstractContextManager[None]:
+        """Surrounds the reading of `box`, and fails if a file that holds it has changed."""
 
     def pieces(self, box: Box, most: int) -> list[Box]:
         """Positions in `box` to read at a time, in any thread: `most` elements, if it can."""
 
     def read_into(self, box: Box, out: HostArray) -> None: ...
-
-    def mapped(self, box: Box) -> HostArray | None:
-        """The values as a map of the file, in its own type, if the format stores them so."""
 
 
 class Sink(Protocol):

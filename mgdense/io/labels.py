@@ -42,6 +42,6 @@ def coded(table: TableSource, runtime: Runtime, missing: frozenset[str]) -> Labe
 
 
 def _distinct(table: TableSource, missing: frozenset[str], group: int) -> list[str]:
-    with table.reading():
+    with table.reading((range(*table.edges[group : group + 2]), *map(range, table.shape[1:]))):
         found = table.words(group).unique().drop_null()[: MOST_LABELS + len(missing) + 1]
     return [label for label in found.to_pylist() if label not in missing]

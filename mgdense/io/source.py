@@ -20,7 +20,7 @@ from mgdense.layout import Box, Order, Shape, box_shape, positions_between, slab
 
 @dataclass(frozen=True)
 class Stamp:
-    """A file or folder, as it was when it was opened."""
+    """One file as it was when it was opened. Of a folder it says only that it exists."""
 
     path: Path
     version: bytes
@@ -28,10 +28,9 @@ class Stamp:
     @staticmethod
     def of(path: Path) -> Stamp:
         digest = blake2b(digest_size=16)
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            if not file.is_dir():
-                status = file.stat()
-                digest.update(f"{file!r} {status.st_size} {status.st_mtime_ns}".encode())
+        if not path.is_dir():
+            status = path.stat()
+            digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
         return Stamp(path, digest.digest())
 
     def check(self) -> None:
@@ -94,14 +93,21 @@ class FileSource:
     def piece_order(self) -> Order:
         return self.order
 
+    def stamps(self, box: Box) -> Sequence[Stamp]:
+        """The files that hold the values in `box`, which may be empty or have negative steps."""
+        return [self.stamp]
+
     @contextmanager
-    def reading(self) -> Iterator[None]:
-        self.stamp.check()
+    def reading(self, box: Box) -> Iterator[None]:
+        stamps = self.stamps(box)
+        for stamp in stamps:
+            stamp.check()
         try:
             with library_errors(self.stamp.path, self.kind):
                 yield
         finally:
-            self.stamp.check()
+            for stamp in stamps:
+                stamp.check()
 
     def pieces(self, box: Box, most: int) -> list[Box]:
         return list(slabs(box_shape(box), self.order, most))
@@ -113,9 +119,6 @@ class FileSource:
     def fill(self, box: Box, out: HostArray) -> None:
         """As `read_into`, for a box with no negative step."""
         raise NotImplementedError
-
-    def mapped(self, box: Box) -> HostArray | None:
-        return None
 
 
 def cut_at(span: range, edges: Sequence[int]) -> list[range]:

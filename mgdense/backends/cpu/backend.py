@@ -17,7 +17,6 @@ from mgdense.backends.base import (
     WorkerInfo,
     check_adopted,
     check_returned,
-    in_order,
     on_host,
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
@@ -48,11 +47,6 @@ def _adopt(backend: Backend, job: work.Adopt, inputs: Sequence[HostArray]) -> Ho
 
 
 def _load(backend: CpuBackend, job: work.Load, inputs: Sequence[HostArray]) -> HostArray:
-    if not job.lasting:
-        with job.source.reading():
-            values = job.source.mapped(job.box)
-        if values is not None and values.dtype == job.dtype and in_order(values, job.order):
-            return values
     out = np.empty(box_shape(job.box), job.dtype, job.order)
     read_pieces(job, backend.threads, lambda box, at: job.source.read_into(box, out[as_index(at)]))
     return out
