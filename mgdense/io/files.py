@@ -1,14 +1,13 @@
-"""Picks a format by suffix."""
+"""Reading and writing, in whichever format a path has."""
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from operator import call
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.expr.nodes import Node, Read
 from mgdense.handle import unwrapped
 from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
+from mgdense.io.formats import TEXT, Format, absolute, format_of, writable_format
 from mgdense.io.selection import Selection, numbered
 from mgdense.io.source import FileSource, Stamp
 from mgdense.layout import Layout, Order, Shape, resized
@@ -30,40 +30,15 @@ _LOADED_SHARE = 0.25
 """A text file is parsed at the call, and kept, if it takes no more of the workers' memory."""
 
 
-class Format(NamedTuple):
-    module: str
-    options: tuple[str, ...] = ()
-    folder: bool = False
-
-
-_TEXT = Format("text", ("delimiter", "decimal", "header", "skip_rows", "encoding", "empty_rows"))
-_FORMATS = {
-    ".npy": Format("npy"),
-    ".zarr": Format("zarr", ("dataset",), folder=True),
-    **dict.fromkeys((".parquet", ".parq", ".pq"), Format("parquet", folder=True)),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), _TEXT),
-    **dict.fromkeys((".h5", ".hdf5"), Format("hdf5", ("dataset",))),
-}
-
-
-def _located(path: PathLike) -> tuple[Path, Format]:
-    # Absolute, since workers have working directories of their own.
-    full = Path(path).expanduser().absolute()
-    if (found := _FORMATS.get(full.suffix.lower())) is None:
-        if full.is_dir() and any(full.rglob("*.parquet")):
-            return full, _FORMATS[".parquet"]
-        raise InvalidDataError(
-            f"{full}: the suffix {full.suffix!r} is no known format; "
-            f"{'unpack it, or ' * (full.suffix in ('.gz', '.zip'))}use one of {' '.join(_FORMATS)}"
-        )
-    if full.is_dir() and not found.folder:
-        raise IsADirectoryError(errno.EISDIR, "Is a directory; name a file", str(full))
-    return full, found
+def _located(path: PathLike, options: dict[str, Any]) -> tuple[Path, Format]:
+    full = absolute(path)
+    return full, format_of(full, options.get("format"))
 
 
 def _given(path: Path, allowed: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
-    if odd := given.keys() - set(allowed):
+    given.pop("format", None)
+    if odd := given.keys() - {*allowed}:
         raise InvalidDataError(f"{odd.pop()}= does not apply to {path}; leave it out")
     return given
 
@@ -76,18 +51,18 @@ def read(
     options: dict[str, Any],
     place: Callable[[Shape, DType, Order], Layout],
 ) -> Array:
-    full, kind = _located(path)
+    full, kind = _located(path, options)
     given, stamp = _given(full, kind.options, options), Stamp.of(full)
     if tabular := kind.module in ("parquet", "text"):
         given |= {"selection": selection, "dtype": dtype} | (
-            {"runtime": runtime} if kind is _TEXT else {}
+            {"runtime": runtime} if kind is TEXT else {}
         )
     source: FileSource = import_module(f"mgdense.io.{kind.module}").open_source(stamp, **given)
     wanted = widened(source.dtype) if dtype is None else dtype
     creation.check_fits(source.dtype, wanted, full)
     if tabular or selection.everything:
         node = Node(place(source.shape, wanted, source.order), wanted, Read((), source))
-        if kind is _TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
+        if kind is TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
             node = evaluation.persist(runtime, node)
         return Array(runtime, node, source.columns)
     if len(source.shape) != 2:
@@ -116,10 +91,10 @@ def read_labels(
 ) -> tuple[Array, HostArray]:
     from mgdense.io.labels import coded
 
-    full, kind = _located(path)
+    full, kind = _located(path, options)
     if kind.module not in ("parquet", "text"):
         raise InvalidDataError(f"{full}: labels are read from CSV and Parquet; use read()")
-    given = _given(full, kind.options, options) | ({"runtime": runtime} if kind is _TEXT else {})
+    given = _given(full, kind.options, options) | ({"runtime": runtime} if kind is TEXT else {})
     module = import_module(f"mgdense.io.{kind.module}")
     table = module.open_labels(Stamp.of(full), selection, **given)
     if table.shape[1:] not in ((), (1,)):
@@ -140,7 +115,7 @@ def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | N
     old one whole, and `x` may be read from the same path. `dataset` names the array in HDF5.
     """
     runtime, node = unwrapped(checked(x))
-    full, kind = _located(path)
+    kind = writable_format(full := absolute(path))
     given = _given(full, kind.options * (kind.module == "hdf5"), {"dataset": dataset})
     check_target(target := full.resolve(), overwrite)
     with draft(target, overwrite) as unfinished:
