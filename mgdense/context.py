@@ -281,9 +281,12 @@ class Context:
         *,
         columns: Columns | None = None,
         exclude: Columns | None = None,
+        format: str | None = None,
         dataset: str | None = None,
+        decode: bool | None = None,
         delimiter: str | None = None,
         decimal: str | None = None,
+        thousands: str | None = None,
         header: bool | None = None,
         skip_rows: int | None = None,
         encoding: str | None = None,
@@ -293,18 +296,22 @@ class Context:
         order: Order | None = None,
         parts: Parts | None = None,
     ) -> Array:
-        """Opens a `.npy`, Zarr, Parquet, HDF5 or CSV file, of which each worker reads its part.
+        """Opens a file, or a folder or glob of parts, of which each worker reads its share.
 
         A text file is parsed now. Any other is read whenever it is needed, until `persist()`.
         `columns` and `exclude` take names or numbers; one column that is not in a list gives a
-        vector. `dataset` picks an array in HDF5 or Zarr. The next six settle how a text file is
-        written, where its first lines do not.
+        vector. `format` says what the suffix does not. `dataset` picks an array in a container,
+        and `decode=False` leaves its stored values unscaled and unmasked. The next seven settle
+        how a text file is written, where its first lines do not.
         """
         self._runtime.check_open()
         options = {
+            "format": format,
             "dataset": dataset,
+            "decode": decode,
             "delimiter": delimiter,
             "decimal": decimal,
+            "thousands": thousands,
             "header": header,
             "skip_rows": skip_rows,
             "encoding": encoding,
