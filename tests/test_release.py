@@ -27,9 +27,11 @@ def accepts_the_same_calls(old, new):
         if kind.startswith("VAR"):
             if kind not in [own for own, _ in now.values()]:
                 return False
-        elif name not in now or default not in (None, now[name][1]):
-            return False
-        elif now[name][0] not in (kind, "POSITIONAL_OR_KEYWORD"):
+        elif (
+            name not in now
+            or default not in (None, now[name][1])
+            or now[name][0] not in (kind, "POSITIONAL_OR_KEYWORD")
+        ):
             return False
     added = [now[name] for name in now.keys() - was.keys()]
     is_optional = all(default is not None or kind.startswith("VAR") for kind, default in added)

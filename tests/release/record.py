@@ -53,7 +53,7 @@ def record_models(ctx, folder):
     models = {
         "LinearRegression": kinds.LinearRegression().fit(x, Y),
         "Ridge": kinds.Ridge(0.5).fit(x, Y),
-        "LogisticRegression": kinds.LogisticRegression().fit(x, Y > np.median(Y)),
+        "LogisticRegression": kinds.LogisticRegression().fit(x, np.median(Y) < Y),
         "LogisticRegression-text": kinds.LogisticRegression().fit(x, CLASSES),
         "PCA": kinds.PCA(2, whiten=True).fit(x),
         "StandardScaler": kinds.StandardScaler().fit(x),
