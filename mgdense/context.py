@@ -18,9 +18,10 @@ from mgdense.interrupts import interrupt_deferred
 from mgdense.io import files
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
-from mgdense.ops import creation, importing, views
+from mgdense.ops import creation, frames, importing, views
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
+from mgdense.runtime.probes import Machine, probe_embedded
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
 ShapeLike = int | Sequence[int]
@@ -39,7 +40,8 @@ class Context:
 
     `device="cuda"` never falls back to the CPU. `threads` limits the CPU's BLAS during our calls.
     After `timeout` seconds a silent worker counts as dead, and an empty cluster is an error.
-    `stream` is a CUDA stream to borrow, for an embedded context.
+    `stream` is a CUDA stream for an embedded context to borrow. The context stays on that stream's
+    GPU, or else on the one that is current now.
     """
 
     def __init__(
@@ -80,7 +82,8 @@ class Context:
 
         There is one worker for each GPU or core, unless `n_workers` says otherwise; more workers
         than GPUs share them. `rmm_pool_size` is each GPU worker's pool: bytes, a size such as
-        "8GB", or a fraction of the device. Other keywords go to the cluster.
+        "8GB", or a fraction of its own device. `CUDA_VISIBLE_DEVICES=` picks the GPUs, in place of
+        the environment's. Other keywords go to the cluster.
         """
         from mgdense.runtime import local_cluster
 
@@ -88,12 +91,12 @@ class Context:
         _check_count("n_workers", n_workers)
         if "stream" in cluster_options:
             raise ValueError("stream= is for an embedded context; each worker owns its stream")
-        found = detect_gpus()
-        chosen = "cpu" if device == "cpu" else choose_device(device, [found])
         options = {"protocol": protocol, **cluster_options}
+        visible = local_cluster.checked_visible(options.pop("CUDA_VISIBLE_DEVICES", None))
+        chosen = "cpu" if device == "cpu" else choose_device(device, [detect_gpus(visible)])
         context = cls.__new__(cls)
         context._runtime = local_cluster.start(
-            chosen, len(found.names), n_workers, threads, timeout, rmm_pool_size, options
+            chosen, visible, n_workers, threads, timeout, rmm_pool_size, options
         )
         return context
 
@@ -161,6 +164,15 @@ class Context:
         self._runtime.check_open()
         return self._runtime.workers()
 
+    def probe(self) -> Machine:
+        """Measures each worker's copy rates and the links between workers, as `selftest` does."""
+        self._runtime.check_open()
+        if self.client is None:
+            return probe_embedded(self._runtime)
+        from mgdense.runtime.cluster_probe import probe_cluster
+
+        return probe_cluster(self._runtime)
+
     def close(self) -> None:
         """Releases what the context owns. Its arrays cannot be evaluated afterwards."""
         if not self._runtime.closed:
@@ -187,12 +199,17 @@ class Context:
         parts: Parts | None = None,
         copy: bool | None = True,
     ) -> Array:
-        """Copies a NumPy, CuPy, DLPack, pandas or Dask array, or nested lists, to the workers.
+        """Copies an array or a frame of another library, or nested lists, to the workers.
+
+        It takes whatever has NumPy's, Arrow's or DLPack's protocol, and Dask's arrays and frames.
+        Column names are kept, and a null becomes NaN.
 
         It keeps `a`'s storage order unless `order` is given. With `copy=False`, an embedded context
         borrows `a`'s memory, which must then stay unchanged; if it cannot, that is an error.
         """
-        if isinstance(a, Array):
+        values, names = (found := frames.labelled(a)).values, found.names
+        if isinstance(values, Array):
+            a = values if names is None else values.with_columns(names)
             if a._runtime is not self._runtime:
                 raise ContextError("the array belongs to another context; pass X.compute()")
             same = (a if copy is False else a.copy()).astype(a.dtype if dtype is None else dtype)
@@ -201,7 +218,7 @@ class Context:
             layout = self._layout(a.shape, same.dtype, partition, order or a.order, parts)
             return same._like(views.relayout(same._operand(), layout))
         self._runtime.check_open()
-        array = importing.readable(self._runtime, a)
+        array = importing.readable(self._runtime, values)
         if dtype is None or array.dtype.kind != "f":
             widened(array.dtype)
         wanted = widened(array.dtype if dtype is None else dtype)
@@ -209,12 +226,11 @@ class Context:
         layout = self._layout(
             array.shape, wanted, partition, order or creation.order_of(array), parts
         )
-        names = getattr(a, "columns", None)
         if copy is False:
             node = importing.borrowed(self._runtime, a, array, wanted, layout)
         else:
             node = importing.imported(self._runtime, array, wanted, layout)
-        return Array(self._runtime, node, None if names is None else tuple(map(str, names)))
+        return Array(self._runtime, node, names)
 
     def full(
         self,

@@ -54,10 +54,14 @@ def thinned(items):
         yield from (case for n, case in enumerate(cases) if not is_long or (n + n // 6) % 3 == 0)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     # Each process takes a run of the list, and so starts few GPU clusters.
     items.sort(key=lambda item: (not item.get_closest_marker("early"), setup_of(item)))
     items[:] = thinned(items)
+    if config.option.markexpr != "alone":
+        for item in items:
+            if item.get_closest_marker("alone"):
+                item.add_marker(pytest.mark.skip(reason="runs only under `-m alone`"))
     if problem := mg.gpus().problem:
         for item in items:
             if item.get_closest_marker("gpu"):

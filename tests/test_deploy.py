@@ -25,6 +25,7 @@ from mgdense.cli.arguments import parser
 
 ROOT = Path(__file__).parent.parent
 HOSTS = ROOT / "deploy/hosts"
+PROGRAMS = ("dask", "python3", "mgdense")
 
 
 def script(name, *args, env=None):
@@ -158,15 +159,15 @@ def test_keys_are_private_and_never_replaced(certs):
     ],
 )
 def test_a_wrong_setting_starts_nothing(certs, tmp_path, name, variable, value):
-    env = environment(tmp_path, certs, dask="echo started", mgdense="echo started")
+    env = environment(tmp_path, certs, **dict.fromkeys(PROGRAMS, "echo started"))
     done = script(name, env={**env, variable: value})
     assert (done.returncode, done.stdout) == (2, "") and variable in done.stderr
 
 
 def cuda_worker_arguments(folder, certs, percent):
-    env = {**environment(folder, certs, dask="echo"), "MGDENSE_POOL_PERCENT": str(percent)}
+    env = {**environment(folder, certs, python3="echo"), "MGDENSE_POOL_PERCENT": str(percent)}
     words = script("worker", "tls://127.0.0.1:8786", env=env).stdout.split()
-    assert words[:2] == ["cuda", "worker"]
+    assert words[:2] == ["-m", "mgdense.runtime.cuda_workers"]
     return words[2:]
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import socket
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -34,6 +35,9 @@ class WorkerInfo:
     """What it could hold: its pool's size, or else the memory that was free at the start."""
     in_use: int | None = None
     """What is allocated from the RMM pool; `None` on the CPU."""
+    uuid: str | None = None
+    """Of the GPU or MIG slice in use, as `nvidia-smi -L` ends it; `None` on the CPU."""
+    host: str = field(default_factory=socket.gethostname)
 
 
 class Backend(ABC):
@@ -45,7 +49,7 @@ class Backend(ABC):
     def run(self, job: work.Work, inputs: Sequence[Block]) -> Any:
         """Starts one step. Call it inside `active()`."""
         try:
-            return self.handlers[type(job)](self, job, inputs)
+            return self._handle(job, inputs)
         except OutOfMemoryError:
             raise
         except MemoryError as error:
@@ -53,6 +57,9 @@ class Backend(ABC):
                 f"out of {self.device} memory ({error}), with {self.room(sys.maxsize):,} bytes "
                 "free; drop persisted arrays that are not needed, or use more parts or workers"
             ) from error
+
+    def _handle(self, job: work.Work, inputs: Sequence[Block]) -> Any:
+        return self.handlers[type(job)](self, job, inputs)
 
     @abstractmethod
     def active(self) -> AbstractContextManager[None]:

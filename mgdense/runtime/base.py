@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.cpu.backend import CpuBackend
@@ -15,6 +17,9 @@ from mgdense.plan.pacing import panel_bytes
 from mgdense.plan.steps import Plan, Value
 
 Item = TypeVar("Item")
+_ELSEWHERE = (
+    "use threads, or pass X.compute() or a file from mg.write, and open a new Context there"
+)
 
 
 class Recent(Generic[Item]):
@@ -40,6 +45,7 @@ class Recent(Generic[Item]):
 
 class Runtime(ABC):
     client: Any = None
+    forked = False
 
     def __init__(self, device: Device, threads: int | None, n_workers: int) -> None:
         self.device = device
@@ -50,8 +56,16 @@ class Runtime(ABC):
         self.closed = False
         self.cpu = CpuBackend(threads)
         self.plans: Recent[Plan] = Recent(64)
+        _RUNTIMES.add(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a Context cannot be pickled or sent to another process; {_ELSEWHERE}")
 
     def check_open(self) -> None:
+        if self.forked:
+            raise ContextError(
+                f"this context and its arrays cannot be used after a fork; {_ELSEWHERE}"
+            )
         if self.closed:
             raise ContextError(
                 "this context is closed; compute results inside its `with` block, or before close()"
@@ -108,3 +122,15 @@ class Runtime(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+_RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    """A child has none of our threads, so it would wait for ever. Nor may it close our cluster."""
+    for runtime in _RUNTIMES:
+        runtime.closed = runtime.forked = True
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -17,7 +17,7 @@ from mgdense.plan.explain import traffic
 from mgdense.plan.pacing import panel_bytes
 from mgdense.plan.routes import Wave, direct_waves, graph_parts
 from mgdense.plan.steps import Plan, Value
-from mgdense.runtime import versions
+from mgdense.runtime import links, versions
 from mgdense.runtime.base import Item, Runtime
 from mgdense.runtime.direct import DirectRoute
 from mgdense.runtime.graph import GraphRoute
@@ -29,7 +29,7 @@ from mgdense.runtime.worker import worker_info
 # Blocks are few, since each costs a task, yet small enough to spill.
 _MOST_BLOCK_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
 _BLOCKS_PER_MEMORY = 7
-_SLOW_OVER_TCP = 10**9
+_MUCH_TRAFFIC = 10**9
 
 
 class Cluster(Runtime):
@@ -49,7 +49,7 @@ class Cluster(Runtime):
         self.client = client
         self._on_close = on_close
         self._held: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
-        self._warned_of_tcp = False
+        self._links_checked = False
         self._link = link = SchedulerLink(client, timeout)
         versions.check(
             "the scheduler", link.bounded(lambda: client.run_on_scheduler(versions.probe()))
@@ -79,7 +79,7 @@ class Cluster(Runtime):
                     break
             else:
                 return [values[x] for x in plan.keep]
-        self._warn_of_tcp(plan)
+        self._warn_of_slow_links(plan)
         parts = plan.derived(graph_parts)
         run_on_client(parts.before, values, self.cpu)
         futures = self._graph.run(plan, parts, values) if parts.tasks else {}
@@ -136,15 +136,14 @@ class Cluster(Runtime):
     def _waves(self, plan: Plan) -> list[Wave] | None:
         return plan.derived(direct_waves) if self._direct.usable else None
 
-    def _warn_of_tcp(self, plan: Plan) -> None:
-        moved = 0 if self._warned_of_tcp else plan.derived(traffic).between_workers
-        if moved >= _SLOW_OVER_TCP:
-            self._warned_of_tcp = True
-            if not self.client.scheduler.address.startswith("ucx"):
-                faster = "; UCX (the cu12-ucx or cu13-ucx extra) is about 100 times faster"
+    def _warn_of_slow_links(self, plan: Plan) -> None:
+        moved = 0 if self._links_checked else plan.derived(traffic).between_workers
+        if moved >= _MUCH_TRAFFIC:
+            self._links_checked = True
+            if slow := links.slowness(self._link.on_workers(links.link_end, self.device).values()):
                 warnings.warn(
-                    f"this call moves {moved / 1e9:.1f} GB between workers over TCP"
-                    f"{faster if self.device == 'cuda' else ''}. explain() shows what moves",
+                    f"this call moves {moved / 1e9:.1f} GB between workers {slow}. "
+                    "explain() shows what moves",
                     RuntimeWarning,
                     stacklevel=6,
                 )

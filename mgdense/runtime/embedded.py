@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
+from mgdense.backends.detect import importing_main
 from mgdense.backends.factory import make_backend
 from mgdense.plan.pacing import panel_bytes
 from mgdense.plan.routes import one_call
@@ -25,10 +27,17 @@ class Held:
 class Embedded(Runtime):
     def __init__(self, device: Device, threads: int | None, stream: Any) -> None:
         super().__init__(device, threads, n_workers=1)
-        self.backend: Backend = make_backend(device, threads, stream=stream)
-        if device == "cuda":
-            self.panel_bytes = panel_bytes(self.backend.info().memory)
+        self._stream = stream
         self._held: weakref.WeakSet[Held] = weakref.WeakSet()
+        if not importing_main():
+            self.backend.info()  # now, so that the GPU is the current one, and a failure is prompt
+
+    @cached_property
+    def backend(self) -> Backend:
+        backend = make_backend(self.device, self.cpu.threads, stream=self._stream)
+        if self.device == "cuda":
+            self.panel_bytes = panel_bytes(backend.info().memory)
+        return backend
 
     def hold(self, block: Block) -> Held:
         held = Held(block)
@@ -77,5 +86,6 @@ class Embedded(Runtime):
         self.closed = True
         for held in self._held:
             held.block = None
-        self.backend.close()
+        if "backend" in vars(self):
+            self.backend.close()
         self.backend = self.cpu  # the pool goes with the last reference to it

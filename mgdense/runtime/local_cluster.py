@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import logging
-import multiprocessing
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import dask
+import numpy as np
 from dask.system import CPU_COUNT
 from distributed import LocalCluster
 from distributed.deploy.cluster import Cluster as AnyCluster
 
 from mgdense.backends.base import Device
+from mgdense.backends.detect import importing_main
 from mgdense.errors import DeviceError
 from mgdense.interrupts import interrupt_deferred
 from mgdense.runtime.cluster import Cluster
 from mgdense.runtime.connection import new_client
+from mgdense.runtime.early_environment import environment
 
 _NEEDS_GUARD = 'a script must start its cluster under `if __name__ == "__main__":`'
+_NO_WORD = r"|.*failed to start\.?"
+"""What Dask says of a worker process that ended with no exception to hand over."""
 _LOOPBACK = "127.0.0.1"
 # With Dask's own setting, glibc maps and unmaps each tile-sized temporary.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": 4 << 20, "MALLOC_TRIM_THRESHOLD_": 32 << 20}
@@ -34,20 +39,27 @@ _SHORT_RECORDS = {
 _WORKER_VARIABLES = "distributed.nanny.pre-spawn-environ"
 
 
+def checked_visible(devices: Any) -> str | None:
+    """The keyword `CUDA_VISIBLE_DEVICES`, in any of dask-cuda's forms, as the variable's text."""
+    if devices is None:
+        return None
+    listed = devices.split(",") if isinstance(devices, str) else np.atleast_1d(devices).tolist()
+    return ",".join(str(device).strip() for device in listed)
+
+
 def start(
     device: Device,
-    n_gpus: int,
+    visible: str | None,
     n_workers: int | None,
     threads: int | None,
     timeout: float,
     rmm_pool_size: int | float | str | None,
     options: dict[str, Any],
 ) -> Cluster:
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
-        # This is a worker, importing the user's script.
+    if importing_main():
         raise SystemExit(f"mgdense: {_NEEDS_GUARD}")
     options = {
-        "host": _LOOPBACK,
+        "host": None if options.get("interface") else _LOOPBACK,
         "dashboard_address": f"{_LOOPBACK}:0",
         "worker_dashboard_address": f"{_LOOPBACK}:0",
         "threads_per_worker": 1,
@@ -55,57 +67,72 @@ def start(
         **options,
     }
     with ExitStack() as owned:
-        with interrupt_deferred(), _start_environment(), _start_failures():
+        with interrupt_deferred(), _start_environment(options), _start_failures():
             if device == "cuda":
                 from mgdense.runtime.cuda_cluster import cuda_cluster
 
-                cluster = cuda_cluster(n_workers or n_gpus, n_gpus, rmm_pool_size, options)
+                cluster = cuda_cluster(visible, n_workers, rmm_pool_size, options)
             else:
-                n_workers = n_workers or CPU_COUNT
                 # BLAS rounds by its thread count, which so must not follow the number of workers.
                 threads = threads or 1
-                cluster = LocalCluster(n_workers=n_workers, **{"processes": True, **options})
+                cluster = _cpu_cluster(n_workers or CPU_COUNT, options)
             owned.callback(cluster.close)
         # A LocalCluster closes for good a worker that it finds restarting a second time.
         cluster._update_worker_status = partial(AnyCluster._update_worker_status, cluster)
         client = new_client(cluster)
         owned.callback(client.close)
-        client.wait_for_workers(n_workers or n_gpus, timeout)
+        client.wait_for_workers(len(cluster.worker_spec), timeout)
         runtime = Cluster(client, device, threads, timeout, on_close=lambda: closing.close())
         closing = owned.pop_all()
     return runtime
+
+
+def _cpu_cluster(n_workers: int, options: dict[str, Any]) -> LocalCluster:
+    if not options.setdefault("processes", True) and not options.get("security"):
+        # Dask's choice for workers in this process, inproc, cannot listen on an address.
+        options["protocol"] = options["protocol"] or "tcp"
+    return LocalCluster(n_workers=n_workers, **options)
 
 
 @contextmanager
 def _start_failures() -> Iterator[None]:
     try:
         yield
+    except DeviceError:
+        raise
     except RuntimeError as error:
-        raise DeviceError(
-            f"the workers did not start ({error}); see their messages above. "
-            f"Note that {_NEEDS_GUARD}"
-        ) from None
+        raise DeviceError(f"the cluster did not start: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, AssertionError | RuntimeError) and re.fullmatch(_NO_WORD, str(error)):
+        return f"a worker ended as it started; see its messages above. Note that {_NEEDS_GUARD}"
+    cause = f"{type(error).__name__}: {error}"
+    if "ucx" in f"{type(error).__module__} {cause}".lower():
+        settings = (f"{name}={x}" for name, x in os.environ.items() if name.startswith("UCX_"))
+        cause += f". UCX ran with {' '.join(settings)}; change those, or pass protocol='tcp'"
+    return cause
 
 
 @contextmanager
-def _start_environment() -> Iterator[None]:
+def _start_environment(options: dict[str, Any]) -> Iterator[None]:
     """Sets what UCX needs, and undoes what Dask sets here for its workers: OMP_NUM_THREADS=1."""
-    # UCX binds every interface, but turns away connections from devices that it was not given.
-    devices = os.environ.get("UCX_NET_DEVICES", "lo")
     ucx = {
-        "UCX_NET_DEVICES": devices,
         "UCX_WARN_UNUSED_ENV_VARS": "n",
         "UCX_LOG_FILE": os.environ.get("UCX_LOG_FILE", "stderr"),
+        # Kept, a peer's mapping of a dead worker's pool would leave no room for its successor.
+        "UCX_CUDA_IPC_CACHE": os.environ.get("UCX_CUDA_IPC_CACHE", "n"),
     }
+    if options["host"] in (_LOOPBACK, "localhost"):
+        # UCX binds every interface, but turns away connections from devices that it was not
+        # given. So a site's choice of network would lock out our own workers.
+        ucx["UCX_NET_DEVICES"] = "lo"
     variables = {**dask.config.get(_WORKER_VARIABLES), **_MALLOC, **ucx}
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(ucx)  # its log would otherwise go to standard output
-    try:
-        with dask.config.set({_WORKER_VARIABLES: variables, **_SHORT_RECORDS}):
-            yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    # Here too, since UCX's log would otherwise go to standard output.
+    with (
+        environment(ucx, restoring=variables),
+        dask.config.set({_WORKER_VARIABLES: variables, **_SHORT_RECORDS}),
+    ):
+        yield

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
+from mgdense.backends.detect import check_assigned_gpu
 from mgdense.backends.factory import make_backend, spill_when_full
 from mgdense.errors import MgdenseError
 from mgdense.plan.routes import Job
@@ -31,7 +32,10 @@ def worker_backend(device: Device, threads: int | None) -> Backend:
     key = (device, threads if device == "cpu" else None)
     with _making:
         if key not in _backends:
-            _backends[key] = make_backend(*key, on_worker=True)
+            backend = make_backend(*key, on_worker=True)
+            if (uuid := backend.info().uuid) is not None:
+                check_assigned_gpu(uuid)
+            _backends[key] = backend
         return _backends[key]
 
 

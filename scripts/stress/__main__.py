@@ -21,11 +21,10 @@ HANG_SECONDS = 180
 def chaos(args: argparse.Namespace, folder: Path) -> bool:
     counts: Counter[str] = Counter(wrong=0, changed=0)
     with (
-        mg.Context.local(
-            args.workers, device=args.device, rmm_pool_size="512MiB", protocol="tcp"
-        ) as ctx,
+        mg.Context.local(args.workers, device=args.device, protocol=args.protocol) as ctx,
         mg.Context(device=ctx.device, threads=1) as calm,
     ):
+        place = f"{ctx.device} over {ctx.client.scheduler.address.partition(':')[0]}"
         (havoc := Havoc(ctx, args.kills, args.seed)).start()
         for seed in itertools.takewhile(lambda _: havoc.is_alive(), itertools.count(args.seed)):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
@@ -43,7 +42,7 @@ def chaos(args: argparse.Namespace, folder: Path) -> bool:
         if havoc.failure:
             raise havoc.failure
     print(
-        f"{ctx.device}: {havoc.counts['kills']} kills, {havoc.counts['workers added']} workers "
+        f"{place}: {havoc.counts['kills']} kills, {havoc.counts['workers added']} workers "
         f"added, {counts['programs']} programs, {counts['answers']} answers, {counts['wrong']} "
         f"wrong, {counts['changed']} with other bits than an undisturbed run"
     )
@@ -56,6 +55,7 @@ def main() -> int:
     parser.add_argument("--workers", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
+    parser.add_argument("--protocol", choices=("tcp", "ucx"), help="default: Context.local's")
     parser.add_argument(
         "--operations",
         type=int,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import cupy
 
+from mgdense.backends import driver
 from mgdense.backends.base import (
     SHARED_HANDLERS,
     Backend,
@@ -32,7 +34,7 @@ from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
 from mgdense.expr import work
 from mgdense.expr.dtypes import widened
-from mgdense.layout import whole
+from mgdense.layout import Order, whole
 
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
@@ -106,18 +108,18 @@ class CudaBackend(Gpu, Backend):
         return _Active(self)
 
     def imported(self, array: Any) -> Block:
-        if isinstance(array, cupy.ndarray):
-            # CuPy arrays carry no stream; by convention the caller's current one fills them.
-            self.stream.wait_event(cupy.cuda.get_current_stream().record())
-        else:
+        is_cupy = isinstance(array, cupy.ndarray)
+        if not is_cupy:
             with self.current():
                 dlpack = hasattr(array, "__dlpack__")
+                if dlpack:
+                    self._check_ours(array.__dlpack_device__()[1])
                 array = cupy.from_dlpack(array) if dlpack else cupy.asarray(array)
-        if array.device.id != self.card.id:
-            raise DeviceError(
-                f"the array is on GPU {array.device.id} and the context on GPU {self.card.id}; "
-                "copy it to that GPU or to the host first"
-            )
+        self._check_ours(array.device.id)
+        if is_cupy:
+            with self.selected():
+                # CuPy arrays carry no stream; by convention the caller's current one fills them.
+                self.stream.wait_event(cupy.cuda.get_current_stream().record())
         if array.dtype != (own := widened(array.dtype)):
             with self.current():
                 converted = array.astype(own)
@@ -125,15 +127,25 @@ class CudaBackend(Gpu, Backend):
             return converted
         return array
 
+    def _check_ours(self, gpu: int) -> None:
+        if gpu != self.card.id:
+            raise DeviceError(
+                f"the array is on GPU {gpu} and the context on GPU {self.card.id}; "
+                "copy it to that GPU or to the host first"
+            )
+
     def exported(self, block: Block) -> Block:
         # Our pool reuses memory in our stream's order, and knows nothing of a reader's stream.
-        return exports.joined(
-            [(whole(block.shape), block)], block.shape, "C" if in_order(block, "C") else "F"
-        )
+        order: Order = "C" if in_order(block, "C") else "F"
+        return exports.joined(self.card.id, [(whole(block.shape), block)], block.shape, order)
+
+    @cached_property
+    def _seen(self) -> driver.Seen:
+        return driver.survey().gpus[int(self.card.id)]
 
     def info(self) -> WorkerInfo:
-        name = cupy.cuda.runtime.getDeviceProperties(self.card.id)["name"].decode()
-        return WorkerInfo(name, self.capacity, self.pool.allocation_counts.current_bytes)
+        in_use = self.pool.allocation_counts.current_bytes
+        return WorkerInfo(self._seen.name, self.capacity, in_use, self._seen.uuid)
 
     def room(self, needed: int) -> int:
         free: int = self.capacity - self.pool.allocation_counts.current_bytes

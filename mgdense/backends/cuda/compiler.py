@@ -49,6 +49,11 @@ def _sources_digest() -> bytes:
 
 def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
     """The cubin for a compute capability such as "90"."""
+    if int(architecture) < (oldest := min(_checked(nvrtc.nvrtcGetSupportedArchs()))):
+        raise DeviceError(
+            f"this GPU has compute capability {int(architecture) / 10}, and the installed CUDA "
+            f"compiles for {oldest / 10} and later; install the cu12 extra in place of cu13"
+        )
     name = f"{kernel.template}.cu"
     headers = {file: text for file, text in kernel_files().items() if file.endswith(".cuh")}
     headers["program.cuh"] = header(kernel).encode()

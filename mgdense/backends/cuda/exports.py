@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import cupy
 
@@ -11,20 +12,27 @@ from mgdense.expr.dtypes import DType
 from mgdense.layout import Box, Order, Shape, as_index
 
 
-def joined(parts: Sequence[tuple[Box, Block]], shape: Shape, order: Order) -> Block:
-    if isinstance(first := parts[0][1], cupy.ndarray):
-        out = cupy.empty(shape, first.dtype, order)
-        for box, block in parts:
-            out[as_index(box)] = block
-    else:
-        out = cupy.asarray(first, order=order)
-    # Our blocks may be freed, and the copy read on any stream, as soon as we return.
-    cupy.cuda.get_current_stream().synchronize()
+def joined(gpu: int, parts: Sequence[tuple[Box, Block]], shape: Shape, order: Order) -> Block:
+    with cupy.cuda.Device(gpu):
+        if isinstance(first := parts[0][1], cupy.ndarray):
+            out = cupy.empty(shape, first.dtype, order)
+            for box, block in parts:
+                out[as_index(box)] = block
+        else:
+            out = cupy.asarray(first, order=order)
+        # Our blocks may be freed, and the copy read on any stream, as soon as we return.
+        cupy.cuda.get_current_stream().synchronize()
     return out
 
 
-def meta(ndim: int, dtype: DType) -> Block:
-    return cupy.empty((0,) * ndim, dtype)
+def capsule(array: Block, options: dict[str, Any]) -> Any:
+    with cupy.cuda.Device(array.device.id):  # CuPy records an event on the current one
+        return array.__dlpack__(**options)
+
+
+def meta(gpu: int, ndim: int, dtype: DType) -> Block:
+    with cupy.cuda.Device(gpu):
+        return cupy.empty((0,) * ndim, dtype)
 
 
 def current_gpu() -> int:

@@ -13,6 +13,7 @@ from typing import Any
 import cupy
 import numpy as np
 import rmm
+from cuda.bindings import driver
 from rmm.pylibrmm.stream import Stream
 
 from mgdense.backends.base import Block
@@ -36,9 +37,26 @@ def words(*values: int) -> bytes:
     return struct.pack(f"<{len(values)}q", *values)
 
 
+def _gpu_of(stream: Any) -> int:
+    """The GPU that a stream of any library runs on."""
+    # The default stream belongs to the current context, and a new thread has none yet.
+    cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())
+    status, context = driver.cuStreamGetCtx(cupy.cuda.Stream.from_external(stream).ptr)
+    if status or (status := driver.cuCtxPushCurrent(context)[0]):
+        raise RuntimeError(f"stream= is not a live CUDA stream ({status.name})")
+    try:
+        return int(driver.cuCtxGetDevice()[1])
+    finally:
+        driver.cuCtxPopCurrent()
+
+
 class Gpu:
     def __init__(self, stream: Any, on_worker: bool) -> None:
-        self.card = cupy.cuda.Device()
+        self.card = cupy.cuda.Device(None if stream is None else _gpu_of(stream))
+        with self.selected():
+            self._acquire(stream, on_worker)
+
+    def _acquire(self, stream: Any, on_worker: bool) -> None:
         self.multiprocessors: int = self.card.attributes["MultiProcessorCount"]
         self.stream = (
             cupy.cuda.Stream(non_blocking=True)
@@ -54,11 +72,14 @@ class Gpu:
         # Read once, so that default parts and panels do not depend on what has run since.
         self.capacity: int = memory.pool_bytes(self.pool) or cupy.cuda.runtime.memGetInfo()[0]
 
+    def selected(self) -> Any:
+        """Makes the device current in this thread, and leaves the caller's stream and allocator."""
+        return cupy.cuda.Device(self.card.id)  # one object cannot be entered by two threads
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """For calls into CuPy: makes the device, stream and allocator current in this thread."""
-        device = cupy.cuda.Device(self.card.id)  # one object cannot be entered by two threads
-        with device, self.stream, cupy.cuda.using_allocator(self._allocate):
+        with self.selected(), self.stream, cupy.cuda.using_allocator(self._allocate):
             yield
 
     def _allocate(self, nbytes: int) -> Any:

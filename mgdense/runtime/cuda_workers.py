@@ -1,0 +1,49 @@
+"""`python -m mgdense.runtime.cuda_workers` is `dask cuda worker`, with each worker's own sizes.
+
+On several GPUs, dask-cuda gives a worker the cores and the spilling limit of another card, and
+takes a pool's fraction of GPU 0.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+from typing import Any
+
+from dask_cuda import CUDAWorker, cli
+
+from mgdense.backends.detect import VISIBLE
+from mgdense.errors import DeviceError
+from mgdense.runtime.assignments import Sizes, assign
+from mgdense.runtime.cuda_cluster import equip
+from mgdense.runtime.early_environment import environment
+from mgdense.runtime.inventory import take_inventory
+
+_SIZES = ("rmm_pool_size", "rmm_maximum_pool_size", "device_memory_limit")
+
+
+def assigned_workers(*args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(CUDAWorker).bind(*args, **kwargs)
+    call.apply_defaults()
+    pool, maximum, limit = (call.arguments[name] for name in _SIZES)
+    sizes = Sizes(pool, maximum, limit, call.arguments["rmm_managed_memory"])
+    assignments = assign(take_inventory(), None, sizes)
+    first = assignments[0]
+    call.arguments.update(
+        zip(_SIZES, (first.pool, first.maximum_pool, first.spill_limit), strict=True)
+    )
+    os.environ[VISIBLE] = first.visible
+    with environment({VISIBLE: ",".join(str(x.card.index) for x in assignments)}):
+        workers = CUDAWorker(*call.args, **call.kwargs)
+    for nanny, assignment in zip(workers.nannies, assignments, strict=True):
+        nanny.env[VISIBLE] = assignment.visible
+        equip(nanny.worker_kwargs, assignment)
+    return workers
+
+
+if __name__ == "__main__":
+    cli.CUDAWorker = assigned_workers
+    try:
+        cli.worker()
+    except DeviceError as error:
+        raise SystemExit(f"mgdense: {error}") from None
