@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import HostArray, widened
+from mgdense.expr.dtypes import HostArray
 from mgdense.expr.work import Precision
-from mgdense.handle import eagerly, lazily, unwrapped
+from mgdense.handle import by_element, lazily, unwrapped
 from mgdense.handover import HandOver
 from mgdense.layout import Order, Partition, Parts, checked_layout
 from mgdense.operators import Operators
 from mgdense.ops import (
+    conversion,
     drawing,
     elementwise,
     evaluation,
     indexing,
     inspection,
-    numpy_api,
+    names,
     products,
     updates,
     views,
@@ -126,23 +127,41 @@ class Array(Operators, HandOver):
         return bool(self.__eq__(value).any())
 
     def __reduce__(self) -> Any:
-        raise TypeError("an Array cannot be pickled; use X.compute() or mg.write(X, path)")
+        raise TypeError(
+            "an Array cannot be pickled or sent to another process; use X.compute() or "
+            "mg.write(X, path), or threads, as in joblib.parallel_config(backend='threading')"
+        )
 
     @property
     def T(self) -> Array:
         """The transpose. It moves nothing: rows become columns, and C order becomes F."""
-        result: Array = lazily(views.transpose, self)
+        node = views.transpose(self._operand())
+        return self._named(node, names.transposed(self._names, self.ndim))
+
+    @property
+    def real(self) -> Array:
+        """The same values. xarray gathers a result that lacks this or `imag`."""
+        return self.copy()
+
+    @property
+    def imag(self) -> Array:
+        return self._like(updates.filled(self._node, 0))
+
+    def transpose(self, *axes: Any) -> Array:
+        """As NumPy's method, which xarray calls."""
+        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
+        result: Array = self.__array_function__(np.transpose, (), (self, order), {})
         return result
 
     def __getitem__(self, key: Any) -> Array:
-        result: Array = eagerly(indexing.getitem, self, key)
-        if result.ndim == 2:
-            result._columns = indexing.column_names(self._columns, key)
-        return result
+        node, key = self._beside((self, key))
+        return self._named(*indexing.getitem(self._runtime, node, self._names, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         runtime, nodes = unwrapped((self, key, value))
         self._rebind(updates.setitem(runtime, *nodes))
+        if indexing.is_everything(key):
+            self._take_names(value)
 
     def col_ref(self, j: int) -> Array:
         """Column `j` as a vector that follows this matrix. Updating it updates the matrix."""
@@ -192,6 +211,8 @@ class Array(Operators, HandOver):
         self._update(
             "assign_gemm", products.gemm(a, b, c, alpha, beta, trans_a, trans_b, precision)
         )
+        if A is self or B is self:
+            self._own_names = None
 
     def assign_gemv(
         self, A: Any, x: Any, *, alpha: Any = 1, beta: Any = 0, trans: bool = False
@@ -203,10 +224,27 @@ class Array(Operators, HandOver):
     def _scaled(self, a: Any, x: Any) -> Array:
         factor, values = self._beside((a, x))
         product = elementwise.ufunc("multiply", updates.scalar(factor, "the factor a"), values)
-        return Array(self._runtime, product)
+        return self._named(product, names.of(x))
 
-    def astype(self, dtype: DTypeLike) -> Array:
-        return self._like(elementwise.cast(self._operand(), widened(dtype)))
+    def astype(
+        self,
+        dtype: DTypeLike,
+        order: Literal["C", "F", "A", "K"] | None = "K",
+        casting: Literal["no", "equiv", "safe", "same_kind", "unsafe"] | None = "unsafe",
+        subok: bool = True,
+        copy: bool | None = True,
+    ) -> Array:
+        """The values that NumPy's `astype` gives, lazily, in the type that `dtype` widens to."""
+        node = conversion.converted(self._operand(), dtype)
+        if casting is not None and not np.can_cast(self.dtype, np.dtype(dtype), casting):
+            raise TypeError(
+                f"casting={casting!r} does not allow {self.dtype} to become {np.dtype(dtype)}; "
+                "leave casting out"
+            )
+        result = self if node is self._node and not copy else self._like(node)
+        if order is None or order == "K" or order == "A" or order == self.order:
+            return result
+        return result.repartition(order=order)
 
     def copy(self) -> Array:
         """A separate handle to the same values. It costs nothing, since blocks never change."""
@@ -239,7 +277,8 @@ class Array(Operators, HandOver):
         if partition is None and parts is None and order is not None:
             parts = self._node.layout.parts or None
         if partition is None:
-            partition = "rows" if self.partition == "replicated" and parts else self.partition
+            splits = self.partition == "replicated" and parts is not None
+            partition = "rows" if splits else self.partition
         if partition != "replicated":
             self._runtime.spread()
         count = self._runtime.default_parts(self.nbytes)
@@ -251,10 +290,12 @@ class Array(Operators, HandOver):
 
         `fn` gets a CuPy or NumPy block, under the context's stream. It must not change the block,
         and returns one of the same shape, and of the same dtype unless `dtype` is given.
+        It is called on every evaluation, and again for a block that is lost. It may move columns,
+        so the result has no names.
         """
-        wanted = None if dtype is None else widened(dtype)
-        result: Array = lazily(elementwise.map_blocks, self, fn, wanted)
-        return result
+        carrier = None if dtype is None else conversion.carrier(dtype)
+        result: Array = lazily(elementwise.map_blocks, self, fn, carrier)
+        return result if dtype is None else result.astype(dtype)
 
     sum = _reduction(np.sum)
     prod = _reduction(np.prod)
@@ -269,15 +310,15 @@ class Array(Operators, HandOver):
     all = _reduction(np.all)
 
     def dot(self, other: Any) -> Array:
-        result: Array = lazily(numpy_api.LAZY_FUNCTIONS[np.dot], self, other)
+        result: Array = self.__array_function__(np.dot, (), (self, other), {})
         return result
 
     def clip(self, min: Any = None, max: Any = None) -> Array:
-        result: Array = lazily(elementwise.clip, self, min, max)
+        result: Array = by_element(elementwise.clip, self, min, max)
         return result
 
     def round(self, decimals: int = 0) -> Array:
-        result: Array = lazily(elementwise.round_, self, decimals)
+        result: Array = by_element(elementwise.round_, self, decimals)
         return result
 
 

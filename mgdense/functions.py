@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from mgdense.array import Array, checked
 from mgdense.expr.work import Precision
-from mgdense.handle import eagerly, lazily, unwrapped
+from mgdense.handle import by_element, eagerly, lazily, unwrapped
 from mgdense.ops import (
     compaction,
     elementwise,
     evaluation,
     inspection,
     joining,
+    names,
     norms,
     products,
     validity,
@@ -44,7 +45,8 @@ def _lazy(build: Callable[..., Any], *args: Any) -> Array:
 
 def sigmoid(x: Array) -> Array:
     """`1 / (1 + exp(-x))`, lazily, with no overflow."""
-    return _lazy(elementwise.sigmoid, checked(x))
+    result: Array = by_element(elementwise.sigmoid, checked(x))
+    return result
 
 
 def dot(u: Any, v: Any) -> Array:
@@ -110,7 +112,8 @@ def gemv(
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
     """Joins arrays along an axis, lazily. Along the partitioned axis, their blocks line up."""
-    return _lazy(joining.concatenate, arrays, axis)
+    result = _lazy(joining.concatenate, arrays, axis)
+    return result._named(result._node, names.joined(arrays, axis, result.shape))
 
 
 def _applied(name: str, function: Callable[..., Any], *arrays: Any) -> Array:
@@ -202,7 +205,7 @@ def drop_nonfinite(*arrays: Any) -> Any:
 
 def _rows(runtime: Any, sources: tuple[Any, ...], nodes: list[Any]) -> Array | tuple[Array, ...]:
     kept = tuple(
-        source._like(node) if isinstance(source, Array) else Array(runtime, node)
+        Array(runtime, node)._named(node, names.after_row_filter(source))
         for source, node in zip(sources, nodes, strict=True)
     )
     return kept if len(kept) > 1 else kept[0]

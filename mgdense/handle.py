@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
 from mgdense.errors import ContextError
 from mgdense.expr.dtypes import DType
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
 from mgdense.ops import (
+    callers,
     evaluation,
     indexing,
     inspection,
+    names,
     updates,
     views,
 )
+from mgdense.ops.names import Names
 from mgdense.runtime.base import Runtime
+
+_WANT_FRAMES = ("sklearn.preprocessing.", "sklearn.utils._indexing.")
 
 
 class _Followed(NamedTuple):
@@ -38,11 +41,13 @@ class Handle:
             raise TypeError("arrays are made by a context, as in ctx.asarray(values)")
         self._runtime = runtime
         self._own = node
-        self._columns = columns
+        self._own_names = None if columns is None else Names(columns)
         self._follows: _Followed | None = None
 
     @property
     def _node(self) -> Node:
+        if self._runtime.forked:
+            self._runtime.check_open()
         if self._follows is not None:
             base, window, seen = self._follows
             if (current := base._node) is not seen:
@@ -87,8 +92,26 @@ class Handle:
 
     @property
     def columns(self) -> tuple[str, ...] | None:
-        """The column names that the data came with, if any."""
+        """A matrix's column names, if it has any. They follow their columns."""
+        # scikit-learn takes whatever has this attribute for a frame, and then demands of it names
+        # that it has not recorded, and pandas's methods. To it we are a plain array.
+        asker = callers.asker()
+        if asker.startswith("sklearn.") and (
+            self._columns is None or asker.startswith(_WANT_FRAMES)
+        ):
+            raise AttributeError("columns")
         return self._columns
+
+    @property
+    def _columns(self) -> tuple[str, ...] | None:
+        own = self._names
+        return own.labels if own and own.axis == names.COLUMNS and self.ndim == 2 else None
+
+    @property
+    def _names(self) -> Names | None:
+        if self._follows is None:
+            return self._own_names
+        return names.viewed(self._follows.base._names, self._follows.window)
 
     @property
     def reads_files(self) -> bool:
@@ -96,7 +119,12 @@ class Handle:
         return inspection.reads_files(self._node)
 
     def _like(self, node: Node) -> Self:
-        return type(self)(self._runtime, node, self._columns)
+        return self._named(node, self._names)
+
+    def _named(self, node: Node, named: Names | None) -> Self:
+        result = type(self)(self._runtime, node)
+        result._own_names = named
+        return result
 
     def _operand(self) -> Node:
         """Our expression, to build on. One that has grown past the bound is materialized first."""
@@ -115,6 +143,15 @@ class Handle:
 
     def _update(self, name: str, value: Any) -> None:
         self._rebind(updates.conformed(self._node, self._beside(value), name))
+        if name in updates.PRODUCTS:
+            self._own_names = None
+        else:
+            self._take_names(value)
+
+    def _take_names(self, value: Any) -> None:
+        """After `value` has replaced all of our values."""
+        if self._follows is None:
+            self._own_names = names.updated(self._names, names.elementwise([value], self.shape))
 
     def _beside(self, values: Any) -> Any:
         """`values` unwrapped, once it is known that any arrays among them share our context."""
@@ -123,8 +160,7 @@ class Handle:
     def _column_view(self, start: int, stop: int | None) -> Self:
         node = self._operand()
         window = indexing.column_window(node, start, stop)
-        names = None if stop is None else indexing.column_names(self._columns, np.s_[:, start:stop])
-        view = type(self)(self._runtime, views.view(node, window), names)
+        view = type(self)(self._runtime, views.view(node, window))
         view._follows = _Followed(self, window, node)
         return view
 
@@ -172,6 +208,19 @@ def lazily(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     met: list[Handle] = []
     nodes, named = _nodes_of(args, met), kwargs and _nodes_of(kwargs, met)
     return _wrapped(_of_one_context(met), build(*nodes, **named))
+
+
+def with_names(result: Any, rule: names.Rule, *args: Any, **kwargs: Any) -> Any:
+    """Gives each new array in `result` the names that `rule` finds for its shape."""
+    for array in result if type(result) is tuple else (result,):
+        if isinstance(array, Handle):
+            array._own_names = rule(array.shape, *args, **kwargs)
+    return result
+
+
+def by_element(build: Callable[..., Any], *args: Any) -> Any:
+    """`lazily` for elementwise work, through which names pass."""
+    return with_names(lazily(build, *args), names.of_operands, *args)
 
 
 def eagerly(run: Callable[..., Any], *args: Any) -> Any:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from mgdense.handle import Handle
-from mgdense.ops import evaluation, exporting
+from mgdense.ops import callers, evaluation, exporting
 
 if TYPE_CHECKING:
     from mgdense.expr.nodes import Node
@@ -25,6 +25,16 @@ class HandOver(Handle):
         """
         return exporting.to_dask(self._runtime, self._node)
 
+    @property
+    def chunks(self) -> NoReturn:
+        """Arrays have `parts`. Asking for this is all that `da.from_array` lets us see of it."""
+        if callers.asker() == "dask.array.core.from_array":
+            raise TypeError(
+                "dask.array cannot wrap an mgdense Array, whose blocks belong to its context; "
+                "use X.to_dask(), or X.compute() for NumPy"
+            )
+        raise AttributeError("an Array has no chunks; X.parts gives its blocks' sizes")
+
     def to_cupy(self) -> Any:
         """A CuPy array on this process's GPU. It is a finished copy, and outlives the context."""
         return exporting.to_cupy(self._runtime, self._node)
@@ -38,7 +48,7 @@ class HandOver(Handle):
         if tuple(options.get("dl_device") or self.__dlpack_device__()) == _DLPACK_CPU:
             values = evaluation.compute(self._runtime, [self._node])[0]
             return values.__dlpack__(**{**options, "stream": None})
-        return self.to_cupy().__dlpack__(**options)
+        return exporting.to_gpu_capsule(self._runtime, self._node, options)
 
     def _collection(self) -> Collection:
         """The same one for as long as a graph holds it, so that blocks are made once."""

@@ -13,13 +13,16 @@ from itertools import accumulate
 from typing import Any, Literal, SupportsIndex
 from weakref import WeakValueDictionary
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mgdense.errors import ShapeError
 
 Shape = tuple[int, ...]
 Box = tuple[range, ...]
 Order = Literal["C", "F"]
 Partition = Literal["rows", "cols", "replicated"]
-Parts = int | Sequence[int]
+Parts = int | Sequence[int] | NDArray[np.integer[Any]]
 
 MOST_PARTS = 10_000
 
@@ -238,6 +241,8 @@ def checked_layout(
 
 def _checked_parts(parts: Parts, shape: Shape, axis: int) -> tuple[int, ...]:
     try:
+        if isinstance(parts, np.ndarray):
+            parts = parts.tolist()
         if not hasattr(parts, "__len__"):
             count = operator.index(parts)
             if count < 1:

@@ -7,10 +7,12 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from mgdense.handle import Handle, eagerly, lazily
+from mgdense.handle import Handle, by_element, eagerly, lazily, with_names
 from mgdense.ops import (
     elementwise,
+    names,
     numpy_api,
+    numpy_targets,
     products,
 )
 
@@ -20,7 +22,7 @@ Same = TypeVar("Same", bound=Handle)
 def _binary(name: str, reflected: bool = False) -> Callable[[Same, Any], Same]:
     def method(self: Same, other: Any) -> Same:
         operands = (other, self) if reflected else (self, other)
-        result: Same = lazily(elementwise.ufunc, name, *operands)
+        result: Same = by_element(elementwise.ufunc, name, *operands)
         return result
 
     return method
@@ -28,14 +30,14 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Same, Any], Same]:
 
 def _in_place(name: str, symbol: str) -> Callable[[Same, Any], Same]:
     def method(self: Same, other: Any) -> Same:
-        self._update(symbol, lazily(elementwise.ufunc, name, self, other))
+        self._update(symbol, by_element(elementwise.ufunc, name, self, other))
         return self
 
     return method
 
 
 def _unary(name: str) -> Callable[[Same], Same]:
-    return lambda self: lazily(elementwise.ufunc, name, self)
+    return lambda self: by_element(elementwise.ufunc, name, self)
 
 
 class Operators(Handle):
@@ -88,18 +90,30 @@ class Operators(Handle):
         return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if numpy_targets.is_written(method, inputs, kwargs):
+            return eagerly(numpy_targets.call_ufunc, ufunc, method, inputs, kwargs)
         target, *others = kwargs.get("out", (None,))
-        if others or not isinstance(target, Handle):
-            return lazily(numpy_api.call_ufunc, ufunc, method, inputs, kwargs)
-        del kwargs["out"]
-        target._update(
-            ufunc.__name__, numpy_api.call_ufunc(ufunc, method, target._beside(inputs), kwargs)
-        )
+        if updates := not others and isinstance(target, Handle):
+            del kwargs["out"]
+        if updates and not any(isinstance(x, Handle) for x in inputs):
+            result = numpy_api.call_ufunc(ufunc, method, inputs, kwargs)
+        else:
+            result = lazily(numpy_api.call_ufunc, ufunc, method, inputs, kwargs)
+        if method == "__call__" and ufunc.signature is None:
+            with_names(result, names.of_operands, *inputs)
+        if not updates:
+            return result
+        target._update(ufunc.__name__, result)
         return target
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is np.clip and isinstance(target := kwargs.get("out"), Handle):
+        if func is np.clip and isinstance(target := kwargs.get("out"), Handle | np.ndarray):
             clipped = eagerly(numpy_api.call_function, func, args, {**kwargs, "out": None})
+            with_names(clipped, names.of_operands, *args)
+            if isinstance(target, np.ndarray):
+                return eagerly(numpy_targets.assigned, "clip", target, clipped)
             target._update("clip", clipped)
             return target
-        return eagerly(numpy_api.call_function, func, args, kwargs)
+        result = eagerly(numpy_api.call_function, func, args, kwargs)
+        rule = names.RULES.get(func)
+        return result if rule is None else with_names(result, rule, *args, **kwargs)

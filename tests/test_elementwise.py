@@ -219,3 +219,15 @@ def test_errors_come_at_the_call(cpu):
             unsupported(x)
     with pytest.raises(TypeError, match="not supported"):
         x + 1j
+
+
+def test_each_map_blocks_call_runs(ctx):
+    def add_noise(block):
+        return block + np.random.default_rng().random()
+
+    x = ctx.zeros((4, 2), parts=2).persist()
+    first, second = x.map_blocks(add_noise), x.map_blocks(add_noise)
+    draws = [*mg.compute(first, second), *mg.compute(first, second)]
+    draws += [first.to_dask().compute(), second.to_dask().compute()]
+    assert len(np.unique(draws)) == 2 * len(draws)
+    assert (first != second).all() and (first == first).all()

@@ -73,6 +73,9 @@ def test_penalties_and_weights(embedded, classes, options):
     ours = LogisticRegression("elasticnet", C=0.1, **options, **TIGHT)
     ours.fit(embedded.asarray(a, parts=3), b, embedded.asarray(weights))
     theirs = linear_model.LogisticRegression(C=0.1, solver="saga", tol=1e-12, max_iter=10**5)
+    if options.get("class_weight") == "balanced":  # scikit-learn 1.6 leaves the weights out of it
+        factors = weights.sum() / (classes * np.bincount(b, weights))
+        options = {**options, "class_weight": dict(enumerate(factors))}
     with warnings.catch_warnings(action="ignore"):
         theirs.set_params(penalty="elasticnet", random_state=0, **options).fit(a, b, weights)
     same_attributes(ours, theirs, "coef_ intercept_")
@@ -306,3 +309,39 @@ def test_scoring_no_rows_or_one(cpu):
             model.score(x[:0], y[:0])
     with pytest.warns(UserWarning, match="one row"):
         assert np.isnan(Ridge().fit(x, y).score(x[:1], y[:1]))
+
+
+@pytest.mark.parametrize("classes", [(0, 1), (3.0, 5.0, 8.0), ("no", "yes"), ("a", "b", "c")])
+def test_a_bad_row_gets_no_label(ctx, classes):
+    a, b = sample(), np.resize(classes, 23)
+    model = LogisticRegression(device="cpu").fit(a, b)
+    for bad in (np.nan, -np.inf):
+        a[17, 4] = bad
+        x = ctx.asarray(a, parts=3)
+        calls = [lambda x: model.predict(x), lambda x: model.score(x, b)]
+        calls += [lambda x: model.score(x, ctx.asarray(b))] * (b.dtype.kind != "U")
+        for call, given in [*((call, x) for call in calls), (model.predict, a)]:
+            with pytest.raises(mg.InvalidDataError, match="row 17, column 4"):
+                call(given)
+    x = ctx.asarray(np.where(np.isinf(a), np.nan, a))
+    assert np.flatnonzero(np.isnan(model.predict_proba(x).compute()).any(axis=1)) == [17]
+
+
+def test_a_bad_value_of_no_weight_and_a_score_that_overflows(embedded):
+    a, b = sample(dtype=np.float32), np.arange(23) % 2
+    model = LogisticRegression(device="cpu").fit(a, b)
+    model.coef_[:] = [0, *[100] * 8]
+    for place, value, message in [(0, np.inf, "row 5, column 0"), (1, 3e38, "row 5 overflows")]:
+        changed = a.copy()
+        changed[5, place] = value
+        with pytest.raises(mg.InvalidDataError, match=message):
+            model.predict(embedded.asarray(changed))
+    check(model.predict(embedded.asarray(a)[:0]), b[:0])
+
+
+def test_multi_class_is_taken_where_it_changes_nothing(cpu):
+    x, b = cpu.asarray(sample()), np.arange(23) % 3
+    ours = LogisticRegression(multi_class="multinomial").fit(x, b)
+    same_attributes(ours, LogisticRegression().fit(x, b), "coef_", 0)
+    with pytest.raises(ValueError, match="OneVsRestClassifier"):
+        LogisticRegression(multi_class="ovr").fit(x, b)

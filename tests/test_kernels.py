@@ -67,6 +67,11 @@ def test_every_function_in_every_loop():
         }
     signatures |= {("where", (BOOL, t, t, t)) for t in TYPES}
     signatures |= {("cast", (source, target)) for source in TYPES for target in TYPES}
+    signatures |= {("as_float16", (real, FLOAT32)) for real in (FLOAT32, FLOAT64)}
+    for name in ("int8", "int16", "uint8", "uint16", "uint32", "uint64"):
+        signatures.add(
+            (f"as_{name}", (INT64 if name == "uint64" else widened(name), widened(name)))
+        )
     signatures |= {(name, (INT64,) * 3 + (FLOAT64,)) for name in FUNCTIONS if "random" in name}
     assert {name for name, _ in signatures} == set(FUNCTIONS)
     code = [Instruction(OPERAND, (k,), dtype) for k, dtype in enumerate(TYPES)]
@@ -81,3 +86,13 @@ def test_reducer(kind):
     code = tuple(Instruction(OPERAND, (k,), dtype) for k, dtype in enumerate((FLOAT32, INT64)))
     program = Program(code, (0, 1)[: reducers[0].arity] * 2)
     assert compiles(Kernel("reduce_all", program, (ACCESSES[0], ACCESSES[3]), reducers))
+
+
+@pytest.mark.parametrize("architecture", ["75", "90"])
+@pytest.mark.parametrize("real", [FLOAT32, FLOAT64])
+def test_float16_rounding_assembles(real, architecture):
+    code = (Instruction(OPERAND, (0,), real), Instruction("as_float16", (0,), FLOAT32))
+    accesses = (Access("Memory", real, "STRIDED"),)
+    assert compiles(
+        Kernel("map", Program(code, (1,)), accesses, (), DEFINITIONS["map"]), architecture
+    )

@@ -88,3 +88,13 @@ def test_sizes_are_64_bit(embedded):
     assert (x.size, len(x), x.parts[0]) == (15_000_000_000, 3_000_000_000, 750_000_000)
     flat = embedded.random(15_000_000_000, seed=1, parts=3)
     assert x[-1].compute().tolist() == flat[-5:].compute().tolist()
+
+
+@pytest.mark.parametrize("partition", ["rows", "cols", "replicated"])
+def test_parts_may_be_a_numpy_array(cpu, partition):
+    x = cpu.ones((4, 4), partition=partition)
+    for parts in (np.array([2, 2]), np.array([2, 2], np.uint8), np.array(2), np.int64(2)):
+        made = [x.repartition(parts=parts), cpu.asarray(x, parts=parts), cpu.ones(4, parts=parts)]
+        assert [y.parts for y in made] == [(2, 2)] * 3
+    with pytest.raises(TypeError, match="integer block sizes"):
+        x.repartition(parts=np.array([2.0, 2.0]))

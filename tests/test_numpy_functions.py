@@ -86,7 +86,7 @@ def test_dot_and_lookalikes(ctx):
 
 def test_unsupported_keywords_are_refused(cpu):
     x, a = cpu.ones(3), np.ones(3)
-    for call in (lambda: np.sum(x, where=a > 0), lambda: np.exp(x, out=a), lambda: x.sum(out=a)):
+    for call in (lambda: np.sum(x, where=a > 0), lambda: np.exp(x, where=a), lambda: x.sum(out=a)):
         with pytest.raises(TypeError, match="not supported"):
             call()
     check(a, np.ones(3))

@@ -1,4 +1,5 @@
 import operator
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -162,3 +163,44 @@ def test_bad_column_bounds(cpu):
         x.col_ref(3)
     with pytest.raises(mg.ShapeError, match="matrix"):
         x.col_ref(0).col_ref(0)
+
+
+@each_layout
+@pytest.mark.parametrize("flags_per_tile", [0, 2, 4096], ids=["tiles", "span", "mask"])
+def test_listed_assignment_by_each_method(ctx, layout, flags_per_tile, monkeypatch):
+    monkeypatch.setattr("mgdense.ops.scattering._FLAGS_PER_TILE", flags_per_tile)
+    source, s, pairs = sample(seed=1), np.s_, []
+    x, y = ctx.asarray(sample(), **layout), ctx.asarray(source, parts=3)
+    for key, value in [
+        (s[[3]], lambda v: 1),
+        (s[[8, 5, 6]], lambda v: v[:3]),
+        (s[[-1, 0, 7, 22, 6]], lambda v: source[:5]),
+        (s[[20, 2], ::-2], lambda v: v[1, :5]),
+        (s[::-1, [4, 2]], lambda v: v[:, :2]),
+        (s[4, [8, 0, 1]], lambda v: v[0, :3]),
+        (s[:, [1, 7]], lambda v: v[:, :1]),
+        (s[5:5, [1, 7]], lambda v: 2),
+        (s[[]], lambda v: 2),
+    ]:
+        pairs.append((x.copy(), sample()))
+        pairs[-1][0][key], pairs[-1][1][key] = value(y), value(source)
+        assert facts(pairs[-1][0]) == facts(x)
+    check_all(pairs, exact=True)
+    check_all([(z.sum(axis=0), a.sum(axis=0)) for z, a in pairs[:3]], scale=10)
+
+
+def test_listed_assignment_takes_memory_for_the_index_alone(cpu):
+    x = cpu.zeros((length := 10**11, 2), parts=4)
+    rows, values = np.linspace(length - 1, 9, 300, dtype=int), sample((300, 2))
+    tracemalloc.start()
+    try:
+        x[[3]] = 1
+        x[rows] = values
+        x[cpu.asarray([5, 7]), 1] = [2, 3]
+        x[[3, 4]] += 1
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 << 20
+    check(x[3:8], np.array([[2.0, 2], [1, 1], [0, 2], [0, 0], [0, 3]]))
+    check_all([(x[row], values[n]) for n, row in enumerate(rows) if n % 50 == 0])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mgdense.array import Array
@@ -17,6 +18,7 @@ from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.functions import compute
 from mgdense.linalg.inputs import beside_rows, real_matrix, require_finite
 from mgdense.linalg.triangle import Small
+from mgdense.ops.frames import labelled, warn_of_gather
 
 _FLOATS = [np.float64, np.float32]
 
@@ -29,9 +31,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """X in the context of any Array among the inputs. A failed fit changes nothing."""
         before = dict(self.__dict__)
         if not isinstance(X, Array) and (ours := [x for x in others if isinstance(x, Array)]):
-            named = all(isinstance(name, str) for name in getattr(X, "columns", ()))
-            X = Context.of(ours[0]).asarray(X)
-            X = X if named else X.with_columns(None)  # as in scikit-learn, only text is a name
+            values, labels = labelled(X)
+            named = labels is not None and all(isinstance(label, str) for label in labels)
+            X = Context.of(ours[0]).asarray(values)
+            X = X.with_columns(labels if named else None)  # as in scikit-learn, only text is a name
         try:
             with self._matrix(X, reset=reset) as x:
                 yield x
@@ -43,6 +46,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _matrix(self, X: Any, *, reset: bool) -> Iterator[Array]:
         """X as a real Array, with its features recorded or compared with the fit's."""
         if not isinstance(X, Array):
+            warn_of_gather(X=X)
             X = validate_data(self, X, reset=reset, dtype=_FLOATS, ensure_all_finite=False)
             with self._embedded(X) as x:
                 names = getattr(self, "feature_names_in_", None)
@@ -74,6 +78,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """The same for a transform's output, which has no feature names to compare."""
         check_is_fitted(self)
         if not isinstance(X, Array):
+            warn_of_gather(X=X)
             with self._embedded(check_array(X, dtype=_FLOATS, ensure_all_finite=False)) as x:
                 require_finite(x, "X")
                 return self._inverted(function, x, width).compute()
@@ -113,6 +118,17 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             )
 
 
+class Transformer(TransformerMixin):  # type: ignore[misc]
+    def get_feature_names_out(self, input_features: Any = None) -> Any:
+        """A `ColumnTransformer` does not see an Array's names, and offers x0, x1, ... for them."""
+        made_up = input_features is not None and all(
+            re.fullmatch(r"x\d+", str(name)) for name in input_features
+        )
+        if made_up and len(input_features) == len(getattr(self, "feature_names_in_", ())):
+            input_features = None
+        return super().get_feature_names_out(input_features)
+
+
 def check_number(
     name: str, value: Any, low: float, high: float = np.inf, whole: bool = False
 ) -> None:
@@ -126,6 +142,7 @@ def check_number(
 def numeric_rows(x: Array, values: Any, name: str) -> Array:
     """Finite float64 values, one row of them for each row of `x`."""
     if not isinstance(values, Array):
+        warn_of_gather(**{name: values})
         values = check_array(values, ensure_2d=False, dtype=np.float64, ensure_all_finite=False)
     rows = beside_rows(x, values, name).persist()
     require_finite(rows, name)

@@ -13,6 +13,7 @@ from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.functions import compute
 from mgdense.linalg.inputs import beside_rows, require_finite
 from mgdense.linalg.triangle import Small
+from mgdense.ops.frames import warn_of_gather
 
 MOST_CLASSES = 1000
 
@@ -44,6 +45,7 @@ def label_vector(x: Array, y: Array) -> Array:
 
 
 def encoded(y: Any) -> tuple[Small, Small]:
+    warn_of_gather(y=y)
     labels = column_or_1d(y, warn=True)
     missing = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(labels), bool)
     if labels.dtype == object:

@@ -23,6 +23,7 @@ from mgdense.estimators.base import (
 )
 from mgdense.linalg.least_squares import default_rcond, solve, solve_ridge
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, column_norms, reduced
+from mgdense.ops.frames import warn_of_gather
 
 
 class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[misc]
@@ -60,6 +61,7 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², averaged over the targets."""
         if not isinstance(X, Array):
+            warn_of_gather(y=y, sample_weight=sample_weight)
             return float(super().score(X, y, sample_weight))
         predicted, weights = self.predict(X), row_weights(X, sample_weight)
         found, wanted = (

@@ -28,6 +28,7 @@ from mgdense.estimators.minimize import minimize
 from mgdense.functions import sigmoid
 from mgdense.linalg.inputs import beside_rows, require_finite, resident
 from mgdense.linalg.triangle import Small
+from mgdense.ops.frames import warn_of_gather
 
 
 class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
@@ -38,6 +39,8 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
     gradient exceeds `tol`, once the columns are standardized. `verbose` shows progress.
     Parameters that steer scikit-learn's solvers have no effect.
     """
+
+    multi_class = "deprecated"  # for a pickle that lacks it
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         n_jobs: int | None = None,
         dual: bool = False,
         intercept_scaling: float = 1,
+        multi_class: str = "deprecated",
         device: DeviceChoice = "auto",
     ) -> None:
         self.penalty = penalty
@@ -72,6 +76,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         self.n_jobs = n_jobs
         self.dual = dual
         self.intercept_scaling = intercept_scaling
+        self.multi_class = multi_class
         self.device = device
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -84,6 +89,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                 raise InvalidDataError(
                     f"y has only one class, {labels.classes.tolist()[0]!r}; a fit needs at least 2"
                 )
+            self._check_multi_class(len(labels.classes))
             weights = class_weighted(labels, row_weights(x, sample_weight), self.class_weight)
             w, b = self._minimized(x, labels, weights)
         self.classes_ = labels.classes
@@ -106,6 +112,13 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                 f"l1_ratio={self.l1_ratio} has no effect with penalty={self.penalty!r}; "
                 "leave one out",
                 stacklevel=3,
+            )
+
+    def _check_multi_class(self, count: int) -> None:
+        if self.multi_class not in ("deprecated", "auto", "ovr" if count == 2 else "multinomial"):
+            raise ValueError(
+                f"multi_class={self.multi_class!r} is not supported for {count} classes; leave it "
+                "out, or use sklearn.multiclass.OneVsRestClassifier for one model a class"
             )
 
     def _l1_share(self) -> float:
@@ -182,7 +195,10 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         return self._applied(logarithms, X)
 
     def predict(self, X: Any) -> Any:
-        """An Array cannot hold text, so such labels come back as NumPy."""
+        """Runs at the call, and refuses a row with NaN or infinity.
+
+        An Array cannot hold text, so such labels come back as NumPy.
+        """
         codes = self._applied(self._codes, X)
         if not isinstance(codes, Array) or self.classes_.dtype.kind not in "biuf":
             return self.classes_[np.asarray(codes)]
@@ -192,6 +208,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that are labelled rightly."""
         if not isinstance(X, Array):
+            warn_of_gather(y=y, sample_weight=sample_weight)
             return float(super().score(X, y, sample_weight))
         if isinstance(y, Array):
             require_finite(y, "y")
@@ -205,9 +222,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             known = np.where(matches.any(axis=1), matches.argmax(axis=1), -1)
             right = beside_rows(X, known[places], "y") == codes
         share = weighted_mean(right, row_weights(X, sample_weight))
-        return float(
-            checked_statistics(X, share, self.decision_function(X).sum(dtype=np.float64))[0]
-        )
+        return float(checked_statistics(X, share)[0])
 
     def _check_kind(self, dtype: np.dtype[Any]) -> None:
         if (dtype.kind in "biuf") != (self.classes_.dtype.kind in "biuf"):
@@ -220,8 +235,26 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         return x @ w + b if len(b) > 1 else x @ w[:, 0] + b[0]
 
     def _codes(self, x: Array) -> Array:
+        """Each row's class, evaluated now: no label could stand for a row that has none."""
         scores = self._scores(x)
-        return scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(np.int64)
+        codes = scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(np.int64)
+        sound = _finite_rows(scores)
+        if not self.coef_.astype(x.dtype).any(axis=0).all():  # BLAS may skip a column of weight 0
+            sound &= _finite_rows(x)
+        marked: Any = np.where(sound, codes, -1)
+        codes = marked.persist()
+        if (codes < 0).any():
+            require_finite(x, "X")
+            raise InvalidDataError(
+                f"the score of row {int(codes.argmin())} overflows {x.dtype}; scale X down"
+            )
+        return codes
+
+
+def _finite_rows(values: Array) -> Array:
+    finite: Any = np.isfinite(values)
+    rows: Array = finite.all(axis=1) if values.ndim == 2 else finite
+    return rows
 
 
 def _both_ways(scores: Array) -> Array:

@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 import scipy.linalg
 from sklearn import decomposition
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin
 
 from mgdense.array import Array
 from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
-from mgdense.estimators.base import Estimator, checked_statistics, weighted_mean
+from mgdense.estimators.base import Estimator, Transformer, checked_statistics, weighted_mean
 from mgdense.functions import gram, squared_norm
 from mgdense.linalg.factorizations import leading_signs, small_svd
 from mgdense.linalg.triangle import Small, check_size, reduced
@@ -22,7 +22,7 @@ from mgdense.linalg.triangle import Small, check_size, reduced
 _LEAST_SHARE = 1e-8
 
 
-class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type: ignore[misc]
+class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ignore[misc]
     """Exact principal components, from the triangular factor of the lazily centred matrix.
 
     `n_components` is a count, a share of the variance between 0 and 1, or `None` for all.

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import OneToOneFeatureMixin, TransformerMixin
+from sklearn.base import OneToOneFeatureMixin
 
 from mgdense.array import Array
 from mgdense.context import DeviceChoice
-from mgdense.estimators.base import Estimator, Moments, column_moments, row_weights
+from mgdense.estimators.base import Estimator, Moments, Transformer, column_moments, row_weights
 from mgdense.functions import compute
 
 _ROUNDING = 10 * np.finfo(np.float64).eps
 
 
-class StandardScaler(OneToOneFeatureMixin, TransformerMixin, Estimator):  # type: ignore[misc]
+class StandardScaler(Transformer, OneToOneFeatureMixin, Estimator):  # type: ignore[misc]
     """Centres each column and scales it to variance 1. A constant column becomes zeros.
 
     Transforming an Array is lazy and copies nothing. `copy` is accepted and has no effect.

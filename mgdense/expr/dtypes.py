@@ -36,6 +36,11 @@ def widened(dtype: DTypeLike) -> DType:
         ) from None
 
 
+def is_narrow(dtype: DTypeLike) -> bool:
+    """Whether values of `dtype` are held in another type."""
+    return widened(dtype).name != np.dtype(dtype).name
+
+
 def accumulator(dtype: DType) -> DType:
     """The type in which values of `dtype` are added up."""
     return FLOAT64 if dtype.kind == "f" else INT64

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,6 +84,15 @@ _UFUNCS = {
     "bitwise_count": "mg_bitwise_count({0})",
 }
 
+_NARROW_INTEGERS = {
+    "int8": "signed char",
+    "int16": "short",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "u64",
+}
+
 FUNCTIONS: dict[str, Function] = {
     **{name: Function(getattr(np, name), cuda) for name, cuda in _UFUNCS.items()},
     "power": Function(_power, "mg_power({0}, {1})"),
@@ -92,6 +102,11 @@ FUNCTIONS: dict[str, Function] = {
     "exponent": Function(lambda x: np.frexp(x)[1], "mg_exponent({0})"),
     # Every result is converted to its instruction's type, which is all that a cast needs.
     CAST: Function(lambda x: x, "mg_convert<{T}>({0})"),
+    "as_float16": Function(methodcaller("astype", np.float16), "mg_as_float16({0})"),
+    **{
+        f"as_{name}": Function(methodcaller("astype", name), f"{{T}}(({c_type})({{0}}))")
+        for name, c_type in _NARROW_INTEGERS.items()
+    },
     "random_normal": Function(random.normal, "mg_normal({0}, {1}, {2})"),
     "random_uniform32": Function(random.uniform32, "mg_uniform<24>({0}, {1}, {2})"),
     "random_uniform64": Function(random.uniform64, "mg_uniform<53>({0}, {1}, {2})"),

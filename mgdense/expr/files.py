@@ -6,14 +6,30 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
 from mgdense.layout import Box, Order
+
+
+class SourceChanged(InvalidDataError):
+    """A file is not as it was opened. Only the client knows the remedy, and adds it."""
+
+
+class SourceUnseen(FileNotFoundError):
+    """A file that was opened is not there."""
 
 
 class Source(Protocol):
     @property
     def piece_order(self) -> Order:
         """The order in which a piece is quickest to fill."""
+
+    @property
+    def seekable(self) -> bool:
+        """Whether a small box costs no more to read than its share of a large one."""
+
+    def check(self, box: Box) -> None:
+        """Fails if a file that holds `box` has changed."""
 
     def reading(self, box: Box) -> AbstractContextManager[None]:
         """Surrounds the reading of `box`, and fails if a file that holds it has changed."""

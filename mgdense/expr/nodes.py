@@ -192,7 +192,7 @@ class Node:
             weight, depth = weight + arg.weight, max(depth, arg.depth)
             aligned = aligned and (not arg.shape or arg.layout is self.layout)
         # The sum counts shared nodes many times over.
-        self.weight: int = weight if weight <= MAX_NODES else sum(1 for _ in walk([self]))
+        self.weight: int = weight if weight <= MAX_NODES else _count(self)
         # Planning recurses a little for work that fuses, and much deeper for any other.
         self.depth: int = depth + (1 if aligned and isinstance(op, Apply) else 4)
 
@@ -220,6 +220,13 @@ def walk(roots: Sequence[Node]) -> Iterator[tuple[Node, Op]]:
             op = node.op
             stack.append((node, op))
             stack.extend((arg, None) for arg in reversed(op.args))
+
+
+def _count(root: Node) -> int:
+    """The nodes under `root`, less the views that are tiles: no program holds two of those."""
+    ops = dict(walk([root]))
+    tiles = {arg for op in ops.values() if isinstance(op, Mosaic) for arg in op.args}
+    return len(ops) - sum(isinstance(ops[tile], View) for tile in tiles)
 
 
 def behind_views(node: Node, op_of: Callable[[Node], Op]) -> Op:

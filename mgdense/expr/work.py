@@ -77,7 +77,7 @@ class Load(Work):
     dtype: DType
     order: Order
     lasting: bool
-    """Whether the block outlives the plan. If not, a map of the file will do."""
+    """Whether the block outlives the plan. If not, it may stay in the file until it is used."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from mgdense.array import Array, checked
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.functions import validate
+from mgdense.ops.frames import is_dask
 
 
 def real(x: Array) -> Array:
@@ -24,6 +25,8 @@ def real_matrix(x: Array, function: str) -> Array:
 
 def beside_rows(x: Array, values: Any, name: str) -> Array:
     """A vector or matrix with an entry for each row of `x`, in the same blocks where it can be."""
+    if not isinstance(values, Array) and is_dask(values):  # its length may not be known yet
+        values = Context.of(x).asarray(values)
     shape = values.shape if isinstance(values, Array) else np.shape(values)
     if shape[:1] != x.shape[:1] or len(shape) > 2:
         raise ShapeError(

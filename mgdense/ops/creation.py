@@ -14,7 +14,7 @@ from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Apply, Constant, Local, Node, Position
 from mgdense.expr.window import FIRST, Window
 from mgdense.layout import Layout, Order
-from mgdense.ops import views
+from mgdense.ops import frames, views
 
 SCALAR = Layout(())
 
@@ -29,28 +29,13 @@ def positions(layout: Layout) -> Node:
 
 def host_array(values: Any) -> HostArray:
     """Anything that NumPy can read as an array, in its own type."""
-    if isinstance(values, np.ma.MaskedArray):
-        raise InvalidDataError("a masked array's mask would be lost; pass a.filled(np.nan)")
-    if hasattr(values, "to_numpy") and hasattr(values, "dtypes"):
-        return _from_pandas(values)
-    array = np.asarray(values)
+    if type(values) is np.ndarray and values.dtype.kind in "biuf":
+        return values
+    frames.warn_of_gather(operand=values)
+    array = np.asarray(frames.labelled(values).values)
     if array.dtype == object and any(isinstance(item, Node) for item in array.flat):
         raise TypeError("a list of mgdense arrays is not an array; join them with mg.concatenate")
     return array
-
-
-def _from_pandas(table: Any) -> HostArray:
-    columns = list(table.dtypes.items()) if table.ndim == 2 else [(table.name, table.dtype)]
-    for name, dtype in columns:
-        if dtype.kind not in "biuf":
-            raise TypeError(
-                f"column {name!r} is {dtype}, not numeric; "
-                f"leave it out with .drop(columns=[{name!r}])"
-            )
-    common = np.result_type(*(getattr(dtype, "numpy_dtype", dtype) for _, dtype in columns), bool)
-    if table.isna().to_numpy().any():
-        return np.asarray(table.to_numpy(common if common.kind == "f" else float, na_value=np.nan))
-    return np.asarray(table.to_numpy(common))
 
 
 def converted(array: HostArray, dtype: DType) -> HostArray:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, FLOAT64, INT32, INT64, DType, widened
+from mgdense.expr.dtypes import BOOL, INT32, INT64, DType, widened
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Apply, MapBlocks, Node
 from mgdense.layout import Layout, Shape, checked_shape
@@ -20,7 +20,14 @@ from mgdense.ops.creation import constant, host_array, snapshot
 Operand = Any
 """A node, a Python or NumPy scalar, or anything that NumPy can read as an array."""
 
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
 
 
 def as_node(operand: Operand, dtype: DType | None = None) -> Node:
@@ -104,12 +111,8 @@ def ufunc(name: str, *operands: Operand) -> Node:
     typed = [_typed(operand) for operand in operands]
     kinds: tuple[Any, ...] = tuple(getattr(x, "dtype", type(x)) for x in typed)
     *loop, result = _loop(name, kinds)
-    if name in _COMPARISONS and loop[0].kind == "i":
-        # NumPy compares with a Python integer of any size.
-        widest = max((abs(x) for x in typed if type(x) is int), default=0)
-        loop = [loop[0] if widest < 2**31 else INT64 if widest < 2**63 else FLOAT64] * 2
-    if name in _COMPARISONS and loop[0] != loop[1]:
-        loop = [np.promote_types(*loop)] * 2
+    if name in _COMPARISONS and all(np.dtype(kind).kind != "f" for kind in kinds):
+        return _compared_as_integers(name, typed, loop[0])
     if name == "power" and isinstance(exponent := typed[1], int | float | np.integer | np.floating):
         if result.kind == "i" and exponent < 0:
             raise ValueError(
@@ -118,6 +121,26 @@ def ufunc(name: str, *operands: Operand) -> Node:
         if exponent == 2 or (exponent == 0.5 and result.kind == "f"):
             return apply("square" if exponent == 2 else "sqrt", result, as_node(typed[0], result))
     return apply(name, result, *(as_node(x, dtype) for x, dtype in zip(typed, loop, strict=True)))
+
+
+def _compared_as_integers(name: str, operands: Sequence[Operand], dtype: DType) -> Node:
+    """Exact for Python integers of any size, and for uint64, which float64 would round."""
+    if not any(isinstance(x, Node) for x in operands):
+        return as_node(getattr(np, name)(*operands))
+    sides = [x.item() if isinstance(x, np.uint64) else x for x in operands]
+    if dtype.kind == "f" or any(type(x) is int and not -(2**31) <= x < 2**31 for x in sides):
+        dtype = INT64
+    for side, x in enumerate(sides):
+        other = sides[1 - side]
+        if type(x) is int and not -(2**63) <= x < 2**63:
+            # Every int64 lies on the same side of it as 0 does.
+            holds = _COMPARISONS[name](*((0, x) if side else (x, 0)))
+            return ufunc("equal" if holds else "not_equal", other, other)
+        if isinstance(x, np.ndarray) and x.dtype.name == "uint64":
+            sides[side] = bits = as_node(x.astype(INT64))  # negative where it is beyond int64
+            holds = _COMPARISONS[name](1 - side, side)
+            return where(ufunc("less", bits, 0), holds, ufunc(name, *sides))
+    return apply(name, BOOL, *(as_node(x, dtype) for x in sides))
 
 
 def common_type(*operands: Operand) -> DType:

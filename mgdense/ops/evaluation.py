@@ -11,9 +11,9 @@ import numpy as np
 from mgdense.errors import DeviceError, TransferLost
 from mgdense.expr import work
 from mgdense.expr.dtypes import BOOL, HostArray
-from mgdense.expr.files import Sink
+from mgdense.expr.files import Sink, SourceChanged, SourceUnseen
 from mgdense.expr.nodes import Local, Node, Product, Reduce, Stored, walk
-from mgdense.ops import capacity, losses
+from mgdense.ops import capacity, losses, sources
 from mgdense.plan.planner import Planner
 from mgdense.plan.rules import planner_for
 from mgdense.plan.snapshot import Snapshot
@@ -54,6 +54,10 @@ def run(runtime: Runtime, snapshot: Snapshot, plan: Plan) -> tuple[list[Any], li
     capacity.check_workers(runtime, plan)
     try:
         handles = runtime.run(plan, values)
+        if runtime.client is not None:
+            sources.check_on_client(plan)
+    except (SourceChanged, SourceUnseen) as error:
+        raise sources.explained(error, runtime, snapshot, plan) from None
     except (TransferLost, DeviceError):
         losses.check_held(runtime, snapshot)
         raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from mgdense.backends import factory
 from mgdense.backends.detect import detect_gpus
@@ -33,7 +33,7 @@ def to_dask(runtime: Runtime, node: Node) -> Any:
     if isinstance(runtime, Embedded):
         blocks = [runtime.backend.exported(held.block) for held in blocks]
     on_gpu = dlpack_device(runtime) is not None
-    meta = factory.cuda_exports().meta(node.ndim, node.dtype) if on_gpu else None
+    meta = factory.cuda_exports().meta(_gpu(runtime), node.ndim, node.dtype) if on_gpu else None
     return as_dask_array(runtime.client, blocks, node.layout, node.dtype, meta)
 
 
@@ -46,14 +46,26 @@ def to_cupy(runtime: Runtime, node: Node) -> Any:
         raise DeviceError(f"to_cupy needs a GPU in this process: {problem}. compute() gives NumPy")
     else:
         parts = [(whole(node.shape), evaluation.compute(runtime, [node])[0])]
-    return factory.cuda_exports().joined(parts, node.shape, layout.order)
+    return factory.cuda_exports().joined(_gpu(runtime), parts, node.shape, layout.order)
+
+
+def to_gpu_capsule(runtime: Runtime, node: Node, options: dict[str, Any]) -> Any:
+    array = to_cupy(runtime, node)
+    return factory.cuda_exports().capsule(array, options)
+
+
+def _gpu(runtime: Runtime) -> int:
+    """Where exports go: an embedded context's own GPU, or else this thread's current one."""
+    if isinstance(runtime, Embedded) and runtime.device == "cuda":
+        return int(cast(Any, runtime.backend).card.id)
+    return int(factory.cuda_exports().current_gpu())
 
 
 def dlpack_device(runtime: Runtime) -> tuple[int, int] | None:
     """This process's GPU, if it has one and the arrays are on GPUs."""
     if runtime.device != "cuda" or (runtime.client is not None and detect_gpus().problem):
         return None
-    return _DLPACK_CUDA, factory.cuda_exports().current_gpu()
+    return _DLPACK_CUDA, _gpu(runtime)
 
 
 def collection(runtime: Runtime, node: Node) -> Collection:

@@ -11,24 +11,45 @@ from mgdense.errors import BoundsError, ShapeError
 from mgdense.expr.dtypes import BOOL, INT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Axis, Window
-from mgdense.ops import compaction, joining, views
+from mgdense.ops import compaction, joining, names, views
+from mgdense.ops.creation import local
 from mgdense.ops.elementwise import as_node
 from mgdense.ops.evaluation import compute
+from mgdense.ops.names import Names
 from mgdense.runtime.base import Runtime
 
 
-def getitem(runtime: Runtime, node: Node, key: Any) -> Node:
+def getitem(
+    runtime: Runtime, node: Node, named: Names | None, key: Any
+) -> tuple[Node, Names | None]:
+    """`node[key]`, and what is left of its names."""
     items = normalized(runtime, node, key)
     if (flags := element_mask(items)) is not None:
-        return compaction.select(runtime, flags, node, "X[mask]")
+        return compaction.select(runtime, flags, node, "X[mask]"), None
     window, listed = basic_window(node, items)
-    result = node if window is None else views.view(node, window)
+    result, named = (
+        node if window is None else views.view(node, window),
+        names.viewed(named, window),
+    )
     if listed is None:
-        return result
+        return result, named
     dim, index = listed
-    if index.dtype == BOOL:
-        return compaction.compress(runtime, index, [result], dim, "X[mask]")[0]
-    return joining.take(result, checked_picks(compute(runtime, [index])[0], result, dim), dim)
+    if index.dtype != BOOL:
+        picks = checked_picks(compute(runtime, [index])[0], result, dim)
+        return joining.take(result, picks, dim), names.picked(named, picks, dim, result.ndim)
+    if names.lie_along(named, dim, result.ndim):
+        compaction.check_mask_length(index, result, dim, "X[mask]")
+        (mask,) = compute(runtime, [index])  # once, for the names and the values alike
+        index, named = local(mask), names.picked(named, mask, dim, result.ndim)
+    return compaction.compress(runtime, index, [result], dim, "X[mask]")[0], named
+
+
+def is_everything(key: Any) -> bool:
+    """Whether the key is `:`, `...` or a tuple of those."""
+    return all(
+        item is ... or (isinstance(item, slice) and item.start is item.stop is item.step is None)
+        for item in (key if isinstance(key, tuple) else (key,))
+    )
 
 
 def element_mask(items: list[Any]) -> Node | None:
@@ -68,17 +89,6 @@ def column_window(node: Node, start: int, stop: int | None) -> Window:
     return Window.onto((range(rows), range(first, last)))
 
 
-def column_names(names: tuple[str, ...] | None, key: Any) -> tuple[str, ...] | None:
-    """The names that `matrix[key]` keeps, where the result is a matrix and the key tells."""
-    items = key if isinstance(key, tuple) else (key,)
-    if names is None or any(item is None for item in items):
-        return None
-    if len(items) < 2 or items[-1] is ...:
-        return names
-    known = isinstance(items[-1], slice | list | range | np.ndarray)
-    return tuple(np.array(names, object)[items[-1]]) if known else None
-
-
 def normalized(runtime: Runtime, node: Node, key: Any) -> list[Any]:
     """The key as integers, slices, `None` and nodes, with one entry for each axis."""
     items = [_item(runtime, item) for item in (key if isinstance(key, tuple) else (key,))]
@@ -99,6 +109,8 @@ def _item(runtime: Runtime, item: Any) -> Any:
     if isinstance(item, Node) and not item.ndim:
         item = compute(runtime, [item])[0][()]
     if isinstance(item, np.ndarray) and item.dtype.kind == "u":
+        if item.size and (largest := int(item.max())) >= 2**63:  # it would wrap to a negative one
+            raise BoundsError(f"index {largest} is out of range for any array")
         item = item.astype(INT64)
     if item is None or item is ... or isinstance(item, slice | Node):
         return item

@@ -13,10 +13,22 @@ from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import widened
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
-from mgdense.ops import closeness, compaction, elementwise, joining, norms, products, updates, views
+from mgdense.ops import (
+    closeness,
+    compaction,
+    elementwise,
+    joining,
+    norms,
+    numpy_targets,
+    products,
+    sharing,
+    updates,
+    views,
+)
 from mgdense.ops.elementwise import Operand, as_node
 from mgdense.ops.evaluation import compute
 from mgdense.ops.reductions import AxisLike, checked_axis, reduction
+from mgdense.ops.refusals import unsupported
 from mgdense.runtime.base import Runtime
 
 
@@ -172,6 +184,9 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.flatnonzero: lambda runtime, a: compaction.flatnonzero(runtime, a),
     np.allclose: _allclose,
     np.array_equal: _array_equal,
+    np.copyto: numpy_targets.copyto,
+    np.may_share_memory: partial(sharing.overlap, np.may_share_memory),
+    np.shares_memory: partial(sharing.overlap, np.shares_memory),
 }
 
 _COMPOUND_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
@@ -189,30 +204,23 @@ def call_function(runtime: Runtime, function: Any, args: Any, kwargs: dict[str, 
     elif function in LAZY_FUNCTIONS:
         ours = LAZY_FUNCTIONS[function]
     else:
-        raise _unsupported(name)
+        raise unsupported(name)
     if kwargs:
         try:
             inspect.signature(ours).bind(*args, **kwargs)
         except TypeError as error:
-            raise _unsupported(f"this form of {name} ({error})") from None
+            raise unsupported(f"this form of {name} ({error})") from None
     return ours(*args, **kwargs)
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
     name = ufunc.__name__
     if method != "__call__":
-        raise _unsupported(f"numpy.{name}.{method}")
+        raise unsupported(f"numpy.{name}.{method}")
     if kwargs:
-        raise _unsupported(f"numpy.{name} with {', '.join(f'{key}=' for key in kwargs)}")
+        raise unsupported(f"numpy.{name} with {', '.join(f'{key}=' for key in kwargs)}")
     if ufunc in _COMPOUND_UFUNCS:
         return _COMPOUND_UFUNCS[ufunc](*args)
     if name not in UFUNC_NAMES or ufunc is not getattr(np, name):
-        raise _unsupported(f"the ufunc {name}")
+        raise unsupported(f"the ufunc {name}", elementwise=ufunc.signature is None)
     return elementwise.ufunc(name, *args)
-
-
-def _unsupported(what: str) -> TypeError:
-    return TypeError(
-        f"{what} is not supported on mgdense arrays; use X.map_blocks for block-local work, "
-        "or X.compute() to bring the whole array to NumPy"
-    )

@@ -6,11 +6,12 @@ import operator
 from typing import Any
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, INT64, DType, accumulator, floating
+from mgdense.expr.dtypes import BOOL, INT64, DType, accumulator, floating, is_narrow, widened
 from mgdense.expr.nodes import Node, Reduce
 from mgdense.expr.reducers import Reducer
 from mgdense.layout import Layout, merged_layout
 from mgdense.ops import small_vectors, views
+from mgdense.ops.conversion import converted, low_bits
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, map_blocks, ufunc, where
 
@@ -83,12 +84,30 @@ def reduction(
     along = reduced_axis(node, axis)
     if node.dtype.kind != "f":
         name = name.removeprefix("nan")
-    if dtype is not None and name.removeprefix("nan") in ("sum", "prod"):
-        source = _without_nan(node, name == "nanprod") if name.startswith("nan") else node
-        result = reduce(name.removeprefix("nan"), cast(source, dtype), along, dtype)
+    if dtype is None:
+        result = _reduction(name, node, along, None, ddof)
     else:
-        result = _reduction(name, node, along, dtype, ddof)
+        result = _in_type(name, node, along, dtype, ddof)
     return keeping_dims(result, node, along) if keepdims else result
+
+
+def _in_type(name: str, node: Node, axis: int | None, dtype: DType, ddof: float) -> Node:
+    """A reduction with `dtype=`. In an integer type, NumPy truncates and wraps at every step."""
+    if name in ("nansum", "nanprod"):
+        name, node = name[3:], _without_nan(node, name == "nanprod")
+    if name in ("sum", "prod"):
+        wraps = dtype.kind != "f" and is_narrow(dtype)
+        terms = low_bits(node, dtype) if wraps else converted(node, dtype)
+        return converted(reduce(name, terms, axis, terms.dtype), dtype)
+    if dtype.kind == "f" or name.startswith("nan"):
+        return converted(_reduction(name, node, axis, widened(dtype), ddof), dtype)
+    if name == "std":
+        return converted(ufunc("sqrt", _in_type("var", node, axis, dtype, ddof)), dtype)
+    if name == "var":
+        mean = keeping_dims(_in_type("mean", node, axis, dtype, 0), node, axis)
+        node = ufunc("square", ufunc("subtract", node, mean))
+    count = max(reduced_length(node, axis) - ddof, 0)
+    return converted(ufunc("divide", _in_type("sum", node, axis, dtype, 0), count), dtype)
 
 
 def _without_nan(node: Node, replacement: float) -> Node:

@@ -11,11 +11,14 @@ from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Mosaic, Node
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Shape, box_shape, resized, whole
-from mgdense.ops import compaction, indexing, joining, views
+from mgdense.ops import compaction, indexing, scattering, views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, where
 from mgdense.ops.evaluation import compute
 from mgdense.runtime.base import Runtime
+
+PRODUCTS = ("@=", "matmul")
+"""The updates whose values are a product, which mixes columns."""
 
 
 def conformed(target: Node, value: Operand, name: str) -> Node:
@@ -26,7 +29,7 @@ def conformed(target: Node, value: Operand, name: str) -> Node:
             f"{name} would put {node.dtype} values into a {target.dtype} array; "
             "convert the values or the target with astype"
         )
-    if name in ("@=", "matmul") and node.shape != target.shape:
+    if name in PRODUCTS and node.shape != target.shape:
         raise ShapeError(
             f"{name}: the product has shape {node.shape} and the target {target.shape}"
         )
@@ -59,9 +62,7 @@ def _broadcast(node: Node, shape: Shape, name: str) -> Node:
             f"{name}: values of shape {node.shape} do not fit a target of shape {shape}; "
             "an update keeps its target's shape"
         )
-    pairs = zip(node.shape, dims, strict=True)
-    axes = tuple(FIRST if size == 1 else Axis(0, 1, dim) for size, dim in pairs)
-    return views.view(node, Window(shape, axes))
+    return views.broadcast(node, shape)
 
 
 def patched(target: Node, window: Window | None, values: Node) -> Node:
@@ -95,24 +96,16 @@ def setitem(runtime: Runtime, target: Node, key: Any, value: Operand) -> Node:
 
 def _scattered(runtime: Runtime, part: Node, axis: int, index: Node, values: Node) -> Node:
     """`part` with `values` in the rows or columns that a mask or a list names."""
-    length = part.shape[axis]
     if index.dtype == BOOL:
         compaction.check_mask_length(index, part, axis, "X[mask] = value")
     dim = axis + values.ndim - part.ndim
     varies = dim >= 0 and values.shape[dim] != 1
-    if varies or index.dtype != BOOL:
-        (listed,) = compute(runtime, [index])
-        picks = np.flatnonzero(listed) if index.dtype == BOOL else listed
-        picks = indexing.checked_picks(picks, part, axis)
-        sources = np.full(length, -1)
-        sources[picks] = np.arange(len(picks))
-        index = as_node(sources >= 0)
-        fitted = _broadcast(values, resized(part.shape, axis, len(picks)), "X[...] = value")
-        if not len(picks):
-            return part
-        if varies:
-            # Each unlisted place repeats a neighbour's source, so that rising picks stay rising.
-            nearest = np.maximum.accumulate(np.where(sources >= 0, np.arange(length), picks.min()))
-            values = joining.take(fitted, sources[nearest], axis)
-    _broadcast(values, part.shape, "X[...] = value")
-    return where(views.as_column(index) if axis < part.ndim - 1 else index, values, part)
+    if index.dtype == BOOL and not varies:
+        _broadcast(values, part.shape, "X[...] = value")
+        return scattering.masked(part, index, axis, values)
+    (listed,) = compute(runtime, [index])
+    picks = np.flatnonzero(listed) if index.dtype == BOOL else listed
+    picks = indexing.checked_picks(picks, part, axis)
+    fitted = _broadcast(values, resized(part.shape, axis, len(picks)), "X[...] = value")
+    values = fitted if varies else values
+    return scattering.scattered(part, picks, axis, values, varies)

@@ -73,6 +73,15 @@ def expanded(node: Node, shape: Shape, dims: Sequence[int]) -> Node:
     return view(node, Window(shape, axes))
 
 
+def broadcast(node: Node, shape: Shape) -> Node:
+    """`node` repeated to fill a shape that it fits by NumPy's rules."""
+    if node.shape == shape:
+        return node
+    pairs = zip(node.shape, range(len(shape) - node.ndim, len(shape)), strict=True)
+    axes = tuple(FIRST if size == 1 else Axis(0, 1, dim) for size, dim in pairs)
+    return view(node, Window(shape, axes))
+
+
 def as_column(vector: Node) -> Node:
     return view(vector, Window((vector.size, 1), (_DOWN,)))
 

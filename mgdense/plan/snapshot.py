@@ -57,7 +57,7 @@ class Snapshot:
             return (*facts, op.axis, op.picks.tobytes()), None
         if isinstance(op, MapBlocks | Take):
             self.reusable = False
-            return facts, (id(op.function), op.cast) if isinstance(op, MapBlocks) else op
+            return facts, op  # a user's function may not be pure, so no two calls are equal
         return (*facts, *[*vars(op).values()][1:]), None
 
     @cached_property

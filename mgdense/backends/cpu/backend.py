@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import psutil
@@ -13,6 +13,7 @@ import psutil
 from mgdense.backends.base import (
     SHARED_HANDLERS,
     Backend,
+    Block,
     Handler,
     WorkerInfo,
     check_adopted,
@@ -20,10 +21,12 @@ from mgdense.backends.base import (
     on_host,
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
-from mgdense.backends.loading import read_pieces
+from mgdense.backends.cpu.unread import Unread
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
-from mgdense.layout import as_index, box_shape
+from mgdense.layout import as_index
+
+_BY_TILES = (work.Assemble, work.Fetch, work.Store, work.ReduceBlock, work.RowPass, work.Factor)
 
 
 def _assemble(backend: Backend, job: work.Assemble, inputs: Sequence[HostArray]) -> HostArray:
@@ -46,10 +49,9 @@ def _adopt(backend: Backend, job: work.Adopt, inputs: Sequence[HostArray]) -> Ho
     return np.array(on_host(inputs[0]), job.dtype, order=job.order)
 
 
-def _load(backend: CpuBackend, job: work.Load, inputs: Sequence[HostArray]) -> HostArray:
-    out = np.empty(box_shape(job.box), job.dtype, job.order)
-    read_pieces(job, backend.threads, lambda box, at: job.source.read_into(box, out[as_index(at)]))
-    return out
+def _load(backend: CpuBackend, job: work.Load, inputs: Sequence[HostArray]) -> HostArray | Unread:
+    block = Unread(job, backend.threads)
+    return block if block.can_wait else block.values
 
 
 def _call(backend: CpuBackend, job: work.Call, inputs: Sequence[HostArray]) -> HostArray:
@@ -84,6 +86,19 @@ class CpuBackend(Backend):
 
     def __init__(self, threads: int | None) -> None:
         self.threads = threads
+
+    def _handle(self, job: work.Work, inputs: Sequence[Block]) -> Any:
+        if not (unread := [block for block in inputs if isinstance(block, Unread)]):
+            return super()._handle(job, inputs)
+        if not isinstance(job, _BY_TILES):
+            return super()._handle(job, [x.values if isinstance(x, Unread) else x for x in inputs])
+        for block in unread:
+            block.check()
+        try:
+            return super()._handle(job, inputs)
+        finally:
+            for block in unread:
+                block.check()
 
     @contextmanager
     def active(self) -> Iterator[None]:

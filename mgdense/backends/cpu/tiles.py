@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from mgdense.backends.cpu.reducers import definition
+from mgdense.backends.cpu.unread import Unread
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.elementwise import FUNCTIONS
 from mgdense.expr.program import ACROSS, OPERAND, Elements, Fused, Program, Ramp, Uniform
@@ -44,7 +45,7 @@ class Tiled:
     def __init__(self, fused: Fused, inputs: Sequence[HostArray], order: Order) -> None:
         self.outer, self.inner = oriented(fused.shape, order, 1)
         self._program = fused.program
-        self._operands: list[HostArray | Ramp] = []
+        self._operands: list[HostArray | Ramp | Callable[[range, range], HostArray]] = []
         for operand in fused.operands:
             if isinstance(operand, Uniform):
                 self._operands.append(np.full((1, 1), operand.value))
@@ -53,11 +54,16 @@ class Tiled:
             elif not operand.axes:
                 self._operands.append(inputs[operand.input].reshape(1, 1))
             else:
+                block: Any = inputs[operand.input]
+                if isinstance(block, Unread):
+                    if block.streams(operand, len(fused.shape), order):
+                        self._operands.append(partial(block.tile, operand))
+                        continue
+                    block = block.values
                 # A broadcast dimension keeps length 1, so work on a vector stays that small.
                 used = {axis.dim for axis in operand.axes}
                 shape = tuple(size if dim in used else 1 for dim, size in enumerate(fused.shape))
-                view = strided(operand, inputs[operand.input], shape)
-                self._operands.append(as_planes(view, order))
+                self._operands.append(as_planes(strided(operand, block, shape), order))
 
     def tiles(self) -> Iterator[tuple[range, ...]]:
         return slabs((self.outer, self.inner), "C", TILE)
@@ -91,6 +97,8 @@ class Tiled:
                 np.arange(span.start, span.stop, dtype=np.int64) for span in (rows, cols)
             )
             return operand.offset + down[:, None] * operand.strides[0] + across * operand.strides[1]
+        if callable(operand):
+            return operand(rows, cols)
         height, width = operand.shape
         tile = operand[
             as_slice(rows) if height > 1 else slice(None),

@@ -59,6 +59,23 @@ template <class To, class From> To mg_convert(From a) {
   } else return To(a);
 }
 
+// The nearest float16, ties to even. In PTX, since NVRTC comes without cuda_fp16.h.
+inline float from_float16(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+inline float mg_as_float16(float a) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(a));
+  return from_float16(bits);
+}
+inline float mg_as_float16(double a) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(a));
+  return from_float16(bits);
+}
+
 template <class T> T mg_reciprocal(T a) {
   if constexpr (is_real<T>) return T(1) / a;
   else return mg_convert<T>(1.0 / double(a));

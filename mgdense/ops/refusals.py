@@ -1,0 +1,48 @@
+"""What to tell the caller of a NumPy function that arrays do not support."""
+
+from __future__ import annotations
+
+_OURS = {
+    "linalg.qr": "mg.linalg.qr",
+    "linalg.svd linalg.svdvals linalg.cond": "mg.linalg.svd",
+    "linalg.lstsq linalg.pinv linalg.matrix_rank": "mg.linalg.lstsq",
+    "linalg.solve linalg.inv": "mg.linalg.lstsq or mg.linalg.cg",
+    "linalg.vector_norm linalg.matrix_norm": "np.linalg.norm",
+    "linalg.matmul linalg.multi_dot linalg.tensordot tensordot matvec vecmat": "@ or mg.gemm",
+    "inner vecdot linalg.vecdot": "mg.dot",
+    "outer linalg.outer multiply.outer": "u[:, None] * v",
+    "cov corrcoef": "mg.gram of the centred matrix",
+    "average": "X.mean, or weights @ X / weights.sum()",
+    "ptp": "X.max() - X.min()",
+    "compress delete": "mg.compress",
+    "extract": "mg.copy_if",
+    "nonzero argwhere": "mg.flatnonzero",
+    "take": "X[index]",
+    "put putmask place copyto": "X[key] = values",
+    "flip flipud fliplr": "X[::-1] or X[:, ::-1]",
+    "expand_dims atleast_2d": "v[:, None] or v[None]",
+    "matrix_transpose linalg.matrix_transpose": "X.T",
+    "append stack block": "mg.concatenate",
+    "save savez savez_compressed savetxt": "mg.write",
+    "empty_like": "np.zeros_like",
+    "expit": "mg.sigmoid",
+    "add.reduce": "X.sum",
+    "multiply.reduce": "X.prod",
+    "minimum.reduce": "X.min",
+    "maximum.reduce": "X.max",
+    "fmin.reduce": "np.nanmin",
+    "fmax.reduce": "np.nanmax",
+    "logical_and.reduce": "X.all",
+    "logical_or.reduce": "X.any",
+}
+_INSTEAD = {name: ours for names, ours in _OURS.items() for name in names.split()}
+
+
+def unsupported(what: str, *, elementwise: bool = False) -> TypeError:
+    """Only `elementwise` work is sent to `map_blocks`, which is wrong for any other."""
+    ours = _INSTEAD.get(what.removeprefix("numpy.").removeprefix("the ufunc "))
+    ours = ours or ("X.map_blocks" if elementwise else "X.to_dask() to go on in Dask")
+    return TypeError(
+        f"{what} is not supported on mgdense arrays; use {ours}, "
+        "or X.compute() to bring the whole array to NumPy"
+    )

@@ -1,0 +1,114 @@
+"""Casts to types that are held in wider ones, and comparisons that floats would get wrong."""
+
+import operator
+
+import numpy as np
+import pytest
+
+from mgdense.expr.dtypes import widened
+from tests.helpers import DTYPES, check, check_all
+
+INTEGERS = ["int8", "int16", "uint8", "uint16", "uint32", "uint64"]
+NARROW = [*INTEGERS, "float16"]
+COMPARISONS = [getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")]
+
+
+def held(values):
+    return np.asarray(values).astype(widened(values.dtype))
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize("source", DTYPES)
+def test_astype_gives_numpys_values(ctx, source):
+    a = np.array([0, 0.1, 1.9, 127, 128, 255.9, 300, 2049, 40_000, 65_519, 65_520, 2e9]).astype(
+        source
+    )
+    if source is not np.bool_:  # NumPy leaves a negative float as an unsigned type to the processor
+        a = np.concatenate([a, -a])
+    x = ctx.asarray(a, parts=2)
+    whole = a.astype(np.int64)
+    check_all(
+        [(x.astype(t), held((a if t == "float16" else whole).astype(t))) for t in NARROW],
+        exact=True,
+    )
+
+
+def test_astype_of_large_values(embedded):
+    integers, reals = np.array([2**63 - 1, -(2**63), 2**53 + 257]), np.array([2.0**63, 1.8e19, 5e9])
+    pairs = [(embedded.asarray(integers).astype(t), held(integers.astype(t))) for t in INTEGERS]
+    check_all([*pairs, (embedded.asarray(reals).astype("uint64"), reals)], exact=True)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize("source", [np.float32, np.float64])
+def test_float16_rounds_once_and_to_even(embedded, source):
+    halves = np.arange(0x7C01, dtype=np.uint16).view(np.float16).astype(source)
+    ties = (halves[1:] + halves[:-1]) / 2
+    a = np.concatenate([halves, ties, np.nextafter(ties, 0), -np.nextafter(ties, np.inf), [np.nan]])
+    a = a.astype(source)
+    check(embedded.asarray(a).astype("float16"), held(a.astype(np.float16)), exact=True)
+
+
+def test_astype_takes_numpys_options(cpu):
+    x = cpu.asarray(a := np.array([[300.0, 1], [2, 3]]), parts=(2, 0))
+    y = x.astype("uint8", order="F", casting="unsafe", subok=False, copy=False)
+    check(y, held(a.astype(np.int64).astype(np.uint8)))
+    assert (y.order, y.parts) == ("F", (2, 0))
+    assert x.astype(float, copy=False) is x and x.astype(float) is not x
+    with pytest.raises(TypeError, match=r"'safe'.*int32.*int16"):
+        y.astype("int16", casting="safe")
+    with pytest.raises(ValueError, match="'Z'"):
+        x.astype(float, order="Z")
+
+
+def test_map_blocks_converts_to_its_dtype(embedded):
+    a = np.array([300.0, 1 + 2**-11 + 2**-40])
+    x = embedded.asarray(a)
+    check(x.map_blocks(abs, dtype="uint8"), np.array([44, 1], np.int32))
+    check(x.map_blocks(abs, dtype="float16"), held(a.astype(np.float16)), exact=True)
+
+
+def test_reductions_in_an_integer_type(embedded):
+    a = np.array([[100.9, 3.9], [90.9, 8.9], [70.9, 1.9]])
+    x = embedded.asarray(a, parts=2)
+    names = ("sum", "prod", "mean", "var")
+    check_all(
+        [(getattr(x, f)(0, np.int32), getattr(a, f)(0, np.int32)) for f in names]
+        + [(x.std(dtype=np.int64), a.std(dtype=np.int64))]
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_integers_compare_exactly(embedded, dtype):
+    limits = np.iinfo(dtype)
+    a = np.array([limits.min, limits.min + 1, -1, 0, limits.max - 1, limits.max], dtype)
+    x, edges = embedded.asarray(a), [0, 2**31 - 1, 2**31, 2**63 - 2, 2**63 - 1, 2**63, 2**64 - 1]
+    others = [*edges, 10**400, -(10**400), -(2**31), -(2**63), -(2**63) - 1]
+    others += [
+        *map(np.uint64, edges),
+        np.array(edges, np.uint64)[:, None],
+        [2**63],
+        np.array(2**63),
+    ]
+    for compare in COMPARISONS:
+        for other in others:
+            exact = np.array(other.tolist() if hasattr(other, "tolist") else other, object)
+            check(compare(x, other), compare(a.astype(object), exact))
+            check(compare(other, x), compare(exact, a.astype(object)))
+    assert 2**63 not in x and np.uint64(limits.max) in x
+    assert ((x > 0) < 2**64).all() and ((x > 0) < np.uint64(2**63)).all()
+
+
+def test_huge_integers_elsewhere_are_exact_or_refused(cpu):
+    x = cpu.asarray(a := np.array([-(2**63), 2**63 - 1]))
+    check(x.clip(-(2**70), 2**63), a)
+    for call in (
+        lambda: np.minimum(x, 2**63),
+        lambda: np.where(x > 0, x, 2**63),
+        lambda: x.clip(2**63),
+        lambda: x.fill(np.uint64(2**63)),
+    ):
+        with pytest.raises(OverflowError):
+            call()
+    with pytest.raises(IndexError, match=str(2**64 - 1)):
+        x[np.array([2**64 - 1], np.uint64)]
