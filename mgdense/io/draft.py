@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, MgdenseError
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.files import Sink
 from mgdense.interrupts import interrupt_deferred
-from mgdense.io.source import unseen
+from mgdense.io.seams import mend
+from mgdense.io.stamp import unseen
 from mgdense.layout import Box, Layout, Order
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -55,7 +57,7 @@ class SeenSink:
 
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
         if not self.folder.exists():
-            raise unseen(self.folder.parent)
+            raise unseen(self.folder)
         self.sink.write(block, pieces)
 
 
@@ -63,7 +65,9 @@ def check_target(target: Path, overwrite: bool) -> None:
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} exists; pass overwrite=True to replace it")
     if not target.parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {target.parent}; create it first")
+        raise FileNotFoundError(
+            f"cannot write {target}: there is no folder {target.parent}; create it first"
+        )
 
 
 def check_only_holds(target: Path, is_ours: Callable[[Path], object]) -> None:
@@ -77,18 +81,44 @@ def check_only_holds(target: Path, is_ours: Callable[[Path], object]) -> None:
 
 @contextmanager
 def draft(target: Path, overwrite: bool) -> Iterator[Path]:
-    folder = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
-    folder.mkdir()
+    # At 4 bytes a character, this is within the 255 bytes of a name.
+    folder = target.with_name(f".{target.name[:55]}.{uuid.uuid4().hex[:8]}.partial")
+    with _naming(target, folder):
+        folder.mkdir()
+        try:
+            yield (path := folder / "unfinished")
+            mend(path)
+            check_target(target, overwrite)  # another job may have finished first
+            with interrupt_deferred():
+                _publish(path, target)
+        finally:
+            with interrupt_deferred():
+                with suppress(OSError):  # under another name, no task that still runs adds to it
+                    folder = folder.rename(folder.with_suffix(".ended.partial"))
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _naming(target: Path, folder: Path) -> Iterator[None]:
+    """An error of the write names the target, where it would name the draft or no file."""
     try:
-        yield (path := folder / "unfinished")
-        check_target(target, overwrite)  # another job may have finished first
-        with interrupt_deferred():
-            _publish(path, target)
-    finally:
-        with interrupt_deferred():
-            with suppress(OSError):  # under another name, no task that still runs adds to it
-                folder = folder.rename(folder.with_suffix(".ended.partial"))
-            shutil.rmtree(folder, ignore_errors=True)
+        yield
+    except Exception as error:
+        number, file = getattr(error, "errno", None), getattr(error, "filename", None)
+        in_draft = re.compile(re.escape(str(folder)) + r"[\w./-]*")
+        text = in_draft.sub(lambda _: str(target), str(error))
+        named: Exception
+        if isinstance(error, OSError) and number and (file is None or in_draft.match(str(file))):
+            # The libraries' own words are long, and quote the draft.
+            cause = error.strerror if file else os.strerror(number)
+            named = OSError(number, cause, str(target))
+        elif text != str(error) or (type(error) is OSError and file is None):
+            named = OSError(f"cannot write {target}: {text}")
+            if isinstance(error, MgdenseError):
+                named = type(error)(text)
+        else:
+            raise
+        raise named.with_traceback(error.__traceback__) from None
 
 
 def _publish(path: Path, target: Path) -> None:

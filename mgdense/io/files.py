@@ -13,11 +13,12 @@ import numpy as np
 
 from mgdense.array import Array, checked
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.expr.dtypes import DType, HostArray, widened
+from mgdense.expr.dtypes import FLOAT64, DType, HostArray, widened
 from mgdense.expr.nodes import Node, Read
 from mgdense.handle import unwrapped
 from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
-from mgdense.io.formats import TEXT, Format, absolute, format_of, writable_format
+from mgdense.io.formats import PARQUET, TEXT, to_write
+from mgdense.io.parts.listing import Found, find
 from mgdense.io.selection import Selection, numbered
 from mgdense.io.source import FileSource, Stamp
 from mgdense.layout import Layout, Order, Shape, resized
@@ -30,9 +31,9 @@ _LOADED_SHARE = 0.25
 """A text file is parsed at the call, and kept, if it takes no more of the workers' memory."""
 
 
-def _located(path: PathLike, options: dict[str, Any]) -> tuple[Path, Format]:
-    full = absolute(path)
-    return full, format_of(full, options.get("format"))
+def _absolute(path: PathLike) -> Path:
+    """Workers have working directories of their own."""
+    return Path(path).expanduser().absolute()
 
 
 def _given(path: Path, allowed: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +44,29 @@ def _given(path: Path, allowed: tuple[str, ...], options: dict[str, Any]) -> dic
     return given
 
 
+def _opened(
+    runtime: Runtime,
+    found: Found,
+    selection: Selection,
+    dtype: DType | None,
+    options: dict[str, Any],
+    as_labels: bool = False,
+) -> FileSource:
+    given = _given(found.path, found.format.options, options)
+    if found.parts:
+        from mgdense.io.parts.opening import open_parts
+
+        return open_parts(runtime, found, selection, dtype, given, as_labels)
+    if found.format in (PARQUET, TEXT):
+        given |= {"selection": selection} | ({} if as_labels else {"dtype": dtype})
+    if found.format is TEXT:
+        given["runtime"] = runtime
+    module = import_module(f"mgdense.io.{found.format.module}")
+    opener = module.open_labels if as_labels else module.open_source
+    source: FileSource = opener(Stamp.of(found.path), **given)
+    return source
+
+
 def read(
     runtime: Runtime,
     path: PathLike,
@@ -51,16 +75,11 @@ def read(
     options: dict[str, Any],
     place: Callable[[Shape, DType, Order], Layout],
 ) -> Array:
-    full, kind = _located(path, options)
-    given, stamp = _given(full, kind.options, options), Stamp.of(full)
-    if tabular := kind.module in ("parquet", "text"):
-        given |= {"selection": selection, "dtype": dtype} | (
-            {"runtime": runtime} if kind is TEXT else {}
-        )
-    source: FileSource = import_module(f"mgdense.io.{kind.module}").open_source(stamp, **given)
+    found = find(full := _absolute(path), options.get("format"))
+    source, kind = _opened(runtime, found, selection, dtype, options), found.format
     wanted = widened(source.dtype) if dtype is None else dtype
     creation.check_fits(source.dtype, wanted, full)
-    if tabular or selection.everything:
+    if found.parts or kind in (PARQUET, TEXT) or selection.everything:
         node = Node(place(source.shape, wanted, source.order), wanted, Read((), source))
         if kind is TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
             node = evaluation.persist(runtime, node)
@@ -91,21 +110,20 @@ def read_labels(
 ) -> tuple[Array, HostArray]:
     from mgdense.io.labels import coded
 
-    full, kind = _located(path, options)
-    if kind.module not in ("parquet", "text"):
+    found = find(full := _absolute(path), options.get("format"))
+    if found.format not in (PARQUET, TEXT):
         raise InvalidDataError(f"{full}: labels are read from CSV and Parquet; use read()")
-    given = _given(full, kind.options, options) | ({"runtime": runtime} if kind is TEXT else {})
-    module = import_module(f"mgdense.io.{kind.module}")
-    table = module.open_labels(Stamp.of(full), selection, **given)
+    table = _opened(runtime, found, selection, FLOAT64, options, as_labels=True)
     if table.shape[1:] not in ((), (1,)):
         raise InvalidDataError(
             f"{full} gives {table.shape[1]} columns, and labels are one; name it (--columns), or "
             "if labels were split at their spaces, give delimiter=',' (--delimiter)"
         )
+    module = import_module(f"mgdense.io.{found.format.module}")
     marks = module.MISSING_LABELS if missing is None else missing
-    source = coded(table, runtime, frozenset([marks] if isinstance(marks, str) else marks))
+    source, labels = coded(table, runtime, frozenset([marks] if isinstance(marks, str) else marks))
     node = Node(place(source.shape, source.dtype), source.dtype, Read((), source))
-    return Array(runtime, evaluation.persist(runtime, node)), np.array(source.labels, str)
+    return Array(runtime, evaluation.persist(runtime, node)), np.array(labels, str)
 
 
 def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | None = None) -> None:
@@ -115,7 +133,7 @@ def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | N
     old one whole, and `x` may be read from the same path. `dataset` names the array in HDF5.
     """
     runtime, node = unwrapped(checked(x))
-    kind = writable_format(full := absolute(path))
+    kind = to_write(full := _absolute(path))
     given = _given(full, kind.options * (kind.module == "hdf5"), {"dataset": dataset})
     check_target(target := full.resolve(), overwrite)
     with draft(target, overwrite) as unfinished:

@@ -1,9 +1,8 @@
-"""Which format a path has: by `format=`, or else by its suffix."""
+"""The formats, by name and by suffix."""
 
 from __future__ import annotations
 
 import errno
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,17 +12,17 @@ from mgdense.errors import InvalidDataError
 class Format(NamedTuple):
     module: str
     options: tuple[str, ...] = ()
-    folder: bool = False
 
 
 TEXT = Format(
     "text", ("delimiter", "decimal", "thousands", "header", "skip_rows", "encoding", "empty_rows")
 )
-PARQUET = Format("parquet", folder=True)
-ZARR = Format("zarr", ("dataset", "decode"), folder=True)
+NPY = Format("npy")
+PARQUET = Format("parquet")
+ZARR = Format("zarr", ("dataset", "decode"))
 HDF5 = Format("hdf5", ("dataset", "decode"))
 _WRITTEN = {
-    "npy": Format("npy"),
+    "npy": NPY,
     "zarr": ZARR,
     **dict.fromkeys(("parquet", "parq", "pq"), PARQUET),
     **dict.fromkeys(("csv", "tsv", "txt"), TEXT),
@@ -36,37 +35,34 @@ _SUFFIXES = {
 }
 _NAMES = {**_SUFFIXES, "text": TEXT, "netcdf": HDF5, "matlab": HDF5}
 _PACKED = (".gz", ".bz2", ".zst", ".lz4", ".br")
+_HOW_TO_NAME = "format= (--format), one of csv, parquet, npy, npz, hdf5, netcdf, mat or zarr"
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
-    """Workers have working directories of their own."""
-    return Path(path).expanduser().absolute()
-
-
-def by_suffix(path: Path) -> Format | None:
-    if path.suffix.lower() in _PACKED:
-        return TEXT if by_suffix(path.with_suffix("")) is TEXT else None
-    return _SUFFIXES.get(path.suffix.lower()[1:])
-
-
-def format_of(path: Path, name: str | None) -> Format:
-    if name is not None:
-        found = _NAMES[name]
-    elif (found := by_suffix(path)) is None:
-        if any(by_suffix(folder) is ZARR for folder in path.parents):
-            return ZARR
-        if path.is_dir() and any(path.rglob("*.parquet")):
-            return PARQUET
-        raise InvalidDataError(
-            f"{path}: the suffix {path.suffix!r} is no known format; name one with format= "
-            "(--format)"
-        )
-    if path.is_dir() and not found.folder:
-        raise IsADirectoryError(errno.EISDIR, "Is a directory; name a file", str(path))
+def by_name(name: str) -> Format:
+    if not isinstance(name, str) or (found := _NAMES.get(name.lower().lstrip("."))) is None:
+        raise InvalidDataError(f"there is no format {name!r}; give {_HOW_TO_NAME}")
     return found
 
 
-def writable_format(path: Path) -> Format:
+def unpacked(path: Path) -> Path:
+    """The path without any suffix of compression."""
+    return path.with_suffix("") if path.suffix.lower() in _PACKED else path
+
+
+def by_suffix(path: Path) -> Format | None:
+    found = _SUFFIXES.get(unpacked(path).suffix.lower()[1:])
+    return found if found is TEXT or unpacked(path) == path else None
+
+
+def unknown_suffix(path: Path) -> InvalidDataError:
+    is_archive = unpacked(path) != path or path.suffix.lower() in (".zip", ".xz", ".tar", ".tgz")
+    return InvalidDataError(
+        f"{path}: the suffix {path.suffix!r} is no known format; "
+        f"{'unpack it, or ' * is_archive}give {_HOW_TO_NAME}"
+    )
+
+
+def to_write(path: Path) -> Format:
     if (found := _WRITTEN.get(path.suffix.lower()[1:])) is None:
         if path.is_dir() and any(path.rglob("*.parquet")):
             return PARQUET
@@ -74,6 +70,6 @@ def writable_format(path: Path) -> Format:
             f"{path}: the suffix {path.suffix!r} is no known format to write; "
             f"use one of {' '.join(f'.{name}' for name in _WRITTEN)}"
         )
-    if path.is_dir() and not found.folder:
+    if path.is_dir() and found not in (PARQUET, ZARR):
         raise IsADirectoryError(errno.EISDIR, "Is a directory; name a file", str(path))
     return found

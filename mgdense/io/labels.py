@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64
+from mgdense.io.parts.stack import Part, Run, StackSource
+from mgdense.io.source import FileSource
 from mgdense.io.tables import TableSource
 from mgdense.runtime.base import Runtime
 
@@ -28,20 +32,42 @@ class LabelSource(TableSource):
         return pa.table({"code": codes})
 
 
-def coded(table: TableSource, runtime: Runtime, missing: frozenset[str]) -> LabelSource:
-    groups = [n for n, start in enumerate(table.edges[:-1]) if start < table.edges[n + 1]]
-    found = runtime.map(partial(_distinct, table, missing), groups) if groups else []
-    if len(labels := sorted(set().union(*found))) > MOST_LABELS:
+def coded(
+    table: FileSource, runtime: Runtime, missing: frozenset[str]
+) -> tuple[FileSource, tuple[str, ...]]:
+    """The codes and the labels of one table, or of a stack of them."""
+    parts = table.parts if isinstance(table, StackSource) else (Part(table, (Run(range(1), 0),)),)
+    keys = {run.constant for _, (run,) in parts if run.first is None}
+    groups = [
+        (source, group)
+        for source, (run,) in parts
+        if run.first is not None and isinstance(source, TableSource)
+        for group, (top, bottom) in enumerate(pairwise(source.edges))
+        if top < bottom
+    ]
+    found = runtime.map(partial(_distinct, missing), groups) if groups else []
+    if len(labels := tuple(sorted(keys.union(*found) - missing - {None}))) > MOST_LABELS:
         raise InvalidDataError(
             f"{table.stamp.path}: the column holds over {MOST_LABELS:,} different labels, such as "
             f"{labels[0][:60]!r}; name a column of classes"
         )
-    return LabelSource(
-        table.stamp, table.shape[:1], FLOAT64, "C", None, table.edges, table, tuple(labels)
+    codes = {label: code for code, label in enumerate(labels)}
+    parts = tuple(
+        Part(_codes(source, labels), (run._replace(constant=codes.get(run.constant, np.nan)),))
+        for source, (run,) in parts
     )
+    if isinstance(table, StackSource):
+        return replace(table, shape=table.shape[:1], columns=None, parts=parts), labels
+    return parts[0].source, labels
 
 
-def _distinct(table: TableSource, missing: frozenset[str], group: int) -> list[str]:
+def _codes(table: FileSource, labels: tuple[str, ...]) -> LabelSource:
+    assert isinstance(table, TableSource)
+    return LabelSource(table.stamp, table.shape[:1], FLOAT64, "C", None, table.edges, table, labels)
+
+
+def _distinct(missing: frozenset[str], job: tuple[TableSource, int]) -> list[str]:
+    table, group = job
     with table.reading((range(*table.edges[group : group + 2]), *map(range, table.shape[1:]))):
         found = table.words(group).unique().drop_null()[: MOST_LABELS + len(missing) + 1]
-    return [label for label in found.to_pylist() if label not in missing]
+    return list(found.to_pylist())

@@ -1,30 +1,75 @@
-"""An array that lies in a file as it would in memory: the body of `.npy` and of plain HDF5."""
+"""An array that lies in a file as it would in memory: the body of `.npy` and of plain HDF5.
+
+It is never mapped: a writer can change a map's values, or end the process by truncating the file.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mgdense.backends.base import in_order
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
+from mgdense.io.seams import write_runs
 from mgdense.io.source import FileSource
-from mgdense.layout import Box, Order, Shape, as_index, box_shape, oriented, slabs
+from mgdense.layout import Box, Order, Shape, as_slice, box_shape, oriented, slabs, spans
+
+_GAP_BYTES = 32 << 10
+"""A shorter gap between wanted values is quicker to read through than to skip with another call."""
+_SCRATCH_BYTES = 1 << 20
+"""Stays in the cache between the read and the copy."""
+
+Reader = Callable[[int, memoryview], None]
+"""Fills a buffer from an offset in the array's bytes."""
 
 
-def _runs(
-    shape: Shape, order: Order, box: Box, values: HostArray
-) -> Iterator[tuple[int, HostArray]]:
-    """Contiguous `values` as stretches of the file, each with its offset in bytes."""
-    _, length = oriented(shape, order, 1)
-    row, col = oriented(tuple(span.start for span in box), order, 0)
-    height, width = oriented(box_shape(box), order, 1)
-    for number, run in enumerate(values.ravel(order).reshape(1 if width == length else height, -1)):
-        yield ((row + number) * length + col) * values.itemsize, run
+def _bytes_of(values: HostArray) -> memoryview:
+    return values.reshape(-1).view(np.uint8).data
+
+
+def _lines(box: Box, order: Order) -> tuple[range, range]:
+    """A box as (outer, inner)."""
+    padded = (range(1), range(1), *(box[::-1] if order == "F" else box))
+    return padded[-2], padded[-1]
+
+
+def gather(source: FileSource, box: Box, out: HostArray, read: Reader) -> None:
+    """As `fill`, by calls of `read` at rising offsets."""
+    if not all(box):
+        return
+    (rows, cols), (_, length) = _lines(box, source.order), oriented(source.shape, source.order, 1)
+    lines = (out.T if source.order == "F" else out)[(*(None,) * (2 - out.ndim), ...)]
+    size, down, across = source.dtype.itemsize, rows.step * length, cols.step
+
+    def extent(height: int, width: int) -> int:
+        return (height - 1) * down + (width - 1) * across + 1
+
+    def is_direct(target: HostArray) -> bool:
+        alike = target.flags.c_contiguous and target.dtype == source.dtype
+        return alike and extent(*target.shape) == target.size
+
+    room, gap, (height, width) = _SCRATCH_BYTES // size, _GAP_BYTES // size, lines.shape
+    if not is_direct(lines):
+        width = min(width, 1 if across > gap else room // across)
+        apart = width < len(cols) or down - extent(1, width) > gap
+        height = 1 if apart else min(height, max(1, room // down))
+    scratch = np.empty(0 if is_direct(lines) else extent(height, width), source.dtype)
+    strides = (down * size * (height > 1), across * size * (width > 1))
+    for some_rows in spans(len(rows), height):
+        for some_cols in spans(len(cols), width):
+            target = lines[as_slice(some_rows), as_slice(some_cols)]
+            start = (rows[some_rows.start] * length + cols[some_cols.start]) * size
+            if is_direct(target):
+                read(start, _bytes_of(target))
+            else:
+                read(start, _bytes_of(scratch[: extent(*target.shape)]))
+                target[...] = np.ndarray(target.shape, source.dtype, scratch, 0, strides)
 
 
 @dataclass(frozen=True)
@@ -35,33 +80,44 @@ class RawSource(FileSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (held := self.stamp.path.stat().st_size - self.offset) < self.nbytes:
-            raise InvalidDataError(
-                f"{self.stamp.path} is truncated: shape {self.shape} of {self.dtype} needs "
-                f"{self.nbytes} bytes of data and the file has {held}; copy or save it again"
-            )
+        check_holds(self, self.stamp.path.stat().st_size - self.offset)
 
-    def mapped(self, box: Box) -> HostArray:
-        shape = self.shape or (1,)
-        values = np.memmap(self.stamp.path, self.dtype, "r", self.offset, shape, self.order)
-        return np.asarray(values.reshape(self.shape)[as_index(box)])
+    @property
+    def seekable(self) -> bool:
+        return True
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        """Fewer elements where gaps are read with them, so that the threads share that work."""
+        rows, cols = _lines(box, self.order)
+        gap, (_, length) = _GAP_BYTES // self.dtype.itemsize, oriented(self.shape, self.order, 1)
+        line = len(cols) * min(abs(cols.step), gap)
+        if len(rows) > 1:
+            line = min(abs(rows.step) * length, line + gap)
+        return super().pieces(box, max(1, min(most, most * len(cols) // max(line, 1))))
 
     def fill(self, box: Box, out: HostArray) -> None:
-        view = self.mapped(box)
-        if not (
-            in_order(view, self.order) and in_order(out, self.order) and out.dtype == self.dtype
-        ):
-            out[...] = view
-            return
-        # A plain read is faster than a map's page faults.
-        with self.stamp.path.open("rb") as file:
-            for start, run in _runs(self.shape, self.order, box, out):
-                file.seek(self.offset + start)
-                file.readinto(run.data)
+        with self.stamp.path.open("rb", buffering=0) as file:
+            gather(self, box, out, partial(self._read, file))
+
+    def _read(self, file: Any, start: int, buffer: memoryview) -> None:
+        while buffer:
+            if not (count := os.preadv(file.fileno(), [buffer], self.offset + start)):
+                raise self.stamp.changed()
+            start, buffer = start + count, buffer[count:]
+
+
+def check_holds(source: FileSource, held: int) -> None:
+    if held < source.nbytes:
+        raise InvalidDataError(
+            f"{source.stamp.path} is truncated: shape {source.shape} of {source.dtype} needs "
+            f"{source.nbytes} bytes of data and the file has {held}; copy or save it again"
+        )
 
 
 @dataclass(frozen=True)
 class RawSink:
+    """For a file in a draft, which mends its seams."""
+
     path: Path
     shape: Shape
     order: Order
@@ -71,11 +127,11 @@ class RawSink:
         return list(slabs(box_shape(box), self.order, most))
 
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
-        # Plain writes: pages of a shared map would be torn where two hosts' parts meet.
-        with self.path.open("r+b") as file:
-            for box, values in pieces:
-                for start, run in _runs(self.shape, self.order, box, values):
-                    file.seek(self.offset + start)
-                    file.write(run.data)
-            file.flush()
-            os.fsync(file.fileno())
+        write_runs(self.path, block, (run for piece in pieces for run in self._runs(*piece)))
+
+    def _runs(self, box: Box, values: HostArray) -> Iterator[tuple[int, memoryview]]:
+        """`values` as stretches of the file, each with its offset."""
+        (rows, cols), (_, length) = _lines(box, self.order), oriented(self.shape, self.order, 1)
+        runs = values.ravel(self.order).reshape(1 if len(cols) == length else len(rows), -1)
+        for row, run in zip(rows, runs, strict=False):
+            yield self.offset + (row * length + cols.start) * values.itemsize, _bytes_of(run)

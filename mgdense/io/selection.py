@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mgdense.errors import InvalidDataError
 
 Columns = str | int | Sequence[str | int]
+
+
+class Heading(NamedTuple):
+    """A table's columns, before any is picked."""
+
+    names: tuple[str, ...]
+    index: frozenset[str] = frozenset()
+    has_rows: bool = True
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,9 @@ class Selection:
     def vector(self) -> bool:
         return self.columns is not None and not np.ndim(self.columns)
 
-    def among(self, names: Sequence[str], path: Path) -> list[int]:
+    def among(self, names: Sequence[str], path: Path, index: Collection[str] = ()) -> list[int]:
+        """Names in `index` come last, and are read only if `columns` asks for them."""
+        count = sum(name not in index for name in names)
         places: dict[str, list[int]] = {}
         for number, name in enumerate(names):
             places.setdefault(name, []).append(number)
@@ -41,13 +51,13 @@ class Selection:
                 return places[key]
             if not isinstance(key, str) or key.removeprefix("-").isdecimal():
                 number = int(key) if isinstance(key, str) else operator.index(key)
-                if -len(names) <= number < len(names):
-                    return [number % len(names)]
+                if -count <= number < len(names):
+                    return [number + count * (number < 0)]
             shown = ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)
             raise InvalidDataError(f"{path} has no column {key!r}; its {len(names)} are {shown}")
 
         unwanted = set() if self.exclude is None else set(find(self.exclude))
-        wanted = range(len(names)) if self.columns is None else find(self.columns)
+        wanted = range(count) if self.columns is None else find(self.columns)
         picked = [number for number in wanted if number not in unwanted]
         if self.vector and len(picked) != 1:
             raise InvalidDataError(

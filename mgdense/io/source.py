@@ -2,54 +2,19 @@
 
 from __future__ import annotations
 
-import errno
 import math
-import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from hashlib import blake2b
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
 from mgdense.errors import InvalidDataError, MgdenseError, ShapeError
 from mgdense.expr.dtypes import DType, HostArray, widened
+from mgdense.io.stamp import Stamp as Stamp
+from mgdense.io.stamp import unchanged
 from mgdense.layout import Box, Order, Shape, box_shape, positions_between, slabs, spans
-
-
-@dataclass(frozen=True)
-class Stamp:
-    """One file as it was when it was opened. Of a folder it says only that it exists."""
-
-    path: Path
-    version: bytes
-
-    @staticmethod
-    def of(path: Path) -> Stamp:
-        digest = blake2b(digest_size=16)
-        if not path.is_dir():
-            status = path.stat()
-            digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
-        return Stamp(path, digest.digest())
-
-    def check(self) -> None:
-        if not self.path.exists():
-            raise unseen(self.path)
-        if Stamp.of(self.path) != self:
-            raise InvalidDataError(
-                f"{self.path} has changed since ctx.read() opened it; read it again, "
-                "or persist() the array before the file changes"
-            )
-
-
-def unseen(path: Path) -> FileNotFoundError:
-    return FileNotFoundError(
-        errno.ENOENT,
-        f"the worker on {socket.gethostname()} cannot see this path; it was removed, or is not on "
-        "a file system that every worker shares",
-        str(path),
-    )
 
 
 @contextmanager
@@ -93,21 +58,22 @@ class FileSource:
     def piece_order(self) -> Order:
         return self.order
 
+    @property
+    def seekable(self) -> bool:
+        return False
+
     def stamps(self, box: Box) -> Sequence[Stamp]:
         """The files that hold the values in `box`, which may be empty or have negative steps."""
         return [self.stamp]
 
+    def check(self, box: Box) -> None:
+        for stamp in self.stamps(box):
+            stamp.check()
+
     @contextmanager
     def reading(self, box: Box) -> Iterator[None]:
-        stamps = self.stamps(box)
-        for stamp in stamps:
-            stamp.check()
-        try:
-            with library_errors(self.stamp.path, self.kind):
-                yield
-        finally:
-            for stamp in stamps:
-                stamp.check()
+        with unchanged(self.stamps(box)), library_errors(self.stamp.path, self.kind):
+            yield
 
     def pieces(self, box: Box, most: int) -> list[Box]:
         return list(slabs(box_shape(box), self.order, most))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,49 +19,105 @@ from zarr.storage import LocalStore
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
+from mgdense.io.conventions import coordinates_of, decoded
 from mgdense.io.draft import Prepared, Request, check_only_holds
 from mgdense.io.source import (
     FileSource,
-    Stamp,
     chunk_pieces,
     library_errors,
     only_dataset,
     row_strips,
     stored_names,
 )
-from mgdense.layout import Box, Order, Shape, as_slice, by_rows
+from mgdense.io.stamp import Stamp
+from mgdense.io.zarr_stamps import FolderStamps
+from mgdense.layout import Box, Order, as_slice, by_rows
 
 _OWN_FILES = re.compile(r"zarr\.json|\.zarray|\.zattrs|c?[0-9./]*")
+_METADATA = ("zarr.json", ".zarray", ".zattrs")
+_DIMENSIONS = "_ARRAY_DIMENSIONS"
 _CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class ZarrSource(FileSource):
-    dataset: str
-    chunks: Shape
+    """Its stamp is of the array's own folder."""
+
+    array: Any = field(compare=False)
+    files: FolderStamps
 
     kind = "a Zarr store"
 
+    def within(self, box: Box) -> ZarrSource:
+        return replace(self, files=self.files.only(self._keys(box)))
+
+    def check(self, box: Box) -> None:
+        self.stamp.check()
+        self.files.check(self._keys(box))
+
+    @contextmanager
+    def reading(self, box: Box) -> Iterator[None]:
+        self.stamp.check()
+        with self.files.unchanged(self._keys(box)), library_errors(self.stamp.path, self.kind):
+            yield
+
+    def _keys(self, box: Box) -> list[str]:
+        places = itertools.product(*map(_cells, box, self.array.shards or self.array.chunks))
+        return [*_METADATA, *map(self.array.metadata.encode_chunk_key, places)]
+
     def pieces(self, box: Box, most: int) -> list[Box]:
-        return chunk_pieces(box, self.chunks, most)
+        return chunk_pieces(box, self.array.chunks, most)
 
     def fill(self, box: Box, out: HostArray) -> None:
-        array = zarr.open_array(self.stamp.path, path=self.dataset, mode="r")
-        out[...] = array[tuple(map(as_slice, box))]
+        out[...] = self.array[tuple(map(as_slice, box))]
 
 
-def open_source(stamp: Stamp, dataset: str | None = None) -> ZarrSource:
-    with library_errors(stamp.path, ZarrSource.kind):
-        found: Any = zarr.open(stamp.path, mode="r")
-        name = ""
+def _cells(span: range, size: int) -> Sequence[int]:
+    """The numbers of the chunks of `size` that `span` meets."""
+    if not span or abs(span.step) >= size:
+        return [index // size for index in span]
+    low, high = sorted((span[0], span[-1]))
+    return range(low // size, high // size + 1)
+
+
+def open_source(stamp: Stamp, dataset: str | None = None, decode: bool = True) -> FileSource:
+    with library_errors(folder := stamp.path, ZarrSource.kind):
+        # Consolidated metadata is a copy, which may be stale.
+        found: Any = zarr.open(folder, mode="r", use_consolidated=False)
         if isinstance(found, zarr.Group):
-            members = found.members(max_depth=None)
-            arrays = sorted(key for key, member in members if isinstance(member, zarr.Array))
-            found = found[name := only_dataset(stamp.path, arrays, dataset)]
+            folder /= _chosen(folder, found, dataset)
         elif dataset is not None:
-            raise InvalidDataError(f"{stamp.path} is one array; leave out dataset={dataset!r}")
-        names = stored_names(found.attrs.get("columns"), found.shape)
-        return ZarrSource(stamp, found.shape, np.dtype(found.dtype), "C", names, name, found.chunks)
+            raise InvalidDataError(f"{folder} is one array; leave out dataset={dataset!r}")
+        files, found = FolderStamps(folder), zarr.open_array(folder, mode="r")
+        source = ZarrSource(
+            Stamp.of(folder),
+            found.shape,
+            np.dtype(found.dtype),
+            "C",
+            stored_names(found.attrs.get("columns"), found.shape),
+            found,
+            files,
+        )
+        attributes = dict(found.attrs)
+    # In version 2, xarray keeps _FillValue as the fill value, which elsewhere marks nothing.
+    if found.metadata.zarr_format == 2 and _DIMENSIONS in attributes:
+        attributes.setdefault("_FillValue", found.fill_value)
+    return decoded(source, attributes) if decode else source
+
+
+def _chosen(path: Path, group: Any, wanted: str | None) -> str:
+    if wanted is not None and isinstance(group.get(wanted.strip("/")), zarr.Array):
+        return wanted.strip("/")
+    members = sorted(group.members(max_depth=None), key=lambda pair: pair[0])
+    arrays = {name: member for name, member in members if isinstance(member, zarr.Array)}
+    asides = coordinates_of("", group.attrs)
+    for name, array in arrays.items():
+        asides |= coordinates_of(name, array.attrs)
+        axes = array.attrs.get(_DIMENSIONS) or getattr(array.metadata, "dimension_names", None)
+        if list(axes or ()) == [array.basename]:
+            asides.add(name)
+    data = [name for name in arrays if name not in asides]
+    return only_dataset(path, data if data and wanted is None else [*arrays], wanted)
 
 
 class _DraftStore(LocalStore):  # type: ignore[misc]

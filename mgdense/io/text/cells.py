@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "\\N")
 TRUE, FALSE = ("True", "true", "TRUE"), ("False", "false", "FALSE")
+_SPACES, _APOSTROPHES = " \u00a0\u202f", "'\u2019"
+SEPARATORS = {mark: alike for alike in (",", ".", _SPACES, _APOSTROPHES) for mark in alike}
+"""Each thousands separator, and those that look the same."""
 
 _NUMBER = r"[+-]?((\d+{0}?\d*|{0}\d+)(e[+-]?\d+)?|nan|inf|infinity)"
 _NUMBERS = {
@@ -23,14 +27,43 @@ class Row(NamedTuple):
     cells: list[str]
     quoted: bool
     """Whether every cell is in quotes."""
+    starts_quoted: bool = False
 
 
 def is_number(cell: str, decimal: str = ".,") -> bool:
     return bool(_NUMBERS[decimal].fullmatch(cell.strip(" \t")))
 
 
+@cache
+def grouped(thousands: str) -> re.Pattern[str]:
+    """A number with its digits in threes or, as in India, in twos before the last three."""
+    mark, decimal = f"[{SEPARATORS[thousands]}]", f"[{'.,'.replace(thousands, '')}]"
+    groups = rf"(\d{{0,2}}({mark}\d{{3}})+|\d?({mark}\d\d)+{mark}\d{{3}})"
+    return re.compile(rf"[+-]?[1-9]{groups}({decimal}\d*)?", re.ASCII)
+
+
+def ungrouped(cell: str, thousands: str | None) -> str:
+    if thousands and grouped(thousands).fullmatch(cell.strip(" \t")):
+        return re.sub(f"[{SEPARATORS[thousands]}]", "", cell)
+    return cell
+
+
+def separator_in(cell: str) -> str | None:
+    """What would make this a number, if it were the thousands separator."""
+    return next((mark for mark in ",. '" if grouped(mark).fullmatch(cell.strip(" \t"))), None)
+
+
+def is_grouped(cell: str) -> bool:
+    return not is_number(cell) and separator_in(cell) is not None
+
+
+def is_figure(cell: str) -> bool:
+    """Whether it is a number in any notation."""
+    return is_number(cell) or separator_in(cell) is not None
+
+
 def is_word(cell: str) -> bool:
-    return not is_number(cell) and cell.strip() not in (*MISSING, *TRUE, *FALSE)
+    return not is_figure(cell) and cell.strip() not in (*MISSING, *TRUE, *FALSE)
 
 
 def escaped(name: str) -> str:

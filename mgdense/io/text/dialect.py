@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import csv
+import io
 import re
 from collections import Counter
 from contextlib import suppress
@@ -13,15 +14,19 @@ from pathlib import Path
 
 from mgdense.errors import InvalidDataError
 from mgdense.io.selection import numbered
-from mgdense.io.text.cells import Row, is_word, unescaped
-from mgdense.io.text.heading import is_header, title_count
+from mgdense.io.text.cells import Row, is_figure, is_number, is_word, unescaped, ungrouped
+from mgdense.io.text.heading import is_header, is_short_header, names_columns, title_count
 from mgdense.io.text.options import Options
+from mgdense.io.text.packing import is_tsv, unpacking
+from mgdense.io.text.quoting import with_doubled_quotes
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 400, 1 << 20
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 9, 2000
 # Commas and spaces come last, since they also occur inside numbers and names.
 _DELIMITERS = ["\t", ";", "|", ",", " "]
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_ROW_NAME = re.compile(r'"[^"]*" [^ ,;|\t]')
+COMMENT = re.compile(r"#+(?: |\r*$)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,15 @@ class Dialect:
     indexed: bool
     """Whether the header starts with an empty name, as above row labels."""
     nameless: frozenset[int]
+    headed: bool
+    row_names: bool
+    """Whether the first column is certain to be row labels: R puts them in quotes."""
+    comments: bool
+    """Whether a line that starts with "# " cannot be a row."""
+
+
+class NoTableError(InvalidDataError):
+    """A file with no row and no header, as an empty part of a table is."""
 
 
 def undecodable(path: Path, error: UnicodeError) -> InvalidDataError:
@@ -54,13 +68,62 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
     """The dialect, and the first rows of data."""
     encoding, skipped = codecs.lookup(options.encoding or "utf-8").name, options.skip_rows or 0
     lines, newline = _sample(path, encoding, skipped)
-    tabbed = path.suffix.lower() == ".tsv" and "\t" in "".join(lines)
-    delimiter = options.delimiter or ("\t" if tabbed else _sniffed(lines, options.decimal))
-    if not (rows := _rows(lines, delimiter, skipped)):
-        raise InvalidDataError(f"{path} holds no table{f' after {skipped} lines' * bool(skipped)}")
+    # A file of nothing but such lines is a header with no rows.
+    body = ["\n" if COMMENT.match(line) else line for line in lines]
+    body = body if any(map(str.strip, body)) else [COMMENT.sub("", x, count=1) for x in lines]
+    tabbed = is_tsv(path) and "\t" in "".join(body)
+    delimiter = options.delimiter or ("\t" if tabbed else _delimiter(body, options))
+    if not (rows := _rows(body, delimiter, skipped)):
+        raise NoTableError(f"{path} holds no table{f' after {skipped} lines' * bool(skipped)}")
+    # NumPy's savetxt writes its header as comments, of which the last may be the names.
+    comments = [
+        row
+        for number, line in enumerate(lines)
+        if (mark := COMMENT.match(line)) and not body[number].strip()
+        for row in _rows([line[mark.end() :]], delimiter, skipped + number)
+    ]
+    first, rest, named = _heading(path, rows, comments, delimiter, options)
+    short = named and bool(rest) and is_short_header(first, rest, options.header)
+    cells = [""] * short + first.cells
+    plain = names = numbered(len(cells))
+    if named:
+        given = [unescaped(cell.strip(" ")) for cell in cells]
+        names = tuple(name or _stand_in(j, given) for j, name in enumerate(given))
+    blank = frozenset(j for j, cell in enumerate(cells) if not (named and cell.strip()))
+    data, indexed = rest if named else [first, *rest], named and 0 in blank
+    quoted_labels = first.quoted and len(cells) > 1 and all(row.starts_quoted for row in rest)
+    above = [row.end for row in comments if row.line < first.line]
+    dialect = Dialect(
+        encoding,
+        delimiter,
+        newline,
+        first.end if named else max(above, default=skipped),
+        names,
+        names != plain,
+        indexed,
+        blank,
+        named,
+        short or (indexed and quoted_labels),
+        not any(is_word(row.cells[0]) for row in data),
+    )
+    return dialect, data
+
+
+def _heading(
+    path: Path, rows: list[Row], comments: list[Row], delimiter: str, options: Options
+) -> tuple[Row, list[Row], bool]:
+    """The header or else the first row, the rows below it, and whether it is a header."""
+    if is_short_header(rows[0], rows[1:], options.header):
+        return rows[0], rows[1:], True
     titles = 0 if options.skip_rows is not None else title_count(rows)
     first, *rest = rows[titles:]
     named = options.header
+    above = [row for row in comments if row.line < first.line]
+    if above and len(above[-1].cells) == len(first.cells) and not names_columns(first, rest):
+        if is_word(first.cells[0]) and any(map(is_number, above[-1].cells)):
+            first, rest = above[-1], [first, *rest]  # its label may start with "# "
+        elif named is not False:
+            return above[-1], [first, *rest], True
     if named is None or (titles and not any(map(is_word, first.cells[1:]))):
         named = is_header(path, first, rest)
     if titles and not named:
@@ -68,23 +131,20 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
             raise InvalidDataError(
                 f"{path}: line {rows[0].line + 1} names one column with a decimal comma, or is a "
                 f"title above two; settle it with decimal=',' or skip_rows={first.line} "
-                "(--decimal, --skip-rows)"
+                "(--decimal, --skip-rows), and any separator with thousands= (--thousands)"
             )
         raise InvalidDataError(
             f"{path}: line {rows[0].line + 1} is a title, or a header with too few names when "
             f"split at {delimiter!r}; settle it with delimiter= or skip_rows={first.line} "
-            "(--delimiter, --skip-rows)"
+            f"(--delimiter, --skip-rows){_other_readings(first, delimiter)}"
         )
-    plain = names = numbered(len(first.cells))
-    if named:
-        given = [unescaped(cell.strip(" ")) for cell in first.cells]
-        names = tuple(name or _stand_in(j, given) for j, name in enumerate(given))
-    blank = frozenset(j for j, cell in enumerate(first.cells) if not (named and cell.strip()))
-    preamble = first.end if named else skipped
-    dialect = Dialect(
-        encoding, delimiter, newline, preamble, names, names != plain, named and 0 in blank, blank
-    )
-    return dialect, rest if named else rows
+    return first, rest, named
+
+
+def _other_readings(first: Row, delimiter: str) -> str:
+    if is_figure(delimiter.join(first.cells)):
+        return f", or if it names one column, with thousands={delimiter!r} (--thousands)"
+    return ", or if it lacks only a name for row labels, with header=True (--header)"
 
 
 def _stand_in(column: int, names: list[str]) -> str:
@@ -94,34 +154,50 @@ def _stand_in(column: int, names: list[str]) -> str:
 
 def _rows(lines: list[str], delimiter: str, skipped: int) -> list[Row]:
     """Those with any value."""
-    # NumPy's savetxt writes its header as a comment.
-    lines = [re.sub(r"^# (?=\D)", "", unpadded(x) if delimiter == " " else x) for x in lines]
+    lines = [*map(unpadded, lines)] if delimiter == " " else lines
+    if any('\\"' in line for line in lines):
+        # Lengths are kept, so the lines end where they did.
+        text = io.StringIO(with_doubled_quotes("".join(lines).encode(), delimiter).decode(), "")
+        lines = [text.read(len(line)) for line in lines]
     rows, start = [], 0
     for cells in (reader := csv.reader(lines, delimiter=delimiter)):
         if "".join(cells).strip():
             quoted = len(_QUOTED.findall("".join(lines[start : reader.line_num]))) == len(cells)
-            rows.append(Row(skipped + start, skipped + reader.line_num, cells, quoted))
+            opens = lines[start].startswith('"')
+            rows.append(Row(skipped + start, skipped + reader.line_num, cells, quoted, opens))
         start = reader.line_num
     return rows
 
 
 def _sample(path: Path, encoding: str, skipped: int) -> tuple[list[str], str]:
     """The first lines, and what ends them."""
-    lines, size = [], 0
+    lines, size, count = [], 0, 0
     try:
-        with path.open(encoding=encoding, newline="") as file:
+        with io.TextIOWrapper(unpacking(path), encoding, newline="") as file:
             start = file.read(_SAMPLE_CHARACTERS)
         if "\0" in start:
             raise UnicodeError("it holds NUL characters")
         newline = "\r" if "\r" in start and "\n" not in start else "\n"
-        with path.open(encoding=encoding, newline=newline) as file:
-            for number, line in enumerate(islice(file, skipped, skipped + _SAMPLE_LINES), skipped):
+        with io.TextIOWrapper(unpacking(path), encoding, newline=newline) as file:
+            for number, line in enumerate(islice(file, skipped, None), skipped):
                 lines.append(line if number else line.removeprefix("\ufeff"))
-                if (size := size + len(line)) > _SAMPLE_CHARACTERS and len(lines) > _SNIFFED_LINES:
+                size, count = size + len(line), count + (not COMMENT.match(line))
+                if count == _SAMPLE_LINES or (
+                    size > _SAMPLE_CHARACTERS and len(lines) > _SNIFFED_LINES
+                ):
                     break
     except UnicodeError as error:
         raise undecodable(path, error) from None
     return lines, newline
+
+
+def _delimiter(lines: list[str], options: Options) -> str:
+    found = _sniffed(lines, options.decimal_mark)
+    if found == options.thousands:
+        cells = [ungrouped(line.strip(), found) for line in lines]
+        if not any(found in cell for cell in cells[found == " " :]):
+            return "\t"  # a single column
+    return found
 
 
 def _sniffed(lines: list[str], decimal: str | None) -> str:
@@ -131,9 +207,11 @@ def _sniffed(lines: list[str], decimal: str | None) -> str:
     filled = [line.strip(" \r\n")[:_SNIFFED_CHARACTERS] for line in lines if line.strip()]
     for line in filled[: -_SNIFFED_LINES - 1 : -1]:
         with suppress(csv.Error):
-            votes[sniffer.sniff(line, "".join(candidates)).delimiter] += 1
+            votes[sniffer.sniff(line.replace('\\"', ""), "".join(candidates)).delimiter] += 1
     if decimal == "," and not votes and any('",' in line or ',"' in line for line in filled):
         return ","
+    if filled[1:] and all(_ROW_NAME.match(line) for line in filled[1:]):
+        return " "
     # A single column has no delimiter in most lines, and none of its cells holds a tab.
     found, count = (*votes.most_common(1), ("\t", 0))[0]
     if found not in "".join(filled[:1]) and all("," in line for line in filled) and decimal != ",":

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from mgdense.errors import InvalidDataError
-from mgdense.io.text.cells import MISSING, Row, is_number, is_word
+from mgdense.io.text.axis import INTEGER, TELLING_ROWS, is_ordered, looks_like_axis, looks_numbered
+from mgdense.io.text.cells import MISSING, Row, is_figure, is_number, is_word
 
 _SPREADSHEET_ERROR = re.compile(r"#.*[!?]|\?")
-_INTEGER = re.compile(r"-?[0-9]+")
 # Marks for a missing value, and numbers in forms that we do not read.
 _LIKE_A_VALUE = re.compile(
     r"[-\u2013\u2014.*]+|[-+\u2212]?[$€£]?\d+([ .,']\d{3})*([.,]\d*)?([dD][-+]\d+)? ?[%€]?"
 )
-_YEARS = range(1900, 2100)
-_LEAST_RISING = 5  # fewer are common where a table starts at round values
-TELLING_ROWS = 4
+# What a column of labels is called, and none of its labels is.
+_CORNER = re.compile(
+    r"(\w+[ _])?(id|name)|sample|label|class|index|year|date|time|country|region|species|gene"
+    r"|wave(length|number)\b.*",
+    re.IGNORECASE,
+)
 
 
 def title_count(rows: list[Row]) -> int:
@@ -29,51 +31,97 @@ def title_count(rows: list[Row]) -> int:
         return 0  # in a single column, nothing tells a title from a word among the data
     for count, (row, following) in enumerate(pairwise(rows)):
         used = [cell for cell in row.cells if cell.strip()]
-        padded = len(used) == 1 and not any(map(is_number, following.cells))
+        padded = len(used) == 1 and not any(map(is_figure, following.cells))
         title = (len(row.cells) < width or padded) and is_word(used[0])
         if not title:
             return count
     return 0  # no rows would be left under the header
 
 
-def looks_numbered(first: list[str], below: Sequence[list[str]]) -> bool:
-    """Whether a row of rising integers, above unlike rows, may be names: years, say."""
-    if not below or not first or not all(map(_INTEGER.fullmatch, first)):
+def names_columns(first: Row, rest: list[Row]) -> bool:
+    """Whether it has a word above a column of numbers."""
+    for j, cell in enumerate(first.cells):
+        if _is_name(cell):
+            below = [x for row in rest[:TELLING_ROWS] for x in row.cells[j : j + 1]]
+            if any(map(is_figure, below)) and not any(map(is_word, below)):
+                return True
+    return False
+
+
+def is_short_header(first: Row, rest: list[Row], header: bool | None) -> bool:
+    """Whether it names every column but the first, as R's write.table does."""
+    if header is False or not rest or len(rest[0].cells) != len(first.cells) + 1:
         return False
-    numbers = list(map(int, first))
-    whole = [[bool(_INTEGER.fullmatch(x)) for x in row if x] for row in below[:TELLING_ROWS]]
-    if all(whole[0]) or any(a >= b for a, b in pairwise(numbers)):
-        return False
-    if numbers == list(range(len(numbers))):
-        return True
-    years = numbers[0] in _YEARS and numbers[-1] in _YEARS
-    unlike = len(whole) == TELLING_ROWS and 10 * sum(map(sum, whole)) < sum(map(len, whole))
-    return (len(numbers) > 1 and years) or (len(numbers) >= _LEAST_RISING and unlike)
+    if names_columns(rest[0], rest[1:]):
+        return False  # it is a title
+    if first.quoted and all(row.starts_quoted for row in rest):
+        return not is_word(rest[0].cells[0]) or not _has_corner(rest[0], rest[1:], [0])
+    return bool(header) and len(first.cells) > 1 and any(map(is_figure, rest[0].cells))
 
 
 def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
-    second, rest = rest[0] if rest else None, rest[:TELLING_ROWS]
+    second = rest[0] if rest else None
     below = second.cells if second else []
     # Only the columns that hold numbers further down can tell.
-    telling = [x for j, x in enumerate(first.cells) if not any(map(is_word, below[j : j + 1]))]
-    telling = telling or first.cells
-    words, numbers = [*filter(is_word, telling)], [*filter(is_number, telling)]
+    texts = [j for j, cell in enumerate(below[: len(first.cells)]) if is_word(cell)]
+    telling = _without(first.cells, texts) or first.cells
+    words, numbers = [*filter(is_word, telling)], [*filter(is_figure, telling)]
     gaps = [x for x in telling if (x and x in MISSING) or _SPREADSHEET_ERROR.fullmatch(x)]
     needs_quotes = any("," in number for number in numbers)
     if first.quoted and not needs_quotes and not (second and second.quoted) and (second or words):
         return True
+    if first.quoted and not first.cells[0] and not numbers and any(below[:1]):
+        return True  # R, with its row names
     if not numbers and not gaps and not all(_LIKE_A_VALUE.fullmatch(x.strip()) for x in words):
         return True
+    corner = _has_corner(first, rest, texts)
+    spelled = all(x.strip().replace("/", "").isalpha() for x in (*numbers, *gaps))
+    if spelled and (corner or names_columns(first, rest) or (not rest and len(words) > 1)):
+        return True  # inf or na among other names
     if first.cells[1:] and first.cells == ["", *map(str, range(len(first.cells) - 1))]:
         return True  # pandas, with its index
     if words:
         raise _doubt(path, first, f"holds {words[0]!r} among values")
-    indexed = not first.cells[0] and all(map(_INTEGER.fullmatch, numbers))
-    if indexed and rest and [row.cells[0] for row in rest] == list(map(str, range(len(rest)))):
-        raise _doubt(path, first, "is empty above row numbers")
-    if looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in rest]):
-        raise _doubt(path, first, "counts upwards")
+    _check_is_data(path, first, rest, texts, corner)
     return False
+
+
+def _check_is_data(path: Path, first: Row, rest: list[Row], texts: list[int], corner: bool) -> None:
+    """For a first row with numbers above every column of numbers."""
+    top, telling = rest[:TELLING_ROWS], _without(first.cells, texts) or first.cells
+    numbers = [*filter(is_number, telling)]
+    indexed = not first.cells[0] and all(map(INTEGER.fullmatch, numbers))
+    if indexed and top and [row.cells[0] for row in top] == list(map(str, range(len(top)))):
+        raise _doubt(path, first, "is empty above row numbers")
+    if looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in top]):
+        raise _doubt(path, first, "counts upwards")
+    labelled = bool(texts) or not first.cells[0]
+    if (
+        corner
+        or (0 in texts and not first.cells[0] and is_ordered(telling))
+        or looks_like_axis(first.cells, [row.cells for row in rest], labelled=labelled)
+    ):
+        label = f"{first.cells[texts[0]][:60]!r} and " if texts else ""
+        raise _doubt(path, first, f"holds {label}numbers such as years or wavelengths")
+
+
+def _has_corner(first: Row, rest: list[Row], texts: list[int]) -> bool:
+    """Whether it has a word such as "sample" above a column of labels that are no such words."""
+    return bool(rest) and any(
+        _CORNER.fullmatch(first.cells[j].strip())
+        and not any(_CORNER.fullmatch(x.strip()) for row in rest for x in row.cells[j : j + 1])
+        for j in texts
+    )
+
+
+def _is_name(cell: str) -> bool:
+    marks = (_LIKE_A_VALUE, _SPREADSHEET_ERROR)
+    return is_word(cell) and not any(mark.fullmatch(cell.strip()) for mark in marks)
+
+
+def _without(cells: list[str], columns: list[int]) -> list[str]:
+    unwanted = set(columns)
+    return [cell for j, cell in enumerate(cells) if j not in unwanted]
 
 
 def _doubt(path: Path, row: Row, why: str) -> InvalidDataError:

@@ -11,8 +11,9 @@ from mgdense.io.selection import Selection
 from mgdense.io.source import Stamp, library_errors
 from mgdense.io.text.cells import MISSING, Row, is_word
 from mgdense.io.text.dialect import examine
+from mgdense.io.text.opening import source_and_sample
 from mgdense.io.text.options import Options
-from mgdense.io.text.reader import TextSource, source_and_sample
+from mgdense.io.text.reader import TextSource
 from mgdense.runtime.base import Runtime
 
 # "None" is a common name for a class.
@@ -27,8 +28,10 @@ def open_labels(stamp: Stamp, selection: Selection, runtime: Runtime, **given: A
             raise _doubt(stamp, "has no column of numbers")
         # Nothing tells a title from a label, nor spaces in a label from delimiters.
         given = {"skip_rows": 0} | ({"delimiter": "\t"} if dialect.delimiter == " " else {}) | given
-    source, rows = source_and_sample(stamp, selection, runtime, FLOAT64, {"decimal": "."} | given)
-    if "header" not in given and source.dialect.preamble == given.get("skip_rows", 0):
+    # No number is read, so the decimal mark is in no doubt.
+    given = given | {"decimal": Options(**given).decimal_mark or "."}
+    source, rows = source_and_sample(stamp, selection, runtime, FLOAT64, given)
+    if "header" not in given and rows and not source.dialect.headed:
         for j in source.fields[:1]:
             first, *later = ("".join(row.cells[j : j + 1]).strip() for row in rows)
             if later and is_word(first) and first not in later:

@@ -1,52 +1,119 @@
-"""How the first rows of a text table write their values."""
+"""How a text table writes its values, and the conversion of cells that PyArrow cannot parse."""
 
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from mgdense.errors import InvalidDataError
-from mgdense.io.text.cells import FALSE, TRUE, Row, is_number
+from mgdense.expr.dtypes import DType, HostArray
+from mgdense.io.text.cells import (
+    FALSE,
+    MISSING,
+    SEPARATORS,
+    TRUE,
+    Row,
+    grouped,
+    is_number,
+    ungrouped,
+)
+from mgdense.io.text.dialect import Dialect
+from mgdense.io.text.options import Options
 
 _LONG_INTEGER = re.compile(r"-?[0-9]{16,}")
+_ONE_GROUP = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
-def decimal_mark(path: Path, rows: list[Row], columns: list[int], delimiter: str) -> str:
-    cells = [
-        (row.line, row.cells[j].strip()) for row in rows for j in columns if j < len(row.cells)
-    ]
-    marked = {
-        mark: [(line, cell) for line, cell in cells if mark in cell and is_number(cell)]
-        for mark in ".,"
-    }
-    mark = "," if len(marked[","]) > len(marked["."]) else "."
-    grouped = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-    doubtful = marked[mark] and (mark == "," or delimiter == ";")
-    if doubtful and all(grouped.fullmatch(cell) for _, cell in marked[mark]):
-        line, cell = marked[mark][0]
+class Notation(NamedTuple):
+    decimal: str
+    thousands: str | None
+    truths: frozenset[int]
+    """The columns of True and False."""
+
+
+def notation_of(
+    path: Path, rows: list[Row], columns: list[int], dialect: Dialect, options: Options
+) -> Notation:
+    words = {*TRUE, *FALSE}
+    truths = frozenset(j for _, j, cell in _cells(rows, columns, None) if cell in words)
+    decimal = options.decimal_mark or _decimal_mark(path, rows, columns, dialect, options.thousands)
+    return Notation(decimal, options.thousands, truths)
+
+
+def _decimal_mark(
+    path: Path, rows: list[Row], columns: list[int], dialect: Dialect, thousands: str | None
+) -> str:
+    counts, certain, examples = Counter[str](), set[str](), dict[str, tuple[int, str]]()
+    for line, _, cell in _cells(rows, columns, thousands):
+        if (mark := "," if "," in cell else ".") in cell and is_number(cell):
+            counts[mark] += 1
+            examples.setdefault(mark, (line, cell))
+            if mark not in certain and not _ONE_GROUP.fullmatch(cell):
+                certain.add(mark)
+    mark = "," if counts[","] > counts["."] else "."
+    # R writes no thousands separator.
+    doubtful = (mark == "," or dialect.delimiter == ";") and not (thousands or dialect.row_names)
+    if doubtful and counts[mark] and mark not in certain:
+        line, cell = examples[mark]
         raise InvalidDataError(
             f"{path}: in {cell!r} on line {line + 1}, {mark!r} may mark decimals or thousands; "
-            f"give decimal={mark!r} (--decimal), or save the file with no thousands separator"
+            f"give decimal={mark!r} (--decimal) or thousands={mark!r} (--thousands)"
         )
     return mark
 
 
-def truth_columns(rows: list[Row], columns: list[int]) -> frozenset[int]:
-    words = {*TRUE, *FALSE}
-    return frozenset(
-        j for row in rows for j in columns if j < len(row.cells) and row.cells[j] in words
-    )
-
-
-def rounded_integer(rows: list[Row], columns: list[int]) -> tuple[int, str] | None:
+def rounded_integer(
+    rows: list[Row], columns: list[int], thousands: str | None
+) -> tuple[int, str] | None:
     """A column and its cell with more digits than float64 keeps, such as an identifier's."""
+    for _, j, cell in _cells(rows, columns, thousands):
+        if _LONG_INTEGER.fullmatch(cell) and Decimal(cell) not in (
+            Decimal(float(cell)),
+            Decimal(repr(float(cell))),
+        ):
+            return j, cell
+    return None
+
+
+def _cells(
+    rows: list[Row], columns: list[int], thousands: str | None
+) -> Iterator[tuple[int, int, str]]:
     for row in rows:
         for j in columns:
-            cell = "".join(row.cells[j : j + 1]).strip()
-            if _LONG_INTEGER.fullmatch(cell) and Decimal(cell) not in (
-                Decimal(float(cell)),
-                Decimal(repr(float(cell))),
-            ):
-                return j, cell
-    return None
+            if j < len(row.cells):
+                yield row.line, j, ungrouped(row.cells[j].strip(), thousands)
+
+
+def converted(cells: pa.Array, columns: list[int], notation: Notation, dtype: DType) -> HostArray:
+    """The matrix whose rows `cells` holds one after another. A bad cell is an ArrowInvalid."""
+    text = pc.ascii_trim(cells.cast(pa.string()), " \t")
+    text = pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
+    if notation.thousands:
+        # Only between groups of digits, so that 1,5 does not become 15.
+        fits = pc.match_substring_regex(text, f"^{grouped(notation.thousands).pattern}$")
+        bare = text
+        for mark in SEPARATORS[notation.thousands]:
+            bare = pc.replace_substring(bare, mark, "")
+        text = pc.if_else(fits, bare, text)
+    if notation.decimal != ".":
+        if pc.any(pc.match_substring(text, ".")).as_py():
+            raise pa.ArrowInvalid("a number has the other decimal mark")
+        text = pc.replace_substring(text, notation.decimal, ".")
+    if notation.truths:
+        truth = np.tile([j in notation.truths for j in columns], len(text) // len(columns))
+        for words, digit in ((TRUE, "1"), (FALSE, "0")):
+            text = pc.if_else(
+                pc.and_(pa.array(truth), pc.is_in(text, pa.array(words))), digit, text
+            )
+    if dtype.kind != "f" and text.null_count:
+        raise pa.ArrowInvalid(f"{dtype} cannot hold a missing value")
+    values = text.cast(pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)
+    return np.asarray(values).reshape(-1, len(columns))

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 
 from mgdense.errors import InvalidDataError
+from mgdense.io.text.cells import SEPARATORS
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,25 @@ class Options:
     skip_rows: int | None = None
     encoding: str | None = None
     empty_rows: str | None = None
+    thousands: str | None = None
+
+    @property
+    def decimal_mark(self) -> str | None:
+        return self.decimal or {".": ",", ",": "."}.get(self.thousands or "")
 
     def __post_init__(self) -> None:
-        allowed = {"decimal": (".", ","), "empty_rows": ("skip", "nan")}
+        allowed = {
+            "decimal": (".", ","),
+            "empty_rows": ("skip", "nan"),
+            "thousands": (*SEPARATORS,),
+        }
         for name, values in allowed.items():
             if getattr(self, name) not in (None, *values):
                 raise InvalidDataError(
                     f"{name} must be one of {values}, got {getattr(self, name)!r}"
                 )
+        if self.thousands is not None and self.thousands == self.decimal:
+            raise InvalidDataError(f"decimal and thousands must differ, got {self.decimal!r} twice")
         if not isinstance(self.header, bool | None):
             raise TypeError(f"header must be True or False, got {self.header!r}; see skip_rows")
         if self.delimiter is not None and not re.fullmatch(

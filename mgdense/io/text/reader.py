@@ -4,97 +4,164 @@ from __future__ import annotations
 
 import csv
 import io
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import FLOAT64, DType
-from mgdense.io.selection import Selection, how_to_exclude, numbered, too_many_digits
-from mgdense.io.source import Stamp, library_errors
+from mgdense.expr.dtypes import HostArray
+from mgdense.io.selection import how_to_exclude, numbered
 from mgdense.io.tables import TableSource
-from mgdense.io.text import records
-from mgdense.io.text.cells import FALSE, MISSING, TRUE, Row, is_number, is_word
-from mgdense.io.text.dialect import Dialect, examine, undecodable
-from mgdense.io.text.numbers import decimal_mark, rounded_integer, truth_columns
-from mgdense.io.text.options import Options
-from mgdense.runtime.base import Runtime
+from mgdense.io.text import records, wide
+from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number, separator_in, ungrouped
+from mgdense.io.text.dialect import COMMENT, Dialect, undecodable
+from mgdense.io.text.numbers import Notation, converted
+from mgdense.layout import Box
 
 _PADDED_MISSING = [
     *MISSING,
     *(f"{a}{cell}{b}" for cell in MISSING for a, b in ("  ", (" ", ""), ("", " "))),
 ]
-_CHECKED_ROWS = 20
+_UNCLOSED = "a quote is not closed, or line ends are mixed"
+
+
+class Piece(NamedTuple):
+    extent: records.Extent
+    line: int
+    """The lines before it."""
+    gaps: bool
+    """Whether it has blank lines, comments or empty rows."""
+    left_out: tuple[int, ...] = ()
+    """Its own lines that start a row of totals."""
 
 
 @dataclass(frozen=True)
 class TextSource(TableSource):
     dialect: Dialect
-    decimal: str
+    notation: Notation
     fields: tuple[int, ...]
-    truths: frozenset[int]
     width: int
     """The columns before any that only delimiters at the ends of lines make."""
     empty_row: bytes
-    pieces_at: tuple[tuple[records.Extent, int, bool], ...]
-    """Each piece's bytes, the lines before it, and whether it has blank lines or empty rows."""
+    pieces_at: tuple[Piece, ...]
 
     kind = "a text table"
 
+    @property
+    def _is_wide(self) -> bool:
+        return len(self.dialect.names) >= wide.LEAST_COLUMNS
+
+    @property
+    def _is_parsed_as_text(self) -> bool:
+        return self._is_wide or self.notation.thousands is not None
+
+    def fill(self, box: Box, out: HostArray) -> None:
+        if not self._is_parsed_as_text:
+            super().fill(box, out)
+            return
+        rows, columns = (*box, range(1))[:2]
+        group = bisect_right(self.edges, rows[0]) - 1
+        values = self._matrix(group, [self.fields[j] for j in columns])
+        out[...] = values[rows[0] - self.edges[group] :: rows.step][: len(rows)].reshape(out.shape)
+
     def decode(self, group: int, columns: range) -> pa.Table:
         wanted, own = [self.fields[j] for j in columns], pa.from_numpy_dtype(self.dtype)
-        table = self._parsed(group, {j: pa.bool_() if j in self.truths else own for j in wanted})
-        return table.select([str(j) for j in wanted])
-
-    def words(self, group: int) -> pa.ChunkedArray:
-        return pc.utf8_trim_whitespace(self._parsed(group, {self.fields[0]: pa.string()})[0])
-
-    def _parsed(self, group: int, kinds: dict[int, pa.DataType]) -> pa.Table:
-        (extent, line, gaps), dialect = self.pieces_at[group], self.dialect
-        raw = records.text_of(self.stamp.path, dialect, extent)
-        text = records.Records(raw, dialect).cleaned(self.empty_row) if gaps else raw
-        wanted = [j for j, kind in kinds.items() if kind != pa.string()]
-        types = {str(j): kind for j, kind in kinds.items()}
-        types |= {str(j): pa.null() for j in range(self.width, len(dialect.names))}
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(text),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=len(text) + 1,
-                    column_names=numbered(len(dialect.names)),
-                ),
-                pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
-                pyarrow.csv.ConvertOptions(
-                    column_types=types,
-                    include_columns=list(types),
-                    null_values=_PADDED_MISSING,
-                    true_values=[*TRUE, "1"],
-                    false_values=[*FALSE, "0"],
-                    decimal_point=self.decimal,
-                ),
-            )
-        except pa.ArrowInvalid as error:
-            if "invalid UTF8" in str(error):
-                raise undecodable(self.stamp.path, UnicodeError(f"after line {line}")) from None
-            raise self._fault(raw, line, wanted, str(error)) from None
-        if len(table) != self.edges[group + 1] - self.edges[group]:
-            raise self._fault(raw, line, wanted, "a quote is not closed, or line ends are mixed")
-        if self.dtype.kind != "f" and any(table[str(j)].null_count for j in wanted):
-            raise self._fault(raw, line, wanted, f"{self.dtype} cannot hold a missing value")
+        if self._is_parsed_as_text:
+            return pa.table(list(self._matrix(group, wanted).T), names=list(map(str, wanted)))
+        kinds = {j: pa.bool_() if j in self.notation.truths else own for j in wanted}
+        with self._text(group, wanted) as text:
+            table = self._parsed(group, text, kinds).select([str(j) for j in wanted])
+            if self.dtype.kind != "f" and any(column.null_count for column in table.columns):
+                raise pa.ArrowInvalid(f"{self.dtype} cannot hold a missing value")
         return table
 
-    def _fault(self, text: bytes, line: int, wanted: list[int], otherwise: str) -> InvalidDataError:
+    def words(self, group: int) -> pa.ChunkedArray:
+        with self._text(group, []) as text:
+            cells = self._cells(group, text, [self.fields[0]]).cast(pa.string())
+        return pa.chunked_array([pc.utf8_trim_whitespace(cells)])
+
+    def loose_cells(self, group: int, columns: list[int]) -> pa.Array:
+        """As text, row after row, from columns that may be in any encoding."""
+        with self._text(group, []) as text:
+            valid = text.decode(errors="replace").encode()
+            return self._cells(group, valid, columns).cast(pa.string())
+
+    def _matrix(self, group: int, wanted: list[int]) -> HostArray:
+        with self._text(group, wanted) as text:
+            return converted(self._cells(group, text, wanted), wanted, self.notation, self.dtype)
+
+    @contextmanager
+    def _text(self, group: int, numeric: list[int]) -> Iterator[bytes]:
+        """A piece's rows. What PyArrow refuses in them becomes an error with its line."""
+        piece, dialect = self.pieces_at[group], self.dialect
+        text = raw = records.text_of(self.stamp, dialect, piece.extent)
+        if piece.gaps or piece.left_out:
+            text = records.Records(raw, dialect).cleaned(self.empty_row, piece.left_out)
+        try:
+            yield text
+        except pa.ArrowInvalid as error:
+            if "invalid utf8" in str(error).lower():
+                where = UnicodeError(f"after line {piece.line}")
+                raise undecodable(self.stamp.path, where) from None
+            raise self._fault(raw, piece, numeric, str(error)) from None
+
+    def _cells(self, group: int, text: bytes, wanted: list[int]) -> pa.Array:
+        """The bytes of these columns, row after row."""
+        height, count = self.edges[group + 1] - self.edges[group], len(self.dialect.names)
+        rows = np.arange(height)[:, None]
+        if not self._is_wide:
+            table = self._parsed(group, text, dict.fromkeys(wanted, pa.binary()))
+            cells = pa.concat_arrays([chunk for j in wanted for chunk in table[str(j)].chunks])
+            return cells.take((rows + height * np.arange(len(wanted))).ravel())
+        if len(cells := wide.all_cells(text, self.dialect.delimiter, count)) != height * count:
+            raise pa.ArrowInvalid(_UNCLOSED)
+        spare = cells.take((rows * count + np.arange(self.width, count)).ravel())
+        if set(spare.unique().to_pylist()) - {cell.encode() for cell in _PADDED_MISSING}:
+            raise pa.ArrowInvalid("a row has a value beyond the last column")
+        return cells.take((rows * count + wanted).ravel())
+
+    def _parsed(self, group: int, text: bytes, kinds: dict[int, pa.DataType]) -> pa.Table:
+        dialect = self.dialect
+        types = {str(j): pa.null() for j in range(self.width, len(dialect.names))}
+        types |= {str(j): kind for j, kind in kinds.items()}
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            pyarrow.csv.ReadOptions(
+                use_threads=False,
+                block_size=len(text) + 1,
+                column_names=numbered(len(dialect.names)),
+            ),
+            pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                column_types=types,
+                include_columns=list(types),
+                null_values=_PADDED_MISSING,
+                true_values=[*TRUE, "1"],
+                false_values=[*FALSE, "0"],
+                decimal_point=self.notation.decimal,
+            ),
+        )
+        if len(table) != self.edges[group + 1] - self.edges[group]:
+            raise pa.ArrowInvalid(_UNCLOSED)
+        return table
+
+    def _fault(
+        self, text: bytes, piece: Piece, wanted: list[int], otherwise: str
+    ) -> InvalidDataError:
         """PyArrow does not say where, so the piece is read again slowly."""
         path, names, delimiter = self.stamp.path, self.dialect.names, self.dialect.delimiter
         lines = io.StringIO(text.decode(errors="replace"), newline="")
+        line = piece.line
         for cells in (reader := csv.reader(lines, delimiter=delimiter)):
-            if not "".join(cells).strip():
+            comment = self.dialect.comments and COMMENT.match(delimiter.join(cells))
+            if comment or reader.line_num - 1 in piece.left_out or not "".join(cells).strip():
                 continue
             place = f"{path}, line {line + reader.line_num}"
             if len(cells) != len(names) or "".join(cells[self.width :]).strip():
@@ -115,100 +182,27 @@ class TextSource(TableSource):
     def _readable(self, cell: str, column: int) -> bool:
         if cell in _PADDED_MISSING:
             return self.dtype.kind == "f"
-        if column in self.truths:
+        if column in self.notation.truths:
             return cell in (*TRUE, *FALSE, "0", "1")
+        cell = ungrouped(cell, self.notation.thousands)
         return (
-            is_number(cell, self.decimal)
+            is_number(cell, self.notation.decimal)
             if self.dtype.kind == "f"
             else cell.strip().lstrip("-").isdecimal()
         )
 
     def _advice(self, cell: str, bad: list[int]) -> str:
+        decimal, thousands, _ = self.notation
+        if (mark := separator_in(cell)) and mark != thousands:
+            other = f", or decimal={mark!r} (--decimal)" * is_number(cell)
+            return f"has groups of digits; give thousands={mark!r} (--thousands){other}"
         if self.dtype.kind != "f":
             return f"does not fit {self.dtype}; leave dtype= out"
-        if is_number(cell) and not is_number(cell, self.decimal):
-            return f"lacks the decimal mark {self.decimal!r}; mend it, or give decimal= (--decimal)"
+        if is_number(cell) and not is_number(cell, decimal):
+            return f"lacks the decimal mark {decimal!r}; mend it, or give decimal= (--decimal)"
         if self.width == 1:
             return "is not a number; mend it, or give skip_rows= (--skip-rows) to pass a title"
         if len(bad) == len(self.fields) > 1:
             return "is not a number, nor is the rest of its row; mend it, or give skip_rows="
         names = [self.dialect.names[j] for j in bad]
         return f"is not a number; mend it, or {how_to_exclude(*names)}"
-
-
-def open_source(
-    stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, **given: Any
-) -> TextSource:
-    source, rows = source_and_sample(stamp, selection, runtime, dtype, given)
-    first = (row.cells for row in rows[:_CHECKED_ROWS])
-    if any(is_word(cells[j]) for cells in first for j in source.fields if j < len(cells)):
-        # Parsed here, a column of text fails at the call, and once instead of on every worker.
-        source.decode(source.edges.count(0) - 1, range(len(source.fields)))
-    return source
-
-
-def source_and_sample(
-    stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, given: dict[str, Any]
-) -> tuple[TextSource, list[Row]]:
-    path, options = stamp.path, Options(**given)
-    with library_errors(path, TextSource.kind):
-        dialect, rows = examine(path, options)
-    names, width = dialect.names, len(dialect.names)
-    while rows and width > 1 and width - 1 in dialect.nameless:
-        if any("".join(row.cells[width - 1 :]).strip() for row in rows):
-            break
-        width -= 1
-    fields = selection.among(names[:width], path)
-    if dialect.indexed and 0 in fields and selection.columns is None:
-        raise InvalidDataError(
-            f"{path}: the first column has no name, as for the row labels of pandas or R; "
-            f"leave it out with exclude=0 (--exclude {names[0]!r}), "
-            "or keep it by listing it in columns="
-        )
-    if dtype is None and (found := rounded_integer(rows, fields)):
-        raise too_many_digits(path, names[found[0]], found[1])
-    decimal = options.decimal or decimal_mark(path, rows, fields, dialect.delimiter)
-    extents, counts = _counted(stamp, dialect, runtime)
-    lines = list(accumulate((count.lines for count in counts), initial=dialect.preamble))
-    for line, count in zip(lines, counts, strict=False):
-        if count.empty and options.empty_rows is None:
-            raise InvalidDataError(
-                f"{path}, line {line + count.first_empty + 1} has no value, so it may be a gap "
-                "or missing values; settle it with empty_rows='skip' or 'nan' (--empty-rows)"
-            )
-    keeps = options.empty_rows == "nan"
-    edges = tuple(accumulate((x.rows - x.empty * (not keeps) for x in counts), initial=0))
-    source = TextSource(
-        stamp,
-        (edges[-1], len(fields))[: 2 - selection.vector],
-        dtype if dtype is not None and dtype.kind == "i" else FLOAT64,
-        "C",
-        tuple(names[j] for j in fields) if dialect.named and not selection.vector else None,
-        edges,
-        dialect,
-        decimal,
-        tuple(fields),
-        truth_columns(rows, fields),
-        width,
-        (dialect.delimiter.join(['""'] * len(names)) + "\n").encode() * keeps,
-        tuple(
-            (x, line, bool(n.gaps + n.empty))
-            for x, line, n in zip(extents, lines, counts, strict=False)
-        ),
-    )
-    return source, rows
-
-
-def _counted(
-    stamp: Stamp, dialect: Dialect, runtime: Runtime
-) -> tuple[list[records.Extent], list[records.Census]]:
-    """The pieces and their counts. A cut that falls between quotes is taken back."""
-    count, extents = partial(records.census, stamp, dialect), records.extents(stamp.path, dialect)
-    counts, joined, inside = runtime.map(count, extents), list[records.Extent](), False
-    for extent, found in zip(extents, counts, strict=True):
-        joined.append(records.Extent(joined.pop().start, extent.stop) if inside else extent)
-        inside ^= found.odd_quotes
-    # An odd quote in the whole file is a stray one, such as an inch mark.
-    if inside or joined == extents:
-        return extents, counts
-    return joined, runtime.map(count, joined)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import os
 from itertools import pairwise
 from pathlib import Path
@@ -9,10 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgdense.io.source import Stamp
-from mgdense.io.text.dialect import Dialect, undecodable, unpadded
+from mgdense.io.source import Stamp, library_errors
+from mgdense.io.text.cells import Row
+from mgdense.io.text.dialect import COMMENT, Dialect, undecodable, unpadded
+from mgdense.io.text.packing import codec_of, unpacked, unpacking
+from mgdense.io.text.quoting import with_doubled_quotes
 
 PIECE_BYTES = 8 << 20
+TAIL_ROWS, _TAIL_BYTES = 10, 4096
 _QUOTE = ord('"')
 
 
@@ -32,11 +37,18 @@ class Census(NamedTuple):
     first_empty: int
     odd_quotes: bool
     gaps: int
+    tail: list[tuple[int, bytes]]
+    """The line and the start of each of the last rows with a value."""
+
+
+def _can_be_cut(dialect: Dialect) -> bool:
+    """UTF-16, for one, cannot."""
+    return "\n".encode(dialect.encoding) in (b"\n", b"\xef\xbb\xbf\n")
 
 
 def extents(path: Path, dialect: Dialect) -> list[Extent]:
     size = path.stat().st_size
-    if "\n".encode(dialect.encoding) not in (b"\n", b"\xef\xbb\xbf\n"):  # such as UTF-16
+    if not _can_be_cut(dialect):
         return [Extent(0, size)]
     start = 0
     with path.open(encoding="latin-1", newline=dialect.newline) as file:
@@ -49,13 +61,37 @@ def extents(path: Path, dialect: Dialect) -> list[Extent]:
     ]
 
 
-def text_of(path: Path, dialect: Dialect, extent: Extent) -> bytes:
-    """The piece's lines of data as UTF-8, each ended by a line feed."""
+def scan(stamp: Stamp, dialect: Dialect, size: int) -> tuple[list[Extent], list[Census]]:
+    """Cuts and counts a compressed file in one pass. Its extents are in the unpacked text."""
+    stamp.check()
+    newline, cuts = dialect.newline.encode(), _can_be_cut(dialect)
+    found, counts, start, held, ended = list[Extent](), list[Census](), 0, bytearray(), False
+    with library_errors(stamp.path, "compressed text"), unpacking(stamp.path) as stream:
+        while not ended:
+            held += (more := stream.read(size))
+            ended = not more
+            cut = len(held) if ended else held.rfind(newline) + 1
+            if ended or (cuts and cut and (start or held.count(newline) > dialect.preamble)):
+                text = _normalized(stamp.path, dialect, bytes(held[:cut]), first=not start)
+                counts.append(Records(text, dialect).census())
+                found.append(Extent(start, start := start + cut))
+                del held[:cut]
+    return found, counts
+
+
+def text_of(stamp: Stamp, dialect: Dialect, extent: Extent) -> bytes:
+    if codec_of(path := stamp.path):
+        return _normalized(path, dialect, unpacked(stamp, *extent), first=not extent.start)
     newline = dialect.newline.encode()
     with path.open("rb") as file:
         start, stop = (_line_start(file.fileno(), offset, newline) for offset in extent)
         file.seek(start)
-        text = file.read(stop - start)
+        return _normalized(path, dialect, file.read(stop - start), first=not start)
+
+
+def _normalized(path: Path, dialect: Dialect, text: bytes, *, first: bool) -> bytes:
+    """A piece's lines of data as UTF-8, each ended by a line feed."""
+    newline = dialect.newline.encode()
     if dialect.encoding != "utf-8":
         try:
             text = text.decode(dialect.encoding).encode()
@@ -65,9 +101,10 @@ def text_of(path: Path, dialect: Dialect, extent: Extent) -> bytes:
         text = text.replace(newline, b"\n")
     if dialect.delimiter == " ":
         text = unpadded(text.decode("latin-1")).encode("latin-1")
-    if not start:
+    if first:
         *skipped, text = text.removeprefix(b"\xef\xbb\xbf").split(b"\n", dialect.preamble)
         text = text if len(skipped) == dialect.preamble else b""
+    text = with_doubled_quotes(text, dialect.delimiter)
     return text if text.endswith(b"\n") or not text else text + b"\n"
 
 
@@ -91,7 +128,7 @@ class Records:
         if opens and not self._odd_quotes:
             ends = ends[np.searchsorted(quotes, ends) % 2 == 0]
         starts = np.r_[0, ends + 1][:-1]
-        self._count, single = len(ends), len(dialect.names) == 1
+        self._starts, self._ends, single = starts, ends, len(dialect.names) == 1
         self.blank: list[tuple[int, int]] = []
         self.empty: list[tuple[int, int]] = []
         spaces = b" \t\r\n".replace(dialect.delimiter.encode(), b"\t" * single)
@@ -104,18 +141,33 @@ class Records:
             last = len(text.rstrip())
             self.empty = [span for span in self.blank if span[0] < last]
             self.blank = [span for span in self.blank if span[0] >= last]
+        for row in np.flatnonzero(codes[starts] == ord("#")).tolist() if dialect.comments else ():
+            if COMMENT.match(text[starts[row] : ends[row]].decode("latin-1")):
+                self.blank.append((int(starts[row]), int(ends[row]) + 1))
+
+    def _line(self, offset: int) -> int:
+        return int(np.searchsorted(self._line_ends, offset))
 
     def census(self) -> Census:
-        first = int(np.searchsorted(self._line_ends, self.empty[0][0])) if self.empty else 0
-        rows = self._count - len(self.blank)
+        valueless = [start for start, _ in (*self.blank, *self.empty)]
+        last = np.flatnonzero(~np.isin(self._starts, valueless))[-TAIL_ROWS:]
+        spans = zip(self._starts[last].tolist(), self._ends[last].tolist(), strict=True)
         return Census(
-            len(self._line_ends), rows, len(self.empty), first, self._odd_quotes, len(self.blank)
+            len(self._line_ends),
+            len(self._ends) - len(self.blank),
+            len(self.empty),
+            self._line(self.empty[0][0]) if self.empty else 0,
+            self._odd_quotes,
+            len(self.blank),
+            [(self._line(a), self._text[a : min(b, a + _TAIL_BYTES)]) for a, b in spans],
         )
 
-    def cleaned(self, empty_row: bytes) -> bytes:
-        """The text with no blank line, and with `empty_row` for each row that has no value."""
+    def cleaned(self, empty_row: bytes, left_out: tuple[int, ...]) -> bytes:
+        """Less blank lines and the rows at `left_out`, with `empty_row` for rows with no value."""
+        rows = np.searchsorted(self._ends, self._line_ends[list(left_out)])
+        gone = zip(self._starts[rows].tolist(), (self._ends[rows] + 1).tolist(), strict=True)
         changes = sorted(
-            [*((span, b"") for span in self.blank), *((span, empty_row) for span in self.empty)]
+            [*((x, b"") for x in (*self.blank, *gone)), *((x, empty_row) for x in self.empty)]
         )
         parts, done = list[bytes](), 0
         for (start, stop), replacement in changes:
@@ -126,4 +178,11 @@ class Records:
 
 def census(stamp: Stamp, dialect: Dialect, extent: Extent) -> Census:
     stamp.check()
-    return Records(text_of(stamp.path, dialect, extent), dialect).census()
+    return Records(text_of(stamp, dialect, extent), dialect).census()
+
+
+def tail_row(line: int, text: bytes, dialect: Dialect) -> Row:
+    record = " ".join(text.decode(errors="replace").splitlines())
+    cells = next(csv.reader([record], delimiter=dialect.delimiter))
+    whole = cells[:-1] if len(text) == _TAIL_BYTES else cells
+    return Row(line, line + 1, whole or [""], quoted=False)

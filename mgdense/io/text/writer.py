@@ -4,39 +4,45 @@ from __future__ import annotations
 
 import csv
 import fileinput
+import io
 import os
 import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
+import pyarrow.compute as pc
 
 from mgdense.backends.loading import reader_count
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import HostArray, accumulator
+from mgdense.expr.dtypes import DType, HostArray, accumulator
 from mgdense.io.draft import Prepared, Request
 from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
-from mgdense.io.tables import as_table
+from mgdense.io.text.axis import TELLING_ROWS, may_be_names
 from mgdense.io.text.cells import escaped
-from mgdense.io.text.heading import TELLING_ROWS, looks_numbered
+from mgdense.io.text.packing import codec_of, is_tsv
 from mgdense.layout import Box, Order, by_rows
+
+_BATCH = 1 << 16  # values that become text together
 
 
 @dataclass(frozen=True)
 class TextSink:
     path: Path
-    schema: pa.Schema
+    names: tuple[str, ...]
+    dtype: DType
+    codec: str | None
     delimiter: str
     header: bool
     n_blocks: int
-    order: Order = "F"
+    order: Order = "C"
 
     def pieces(self, box: Box, most: int) -> list[Box]:
         return row_strips(box, most)
@@ -44,32 +50,37 @@ class TextSink:
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
         with (
             self._part(block).open("wb") as file,
-            ThreadPoolExecutor(count := reader_count(None)) as pool,
+            ThreadPoolExecutor(reader_count(None)) as pool,
         ):
             for _, values in pieces:
-                file.writelines(pool.map(self._text, np.array_split(np.atleast_1d(values), count)))
+                flat = np.ravel(values)
+                starts = range(0, flat.size, _BATCH)
+                file.writelines(pool.map(partial(self._text, flat), starts))
 
-    def _text(self, values: HostArray) -> Any:
-        options = pyarrow.csv.WriteOptions(include_header=False, delimiter=self.delimiter)
-        pyarrow.csv.write_csv(
-            as_table(values, self.schema), text := pa.BufferOutputStream(), options
-        )
-        return text.getvalue()
+    def _text(self, flat: HostArray, start: int) -> Any:
+        """From one long column, since PyArrow spends kilobytes on each column of a table."""
+        values = flat[start : start + _BATCH].astype(self.dtype, copy=False)
+        ends_row = np.arange(start + 1, start + 1 + len(values)) % len(self.names) == 0
+        marks = pc.if_else(pa.array(ends_row), "\n", self.delimiter)
+        cells = pc.binary_join_element_wise(pa.array(values).cast(pa.string()), marks, "")
+        return pc.binary_join(pa.ListArray.from_arrays([0, len(cells)], cells), "")[0].as_buffer()
 
     def join(self) -> None:
         parts = list(map(self._part, range(self.n_blocks)))
         with fileinput.FileInput(parts, encoding="ascii") as lines:
             rows = [line.strip().split(self.delimiter) for line in islice(lines, 1 + TELLING_ROWS)]
-        with self.path.open("w", encoding="utf-8", newline="") as whole:
-            if self.header or looks_numbered(rows[0], rows[1:]):
-                style: Any = {"lineterminator": "\n", "quoting": csv.QUOTE_ALL}
-                csv.writer(whole, delimiter=self.delimiter, **style).writerow(self.schema.names)
-            whole.flush()
+        header = io.StringIO()
+        if self.header or may_be_names(rows[0], rows[1:]):
+            style: Any = {"lineterminator": "\n", "quoting": csv.QUOTE_ALL}
+            csv.writer(header, delimiter=self.delimiter, **style).writerow(self.names)
+        # One stream, since some tools unpack only the first of several.
+        with pa.output_stream(self.path, compression=self.codec) as whole:
+            whole.write(header.getvalue().encode())
             for path in parts:
                 with path.open("rb") as part:
-                    shutil.copyfileobj(part, whole.buffer, 1 << 22)
-            whole.flush()
-            os.fsync(whole.fileno())
+                    shutil.copyfileobj(part, whole, 1 << 22)
+        with self.path.open("ab") as written:
+            os.fsync(written.fileno())
 
     def _part(self, block: int) -> Path:
         return self.path.with_name(f"part-{block}")
@@ -81,11 +92,17 @@ def prepare(request: Request) -> Prepared:
     if not plain:
         raise ShapeError(f"a text table needs a column, got shape {layout.shape}; use .npy")
     # In 64 bits, since the shortest text for a float32 is another value when read as float64.
-    kind = pa.from_numpy_dtype(accumulator(request.dtype))
+    dtype = accumulator(request.dtype)
     names = request.columns or plain
     if names == plain and not all(layout.shape):  # with no rows, only a header gives the width
         names = tuple(f"x{j}" for j in plain)
-    schema = pa.schema([(escaped(name), kind) for name in names])
-    delimiter = "\t" if request.target.suffix.lower() == ".tsv" else ","
-    sink = TextSink(request.path, schema, delimiter, names != plain, layout.n_blocks)
+    sink = TextSink(
+        request.path,
+        tuple(map(escaped, names)),
+        dtype,
+        codec_of(request.target),
+        "\t" if is_tsv(request.target) else ",",
+        names != plain,
+        layout.n_blocks,
+    )
     return Prepared(sink, layout, sink.join)

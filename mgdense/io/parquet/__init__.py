@@ -1,0 +1,25 @@
+"""Parquet, through PyArrow."""
+
+from mgdense.io.parquet.opening import (
+    MISSING_LABELS,
+    check_digits,
+    heading,
+    list_lengths,
+    open_labels,
+    open_source,
+    spread_names,
+)
+from mgdense.io.parquet.reader import ParquetSource
+from mgdense.io.parquet.writer import prepare
+
+__all__ = [
+    "MISSING_LABELS",
+    "ParquetSource",
+    "check_digits",
+    "heading",
+    "list_lengths",
+    "open_labels",
+    "open_source",
+    "prepare",
+    "spread_names",
+]

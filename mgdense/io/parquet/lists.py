@@ -1,0 +1,56 @@
+"""Columns whose cells are lists of one length, as embeddings are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import DType, HostArray
+from mgdense.io.parquet.footer import reader_of
+from mgdense.io.source import Stamp
+
+BATCH_VALUES = 1 << 20
+_BUFFER_BYTES = 1 << 20  # without a buffer, PyArrow holds a row group's whole column
+
+
+def batch_height(length: int) -> int:
+    return max(1, BATCH_VALUES // max(length, 1))
+
+
+def batches(stamp: Stamp, group: int, leaf: int, height: int) -> Generator[pa.Array, None, None]:
+    with reader_of(stamp, _BUFFER_BYTES) as reader:
+        for batch in reader.iter_batches(height, [group], [leaf], use_threads=False):
+            yield getattr(batch[0], "storage", batch[0])
+
+
+def check_lengths(path: Path, name: str, cells: pa.Array, length: int, first_row: int) -> None:
+    if pa.types.is_null(cells.type) or getattr(cells.type, "list_size", None) == length:
+        return
+    lengths = pc.list_value_length(cells)
+    if (row := pc.index(pc.not_equal(lengths, length), True).as_py()) >= 0:
+        raise InvalidDataError(
+            f"{path}, row {first_row + row}: the column {name!r} holds a list of {lengths[row]} "
+            f"values, and its first list has {length}; give them all one length, or leave it out "
+            f"with exclude={[name]!r} (--exclude {name!r})"
+        )
+
+
+def as_matrix(cells: pa.Array, length: int, dtype: DType) -> HostArray:
+    """A view of the values, if they have that type and no nulls. A null list is a row of NaN."""
+    if cells.null_count == len(cells):
+        return np.full((len(cells), length), np.nan)
+    flat = cells.flatten()
+    if pa.types.is_decimal(flat.type):
+        flat = flat.cast(pa.string())  # a direct cast is not always the nearest float
+    flat = flat.cast(pa.from_numpy_dtype(dtype), safe=False)
+    values: HostArray = flat.to_numpy(zero_copy_only=False).reshape(-1, length)
+    if not cells.null_count:
+        return values
+    matrix = np.full((len(cells), length), np.nan, dtype)
+    matrix[cells.is_valid().to_numpy(zero_copy_only=False)] = values
+    return matrix

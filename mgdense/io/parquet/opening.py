@@ -1,0 +1,220 @@
+"""Checks the wanted columns of a Parquet file, and finds the type and shape that they make."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import FLOAT64, DType, widened
+from mgdense.io.parquet import lists
+from mgdense.io.parquet.footer import NDIM, Column, Footer, footer_of, is_list
+from mgdense.io.parquet.reader import Band, ParquetSource
+from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered, too_many_digits
+from mgdense.io.source import Stamp, library_errors
+
+MISSING_LABELS = ("",)
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+_ROWS_SEARCHED = 64  # at a time, for the first list of a column
+
+
+def heading(stamp: Stamp) -> Heading:
+    with library_errors(stamp.path, ParquetSource.kind):
+        footer = footer_of(stamp)
+    return Heading(
+        tuple(x.name for x in footer.columns), footer.index, footer.metadata.num_rows > 0
+    )
+
+
+def open_labels(stamp: Stamp, selection: Selection) -> ParquetSource:
+    own, footer = heading(stamp), footer_of(stamp)
+    picks = selection.among(own.names, stamp.path, own.index)
+    for name, kind, _ in (footer.columns[number] for number in picks):
+        if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
+            raise InvalidDataError(
+                f"{stamp.path}: the column {name!r} holds {kind}, not text; name a column of labels"
+            )
+    shape, bands = (footer.edges[-1], len(picks)), _bands(own.names, picks, {})
+    return ParquetSource(stamp, shape, FLOAT64, "C", None, footer.edges, bands)
+
+
+def open_source(
+    stamp: Stamp,
+    selection: Selection,
+    dtype: DType | None,
+    lengths: Mapping[str, int] | None = None,
+) -> ParquetSource:
+    """`lengths` are those of the lists, if other parts of a table have settled them."""
+    own, footer = heading(stamp), footer_of(stamp)
+    picks = selection.among(own.names, stamp.path, own.index)
+    columns, edges = [footer.columns[number] for number in picks], footer.edges
+    names = [column.name for column in columns]
+    _check_numeric(stamp, columns)
+    if lengths is None:
+        lengths = list_lengths([stamp], names)
+    with library_errors(stamp.path, ParquetSource.kind):
+        for column in columns:
+            _check_extent(stamp, footer, column, lengths.get(column.name))
+        types = {_type(footer, column, lengths.get(column.name, 1)) for column in columns}
+    common = np.result_type(*types or [FLOAT64])
+    bands = _bands(own.names, picks, lengths)
+    ndim = 1 if selection.vector else 2
+    if any(band.is_list for band in bands):
+        ndim = 2
+    elif len(picks) == 1 and selection.everything:
+        marked = (footer.metadata.metadata or {}).get(NDIM, b"")
+        ndim = {b"1": 1, b"0": 0 if edges[-1] == 1 else 1}.get(marked, 2)
+    data = tuple(name for name in own.names if name not in own.index)
+    named = ndim == 2 and (data != numbered(len(data)) or not own.index.isdisjoint(names))
+    source = ParquetSource(
+        stamp,
+        (edges[-1], sum(len(band.columns) for band in bands))[:ndim],
+        widened(common) if common.kind == "f" else common,
+        "C",
+        spread_names(names, lengths) if named else None,
+        edges,
+        bands,
+    )
+    if dtype is None and widened(common).kind == "f":
+        check_digits(source)
+    return source
+
+
+def spread_names(names: Sequence[str], lengths: Mapping[str, int]) -> tuple[str, ...] | None:
+    """A name for each value of a list, unless that list is the whole matrix."""
+    if len(names) == 1 and names[0] in lengths:
+        return None
+    return tuple(
+        spread
+        for name in names
+        for spread in (
+            [f"{name}[{j}]" for j in range(lengths[name])] if name in lengths else [name]
+        )
+    )
+
+
+def _bands(names: Sequence[str], picks: list[int], lengths: Mapping[str, int]) -> tuple[Band, ...]:
+    bands, start = [], 0
+    for are_lists, run in groupby(picks, lambda number: names[number] in lengths):
+        for fields in [(number,) for number in run] if are_lists else [tuple(run)]:
+            stop = start + (lengths[names[fields[0]]] if are_lists else len(fields))
+            bands.append(Band(range(start, stop), fields, are_lists))
+            start = stop
+    return tuple(bands)
+
+
+def list_lengths(stamps: Sequence[Stamp], names: Sequence[str]) -> dict[str, int]:
+    """For each of those columns that holds lists, the length of the first. 0 if all are null."""
+    lengths: dict[str, int | None] = {}
+    wanted = set(names)
+    for stamp in stamps:
+        with library_errors(stamp.path, ParquetSource.kind):
+            for column in footer_of(stamp).columns:
+                if column.name in wanted and is_list(column.kind):
+                    if lengths.get(column.name) is None:
+                        lengths[column.name] = _first_length(stamp, column)
+    if unknown := [name for name, length in lengths.items() if length is None]:
+        if any(heading(stamp).has_rows for stamp in stamps):
+            raise InvalidDataError(
+                f"{stamps[0].path}: the column of lists {unknown[0]!r} holds only nulls; "
+                f"{how_to_exclude(*unknown)}"
+            )
+    return {name: length or 0 for name, length in lengths.items()}
+
+
+def _first_length(stamp: Stamp, column: Column) -> int | None:
+    if pa.types.is_fixed_size_list(column.kind):
+        return int(column.kind.list_size)
+    assert isinstance(column.leaf, int)
+    for group in range(footer_of(stamp).metadata.num_row_groups):
+        for cells in lists.batches(stamp, group, column.leaf, _ROWS_SEARCHED):
+            if len(found := pc.list_value_length(cells).drop_null()):
+                return int(found[0].as_py())
+    return None
+
+
+def _check_extent(stamp: Stamp, footer: Footer, column: Column, length: int | None) -> None:
+    """Finds at the call what the footer gives away. Other ragged lists are found when read."""
+    name, kind, leaf = column
+    if isinstance(leaf, range):
+        if len(leaf) != footer.metadata.num_rows:
+            raise InvalidDataError(
+                f"{stamp.path} does not store the index {name!r}, and pandas's note of it, {leaf}, "
+                f"is not for its {footer.metadata.num_rows} rows; write it with index=True"
+            )
+    elif length is not None and not pa.types.is_null(kind):
+        if not is_list(kind):
+            raise InvalidDataError(
+                f"{stamp.path}: the column {name!r} holds {kind}, and lists in other files; "
+                f"{how_to_exclude(name)}"
+            )
+        edges, height = footer.edges, lists.batch_height(length)
+        for group, chunk in enumerate(footer.chunks(leaf)):
+            # A null or empty list counts as one value, and as a null.
+            lacking = (edges[group + 1] - edges[group]) * max(length, 1) - chunk.num_values
+            nulls, rest = divmod(lacking, max(length - 1, 1))
+            if lacking and (rest or not 0 < nulls <= _most_nulls(chunk)):
+                for n, cells in enumerate(lists.batches(stamp, group, leaf, height)):
+                    lists.check_lengths(stamp.path, name, cells, length, edges[group] + n * height)
+
+
+def _most_nulls(chunk: pq.ColumnChunkMetaData) -> int:
+    known = chunk.statistics
+    return int(known.null_count if known and known.has_null_count else chunk.num_values)
+
+
+def _element(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if is_list(kind) else kind
+
+
+def _is_whole(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_boolean(kind))
+
+
+def _check_numeric(stamp: Stamp, columns: list[Column]) -> None:
+    tests = (pa.types.is_floating, _is_whole, pa.types.is_decimal, pa.types.is_null)
+    if other := [x for x in columns if not any(test(_element(x.kind)) for test in tests)]:
+        raise InvalidDataError(
+            f"{stamp.path}: the column {other[0].name!r} holds {other[0].kind}, not numbers; "
+            f"{how_to_exclude(*(x.name for x in other))}"
+        )
+
+
+def _type(footer: Footer, column: Column, length: int) -> DType:
+    """The type that a column needs. With nulls, that is a real one."""
+    kind = _element(column.kind)
+    if pa.types.is_floating(kind) or (_is_whole(kind) and _is_complete(footer, column, length)):
+        own: DType = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+        return own
+    return FLOAT64
+
+
+def _is_complete(footer: Footer, column: Column, length: int) -> bool:
+    if isinstance(column.leaf, range):
+        return True
+    # Each level of a list takes one definition level, and each that may be null another.
+    if footer.metadata.schema.column(column.leaf).max_definition_level == is_list(column.kind):
+        return True
+    chunks = footer.chunks(column.leaf)
+    all_there = sum(x.num_values for x in chunks) == footer.metadata.num_rows * length
+    return all_there and not any(map(_most_nulls, chunks))
+
+
+def check_digits(source: ParquetSource) -> None:
+    """Refuses integers that float64 would round."""
+    footer = footer_of(source.stamp)
+    for name, kind, leaf in (footer.columns[n] for band in source.bands for n in band.fields):
+        if _element(kind) not in (pa.int64(), pa.uint64()):
+            continue
+        if isinstance(leaf, range):
+            bounds = [*leaf[:1], *leaf[-1:]]
+        else:
+            known = [chunk.statistics for chunk in footer.chunks(leaf)]
+            bounds = [bound for x in known if x and x.has_min_max for bound in (x.min, x.max)]
+        if abs(value := max(bounds, key=abs, default=0)) > 2**53:
+            raise too_many_digits(source.stamp.path, name, value)

@@ -1,0 +1,142 @@
+"""Decodes one Parquet file: plain columns a row group at a time, and lists in batches."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mgdense.expr.dtypes import HostArray
+from mgdense.io.parquet import lists
+from mgdense.io.parquet.footer import Column, footer_of, reader_of
+from mgdense.io.source import cut_at
+from mgdense.io.streams import Batches, Cursors, StreamedSource
+from mgdense.io.tables import TableSource
+from mgdense.layout import Box, Order, as_slice, positions_between, spans
+
+
+class Band(NamedTuple):
+    """Neighbouring columns of the array: plain ones of the file, or the values of one list."""
+
+    columns: range
+    fields: tuple[int, ...]
+    """Places among the footer's columns."""
+    is_list: bool
+
+
+@dataclass(frozen=True)
+class ParquetSource(StreamedSource, TableSource):
+    bands: tuple[Band, ...]
+    first_group: int = 0
+    """The row group that `edges` starts with."""
+    cursors: Cursors = field(default_factory=Cursors, init=False, compare=False, repr=False)
+
+    kind = "Parquet"
+
+    @property
+    def piece_order(self) -> Order:
+        return "C" if any(band.is_list for band in self.bands) else "F"
+
+    def within(self, box: Box) -> ParquetSource:
+        met = self._groups(box[0] if box else range(1))
+        edges = self.edges[met.start : met.stop + 1]
+        return replace(self, columns=None, edges=edges, first_group=self.first_group + met.start)
+
+    def _groups(self, rows: range) -> range:
+        if not rows:
+            return range(0)
+        low, high = sorted((rows[0], rows[-1]))
+        return range(bisect_right(self.edges, low) - 1, bisect_right(self.edges, high))
+
+    @contextmanager
+    def reading(self, box: Box) -> Iterator[None]:
+        with super().reading(box), self.cursors.over(box[0] if box else range(1)):
+            yield
+
+    def streams(self, box: Box, most: int) -> list[list[Box]]:
+        rows, cols = (*box, range(1), range(1))[:2]
+        streams: list[list[Box]] = []
+        for group in self._groups(rows):
+            top, bottom = self.edges[group : group + 2]
+            down = positions_between(rows, top, bottom)
+            for band in self.bands if down else ():
+                across = positions_between(cols, band.columns.start, band.columns.stop)
+                if not band.is_list:
+                    strips = spans(len(across), most // len(down))
+                    streams += [[(down, across[as_slice(x)])[: len(box)]] for x in strips]
+                elif across:
+                    height = lists.batch_height(len(band.columns))
+                    height *= max(1, most // (height * len(band.columns)))
+                    cuts = cut_at(rows, [*range(top, bottom, height), bottom])
+                    streams.append([(cut, across) for cut in cuts])
+        return streams
+
+    def fill(self, box: Box, out: HostArray) -> None:
+        column = box[1][0] if len(box) == 2 else 0
+        if not (band := self._band(column)).is_list:
+            super().fill(box, out)
+            return
+        (rows, cols), (group,) = box, self._groups(box[0])
+        height, top = lists.batch_height(len(band.columns)), self.edges[group]
+        across = slice(column - band.columns.start, cols[-1] + 1 - band.columns.start, cols.step)
+        for number in range((rows[0] - top) // height, (rows[-1] - top) // height + 1):
+            start = top + number * height
+            if down := positions_between(rows, start, start + height):
+                cells = self.cursors.take(
+                    (group, band), number, partial(self._batches, group, band)
+                )
+                name = footer_of(self.stamp).columns[band.fields[0]].name
+                lists.check_lengths(self.stamp.path, name, cells, len(band.columns), start)
+                values = lists.as_matrix(cells, len(band.columns), self.dtype)
+                out[as_slice(down)] = values[rows[down[0]] - start :: rows.step, across][
+                    : len(down)
+                ]
+
+    def _band(self, column: int) -> Band:
+        return next(band for band in self.bands if column in band.columns)
+
+    def _batches(self, group: int, band: Band, rows: range) -> Batches:
+        height, (top, bottom) = lists.batch_height(len(band.columns)), self.edges[group : group + 2]
+        inside = rows[as_slice(positions_between(rows, top, bottom))]
+        last = (max(inside[0], inside[-1]) - top) // height
+        leaf = footer_of(self.stamp).columns[band.fields[0]].leaf
+        assert isinstance(leaf, int)
+        decoded = lists.batches(self.stamp, self.first_group + group, leaf, height)
+        for number in range(last):
+            cells = next(decoded)
+            if positions_between(inside, top + number * height, top + (number + 1) * height):
+                yield number, cells
+        cells = next(decoded)
+        decoded.close()  # a block may span more row groups than a process may have open files
+        yield last, cells
+
+    def decode(self, group: int, columns: range) -> pa.Table:
+        band, known = self._band(columns[0]), footer_of(self.stamp).columns
+        wanted = [known[band.fields[j - band.columns.start]] for j in columns]
+        leaves = list(dict.fromkeys(x.leaf for x in wanted if isinstance(x.leaf, int)))
+        with reader_of(self.stamp) as reader:
+            table = reader.read_row_group(self.first_group + group, leaves, use_threads=False)
+        if len(leaves) == len(wanted):
+            return table
+        stored = dict(zip(leaves, table.columns, strict=True))
+        return pa.Table.from_arrays(
+            [
+                stored[x.leaf] if isinstance(x.leaf, int) else self._counted(group, x)
+                for x in wanted
+            ],
+            [x.name for x in wanted],
+        )
+
+    def _counted(self, group: int, column: Column) -> pa.Array:
+        assert isinstance(column.leaf, range)
+        span = column.leaf[self.edges[group] : self.edges[group + 1]]
+        return pa.array(span.start + span.step * np.arange(len(span)))
+
+    def words(self, group: int) -> pa.ChunkedArray:
+        return self.decode(group, range(1))[0].cast(pa.string())

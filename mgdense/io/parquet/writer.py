@@ -1,0 +1,87 @@
+"""Writes a Parquet file, or a folder with a part for each block."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.expr.dtypes import HostArray
+from mgdense.io.draft import Prepared, Request, check_only_holds
+from mgdense.io.parquet.footer import NDIM, UNNAMED_INDEX, index_of
+from mgdense.io.selection import numbered
+from mgdense.io.source import row_strips
+from mgdense.io.tables import as_table
+from mgdense.layout import Box, Order, by_rows
+
+_SUFFIXES = (".parquet", ".parq", ".pq")
+_MARKER = re.compile(r".*\.crc|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+")
+_PART = re.compile(r"part[-.]\d+([-.].*)?|[0-9a-f]{32}-\d+|data_\d+|0[0-9a-f]{7}")
+
+
+@dataclass(frozen=True)
+class ParquetSink:
+    path: Path
+    schema: pa.Schema
+    in_parts: bool
+    order: Order = "F"
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        return row_strips(box, most)
+
+    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+        with open(
+            self.path / f"part-{block:05}.parquet" if self.in_parts else self.path, "wb"
+        ) as file:
+            with pq.ParquetWriter(file, self.schema, use_dictionary=False) as writer:
+                for _, values in pieces:
+                    writer.write_table(as_table(values, self.schema))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _belongs_to_table(folder: Path, inside: Path) -> bool:
+    """An ordinary folder may hold Parquet files that have nothing to do with each other."""
+    keys = inside.parts[:-1]
+    is_part = keys or folder.suffix.lower() in _SUFFIXES or _PART.fullmatch(inside.stem)
+    is_ours = _MARKER.fullmatch(inside.name) or (is_part and inside.suffix in _SUFFIXES)
+    return bool(is_ours) and all("=" in key for key in keys)
+
+
+def _check_no_labels_are_lost(target: Path, written: Sequence[str]) -> None:
+    """Reading leaves an index out unasked, so writing in place must not erase it."""
+    with suppress(OSError, pa.ArrowException):
+        schema = ds.dataset(target, format="parquet").schema
+        for name in index_of(schema).keys() - set(written):
+            kind = schema.field(name).type if name in schema.names else pa.int64()
+            if not (UNNAMED_INDEX.fullmatch(name) and pa.types.is_integer(kind)):
+                raise InvalidDataError(
+                    f"{target} has a pandas index of {kind}, {name!r}, which replacing it would "
+                    "lose; name another file, or remove this one"
+                )
+
+
+def prepare(request: Request) -> Prepared:
+    layout, target = by_rows(request.layout), request.target
+    check_only_holds(target, partial(_belongs_to_table, target))
+    names = request.columns or numbered((*layout.shape, 1, 1)[1])
+    _check_no_labels_are_lost(target, names)
+    if not names or len(set(names)) < len(names):
+        raise ShapeError(
+            f"Parquet needs columns with distinct names, got {names}; use with_columns"
+        )
+    kind = pa.from_numpy_dtype(request.dtype)
+    metadata = {NDIM: str(len(layout.shape))} if len(layout.shape) < 2 else None
+    schema = pa.schema([pa.field(name, kind, nullable=False) for name in names], metadata)
+    if in_parts := layout.n_blocks > 1 or target.is_dir():
+        request.path.mkdir()
+    return Prepared(ParquetSink(request.path, schema, in_parts), layout)

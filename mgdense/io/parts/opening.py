@@ -1,0 +1,260 @@
+"""Opens each part, and matches their columns by name."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mgdense.errors import InvalidDataError, MgdenseError
+from mgdense.expr.dtypes import FLOAT64, DType, widened
+from mgdense.io import parquet
+from mgdense.io.formats import PARQUET, TEXT, unpacked
+from mgdense.io.parts.keys import keys_of, typed
+from mgdense.io.parts.listing import Found
+from mgdense.io.parts.stack import Part, Run, StackSource
+from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered, too_many_digits
+from mgdense.io.source import FileSource, Stamp, library_errors
+from mgdense.runtime.base import Runtime
+from mgdense.runtime.jobs import run_each
+
+Column = tuple[str, int]
+"""A name, and how many columns before it have the same."""
+Opener = Callable[..., FileSource]
+
+
+@dataclass(frozen=True)
+class _Settled(Selection):
+    """What was asked of the table, as one part's own columns."""
+
+    picks: tuple[int, ...]
+
+    def among(self, names: Sequence[str], path: Path, index: Collection[str] = ()) -> list[int]:
+        return list(self.picks)
+
+
+class _NamesFound(MgdenseError):
+    pass
+
+
+class _Inquiry(Selection):
+    """Ends the opening of a text file as soon as its names are known."""
+
+    def among(self, names: Sequence[str], path: Path, index: Collection[str] = ()) -> list[int]:
+        raise _NamesFound(*names)
+
+
+class _ThisWorker:
+    """Takes the runtime's place, so that a text part costs no round trips of its own."""
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        return run_each(None, function, items)
+
+
+def open_parts(
+    runtime: Runtime,
+    found: Found,
+    selection: Selection,
+    dtype: DType | None,
+    given: dict[str, Any],
+    as_labels: bool = False,
+) -> FileSource:
+    """With `as_labels`, the parts and the constants are columns of text."""
+    module = import_module(f"mgdense.io.{found.format.module}")
+    opener = partial(module.open_labels if as_labels else module.open_source, **given)
+    if found.format in (PARQUET, TEXT) and not as_labels:
+        opener = partial(opener, dtype=dtype)
+    if found.format is TEXT:
+        opener = partial(opener, runtime=_ThisWorker())
+    stamps, sources = [Stamp.of(file) for file in found.parts], {}
+    if found.format is TEXT:
+        headings = _text_headings(runtime, opener, stamps, selection)
+    elif found.format is PARQUET:
+        headings = {stamp: parquet.heading(stamp) for stamp in stamps}
+    else:
+        sources = {stamp: opener(stamp) for stamp in stamps}
+        headings = {stamp: _heading_of(source) for stamp, source in sources.items()}
+    if not headings:
+        raise InvalidDataError(f"every file of {found.path} is empty")
+    # A part with no rows has no say in names and types, which its writer may only have guessed.
+    headings = {x: own for x, own in headings.items() if own.has_rows} or headings
+    keys = {stamp: keys_of(found.root, stamp.path) for stamp in headings}
+    wanted, named = _wanted(found.path, headings, keys, selection)
+    places = {stamp: _places(heading.names) for stamp, heading in headings.items()}
+    _check_all_have(found.path, wanted, places, keys)
+
+    lengths: dict[str, int] = {}
+    if found.format is PARQUET and not as_labels:
+        lengths = parquet.list_lengths(list(headings), [name for name, _ in wanted])
+        opener = partial(opener, lengths=lengths)
+    widths = [lengths.get(name, 1) for name, _ in wanted]
+    picks = {x: [own.get(column) for column in wanted] for x, own in places.items()}
+    if not sources:
+        sources = _tables(runtime if found.format is TEXT else None, opener, selection, picks)
+        picks = {stamp: _renumbered(own, widths) for stamp, own in picks.items()}
+
+    parts, constants = [], {}
+    for stamp, firsts in picks.items():
+        values: list[Any] = [keys[stamp].get(name) for name, _ in wanted]
+        for j in (j for j, first in enumerate(firsts) if first is None and not as_labels):
+            values[j], kind = typed(found.path, wanted[j][0], values[j])
+            constants[wanted[j][0], values[j]] = kind
+        parts.append(Part(sources[stamp], _runs(widths, firsts, values)))
+    parts = [part for part in parts if _height(part.source)] or parts[:1]
+    stored = [part.source for part in parts if any(run.first is not None for run in part.runs)]
+    common = np.result_type(*{x.dtype for x in stored}.union(constants.values()) or [FLOAT64])
+    if dtype is None and widened(common).kind == "f":
+        _check_digits(found, stored, constants)
+
+    edges = tuple(accumulate((_height(part.source) for part in parts), initial=0))
+    are_vectors = selection.everything and all(len(x.source.shape) < 2 for x in parts)
+    if are_vectors and len(headings) == len(wanted) == 1:
+        return parts[0].source  # which may be a scalar
+    ndim = 1 if sum(widths) == 1 and (selection.vector or are_vectors) else 2
+    names = parquet.spread_names([name for name, _ in wanted], lengths)
+    return StackSource(
+        Stamp.of(found.root),
+        (edges[-1], sum(widths))[:ndim],
+        common,
+        parts[0].source.order,
+        names if named and ndim == 2 else None,
+        tuple(parts),
+        edges,
+    )
+
+
+def _height(source: FileSource) -> int:
+    return (*source.shape, 1)[0]
+
+
+def _heading_of(source: FileSource) -> Heading:
+    names = source.columns or numbered((*source.shape, 1, 1)[1])
+    return Heading(names, has_rows=_height(source) > 0)
+
+
+def _text_headings(
+    runtime: Runtime, opener: Opener, stamps: list[Stamp], selection: Selection
+) -> dict[Stamp, Heading]:
+    inquiry = _Inquiry(selection.columns, selection.exclude)
+    answers = zip(stamps, runtime.map(partial(_text_names, opener, inquiry), stamps), strict=True)
+    names = {stamp: own for stamp, own in answers if own is not None}
+    # Some writers give only the first part a header.
+    first = next(iter(names.values()), ())
+    bare = numbered(len(first))
+    return {stamp: Heading(first if own == bare else own) for stamp, own in names.items()}
+
+
+def _text_names(opener: Opener, inquiry: _Inquiry, stamp: Stamp) -> tuple[str, ...] | None:
+    """`None` for an empty part."""
+    packed = "detect" if unpacked(stamp.path) != stamp.path else None
+    with library_errors(stamp.path, "a text table"), pa.input_stream(stamp.path, packed) as file:
+        if not file.read(16).strip() and not file.read(1):
+            return None
+    try:
+        opener(stamp, inquiry)
+    except _NamesFound as found:
+        return found.args
+    raise AssertionError("a text file is opened through its selection")
+
+
+def _places(names: Sequence[str]) -> dict[Column, int]:
+    seen: Counter[str] = Counter()
+    places = {}
+    for number, name in enumerate(names):
+        places[name, seen[name]] = number
+        seen[name] += 1
+    return places
+
+
+def _wanted(
+    path: Path,
+    headings: dict[Stamp, Heading],
+    keys: dict[Stamp, dict[str, str | None]],
+    selection: Selection,
+) -> tuple[list[Column], bool]:
+    """The columns to read, and whether their names are more than numbers."""
+    distinct = dict.fromkeys(headings.values())
+    index = {name for heading in distinct for name in heading.index}
+    stored = [column for heading in distinct for column in _places(heading.names)]
+    in_folders = [(name, 0) for own in keys.values() for name in own]
+    columns = sorted(dict.fromkeys(stored + in_folders), key=lambda column: column[0] in index)
+    names = [name for name, _ in columns]
+    wanted = [columns[number] for number in selection.among(names, path, index)]
+    data = tuple(name for name in names if name not in index)
+    return wanted, data != numbered(len(data)) or any(name in index for name, _ in wanted)
+
+
+def _check_all_have(
+    path: Path,
+    wanted: list[Column],
+    places: dict[Stamp, dict[Column, int]],
+    keys: dict[Stamp, dict[str, str | None]],
+) -> None:
+    for stamp, own in places.items():
+        if absent := [x[0] for x in wanted if x not in own and x[0] not in keys[stamp]]:
+            raise InvalidDataError(
+                f"only some files of {path} have the column {absent[0]!r}, and {stamp.path} does "
+                f"not; {how_to_exclude(*absent[:10])}, or name fewer files with a glob"
+            )
+
+
+def _tables(
+    runtime: Runtime | None,
+    opener: Opener,
+    selection: Selection,
+    picks: dict[Stamp, list[int | None]],
+) -> dict[Stamp, FileSource]:
+    """Each part with only the wanted columns, opened by the workers if there is a `runtime`."""
+    jobs = [
+        (x, _Settled(selection.columns, selection.exclude, tuple(n for n in own if n is not None)))
+        for x, own in picks.items()
+    ]
+    open_one = partial(_open_one, opener)
+    opened = map(open_one, jobs) if runtime is None else runtime.map(open_one, jobs)
+    return dict(zip(picks, opened, strict=True))
+
+
+def _open_one(opener: Opener, job: tuple[Stamp, Selection]) -> FileSource:
+    return opener(*job)
+
+
+def _renumbered(picks: list[int | None], widths: list[int]) -> list[int | None]:
+    """Where each column starts in a source that holds only the picked ones."""
+    starts = accumulate(
+        (w * (n is not None) for n, w in zip(picks, widths, strict=True)), initial=0
+    )
+    return [None if n is None else start for n, start in zip(picks, starts, strict=False)]
+
+
+def _runs(widths: list[int], firsts: list[int | None], values: list[Any]) -> tuple[Run, ...]:
+    runs: list[Run] = []
+    for stop, width, first, value in zip(accumulate(widths), widths, firsts, values, strict=True):
+        if (
+            runs
+            and (last := runs[-1]).first is not None
+            and last.first + len(last.columns) == first
+        ):
+            runs[-1] = Run(range(last.columns.start, stop), last.first)
+        else:
+            runs.append(Run(range(stop - width, stop), first, value if first is None else None))
+    return tuple(runs)
+
+
+def _check_digits(
+    found: Found, sources: list[FileSource], constants: Collection[tuple[str, float]]
+) -> None:
+    """Integers that one part could hold may be rounded in the type that all of them need."""
+    for name, value in constants:
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise too_many_digits(found.path, name, value)
+    for source in sources:
+        if isinstance(source, parquet.ParquetSource) and source.dtype.kind != "f":
+            parquet.check_digits(source)

@@ -1,0 +1,123 @@
+"""Sources one below the other, with constant columns among their own."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import HostArray
+from mgdense.io.source import FileSource, library_errors
+from mgdense.io.streams import StreamedSource, in_turns
+from mgdense.layout import Box, Order, as_slice, positions_between, slabs
+
+
+class Run(NamedTuple):
+    """Neighbouring columns of the stack."""
+
+    columns: range
+    first: int | None
+    """Where they start in the part, or `None` for a column of `constant`."""
+    constant: Any = None
+
+
+class Part(NamedTuple):
+    source: FileSource
+    runs: tuple[Run, ...]
+
+
+class _Cell(NamedTuple):
+    """Where a box meets one run of one part."""
+
+    source: FileSource
+    run: Run
+    positions: tuple[range, range]
+    box: Box
+    """In the part."""
+
+
+@dataclass(frozen=True)
+class StackSource(FileSource):
+    parts: tuple[Part, ...]
+    edges: tuple[int, ...]
+    """The first row of each part, and the end."""
+
+    kind = "a table in parts"
+
+    @property
+    def piece_order(self) -> Order:
+        return self.parts[0].source.piece_order if self.parts else self.order
+
+    def within(self, box: Box) -> StackSource:
+        met = self._met(box[0])
+        edges = self.edges[met.start : met.stop + 1]
+        return replace(self, columns=None, parts=self.parts[met.start : met.stop], edges=edges)
+
+    def _met(self, rows: range) -> range:
+        if not rows:
+            return range(0)
+        low, high = sorted((rows[0], rows[-1]))
+        return range(bisect_right(self.edges, low) - 1, bisect_right(self.edges, high))
+
+    def _cells(self, box: Box) -> Iterator[_Cell]:
+        rows, cols = (*box, range(1))[:2]
+        for number in self._met(rows):
+            (source, runs), top = self.parts[number], self.edges[number]
+            down = positions_between(rows, top, self.edges[number + 1])
+            for run in runs if down else ():
+                if across := positions_between(cols, run.columns.start, run.columns.stop):
+                    own = (
+                        _moved(rows[as_slice(down)], -top),
+                        _moved(cols[as_slice(across)], (run.first or 0) - run.columns.start),
+                    )
+                    yield _Cell(source, run, (down, across), own[: len(source.shape)])
+
+    @contextmanager
+    def reading(self, box: Box) -> Iterator[None]:
+        boxes = {id(cell.source): cell for cell in self._cells(box)}
+        try:
+            with ExitStack() as stack:
+                for cell in boxes.values():
+                    whole_rows = (*cell.box[:1], *map(range, cell.source.shape[1:]))
+                    stack.enter_context(cell.source.reading(whole_rows))
+                yield
+        except FileNotFoundError as error:
+            self.stamp.check()
+            raise InvalidDataError(
+                f"{self.stamp.path} has changed since ctx.read() opened it, and {error.filename} "
+                "is gone; read it again, or persist() the array before its files change"
+            ) from None
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        streams: list[list[Box]] = []
+        for source, run, (down, across), own in self._cells(box):
+            if run.first is None:
+                found = [[piece] for piece in slabs((len(down),), "C", most)]
+            elif isinstance(source, StreamedSource):
+                found = source.streams(own, most)
+            else:
+                found = [[piece] for piece in source.pieces(own, most)]
+            streams += [[_placed(x, down, across)[: len(box)] for x in stream] for stream in found]
+        return in_turns(streams)
+
+    def fill(self, box: Box, out: HostArray) -> None:
+        matrix = out if out.ndim == 2 else out[:, None]
+        for source, run, (down, across), own in self._cells(box):
+            target = matrix[as_slice(down), as_slice(across)]
+            if run.first is None:
+                target[...] = run.constant
+                continue
+            with library_errors(source.stamp.path, source.kind):
+                source.read_into(own, target.squeeze(tuple(range(len(own), 2))))
+
+
+def _moved(span: range, by: int) -> range:
+    return range(span.start + by, span.stop + by, span.step)
+
+
+def _placed(piece: Box, down: range, across: range) -> Box:
+    rows, cols = (*piece, range(1), range(1))[:2]
+    return _moved(rows, down.start), _moved(cols, across.start)

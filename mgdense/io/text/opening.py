@@ -1,0 +1,154 @@
+"""Opens a text table: which of its columns and rows are data, and where each piece lies."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import FLOAT64, DType, HostArray
+from mgdense.io.selection import Selection, too_many_digits
+from mgdense.io.source import Stamp, library_errors
+from mgdense.io.text import records, totals
+from mgdense.io.text.cells import Row, is_grouped, is_word
+from mgdense.io.text.dialect import Dialect, examine
+from mgdense.io.text.numbers import notation_of, rounded_integer
+from mgdense.io.text.options import Options
+from mgdense.io.text.packing import codec_of
+from mgdense.io.text.reader import Piece, TextSource
+from mgdense.runtime.base import Runtime
+
+_CHECKED_ROWS = 20
+
+
+def open_source(
+    stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, **given: Any
+) -> TextSource:
+    source, rows = source_and_sample(stamp, selection, runtime, dtype, given)
+    first = (row.cells for row in rows[:_CHECKED_ROWS])
+    cells = (row[j] for row in first for j in source.fields if j < len(row))
+    if source.edges[-1] and any(is_word(cell) or is_grouped(cell) for cell in cells):
+        # Parsed here, a column of text fails at the call, and once instead of on every worker.
+        row = np.empty((1, len(source.fields)), source.dtype)
+        source.fill((range(1), range(len(source.fields))), row)
+    return source
+
+
+def source_and_sample(
+    stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, given: dict[str, Any]
+) -> tuple[TextSource, list[Row]]:
+    path, options = stamp.path, Options(**given)
+    with library_errors(path, TextSource.kind):
+        dialect, rows = examine(path, options)
+    names, width = dialect.names, len(dialect.names)
+    while rows and width > 1 and width - 1 in dialect.nameless:
+        if any("".join(row.cells[width - 1 :]).strip() for row in rows):
+            break
+        width -= 1
+    fields = _fields(path, dialect, selection, width)
+    if dtype is None and (found := rounded_integer(rows, fields, options.thousands)):
+        raise too_many_digits(path, names[found[0]], found[1])
+    notation = notation_of(path, rows, fields, dialect, options)
+    extents, counts = _counted(stamp, dialect, runtime)
+    lines = list(accumulate((count.lines for count in counts), initial=dialect.preamble))
+    pieces = tuple(
+        Piece(extent, line, bool(count.gaps + count.empty))
+        for extent, line, count in zip(extents, lines, counts, strict=False)
+    )
+    keeps = options.empty_rows == "nan"
+    heights = [count.rows - count.empty * (not keeps) for count in counts]
+    source = TextSource(
+        stamp,
+        (sum(heights), len(fields))[: 2 - selection.vector],
+        dtype if dtype is not None and dtype.kind == "i" else FLOAT64,
+        "C",
+        tuple(names[j] for j in fields) if dialect.named and not selection.vector else None,
+        tuple(accumulate(heights, initial=0)),
+        dialect,
+        notation,
+        tuple(fields),
+        width,
+        (dialect.delimiter.join(['""'] * len(names)) + "\n").encode() * keeps,
+        pieces,
+    )
+    last = _last_rows(dialect, lines, counts)
+    summaries = totals.summary_lines(path, rows, last, partial(_tally, source, runtime))
+    if options.empty_rows is None:
+        end = max((row.line for row in last if row.line not in summaries), default=-1)
+        _check_no_gap(path, lines, counts, end)
+    return _without(source, summaries, lines), [row for row in rows if row.line not in summaries]
+
+
+def _fields(path: Path, dialect: Dialect, selection: Selection, width: int) -> list[int]:
+    fields = selection.among(dialect.names[:width], path)
+    if not dialect.indexed or 0 not in fields or selection.columns is not None:
+        return fields
+    if dialect.row_names:
+        return fields[1:]
+    raise InvalidDataError(
+        f"{path}: the first column has no name, as for the row labels of pandas or R; "
+        f"leave it out with exclude=0 (--exclude {dialect.names[0]!r}), "
+        "or keep it by listing it in columns="
+    )
+
+
+def _counted(
+    stamp: Stamp, dialect: Dialect, runtime: Runtime
+) -> tuple[list[records.Extent], list[records.Census]]:
+    """The pieces and their counts. A cut that falls between quotes is taken back."""
+    count = partial(records.census, stamp, dialect)
+    if codec_of(stamp.path):
+        scan = partial(records.scan, stamp, dialect)
+        ((extents, counts),) = runtime.map(scan, [records.PIECE_BYTES])
+    else:
+        counts = runtime.map(count, extents := records.extents(stamp.path, dialect))
+    joined, inside = list[records.Extent](), False
+    for extent, found in zip(extents, counts, strict=True):
+        joined.append(records.Extent(joined.pop().start, extent.stop) if inside else extent)
+        inside ^= found.odd_quotes
+    # An odd quote in the whole file is a stray one, such as an inch mark.
+    if inside or joined == extents:
+        return extents, counts
+    return joined, runtime.map(count, joined)
+
+
+def _last_rows(dialect: Dialect, lines: list[int], counts: list[records.Census]) -> list[Row]:
+    tail = [(n + own, x) for n, count in zip(lines, counts, strict=False) for own, x in count.tail]
+    return [records.tail_row(*found, dialect) for found in tail[-records.TAIL_ROWS :]]
+
+
+def _tally(source: TextSource, runtime: Runtime, columns: list[int]) -> HostArray:
+    groups = [n for n, start in enumerate(source.edges[:-1]) if start < source.edges[n + 1]]
+    return np.asarray(np.sum(runtime.map(partial(_tally_piece, source, columns), groups), axis=0))
+
+
+def _tally_piece(source: TextSource, columns: list[int], group: int) -> HostArray:
+    source.stamp.check()
+    return totals.tallied(source.loose_cells(group, columns), len(columns))
+
+
+def _check_no_gap(path: Path, lines: list[int], counts: list[records.Census], end: int) -> None:
+    """Spreadsheets leave empty rows below a table, but a part of one ends anywhere."""
+    for line, count in zip(lines, counts, strict=False):
+        if count.empty and (line + count.first_empty < end or path.name.startswith("part-")):
+            raise InvalidDataError(
+                f"{path}, line {line + count.first_empty + 1} has no value, so it may be a gap "
+                "or missing values; settle it with empty_rows='skip' or 'nan' (--empty-rows)"
+            )
+
+
+def _without(source: TextSource, summaries: frozenset[int], lines: list[int]) -> TextSource:
+    if not summaries:
+        return source
+    pieces = tuple(
+        piece._replace(left_out=tuple(n - piece.line for n in summaries if piece.line <= n < end))
+        for piece, end in zip(source.pieces_at, lines[1:], strict=True)
+    )
+    gone = accumulate((len(piece.left_out) for piece in pieces), initial=0)
+    edges = tuple(edge - count for edge, count in zip(source.edges, gone, strict=True))
+    return replace(source, shape=(edges[-1], *source.shape[1:]), edges=edges, pieces_at=pieces)

@@ -1,0 +1,132 @@
+"""Finds the rows at a table's ends that sum up the others: by their label, then by their values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import HostArray
+from mgdense.io.text.cells import Row, is_figure, is_word
+
+_SUM = re.compile(
+    r"\b((sub)?total(s|e|es|i|t)?|totaal|sums?|summe|summa|somme|somma|suma|soma|(ins)?gesamt\w*"
+    r"|razem|celkem|toplam|yhteensä|ergebnis|итого|всего)\b|合计|合計|总计|總計|総計|합계|[Σ∑]",
+    re.IGNORECASE,
+)
+_STATISTIC = re.compile(
+    r"\W*(all\b.*|overall|means?|averages?|avg|mittelwert|durchschnitt|moyenne|media|promedio"
+    r"|median|std|stdev|sd|min|max|minimum|maximum|count|n)\W*",
+    re.IGNORECASE,
+)
+_MOST_COLUMNS = 64
+_LEAST_CELLS = 4  # fewer may add up by chance
+# Every reading of a file must leave out the same rows, so both are tried whatever the options.
+_DECIMAL_MARKS = ".,"
+
+Tally = Callable[[list[int]], HostArray]
+"""Gives `tallied` for these columns, over all rows."""
+
+
+class _Match(NamedTuple):
+    columns: int
+    doubled: bool
+
+
+def tallied(cells: pa.Array, width: int) -> HostArray:
+    """Sums, sums of sizes, counts and counts of non-zeros, for each decimal mark and column."""
+    found = []
+    for mark in _DECIMAL_MARKS:
+        values = _values(cells, mark).reshape(-1, width)
+        known, values = np.isfinite(values), np.nan_to_num(values, posinf=0, neginf=0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            found.append([x.sum(axis=0) for x in (values, abs(values), known, values != 0)])
+    return np.array(found, float)
+
+
+def summary_lines(path: Path, sample: list[Row], last: list[Row], tally: Tally) -> frozenset[int]:
+    """Which of the first row and the `last` few are no data."""
+    if len(last) < 2 or not sample:
+        return frozenset()
+    inner = [row for row in sample[1:] if row.line < last[-1].line]
+    named = all(is_word(row.cells[0]) for row in (sample[0], *inner))
+
+    def is_marked(row: Row) -> bool:
+        labels = [cell for cell in row.cells if _SUM.search(cell) or _STATISTIC.fullmatch(cell)]
+        return bool(labels) or (named and not row.cells[0].strip())
+
+    foot = list[Row]()
+    for row in last[:0:-1]:
+        if not is_marked(row) and any(map(is_figure, row.cells)):
+            break
+        foot.insert(0, row)  # a row with no number may be a note below the totals
+    blocks = [foot[n:] for n in reversed(range(len(foot))) if is_marked(foot[n])]
+    blocks += [sample[:1]] * is_marked(sample[0])
+    figures = {j for rows in blocks for x in rows for j, c in enumerate(x.cells) if is_figure(c)}
+    columns = sorted(figures & set(range(len(sample[0].cells))))[:_MOST_COLUMNS]
+    if not columns:
+        return frozenset()
+    whole, best, most = tally(columns), list[Row](), 0
+    for block in blocks:
+        cells = [["".join(row.cells[j : j + 1]) for j in columns] for row in block]
+        others = whole - tallied(pa.array([x for row in cells for x in row]), len(columns))
+        count = 0
+        for row, own in zip(block, cells, strict=True):
+            is_sum = any(map(_SUM.search, row.cells))
+            match = max(
+                _match(own, mark, other, is_sum)
+                for mark, other in zip(_DECIMAL_MARKS, others, strict=True)
+            )
+            if match.doubled and any(_SUM.search(" ".join(x.cells)) for x in (*inner, *last[:-1])):
+                raise InvalidDataError(
+                    f"{path}: line {row.line + 1} holds totals, and the other rows add up to twice "
+                    "as much, so some are subtotals; save the table without them"
+                )
+            count += match.columns
+        if count > most:
+            best, most = block, count
+    return frozenset(row.line for row in best)
+
+
+def _match(cells: Sequence[str], mark: str, others: HostArray, is_sum: bool) -> _Match:
+    """In how many columns a row holds the sum or mean of the others, if that is no chance."""
+    values = _values(pa.array(cells), mark)
+    if not (used := np.flatnonzero(np.isfinite(values) & (others[2] > 0))).size:
+        return _Match(0, doubled=False)
+    values, (sums, sizes, counts, nonzeros) = values[used], others[:, used]
+    texts = _plain(pa.array(cells), mark).take(used).to_pylist()
+    rounding = 10.0 ** np.clip([int(Decimal(x).as_tuple().exponent) for x in texts], -300, 300) / 2
+
+    def near(expected: HostArray, terms: HostArray | int) -> HostArray:
+        # Each term was rounded as it was printed, but small counts are exact.
+        slack = np.minimum(rounding * (terms + 1), abs(values) / 100)
+        slack = np.maximum(slack, rounding * (rounding < 0.5)) + 1e-12 * sizes
+        return np.asarray(abs(values - expected) <= slack)
+
+    summed, mean = near(sums, counts), near(sums / counts, 1)
+    if is_sum:
+        holds = summed.all() or (summed & (nonzeros > 1)).any()
+    else:
+        holds = (summed.all() or mean.all()) and counts.min() > 1 and nonzeros.sum() >= _LEAST_CELLS
+    if holds:
+        return _Match(int((summed | mean).sum()), doubled=False)
+    return _Match(0, doubled=is_sum and bool((near(sums / 2, counts) & (nonzeros > 2)).any()))
+
+
+def _plain(cells: pa.Array, mark: str) -> pa.Array:
+    """With a decimal point and no thousands separator, or null."""
+    separators = "[" + ".,".replace(mark, "") + " '\u00a0\u202f\u2019]"
+    text = pc.replace_substring(pc.replace_substring_regex(cells, separators, ""), mark, ".")
+    valid = pc.match_substring_regex(text, r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?$")
+    return pc.if_else(valid, text, None)
+
+
+def _values(cells: pa.Array, mark: str) -> HostArray:
+    return np.asarray(_plain(cells, mark).cast(pa.float64()).to_numpy(zero_copy_only=False))
