@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 import mgdense as mg
@@ -72,11 +74,23 @@ def _add_reading(command: argparse.ArgumentParser, title: str = "how to read the
             f"--{name}", action="append", metavar="A,B", help=f"{about}: names or numbers"
         )
     group.add_argument("--dtype", choices=("float32", "float64"), help="default: the file's own")
-    group.add_argument("--dataset", metavar="NAME", help="HDF5, Zarr: which array")
+    group.add_argument(
+        "--format", metavar="NAME", help="such as csv or hdf5; default: by the suffix"
+    )
+    group.add_argument("--dataset", metavar="NAME", help="HDF5, Zarr, .npz: which array")
+    group.add_argument(
+        "--no-decode",
+        action="store_true",
+        default=None,
+        help="HDF5, Zarr: the stored values, with no scale, offset or fill value applied",
+    )
     group.add_argument(
         "--delimiter", type=_character, metavar="CHAR", help="text: such as ';' or tab"
     )
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="text: . or ,")
+    group.add_argument(
+        "--thousands", type=_character, metavar="MARK", help="text: such as , or . or space"
+    )
     group.add_argument(
         "--header", action=argparse.BooleanOptionalAction, help="text: names come first"
     )
@@ -128,6 +142,14 @@ def parser() -> argparse.ArgumentParser:
         return added
 
     command("info", "say what was found and what is missing")
+
+    selftest = command("selftest", "check answers, GPUs and links; exit with 3 if one is wrong")
+    selftest.add_argument(
+        "--folder",
+        type=Path,
+        metavar="DIR",
+        help="where to try files; a running cluster needs one that its workers share",
+    )
 
     demo = command("demo", "summarize a generated matrix and time each step")
     demo.add_argument("--rows", type=_count, help="default: sized to the machine")
@@ -190,3 +212,13 @@ def parser() -> argparse.ArgumentParser:
     _add_model(pca, "the explained variance")
     pca.add_argument("-k", type=_count, required=True, help="how many")
     return top
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    args, extra = (top := parser()).parse_known_args(argv)
+    if extra:
+        expanded = "; to read several files as one, put their pattern in quotes"
+        top.error(
+            f"unrecognized arguments: {' '.join(extra)}{expanded * any(map(os.path.exists, extra))}"
+        )
+    return args

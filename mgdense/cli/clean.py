@@ -29,11 +29,14 @@ def _finite_rows(x: mg.Array, out: Path, steps: Steps) -> Iterator[mg.Array]:
         return
     # The output's shape is known only after the last slice, so the kept rows wait on disk.
     steps.expected += len(slices) - 1
-    with outputs.hidden_folder(out.parent) as folder:
+    with outputs.hidden_folder(out.parent, out) as folder:
         paths = [folder / f"{start}.npy" for start, _ in slices]
         for path, (_, rows) in zip(paths, slices, strict=True):
             with steps.step("drop bad rows"):
-                mg.write(mg.drop_nonfinite(rows), path)
+                kept = mg.drop_nonfinite(rows)
+                with outputs.naming(out, folder):
+                    mg.write(kept, path)
+                del kept  # or two slices would be held at once
         kept = mg.concatenate([mg.Context.of(x).read(path) for path in paths])
         yield kept.with_columns(x.columns) if x.columns else kept
 

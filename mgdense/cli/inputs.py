@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import csv
+import glob
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,17 +13,34 @@ from typing import Any
 
 import mgdense as mg
 
-_TEXT_OPTIONS = ("delimiter", "decimal", "header", "skip_rows", "encoding", "empty_rows")
+_LABEL_OPTIONS = (
+    "format",
+    "delimiter",
+    "decimal",
+    "thousands",
+    "header",
+    "skip_rows",
+    "encoding",
+    "empty_rows",
+)
+
+
+def is_there(path: Path) -> bool:
+    """Whether a path names a file or a folder, or is a pattern that matches one."""
+    text = os.path.expanduser(path)
+    return os.path.exists(text) or any(glob.iglob(text, recursive=True))
 
 
 def check_exist(*paths: Path) -> None:
-    """Before a cluster is started."""
+    """Before a cluster is started. What lies inside a file is for its reader to find."""
     for path in paths:
-        path.stat()
+        if not is_there(path) and not any(map(os.path.isfile, path.parents)):
+            path.stat()
 
 
 def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) -> mg.Array:
-    options = text_options(args) | {"dataset": args.dataset, "dtype": args.dtype}
+    options = label_options(args) | {"dataset": args.dataset, "dtype": args.dtype}
+    options |= {"decode": False} if args.no_decode else {}
     options |= {name: listed(getattr(args, name)) for name in ("columns", "exclude")}
     options |= changes
     if not (x := ctx.read(path, **options)).ndim:
@@ -31,8 +50,9 @@ def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) 
     return x
 
 
-def text_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _TEXT_OPTIONS}
+def label_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that apply to a column of text as well as to numbers."""
+    return {name: value for name in _LABEL_OPTIONS if (value := getattr(args, name)) is not None}
 
 
 def read_named(ctx: mg.Context, args: argparse.Namespace, **changes: Any) -> mg.Array:

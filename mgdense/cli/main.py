@@ -11,34 +11,39 @@ from contextlib import redirect_stdout
 from importlib import import_module
 
 import mgdense as mg
-from mgdense.cli.arguments import parser
-from mgdense.cli.report import as_json
+from mgdense.cli.arguments import parse
+from mgdense.cli.report import as_json, printable
+from mgdense.cli.streams import forgiving_streams
 
 BAD_VALUES, WRONG_INPUT, RUN_FAILED, INTERRUPTED, TERMINATED = 1, 2, 3, 130, 143
+_WRONG_PATHS = (
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parser().parse_args(argv)
+    with forgiving_streams():
+        return _run(parse(argv))
+
+
+def _run(args: argparse.Namespace) -> int:
     ending = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) != signal.SIG_IGN]
     outer = {number: signal.signal(number, _terminate) for number in ending}
     try:
         command = import_module(f"mgdense.cli.{args.command}")
         with redirect_stdout(sys.stderr):  # standard output is for the report alone
             result = command.run(args)
-        print(as_json(result) if args.json else command.describe(result))
+        print(as_json(result) if args.json else command.describe(result), flush=True)
     except (mg.InvalidDataError, mg.ShapeError, argparse.ArgumentTypeError) as error:
         return _fail(error, WRONG_INPUT)
-    except (
-        FileNotFoundError,
-        FileExistsError,
-        IsADirectoryError,
-        NotADirectoryError,
-        PermissionError,
-    ) as error:
-        return _fail(
-            f"{error.filename}: {error.strerror}" if error.filename else error, WRONG_INPUT
-        )
-    except (mg.MgdenseError, OSError, RuntimeError, MemoryError, ImportError) as error:
+    except OSError as error:
+        reason = f"{error.filename}: {error.strerror}" if error.filename else error
+        return _fail(reason, WRONG_INPUT if isinstance(error, _WRONG_PATHS) else RUN_FAILED)
+    except (mg.MgdenseError, RuntimeError, MemoryError, ImportError) as error:
         return _fail(error, RUN_FAILED)
     except Exception:  # Python's own status, 1, would say that `check` found bad values
         traceback.print_exc()
@@ -50,7 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         for number, handler in outer.items():
             signal.signal(number, handler)
-    return 0 if result.get("ok", True) else BAD_VALUES
+    if result.get("ok", True):
+        return 0
+    return BAD_VALUES if args.command == "check" else RUN_FAILED
 
 
 class _Terminated(KeyboardInterrupt):
@@ -62,5 +69,5 @@ def _terminate(number: int, frame: object) -> None:
 
 
 def _fail(reason: object, status: int) -> int:
-    print("mgdense:", " ".join(str(reason).splitlines()), file=sys.stderr)
+    print("mgdense:", printable(" ".join(str(reason).splitlines())), file=sys.stderr)
     return status

@@ -6,7 +6,6 @@ import argparse
 import pickle
 from typing import Any
 
-import numpy as np
 from sklearn.pipeline import make_pipeline
 
 import mgdense as mg
@@ -54,11 +53,12 @@ def save(
 ) -> None:
     if args.out:
         result["out"] = str(args.out)
-        with outputs.staged(args.out) as folder:
-            (folder / "model.pkl").write_bytes(pickle.dumps(model))
-            for name, values in arrays.items():
-                np.save(folder / f"{name}.npy", values)
-            outputs.save_json(result, folder / f"{args.command}.json")
+        files = {
+            "model.pkl": pickle.dumps(model),
+            **{f"{name}.npy": outputs.as_npy(values) for name, values in arrays.items()},
+            f"{args.command}.json": outputs.as_report(result),
+        }
+        outputs.save(args.out, files)
 
 
 def common_facts(result: dict[str, Any]) -> list[tuple[str, object]]:

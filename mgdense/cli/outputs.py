@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
+import re
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import mgdense as mg
 from mgdense.cli import inputs
@@ -32,25 +36,63 @@ def check_folder(folder: Path | None, names: Iterable[str], overwrite: bool) -> 
 
 
 @contextmanager
-def hidden_folder(parent: Path) -> Iterator[Path]:
-    hidden = tempfile.TemporaryDirectory(".partial", ".", parent)
+def naming(target: Path, hidden: Path | None = None) -> Iterator[None]:
+    """Errors name the output that was asked for, and not a draft of it."""
+
+    def renamed(text: str) -> str:
+        if hidden is None:
+            return text
+        # The library may have followed links on the way to the folder.
+        folders = "|".join(re.escape(str(folder)) for folder in (hidden.resolve(), hidden))
+        draft = rf"({folders})(/{re.escape(target.name)}|(/[\w.-]+)*)"
+        return re.sub(draft, lambda _: str(target), text)
+
     try:
-        os.chmod(hidden.name, parent.stat().st_mode)  # workers may run as another user
-        yield Path(hidden.name)
+        yield
+    except OSError as error:
+        reason = renamed(error.strerror or str(error))
+        raise OSError(error.errno, reason, str(target)) from None
+    except mg.MgdenseError as error:
+        raise type(error)(renamed(str(error))) from None
+
+
+@contextmanager
+def hidden_folder(parent: Path, target: Path) -> Iterator[Path]:
+    """A place for drafts of `target`."""
+    with naming(target):
+        hidden = tempfile.TemporaryDirectory(".partial", ".", parent, ignore_cleanup_errors=True)
+    try:
+        with naming(target):
+            os.chmod(hidden.name, parent.stat().st_mode)  # workers may run as another user
+        yield Path(hidden.name).absolute()
     finally:
         with interrupt_deferred():
             hidden.cleanup()
 
 
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A hidden folder whose files move into `folder` once all are written, the report last."""
+def save(folder: Path, files: Mapping[str, bytes | mg.Array]) -> None:
+    """The files move into `folder`, in their order, once all are written."""
     folder.mkdir(parents=True, exist_ok=True)
-    with hidden_folder(folder) as hidden:
-        yield hidden
+    with hidden_folder(folder, folder / next(iter(files))) as hidden:
+        for name, content in files.items():
+            with naming(folder / name, hidden):
+                if isinstance(content, bytes):
+                    (hidden / name).write_bytes(content)
+                else:
+                    mg.write(content, hidden / name)
         with interrupt_deferred():
-            for path in sorted(hidden.iterdir(), key=lambda path: path.suffix == ".json"):
-                path.replace(folder / path.name)
+            for name in files:
+                with naming(folder / name, hidden):
+                    (hidden / name).replace(folder / name)
+
+
+def as_npy(values: Any) -> bytes:
+    np.save(buffer := io.BytesIO(), values)
+    return buffer.getvalue()
+
+
+def as_report(result: dict[str, Any]) -> bytes:
+    return f"{as_json(result)}\n".encode()
 
 
 @contextmanager
@@ -59,16 +101,13 @@ def rewriting(args: argparse.Namespace, steps: Steps) -> Iterator[mg.Array]:
     inputs.check_exist(args.file)
     check_file(args.out, args.overwrite)
     with open_context(args) as ctx:
-        if not args.out.exists():
-            with suppress(FileNotFoundError):
-                ctx.read(args.out)  # refuses an unknown suffix before the work
+        if not args.out.is_dir():
+            # A trial finds a format or a folder that cannot be written, before the work.
+            with hidden_folder(args.out.parent, args.out) as hidden, naming(args.out, hidden):
+                mg.write(ctx.asarray([[0.0]]), hidden / args.out.name)
         with steps.step("open"):
             x = inputs.read(ctx, args.file, args)
         yield x
-
-
-def save_json(result: dict[str, Any], path: Path) -> None:
-    path.write_text(as_json(result) + "\n", encoding="utf-8")
 
 
 def written(x: mg.Array, args: argparse.Namespace, steps: Steps) -> dict[str, Any]:

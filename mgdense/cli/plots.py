@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import io
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -12,8 +14,16 @@ from typing import Any
 import numpy as np
 
 from mgdense.cli import outputs
+from mgdense.cli.report import printable
 
-_MOST_BARS = 25
+_MOST_BARS, _MOST_LETTERS = 25, 40
+_STYLE = {
+    # A column's name is text, whatever the user's matplotlibrc says.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
 def check(path: Path | None, overwrite: bool, coming_folder: Path | None) -> None:
@@ -32,15 +42,14 @@ def _axes(path: Path, **labels: str) -> Iterator[Any]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    with rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure((7, 4.5), 130, layout="constrained")
         axes = figure.subplots()
         axes.set(**labels, axisbelow=True)
         yield axes
-        with outputs.staged(path.parent) as folder:
-            figure.savefig(folder / path.name)
+        figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower())
+    outputs.save(path.parent, {path.name: picture.getvalue()})
 
 
 def convergence(path: Path, objective: list[float]) -> None:
@@ -56,7 +65,8 @@ def coefficients(path: Path, names: list[str], values: Any) -> None:
     shown = np.argsort(np.abs(first))[-_MOST_BARS:]
     title = "Coefficients" if len(shown) == len(first) else f"The {len(shown)} largest coefficients"
     with _axes(path, title=title, ylabel="Column") as axes:
-        axes.barh(range(len(shown)), first[shown], tick_label=[names[j][:40] for j in shown])
+        labels = [printable(names[j])[:_MOST_LETTERS] for j in shown]
+        axes.barh(range(len(shown)), first[shown], tick_label=labels)
         axes.grid(axis="x", alpha=0.3)
 
 

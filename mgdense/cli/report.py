@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +23,17 @@ def as_json(result: dict[str, Any]) -> str:
     return json.dumps(plain(result), allow_nan=False)
 
 
+def printable(text: str) -> str:
+    """With escapes for the characters that would steer a terminal, or that XML forbids."""
+    return "".join(
+        c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text
+    )
+
+
 def table(rows: Sequence[Sequence[object]], *, right: bool = False) -> str:
     cells = [
-        [f"{cell:.7g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows
+        [f"{cell:.7g}" if isinstance(cell, float) else printable(str(cell)) for cell in row]
+        for row in rows
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     pad = str.rjust if right else str.ljust
@@ -33,6 +42,10 @@ def table(rows: Sequence[Sequence[object]], *, right: bool = False) -> str:
 
 def gigabytes(nbytes: int) -> str:
     return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:.2g} MB"
+
+
+def per_second(rate: float) -> str:
+    return f"{rate / 1e9:,.{0 if rate >= 1e11 else 1 if rate >= 1e9 else 2}f} GB/s"
 
 
 def listing(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

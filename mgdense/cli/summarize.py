@@ -30,11 +30,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         summary = {"file": str(args.file), "ran_on": place_of(ctx), **summary}
         if args.out and gram is not None:
             summary["out"] = str(args.out)
-            with outputs.staged(args.out) as folder:
-                mg.write(gram, folder / "gram.npy")
-                for name in ("mean", "std"):
-                    np.save(folder / f"{name}.npy", summary[name])
-                outputs.save_json(summary, folder / "summary.json")
+            mean, std = (outputs.as_npy(summary[name]) for name in ("mean", "std"))
+            contents = (gram, mean, std, outputs.as_report(summary))
+            outputs.save(args.out, dict(zip(_SAVED, contents, strict=True)))
     return summary
 
 

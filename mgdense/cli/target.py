@@ -23,7 +23,7 @@ _NO_CLASS_NAME = re.compile(r"[-+]?[$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)? ?[%€
 
 def split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array, Labels]:
     """The features and the target. Column numbers are the file's, whatever is left out."""
-    if not ((path := Path(args.target)).suffix and path.exists()):
+    if not _is_file(ctx, path := Path(args.target), args):
         y, labels = _column(ctx, args)
         others = [*(inputs.listed(args.exclude) or ()), args.target]
         return inputs.read_named(ctx, args, exclude=others), y, labels
@@ -34,8 +34,25 @@ def split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array
     return x, y.with_columns([f"{name} of {path}" for name in inputs.names_of(y)]), labels
 
 
+def _is_file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> bool:
+    """A column comes before a folder, a bare name or a pattern that happens to be there too."""
+    if not inputs.is_there(path):
+        return False
+    if (path.suffix and path.exists()) or _has_own_options(args):
+        return True
+    try:
+        inputs.read(ctx, args.file, args, columns=[], exclude=[args.target])
+    except (mg.InvalidDataError, mg.ShapeError):
+        return True
+    return False
+
+
+def _has_own_options(args: argparse.Namespace) -> bool:
+    return any(value is not None for value in vars(args.second).values())
+
+
 def _column(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, Labels]:
-    if any(value is not None for value in vars(args.second).values()):
+    if _has_own_options(args):
         raise argparse.ArgumentTypeError(
             f"--target-options is for a target file, and there is no file {args.target}"
         )
@@ -43,7 +60,7 @@ def _column(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, Labels
         y, labels = _numbers_or_labels(
             args,
             lambda: inputs.read(ctx, args.file, args, columns=[args.target], exclude=None),
-            partial(ctx.read_labels, args.file, args.target, **inputs.text_options(args)),
+            partial(ctx.read_labels, args.file, args.target, **inputs.label_options(args)),
         )
     except mg.InvalidDataError as error:
         if f"no column {args.target!r}" in str(error) and Path(args.target).suffix:
@@ -59,7 +76,7 @@ def _file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> tuple[mg.Arr
         return _numbers_or_labels(
             args,
             lambda: inputs.read_second(ctx, path, args),
-            partial(ctx.read_labels, path, columns, exclude=exclude, **inputs.text_options(own)),
+            partial(ctx.read_labels, path, columns, exclude=exclude, **inputs.label_options(own)),
         )
 
 

@@ -1,0 +1,211 @@
+"""The operations that the self-test runs. A new one is a row of `OPERATIONS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn import linear_model
+
+import mgdense as mg
+from mgdense import estimators
+from mgdense.cli.selftest.operands import Operands
+
+# The error allowed in each type, relative to the value plus the result's mean magnitude.
+EXACT = {"float32": 0.0, "float64": 0.0}
+ROUNDED = {"float32": 3e-5, "float64": 1e-11}
+TF32 = {**ROUNDED, "float32": 1e-2}
+SOLVED = {"float32": 1e-3, "float64": 1e-8}
+ITERATED = {"float32": 3e-3, "float64": 1e-3}
+
+Call = Callable[[Operands], Any]
+FILES = "files"
+
+
+class Operation(NamedTuple):
+    name: str
+    tolerance: dict[str, float]
+    ours: Call
+    """Gives a result, or a tuple of results."""
+    numpy: Call | None = None
+    """The same from NumPy operands. If it is `None`, `ours` is given those too."""
+
+
+def _random(dist: Any, d: Operands) -> Any:
+    """The reference is the NumPy back end's, on the client: NumPy has no generator by position."""
+    return d.ctx.random(d.x.shape, seed=7, dist=dist, dtype=d.layout.dtype, **d.like_x)
+
+
+def _full(d: Operands) -> Any:
+    return d.ctx.full(d.x.shape, 2.5, dtype=d.layout.dtype, **d.like_x).persist()
+
+
+def _moments(axis: int | None, d: Operands) -> Any:
+    return d.x.sum(axis=axis), d.x.std(axis=axis)
+
+
+def _extremes(axis: int | None, d: Operands) -> Any:
+    return d.x.min(axis=axis), d.x.argmax(axis=axis)
+
+
+def _validity(d: Operands) -> Any:
+    report = mg.validate(d.holes)
+    return report.nan, report.posinf, report.neginf, np.array(report.first)
+
+
+def _numpy_validity(d: Operands) -> Any:
+    counts = (test(d.holes).sum() for test in (np.isnan, np.isposinf, np.isneginf))
+    return *counts, np.argwhere(~np.isfinite(d.holes))[0]
+
+
+def _listed_rows(d: Operands) -> Any:
+    return d.x[np.random.default_rng(1).integers(len(d.x), size=d.parts + 20)]
+
+
+def _assigned(d: Operands) -> Any:
+    z = d.x.copy()
+    z[3:-3, 1:-1] = d.y[3:-3, 1:-1]
+    z[z < 0] = 0
+    return z
+
+
+def _axpy(d: Operands) -> Any:
+    (z := d.x.copy()).axpy(2, d.x, z)
+    return z
+
+
+def _into_blocks(d: Operands) -> Any:
+    """The factors are so thin that C stays in place."""
+    c = d.x.copy()
+    c.assign_gemm(d.y[:, :2], d.y[:2], alpha=2, beta=0.5)
+    return c
+
+
+def _long(d: Operands) -> Any:
+    """Its product with a vector is over 16 MiB, too large to be merged in one place."""
+    rows, parts = (17 << 20) // np.dtype(d.layout.dtype).itemsize, d.like_y["parts"]
+    options: Any = {"dtype": d.layout.dtype, "partition": "cols", "parts": parts}
+    return d.ctx.random((rows, parts + 1), seed=3, dist="uniform", **options)
+
+
+def _summed_in_strips(d: Operands) -> Any:
+    return ((a := _long(d)) @ d.w[: a.shape[1]]).persist()[::997]
+
+
+def _numpy_strips(d: Operands) -> Any:
+    return (a := _long(d)[::997].compute()) @ d.w[: a.shape[1]]
+
+
+def _integer_product(d: Operands) -> Any:
+    return (d.x * 64).astype(np.int32) @ (d.b * 64).astype(np.int32)
+
+
+def _qr(d: Operands) -> Any:
+    q, r = mg.linalg.qr(d.x)
+    return r, q @ r
+
+
+def _cg(d: Operands) -> Any:
+    a = d.ctx.asarray(mg.gram(d.x).compute(), **d.like_x)
+    return mg.linalg.cg(a, d.w, rtol=SOLVED[d.layout.dtype] / 20).x
+
+
+def _logistic(kind: Any, d: Operands, **options: Any) -> Any:
+    return kind(**options).fit(d.x, d.v > 1).coef_
+
+
+def _round_trip(suffix: str, d: Operands) -> Any:
+    assert d.folder is not None
+    mg.write(d.x[::8], path := d.folder / f"{d.layout.partition}.{suffix}")
+    return d.ctx.read(path, dtype=d.layout.dtype, **d.like_x)
+
+
+# fmt: off
+OPERATIONS: dict[str, list[Operation]] = {
+    "creation": [
+        Operation("asarray", EXACT, lambda d: d.x),
+        Operation("full", EXACT, _full, lambda d: np.full(d.x.shape, 2.5)),
+        Operation("normal random", ROUNDED, partial(_random, "normal")),
+        Operation("uniform random", ROUNDED, partial(_random, "uniform")),
+    ],
+    "elementwise": [
+        Operation("functions", ROUNDED, lambda d: np.exp(-d.x) + np.sqrt(abs(d.x)) * np.sin(d.x)),
+        Operation("broadcasts", ROUNDED, lambda d: (d.x - d.w) * d.v[:, None]),
+        Operation("two layouts", EXACT, lambda d: np.where(d.x > d.y, d.x, d.y)),
+        Operation("integers", EXACT, lambda d: (d.x * 64).astype(np.int32) // 3),
+        Operation("map_blocks", EXACT, lambda d: d.x.map_blocks(np.negative), lambda d: -d.x),
+    ],
+    "reductions": [
+        Operation(f"{name}, axis {axis}", tolerance, partial(call, axis))
+        for name, tolerance, call in [
+            ("sum and std", ROUNDED, _moments), ("min and argmax", EXACT, _extremes)
+        ]
+        for axis in (None, 0, 1)
+    ],
+    "norms and validity": [
+        Operation("vdot", ROUNDED, lambda d: mg.vdot(d.x, d.y), lambda d: np.vdot(d.x, d.y)),
+        Operation("norms", ROUNDED, lambda d: (mg.nrm1(d.x), mg.nrm2(d.x), mg.nrm_max(d.x)),
+                  lambda d: (abs(d.x).sum(), np.linalg.norm(d.x), abs(d.x).max())),
+        Operation("validate", EXACT, _validity, _numpy_validity),
+    ],
+    "compaction": [
+        Operation("drop_nonfinite", EXACT, lambda d: mg.drop_nonfinite(d.holes),
+                  lambda d: d.holes[np.isfinite(d.holes).all(axis=1)]),
+        Operation("copy_if", EXACT, lambda d: mg.copy_if(d.x, lambda x: x > 1),
+                  lambda d: d.x[d.x > 1]),
+    ],
+    "indexing and updates": [
+        Operation("slices", EXACT, lambda d: d.x[::-3, 1::2]),
+        Operation("listed rows", EXACT, _listed_rows),
+        Operation("assignment", EXACT, _assigned),
+        Operation("axpy", ROUNDED, _axpy, lambda d: 3 * d.x),
+    ],
+    "repartition": [
+        Operation("the other way", EXACT, lambda d: d.x.repartition(**d.like_y).persist(),
+                  lambda d: d.x),
+        Operation("other parts", EXACT, lambda d: d.x.repartition(parts=d.parts + 1).persist(),
+                  lambda d: d.x),
+        Operation("concatenate", EXACT, lambda d: np.concatenate([d.x, d.y])),
+    ],
+    "products": [
+        Operation("tall times small", ROUNDED, lambda d: d.x @ d.b),
+        Operation("small times wide", ROUNDED, lambda d: d.b.T @ d.x.T),
+        Operation("wide times tall", ROUNDED, lambda d: d.x.T @ d.y),
+        Operation("assign_gemm", ROUNDED, _into_blocks,
+                  lambda d: 2 * d.y[:, :2] @ d.y[:2] + 0.5 * d.x),
+        Operation("summed in strips", ROUNDED, _summed_in_strips, _numpy_strips),
+        Operation("tf32", TF32, lambda d: mg.gemm(d.x, d.b, precision="tf32"), lambda d: d.x @ d.b),
+        Operation("integers", EXACT, _integer_product),
+        Operation("gram", ROUNDED, lambda d: mg.gram(d.x), lambda d: d.x.T @ d.x),
+        Operation("vectors", ROUNDED, lambda d: (d.x @ d.w, d.x.T @ d.v)),
+        Operation("row pipeline", ROUNDED, lambda d: d.x.T @ (np.tanh(d.x @ d.w) ** 2)),
+    ],
+    "solvers": [
+        Operation("qr", SOLVED, _qr, lambda d: (np.linalg.cholesky(d.x.T @ d.x).T, d.x)),
+        Operation("svd", SOLVED, lambda d: mg.linalg.svd(d.x)[1],
+                  lambda d: np.linalg.svd(d.x, compute_uv=False)),
+        Operation("lstsq", SOLVED, lambda d: mg.linalg.lstsq(d.x, d.v).x,
+                  lambda d: np.linalg.lstsq(d.x, d.v)[0]),
+        Operation("cg", SOLVED, _cg, lambda d: np.linalg.solve(d.x.T @ d.x, d.w)),
+    ],
+    "estimators": [
+        Operation("StandardScaler", ROUNDED,
+                  lambda d: estimators.StandardScaler().fit_transform(d.x),
+                  lambda d: (d.x - d.x.mean(axis=0)) / d.x.std(axis=0)),
+        Operation("Ridge", SOLVED, lambda d: estimators.Ridge().fit(d.x, d.v).coef_,
+                  lambda d: linear_model.Ridge().fit(d.x, d.v).coef_),
+        Operation("PCA", SOLVED, lambda d: estimators.PCA(3).fit(d.x).explained_variance_,
+                  lambda d: np.linalg.eigvalsh(np.cov(d.x.T))[:-4:-1]),
+        Operation("LogisticRegression", ITERATED,
+                  partial(_logistic, estimators.LogisticRegression, tol=1e-6),
+                  partial(_logistic, linear_model.LogisticRegression, tol=1e-9,
+                          solver="newton-cholesky")),
+    ],
+    FILES: [
+        Operation(f".{suffix}", EXACT, partial(_round_trip, suffix), lambda d: d.x[::8])
+        for suffix in ("npy", "zarr", "parquet", "h5", "csv")
+    ],
+}
+# fmt: on
