@@ -25,6 +25,8 @@ PEERS: dict[str, tuple[int, float, Callable[[Path], Any]]] = {
     "csv": (32, 1.5, pyarrow.csv.read_csv),
 }
 """What divides the rows, the bar, and the peer."""
+EMBEDDING_LENGTH = 768
+EMBEDDING_BAR = 1.3
 
 
 def extra_megabytes(call: Callable[[], Any]) -> float:
@@ -50,6 +52,27 @@ def measured(ctx: mg.Context, path: Path, rows: int) -> tuple[float, float]:
     return milliseconds(lambda: ctx.read(path).persist(), 5), memory
 
 
+def embeddings(ctx: mg.Context, folder: Path, rows: int) -> None:
+    """A column of fixed-size lists, as PyArrow writes it by default."""
+    values = np.random.default_rng(0).random((rows, EMBEDDING_LENGTH), np.float32)
+    lists = pyarrow.FixedSizeListArray.from_arrays(values.ravel(), EMBEDDING_LENGTH)
+    table = pyarrow.table({"embedding": lists})
+    pyarrow.parquet.write_table(table, one := folder / "embeddings.parquet")
+    (parts := folder / "embeddings").mkdir()
+    height = -(-rows // 16)
+    for number in range(16):
+        part = table.slice(number * height, height)
+        pyarrow.parquet.write_table(part, parts / f"part-{number}.parquet")
+    heading("Embeddings", "GB", "mgdense, ms", "PyArrow, ms", "Share", "Bar", "Extra host MB")
+    for name, path in {"One file": one, "A folder of 16": parts}.items():
+        agree(name, ctx.read(path).persist()[::101].compute(), values[::101], 0)
+        memory = extra_megabytes(lambda path=path: ctx.read(path).persist())
+        ours = milliseconds(lambda path=path: ctx.read(path).persist(), 3)
+        theirs = milliseconds(lambda path=path: pyarrow.parquet.read_table(path), 3)
+        share = ours / theirs
+        row(name, values.nbytes / 1e9, ours, theirs, share, verdict(share, EMBEDDING_BAR), memory)
+
+
 def run(args: argparse.Namespace) -> None:
     names = ("File", "GB", "mgdense, ms", "Peer, ms", "Share", "Bar", "Extra host MB")
     heading(*names, "A tenth of the rows: ms", "MB")
@@ -62,3 +85,5 @@ def run(args: argparse.Namespace) -> None:
             size, share = path.stat().st_size / 1e9, ours / theirs
             row(f"`.{suffix}`", size, ours, theirs, share, verdict(share, bar), memory, *small)
             path.unlink()
+        print()
+        embeddings(ctx, Path(folder), args.rows // 16)
