@@ -139,6 +139,8 @@ def dask_cuda(monkeypatch):
     if not find_spec("rmm"):
         monkeypatch.setitem(sys.modules, "rmm", ModuleType("rmm"))  # it checks that this imports
     monkeypatch.setattr(module.LocalCUDACluster, "_correct_state", lambda _: asyncio.sleep(0))
+    # Dask's monitor asks NVML for more than the stand-in describes.
+    monkeypatch.setattr("distributed.diagnostics.nvml.device_get_count", lambda: 0)
     with dask.config.set({"distributed-ucxx": dask.config.get("distributed-ucxx", {})}):
         yield module
 

@@ -68,7 +68,7 @@ def visible_cards(inventory: Inventory) -> list[Card]:
     cards, visible = inventory
     if visible is None:
         return list(cards)
-    chosen = []
+    chosen: list[Card] = []
     for word in map(str.strip, visible.split(",")):
         named = [
             card

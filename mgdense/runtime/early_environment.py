@@ -41,7 +41,7 @@ class EarlyEnvironmentNanny(Nanny):
         try:
             with environment(self.env):
                 starting = asyncio.ensure_future(super().instantiate())
-                while not (starting.done() or self.is_alive()):
+                while not (starting.done() or self.is_alive()):  # type: ignore[no-untyped-call]
                     await asyncio.sleep(_POLL_SECONDS)
         finally:
             _spawning.release()
