@@ -209,13 +209,14 @@ class Context:
         """
         values, names = (found := frames.labelled(a)).values, found.names
         if isinstance(values, Array):
-            a = values if names is None else values.with_columns(names)
-            if a._runtime is not self._runtime:
+            given: Array = values if names is None else values.with_columns(names)
+            if given._runtime is not self._runtime:
                 raise ContextError("the array belongs to another context; pass X.compute()")
-            same = (a if copy is False else a.copy()).astype(a.dtype if dtype is None else dtype)
-            if parts is None and partition == a.partition != "replicated":
-                parts = a.parts
-            layout = self._layout(a.shape, same.dtype, partition, order or a.order, parts)
+            same = given if copy is False else given.copy()
+            same = same.astype(given.dtype if dtype is None else dtype)
+            if parts is None and partition == given.partition != "replicated":
+                parts = given.parts
+            layout = self._layout(given.shape, same.dtype, partition, order or given.order, parts)
             return same._like(views.relayout(same._operand(), layout))
         self._runtime.check_open()
         array = importing.readable(self._runtime, values)

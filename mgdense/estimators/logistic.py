@@ -242,13 +242,13 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         if not self.coef_.astype(x.dtype).any(axis=0).all():  # BLAS may skip a column of weight 0
             sound &= _finite_rows(x)
         marked: Any = np.where(sound, codes, -1)
-        codes = marked.persist()
-        if (codes < 0).any():
+        checked: Array = marked.persist()
+        if (checked < 0).any():
             require_finite(x, "X")
             raise InvalidDataError(
-                f"the score of row {int(codes.argmin())} overflows {x.dtype}; scale X down"
+                f"the score of row {int(checked.argmin())} overflows {x.dtype}; scale X down"
             )
-        return codes
+        return checked
 
 
 def _finite_rows(values: Array) -> Array:

@@ -59,7 +59,8 @@ def probe_cluster(runtime: Any) -> Machine:
             raise DeviceError(f"a worker was lost while it was measured: {error}") from error
         return {n: answer[addresses[n]] for n, answer in zip(calls, answers, strict=True)}
 
-    everyone, probed = range(len(hosts)), {}
+    everyone = range(len(hosts))
+    probed: dict[int, Any] = {}
     for singles in _in_rounds([(n,) for n in everyone], hosts):
         probed |= run(_probe, {n: (addresses[n],) for (n,) in singles})
     workers = tuple(probed[n] for n in everyone)
