@@ -28,6 +28,9 @@ class Source(Protocol):
     def seekable(self) -> bool:
         """Whether a small box costs no more to read than its share of a large one."""
 
+    def within(self, box: Box) -> Source:
+        """A source that can read `box` and need know no more, to be sent with that block."""
+
     def check(self, box: Box) -> None:
         """Fails if a file that holds `box` has changed."""
 

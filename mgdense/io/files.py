@@ -17,7 +17,7 @@ from mgdense.expr.dtypes import FLOAT64, DType, HostArray, widened
 from mgdense.expr.nodes import Node, Read
 from mgdense.handle import unwrapped
 from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
-from mgdense.io.formats import PARQUET, TEXT, to_write
+from mgdense.io.formats import HDF5, PARQUET, TEXT, to_write
 from mgdense.io.parts.listing import Found, find
 from mgdense.io.selection import Selection, numbered
 from mgdense.io.source import FileSource, Stamp
@@ -57,7 +57,7 @@ def _opened(
         from mgdense.io.parts.opening import open_parts
 
         return open_parts(runtime, found, selection, dtype, given, as_labels)
-    if found.format in (PARQUET, TEXT):
+    if found.format in (PARQUET, TEXT, HDF5):
         given |= {"selection": selection} | ({} if as_labels else {"dtype": dtype})
     if found.format is TEXT:
         given["runtime"] = runtime
@@ -79,7 +79,7 @@ def read(
     source, kind = _opened(runtime, found, selection, dtype, options), found.format
     wanted = widened(source.dtype) if dtype is None else dtype
     creation.check_fits(source.dtype, wanted, full)
-    if found.parts or kind in (PARQUET, TEXT) or selection.everything:
+    if found.parts or kind in (PARQUET, TEXT) or source.selected or selection.everything:
         node = Node(place(source.shape, wanted, source.order), wanted, Read((), source))
         if kind is TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
             node = evaluation.persist(runtime, node)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from mgdense.errors import InvalidDataError
 Columns = str | int | Sequence[str | int]
 
 
-class Heading(NamedTuple):
+@dataclass(frozen=True)
+class Heading:
     """A table's columns, before any is picked."""
 
     names: tuple[str, ...]

@@ -62,6 +62,14 @@ class FileSource:
     def seekable(self) -> bool:
         return False
 
+    @property
+    def selected(self) -> bool:
+        """Whether an HDF5 dataset's source holds only the columns that were asked for."""
+        return False
+
+    def within(self, box: Box) -> FileSource:
+        return self
+
     def stamps(self, box: Box) -> Sequence[Stamp]:
         """The files that hold the values in `box`, which may be empty or have negative steps."""
         return [self.stamp]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -26,7 +27,8 @@ class Column(NamedTuple):
     """Its number among the stored columns, or the values of an index that pandas only noted."""
 
 
-class Footer(NamedTuple):
+@dataclass(frozen=True)
+class Footer:
     metadata: Any
     columns: tuple[Column, ...]
     """Those of the index come last."""

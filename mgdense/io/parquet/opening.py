@@ -115,15 +115,15 @@ def list_lengths(stamps: Sequence[Stamp], names: Sequence[str]) -> dict[str, int
     for stamp in stamps:
         with library_errors(stamp.path, ParquetSource.kind):
             for column in footer_of(stamp).columns:
-                if column.name in wanted and is_list(column.kind):
-                    if lengths.get(column.name) is None:
-                        lengths[column.name] = _first_length(stamp, column)
-    if unknown := [name for name, length in lengths.items() if length is None]:
-        if any(heading(stamp).has_rows for stamp in stamps):
-            raise InvalidDataError(
-                f"{stamps[0].path}: the column of lists {unknown[0]!r} holds only nulls; "
-                f"{how_to_exclude(*unknown)}"
-            )
+                is_wanted = column.name in wanted and is_list(column.kind)
+                if is_wanted and lengths.get(column.name) is None:
+                    lengths[column.name] = _first_length(stamp, column)
+    unknown = [name for name, length in lengths.items() if length is None]
+    if unknown and any(heading(stamp).has_rows for stamp in stamps):
+        raise InvalidDataError(
+            f"{stamps[0].path}: the column of lists {unknown[0]!r} holds only nulls; "
+            f"{how_to_exclude(*unknown)}"
+        )
     return {name: length or 0 for name, length in lengths.items()}
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +37,11 @@ def _sorted_siblings(names: list[str]) -> list[str]:
 
 
 def _differ_in_a_padded_counter(names: list[str]) -> bool:
-    start, end = len(commonprefix(names)), len(commonprefix([name[::-1] for name in names]))
-    counters = "".join(name[start : len(name) - end] for name in names)
-    return len(set(map(len, names))) == 1 and bool(_HEXADECIMAL.fullmatch(counters))
+    if len(set(map(len, names))) > 1:
+        return False
+    varied = [n for n, letters in enumerate(zip(*names, strict=True)) if len(set(letters)) > 1]
+    counters = "".join(name[varied[0] : varied[-1] + 1] for name in names) if varied else ""
+    return bool(_HEXADECIMAL.fullmatch(counters))
 
 
 def _by_value(name: str) -> tuple[Any, ...]:
