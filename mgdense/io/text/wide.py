@@ -26,7 +26,9 @@ def all_cells(text: bytes, delimiter: str, width: int) -> pa.Array:
     table = pyarrow.csv.read_csv(
         pa.BufferReader(pa.py_buffer(codes)),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=["cell"]),
-        pyarrow.csv.ParseOptions(delimiter, newlines_in_values=True, ignore_empty_lines=False),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+        ),
         pyarrow.csv.ConvertOptions(column_types={"cell": pa.binary()}),
     )
     if len(table) != len(ends):
