@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 from mgdense.errors import InvalidDataError, MgdenseError, ShapeError
 from mgdense.expr.dtypes import DType, HostArray, widened
+from mgdense.expr.files import SourceUnseen
 from mgdense.io.stamp import Stamp as Stamp
 from mgdense.io.stamp import unchanged
 from mgdense.layout import Box, Order, Shape, box_shape, positions_between, slabs, spans
@@ -22,7 +23,7 @@ def library_errors(path: Path, kind: str) -> Iterator[None]:
     """Each library has exceptions of its own for a damaged file."""
     try:
         yield
-    except (MgdenseError, MemoryError, ImportError, PermissionError):
+    except (MgdenseError, MemoryError, ImportError, PermissionError, SourceUnseen):
         raise
     except Exception as error:
         raise InvalidDataError(f"{path} is damaged or is not {kind}: {error}") from error

@@ -22,6 +22,7 @@ from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
 from mgdense.io.tables import as_table
 from mgdense.layout import Box, Order, by_rows
+from mgdense.ops.callers import warn
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _MARKER = re.compile(r".*\.crc|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+")
@@ -58,16 +59,17 @@ def _belongs_to_table(folder: Path, inside: Path) -> bool:
 
 
 def _check_no_labels_are_lost(target: Path, written: Sequence[str]) -> None:
-    """Reading leaves an index out unasked, so writing in place must not erase it."""
+    """Reading leaves an index out unasked, so writing in place must not erase it unsaid."""
     with suppress(OSError, pa.ArrowException):
         schema = ds.dataset(target, format="parquet").schema
         for name in index_of(schema).keys() - set(written):
             kind = schema.field(name).type if name in schema.names else pa.int64()
-            if not (UNNAMED_INDEX.fullmatch(name) and pa.types.is_integer(kind)):
-                raise InvalidDataError(
-                    f"{target} has a pandas index of {kind}, {name!r}, which replacing it would "
-                    "lose; name another file, or remove this one"
-                )
+            lost = f"{target} has a pandas index of {kind}, {name!r}, which replacing it"
+            if not UNNAMED_INDEX.fullmatch(name):
+                # Only a warning, since the caller may have left it out by name.
+                warn(f"{lost} loses; to keep it, read it too with columns=")
+            elif not pa.types.is_integer(kind):
+                raise InvalidDataError(f"{lost} would lose; name another file, or remove this one")
 
 
 def prepare(request: Request) -> Prepared:

@@ -7,13 +7,14 @@ import glob
 import pickletools
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from mgdense.errors import InvalidDataError
 from mgdense.io import formats
-from mgdense.io.formats import NPY, TEXT, ZARR, Format
+from mgdense.io.formats import NPY, PARQUET, TEXT, ZARR, Format
 from mgdense.io.parts.order import in_written_order
 from mgdense.io.source import library_errors
 
@@ -24,6 +25,7 @@ _TABLE_LOGS = {
     "metadata/*.metadata.json": "an Iceberg",
 }
 _DASK_TEXT = re.compile(r"\d+\.part")
+_NOTES = re.compile(r"(readme|licen[cs]e)(\.(txt|md))?", re.IGNORECASE)
 
 
 class Found(NamedTuple):
@@ -63,7 +65,8 @@ def _is_zarr(path: Path) -> bool:
 
 def _is_marker(name: str) -> bool:
     """As _SUCCESS and .crc files are, while a folder _id=1 holds data."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+    is_hidden = name.startswith(".") or (name.startswith("_") and "=" not in name)
+    return is_hidden or bool(_NOTES.fullmatch(name))
 
 
 def _files_below(path: Path) -> Iterator[Path]:
@@ -89,7 +92,14 @@ def _matches(path: Path, root: Path) -> list[Path]:
 def _format_of_part(file: Path) -> Format | None:
     if _DASK_TEXT.fullmatch(formats.unpacked(file).name):
         return TEXT
-    return formats.by_suffix(file) or (ZARR if file.is_dir() else None)
+    if (found := formats.by_suffix(file)) or file.is_dir():
+        return found or ZARR
+    # Hive and Trino give Parquet parts no suffix.
+    with suppress(OSError):
+        if file.is_file():
+            with file.open("rb") as stream:
+                return PARQUET if stream.read(4) == b"PAR1" else None
+    return None
 
 
 def _among(path: Path, root: Path, files: list[Path], kind: Format | None) -> Found:
@@ -102,6 +112,7 @@ def _among(path: Path, root: Path, files: list[Path], kind: Format | None) -> Fo
         raise InvalidDataError(f"{path} holds no file to read")
     kinds = {file: _format_of_part(file) for file in sorted(files, key=str)}
     examples = {found: file for file, found in kinds.items() if found is not None}
+    is_given = kind is not None
     if kind is None:
         if not examples:
             raise formats.unknown_suffix(next(iter(kinds)))
@@ -113,15 +124,30 @@ def _among(path: Path, root: Path, files: list[Path], kind: Format | None) -> Fo
             )
         (kind,) = examples
     if kind in examples:
-        files = [
-            file
-            for file, found in kinds.items()
-            # Hive's parts have numbers and no suffix.
-            if found is kind or (not file.suffix and re.search(r"\d", file.name))
-        ]
+        files = [file for file, found in kinds.items() if found is kind]
+        odd = _named_like(files, [file for file, found in kinds.items() if found is None])
+        if unsure := [file for file in odd if file.suffix and not is_given]:
+            raise formats.unknown_suffix(unsure[0])
+        files += odd
     if kind is NPY:
         _check_stacked_by_rows(root / "info")
     return Found(path, kind, in_written_order(root, files), root)
+
+
+def _named_like(parts: list[Path], others: list[Path]) -> list[Path]:
+    """Those of `others` that would leave a gap: not notes, nor a part's checksum or the like."""
+
+    def pattern(file: Path) -> str:
+        return re.sub(r"\d+", "0", file.name).split(".")[0]
+
+    patterns = set(map(pattern, parts))
+    taken = {*parts, *(formats.unpacked(file).with_suffix("") for file in parts)}
+    return [
+        file
+        for file in others
+        if (pattern(file) in patterns or (not file.suffix and re.search(r"\d", file.name)))
+        and file.with_suffix("") not in taken
+    ]
 
 
 def _check_stacked_by_rows(info: Path) -> None:

@@ -17,7 +17,7 @@ import pyarrow as pa
 from mgdense.errors import InvalidDataError, MgdenseError
 from mgdense.expr.dtypes import FLOAT64, DType, widened
 from mgdense.io import parquet
-from mgdense.io.formats import PARQUET, TEXT, unpacked
+from mgdense.io.formats import HDF5, PARQUET, TEXT, unpacked
 from mgdense.io.parts.keys import keys_of, typed
 from mgdense.io.parts.listing import Found
 from mgdense.io.parts.stack import Part, Run, StackSource
@@ -70,11 +70,13 @@ def open_parts(
     """With `as_labels`, the parts and the constants are columns of text."""
     module = import_module(f"mgdense.io.{found.format.module}")
     opener = partial(module.open_labels if as_labels else module.open_source, **given)
-    if found.format in (PARQUET, TEXT) and not as_labels:
+    if found.format in (PARQUET, TEXT, HDF5) and not as_labels:
         opener = partial(opener, dtype=dtype)
+    if found.format is HDF5:
+        opener = partial(opener, selection=selection)
     if found.format is TEXT:
         opener = partial(opener, runtime=_ThisWorker())
-    stamps, sources = [Stamp.of(file) for file in found.parts], {}
+    stamps, sources = [Stamp.of(file, len(found.parts)) for file in found.parts], {}
     if found.format is TEXT:
         headings = _text_headings(runtime, opener, stamps, selection)
     elif found.format is PARQUET:
@@ -82,14 +84,17 @@ def open_parts(
     else:
         sources = {stamp: opener(stamp) for stamp in stamps}
         headings = {stamp: _heading_of(source) for stamp, source in sources.items()}
+    # Tables of fields have picked their own columns, to which no key is added.
+    if picked := any(source.selected for source in sources.values()):
+        selection = Selection(None, None)
     if not headings:
         raise InvalidDataError(f"every file of {found.path} is empty")
     # A part with no rows has no say in names and types, which its writer may only have guessed.
     headings = {x: own for x, own in headings.items() if own.has_rows} or headings
-    keys = {stamp: keys_of(found.root, stamp.path) for stamp in headings}
+    keys = {stamp: {} if picked else keys_of(found.root, stamp.path) for stamp in headings}
     wanted, named = _wanted(found.path, headings, keys, selection)
     places = {stamp: _places(heading.names) for stamp, heading in headings.items()}
-    _check_all_have(found.path, wanted, places, keys)
+    _check_all_have(found.path, wanted, places, keys, named)
 
     lengths: dict[str, int] = {}
     if found.format is PARQUET and not as_labels:
@@ -99,6 +104,13 @@ def open_parts(
     picks = {x: [own.get(column) for column in wanted] for x, own in places.items()}
     if not sources:
         sources = _tables(runtime if found.format is TEXT else None, opener, selection, picks)
+        if found.format is TEXT and (name := _row_names(headings, sources, picks)) is not None:
+            others = np.ravel(
+                np.array([] if selection.exclude is None else selection.exclude, object)
+            )
+            return open_parts(
+                runtime, found, Selection(None, [*others, name]), dtype, given, as_labels
+            )
         picks = {stamp: _renumbered(own, widths) for stamp, own in picks.items()}
 
     parts, constants = [], {}
@@ -197,13 +209,20 @@ def _check_all_have(
     wanted: list[Column],
     places: dict[Stamp, dict[Column, int]],
     keys: dict[Stamp, dict[str, str | None]],
+    named: bool,
 ) -> None:
     for stamp, own in places.items():
-        if absent := [x[0] for x in wanted if x not in own and x[0] not in keys[stamp]]:
+        if not (absent := [x[0] for x in wanted if x not in own and x[0] not in keys[stamp]]):
+            continue
+        if not named:
             raise InvalidDataError(
-                f"only some files of {path} have the column {absent[0]!r}, and {stamp.path} does "
-                f"not; {how_to_exclude(*absent[:10])}, or name fewer files with a glob"
+                f"the files of {path} are joined by rows, and {stamp.path} has {len(own)} columns "
+                f"where another has {max(map(len, places.values()))}; name fewer files with a glob"
             )
+        raise InvalidDataError(
+            f"only some files of {path} have the column {absent[0]!r}, and {stamp.path} does "
+            f"not; {how_to_exclude(*absent[:10])}, or name fewer files with a glob"
+        )
 
 
 def _tables(
@@ -224,6 +243,18 @@ def _tables(
 
 def _open_one(opener: Opener, job: tuple[Stamp, Selection]) -> FileSource:
     return opener(*job)
+
+
+def _row_names(
+    headings: dict[Stamp, Heading],
+    sources: dict[Stamp, FileSource],
+    picks: dict[Stamp, list[int | None]],
+) -> str | None:
+    """The first column of text parts, if it was picked and they left it out, as R's row names."""
+    for stamp, source in sources.items():
+        if (*source.shape, 1)[1] < sum(n is not None for n in picks[stamp]):
+            return headings[stamp].names[0]
+    return None
 
 
 def _renumbered(picks: list[int | None], widths: list[int]) -> list[int | None]:

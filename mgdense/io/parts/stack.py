@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
+from mgdense.expr.files import SourceChanged, SourceUnseen
 from mgdense.io.source import FileSource, library_errors
 from mgdense.io.streams import StreamedSource, in_turns
 from mgdense.layout import Box, Order, as_slice, positions_between, slabs
@@ -75,21 +75,33 @@ class StackSource(FileSource):
                     )
                     yield _Cell(source, run, (down, across), own[: len(source.shape)])
 
+    def _whole_rows(self, box: Box) -> list[tuple[FileSource, Box]]:
+        """Each part that `box` meets, once, with the rows that it gives."""
+        cells = {id(cell.source): cell for cell in self._cells(box)}
+        return [(x.source, (*x.box[:1], *map(range, x.source.shape[1:]))) for x in cells.values()]
+
+    @contextmanager
+    def _missing_part_named(self) -> Iterator[None]:
+        try:
+            yield
+        except SourceUnseen as error:
+            self.stamp.check()
+            raise SourceChanged(
+                f"{self.stamp.path} has changed since ctx.read() opened it, and {error.filename} "
+                "is gone"
+            ) from None
+
+    def check(self, box: Box) -> None:
+        with self._missing_part_named():
+            for source, own in self._whole_rows(box):
+                source.check(own)
+
     @contextmanager
     def reading(self, box: Box) -> Iterator[None]:
-        boxes = {id(cell.source): cell for cell in self._cells(box)}
-        try:
-            with ExitStack() as stack:
-                for cell in boxes.values():
-                    whole_rows = (*cell.box[:1], *map(range, cell.source.shape[1:]))
-                    stack.enter_context(cell.source.reading(whole_rows))
-                yield
-        except FileNotFoundError as error:
-            self.stamp.check()
-            raise InvalidDataError(
-                f"{self.stamp.path} has changed since ctx.read() opened it, and {error.filename} "
-                "is gone; read it again, or persist() the array before its files change"
-            ) from None
+        with self._missing_part_named(), ExitStack() as stack:
+            for source, own in self._whole_rows(box):
+                stack.enter_context(source.reading(own))
+            yield
 
     def pieces(self, box: Box, most: int) -> list[Box]:
         streams: list[list[Box]] = []
