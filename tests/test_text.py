@@ -1,5 +1,7 @@
 """Text tables as people save them: the clean file's result, or a message with the remedy."""
 
+import gzip
+
 import numpy as np
 import pytest
 
@@ -11,11 +13,15 @@ VALUES = np.array([[1.5, -2, 300], [4, np.nan, 0.25], [7, 8, 9]])
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
-@pytest.fixture
-def read(cpu, tmp_path):
+@pytest.fixture(params=["plain", "packed and wide"])
+def read(request, cpu, tmp_path, monkeypatch):
+    if packed := request.param != "plain":
+        monkeypatch.setattr("mgdense.io.text.wide.LEAST_COLUMNS", 2)
+
     def read(content, **options):
-        path = tmp_path / "x.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        path = tmp_path / ("x.csv.gz" if packed else "x.csv")
+        content = content if isinstance(content, bytes) else content.encode()
+        path.write_bytes(gzip.compress(content) if packed else content)
         return cpu.read(path, **options)
 
     return read
@@ -114,7 +120,7 @@ def test_a_fault_is_located(read, content, message, piece, monkeypatch):
         ("Title\n1,2\n3,4\n", {"skip_rows": 1}, [[1.0, 2], [3, 4]]),
         ("x\n1,5e0\n2,5\n", {"delimiter": ";"}, [[1.5], [2.5]]),
         ("a,b\n1,2\n,\n3,4\n", {"empty_rows": "skip"}, [[1.0, 2], [3, 4]]),
-        ("a,b\n1,2\n,\n", {"empty_rows": "nan"}, [[1, 2], [np.nan, np.nan]]),
+        ("a,b\n,\n1,2\n,\n", {"empty_rows": "nan"}, [[np.nan] * 2, [1, 2], [np.nan] * 2]),
         ("a\n1\n\n3\n", {"empty_rows": "nan"}, [[1], [np.nan], [3]]),
         ("größe,b\n1,2\n".encode("cp1252"), {"encoding": "cp1252"}, [[1.0, 2]]),
         ("a\tb\r\n1\t2\r\n".encode("utf-16"), {"encoding": "utf-16"}, [[1.0, 2]]),
@@ -143,6 +149,47 @@ def test_a_doubt_names_the_option_that_settles_it(read, content, options, expect
     with pytest.raises(mg.InvalidDataError, match=f"{next(iter(options))}="):
         read(content)
     check(read(content, **options), expected, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "thousands", "expected"),
+    [
+        ('a,b\n"1,234.5",2\n"-12,345,678",\n', ",", [[1234.5, 2], [-12345678, np.nan]]),
+        ("a;b\n1.234,5;2\n3;0,25\n", ".", [[1234.5, 2], [3, 0.25]]),
+        ("a;b\n1.234;2\n", ".", [[1234.0, 2]]),
+        ("a\tb\n1,234\t2\n", ",", [[1234.0, 2]]),
+        ("a;b\n1\u202f234,5;2 000\n", " ", [[1234.5, 2000]]),
+        ("a;b\n1'234.5;2\u2019000\n", "'", [[1234.5, 2000]]),
+        ('a,b\n"12,34,567.5",True\n', ",", [[1234567.5, 1]]),
+        ('"1,234.5",2\n3,4\n', ",", [[1234.5, 2], [3, 4]]),
+        ("x\n1.234,5\n2.345,6\n", ".", [[1234.5], [2345.6]]),
+        ("a,b\n" + "1,2\n" * 500 + '"1,000",2\n', ",", [[1.0, 2]] * 500 + [[1000, 2]]),
+    ],
+    ids=range(10),
+)
+def test_the_error_names_thousands_which_reads_them(read, content, thousands, expected):
+    with pytest.raises(mg.InvalidDataError, match="thousands="):
+        read(content)
+    check(read(content, thousands=thousands), expected, exact=True)
+
+
+@pytest.mark.parametrize("cell", ["1,5", "1,2345", "0,123", ",123", "1.234,5"])
+def test_a_separator_counts_only_between_groups_of_digits(read, cell):
+    with pytest.raises(mg.InvalidDataError, match="line 3, column 'a'"):
+        read(f"a;b\n1,000;1\n{cell};2\n", thousands=",")
+
+
+def test_grouped_integers_keep_every_digit(read):
+    content = 'a,b\n"9,007,199,254,740,993",1\n'
+    with pytest.raises(mg.InvalidDataError, match="float64 would round"):
+        read(content, thousands=",")
+    check(read(content, thousands=",", dtype=np.int64), [[2**53 + 1, 1]], exact=True)
+
+
+@pytest.mark.parametrize("options", [{"thousands": "_"}, {"thousands": ",", "decimal": ","}])
+def test_an_impossible_separator_is_refused(read, options):
+    with pytest.raises(mg.InvalidDataError, match="thousands must"):
+        read(CLEAN, **options)
 
 
 @pytest.mark.parametrize("note", ['"two\nlines, ""quoted"""', '5" nail', '5" nail\n\n4,6" x'])

@@ -13,6 +13,7 @@ INTEGER = re.compile(r"-?[0-9]+")
 TELLING_ROWS = 4
 _YEARS = range(1900, 2100)
 _LEAST_RISING = 5  # fewer are common where a table starts at round values
+_LEAST_UNEVEN = 8  # one row in 20,000 is in order by chance
 _FAR = 10
 
 Cells = Sequence[str]
@@ -39,8 +40,7 @@ def looks_numbered(first: Cells, below: Sequence[Cells]) -> bool:
 
 
 def is_ordered(first: Cells) -> bool:
-    steps = [b - a for a, b in pairwise(_finite(first))]
-    return bool(steps) and (min(steps) > 0 or max(steps) < 0)
+    return len(values := _finite(first)) > 1 and _is_ordered(values)
 
 
 def looks_like_axis(first: Cells, below: Sequence[Cells], *, labelled: bool) -> bool:
@@ -48,27 +48,52 @@ def looks_like_axis(first: Cells, below: Sequence[Cells], *, labelled: bool) -> 
 
     It takes more in a table with no text, which programs write with no header.
     """
-    if not is_ordered(first):
+    axis = _finite(first)
+    if len(axis) + labelled < 2 or not (_is_ordered(axis) or _are_years(axis)):
         return False
     columns = [j for j, cell in enumerate(first) if is_number(cell)]
-    axis, rows = _finite(first), [_finite([x[j] for j in columns if j < len(x)]) for x in below]
+    rows = [_finite([x[j] for j in columns if j < len(x)]) for x in below]
     # The writer sees only the first few rows. The others can only clear the doubt.
     return all(_stands_out(axis, part, labelled) for part in (rows[:TELLING_ROWS], rows))
+
+
+def is_outside(first: Cells, below: Sequence[Cells]) -> bool:
+    """Whether they rise or fall, and at least half lie outside the range of their columns."""
+    outside = [
+        not min(column) <= value <= max(column)
+        for j, cell in enumerate(first)
+        for value in _finite([cell])
+        if (column := _finite([x[j] for x in below if j < len(x)]))
+    ]
+    return _is_ordered(_finite(first)) and 2 * sum(outside) >= len(outside) > 0
 
 
 def _stands_out(axis: list[float], rows: list[list[float]], labelled: bool) -> bool:
     if not (sizes := [abs(value) for row in rows for value in row]):
         return False
     low, high, even = min(map(abs, axis)), max(map(abs, axis)), _is_even(axis)
-    years = all(value.is_integer() and int(value) in _YEARS for value in axis)
+    years = _are_years(axis)
     rare = 2 * sum(_YEARS.start - 100 <= size < _YEARS.stop + 100 for size in sizes) < len(sizes)
-    if years and rare and (labelled or even or len(axis) > 3 or high - low == 1):
-        return True
     above, long = low > _FAR * max(sizes), len(axis) >= _LEAST_RISING
+    if len(axis) == 1 or not _is_ordered(axis):
+        return years and above
+    if years and rare and (labelled or above or even or len(axis) > 3 or high - low == 1):
+        return True
     if not labelled:
-        return above and (even or long) and len(rows) > 1 and min(sizes) < max(sizes)
+        close = low > _FAR**2 * max(sizes) and high < _FAR * low
+        return above and (even or long or close) and len(rows) > 1 and min(sizes) < max(sizes)
+    if len(axis) >= _LEAST_UNEVEN and not any(map(_is_ordered, rows)):
+        return True
     beneath = _FAR * high < min(sizes)
     return (above and any(sizes)) or (even and (long or beneath) and not any(map(_is_even, rows)))
+
+
+def _is_ordered(values: list[float]) -> bool:
+    return all(a < b for a, b in pairwise(values)) or all(a > b for a, b in pairwise(values))
+
+
+def _are_years(values: list[float]) -> bool:
+    return all(value.is_integer() and int(value) in _YEARS for value in values)
 
 
 def _is_even(values: list[float]) -> bool:

@@ -53,17 +53,18 @@ def separator_in(cell: str) -> str | None:
     return next((mark for mark in ",. '" if grouped(mark).fullmatch(cell.strip(" \t"))), None)
 
 
-def is_grouped(cell: str) -> bool:
-    return not is_number(cell) and separator_in(cell) is not None
-
-
 def is_figure(cell: str) -> bool:
     """Whether it is a number in any notation."""
     return is_number(cell) or separator_in(cell) is not None
 
 
+def is_value(cell: str) -> bool:
+    """Whether it can be read with no thousands separator."""
+    return is_number(cell) or cell.strip() in (*MISSING, *TRUE, *FALSE)
+
+
 def is_word(cell: str) -> bool:
-    return not is_figure(cell) and cell.strip() not in (*MISSING, *TRUE, *FALSE)
+    return not is_value(cell) and separator_in(cell) is None
 
 
 def escaped(name: str) -> str:

@@ -48,10 +48,6 @@ class Dialect:
     """Whether a line that starts with "# " cannot be a row."""
 
 
-class NoTableError(InvalidDataError):
-    """A file with no row and no header, as an empty part of a table is."""
-
-
 def undecodable(path: Path, error: UnicodeError) -> InvalidDataError:
     return InvalidDataError(
         f"{path} is not text in the expected encoding ({error}); name its own with encoding= "
@@ -74,7 +70,11 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
     tabbed = is_tsv(path) and "\t" in "".join(body)
     delimiter = options.delimiter or ("\t" if tabbed else _delimiter(body, options))
     if not (rows := _rows(body, delimiter, skipped)):
-        raise NoTableError(f"{path} holds no table{f' after {skipped} lines' * bool(skipped)}")
+        raise InvalidDataError(f"{path} holds no table{f' after {skipped} lines' * bool(skipped)}")
+    if len(rows) == 1 and len(rows[0].cells) > 1 and all(map(is_word, rows[0].cells)):
+        # Below a lone header, they are rows with labels such as "# 1".
+        body = body[: rows[0].end - skipped] + lines[rows[0].end - skipped :]
+        rows = _rows(body, delimiter, skipped)
     # NumPy's savetxt writes its header as comments, of which the last may be the names.
     comments = [
         row

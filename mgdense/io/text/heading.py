@@ -8,7 +8,14 @@ from itertools import pairwise
 from pathlib import Path
 
 from mgdense.errors import InvalidDataError
-from mgdense.io.text.axis import INTEGER, TELLING_ROWS, is_ordered, looks_like_axis, looks_numbered
+from mgdense.io.text.axis import (
+    INTEGER,
+    TELLING_ROWS,
+    is_ordered,
+    is_outside,
+    looks_like_axis,
+    looks_numbered,
+)
 from mgdense.io.text.cells import MISSING, Row, is_figure, is_number, is_word
 
 _SPREADSHEET_ERROR = re.compile(r"#.*[!?]|\?")
@@ -95,11 +102,12 @@ def _check_is_data(path: Path, first: Row, rest: list[Row], texts: list[int], co
         raise _doubt(path, first, "is empty above row numbers")
     if looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in top]):
         raise _doubt(path, first, "counts upwards")
-    labelled = bool(texts) or not first.cells[0]
+    labelled, below = bool(texts) or not first.cells[0], [row.cells for row in rest]
     if (
         corner
         or (0 in texts and not first.cells[0] and is_ordered(telling))
-        or looks_like_axis(first.cells, [row.cells for row in rest], labelled=labelled)
+        or looks_like_axis(first.cells, below, labelled=labelled)
+        or (any(_is_odd_label(first, rest, j) for j in texts) and is_outside(first.cells, below))
     ):
         label = f"{first.cells[texts[0]][:60]!r} and " if texts else ""
         raise _doubt(path, first, f"holds {label}numbers such as years or wavelengths")
@@ -111,6 +119,15 @@ def _has_corner(first: Row, rest: list[Row], texts: list[int]) -> bool:
         _CORNER.fullmatch(first.cells[j].strip())
         and not any(_CORNER.fullmatch(x.strip()) for row in rest for x in row.cells[j : j + 1])
         for j in texts
+    )
+
+
+def _is_odd_label(first: Row, rest: list[Row], column: int) -> bool:
+    """Whether it alone lacks a digit or a capital, as "probe" does above s1, s2."""
+    own, *others = ("".join(row.cells[column : column + 1]).strip() for row in (first, *rest))
+    return (len(others) > 1 and is_word(own)) and any(
+        not any(map(has, own)) and all(any(map(has, label)) for label in others)
+        for has in (str.isdigit, str.isupper)
     )
 
 

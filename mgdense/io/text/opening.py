@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -15,7 +16,7 @@ from mgdense.expr.dtypes import FLOAT64, DType, HostArray
 from mgdense.io.selection import Selection, too_many_digits
 from mgdense.io.source import Stamp, library_errors
 from mgdense.io.text import records, totals
-from mgdense.io.text.cells import Row, is_grouped, is_word
+from mgdense.io.text.cells import Row, is_value
 from mgdense.io.text.dialect import Dialect, examine
 from mgdense.io.text.numbers import notation_of, rounded_integer
 from mgdense.io.text.options import Options
@@ -24,6 +25,7 @@ from mgdense.io.text.reader import Piece, TextSource
 from mgdense.runtime.base import Runtime
 
 _CHECKED_ROWS = 20
+_SPARK_PART = re.compile(r"part-\d{5}-")
 
 
 def open_source(
@@ -32,7 +34,7 @@ def open_source(
     source, rows = source_and_sample(stamp, selection, runtime, dtype, given)
     first = (row.cells for row in rows[:_CHECKED_ROWS])
     cells = (row[j] for row in first for j in source.fields if j < len(row))
-    if source.edges[-1] and any(is_word(cell) or is_grouped(cell) for cell in cells):
+    if source.edges[-1] and not all(map(is_value, cells)):
         # Parsed here, a column of text fails at the call, and once instead of on every worker.
         row = np.empty((1, len(source.fields)), source.dtype)
         source.fill((range(1), range(len(source.fields))), row)
@@ -46,7 +48,7 @@ def source_and_sample(
     with library_errors(path, TextSource.kind):
         dialect, rows = examine(path, options)
     names, width = dialect.names, len(dialect.names)
-    while rows and width > 1 and width - 1 in dialect.nameless:
+    while rows and width > 1 and width - 1 in dialect.nameless and not _is_sparks(path):
         if any("".join(row.cells[width - 1 :]).strip() for row in rows):
             break
         width -= 1
@@ -77,11 +79,17 @@ def source_and_sample(
         pieces,
     )
     last = _last_rows(dialect, lines, counts)
-    summaries = totals.summary_lines(path, rows, last, partial(_tally, source, runtime))
+    tally = partial(_tally, source, runtime)
+    summaries = totals.summary_lines(path, rows, last, tally, headed=dialect.headed)
     if options.empty_rows is None:
         end = max((row.line for row in last if row.line not in summaries), default=-1)
         _check_no_gap(path, lines, counts, end)
     return _without(source, summaries, lines), [row for row in rows if row.line not in summaries]
+
+
+def _is_sparks(path: Path) -> bool:
+    """Spark writes a null as nothing, so an empty last column is part of its table."""
+    return bool(_SPARK_PART.match(path.name))
 
 
 def _fields(path: Path, dialect: Dialect, selection: Selection, width: int) -> list[int]:

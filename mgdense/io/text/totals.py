@@ -17,17 +17,19 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.io.text.cells import Row, is_figure, is_word
 
 _SUM = re.compile(
-    r"\b((sub)?total(s|e|es|i|t)?|totaal|sums?|summe|summa|somme|somma|suma|soma|(ins)?gesamt\w*"
+    r"(\b|_)((sub)?total(s|e|es|i|t)?|totaal|sums?|summe|summa|somme|somma|suma|soma|(ins)?gesamt\w*"
     r"|razem|celkem|toplam|yhteensä|ergebnis|итого|всего)\b|合计|合計|总计|總計|総計|합계|[Σ∑]",
     re.IGNORECASE,
 )
-_STATISTIC = re.compile(
-    r"\W*(all\b.*|overall|means?|averages?|avg|mittelwert|durchschnitt|moyenne|media|promedio"
-    r"|median|std|stdev|sd|min|max|minimum|maximum|count|n)\W*",
+_MEAN = re.compile(
+    r"\W*(all\b.*|overall|means?|averages?|avg|mittelwert|durchschnitt|moyenne|media|promedio)\W*",
     re.IGNORECASE,
 )
+# These cannot be checked, so they go only with a sum or a mean beside them.
+_STATISTIC = re.compile(r"\W*(median|std|stdev|sd|min|max|minimum|maximum|count|n)\W*", re.I)
 _MOST_COLUMNS = 64
 _LEAST_CELLS = 4  # fewer may add up by chance
+_LEAST_UNITS = 20  # of its last digit, and so may a smaller sum
 # Every reading of a file must leave out the same rows, so both are tried whatever the options.
 _DECIMAL_MARKS = ".,"
 
@@ -51,16 +53,29 @@ def tallied(cells: pa.Array, width: int) -> HostArray:
     return np.array(found, float)
 
 
-def summary_lines(path: Path, sample: list[Row], last: list[Row], tally: Tally) -> frozenset[int]:
+def summary_lines(
+    path: Path, sample: list[Row], last: list[Row], tally: Tally, *, headed: bool
+) -> frozenset[int]:
     """Which of the first row and the `last` few are no data."""
     if len(last) < 2 or not sample:
         return frozenset()
     inner = [row for row in sample[1:] if row.line < last[-1].line]
-    named = all(is_word(row.cells[0]) for row in (sample[0], *inner))
+    firsts = [row.cells[0].strip() for row in (sample[0], *inner)]
+    named = all(firsts) if headed else all(map(is_word, firsts))
+    seen = {row.line: row for row in (*sample, *last)}.values()
+
+    def has(label: re.Pattern[str], row: Row) -> bool:
+        """A label that another row has too is a class, such as N or Average."""
+        return any(
+            label.fullmatch(cell) and sum(x.cells[j : j + 1] == [cell] for x in seen) == 1
+            for j, cell in enumerate(row.cells)
+        )
+
+    def may_sum(row: Row) -> bool:
+        return _says_sum(row) or has(_MEAN, row) or (named and not row.cells[0].strip())
 
     def is_marked(row: Row) -> bool:
-        labels = [cell for cell in row.cells if _SUM.search(cell) or _STATISTIC.fullmatch(cell)]
-        return bool(labels) or (named and not row.cells[0].strip())
+        return may_sum(row) or has(_STATISTIC, row)
 
     foot = list[Row]()
     for row in last[:0:-1]:
@@ -68,7 +83,7 @@ def summary_lines(path: Path, sample: list[Row], last: list[Row], tally: Tally) 
             break
         foot.insert(0, row)  # a row with no number may be a note below the totals
     blocks = [foot[n:] for n in reversed(range(len(foot))) if is_marked(foot[n])]
-    blocks += [sample[:1]] * is_marked(sample[0])
+    blocks = [rows for rows in (*blocks, sample[:1]) if any(map(may_sum, rows))]
     figures = {j for rows in blocks for x in rows for j, c in enumerate(x.cells) if is_figure(c)}
     columns = sorted(figures & set(range(len(sample[0].cells))))[:_MOST_COLUMNS]
     if not columns:
@@ -79,12 +94,13 @@ def summary_lines(path: Path, sample: list[Row], last: list[Row], tally: Tally) 
         others = whole - tallied(pa.array([x for row in cells for x in row]), len(columns))
         count = 0
         for row, own in zip(block, cells, strict=True):
-            is_sum = any(map(_SUM.search, row.cells))
+            if not may_sum(row):
+                continue
             match = max(
-                _match(own, mark, other, is_sum)
+                _match(own, mark, other, _says_sum(row), has(_MEAN, row))
                 for mark, other in zip(_DECIMAL_MARKS, others, strict=True)
             )
-            if match.doubled and any(_SUM.search(" ".join(x.cells)) for x in (*inner, *last[:-1])):
+            if match.doubled and any(_says_sum(x) for x in seen if x.line != row.line):
                 raise InvalidDataError(
                     f"{path}: line {row.line + 1} holds totals, and the other rows add up to twice "
                     "as much, so some are subtotals; save the table without them"
@@ -95,7 +111,13 @@ def summary_lines(path: Path, sample: list[Row], last: list[Row], tally: Tally) 
     return frozenset(row.line for row in best)
 
 
-def _match(cells: Sequence[str], mark: str, others: HostArray, is_sum: bool) -> _Match:
+def _says_sum(row: Row) -> bool:
+    return any(map(_SUM.search, row.cells))
+
+
+def _match(
+    cells: Sequence[str], mark: str, others: HostArray, is_sum: bool, is_mean: bool
+) -> _Match:
     """In how many columns a row holds the sum or mean of the others, if that is no chance."""
     values = _values(pa.array(cells), mark)
     if not (used := np.flatnonzero(np.isfinite(values) & (others[2] > 0))).size:
@@ -106,15 +128,18 @@ def _match(cells: Sequence[str], mark: str, others: HostArray, is_sum: bool) -> 
 
     def near(expected: HostArray, terms: HostArray | int) -> HostArray:
         # Each term was rounded as it was printed, but small counts are exact.
-        slack = np.minimum(rounding * (terms + 1), abs(values) / 100)
+        slack = np.minimum(rounding * (terms + 1), abs(values) / (20 if is_sum else 100))
         slack = np.maximum(slack, rounding * (rounding < 0.5)) + 1e-12 * sizes
         return np.asarray(abs(values - expected) <= slack)
 
     summed, mean = near(sums, counts), near(sums / counts, 1)
     if is_sum:
-        holds = summed.all() or (summed & (nonzeros > 1)).any()
+        # Rates do not add up, so one column will do. Among many small counts, one may by chance.
+        sure, long = summed & (nonzeros > 1), abs(values) > _LEAST_UNITS * 2 * rounding
+        holds = summed.all() or (sure & long).any() or 3 * sure.sum() >= max(1, (sizes > 0).sum())
     else:
-        holds = (summed.all() or mean.all()) and counts.min() > 1 and nonzeros.sum() >= _LEAST_CELLS
+        fits = summed.all() or (is_mean and mean.all())
+        holds = fits and counts.min() > 1 and nonzeros.sum() >= _LEAST_CELLS
     if holds:
         return _Match(int((summed | mean).sum()), doubled=False)
     return _Match(0, doubled=is_sum and bool((near(sums / 2, counts) & (nonzeros > 2)).any()))

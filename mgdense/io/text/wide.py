@@ -13,6 +13,7 @@ LEAST_COLUMNS = 2000
 
 def all_cells(text: bytes, delimiter: str, width: int) -> pa.Array:
     """The text of every cell, row after row."""
+    text = text.replace(b"\r\r\n", b"\n")  # as Python's csv writes on Windows by mistake
     codes = np.frombuffer(text, np.uint8).copy()
     ends = np.flatnonzero((codes == ord(delimiter)) | (codes == ord("\n")))
     if b'"' in text:

@@ -27,7 +27,7 @@ from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
 from mgdense.io.text.axis import TELLING_ROWS, may_be_names
 from mgdense.io.text.cells import escaped
-from mgdense.io.text.packing import codec_of, is_tsv
+from mgdense.io.text.packing import is_tsv
 from mgdense.layout import Box, Order, by_rows
 
 _BATCH = 1 << 16  # values that become text together
@@ -38,7 +38,6 @@ class TextSink:
     path: Path
     names: tuple[str, ...]
     dtype: DType
-    codec: str | None
     delimiter: str
     header: bool
     n_blocks: int
@@ -73,14 +72,13 @@ class TextSink:
         if self.header or may_be_names(rows[0], rows[1:]):
             style: Any = {"lineterminator": "\n", "quoting": csv.QUOTE_ALL}
             csv.writer(header, delimiter=self.delimiter, **style).writerow(self.names)
-        # One stream, since some tools unpack only the first of several.
-        with pa.output_stream(self.path, compression=self.codec) as whole:
+        with self.path.open("wb") as whole:
             whole.write(header.getvalue().encode())
             for path in parts:
                 with path.open("rb") as part:
                     shutil.copyfileobj(part, whole, 1 << 22)
-        with self.path.open("ab") as written:
-            os.fsync(written.fileno())
+            whole.flush()
+            os.fsync(whole.fileno())
 
     def _part(self, block: int) -> Path:
         return self.path.with_name(f"part-{block}")
@@ -100,7 +98,6 @@ def prepare(request: Request) -> Prepared:
         request.path,
         tuple(map(escaped, names)),
         dtype,
-        codec_of(request.target),
         "\t" if is_tsv(request.target) else ",",
         names != plain,
         layout.n_blocks,
