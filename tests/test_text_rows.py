@@ -81,10 +81,11 @@ def test_every_reading_of_a_file_leaves_out_the_same_rows(ctx, tmp_path, monkeyp
         ("word,a,b,c,d\nsea,1,0,2,1\nsky,1,3,0,1\nson,0,1,1,4\nsum,2,0,1,1\n", 4),
         ("smokes,age\nY,40\nN,44\nY,41\nY,43\nN,42\n", 5),
         ("grade,age\nGood,40\nAverage,44\nPoor,41\nGood,43\nAverage,42\n", 5),
+        ("sex,a,b\nMen,1,2\nTotal,1,2\nTotal,2,4\n", 3),
         (f"name,a,b\n{BODY},4,30\n", 4),
         ("1,1,1\n2,1,1\n3,1,1\n,3,3\n", 4),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_data_that_looks_like_totals_is_kept(cpu, saved, text, height):
     assert cpu.read(saved(text), exclude=0).shape[0] == height

@@ -45,8 +45,17 @@ def test_savetxt_of_a_vector_and_twice_to_one_file(cpu, tmp_path):
 
 
 @pytest.mark.parametrize("labels", [("# 1", "# 2"), ("# 1", "x"), ("x", "# 2"), ("#1", "#2")])
-def test_a_label_may_look_like_a_comment(read, labels):
-    check(read("rank,a\n{},5\n{},6\n".format(*labels), exclude=0), [[5.0], [6]], exact=True)
+@pytest.mark.parametrize("head", ["", "rank,a\n", "# rank,a\n", "My results\nrank,a\n"])
+def test_a_label_may_look_like_a_comment(read, head, labels):
+    check(x := read(head + "{},5\n{},6\n".format(*labels), exclude=0), [[5.0], [6]], exact=True)
+    assert x.columns == (("a",) if head else None)
+
+
+def test_numbers_in_a_commented_header_above_labels(read):
+    text = "# sample,400,500\ns1,1,2\ns2,3,4\n"
+    with pytest.raises(mg.InvalidDataError, match="header="):
+        read(text, exclude=0)
+    assert read(text, exclude="sample", header=True).columns == ("400", "500")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mgdense.errors import InvalidDataError
 from mgdense.io.selection import numbered
-from mgdense.io.text.cells import Row, is_figure, is_number, is_word, unescaped, ungrouped
+from mgdense.io.text.cells import Row, is_figure, is_word, unescaped, ungrouped
 from mgdense.io.text.heading import is_header, is_short_header, names_columns, title_count
 from mgdense.io.text.options import Options
 from mgdense.io.text.packing import is_tsv, unpacking
@@ -27,6 +27,8 @@ _DELIMITERS = ["\t", ";", "|", ",", " "]
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _ROW_NAME = re.compile(r'"[^"]*" [^ ,;|\t]')
 COMMENT = re.compile(r"#+(?: |\r*$)")
+_VALUE = r'"?([-+]?\.?\d|(nan|NaN|NA)\b)'
+_LEADING_VALUE, _LATER_VALUE = re.compile(rf" *{_VALUE}"), re.compile(rf"[,;|\t]{_VALUE}")
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,11 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
     """The dialect, and the first rows of data."""
     encoding, skipped = codecs.lookup(options.encoding or "utf-8").name, options.skip_rows or 0
     lines, newline = _sample(path, encoding, skipped)
-    # A file of nothing but such lines is a header with no rows.
-    body = ["\n" if COMMENT.match(line) else line for line in lines]
-    body = body if any(map(str.strip, body)) else [COMMENT.sub("", x, count=1) for x in lines]
+    body = _uncommented(lines)
     tabbed = is_tsv(path) and "\t" in "".join(body)
     delimiter = options.delimiter or ("\t" if tabbed else _delimiter(body, options))
     if not (rows := _rows(body, delimiter, skipped)):
         raise InvalidDataError(f"{path} holds no table{f' after {skipped} lines' * bool(skipped)}")
-    if len(rows) == 1 and len(rows[0].cells) > 1 and all(map(is_word, rows[0].cells)):
-        # Below a lone header, they are rows with labels such as "# 1".
-        body = body[: rows[0].end - skipped] + lines[rows[0].end - skipped :]
-        rows = _rows(body, delimiter, skipped)
     # NumPy's savetxt writes its header as comments, of which the last may be the names.
     comments = [
         row
@@ -87,7 +83,8 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
     cells = [""] * short + first.cells
     plain = names = numbered(len(cells))
     if named:
-        given = [unescaped(cell.strip(" ")) for cell in cells]
+        bare = [cells[0].removeprefix("" if first.starts_quoted else "# "), *cells[1:]]
+        given = [unescaped(cell.strip(" ")) for cell in bare]
         names = tuple(name or _stand_in(j, given) for j, name in enumerate(given))
     blank = frozenset(j for j, cell in enumerate(cells) if not (named and cell.strip()))
     data, indexed = rest if named else [first, *rest], named and 0 in blank
@@ -109,6 +106,17 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
     return dialect, data
 
 
+def _uncommented(lines: list[str]) -> list[str]:
+    """With comments blank. In a table with row labels, "# 1,2.5" is a row."""
+    labelled = not any(map(_LEADING_VALUE.match, lines))
+    body = [
+        "\n" if COMMENT.match(line) and not (labelled and _LATER_VALUE.search(line)) else line
+        for line in lines
+    ]
+    # A file of nothing but comments is a header with no rows.
+    return body if any(map(str.strip, body)) else [COMMENT.sub("", x, count=1) for x in lines]
+
+
 def _heading(
     path: Path, rows: list[Row], comments: list[Row], delimiter: str, options: Options
 ) -> tuple[Row, list[Row], bool]:
@@ -119,11 +127,9 @@ def _heading(
     first, *rest = rows[titles:]
     named = options.header
     above = [row for row in comments if row.line < first.line]
-    if above and len(above[-1].cells) == len(first.cells) and not names_columns(first, rest):
-        if is_word(first.cells[0]) and any(map(is_number, above[-1].cells)):
-            first, rest = above[-1], [first, *rest]  # its label may start with "# "
-        elif named is not False:
-            return above[-1], [first, *rest], True
+    fits = above and len(above[-1].cells) == len(first.cells)
+    if fits and named is not False and not names_columns(first, rest):
+        return above[-1], [first, *rest], True
     if named is None or (titles and not any(map(is_word, first.cells[1:]))):
         named = is_header(path, first, rest)
     if titles and not named:

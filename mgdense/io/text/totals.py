@@ -22,14 +22,15 @@ _SUM = re.compile(
     re.IGNORECASE,
 )
 _MEAN = re.compile(
-    r"\W*(all\b.*|overall|means?|averages?|avg|mittelwert|durchschnitt|moyenne|media|promedio)\W*",
+    r"^\W*(all\b.*|overall|means?|averages?|avg|mittelwert|durchschnitt|moyenne|media|promedio)"
+    r"\W*$",
     re.IGNORECASE,
 )
 # These cannot be checked, so they go only with a sum or a mean beside them.
-_STATISTIC = re.compile(r"\W*(median|std|stdev|sd|min|max|minimum|maximum|count|n)\W*", re.I)
+_STATISTIC = re.compile(r"^\W*(median|std|stdev|sd|min|max|minimum|maximum|count|n)\W*$", re.I)
 _MOST_COLUMNS = 64
 _LEAST_CELLS = 4  # fewer may add up by chance
-_LEAST_UNITS = 20  # of its last digit, and so may a smaller sum
+_LEAST_UNITS = 20  # of its last digit; a smaller sum may match by chance
 # Every reading of a file must leave out the same rows, so both are tried whatever the options.
 _DECIMAL_MARKS = ".,"
 
@@ -67,7 +68,7 @@ def summary_lines(
     def has(label: re.Pattern[str], row: Row) -> bool:
         """A label that another row has too is a class, such as N or Average."""
         return any(
-            label.fullmatch(cell) and sum(x.cells[j : j + 1] == [cell] for x in seen) == 1
+            label.search(cell) and sum(x.cells[j : j + 1] == [cell] for x in seen) == 1
             for j, cell in enumerate(row.cells)
         )
 
@@ -105,7 +106,7 @@ def summary_lines(
                     f"{path}: line {row.line + 1} holds totals, and the other rows add up to twice "
                     "as much, so some are subtotals; save the table without them"
                 )
-            count += match.columns
+            count += match.columns * (has(_SUM, row) or not _says_sum(row))
         if count > most:
             best, most = block, count
     return frozenset(row.line for row in best)
