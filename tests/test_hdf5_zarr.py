@@ -333,6 +333,27 @@ def test_values_in_another_file(ctx, tmp_path, name):
         x.compute()
 
 
+@pytest.mark.parametrize("name", ["soft/x", "/hard/x", "far/x"])
+def test_a_dataset_in_a_linked_group(cpu, tmp_path, name):
+    with h5py.File(tmp_path / "other.h5", "w") as file:
+        file["g/x"] = A
+    with h5py.File(path := tmp_path / "x.h5", "w") as file:
+        file["g/x"] = A
+        file["soft"], file["hard"] = h5py.SoftLink("/g"), file["g"]
+        file["far"] = h5py.ExternalLink("other.h5", "/g")
+    same(cpu.read(path, dataset=name), A)
+
+
+def test_a_raw_file_behind_a_dataset_is_watched(cpu, tmp_path):
+    np.ones(4).tofile(raw := tmp_path / "raw.bin")
+    with h5py.File(path := tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", (4,), "f8", external=[(str(raw), 0, 32)])
+    same(x := cpu.read(path), np.ones(4))
+    np.zeros(4).tofile(raw)
+    with pytest.raises(mg.InvalidDataError, match=r"raw\.bin has changed"):
+        x.compute()
+
+
 def test_overwriting_hdf5_keeps_the_rest_of_the_file(cpu, tmp_path):
     with h5py.File(path := tmp_path / "x.h5", "w") as file:
         file.create_dataset("g/x", data=A.astype("i2")).attrs["scale_factor"] = 0.5

@@ -213,7 +213,7 @@ SAVERS = {
 def test_parts_of_any_format(ctx, tmp_path, suffix):
     for number, rows in zip((2, 9, 10), np.split(A, [7, 12]), strict=True):
         SAVERS[suffix](tmp_path / f"x.{number}.{suffix}", rows)
-    for name in ("_SUCCESS", ".x.2.crc", "README.txt", "schema.json", f"x.9.{suffix}.md5"):
+    for name in ("_SUCCESS", ".x.2.crc", "README.txt", "x.schema.json", f"x.9.{suffix}.md5"):
         (tmp_path / name).write_text("notes")
     check(x := ctx.read(tmp_path, parts=2), A, exact=True)
     assert x.columns is None
@@ -285,8 +285,8 @@ def test_parquet_parts_are_known_under_any_name(cpu, tmp_path):
 def test_a_part_with_an_odd_suffix_is_not_passed_over(cpu, tmp_path):
     (tmp_path / "p0.csv").write_text("a,b\n1,2\n")
     (tmp_path / "p1.csv.gz").write_bytes(gzip.compress(b"a,b\n3,4\n"))
-    (odd := tmp_path / "p2.csv.xz").write_bytes(lzma.compress(b"a,b\n5,6\n"))
-    with pytest.raises(mg.InvalidDataError, match=r"p2\.csv\.xz.*unpack it"):
+    (odd := tmp_path / "rest.csv.xz").write_bytes(lzma.compress(b"a,b\n5,6\n"))
+    with pytest.raises(mg.InvalidDataError, match=r"rest\.csv\.xz.*unpack it"):
         cpu.read(tmp_path)
     odd.replace(tmp_path / "p2.dat").write_text("a,b\n5,6\n")
     with pytest.raises(mg.InvalidDataError, match=r"p2\.dat.*format="):

@@ -54,11 +54,14 @@ def by_suffix(path: Path) -> Format | None:
     return found if found is TEXT or unpacked(path) == path else None
 
 
+def is_archive(path: Path) -> bool:
+    return unpacked(path) != path or path.suffix.lower() in (".zip", ".xz", ".tar", ".tgz")
+
+
 def unknown_suffix(path: Path) -> InvalidDataError:
-    is_archive = unpacked(path) != path or path.suffix.lower() in (".zip", ".xz", ".tar", ".tgz")
     return InvalidDataError(
         f"{path}: the suffix {path.suffix!r} is no known format; "
-        f"{'unpack it, or ' * is_archive}give {_HOW_TO_NAME}"
+        f"{'unpack it, or ' * is_archive(path)}give {_HOW_TO_NAME}"
     )
 
 

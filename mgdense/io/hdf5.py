@@ -103,7 +103,9 @@ def _linked(path: Path, name: str, file: Any, found: Any) -> tuple[Stamp, ...]:
         if not other.exists():
             raise InvalidDataError(f"{path}: {name!r} needs the missing file {other}")
         using(other, flushed_members)
-    return tuple(map(Stamp.of, sorted(others)))
+    # HDF5 looks for a dataset's raw files from the working directory.
+    raw = {Path(name).absolute() for name, *_ in getattr(found, "external", None) or ()}
+    return tuple(map(Stamp.of, sorted(others | set(filter(Path.exists, raw)))))
 
 
 def _array(

@@ -24,6 +24,8 @@ def chosen(path: Path, file: Any, wanted: str | None) -> tuple[str, Any]:
     if any(isinstance(file.get(name, getlink=True), h5py.ExternalLink) for name in members):
         check_can_follow_links(path, file)
     members = {name: found for name, found in members.items() if found is not None}
+    if wanted and isinstance(behind := file.get(wanted), h5py.Dataset):
+        members.setdefault(wanted.strip("/"), behind)  # the listing does not enter a linked group
     if wanted is not None and _is_array(members.get(wanted.strip("/"))):
         names = [wanted.strip("/")]
     else:

@@ -136,18 +136,21 @@ def _among(path: Path, root: Path, files: list[Path], kind: Format | None) -> Fo
 
 def _named_like(parts: list[Path], others: list[Path]) -> list[Path]:
     """Those of `others` that would leave a gap: not notes, nor a part's checksum or the like."""
-
-    def pattern(file: Path) -> str:
-        return re.sub(r"\d+", "0", file.name).split(".")[0]
-
-    patterns = set(map(pattern, parts))
+    starts = {_before_counter(file) for file in parts} - {None}
     taken = {*parts, *(formats.unpacked(file).with_suffix("") for file in parts)}
-    return [
-        file
-        for file in others
-        if (pattern(file) in patterns or (not file.suffix and re.search(r"\d", file.name)))
-        and file.with_suffix("") not in taken
-    ]
+
+    def is_like(file: Path) -> bool:
+        if not file.suffix:
+            return _before_counter(file) is not None
+        is_packed = formats.is_archive(file) and formats.by_suffix(file.with_suffix(""))
+        return bool(is_packed) or _before_counter(file) in starts
+
+    return [file for file in others if is_like(file) and file.with_suffix("") not in taken]
+
+
+def _before_counter(file: Path) -> str | None:
+    start, *rest = re.split(r"\d", file.stem)
+    return start if rest else None
 
 
 def _check_stacked_by_rows(info: Path) -> None:
