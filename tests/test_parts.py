@@ -282,6 +282,13 @@ def test_parquet_parts_are_known_under_any_name(cpu, tmp_path):
     same(cpu.read(tmp_path, columns="a"), range(4))
 
 
+@pytest.mark.parametrize("folder", ["table", "store.zarr/table"])
+def test_a_folders_name_hides_no_part(cpu, tmp_path, folder):
+    for number, name in enumerate(["license", "tax"]):
+        save(tmp_path / folder / name / "0.parquet", a=[number])
+    same(cpu.read(tmp_path / folder, columns="a"), [0, 1])
+
+
 def test_a_part_with_an_odd_suffix_is_not_passed_over(cpu, tmp_path):
     (tmp_path / "p0.csv").write_text("a,b\n1,2\n")
     (tmp_path / "p1.csv.gz").write_bytes(gzip.compress(b"a,b\n3,4\n"))

@@ -109,7 +109,7 @@ def test_a_repartition(streaming, parts):
 
 
 def test_moving_much_over_tcp_warns_once(monkeypatch):
-    monkeypatch.setattr("mgdense.runtime.cluster._SLOW_OVER_TCP", 10**6)
+    monkeypatch.setattr("mgdense.runtime.cluster._MUCH_TRAFFIC", 10**6)
     with mg.Context.local(2, device="cpu") as ctx:
         x = matrix(ctx, 0, "rows", 2)
         with pytest.warns(RuntimeWarning, match="over TCP"):

@@ -59,14 +59,14 @@ def _is_zarr(path: Path) -> bool:
     """A store, or a name within one."""
     if _is_store(path):
         return True
-    is_plain = path.is_file() or (path.is_dir() and formats.by_suffix(path))
-    return not is_plain and any(formats.by_suffix(folder) is ZARR for folder in path.parents)
+    if path.is_file() or not any(formats.by_suffix(folder) is ZARR for folder in path.parents):
+        return False
+    return not (path.is_dir() and (formats.by_suffix(path) or any(path.rglob("*.parquet"))))
 
 
 def _is_marker(name: str) -> bool:
     """As _SUCCESS and .crc files are, while a folder _id=1 holds data."""
-    is_hidden = name.startswith(".") or (name.startswith("_") and "=" not in name)
-    return is_hidden or bool(_NOTES.fullmatch(name))
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
 def _files_below(path: Path) -> Iterator[Path]:
@@ -108,7 +108,7 @@ def _among(path: Path, root: Path, files: list[Path], kind: Format | None) -> Fo
             raise InvalidDataError(
                 f"{root} is {table} table, whose log drops rows; export it first"
             )
-    if not files:
+    if not (files := [file for file in files if not _NOTES.fullmatch(file.name)]):
         raise InvalidDataError(f"{path} holds no file to read")
     kinds = {file: _format_of_part(file) for file in sorted(files, key=str)}
     examples = {found: file for file, found in kinds.items() if found is not None}
