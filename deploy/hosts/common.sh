@@ -25,8 +25,6 @@ case $protocol in
   ucx)
     echo "${0##*/}: UCX is not encrypted or authenticated: whoever reaches it can run code" >&2
     export UCX_LOG_FILE=${UCX_LOG_FILE:-stderr} # standard output is for the result
-    # Kept, a peer's mapping of a dead worker's pool would leave no room for its successor.
-    export UCX_CUDA_IPC_CACHE=${UCX_CUDA_IPC_CACHE:-n}
     ;;
   *) fail "MGDENSE_PROTOCOL is '$protocol'; use tls or ucx" ;;
 esac

@@ -31,6 +31,12 @@ def cuda_exports() -> Any:
     return exports
 
 
+def cuda_ipc() -> Any:
+    from mgdense.backends.cuda import ipc
+
+    return ipc
+
+
 def spill_when_full(spill: Callable[[], bool]) -> None:
     from mgdense.backends.cuda import memory
 

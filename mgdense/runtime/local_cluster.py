@@ -122,8 +122,6 @@ def _start_environment(options: dict[str, Any]) -> Iterator[None]:
     ucx = {
         "UCX_WARN_UNUSED_ENV_VARS": "n",
         "UCX_LOG_FILE": os.environ.get("UCX_LOG_FILE", "stderr"),
-        # Kept, a peer's mapping of a dead worker's pool would leave no room for its successor.
-        "UCX_CUDA_IPC_CACHE": os.environ.get("UCX_CUDA_IPC_CACHE", "n"),
     }
     if options["host"] in (_LOOPBACK, "localhost"):
         # UCX binds every interface, but turns away connections from devices that it was not

@@ -20,6 +20,7 @@ from mgdense.errors import MgdenseError
 from mgdense.plan.routes import Job
 from mgdense.runtime.base import Recent
 from mgdense.runtime.jobs import run_job
+from mgdense.runtime.peer_pools import PeerPools
 from mgdense.runtime.placement import forget_old_keys
 
 UNKNOWN_JOB, NOT_IN_PLACE, FAILED = "unknown job", "not in place", "failed"
@@ -68,6 +69,7 @@ def set_up(worker: Any, device: str) -> None:
         worker_backend("cuda", None)  # puts RMM behind CuPy before the first block arrives
         if hasattr(on_gpu := getattr(worker.data, "device_buffer", None), "fast"):
             spill_when_full(partial(_spill_one, on_gpu))
+        PeerPools.keep_for(worker)
 
 
 def _leave_stopping_to_the_nanny(worker: Any) -> None:

@@ -1,0 +1,63 @@
+"""Frees a dead worker's GPU memory, which its peers' UCX would keep mapped until they exit.
+
+Its successor could not reserve a pool otherwise. Opening a mapped pool again gives the same
+address, so each worker learns where its peers' pools lie by mapping them itself. Turning off UCX's
+cache of mappings is no way out: each transfer then takes 130 ms, and one mapping stays anyway.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from distributed.comm.addressing import get_address_host
+
+from mgdense.backends.factory import cuda_ipc
+
+_SWAP = "mgdense_swap_pools"
+_GRACE_SECONDS = 0.5  # for transfers that were under way to fail
+
+
+class PeerPools:
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._ipc = worker, cuda_ipc()
+        self._handle: bytes | None = self._ipc.pool_handle()
+        self._mapped: dict[str, Future[int | None]] = {}
+        self._thread = worker.executors["mgdense-ipc"] = ThreadPoolExecutor(1, "mgdense-ipc")
+        self._dask_remove = worker.stream_handlers["remove-worker"]
+        worker.stream_handlers["remove-worker"] = self._remove
+        worker.handlers[_SWAP] = self._swap
+        worker.loop.add_callback(self._greet_neighbours)
+
+    @classmethod
+    def keep_for(cls, worker: Any) -> None:
+        if worker.address.startswith("ucx") and _SWAP not in worker.handlers:
+            cls(worker)
+
+    async def _greet_neighbours(self) -> None:
+        own = self._worker.address
+        with suppress(OSError):  # the cluster is closing
+            everyone = await self._worker.scheduler.ncores()
+            near = [x for x in everyone if get_address_host(x) == get_address_host(own)]
+            # One that is not set up yet fails, and greets this one when it is.
+            await asyncio.gather(*map(self._greet, set(near) - {own}), return_exceptions=True)
+
+    async def _greet(self, peer: str) -> None:
+        swap = getattr(self._worker.rpc(peer), _SWAP)
+        self._swap(peer, await swap(peer=self._worker.address, handle=self._handle))
+
+    def _swap(self, peer: str, handle: bytes | None) -> bytes | None:
+        if handle is not None and peer not in self._mapped:
+            self._mapped[peer] = self._thread.submit(self._ipc.map_pool, handle)
+        return self._handle
+
+    def _remove(self, worker: str, **event: Any) -> None:
+        self._dask_remove(worker=worker, **event)
+        if (mapping := self._mapped.pop(worker, None)) is not None:
+            self._worker.loop.call_later(_GRACE_SECONDS, self._release, mapping)
+
+    def _release(self, mapping: Future[int | None]) -> None:
+        with suppress(RuntimeError):  # this worker is closing too
+            self._thread.submit(lambda: (at := mapping.result()) and self._ipc.unmap_pool(at))
