@@ -16,6 +16,7 @@ from mgdense.cli import outputs
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.selftest import advice, answers
+from mgdense.cli.selftest.operations import MISSING_LIBRARIES
 from mgdense.cli.selftest.text import describe
 
 __all__ = ["describe", "run"]
@@ -59,6 +60,8 @@ def _not_checked(ctx: mg.Context, args: argparse.Namespace, folder: Path | None)
         yield f"all but one of this host's {count} GPUs; give --workers {count}."
     if folder is None:
         yield "files; give --folder with one that every worker can write to."
+    for suffix, library in MISSING_LIBRARIES.items():
+        yield f".{suffix} files, as {library} is not installed."
 
 
 def _failures(machine: dict[str, Any], checks: list[dict[str, Any]]) -> Iterator[str]:

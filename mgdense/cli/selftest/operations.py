@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,14 @@ ITERATED = {"float32": 3e-3, "float64": 1e-3}
 
 Call = Callable[[Operands], Any]
 FILES = "files"
+_FILE_LIBRARIES = {
+    "npy": "numpy",
+    "zarr": "zarr",
+    "parquet": "pyarrow",
+    "h5": "h5py",
+    "csv": "pyarrow",
+}
+MISSING_LIBRARIES = {suffix: x for suffix, x in _FILE_LIBRARIES.items() if not find_spec(x)}
 
 
 class Operation(NamedTuple):
@@ -205,7 +214,7 @@ OPERATIONS: dict[str, list[Operation]] = {
     ],
     FILES: [
         Operation(f".{suffix}", EXACT, partial(_round_trip, suffix), lambda d: d.x[::8])
-        for suffix in ("npy", "zarr", "parquet", "h5", "csv")
+        for suffix in _FILE_LIBRARIES if suffix not in MISSING_LIBRARIES
     ],
 }
 # fmt: on
