@@ -108,11 +108,21 @@ def test_a_ragged_list_is_an_error_with_its_row(cpu, path, kind, lengths, row, s
 @pytest.mark.parametrize("length", [1, 9])
 @pytest.mark.parametrize("row", [0, 17])
 @pytest.mark.parametrize("fixed", [False, True])
-def test_a_null_list_is_an_error_with_its_row(cpu, path, length, row, fixed):
-    cells = [None if n == row else [1] * length for n in range(23)]
-    save(path, e=pa.array(cells, pa.list_(pa.float32(), length if fixed else -1)))
-    with pytest.raises(mg.InvalidDataError, match=f"row {row}: the column 'e' holds a null"):
-        cpu.read(path).compute()
+def test_a_null_list_is_a_row_of_nan(ctx, path, length, row, fixed):
+    expected = np.arange(23.0 * length).reshape(23, length)
+    cells = [None if n == row else list(expected[n]) for n in range(23)]
+    expected[row] = np.nan
+    try:
+        save(path, e=pa.array(cells, pa.list_(pa.int32(), length if fixed else -1)))
+        pq.read_table(path)
+    except pa.ArrowException:
+        pytest.skip("this PyArrow cannot keep a null among fixed-size lists")
+    check(ctx.read(path), expected, exact=True)
+
+
+def test_an_empty_first_list_does_not_hide_its_column(cpu, path):
+    with pytest.raises(mg.InvalidDataError, match="row 1: the column 'e'"):
+        cpu.read(save(path, e=[[], [1.0], [2.0]], a=[1, 2, 3]))
 
 
 @pytest.mark.parametrize("cells", [[["a"]], [[[1.0]]]], ids=["text", "nested"])

@@ -112,10 +112,11 @@ def test_any_part_of_parts_with_lists_and_keys(ctx, layout, tmp_path):
     check(x[20:2:-3, ::-2], a[20:2:-3, ::-2], exact=True)
 
 
-@pytest.mark.parametrize("later", [[[1, 2, 3]], [None]], ids=["longer", "null"])
-def test_lists_that_differ_between_parts(cpu, tmp_path, later):
+def test_lists_that_differ_between_parts(cpu, tmp_path):
     save(tmp_path / "0.parquet", e=[[1, 2]])
-    save(tmp_path / "1.parquet", e=later)
+    save(tmp_path / "1.parquet", e=[None])
+    check(cpu.read(tmp_path), [[1, 2], [np.nan, np.nan]], exact=True)
+    save(tmp_path / "1.parquet", e=[[1, 2, 3]])
     with pytest.raises(mg.InvalidDataError, match=r"1\.parquet, row 0: the column 'e'"):
         cpu.read(tmp_path)
 

@@ -266,7 +266,7 @@ class Planner(Ledger):
 
     def _loaded(self, node: Node, op: Read, box: Box, slot: Slot) -> Value:
         order = node.layout.order
-        load = work.Load(op.source, box, node.dtype, order, lasting=slot is CLIENT)
+        load = work.Load(op.source.within(box), box, node.dtype, order, lasting=slot is CLIENT)
         value: Value = self.once(
             ("load", node, box, self.worker(slot), self._panel),
             lambda: self._gated(step("read", load, [], slot, box_shape(box), node.dtype, order)),

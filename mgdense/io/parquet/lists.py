@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -28,29 +29,28 @@ def batches(stamp: Stamp, group: int, leaf: int, height: int) -> Generator[pa.Ar
 
 
 def check_lengths(path: Path, name: str, cells: pa.Array, length: int, first_row: int) -> None:
-    if getattr(cells.type, "list_size", None) == length and not cells.null_count:
+    if pa.types.is_null(cells.type) or getattr(cells.type, "list_size", None) == length:
         return
-    lengths = (
-        cells.cast(pa.int64()) if pa.types.is_null(cells.type) else pc.list_value_length(cells)
-    )
-    if (row := pc.index(pc.not_equal(lengths, length).fill_null(True), True).as_py()) < 0:
-        return
-    fault = (
-        f"a list of {lengths[row]} values, and its first list has {length}; give them one length"
-        if lengths[row].is_valid
-        else "a null in place of a list; drop or fill such rows"
-    )
-    raise InvalidDataError(
-        f"{path}, row {first_row + row}: the column {name!r} holds {fault}, or leave it out with "
-        f"exclude={[name]!r} (--exclude {name!r})"
-    )
+    lengths = pc.list_value_length(cells)
+    if (row := pc.index(pc.not_equal(lengths, length), True).as_py()) >= 0:
+        raise InvalidDataError(
+            f"{path}, row {first_row + row}: the column {name!r} holds a list of {lengths[row]} "
+            f"values, and its first list has {length}; give them all one length, or leave it out "
+            f"with exclude={[name]!r} (--exclude {name!r})"
+        )
 
 
 def as_matrix(cells: pa.Array, length: int, dtype: DType) -> HostArray:
-    """A view of the values, if they have that type and no nulls."""
+    """A view of the values, if they have that type and no nulls. A null list is a row of NaN."""
+    if cells.null_count == len(cells):
+        return np.full((len(cells), length), np.nan)
     flat = cells.flatten()
     if pa.types.is_decimal(flat.type):
         flat = flat.cast(pa.string())  # a direct cast is not always the nearest float
     flat = flat.cast(pa.from_numpy_dtype(dtype), safe=False)
     values: HostArray = flat.to_numpy(zero_copy_only=False).reshape(-1, length)
-    return values
+    if not cells.null_count:
+        return values
+    matrix = np.full((len(cells), length), np.nan, dtype)
+    matrix[cells.is_valid().to_numpy(zero_copy_only=False)] = values
+    return matrix

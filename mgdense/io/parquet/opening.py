@@ -20,6 +20,7 @@ from mgdense.io.source import Stamp, library_errors
 
 MISSING_LABELS = ("",)
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+_ROWS_SEARCHED = 64  # at a time, for the first list of a column
 
 
 def heading(stamp: Stamp) -> Heading:
@@ -59,7 +60,7 @@ def open_source(
     with library_errors(stamp.path, ParquetSource.kind):
         for column in columns:
             _check_extent(stamp, footer, column, lengths.get(column.name))
-        types = {_type(footer, column) for column in columns}
+        types = {_type(footer, column, lengths.get(column.name, 1)) for column in columns}
     common = np.result_type(*types or [FLOAT64])
     bands = _bands(own.names, picks, lengths)
     ndim = 1 if selection.vector else 2
@@ -108,27 +109,33 @@ def _bands(names: Sequence[str], picks: list[int], lengths: Mapping[str, int]) -
 
 
 def list_lengths(stamps: Sequence[Stamp], names: Sequence[str]) -> dict[str, int]:
-    """For each of those columns that holds lists, the length of the first."""
-    lengths: dict[str, int] = {}
+    """For each of those columns that holds lists, the length of the first. 0 if all are null."""
+    lengths: dict[str, int | None] = {}
     wanted = set(names)
     for stamp in stamps:
         with library_errors(stamp.path, ParquetSource.kind):
             for column in footer_of(stamp).columns:
-                if column.name in wanted and column.name not in lengths and is_list(column.kind):
+                is_wanted = column.name in wanted and is_list(column.kind)
+                if is_wanted and lengths.get(column.name) is None:
                     lengths[column.name] = _first_length(stamp, column)
-    return lengths
+    unknown = [name for name, length in lengths.items() if length is None]
+    if unknown and any(heading(stamp).has_rows for stamp in stamps):
+        raise InvalidDataError(
+            f"{stamps[0].path}: the column of lists {unknown[0]!r} holds only nulls; "
+            f"{how_to_exclude(*unknown)}"
+        )
+    return {name: length or 0 for name, length in lengths.items()}
 
 
-def _first_length(stamp: Stamp, column: Column) -> int:
+def _first_length(stamp: Stamp, column: Column) -> int | None:
     if pa.types.is_fixed_size_list(column.kind):
         return int(column.kind.list_size)
     assert isinstance(column.leaf, int)
     for group in range(footer_of(stamp).metadata.num_row_groups):
-        for cells in lists.batches(stamp, group, column.leaf, 1):
-            length = int(pc.list_value_length(cells)[0].as_py() or 0)
-            lists.check_lengths(stamp.path, column.name, cells, length, 0)
-            return length
-    return 0
+        for cells in lists.batches(stamp, group, column.leaf, _ROWS_SEARCHED):
+            if len(found := pc.list_value_length(cells).drop_null()):
+                return int(found[0].as_py())
+    return None
 
 
 def _check_extent(stamp: Stamp, footer: Footer, column: Column, length: int | None) -> None:
@@ -140,23 +147,26 @@ def _check_extent(stamp: Stamp, footer: Footer, column: Column, length: int | No
                 f"{stamp.path} does not store the index {name!r}, and pandas's note of it, {leaf}, "
                 f"is not for its {footer.metadata.num_rows} rows; write it with index=True"
             )
-    elif length is not None:
-        if not (is_list(kind) or pa.types.is_null(kind)):
+    elif length is not None and not pa.types.is_null(kind):
+        if not is_list(kind):
             raise InvalidDataError(
                 f"{stamp.path}: the column {name!r} holds {kind}, and lists in other files; "
                 f"{how_to_exclude(name)}"
             )
         edges, height = footer.edges, lists.batch_height(length)
         for group, chunk in enumerate(footer.chunks(leaf)):
-            # A null or empty list counts as one value. Lists of none are never read again.
-            if chunk.num_values != (edges[group + 1] - edges[group]) * length:
+            # A null or empty list counts as one value, and as a null.
+            lacking = (edges[group + 1] - edges[group]) * max(length, 1) - chunk.num_values
+            nulls, rest = divmod(lacking, max(length - 1, 1))
+            # Lists of length 0 are never read again, so a longer one must be found now.
+            if not length or (lacking and (rest or not 0 < nulls <= _most_nulls(chunk))):
                 for n, cells in enumerate(lists.batches(stamp, group, leaf, height)):
                     lists.check_lengths(stamp.path, name, cells, length, edges[group] + n * height)
 
 
-def _may_hold_nulls(chunk: pq.ColumnChunkMetaData) -> bool:
+def _most_nulls(chunk: pq.ColumnChunkMetaData) -> int:
     known = chunk.statistics
-    return bool(known.null_count if known and known.has_null_count else chunk.num_values)
+    return int(known.null_count if known and known.has_null_count else chunk.num_values)
 
 
 def _element(kind: pa.DataType) -> pa.DataType:
@@ -176,22 +186,24 @@ def _check_numeric(stamp: Stamp, columns: list[Column]) -> None:
         )
 
 
-def _type(footer: Footer, column: Column) -> DType:
+def _type(footer: Footer, column: Column, length: int) -> DType:
     """The type that a column needs. With nulls, that is a real one."""
     kind = _element(column.kind)
-    if pa.types.is_floating(kind) or (_is_whole(kind) and _is_complete(footer, column)):
+    if pa.types.is_floating(kind) or (_is_whole(kind) and _is_complete(footer, column, length)):
         own: DType = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
         return own
     return FLOAT64
 
 
-def _is_complete(footer: Footer, column: Column) -> bool:
+def _is_complete(footer: Footer, column: Column, length: int) -> bool:
     if isinstance(column.leaf, range):
         return True
     # Each level of a list takes one definition level, and each that may be null another.
     if footer.metadata.schema.column(column.leaf).max_definition_level == is_list(column.kind):
         return True
-    return not any(map(_may_hold_nulls, footer.chunks(column.leaf)))
+    chunks = footer.chunks(column.leaf)
+    all_there = sum(x.num_values for x in chunks) == footer.metadata.num_rows * length
+    return all_there and not any(map(_most_nulls, chunks))
 
 
 def check_digits(source: ParquetSource) -> None:
