@@ -236,7 +236,7 @@ class Array(Operators, HandOver):
     ) -> Array:
         """The values that NumPy's `astype` gives, lazily, in the type that `dtype` widens to."""
         node = conversion.converted(self._operand(), dtype)
-        if casting is not None and not np.can_cast(self.dtype, np.dtype(dtype), casting):
+        if casting and casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(
                 f"casting={casting!r} does not allow {self.dtype} to become {np.dtype(dtype)}; "
                 "leave casting out"

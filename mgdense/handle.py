@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from mgdense.errors import ContextError
@@ -23,6 +23,7 @@ from mgdense.ops.names import Names
 from mgdense.runtime.base import Runtime
 
 _WANT_FRAMES = ("sklearn.preprocessing.", "sklearn.utils._indexing.")
+_NUMBERS = (int, float)
 
 
 class _Followed(NamedTuple):
@@ -220,7 +221,21 @@ def with_names(result: Any, rule: names.Rule, *args: Any, **kwargs: Any) -> Any:
 
 def by_element(build: Callable[..., Any], *args: Any) -> Any:
     """`lazily` for elementwise work, through which names pass."""
-    return with_names(lazily(build, *args), names.of_operands, *args)
+    # Every operator comes this way, so it takes no call that it can do without.
+    met: list[Handle] = []
+    nodes = [arg if type(arg) in _NUMBERS else _nodes_of(arg, met) for arg in args]
+    result = _wrapped(_of_one_context(met), build(*nodes))
+    return with_names(result, names.of_operands, *args) if _any_named(args) else result
+
+
+def _any_named(operands: Sequence[Any]) -> bool:
+    for operand in operands:
+        if isinstance(operand, Handle):
+            if operand._own_names or operand._follows:
+                return True
+        elif type(operand) not in _NUMBERS and names.of(operand):
+            return True
+    return False
 
 
 def eagerly(run: Callable[..., Any], *args: Any) -> Any:

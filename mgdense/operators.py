@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -38,6 +39,10 @@ def _in_place(name: str, symbol: str) -> Callable[[Same, Any], Same]:
 
 def _unary(name: str) -> Callable[[Same], Same]:
     return lambda self: by_element(elementwise.ufunc, name, self)
+
+
+def _call(ufunc: np.ufunc, *operands: Any) -> Any:
+    return numpy_api.call_ufunc(ufunc, "__call__", operands, {})
 
 
 class Operators(Handle):
@@ -90,6 +95,8 @@ class Operators(Handle):
         return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and ufunc.signature is None:
+            return by_element(partial(_call, ufunc), *inputs)
         if numpy_targets.is_written(method, inputs, kwargs):
             return eagerly(numpy_targets.call_ufunc, ufunc, method, inputs, kwargs)
         target, *others = kwargs.get("out", (None,))

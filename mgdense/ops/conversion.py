@@ -12,7 +12,7 @@ from mgdense.ops.elementwise import Operand, apply, cast, ufunc, where
 
 def converted(node: Node, dtype: DTypeLike) -> Node:
     wanted, held = np.dtype(dtype), widened(dtype)
-    if not is_narrow(wanted) or node.dtype.kind == "b":
+    if wanted == held or not is_narrow(wanted) or node.dtype.kind == "b":
         return cast(node, held)
     if wanted.kind == "f":
         # A float64 is rounded once: by way of float32, a near tie could go the wrong way.

@@ -78,13 +78,16 @@ def after_row_filter(operand: Any) -> Names | None:
 
 def elementwise(operands: Sequence[Any], shape: Shape) -> Names | None:
     """What the largest operands agree on, of those whose names are not broadcast."""
-    claims: dict[int, set[Names]] = {}
+    largest, agreed = -1, None
     for operand in operands:
         if (names := of(operand)) is None or len(own := operand.shape) != len(shape):
             continue
         if names.axis is None or own[names.axis] == shape[names.axis]:
-            claims.setdefault(math.prod(own), set()).add(names)
-    return _agreed(claims[max(claims)]) if claims else None
+            if (size := math.prod(own)) > largest:
+                largest, agreed = size, names
+            elif size == largest and names is not agreed and names != agreed:
+                agreed = None
+    return agreed
 
 
 def updated(target: Names | None, values: Names | None) -> Names | None:
@@ -126,7 +129,7 @@ def _stacked(axis: int) -> Rule:
 
 
 def _reduced(shape: Shape, a: Any, axis: Any = None, *_: Any, **__: Any) -> Names | None:
-    if (names := of(a)) is None or len(a.shape) < 2 or axis is None:
+    if axis is None or (names := of(a)) is None or len(a.shape) < 2:
         return None
     if names.axis in [int(each) % 2 - 2 for each in (axis if isinstance(axis, tuple) else [axis])]:
         return None
