@@ -112,3 +112,26 @@ def test_huge_integers_elsewhere_are_exact_or_refused(cpu):
             call()
     with pytest.raises(IndexError, match=str(2**64 - 1)):
         x[np.array([2**64 - 1], np.uint64)]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint32", "float16"])
+def test_numpys_functions_convert_to_a_narrow_dtype(embedded, dtype):
+    a = np.array([[300.0, 0.1], [101.0, 0.0], [7.0, 0.0]])
+    x = embedded.asarray(a, parts=2)
+    for call in (
+        lambda v: np.astype(v, dtype),
+        lambda v: np.full_like(v, 300.1, dtype),
+        lambda v: np.full_like(v, v[0, 0], dtype),
+        lambda v: v.sum(axis=0, dtype=dtype),
+        lambda v: np.nansum(v, axis=0, dtype=dtype),
+        lambda v: v[:2].mean(axis=0, dtype=dtype),
+    ):
+        check(call(x), held(call(a)), exact=True)
+    assert np.astype(x.with_columns(["a", "b"]), dtype).columns == ("a", "b")
+
+
+def test_array_equal_compares_integers_exactly(cpu):
+    x = cpu.asarray([2**63 - 1, 1])
+    for equal_nan in (False, True):
+        assert not np.array_equal(x, np.array([2**63, 1], np.uint64), equal_nan)
+        assert np.array_equal(np.array([2**63 - 1, 1], np.uint64), x, equal_nan)

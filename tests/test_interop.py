@@ -302,3 +302,10 @@ def test_a_forked_child_is_refused_and_closes_nothing(context_for, setup):
     process.join(60)
     assert process.exitcode == 0
     check(x.sum(), sample().sum())
+
+
+def test_sparse_pandas_columns_are_read(cpu):
+    a = np.array([[0.0, 1.5], [2.0, np.nan]])
+    x = cpu.asarray(pd.DataFrame(a, columns=["a", "b"]).astype(pd.SparseDtype(float, 0.0)))
+    check(x, a)
+    assert x.columns == ("a", "b")

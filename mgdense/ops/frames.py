@@ -73,10 +73,15 @@ def _from_pandas(table: Any) -> HostArray:
     for name, dtype in columns:
         if dtype.kind not in "biuf":
             raise _not_numeric(name, dtype, f" with .drop(columns=[{name!r}])")
-    common = np.result_type(*(getattr(dtype, "numpy_dtype", dtype) for _, dtype in columns), bool)
+    common = np.result_type(*(_numpy_type(dtype) for _, dtype in columns), bool)
     if table.isna().to_numpy().any():
         return np.asarray(table.to_numpy(common if common.kind == "f" else float, na_value=np.nan))
     return np.asarray(table.to_numpy(common))
+
+
+def _numpy_type(dtype: Any) -> Any:
+    """Of a nullable column, a sparse one or a plain one."""
+    return getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
 
 
 def _from_records(records: HostArray, fields: Sequence[str]) -> Labelled:

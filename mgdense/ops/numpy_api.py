@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import widened
+from mgdense.expr.dtypes import DType, is_narrow, widened
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
 from mgdense.ops import (
     closeness,
     compaction,
+    conversion,
+    creation,
     elementwise,
     joining,
     norms,
@@ -37,6 +39,13 @@ def _no_out(out: Any) -> None:
         raise TypeError("out= is not supported here; assign the result instead")
 
 
+def _asked(dtype: Any) -> DType | None:
+    """A narrow type stays narrow, since the values must become its own."""
+    if dtype is None:
+        return None
+    return np.dtype(dtype) if is_narrow(dtype) else widened(dtype)
+
+
 def _accumulating(
     name: str,
     a: Operand,
@@ -46,7 +55,7 @@ def _accumulating(
     keepdims: bool = False,
 ) -> Node:
     _no_out(out)
-    return reduction(name, as_node(a), axis, None if dtype is None else widened(dtype), keepdims)
+    return reduction(name, as_node(a), axis, _asked(dtype), keepdims)
 
 
 def _spread(
@@ -59,8 +68,7 @@ def _spread(
     keepdims: bool = False,
 ) -> Node:
     _no_out(out)
-    wanted = None if dtype is None else widened(dtype)
-    return reduction(name, as_node(a), axis, wanted, keepdims, ddof)
+    return reduction(name, as_node(a), axis, _asked(dtype), keepdims, ddof)
 
 
 def _selecting(
@@ -115,7 +123,14 @@ def _norm(x: Node, ord: Any = None, axis: AxisLike = None, keepdims: bool = Fals
 
 
 def _full_like(a: Node, fill_value: Operand, dtype: Any = None) -> Node:
-    return updates.filled(a if dtype is None else elementwise.cast(a, widened(dtype)), fill_value)
+    if dtype is None:
+        return updates.filled(a, fill_value)
+    like = elementwise.cast(a, widened(dtype))
+    return updates.filled(like, conversion.narrowed(fill_value, dtype))
+
+
+def _astype(x: Node, dtype: Any, copy: bool = True) -> Node:
+    return views.detached(conversion.converted(x, dtype))
 
 
 def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., Node]:
@@ -132,7 +147,8 @@ def _allclose(runtime: Runtime, *args: Any, **kwargs: Any) -> bool:
 
 
 def _array_equal(runtime: Runtime, a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:
-    x, y = as_node(a1), as_node(a2)
+    # As a node, a uint64 would be rounded to float64.
+    x, y = (a if isinstance(a, Node) else creation.host_array(a) for a in (a1, a2))
     if x.shape != y.shape:
         return False
     same = elementwise.ufunc("equal", x, y)
@@ -170,6 +186,7 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.full_like: _full_like,
     np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
+    np.astype: _astype,
     np.copy: lambda a: views.detached(a),
     np.result_type: elementwise.common_type,
     np.dot: _dot,
