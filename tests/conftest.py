@@ -62,6 +62,10 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("alone"):
                 item.add_marker(pytest.mark.skip(reason="runs only under `-m alone`"))
+    if not find_spec("zarr"):  # as on an offline GPU host
+        for item in items:
+            if "zarr" in item.name:
+                item.add_marker(pytest.mark.skip(reason="needs Zarr"))
     if problem := mg.gpus().problem:
         for item in items:
             if item.get_closest_marker("gpu"):

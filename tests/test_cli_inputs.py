@@ -10,7 +10,6 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
-import zarr
 
 from mgdense.cli.main import main
 from tests.helpers import sample
@@ -50,7 +49,7 @@ def stored(kind, name, values):
         np.savez(name, values=values, other=[1])
         return f"{name}.npz", "--dataset values"
     if kind == "zarr":
-        zarr.open_group("group.zarr").create_array(name, data=values)
+        pytest.importorskip("zarr").open_group("group.zarr").create_array(name, data=values)
         return f"group.zarr/{name}", ""
     with h5py.File(f"{name}.{kind}", "w") as file:
         file["values"] = values.T if kind == "mat" else values

@@ -228,6 +228,6 @@ def test_each_map_blocks_call_runs(ctx):
     x = ctx.zeros((4, 2), parts=2).persist()
     first, second = x.map_blocks(add_noise), x.map_blocks(add_noise)
     draws = [*mg.compute(first, second), *mg.compute(first, second)]
-    draws += [first.to_dask().compute(), second.to_dask().compute()]
+    draws += [ctx.asarray(noisy.to_dask()).compute() for noisy in (first, second)]
     assert len(np.unique(draws)) == 2 * len(draws)
     assert (first != second).all() and (first == first).all()

@@ -84,7 +84,7 @@ def test_cuda_at_a_scripts_top_level_leaves_a_worker_its_gpu(
                 print(ctx.device, ctx.workers()[0].uuid, float(ctx.ones(1 << 20).persist().sum()))
     """
     uuid = context_for("cuda").workers()[0].uuid
-    assert output(tmp_path, text, CUDA_VISIBLE_DEVICES="-1") == ["cuda", uuid, "1048576.0"]
+    assert output(tmp_path, text, CUDA_VISIBLE_DEVICES="") == ["cuda", uuid, "1048576.0"]
 
 
 def test_a_missing_guard_is_named(tmp_path):
