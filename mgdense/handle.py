@@ -23,7 +23,7 @@ from mgdense.ops.names import Names
 from mgdense.runtime.base import Runtime
 
 _WANT_FRAMES = ("sklearn.preprocessing.", "sklearn.utils._indexing.")
-_NUMBERS = (int, float)
+_PLAIN = (str, int, float)  # an operation's name, or a number
 
 
 class _Followed(NamedTuple):
@@ -223,19 +223,23 @@ def by_element(build: Callable[..., Any], *args: Any) -> Any:
     """`lazily` for elementwise work, through which names pass."""
     # Every operator comes this way, so it takes no call that it can do without.
     met: list[Handle] = []
-    nodes = [arg if type(arg) in _NUMBERS else _nodes_of(arg, met) for arg in args]
-    result = _wrapped(_of_one_context(met), build(*nodes))
-    return with_names(result, names.of_operands, *args) if _any_named(args) else result
+    nodes = [arg if type(arg) in _PLAIN else _nodes_of(arg, met) for arg in args]
+    like = _of_one_context(met)
+    built = build(*nodes)
+    if type(built) is Node and _share_names(args, named := like._names, built.shape):
+        return like._named(built, named)
+    return with_names(_wrapped(like, built), names.of_operands, *args)
 
 
-def _any_named(operands: Sequence[Any]) -> bool:
+def _share_names(operands: Sequence[Any], named: Names | None, shape: Shape) -> bool:
+    """Whether all but plain values are arrays that bear `named`, and none broadcasts them."""
     for operand in operands:
         if isinstance(operand, Handle):
-            if operand._own_names or operand._follows:
-                return True
-        elif type(operand) not in _NUMBERS and names.of(operand):
-            return True
-    return False
+            if operand._names is not named or (named and operand.shape != shape):
+                return False
+        elif type(operand) not in _PLAIN:
+            return False
+    return True
 
 
 def eagerly(run: Callable[..., Any], *args: Any) -> Any:
