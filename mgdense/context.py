@@ -13,12 +13,12 @@ from mgdense.array import Array, checked
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.detect import Gpus, choose_device, detect_gpus
 from mgdense.errors import ContextError, ShapeError
-from mgdense.expr.dtypes import DType, HostArray, widened
+from mgdense.expr.dtypes import DType, HostArray, is_narrow, widened
 from mgdense.interrupts import interrupt_deferred
 from mgdense.io import files
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
-from mgdense.ops import creation, frames, importing, views
+from mgdense.ops import conversion, creation, frames, importing, views
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 from mgdense.runtime.probes import Machine, probe_embedded
@@ -207,6 +207,9 @@ class Context:
         It keeps `a`'s storage order unless `order` is given. With `copy=False`, an embedded context
         borrows `a`'s memory, which must then stay unchanged; if it cannot, that is an error.
         """
+        if dtype is not None and is_narrow(dtype) and copy is not False:
+            wide = self.asarray(a, partition=partition, order=order, parts=parts)
+            return wide.astype(dtype).persist()
         values, names = (found := frames.labelled(a)).values, found.names
         if isinstance(values, Array):
             given: Array = values if names is None else values.with_columns(names)
@@ -249,6 +252,7 @@ class Context:
         own = widened(np.asarray(value).dtype)
         wanted = own if dtype is None else widened(dtype)
         layout = self._layout(shape, wanted, partition, order, parts)
+        value = value if dtype is None else conversion.narrowed(value, dtype)
         return Array(self._runtime, creation.constant(value, wanted, layout))
 
     def zeros(
@@ -290,7 +294,7 @@ class Context:
         """
         wanted = widened(np.float64 if dtype is None else dtype)
         layout = self._layout(shape, wanted, partition, order, parts)
-        return Array(self._runtime, creation.random(layout, wanted, seed, dist))
+        return _as_type(Array(self._runtime, creation.random(layout, wanted, seed, dist)), dtype)
 
     def read(
         self,
@@ -334,14 +338,15 @@ class Context:
             "encoding": encoding,
             "empty_rows": empty_rows,
         }
-        return files.read(
+        array = files.read(
             self._runtime,
             path,
             Selection(columns, exclude),
-            None if dtype is None else widened(dtype),
+            None if dtype is None else conversion.carrier(dtype),
             options,
             lambda shape, kind, own: self._layout(shape, kind, partition, order or own, parts),
         )
+        return _as_type(array, dtype)
 
     def read_labels(
         self,
@@ -384,6 +389,11 @@ class Context:
             self._runtime.spread()
         count = self._runtime.default_parts(math.prod(sizes) * dtype.itemsize)
         return checked_layout(sizes, partition, parts, order, count)
+
+
+def _as_type(array: Array, dtype: DTypeLike | None) -> Array:
+    """With the values of a type that is held in a wider one."""
+    return array.astype(dtype) if dtype is not None and is_narrow(dtype) else array
 
 
 def _check_count(name: str, count: int | None) -> None:

@@ -85,7 +85,7 @@ def truncated(length):
     ("make", "cause"),
     [
         (lambda path: None, "No such file"),
-        (lambda path: path.mkdir(), "Is a directory"),
+        (lambda path: path.mkdir(), "holds no file"),
         (truncated(-8), "truncated"),
         (truncated(40), "truncated"),
         (truncated(0), "empty"),

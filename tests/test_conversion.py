@@ -135,3 +135,14 @@ def test_array_equal_compares_integers_exactly(cpu):
     for equal_nan in (False, True):
         assert not np.array_equal(x, np.array([2**63, 1], np.uint64), equal_nan)
         assert np.array_equal(np.array([2**63 - 1, 1], np.uint64), x, equal_nan)
+
+
+def test_a_constructors_narrow_type_converts_the_values(cpu, tmp_path):
+    a = np.array([0.1, 300.0])
+    check(cpu.asarray(a, dtype="uint8", parts=2), held(a.astype(int).astype("uint8")), exact=True)
+    np.save(tmp_path / "a.npy", a)
+    for x in (cpu.asarray(a, dtype="float16"), cpu.read(tmp_path / "a.npy", dtype="float16")):
+        check(x, held(a.astype("float16")), exact=True)
+    check(cpu.full(2, 0.1, dtype="float16"), held(np.full(2, 0.1, "float16")), exact=True)
+    drawn = cpu.random(9, seed=0, dtype="float16").compute()
+    assert np.array_equal(drawn, drawn.astype("float16"))

@@ -216,6 +216,14 @@ def test_a_short_run_of_chaos():
     assert "0 wrong" in subprocess.check_output(line, cwd=ROOT, text=True, timeout=240)
 
 
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_a_short_run_of_chaos_over_ucx():
+    pytest.importorskip("distributed_ucxx")
+    line = [sys.executable, "-m", "scripts.stress", "--kills", "2", "--protocol", "ucx"]
+    assert " 0 wrong" in subprocess.check_output(line, cwd=ROOT, text=True, timeout=240)
+
+
 def test_sending_data_to_a_frozen_worker_goes_to_another():
     with mg.Context.local(2, device="cpu", timeout=3) as ctx:
         psutil.Process(min(pids(ctx).values())).suspend()

@@ -25,7 +25,7 @@ from mgdense.runtime.connection import new_client
 from mgdense.runtime.early_environment import environment
 
 _NEEDS_GUARD = 'a script must start its cluster under `if __name__ == "__main__":`'
-_NO_WORD = r"|.*failed to start\.?"
+_NO_WORD = r"|.*failed to start( worker process|\.)?"
 """What Dask says of a worker process that ended with no exception to hand over."""
 _LOOPBACK = "127.0.0.1"
 # With Dask's own setting, glibc maps and unmaps each tile-sized temporary.

@@ -19,7 +19,10 @@ def pool_handle() -> bytes | None:
     if not pool_bytes(rmm.mr.get_current_device_resource()):
         return None
     _enter_context()
-    inside = rmm.DeviceBuffer(size=1)
+    try:
+        inside = rmm.DeviceBuffer(size=1)
+    except MemoryError:
+        return None
     failed, start, _ = driver.cuMemGetAddressRange(inside.ptr)
     if not failed:
         failed, handle = driver.cuIpcGetMemHandle(start)
