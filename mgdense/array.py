@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mgdense.errors import ShapeError
+from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.work import Precision
-from mgdense.handle import by_element, lazily, unwrapped
+from mgdense.expr.program import Precision
+from mgdense.handle import by_element, computed, explained, lazily, unwrapped
 from mgdense.handover import HandOver
 from mgdense.layout import Order, Partition, Parts, checked_layout
 from mgdense.operators import Operators
@@ -20,9 +21,9 @@ from mgdense.ops import (
     conversion,
     drawing,
     elementwise,
-    evaluation,
     indexing,
     inspection,
+    mapping,
     names,
     products,
     updates,
@@ -69,9 +70,8 @@ class Array(Operators, HandOver):
         return drawing.html(self._node, self._runtime.device, self._columns)
 
     def explain(self) -> str:
-        """The steps, route, passes, bytes moved and peak bytes of `persist()`. Runs nothing."""
-        goal = evaluation.fetch_roots if self._node.small else evaluation.store_root
-        return inspection.explain(self._runtime, [self._node], goal)
+        """How `persist()` would be placed, fused and lowered, and its costs. Runs nothing."""
+        return explained([self], "persist")
 
     def compute(self) -> Any:
         """Evaluates to a NumPy array, or to a NumPy scalar where there are no dimensions."""
@@ -79,12 +79,12 @@ class Array(Operators, HandOver):
 
     def persist(self) -> Array:
         """Evaluates, waits, and returns an array whose blocks stay on the workers."""
-        return self._like(evaluation.persist(self._runtime, self._node))
+        return self._like(evaluator.persist(self._runtime, self._node))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise ValueError("an mgdense array cannot become a NumPy array without a copy")
-        return np.asarray(evaluation.compute(self._runtime, [self._node])[0], dtype)
+        return np.asarray(computed([self])[0], dtype)
 
     def item(self) -> Any:
         """The only element, as a Python value."""
@@ -294,7 +294,28 @@ class Array(Operators, HandOver):
         so the result has no names.
         """
         carrier = None if dtype is None else conversion.carrier(dtype)
-        result: Array = lazily(elementwise.map_blocks, self, fn, carrier)
+        result: Array = lazily(mapping.map_blocks, self, fn, carrier)
+        return result if dtype is None else result.astype(dtype)
+
+    def map_rows(
+        self,
+        fn: Callable[..., Any],
+        *others: Any,
+        width: int | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Array:
+        """Lazily applies `fn` to whole rows of this array and of `others`, on any partitioning.
+
+        `fn` gets the same rows of each operand, as CuPy or NumPy arrays that it must not change. It
+        returns as many rows of `width` columns, or a vector if `width` is None, in this array's
+        dtype unless `dtype` is given. It is called as by `map_blocks`. Operands that are split by
+        columns, or into other rows, are moved first.
+
+        >>> X.map_rows(lambda x, y: x.max(axis=1) - y, y)
+        >>> X.map_rows(lambda x: x.cumsum(axis=1), width=X.shape[1])
+        """
+        carrier = None if dtype is None else conversion.carrier(dtype)
+        result: Array = lazily(mapping.map_rows, self, fn, others, width, carrier)
         return result if dtype is None else result.astype(dtype)
 
     sum = _reduction(np.sum)

@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from mgdense.array import Array, checked
-from mgdense.expr.work import Precision
-from mgdense.handle import by_element, eagerly, lazily, unwrapped
+from mgdense.expr.program import Precision
+from mgdense.handle import by_element, computed, eagerly, explained, lazily, unwrapped
 from mgdense.ops import (
     compaction,
     elementwise,
-    evaluation,
-    inspection,
     joining,
     names,
     norms,
@@ -29,13 +27,13 @@ Predicate = Callable[[Array], Array]
 def compute(*arrays: Any) -> tuple[Any, ...]:
     """Evaluates arrays together, sharing passes over the data. Other values pass through."""
     ours = [array for array in arrays if isinstance(array, Array)]
-    values = iter(evaluation.compute(*unwrapped(ours)) if ours else ())
+    values = iter(computed(ours) if ours else ())
     return tuple(next(values)[()] if isinstance(array, Array) else array for array in arrays)
 
 
 def explain(*arrays: Array) -> str:
     """What `compute` would do for these arrays together. Runs nothing."""
-    return inspection.explain(*unwrapped([*map(checked, arrays)]), evaluation.fetch_roots)
+    return explained([*map(checked, arrays)], "fetch")
 
 
 def _lazy(build: Callable[..., Any], *args: Any) -> Array:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from mgdense.errors import ContextError
-from mgdense.expr.dtypes import DType
-from mgdense.expr.nodes import Node
+from mgdense.evaluation import evaluator
+from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.nodes import MOST_WEIGHT, Node
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
 from mgdense.ops import (
     callers,
-    evaluation,
+    chains,
     indexing,
     inspection,
     names,
@@ -20,6 +21,7 @@ from mgdense.ops import (
     views,
 )
 from mgdense.ops.names import Names
+from mgdense.plan.steps import Goal
 from mgdense.runtime.base import Runtime
 
 _WANT_FRAMES = ("sklearn.preprocessing.", "sklearn.utils._indexing.")
@@ -128,12 +130,17 @@ class Handle:
         return result
 
     def _operand(self) -> Node:
-        """Our expression, to build on. One that has grown past the bound is materialized first."""
+        """Our expression, to build on. One that has grown long is marked for a cut."""
         if self._follows is not None:
             self._follows.base._operand()
-        elif self._own.overgrown:
-            evaluation.cut_down(self._runtime, self._own)
+        elif (own := self._own).depth > chains.CLIENT_DEPTH or own.weight > MOST_WEIGHT:
+            self._own = chains.bounded(self._runtime, own)
         return self._node
+
+    def _evaluated(self, node: Node) -> None:
+        """After `node` was computed: a value on the client need not keep its sources alive."""
+        if node is self._own and self._follows is None:
+            self._own = evaluator.known(self._runtime, node)
 
     def _rebind(self, node: Node) -> None:
         if self._follows is None:
@@ -202,6 +209,18 @@ def _wrapped(like: Handle, result: Any) -> Any:
     if isinstance(result, tuple | list):
         return tuple(_wrapped(like, item) for item in result)
     return result
+
+
+def computed(arrays: Sequence[Handle]) -> list[HostArray]:
+    nodes = [array._node for array in arrays]
+    values = evaluator.compute(_of_one_context([*arrays])._runtime, nodes)
+    for array, node in zip(arrays, nodes, strict=True):
+        array._evaluated(node)
+    return values
+
+
+def explained(arrays: Sequence[Handle], goal: Goal) -> str:
+    return evaluator.explain(_of_one_context([*arrays])._runtime, [x._node for x in arrays], goal)
 
 
 def lazily(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from mgdense.evaluation import evaluator
 from mgdense.handle import Handle
-from mgdense.ops import callers, evaluation, exporting
+from mgdense.ops import callers, exporting
 
 if TYPE_CHECKING:
     from mgdense.expr.nodes import Node
@@ -46,7 +47,7 @@ class HandOver(Handle):
         if copy is False:
             raise BufferError("an mgdense array is exported as a copy; leave copy=False out")
         if tuple(options.get("dl_device") or self.__dlpack_device__()) == _DLPACK_CPU:
-            values = evaluation.compute(self._runtime, [self._node])[0]
+            values = evaluator.compute(self._runtime, [self._node])[0]
             return values.__dlpack__(**{**options, "stream": None})
         return exporting.to_gpu_capsule(self._runtime, self._node, options)
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mgdense as mg
-from mgdense.ops.views import viewed_layout
+from mgdense.expr.window import viewed_layout
 from mgdense.plan.variants import cheapest
 
 settings.register_profile(

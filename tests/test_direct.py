@@ -15,7 +15,7 @@ import pytest
 from distributed import Client, LocalCluster, Worker
 
 import mgdense as mg
-from mgdense.ops.evaluation import LINEAGE_DEPTH
+from mgdense.evaluation.lineage import LINEAGE_DEPTH
 from tests.helpers import check, eventually, sample
 
 

@@ -8,8 +8,9 @@ from mgdense.backends.cuda.compiler import compile_kernel, kernel_files
 from mgdense.backends.cuda.row_codegen import row_program
 from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, widened
 from mgdense.expr.elementwise import FUNCTIONS, UFUNC_NAMES
-from mgdense.expr.program import ACROSS, OPERAND, Instruction, Program
-from mgdense.expr.reducers import STATE_WORDS, Reducer
+from mgdense.expr.program import OPERAND, Instruction, Program
+from mgdense.expr.reducers import Reducer, Reduction
+from mgdense.reducers import _subclasses, find
 
 TYPES = [BOOL, INT32, INT64, FLOAT32, FLOAT64]
 OUTPUT = "typedef Memory<float, FLAT, true> Output;"
@@ -39,15 +40,20 @@ def test_template(file, architecture):
     template = file.removesuffix(".cu")
     reads = [Instruction(OPERAND, (k,), access.dtype) for k, access in enumerate(ACCESSES)]
     code = (*reads, Instruction("add", (0, 1), FLOAT32), Instruction("multiply", (4, 2), FLOAT32))
-    reducers = (Reducer("argmax", FLOAT32, INT64),)
+    reducers = ((best := find("argmax", FLOAT32, INT64)).reducer,)
     if template == "row_pass":
-        code = (*code, Instruction(ACROSS + "row_dot", (5, 0, 2), FLOAT32))
+        code = (*code, Instruction(find("row_dot", FLOAT32, FLOAT32), (5, 0, 2), FLOAT32))
         generated = row_program(Program(code, (6, 3, 6)), ACCESSES, reducers, ("columns",))
         constants = "constexpr int COLUMNS = 50, LANES = 8, PREFETCH = 1;"
         assert compiles(Kernel(template, None, (), reducers, (constants, generated)), architecture)
         return
     kernel = Kernel(
-        template, Program(code, (5, 3)), ACCESSES, reducers, DEFINITIONS.get(template, ())
+        template,
+        Program(code, (5, 3)),
+        ACCESSES,
+        reducers,
+        DEFINITIONS.get(template, ()),
+        ((0, best),),
     )
     assert compiles(kernel, architecture)
 
@@ -80,12 +86,21 @@ def test_every_function_in_every_loop():
     assert compiles(Kernel("map", Program(tuple(code), (3,)), accesses, (), DEFINITIONS["map"]))
 
 
-@pytest.mark.parametrize("kind", [kind for kind in STATE_WORDS if kind != "row_dot"])
-def test_reducer(kind):
-    reducers = tuple(Reducer(kind, dtype, FLOAT64) for dtype in (FLOAT32, INT32))
+FORMS = {
+    form: None
+    for kind in _subclasses(Reducer)
+    for types in ((FLOAT32, FLOAT64), (INT32, INT64))
+    for form in kind.forms(*types)
+    if form.results != ("row_dot",)
+}
+
+
+@pytest.mark.parametrize("reducer", FORMS, ids=lambda form: f"{form.results[0]}-{form.wide}")
+def test_reducer(reducer):
     code = tuple(Instruction(OPERAND, (k,), dtype) for k, dtype in enumerate((FLOAT32, INT64)))
-    program = Program(code, (0, 1)[: reducers[0].arity] * 2)
-    assert compiles(Kernel("reduce_all", program, (ACCESSES[0], ACCESSES[3]), reducers))
+    program, accesses = Program(code, (0, 1)[: reducer.arity]), (ACCESSES[0], ACCESSES[3])
+    results = tuple((0, Reduction(reducer, n, FLOAT64)) for n in range(len(reducer.results)))
+    assert compiles(Kernel("reduce_all", program, accesses, (reducer,), (), results))
 
 
 @pytest.mark.parametrize("architecture", ["75", "90"])

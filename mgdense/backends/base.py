@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from mgdense.backends import tiling
 from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64, HostArray
@@ -46,10 +47,10 @@ class Backend(ABC):
     device: ClassVar[Device]
     handlers: ClassVar[Mapping[type[work.Work], Handler]]
 
-    def run(self, job: work.Work, inputs: Sequence[Block]) -> Any:
+    def run(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
         """Starts one step. Call it inside `active()`."""
         try:
-            return self._handle(job, inputs)
+            return self._handle(spec, inputs)
         except OutOfMemoryError:
             raise
         except MemoryError as error:
@@ -58,8 +59,16 @@ class Backend(ABC):
                 "free; drop persisted arrays that are not needed, or use more parts or workers"
             ) from error
 
-    def _handle(self, job: work.Work, inputs: Sequence[Block]) -> Any:
-        return self.handlers[type(job)](self, job, inputs)
+    def _handle(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
+        return (tiling.handler_for(spec) or self.handlers[type(spec)])(self, spec, inputs)
+
+    def resident(self, inputs: Sequence[Block]) -> Sequence[Block]:
+        """The inputs in the back end's own memory, for work that reads them many times."""
+        return inputs
+
+    def on_host(self, result: Any) -> Any:
+        """A step's result, or tuple of them, in NumPy."""
+        return result
 
     @abstractmethod
     def active(self) -> AbstractContextManager[None]:
@@ -86,75 +95,75 @@ class Backend(ABC):
         return view
 
 
-def on_host(array: Any) -> HostArray:
+def as_numpy(array: Any) -> HostArray:
     if isinstance(array, np.ma.MaskedArray):
         raise InvalidDataError("a masked array's mask would be lost; fill it with np.nan first")
     return np.asarray(array.get(order="A") if hasattr(array, "__cuda_array_interface__") else array)
 
 
-def check_adopted(array: Any, job: work.Adopt) -> None:
-    if array.dtype.kind == "f" and job.dtype.kind == "i":
+def check_adopted(array: Any, spec: work.Adopt) -> None:
+    if array.dtype.kind == "f" and spec.dtype.kind == "i":
         raise InvalidDataError(
-            f"the Dask array's chunks hold {array.dtype}, not {job.dtype} values"
+            f"the Dask array's chunks hold {array.dtype}, not {spec.dtype} values"
         )
-    if np.shape(array) != job.shape:
+    if np.shape(array) != spec.shape:
         raise ShapeError(
-            f"the Dask array's chunks make shape {np.shape(array)} where they declare {job.shape}"
+            f"the Dask array's chunks make shape {np.shape(array)} where they declare {spec.shape}"
         )
 
 
-def check_returned(result: Block, block: Block, job: work.Call) -> None:
-    """Rejects what a `map_blocks` function returned, unless it can stand for `block`."""
-    library = type(block).__module__.partition(".")[0]
+def check_returned(result: Block, block: Block, spec: work.UserFunction) -> None:
+    """Rejects what a user's function returned for `block`, unless it is what was declared."""
+    library, who = type(block).__module__.partition(".")[0], f"the {spec.caller} function"
     if not isinstance(result, type(block)):
-        raise TypeError(
-            f"the map_blocks function must return a {library} array, got {type(result).__name__}"
-        )
-    if result.shape != block.shape:
+        raise TypeError(f"{who} must return a {library} array, got {type(result).__name__}")
+    if result.shape != spec.shape:
+        remedy = "it must keep the shape"
+        if spec.caller == "map_rows":
+            remedy = f"{spec.shape} was expected: keep the rows, and give the columns as width="
         raise ShapeError(
-            f"the map_blocks function turned a block of shape {block.shape} into {result.shape}; "
-            "it must keep the shape"
+            f"{who} turned a block of shape {block.shape} into {result.shape}; {remedy}"
         )
-    if result.dtype != job.dtype and not job.cast:
+    if result.dtype != spec.dtype and not spec.cast:
         raise TypeError(
-            f"the map_blocks function returned {result.dtype} for {job.dtype} blocks; "
+            f"{who} returned {result.dtype} for {spec.dtype} blocks; "
             f"say which you want with dtype=, such as dtype=np.{result.dtype}"
         )
 
 
-def in_order(block: Block, order: Order) -> bool:
+def is_contiguous(block: Block, order: Order) -> bool:
     return bool(block.flags.c_contiguous if order == "C" else block.flags.f_contiguous)
 
 
-def _store(backend: Backend, job: work.Store, inputs: Sequence[Block]) -> None:
-    most, sink = HOST_SLAB_BYTES // job.values.dtype.itemsize, job.sink
+def _store(backend: Backend, spec: work.Store, inputs: Sequence[Block]) -> None:
+    most, sink = HOST_SLAB_BYTES // spec.values.dtype.itemsize, spec.sink
     pieces = (
         (
-            part_of(job.box, piece),
-            backend.run(work.Fetch(job.values.part(piece), sink.order), inputs),
+            part_of(spec.box, piece),
+            backend.run(work.Fetch(spec.values.part(piece), sink.order), inputs),
         )
-        for piece in (sink.pieces(job.box, most) if all(job.box) else ())
+        for piece in (sink.pieces(spec.box, most) if all(spec.box) else ())
     )
-    sink.write(job.block, pieces)
+    sink.write(spec.block, pieces)
 
 
-def _reshape(backend: Backend, job: work.Reshape, inputs: Sequence[Block]) -> Block:
-    return inputs[0].reshape(job.shape)
+def _reshape(backend: Backend, spec: work.Reshape, inputs: Sequence[Block]) -> Block:
+    return inputs[0].reshape(spec.shape)
 
 
-def _keep(backend: Backend, job: work.Keep, inputs: Sequence[Block]) -> Block:
+def _keep(backend: Backend, spec: work.Keep, inputs: Sequence[Block]) -> Block:
     return inputs[0]
 
 
-def _pick(backend: Backend, job: work.Pick, inputs: Sequence[Block]) -> Block:
-    return inputs[0][job.index]
+def _pick(backend: Backend, spec: work.Pick, inputs: Sequence[Block]) -> Block:
+    return inputs[0][spec.index]
 
 
-def _count(backend: Backend, job: work.Count, inputs: Sequence[Block]) -> HostArray:
-    return np.array(inputs[0].shape[job.axis], INT64)
+def _count(backend: Backend, spec: work.Count, inputs: Sequence[Block]) -> HostArray:
+    return np.array(inputs[0].shape[spec.axis], INT64)
 
 
-def _describe(backend: Backend, job: work.Describe, inputs: Sequence[Block]) -> HostArray:
+def _describe(backend: Backend, spec: work.Describe, inputs: Sequence[Block]) -> HostArray:
     (block,) = inputs
     axes = zip(block.shape, block.strides, strict=True)
     return np.array([ord(block.dtype.char), *(number for axis in axes for number in axis)], INT64)

@@ -17,11 +17,13 @@ def reader_count(threads: int | None) -> int:
     return threads or min(len(os.sched_getaffinity(0)), _MOST_THREADS)
 
 
-def read_pieces(job: work.Load, threads: int | None, read: Callable[[Box, Box], None]) -> None:
+def read_pieces(spec: work.Load, threads: int | None, read: Callable[[Box, Box], None]) -> None:
     """Calls `read` with each piece's box in the file and its positions in the block."""
-    pieces = job.source.pieces(job.box, PIECE_BYTES // job.dtype.itemsize) if all(job.box) else []
-    boxes = [part_of(job.box, piece) for piece in pieces]
-    with job.source.reading(job.box):
+    pieces = (
+        spec.source.pieces(spec.box, PIECE_BYTES // spec.dtype.itemsize) if all(spec.box) else []
+    )
+    boxes = [part_of(spec.box, piece) for piece in pieces]
+    with spec.source.reading(spec.box):
         if min(len(pieces), count := reader_count(threads)) < 2:
             list(map(read, boxes, pieces))
             return

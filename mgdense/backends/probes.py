@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgdense.backends.base import Backend, Block, on_host
+from mgdense.backends.base import Backend, Block, as_numpy
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
 
@@ -42,7 +42,7 @@ def patterned_block(backend: Backend, nbytes: int, seed: int) -> Block:
 def holds_pattern(block: Block, nbytes: int, seed: int) -> bool:
     count = nbytes // WORD
     return block.shape == (count,) and all(
-        np.array_equal(on_host(block[at : at + _SLAB]), pattern(at, min(at + _SLAB, count), seed))
+        np.array_equal(as_numpy(block[at : at + _SLAB]), pattern(at, min(at + _SLAB, count), seed))
         for at in range(0, count, _SLAB)
     )
 

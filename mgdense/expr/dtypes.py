@@ -1,8 +1,8 @@
-"""The five element types, and how every other type widens to one of them."""
+"""The five element types, one record each, and how every other type widens to one of them."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,13 +16,32 @@ INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
-_WIDENED = {
-    "b1": BOOL,
-    **dict.fromkeys(("i1", "i2", "i4", "u1", "u2"), INT32),
-    **dict.fromkeys(("i8", "u4"), INT64),
-    **dict.fromkeys(("f2", "f4"), FLOAT32),
-    **dict.fromkeys(("f8", "u8"), FLOAT64),
+
+class ElementType(NamedTuple):
+    storage: DType
+    arithmetic: DType
+    """What a matrix product works in."""
+    accumulator: DType
+    """What values are added up in."""
+    real: DType
+    """The type of a mean or a norm."""
+    is_real: bool
+    c_name: str
+    holds: tuple[str, ...]
+    """NumPy's types that widen to this one, by kind and bytes."""
+
+
+TYPES = {
+    record.storage: record
+    for record in (
+        ElementType(BOOL, INT64, INT64, FLOAT64, False, "bool", ("b1",)),
+        ElementType(INT32, INT32, INT64, FLOAT64, False, "int", ("i1", "i2", "i4", "u1", "u2")),
+        ElementType(INT64, INT64, INT64, FLOAT64, False, "i64", ("i8", "u4")),
+        ElementType(FLOAT32, FLOAT32, FLOAT64, FLOAT32, True, "float", ("f2", "f4")),
+        ElementType(FLOAT64, FLOAT64, FLOAT64, FLOAT64, True, "double", ("f8", "u8")),
+    )
 }
+_WIDENED = {code: record.storage for record in TYPES.values() for code in record.holds}
 
 
 def widened(dtype: DTypeLike) -> DType:
@@ -38,14 +57,4 @@ def widened(dtype: DTypeLike) -> DType:
 
 def is_narrow(dtype: DTypeLike) -> bool:
     """Whether values of `dtype` are held in another type."""
-    return widened(dtype).name != np.dtype(dtype).name
-
-
-def accumulator(dtype: DType) -> DType:
-    """The type in which values of `dtype` are added up."""
-    return FLOAT64 if dtype.kind == "f" else INT64
-
-
-def floating(dtype: DType) -> DType:
-    """The type of a mean or a norm of `dtype` values."""
-    return dtype if dtype.kind == "f" else FLOAT64
+    return widened(dtype) != np.dtype(dtype).newbyteorder("=")

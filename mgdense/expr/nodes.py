@@ -1,236 +1,152 @@
-"""The nodes of a lazy expression."""
+"""The immutable nodes of a lazy expression, and the one function that places them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
 
-import numpy as np
+from mgdense.expr.dtypes import DType
+from mgdense.expr.operations import (
+    ANYWHERE,
+    ON_CLIENT,
+    PARTIAL,
+    REPLICATED,
+    SPLIT,
+    Apply,
+    Blockwise,
+    Exchange,
+    Merge,
+    Op,
+    Placement,
+    Tiles,
+    View,
+)
+from mgdense.layout import SMALL_BYTES, Box, Layout, Shape, box_shape, intersection
 
-from mgdense.expr.dtypes import DType, HostArray
-from mgdense.expr.files import Source
-from mgdense.expr.reducers import Reducer
-from mgdense.expr.window import Axis
-from mgdense.expr.work import Precision
-from mgdense.layout import SMALL_BYTES, Box, Layout, Shape
+MOST_WEIGHT = 96
+"""A heavier operand gets a checkpoint, which bounds kernel size and planning depth."""
 
-MAX_NODES = 96
-"""An operand with more nodes is materialized, which bounds kernel size and planning depth."""
-
-
-@dataclass(frozen=True, eq=False)
-class Op:
-    args: tuple[Node, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Constant(Op):
-    """One value everywhere."""
-
-    value: np.generic
-
-
-@dataclass(frozen=True, eq=False)
-class Position(Op):
-    """Each element's index in row-major order."""
+_UNFUSED_WEIGHT = 4
+_REPLICATED = Layout(())
 
 
-@dataclass(frozen=True, eq=False)
-class Local(Op):
-    """Values that the client holds."""
-
-    value: HostArray
-
-
-@dataclass(frozen=True, eq=False)
-class Read(Op):
-    """Values in a file, which any worker can read any part of."""
-
-    source: Source
-
-
-@dataclass(frozen=True, eq=False)
-class Apply(Op):
-    """A row of the elementwise table."""
-
-    name: str
-
-
-@dataclass(frozen=True, eq=False)
-class View(Op):
-    axes: tuple[Axis, ...]
-    branches: int
-    """How many windows onto stored data a program needs for one window onto this view."""
-
-
-@dataclass(frozen=True, eq=False)
-class Mosaic(Op):
-    """Each argument fills its box; later ones cover earlier ones."""
-
-    boxes: tuple[Box, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Blockwise(Op):
-    """An operation that makes whole blocks, and so ends fusion."""
-
-
-@dataclass(frozen=True, eq=False)
-class Stored(Blockwise):
-    """The runtime's handles to finished blocks."""
-
-    blocks: tuple[Any, ...]
-    borrowed: bool = False
-    generation: int = 0
-    """How many stored arrays in a row lie behind this one, since the last cut of lineage."""
-    epoch: int = 0
-    """The runtime's epoch, when these blocks were put on their slots."""
-    origin: str | None = None
-    """What they descend from that could not be made again."""
-
-
-@dataclass(frozen=True, eq=False)
-class Once(Blockwise):
-    """Its argument, evaluated a single time however many steps read it."""
-
-
-@dataclass(frozen=True, eq=False)
-class MapBlocks(Blockwise):
-    function: Callable[[Any], Any]
-    cast: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Take(Blockwise):
-    """Listed rows or columns. Along the partitioned axis, the list must not decrease."""
-
-    picks: HostArray
-    axis: int
-
-
-@dataclass(frozen=True, eq=False)
-class Reduce(Blockwise):
-    reducer: Reducer
-    parameter: float
-    axis: int | None
-
-
-@dataclass(frozen=True, eq=False)
-class Product(Blockwise):
-    """A matrix product, divided as a `Variant` says."""
-
-    stationary: Literal["A", "B", "C"]
-    inner_parts: tuple[int, ...]
-    symmetric: bool
-    precision: Precision
-
-
-@dataclass(frozen=True, eq=False)
-class Triangle(Blockwise):
-    """The R of a QR factorization of the arguments side by side."""
-
-
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class Node:
     """An array's layout and type, and the operation that gives its values."""
 
-    __slots__ = (
-        "copies",
-        "depth",
-        "dtype",
-        "layout",
-        "light",
-        "nbytes",
-        "ndim",
-        "op",
-        "patchwork",
-        "portable",
-        "shape",
-        "short",
-        "size",
-        "small",
-        "token",
-        "uses",
-        "weight",
-    )
+    layout: Layout
+    dtype: DType
+    op: Op
+    shape: Shape
+    ndim: int
+    size: int
+    nbytes: int
+    placement: Placement
+    weight: int
+    """The size of the expression, as far back as checkpoints and values on the client."""
+    depth: int
+    """The longest chain of operations, as far back as checkpoints."""
 
-    def __init__(self, layout: Layout, dtype: DType, op: Op) -> None:
-        self.layout = layout
-        self.shape: Shape = layout.shape
-        self.dtype = dtype
-        self.op = op
-        self.ndim = len(self.shape)
-        self.size = math.prod(self.shape)
-        self.nbytes: int = self.size * dtype.itemsize
-        self.small: bool = layout.axis is None and self.nbytes <= SMALL_BYTES
-        # A vector or a scalar that would be small if it were replicated.
-        self.short: bool = self.ndim < 2 and self.nbytes <= SMALL_BYTES
-        portable, light, patchwork = True, True, isinstance(op, Mosaic) and len(op.args) > 1
+    def __init__(self, layout: Layout, dtype: DType, op: Op, merged: bool = True) -> None:
+        """Only the planner makes results that are not `merged` yet."""
+        shape, weight, depth = layout.shape, 0, 0
+        nbytes = (size := math.prod(shape)) * dtype.itemsize
+        placement = placement_of(layout, nbytes, op) if merged else PARTIAL
         for arg in op.args:
-            portable, patchwork = portable and arg.portable, patchwork or arg.patchwork
-            light = light and arg.light
-        fuses = not isinstance(op, Blockwise)
-        # Any worker can make any part of a portable node without fetching a block.
-        self.portable: bool = self.small or (fuses and portable)
-        # Reading a patchwork takes a copy of the part that is read.
-        self.patchwork: bool = (isinstance(op, Take) or (fuses and patchwork)) and not self.small
-        # A small vector whose values take no pass over a matrix.
-        self.light: bool = self.short and (self.small or (light and (fuses or not op.args)))
-        # Handles to a large replicated array's copies, by slot.
-        self.copies: dict[int, Any] = {}
-        # The calls that have evaluated this node so far.
-        self.uses = 0
-        # What Dask knows these values by, once it has asked.
-        self.token: str | None = None
-        self.measure()
+            weight += arg.weight
+            if arg.depth > depth:
+                depth = arg.depth
+        if placement is ON_CLIENT or not op.args:
+            weight = 1
+        else:
+            if type(op) is Exchange:  # no program holds two of its arguments
+                weight = max(arg.weight for arg in op.args)
+            if (weight := weight + own_weight(layout, op)) > MOST_WEIGHT:
+                weight = _weight_counting_once(layout, op) or weight
+        self.__dict__.update(
+            layout=layout, dtype=dtype, op=op, shape=shape, ndim=len(shape), size=size,
+            nbytes=nbytes, placement=placement, weight=weight, depth=depth + 1,
+        )  # fmt: skip
 
-    def measure(self) -> None:
-        """Takes the expression's size from its arguments'. It shrinks when any of them settles."""
-        op, weight, depth, aligned = self.op, 1, 0, True
+
+def placement_of(layout: Layout, nbytes: int, op: Op | None = None) -> Placement:
+    """Where the values of `op` are made. With no `op`, where stored ones lie."""
+    if (type(op) is Exchange or type(op) is Merge) and op.to:
+        return op.to
+    if layout.axis is None and nbytes <= SMALL_BYTES:
+        return ON_CLIENT
+    if op is not None and not isinstance(op, Blockwise):
+        for arg in () if type(op) is Tiles else op.args:
+            if arg.placement is not ANYWHERE and arg.placement is not ON_CLIENT:
+                break
+        else:
+            return ANYWHERE
+    return REPLICATED if layout.axis is None else SPLIT
+
+
+def fits_client(nbytes: int) -> bool:
+    """Whether an array of this size would be on the client if it were replicated."""
+    return placement_of(_REPLICATED, nbytes) is ON_CLIENT
+
+
+def own_weight(layout: Layout, op: Op) -> int:
+    """Planning recurses for whatever does not fuse, so that counts for more."""
+    if type(op) is Apply:
         for arg in op.args:
-            weight, depth = weight + arg.weight, max(depth, arg.depth)
-            aligned = aligned and (not arg.shape or arg.layout is self.layout)
-        # The sum counts shared nodes many times over.
-        self.weight: int = weight if weight <= MAX_NODES else _count(self)
-        # Planning recurses a little for work that fuses, and much deeper for any other.
-        self.depth: int = depth + (1 if aligned and isinstance(op, Apply) else 4)
-
-    @property
-    def overgrown(self) -> bool:
-        return max(self.weight, self.depth) > MAX_NODES
-
-    def settle(self, values: Op) -> None:
-        """Keep the finished values, and let go of everything they were computed from."""
-        self.portable, self.patchwork, self.light = self.small, False, self.short
-        self.op = values
-        self.weight = self.depth = 1
+            if arg.layout is not layout and arg.layout.axis is not None:
+                return _UNFUSED_WEIGHT
+        return 1
+    return _UNFUSED_WEIGHT if op.args and type(op) is not View else 1
 
 
-def walk(roots: Sequence[Node]) -> Iterator[tuple[Node, Op]]:
-    """Every node under `roots` once, arguments first, with its operation as it was found."""
+def _weight_counting_once(layout: Layout, op: Op) -> int | None:
+    """With each shared node counted once, if that is within the bound."""
+    total, seen, stack = own_weight(layout, op), set(), list(op.args)
+    while stack and total <= MOST_WEIGHT:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            total += 1 if node.weight == 1 else own_weight(node.layout, node.op)
+            stack.extend(node.op.args if node.weight > 1 else ())
+    return total if total <= MOST_WEIGHT else None
+
+
+def walk(roots: Sequence[Node]) -> Iterator[Node]:
+    """Every node under `roots` once, arguments first, as far back as checkpoints."""
     seen: set[Node] = set()
-    stack: list[tuple[Node, Op | None]] = [(root, None) for root in reversed(roots)]
+    stack = [(root, False) for root in reversed(roots)]
     while stack:
-        node, op = stack.pop()
-        if op is not None:
-            yield node, op
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
         elif node not in seen:
             seen.add(node)
-            op = node.op
-            stack.append((node, op))
-            stack.extend((arg, None) for arg in reversed(op.args))
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.op.args))
 
 
-def _count(root: Node) -> int:
-    """The nodes under `root`, less the views that are tiles: no program holds two of those."""
-    ops = dict(walk([root]))
-    tiles = {arg for op in ops.values() if isinstance(op, Mosaic) for arg in op.args}
-    return len(ops) - sum(isinstance(ops[tile], View) for tile in tiles)
+def behind_views(node: Node) -> Node:
+    while type(node.op) is View:
+        node = node.op.args[0]
+    return node
 
 
-def behind_views(node: Node, op_of: Callable[[Node], Op]) -> Op:
-    """The operation that makes the values which `node` shows."""
-    while isinstance(op := op_of(node), View):
-        node = op.args[0]
-    return op
+def tiles_meeting(exchange: Exchange, box: Box) -> list[tuple[Node, Box, Box]]:
+    """The arguments that show in `box`, with the shared part's positions in the box and in them."""
+    near = slice(None)
+    if (axis := exchange.joined) is not None and box[axis]:
+        low, high = (
+            bisect_right(exchange.boxes, end, key=lambda tile: tile[axis].stop)
+            for end in sorted((box[axis][0], box[axis][-1]))
+        )
+        near = slice(low, high + 1)
+    tiles: list[tuple[Node, Box, Box]] = []
+    for tile, tile_box in zip(exchange.args[near], exchange.boxes[near], strict=True):
+        shared = [intersection(*pair) for pair in zip(box, tile_box, strict=True)]
+        positions, inside = tuple(here for here, _ in shared), tuple(there for _, there in shared)
+        if box_shape(positions) == box_shape(box):
+            tiles.clear()
+        if all(positions):
+            tiles.append((tile, positions, inside))
+    return tiles

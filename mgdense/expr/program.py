@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from mgdense.expr.dtypes import DType, accumulator
+from mgdense.expr.dtypes import TYPES, DType
 from mgdense.expr.elementwise import CAST
+from mgdense.expr.reducers import Reduction
 from mgdense.expr.window import Axis, Window, linear
 from mgdense.layout import Box, Shape, whole
 
 OPERAND = "operand"
-ACROSS = "across "
-"""Before a reducer's kind: that reduction of each row. Its last argument is the parameter."""
+Precision = Literal["highest", "tf32"]
 
 
 class Instruction(NamedTuple):
-    """`name` applied to earlier instructions' values, or `OPERAND` with the operand's number."""
+    """`name` applied to earlier instructions' values, or `OPERAND` with the operand's number.
 
-    name: str
+    A reduction is of each row, and its last argument is its parameter.
+    """
+
+    name: str | Reduction
     args: tuple[int, ...]
     dtype: DType
 
@@ -50,7 +53,17 @@ class Ramp(NamedTuple):
     strides: Shape
 
 
-Operand = Elements | Uniform | Ramp
+class Multiplied(NamedTuple):
+    """Elements of `a @ b`, which the step makes a tile at a time and never holds whole."""
+
+    a: Fused
+    b: Fused
+    axes: tuple[Axis, ...]
+    precision: Precision
+    tile_bytes: int
+
+
+Operand = Elements | Uniform | Ramp | Multiplied
 
 
 class Shaped(Protocol):
@@ -76,7 +89,7 @@ class Fused(NamedTuple):
     @staticmethod
     def total(terms: Sequence[Shaped], dtype: DType) -> Fused:
         """The inputs `terms` added up in order, in 64 bits, and converted to `dtype`."""
-        wide, shape = accumulator(dtype), terms[0].shape
+        wide, shape = TYPES[dtype].accumulator, terms[0].shape
         code: list[Instruction] = []
         for number, term in enumerate(terms):
             so_far = len(code) - 1
@@ -126,6 +139,10 @@ class Fused(NamedTuple):
     def reads(self) -> set[Elements]:
         return {operand for operand in self.operands if isinstance(operand, Elements)}
 
+    @property
+    def products(self) -> list[Multiplied]:
+        return [operand for operand in self.operands if type(operand) is Multiplied]
+
     def part(self, box: Box) -> Fused:
         """The same work on part of the space."""
         return self._through(Window.onto(box))
@@ -139,6 +156,8 @@ class Fused(NamedTuple):
         for operand in self.operands:
             if isinstance(operand, Elements):
                 operand = Elements(operand.input, window.through(operand.axes).axes)
+            elif isinstance(operand, Multiplied):
+                operand = operand._replace(axes=window.through(operand.axes).axes)
             elif isinstance(operand, Ramp):
                 offset, strides = linear(window.axes, operand.strides, len(window.shape))
                 operand = Ramp(operand.offset + offset, strides)

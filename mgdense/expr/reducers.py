@@ -1,42 +1,69 @@
-"""The table of reductions. Each back end defines every kind, with the same state words."""
+"""What a reducer is. `mgdense/reducers.py` defines them."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
-from mgdense.expr.dtypes import DType
+import numpy as np
 
-STATE_WORDS = {
-    "sum": 1,
-    "mean": 1,  # the sum, over the parameter
-    "root_of_sum": 1,
-    "scaled_norm": 3,  # sums of squares of the tiny, ordinary and huge values
-    "dot": 1,  # of two arguments
-    "row_dot": 1,  # the same within one row, in the arguments' own type as in BLAS
-    "prod": 1,
-    "all": 1,
-    "any": 1,
-    **dict.fromkeys(("min", "max", "nanmin", "nanmax"), 1),
-    # The best value and its position. These take positions as a second argument.
-    **dict.fromkeys(("argmin", "argmax", "nanargmin", "nanargmax"), 2),
-    # Count, shift, mean less the shift, and squared deviations. The parameter is ddof.
-    **dict.fromkeys(("var", "std", "nanvar", "nanstd"), 4),
-}
+from mgdense.expr.dtypes import DType, HostArray
 
-MAX_WORDS = 16
-"""The most state that one pass carries: a thread block's states must fit in shared memory."""
+State = tuple[HostArray, ...]
+"""The fields of a state. The last axis of each runs over the elements of the result."""
 
 
-class Reducer(NamedTuple):
-    kind: str
-    argument: DType
-    result: DType
+@dataclass(frozen=True)
+class Reducer(ABC):
+    """A state of 8-byte words, which merges, and from which one or more results follow."""
+
+    wide: DType
+    """The type in which it takes its values."""
+    arity: ClassVar[int] = 1
+
+    @classmethod
+    def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
+        """This reducer, with each choice of its parameters, for values of a type."""
+        return [cls(wide)]
 
     @property
+    @abstractmethod
+    def results(self) -> tuple[str, ...]:
+        """The names that it is found by."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> tuple[Any, ...]:
+        """The state of no values. A field is a NumPy scalar or a vector."""
+
+    @property
+    @abstractmethod
+    def cuda(self) -> str:
+        """The C++ struct with the same words."""
+
+    @abstractmethod
+    def tile(self, axis: int, *matrices: HostArray) -> State: ...
+
+    @abstractmethod
+    def merge(self, a: State, b: State) -> State: ...
+
+    def finish(self, state: State, parameter: float, result: int) -> Any:
+        return state[0]
+
+    @cached_property
     def words(self) -> int:
-        """How many 8-byte words the state has."""
-        return STATE_WORDS[self.kind]
+        return sum(map(np.size, self.identity))
+
+
+class Reduction(NamedTuple):
+    """One of a reducer's results, as a type."""
+
+    reducer: Reducer
+    result: int
+    dtype: DType
 
     @property
-    def arity(self) -> int:
-        return 2 if "arg" in self.kind or "dot" in self.kind else 1
+    def name(self) -> str:
+        return self.reducer.results[self.result]

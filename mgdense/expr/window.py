@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
-from mgdense.layout import Box, Shape, box_shape
+from mgdense.layout import Box, Layout, Shape, box_shape, flipped, merged_layout
 
 
 class Axis(NamedTuple):
@@ -65,3 +67,20 @@ def linear(axes: tuple[Axis, ...], strides: Shape, ndim: int) -> tuple[int, Shap
         if dim is not None:
             along[dim] += step * stride
     return offset, tuple(along)
+
+
+@lru_cache(maxsize=256)
+def viewed_layout(source: Layout, window: Window, itemsize: int) -> Layout:
+    shape, dims = window.shape, [axis.dim for axis in window.axes]
+    order = flipped(source.order) if dims == [1, 0] else source.order
+    if source.axis is None:
+        return Layout(shape, order=order)
+    if (dim := dims[source.axis]) is None:
+        return replace(merged_layout(shape, itemsize, source.n_blocks), order=order)
+    parts = [0] * source.n_blocks
+    if shape[dim]:
+        for block, positions in source.blocks_meeting(window.box()):
+            parts[block] = len(positions)
+    if window.axes[source.axis].step < 0:
+        parts.reverse()
+    return Layout(shape, dim, tuple(parts), order)

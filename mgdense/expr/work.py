@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import Sink, Source
-from mgdense.expr.program import Fused
-from mgdense.expr.reducers import Reducer
+from mgdense.expr.program import Fused, Precision
+from mgdense.expr.reducers import Reducer, Reduction
 from mgdense.layout import Box, Order, Shape
 
-Precision = Literal["highest", "tf32"]
 Scope = Literal["columns", "all", "rows", "across"]
 """What is reduced: each column, all elements, one value from each row, or each row."""
 
@@ -89,25 +88,32 @@ class Store(Work):
 
 
 @dataclass(frozen=True)
-class Call(Work):
-    """A user's function of the input."""
+class UserFunction(Work):
+    """A function of the inputs, which must give a block of this shape."""
 
-    function: Callable[[Any], Any]
+    function: Callable[..., Any]
+    caller: str | None
+    """The method that a user gave it to. None for one of our own."""
+    shape: Shape
     dtype: DType
     order: Order
     cast: bool
 
 
-@dataclass(frozen=True)
-class Finish:
-    """Turns states into an array for each reducer.
+class Result(NamedTuple):
+    """An array that follows from the states of reducer number `state`.
 
-    Where a shape is `()` though several elements were kept, their states are merged first. Only
-    the client does that.
+    Where the shape is `()` though several elements were kept, their states are merged first. Only
+    the CPU does that.
     """
 
-    parameters: tuple[float, ...]
-    shapes: tuple[Shape, ...]
+    state: int
+    reduction: Reduction
+    parameter: float
+    shape: Shape
+
+
+Finish = tuple[Result, ...]
 
 
 @dataclass(frozen=True)
@@ -122,14 +128,13 @@ class ReduceBlock(Work):
     axis: int | None
     order: Order
     finish: Finish | None
-    to_host: bool
 
 
 @dataclass(frozen=True)
 class RowPass(Work):
     """One pass by whole rows, whose program may reduce each row on the way.
 
-    It gives NumPy states for each column, like `ReduceBlock`; a total's are to be merged over the
+    It gives states for each column, like `ReduceBlock`; a total's are to be merged over the
     columns. Outputs beyond the reducers' have one value a row, and follow the states as vectors.
     """
 
@@ -201,7 +206,6 @@ class Multiply(Work):
     symmetric: bool
     precision: Precision
     scratch_bytes: int
-    to_host: bool
 
 
 @dataclass(frozen=True)

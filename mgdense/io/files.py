@@ -13,8 +13,10 @@ import numpy as np
 
 from mgdense.array import Array, checked
 from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import FLOAT64, DType, HostArray, widened
-from mgdense.expr.nodes import Node, Read
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Read, Write
 from mgdense.handle import unwrapped
 from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
 from mgdense.io.formats import HDF5, PARQUET, TEXT, to_write
@@ -22,7 +24,7 @@ from mgdense.io.parts.listing import Found, find
 from mgdense.io.selection import Selection, numbered
 from mgdense.io.source import FileSource, Stamp
 from mgdense.layout import Layout, Order, Shape, resized
-from mgdense.ops import creation, evaluation, views
+from mgdense.ops import creation, views
 from mgdense.runtime.base import Runtime
 
 PathLike = str | os.PathLike[str]
@@ -82,7 +84,7 @@ def read(
     if found.parts or kind in (PARQUET, TEXT) or source.selected or selection.everything:
         node = Node(place(source.shape, wanted, source.order), wanted, Read((), source))
         if kind is TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
-            node = evaluation.persist(runtime, node)
+            node = evaluator.persist(runtime, node)
         return Array(runtime, node, source.columns)
     if len(source.shape) != 2:
         raise ShapeError(f"{full} has shape {source.shape}, and only a matrix has columns to pick")
@@ -123,7 +125,7 @@ def read_labels(
     marks = module.MISSING_LABELS if missing is None else missing
     source, labels = coded(table, runtime, frozenset([marks] if isinstance(marks, str) else marks))
     node = Node(place(source.shape, source.dtype), source.dtype, Read((), source))
-    return Array(runtime, evaluation.persist(runtime, node)), np.array(labels, str)
+    return Array(runtime, evaluator.persist(runtime, node)), np.array(labels, str)
 
 
 def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | None = None) -> None:
@@ -140,6 +142,7 @@ def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | N
         request = Request(unfinished, full, node.layout, node.dtype, x.columns)
         prepared: Prepared = import_module(f"mgdense.io.{kind.module}").prepare(request, **given)
         sink = SeenSink(prepared.sink, unfinished.parent)
-        evaluation.write(runtime, views.relayout(node, prepared.layout), sink)
+        written = Write((views.relayout(node, prepared.layout),), sink)
+        evaluator.blocks(runtime, Node(prepared.layout, node.dtype, written))
         if prepared.finish is not None:
             runtime.map(call, [prepared.finish])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mgdense.expr.dtypes import floating
+from mgdense.expr.dtypes import TYPES
 from mgdense.expr.nodes import Node
 from mgdense.ops.elementwise import Operand, as_node, common_type, ufunc
 
@@ -10,7 +10,7 @@ from mgdense.ops.elementwise import Operand, as_node, common_type, ufunc
 def isclose(
     a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
 ) -> Node:
-    dtype = floating(common_type(a, b))
+    dtype = TYPES[common_type(a, b)].real
     x, y = as_node(a, dtype), as_node(b, dtype)
     allowed = ufunc("add", atol, ufunc("multiply", rtol, ufunc("absolute", y)))
     near = ufunc("less_equal", ufunc("absolute", ufunc("subtract", x, y)), allowed)

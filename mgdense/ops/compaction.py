@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import islice
 
 from mgdense.errors import BoundsError, ShapeError
+from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BOOL
-from mgdense.expr.nodes import Local, Node, Once, Op
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Compress, Once, Select
 from mgdense.layout import Layout, by_rows, resized
-from mgdense.ops import evaluation, losses, views
+from mgdense.ops import views
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.reductions import reduction
-from mgdense.plan import compaction
 from mgdense.runtime.base import Runtime
 
 
@@ -42,20 +42,16 @@ def check_mask_length(mask: Node, array: Node, axis: int, name: str) -> None:
         )
 
 
-@losses.retried
 def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
     """The flagged elements as a vector, in row-major order."""
     check_flags(flags, values, name)
     layout = by_rows(values.layout)  # row-major order runs across column blocks
-    if values.ndim == 2 and values.layout.order == "F":
-        # Each is transposed once by the tiled kernel, where the scan would read it scattered.
-        layout = replace(layout, order="C")
-        flags, values = (Node(layout, x.dtype, Once((x,))) for x in (flags, values))
-    flags, values = views.relayout(flags, layout), views.relayout(values, layout)
-    ((op, counts),) = _run(runtime, compaction.flagged_elements, flags, [values])
-    shape = (sum(counts),)
-    return Node(
-        Layout(shape) if layout.axis is None else Layout(shape, 0, counts), values.dtype, op
+    layout = replace(layout, order="C") if values.ndim == 2 else layout
+    args = views.relayout(flags, layout), views.relayout(values, layout)
+    run, (made,) = evaluator.evaluate(runtime, [Node(layout, values.dtype, Select(args))], "blocks")
+    shape = (sum(counts := tuple(map(int, made[1::2]))),)
+    return run.leaf(
+        Layout(shape) if layout.axis is None else Layout(shape, 0, counts), values.dtype, made[::2]
     )
 
 
@@ -63,7 +59,6 @@ def flatnonzero(runtime: Runtime, node: Node) -> Node:
     return select(runtime, cast(node, BOOL), positions(node.layout), "flatnonzero")
 
 
-@losses.retried
 def compress(
     runtime: Runtime, mask: Node, arrays: Sequence[Node], axis: int, name: str
 ) -> list[Node]:
@@ -79,12 +74,13 @@ def compress(
         ]
     if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
         mask = Node(mask.layout, BOOL, Once((mask,)))
-    goal, results = compaction.masked_columns if axis else compaction.masked_rows, []
-    for array, (op, counts) in zip(arrays, _run(runtime, goal, mask, arrays), strict=True):
-        cut = array.layout.axis == axis
+    roots = [Node(x.layout, x.dtype, Compress((mask, x), axis)) for x in arrays]
+    (run, outputs), results = evaluator.evaluate(runtime, roots, "blocks"), []
+    for array, made in zip(arrays, outputs, strict=True):
+        cut, counts = array.layout.axis == axis, tuple(map(int, made[1::2]))
         shape = resized(array.shape, axis, sum(counts) if cut else counts[0])
         layout = replace(array.layout, shape=shape, parts=counts if cut else array.layout.parts)
-        results.append(Node(layout, array.dtype, op))
+        results.append(run.leaf(layout, array.dtype, made[::2]))
     return results
 
 
@@ -99,20 +95,3 @@ def drop_nonfinite(runtime: Runtime, arrays: Sequence[Node]) -> list[Node]:
     return compress(
         runtime, reduce(partial(ufunc, "logical_and"), masks), arrays, 0, "drop_nonfinite"
     )
-
-
-def _run(
-    runtime: Runtime, goal: evaluation.Goal, mask: Node, arrays: Sequence[Node]
-) -> Iterator[tuple[Op, tuple[int, ...]]]:
-    """The operation that holds each array's new blocks, and their counts."""
-    snapshot = evaluation.snapshot_of(runtime, [mask, *arrays])
-    kept, fetched = evaluation.run(runtime, snapshot, evaluation.planned(runtime, snapshot, goal))
-    handles, values = iter(kept), iter(fetched)
-    for array in arrays:
-        count = array.layout.n_blocks
-        op = (
-            Local((), next(values))
-            if array.small
-            else evaluation.stored(runtime, snapshot, [*islice(handles, count)])
-        )
-        yield op, tuple(map(int, islice(values, count)))

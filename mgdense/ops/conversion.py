@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgdense.expr.dtypes import FLOAT32, FLOAT64, INT64, DType, is_narrow, widened
+from mgdense.expr.dtypes import FLOAT32, FLOAT64, INT64, TYPES, DType, is_narrow, widened
 from mgdense.expr.nodes import Node
 from mgdense.ops.elementwise import Operand, apply, cast, ufunc, where
 
@@ -24,7 +24,7 @@ def low_bits(node: Node, dtype: DType) -> Node:
     """Signed integers that end in the bits of `node` as the narrow integer type `dtype`."""
     if dtype.itemsize < 8:
         return cast(node, widened(dtype))
-    if node.dtype.kind == "f":
+    if TYPES[node.dtype].is_real:
         node = where(ufunc("less", node, 2.0**63), node, ufunc("subtract", node, 2.0**64))
     return cast(node, INT64)
 

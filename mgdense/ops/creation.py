@@ -11,7 +11,8 @@ from mgdense.errors import InvalidDataError
 from mgdense.expr import random as generators
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, INT64, DType, HostArray, widened
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.nodes import Apply, Constant, Local, Node, Position
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Apply, Constant, Local, Position
 from mgdense.expr.window import FIRST, Window
 from mgdense.layout import Layout, Order
 from mgdense.ops import frames, views

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, INT32, INT64, DType, widened
+from mgdense.expr.dtypes import BOOL, INT32, INT64, TYPES, DType, widened
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.nodes import Apply, MapBlocks, Node
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import ON_CLIENT, Apply
 from mgdense.layout import Layout, Shape, checked_shape
 from mgdense.ops import small_vectors, views
 from mgdense.ops.creation import constant, host_array, snapshot
@@ -51,9 +52,11 @@ def cast(node: Node, dtype: DType) -> Node:
 
 def apply(name: str, dtype: DType, *args: Node) -> Node:
     layout = result_layout(name, args)
-    if layout.axis is not None and small_vectors.best_on_client(args):
+    if len(layout.shape) == 1 and layout.axis is not None and small_vectors.best_on_client(args):
         gathered = tuple(map(small_vectors.gathered, args))
-        if (node := Node(Layout(layout.shape), dtype, Apply(gathered, name))).small:
+        if (
+            node := Node(Layout(layout.shape), dtype, Apply(gathered, name))
+        ).placement is ON_CLIENT:
             return views.relayout(node, layout)
     return Node(layout, dtype, Apply(args, name))
 
@@ -191,7 +194,7 @@ def divmod_(x: Operand, y: Operand) -> tuple[Node, Node]:
 
 
 def nan_to_num(x: Node, nan: Operand, posinf: Operand | None, neginf: Operand | None) -> Node:
-    if x.dtype.kind != "f":
+    if not TYPES[x.dtype].is_real:
         return x
     limits, result = np.finfo(x.dtype), x
     for flags, value in [
@@ -204,15 +207,8 @@ def nan_to_num(x: Node, nan: Operand, posinf: Operand | None, neginf: Operand | 
 
 
 def round_(x: Node, decimals: int) -> Node:
-    if operator.index(decimals) >= 0 and x.dtype.kind != "f":
+    if operator.index(decimals) >= 0 and not TYPES[x.dtype].is_real:
         return x
     there, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
     scale = 10.0 ** abs(decimals)
     return cast(ufunc(back, ufunc("rint", ufunc(there, x, scale)), scale), x.dtype)
-
-
-def map_blocks(node: Node, function: Callable[[Any], Any], dtype: DType | None) -> Node:
-    if not callable(function):
-        raise TypeError(f"map_blocks takes a function of one block, got {function!r}")
-    op = MapBlocks((node,), function, cast=dtype is not None)
-    return Node(node.layout, node.dtype if dtype is None else dtype, op)

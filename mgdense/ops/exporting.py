@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import uuid
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakKeyDictionary
 
 from mgdense.backends import factory
 from mgdense.backends.detect import detect_gpus
 from mgdense.errors import DeviceError
+from mgdense.evaluation import evaluator
 from mgdense.expr.nodes import Node
 from mgdense.layout import whole
-from mgdense.ops import evaluation
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 
@@ -18,18 +19,18 @@ if TYPE_CHECKING:
     from mgdense.runtime.collection import Collection
 
 _DLPACK_CUDA = 2
+_TOKENS: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
 
 
 def token(node: Node) -> str:
-    if node.token is None:
-        node.token = uuid.uuid4().hex
-    return node.token
+    """What Dask knows these values by."""
+    return _TOKENS.setdefault(node, uuid.uuid4().hex)
 
 
 def to_dask(runtime: Runtime, node: Node) -> Any:
     from mgdense.runtime.dask_arrays import as_dask_array
 
-    blocks = evaluation.blocks(runtime, node)
+    blocks = evaluator.blocks(runtime, node)
     if isinstance(runtime, Embedded):
         blocks = [runtime.backend.exported(held.block) for held in blocks]
     on_gpu = dlpack_device(runtime) is not None
@@ -40,12 +41,12 @@ def to_dask(runtime: Runtime, node: Node) -> Any:
 def to_cupy(runtime: Runtime, node: Node) -> Any:
     layout = node.layout
     if isinstance(runtime, Embedded) and runtime.device == "cuda":
-        blocks = enumerate(evaluation.blocks(runtime, node))
+        blocks = enumerate(evaluator.blocks(runtime, node))
         parts = [(layout.box(index), held.block) for index, held in blocks]
     elif problem := detect_gpus().problem:
         raise DeviceError(f"to_cupy needs a GPU in this process: {problem}. compute() gives NumPy")
     else:
-        parts = [(whole(node.shape), evaluation.compute(runtime, [node])[0])]
+        parts = [(whole(node.shape), evaluator.compute(runtime, [node])[0])]
     return factory.cuda_exports().joined(_gpu(runtime), parts, node.shape, layout.order)
 
 
@@ -75,6 +76,6 @@ def collection(runtime: Runtime, node: Node) -> Collection:
         runtime.client,
         node,
         token(node),
-        lambda: evaluation.persist(runtime, node),
-        lambda: evaluation.compute(runtime, [node])[0],
+        lambda: evaluator.persist(runtime, node),
+        lambda: evaluator.compute(runtime, [node])[0],
     )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from mgdense.expr.dtypes import FLOAT64
-from mgdense.expr.nodes import Node, Triangle
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Triangle
 from mgdense.layout import Layout
 from mgdense.ops import joining, norms
 from mgdense.ops.elementwise import cast, frexp, ufunc

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.expr import work
+from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import DType
-from mgdense.expr.nodes import Node, Stored
-from mgdense.layout import Layout, as_index, box_shape
-from mgdense.ops import creation, evaluation, views
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import ON_CLIENT, Adopt, Blocks, Stored
+from mgdense.layout import Layout, as_index
+from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast
-from mgdense.plan.snapshot import Snapshot
-from mgdense.plan.steps import Given, Plan, step
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 
@@ -52,9 +51,9 @@ def imported(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node
         return _copied_on_gpu(runtime, array, dtype, layout)
     array = creation.converted(array, dtype)
     node = views.relayout(creation.local(array), layout)
-    if node.small or (layout.axis is None and not isinstance(runtime, Embedded)):
+    if node.placement is ON_CLIENT or (layout.axis is None and not isinstance(runtime, Embedded)):
         return creation.local(np.array(array, order=layout.order), layout.order)
-    return evaluation.persist(runtime, node)
+    return evaluator.persist(runtime, node)
 
 
 def own_parts(array: Any, partition: str) -> tuple[int, ...] | None:
@@ -70,24 +69,16 @@ def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> No
 
     creation.check_fits(array.dtype, dtype, "the Dask array")
     boxes = [layout.box(index) for index in range(layout.n_blocks)]
-    parts, blocks = parts_of(array, boxes, runtime.client), []
+    parts = parts_of(array, boxes, runtime.client)
     if isinstance(runtime, Embedded):
         parts = [runtime.hold(part) for part in parts]
-    for slot, (shape, part) in enumerate(zip(map(box_shape, boxes), parts, strict=True)):
-        given = Given(shape, dtype, None, slot, False, None, part)
-        job = work.Adopt(shape, dtype, layout.order)
-        blocks.append(step("from_dask", job, [given], slot, shape, dtype, layout.order))
-    handles, _ = evaluation.run(runtime, Snapshot([]), Plan(blocks, [], {}, {}, runtime.n_workers))
-    node = Node(layout, dtype, Stored((), tuple(handles), epoch=runtime.epoch))
-    return (
-        creation.local(evaluation.compute(runtime, [node])[0], layout.order) if node.small else node
-    )
+    return evaluator.persist(runtime, Node(layout, dtype, Adopt((), tuple(parts))))
 
 
 def _copied_on_gpu(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
     assert isinstance(runtime, Embedded)
-    source = Node(Layout(array.shape), array.dtype, Stored((), (runtime.hold(array),)))
-    return evaluation.persist(runtime, views.relayout(cast(views.copy(source), dtype), layout))
+    source = Node(Layout(array.shape), array.dtype, Stored((), Blocks([runtime.hold(array)])))
+    return evaluator.persist(runtime, views.relayout(cast(views.copy(source), dtype), layout))
 
 
 def borrowed(runtime: Runtime, values: Any, array: Any, dtype: DType, layout: Layout) -> Node:
@@ -111,4 +102,4 @@ def borrowed(runtime: Runtime, values: Any, array: Any, dtype: DType, layout: La
         raise ValueError(f"copy=False cannot borrow this array: {obstacle}; leave copy= out")
     assert isinstance(runtime, Embedded)
     blocks = (array[as_index(layout.box(index))] for index in range(layout.n_blocks))
-    return Node(layout, dtype, Stored((), tuple(map(runtime.hold, blocks)), borrowed=True))
+    return Node(layout, dtype, Stored((), Blocks(map(runtime.hold, blocks)), borrowed=True))

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import BoundsError, ShapeError
+from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import BOOL, INT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Axis, Window
 from mgdense.ops import compaction, joining, names, views
 from mgdense.ops.creation import local
 from mgdense.ops.elementwise import as_node
-from mgdense.ops.evaluation import compute
 from mgdense.ops.names import Names
 from mgdense.runtime.base import Runtime
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mgdense.expr import work
-from mgdense.expr.dtypes import INT64, DType
-from mgdense.expr.nodes import Node, Product, Read, walk
+from mgdense.evaluation import evaluator
+from mgdense.evaluation.checkpoints import leaves
+from mgdense.expr.dtypes import DType
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Describe, Product, Read
 from mgdense.expr.window import Window
 from mgdense.layout import Shape, replaced, whole
-from mgdense.ops import evaluation, joining, products, views
-from mgdense.plan.explain import explanation
-from mgdense.plan.snapshot import Snapshot
-from mgdense.plan.steps import step
+from mgdense.ops import joining, products, views
 from mgdense.runtime.base import Runtime
 
 
@@ -28,7 +26,7 @@ def corners(runtime: Runtime, node: Node) -> str:
     elif abridged:
         for axis in range(node.ndim):
             node = _ends(node, axis, edge)
-    (values,) = evaluation.compute(runtime, [node])
+    (values,) = evaluator.compute(runtime, [node])
     return np.array2string(values, threshold=0) if abridged else str(values)
 
 
@@ -42,13 +40,7 @@ def _ends(node: Node, axis: int, edge: int) -> Node:
 
 
 def reads_files(node: Node) -> bool:
-    return any(isinstance(op, Read) for _, op in walk([node]))
-
-
-def explain(runtime: Runtime, nodes: Sequence[Node], goal: evaluation.Goal) -> str:
-    planner = evaluation.planner(runtime, Snapshot(nodes))
-    plan = planner.plan(*goal(planner))
-    return explanation(planner, plan, runtime.route(plan))
+    return any(isinstance(leaf.op, Read) for leaf in leaves(node))
 
 
 class BlockFacts(NamedTuple):
@@ -59,14 +51,8 @@ class BlockFacts(NamedTuple):
 
 def blocks(runtime: Runtime, node: Node) -> list[BlockFacts]:
     """What each block really is, as its worker sees it."""
-    snapshot = Snapshot([node])
-    planner = evaluation.planner(runtime, snapshot)
-    made = [planner.fetched(node)] if node.small else planner.stored(node)
-    asked = [
-        step("describe", work.Describe(), [x], x.slot, (5,), INT64, to_host=True) for x in made
-    ]
-    facts = []
-    for answer in evaluation.run(runtime, snapshot, planner.plan([], asked))[1]:
+    facts, root = [], Node(node.layout, node.dtype, Describe((node,)))
+    for answer in evaluator.blocks(runtime, root):
         code, *numbers = answer.tolist()
         facts.append(BlockFacts(tuple(numbers[::2]), np.dtype(chr(code)), tuple(numbers[1::2])))
     return facts

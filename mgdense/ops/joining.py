@@ -10,11 +10,14 @@ import numpy as np
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.nodes import Mosaic, Node, Take
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Exchange, Take
 from mgdense.layout import Layout, even_parts, replaced, resized, whole
 from mgdense.ops import views
 from mgdense.ops.elementwise import Operand, as_node, common_type
 from mgdense.ops.reductions import checked_axis
+
+_FEW_BLOCKS = 16
 
 
 def concatenate(operands: Sequence[Operand], axis: int = 0) -> Node:
@@ -32,12 +35,25 @@ def concatenate(operands: Sequence[Operand], axis: int = 0) -> Node:
     parts = lead.parts
     if lead.axis == axis:
         own = (x.layout.parts if x.layout.axis == axis else (x.shape[axis],) for x in nodes)
-        parts = tuple(size for sizes in own for size in sizes)
+        parts = _without_slivers([size for sizes in own for size in sizes if size] or [0])
     boxes = tuple(
         replaced(whole(shape), axis, range(end - node.shape[axis], end))
         for node, end in zip(nodes, ends, strict=True)
     )
-    return Node(replace(lead, shape=shape, parts=parts), dtype, Mosaic(tuple(nodes), boxes))
+    return Node(replace(lead, shape=shape, parts=parts), dtype, Exchange(tuple(nodes), boxes, axis))
+
+
+def _without_slivers(sizes: list[int]) -> tuple[int, ...]:
+    """Among many blocks, a tiny one joins the one before, or a loop of joins would pile them up."""
+    if len(sizes) <= _FEW_BLOCKS:
+        return tuple(sizes)
+    joined, largest = sizes[:1], max(sizes)
+    for size in sizes[1:]:
+        if size * _FEW_BLOCKS < largest and joined[-1] + size <= largest:
+            joined[-1] += size
+        else:
+            joined.append(size)
+    return tuple(joined)
 
 
 def take(node: Node, picks: HostArray, axis: int) -> Node:

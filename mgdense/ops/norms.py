@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, accumulator, floating
+from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, TYPES
 from mgdense.expr.nodes import Node
 from mgdense.ops import views
 from mgdense.ops.creation import constant
@@ -23,7 +23,7 @@ from mgdense.ops.reductions import (
 
 def vdot(x: Operand, y: Operand, name: str = "vdot") -> Node:
     dtype = common_type(x, y)
-    left, right = (as_node(operand, accumulator(dtype)) for operand in (x, y))
+    left, right = (as_node(operand, TYPES[dtype].accumulator) for operand in (x, y))
     if left.shape != right.shape:
         raise ShapeError(f"{name} needs equal shapes, got {left.shape} and {right.shape}")
     products = ufunc("multiply", left, right)
@@ -46,15 +46,15 @@ def _squares(node: Node) -> Node:
 
 
 def _magnitudes(node: Node) -> Node:
-    return ufunc("absolute", cast(node, floating(node.dtype)))
+    return ufunc("absolute", cast(node, TYPES[node.dtype].real))
 
 
 def squared_norm(node: Node, axis: AxisLike = None) -> Node:
-    return reduce("sum", _squares(node), reduced_axis(node, axis), floating(node.dtype))
+    return reduce("sum", _squares(node), reduced_axis(node, axis), TYPES[node.dtype].real)
 
 
 def nrm1(node: Node, axis: AxisLike = None) -> Node:
-    return reduce("sum", _magnitudes(node), reduced_axis(node, axis), floating(node.dtype))
+    return reduce("sum", _magnitudes(node), reduced_axis(node, axis), TYPES[node.dtype].real)
 
 
 def nrm2(node: Node, axis: AxisLike = None) -> Node:
@@ -69,7 +69,7 @@ def nrm2(node: Node, axis: AxisLike = None) -> Node:
 
 def nrm_max(node: Node, axis: AxisLike = None) -> Node:
     along = reduced_axis(node, axis)
-    largest = reduce("max", _magnitudes(node), along, floating(node.dtype))
+    largest = reduce("max", _magnitudes(node), along, TYPES[node.dtype].real)
     return largest if reduced_length(node, along) else constant(0, largest.dtype, largest.layout)
 
 
@@ -89,7 +89,7 @@ def _vector_norm(node: Node, order: Any, axis: int | None) -> Node:
         raise ValueError(f"ord={order!r} is for matrices; a vector's order is a number")
     if (named := {None: nrm2, 2: nrm2, 1: nrm1, math.inf: nrm_max}.get(order)) is not None:
         return named(node, axis)
-    real = floating(node.dtype)
+    real = TYPES[node.dtype].real
     if order == -math.inf:
         return reduction("min", _magnitudes(node), axis)
     if order == 0:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
+from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import DType, is_narrow, widened
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
@@ -28,7 +29,6 @@ from mgdense.ops import (
     views,
 )
 from mgdense.ops.elementwise import Operand, as_node
-from mgdense.ops.evaluation import compute
 from mgdense.ops.reductions import AxisLike, checked_axis, reduction
 from mgdense.ops.refusals import unsupported
 from mgdense.runtime.base import Runtime

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
+from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node
 from mgdense.ops import products
 from mgdense.ops.elementwise import broadcast_shape
-from mgdense.ops.evaluation import compute
 from mgdense.ops.refusals import unsupported
 from mgdense.runtime.base import Runtime
 

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, INT64
-from mgdense.expr.nodes import Node, Product
+from mgdense.expr.dtypes import TYPES
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import ON_CLIENT, Product
+from mgdense.expr.program import Precision
 from mgdense.expr.window import FIRST, Axis, Window
-from mgdense.expr.work import Precision
-from mgdense.layout import Layout
 from mgdense.ops import norms, small_vectors, updates, views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
+from mgdense.ops.small_vectors import is_short
 from mgdense.plan import variants
 from mgdense.plan.passes import is_tall
 
 
-def matmul(
-    x: Operand, y: Operand, precision: Precision = "highest", target: Layout | None = None
-) -> Node:
-    """`x @ y`, planned so that it is cheap to bring into the layout `target`, if one is given."""
+def matmul(x: Operand, y: Operand, precision: Precision = "highest") -> Node:
+    """`x @ y`, in the layout that is cheapest by itself. The planner suits it to its reader."""
     if precision not in ("highest", "tf32"):
         raise ValueError(f"precision must be 'highest' or 'tf32', got {precision!r}")
     dtype = common_type(x, y)
@@ -35,26 +32,31 @@ def matmul(
     if a.ndim == b.ndim == 1:
         return norms.dot(cast(a, dtype), cast(b, dtype))
     # Every block of the matrix needs all of such a vector.
-    if b.short and a.layout.axis == 0:
+    if is_short(b) and a.layout.axis == 0:
         b = small_vectors.gathered(b)
-    elif a.short and b.layout.axis == 1:
+    elif is_short(a) and b.layout.axis == 1:
         a = small_vectors.gathered(a)
-    working = INT64 if dtype == BOOL else dtype
+    elif a.ndim == 1 and is_tall(b.layout):
+        a = small_vectors.beside_rows(a, b.layout)
+    elif b.ndim == 1 and (matrix := views.untransposed(a)) and is_tall(matrix.layout):
+        b = small_vectors.beside_rows(b, matrix.layout)
+    working = TYPES[dtype].arithmetic
     left = cast(a if a.ndim == 2 else views.as_row(a), working)
     right = cast(b if b.ndim == 2 else views.as_column(b), working)
-    if target is not None and b.ndim == 1:
-        target = replace(target, shape=(*target.shape, 1))
-    variant = variants.cheapest(left.layout, right.layout, working.itemsize, target)
+    layout = variants.cheapest(left.layout, right.layout, working.itemsize).layout
     symmetric = views.untransposed(a) is b or views.untransposed(b) is a
-    op = Product((left, right), variant.stationary, variant.inner_parts, symmetric, precision)
-    product = cast(Node(variant.layout, working, op), dtype)
+    product = cast(Node(layout, working, Product((left, right), symmetric, precision)), dtype)
     if a.ndim == b.ndim:
         return product
     axes = (FIRST, Axis(0, 1, 0)) if a.ndim == 1 else (Axis(0, 1, 0), FIRST)
     vector = views.view(product, Window((product.size,), axes))
     # These are a solver's next operands, unless they could stay within a pass by rows.
     shrinks = vector.size < b.shape[0] and a.ndim == 2 and not is_tall(a.layout)
-    if vector.short and vector.layout.axis is not None and (shrinks or vector.size == b.shape[0]):
+    if (
+        is_short(vector)
+        and vector.layout.axis is not None
+        and (shrinks or vector.size == b.shape[0])
+    ):
         return views.relayout(small_vectors.gathered(vector), vector.layout)
     return vector
 
@@ -130,11 +132,9 @@ def _scaled_product(
                 f"{function}: giving {name} needs a beta; beta=1 adds the product to it"
             )
         _check_addend(function, name, c, (a.shape[0], *b.shape[1:]))
-    # A small replicated addend comes to the product, wherever that is best made.
-    target = None if c is None or c.small else c.layout
-    result = matmul(a, b, precision, target)
-    if target is not None:
-        result = views.relayout(result, target)
+    result = matmul(a, b, precision)
+    if c is not None and c.placement is not ON_CLIENT:  # which else comes to the product
+        result = views.relayout(result, c.layout)
     if not a.shape[1] or _equals(alpha, 0):  # as in BLAS, A and B are then not read
         result = constant(0, common_type(result, _as_factor(alpha, result)), result.layout)
     elif not _equals(alpha, 1):
@@ -155,7 +155,7 @@ def _equals(scalar: Operand, number: int) -> bool:
 
 def _as_factor(scalar: Operand, matrix: Node) -> Operand:
     """As in BLAS, a factor takes a real matrix's type: a float64 alpha does not widen float32."""
-    return as_node(scalar, matrix.dtype) if matrix.dtype.kind == "f" else scalar
+    return as_node(scalar, matrix.dtype) if TYPES[matrix.dtype].is_real else scalar
 
 
 def _check_addend(function: str, name: str, c: Node, shape: tuple[int, ...]) -> None:

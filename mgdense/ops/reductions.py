@@ -6,14 +6,15 @@ import operator
 from typing import Any
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, INT64, DType, accumulator, floating, is_narrow, widened
-from mgdense.expr.nodes import Node, Reduce
-from mgdense.expr.reducers import Reducer
+from mgdense.expr.dtypes import BOOL, INT64, TYPES, DType, is_narrow, widened
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import MapBlocks, Reduce
 from mgdense.layout import Layout, merged_layout
 from mgdense.ops import small_vectors, views
 from mgdense.ops.conversion import converted, low_bits
 from mgdense.ops.creation import positions
-from mgdense.ops.elementwise import cast, map_blocks, ufunc, where
+from mgdense.ops.elementwise import cast, ufunc, where
+from mgdense.reducers import find
 
 AxisLike = int | tuple[int, ...] | None
 
@@ -43,7 +44,8 @@ def reduced_length(node: Node, axis: int | None) -> int:
 
 
 def reduce(kind: str, node: Node, axis: int | None, result: DType, parameter: float = 0) -> Node:
-    node, reducer = small_vectors.on_client(node) or node, Reducer(kind, node.dtype, result)
+    node, found = small_vectors.on_client(node) or node, find(kind, node.dtype, result)
+    reducer = found.reducer
     if (matrix := views.untransposed(node)) and (axis is not None or reducer.arity == 1):
         # In the matrix's own terms, it can share a pass with the matrix's other reductions.
         node, axis = matrix, None if axis is None else 1 - axis
@@ -56,7 +58,7 @@ def reduce(kind: str, node: Node, axis: int | None, result: DType, parameter: fl
     else:
         layout = Layout(shape, 0, source.parts)
     args = (node, _positions_along(node, axis)) if reducer.arity == 2 else (node,)
-    return Node(layout, result, Reduce(args, reducer, float(parameter), axis))
+    return Node(layout, result, Reduce(args, found, float(parameter), axis))
 
 
 def _positions_along(node: Node, axis: int | None) -> Node:
@@ -82,7 +84,7 @@ def reduction(
 ) -> Node:
     """The NumPy function `name`: sum, prod, mean, var, std, min, ..., or a nan form."""
     along = reduced_axis(node, axis)
-    if node.dtype.kind != "f":
+    if not TYPES[node.dtype].is_real:
         name = name.removeprefix("nan")
     if dtype is None:
         result = _reduction(name, node, along, None, ddof)
@@ -115,10 +117,10 @@ def _without_nan(node: Node, replacement: float) -> Node:
 
 
 def _reduction(name: str, node: Node, axis: int | None, dtype: DType | None, ddof: float) -> Node:
-    real = floating(node.dtype) if dtype is None else dtype
+    real = TYPES[node.dtype].real if dtype is None else dtype
     match name:
         case "sum" | "prod":
-            return reduce(name, node, axis, node.dtype if node.dtype.kind == "f" else INT64)
+            return reduce(name, node, axis, node.dtype if TYPES[node.dtype].is_real else INT64)
         case "nansum" | "nanprod":
             return reduce(name[3:], _without_nan(node, name == "nanprod"), axis, node.dtype)
         case "count_nonzero":
@@ -128,7 +130,7 @@ def _reduction(name: str, node: Node, axis: int | None, dtype: DType | None, ddo
         case "mean":
             return reduce(name, node, axis, real, reduced_length(node, axis))
         case "nanmean":
-            total = reduce("sum", _without_nan(node, 0), axis, accumulator(node.dtype))
+            total = reduce("sum", _without_nan(node, 0), axis, TYPES[node.dtype].accumulator)
             count = reduce("sum", ufunc("equal", node, node), axis, INT64)
             return cast(ufunc("divide", total, count), real)
         case "var" | "std" | "nanvar" | "nanstd":
@@ -139,7 +141,9 @@ def _reduction(name: str, node: Node, axis: int | None, dtype: DType | None, ddo
             + ("" if axis is None else f" and axis={axis}")
         )
     result = reduce(name, node, axis, INT64 if "arg" in name else node.dtype)
-    return map_blocks(result, _reject_all_nan, None) if name.startswith("nanarg") else result
+    if not name.startswith("nanarg"):
+        return result
+    return Node(result.layout, INT64, MapBlocks((result,), _reject_all_nan, False, None))
 
 
 def _reject_all_nan(found: Any) -> Any:

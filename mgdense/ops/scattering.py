@@ -8,7 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.nodes import Mosaic, Node, Once
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Exchange, Once
 from mgdense.expr.window import Window
 from mgdense.layout import Box, replaced, resized, whole
 from mgdense.ops import joining, views
@@ -42,7 +43,7 @@ def scattered(target: Node, picks: HostArray, axis: int, values: Node, varies: b
     if len(starts) > 1 and len(span) <= most_flags:
         box = replaced(everything, axis, span)
         tile = _through_mask(_part(target, box), places - span.start, axis, values, varies)
-        return Node(target.layout, target.dtype, Mosaic((target, tile), (everything, box)))
+        return Node(target.layout, target.dtype, Exchange((target, tile), (everything, box)))
     values = views.broadcast(values, resized(target.shape, axis, len(places)))
     if varies:
         values = _beside_places(values, target, places, axis)
@@ -50,7 +51,7 @@ def scattered(target: Node, picks: HostArray, axis: int, values: Node, varies: b
     for first, stop in pairwise([*starts.tolist(), len(places)]):
         tiles.append(_part(values, replaced(everything, axis, range(first, stop))))
         boxes.append(replaced(everything, axis, range(places[first], places[stop - 1] + 1)))
-    return Node(target.layout, target.dtype, Mosaic(tuple(tiles), tuple(boxes)))
+    return Node(target.layout, target.dtype, Exchange(tuple(tiles), tuple(boxes)))
 
 
 def _part(node: Node, box: Box) -> Node:

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.expr.nodes import Node, Stored, walk
+from mgdense.evaluation.checkpoints import leaves
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Stored
 from mgdense.runtime.base import Runtime
 
 
@@ -16,15 +18,11 @@ def overlap(
 ) -> bool:
     """NumPy's `test`. Values leave as copies, so only borrowed memory is shared with NumPy."""
     if isinstance(a, Node) and isinstance(b, Node):
-        return not _sources(a).isdisjoint(_sources(b))
+        return not {*leaves(a)}.isdisjoint(leaves(b))
     node, other = (a, b) if isinstance(a, Node) else (b, a)
     return any(
         isinstance(held.block, np.ndarray) and test(held.block, other)
-        for _, op in walk([node])
-        if isinstance(op, Stored) and op.borrowed
+        for leaf in leaves(node)
+        if isinstance(op := leaf.op, Stored) and op.borrowed
         for held in op.blocks
     )
-
-
-def _sources(node: Node) -> set[Node]:
-    return {part for part, op in walk([node]) if not op.args}

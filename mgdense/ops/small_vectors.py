@@ -7,25 +7,68 @@ makes no task, and what it computed is kept by the client.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from mgdense.expr.nodes import Mosaic, Node, Once
+from mgdense.expr.nodes import Node, behind_views, fits_client
+from mgdense.expr.operations import ON_CLIENT, Apply, Blockwise, Exchange, Once
 from mgdense.layout import Layout
+from mgdense.plan.passes import is_row_result
+
+
+def is_short(node: Node) -> bool:
+    return node.ndim < 2 and fits_client(node.nbytes)
 
 
 def on_client(node: Node) -> Node | None:
-    """The small replicated array that `node` is, or is a partitioned form of."""
-    while node.ndim == 1 and not node.small and isinstance(op := node.op, Mosaic):
-        if len(op.args) > 1:
+    """The array on the client that `node` is, or is a partitioned form of."""
+    while node.placement is not ON_CLIENT:
+        if node.ndim != 1 or type(op := node.op) is not Exchange or op.args[1:]:
             return None
         node = op.args[0]
-    return node if node.small else None
+    return node
 
 
 def gathered(vector: Node) -> Node:
-    """The vector as a replicated one, which keeps its value once evaluated."""
+    """The vector on the client, which keeps its value once evaluated."""
     return on_client(vector) or Node(Layout(vector.shape), vector.dtype, Once((vector,)))
 
 
 def best_on_client(args: Sequence[Node]) -> bool:
-    """Whether elementwise work reads a vector that the client has, and no matrix."""
-    return all(arg.light for arg in args) and any(arg.size > 1 and on_client(arg) for arg in args)
+    """Whether elementwise work reads a vector that the client has, and takes no pass over a matrix."""
+    if not any([arg.ndim == 1 and arg.size > 1 and on_client(arg) for arg in args]):
+        return False
+    stack, seen = list(args), set[Node]()
+    while stack:
+        if not is_short(node := stack.pop()):
+            return False
+        if node.placement is not ON_CLIENT and node.op.args and node not in seen:
+            if isinstance(node.op, Blockwise):
+                return False
+            seen.add(node)
+            stack += node.op.args
+    return True
+
+
+def beside_rows(vector: Node, matrix: Layout) -> Node:
+    """Undoes the gathering of work on a square matrix's row results, for a pass by its rows."""
+    rebuilt, piped = dict[Node, Node](), list[Node]()
+
+    def on_workers(node: Node) -> Node:
+        if node not in rebuilt:
+            rebuilt[node], op = node, node.op
+            if node.shape == vector.shape and node.placement is ON_CLIENT:
+                if type(op) is Apply:
+                    args = tuple(map(on_workers, op.args))
+                    if args != op.args:
+                        rebuilt[node] = Node(rows, node.dtype, replace(op, args=args))
+                elif type(op) is Once:
+                    rebuilt[node] = source = op.args[0]
+                    if source.layout.parts == rows.parts and is_row_result(behind_views(source)):
+                        piped.append(source)
+        return rebuilt[node]
+
+    if (local := on_client(vector)) is None or type(local.op) not in (Apply, Once):
+        return vector
+    rows = Layout(vector.shape, 0, matrix.parts)
+    result = on_workers(local)
+    return result if piped else vector

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
+from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import BOOL
-from mgdense.expr.nodes import Mosaic, Node
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Exchange
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Shape, box_shape, resized, whole
 from mgdense.ops import compaction, indexing, scattering, views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, where
-from mgdense.ops.evaluation import compute
 from mgdense.runtime.base import Runtime
 
 PRODUCTS = ("@=", "matmul")
@@ -74,7 +75,7 @@ def patched(target: Node, window: Window | None, values: Node) -> Node:
     box, dims = window.box(), [axis.dim for axis in window.axes]
     back = tuple(Axis(0, 1, dims.index(d)) if d in dims else FIRST for d in range(values.ndim))
     tile = views.view(values, Window(box_shape(box), back))
-    return Node(target.layout, target.dtype, Mosaic((target, tile), (whole(target.shape), box)))
+    return Node(target.layout, target.dtype, Exchange((target, tile), (whole(target.shape), box)))
 
 
 def setitem(runtime: Runtime, target: Node, key: Any, value: Operand) -> Node:

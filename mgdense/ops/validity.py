@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mgdense.errors import InvalidDataError
+from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import ufunc, where
-from mgdense.ops.evaluation import compute
 from mgdense.ops.reductions import reduce
 from mgdense.runtime.base import Runtime
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
 
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.nodes import Apply, Mosaic, Node, Once, Stored, View, walk
-from mgdense.expr.window import FIRST, Axis, Window
-from mgdense.layout import Layout, Shape, flipped, merged_layout, whole
+from mgdense.expr.nodes import Node, walk
+from mgdense.expr.operations import Apply, Exchange, Once, Stored, View
+from mgdense.expr.window import FIRST, Axis, Window, viewed_layout
+from mgdense.layout import Layout, Shape, whole
 
 _MOST_BRANCHES = 16
 _DOWN, _ACROSS = Axis(0, 1, 0), Axis(0, 1, 1)
@@ -22,23 +21,6 @@ def view(node: Node, window: Window) -> Node:
     if branches > _MOST_BRANCHES:  # fusing on would double the program with each further view
         node, branches = Node(node.layout, node.dtype, Once((node,))), 1
     return Node(layout, node.dtype, View((node,), window.axes, branches))
-
-
-@lru_cache(maxsize=256)
-def viewed_layout(source: Layout, window: Window, itemsize: int) -> Layout:
-    shape, dims = window.shape, [axis.dim for axis in window.axes]
-    order = flipped(source.order) if dims == [1, 0] else source.order
-    if source.axis is None:
-        return Layout(shape, order=order)
-    if (dim := dims[source.axis]) is None:
-        return replace(merged_layout(shape, itemsize, source.n_blocks), order=order)
-    parts = [0] * source.n_blocks
-    if shape[dim]:
-        for block, positions in source.blocks_meeting(window.box()):
-            parts[block] = len(positions)
-    if window.axes[source.axis].step < 0:
-        parts.reverse()
-    return Layout(shape, dim, tuple(parts), order)
 
 
 def _branches(node: Node) -> int:
@@ -93,7 +75,7 @@ def as_row(vector: Node) -> Node:
 def relayout(node: Node, layout: Layout) -> Node:
     if layout == node.layout:
         return node
-    return Node(layout, node.dtype, Mosaic((node,), (whole(node.shape),)))
+    return Node(layout, node.dtype, Exchange((node,), (whole(node.shape),)))
 
 
 def copy(node: Node) -> Node:
@@ -103,5 +85,5 @@ def copy(node: Node) -> Node:
 
 def detached(node: Node) -> Node:
     """A copy if `node` reads memory that the caller lent. Our own blocks are safe to share."""
-    borrows = any(isinstance(op, Stored) and op.borrowed for _, op in walk([node]))
+    borrows = any(type(x.op) is Stored and x.op.borrowed for x in walk([node]))
     return copy(node) if borrows else node

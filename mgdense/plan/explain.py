@@ -1,129 +1,105 @@
-"""What a plan will cost, and the text of `explain()`."""
+"""The text of `explain()`: what each of the three passes made, and the costs."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import re
+from collections.abc import Iterator
 
-from mgdense.expr import work
-from mgdense.expr.nodes import Product
-from mgdense.expr.program import Elements, Fused
-from mgdense.expr.window import Window
-from mgdense.layout import box_shape
-from mgdense.plan.pacing import PANELS_IN_FLIGHT
-from mgdense.plan.planner import Planner
-from mgdense.plan.steps import CLIENT, Given, Plan, Step, Value, is_load
+from mgdense.expr import operations as ops
+from mgdense.expr.nodes import Node
+from mgdense.expr.program import OPERAND
+from mgdense.expr.work import Multiply
+from mgdense.plan import costs
+from mgdense.plan.fuse import Fusion
+from mgdense.plan.planner import Planned
+from mgdense.plan.steps import CLIENT, Plan, Step
 
-
-class Traffic(NamedTuple):
-    between_workers: int
-    with_client: int
+_MOST_LINES = 40
+Names = dict[Node, str]
 
 
-def traffic(plan: Plan) -> Traffic:
-    """Bytes that cross between workers, and between workers and the client."""
-
-    def worker(value: Value) -> int | None:
-        return None if value.slot is None else value.slot % plan.n_workers
-
-    reads = {(source, worker(step)) for step in plan.steps for source in step.inputs}
-    reads.update((output, None) for output in plan.fetch)
-    moves = [(source, reader) for source, reader in reads if worker(source) != reader]
-    direct = sum(x.nbytes for x, reader in moves if CLIENT not in (x.slot, reader))
-    return Traffic(direct, sum(x.nbytes for x, _ in moves) - direct)
-
-
-def peak_bytes(steps: Sequence[Step], outputs: Sequence[Value], planner: Planner) -> int:
-    """The most that one worker holds at once, beyond its stored blocks and a kernel's scratch."""
-    steps = [step for step in steps if step.label != "token"]  # these run at once, and hold nothing
-    uses = Counter([*outputs, *(source for step in steps for source in step.inputs)])
-    held: Counter[int | None] = Counter()
-    peak, crossing = held.copy(), held.copy()
-    for step in steps:
-        worker = planner.worker(step.slot)
-        held[worker] += step.nbytes
-        peak[worker] = max(peak[worker], held[worker])
-        for source in step.inputs:
-            if (home := planner.worker(source.slot)) != worker:
-                crossing.update({home: source.nbytes, worker: source.nbytes})
-        for source in step.inputs:
-            uses[source] -= 1
-            if not uses[source] and isinstance(source, Step):
-                held[planner.worker(source.slot)] -= source.nbytes
-    # A cluster runs ahead of this order, by the panels that may be coming in and going out.
-    ahead = 2 * PANELS_IN_FLIGHT * planner.panel_bytes if planner.n_workers > 1 else 0
-    return max((peak[w] + min(crossing[w], ahead) for w in peak if w is not CLIENT), default=0)
-
-
-def passes(steps: Sequence[Step]) -> int:
-    """How many times the most-read block is read, among those stored or read from files."""
-    read: Counter[Value] = Counter()
-    for step in steps:
-        for source, count in _elements_read(step).items():
-            if not source.in_numpy and (isinstance(source, Given) or is_load(source)):
-                read[source] += count
-    loads = any(map(is_load, steps))
-    return max(
-        (math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items()), default=int(loads)
-    )
-
-
-def _elements_read(step: Step) -> Counter[Value]:
-    if isinstance(step.work, work.Call):
-        return Counter({source: math.prod(source.shape) for source in step.inputs})
-    total: Counter[Value] = Counter()
-    for program in _programs(step.work):
-        once: Counter[Value] = Counter()
-        for operand in program.operands:
-            if isinstance(operand, Elements):
-                count = math.prod(box_shape(Window(program.shape, operand.axes).box()))
-                once[step.inputs[operand.input]] = max(once[step.inputs[operand.input]], count)
-        total += once
-    return total
-
-
-def _programs(job: work.Work) -> Iterator[Fused]:
-    if isinstance(job, work.Assemble):
-        yield from (piece for piece, _ in job.pieces)
-    elif isinstance(job, work.Factor):
-        yield from job.groups
-    elif isinstance(job, work.Multiply) and job.symmetric:
-        yield job.b
-    else:
-        yield from (field for field in vars(job).values() if isinstance(field, Fused))
-
-
-def _variant(op: Product) -> str:
-    return f"{op.stationary} stays in place" + ", and partial products are summed" * (
-        len(op.inner_parts) > 1
-    )
-
-
-def explanation(planner: Planner, plan: Plan, route: str) -> str:
-    steps, outputs = plan.steps, [*plan.keep, *plan.fetch]
-    groups: dict[tuple[str, bool], list[Step]] = {}
-    for step in steps:
-        groups.setdefault((step.label, step.slot is CLIENT), []).append(step)
-    lines = ["Steps:" if steps else "Steps: none, the values are in place"]
-    for (label, on_client), group in groups.items():
-        made = sum(step.nbytes for step in group)
-        place = "client" if on_client else "workers"
-        lines.append(f"  {label} x {len(group)} on the {place}, making {made:,} bytes")
-    moved = traffic(plan)
-    multiplies = any(isinstance(step.work, work.Multiply) for step in steps)
-    peak = peak_bytes(steps, outputs, planner)
-    lines += [
+def explanation(planned: Planned, route: str, notes: list[str]) -> str:
+    placed, fusion, plan = planned
+    names = {node: f"%{number}" for number, node in enumerate(placed.nodes)}
+    multiplies = any(isinstance(step.work, Multiply) for step in plan.steps)
+    variants = [x.op.variant for x in placed.nodes if type(x.op) is ops.Product and multiplies]
+    moved = costs.traffic(plan)
+    return "\n".join([
+        *_section("Place", [*(_placed(node, names) for node in placed.nodes), *placed.notes]),
+        *_section("Fuse", [*_fused(fusion, names)] or ["nothing"]),
+        *_section("Lower", [*_steps(plan)] or ["Steps: none, the values are in place"]),
+        *notes,
         *dict.fromkeys(
-            f"Variant: {_variant(op)}"
-            for op in planner.ops.values()
-            if isinstance(op, Product) and multiplies
+            f"Variant: {x.stationary} stays in place"
+            + ", and partial products are summed" * (len(x.inner_parts) > 1)
+            for x in variants if x
         ),
         f"Route: {route}",
-        f"Passes: {passes(steps)}",
+        f"Passes: {costs.passes(plan)}",
         f"Bytes moved: {moved.between_workers:,} between workers, "
         f"{moved.with_client:,} to or from the client",
-        f"Peak bytes: {peak:,} on one worker, beyond its stored blocks",
-    ]
-    return "\n".join(lines)
+        f"Peak bytes: {costs.peak_bytes(plan):,} on one worker, beyond its stored blocks",
+    ])  # fmt: skip
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    if len(lines) > _MOST_LINES:
+        lines = [f"... {len(lines) - _MOST_LINES} earlier lines", *lines[-_MOST_LINES:]]
+    return [f"{title}:", *(f"  {line}" for line in lines)]
+
+
+def _name(op: ops.Op) -> str:
+    match op:
+        case ops.Apply():
+            return op.name
+        case ops.Reduce():
+            return op.reduction.name
+        case ops.MapBlocks():
+            return op.caller or "check"
+    return re.sub("(?<=.)(?=[A-Z])", "_", type(op).__name__).lower()
+
+
+def _placed(node: Node, names: Names) -> str:
+    op, layout, where = node.op, node.layout, str(node.placement)
+    if type(op) is ops.Exchange and op.to:
+        where = "to the client" if op.to is ops.ON_CLIENT else "to the blocks that read it"
+    elif node.placement is ops.SPLIT:
+        where += f" by {layout.partition} in {layout.n_blocks}"
+    args = ", ".join([*(names[arg] for arg in op.args[:6]), *["..."] * (len(op.args) > 6)])
+    return f"{names[node]} = {_name(op)}({args}): {node.dtype} {node.shape}, {where}"
+
+
+def _fused(fusion: Fusion, names: Names) -> Iterator[str]:
+    ends: dict[Node, None] = {}
+    for made, (program, reads) in fusion.kernels.items():
+        work = [x.name if isinstance(x.name, str) else x.name.name for x in program.instructions]
+        if work := [name for name in work if name != OPERAND]:
+            sources = dict.fromkeys(
+                x for x, _ in reads if x in names and type(x.op) is not ops.Constant
+            )
+            label = names[made] if isinstance(made, Node) else "each row"
+            listed = ", ".join(map(names.__getitem__, sources)) or "no array"
+            yield f"kernel for {label}: {', '.join(dict.fromkeys(work))}, from {listed}"
+            ends |= sources
+    for shared in dict.fromkeys(fusion.passes.of.values()):
+        way = (
+            "by rows"
+            if shared.by_rows
+            else "over all"
+            if shared.axis is None
+            else f"along axis {shared.axis}"
+        )
+        yield f"pass {way}: {', '.join(names[node] for node in shared.members)}"
+        ends |= dict.fromkeys(arg for arg, _ in shared.arguments if not shared.by_rows)
+    for node in ends:
+        if reason := fusion.why_unfused(node):
+            yield f"{names[node]} does not fuse: {reason}"
+
+
+def _steps(plan: Plan) -> Iterator[str]:
+    groups: dict[tuple[str, bool], list[Step]] = {}
+    for step in plan.steps:
+        groups.setdefault((step.label, step.slot is CLIENT), []).append(step)
+    for (label, on_client), group in groups.items():
+        made, place = sum(x.output.nbytes for x in group), "client" if on_client else "workers"
+        yield f"{label} x {len(group)} on the {place}, making {made:,} bytes"

@@ -5,37 +5,50 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mgdense.expr.nodes import (
-    MAX_NODES,
+from mgdense.expr.dtypes import TYPES
+from mgdense.expr.nodes import MOST_WEIGHT, Node, behind_views
+from mgdense.expr.operations import (
+    ON_CLIENT,
+    PARTIAL,
     Apply,
     Blockwise,
-    Node,
-    Op,
+    Exchange,
     Product,
     Reduce,
     View,
-    behind_views,
 )
-from mgdense.expr.reducers import MAX_WORDS, Reducer
+from mgdense.expr.reducers import Reducer, Reduction
 from mgdense.expr.work import Scope
 from mgdense.layout import Layout
+from mgdense.plan.graph import Graph, maker
+from mgdense.reducers import find
 
 MOST_ROW_COLUMNS = 1024
+_MOST_WORDS = 16  # more states than this would spill from a thread's registers
 _MOST_COLUMN_WORDS = 2048  # a warp keeps a state for each column in its registers
 
 Dims = tuple[int | None, ...]
 """For each axis of an argument, the dimension of the pass that it follows."""
+Arguments = tuple[tuple[Node, Dims], ...]
 
 
 class Member(NamedTuple):
     """A node as a reduction over a matrix's index space."""
 
-    reducer: Reducer
+    reduction: Reduction
     parameter: float
     scope: Scope
-    arguments: tuple[tuple[Node, Dims], ...]
+    arguments: Arguments
     frame: Layout
     """The matrix's layout, or for the scope "rows" the vector's."""
+
+
+class Accumulator(NamedTuple):
+    """A reducer's state in a pass. Members that are results of the same one share it."""
+
+    reducer: Reducer
+    arguments: Arguments
+    scope: Scope | None
 
 
 @dataclass(eq=False)
@@ -47,14 +60,34 @@ class Pass:
     by_rows: bool = False
     members: dict[Node, Member] = field(default_factory=dict)
 
+    @property
+    def written(self) -> list[Node]:
+        """The results for each row, which a pass by rows writes on the way."""
+        return [
+            x for x, member in self.members.items() if self.by_rows and member.scope == "across"
+        ]
+
+    @property
+    def accumulators(self) -> list[Accumulator]:
+        summed = (m for m in self.members.values() if not self.by_rows or m.scope != "across")
+        return list(dict.fromkeys(map(self.accumulator, summed)))
+
+    @property
+    def arguments(self) -> list[tuple[Node, Dims]]:
+        return [argument for each in self.accumulators for argument in each.arguments]
+
+    def accumulator(self, member: Member) -> Accumulator:
+        scope = member.scope if self.by_rows else None
+        return Accumulator(member.reduction.reducer, member.arguments, scope)
+
     def fits(self, member: Member) -> bool:
-        members = [*self.members.values(), member]
-        per_column = sum(m.reducer.words for m in members if m.scope == "columns")
+        held = {*map(self.accumulator, (*self.members.values(), member))}
+        per_column = sum(each.reducer.words for each in held if each.scope == "columns")
         if self.by_rows and per_column * self.frame.shape[1] > _MOST_COLUMN_WORDS:
             return False
-        weight = sum(m.arguments[0][0].weight for m in members)
-        words = sum(m.reducer.words for m in members)
-        return words <= MAX_WORDS and (weight <= 2 * MAX_NODES or not self.members)
+        weight = sum(each.arguments[0][0].weight for each in held)
+        words = sum(each.reducer.words for each in held)
+        return not self.members or (words <= _MOST_WORDS and weight <= 2 * MOST_WEIGHT)
 
 
 def is_tall(layout: Layout) -> bool:
@@ -63,85 +96,99 @@ def is_tall(layout: Layout) -> bool:
     return layout.shape[0] > 1 and 1 < layout.shape[1] <= MOST_ROW_COLUMNS
 
 
-def _reduction(op: Reduce) -> Member:
-    source = op.args[0]
-    scope: Scope = "all" if op.axis is None else "across" if op.axis else "columns"
-    arguments = tuple((arg, tuple(range(source.ndim))) for arg in op.args)
-    return Member(
-        op.reducer, op.parameter, "rows" if source.ndim == 1 else scope, arguments, source.layout
-    )
-
-
-def _matrix_vector(node: Node, op: Product) -> Member | None:
-    (a, b), dot = op.args, Reducer("dot", node.dtype, node.dtype)
-    if node.dtype.kind != "f":
+def as_member(node: Node) -> Member | None:
+    op, on_client = maker(node), node.placement is ON_CLIENT
+    if type(op) is Reduce:
+        source = op.args[0]
+        scope: Scope = "all" if op.axis is None else "across" if op.axis else "columns"
+        arguments = tuple((arg, tuple(range(source.ndim))) for arg in op.args)
+        scope = "rows" if source.ndim == 1 else scope
+        return Member(op.reduction, op.parameter, scope, arguments, source.layout)
+    if type(op) is not Product or not TYPES[node.dtype].is_real:
         return None
-    if b.shape[1] == 1 and b.small and (node.layout.axis, node.layout.parts) == (0, a.layout.parts):
-        return Member(
-            dot._replace(kind="row_dot"), 0, "across", ((a, (0, 1)), (b, (1, None))), a.layout
-        )
-    if b.shape[1] == 1 and node.small and (a.layout.axis, a.layout.order) == (1, "F"):
+    (a, b), dot = op.args, find("dot", node.dtype, node.dtype)
+    beside_rows = (node.layout.axis, node.layout.parts) == (0, a.layout.parts)
+    if b.shape[1] == 1 and b.placement is ON_CLIENT and beside_rows:
+        row_dot = find("row_dot", node.dtype, node.dtype)
+        return Member(row_dot, 0, "across", ((a, (0, 1)), (b, (1, None))), a.layout)
+    if b.shape[1] == 1 and on_client and (a.layout.axis, a.layout.order) == (1, "F"):
         frame = Layout(a.shape[::-1], 0, a.layout.parts)
         return Member(dot, 0, "columns", ((a, (1, 0)), (b, (0, None))), frame)
-    if a.shape[0] == 1 and node.small:
+    if a.shape[0] == 1 and on_client:
         return Member(dot, 0, "columns", ((b, (0, 1)), (a, (None, 0))), b.layout)
     return None
 
 
+def is_row_result(node: Node) -> bool:
+    """Whether a pass by rows can make the node on the way."""
+    member = as_member(node)
+    return member is not None and member.scope == "across" and is_tall(member.frame)
+
+
 class Passes:
-    def __init__(self, ops: dict[Node, Op]) -> None:
+    def __init__(self, graph: Graph, fed: set[Node]) -> None:
+        """The nodes in `fed` read a product's tiles, which hold no whole rows."""
         self.of: dict[Node, Pass] = {}
+        self.members: dict[Node, Member] = {}
         self.across: dict[Node, Member] = {}
         """Reductions of each row of a tall matrix. A pass by rows does these on the way."""
-        self.reads: dict[Node, frozenset[Layout]] = {}
-        """The frames of the `across` nodes that each node's own elementwise work reads."""
-        self._ops = ops
-        self._members: dict[Node, Member] = {}
+        self._reads: dict[Node, frozenset[Node]] = {}  # those that a node's elementwise work reads
         self._depth: dict[Node, int] = {}
         self._level: dict[Node, int] = {}  # the depth, not counting `across` nodes
-        for node, op in ops.items():
-            self._note(node, op)
-        self._group_by_rows({arg for op in ops.values() for arg in op.args})
-        self._group_along_axes(ops)
+        self._fed = fed
+        for node in graph.nodes:
+            if node.placement is not PARTIAL:
+                self._note(node)
+        self._group_by_rows(graph)
+        self._group_along_axes()
 
-    def _note(self, node: Node, op: Op) -> None:
-        member = _reduction(op) if isinstance(op, Reduce) else None
-        if isinstance(op, Product):
-            member = _matrix_vector(node, op)
-        if member is not None:
-            self._members[node] = member
-            if member.scope == "across" and is_tall(member.frame):
+    def _note(self, node: Node) -> None:
+        op = maker(node)
+        if (member := as_member(node)) is not None:
+            self.members[node] = member
+            if is_row_result(node) and self._fed.isdisjoint(op.args):
                 self.across[node] = member
         ends = isinstance(op, Blockwise)
         self._depth[node] = max((self._depth[arg] for arg in op.args), default=0) + ends
         level = max((self._level[arg] for arg in op.args), default=0)
         self._level[node] = level + (ends and node not in self.across)
         through = op.args if isinstance(op, Apply | View) else ()
-        own = [self.across[node].frame] if node in self.across else []
-        self.reads[node] = frozenset(own).union(*(self.reads[arg] for arg in through))
+        own = [node] if node in self.across else []
+        self._reads[node] = frozenset(own).union(*(self._reads[arg] for arg in through))
 
-    def _group_by_rows(self, used: set[Node]) -> None:
+    def _piped(self, member: Member) -> list[Node]:
+        return [x for arg, _ in member.arguments for x in self._reads[arg]]
+
+    def _group_by_rows(self, graph: Graph) -> None:
         found: dict[tuple[int, Layout], Pass] = {}
-        for node, member in self._members.items():
+        used = {arg for node in graph.nodes for arg in node.op.args}
+        for node, member in self.members.items():
             frame, level = member.frame, self._level[node]
+            if not self._fed.isdisjoint(maker(node).args):
+                continue
             if member.scope == "rows":
-                frames = [
-                    x for x in self.reads[member.arguments[0][0]] if x.shape[:1] == frame.shape
-                ]
-                if len(frames) != 1:
+                frames = {self.across[x].frame for x in self._piped(member)}
+                if len(frames := {x for x in frames if x.shape[:1] == frame.shape}) != 1:
                     continue
-                frame = frames[0]
+                (frame,) = frames
             elif member.scope == "across":
                 # A result that the caller wants for itself is written on the way.
-                if node in used or member.reducer.kind == "row_dot":
+                if node in used or type(node.op) is Product:
                     continue
                 level += 1
             if is_tall(frame):
                 shared = found.setdefault((level, frame), Pass(frame, 0, by_rows=True))
                 if shared.fits(member):
                     shared.members[node] = member
-        for shared in found.values():
+        moves = (node.op for node in graph.nodes if type(node.op) is Exchange)
+        gathered = [behind_views(op.args[0]) for op in moves if op.to is ON_CLIENT]
+        for (level, frame), shared in found.items():
             if self._saves_a_pass(shared):
+                piped = {x for member in shared.members.values() for x in self._piped(member)}
+                for node in gathered:  # so is one that the client gathers, if it is made anyway
+                    fresh = node in piped and node not in self.of and self._level[node] + 1 == level
+                    if fresh and self.across[node].frame is frame:
+                        shared.members[node] = self.across[node]
                 self.of.update(dict.fromkeys(shared.members, shared))
 
     def _saves_a_pass(self, shared: Pass) -> bool:
@@ -149,26 +196,26 @@ class Passes:
         sums = [member for member in members if member.scope in ("columns", "all")]
         if not sums:
             return any(member.scope == "rows" for member in members)
-        piped = any(shared.frame in self.reads[arg] for m in sums for arg, _ in m.arguments)
+        piped = any(self.across[x].frame is shared.frame for m in sums for x in self._piped(m))
         # For BLAS, a lazy matrix would first be written out.
-        matrices = [m.arguments[0][0] for m in sums if m.reducer.kind == "dot"]
-        fuses = bool(matrices) and (
-            len(sums) > 1 or isinstance(behind_views(matrices[0], self._ops.__getitem__), Apply)
-        )
+        matrices = [m.arguments[0][0] for m in sums if m.reduction.name == "dot"]
+        fuses = bool(matrices) and (len(sums) > 1 or type(behind_views(matrices[0]).op) is Apply)
         return piped or fuses or len(sums) < len(members)
 
-    def _group_along_axes(self, ops: dict[Node, Op]) -> None:
+    def _group_along_axes(self) -> None:
         filling: dict[tuple[Any, ...], list[Pass]] = {}
-        rest = [(n, op) for n, op in ops.items() if isinstance(op, Reduce) and n not in self.of]
+        ops = ((node, maker(node)) for node in self.members if node not in self.of)
+        rest = [(node, op) for node, op in ops if type(op) is Reduce]
         # Totals come last: one can ride on a pass along an axis whose states reach the client.
         for node, op in sorted(rest, key=lambda pair: pair[1].axis is None):
-            source, member = op.args[0], self._members[node]
-            key = (self._depth[node], self._level[node], source.layout, source.small)
-            place = (node.layout, node.small) if op.axis is not None else None
+            source, member = op.args[0], self.members[node]
+            sides = (source.placement is ON_CLIENT, source in self._fed)
+            key = (self._depth[node], self._level[node], source.layout, *sides)
+            place = (node.layout, node.placement) if op.axis is not None else None
             for shared in filling.setdefault(key, []):
                 first = next(iter(shared.members))
-                same = shared.axis == op.axis and place in (None, (first.layout, first.small))
-                rides = op.axis is None and first.small and source.size
+                same = shared.axis == op.axis and place in (None, (first.layout, first.placement))
+                rides = op.axis is None and first.placement is ON_CLIENT and source.size
                 if (same or rides) and shared.fits(member):
                     break
             else:

@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Literal
 
+from mgdense.expr.operations import Variant
 from mgdense.layout import (
     Box,
     Layout,
@@ -19,16 +21,8 @@ from mgdense.layout import (
     merged_layout,
     positions_between,
     replaced,
+    whole,
 )
-
-
-class Variant(NamedTuple):
-    stationary: Literal["A", "B", "C"]
-    layout: Layout
-    """The product's own. If a target has another, `moved` includes the move to it."""
-    inner_parts: tuple[int, ...]
-    """If the inner dimension is divided, each slot's share; their partial products are summed."""
-    moved: int
 
 
 def away(layout: Layout, box: Box, slot: int) -> int:
@@ -48,15 +42,15 @@ def variants(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) 
     name: Literal["A", "B"]
     for name, kept, outer in (("A", a, 0), ("B", b, 1)):
         if kept.axis == outer:
-            found.append(_by_result(name, a, b, Layout(shape, outer, kept.parts, kept.order)))
+            found.append(by_result(name, a, b, Layout(shape, outer, kept.parts, kept.order)))
         elif kept.axis is not None:
             layouts = _sum_layouts(shape, itemsize, kept.n_blocks, target)
             found += [_by_inner(name, a, b, layout, itemsize) for layout in layouts]
     if target is not None:
-        found.insert(0, _by_result("C", a, b, target))
+        found.insert(0, by_result("C", a, b, target))
     elif (a.axis, b.axis) in ((None, None), (1, 0)):
         found.append(
-            _by_result("C", a, b, merged_layout(shape, itemsize, max(a.n_blocks, b.n_blocks)))
+            by_result("C", a, b, merged_layout(shape, itemsize, max(a.n_blocks, b.n_blocks)))
         )
     return [_delivered(variant, target, itemsize) for variant in found]
 
@@ -66,7 +60,7 @@ def cheapest(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) 
     return min(variants(a, b, itemsize, target), key=lambda variant: variant.moved)
 
 
-def _by_result(name: Literal["A", "B", "C"], a: Layout, b: Layout, layout: Layout) -> Variant:
+def by_result(name: Literal["A", "B", "C"], a: Layout, b: Layout, layout: Layout) -> Variant:
     """Each block of the result is made on its own slot, from whatever that takes."""
     inner, moved = range(a.shape[1]), 0
     for slot in range(layout.n_blocks):
@@ -74,6 +68,18 @@ def _by_result(name: Literal["A", "B", "C"], a: Layout, b: Layout, layout: Layou
         if rows and cols:
             moved += away(a, (rows, inner), slot) + away(b, (inner, cols), slot)
     return Variant(name, layout, (), moved)
+
+
+def travelling(variant: Variant, a: Layout, b: Layout) -> tuple[bool, bool]:
+    """Whether a slot needs any of A, and any of B, that it does not hold."""
+    layout, ends = variant.layout, [*accumulate(variant.inner_parts, initial=0)]
+    needs = [(slot, whole(layout.shape), range(*x)) for slot, x in enumerate(pairwise(ends))] or [
+        (slot, layout.box(slot), range(a.shape[1])) for slot in range(layout.n_blocks)
+    ]
+    return (
+        any(away(a, (rows, inner), slot) for slot, (rows, cols), inner in needs if cols),
+        any(away(b, (inner, cols), slot) for slot, (rows, cols), inner in needs if rows),
+    )
 
 
 def _sum_layouts(

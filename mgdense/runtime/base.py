@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import weakref
@@ -13,10 +14,14 @@ from typing import Any, Generic, NoReturn, TypeVar
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.cpu.backend import CpuBackend
 from mgdense.errors import ContextError
-from mgdense.plan.pacing import panel_bytes
-from mgdense.plan.steps import Plan, Value
+from mgdense.plan.lower.pacing import panel_bytes
+from mgdense.plan.steps import Limits, Plan, Value
+
+logger = logging.getLogger("mgdense")
 
 Item = TypeVar("Item")
+_CPU_TILE_BYTES = 4 << 20
+_PANELS_IN_A_TILE = 4
 _ELSEWHERE = (
     "use threads, or pass X.compute() or a file from mg.write, and open a new Context there"
 )
@@ -58,6 +63,16 @@ class Runtime(ABC):
         self.plans: Recent[Plan] = Recent(64)
         _RUNTIMES.add(self)
 
+    @property
+    def limits(self) -> Limits:
+        # A GPU needs large tiles to hide the cost of each launch, and a CPU small ones for its cache.
+        tile = _PANELS_IN_A_TILE * self.panel_bytes
+        return Limits(
+            self.n_workers,
+            self.panel_bytes,
+            tile if self.device == "cuda" else min(tile, _CPU_TILE_BYTES),
+        )
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a Context cannot be pickled or sent to another process; {_ELSEWHERE}")
 
@@ -72,11 +87,8 @@ class Runtime(ABC):
             )
 
     @abstractmethod
-    def run(self, plan: Plan, values: dict[Value, Any]) -> list[Any]:
-        """Waits for handles to the plan's `keep`, and adds its `fetch` to `values`.
-
-        `values` starts with the data of the plan's `givens`.
-        """
+    def run(self, plan: Plan, values: dict[Value, Any]) -> None:
+        """Adds the plan's outputs to the data of its `given`: NumPy arrays, or handles to blocks."""
 
     @abstractmethod
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:

@@ -7,19 +7,20 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from logging import DEBUG, INFO
 from typing import Any
 
 from distributed import Client, Future
 
 from mgdense.backends.base import WorkerInfo
 from mgdense.backends.detect import choose_device, detect_gpus
-from mgdense.plan.explain import traffic
-from mgdense.plan.pacing import panel_bytes
-from mgdense.plan.routes import Wave, direct_waves, graph_parts
+from mgdense.plan.costs import traffic
+from mgdense.plan.lower.pacing import panel_bytes
+from mgdense.plan.routes import KEEPS_BLOCKS, Wave, direct_waves, graph_parts
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime import links, versions
-from mgdense.runtime.base import Item, Runtime
-from mgdense.runtime.direct import DirectRoute
+from mgdense.runtime.base import Item, Runtime, logger
+from mgdense.runtime.direct import OUT_OF_REACH, DirectRoute
 from mgdense.runtime.graph import GraphRoute
 from mgdense.runtime.jobs import run_on_client
 from mgdense.runtime.placement import Placement
@@ -71,29 +72,35 @@ class Cluster(Runtime):
             share = memory // _BLOCKS_PER_MEMORY
             self._block_bytes = min(self._block_bytes, 1 << max(share.bit_length() - 1, 24))
 
-    def run(self, plan: Plan, values: dict[Value, Any]) -> list[Any]:
-        if (waves := self._waves(plan)) is not None:
-            for wave in waves:
-                run_on_client(wave.local, values, self.cpu)
-                if wave.calls and not self._direct.run(wave.calls, values, plan.n_workers):
-                    break
-            else:
-                return [values[x] for x in plan.keep]
+    def run(self, plan: Plan, values: dict[Value, Any]) -> None:
+        if (cause := self._run_directly(plan, values)) is None:
+            return
+        logger.log(DEBUG if cause is KEEPS_BLOCKS else INFO, "running as a graph, since %s", cause)
         self._warn_of_slow_links(plan)
         parts = plan.derived(graph_parts)
         run_on_client(parts.before, values, self.cpu)
-        futures = self._graph.run(plan, parts, values) if parts.tasks else {}
+        if parts.tasks:
+            self._graph.run(plan, parts, values)
         run_on_client(parts.after, values, self.cpu)
-        self._held.update(futures[x] for x in plan.keep if x in futures)
-        return [futures[x] if x in futures else values[x] for x in plan.keep]
+        self._held.update(values[x] for x in plan.outputs if not x.on_host)
+
+    def _run_directly(self, plan: Plan, values: dict[Value, Any]) -> str | None:
+        """Or says why the graph must do it."""
+        if isinstance(waves := self._waves(plan), str):
+            return waves
+        for local, remote in waves:
+            run_on_client(local, values, self.cpu)
+            if remote and (cause := self._direct.run(remote, values, plan.limits.n_workers)):
+                return cause
+        return None
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         return self._graph.map(function, items, self.n_workers)
 
     def route(self, plan: Plan) -> str:
-        if (waves := self._waves(plan)) is None:
-            return f"one graph of {len(plan.derived(graph_parts).tasks)} tasks"
-        trips = sum(bool(wave.calls) for wave in waves)
+        if isinstance(waves := self._waves(plan), str):
+            return f"one graph of {len(plan.derived(graph_parts).tasks)} tasks, since {waves}"
+        trips = sum(bool(wave.remote) for wave in waves)
         return f"direct, in {trips} round trip{'s' * (trips != 1)}" if trips else "on the client"
 
     def default_parts(self, nbytes: int) -> int:
@@ -133,8 +140,8 @@ class Cluster(Runtime):
         if self._on_close:
             self._on_close()
 
-    def _waves(self, plan: Plan) -> list[Wave] | None:
-        return plan.derived(direct_waves) if self._direct.usable else None
+    def _waves(self, plan: Plan) -> list[Wave] | str:
+        return plan.derived(direct_waves) if self._direct.usable else OUT_OF_REACH
 
     def _warn_of_slow_links(self, plan: Plan) -> None:
         moved = 0 if self._links_checked else plan.derived(traffic).between_workers

@@ -11,9 +11,10 @@ from dask.base import get_scheduler
 from dask.local import get_sync
 from dask.task_spec import DataNode, Task
 
-from mgdense.backends.base import on_host
+from mgdense.backends.base import as_numpy
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.nodes import Node, Stored
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import ON_CLIENT, Stored
 
 
 class Collection(Mapping[Any, Any]):
@@ -32,7 +33,7 @@ class Collection(Mapping[Any, Any]):
         self.persisted, self._compute, self._axis = cache(persist), compute, node.layout.axis
         # Only the scheduler that holds the blocks can be given their keys.
         ours = client is not None and getattr(get_scheduler(), "__self__", None) is client
-        self._by_block = ours and not node.small
+        self._by_block = ours and node.placement is not ON_CLIENT
         self._embedded = client is None
         count = node.layout.n_blocks if self._by_block else 1
         self._keys = [(f"mgdense-{self._by_block:d}{token}", index) for index in range(count)]
@@ -87,5 +88,5 @@ def _same(block: Any) -> Any:
 
 
 def _joined(blocks: Sequence[Any], axis: int | None) -> Any:
-    arrays = [on_host(block) for block in blocks]
+    arrays = [as_numpy(block) for block in blocks]
     return np.concatenate(arrays, axis) if arrays[1:] else arrays[0][()]

@@ -9,14 +9,16 @@ import asyncio
 import pickle
 from concurrent.futures import Future
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mgdense.backends.base import Device
-from mgdense.plan.routes import Call
+from mgdense.plan.routes import Job
 from mgdense.plan.steps import Value
 from mgdense.runtime.scheduler_link import SchedulerLink
 from mgdense.runtime.worker import UNKNOWN_JOB, Key
 
 _PROBE_SECONDS = 3.0
+OUT_OF_REACH = "the client cannot reach the workers"
 
 
 class DirectRoute:
@@ -25,26 +27,32 @@ class DirectRoute:
         self._settings = (device, threads)
         self._homes: list[str] = []
         self._reached: set[str] = set()
+        self._known_at: WeakKeyDictionary[Job, set[str]] = WeakKeyDictionary()
+        """The workers that have a job already, and need only its name."""
         self.usable = True
         """False once a live worker has proved to be out of the client's reach."""
 
-    def run(self, calls: dict[int, Call], values: dict[Value, Any], n_workers: int) -> bool:
-        """Adds the calls' outputs to `values`, or says that the graph must do it."""
+    def run(self, jobs: dict[int, Job], values: dict[Value, Any], n_workers: int) -> str | None:
+        """Adds the outputs of each worker's job to `values`, or says why the graph must do it."""
         if len(self._homes) < n_workers:
             self._find_homes(n_workers)
         if len(homes := self._homes) < n_workers:
-            return False
-        pending = self._start(*(self._call(homes[w], call, values) for w, call in calls.items()))
+            return "a worker is missing or does not answer" if self.usable else OUT_OF_REACH
+        pending = self._start(*(self._call(homes[w], job, values) for w, job in jobs.items()))
         try:
             replies = self._await(pending, homes)
         finally:
             pending.cancel()
-        if replies is None or not all(isinstance(reply, bytes) for reply in replies):
+        if replies is None:
             self.forget_homes()
-            return False
-        for call, reply in zip(calls.values(), replies, strict=True):
-            values.update(zip(call.outputs, pickle.loads(reply), strict=True))
-        return True
+            return "a worker left during the call"
+        for worker, reply in zip(jobs, replies, strict=True):
+            if not isinstance(reply, bytes):
+                self.forget_homes()
+                return f"{homes[worker]} {reply if isinstance(reply, str) else f'gave {reply!r}'}"
+        for job, reply in zip(jobs.values(), replies, strict=True):
+            values.update(zip(job.outputs, pickle.loads(reply), strict=True))
+        return None
 
     def forget_homes(self) -> None:
         self._homes = []
@@ -75,12 +83,13 @@ class DirectRoute:
                 if self._link.homes(len(homes)) != homes:
                     return None
 
-    async def _call(self, address: str, call: Call, values: dict[Value, Any]) -> Any:
-        inputs = [values[x] if x.in_numpy else Key(values[x].key) for x in call.inputs]
+    async def _call(self, address: str, job: Job, values: dict[Value, Any]) -> Any:
+        inputs = [values[x] if x.on_host else Key(values[x].key) for x in job.inputs]
         send = self._link.client.rpc(address).mgdense_run
-        for job in (None, call.job) if address in call.known_at else (call.job,):
-            reply = await send(request=pickle.dumps((*self._settings, call.name, job, inputs), 5))
+        known_at = self._known_at.setdefault(job, set())
+        for sent in (None, job) if address in known_at else (job,):
+            reply = await send(request=pickle.dumps((*self._settings, job.name, sent, inputs), 5))
             if reply != UNKNOWN_JOB:
                 break
-        call.known_at.add(address)
+        known_at.add(address)
         return reply

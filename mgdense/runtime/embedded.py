@@ -10,8 +10,8 @@ from typing import Any
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
 from mgdense.backends.detect import importing_main
 from mgdense.backends.factory import make_backend
-from mgdense.plan.pacing import panel_bytes
-from mgdense.plan.routes import one_call
+from mgdense.plan.lower.pacing import panel_bytes
+from mgdense.plan.routes import one_job
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Item, Runtime
 from mgdense.runtime.jobs import run_each, run_job
@@ -44,13 +44,13 @@ class Embedded(Runtime):
         self._held.add(held)
         return held
 
-    def run(self, plan: Plan, values: dict[Value, Any]) -> list[Any]:
-        call = plan.derived(one_call)
-        inputs = [values[x] if x.in_numpy else values[x].block for x in call.inputs]
-        results = run_job(call.job, inputs, self.backend, self.cpu)
-        for output, result in zip(call.outputs, results, strict=True):
-            values[output] = result if output.in_numpy else self.hold(result)
-        return [values[x] for x in plan.keep]
+    def run(self, plan: Plan, values: dict[Value, Any]) -> None:
+        job = plan.derived(one_job)
+        inputs = [values[x] if x.on_host else values[x].block for x in job.inputs]
+        for output, result in zip(
+            job.outputs, run_job(job, inputs, self.backend, self.cpu), strict=True
+        ):
+            values[output] = result if output.on_host else self.hold(result)
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         return run_each(self.cpu.threads, function, items)

@@ -14,7 +14,8 @@ from distributed import Future, KilledWorker
 
 from mgdense.backends.base import Device
 from mgdense.errors import DeviceError, TransferLost
-from mgdense.layout import SMALL_BYTES, as_slice, spans
+from mgdense.expr.nodes import fits_client
+from mgdense.layout import as_slice, spans
 from mgdense.plan.routes import GraphParts
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.jobs import run_each
@@ -30,12 +31,14 @@ class GraphRoute:
         self._link = link
         self._device, self._threads = device, threads
 
-    def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any]) -> Futures:
-        """Waits for the tasks, adds the gathered values to `values`, and gives the kept futures."""
-        futures = self._submit(parts, {*plan.keep, *parts.gathered}, values, plan.n_workers)
-        gathered = self._results([*futures.values()], [futures[step] for step in parts.gathered])
+    def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any]) -> None:
+        """Waits for the tasks, and adds the gathered values and the kept futures to `values`."""
+        futures = self._submit(
+            parts, {*plan.outputs, *parts.gathered}, values, plan.limits.n_workers
+        )
+        gathered = self._results([*futures.values()], [futures[value] for value in parts.gathered])
+        values.update((x, future) for x, future in futures.items() if not x.on_host)
         values.update(zip(parts.gathered, gathered, strict=True))
-        return futures
 
     def map(
         self, function: Callable[[Any], Any], items: Sequence[Any], n_workers: int
@@ -88,22 +91,21 @@ class GraphRoute:
         token = uuid.uuid4().hex  # under an old key, Dask would serve an old result
         keys: dict[Value, Any] = {}
         graph = {}
-        for number, (step, call) in enumerate(parts.tasks.items()):
+        for number, job in enumerate(parts.tasks):
+            step = job.steps[-1]
             slot = (step.slot or 0) % n_workers
             inputs = [
                 TaskRef(keys[x]) if x in keys else self._argument(x, values[x], slot)
-                for x in call.inputs
+                for x in job.inputs
             ]
             after: dict[str, Any] = {
                 f"after_{n}": TaskRef(keys[x]) for n, x in enumerate(step.after)
             }
             rank = number - step.urgent * len(parts.tasks)
-            keys[step] = key = task_key(step.label, slot, rank, token)
-            graph[key] = Task(
-                key, run_task, self._device, self._threads, call.job, *inputs, **after
-            )
-        wanted = [step for step in parts.tasks if step in outputs]
-        futures = self._send(graph, [keys[step] for step in wanted])
+            keys[step.output] = key = task_key(step.label, slot, rank, token)
+            graph[key] = Task(key, run_task, self._device, self._threads, job, *inputs, **after)
+        wanted = [value for value in keys if value in outputs]
+        futures = self._send(graph, [keys[value] for value in wanted])
         return dict(zip(wanted, futures, strict=True))
 
     def _send(self, graph: dict[Any, Task], keys: list[Any]) -> list[Future[Any]]:
@@ -113,11 +115,11 @@ class GraphRoute:
             return list(self._link.client.get(layered, keys, sync=False))
 
     def _argument(self, value: Value, data: Any, slot: int) -> Any:
-        if not value.in_numpy:
+        if not value.on_host:
             if data.cancelled():
                 raise _lost()
             return data
-        if value.nbytes <= SMALL_BYTES:
+        if fits_client(value.nbytes):
             return data
         # Inside the graph it would stay on the scheduler for as long as any result does.
         self._link.await_workers()

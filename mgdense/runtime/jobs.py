@@ -11,26 +11,30 @@ import numpy as np
 from mgdense.backends.base import Backend, Block
 from mgdense.backends.loading import reader_count
 from mgdense.errors import DataLostError
-from mgdense.plan.routes import Call, Job
+from mgdense.plan.routes import Job
 from mgdense.plan.steps import Value
 from mgdense.runtime.base import Item
 
 
 def run_job(job: Job, inputs: Sequence[Block], backend: Backend, cpu: Backend) -> list[Any]:
     """The job's outputs. All steps share one stream, so one wait at the end serves them all."""
-    values = list(map(_aligned, inputs))
-    for number, shape in job.stored:
-        if values[number].shape != shape:
+    values = dict(zip(job.inputs, map(_aligned, inputs), strict=True))
+    for block in job.stored:
+        if values[block].shape != block.shape:
             raise DataLostError(
-                f"a block of shape {shape} was lost, and came back as {values[number].shape} "
+                f"a block of shape {block.shape} was lost, and came back as {values[block].shape} "
                 "when it was recomputed: its mask is not the same each time; make the array again"
             )
     with cpu.active(), backend.active():
-        for work, on_cpu, sources, finished in job.steps:
-            values.append((cpu if on_cpu else backend).run(work, [values[n] for n in sources]))
-            for number in finished:
-                values[number] = None
-    return [values[number] for number in job.outputs]
+        for (_, work, sources, output, on_host, _), finished in zip(
+            job.steps, job.read_last, strict=True
+        ):
+            values[output] = (cpu if on_host else backend).run(work, [values[x] for x in sources])
+            if output.on_host and not on_host:
+                values[output] = backend.on_host(values[output])
+            for value in finished:
+                del values[value]
+    return [values[value] for value in job.outputs]
 
 
 def _aligned(block: Block) -> Block:
@@ -38,10 +42,10 @@ def _aligned(block: Block) -> Block:
     return block.copy("K") if isinstance(block, np.ndarray) and not block.flags.aligned else block
 
 
-def run_on_client(call: Call, values: dict[Value, Any], cpu: Backend) -> None:
-    if call.job.steps:
-        outputs = run_job(call.job, [values[x] for x in call.inputs], cpu, cpu)
-        values.update(zip(call.outputs, outputs, strict=True))
+def run_on_client(job: Job, values: dict[Value, Any], cpu: Backend) -> None:
+    if job.steps:
+        outputs = run_job(job, [values[x] for x in job.inputs], cpu, cpu)
+        values.update(zip(job.outputs, outputs, strict=True))
 
 
 def run_each(

@@ -23,7 +23,7 @@ from mgdense.runtime.jobs import run_job
 from mgdense.runtime.peer_pools import PeerPools
 from mgdense.runtime.placement import forget_old_keys
 
-UNKNOWN_JOB, NOT_IN_PLACE, FAILED = "unknown job", "not in place", "failed"
+UNKNOWN_JOB = "does not know the job"
 
 _backends: dict[tuple[Device, int | None], Backend] = {}
 _making = threading.Lock()
@@ -109,13 +109,13 @@ class DirectHandler:
         data = self._worker.data
         unspilled = getattr(data, "device" if device == "cuda" else "fast", data)
         if any(isinstance(item, Key) and item.key not in unspilled for item in inputs):
-            return NOT_IN_PLACE
+            return "has spilled or lost a block"
         blocks = [data[item.key] if isinstance(item, Key) else item for item in inputs]
         try:
             started = self._threads.submit(_run, device, threads, job, blocks)
             return pickle.dumps(await asyncio.wrap_future(started), 5)
-        except Exception:
-            return FAILED  # the graph runs it again, and reports the error with its traceback
+        except Exception as error:  # the graph runs it again, and raises with the traceback
+            return f"failed with {error!r}"
 
 
 class Key:

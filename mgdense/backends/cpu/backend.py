@@ -16,9 +16,9 @@ from mgdense.backends.base import (
     Block,
     Handler,
     WorkerInfo,
+    as_numpy,
     check_adopted,
     check_returned,
-    on_host,
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
 from mgdense.backends.cpu.unread import Unread
@@ -29,40 +29,39 @@ from mgdense.layout import as_index
 _BY_TILES = (work.Assemble, work.Fetch, work.Store, work.ReduceBlock, work.RowPass, work.Factor)
 
 
-def _assemble(backend: Backend, job: work.Assemble, inputs: Sequence[HostArray]) -> HostArray:
-    out = np.empty(job.shape, job.dtype, job.order)
-    for piece, box in job.pieces:
-        tiles.evaluate_into(out[as_index(box)], piece, inputs, job.order)
+def _assemble(backend: Backend, spec: work.Assemble, inputs: Sequence[HostArray]) -> HostArray:
+    out = np.empty(spec.shape, spec.dtype, spec.order)
+    for piece, box in spec.pieces:
+        tiles.evaluate_into(out[as_index(box)], piece, inputs, spec.order)
     return out
 
 
-def _fetch(backend: Backend, job: work.Fetch, inputs: Sequence[HostArray]) -> HostArray:
-    return tiles.evaluate(job.values, inputs, job.order)
+def _fetch(backend: Backend, spec: work.Fetch, inputs: Sequence[HostArray]) -> HostArray:
+    return tiles.evaluate(spec.values, inputs, spec.order)
 
 
-def _upload(backend: Backend, job: work.Upload, inputs: Sequence[HostArray]) -> HostArray:
-    return np.array(inputs[0], order=job.order)
+def _upload(backend: Backend, spec: work.Upload, inputs: Sequence[HostArray]) -> HostArray:
+    return np.array(inputs[0], order=spec.order)
 
 
-def _adopt(backend: Backend, job: work.Adopt, inputs: Sequence[HostArray]) -> HostArray:
-    check_adopted(inputs[0], job)
-    return np.array(on_host(inputs[0]), job.dtype, order=job.order)
+def _adopt(backend: Backend, spec: work.Adopt, inputs: Sequence[HostArray]) -> HostArray:
+    check_adopted(inputs[0], spec)
+    return np.array(as_numpy(inputs[0]), spec.dtype, order=spec.order)
 
 
-def _load(backend: CpuBackend, job: work.Load, inputs: Sequence[HostArray]) -> HostArray | Unread:
-    block = Unread(job, backend.threads)
+def _load(backend: CpuBackend, spec: work.Load, inputs: Sequence[HostArray]) -> HostArray | Unread:
+    block = Unread(spec, backend.threads)
     return block if block.can_wait else block.values
 
 
-def _call(backend: CpuBackend, job: work.Call, inputs: Sequence[HostArray]) -> HostArray:
-    block = inputs[0].view()
-    block.flags.writeable = False
+def _call(backend: CpuBackend, spec: work.UserFunction, inputs: Sequence[HostArray]) -> HostArray:
+    blocks = [backend.exported(block) for block in inputs]
     with products.blas_threads(backend.threads):
-        result = job.function(block)
+        result = spec.function(*blocks)
     if isinstance(result, np.generic):
         result = np.asarray(result)
-    check_returned(result, block, job)
-    return np.asarray(result, job.dtype, order=job.order)
+    check_returned(result, blocks[0], spec)
+    return np.asarray(result, spec.dtype, order=spec.order)
 
 
 class CpuBackend(Backend):
@@ -74,7 +73,7 @@ class CpuBackend(Backend):
         work.Upload: _upload,
         work.Adopt: _adopt,
         work.Load: _load,
-        work.Call: _call,
+        work.UserFunction: _call,
         work.ReduceBlock: reductions.reduce_block,
         work.RowPass: row_pass.row_pass,
         work.MergeStates: reductions.merge_states,
@@ -87,15 +86,15 @@ class CpuBackend(Backend):
     def __init__(self, threads: int | None) -> None:
         self.threads = threads
 
-    def _handle(self, job: work.Work, inputs: Sequence[Block]) -> Any:
+    def _handle(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
         if not (unread := [block for block in inputs if isinstance(block, Unread)]):
-            return super()._handle(job, inputs)
-        if not isinstance(job, _BY_TILES):
-            return super()._handle(job, [x.values if isinstance(x, Unread) else x for x in inputs])
+            return super()._handle(spec, inputs)
+        if not isinstance(spec, _BY_TILES):
+            return super()._handle(spec, [x.values if isinstance(x, Unread) else x for x in inputs])
         for block in unread:
             block.check()
         try:
-            return super()._handle(job, inputs)
+            return super()._handle(spec, inputs)
         finally:
             for block in unread:
                 block.check()

@@ -16,17 +16,17 @@ from mgdense.layout import spans
 _SLAB = 1 << 18
 
 
-def factor(backend: HasThreads, job: work.Factor, inputs: Sequence[HostArray]) -> HostArray:
+def factor(backend: HasThreads, spec: work.Factor, inputs: Sequence[HostArray]) -> HostArray:
     with blas_threads(backend.threads):
-        if job.axis == 0:
-            return triangle_of((evaluate(x, inputs, "C") for x in job.groups), job.width)
+        if spec.axis == 0:
+            return triangle_of((evaluate(x, inputs, "C") for x in spec.groups), spec.width)
         slabs = (
             np.hstack(
-                [evaluate(x.part((rows, range(x.shape[1]))), inputs, "C") for x in job.groups]
+                [evaluate(x.part((rows, range(x.shape[1]))), inputs, "C") for x in spec.groups]
             )
-            for rows in spans(job.groups[0].shape[0], max(4 * job.width, _SLAB // job.width))
+            for rows in spans(spec.groups[0].shape[0], max(4 * spec.width, _SLAB // spec.width))
         )
-        return triangle_of(slabs, job.width)
+        return triangle_of(slabs, spec.width)
 
 
 def triangle_of(slabs: Iterable[HostArray], width: int) -> HostArray:

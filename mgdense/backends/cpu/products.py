@@ -14,8 +14,9 @@ from threadpoolctl import ThreadpoolController
 from mgdense.backends.cpu.tiles import evaluate, strided
 from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import natural_order
+from mgdense.backends.tiling import with_products
 from mgdense.expr import work
-from mgdense.expr.dtypes import FLOAT32, HostArray, accumulator
+from mgdense.expr.dtypes import FLOAT32, TYPES, HostArray
 from mgdense.expr.program import Fused
 from mgdense.layout import as_slice, spans
 
@@ -45,39 +46,39 @@ def blas_threads(threads: int | None) -> Iterator[None]:
         yield
 
 
-def multiply(backend: HasThreads, job: work.Multiply, inputs: Sequence[HostArray]) -> HostArray:
-    (m, k), (_, n) = job.a.shape, job.b.shape
-    out = np.zeros((m, n), job.dtype, job.order)
+def multiply(backend: HasThreads, spec: work.Multiply, inputs: Sequence[HostArray]) -> HostArray:
+    (m, k), (_, n) = spec.a.shape, spec.b.shape
+    out = np.zeros((m, n), spec.dtype, spec.order)
     if not (m and n and k):
         return out
-    lazy = [_view(operand, inputs) is None for operand in (job.a, job.b)]
-    run = _FLOAT32_RUN if job.a.dtype == FLOAT32 else k
-    direct = k <= run and job.dtype == job.a.dtype and not any(lazy)
+    lazy = [_view(operand, inputs) is None for operand in (spec.a, spec.b)]
+    run = _FLOAT32_RUN if spec.a.dtype == FLOAT32 else k
+    direct = k <= run and spec.dtype == spec.a.dtype and not any(lazy)
 
     def pieces(rows: range, cols: range, inners: list[range]) -> Iterator[tuple[HostArray, ...]]:
         for inner in inners:
-            b = _matrix(job.b.part((inner, cols)), inputs)
-            mirrored = job.symmetric and rows == cols
-            a = b.T if mirrored else _matrix(job.a.part((rows, inner)), inputs)
+            b = _matrix(backend, spec.b.part((inner, cols)), inputs)
+            mirrored = spec.symmetric and rows == cols
+            a = b.T if mirrored else _matrix(backend, spec.a.part((rows, inner)), inputs)
             for part in map(as_slice, spans(len(inner), run)):
                 yield a[:, part], b[part]
 
     with blas_threads(backend.threads):
         for rows, cols, inners in product_slabs((m, n, k), lazy, _SLAB, None if direct else _SLAB):
-            if job.symmetric and rows.start >= cols.stop:
+            if spec.symmetric and rows.start >= cols.stop:
                 continue
             tile = out[as_slice(rows), as_slice(cols)]
             if direct:
                 ((a, b),) = pieces(rows, cols, inners)
                 np.matmul(a, b, out=tile)
                 continue
-            total = np.zeros(tile.shape, accumulator(job.dtype))
+            total = np.zeros(tile.shape, TYPES[spec.dtype].accumulator)
             for a, b in pieces(rows, cols, inners):
                 total += a @ b
             tile[...] = total
-    if job.start is not None:
-        out += inputs[job.start]
-    if job.symmetric:
+    if spec.start is not None:
+        out += inputs[spec.start]
+    if spec.symmetric:
         for row in range(1, m):
             out[row, :row] = out[:row, row]
     return out
@@ -92,6 +93,7 @@ def _view(operand: Fused, inputs: Sequence[HostArray]) -> HostArray | None:
     return view if len(strides) < 2 or min(strides) == view.itemsize else None
 
 
-def _matrix(operand: Fused, inputs: Sequence[HostArray]) -> HostArray:
+def _matrix(backend: Any, operand: Fused, inputs: Sequence[HostArray]) -> HostArray:
+    (operand,), inputs = with_products(backend, [operand], inputs, "C")
     view = _view(operand, inputs)
     return evaluate(operand, inputs, natural_order(operand, inputs)) if view is None else view

@@ -9,30 +9,30 @@ from typing import Any
 import numpy as np
 
 from mgdense.backends.cpu.products import HasThreads, blas_threads
-from mgdense.backends.cpu.reducers import State, definition
 from mgdense.backends.cpu.reductions import Results
 from mgdense.backends.cpu.tiles import TILE, Tiled
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
+from mgdense.expr.reducers import State
 from mgdense.layout import as_slice, spans
 
 
-def row_pass(backend: HasThreads, job: work.RowPass, inputs: Sequence[HostArray]) -> Any:
-    tiled, (height, width) = Tiled(job.values, inputs, "C"), job.values.shape
-    written = [np.empty(height, dtype) for dtype in job.written]
+def row_pass(backend: HasThreads, spec: work.RowPass, inputs: Sequence[HostArray]) -> Any:
+    tiled, (height, width) = Tiled(spec.values, inputs, "C"), spec.values.shape
+    written = [np.empty(height, dtype) for dtype in spec.written]
 
     def states(rows: range) -> list[State]:
         outputs, found = iter(tiled.evaluate(rows, range(width))), []
-        for reducer, scope in zip(job.reducers, job.scopes, strict=True):
+        for reducer, scope in zip(spec.reducers, spec.scopes, strict=True):
             args = list(islice(outputs, reducer.arity))
             if scope != "columns":
                 args = [(x[:, 0] if scope == "rows" else x).reshape(-1, 1) for x in args]
-            found.append(definition(reducer).tile(*args, 0))
+            found.append(reducer.tile(0, *args))
         for out, values in zip(written, outputs, strict=True):
             out[as_slice(rows)] = values[:, 0]
         return found
 
-    results = Results(job.reducers, width, None)
+    results = Results(spec.reducers, width, None)
     with blas_threads(backend.threads):
         # Most instructions here act on one value a row, so a tile can be larger than elsewhere.
         results.fold(range(width), map(states, spans(height, 2 * TILE // width)))

@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.backends.cpu.reducers import definition
 from mgdense.backends.cpu.unread import Unread
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.elementwise import FUNCTIONS
-from mgdense.expr.program import ACROSS, OPERAND, Elements, Fused, Program, Ramp, Uniform
-from mgdense.expr.reducers import Reducer
+from mgdense.expr.program import OPERAND, Elements, Fused, Multiplied, Program, Ramp, Uniform
 from mgdense.layout import Order, Shape, as_slice, oriented, slabs
 
 TILE = 1 << 16
@@ -47,6 +45,7 @@ class Tiled:
         self._program = fused.program
         self._operands: list[HostArray | Ramp | Callable[[range, range], HostArray]] = []
         for operand in fused.operands:
+            assert not isinstance(operand, Multiplied)
             if isinstance(operand, Uniform):
                 self._operands.append(np.full((1, 1), operand.value))
             elif isinstance(operand, Ramp):
@@ -76,13 +75,11 @@ class Tiled:
         for number, ((name, args, dtype), finished) in enumerate(steps):
             if name == OPERAND:
                 values[number] = self._operand(args[0], rows, cols)
-            elif name.startswith(ACROSS):
+            elif not isinstance(name, str):
                 *arrays, parameter = (values[arg] for arg in args)
-                kind = definition(Reducer(name.removeprefix(ACROSS), arrays[0].dtype, dtype))
-                state = kind.tile(*(_filled(x, shape) for x in arrays), 1)
-                values[number] = kind.finish(state, parameter.item()).astype(dtype, copy=False)[
-                    :, None
-                ]
+                state = name.reducer.tile(1, *(_filled(x, shape) for x in arrays))
+                result = name.reducer.finish(state, parameter.item(), name.result)
+                values[number] = result.astype(dtype, copy=False)[:, None]
             else:
                 result = FUNCTIONS[name].numpy(*[values[arg] for arg in args])
                 values[number] = result.astype(dtype, copy=False)

@@ -17,31 +17,31 @@ from mgdense.layout import Order, as_index, box_shape, part_of
 class Unread:
     """Whoever reads tiles calls `check` before and after."""
 
-    def __init__(self, job: work.Load, threads: int | None) -> None:
-        self._job, self._threads, self.shape = job, threads, box_shape(job.box)
+    def __init__(self, spec: work.Load, threads: int | None) -> None:
+        self._spec, self._threads, self.shape = spec, threads, box_shape(spec.box)
 
     @cached_property
     def values(self) -> HostArray:
-        job = self._job
-        out = np.empty(self.shape, job.dtype, job.order)
+        spec = self._spec
+        out = np.empty(self.shape, spec.dtype, spec.order)
         read_pieces(
-            job, self._threads, lambda box, at: job.source.read_into(box, out[as_index(at)])
+            spec, self._threads, lambda box, at: spec.source.read_into(box, out[as_index(at)])
         )
         return out
 
     @property
     def can_wait(self) -> bool:
-        job = self._job
-        is_large = math.prod(self.shape) * job.dtype.itemsize > PIECE_BYTES
-        return is_large and job.source.seekable and not job.lasting
+        spec = self._spec
+        is_large = math.prod(self.shape) * spec.dtype.itemsize > PIECE_BYTES
+        return is_large and spec.source.seekable and not spec.lasting
 
     def check(self) -> None:
-        self._job.source.check(self._job.box)
+        self._spec.source.check(self._spec.box)
 
     def streams(self, read: Elements, ndim: int, order: Order) -> bool:
         """Whether tiles in `order` go through the file once, as it is stored."""
         dims = [axis.dim for axis in read.axes]
-        along = ndim == 1 or (dims == [0, 1]) == (order == self._job.source.piece_order)
+        along = ndim == 1 or (dims == [0, 1]) == (order == self._spec.source.piece_order)
         return (
             along
             and len(dims) == ndim == len(set(dims) - {None})
@@ -50,13 +50,13 @@ class Unread:
 
     def tile(self, read: Elements, rows: range, cols: range) -> HostArray:
         """What a `read` that streams sees, as (outer, inner)."""
-        job, flipped = self._job, self._job.source.piece_order == "F"
+        spec, flipped = self._spec, self._spec.source.piece_order == "F"
         spans = (cols,) if len(read.axes) == 1 else (cols, rows) if flipped else (rows, cols)
         seen = tuple(
             range(start + step * span.start, start + step * span.stop, step)
             for (start, step, _), span in zip(read.axes, spans, strict=True)
         )
-        out = np.empty((len(rows), len(cols)), job.dtype)
+        out = np.empty((len(rows), len(cols)), spec.dtype)
         target = out[0] if len(spans) == 1 else out.T if flipped else out
-        job.source.read_into(part_of(job.box, seen), target)
+        spec.source.read_into(part_of(spec.box, seen), target)
         return out

@@ -15,10 +15,10 @@ from mgdense.backends.base import (
     Block,
     Handler,
     WorkerInfo,
+    as_numpy,
     check_adopted,
     check_returned,
-    in_order,
-    on_host,
+    is_contiguous,
 )
 from mgdense.backends.cuda import (
     compaction,
@@ -30,6 +30,7 @@ from mgdense.backends.cuda import (
     reductions,
     transfer,
 )
+from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
 from mgdense.expr import work
@@ -39,22 +40,22 @@ from mgdense.layout import Order, whole
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
 
-def _call(gpu: Gpu, job: work.Call, inputs: Sequence[Block]) -> Block:
+def _call(gpu: Gpu, spec: work.UserFunction, inputs: Sequence[Block]) -> Block:
     with gpu.current():
-        result = job.function(inputs[0])
-        check_returned(result, inputs[0], job)
-        if result.dtype == job.dtype and in_order(result, job.order):
+        result = spec.function(*inputs)
+        check_returned(result, inputs[0], spec)
+        if result.dtype == spec.dtype and is_contiguous(result, spec.order):
             return result
-        return result.astype(job.dtype, order=job.order)
+        return result.astype(spec.dtype, order=spec.order)
 
 
-def _adopt(gpu: CudaBackend, job: work.Adopt, inputs: Sequence[Block]) -> Block:
-    check_adopted(array := inputs[0], job)
+def _adopt(gpu: CudaBackend, spec: work.Adopt, inputs: Sequence[Block]) -> Block:
+    check_adopted(array := inputs[0], spec)
     if not isinstance(array, cupy.ndarray):
-        return transfer.send(gpu, on_host(array), job.dtype, job.order)
+        return transfer.send(gpu, as_numpy(array), spec.dtype, spec.order)
     array = gpu.imported(array)
     with gpu.current():
-        return array.astype(job.dtype, order=job.order)
+        return array.astype(spec.dtype, order=spec.order)
 
 
 class _Active:
@@ -87,7 +88,7 @@ class CudaBackend(Gpu, Backend):
         work.Upload: transfer.upload,
         work.Adopt: _adopt,
         work.Load: transfer.load,
-        work.Call: _call,
+        work.UserFunction: _call,
         work.ReduceBlock: reductions.reduce_block,
         work.RowPass: reductions.row_pass,
         work.MergeStates: reductions.merge_states,
@@ -97,12 +98,22 @@ class CudaBackend(Gpu, Backend):
         work.Factor: factoring.factor,
     }
 
-    def run(self, job: work.Work, inputs: Sequence[Block]) -> Any:
-        cupy.cuda.nvtx.RangePush(f"mgdense.{type(job).__name__}")
+    def run(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
+        cupy.cuda.nvtx.RangePush(f"mgdense.{type(spec).__name__}")
         try:
-            return super().run(job, inputs)
+            return super().run(spec, inputs)
         finally:
             cupy.cuda.nvtx.RangePop()
+
+    def resident(self, inputs: Sequence[Block]) -> Sequence[Block]:
+        return on_device(self, inputs)
+
+    def on_host(self, result: Any) -> Any:
+        if type(result) is tuple:
+            return tuple(map(self.on_host, result))
+        if type(result) is not cupy.ndarray:
+            return result
+        return self.download(result, "C" if result.flags.c_contiguous else "F")
 
     def active(self) -> _Active:
         return _Active(self)
@@ -136,7 +147,7 @@ class CudaBackend(Gpu, Backend):
 
     def exported(self, block: Block) -> Block:
         # Our pool reuses memory in our stream's order, and knows nothing of a reader's stream.
-        order: Order = "C" if in_order(block, "C") else "F"
+        order: Order = "C" if is_contiguous(block, "C") else "F"
         return exports.joined(self.card.id, [(whole(block.shape), block)], block.shape, order)
 
     @cached_property

@@ -93,6 +93,7 @@ class Bound:
                 access = Access("Ramp", INT64, space.mode(outer, inner))
                 data = words(operand.offset, outer, inner)
             else:
+                assert isinstance(operand, Elements)
                 block = inputs[operand.input]
                 offset, strides = addressing(operand, block, len(fused.shape))
                 access, data = space.memory(block, offset, strides)

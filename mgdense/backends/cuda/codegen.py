@@ -7,36 +7,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, accumulator
+from mgdense.expr.dtypes import TYPES, DType
 from mgdense.expr.elementwise import FUNCTIONS
 from mgdense.expr.program import OPERAND, Program
-from mgdense.expr.reducers import Reducer
-
-C_TYPES = {BOOL: "bool", INT32: "int", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
-
-_REDUCERS = {
-    "sum": "Sum<{wide}>",
-    "mean": "Mean",
-    "root_of_sum": "RootOfSum",
-    "scaled_norm": "ScaledNorm",
-    "dot": "Dot<double>",
-    "row_dot": "Dot<{own}>",
-    "prod": "Product<{wide}>",
-    "all": "Truth<true>",
-    "any": "Truth<false>",
-    "min": "Extreme<{wide}, false, false>",
-    "max": "Extreme<{wide}, true, false>",
-    "nanmin": "Extreme<{wide}, false, true>",
-    "nanmax": "Extreme<{wide}, true, true>",
-    "argmin": "ArgExtreme<{wide}, false, false>",
-    "argmax": "ArgExtreme<{wide}, true, false>",
-    "nanargmin": "ArgExtreme<{wide}, false, true>",
-    "nanargmax": "ArgExtreme<{wide}, true, true>",
-    "var": "Moments<false, false>",
-    "std": "Moments<false, true>",
-    "nanvar": "Moments<true, false>",
-    "nanstd": "Moments<true, true>",
-}
+from mgdense.expr.reducers import Reducer, Reduction
 
 
 class Access(NamedTuple):
@@ -50,7 +24,7 @@ class Access(NamedTuple):
     """Stored in the other order, and staged through shared memory."""
 
     def __str__(self) -> str:
-        element = C_TYPES[self.dtype]
+        element = TYPES[self.dtype].c_name
         if self.struct == "Memory":
             return f"Memory<{element}, {self.mode}, {str(self.aligned).lower()}>"
         return f"{self.struct}<{self.mode or element}>"
@@ -64,6 +38,8 @@ class Kernel(NamedTuple):
     accesses: tuple[Access, ...] = ()
     reducers: tuple[Reducer, ...] = ()
     definitions: tuple[str, ...] = ()
+    results: tuple[tuple[int, Reduction], ...] = ()
+    """The arrays that it finishes, each with the number of its reducer."""
 
 
 def _bytes_loaded(accesses: tuple[Access, ...]) -> int:
@@ -81,9 +57,10 @@ def loads_in_flight(accesses: tuple[Access, ...]) -> int:
     return 8 if 0 < loaded <= 12 else 4 if loaded <= 32 else 2
 
 
-def reducer_struct(reducer: Reducer) -> str:
-    own = reducer.argument
-    return _REDUCERS[reducer.kind].format(own=C_TYPES[own], wide=C_TYPES[accumulator(own)])
+def finished(state: str, reduction: Reduction, parameter: str) -> str:
+    """The C++ expression for a reduction's value."""
+    which = f", {reduction.result}" * (len(reduction.reducer.results) > 1)
+    return f"mg_convert<{TYPES[reduction.dtype].c_name}>({state}.finish({parameter}{which}))"
 
 
 def header(kernel: Kernel) -> str:
@@ -96,22 +73,22 @@ def header(kernel: Kernel) -> str:
     if kernel.program is not None:
         lines += _program(kernel.program, kernel.accesses)
     if kernel.reducers:
-        lines += _state(kernel.reducers)
+        lines += _state(kernel.reducers, kernel.results)
     return "\n".join(lines) + "\n"
 
 
 def _program(program: Program, accesses: tuple[Access, ...]) -> list[str]:
-    types = [C_TYPES[instruction.dtype] for instruction in program.instructions]
+    types = [TYPES[instruction.dtype].c_name for instruction in program.instructions]
     body = []
     for number, (name, args, _) in enumerate(program.instructions):
         value = (
             f"x.in{args[0]}"
             if name == OPERAND
-            else FUNCTIONS[name].cuda.format(*(f"v{arg}" for arg in args), T=types[number])
+            else FUNCTIONS[str(name)].cuda.format(*(f"v{arg}" for arg in args), T=types[number])
         )
         body.append(f"const {types[number]} v{number} = {value};")
     numbers = range(len(accesses))
-    fields = [f"{C_TYPES[access.dtype]} in{k};" for k, access in enumerate(accesses)]
+    fields = [f"{TYPES[access.dtype].c_name} in{k};" for k, access in enumerate(accesses)]
     crossed = [k for k in numbers if accesses[k].crossed]
     return [
         f"constexpr int PACKS_IN_FLIGHT = {packs_in_flight(accesses)};",
@@ -146,15 +123,13 @@ def _program(program: Program, accesses: tuple[Access, ...]) -> list[str]:
     ]  # fmt: skip
 
 
-def _state(reducers: tuple[Reducer, ...]) -> list[str]:
+def _state(reducers: tuple[Reducer, ...], results: tuple[tuple[int, Reduction], ...]) -> list[str]:
     numbers = range(len(reducers))
     outputs = iter(range(sum(reducer.arity for reducer in reducers)))
     arguments = [", ".join(f"x.out{next(outputs)}" for _ in range(r.arity)) for r in reducers]
-    structs = [reducer_struct(reducer) for reducer in reducers]
-    results = [C_TYPES[reducer.result] for reducer in reducers]
     return [
         "struct State {",
-        *(f"{structs[k]} r{k};" for k in numbers),
+        *(f"{reducers[k].cuda} r{k};" for k in numbers),
         "template <class Values> void add(const Values& x) {",
         *(f"r{k}.add({arguments[k]});" for k in numbers),
         "}",
@@ -163,8 +138,9 @@ def _state(reducers: tuple[Reducer, ...]) -> list[str]:
         "};",
         f"static_assert(sizeof(State) == {8 * sum(reducer.words for reducer in reducers)});",
         "struct Results {",
-        *(f"{results[k]}* out{k}; double given{k};" for k in numbers),
+        *(f"{TYPES[x.dtype].c_name}* out{k}; double given{k};" for k, (_, x) in enumerate(results)),
         "void put(i64 i, const State& state) const {",
-        *(f"out{k}[i] = mg_convert<{results[k]}>(state.r{k}.finish(given{k}));" for k in numbers),
+        *(f"out{k}[i] = {finished(f'state.r{n}', x, f'given{k}')};"
+          for k, (n, x) in enumerate(results)),
         "} };",
     ]  # fmt: skip

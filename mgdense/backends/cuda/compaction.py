@@ -21,20 +21,20 @@ _MARGIN = 1 / 50
 _SIFTERS_PER_MULTIPROCESSOR = 4
 
 
-def select(gpu: Gpu, job: work.Select, inputs: Sequence[Block]) -> Block:
-    if 0 in job.values.shape:
-        return gpu.empty((0,), job.values.dtype)
-    selection = _Selection(gpu, job, on_device(gpu, inputs))
-    both_read = any(read.axes for read in job.flags.reads & job.values.reads)
+def select(gpu: Gpu, spec: work.Select, inputs: Sequence[Block]) -> Block:
+    if 0 in spec.values.shape:
+        return gpu.empty((0,), spec.values.dtype)
+    selection = _Selection(gpu, spec, on_device(gpu, inputs))
+    both_read = any(read.axes for read in spec.flags.reads & spec.values.reads)
     if both_read and selection.space.size >= _LEAST_SIFTED:
         return selection.in_one_pass()
     return selection.in_two_passes()
 
 
 class _Selection:
-    def __init__(self, gpu: Gpu, job: work.Select, blocks: Sequence[Block]) -> None:
-        self._gpu, self._job, self._blocks = gpu, job, blocks
-        self.space = Space(job.values.shape, "C", packs=False)
+    def __init__(self, gpu: Gpu, spec: work.Select, blocks: Sequence[Block]) -> None:
+        self._gpu, self._spec, self._blocks = gpu, spec, blocks
+        self.space = Space(spec.values.shape, "C", packs=False)
         self._chunks = ceil_div(self.space.size, _CHUNK)
         self._bits = gpu.empty((ceil_div(self._chunks, _WARPS) * _WARPS * _CHUNK // 32,), INT32)
 
@@ -50,7 +50,7 @@ class _Selection:
 
     def in_one_pass(self) -> Block:
         """Writes into a result that a sample has sized, and moves again only if that was off."""
-        gpu, dtype, grid = self._gpu, self._job.values.dtype, ceil_div(self._chunks, _WARPS)
+        gpu, dtype, grid = self._gpu, self._spec.values.dtype, ceil_div(self._chunks, _WARPS)
         stride = self._chunks // _SAMPLES | 1  # odd, so as not to keep step with the rows
         room = min(self.space.size, int(self._sampled_count(stride) * (1 + _MARGIN)))
         n_tiles = ceil_div(self.space.size, _WARPS * _CHUNK // (2 if dtype.itemsize == 8 else 1))
@@ -61,7 +61,7 @@ class _Selection:
         except MemoryError:  # the true count may still fit
             out = gpu.empty((0,), dtype)
         spans = self._spans(1, 1, offsets)
-        both = Bound(self._job.flags.beside(self._job.values), self._blocks, self.space)
+        both = Bound(self._spec.flags.beside(self._spec.values), self._blocks, self.space)
         rest = words(stride, counts.data.ptr, counts.data.ptr + 8, out.data.ptr, out.size)
         sifters = min(n_tiles, gpu.multiprocessors * _SIFTERS_PER_MULTIPROCESSOR)
         gpu.launch(both.kernel("sift"), (sifters,), both.parameters + spans + rest)
@@ -83,13 +83,13 @@ class _Selection:
         return words(length * _CHUNK, stride * _CHUNK, self._bits.data.ptr, counts.data.ptr)
 
     def _flag(self, grid: int, spans: bytes) -> None:
-        flags = Bound(self._job.flags, self._blocks, self.space)
+        flags = Bound(self._spec.flags, self._blocks, self.space)
         self._gpu.launch(flags.kernel("flag"), (grid,), flags.parameters + spans)
 
     def _scattered(self, grid: int, spans: bytes, total: int) -> Block:
-        out = self._gpu.empty((total,), self._job.values.dtype)
+        out = self._gpu.empty((total,), self._spec.values.dtype)
         if total:
-            values = Bound(self._job.values, self._blocks, self.space)
+            values = Bound(self._spec.values, self._blocks, self.space)
             parameters = values.parameters + spans + words(out.data.ptr)
             self._gpu.launch(values.kernel("scatter"), (grid,), parameters)
         return out

@@ -26,15 +26,15 @@ _MOST_HOST_ELEMENTS = 1 << 16
 _ALIGNMENT = 16
 
 
-def factor(gpu: Gpu, job: work.Factor, inputs: Sequence[Block]) -> HostArray:
-    height, width = job.groups[0].shape[0], job.width
+def factor(gpu: Gpu, spec: work.Factor, inputs: Sequence[Block]) -> HostArray:
+    height, width = spec.groups[0].shape[0], spec.width
     if height * width <= _MOST_HOST_ELEMENTS or height <= 2 * width:
-        groups = [transfer.fetch(gpu, work.Fetch(x, "C"), inputs) for x in job.groups]
+        groups = [transfer.fetch(gpu, work.Fetch(x, "C"), inputs) for x in spec.groups]
         return triangle_of([np.hstack(groups)], width)
     blocks = on_device(gpu, inputs)
-    norms, _, vectors = _scaled_spectrum(_gram(gpu, job, blocks, None))
+    norms, _, vectors = _scaled_spectrum(_gram(gpu, spec, blocks, None))
     rotation = gpu.upload(vectors / np.where(norms > 0, norms, 1)[:, None], "C")
-    rotated_norms, values, rotated_vectors = _scaled_spectrum(_gram(gpu, job, blocks, rotation))
+    rotated_norms, values, rotated_vectors = _scaled_spectrum(_gram(gpu, spec, blocks, rotation))
     root = np.sqrt(np.maximum(values, 0))[:, None] * rotated_vectors.T * rotated_norms
     return triangle_of([(root @ vectors.T * norms)[::-1]], width)
 
@@ -46,16 +46,18 @@ def _scaled_spectrum(gram: HostArray) -> tuple[HostArray, HostArray, HostArray]:
     return norms, *np.linalg.eigh(gram / divisors / divisors[:, None])
 
 
-def _gram(gpu: Gpu, job: work.Factor, blocks: Sequence[Block], rotation: Block | None) -> HostArray:
-    height, width = job.groups[0].shape[0], job.width
+def _gram(
+    gpu: Gpu, spec: work.Factor, blocks: Sequence[Block], rotation: Block | None
+) -> HostArray:
+    height, width = spec.groups[0].shape[0], spec.width
     padded, columns = -(-width // _ALIGNMENT) * _ALIGNMENT, range(width)
-    slabs = spans(height, job.scratch_bytes // (16 * padded))
+    slabs = spans(height, spec.scratch_bytes // (16 * padded))
     slab, rotated = (gpu.empty((len(slabs[0]), padded), FLOAT64) for _ in range(2))
     total = gpu.empty((width, width), FLOAT64)
-    starts = list(accumulate((group.shape[1] for group in job.groups), initial=0))
+    starts = list(accumulate((group.shape[1] for group in spec.groups), initial=0))
     for rows in slabs:
         top = range(len(rows))
-        for group, start, stop in zip(job.groups, starts, starts[1:], strict=False):
+        for group, start, stop in zip(spec.groups, starts, starts[1:], strict=False):
             values = group.part((rows, range(stop - start)))
             maps.evaluate_into(gpu, slab, (top, range(start, stop)), values, blocks, "C")
         a = Matrix.of(slab).part(top, columns)

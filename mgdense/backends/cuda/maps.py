@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgdense.backends.base import Block, in_order
+from mgdense.backends.base import Block, is_contiguous
 from mgdense.backends.cuda.binding import PACK, Bound, Space, ceil_div, on_device
 from mgdense.backends.cuda.codegen import packs_in_flight
 from mgdense.backends.cuda.resources import THREADS, Gpu, words
@@ -19,33 +19,33 @@ from mgdense.layout import Box, Order, box_shape, oriented, resized, whole
 _TILE = 32
 
 
-def assemble(gpu: Gpu, job: work.Assemble, inputs: Sequence[Block]) -> Block:
+def assemble(gpu: Gpu, spec: work.Assemble, inputs: Sequence[Block]) -> Block:
     blocks = on_device(gpu, inputs)
-    if job.in_transit and len(job.pieces) == 1 and (read := job.pieces[0][0].plain) is not None:
-        offset, strides = addressing(read, block := blocks[read.input], len(job.shape))
+    if spec.in_transit and len(spec.pieces) == 1 and (read := spec.pieces[0][0].plain) is not None:
+        offset, strides = addressing(read, block := blocks[read.input], len(spec.shape))
         flat = (
-            Space(job.shape, job.order, packs=False).mode(*oriented(strides, job.order, 0))
+            Space(spec.shape, spec.order, packs=False).mode(*oriented(strides, spec.order, 0))
             == "FLAT"
         )
         if flat and not isinstance(block, np.ndarray):
-            return gpu.view(block, offset, job.shape, job.order)
-    out = gpu.empty(job.shape, job.dtype, job.order)
-    for piece, box in job.pieces:
-        evaluate_into(gpu, out, box, piece, blocks, job.order)
+            return gpu.view(block, offset, spec.shape, spec.order)
+    out = gpu.empty(spec.shape, spec.dtype, spec.order)
+    for piece, box in spec.pieces:
+        evaluate_into(gpu, out, box, piece, blocks, spec.order)
     return out
 
 
-def gather(gpu: Gpu, job: work.Gather, inputs: Sequence[Block]) -> Block:
-    values, blocks, picks = job.values, on_device(gpu, inputs), inputs[job.picks]
-    if job.ascending and len(picks) == values.shape[job.axis]:
-        return contiguous(gpu, values, blocks, job.order)
-    shape = resized(values.shape, job.axis, len(picks))
-    out = gpu.empty(shape, values.dtype, job.order)
-    picks = blocks[job.picks]
+def gather(gpu: Gpu, spec: work.Gather, inputs: Sequence[Block]) -> Block:
+    values, blocks, picks = spec.values, on_device(gpu, inputs), inputs[spec.picks]
+    if spec.ascending and len(picks) == values.shape[spec.axis]:
+        return contiguous(gpu, values, blocks, spec.order)
+    shape = resized(values.shape, spec.axis, len(picks))
+    out = gpu.empty(shape, values.dtype, spec.order)
+    picks = blocks[spec.picks]
     if isinstance(picks, np.ndarray):
         picks = gpu.upload(picks, "C")
-    picked = 0 if len(shape) == 2 and reduces_outer(job.axis, job.order) else 1
-    _map(gpu, out, whole(shape), values, blocks, job.order, picked, picks.data.ptr)
+    picked = 0 if len(shape) == 2 and reduces_outer(spec.axis, spec.order) else 1
+    _map(gpu, out, whole(shape), values, blocks, spec.order, picked, picks.data.ptr)
     return out
 
 
@@ -54,7 +54,7 @@ def contiguous(gpu: Gpu, values: Fused, blocks: Sequence[Block], order: Order) -
     if (read := values.plain) is not None:
         block = blocks[read.input]
         same = block.shape == values.shape and read.axes == Window.onto(whole(block.shape)).axes
-        if same and block.size > 1 and in_order(block, order):
+        if same and block.size > 1 and is_contiguous(block, order):
             return block
     out = gpu.empty(values.shape, values.dtype, order)
     evaluate_into(gpu, out, whole(values.shape), values, blocks, order)

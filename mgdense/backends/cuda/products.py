@@ -9,16 +9,17 @@ import numpy as np
 from mgdense.backends.base import Block
 from mgdense.backends.cuda import maps, reductions
 from mgdense.backends.cuda.binding import Space, ceil_div, on_device
-from mgdense.backends.cuda.codegen import C_TYPES, Kernel
+from mgdense.backends.cuda.codegen import Kernel
 from mgdense.backends.cuda.cublas import Matrix
 from mgdense.backends.cuda.resources import THREADS, Gpu, words
 from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import addressing, natural_order
+from mgdense.backends.tiling import with_products
 from mgdense.expr import work
-from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, accumulator
+from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, TYPES
 from mgdense.expr.program import OPERAND, Fused, Instruction, Program, Ramp, Uniform
-from mgdense.expr.reducers import Reducer
 from mgdense.layout import Box, Order, as_slice, spans, whole
+from mgdense.reducers import find
 
 # A long float32 inner dimension is added up in runs, which are merged in float64. cuBLAS itself
 # splits a small result's run over the whole GPU, so the smaller the result, the longer the run.
@@ -30,48 +31,50 @@ _TRIANGLE_TILE = 128
 _MOST_WHOLE_FLOAT64 = 384
 
 
-def multiply(gpu: Gpu, job: work.Multiply, inputs: Sequence[Block]) -> Block:
-    (m, k), (_, n) = job.a.shape, job.b.shape
+def multiply(gpu: Gpu, spec: work.Multiply, inputs: Sequence[Block]) -> Block:
+    (m, k), (_, n) = spec.a.shape, spec.b.shape
     blocks, everything = on_device(gpu, inputs), whole((m, n))
-    out = gpu.empty((m, n), job.dtype, job.order)
+    out = gpu.empty((m, n), spec.dtype, spec.order)
     if m and n and k:
-        _Multiplication(gpu, job, blocks, out).run()
+        _Multiplication(gpu, spec, blocks, out).run()
     else:
-        zeros = Fused.reading(0, (m, n), job.dtype)._replace(operands=(Uniform(job.dtype.type(0)),))
-        maps.evaluate_into(gpu, out, everything, zeros, [], job.order)
-    if job.start is not None:
-        terms = [blocks[job.start], out]
-        maps.evaluate_into(gpu, out, everything, Fused.total(terms, job.dtype), terms, job.order)
-    if job.symmetric and m:
-        out = _mirrored(gpu, out, job.order)
-    return gpu.download(out, job.order) if job.to_host else out
+        zeros = Fused.reading(0, (m, n), spec.dtype)._replace(
+            operands=(Uniform(spec.dtype.type(0)),)
+        )
+        maps.evaluate_into(gpu, out, everything, zeros, [], spec.order)
+    if spec.start is not None:
+        terms = [blocks[spec.start], out]
+        maps.evaluate_into(gpu, out, everything, Fused.total(terms, spec.dtype), terms, spec.order)
+    if spec.symmetric and m:
+        out = _mirrored(gpu, out, spec.order)
+    return out
 
 
 class _Multiplication:
-    def __init__(self, gpu: Gpu, job: work.Multiply, blocks: Sequence[Block], out: Block) -> None:
-        self._gpu, self._job, self._blocks, self._out = gpu, job, blocks, out
-        self._dtype = dtype = job.a.dtype
-        self._room = job.scratch_bytes // dtype.itemsize
+    def __init__(self, gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], out: Block) -> None:
+        self._gpu, self._spec, self._blocks, self._out = gpu, spec, blocks, out
+        self._dtype = dtype = spec.a.dtype
+        self._room = spec.scratch_bytes // dtype.itemsize
         run = min(max(_RUN_WORK // out.size, _SHORTEST_RUN), _LONGEST_RUN) // 32 * 32
-        self._run = run if dtype == FLOAT32 and job.a.shape[1] > run else None
+        self._run = run if dtype == FLOAT32 and spec.a.shape[1] > run else None
 
     def run(self) -> None:
-        job = self._job
-        stored_a, stored_b = _in_place(job.a, self._blocks), _in_place(job.b, self._blocks)
-        direct = self._run is None and job.dtype == self._dtype
+        spec = self._spec
+        stored_a, stored_b = _in_place(spec.a, self._blocks), _in_place(spec.b, self._blocks)
+        direct = self._run is None and spec.dtype == self._dtype
         if direct and stored_a and stored_b:
-            self._product(stored_a, stored_b, Matrix.of(self._out), job.symmetric, add=False)
+            self._product(stored_a, stored_b, Matrix.of(self._out), spec.symmetric, add=False)
             return
         lazy = [stored_a is None, stored_b is None]
-        shape = (job.a.shape[0], job.b.shape[1], job.a.shape[1])
+        shape = (spec.a.shape[0], spec.b.shape[1], spec.a.shape[1])
         most_result = None if direct else self._room // 8
         for rows, cols, inners in product_slabs(shape, lazy, self._room, most_result):
-            if job.symmetric and rows.start >= cols.stop:
+            if spec.symmetric and rows.start >= cols.stop:
                 continue
-            triangle, total = job.symmetric and rows == cols, None
+            triangle, total = spec.symmetric and rows == cols, None
             for inner in inners:
-                b, held_b = self._part(job.b, stored_b, (inner, cols))
-                a, held_a = (b.T, None) if triangle else self._part(job.a, stored_a, (rows, inner))
+                b, held_b = self._part(spec.b, stored_b, (inner, cols))
+                a, held_a = (b.T, None) if triangle else self._part(spec.a, stored_a, (rows, inner))
                 if direct:
                     self._product(
                         a, b, Matrix.of(self._out).part(rows, cols), triangle, add=inner.start > 0
@@ -80,16 +83,16 @@ class _Multiplication:
                     total = self._add_runs(a, b, triangle, total)
                 del held_a, held_b
             if total is not None:
-                values = Fused.total([total], job.dtype)
-                maps.evaluate_into(self._gpu, self._out, (rows, cols), values, [total], job.order)
+                values = Fused.total([total], spec.dtype)
+                maps.evaluate_into(self._gpu, self._out, (rows, cols), values, [total], spec.order)
 
     def _part(self, operand: Fused, stored: Matrix | None, box: Box) -> tuple[Matrix, Block]:
         """A box of an operand for cuBLAS, and any scratch array, which must outlive the call."""
         if stored is not None:
             return stored.part(*box), None
-        part, blocks = operand.part(box), self._blocks
+        (part,), blocks = with_products(self._gpu, [operand.part(box)], self._blocks, "C")
         if (matrix := _in_place(part, blocks)) is not None:
-            return matrix, None
+            return matrix, blocks
         scratch = maps.contiguous(self._gpu, part, blocks, natural_order(part, blocks))
         return Matrix.of(scratch), scratch
 
@@ -136,10 +139,10 @@ class _Multiplication:
 
     def _product(self, a: Matrix, b: Matrix, out: Matrix, triangle: bool, *, add: bool) -> None:
         """Writes or adds `a @ b` to `out`: all of it, or the tiles on and above the diagonal."""
-        if out.dtype.kind != "f":
+        if not TYPES[out.dtype].is_real:
             _integer_product(self._gpu, a, b, out, add)
             return
-        inner, tf32 = range(a.cols), self._job.precision == "tf32"
+        inner, tf32 = range(a.cols), self._spec.precision == "tf32"
         # float64 has the rate for its tiles to be bound by memory, where they only add reads.
         if not triangle or (out.dtype == FLOAT64 and out.rows <= _MOST_WHOLE_FLOAT64):
             self._gpu.cublas.gemm(a, b, out, add, tf32)
@@ -162,7 +165,7 @@ def _upper_tiles(size: int) -> Iterator[tuple[range, range]]:
 def _integer_product(gpu: Gpu, a: Matrix, b: Matrix, out: Matrix, add: bool) -> None:
     space = Space((out.rows, out.cols), "C", packs=False)
     operands = b"".join(words(x.address, x.row_stride, x.col_stride) for x in (a, b, out))
-    kernel = Kernel("integer_product", definitions=(f"typedef {C_TYPES[out.dtype]} Element;",))
+    kernel = Kernel("integer_product", definitions=(f"typedef {TYPES[out.dtype].c_name} Element;",))
     parameters = space.packed() + operands + words(a.cols, add)
     gpu.launch(kernel, (ceil_div(space.size, THREADS),), parameters)
 
@@ -171,13 +174,13 @@ def _sum_rows(gpu: Gpu, partials: Block, shape: tuple[int, int]) -> Block:
     if len(partials) == 1:
         return partials.reshape(shape)
     values = Fused.reading(0, partials.shape, partials.dtype)
-    reducers = (Reducer("sum", partials.dtype, FLOAT64),)
-    job = work.ReduceBlock(values, reducers, 0, "C", work.Finish((0,), (shape,)), to_host=False)
-    return reductions.reduce_block(gpu, job, [partials])
+    total = find("sum", partials.dtype, FLOAT64)
+    spec = work.ReduceBlock(values, (total.reducer,), 0, "C", (work.Result(0, total, 0, shape),))
+    return reductions.reduce_block(gpu, spec, [partials])
 
 
 def _added(gpu: Gpu, terms: list[Block]) -> Block:
-    return maps.contiguous(gpu, Fused.total(terms, accumulator(terms[0].dtype)), terms, "C")
+    return maps.contiguous(gpu, Fused.total(terms, TYPES[terms[0].dtype].accumulator), terms, "C")
 
 
 def _mirrored(gpu: Gpu, upper: Block, order: Order) -> Block:

@@ -20,7 +20,7 @@ from mgdense.backends.space import reduces_outer
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.program import Program
-from mgdense.expr.reducers import Reducer
+from mgdense.expr.reducers import Reducer, Reduction
 
 # Fills whole waves whether 1, 2, 3, 4, 6 or 8 thread blocks fit on a multiprocessor.
 _BLOCKS_PER_MULTIPROCESSOR = 24
@@ -43,28 +43,27 @@ class _Launch(NamedTuple):
     parameters: bytes = b""
 
 
-def reduce_block(gpu: Gpu, job: work.ReduceBlock, inputs: Sequence[Block]) -> Any:
-    space = Space(job.values.shape, job.order, packs=job.axis is None)
-    bound = Bound(job.values, on_device(gpu, inputs), space)
+def reduce_block(gpu: Gpu, spec: work.ReduceBlock, inputs: Sequence[Block]) -> Any:
+    space = Space(spec.values.shape, spec.order, packs=spec.axis is None)
+    bound = Bound(spec.values, on_device(gpu, inputs), space)
     wanted = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
-    if job.axis is None:
+    if spec.axis is None:
         parts = max(1, min(wanted, space.size // _ELEMENTS_PER_PARTIAL))
         launch = _Launch("reduce_all", 1, parts, (parts,))
     else:
-        along = _along_outer if reduces_outer(job.axis, job.order) else _along_inner
+        along = _along_outer if reduces_outer(spec.axis, spec.order) else _along_inner
         launch = along(space, wanted, loads_in_flight(bound.accesses))
-    result, destination = _destination(gpu, job.reducers, launch.kept, job.finish)
+    result, destination = _destination(gpu, spec.reducers, launch.kept, spec.finish)
     if launch.kept:
-        kernel = bound.kernel(launch.template, launch.constants, reducers=job.reducers)
+        kernel = bound.kernel(launch.template, launch.constants, reducers=spec.reducers)
         if launch.parts == 1:
+            kernel = kernel._replace(results=_results(spec.finish))
             gpu.launch(kernel, launch.grid, bound.parameters + destination + launch.parameters)
         else:
-            partials, scratch = _destination(gpu, job.reducers, launch.kept, None, (launch.parts,))
+            partials, scratch = _destination(gpu, spec.reducers, launch.kept, None, (launch.parts,))
             gpu.launch(kernel, launch.grid, bound.parameters + scratch + launch.parameters)
-            _merge(gpu, job.reducers, partials, destination)
-    if not job.to_host:
-        return result
-    return tuple(map(gpu.download, result)) if isinstance(result, tuple) else gpu.download(result)
+            _merge(gpu, spec.reducers, spec.finish, partials, destination)
+    return result
 
 
 def _along_outer(space: Space, wanted: int, loads: int) -> _Launch:
@@ -112,23 +111,27 @@ def _batch(space: Space, length: int, threads: int, loads: int) -> str:
     return f"BATCH = {loads if most <= 8 * loads else 2 * loads}, SURE = 0"
 
 
-def row_pass(gpu: Gpu, job: work.RowPass, inputs: Sequence[Block]) -> Any:
-    height, width = job.values.shape
+def row_pass(gpu: Gpu, spec: work.RowPass, inputs: Sequence[Block]) -> Any:
+    height, width = spec.values.shape
     # With no dimension taken for flat, each operand's mode says which of the two it follows.
-    bound = Bound(job.values, on_device(gpu, inputs), Space(job.values.shape, "C", False, picked=0))
-    written = [gpu.empty((height,), dtype) for dtype in job.written]
+    bound = Bound(
+        spec.values, on_device(gpu, inputs), Space(spec.values.shape, "C", False, picked=0)
+    )
+    written = [gpu.empty((height,), dtype) for dtype in spec.written]
     lanes = min(32, 1 << (ceil_div(width, _ROW_ELEMENTS_PER_LANE) - 1).bit_length())
     wanted = gpu.multiprocessors * _ROW_BLOCKS_PER_MULTIPROCESSOR
     parts, segment = _segments(
         height, min(height // _ELEMENTS_PER_PARTIAL, wanted), THREADS // lanes
     )
-    kernel = _row_kernel(job.values.program, bound.accesses, job.reducers, job.scopes, width, lanes)
-    states, destination = _destination(gpu, job.reducers, width, None)
-    partials, scratch = _destination(gpu, job.reducers, width, None, (parts,))
+    kernel = _row_kernel(
+        spec.values.program, bound.accesses, spec.reducers, spec.scopes, width, lanes
+    )
+    states, destination = _destination(gpu, spec.reducers, width, None)
+    partials, scratch = _destination(gpu, spec.reducers, width, None, (parts,))
     outputs = words(*(vector.data.ptr for vector in written))
     gpu.launch(kernel, (parts,), bound.parameters + outputs + scratch + words(segment))
-    _merge(gpu, job.reducers, partials, destination)
-    return (gpu.download(states), *written) if written else gpu.download(states)
+    _merge(gpu, spec.reducers, None, partials, destination)
+    return (states, *written) if written else states
 
 
 @lru_cache(maxsize=256)
@@ -148,23 +151,34 @@ def _row_kernel(
     return Kernel("row_pass", reducers=reducers, definitions=definitions)
 
 
-def merge_states(gpu: Gpu, job: work.MergeStates, inputs: Sequence[Block]) -> Any:
+def merge_states(gpu: Gpu, spec: work.MergeStates, inputs: Sequence[Block]) -> Any:
     kept, size = inputs[0].shape[1], inputs[0].nbytes
     partials = gpu.empty((len(inputs), *inputs[0].shape), INT64)
     for part, states in enumerate(inputs):
         gpu.copy(partials.data.ptr + part * size, states.data.ptr, size)
-    result, destination = _destination(gpu, job.reducers, kept, job.finish)
+    result, destination = _destination(gpu, spec.reducers, kept, spec.finish)
     if kept:
-        _merge(gpu, job.reducers, partials, destination)
+        _merge(gpu, spec.reducers, spec.finish, partials, destination)
     return result
 
 
-def _merge(gpu: Gpu, reducers: tuple[Reducer, ...], partials: Block, destination: bytes) -> None:
+def _results(finish: work.Finish | None) -> tuple[tuple[int, Reduction], ...]:
+    return tuple([result[:2] for result in finish]) if finish else ()
+
+
+def _merge(
+    gpu: Gpu,
+    reducers: tuple[Reducer, ...],
+    finish: work.Finish | None,
+    partials: Block,
+    destination: bytes,
+) -> None:
     parts, _, kept = partials.shape
     width = min(kept, THREADS, max(4, kept // (2 * gpu.multiprocessors)))
     shape = words(width, min(THREADS // width, parts))
     parameters = words(partials.data.ptr, parts) + destination + shape
-    gpu.launch(Kernel("merge_states", reducers=reducers), (ceil_div(kept, width),), parameters)
+    kernel = Kernel("merge_states", reducers=reducers, results=_results(finish))
+    gpu.launch(kernel, (ceil_div(kept, width),), parameters)
 
 
 def _destination(
@@ -177,11 +191,8 @@ def _destination(
     """New states or finished arrays, and the `Destination` of `states.cuh` that fills them."""
     if finish is None:
         states = gpu.empty((*parts, sum(reducer.words for reducer in reducers), kept), INT64)
-        return states, words(states.data.ptr, kept) + bytes(16 * len(reducers))
-    arrays = tuple(
-        gpu.empty(shape, reducer.result)
-        for shape, reducer in zip(finish.shapes, reducers, strict=True)
-    )
-    pairs = zip(arrays, finish.parameters, strict=True)
-    results = b"".join(struct.pack("<qd", array.data.ptr, value) for array, value in pairs)
+        return states, words(states.data.ptr, kept, 0)  # the empty `Results` takes a word
+    arrays = tuple(gpu.empty(result.shape, result.reduction.dtype) for result in finish)
+    pairs = zip(arrays, finish, strict=True)
+    results = b"".join(struct.pack("<qd", array.data.ptr, x.parameter) for array, x in pairs)
     return arrays if len(arrays) > 1 else arrays[0], words(0, kept) + results

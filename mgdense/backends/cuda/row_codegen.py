@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mgdense.backends.cuda.codegen import C_TYPES, Access, reducer_struct
+from mgdense.backends.cuda.codegen import Access, finished
+from mgdense.expr.dtypes import TYPES
 from mgdense.expr.elementwise import FUNCTIONS
-from mgdense.expr.program import ACROSS, OPERAND, Program
+from mgdense.expr.program import OPERAND, Program
 from mgdense.expr.reducers import Reducer
 from mgdense.expr.work import Scope
 
@@ -18,7 +19,7 @@ def row_program(
     scopes: Sequence[Scope],
 ) -> str:
     code = program.instructions
-    types = [C_TYPES[instruction.dtype] for instruction in code]
+    types = [TYPES[instruction.dtype].c_name for instruction in code]
     # Whether a value differs from column to column, and so is an array in each thread.
     wide: list[bool] = []
 
@@ -28,16 +29,16 @@ def row_program(
     fields: dict[str, list[str]] = {"fixed": [], "line": []}
     loads: dict[str, list[str]] = {"fixed": [], "line": []}
     body = []
-    for number, (name, args, dtype) in enumerate(code):
+    for number, (name, args, _) in enumerate(code):
         kind = types[number]
-        if name.startswith(ACROSS):
+        if not isinstance(name, str):
             wide.append(False)
-            reducer = Reducer(name.removeprefix(ACROSS), code[args[0]].dtype, dtype)
             added = ", ".join(map(value, args[:-1]))
             body += [
-                f"{reducer_struct(reducer)} r{number};",
+                f"{name.reducer.cuda} r{number};",
                 f"EACH_COLUMN if (has_column(lane, k)) r{number}.add({added});",
-                f"const {kind} v{number} = across<{kind}>(r{number}, v{args[-1]});",
+                f"r{number}.seal(), merge_lanes(r{number}, LANES);",
+                f"const {kind} v{number} = to_row({finished(f'r{number}', name, f'v{args[-1]}')});",
             ]
             continue
         if name == OPERAND:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgdense.backends.base import HOST_SLAB_BYTES, Block, in_order
+from mgdense.backends.base import HOST_SLAB_BYTES, Block, is_contiguous
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.maps import contiguous, evaluate_into
 from mgdense.backends.cuda.resources import Gpu
@@ -17,38 +17,38 @@ from mgdense.expr.program import Fused
 from mgdense.layout import Box, Order, as_index, box_shape, slabs
 
 
-def fetch(gpu: Gpu, job: work.Fetch, inputs: Sequence[Block]) -> HostArray:
-    values, blocks = job.values, on_device(gpu, inputs)
-    out = np.empty(values.shape, values.dtype, job.order)
+def fetch(gpu: Gpu, spec: work.Fetch, inputs: Sequence[Block]) -> HostArray:
+    values, blocks = spec.values, on_device(gpu, inputs)
+    out = np.empty(values.shape, values.dtype, spec.order)
     address = out.ctypes.data
-    for slab in slabs(values.shape, job.order, HOST_SLAB_BYTES // out.itemsize):
-        part = contiguous(gpu, values.part(slab), blocks, job.order)
+    for slab in slabs(values.shape, spec.order, HOST_SLAB_BYTES // out.itemsize):
+        part = contiguous(gpu, values.part(slab), blocks, spec.order)
         gpu.copy(address, part.data.ptr, part.nbytes)
         address += part.nbytes
     gpu.wait()
     return out
 
 
-def upload(gpu: Gpu, job: work.Upload, inputs: Sequence[Block]) -> Block:
-    return send(gpu, inputs[0], inputs[0].dtype, job.order)
+def upload(gpu: Gpu, spec: work.Upload, inputs: Sequence[Block]) -> Block:
+    return send(gpu, inputs[0], inputs[0].dtype, spec.order)
 
 
-def load(gpu: Gpu, job: work.Load, inputs: Sequence[Block]) -> Block:
+def load(gpu: Gpu, spec: work.Load, inputs: Sequence[Block]) -> Block:
     """While one thread's piece crosses to the GPU from pinned memory, the others read theirs."""
-    out, order = gpu.empty(box_shape(job.box), job.dtype, job.order), job.source.piece_order
+    out, order = gpu.empty(box_shape(spec.box), spec.dtype, spec.order), spec.source.piece_order
 
     def read(box: Box, positions: Box) -> None:
         with gpu.current():
-            host = gpu.staging(box_shape(box), job.dtype, order)
-            job.source.read_into(box, host)
-            if order == job.order and in_order(target := out[as_index(positions)], order):
+            host = gpu.staging(box_shape(box), spec.dtype, order)
+            spec.source.read_into(box, host)
+            if order == spec.order and is_contiguous(target := out[as_index(positions)], order):
                 gpu.copy(target.data.ptr, host.ctypes.data, host.nbytes)
             else:
-                piece = Fused.reading(0, host.shape, job.dtype)
-                evaluate_into(gpu, out, positions, piece, [gpu.upload(host, order)], job.order)
+                piece = Fused.reading(0, host.shape, spec.dtype)
+                evaluate_into(gpu, out, positions, piece, [gpu.upload(host, order)], spec.order)
             gpu.wait()
 
-    read_pieces(job, None, read)
+    read_pieces(spec, None, read)
     return out
 
 

@@ -21,7 +21,7 @@ TF32 = {**ROUNDED, "float32": 1e-2}
 SOLVED = {"float32": 1e-3, "float64": 1e-8}
 ITERATED = {"float32": 3e-3, "float64": 1e-3}
 
-Call = Callable[[Operands], Any]
+Computation = Callable[[Operands], Any]
 FILES = "files"
 _FILE_LIBRARIES = {
     "npy": "numpy",
@@ -36,9 +36,9 @@ MISSING_LIBRARIES = {suffix: x for suffix, x in _FILE_LIBRARIES.items() if not f
 class Operation(NamedTuple):
     name: str
     tolerance: dict[str, float]
-    ours: Call
+    ours: Computation
     """Gives a result, or a tuple of results."""
-    numpy: Call | None = None
+    numpy: Computation | None = None
     """The same from NumPy operands. If it is `None`, `ours` is given those too."""
 
 

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 
 from mgdense.backends.loading import reader_count
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import DType, HostArray, accumulator
+from mgdense.expr.dtypes import TYPES, DType, HostArray
 from mgdense.io.draft import Prepared, Request
 from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
@@ -90,7 +90,7 @@ def prepare(request: Request) -> Prepared:
     if not plain:
         raise ShapeError(f"a text table needs a column, got shape {layout.shape}; use .npy")
     # In 64 bits, since the shortest text for a float32 is another value when read as float64.
-    dtype = accumulator(request.dtype)
+    dtype = TYPES[request.dtype].accumulator
     names = request.columns or plain
     if names == plain and not all(layout.shape):  # with no rows, only a header gives the width
         names = tuple(f"x{j}" for j in plain)

@@ -1,4 +1,4 @@
-// Each reduction's state. cpu/reducers.py keeps the same 8-byte words, and merges ours.
+// Each reduction's state. mgdense/reducers.py keeps the same 8-byte words, and merges ours.
 // A thread calls add for its elements and then seal, after which the state can be merged.
 #pragma once
 #include "math.cuh"
@@ -11,12 +11,10 @@ template <class Wide> struct Sum {
   Wide finish(double) const { return total; }
 };
 
-struct Mean : Sum<double> {
-  double finish(double count) const { return total / count; }
-};
-
-struct RootOfSum : Sum<double> {
-  double finish(double) const { return sqrt(total); }
+struct RealSum : Sum<double> {
+  double finish(double count, int result) const {
+    return result == 1 ? total / count : result ? sqrt(total) : total;
+  }
 };
 
 template <class Wide> struct Dot : Sum<Wide> {
@@ -80,6 +78,7 @@ template <class Wide, bool LARGEST, bool SKIP_NAN> struct ArgExtreme {
   i64 position = -1;
 
   void add(Wide x, i64 at) {
+    if ((LARGEST ? x < best : x > best) && position >= 0) return;  // as nearly all are
     if (SKIP_NAN && x != x) return;
     const bool tie = x == best || (x != x && best != best);
     const bool better = tie ? at < position : (LARGEST ? x > best : x < best) || x != x;
@@ -92,7 +91,7 @@ template <class Wide, bool LARGEST, bool SKIP_NAN> struct ArgExtreme {
 
 // Sums are taken about the thread's first value, and the mean stays split into that shift and an
 // offset, so a large mean costs no digits.
-template <bool SKIP_NAN, bool ROOT> struct Moments {
+template <bool SKIP_NAN> struct Moments {
   double count = 0, shift = 0, offset = 0, squares = 0;
 
   void add(double x) {
@@ -116,9 +115,9 @@ template <bool SKIP_NAN, bool ROOT> struct Moments {
     squares = squares + other.squares + gap * gap * count * share;
     offset += gap * share, count += other.count;
   }
-  double finish(double ddof) const {
+  double finish(double ddof, int root) const {
     if (SKIP_NAN && count <= ddof) return NOT_A_NUMBER;
     const double variance = squares / mg_maximum(count - ddof, 0.0);
-    return ROOT ? sqrt(variance) : variance;
+    return root ? sqrt(variance) : variance;
   }
 };

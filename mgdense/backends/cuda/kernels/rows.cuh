@@ -14,9 +14,5 @@ inline At element(i64 row, int lane, int k) {
   return {row * COLUMNS + column, row, column};
 }
 
-// The result over the whole row, in each of its threads.
-template <class Result, class Reducer> Result across(Reducer reducer, double parameter) {
-  reducer.seal();
-  merge_lanes(reducer, LANES);
-  return __shfl_sync(WARP, mg_convert<Result>(reducer.finish(parameter)), 0, LANES);
-}
+// The value of the row's first thread, in each of its threads.
+template <class T> T to_row(T value) { return __shfl_sync(WARP, value, 0, LANES); }

@@ -26,22 +26,26 @@ struct Destination {
 // With threads laid out as `height` rows of `width`, merges each column into its top thread.
 // The whole thread block must call it.
 inline void merge_rows(State& state, int width, int height) {
-  __shared__ u64 shared[WORDS][THREADS];
+  constexpr int HELD = WORDS < 16 ? WORDS : 16;  // a larger state passes through in turns
+  __shared__ u64 shared[HELD][THREADS];
   const int row = threadIdx.x / width;
   while (height > 1) {
     const int half = (height + 1) / 2;
-    if (row >= half && row < height) {
-      const Words w = words_of(state);
+    Words w = words_of(state);
 #pragma unroll
-      for (int k = 0; k < WORDS; ++k) shared[k][threadIdx.x] = w.word[k];
-    }
-    __syncthreads();
-    if (row + half < height) {
-      Words w;
+    for (int first = 0; first < WORDS; first += HELD) {
+      if (first) __syncthreads();
+      if (row >= half && row < height) {
 #pragma unroll
-      for (int k = 0; k < WORDS; ++k) w.word[k] = shared[k][threadIdx.x + half * width];
-      state.merge(state_of(w));
+        for (int k = 0; k < HELD && first + k < WORDS; ++k) shared[k][threadIdx.x] = w.word[first + k];
+      }
+      __syncthreads();
+      if (row + half < height) {
+#pragma unroll
+        for (int k = 0; k < HELD && first + k < WORDS; ++k) w.word[first + k] = shared[k][threadIdx.x + half * width];
+      }
     }
+    if (row + half < height) state.merge(state_of(w));
     height = half;
   }
   __syncthreads();

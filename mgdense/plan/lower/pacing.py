@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 
-from mgdense.expr import work
-from mgdense.expr.dtypes import INT64
-from mgdense.plan.steps import Step, Value, step
+from mgdense.plan.steps import Limits, Value
 
 PANELS_IN_FLIGHT = 3
 _PANEL_LIMIT = 512 << 20
@@ -30,32 +28,28 @@ def panel_bytes(memory: int | None = None) -> int:
 
 
 class Pacer:
-    def __init__(self, panel: int, n_workers: int) -> None:
-        self._room = PANELS_IN_FLIGHT * panel
-        self._n_workers = n_workers
+    def __init__(self, limits: Limits) -> None:
+        self._room = PANELS_IN_FLIGHT * limits.panel_bytes
+        self._n_workers = limits.n_workers
         self._flying: defaultdict[int, deque[tuple[int, Value]]] = defaultdict(deque)
-        self._gates: defaultdict[int, tuple[Step, ...]] = defaultdict(tuple)
+        self._gates: defaultdict[int, list[Value]] = defaultdict(list)
 
-    def admit(self, slot: int, nbytes: int) -> tuple[Step, ...]:
-        """The tokens that a panel for `slot` must wait for."""
+    def admit(self, slot: int, nbytes: int) -> list[Value]:
+        """The values that must be made before a panel for `slot` sets out."""
         if self._n_workers == 1:  # steps then run depth first, one panel at a time
-            return ()
+            return []
         flying, landed = self._flying[slot % self._n_workers], []
         while flying and nbytes + sum(size for size, _ in flying) > self._room:
             landed.append(flying.popleft()[1])
         if landed:
-            self._gates[slot % self._n_workers] = tuple(map(_token, landed))
+            self._gates[slot % self._n_workers] = landed
         return self._gates[slot % self._n_workers]
 
-    def drained(self, slot: int) -> tuple[Step, ...]:
-        """The token of the last step that uses a panel on this slot's worker."""
+    def last_user(self, slot: int) -> list[Value]:
+        """The last value that is made from a panel on this slot's worker."""
         flying = self._flying[slot % self._n_workers]
-        return (_token(flying[-1][1]),) if flying and self._n_workers > 1 else ()
+        return [flying[-1][1]] if flying and self._n_workers > 1 else []
 
     def used_by(self, user: Value, slot: int, nbytes: int) -> None:
-        """Notes the step whose end frees the panel just admitted."""
+        """Notes the value whose making frees the panel just admitted."""
         self._flying[slot % self._n_workers].append((nbytes, user))
-
-
-def _token(value: Value) -> Step:
-    return step("token", work.Describe(), [value], value.slot, (5,), INT64, to_host=True)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from mgdense.errors import InvalidDataError
+from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.files import SourceChanged, SourceUnseen
-from mgdense.expr.nodes import Stored
+from mgdense.expr.operations import Stored
 from mgdense.expr.work import Load
-from mgdense.plan.snapshot import Snapshot
 from mgdense.plan.steps import Plan
 from mgdense.runtime.base import Runtime
 
@@ -29,7 +29,7 @@ def explained(
     lost = "a block was lost with a worker, and could not be read again"
     was_lost = runtime.client is not None and any(
         isinstance(op, Stored) and not (reads and all(map(runtime.holds, op.blocks)))
-        for op in snapshot.found
+        for op in (node.op for node in snapshot.stored)
     )
     if isinstance(error, SourceUnseen):
         cause = f"{lost}: {error.strerror}" if was_lost else error.strerror

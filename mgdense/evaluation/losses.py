@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
-from functools import wraps
+from collections.abc import Sequence
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
-from mgdense.errors import DataLostError, TransferLost
-from mgdense.expr.nodes import Node, Stored
-from mgdense.plan.snapshot import Snapshot
+from mgdense.errors import DataLostError
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Stored
 from mgdense.runtime.base import Runtime
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-_RETRIES = 3
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 CUT = "its lineage was cut after many updates"
 
 
-def _named(node: Node) -> str:
+def named(node: Node) -> str:
     return f"the {node.dtype} array of shape {node.shape}"
 
 
@@ -32,13 +25,13 @@ def sent_origin(node: Node) -> str:
     while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     line = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-    return f"{_named(node)} that the client sent{line}"
+    return f"{named(node)} that the client sent{line}"
 
 
-def check_held(runtime: Runtime, snapshot: Snapshot) -> None:
-    for node, op in zip(snapshot.nodes, snapshot.found, strict=True):
-        if isinstance(op, Stored) and any(map(runtime.lost, op.blocks)):
-            raise DataLostError(_message(_named(node), op.origin))
+def check_held(runtime: Runtime, nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        if type(op := node.op) is Stored and any(map(runtime.lost, op.blocks)):
+            raise DataLostError(_message(named(node), op.blocks.origin))
 
 
 def _message(name: str, origin: str | None) -> str:
@@ -52,16 +45,3 @@ def _message(name: str, origin: str | None) -> str:
         f"{subject} {lost}; send the data again with ctx.asarray, or save it and use ctx.read, "
         "whose blocks can be read again"
     )
-
-
-def retried(evaluate: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Plans and runs again if all that was lost is a copy of something that the client has."""
-
-    @wraps(evaluate)
-    def attempts(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        for _ in range(_RETRIES):
-            with suppress(TransferLost):
-                return evaluate(*args, **kwargs)
-        return evaluate(*args, **kwargs)
-
-    return attempts

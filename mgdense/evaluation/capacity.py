@@ -21,19 +21,20 @@ class Needs(NamedTuple):
     kept: int
 
 
-def _sure_bytes(value: object) -> int:
-    if not isinstance(value, Step) or value.in_numpy:
+def _sure_bytes(step: Step) -> int:
+    if step.output.on_host:
         return 0
-    match value.work:
+    match step.work:
         case work.Load(lasting=False) | work.Select() | work.Gather(ascending=True):
             return 0
         case work.Keep() | work.Reshape() | work.Pick() | work.Assemble(in_transit=True):
             return 0
-    return value.nbytes
+    return step.output.nbytes
 
 
 def _needs(plan: Plan) -> Needs:
-    return Needs(max(map(_sure_bytes, plan.steps), default=0), sum(map(_sure_bytes, plan.keep)))
+    sizes = {step.output: _sure_bytes(step) for step in plan.steps}
+    return Needs(max(sizes.values(), default=0), sum(sizes.get(x, 0) for x in plan.outputs))
 
 
 def check_workers(runtime: Runtime, plan: Plan) -> None:

@@ -1,0 +1,1 @@
+"""Evaluates expressions, and owns all that outlasts a call: plans, cached values and lineage."""

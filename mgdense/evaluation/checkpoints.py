@@ -1,0 +1,215 @@
+"""Cuts long chains. Building one only marks the cuts; a call stores what it needs of each."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+from weakref import ref
+
+from mgdense.evaluation.cache import Cache, cache_of
+from mgdense.evaluation.snapshot import Snapshot
+from mgdense.expr import operations as ops
+from mgdense.expr.nodes import Node, own_weight, tiles_meeting, walk
+from mgdense.expr.operations import ON_CLIENT, Checkpoint, Exchange
+from mgdense.expr.window import Window, viewed_layout
+from mgdense.layout import Box, box_shape, intersection, replaced, whole
+from mgdense.runtime.base import Runtime
+
+_MOST_BOXES = 8
+_CLIENT_LEVELS = 2
+"""Cuts on the client only let history go, so the nearest ones are planned through."""
+_MOST_FUSED_LEVELS = 16
+_MOST_HOARDED = 8
+
+_serials = count()
+
+
+@dataclass(eq=False)
+class Cell:
+    """What lies behind a checkpoint: an expression, until that gives way to its value."""
+
+    expression: Node
+    value: Node | None = None
+    parts: list[tuple[Box, Node]] = field(default_factory=list)
+    """The boxes that were last asked for, if not all was."""
+    hoard: frozenset[int] = frozenset()
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    def fill(self, value: Node) -> None:
+        self.value, self.expression, self.parts = value, value, []
+
+
+def cell_of(checkpoint: Node) -> Cell:
+    assert type(checkpoint.op) is Checkpoint
+    cell: Cell = checkpoint.op.cell
+    return cell
+
+
+def marked(runtime: Runtime, node: Node) -> Node:
+    checkpoint = Node(node.layout, node.dtype, Checkpoint((), Cell(node)))
+    cache_of(runtime).unreviewed.append(ref(checkpoint))
+    return checkpoint
+
+
+def leaves(root: Node) -> Iterator[Node]:
+    """What an expression reads, behind its checkpoints too."""
+    stack, seen = [root], set[Node]()
+    while stack:
+        for node in walk([stack.pop()]):
+            if not node.op.args and node not in seen:
+                seen.add(node)
+                if type(node.op) is Checkpoint:
+                    stack.append(cell_of(node).expression)
+                else:
+                    yield node
+
+
+class Stage(NamedTuple):
+    """A cut to evaluate ahead of a call."""
+
+    checkpoint: Node
+    expression: Node
+    boxes: list[Box]
+    frees: list[Node]
+    """The cuts whose parts nothing reads after this."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.boxes == [whole(self.checkpoint.shape)]
+
+    def roots(self) -> list[Node]:
+        node = self.expression
+        return [node] if self.is_whole else [
+            Node(viewed_layout(node.layout, x, node.dtype.itemsize), node.dtype, ops.View((node,), x.axes, 1))
+            for x in map(Window.onto, self.boxes)
+        ]  # fmt: skip
+
+
+def in_parts(checkpoint: Node, parts: list[tuple[Box, Node]]) -> Node:
+    boxes, nodes = zip(*parts, strict=True)
+    return Node(checkpoint.layout, checkpoint.dtype, Exchange(nodes, boxes))
+
+
+def schedule(
+    runtime: Runtime, cache: Cache, snapshot: Snapshot
+) -> tuple[list[Stage], dict[Node, Node]]:
+    """The stages that a snapshot needs, last first, and stand-ins for its other checkpoints."""
+    stages, stand_ins = list[Stage](), dict[Node, Node]()
+    asked, levels = defaultdict[Node, list[Box]](list), dict[Node, int]()
+    queue: list[tuple[int, Node]] = []  # newest first, since a cut reads only older ones
+
+    def note(reader: Snapshot, boxes: list[Box] | None, level: int, frees: list[Node]) -> None:
+        for checkpoint, wanted in _asked_of_checkpoints(reader, boxes):
+            if checkpoint not in levels:
+                heapq.heappush(queue, (-cell_of(checkpoint).serial, checkpoint))
+                frees.append(checkpoint)
+            levels[checkpoint] = max(level, levels.get(checkpoint, 0))
+            asked[checkpoint] += wanted
+
+    note(snapshot, None, 1, [])
+    while queue:
+        node = heapq.heappop(queue)[1]
+        cell, boxes, level = cell_of(node), _few(asked.pop(node)), levels[node]
+        expression, parts, frees = cell.expression, cell.parts, list[Node]()
+        if not boxes:
+            stand_ins[node] = Node(node.layout, node.dtype, ops.Constant((), node.dtype.type(0)))
+            continue
+        if all(any(_covers(held, box) for held, _ in parts) for box in boxes):
+            stand_ins[node] = in_parts(node, parts)
+            continue
+        if node.nbytes <= runtime.panel_bytes or any(box_shape(x) == node.shape for x in boxes):
+            boxes = [whole(node.shape)]
+        segment = Snapshot([expression], cache, {})
+        if node.placement is ON_CLIENT:
+            passes_through = level <= _CLIENT_LEVELS
+            cache.unreviewed.append(ref(node))
+        else:  # a longer kernel is slow to compile, but better than running out of memory
+            needed = 2 * sum(math.prod(box_shape(box)) for box in boxes) * node.dtype.itemsize
+            fuses = all(x.weight == 1 or own_weight(x.layout, x.op) == 1 for x in segment.nodes)
+            passes_through = (
+                fuses
+                and level <= _MOST_FUSED_LEVELS
+                and needed > runtime.n_workers * runtime.room(needed)
+            )
+        if passes_through:
+            stand_ins[node] = expression
+        else:
+            stages.append(Stage(node, expression, boxes, frees))
+        note(segment, boxes, level + 1, frees)
+    return stages, stand_ins
+
+
+def _asked_of_checkpoints(
+    snapshot: Snapshot, boxes: list[Box] | None
+) -> list[tuple[Node, list[Box]]]:
+    """At least the boxes of each checkpoint that lowering reads for these boxes of the roots."""
+    asked: defaultdict[int, list[Box]] = defaultdict(list)
+    for number in snapshot.roots:
+        asked[number] += boxes or [whole(snapshot.nodes[number].shape)]
+    for number, node in reversed([*enumerate(snapshot.nodes)]):
+        for box in [whole(node.shape)] if node.placement is ON_CLIENT else _few(asked[number]):
+            for arg, part in _reads(node, box):
+                asked[snapshot.numbers[arg]].append(part)
+    return [
+        (x, [whole(x.shape)] if x.placement is ON_CLIENT else asked[snapshot.numbers[x]])
+        for x in snapshot.pending
+    ]
+
+
+def _reads(node: Node, box: Box) -> list[tuple[Node, Box]]:
+    match op := node.op:
+        case ops.Apply():
+            return [(arg, Window.onto(box).before_broadcast(arg.shape).box()) for arg in op.args]
+        case ops.View():
+            return [(op.args[0], Window.onto(box).through(op.axes).box())]
+        case Exchange():
+            return [(tile, inside) for tile, _, inside in tiles_meeting(op, box)]
+        case ops.Take() if op.picks.size:
+            span = range(op.picks.min(), op.picks.max() + 1)
+            return [(op.args[0], replaced(whole(op.args[0].shape), op.axis, span))]
+    return [(arg, whole(arg.shape)) for arg in op.args]
+
+
+def _few(boxes: list[Box]) -> list[Box]:
+    """The same boxes, or one that holds them all."""
+    if len(boxes := [box for box in dict.fromkeys(boxes) if all(box)]) <= _MOST_BOXES:
+        return boxes
+    ends = (
+        [end for span in spans for end in (span[0], span[-1])] for spans in zip(*boxes, strict=True)
+    )
+    return [tuple(range(min(x), max(x) + 1) for x in ends)]
+
+
+def _covers(outer: Box, inner: Box) -> bool:
+    return all(len(intersection(x, y)[0]) == len(x) for x, y in zip(inner, outer, strict=True))
+
+
+def overdue(cache: Cache) -> Iterator[Node]:
+    """The checkpoints that no call asks for, but whose value would free more than it takes.
+
+    A solver's solution is one: each step adds a vector to it, and only the last call reads it.
+    """
+    while cache.unreviewed:
+        try:
+            node = cache.unreviewed.popleft()()
+        except IndexError:  # another thread took the last
+            return
+        if node is None or (cell := cell_of(node)).value:
+            continue
+        segment = Snapshot([cell.expression], cache, {})
+        held = (x for x in segment.nodes if type(x.op) in (ops.Stored, ops.Local))
+        hoard = {id(x.op) for x in held if 2 * x.nbytes >= node.nbytes}
+        hoard.update(*(cell_of(x).hoard for x in segment.pending))
+        cell.hoard = frozenset([*hoard][:_MOST_HOARDED])
+        is_free = (
+            segment.reusable
+            and not segment.pending
+            and all(x.placement is ON_CLIENT for x in segment.nodes)
+        )
+        if is_free or len(hoard) >= _MOST_HOARDED:
+            yield node

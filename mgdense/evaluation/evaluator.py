@@ -1,0 +1,162 @@
+"""The evaluator's calls. Each settles the cuts that its expression needs, and then runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import TransferLost
+from mgdense.evaluation import capacity, checkpoints, losses
+from mgdense.evaluation.cache import Cache, cache_of
+from mgdense.evaluation.running import Run
+from mgdense.evaluation.snapshot import Snapshot
+from mgdense.expr.dtypes import HostArray
+from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.operations import ON_CLIENT, Blocks, Local, Rehome, Stored
+from mgdense.plan.explain import explanation
+from mgdense.plan.steps import Goal
+from mgdense.runtime.base import Runtime, logger
+
+_RETRIES = 3
+
+
+def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
+    """Each node's values, as an array that the caller may change."""
+    known = [node.op.value for node in nodes if type(node.op) is Local]
+    if len(known) == len(nodes):
+        return [np.array(value) for value in known]
+    capacity.check_client(sum([node.nbytes for node in nodes]))
+    arrays: list[HostArray] = []
+    for node, (array,) in zip(nodes, evaluate(runtime, nodes, "fetch")[1], strict=True):
+        # A small one may be cached, or part of what is.
+        is_shared = fits_client(node.nbytes) or not array.flags.owndata
+        arrays.append(np.array(array) if is_shared or any(array is x for x in arrays) else array)
+    return arrays
+
+
+def persist(runtime: Runtime, node: Node) -> Node:
+    if type(node.op) is Stored:
+        _rehome(runtime, cache_of(runtime), [node])
+        losses.check_held(runtime, [node])
+        return node
+    run, (data,) = evaluate(runtime, [node], "persist")
+    return run.leaf(node.layout, node.dtype, data)
+
+
+def blocks(runtime: Runtime, node: Node) -> list[Any]:
+    """Handles to the blocks, which are on the workers even if the array is small."""
+    return evaluate(runtime, [node], "blocks")[1][0]
+
+
+def known(runtime: Runtime, node: Node) -> Node:
+    """For a node on the client that was evaluated, a leaf that holds on to none of its sources."""
+    return cache_of(runtime).values.get(node, node) if node.placement is ON_CLIENT else node
+
+
+def evaluate(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> tuple[Run, list[list[Any]]]:
+    """The run, which makes leaves, and for each root its NumPy arrays and its blocks' handles."""
+    runtime.check_open()
+    found = _evaluated(runtime, cache := cache_of(runtime), roots, goal)
+    for checkpoint in checkpoints.overdue(cache) if cache.unreviewed else ():
+        try:
+            _evaluated(runtime, cache, [checkpoint], "persist", fills=checkpoint)
+        except Exception as error:  # nobody asked for it yet, and whoever does will be told
+            logger.info("left %s unstored: %s", losses.named(checkpoint), error)
+    return found
+
+
+def _evaluated(
+    runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal, fills: Node | None = None
+) -> tuple[Run, list[list[Any]]]:
+    stand_ins: dict[Node, Node] = {}
+    if (snapshot := Snapshot(roots, cache, stand_ins)).pending:
+        stages, stand_ins = checkpoints.schedule(runtime, cache, snapshot)
+        del snapshot
+        while stages:  # each is dropped once done, and with it the one before
+            _store(runtime, cache, stages.pop(), stand_ins)
+        snapshot = Snapshot(roots, cache, stand_ins)
+    run, results = _run(runtime, cache, snapshot, goal)
+    if fills is not None and not checkpoints.cell_of(fills).value:
+        checkpoints.cell_of(fills).fill(run.leaf(fills.layout, fills.dtype, results[0]))
+    return run, results
+
+
+def _store(
+    runtime: Runtime, cache: Cache, stage: checkpoints.Stage, stand_ins: dict[Node, Node]
+) -> None:
+    node, roots = stage.checkpoint, stage.roots()
+    run, results = _run(runtime, cache, Snapshot(roots, cache, stand_ins), "persist")
+    made = [run.leaf(x.layout, x.dtype, data) for x, data in zip(roots, results, strict=True)]
+    cell = checkpoints.cell_of(node)
+    if stage.is_whole:
+        cell.fill(made[0])
+    else:
+        cell.parts = parts = [*zip(stage.boxes, made, strict=True)]
+        stand_ins[node] = checkpoints.in_parts(node, parts)
+    for older in stage.frees:
+        checkpoints.cell_of(older).parts = []
+        stand_ins.pop(older, None)
+    if node.placement is not ON_CLIENT:
+        nbytes = sum(part.nbytes for part in made)
+        logger.info("stored %d bytes of %s, to cut a long chain", nbytes, losses.named(node))
+
+
+def _run(
+    runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal
+) -> tuple[Run, list[list[Any]]]:
+    """Plans and runs again if all that was lost is a copy of something that the client has."""
+    for attempts_left in range(_RETRIES, -1, -1):
+        try:
+            if runtime.client is not None and type(snapshot.nodes[-1].op) is not Rehome:
+                _rehome(runtime, cache, snapshot.stored)
+            return (run := Run(runtime, cache, snapshot, goal)), run.results()
+        except TransferLost:
+            if not attempts_left:
+                raise
+    raise AssertionError
+
+
+def _rehome(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
+    """Moves stored blocks to their slots' present workers, if workers have come or gone."""
+    for node in nodes:
+        assert type(node.op) is Stored
+        if (held := node.op.blocks).epoch != (epoch := runtime.epoch):
+            slots = tuple(runtime.misplaced(held))
+            snapshot = Snapshot([Node(node.layout, node.dtype, Rehome((node,), slots))], cache, {})
+            for slot, handle in zip(
+                slots, _run(runtime, cache, snapshot, "blocks")[1][0], strict=True
+            ):
+                held[slot] = handle
+            held.epoch = epoch
+            cache.copies.pop(node, None)
+
+
+def explain(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> str:
+    """The plan that `evaluate` would run now."""
+    runtime.check_open()
+    cache = cache_of(runtime)
+    stages, stand_ins = checkpoints.schedule(runtime, cache, Snapshot(roots, cache, {}))
+    for stage in stages:
+        made = [*map(_placeholder, stage.roots())]
+        parts = [*zip(stage.boxes, made, strict=True)]
+        stand_ins[stage.checkpoint] = (
+            made[0] if stage.is_whole else checkpoints.in_parts(stage.checkpoint, parts)
+        )
+    planned = Run(runtime, cache, Snapshot(roots, cache, stand_ins), goal).planned()
+    notes = []
+    if stages:
+        nbytes = max(sum(root.nbytes for root in stage.roots()) for stage in stages)
+        notes.append(
+            f"Before: {len(stages)} cut(s) of a long chain are stored, of up to {nbytes:,} bytes"
+        )
+    if stored := [x for x in planned.plan.results.values() if not x[0].on_host]:
+        notes.append(f"After: {len(stored)} vector(s) that a third call computes stay stored")
+    return explanation(planned, runtime.route(planned.plan), notes)
+
+
+def _placeholder(like: Node) -> Node:
+    if like.placement is ON_CLIENT:
+        return Node(like.layout, like.dtype, Local((), np.empty(like.shape, like.dtype)))
+    return Node(like.layout, like.dtype, Stored((), Blocks(())))

@@ -1,0 +1,31 @@
+"""Keeps the record of how stored blocks were made, and cuts it before it grows long."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mgdense.evaluation import losses
+from mgdense.evaluation.snapshot import Snapshot
+from mgdense.expr.operations import ON_CLIENT, Blocks, Local, Stored
+from mgdense.runtime.base import Runtime, logger
+
+LINEAGE_DEPTH = 32
+"""After this many generations of stored blocks, the record of how they were made is dropped."""
+
+
+def stored(runtime: Runtime, snapshot: Snapshot, handles: Sequence[Any]) -> Stored:
+    """The operation for blocks that were just made from `snapshot`."""
+    generation, origin = 0, None
+    for node in snapshot.nodes if runtime.client is not None else ():
+        if type(op := node.op) is Stored:
+            if (blocks := op.blocks).generation >= LINEAGE_DEPTH:
+                runtime.cut_lineage(blocks)
+                logger.info(
+                    "cut the lineage of %s, which can now not be recomputed", losses.named(node)
+                )
+                blocks.generation, blocks.origin, origin = 0, losses.CUT, losses.CUT
+            generation, origin = max(generation, blocks.generation), origin or blocks.origin
+        elif type(op) is Local and node.placement is not ON_CLIENT:
+            origin = origin or losses.sent_origin(node)
+    return Stored((), Blocks(handles, runtime.epoch, generation + 1, origin))

@@ -1,0 +1,115 @@
+"""Runs one snapshot: finds or makes its plan, supplies the data, and caches what is worth it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import DeviceError, TransferLost
+from mgdense.evaluation import capacity, lineage, losses, sources
+from mgdense.evaluation.cache import Cache
+from mgdense.evaluation.snapshot import Snapshot
+from mgdense.expr.dtypes import DType
+from mgdense.expr.files import SourceChanged, SourceUnseen
+from mgdense.expr.nodes import Node, walk
+from mgdense.expr.operations import ON_CLIENT, Local, Product, Reduce
+from mgdense.layout import Layout
+from mgdense.plan.passes import is_row_result
+from mgdense.plan.planner import Planned, planned
+from mgdense.plan.steps import Given, Goal, Plan, Value
+from mgdense.runtime.base import Runtime, logger
+
+_EVALUATIONS_UNSTORED = 2
+"""A solver's step may read a vector twice. A third reading is of the loop's history."""
+
+
+class Run:
+    def __init__(self, runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal) -> None:
+        self.runtime, self.cache, self.snapshot, self.goal = runtime, cache, snapshot, goal
+        self.to_store = frozenset([
+            snapshot.numbers[node]
+            for node in snapshot.vectors
+            if cache.evaluations.get(node, 0) >= _EVALUATIONS_UNSTORED and _may_be_stored(node)
+        ])  # fmt: skip
+        self._copies = {
+            (snapshot.numbers[node], worker): handle
+            for node in snapshot.replicas
+            for worker, handle in [*cache.copies.get(node, {}).items()]
+            if runtime.holds(handle)
+        }
+
+    def planned(self) -> Planned:
+        graph = self.snapshot.graph(self.to_store, frozenset(self._copies))
+        return planned(graph, self.goal, self.runtime.limits)
+
+    def plan(self) -> Plan:
+        """Plans are kept by their expression's key, so that a loop plans once."""
+        runtime, snapshot = self.runtime, self.snapshot
+        if not snapshot.reusable:
+            return self.planned().plan
+        key = (self.goal, runtime.limits, self.to_store, *self._copies, snapshot.key)
+        if (plan := runtime.plans.get(key)) is None:
+            runtime.plans.put(key, plan := self.planned().plan)
+        return plan
+
+    def results(self) -> list[list[Any]]:
+        """For each root, its NumPy arrays and the handles to its blocks."""
+        runtime, snapshot, plan = self.runtime, self.snapshot, self.plan()
+        values = {value: self._data(given) for value, given in plan.given.items()}
+        capacity.check_workers(runtime, plan)
+        try:
+            runtime.run(plan, values)
+            if runtime.client is not None:
+                sources.check_on_client(plan)
+        except (SourceChanged, SourceUnseen) as error:
+            raise sources.explained(error, runtime, snapshot, plan) from None
+        except (TransferLost, DeviceError):
+            losses.check_held(runtime, snapshot.stored)
+            raise
+        self._remember(plan, values)
+        return [[values[value] for value in root] for root in plan.roots]
+
+    def _data(self, given: Given) -> Any:
+        kind, number, part = given
+        op: Any = self.snapshot.nodes[number].op
+        if kind == "block":
+            return op.blocks[part]
+        if kind == "constant":
+            return np.asarray(op.value)
+        if kind == "local":
+            return op.value[part]
+        return self._copies[number, part] if kind == "copy" else part
+
+    def _remember(self, plan: Plan, values: dict[Value, Any]) -> None:
+        cache, snapshot, leaves = self.cache, self.snapshot, {}
+        for (number, worker), copy in plan.copies.items():
+            cache.copies.setdefault(snapshot.nodes[number], {})[worker] = values[copy]
+        for node in snapshot.vectors:
+            cache.evaluations[node] = cache.evaluations.get(node, 0) + 1
+        for number, made in plan.results.items():
+            node = snapshot.nodes[number]
+            leaves[number] = self.leaf(node.layout, node.dtype, [values[value] for value in made])
+            if node.placement is not ON_CLIENT:
+                logger.info(
+                    "stored the %s vector of %d that a third call computed", node.dtype, node.size
+                )
+        for node, number in snapshot.numbers.items() if leaves else ():
+            if number in leaves and node.op.args:
+                cache.values[node] = leaves[number]
+
+    def leaf(self, layout: Layout, dtype: DType, data: list[Any]) -> Node:
+        """A node for what this run made: one NumPy array, or a handle to each block."""
+        if isinstance(data[0], np.ndarray):
+            return Node(layout, dtype, Local((), data[0]))
+        return Node(layout, dtype, lineage.stored(self.runtime, self.snapshot, data))
+
+
+def _may_be_stored(vector: Node) -> bool:
+    """Not if the planner might fuse it, or choose a product's form by it: the bits would change."""
+    if is_row_result(vector):
+        return False
+    return type(vector.op) is not Reduce or not any(
+        type(node.op) is Product and node.size not in node.shape and node.placement is not ON_CLIENT
+        for node in walk([vector])
+    )

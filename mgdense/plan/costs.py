@@ -1,0 +1,90 @@
+"""What a plan will cost: its traffic, its memory and its passes over the data."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mgdense.expr import work
+from mgdense.expr.program import Fused
+from mgdense.expr.window import Window
+from mgdense.layout import box_shape
+from mgdense.plan.lower.pacing import PANELS_IN_FLIGHT
+from mgdense.plan.steps import CLIENT, Plan, Step, Value
+
+
+class Traffic(NamedTuple):
+    between_workers: int
+    with_client: int
+
+
+def traffic(plan: Plan) -> Traffic:
+    worker = plan.limits.worker
+    reads = {(source, worker(step.slot)) for step in plan.steps for source in step.inputs}
+    reads.update((output, None) for output in plan.outputs if output.on_host)
+    moves = [(source, reader) for source, reader in reads if worker(source.slot) != reader]
+    direct = sum(x.nbytes for x, reader in moves if CLIENT not in (x.slot, reader))
+    return Traffic(direct, sum(x.nbytes for x, _ in moves) - direct)
+
+
+def peak_bytes(plan: Plan) -> int:
+    """The most that one worker holds at once, beyond its stored blocks and a kernel's scratch."""
+    limits = plan.limits
+    steps = [step for step in plan.steps if step.label != "token"]  # these hold nothing
+    uses = Counter([*plan.outputs, *(source for step in steps for source in step.inputs)])
+    held: Counter[int | None] = Counter()
+    peak, crossing = held.copy(), held.copy()
+    for step in steps:
+        worker = limits.worker(step.slot)
+        held[worker] += step.output.nbytes
+        products = {x for program in _programs(step.work) for x in program.products}
+        tiles = sum(x.a.shape[0] * x.b.shape[1] * x.a.dtype.itemsize for x in products)
+        peak[worker] = max(peak[worker], held[worker] + min(tiles, limits.tile_bytes))
+        for source in step.inputs:
+            if (home := limits.worker(source.slot)) != worker:
+                crossing.update({home: source.nbytes, worker: source.nbytes})
+            uses[source] -= 1
+            if not uses[source] and source not in plan.given:
+                held[home] -= source.nbytes
+    # A cluster runs ahead of this order, by the panels that may be coming in and going out.
+    ahead = 2 * PANELS_IN_FLIGHT * limits.panel_bytes if limits.n_workers > 1 else 0
+    return max((peak[w] + min(crossing[w], ahead) for w in peak if w is not CLIENT), default=0)
+
+
+def passes(plan: Plan) -> int:
+    """How many times the most-read block is read, among those stored or read from files."""
+    loads = {step.output for step in plan.steps if isinstance(step.work, work.Load)}
+    read: Counter[Value] = Counter()
+    for step in plan.steps:
+        for source, count in _elements_read(step).items():
+            if not source.on_host and (source in plan.given or source in loads):
+                read[source] += count
+    counts = (math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items())
+    return max(counts, default=int(bool(loads)))
+
+
+def _elements_read(step: Step) -> Counter[Value]:
+    if isinstance(step.work, work.UserFunction):
+        return Counter({source: math.prod(source.shape) for source in step.inputs})
+    total: Counter[Value] = Counter()
+    for outer in _programs(step.work):
+        for program in (outer, *(side for x in outer.products for side in (x.a, x.b))):
+            once: Counter[Value] = Counter()
+            for number, axes in program.reads:
+                count = math.prod(box_shape(Window(program.shape, axes).box()))
+                once[step.inputs[number]] = max(once[step.inputs[number]], count)
+            total += once
+    return total
+
+
+def _programs(spec: work.Work) -> Iterator[Fused]:
+    if isinstance(spec, work.Assemble):
+        yield from (piece for piece, _ in spec.pieces)
+    elif isinstance(spec, work.Factor):
+        yield from spec.groups
+    elif isinstance(spec, work.Multiply) and spec.symmetric:
+        yield spec.b
+    else:
+        yield from (field for field in vars(spec).values() if isinstance(field, Fused))

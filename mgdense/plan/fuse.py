@@ -1,0 +1,160 @@
+"""The second pass: groups block-local work into kernels, and reductions into shared passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mgdense.expr.dtypes import FLOAT64
+from mgdense.expr.nodes import Node, behind_views
+from mgdense.expr.operations import (
+    ANYWHERE,
+    ON_CLIENT,
+    Apply,
+    Blockwise,
+    Constant,
+    Exchange,
+    Take,
+    Tiles,
+    View,
+)
+from mgdense.expr.program import OPERAND, Instruction, Program
+from mgdense.expr.window import FIRST, Axis, Window
+from mgdense.layout import Layout, whole
+from mgdense.plan.graph import Graph
+from mgdense.plan.passes import MOST_ROW_COLUMNS, Dims, Pass, Passes
+
+Read = tuple[Node, tuple[Axis, ...]]
+"""A node, and how a kernel's index space maps onto it."""
+
+
+class Kernel(NamedTuple):
+    """A program for every block alike. Its operands are the nodes at which fusion ends."""
+
+    program: Program
+    reads: tuple[Read, ...]
+
+
+class Fusion(NamedTuple):
+    kernels: dict[Node | Pass, Kernel]
+    passes: Passes
+    pieced: set[Node]
+    """The nodes that cannot be read without a copy of the part that is read."""
+    fed: set[Node]
+    """The nodes that read a product's tiles."""
+
+    def why_unfused(self, node: Node) -> str | None:
+        """For a node that a kernel or a pass reads."""
+        op, member = node.op, self.passes.members.get(node)
+        if type(op) is Exchange and not op.args[1:] and node.placement is not ANYWHERE:
+            return "its values lie elsewhere, and move"
+        if node in self.passes.across:
+            return "no sum or total of the same rows reads it"
+        if member is not None and member.scope == "across":
+            return f"a pass by rows takes a stored or elementwise matrix, split by rows, in C order, of 2 to {MOST_ROW_COLUMNS:,} columns"
+        if node.placement is ON_CLIENT and op.args:
+            return "the client computes it"
+        return (
+            "it is made a whole block at a time" if isinstance(op, Blockwise) and op.args else None
+        )
+
+
+def fuse(graph: Graph) -> Fusion:
+    pieced, fed = set[Node](), set[Node]()
+    for node in graph.nodes:
+        op = node.op
+        through = op.args if type(op) in (Apply, View, Exchange) else ()
+        if node.placement is ON_CLIENT and not (type(op) is Exchange and op.to):
+            continue
+        if type(op) is Take or (type(op) is Exchange and op.args[1:]) or pieced & {*through}:
+            pieced.add(node)
+        if type(op) is Tiles or fed & {*through}:
+            fed.add(node)
+    passes = Passes(graph, fed)
+    kernels: dict[Node | Pass, Kernel] = {
+        shared: _row_kernel(shared, passes)
+        for shared in dict.fromkeys(passes.of.values())
+        if shared.by_rows
+    }
+    ends = [*graph.roots, *(x for node in graph.nodes if not _fuses(node) for x in node.op.args)]
+    ends += [node for kernel in kernels.values() for node, _ in kernel.reads]
+    while ends:
+        if _fuses(node := ends.pop()) and node not in kernels:
+            space = Window.onto(whole(node.shape))
+            builder = _Builder(space, node.placement is ON_CLIENT)
+            kernels[node] = builder.kernel([(node, space.before_broadcast(node.shape).axes)])
+            ends += [read for read, _ in kernels[node].reads]
+            ends += node.op.args * (node.placement is ON_CLIENT and not is_sent_whole(node))
+    return Fusion(kernels, passes, pieced, fed)
+
+
+def _fuses(node: Node) -> bool:
+    return type(node.op) is Apply or type(node.op) is View
+
+
+def is_sent_whole(node: Node) -> bool:
+    """For a node on the client. Of a view, workers are sent the array behind it, if that is there."""
+    source = behind_views(node)
+    return source is node or source.placement is not ON_CLIENT or type(source.op) is Exchange
+
+
+def _row_kernel(shared: Pass, passes: Passes) -> Kernel:
+    builder = _Builder(Window.onto(whole(shared.frame.shape)), False, passes, shared.frame)
+    written = [(node, (0, None)[: node.ndim]) for node in shared.written]
+    return builder.kernel(builder.following([*shared.arguments, *written]))
+
+
+class _Builder:
+    def __init__(
+        self,
+        space: Window,
+        on_client: bool,
+        passes: Passes | None = None,
+        frame: Layout | None = None,
+    ) -> None:
+        """With a `frame`, reductions of its rows are fused in as well."""
+        self._space, self._on_client, self._frame = space, on_client, frame
+        self._across = passes.across if passes else {}
+
+    def following(self, arguments: Sequence[tuple[Node, Dims]]) -> list[Read]:
+        axes = self._space.axes
+        return [(x, tuple(FIRST if d is None else axes[d] for d in dims)) for x, dims in arguments]
+
+    def kernel(self, outputs: Sequence[Read]) -> Kernel:
+        code, numbers, reads = list[Instruction](), dict[Read, int](), list[Read]()
+        stack: list[tuple[Read, list[Read] | None]] = [(read, None) for read in reversed(outputs)]
+        while stack:  # not by recursion, since a chain may be thousands long
+            read, args = stack.pop()
+            node, op = read[0], read[0].op
+            if read in numbers:
+                continue
+            if args is None and (args := self._arguments(*read)):
+                stack += [(read, args), *((arg, None) for arg in reversed(args))]
+            elif args and type(op) is View:
+                numbers[read] = numbers[args[0]]
+            else:
+                numbers[read] = len(code)
+                if args:
+                    name = op.name if type(op) is Apply else self._across[node].reduction
+                    code.append(Instruction(name, tuple(numbers[x] for x in args), node.dtype))
+                else:
+                    code.append(Instruction(OPERAND, (len(reads),), node.dtype))
+                    reads.append(read)
+        return Kernel(Program(tuple(code), tuple(numbers[x] for x in outputs)), tuple(reads))
+
+    def _arguments(self, node: Node, axes: tuple[Axis, ...]) -> list[Read]:
+        """What `node` is computed from, if it fuses."""
+        op, window = node.op, Window(self._space.shape, axes)
+        if node.placement is ON_CLIENT and not self._on_client and is_sent_whole(node):
+            return []
+        if type(op) is View:
+            return [(op.args[0], window.through(op.axes).axes)]
+        if type(op) is Apply:
+            return [(arg, window.before_broadcast(arg.shape).axes) for arg in op.args]
+        member = self._across.get(node)
+        if member is None or member.frame is not self._frame or axes[0] != self._space.axes[0]:
+            return []
+        parameter = Node(Layout(()), FLOAT64, Constant((), np.float64(member.parameter)))
+        return [*self.following(member.arguments), (parameter, ())]

@@ -1,0 +1,33 @@
+"""What the planner is given, and what its first pass returns: an expression as a list."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Merge, Op
+
+
+class Graph(NamedTuple):
+    nodes: list[Node]
+    """Arguments first, and no two with the same values."""
+    roots: list[Node]
+    numbers: dict[Node, int]
+    """How the evaluator knows the nodes that it gave."""
+    to_store: frozenset[int] = frozenset()
+    copies: frozenset[tuple[int, int]] = frozenset()
+    """Each large replicated node and worker that has a copy of it."""
+    notes: tuple[str, ...] = ()
+
+    def readers(self) -> dict[Node, list[Node]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            for arg in dict.fromkeys(node.op.args):
+                found[arg].append(node)
+        return found
+
+
+def maker(node: Node) -> Op:
+    """The operation behind a node's values, whether or not they are merged from partial ones."""
+    return node.op.args[0].op if type(node.op) is Merge else node.op

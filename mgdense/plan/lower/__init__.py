@@ -1,0 +1,1 @@
+"""The third pass: turns placed and fused nodes into steps, block by block."""

@@ -1,0 +1,75 @@
+"""Binds kernels to one block's values, which gives the program of one step."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from mgdense.expr.dtypes import DType
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Position
+from mgdense.expr.program import OPERAND, Elements, Fused, Instruction, Operand, Program, Ramp
+from mgdense.expr.window import Axis, Window, linear
+from mgdense.layout import Shape
+from mgdense.plan.fuse import Kernel
+from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.steps import Value
+
+Supply = tuple[Value, tuple[Axis, ...]] | tuple[Node | Kernel, Window] | Operand
+"""A value to read, something to bind in the node's place, or the operand itself."""
+
+
+class Supplier(Protocol):
+    def __call__(self, node: Node, window: Window, /) -> Supply: ...
+
+
+class Binder:
+    def __init__(self, supply: Supplier, inputs: Inputs) -> None:
+        self._supply, self._inputs = supply, inputs
+        self._code: dict[Instruction, int] = {}
+        self._operands: list[Operand] = []
+        self._reads: dict[Elements, int] = {}
+        self._bound: dict[tuple[Node, Window], int] = {}
+
+    def fused(self, outputs: list[int], shape: Shape) -> Fused:
+        return Fused(Program(tuple(self._code), tuple(outputs)), tuple(self._operands), shape)
+
+    def kernel(self, kernel: Kernel, window: Window) -> list[int]:
+        numbers: list[int] = []
+        for name, args, dtype in kernel.program.instructions:
+            if name == OPERAND:
+                node, axes = kernel.reads[args[0]]
+                numbers.append(self.node(node, window.through(axes)))
+            else:
+                numbers.append(
+                    self._emit(Instruction(name, tuple(numbers[n] for n in args), dtype))
+                )
+        return [numbers[n] for n in kernel.program.outputs]
+
+    def node(self, node: Node, window: Window) -> int:
+        if (node, window) not in self._bound:
+            self._bound[node, window] = self._bind(node, window)
+        return self._bound[node, window]
+
+    def operand(self, operand: Operand, dtype: DType) -> int:
+        self._operands.append(operand)
+        return self._emit(Instruction(OPERAND, (len(self._operands) - 1,), dtype))
+
+    def _bind(self, node: Node, window: Window) -> int:
+        if type(node.op) is Position:
+            row_major = (*node.shape[1:], 1)[: node.ndim]
+            return self.operand(
+                Ramp(*linear(window.axes, row_major, len(window.shape))), node.dtype
+            )
+        match supplied := self._supply(node, window):
+            case (Node() as other, Window() as through):
+                return self.node(other, through)
+            case (Kernel() as kernel, Window() as through):
+                return self.kernel(kernel, through)[0]
+            case (Value() as value, axes):
+                if (read := Elements(self._inputs.number(value), axes)) not in self._reads:
+                    self._reads[read] = self.operand(read, value.dtype)
+                return self._reads[read]
+        return self.operand(supplied, node.dtype)
+
+    def _emit(self, instruction: Instruction) -> int:
+        return self._code.setdefault(instruction, len(self._code))

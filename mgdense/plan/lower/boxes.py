@@ -1,0 +1,347 @@
+"""Answers the one question of lowering: how does a slot get a box of a node's values?
+
+Slicing, repartitioning and gathering are all answers to it, and only what is asked for moves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from mgdense.expr import work
+from mgdense.expr.dtypes import INT64
+from mgdense.expr.nodes import Node, behind_views, tiles_meeting
+from mgdense.expr.operations import (
+    ANYWHERE,
+    ON_CLIENT,
+    Blockwise,
+    Constant,
+    Exchange,
+    Local,
+    Op,
+    Position,
+    Read,
+    Stored,
+    Take,
+    Tiles,
+    View,
+)
+from mgdense.expr.program import Fused, Multiplied, Uniform
+from mgdense.expr.window import Axis, Window
+from mgdense.layout import (
+    Box,
+    Order,
+    as_index,
+    as_slice,
+    box_shape,
+    part_of,
+    replaced,
+    slabs,
+    whole,
+)
+from mgdense.plan.fuse import Fusion, Kernel, is_sent_whole
+from mgdense.plan.graph import Graph, maker
+from mgdense.plan.lower.binding import Binder, Supply
+from mgdense.plan.lower.ledger import Inputs, Ledger
+from mgdense.plan.steps import CLIENT, Given, Limits, Slot, Value
+
+
+class Lowering(Ledger):
+    def __init__(
+        self,
+        graph: Graph,
+        fusion: Fusion,
+        limits: Limits,
+        rules: Mapping[type[Op], Callable[..., Value]],
+    ) -> None:
+        """A rule makes one block of a node from its blockwise operation, or one box of `Tiles`."""
+        super().__init__(limits)
+        self.graph, self.fusion, self._rules = graph, fusion, rules
+        self.on_client: dict[Node, Value] = {}
+        self.copies: dict[tuple[Node, int], Value] = {}
+
+    def values(
+        self, of: Sequence[Node] | Kernel, box: Box, slot: Slot, inputs: Inputs, tiles: bool = False
+    ) -> Fused:
+        """The program for a box of some nodes. With `tiles`, its step can make a product's tiles."""
+        binder = Binder(partial(self._supply, slot, inputs if tiles else None), inputs)
+        window = Window.onto(box)
+        if not all(box):
+            code = of.program if isinstance(of, Kernel) else None
+            kinds = [code.instructions[n] for n in code.outputs] if code else of
+            outputs = [binder.operand(Uniform(x.dtype.type(0)), x.dtype) for x in kinds]  # type: ignore[union-attr]
+        elif isinstance(of, Kernel):
+            outputs = binder.kernel(of, window)
+        else:
+            outputs = [binder.node(node, window.before_broadcast(node.shape)) for node in of]
+        return binder.fused(outputs, window.shape)
+
+    def fetched(self, node: Node) -> Value:
+        """All of a node on the host."""
+        if type(node.op) is Local:
+            return self._local(node, whole(node.shape))
+        if node.placement is not ON_CLIENT:
+            return self.region(node, whole(node.shape), CLIENT)
+        if node not in self.on_client:
+            with self.panel(None):
+                if not (isinstance(node.op, Blockwise) and node.size):
+                    value = self.region(node, whole(node.shape), CLIENT)
+                elif not (value := self.block(node, 0)).on_host:
+                    inputs = Inputs()
+                    value = self._fetch(
+                        inputs.reading(value), inputs, value.slot, node.layout.order
+                    )
+            self.on_client[node] = value
+        return self.on_client[node]
+
+    def stored(self, node: Node) -> list[Value]:
+        """Each of a node's blocks, on its own worker."""
+        layout = node.layout
+        return [
+            self.anchored(self.region(node, layout.box(slot), slot), slot, layout.order)
+            for slot in self.each(range(layout.n_blocks))
+        ]
+
+    def anchored(self, value: Value, slot: int, order: Order) -> Value:
+        """`value` as a block on the worker of `slot`."""
+        if (step := self.steps.get(value)) and isinstance(step.work, work.Load):
+            self.steps[value] = step._replace(work=replace(step.work, lasting=True))
+        if not value.on_host and self.worker(value.slot) == self.worker(slot):
+            return value
+        spec = work.Upload(order) if value.on_host else work.Keep()
+        return self.step("receive", spec, [value], slot, value.shape, value.dtype, order)
+
+    def block(self, node: Node, index: int) -> Value:
+        """One block of a node with a blockwise operation."""
+        op = maker(node)
+        with self.panel(None):
+            return self.once(
+                ("block", node, index), partial(self._rules[type(op)], self, node, op, index)
+            )
+
+    def region(self, node: Node, box: Box, slot: Slot, order: Order | None = None) -> Value:
+        """A box of a node as one array that `slot` can read."""
+        wanted = order or node.layout.order
+        key = ("region", node, box, self.worker(slot), wanted, self._panel)
+        return self.once(key, partial(self._assemble, node, box, slot, wanted))
+
+    def _supply(self, slot: Slot, tiles: Inputs | None, node: Node, window: Window) -> Supply:
+        op = node.op
+        if type(op) is Constant:
+            return (
+                Uniform(op.value) if node not in self.graph.numbers else (self._constant(node), ())
+            )
+        if type(op) is Exchange and op.to:
+            return op.args[0], window
+        if node.placement is ON_CLIENT and (
+            slot is not CLIENT or isinstance(op, Blockwise | Local)
+        ):
+            if type(op) is View and not is_sent_whole(node):
+                return op.args[0], window.through(op.axes)
+            return self.fetched(node), window.axes
+        box = window.box()
+        if type(op) is Exchange:
+            (tile, _, inside), *others = tiles_meeting(op, box)
+            if not others:
+                return tile, Window(window.shape, window.within_box()).through(
+                    Window.onto(inside).axes
+                )
+        elif (copy := self._copy(node, box, slot)) is not None:
+            return copy, window.axes
+        elif type(op) is Local:
+            part = self._local(node, box)
+            if slot is not None:
+                key = ("sent", part, self.worker(slot))
+                part = self.once(key, partial(self.anchored, part, slot, node.layout.order))
+            return part, window.within_box()
+        elif self._homes(node, box, slot) is None:
+            return self._made_here(node, window, slot, tiles)
+        return self.region(node, box, slot), window.within_box()
+
+    def _made_here(self, node: Node, window: Window, slot: Slot, tiles: Inputs | None) -> Supply:
+        op, box = node.op, window.box()
+        if node in self.fusion.kernels:
+            return self.fusion.kernels[node], window
+        if type(op) is Read:
+            return self._loaded(node, op, box, slot), window.within_box()
+        if type(op) is Take:
+            return self.taken(node, op, box, slot), window.within_box()
+        if type(op) is Tiles and tiles is not None:
+            inner = range(op.args[0].shape[1])
+            a = self.values(op.args[:1], (box[0], inner), slot, tiles)
+            b = self.values(op.args[1:], (inner, box[1]), slot, tiles)
+            return Multiplied(a, b, window.within_box(), op.precision, self.limits.tile_bytes)
+        if type(op) is Tiles:
+            make = partial(self._rules[Tiles], self, node, op, box, slot)
+            return self.once(("tiles", node, box, slot), make), window.within_box()
+        index = 0 if node.layout.axis is None or slot is None else slot
+        pairs = zip(window.axes, node.layout.box(index), strict=True)
+        return self.block(node, index), tuple(
+            x._replace(start=x.start - at.start) for x, at in pairs
+        )
+
+    def _homes(self, node: Node, box: Box, slot: Slot) -> list[tuple[int, Box]] | None:
+        """The slots that must make `box`, each with its positions. `None` if `slot` itself can."""
+        source = behind_views(node)
+        if ON_CLIENT in (node.placement, source.placement) or type(source.op) in (Exchange, Local):
+            return None
+        if node.placement is ANYWHERE and slot is not CLIENT:
+            return None
+        if source is not node and type(source.op) in (Constant, Position):
+            return None
+        everything, axis = whole(box_shape(box)), node.layout.axis
+        if axis is None:
+            elsewhere = isinstance(node.op, Blockwise) and self.worker(slot) != 0
+            return [(0, everything)] if slot is CLIENT or elsewhere else None
+        homes = [
+            (home, replaced(everything, axis, positions))
+            for home, positions in node.layout.blocks_meeting(box)
+        ]
+        # Slots, not workers, are compared: the bits must not depend on the number of workers.
+        return None if [home for home, _ in homes] == [slot] else homes
+
+    def _assemble(
+        self, node: Node, box: Box, slot: Slot, order: Order, copy: bool = False
+    ) -> Value:
+        inputs, shape = Inputs(), box_shape(box)
+        pieces = tuple(self._pieces(node, box, whole(shape), slot, inputs)) if all(shape) else ()
+        if len(pieces) == 1 and not copy and len(inputs) == 1:
+            (source,) = inputs
+            ordered = source.order == order or sum(size > 1 for size in shape) < 2
+            if ordered and self._reads_all(pieces[0][0], source):
+                return self.reshaped(source, shape, order)
+        label = "cut" if copy else "map" if len(pieces) == 1 else "assemble"
+        spec = work.Assemble(shape, node.dtype, order, pieces, in_transit=copy)
+        return self.step(label, spec, inputs, slot, shape, node.dtype, order, after=self.gate)
+
+    def reshaped(self, source: Value, shape: tuple[int, ...], order: Order) -> Value:
+        if source.shape == shape:
+            return source
+        slot = CLIENT if source.on_host else source.slot
+        return self.step("reshape", work.Reshape(shape), [source], slot, shape, source.dtype, order)
+
+    def _reads_all(self, values: Fused, source: Value) -> bool:
+        """Whether `values` is `source` itself, but for axes of length 1."""
+        if values.plain is None:
+            return False
+        ours = [(Axis(0, 1, dim), size) for dim, size in enumerate(values.shape) if size != 1]
+        theirs = [
+            pair for pair in zip(values.plain.axes, source.shape, strict=True) if pair[1] != 1
+        ]
+        is_load = source in self.steps and isinstance(self.steps[source].work, work.Load)
+        return ours == theirs and (values.shape == source.shape or not is_load)
+
+    def _pieces(
+        self, node: Node, box: Box, target: Box, slot: Slot, inputs: Inputs
+    ) -> Iterator[tuple[Fused, Box]]:
+        """Programs for `slot` that write a box of `node` to the positions `target`."""
+        op = node.op
+        if type(op) is Exchange and (slot is CLIENT or op.to or node.placement is not ON_CLIENT):
+            for tile, positions, inside in tiles_meeting(op, box):
+                yield from self._pieces(tile, inside, part_of(target, positions), slot, inputs)
+        elif (homes := self._homes(node, box, slot)) is None:
+            yield self.values([node], box, slot, inputs), target
+        else:
+            self.count_pieces(len(homes))
+            # In a ring from our own slot on, so that no worker is asked by all the others at once.
+            for home, positions in self.each(sorted(homes, key=lambda x: x[0] < (slot or 0))):
+                part, part_target = part_of(box, positions), part_of(target, positions)
+                if self.worker(home) == self.worker(slot):
+                    yield self.values([node], part, home, inputs), part_target
+                    continue
+                for slab, value in self._moved(node, part, home, slot):
+                    yield inputs.reading(value), part_of(part_target, slab)
+
+    def _moved(self, node: Node, box: Box, home: int, slot: Slot) -> Iterator[tuple[Box, Value]]:
+        """Copies of a box from another worker, each with its positions in the box."""
+        shape, order = box_shape(box), node.layout.order
+        if slot is None or (self._panel is None and node.nbytes <= self.panel_bytes):
+            yield whole(shape), self._cut(node, box, home, slot)
+        elif self._panel is not None:
+            yield whole(shape), self._received(node, box, home, slot)
+        else:
+            for slab in slabs(shape, order, self.panel_bytes // node.dtype.itemsize):
+                nbytes = math.prod(box_shape(slab)) * node.dtype.itemsize
+                yield (
+                    slab,
+                    self.paced(
+                        slot, nbytes, partial(self._received, node, part_of(box, slab), home, slot)
+                    ),
+                )
+
+    def _received(self, node: Node, box: Box, home: int, slot: int) -> Value:
+        """A step of its own starts the transfer while the last panel is being used."""
+        return self.anchored(self._cut(node, box, home, slot), slot, node.layout.order)
+
+    def _cut(self, node: Node, box: Box, home: int, reader: Slot) -> Value:
+        """A copy under its own key: Dask may drop the home copy of a block read from afar."""
+        if reader is not CLIENT:
+            return self._assemble(node, box, home, node.layout.order, copy=True)
+        inputs = Inputs()
+        return self._fetch(self.values([node], box, home, inputs), inputs, home, node.layout.order)
+
+    def _fetch(self, values: Fused, inputs: Inputs, slot: Slot, order: Order) -> Value:
+        facts = (slot, values.shape, values.dtype, order)
+        return self.step("fetch", work.Fetch(values, order), inputs, *facts, result_on_host=True)
+
+    def _copy(self, node: Node, box: Box, slot: Slot) -> Value | None:
+        """The lasting copy of a large replicated array on a worker, made when all of it is read."""
+        if slot is None or node.layout.axis is not None or not isinstance(node.op, Local | Stored):
+            return None
+        worker, order = slot % self.limits.n_workers, node.layout.order
+        if worker == 0 and type(node.op) is Stored:
+            return None
+        if (node, worker) not in self.copies:
+            if (number := self.graph.numbers[node], worker) in self.graph.copies:
+                copy = self.leaf(Given("copy", number, worker), node.shape, node.dtype, order, slot)
+            elif box != whole(node.shape):
+                return None
+            elif type(node.op) is Local:
+                copy = self.anchored(self._local(node, box), slot, order)
+            else:
+                with self.panel(None):
+                    copy = self._received(node, box, 0, slot)
+            self.copies[node, worker] = copy
+        return self.copies[node, worker]
+
+    def _constant(self, node: Node) -> Value:
+        given = Given("constant", self.graph.numbers[node], None)
+        return self.once(
+            ("constant", node), partial(self.leaf, given, (), node.dtype, None, CLIENT)
+        )
+
+    def _local(self, node: Node, box: Box) -> Value:
+        given = Given("local", self.graph.numbers[node], as_index(box))
+        return self.once(
+            ("local", node, box),
+            partial(self.leaf, given, box_shape(box), node.dtype, None, CLIENT),
+        )
+
+    def taken(self, node: Node, op: Take, box: Box, slot: Slot) -> Value:
+        """A box of listed rows or columns."""
+
+        def gather() -> Value:
+            order, inputs, picks = node.layout.order, Inputs(), op.picks[as_slice(box[op.axis])]
+            span = range(picks.min(), picks.max() + 1)  # a lazy source makes no more than this
+            values = self.values(op.args, replaced(box, op.axis, span), slot, inputs)
+            listed = self.leaf(
+                Given("data", 0, picks - span.start), picks.shape, INT64, "C", CLIENT
+            )
+            spec = work.Gather(values, inputs.number(listed), op.axis, order, ascending=False)
+            return self.step(
+                "take", spec, inputs, slot, box_shape(box), node.dtype, order, after=self.gate
+            )
+
+        return self.once(("take", node, box, slot, self._panel), gather)
+
+    def _loaded(self, node: Node, op: Read, box: Box, slot: Slot) -> Value:
+        def load() -> Value:
+            order = node.layout.order
+            spec = work.Load(op.source.within(box), box, node.dtype, order, lasting=slot is CLIENT)
+            return self.step(
+                "read", spec, [], slot, box_shape(box), node.dtype, order, after=self.gate
+            )
+
+        return self.once(("load", node, box, self.worker(slot), self._panel), load)

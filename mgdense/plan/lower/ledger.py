@@ -1,0 +1,138 @@
+"""What is kept while one call is lowered: the steps so far, the open panel, and counts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from mgdense.errors import ShapeError
+from mgdense.expr import work
+from mgdense.expr.dtypes import INT64, DType
+from mgdense.expr.program import Fused
+from mgdense.layout import Order, Shape
+from mgdense.plan.lower.pacing import Pacer
+from mgdense.plan.steps import CLIENT, Given, Limits, Slot, Step, Value
+
+MOST_PIECES = 250_000
+Item = TypeVar("Item")
+
+
+class Inputs(dict[Value, int]):
+    """One step's inputs, numbered in the order of first use."""
+
+    def number(self, value: Value) -> int:
+        return self.setdefault(value, len(self))
+
+    def reading(self, value: Value) -> Fused:
+        return Fused.reading(self.number(value), value.shape, value.dtype)
+
+
+@dataclass(eq=False)
+class _Panel:
+    after: tuple[Value, ...]
+
+
+class Ledger:
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self.worker, self.panel_bytes = limits, limits.worker, limits.panel_bytes
+        self.pacer = Pacer(limits)
+        self.steps: dict[Value, Step] = {}
+        self.given: dict[Value, Given] = {}
+        self.memo: dict[tuple[Any, ...], Any] = {}
+        self._panel: _Panel | None = None
+        self._n_pieces = 0
+
+    def step(
+        self,
+        label: str,
+        spec: work.Work,
+        inputs: Iterable[Value],
+        slot: Slot,
+        shape: Shape,
+        dtype: DType,
+        order: Order | None = "C",
+        *,
+        result_on_host: bool = False,
+        on_host: bool = False,
+        after: tuple[Value, ...] = (),
+    ) -> Value:
+        on_host = on_host or slot is CLIENT
+        output = Value(shape, dtype, order, slot, result_on_host or on_host)
+        self.steps[output] = Step(label, spec, tuple(inputs), output, on_host, after)
+        return output
+
+    def described(self, value: Value, label: str) -> Value:
+        return self.step(
+            label, work.Describe(), [value], value.slot, (5,), INT64, result_on_host=True
+        )
+
+    def leaf(
+        self, given: Given, shape: Shape, dtype: DType, order: Order | None, slot: Slot
+    ) -> Value:
+        self.given[value := Value(shape, dtype, order, slot, slot is CLIENT)] = given
+        return value
+
+    def once(self, key: tuple[Any, ...], make: Callable[[], Item]) -> Item:
+        if key not in self.memo:
+            self.memo[key] = make()
+        made: Item = self.memo[key]
+        return made
+
+    def depth_first(self, outputs: Iterable[Value]) -> list[Step]:
+        """The steps that `outputs` need."""
+        ordered, seen = list[Step](), set[Value]()
+        stack = [(value, False) for value in outputs][::-1]
+        while stack:
+            value, expanded = stack.pop()
+            if expanded:
+                ordered.append(self.steps[value])
+            elif value not in seen and (step := self.steps.get(value)):
+                seen.add(value)
+                stack.append((value, True))
+                stack.extend((source, False) for source in reversed((*step.inputs, *step.after)))
+        return ordered
+
+    @property
+    def gate(self) -> tuple[Value, ...]:
+        """What a step must wait for, if it brings data in for the open panel."""
+        return self._panel.after if self._panel else ()
+
+    def tokens(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        """Small values that stand for the end of these, so that nothing large is waited for."""
+        return tuple(self.once(("token", x), partial(self.described, x, "token")) for x in values)
+
+    def paced(
+        self, slot: int, nbytes: int, make: Callable[[], Value], after: tuple[Value, ...] = ()
+    ) -> Value:
+        """Lowers one panel's work. What it brings in waits for room, and serves no other step."""
+        with self.panel(_Panel((*after, *self.tokens(self.pacer.admit(slot, nbytes))))):
+            made = make()
+        self.pacer.used_by(made, slot, nbytes)
+        return made
+
+    @contextmanager
+    def panel(self, panel: _Panel | None) -> Iterator[None]:
+        """With None, for a value that outlasts the open panel."""
+        outer, self._panel = self._panel, panel
+        yield
+        self._panel = outer
+
+    def each(self, items: Sequence[Item]) -> Iterator[Item]:
+        """The items of a loop, which ends as soon as their pieces point past the limit."""
+        for done, item in enumerate(items):
+            yield item
+            if not done:  # the first also pays for what all share
+                first = self._n_pieces
+            else:
+                self.count_pieces(0, (self._n_pieces - first) * (len(items) - 1 - done) // done)
+
+    def count_pieces(self, more: int, expected: int = 0) -> None:
+        self._n_pieces += more
+        if self._n_pieces + expected > MOST_PIECES:
+            raise ShapeError(
+                f"this call would cut its operands into over {MOST_PIECES:,} pieces, the limit, "
+                "since each block needs a part of many others; use fewer, larger parts"
+            )

@@ -1,0 +1,58 @@
+"""Cuts a pass that a product feeds, so that the product's operands arrive a panel at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from mgdense.expr.nodes import Node, behind_views
+from mgdense.expr.operations import Exchange, Stored, Tiles
+from mgdense.expr.window import Window
+from mgdense.layout import Box, replaced, whole
+from mgdense.plan.lower.boxes import Lowering
+from mgdense.plan.variants import away
+
+
+def cuts(lowering: Lowering, nodes: Sequence[Node], box: Box, slot: int) -> list[list[range]]:
+    """The spans into which each dimension of `box` is cut."""
+    edges, window = [{0, len(span)} for span in box], Window.onto(box)
+    found = (x for node in nodes if all(box) for x in _tiles_in(lowering, node, window))
+    for tiles, seen in found:
+        for axis, operand in enumerate(tiles.op.args):
+            layout, dim = operand.layout, seen.axes[axis].dim
+            part = replaced(whole(operand.shape), axis, seen.box()[axis])
+            travels = layout.axis is not None and away(layout, part, slot)
+            if dim is None or operand.nbytes <= lowering.panel_bytes:
+                continue
+            if travels or operand in lowering.fusion.pieced:
+                most = max(1, lowering.panel_bytes * operand.shape[axis] // operand.nbytes)
+                runs = (
+                    layout.blocks_meeting(part)
+                    if layout.axis == axis
+                    else [(-1, range(len(part[axis])))]
+                )
+                for home, run in runs:
+                    edges[dim].update(
+                        run[:1] if home == slot and is_stored(operand) else run[::most]
+                    )
+    return [
+        [span[start:stop] for start, stop in pairwise(sorted(ends))] or [span]
+        for span, ends in zip(box, edges, strict=True)
+    ]
+
+
+def is_stored(operand: Node) -> bool:
+    """Whether a slot reads its own block of an operand with no copy."""
+    if type(op := operand.op) is Exchange and op.to:
+        operand = op.args[0]
+    return type(behind_views(operand).op) is Stored
+
+
+def _tiles_in(lowering: Lowering, node: Node, window: Window) -> Iterator[tuple[Node, Window]]:
+    if type(node.op) is Tiles:
+        yield node, window
+    elif node in lowering.fusion.fed and (kernel := lowering.fusion.kernels.get(node)):
+        for read, axes in kernel.reads:
+            yield from _tiles_in(lowering, read, window.through(axes))
+    elif node in lowering.fusion.fed and len(node.op.args) == 1:
+        yield from _tiles_in(lowering, node.op.args[0], window)

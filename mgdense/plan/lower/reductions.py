@@ -1,0 +1,164 @@
+"""Lowers a shared pass: one kernel for each block, and then a tree of merges."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, product
+
+from mgdense.expr import work
+from mgdense.expr.dtypes import INT64, DType
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import ON_CLIENT, Op
+from mgdense.layout import Box, Shape, box_shape, replaced, strips
+from mgdense.plan.lower.boxes import Lowering
+from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.panels import cuts
+from mgdense.plan.lower.trees import merge_tree
+from mgdense.plan.passes import Pass
+from mgdense.plan.steps import CLIENT, Slot, Value
+
+
+def reduced_block(lowering: Lowering, node: Node, op: Op, index: int) -> Value:
+    shared = lowering.fusion.passes.of[node]
+    lowered = lowering.once(("pass", shared), partial(_Pass, lowering, shared))
+    shape = box_shape(node.layout.box(index))
+    if node in lowered.written:
+        results, pick = (
+            lowered.row_pass(index, shared.frame.box(index)),
+            1 + lowered.written.index(node),
+        )
+        vector = lowering.step("pick", work.Pick(pick), [results], index, shape[:1], node.dtype)
+        return lowering.reshaped(vector, shape, "C")
+    results = lowering.once(("results", shared, index), partial(lowered.results, index))
+    if lowered.summed == [node]:
+        return results
+    slot, pick = CLIENT if results.on_host else results.slot, lowered.summed.index(node)
+    return lowering.step("pick", work.Pick(pick), [results], slot, shape, node.dtype)
+
+
+class _Pass:
+    def __init__(self, lowering: Lowering, shared: Pass) -> None:
+        self._lowering, self._shared = lowering, shared
+        self.written, self._accumulators = shared.written, shared.accumulators
+        self.summed = [node for node in shared.members if node not in self.written]
+        self._lead, self._arguments = self.summed[0], [arg for arg, _ in shared.arguments]
+        self._on_host = self._lead.placement is ON_CLIENT
+        self._reducers = tuple(each.reducer for each in self._accumulators)
+        self._words = sum(reducer.words for reducer in self._reducers)
+        self._label = "_".join(dict.fromkeys(shared.members[x].reduction.name for x in self.summed))
+
+    def results(self, index: int) -> Value:
+        """The finished arrays of one block of the results: a tuple, if there are several."""
+        shared, parts = self._shared, self._parts(index)
+        finish = tuple(
+            work.Result(
+                self._accumulators.index(shared.accumulator(member := shared.members[node])),
+                member.reduction,
+                member.parameter,
+                box_shape(node.layout.box(index)),
+            )
+            for node in self.summed
+        )
+        if shared.by_rows:
+            partials = [
+                self._row_states(slot or 0, box) for slot, box in self._lowering.each(parts)
+            ]
+        elif len(parts) == len({x.shape for x in finish}) == len(self._grid(*parts[0])) == 1:
+            return self._reduced(*parts[0], finish)
+        else:
+            partials = [self._states(slot, box) for slot, box in self._lowering.each(parts)]
+        return self._merged(partials, CLIENT if self._on_host else index, finish)
+
+    def _facts(self, finish: work.Finish | None, kept: int) -> tuple[Shape, DType]:
+        if not finish:
+            return (self._words, kept), INT64
+        together = (sum(math.prod(result.shape) for result in finish),)
+        return together if finish[1:] else finish[0].shape, self._lead.dtype
+
+    def _merged(
+        self, partials: Sequence[Value], root: Slot, finish: work.Finish | None = None
+    ) -> Value:
+        def merge(states: Sequence[Value], slot: Slot, last: bool) -> Value:
+            spec = work.MergeStates(self._reducers, finish if last else None)
+            facts = self._facts(spec.finish, states[0].shape[1])
+            return self._lowering.step("merge", spec, states, slot, *facts, on_host=self._on_host)
+
+        return merge_tree(partials, merge, root, self._on_host)
+
+    def _reduced(self, slot: Slot, box: Box, finish: work.Finish | None = None) -> Value:
+        lowering, inputs, axis = self._lowering, Inputs(), self._shared.axis
+        values = lowering.values(self._arguments, box, slot, inputs, tiles=True)
+        spec = work.ReduceBlock(values, self._reducers, axis, self._shared.frame.order, finish)
+        facts = self._facts(finish, 1 if axis is None else len(box[1 - axis]))
+        return lowering.step(self._label, spec, inputs, slot, *facts, result_on_host=self._on_host)
+
+    def _grid(self, slot: Slot, box: Box) -> list[Box]:
+        return (
+            [box] if slot is None else [*product(*cuts(self._lowering, self._arguments, box, slot))]
+        )
+
+    def _states(self, slot: Slot, box: Box) -> Value:
+        lowering, axis, by_strip = self._lowering, self._shared.axis, dict[object, list[Value]]()
+        if len(grid := self._grid(slot, box)) == 1 or slot is None:
+            return self._reduced(slot, box)
+        for part in grid:
+            made = lowering.paced(slot, lowering.panel_bytes, partial(self._reduced, slot, part))
+            by_strip.setdefault(None if axis is None else part[1 - axis], []).append(made)
+        merged = [self._merged(x, slot) if x[1:] else x[0] for x in by_strip.values()]
+        if len(merged) == 1:
+            return merged[0]
+        inputs, ends = Inputs(), [*accumulate(states.shape[1] for states in merged)]
+        pieces = tuple(
+            (inputs.reading(states), (range(self._words), range(end - states.shape[1], end)))
+            for states, end in zip(merged, ends, strict=True)
+        )
+        spec = work.Assemble((self._words, ends[-1]), INT64, "C", pieces)
+        return lowering.step(
+            "assemble", spec, inputs, slot, spec.shape, INT64, on_host=self._on_host
+        )
+
+    def row_pass(self, slot: int, box: Box) -> Value:
+        def lowered() -> Value:
+            inputs, scopes = Inputs(), tuple(each.scope or "all" for each in self._accumulators)
+            values = lowering.values(lowering.fusion.kernels[self._shared], box, slot, inputs)
+            spec, shape = work.RowPass(values, self._reducers, scopes), (self._words, len(box[1]))
+            label = f"rows_{self._label}"
+            return lowering.step(
+                label, spec, inputs, slot, shape, INT64, result_on_host=not self.written
+            )
+
+        lowering = self._lowering
+        return lowering.once(("rows", self._shared, slot, box), lowered)
+
+    def _row_states(self, slot: int, box: Box) -> Value:
+        made = self.row_pass(slot, box)
+        if not self.written:
+            return made
+        return self._lowering.step(
+            "pick", work.Pick(0), [made], slot, made.shape, INT64, result_on_host=True
+        )
+
+    def _slabs(self, box: Box) -> list[Box]:
+        """A block in one piece, unless it must be assembled first: then a panel at a time."""
+        axis, pieced = self._shared.frame.axis, self._lowering.fusion.pieced
+        if axis is None or self.written or not all(box) or pieced.isdisjoint(self._arguments):
+            return [box]
+        most = self._lowering.panel_bytes * len(box[axis]) // (8 * math.prod(box_shape(box)))
+        return strips(box, axis, most)
+
+    def _parts(self, index: int) -> list[tuple[Slot, Box]]:
+        """The boxes of the source that feed one block of the results, each with its slot."""
+        layout, axis = self._shared.frame, self._shared.axis
+        if layout.axis is None:
+            on_client = self._on_host and self._arguments[0].placement is ON_CLIENT
+            return [(CLIENT if on_client else 0, layout.box(0))]
+        if axis is not None and axis != layout.axis:
+            return [(index, layout.box(index))]
+        filled = [block for block, size in enumerate(layout.parts) if size] or [0]
+        if axis is None or self._on_host:
+            return [(block, box) for block in filled for box in self._slabs(layout.box(block))]
+        (kept,) = self._lead.layout.box(index)
+        self._lowering.count_pieces(len(filled))
+        return [(block, replaced(layout.box(block), 1 - axis, kept)) for block in filled]

@@ -1,0 +1,101 @@
+"""Decides which products are made tile by tile inside their readers, and never stored."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mgdense.expr.nodes import Node, walk
+from mgdense.expr.operations import (
+    ON_CLIENT,
+    SPLIT,
+    Blockwise,
+    Exchange,
+    Product,
+    Reduce,
+    Select,
+    View,
+)
+from mgdense.plan.graph import Graph
+from mgdense.plan.variants import by_result, cheapest
+
+_THIN = 256
+"""A product with no more columns than this reduces its other operand, as a vector would."""
+_SLICE = 8
+"""A view of one part in this many, or less, is multiplied by itself."""
+
+Readers = dict[Node, list[Node]]
+
+
+class _Ends(NamedTuple):
+    """Where the fusion of a product ends."""
+
+    readers: list[tuple[Node, Node]]
+    """Each last node that fuses, with what reads it."""
+    sliced: bool
+    is_root: bool
+
+
+def tiled_products(graph: Graph, readers: Readers) -> tuple[set[Node], dict[Node, str]]:
+    """The products to tile, and for each other one that a pass reads, why it is stored."""
+    tiled, stored = set[Node](), dict[Node, str]()
+    for node in reversed(graph.nodes):
+        op = node.op
+        if (
+            type(op) is Product
+            and node.placement is SPLIT
+            and min(node.shape) > 1
+            and op.args[0].size
+        ):
+            ends = _ends(node, graph.roots, readers)
+            passes = [
+                isinstance(x.op, Reduce | Select | Product) and x not in tiled
+                for _, x in ends.readers
+            ]
+            if any(passes) and (ends.is_root or not all(passes)):
+                stored[node] = "its values are wanted too"
+            elif any(passes) or (ends.sliced and not (passes or ends.is_root)):
+                if reason := _obstacle(node, op, ends.readers):
+                    stored[node] = reason
+                else:
+                    tiled.add(node)
+    return tiled, stored
+
+
+def _ends(product: Node, roots: list[Node], readers: Readers) -> _Ends:
+    seen, stack, found, sliced = {product}, [product], [], False
+    while stack:
+        for reader in readers.get(node := stack.pop(), ()):
+            op = reader.op
+            if type(op) is View and _SLICE * reader.size <= product.size > _operands_size(product):
+                sliced = True
+            elif isinstance(op, Blockwise) or (type(op) is Exchange and op.args[1:]):
+                found.append((node, reader))
+            elif reader not in seen:
+                seen.add(reader)
+                stack.append(reader)
+    return _Ends(found, sliced, not seen.isdisjoint(roots))
+
+
+def _operands_size(product: Node) -> int:
+    return sum(operand.size for operand in product.op.args)
+
+
+def _obstacle(product: Node, op: Product, passes: list[tuple[Node, Node]]) -> str:
+    """Nothing here counts the readers, since one that is cached would then change the bits."""
+    (a, b), itemsize = op.args, product.dtype.itemsize
+    for last, reader in passes:
+        if type(reader.op) is Product:
+            left, right = reader.op.args
+            if left is right or reader.shape[last is left] > _THIN or reader.op.symmetric:
+                return "a wide product reads it, and would make each tile many times"
+    if product.size > _operands_size(product):
+        return ""
+    if op.symmetric or not all(type(reader.op) is Reduce for _, reader in passes):
+        return "it is smaller than its operands"
+    moved = by_result("C", a.layout, b.layout, product.layout).moved * itemsize
+    if moved > 2 * cheapest(a.layout, b.layout, itemsize).moved:
+        return "summing partial products moves fewer bytes"
+    rowwise = {reader for _, reader in passes if reader.placement is not ON_CLIENT}
+    if not rowwise.isdisjoint(walk([last for last, _ in passes])):
+        return "it is smaller than its operands, and read beside its own reductions"
+    return ""
