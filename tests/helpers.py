@@ -5,6 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 import mgdense as mg
+from mgdense.evaluation import evaluator
 
 FLOATS = [np.float32, np.float64]
 DTYPES = [*FLOATS, np.int32, np.int64, np.bool_]
@@ -51,6 +52,15 @@ def check_all(pairs, **tolerance):
     for array, value, wanted in zip(arrays, mg.compute(*arrays), expected, strict=True):
         assert (array.shape, array.dtype) == (value.shape, value.dtype)
         check(value, wanted, **tolerance)
+
+
+def plan_of(*arrays, goal="fetch"):
+    """The plan that would run now."""
+    return evaluator.preview(arrays[0]._runtime, [x._node for x in arrays], goal)[0].plan
+
+
+def steps_of(*arrays, kind):
+    return [step for step in plan_of(*arrays).steps if isinstance(step.work, kind)]
 
 
 @st.composite

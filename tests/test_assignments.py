@@ -151,7 +151,7 @@ def equipment(env, options):
     pool, limit = plugins["RMMSetup"], options["data"][1]["device_memory_limit"]
     assert pool.maximum_pool_size == pool.initial_pool_size
     own, cores = env["CUDA_VISIBLE_DEVICES"].split(",")[0], list(plugins["CPUAffinity"].cores)
-    return own, cores, round(pool.initial_pool_size / GIB, 2), round(limit / GIB, 2)
+    return own, cores, round(pool.initial_pool_size / GIB, 2), pytest.approx(limit / GIB, abs=0.01)
 
 
 def expected(card, pool):

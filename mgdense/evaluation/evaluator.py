@@ -16,6 +16,7 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.expr.operations import ON_CLIENT, Blocks, Local, Rehome, Stored
 from mgdense.plan.explain import explanation
+from mgdense.plan.planner import Planned
 from mgdense.plan.steps import Goal
 from mgdense.runtime.base import Runtime, logger
 
@@ -133,8 +134,10 @@ def _rehome(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
             cache.copies.pop(node, None)
 
 
-def explain(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> str:
-    """The plan that `evaluate` would run now."""
+def preview(
+    runtime: Runtime, roots: Sequence[Node], goal: Goal
+) -> tuple[Planned, list[checkpoints.Stage]]:
+    """The plan that `evaluate` would run now, and the stages before it."""
     runtime.check_open()
     cache = cache_of(runtime)
     stages, stand_ins = checkpoints.schedule(runtime, cache, Snapshot(roots, cache, {}))
@@ -144,8 +147,11 @@ def explain(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> str:
         stand_ins[stage.checkpoint] = (
             made[0] if stage.is_whole else checkpoints.in_parts(stage.checkpoint, parts)
         )
-    planned = Run(runtime, cache, Snapshot(roots, cache, stand_ins), goal).planned()
-    notes = []
+    return Run(runtime, cache, Snapshot(roots, cache, stand_ins), goal).planned(), stages
+
+
+def explain(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> str:
+    (planned, stages), notes = preview(runtime, roots, goal), []
     if stages:
         nbytes = max(sum(root.nbytes for root in stage.roots()) for stage in stages)
         notes.append(

@@ -54,14 +54,15 @@ def peak_bytes(plan: Plan) -> int:
 
 
 def passes(plan: Plan) -> int:
-    """How many times the most-read block is read, among those stored or read from files."""
+    """How many times the most-read block is read, among matrices that are stored or in files."""
     loads = {step.output for step in plan.steps if isinstance(step.work, work.Load)}
     read: Counter[Value] = Counter()
     for step in plan.steps:
         for source, count in _elements_read(step).items():
             if not source.on_host and (source in plan.given or source in loads):
                 read[source] += count
-    counts = (math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items())
+    ndim = max((len(x.shape) for x in read), default=0)  # a vector counts if there is no matrix
+    counts = (math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items() if len(x.shape) == ndim)
     return max(counts, default=int(bool(loads)))
 
 

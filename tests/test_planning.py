@@ -1,0 +1,237 @@
+"""The planner's three passes, checked as data."""
+
+import logging
+import re
+
+import numpy as np
+import pytest
+
+import mgdense as mg
+from mgdense.evaluation.cache import Cache
+from mgdense.evaluation.snapshot import Snapshot
+from mgdense.expr import operations as ops
+from mgdense.expr import work
+from mgdense.expr.nodes import walk
+from mgdense.plan import costs
+from mgdense.plan.planner import planned
+from mgdense.plan.routes import direct_waves
+from mgdense.plan.steps import Limits
+from tests.helpers import check, plan_of, sample, steps_of
+from tests.test_direct import tasks_made
+
+FOUR = Limits(4, 1 << 27, 1 << 29)
+
+
+def on_four(*arrays, goal="fetch"):
+    """The three passes' results for four workers, which need not exist."""
+    snapshot = Snapshot([x._node for x in arrays], Cache(), {})
+    return planned(snapshot.graph(frozenset(), frozenset()), goal, FOUR)
+
+
+def of_type(graph, kind):
+    return [node for node in graph.nodes if type(node.op) is kind]
+
+
+@pytest.fixture
+def x(cpu):
+    return cpu.asarray(sample((40, 8)), parts=4)
+
+
+def test_placements(cpu, x):
+    large = cpu.ones((600, 600), partition="replicated")
+    for array, placement in [
+        (x, ops.SPLIT),
+        (x + 1, ops.SPLIT),
+        (x.sum(axis=0), ops.ON_CLIENT),
+        (large.persist(), ops.REPLICATED),
+        (large, ops.ANYWHERE),
+        (cpu.random((40, 8), seed=0) * x.sum(), ops.ANYWHERE),
+    ]:
+        assert array._node.placement is placement
+    placed = on_four(x.sum()).placed
+    assert [node.placement for node in placed.nodes] == [ops.SPLIT, ops.PARTIAL, ops.ON_CLIENT]
+
+
+def test_evaluation_changes_no_node(cpu, x):
+    result = x.T @ mg.sigmoid(x @ np.ones(8) - x.mean())
+    before = {node: dict(vars(node)) for node in walk([result._node])}
+    for _ in range(4):
+        (result + 1).compute()
+    assert all(vars(node) == fields for node, fields in before.items())
+    with pytest.raises(AttributeError):
+        x._node.op = None
+
+
+@pytest.mark.parametrize(
+    ("call", "moves"),
+    [
+        (lambda x, y: 2 * x + x[:, :1], False),
+        (lambda x, y: x[::2].T - 1, False),
+        (lambda x, y: x.sum(axis=1), False),
+        (lambda x, y: x @ np.ones((8, 3)), False),
+        (lambda x, y: x + y, True),
+        (lambda x, y: x[::-1], True),
+        (lambda x, y: x @ x.T, True),
+        (lambda x, y: x.repartition("cols", 4), True),
+    ],
+)
+def test_blocks_move_just_where_there_is_an_exchange(cpu, x, call, moves):
+    y = cpu.asarray(sample((40, 8)), partition="cols", parts=4)
+    placed, _, plan = on_four(call(x, y), goal="persist")
+    assert bool(of_type(placed, ops.Exchange)) == bool(costs.traffic(plan).between_workers) == moves
+
+
+def test_fusion_gives_one_kernel_and_one_pass_for_any_number_of_blocks(cpu, x):
+    y = cpu.asarray(sample((40, 8)), parts=4)
+    _, fusion, plan = on_four(mg.nrm2(2 * x + y))
+    ((program, reads),) = fusion.kernels.values()
+    assert [op.name for op in program.instructions if op.name != "operand"] == ["multiply", "add"]
+    assert [type(node.op) for node, _ in reads] == [ops.Constant, ops.Stored, ops.Stored]
+    assert [type(step.work) for step in plan.steps] == [work.ReduceBlock] * 4 + [work.MergeStates]
+
+
+def test_a_products_variant_suits_its_reader(cpu):
+    a, b = cpu.ones((900, 8), parts=4).persist(), cpu.ones((8, 900), parts=4).persist()
+    c = cpu.ones((900, 900), partition="cols", parts=4).persist()
+    for array, stationary, axis in [(a @ b, "A", 0), (c + 2 * (a @ b), "C", 1)]:
+        placed, _, plan = on_four(array, goal="persist")
+        (product,) = of_type(placed, ops.Product)
+        assert (product.op.variant.stationary, product.layout.axis) == (stationary, axis)
+        assert costs.traffic(plan).between_workers < c.nbytes / 10
+        check(array, np.full((900, 900), 17.0 if axis else 8.0))
+
+
+def test_explain_shows_each_pass_and_its_reasons(cluster):
+    x = cluster.ones((40, 8), parts=2, order="F").persist()
+    text = mg.explain(x.T @ mg.sigmoid(x @ np.ones(8)), (x + x[::-1]).sum())
+    assert re.findall(r"^(Place|Fuse|Lower):", text, re.MULTILINE) == ["Place", "Fuse", "Lower"]
+    assert "in C order" in text and "since blocks move between workers" in text
+
+
+@pytest.mark.parametrize("rows", [999, 1000, 1001])
+@pytest.mark.parametrize("labels", ["array", "numpy"])
+def test_a_gradient_takes_one_pass_whether_or_not_the_matrix_is_square(ctx, rows, labels):
+    a, b, w = sample((rows, 1000)), sample(rows, seed=1), sample(1000, seed=2) / 30
+    x, y = ctx.asarray(a, parts=2), ctx.asarray(b, parts=2) if labels == "array" else b
+    z = x @ w + 0.5
+    loss, gradient = (np.logaddexp(0, z) - y * z).sum(), x.T @ (mg.sigmoid(z) - y)
+    assert costs.passes(plan_of(gradient)) == costs.passes(plan_of(loss, gradient)) == 1
+    found, z = mg.compute(loss, gradient), a @ w + 0.5
+    check(found[0], (np.logaddexp(0, z) - b * z).sum(), scale=1000)
+    check(found[1], a.T @ (1 / (1 + np.exp(-z)) - b), scale=1000)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(3000, 50), (50, 50), (40, 1100)])
+def test_the_bits_and_the_plan_shown_do_not_depend_on_earlier_calls(ctx, shape, order, monkeypatch):
+    x = ctx.asarray(sample(shape, np.float32), parts=2, order=order)
+    z, ran, run = x @ sample(shape[1], np.float32), [], ctx._runtime.run
+    monkeypatch.setattr(
+        ctx._runtime, "run", lambda plan, values: (ran.append(plan), run(plan, values))
+    )
+    found = set()
+    for turn in range(6):
+        shown = plan_of(gradient := x.T @ mg.sigmoid(z))
+        found.add(gradient.compute().tobytes())
+        assert [step.label for step in ran[-1].steps] == [step.label for step in shown.steps]
+        if turn == 2:
+            z.compute()
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("columns", [362, 363, 700])
+def test_a_gram_matrix_goes_direct_with_the_bits_of_a_stored_one(cluster, columns):
+    x = cluster.random((1500, columns), seed=0, parts=3).persist()
+    before = tasks_made(cluster)
+    gram, scaled = mg.gram(x).compute(), (x.T @ x / 3).compute() if columns < 700 else None
+    assert tasks_made(cluster) == before
+    check(mg.gram(x).persist(), gram, exact=True)
+    assert scaled is None or np.array_equal(scaled, gram / 3)
+
+
+def test_partial_results_beyond_the_limit_go_by_the_graph(cpu):
+    def cause(columns):
+        return direct_waves(on_four(mg.gram(cpu.ones((3000, columns), parts=4).persist())).plan)
+
+    assert isinstance(cause(724), list) and isinstance(cause(725), str)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_nanargmax_makes_no_task(cluster, axis):
+    (a := sample())[3, 2] = np.nan
+    x, before = cluster.asarray(a, parts=4), tasks_made(cluster) + 4
+    check(np.nanargmax(x, axis), np.nanargmax(a, axis))
+    assert tasks_made(cluster) == before
+
+
+def test_a_loop_of_joins_piles_up_no_blocks(cpu):
+    x = cpu.asarray(a := np.arange(1000.0), parts=4)
+    for _ in range(300):
+        x = np.concatenate([x[1:], x[:1]]).persist()
+        assert len(x.parts) <= 18 and all(x.parts)
+    check(x, np.roll(a, -300), exact=True)
+
+
+def test_joining_many_arrays_looks_at_each_a_few_times(cpu, monkeypatch):
+    from mgdense.expr import nodes
+
+    looks, real = [], nodes.intersection
+    monkeypatch.setattr(nodes, "intersection", lambda *spans: looks.append(1) or real(*spans))
+    x = cpu.asarray(a := sample((4000, 3)))
+    joined = mg.concatenate([x[n : n + 2] + 1 for n in range(0, 4000, 2)])
+    check(joined.persist(), a + 1, exact=True)
+    check(joined.sum(axis=0), (a + 1).sum(axis=0), scale=4000)
+    assert len(looks) < 2000 * 10
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: (x @ x.T).persist(),
+        lambda x: (x @ x.T).compute(),
+        lambda x: x.repartition("cols", 1000).sum(axis=0).compute(),
+    ],
+)
+def test_too_many_pieces_are_refused_after_a_few_blocks(cpu, call, monkeypatch):
+    from mgdense.plan.lower.ledger import Ledger
+
+    made, real = [], Ledger.step
+    monkeypatch.setattr(
+        Ledger, "step", lambda *args, **named: made.append(1) or real(*args, **named)
+    )
+    x = cpu.ones((2000, 1000), parts=1000).persist()
+    with pytest.raises(mg.ShapeError, match="250,000 pieces"):
+        call(x)
+    assert len(made) < 10_000
+
+
+def test_the_logger_gives_the_cause_of_each_fall_to_the_graph(caplog):
+    with mg.Context.local(2, device="cpu") as ctx, caplog.at_level(logging.INFO, "mgdense"):
+        x = ctx.asarray(np.full((500, 500), np.nan), parts=2)
+        assert np.isnan(float(x.sum()))
+        float(mg.vdot(x, x[::-1]))
+        with pytest.raises(ValueError, match="All-NaN"):
+            np.nanargmax(x, axis=1).compute()
+        ctx.client.run(lambda dask_worker: dask_worker.data.fast and dask_worker.data.evict())
+        float(x.max())
+    ours = [record.message for record in caplog.records if record.name == "mgdense"]
+    for message, cause in zip(ours, ["blocks move", "ValueError('All-NaN", "spilled"], strict=True):
+        assert cause in message
+
+
+def test_the_logger_reports_stores_and_cuts(context_for, caplog):
+    ctx = context_for("cpu-cluster")
+    with caplog.at_level(logging.INFO, "mgdense"):
+        x = ctx.ones((40, 8), order="F").persist()
+        z = x @ np.ones(8)
+        for _ in range(4):
+            assert float(z.sum()) == 320
+        assert not steps_of(z.sum(), kind=work.Multiply)
+        for _ in range(34):
+            x = (x + 1).persist()
+        for _ in range(50):
+            x = x + 1
+        assert float(x.max()) == 85
+    ours = [record.message for record in caplog.records if record.name == "mgdense"]
+    for message, event in zip(ours, ["third call", "cut the lineage", "long chain"], strict=True):
+        assert event in message
