@@ -29,11 +29,15 @@ from mgdense.ops import (
     updates,
     views,
 )
-from mgdense.ops.reductions import AxisLike
+from mgdense.ops.reductions import AxisLike, reduction
 
 
 def _reduction(function: Any) -> Callable[..., Array]:
     def method(self: Array, axis: AxisLike = None, *args: Any, **kwargs: Any) -> Array:
+        if not (args or kwargs or self._names) and (
+            axis is None or type(axis) is int
+        ):  # the usual call
+            return Array(self._runtime, reduction(function.__name__, self._operand(), axis))
         result: Array = self.__array_function__(function, (), (self, axis, *args), kwargs)
         return result
 

@@ -1,13 +1,11 @@
 """Long chains of lazy calls: built with no work, cut when evaluated, and flat in a loop."""
 
 import gc
-import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
 
-import mgdense as mg
 from mgdense.expr.nodes import Node
 from tests.helpers import check, sample
 
@@ -56,24 +54,16 @@ def test_a_long_history_evaluated_at_once(cpu, step, partition):
     check(y, expected, scale=1e3)
 
 
-def growth(step, warm=150, more=300):
-    """Of the nodes alive and the bytes held, over more steps of a loop."""
-
-    def measured():
+def growth(ctx, step, warm, more):
+    """Of the nodes alive and the bytes in blocks, over more steps of a loop."""
+    sizes = []
+    for count in (warm, more):
+        for _ in range(count):
+            step()
         gc.collect()
         alive = sum(type(item) is Node for item in gc.get_objects())
-        return np.array([alive, tracemalloc.get_traced_memory()[0]])
-
-    tracemalloc.start()
-    try:
-        for _ in range(warm):
-            step()
-        before = measured()
-        for _ in range(more):
-            step()
-        return measured() - before
-    finally:
-        tracemalloc.stop()
+        sizes.append((alive, sum(held.block.nbytes for held in ctx._runtime._held)))
+    return np.subtract(*sizes[::-1])
 
 
 def test_a_solver_whose_solution_is_never_read_stays_flat(cpu, thresholds):
@@ -88,8 +78,8 @@ def test_a_solver_whose_solution_is_never_read_stays_flat(cpu, thresholds):
         x, r = x + alpha * p, r - alpha * q
         state[:] = x, r, r + float(r @ r) / size * p, float(r @ r)
 
-    nodes, _ = growth(step, 60, 200)
-    assert nodes < 400
+    nodes, nbytes = growth(cpu, step, 60, 200)
+    assert nodes < 400 and nbytes < 30 * r.nbytes
     np.testing.assert_allclose((1 - s @ state[0]).compute(), state[1].compute(), atol=1e-3)
 
 
@@ -102,7 +92,7 @@ def test_an_update_loop_stays_flat(cpu, reads):
         total.__iadd__(seen := y.sum() if reads == "sum" else y[3, 4])
         float(seen)
 
-    nodes, nbytes = growth(step)
+    nodes, nbytes = growth(cpu, step, 150, 300)
     assert nodes < 400 and nbytes < 2 * y.nbytes
     assert float(y[0, 0]) == 450 and float(total) == 450 * 451 / 2 * (
         y.size if reads == "sum" else 1

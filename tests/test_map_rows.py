@@ -9,12 +9,15 @@ from tests.helpers import check, check_all, each_layout, sample
 def test_whole_rows_of_each_operand_on_any_layout(ctx, layout):
     a, b, c = sample(), sample(23, seed=1), sample((23, 2), seed=2)
     x, y = ctx.asarray(a, **layout), ctx.asarray(b, parts=(3, 20))
-    check_all([
+    mixed = x.map_rows(lambda v, w, u: v.max(axis=1) - w * u[:, 1], y, c)
+    least = x.map_rows(lambda v: v.argsort(axis=1)[:, :2], width=2, dtype=int)
+    pairs = [
         (x.map_rows(lambda v: v.cumsum(axis=1), width=9), a.cumsum(axis=1)),
-        (x.map_rows(lambda v, w, u: v.max(axis=1) - w * u[:, 1], y, c), a.max(axis=1) - b * c[:, 1]),
-        (x.map_rows(lambda v: v.argsort(axis=1)[:, :2], width=2, dtype=int), a.argsort(axis=1)[:, :2]),
+        (mixed, a.max(axis=1) - b * c[:, 1]),
+        (least, a.argsort(axis=1)[:, :2]),
         (y.map_rows(lambda w, v: w[:, None] * v[:, :3], x, width=3).sum(axis=0), b @ a[:, :3]),
-    ], scale=10)  # fmt: skip
+    ]
+    check_all(pairs, scale=10)
     mg.testing.assert_allclose(x.map_rows(lambda v: v[:, ::-2], width=5), a[:, ::-2])
 
 

@@ -159,7 +159,8 @@ def test_partial_results_beyond_the_limit_go_by_the_graph(cpu):
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_nanargmax_makes_no_task(cluster, axis):
     (a := sample())[3, 2] = np.nan
-    x, before = cluster.asarray(a, parts=4), tasks_made(cluster) + 4
+    x = cluster.asarray(a, parts=4)
+    before = tasks_made(cluster)
     check(np.nanargmax(x, axis), np.nanargmax(a, axis))
     assert tasks_made(cluster) == before
 

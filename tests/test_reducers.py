@@ -24,7 +24,8 @@ class Counts(Reducer):
       void merge(const Counts& other) { for (int k = 0; k < 40; ++k) counts[k] += other.counts[k]; }
       i64 finish(double, int result) const {
         i64 mode = 0, distinct = 0;
-        for (int k = 0; k < 40; ++k) mode = counts[k] > counts[mode] ? k : mode, distinct += counts[k] > 0;
+        for (int k = 0; k < 40; ++k)
+          mode = counts[k] > counts[mode] ? k : mode, distinct += counts[k] > 0;
         return result ? distinct : mode;
       }
     }"""

@@ -27,6 +27,8 @@ def with_products(
     backend: Any, programs: Sequence[Fused], inputs: Sequence[Any], order: Order
 ) -> tuple[Sequence[Fused], Sequence[Any]]:
     """Makes what the programs read of their products, as further inputs."""
+    if not any(program.products for program in programs):
+        return programs, inputs
     blocks, numbers = list(inputs), dict[Any, int]()
 
     def made(product: Multiplied, shape: Shape) -> Elements:

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 from mgdense.expr.nodes import Node
 from mgdense.runtime.base import Runtime
 
+Item = TypeVar("Item")
+
 
 class Cache:
+    """Its tables are keyed by weak references: a `WeakKeyDictionary` would slow each call."""
+
     def __init__(self) -> None:
-        self.values: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
+        self.values: dict[ref[Node], Node] = {}
         """A leaf with the values of each evaluated node on the client, and of some vectors."""
-        self.evaluations: WeakKeyDictionary[Node, int] = WeakKeyDictionary()
+        self.evaluations: dict[ref[Node], int] = {}
         """How often each vector that could be stored has been computed."""
-        self.copies: WeakKeyDictionary[Node, dict[int, Any]] = WeakKeyDictionary()
+        self.copies: dict[ref[Node], dict[int, Any]] = {}
         """Handles to the copies of a large replicated array, by worker."""
         self.unreviewed: deque[ref[Node]] = deque()
         """The checkpoints that were made or read since the last call ended."""
+
+
+def put(table: dict[ref[Node], Item], node: Node, item: Item) -> None:
+    table[ref(node, table.pop)] = item
 
 
 _CACHES: WeakKeyDictionary[Runtime, Cache] = WeakKeyDictionary()

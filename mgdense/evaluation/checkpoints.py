@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -21,8 +21,6 @@ from mgdense.layout import Box, box_shape, intersection, replaced, whole
 from mgdense.runtime.base import Runtime
 
 _MOST_BOXES = 8
-_CLIENT_LEVELS = 2
-"""Cuts on the client only let history go, so the nearest ones are planned through."""
 _MOST_FUSED_LEVELS = 16
 _MOST_HOARDED = 8
 
@@ -83,11 +81,13 @@ class Stage(NamedTuple):
         return self.boxes == [whole(self.checkpoint.shape)]
 
     def roots(self) -> list[Node]:
-        node = self.expression
-        return [node] if self.is_whole else [
-            Node(viewed_layout(node.layout, x, node.dtype.itemsize), node.dtype, ops.View((node,), x.axes, 1))
+        node, itemsize = self.expression, self.expression.dtype.itemsize
+        if self.is_whole:
+            return [node]
+        return [
+            Node(viewed_layout(node.layout, x, itemsize), node.dtype, ops.View((node,), x.axes, 1))
             for x in map(Window.onto, self.boxes)
-        ]  # fmt: skip
+        ]
 
 
 def in_parts(checkpoint: Node, parts: list[tuple[Box, Node]]) -> Node:
@@ -96,9 +96,9 @@ def in_parts(checkpoint: Node, parts: list[tuple[Box, Node]]) -> Node:
 
 
 def schedule(
-    runtime: Runtime, cache: Cache, snapshot: Snapshot
+    runtime: Runtime, cache: Cache, roots: Sequence[Node]
 ) -> tuple[list[Stage], dict[Node, Node]]:
-    """The stages that a snapshot needs, last first, and stand-ins for its other checkpoints."""
+    """The stages that these roots need, last first, and stand-ins for its other checkpoints."""
     stages, stand_ins = list[Stage](), dict[Node, Node]()
     asked, levels = defaultdict[Node, list[Box]](list), dict[Node, int]()
     queue: list[tuple[int, Node]] = []  # newest first, since a cut reads only older ones
@@ -111,7 +111,7 @@ def schedule(
             levels[checkpoint] = max(level, levels.get(checkpoint, 0))
             asked[checkpoint] += wanted
 
-    note(snapshot, None, 1, [])
+    note(Snapshot(roots, cache, {}), None, 1, [])
     while queue:
         node = heapq.heappop(queue)[1]
         cell, boxes, level = cell_of(node), _few(asked.pop(node)), levels[node]
@@ -125,18 +125,11 @@ def schedule(
         if node.nbytes <= runtime.panel_bytes or any(box_shape(x) == node.shape for x in boxes):
             boxes = [whole(node.shape)]
         segment = Snapshot([expression], cache, {})
-        if node.placement is ON_CLIENT:
-            passes_through = level <= _CLIENT_LEVELS
-            cache.unreviewed.append(ref(node))
-        else:  # a longer kernel is slow to compile, but better than running out of memory
-            needed = 2 * sum(math.prod(box_shape(box)) for box in boxes) * node.dtype.itemsize
-            fuses = all(x.weight == 1 or own_weight(x.layout, x.op) == 1 for x in segment.nodes)
-            passes_through = (
-                fuses
-                and level <= _MOST_FUSED_LEVELS
-                and needed > runtime.n_workers * runtime.room(needed)
-            )
-        if passes_through:
+        needed = 2 * sum(math.prod(box_shape(box)) for box in boxes) * node.dtype.itemsize
+        fuses = all(x.weight == 1 or own_weight(x.layout, x.op) == 1 for x in segment.nodes)
+        may_fuse = fuses and level <= _MOST_FUSED_LEVELS and node.placement is not ON_CLIENT
+        # A longer kernel is slow to compile, but better than running out of memory.
+        if may_fuse and needed > runtime.n_workers * runtime.room(needed):
             stand_ins[node] = expression
         else:
             stages.append(Stage(node, expression, boxes, frees))
@@ -201,15 +194,15 @@ def overdue(cache: Cache) -> Iterator[Node]:
             return
         if node is None or (cell := cell_of(node)).value:
             continue
+        if known := cache.values.get(ref(cell.expression)):
+            cell.fill(known)
+            continue
         segment = Snapshot([cell.expression], cache, {})
         held = (x for x in segment.nodes if type(x.op) in (ops.Stored, ops.Local))
         hoard = {id(x.op) for x in held if 2 * x.nbytes >= node.nbytes}
         hoard.update(*(cell_of(x).hoard for x in segment.pending))
         cell.hoard = frozenset([*hoard][:_MOST_HOARDED])
-        is_free = (
-            segment.reusable
-            and not segment.pending
-            and all(x.placement is ON_CLIENT for x in segment.nodes)
-        )
-        if is_free or len(hoard) >= _MOST_HOARDED:
+        # So is a long one on the client, which each later call would otherwise work through.
+        is_local = segment.reusable and all(x.placement is ON_CLIENT for x in segment.nodes)
+        if len(hoard) >= _MOST_HOARDED or (is_local and len(segment.nodes) > _MOST_HOARDED):
             yield node

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -25,14 +26,20 @@ _RETRIES = 3
 
 def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
     """Each node's values, as an array that the caller may change."""
-    known = [node.op.value for node in nodes if type(node.op) is Local]
+    nbytes, known = 0, []
+    for node in nodes:
+        nbytes += node.nbytes
+        if type(node.op) is Local:
+            known.append(node.op.value)
     if len(known) == len(nodes):
         return [np.array(value) for value in known]
-    capacity.check_client(sum([node.nbytes for node in nodes]))
+    capacity.check_client(nbytes)
     arrays: list[HostArray] = []
     for node, (array,) in zip(nodes, evaluate(runtime, nodes, "fetch")[1], strict=True):
         # A small one may be cached, or part of what is.
-        is_shared = fits_client(node.nbytes) or not array.flags.owndata
+        is_shared = (
+            node.placement is ON_CLIENT or fits_client(node.nbytes) or not array.flags.owndata
+        )
         arrays.append(np.array(array) if is_shared or any(array is x for x in arrays) else array)
     return arrays
 
@@ -53,7 +60,7 @@ def blocks(runtime: Runtime, node: Node) -> list[Any]:
 
 def known(runtime: Runtime, node: Node) -> Node:
     """For a node on the client that was evaluated, a leaf that holds on to none of its sources."""
-    return cache_of(runtime).values.get(node, node) if node.placement is ON_CLIENT else node
+    return cache_of(runtime).values.get(ref(node), node) if node.placement is ON_CLIENT else node
 
 
 def evaluate(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> tuple[Run, list[list[Any]]]:
@@ -71,10 +78,9 @@ def evaluate(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> tuple[Run, 
 def _evaluated(
     runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal, fills: Node | None = None
 ) -> tuple[Run, list[list[Any]]]:
-    stand_ins: dict[Node, Node] = {}
-    if (snapshot := Snapshot(roots, cache, stand_ins)).pending:
-        stages, stand_ins = checkpoints.schedule(runtime, cache, snapshot)
+    if (snapshot := Snapshot(roots, cache, None)).pending:
         del snapshot
+        stages, stand_ins = checkpoints.schedule(runtime, cache, roots)
         while stages:  # each is dropped once done, and with it the one before
             _store(runtime, cache, stages.pop(), stand_ins)
         snapshot = Snapshot(roots, cache, stand_ins)
@@ -108,15 +114,15 @@ def _run(
     runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal
 ) -> tuple[Run, list[list[Any]]]:
     """Plans and runs again if all that was lost is a copy of something that the client has."""
-    for attempts_left in range(_RETRIES, -1, -1):
+    retries = _RETRIES
+    while True:
         try:
-            if runtime.client is not None and type(snapshot.nodes[-1].op) is not Rehome:
+            if runtime.epoch and type(snapshot.nodes[-1].op) is not Rehome:
                 _rehome(runtime, cache, snapshot.stored)
             return (run := Run(runtime, cache, snapshot, goal)), run.results()
         except TransferLost:
-            if not attempts_left:
+            if (retries := retries - 1) < 0:
                 raise
-    raise AssertionError
 
 
 def _rehome(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
@@ -131,7 +137,7 @@ def _rehome(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
             ):
                 held[slot] = handle
             held.epoch = epoch
-            cache.copies.pop(node, None)
+            cache.copies.pop(ref(node), None)
 
 
 def preview(
@@ -140,7 +146,9 @@ def preview(
     """The plan that `evaluate` would run now, and the stages before it."""
     runtime.check_open()
     cache = cache_of(runtime)
-    stages, stand_ins = checkpoints.schedule(runtime, cache, Snapshot(roots, cache, {}))
+    if not (snapshot := Snapshot(roots, cache, None)).pending:
+        return Run(runtime, cache, snapshot, goal).planned(), []
+    stages, stand_ins = checkpoints.schedule(runtime, cache, roots)
     for stage in stages:
         made = [*map(_placeholder, stage.roots())]
         parts = [*zip(stage.boxes, made, strict=True)]

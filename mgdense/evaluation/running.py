@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
 from mgdense.errors import DeviceError, TransferLost
 from mgdense.evaluation import capacity, lineage, losses, sources
-from mgdense.evaluation.cache import Cache
+from mgdense.evaluation.cache import Cache, put
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import SourceChanged, SourceUnseen
@@ -27,20 +28,20 @@ _EVALUATIONS_UNSTORED = 2
 class Run:
     def __init__(self, runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal) -> None:
         self.runtime, self.cache, self.snapshot, self.goal = runtime, cache, snapshot, goal
-        self.to_store = frozenset([
-            snapshot.numbers[node]
-            for node in snapshot.vectors
-            if cache.evaluations.get(node, 0) >= _EVALUATIONS_UNSTORED and _may_be_stored(node)
-        ])  # fmt: skip
-        self._copies = {
-            (snapshot.numbers[node], worker): handle
-            for node in snapshot.replicas
-            for worker, handle in [*cache.copies.get(node, {}).items()]
-            if runtime.holds(handle)
-        }
+        self.to_store: tuple[int, ...] = ()
+        for node in snapshot.vectors:
+            if cache.evaluations.get(ref(node), 0) >= _EVALUATIONS_UNSTORED and _may_be_stored(
+                node
+            ):
+                self.to_store += (snapshot.numbers[node],)
+        self._copies: dict[tuple[int, int], Any] = {}
+        for node in snapshot.replicas:
+            for worker, handle in cache.copies.get(ref(node), {}).items():
+                if runtime.holds(handle):
+                    self._copies[snapshot.numbers[node], worker] = handle
 
     def planned(self) -> Planned:
-        graph = self.snapshot.graph(self.to_store, frozenset(self._copies))
+        graph = self.snapshot.graph(frozenset(self.to_store), frozenset(self._copies))
         return planned(graph, self.goal, self.runtime.limits)
 
     def plan(self) -> Plan:
@@ -48,7 +49,14 @@ class Run:
         runtime, snapshot = self.runtime, self.snapshot
         if not snapshot.reusable:
             return self.planned().plan
-        key = (self.goal, runtime.limits, self.to_store, *self._copies, snapshot.key)
+        key = (
+            self.goal,
+            runtime.n_workers,
+            runtime.panel_bytes,
+            self.to_store,
+            *self._copies,
+            snapshot.key,
+        )
         if (plan := runtime.plans.get(key)) is None:
             runtime.plans.put(key, plan := self.planned().plan)
         return plan
@@ -84,9 +92,10 @@ class Run:
     def _remember(self, plan: Plan, values: dict[Value, Any]) -> None:
         cache, snapshot, leaves = self.cache, self.snapshot, {}
         for (number, worker), copy in plan.copies.items():
-            cache.copies.setdefault(snapshot.nodes[number], {})[worker] = values[copy]
+            others = cache.copies.get(ref(node := snapshot.nodes[number]), {})
+            put(cache.copies, node, others | {worker: values[copy]})
         for node in snapshot.vectors:
-            cache.evaluations[node] = cache.evaluations.get(node, 0) + 1
+            put(cache.evaluations, node, cache.evaluations.get(ref(node), 0) + 1)
         for number, made in plan.results.items():
             node = snapshot.nodes[number]
             leaves[number] = self.leaf(node.layout, node.dtype, [values[value] for value in made])
@@ -96,7 +105,7 @@ class Run:
                 )
         for node, number in snapshot.numbers.items() if leaves else ():
             if number in leaves and node.op.args:
-                cache.values[node] = leaves[number]
+                put(cache.values, node, leaves[number])
 
     def leaf(self, layout: Layout, dtype: DType, data: list[Any]) -> Node:
         """A node for what this run made: one NumPy array, or a handle to each block."""

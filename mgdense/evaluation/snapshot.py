@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import ref
 
 from mgdense.evaluation.cache import Cache
 from mgdense.expr import operations as ops
@@ -13,13 +14,19 @@ from mgdense.expr.operations import ON_CLIENT, Checkpoint, Constant, Local, Stor
 from mgdense.plan.graph import Graph
 
 _MOST_COMPARED_BYTES = 1 << 15
+_MOST_PASSED = 4
 _KEPT = (ops.Product, ops.Reduce)
 
 
 class Snapshot:
-    """It stops at checkpoints that have no value yet, unless `stand_ins` has a node for them."""
+    """It stops at checkpoints that have no value yet, unless `stand_ins` has a node for them.
 
-    def __init__(self, roots: Sequence[Node], cache: Cache, stand_ins: Mapping[Node, Node]) -> None:
+    With no `stand_ins`, it passes through a few on the client, which only serve to let history go.
+    """
+
+    def __init__(
+        self, roots: Sequence[Node], cache: Cache, stand_ins: Mapping[Node, Node] | None
+    ) -> None:
         self.nodes: list[Node] = []
         self.numbers: dict[Node, int] = {}
         """Of each node, or of the one that stands in for it or that it repeats."""
@@ -31,9 +38,10 @@ class Snapshot:
         self.reusable = True
         """Whether a plan for this expression serves every other with the same `key`."""
         nodes, numbers, cached = self.nodes, self.numbers, cache.values.get
-        forms: list[Hashable] = []
+        forms, may_pass = list[Hashable](), _MOST_PASSED
         meanings: dict[Hashable, int] = {}
         firsts: list[int] = []  # for each number, the first with the same values
+        number_of, first_of = numbers.__getitem__, firsts.__getitem__
         stack: list[tuple[Node, Node | None]] = [(root, None) for root in reversed(roots)]
         while stack:
             node, source = stack.pop()
@@ -42,31 +50,40 @@ class Snapshot:
                 if node in numbers:
                     continue
                 if type(op) is Checkpoint:
-                    source = op.cell.value or stand_ins.get(node)
+                    source = op.cell.value or (stand_ins.get(node) if stand_ins else None)
+                    if (
+                        not source
+                        and stand_ins is None
+                        and node.placement is ON_CLIENT
+                        and may_pass
+                    ):
+                        source, may_pass = op.cell.expression, may_pass - 1
+                        cache.unreviewed.append(ref(node))
                 elif op.args and (node.placement is ON_CLIENT or type(op) in _KEPT):
-                    source = cached(node)
+                    source = cached(ref(node))
                 if source is not None:
                     stack += ((node, source), (source, None))
                     continue
                 if op.args:
                     stack.append((node, node))
-                    stack += [(arg, None) for arg in reversed(op.args)]
+                    for arg in reversed(op.args):
+                        stack.append((arg, None))
                     continue
             elif source is not node:
                 numbers[node] = numbers[source]
                 continue
             form, content = self._describe(node, op)
-            args = [numbers[arg] for arg in op.args]
-            first = meanings.setdefault((form, content, *[firsts[n] for n in args]), len(nodes))
+            args, count = [*map(number_of, op.args)], len(nodes)
+            first = meanings.setdefault((form, content, *map(first_of, args)), count)
             # Equal leaves stay apart, or a kernel would change whenever two scalars happen to meet.
-            if args and first < len(nodes):
+            if args and first < count:
                 numbers[node] = first
                 continue
-            numbers[node] = len(nodes)
+            numbers[node] = count
             nodes.append(node)
             firsts.append(first)
             forms.append((form, *args))
-        self.roots = [numbers[root] for root in roots]
+        self.roots = [*map(number_of, roots)]
         self.key = (*forms, *self.roots)
 
     def _describe(self, node: Node, op: ops.Op) -> tuple[Hashable, Any]:
@@ -74,6 +91,8 @@ class Snapshot:
         facts: tuple[Any, ...] = (type(op), node.layout, node.dtype)
         if type(op) is ops.Apply:
             return (*facts, op.name), None
+        if type(op) is ops.View:
+            return (*facts, op.axes), None
         if type(op) is Constant:
             return facts, op.value.tobytes()
         if type(op) is Stored or type(op) is Local:

@@ -75,7 +75,7 @@ class View(Op):
 
 @dataclass(frozen=True, eq=False)
 class Exchange(Op):
-    """Movement: each argument fills its box, from wherever it lies. Later ones cover earlier ones."""
+    """Movement: each argument fills its box, from wherever it lies, over any earlier one."""
 
     boxes: tuple[Box, ...]
     joined: int | None = None
@@ -96,7 +96,7 @@ class Blockwise(Op):
 
 
 class Blocks(list[Any]):
-    """The runtime's handles to an array's blocks. The evaluator moves them, and keeps these notes."""
+    """The runtime's handles to an array's blocks, which the evaluator moves and keeps notes on."""
 
     def __init__(
         self, handles: Iterable[Any], epoch: int = 0, generation: int = 0, origin: str | None = None

@@ -7,7 +7,7 @@ from mgdense.expr.nodes import MOST_WEIGHT, Node
 from mgdense.ops import small_vectors, views
 from mgdense.runtime.base import Runtime
 
-CLIENT_DEPTH = 32
+CLIENT_DEPTH = 48
 """A cut on the client costs nothing, and lets a loop's history go."""
 _MOST_DEPTH = 8 * MOST_WEIGHT  # for a loop whose values on the client the user never holds
 

@@ -46,7 +46,8 @@ def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
     """The flagged elements as a vector, in row-major order."""
     check_flags(flags, values, name)
     layout = by_rows(values.layout)  # row-major order runs across column blocks
-    layout = replace(layout, order="C") if values.ndim == 2 else layout
+    if values.ndim == 2 and layout.order == "F":
+        layout = replace(layout, order="C")
     args = views.relayout(flags, layout), views.relayout(values, layout)
     run, (made,) = evaluator.evaluate(runtime, [Node(layout, values.dtype, Select(args))], "blocks")
     shape = (sum(counts := tuple(map(int, made[1::2]))),)
@@ -70,16 +71,17 @@ def compress(
     if along:
         parts = max(along, key=lambda array: array.nbytes).layout.parts
         arrays = [
-            views.relayout(x, replace(x.layout, parts=parts)) if x in along else x for x in arrays
+            views.relayout(x, Layout(x.shape, axis, parts, x.layout.order)) if x in along else x
+            for x in arrays
         ]
     if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
         mask = Node(mask.layout, BOOL, Once((mask,)))
     roots = [Node(x.layout, x.dtype, Compress((mask, x), axis)) for x in arrays]
     (run, outputs), results = evaluator.evaluate(runtime, roots, "blocks"), []
     for array, made in zip(arrays, outputs, strict=True):
-        cut, counts = array.layout.axis == axis, tuple(map(int, made[1::2]))
+        cut, counts = (own := array.layout).axis == axis, tuple(map(int, made[1::2]))
         shape = resized(array.shape, axis, sum(counts) if cut else counts[0])
-        layout = replace(array.layout, shape=shape, parts=counts if cut else array.layout.parts)
+        layout = Layout(shape, own.axis, counts if cut else own.parts, own.order)
         results.append(run.leaf(layout, array.dtype, made[::2]))
     return results
 

@@ -37,7 +37,7 @@ def map_rows(
     if any(not x.ndim or x.shape[:1] != node.shape[:1] for x in operands):
         raise ShapeError(
             "map_rows needs operands with the same number of rows, got shapes "
-            f"{', '.join(str(x.shape) for x in operands)}; let the function close over anything else"
+            f"{', '.join(str(x.shape) for x in operands)}; close over any other value"
         )
     # The blocks of the largest partitioned operand stay where they are.
     rows = by_rows(max(operands, key=lambda x: (x.layout.axis is not None, x.nbytes)).layout)

@@ -20,8 +20,8 @@ def matmul(x: Operand, y: Operand, precision: Precision = "highest") -> Node:
     """`x @ y`, in the layout that is cheapest by itself. The planner suits it to its reader."""
     if precision not in ("highest", "tf32"):
         raise ValueError(f"precision must be 'highest' or 'tf32', got {precision!r}")
-    dtype = common_type(x, y)
     a, b = as_node(x), as_node(y)
+    dtype = a.dtype if a.dtype == b.dtype else common_type(x, y)
     if not a.ndim or not b.ndim:
         raise ShapeError(f"@ takes vectors and matrices, got shapes {a.shape} and {b.shape}; use *")
     if a.shape[-1] != b.shape[0]:

@@ -34,8 +34,8 @@ def gathered(vector: Node) -> Node:
 
 
 def best_on_client(args: Sequence[Node]) -> bool:
-    """Whether elementwise work reads a vector that the client has, and takes no pass over a matrix."""
-    if not any([arg.ndim == 1 and arg.size > 1 and on_client(arg) for arg in args]):
+    """Whether elementwise work reads a vector that the client has, and no matrix."""
+    if not any(arg.ndim == 1 and arg.size > 1 and on_client(arg) for arg in args):
         return False
     stack, seen = list(args), set[Node]()
     while stack:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.nodes import Node, walk
-from mgdense.expr.operations import Apply, Exchange, Once, Stored, View
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import ON_CLIENT, Apply, Exchange, Once, Stored, View
 from mgdense.expr.window import FIRST, Axis, Window, viewed_layout
 from mgdense.layout import Layout, Shape, whole
 
@@ -24,12 +24,16 @@ def view(node: Node, window: Window) -> Node:
 
 
 def _branches(node: Node) -> int:
+    if type(op := node.op) is not Apply:
+        return op.branches if type(op) is View else 1
     total, seen, stack = 0, set(), [node]
     while stack:
         if (op := stack.pop().op) not in seen:
             seen.add(op)
-            total += op.branches if isinstance(op, View) else 0
-            stack.extend(op.args if isinstance(op, Apply) else ())
+            if type(op) is Apply:
+                stack += op.args
+            elif type(op) is View:
+                total += op.branches
     return max(total, 1)
 
 
@@ -85,5 +89,11 @@ def copy(node: Node) -> Node:
 
 def detached(node: Node) -> Node:
     """A copy if `node` reads memory that the caller lent. Our own blocks are safe to share."""
-    borrows = any(type(x.op) is Stored and x.op.borrowed for x in walk([node]))
-    return copy(node) if borrows else node
+    stack, seen = [node], set()
+    while stack:
+        if type(op := (part := stack.pop()).op) is Stored and op.borrowed:
+            return copy(node)
+        if part.placement is not ON_CLIENT and part not in seen:
+            seen.add(part)
+            stack += op.args
+    return node

@@ -62,7 +62,9 @@ def passes(plan: Plan) -> int:
             if not source.on_host and (source in plan.given or source in loads):
                 read[source] += count
     ndim = max((len(x.shape) for x in read), default=0)  # a vector counts if there is no matrix
-    counts = (math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items() if len(x.shape) == ndim)
+    counts = (
+        math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items() if len(x.shape) == ndim
+    )
     return max(counts, default=int(bool(loads)))
 
 

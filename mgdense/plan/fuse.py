@@ -53,7 +53,10 @@ class Fusion(NamedTuple):
         if node in self.passes.across:
             return "no sum or total of the same rows reads it"
         if member is not None and member.scope == "across":
-            return f"a pass by rows takes a stored or elementwise matrix, split by rows, in C order, of 2 to {MOST_ROW_COLUMNS:,} columns"
+            return (
+                "a pass by rows takes a stored or elementwise matrix that is split by rows, "
+                f"in C order, with 2 to {MOST_ROW_COLUMNS:,} columns"
+            )
         if node.placement is ON_CLIENT and op.args:
             return "the client computes it"
         return (
@@ -95,7 +98,7 @@ def _fuses(node: Node) -> bool:
 
 
 def is_sent_whole(node: Node) -> bool:
-    """For a node on the client. Of a view, workers are sent the array behind it, if that is there."""
+    """For a node on the client. For a view of another such node, workers are sent that one."""
     source = behind_views(node)
     return source is node or source.placement is not ON_CLIENT or type(source.op) is Exchange
 

@@ -26,7 +26,7 @@ class Job:
     read_last: list[list[Value]]
     """For each step, the values that can go after it."""
     stored: list[Value]
-    """The inputs that are stored blocks, which must still have the shapes that they were made with."""
+    """The inputs that are stored blocks, whose shapes a recomputation must not have changed."""
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 

@@ -7,8 +7,9 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import count
 from typing import Any, Generic, NoReturn, TypeVar
 
 from mgdense.backends.base import Device, WorkerInfo
@@ -27,25 +28,32 @@ _ELSEWHERE = (
 )
 
 
+@dataclass(slots=True)
+class _Entry(Generic[Item]):
+    item: Item
+    used: int
+
+
 class Recent(Generic[Item]):
     """The most recently used items, safe to share between threads."""
 
     def __init__(self, most: int) -> None:
-        self._items: OrderedDict[Hashable, Item] = OrderedDict()
+        self._items: dict[Hashable, _Entry[Item]] = {}
         self._most = most
+        self._clock = count()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> Item | None:
-        with self._lock:
-            if (item := self._items.pop(key, None)) is not None:
-                self._items[key] = item
-            return item
+        if (entry := self._items.get(key)) is None:  # a plan's key is dear to hash, so only once
+            return None
+        entry.used = next(self._clock)
+        return entry.item
 
     def put(self, key: Hashable, item: Item) -> None:
         with self._lock:
-            self._items[key] = item
+            self._items[key] = _Entry(item, next(self._clock))
             if len(self._items) > self._most:
-                self._items.popitem(last=False)
+                del self._items[min(self._items.items(), key=lambda pair: pair[1].used)[0]]
 
 
 class Runtime(ABC):
@@ -65,7 +73,7 @@ class Runtime(ABC):
 
     @property
     def limits(self) -> Limits:
-        # A GPU needs large tiles to hide the cost of each launch, and a CPU small ones for its cache.
+        # A GPU needs large tiles to hide each launch, and a CPU small ones for its cache.
         tile = _PANELS_IN_A_TILE * self.panel_bytes
         return Limits(
             self.n_workers,
@@ -88,7 +96,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
-        """Adds the plan's outputs to the data of its `given`: NumPy arrays, or handles to blocks."""
+        """Adds the plan's outputs to its given `values`: NumPy arrays, or handles to blocks."""
 
     @abstractmethod
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:

@@ -13,6 +13,7 @@ SECTIONS = (
     "updates",
     "latency",
     "gemm",
+    "tiles",
     "shared_card",
     "model",
     "solvers",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -99,11 +99,9 @@ class CpuBackend(Backend):
             for block in unread:
                 block.check()
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[None]:
         # A GPU cannot warn of overflow or division by zero, and the back ends behave alike.
-        with np.errstate(all="ignore"):
-            yield
+        return np.errstate(all="ignore")
 
     def info(self) -> WorkerInfo:
         return WorkerInfo(f"{platform.machine()} CPU", psutil.virtual_memory().available)

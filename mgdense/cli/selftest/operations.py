@@ -51,6 +51,10 @@ def _full(d: Operands) -> Any:
     return d.ctx.full(d.x.shape, 2.5, dtype=d.layout.dtype, **d.like_x).persist()
 
 
+def _larger(x: Any, y: Any) -> Any:
+    return np.maximum(x, y).max(axis=1, keepdims=True)
+
+
 def _moments(axis: int | None, d: Operands) -> Any:
     return d.x.sum(axis=axis), d.x.std(axis=axis)
 
@@ -145,6 +149,8 @@ OPERATIONS: dict[str, list[Operation]] = {
         Operation("two layouts", EXACT, lambda d: np.where(d.x > d.y, d.x, d.y)),
         Operation("integers", EXACT, lambda d: (d.x * 64).astype(np.int32) // 3),
         Operation("map_blocks", EXACT, lambda d: d.x.map_blocks(np.negative), lambda d: -d.x),
+        Operation("map_rows", EXACT, lambda d: d.x.map_rows(_larger, d.y, width=1),
+                  lambda d: _larger(d.x, d.y)),
     ],
     "reductions": [
         Operation(f"{name}, axis {axis}", tolerance, partial(call, axis))
@@ -185,6 +191,7 @@ OPERATIONS: dict[str, list[Operation]] = {
         Operation("assign_gemm", ROUNDED, _into_blocks,
                   lambda d: 2 * d.y[:, :2] @ d.y[:2] + 0.5 * d.x),
         Operation("summed in strips", ROUNDED, _summed_in_strips, _numpy_strips),
+        Operation("in tiles", ROUNDED, lambda d: abs(d.x @ d.y[:400].T).max(axis=1)),
         Operation("tf32", TF32, lambda d: mg.gemm(d.x, d.b, precision="tf32"), lambda d: d.x @ d.b),
         Operation("integers", EXACT, _integer_product),
         Operation("gram", ROUNDED, lambda d: mg.gram(d.x), lambda d: d.x.T @ d.x),

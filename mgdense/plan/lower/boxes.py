@@ -65,7 +65,7 @@ class Lowering(Ledger):
     def values(
         self, of: Sequence[Node] | Kernel, box: Box, slot: Slot, inputs: Inputs, tiles: bool = False
     ) -> Fused:
-        """The program for a box of some nodes. With `tiles`, its step can make a product's tiles."""
+        """The program for a box of some nodes. With `tiles`, it may hold products to make."""
         binder = Binder(partial(self._supply, slot, inputs if tiles else None), inputs)
         window = Window.onto(box)
         if not all(box):
