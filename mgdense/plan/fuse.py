@@ -23,7 +23,7 @@ from mgdense.expr.operations import (
 from mgdense.expr.program import OPERAND, Instruction, Program
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, whole
-from mgdense.plan.graph import Graph
+from mgdense.plan.graph import Graph, maker
 from mgdense.plan.passes import MOST_ROW_COLUMNS, Dims, Pass, Passes
 
 Read = tuple[Node, tuple[Axis, ...]]
@@ -76,25 +76,25 @@ def fuse(graph: Graph) -> Fusion:
         if type(op) is Tiles or fed & {*through}:
             fed.add(node)
     passes = Passes(graph, fed)
-    kernels: dict[Node | Pass, Kernel] = {
-        shared: _row_kernel(shared, passes)
-        for shared in dict.fromkeys(passes.of.values())
-        if shared.by_rows
-    }
-    ends = [*graph.roots, *(x for node in graph.nodes if not _fuses(node) for x in node.op.args)]
-    ends += [node for kernel in kernels.values() for node, _ in kernel.reads]
+    kernels, seen, ends = dict[Node | Pass, Kernel](), set[Node](), list(graph.roots)
     while ends:
-        if _fuses(node := ends.pop()) and node not in kernels:
+        if (node := ends.pop()) in seen:
+            continue
+        seen.add(node)
+        if (shared := passes.of.get(node)) and shared.by_rows:
+            kernel = kernels[shared] = kernels.get(shared) or _row_kernel(shared, passes)
+        elif type(node.op) is Apply or type(node.op) is View:
             space = Window.onto(whole(node.shape))
             builder = _Builder(space, node.placement is ON_CLIENT)
-            kernels[node] = builder.kernel([(node, space.before_broadcast(node.shape).axes)])
-            ends += [read for read, _ in kernels[node].reads]
+            kernel = kernels[node] = builder.kernel(
+                [(node, space.before_broadcast(node.shape).axes)]
+            )
             ends += node.op.args * (node.placement is ON_CLIENT and not is_sent_whole(node))
+        else:
+            ends += [arg for arg, _ in shared.arguments] if shared else maker(node).args
+            continue
+        ends += [read for read, _ in kernel.reads]
     return Fusion(kernels, passes, pieced, fed)
-
-
-def _fuses(node: Node) -> bool:
-    return type(node.op) is Apply or type(node.op) is View
 
 
 def is_sent_whole(node: Node) -> bool:
