@@ -156,7 +156,7 @@ def _keep(backend: Backend, spec: work.Keep, inputs: Sequence[Block]) -> Block:
 
 
 def _pick(backend: Backend, spec: work.Pick, inputs: Sequence[Block]) -> Block:
-    return inputs[0][spec.index]
+    return inputs[0][spec.index].reshape(spec.shape)
 
 
 def _count(backend: Backend, spec: work.Count, inputs: Sequence[Block]) -> HostArray:

@@ -14,7 +14,7 @@ from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import SourceChanged, SourceUnseen
 from mgdense.expr.nodes import Node, walk
-from mgdense.expr.operations import ON_CLIENT, Local, Product, Reduce
+from mgdense.expr.operations import ON_CLIENT, Constant, Local, Product, Reduce
 from mgdense.layout import Layout
 from mgdense.plan.passes import is_row_result
 from mgdense.plan.planner import Planned, planned
@@ -83,10 +83,8 @@ class Run:
         op: Any = self.snapshot.nodes[number].op
         if kind == "block":
             return op.blocks[part]
-        if kind == "constant":
-            return np.asarray(op.value)
         if kind == "local":
-            return op.value[part]
+            return np.asarray(op.value) if type(op) is Constant else op.value[part]
         return self._copies[number, part] if kind == "copy" else part
 
     def _remember(self, plan: Plan, values: dict[Value, Any]) -> None:

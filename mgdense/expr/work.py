@@ -158,9 +158,11 @@ class MergeStates(Work):
 
 @dataclass(frozen=True)
 class Pick(Work):
-    """One array of a finished pass."""
+    """One array of a pass that gave several."""
 
     index: int
+    shape: Shape
+    dtype: DType
 
 
 @dataclass(frozen=True)

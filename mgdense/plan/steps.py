@@ -74,7 +74,7 @@ class Step(NamedTuple):
 class Given(NamedTuple):
     """Where a value comes from, so that a plan holds no data and can be used again."""
 
-    kind: Literal["constant", "local", "block", "copy", "data"]
+    kind: Literal["local", "block", "copy", "data"]
     node: int
     """Its number in the expression."""
     part: Any

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from mgdense.expr import operations as ops
 from mgdense.expr import work
-from mgdense.expr.dtypes import BOOL, INT64
+from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
-from mgdense.layout import Layout, box_shape, whole
+from mgdense.layout import Layout, whole
 from mgdense.plan.lower.boxes import Lowering
 from mgdense.plan.lower.ledger import Inputs
 from mgdense.plan.steps import CLIENT, Slot, Value
@@ -16,10 +18,8 @@ def acted(lowering: Lowering, root: Node) -> list[Value]:
     op, source = root.op, root.op.args[-1]
     on_client = source.placement is ops.ON_CLIENT
     if type(op) is ops.Rehome:
-        blocks = (lowering.block(source, slot) for slot in op.slots)
         return [
-            lowering.step("move", work.Keep(), [x], x.slot, x.shape, x.dtype, x.order)
-            for x in blocks
+            lowering.step("move", work.Keep(), [lowering.block(source, n)], n) for n in op.slots
         ]
     if type(op) is ops.Describe:
         made = [lowering.fetched(source)] if on_client else lowering.stored(source)
@@ -29,35 +29,28 @@ def acted(lowering: Lowering, root: Node) -> list[Value]:
 
 
 def _block(lowering: Lowering, op: ops.Op, index: int, slot: Slot) -> list[Value]:
-    source, inputs = op.args[-1], Inputs()
-    box, order = source.layout.box(index), source.layout.order
-    facts = (slot, box_shape(box), source.dtype)
+    source, inputs, axis = op.args[-1], Inputs(), 0
+    values = partial(
+        lowering.values, box=(box := source.layout.box(index)), slot=slot, inputs=inputs
+    )
     if type(op) is ops.Write:
-        store = work.Store(lowering.values([source], box, slot, inputs), op.sink, box, index)
-        return [lowering.step("write", store, inputs, slot, (), BOOL, result_on_host=True)]
+        store = work.Store(values([source]), op.sink, box, index)
+        return [lowering.step("write", store, inputs, slot, fetch=True)]
     if type(op) is ops.Compress:
-        axis, picks = op.axis, _picks(lowering, op.args[0], box[op.axis], slot)
-        values = lowering.values([source], box, slot, inputs)
-        gather = work.Gather(values, inputs.number(picks), axis, order, ascending=True)
-        kept = lowering.step("compress", gather, inputs, *facts, order)
+        axis, picks = op.axis, inputs.number(_picks(lowering, op.args[0], box[op.axis], slot))
+        gather = work.Gather(values([source]), picks, axis, source.layout.order, ascending=True)
+        kept = lowering.step("compress", gather, inputs, slot)
     else:
-        select = work.Select(
-            *(lowering.values([x], box, slot, inputs, tiles=True) for x in op.args)
-        )
-        axis, kept = 0, lowering.step("select", select, inputs, *facts)
-    return [
-        kept,
-        lowering.step("count", work.Count(axis), [kept], slot, (), INT64, result_on_host=True),
-    ]
+        select = work.Select(*(values([arg], tiles=True) for arg in op.args))
+        kept = lowering.step("select", select, inputs, slot)
+    return [kept, lowering.step("count", work.Count(axis), [kept], slot, fetch=True)]
 
 
 def _picks(lowering: Lowering, mask: Node, span: range, slot: Slot) -> Value:
     def scan() -> Value:
-        inputs, shape = Inputs(), (len(span),)
+        inputs, positions = Inputs(), Node(Layout((len(span),)), INT64, ops.Position(()))
         flags = lowering.values([mask], (span,), slot, inputs)
-        positions = lowering.values(
-            [Node(Layout(shape), INT64, ops.Position(()))], whole(shape), slot, inputs
-        )
-        return lowering.step("scan", work.Select(flags, positions), inputs, slot, shape, INT64)
+        select = work.Select(flags, lowering.values([positions], whole(flags.shape), slot, inputs))
+        return lowering.step("scan", select, inputs, slot)
 
     return lowering.once(("picks", mask, span, lowering.worker(slot)), scan)

@@ -89,10 +89,8 @@ class Lowering(Ledger):
                 if not (isinstance(node.op, Blockwise) and node.size):
                     value = self.region(node, whole(node.shape), CLIENT)
                 elif not (value := self.block(node, 0)).on_host:
-                    inputs = Inputs()
-                    value = self._fetch(
-                        inputs.reading(value), inputs, value.slot, node.layout.order
-                    )
+                    spec = work.Fetch(Inputs().reading(value), node.layout.order)
+                    value = self.step("fetch", spec, [value], value.slot, fetch=True)
             self.on_client[node] = value
         return self.on_client[node]
 
@@ -111,15 +109,13 @@ class Lowering(Ledger):
         if not value.on_host and self.worker(value.slot) == self.worker(slot):
             return value
         spec = work.Upload(order) if value.on_host else work.Keep()
-        return self.step("receive", spec, [value], slot, value.shape, value.dtype, order)
+        return self.step("receive", spec, [value], slot)
 
     def block(self, node: Node, index: int) -> Value:
         """One block of a node with a blockwise operation."""
-        op = maker(node)
+        rule = self._rules[type(op := maker(node))]
         with self.panel(None):
-            return self.once(
-                ("block", node, index), partial(self._rules[type(op)], self, node, op, index)
-            )
+            return self.once(("block", node, index), partial(rule, self, node, op, index))
 
     def region(self, node: Node, box: Box, slot: Slot, order: Order | None = None) -> Value:
         """A box of a node as one array that `slot` can read."""
@@ -130,14 +126,11 @@ class Lowering(Ledger):
     def _supply(self, slot: Slot, tiles: Inputs | None, node: Node, window: Window) -> Supply:
         op = node.op
         if type(op) is Constant:
-            return (
-                Uniform(op.value) if node not in self.graph.numbers else (self._constant(node), ())
-            )
+            return (self._local(node, ()), ()) if node in self.graph.numbers else Uniform(op.value)
         if type(op) is Exchange and op.to:
             return op.args[0], window
-        if node.placement is ON_CLIENT and (
-            slot is not CLIENT or isinstance(op, Blockwise | Local)
-        ):
+        whole_at_once = slot is not CLIENT or isinstance(op, Blockwise | Local)
+        if node.placement is ON_CLIENT and whole_at_once:
             if type(op) is View and not is_sent_whole(node):
                 return op.args[0], window.through(op.axes)
             return self.fetched(node), window.axes
@@ -145,9 +138,8 @@ class Lowering(Ledger):
         if type(op) is Exchange:
             (tile, _, inside), *others = tiles_meeting(op, box)
             if not others:
-                return tile, Window(window.shape, window.within_box()).through(
-                    Window.onto(inside).axes
-                )
+                within = Window(window.shape, window.within_box())
+                return tile, within.through(Window.onto(inside).axes)
         elif (copy := self._copy(node, box, slot)) is not None:
             return copy, window.axes
         elif type(op) is Local:
@@ -178,9 +170,8 @@ class Lowering(Ledger):
             return self.once(("tiles", node, box, slot), make), window.within_box()
         index = 0 if node.layout.axis is None or slot is None else slot
         pairs = zip(window.axes, node.layout.box(index), strict=True)
-        return self.block(node, index), tuple(
-            x._replace(start=x.start - at.start) for x, at in pairs
-        )
+        within = tuple(axis._replace(start=axis.start - span.start) for axis, span in pairs)
+        return self.block(node, index), within
 
     def _homes(self, node: Node, box: Box, slot: Slot) -> list[tuple[int, Box]] | None:
         """The slots that must make `box`, each with its positions. `None` if `slot` itself can."""
@@ -211,25 +202,20 @@ class Lowering(Ledger):
             (source,) = inputs
             ordered = source.order == order or sum(size > 1 for size in shape) < 2
             if ordered and self._reads_all(pieces[0][0], source):
-                return self.reshaped(source, shape, order)
+                if source.shape == shape:
+                    return source
+                slot = CLIENT if source.on_host else source.slot
+                return self.step("reshape", work.Reshape(shape), [source], slot)
         label = "cut" if copy else "map" if len(pieces) == 1 else "assemble"
         spec = work.Assemble(shape, node.dtype, order, pieces, in_transit=copy)
-        return self.step(label, spec, inputs, slot, shape, node.dtype, order, after=self.gate)
-
-    def reshaped(self, source: Value, shape: tuple[int, ...], order: Order) -> Value:
-        if source.shape == shape:
-            return source
-        slot = CLIENT if source.on_host else source.slot
-        return self.step("reshape", work.Reshape(shape), [source], slot, shape, source.dtype, order)
+        return self.step(label, spec, inputs, slot, after=self.gate)
 
     def _reads_all(self, values: Fused, source: Value) -> bool:
         """Whether `values` is `source` itself, but for axes of length 1."""
         if values.plain is None:
             return False
         ours = [(Axis(0, 1, dim), size) for dim, size in enumerate(values.shape) if size != 1]
-        theirs = [
-            pair for pair in zip(values.plain.axes, source.shape, strict=True) if pair[1] != 1
-        ]
+        theirs = [x for x in zip(values.plain.axes, source.shape, strict=True) if x[1] != 1]
         is_load = source in self.steps and isinstance(self.steps[source].work, work.Load)
         return ours == theirs and (values.shape == source.shape or not is_load)
 
@@ -256,20 +242,15 @@ class Lowering(Ledger):
 
     def _moved(self, node: Node, box: Box, home: int, slot: Slot) -> Iterator[tuple[Box, Value]]:
         """Copies of a box from another worker, each with its positions in the box."""
-        shape, order = box_shape(box), node.layout.order
+        shape, order, itemsize = box_shape(box), node.layout.order, node.dtype.itemsize
         if slot is None or (self._panel is None and node.nbytes <= self.panel_bytes):
             yield whole(shape), self._cut(node, box, home, slot)
         elif self._panel is not None:
             yield whole(shape), self._received(node, box, home, slot)
         else:
-            for slab in slabs(shape, order, self.panel_bytes // node.dtype.itemsize):
-                nbytes = math.prod(box_shape(slab)) * node.dtype.itemsize
-                yield (
-                    slab,
-                    self.paced(
-                        slot, nbytes, partial(self._received, node, part_of(box, slab), home, slot)
-                    ),
-                )
+            for slab in slabs(shape, order, self.panel_bytes // itemsize):
+                receive = partial(self._received, node, part_of(box, slab), home, slot)
+                yield slab, self.paced(slot, math.prod(box_shape(slab)) * itemsize, receive)
 
     def _received(self, node: Node, box: Box, home: int, slot: int) -> Value:
         """A step of its own starts the transfer while the last panel is being used."""
@@ -280,11 +261,8 @@ class Lowering(Ledger):
         if reader is not CLIENT:
             return self._assemble(node, box, home, node.layout.order, copy=True)
         inputs = Inputs()
-        return self._fetch(self.values([node], box, home, inputs), inputs, home, node.layout.order)
-
-    def _fetch(self, values: Fused, inputs: Inputs, slot: Slot, order: Order) -> Value:
-        facts = (slot, values.shape, values.dtype, order)
-        return self.step("fetch", work.Fetch(values, order), inputs, *facts, result_on_host=True)
+        spec = work.Fetch(self.values([node], box, home, inputs), node.layout.order)
+        return self.step("fetch", spec, inputs, home, fetch=True)
 
     def _copy(self, node: Node, box: Box, slot: Slot) -> Value | None:
         """The lasting copy of a large replicated array on a worker, made when all of it is read."""
@@ -306,18 +284,10 @@ class Lowering(Ledger):
             self.copies[node, worker] = copy
         return self.copies[node, worker]
 
-    def _constant(self, node: Node) -> Value:
-        given = Given("constant", self.graph.numbers[node], None)
-        return self.once(
-            ("constant", node), partial(self.leaf, given, (), node.dtype, None, CLIENT)
-        )
-
     def _local(self, node: Node, box: Box) -> Value:
         given = Given("local", self.graph.numbers[node], as_index(box))
-        return self.once(
-            ("local", node, box),
-            partial(self.leaf, given, box_shape(box), node.dtype, None, CLIENT),
-        )
+        make = partial(self.leaf, given, box_shape(box), node.dtype, None, CLIENT)
+        return self.once(("local", node, box), make)
 
     def taken(self, node: Node, op: Take, box: Box, slot: Slot) -> Value:
         """A box of listed rows or columns."""
@@ -326,13 +296,10 @@ class Lowering(Ledger):
             order, inputs, picks = node.layout.order, Inputs(), op.picks[as_slice(box[op.axis])]
             span = range(picks.min(), picks.max() + 1)  # a lazy source makes no more than this
             values = self.values(op.args, replaced(box, op.axis, span), slot, inputs)
-            listed = self.leaf(
-                Given("data", 0, picks - span.start), picks.shape, INT64, "C", CLIENT
-            )
+            given = Given("data", 0, picks - span.start)
+            listed = self.leaf(given, picks.shape, INT64, "C", CLIENT)
             spec = work.Gather(values, inputs.number(listed), op.axis, order, ascending=False)
-            return self.step(
-                "take", spec, inputs, slot, box_shape(box), node.dtype, order, after=self.gate
-            )
+            return self.step("take", spec, inputs, slot, after=self.gate)
 
         return self.once(("take", node, box, slot, self._panel), gather)
 
@@ -340,8 +307,6 @@ class Lowering(Ledger):
         def load() -> Value:
             order = node.layout.order
             spec = work.Load(op.source.within(box), box, node.dtype, order, lasting=slot is CLIENT)
-            return self.step(
-                "read", spec, [], slot, box_shape(box), node.dtype, order, after=self.gate
-            )
+            return self.step("read", spec, [], slot, after=self.gate)
 
         return self.once(("load", node, box, self.worker(slot), self._panel), load)

@@ -25,13 +25,11 @@ def triangle_block(lowering: Lowering, node: Node, op: Triangle, index: int) -> 
         inputs = Inputs()
         groups = (lowering.values([x], (rows, range(x.shape[1])), slot, inputs) for x in op.args)
         spec = work.Factor(tuple(groups), 1, panel)
-        return lowering.step(
-            "qr", spec, inputs, slot, *facts, result_on_host=True, after=lowering.gate
-        )
+        return lowering.step("qr", spec, inputs, slot, fetch=True, after=lowering.gate)
 
     def merge(factors: Sequence[Value], slot: Slot, last: bool) -> Value:
         spec = work.Factor(tuple(Fused.reading(n, *facts) for n in range(len(factors))), 0, panel)
-        return lowering.step("qr_merge", spec, factors, slot, *facts, on_host=True)
+        return lowering.step("qr_merge", spec, factors, slot, on_host=True)
 
     partials = []
     for slot in lowering.each([slot for slot, size in enumerate(blocks.parts) if size] or [0]):
@@ -39,8 +37,7 @@ def triangle_block(lowering: Lowering, node: Node, op: Triangle, index: int) -> 
             partials.append(factor(rows, slot))
             continue
         for span in spans(len(rows), max(width, panel // (8 * width))):
-            partials.append(
-                lowering.paced(slot, panel, partial(factor, rows[as_slice(span)], slot))
-            )
+            make = partial(factor, rows[as_slice(span)], slot)
+            partials.append(lowering.paced(slot, panel, make))
     merged = merge_tree(partials, merge, CLIENT, small=True) if partials[1:] else partials[0]
     return merged if node.placement is ON_CLIENT else lowering.anchored(merged, 0, "C")

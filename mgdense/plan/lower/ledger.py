@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,14 +11,16 @@ from typing import Any, TypeVar
 
 from mgdense.errors import ShapeError
 from mgdense.expr import work
-from mgdense.expr.dtypes import INT64, DType
+from mgdense.expr.dtypes import FLOAT64, INT64, DType
 from mgdense.expr.program import Fused
-from mgdense.layout import Order, Shape
+from mgdense.layout import Order, Shape, box_shape, resized
 from mgdense.plan.lower.pacing import Pacer
 from mgdense.plan.steps import CLIENT, Given, Limits, Slot, Step, Value
 
 MOST_PIECES = 250_000
 Item = TypeVar("Item")
+Gate = tuple[Value, ...]
+"""The values that a step waits for."""
 
 
 class Inputs(dict[Value, int]):
@@ -32,7 +35,7 @@ class Inputs(dict[Value, int]):
 
 @dataclass(eq=False)
 class _Panel:
-    after: tuple[Value, ...]
+    after: Gate
 
 
 class Ledger:
@@ -51,23 +54,19 @@ class Ledger:
         spec: work.Work,
         inputs: Iterable[Value],
         slot: Slot,
-        shape: Shape,
-        dtype: DType,
-        order: Order | None = "C",
         *,
-        result_on_host: bool = False,
+        fetch: bool = False,
         on_host: bool = False,
-        after: tuple[Value, ...] = (),
+        after: Gate = (),
     ) -> Value:
-        on_host = on_host or slot is CLIENT
-        output = Value(shape, dtype, order, slot, result_on_host or on_host)
-        self.steps[output] = Step(label, spec, tuple(inputs), output, on_host, after)
+        """With `fetch`, a worker's back end does the work, and the result is then on the host."""
+        on_host, inputs = on_host or slot is CLIENT, tuple(inputs)
+        output = Value(*_result_of(spec, inputs), slot, fetch or on_host)
+        self.steps[output] = Step(label, spec, inputs, output, on_host, after)
         return output
 
     def described(self, value: Value, label: str) -> Value:
-        return self.step(
-            label, work.Describe(), [value], value.slot, (5,), INT64, result_on_host=True
-        )
+        return self.step(label, work.Describe(), [value], value.slot, fetch=True)
 
     def leaf(
         self, given: Given, shape: Shape, dtype: DType, order: Order | None, slot: Slot
@@ -96,17 +95,15 @@ class Ledger:
         return ordered
 
     @property
-    def gate(self) -> tuple[Value, ...]:
+    def gate(self) -> Gate:
         """What a step must wait for, if it brings data in for the open panel."""
         return self._panel.after if self._panel else ()
 
-    def tokens(self, values: Iterable[Value]) -> tuple[Value, ...]:
+    def tokens(self, values: Iterable[Value]) -> Gate:
         """Small values that stand for the end of these, so that nothing large is waited for."""
         return tuple(self.once(("token", x), partial(self.described, x, "token")) for x in values)
 
-    def paced(
-        self, slot: int, nbytes: int, make: Callable[[], Value], after: tuple[Value, ...] = ()
-    ) -> Value:
+    def paced(self, slot: int, nbytes: int, make: Callable[[], Value], after: Gate = ()) -> Value:
         """Lowers one panel's work. What it brings in waits for room, and serves no other step."""
         with self.panel(_Panel((*after, *self.tokens(self.pacer.admit(slot, nbytes))))):
             made = make()
@@ -136,3 +133,36 @@ class Ledger:
                 f"this call would cut its operands into over {MOST_PIECES:,} pieces, the limit, "
                 "since each block needs a part of many others; use fewer, larger parts"
             )
+
+
+def _result_of(spec: work.Work, inputs: Sequence[Value]) -> tuple[Shape, DType, Order | None]:
+    match spec:
+        case work.Assemble() | work.Adopt() | work.UserFunction():
+            return spec.shape, spec.dtype, spec.order
+        case work.Keep() | work.Upload() | work.Reshape():
+            shape, order = (getattr(spec, x, getattr(inputs[0], x)) for x in ("shape", "order"))
+            return shape, inputs[0].dtype, order
+        case work.Fetch() | work.Select():
+            return spec.values.shape, spec.values.dtype, getattr(spec, "order", "C")
+        case work.Gather():
+            shape = resized(spec.values.shape, spec.axis, inputs[spec.picks].shape[0])
+            return shape, spec.values.dtype, spec.order
+        case work.Load():
+            return box_shape(spec.box), spec.dtype, spec.order
+        case work.Multiply():
+            return (spec.a.shape[0], spec.b.shape[1]), spec.dtype, spec.order
+        case work.Factor():
+            return (spec.width, spec.width), FLOAT64, "C"
+        case work.Pick():
+            return spec.shape, spec.dtype, "C"
+        case work.ReduceBlock() | work.MergeStates() if spec.finish:
+            together = (sum(math.prod(result.shape) for result in spec.finish),)
+            first = spec.finish[0]
+            return together if spec.finish[1:] else first.shape, first.reduction.dtype, "C"
+        case work.ReduceBlock() | work.RowPass():
+            axis = getattr(spec, "axis", 0)
+            kept = 1 if axis is None else spec.values.shape[1 - axis]
+            return (sum(reducer.words for reducer in spec.reducers), kept), INT64, "C"
+        case work.MergeStates():
+            return inputs[0].shape, INT64, "C"
+    return (5,) if type(spec) is work.Describe else (), INT64, "C"

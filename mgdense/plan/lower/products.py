@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import TYPES, DType
@@ -14,7 +14,7 @@ from mgdense.expr.operations import ON_CLIENT, Product, Tiles
 from mgdense.expr.program import Fused
 from mgdense.layout import Box, as_slice, box_shape, replaced, spans, strips, whole
 from mgdense.plan.lower.boxes import Lowering
-from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.ledger import Gate, Inputs
 from mgdense.plan.lower.panels import cuts, is_stored
 from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.steps import CLIENT, Slot, Value
@@ -36,15 +36,10 @@ def product_box(lowering: Lowering, node: Node, op: Tiles, box: Box, slot: int) 
 class _Product:
     def __init__(self, lowering: Lowering, node: Node, op: Product) -> None:
         self._lowering, self._node, self._op = lowering, node, op
+        self._panel = lowering.panel_bytes
         self._order, self._on_host = node.layout.order, node.placement is ON_CLIENT
-        sizes = op.variant.inner_parts if op.variant else ()
-        self._shares = [
-            (slot, range(start, start + size))
-            for slot, (start, size) in enumerate(
-                zip(accumulate(sizes, initial=0), sizes, strict=False)
-            )
-            if size
-        ]
+        ends = accumulate(op.variant.inner_parts if op.variant else (), initial=0)
+        self._shares = [(slot, range(*x)) for slot, x in enumerate(pairwise(ends)) if x[0] < x[1]]
 
     def box(self, box: Box, slot: int) -> Value:
         lowering, node, (a, b) = self._lowering, self._node, self._op.args
@@ -52,12 +47,15 @@ class _Product:
             place: Slot = self._shares[0][0] if self._shares else slot
             if self._on_host and a.placement is b.placement is ON_CLIENT:
                 place = CLIENT
-            streamed = partial(self._streamed, range(a.shape[1]), place, node.dtype)
+            inner = range(a.shape[1])
             if place is None or len(pieces := self._strips(box)) == 1:
-                return streamed(self._on_host, box)
-            make = partial(self._at_gate, streamed)
-            made = [lowering.paced(place, lowering.panel_bytes, partial(make, x)) for x in pieces]
-            return self._assembled(box, [*zip(pieces, made, strict=True)], place)
+                return self._streamed(box, inner, place, node.dtype, self._on_host)
+
+            def strip(part: Box) -> Value:
+                return self._streamed(part, inner, place, node.dtype, False, lowering.gate)
+
+            made = [(x, lowering.paced(place, self._panel, partial(strip, x))) for x in pieces]
+            return self._assembled(box, made, place)
         if node.layout.axis is None:
             return self._summed_in_a_tree(box)
         # A strip's 64-bit total, and the next one, take no more than a panel each.
@@ -66,17 +64,12 @@ class _Product:
         totals = [(strip, self._summed_in_a_ring(strip, slot)) for strip in strips(box, axis, most)]
         return self._assembled(box, totals, slot)
 
-    def _at_gate(self, streamed: partial[Value], strip: Box) -> Value:
-        return streamed(False, strip, self._lowering.gate)
-
     def _strips(self, box: Box) -> list[Box]:
         """Cuts the result where an operand that must be copied is longer than it is deep."""
         a, pieced = self._op.args[0], self._lowering.fusion.pieced
         for axis, operand in enumerate(self._op.args):
             if operand in pieced and len(box[axis]) >= a.shape[1] > 0 and not self._op.symmetric:
-                return strips(
-                    box, axis, self._lowering.panel_bytes // (a.shape[1] * a.dtype.itemsize)
-                )
+                return strips(box, axis, self._panel // (a.shape[1] * a.dtype.itemsize))
         return [box]
 
     def from_triangle(self, index: int) -> Value:
@@ -99,45 +92,30 @@ class _Product:
                 tile = lowering.once(("tile", self._node, made), partial(self.box, made, maker))
                 if lowering.worker(tile.slot) != lowering.worker(index):
                     # Under a key of its own, or Dask may drop the copy that the maker still needs.
-                    facts = (tile.slot, tile.shape, tile.dtype, self._order)
-                    tile = lowering.anchored(
-                        lowering.step("cut", work.Keep(), [tile], *facts), index, self._order
-                    )
+                    cut = lowering.step("cut", work.Keep(), [tile], tile.slot)
+                    tile = lowering.anchored(cut, index, self._order)
                 parts.append((made[::-1] if flips else made, tile))
                 mirrored.update([made[::-1]] * flips)
         return self._assembled(layout.box(index), parts, index, mirrored)
 
     def _assembled(
-        self,
-        box: Box,
-        parts: list[tuple[Box, Value]],
-        slot: int,
-        mirrored: Sequence[Box] | set[Box] = (),
+        self, box: Box, parts: list[tuple[Box, Value]], slot: int, mirrored: Container[Box] = ()
     ) -> Value:
         """The box from its parts, of which those in `mirrored` are given transposed."""
         if parts and parts[0][0] == box:
             return parts[0][1]
-        inputs, shape = Inputs(), box_shape(box)
-        dtype, on_host = (
-            (parts[0][1].dtype, parts[0][1].on_host) if parts else (self._node.dtype, False)
-        )
-        pieces = tuple(
-            (
-                inputs.reading(value).T if part in mirrored else inputs.reading(value),
-                tuple(map(_positions, part, box)),
-            )
-            for part, value in parts
-        )
-        spec = work.Assemble(shape, dtype, self._order, pieces)
-        return self._lowering.step(
-            "assemble", spec, inputs, slot, shape, dtype, self._order, on_host=on_host
-        )
+        inputs, pieces, dtype, on_host = Inputs(), [], self._node.dtype, False
+        for part, value in parts:
+            read, dtype, on_host = inputs.reading(value), value.dtype, value.on_host
+            pieces.append((read.T if part in mirrored else read, tuple(map(_positions, part, box))))
+        spec = work.Assemble(box_shape(box), dtype, self._order, tuple(pieces))
+        return self._lowering.step("assemble", spec, inputs, slot, on_host=on_host)
 
     def _summed_in_a_tree(self, box: Box) -> Value:
         node, on_host = self._node, self._on_host
         wide = TYPES[node.dtype].accumulator
         shares = self._lowering.each(self._shares)
-        partials = [self._streamed(inner, slot, wide, on_host, box) for slot, inner in shares]
+        partials = [self._streamed(box, inner, slot, wide, on_host) for slot, inner in shares]
         # Where the plan alone chose the client, the tree keeps the shape that it has on workers.
         usual = placement_of(node.layout, node.nbytes)
         return merge_tree(partials, self._merged, CLIENT if on_host else 0, usual is ON_CLIENT)
@@ -150,12 +128,9 @@ class _Product:
         lowering.count_pieces(len(shares))
         for slot, inner in shares:
             after = lowering.tokens(lowering.pacer.admit(owner, nbytes))
-            term = lowering.anchored(
-                self._streamed(inner, slot, dtype, False, strip, after), owner, self._order
-            )
-            total = self._merged(
-                [term] if total is None else [total, term], owner, slot == shares[-1][0]
-            )
+            term = self._streamed(strip, inner, slot, dtype, False, after)
+            terms = [total, lowering.anchored(term, owner, self._order)]
+            total = self._merged([*filter(None, terms)], owner, last=slot == shares[-1][0])
             lowering.pacer.used_by(total, owner, nbytes)
         assert total is not None
         return total
@@ -163,76 +138,51 @@ class _Product:
     def _merged(self, terms: Sequence[Value], slot: Slot, last: bool) -> Value:
         shape, own = terms[0].shape, self._node.dtype
         dtype = own if last else TYPES[own].accumulator
-        spec = work.Assemble(
-            shape, dtype, self._order, ((Fused.total(terms, dtype), whole(shape)),)
-        )
-        return self._lowering.step(
-            "merge", spec, terms, slot, shape, dtype, self._order, on_host=self._on_host
-        )
+        piece = (Fused.total(terms, dtype), whole(shape))
+        spec = work.Assemble(shape, dtype, self._order, (piece,))
+        return self._lowering.step("merge", spec, terms, slot, on_host=self._on_host)
 
     def _streamed(
-        self,
-        inner: range,
-        slot: Slot,
-        dtype: DType,
-        on_host: bool,
-        box: Box,
-        after: tuple[Value, ...] = (),
+        self, box: Box, inner: range, slot: Slot, dtype: DType, fetch: bool, after: Gate = ()
     ) -> Value:
         """The product over `inner`, made at `slot` and added up panel by panel."""
-        lowering, (rows, cols) = self._lowering, box
-        if slot is None:
-            return self._multiplied(box, inner, slot, dtype, on_host, None, after)
-        summed, moving = partial(self._in_panels, slot, dtype, on_host, after), []
-        for outer, (operand, part) in enumerate(
-            zip(self._op.args, ((rows, inner), (inner, cols)), strict=True)
-        ):
+        lowering, moving = self._lowering, []
+        multiplied = partial(self._multiplied, slot, dtype)
+
+        def summed(part: Box, panels: list[tuple[range, int]], slot: int) -> Value:
+            # Each sum holds its block twice, so a worker finishes one before it starts the next.
+            turn, total = () if after else lowering.tokens(lowering.pacer.last_user(slot)), None
+
+            def add(panel: range, start: Value | None) -> Value:
+                waits = () if start else (*lowering.gate, *turn)
+                return multiplied(part, panel, fetch and panel is panels[-1][0], start, waits)
+
+            for panel, nbytes in panels:
+                total = lowering.paced(slot, nbytes, partial(add, panel, total), after)
+            assert total is not None
+            return total
+
+        for outer, operand in enumerate(self._op.args if slot is not None else ()):
+            assert slot is not None
+            part = replaced(box, 1 - outer, inner)
             if max(map(len, grid := cuts(lowering, [operand], part, slot))) > 1:
-                panels = [(span, lowering.panel_bytes) for span in grid[1 - outer]]
+                panels = [(span, self._panel) for span in grid[1 - outer]]
                 pieces = [replaced(box, outer, span) for span in grid[outer]]
-                return self._assembled(box, [(x, summed(x, panels)) for x in pieces], slot)
+                return self._assembled(box, [(x, summed(x, panels, slot)) for x in pieces], slot)
             # Reading it takes a copy, which panels along the inner dimension can bound.
             deep = operand in lowering.fusion.pieced and len(inner) > len(box[outer])
             if deep or (operand.layout.axis is not None and away(operand.layout, part, slot)):
                 moving.append((operand, len(box[outer]), 1 - outer))
-        if sum(operand.nbytes for operand, _, _ in moving) <= lowering.panel_bytes:
-            return self._multiplied(box, inner, slot, dtype, on_host, None, after)
-        return summed(box, self._panels(inner, slot, moving))
-
-    def _in_panels(
-        self,
-        slot: int,
-        dtype: DType,
-        on_host: bool,
-        after: tuple[Value, ...],
-        box: Box,
-        panels: list[tuple[range, int]],
-    ) -> Value:
-        lowering, total = self._lowering, None
-        # Each sum holds its block twice, so a worker finishes one before it starts the next.
-        turn = () if after else lowering.tokens(lowering.pacer.last_user(slot))
-
-        def add(panel: range, start: Value | None) -> Value:
-            waits = (*lowering.gate, *turn) if start is None else ()
-            return self._multiplied(
-                box, panel, slot, dtype, on_host and panel is panels[-1][0], start, waits
-            )
-
-        for panel, nbytes in panels:
-            total = lowering.paced(slot, nbytes, partial(add, panel, total), after)
-        assert total is not None
-        return total
+        if slot is None or sum(operand.nbytes for operand, _, _ in moving) <= self._panel:
+            return multiplied(box, inner, fetch, None, after)
+        return summed(box, self._panels(inner, slot, moving), slot)
 
     def _panels(
         self, inner: range, slot: int, moving: list[tuple[Node, int, int]]
     ) -> list[tuple[range, int]]:
         """Cuts `inner` so that a panel comes from one block, with the bytes that it brings."""
         line = self._op.args[0].dtype.itemsize * sum(width for _, width, _ in moving)
-        most, pieces, panels = (
-            self._lowering.panel_bytes // line,
-            [inner],
-            list[tuple[range, int]](),
-        )
+        most, pieces, panels = self._panel // line, [inner], list[tuple[range, int]]()
         along = [operand.layout for operand, _, axis in moving if operand.layout.axis == axis]
         if along and len(inner) > most:
             ring = sorted(along[0].blocks_meeting((inner, inner)), key=lambda home: home[0] < slot)
@@ -247,30 +197,25 @@ class _Product:
 
     def _multiplied(
         self,
-        box: Box,
-        inner: range,
         slot: Slot,
         dtype: DType,
-        on_host: bool,
+        box: Box,
+        inner: range,
+        fetch: bool,
         start: Value | None,
-        after: tuple[Value, ...],
+        after: Gate,
     ) -> Value:
         lowering, op, (rows, cols), inputs = self._lowering, self._op, box, Inputs()
         lowering.count_pieces(1)
         # First among the inputs, so that a depth-first run makes it before the next panel.
         first = None if start is None else inputs.number(start)
         symmetric = op.symmetric and rows == cols
-        b = lowering.values(op.args[1:], (inner, cols), slot, inputs, tiles=True)
-        a = (
-            b.T
-            if symmetric
-            else lowering.values(op.args[:1], (rows, inner), slot, inputs, tiles=True)
-        )
-        spec = work.Multiply(
-            a, b, first, dtype, self._order, symmetric, op.precision, lowering.panel_bytes
-        )
-        label, facts = "gram" if op.symmetric else "gemm", (box_shape(box), dtype, self._order)
-        return lowering.step(label, spec, inputs, slot, *facts, result_on_host=on_host, after=after)
+        values = partial(lowering.values, slot=slot, inputs=inputs, tiles=True)
+        b = values(op.args[1:], (inner, cols))
+        a = b.T if symmetric else values(op.args[:1], (rows, inner))
+        spec = work.Multiply(a, b, first, dtype, self._order, symmetric, op.precision, self._panel)
+        label = "gram" if op.symmetric else "gemm"
+        return lowering.step(label, spec, inputs, slot, fetch=fetch, after=after)
 
 
 def _positions(part: range, span: range) -> range:

@@ -8,10 +8,10 @@ from functools import partial
 from itertools import accumulate, product
 
 from mgdense.expr import work
-from mgdense.expr.dtypes import INT64, DType
+from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Op
-from mgdense.layout import Box, Shape, box_shape, replaced, strips
+from mgdense.layout import Box, box_shape, replaced, strips
 from mgdense.plan.lower.boxes import Lowering
 from mgdense.plan.lower.ledger import Inputs
 from mgdense.plan.lower.panels import cuts
@@ -25,17 +25,15 @@ def reduced_block(lowering: Lowering, node: Node, op: Op, index: int) -> Value:
     lowered = lowering.once(("pass", shared), partial(_Pass, lowering, shared))
     shape = box_shape(node.layout.box(index))
     if node in lowered.written:
-        results, pick = (
-            lowered.row_pass(index, shared.frame.box(index)),
-            1 + lowered.written.index(node),
-        )
-        vector = lowering.step("pick", work.Pick(pick), [results], index, shape[:1], node.dtype)
-        return lowering.reshaped(vector, shape, "C")
-    results = lowering.once(("results", shared, index), partial(lowered.results, index))
-    if lowered.summed == [node]:
-        return results
-    slot, pick = CLIENT if results.on_host else results.slot, lowered.summed.index(node)
-    return lowering.step("pick", work.Pick(pick), [results], slot, shape, node.dtype)
+        results = lowered.row_pass(index, shared.frame.box(index))
+        pick = 1 + lowered.written.index(node)
+    else:
+        results = lowering.once(("results", shared, index), partial(lowered.results, index))
+        if lowered.summed == [node]:
+            return results
+        pick = lowered.summed.index(node)
+    slot = CLIENT if results.on_host else results.slot
+    return lowering.step("pick", work.Pick(pick, shape, node.dtype), [results], slot)
 
 
 class _Pass:
@@ -51,7 +49,7 @@ class _Pass:
 
     def results(self, index: int) -> Value:
         """The finished arrays of one block of the results: a tuple, if there are several."""
-        shared, parts = self._shared, self._parts(index)
+        shared, parts, each = self._shared, self._parts(index), self._lowering.each
         finish = tuple(
             work.Result(
                 self._accumulators.index(shared.accumulator(member := shared.members[node])),
@@ -62,28 +60,19 @@ class _Pass:
             for node in self.summed
         )
         if shared.by_rows:
-            partials = [
-                self._row_states(slot or 0, box) for slot, box in self._lowering.each(parts)
-            ]
+            partials = [self._row_states(slot or 0, box) for slot, box in each(parts)]
         elif len(parts) == len({x.shape for x in finish}) == len(self._grid(*parts[0])) == 1:
             return self._reduced(*parts[0], finish)
         else:
-            partials = [self._states(slot, box) for slot, box in self._lowering.each(parts)]
+            partials = [self._states(slot, box) for slot, box in each(parts)]
         return self._merged(partials, CLIENT if self._on_host else index, finish)
-
-    def _facts(self, finish: work.Finish | None, kept: int) -> tuple[Shape, DType]:
-        if not finish:
-            return (self._words, kept), INT64
-        together = (sum(math.prod(result.shape) for result in finish),)
-        return together if finish[1:] else finish[0].shape, self._lead.dtype
 
     def _merged(
         self, partials: Sequence[Value], root: Slot, finish: work.Finish | None = None
     ) -> Value:
         def merge(states: Sequence[Value], slot: Slot, last: bool) -> Value:
             spec = work.MergeStates(self._reducers, finish if last else None)
-            facts = self._facts(spec.finish, states[0].shape[1])
-            return self._lowering.step("merge", spec, states, slot, *facts, on_host=self._on_host)
+            return self._lowering.step("merge", spec, states, slot, on_host=self._on_host)
 
         return merge_tree(partials, merge, root, self._on_host)
 
@@ -91,13 +80,10 @@ class _Pass:
         lowering, inputs, axis = self._lowering, Inputs(), self._shared.axis
         values = lowering.values(self._arguments, box, slot, inputs, tiles=True)
         spec = work.ReduceBlock(values, self._reducers, axis, self._shared.frame.order, finish)
-        facts = self._facts(finish, 1 if axis is None else len(box[1 - axis]))
-        return lowering.step(self._label, spec, inputs, slot, *facts, result_on_host=self._on_host)
+        return lowering.step(self._label, spec, inputs, slot, fetch=self._on_host)
 
     def _grid(self, slot: Slot, box: Box) -> list[Box]:
-        return (
-            [box] if slot is None else [*product(*cuts(self._lowering, self._arguments, box, slot))]
-        )
+        return [*product(*cuts(self._lowering, self._arguments, box, slot or 0))]
 
     def _states(self, slot: Slot, box: Box) -> Value:
         lowering, axis, by_strip = self._lowering, self._shared.axis, dict[object, list[Value]]()
@@ -115,19 +101,14 @@ class _Pass:
             for states, end in zip(merged, ends, strict=True)
         )
         spec = work.Assemble((self._words, ends[-1]), INT64, "C", pieces)
-        return lowering.step(
-            "assemble", spec, inputs, slot, spec.shape, INT64, on_host=self._on_host
-        )
+        return lowering.step("assemble", spec, inputs, slot, on_host=self._on_host)
 
     def row_pass(self, slot: int, box: Box) -> Value:
         def lowered() -> Value:
             inputs, scopes = Inputs(), tuple(each.scope or "all" for each in self._accumulators)
             values = lowering.values(lowering.fusion.kernels[self._shared], box, slot, inputs)
-            spec, shape = work.RowPass(values, self._reducers, scopes), (self._words, len(box[1]))
-            label = f"rows_{self._label}"
-            return lowering.step(
-                label, spec, inputs, slot, shape, INT64, result_on_host=not self.written
-            )
+            spec = work.RowPass(values, self._reducers, scopes)
+            return lowering.step(f"rows_{self._label}", spec, inputs, slot, fetch=not self.written)
 
         lowering = self._lowering
         return lowering.once(("rows", self._shared, slot, box), lowered)
@@ -137,7 +118,7 @@ class _Pass:
         if not self.written:
             return made
         return self._lowering.step(
-            "pick", work.Pick(0), [made], slot, made.shape, INT64, result_on_host=True
+            "pick", work.Pick(0, made.shape, INT64), [made], slot, fetch=True
         )
 
     def _slabs(self, box: Box) -> list[Box]:

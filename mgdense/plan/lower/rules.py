@@ -53,17 +53,14 @@ def _root(lowering: Lowering, root: Node, goal: Goal) -> list[Value]:
 
 
 def _stored(lowering: Lowering, node: Node, op: ops.Stored, index: int) -> Value:
-    given, shape = (
-        Given("block", lowering.graph.numbers[node], index),
-        box_shape(node.layout.box(index)),
-    )
-    return lowering.leaf(given, shape, node.dtype, node.layout.order, index)
+    given, layout = Given("block", lowering.graph.numbers[node], index), node.layout
+    return lowering.leaf(given, box_shape(layout.box(index)), node.dtype, layout.order, index)
 
 
 def _adopted(lowering: Lowering, node: Node, op: ops.Adopt, index: int) -> Value:
     facts = (box_shape(node.layout.box(index)), node.dtype, node.layout.order)
     part = lowering.leaf(Given("data", 0, op.parts[index]), *facts, index)
-    return lowering.step("from_dask", work.Adopt(*facts), [part], index, *facts)
+    return lowering.step("from_dask", work.Adopt(*facts), [part], index)
 
 
 def _once(lowering: Lowering, node: Node, op: ops.Once, index: int) -> Value:
@@ -75,12 +72,12 @@ def _called(lowering: Lowering, node: Node, op: ops.MapBlocks, index: int) -> Va
     facts = (box_shape(node.layout.box(index)), node.dtype, node.layout.order)
     spec = work.UserFunction(op.function, op.caller, *facts, op.cast)
     if op.caller is None and node.placement is ON_CLIENT:
-        return lowering.step("check", spec, map(lowering.fetched, op.args), CLIENT, *facts)
+        return lowering.step("check", spec, map(lowering.fetched, op.args), CLIENT)
     inputs = [
         lowering.anchored(lowering.region(x, x.layout.box(index), index), index, x.layout.order)
         for x in op.args
     ]
-    return lowering.step(op.caller or "check", spec, inputs, index, *facts)
+    return lowering.step(op.caller or "check", spec, inputs, index)
 
 
 def _taken(lowering: Lowering, node: Node, op: ops.Take, index: int) -> Value:
