@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 import mgdense as mg
 from mgdense.evaluation import evaluator
+from mgdense.expr.operations import Product
+from mgdense.plan import costs
 
 FLOATS = [np.float32, np.float64]
 DTYPES = [*FLOATS, np.int32, np.int64, np.bool_]
@@ -61,6 +63,21 @@ def plan_of(*arrays, goal="fetch"):
 
 def steps_of(*arrays, kind):
     return [step for step in plan_of(*arrays).steps if isinstance(step.work, kind)]
+
+
+def passes_of(*arrays):
+    return costs.passes(plan_of(*arrays))
+
+
+def round_trips(*arrays, goal="fetch"):
+    """None if the call would run as a graph."""
+    waves = arrays[0]._runtime._waves(plan_of(*arrays, goal=goal))
+    return None if isinstance(waves, str) else sum(bool(wave.remote) for wave in waves)
+
+
+def variants_of(array):
+    placed = evaluator.preview(array._runtime, [array._node], "persist")[0].placed
+    return [node.op.variant for node in placed.nodes if type(node.op) is Product]
 
 
 @st.composite

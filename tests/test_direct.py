@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import signal
 import sys
 import threading
@@ -16,7 +15,8 @@ from distributed import Client, LocalCluster, Worker
 
 import mgdense as mg
 from mgdense.evaluation.lineage import LINEAGE_DEPTH
-from tests.helpers import check, eventually, sample
+from mgdense.expr import work
+from tests.helpers import check, eventually, passes_of, round_trips, sample, steps_of
 
 
 def tasks_made(ctx):
@@ -41,20 +41,20 @@ def bits(arrays):
 
 def test_reductions_make_no_task_and_give_the_graphs_bits(cluster, monkeypatch):
     x = cluster.random((5003, 37), seed=3, parts=11).persist()
-    assert "Route: direct, in 1 round trip" in mg.explain(mg.nrm2(x), x.T @ x)
-    assert "Route: direct, in 2 round trips" in mg.explain(*read_only(x))
+    assert round_trips(mg.nrm2(x), x.T @ x) == 1
+    assert round_trips(*read_only(x)) == 2
     before = tasks_made(cluster)
     direct = bits(read_only(x))
     assert mg.validate(x).ok and tasks_made(cluster) == before
     monkeypatch.setattr(cluster._runtime._direct, "usable", False)
-    assert "Route: one graph" in mg.explain(*read_only(x))
+    assert round_trips(*read_only(x)) is None
     assert bits(read_only(x)) == direct and tasks_made(cluster) > before
 
 
 def test_what_moves_blocks_or_has_large_partials_is_a_graph(cluster):
     x = cluster.ones((40, 300), parts=40).persist()
     for array in (x + 1, mg.vdot(x, x[::-1]), x.T @ x):
-        assert "Route: one graph" in array.explain()
+        assert round_trips(array, goal="persist") is None
 
 
 def test_the_event_loop_stays_free(context_for):
@@ -91,7 +91,7 @@ def test_a_stall_does_not_close_the_route():
         x, (pid,) = ctx.ones(10).persist(), ctx.client.run(os.getpid).values()
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(4.5, os.kill, (pid, signal.SIGCONT)).start()
-        assert float(x.sum()) == 10 and "Route: direct" in x.sum().explain()
+        assert float(x.sum()) == 10 and round_trips(x.sum()) == 1
 
 
 def test_it_works_over_tls():
@@ -120,7 +120,7 @@ def test_a_client_that_reaches_only_the_scheduler_finds_out_once():
     ):
         x = ctx.ones(10).persist()
         assert [float(x.sum()) for _ in range(3)] == [10, 10, 10]
-        assert len(asked) == 1 and "Route: one graph" in x.sum().explain()
+        assert len(asked) == 1 and round_trips(x.sum()) is None
 
 
 def descend(x, y, w, steps):
@@ -182,7 +182,7 @@ def test_a_descent_from_default_zeros_makes_no_task(cluster, partition):
         expected -= 1e-3 * a.T @ (1 / (1 + np.exp(-a @ expected)) - b)
     check(w, expected)
     assert w.partition == "rows" and tasks_made(cluster) == before
-    assert ("Passes: 1" in mg.explain(x.T @ (x @ w))) == (partition == "rows")
+    assert (passes_of(x.T @ (x @ w)) == 1) == (partition == "rows")
 
 
 def test_a_loop_over_long_vectors_does_not_redo_its_history(cpu, thresholds):
@@ -196,7 +196,7 @@ def test_a_loop_over_long_vectors_does_not_redo_its_history(cpu, thresholds):
         x, r = x + alpha * p, r - alpha * q
         size, before = float(r @ r), size
         p = r + size / before * p
-        assert re.search(r"gemm x [2468] ", (s @ p).explain())
+        assert len(steps_of(s @ p, kind=work.Multiply)) <= 8
     check(x, np.linalg.solve(a, np.ones(40)))
 
 

@@ -6,7 +6,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mgdense as mg
-from tests.helpers import check, check_all, each_float, each_layout, examples, layouts, sample
+from mgdense.expr import work
+from tests.helpers import (
+    check,
+    check_all,
+    each_float,
+    each_layout,
+    examples,
+    layouts,
+    passes_of,
+    sample,
+    steps_of,
+)
 
 
 def sigmoid(z):
@@ -41,7 +52,7 @@ PIPELINES = [
 
 
 def one_pass(*arrays):
-    return "Passes: 1" in mg.explain(*arrays)
+    return passes_of(*arrays) == 1
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
@@ -57,7 +68,7 @@ def test_row_pipelines_read_the_matrix_once(ctx, pipeline, columns):
 def test_a_long_pipeline_with_labels_in_other_blocks(embedded, dtype):
     a, b, w = sample((20_011, 33), dtype), sample(20_011, dtype, 1), sample(33, dtype, 2) / 8
     x, y = embedded.asarray(a, parts=2), embedded.asarray(b, parts=3)
-    assert "gemm" not in mg.explain(*logistic(x, y, w))
+    assert not steps_of(*logistic(x, y, w), kind=work.Multiply)
     expected = logistic(*(v.astype(np.float64) for v in (a, b, w)))
     check_all(zip(logistic(x, y, w), (v.astype(dtype) for v in expected), strict=True), scale=200)
 
@@ -99,10 +110,10 @@ def test_totals_share_a_pass_with_reductions_along_an_axis(ctx, layout, axis):
 def test_common_subexpressions_are_evaluated_once(cpu):
     x, w = cpu.asarray(sample(), parts=2, order="F"), sample((9, 4))
     first, second = (2 * x) @ w, (2 * x) @ w.copy()
-    assert "gemm x 2 " in mg.explain(first, second)
-    assert "gemm x 4 " in mg.explain(first, (3 * x) @ w)
+    assert len(steps_of(first, second, kind=work.Multiply)) == 2
+    assert len(steps_of(first, (3 * x) @ w, kind=work.Multiply)) == 4
     sizes = x.map_blocks(abs)
-    assert "map_blocks x 2 " in mg.explain(sizes.sum(), sizes.max())
+    assert len(steps_of(sizes.sum(), sizes.max(), kind=work.UserFunction)) == 2
     found = mg.compute(first, second, x.sum(), x.sum())
     check(found[1], 2 * sample() @ w)
     assert found[0] is not found[1] and found[2] == found[3]

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -81,6 +82,14 @@ def test_blocks_move_just_where_there_is_an_exchange(cpu, x, call, moves):
     assert bool(of_type(placed, ops.Exchange)) == bool(costs.traffic(plan).between_workers) == moves
 
 
+def test_an_exchange_lists_its_pieces(x):
+    placed, _, plan = on_four(x.repartition("cols", 4), goal="persist")
+    ((position, pieces),) = plan.exchanges.items()
+    assert of_type(placed, ops.Exchange)[0].op.args == (placed.nodes[position],)
+    assert sorted(piece[:2] for piece in pieces) == list(permutations(range(4), 2))
+    assert {piece.value.shape for piece in pieces} == {(10, 2)}
+
+
 def test_fusion_gives_one_kernel_and_one_pass_for_any_number_of_blocks(cpu, x):
     y = cpu.asarray(sample((40, 8)), parts=4)
     _, fusion, plan = on_four(mg.nrm2(2 * x + y))
@@ -106,6 +115,8 @@ def test_explain_shows_each_pass_and_its_reasons(cluster):
     text = mg.explain(x.T @ mg.sigmoid(x @ np.ones(8)), (x + x[::-1]).sum())
     assert re.findall(r"^(Place|Fuse|Lower):", text, re.MULTILINE) == ["Place", "Fuse", "Lower"]
     assert "in C order" in text and "since blocks move between workers" in text
+    assert "Route: direct, in 1 round trip" in x.sum().explain()
+    assert "Variant: A stays in place" in (x @ x.T).explain()
 
 
 @pytest.mark.parametrize("rows", [999, 1000, 1001])

@@ -1,6 +1,5 @@
 """What `explain()` predicts, beside what a real cluster then moves and holds."""
 
-import re
 import warnings
 
 import numpy as np
@@ -8,6 +7,8 @@ import pytest
 from distributed import WorkerPlugin
 
 import mgdense as mg
+from mgdense.plan import costs
+from tests.helpers import plan_of, variants_of
 
 SIZE, PANEL = 1200, 96 << 10
 LIMIT = PANEL * 8 // 3
@@ -47,8 +48,8 @@ def measured(ctx, array):
 
 
 def explained(array):
-    text = array.explain().replace(",", "")
-    return [int(re.search(rf"{name}: (\d+)", text)[1]) for name in ("Peak bytes", "moved")]
+    plan = plan_of(array, goal="persist")
+    return costs.peak_bytes(plan), costs.traffic(plan).between_workers
 
 
 @pytest.fixture
@@ -85,8 +86,8 @@ def check_figures(ctx, array):
 )
 def test_a_large_product(streaming, left, right, parts, stationary):
     x, y = matrix(streaming, 0, left, parts), matrix(streaming, 1, right, parts)
-    assert f"Variant: {stationary} stays" in (x @ y).explain()
-    assert "0 to or from the client" in (x @ y).explain()
+    assert variants_of(x @ y)[0].stationary == stationary
+    assert costs.traffic(plan_of(x @ y, goal="persist")).with_client == 0
     found = check_figures(streaming, x @ y)
     np.testing.assert_allclose(found, x.compute() @ y.compute(), atol=1e-3)
 
@@ -98,7 +99,7 @@ def test_a_product_into_a_third_layout(streaming):
     )
     z = streaming.zeros((SIZE, SIZE), dtype=np.float32, parts=6)
     z.assign_gemm(x, y)
-    assert "Variant: C stays" in z.explain()
+    assert variants_of(z)[0].stationary == "C"
     np.testing.assert_allclose(check_figures(streaming, z), x.compute() @ y.compute(), atol=1e-3)
 
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import mgdense as mg
+from mgdense.expr import work
 from mgdense.testing import assert_allclose
-from tests.helpers import LAYOUTS, check, check_all, each_layout, sample
+from tests.helpers import LAYOUTS, check, check_all, each_layout, passes_of, sample, steps_of
 
 
 def facts(x):
@@ -150,8 +151,7 @@ def test_reading_a_column_view_copies_nothing(cpu, partition):
     x = cpu.ones((1000, 50), partition=partition, parts=2).persist()
     x.col_ref(3).fill(2)
     for view in (x.col_ref(7), x.col_slice(5, 9)):
-        text = mg.nrm2(view).explain()
-        assert "map" not in text and "assemble" not in text and "Passes: 1" in text
+        assert not steps_of(mg.nrm2(view), kind=work.Assemble) and passes_of(mg.nrm2(view)) == 1
 
 
 def test_bad_column_bounds(cpu):

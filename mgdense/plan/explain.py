@@ -97,6 +97,9 @@ def _fused(fusion: Fusion, names: Names) -> Iterator[str]:
 
 
 def _steps(plan: Plan) -> Iterator[str]:
+    for position, pieces in plan.exchanges.items():
+        nbytes = sum(piece.value.nbytes for piece in pieces)
+        yield f"%{position} travels in {len(pieces)} piece(s) of {nbytes:,} bytes in all"
     groups: dict[tuple[str, bool], list[Step]] = {}
     for step in plan.steps:
         groups.setdefault((step.label, step.slot is CLIENT), []).append(step)

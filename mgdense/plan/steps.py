@@ -81,6 +81,14 @@ class Given(NamedTuple):
     """The index, the block, the worker, or the data itself."""
 
 
+class Piece(NamedTuple):
+    """What an exchange takes from one slot to another."""
+
+    source: int
+    target: Slot
+    value: Value
+
+
 @dataclass(eq=False)
 class Plan:
     limits: Limits
@@ -94,6 +102,8 @@ class Plan:
     """By node and worker: the new lasting copies of large replicated arrays."""
     outputs: list[Value]
     """All of those three. The ones on the host come to the client, and the rest stay."""
+    exchanges: dict[int, list[Piece]]
+    """By the position of a placed node: its pieces that leave their worker."""
     _derived: dict[Any, Any] = field(default_factory=dict)
 
     def derived(self, function: Callable[[Plan], Derived]) -> Derived:

@@ -45,7 +45,7 @@ from mgdense.plan.fuse import Fusion, Kernel, is_sent_whole
 from mgdense.plan.graph import Graph, maker
 from mgdense.plan.lower.binding import Binder, Supply
 from mgdense.plan.lower.ledger import Inputs, Ledger
-from mgdense.plan.steps import CLIENT, Given, Limits, Slot, Value
+from mgdense.plan.steps import CLIENT, Given, Limits, Piece, Slot, Value
 
 
 class Lowering(Ledger):
@@ -61,6 +61,7 @@ class Lowering(Ledger):
         self.graph, self.fusion, self._rules = graph, fusion, rules
         self.on_client: dict[Node, Value] = {}
         self.copies: dict[tuple[Node, int], Value] = {}
+        self.exchanges: dict[Node, list[Piece]] = {}
 
     def values(
         self, of: Sequence[Node] | Kernel, box: Box, slot: Slot, inputs: Inputs, tiles: bool = False
@@ -238,6 +239,7 @@ class Lowering(Ledger):
                     yield self.values([node], part, home, inputs), part_target
                     continue
                 for slab, value in self._moved(node, part, home, slot):
+                    self.exchanges.setdefault(node, []).append(Piece(home, slot, value))
                     yield inputs.reading(value), part_of(part_target, slab)
 
     def _moved(self, node: Node, box: Box, home: int, slot: Slot) -> Iterator[tuple[Box, Value]]:

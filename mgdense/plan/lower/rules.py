@@ -41,7 +41,10 @@ def lower(graph: Graph, fusion: Fusion, goal: Goal, limits: Limits) -> Plan:
     read = {*outputs, *(value for step in steps for value in step.inputs)}
     given = {value: source for value, source in lowering.given.items() if value in read}
     lowering.memo.clear()  # its cycles would keep dropped arrays' blocks until a collection
-    return Plan(limits, steps, given, roots, results, copies, outputs)
+    moved = (lowering.exchanges.get(node, ()) for node in graph.nodes)
+    pieces = enumerate([piece for piece in each if piece.value in read] for each in moved)
+    exchanges = {position: each for position, each in pieces if each}
+    return Plan(limits, steps, given, roots, results, copies, outputs, exchanges)
 
 
 def _root(lowering: Lowering, root: Node, goal: Goal) -> list[Value]:
