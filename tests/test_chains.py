@@ -130,3 +130,27 @@ def test_what_lies_behind_a_cut_is_still_known(cpu, tmp_path):
     np.save(tmp_path / "x.npy", a := sample())
     assert added(cpu.read(tmp_path / "x.npy"), 200).reads_files
     assert np.may_share_memory(added(cpu.asarray(a, copy=False), 200), a)
+
+
+def test_a_cut_that_a_stage_and_the_call_both_read(cpu, monkeypatch):
+    monkeypatch.setattr(cpu._runtime, "room", lambda needed: 0)
+    w = added(cpu.zeros((100, 100)), 48)
+    u = added(w, 60)
+    y = added(w.sum(axis=1), 60)
+    check(u.sum() + y.sum(), 108e4 + 486e3)
+
+
+def test_a_gram_matrix_of_small_batches_holds_few(cpu):
+    total, blocks = cpu.zeros((60, 60)), []
+    for _ in range(300):
+        batch = cpu.asarray(np.ones((10, 60)))
+        blocks.append(weakref.ref(batch._node.op.blocks[0]))
+        total = total + batch.T @ batch
+    assert sum(block() is not None for block in blocks) < 100 and float(total[0, 0]) == 3000
+
+
+def test_the_terms_of_a_sum_do_not_each_compute_their_shared_history(cpu, monkeypatch):
+    y, run, runs = added(cpu.zeros((50, 4)), 46), cpu._runtime.run, []
+    total = sum(y * count for count in range(40))
+    monkeypatch.setattr(cpu._runtime, "run", lambda *args: (runs.append(1), run(*args)))
+    assert float(total.sum()) == 200 * 46 * 780 and len(runs) < 10

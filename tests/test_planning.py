@@ -176,12 +176,13 @@ def test_nanargmax_makes_no_task(cluster, axis):
     assert tasks_made(cluster) == before
 
 
-def test_a_loop_of_joins_piles_up_no_blocks(cpu):
+@pytest.mark.parametrize("shift", [1, 123])
+def test_a_loop_of_joins_piles_up_no_blocks(cpu, shift):
     x = cpu.asarray(a := np.arange(1000.0), parts=4)
     for _ in range(300):
-        x = np.concatenate([x[1:], x[:1]]).persist()
-        assert len(x.parts) <= 18 and all(x.parts)
-    check(x, np.roll(a, -300), exact=True)
+        x = np.concatenate([x[shift:], x[:shift]]).persist()
+        assert len(x.parts) <= 24 and all(x.parts)
+    check(x, np.roll(a, -300 * shift), exact=True)
 
 
 def test_joining_many_arrays_looks_at_each_a_few_times(cpu, monkeypatch):

@@ -20,6 +20,11 @@ def softmax_times(s, v):
     return (e / e.sum(axis=1, keepdims=True)) @ v
 
 
+def with_a_low_corner(s):
+    s[:3, :3] = -np.inf
+    return s
+
+
 CALLS = {
     "nearest": lambda x, c, y, v: (x @ c).argmin(axis=1),
     "kernel": lambda x, c, y, v: np.exp(x @ x.T / 9) @ v,
@@ -29,6 +34,11 @@ CALLS = {
     "from the left": lambda x, c, y, v: v @ np.tanh(x @ c),
     "two products": lambda x, c, y, v: (x @ c * (x @ (c + 1)) > y).sum(axis=1),
     "attention": lambda x, c, y, v: softmax_times(x @ x.T, x),
+    "gradient": lambda x, c, y, v: (f := np.tanh(x @ c)).T @ np.tanh(f @ y[0] - v),
+    "listed": lambda x, c, y, v: (x @ x.T)[[-1, 2, 0, 2]] + (x @ x.T)[:, [5, 0]].sum(),
+    "masked": lambda x, c, y, v: (x @ c)[:, np.arange(c.shape[1]) % 97 == 1],
+    "assigned": lambda x, c, y, v: with_a_low_corner(x @ x.T).argmax(axis=1),
+    "joined": lambda x, c, y, v: np.concatenate([x @ c, y], axis=1).sum(axis=1),
     "corner": lambda x, c, y, v: (x @ x.T)[:5, -3:] + 1,
 }
 
@@ -96,6 +106,24 @@ def test_the_bits_do_not_depend_on_the_workers(cluster, context_for, thresholds)
 
     for found, expected in zip(sums(cluster), sums(context_for(cluster.device)), strict=True):
         check(found, expected, exact=True)
+
+
+def test_a_pass_by_rows_makes_each_tile_once(embedded, thresholds):
+    thresholds(embedded, panel=PANEL, large=PANEL)
+    a, c, _, v = operands(900, 4, 50)
+
+    def results(x):
+        f = np.tanh(x @ c)
+        return f.T @ (f @ c[0] - v), f.max(axis=1), f.sum()
+
+    ours = results(embedded.asarray(a, parts=2))
+    assert len(steps_of(*ours, kind=work.RowPass | work.ReduceBlock | work.Multiply)) == 2
+    check_all(zip(ours, results(a), strict=True), scale=1e4)
+
+
+def test_a_few_rows_of_a_huge_product(embedded):
+    x = embedded.asarray(a := sample((1_000_000, 2)))
+    check((x @ x.T)[[900_000, 3]], a[[900_000, 3]] @ a.T, scale=10)
 
 
 def test_a_million_rows_plan_a_tile_and_not_the_product(embedded):

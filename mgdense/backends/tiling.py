@@ -5,22 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from mgdense.expr import work
 from mgdense.expr.program import Elements, Fused, Multiplied
 from mgdense.expr.window import Window
-from mgdense.layout import Box, Order, Shape, flipped, slabs, spans
+from mgdense.layout import Box, Order, Shape, flipped, replaced, resized, slabs, spans, whole
 
 _ASPECT = 16  # a tile is this much longer along the reduced axis, which leaves fewer states
 
 
 def handler_for(spec: work.Work) -> Callable[..., Any] | None:
-    if type(spec) is work.ReduceBlock and spec.values.products:
-        return _reduce
-    if type(spec) is work.Select and (spec.flags.products or spec.values.products):
-        return _select
-    return None
+    """If the work reads a product's tiles."""
+    if (handler := _HANDLERS.get(type(spec))) is None:
+        return None
+    programs: Any = spec
+    return (
+        handler
+        if programs.values.products or (handler is _select and programs.flags.products)
+        else None
+    )
 
 
 def with_products(
@@ -65,9 +72,7 @@ def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
     inputs, most, shape = backend.resident(inputs), _tile_size(spec.values), spec.values.shape
     merge = work.MergeStates(spec.reducers, None)
 
-    def states(tile: Box) -> Any:
-        (values,), blocks = with_products(backend, [spec.values.part(tile)], inputs, spec.order)
-        return backend.run(replace(spec, values=values, finish=None), blocks)
+    states = partial(_on_part, backend, replace(spec, finish=None), inputs=inputs, order=spec.order)
 
     def folded(tiles: Sequence[Box]) -> Any:
         total = states(tiles[0])
@@ -88,8 +93,21 @@ def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
         if spec.axis is None:
             total = folded([tile for strip in grid for tile in strip])
         else:
-            total = _joined(backend, [*map(folded, grid)])
+            total = _joined(backend, [*map(folded, grid)], 1, "C")
     return backend.run(replace(merge, finish=spec.finish), [total]) if spec.finish else total
+
+
+def _row_pass(backend: Any, spec: work.RowPass, inputs: Sequence[Any]) -> Any:
+    inputs, (height, width) = backend.resident(inputs), spec.values.shape
+    total, written = None, list[Any]()
+    for rows in spans(height, _tile_size(spec.values) // width):
+        made = _on_part(backend, spec, (rows, range(width)), inputs, "C")
+        states, *vectors = made if spec.written else (made,)
+        merge = work.MergeStates(spec.reducers, None)
+        total = states if total is None else backend.run(merge, [total, states])
+        written.append(vectors)
+    vectors = [_joined(backend, parts, 0, "C") for parts in zip(*written, strict=True)]
+    return (total, *vectors) if vectors else total
 
 
 def _select(backend: Any, spec: work.Select, inputs: Sequence[Any]) -> Any:
@@ -99,19 +117,51 @@ def _select(backend: Any, spec: work.Select, inputs: Sequence[Any]) -> Any:
         programs, blocks = with_products(backend, parts, inputs, "C")
         kept.append(backend.run(work.Select(*programs), blocks))
         del blocks  # before the next tile is made
-    return _joined(backend, kept)
+    return _joined(backend, kept, 0, "C")
 
 
-def _joined(backend: Any, blocks: list[Any]) -> Any:
-    """The blocks side by side along their last axis."""
+def _gather(backend: Any, spec: work.Gather, inputs: Sequence[Any]) -> Any:
+    """Makes only the tiles that hold a pick."""
+    axis, shape, picks = spec.axis, spec.values.shape, backend.on_host(inputs[spec.picks])
+    if not len(picks):
+        return backend.run(
+            work.Assemble(resized(shape, axis, 0), spec.values.dtype, spec.order, ()), []
+        )
+    inputs, (wanted, places) = backend.resident(inputs), np.unique(picks, return_inverse=True)
+    most = max(1, _tile_size(spec.values) * shape[axis] // math.prod(shape))
+    in_tile, parts = replace(spec, picks=len(inputs), ascending=True), []
+    for group in np.split(wanted, np.flatnonzero(np.diff(wanted // most)) + 1):
+        box = replaced(whole(shape), axis, range(group[0], group[-1] + 1))
+        parts.append(_on_part(backend, in_tile, box, [*inputs, group - group[0]], spec.order))
+    block = _joined(backend, parts, axis, spec.order)
+    if np.array_equal(wanted, picks):
+        return block
+    values = Fused.reading(0, block.shape, block.dtype)
+    return backend.run(replace(spec, values=values, picks=1), [block, places])
+
+
+def _on_part(backend: Any, spec: Any, box: Box, inputs: Sequence[Any], order: Order) -> Any:
+    (values,), blocks = with_products(backend, [spec.values.part(box)], inputs, order)
+    return backend.run(replace(spec, values=values), blocks)
+
+
+def _joined(backend: Any, blocks: Sequence[Any], axis: int, order: Order) -> Any:
     if len(blocks) == 1:
         return blocks[0]
-    *others, _ = blocks[0].shape
     pieces, length = [], 0
     for number, block in enumerate(blocks):
-        box = (*map(range, others), range(length, length := length + block.shape[-1]))
-        if math.prod(block.shape):
+        box = replaced(
+            whole(block.shape), axis, range(length, length := length + block.shape[axis])
+        )
+        if block.size:
             pieces.append((Fused.reading(number, block.shape, block.dtype), box))
-    return backend.run(
-        work.Assemble((*others, length), blocks[0].dtype, "C", tuple(pieces)), blocks
-    )
+    shape = resized(blocks[0].shape, axis, length)
+    return backend.run(work.Assemble(shape, blocks[0].dtype, order, tuple(pieces)), blocks)
+
+
+_HANDLERS: dict[type[work.Work], Callable[..., Any]] = {
+    work.ReduceBlock: _reduce,
+    work.RowPass: _row_pass,
+    work.Select: _select,
+    work.Gather: _gather,
+}

@@ -22,6 +22,8 @@ class Cache:
         """How often each vector that could be stored has been computed."""
         self.copies: dict[ref[Node], dict[int, Any]] = {}
         """Handles to the copies of a large replicated array, by worker."""
+        self.cuts: WeakKeyDictionary[Node, ref[Node] | None] = WeakKeyDictionary()
+        """The heavy nodes behind cuts, each with its own checkpoint once it is read again."""
         self.unreviewed: deque[ref[Node]] = deque()
         """The checkpoints that were made or read since the last call ended."""
 

@@ -20,9 +20,11 @@ from mgdense.expr.window import Window, viewed_layout
 from mgdense.layout import Box, box_shape, intersection, replaced, whole
 from mgdense.runtime.base import Runtime
 
-_MOST_BOXES = 8
+_MOST_BOXES = 64
 _MOST_FUSED_LEVELS = 16
-_MOST_HOARDED = 8
+_MOST_HOARDED = 4
+"""In multiples of a cut's own size. One array counts for half at most, since it may be in use."""
+_LEAST_COUNTED = 1 / 1024
 
 _serials = count()
 
@@ -35,11 +37,12 @@ class Cell:
     value: Node | None = None
     parts: list[tuple[Box, Node]] = field(default_factory=list)
     """The boxes that were last asked for, if not all was."""
-    hoard: frozenset[int] = frozenset()
+    hoard: dict[int, float] = field(default_factory=dict)
+    """What the arrays that the expression keeps alive count for, by their ids."""
     serial: int = field(default_factory=lambda: next(_serials))
 
     def fill(self, value: Node) -> None:
-        self.value, self.expression, self.parts = value, value, []
+        self.value, self.expression, self.parts, self.hoard = value, value, [], {}
 
 
 def cell_of(checkpoint: Node) -> Cell:
@@ -101,21 +104,24 @@ def schedule(
     """The stages that these roots need, last first, and stand-ins for its other checkpoints."""
     stages, stand_ins = list[Stage](), dict[Node, Node]()
     asked, levels = defaultdict[Node, list[Box]](list), dict[Node, int]()
+    needed_until: dict[Node, int] = {}  # the stage that reads it last, or -1 for the call itself
     queue: list[tuple[int, Node]] = []  # newest first, since a cut reads only older ones
 
-    def note(reader: Snapshot, boxes: list[Box] | None, level: int, frees: list[Node]) -> None:
+    def note(reader: Snapshot, boxes: list[Box] | None, level: int, stage: int) -> None:
         for checkpoint, wanted in _asked_of_checkpoints(reader, boxes):
             if checkpoint not in levels:
                 heapq.heappush(queue, (-cell_of(checkpoint).serial, checkpoint))
-                frees.append(checkpoint)
+            needed_until[checkpoint] = min(stage, needed_until.get(checkpoint, stage))
             levels[checkpoint] = max(level, levels.get(checkpoint, 0))
             asked[checkpoint] += wanted
 
-    note(Snapshot(roots, cache, {}), None, 1, [])
+    note(Snapshot(roots, cache, {}), None, 1, -1)
     while queue:
         node = heapq.heappop(queue)[1]
         cell, boxes, level = cell_of(node), _few(asked.pop(node)), levels[node]
-        expression, parts, frees = cell.expression, cell.parts, list[Node]()
+        expression, parts = cell.expression, cell.parts
+        if (last := needed_until[node]) >= 0:
+            stages[last].frees.append(node)
         if not boxes:
             stand_ins[node] = Node(node.layout, node.dtype, ops.Constant((), node.dtype.type(0)))
             continue
@@ -132,8 +138,9 @@ def schedule(
         if may_fuse and needed > runtime.n_workers * runtime.room(needed):
             stand_ins[node] = expression
         else:
-            stages.append(Stage(node, expression, boxes, frees))
-        note(segment, boxes, level + 1, frees)
+            last = len(stages)
+            stages.append(Stage(node, expression, boxes, []))
+        note(segment, boxes, level + 1, last)
     return stages, stand_ins
 
 
@@ -199,10 +206,14 @@ def overdue(cache: Cache) -> Iterator[Node]:
             continue
         segment = Snapshot([cell.expression], cache, {})
         held = (x for x in segment.nodes if type(x.op) in (ops.Stored, ops.Local))
-        hoard = {id(x.op) for x in held if 2 * x.nbytes >= node.nbytes}
-        hoard.update(*(cell_of(x).hoard for x in segment.pending))
-        cell.hoard = frozenset([*hoard][:_MOST_HOARDED])
+        shares = ((id(x.op), min(0.5, x.nbytes / max(1, node.nbytes))) for x in held)
+        hoard = {key: share for key, share in shares if share >= _LEAST_COUNTED}
+        for older in segment.pending:
+            hoard = cell_of(older).hoard | hoard
+        cell.hoard = hoard
         # So is a long one on the client, which each later call would otherwise work through.
         is_local = segment.reusable and all(x.placement is ON_CLIENT for x in segment.nodes)
-        if len(hoard) >= _MOST_HOARDED or (is_local and len(segment.nodes) > _MOST_HOARDED):
+        if sum(hoard.values()) >= _MOST_HOARDED or (
+            is_local and len(segment.nodes) > _MOST_HOARDED
+        ):
             yield node

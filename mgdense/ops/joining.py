@@ -35,7 +35,7 @@ def concatenate(operands: Sequence[Operand], axis: int = 0) -> Node:
     parts = lead.parts
     if lead.axis == axis:
         own = (x.layout.parts if x.layout.axis == axis else (x.shape[axis],) for x in nodes)
-        parts = _without_slivers([size for sizes in own for size in sizes if size] or [0])
+        parts = _lined_up([[size for size in sizes if size] for sizes in own])
     boxes = tuple(
         replaced(whole(shape), axis, range(end - node.shape[axis], end))
         for node, end in zip(nodes, ends, strict=True)
@@ -43,16 +43,20 @@ def concatenate(operands: Sequence[Operand], axis: int = 0) -> Node:
     return Node(replace(lead, shape=shape, parts=parts), dtype, Exchange(tuple(nodes), boxes, axis))
 
 
-def _without_slivers(sizes: list[int]) -> tuple[int, ...]:
-    """Among many blocks, a tiny one joins the one before, or a loop of joins would pile them up."""
-    if len(sizes) <= _FEW_BLOCKS:
-        return tuple(sizes)
-    joined, largest = sizes[:1], max(sizes)
-    for size in sizes[1:]:
-        if size * _FEW_BLOCKS < largest and joined[-1] + size <= largest:
-            joined[-1] += size
-        else:
-            joined.append(size)
+def _lined_up(operands: list[list[int]]) -> tuple[int, ...]:
+    """The operands' blocks in a row. Among many, small ones merge, or a loop would pile them up."""
+    if (count := sum(map(len, operands))) <= _FEW_BLOCKS:
+        return tuple(size for sizes in operands for size in sizes) or (0,)
+    joined, largest = [0], max(size for sizes in operands for size in sizes)
+    for sizes in operands:
+        for number, size in enumerate(sizes):
+            at_seam = not number and count > 4 * len(operands)
+            if not joined[-1] or (
+                (at_seam or size * _FEW_BLOCKS < largest) and joined[-1] + size <= largest
+            ):
+                joined[-1] += size
+            else:
+                joined.append(size)
     return tuple(joined)
 
 

@@ -75,7 +75,7 @@ def fuse(graph: Graph) -> Fusion:
             pieced.add(node)
         if type(op) is Tiles or fed & {*through}:
             fed.add(node)
-    passes = Passes(graph, fed)
+    passes = Passes(graph)
     kernels, seen, ends = dict[Node | Pass, Kernel](), set[Node](), list(graph.roots)
     while ends:
         if (node := ends.pop()) in seen:

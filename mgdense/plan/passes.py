@@ -126,8 +126,7 @@ def is_row_result(node: Node) -> bool:
 
 
 class Passes:
-    def __init__(self, graph: Graph, fed: set[Node]) -> None:
-        """The nodes in `fed` read a product's tiles, which hold no whole rows."""
+    def __init__(self, graph: Graph) -> None:
         self.of: dict[Node, Pass] = {}
         self.members: dict[Node, Member] = {}
         self.across: dict[Node, Member] = {}
@@ -135,7 +134,6 @@ class Passes:
         self._reads: dict[Node, frozenset[Node]] = {}  # those that a node's elementwise work reads
         self._depth: dict[Node, int] = {}
         self._level: dict[Node, int] = {}  # the depth, not counting `across` nodes
-        self._fed = fed
         for node in graph.nodes:
             if node.placement is not PARTIAL:
                 self._note(node)
@@ -146,7 +144,7 @@ class Passes:
         op = maker(node)
         if (member := as_member(node)) is not None:
             self.members[node] = member
-            if is_row_result(node) and self._fed.isdisjoint(op.args):
+            if is_row_result(node):
                 self.across[node] = member
         ends = isinstance(op, Blockwise)
         self._depth[node] = max((self._depth[arg] for arg in op.args), default=0) + ends
@@ -164,8 +162,6 @@ class Passes:
         used = {arg for node in graph.nodes for arg in node.op.args}
         for node, member in self.members.items():
             frame, level = member.frame, self._level[node]
-            if not self._fed.isdisjoint(maker(node).args):
-                continue
             if member.scope == "rows":
                 frames = {self.across[x].frame for x in self._piped(member)}
                 if len(frames := {x for x in frames if x.shape[:1] == frame.shape}) != 1:
@@ -209,8 +205,12 @@ class Passes:
         # Totals come last: one can ride on a pass along an axis whose states reach the client.
         for node, op in sorted(rest, key=lambda pair: pair[1].axis is None):
             source, member = op.args[0], self.members[node]
-            sides = (source.placement is ON_CLIENT, source in self._fed)
-            key = (self._depth[node], self._level[node], source.layout, *sides)
+            key = (
+                self._depth[node],
+                self._level[node],
+                source.layout,
+                source.placement is ON_CLIENT,
+            )
             place = (node.layout, node.placement) if op.axis is not None else None
             for shared in filling.setdefault(key, []):
                 first = next(iter(shared.members))

@@ -9,15 +9,17 @@ from mgdense.expr.operations import (
     ON_CLIENT,
     SPLIT,
     Blockwise,
-    Exchange,
+    Compress,
     Product,
     Reduce,
     Select,
+    Take,
     View,
 )
 from mgdense.plan.graph import Graph
 from mgdense.plan.variants import by_result, cheapest
 
+_CONSUMERS = (Reduce, Select, Compress, Take, Product)
 _THIN = 256
 """A product with no more columns than this reduces its other operand, as a vector would."""
 _SLICE = 8
@@ -47,10 +49,7 @@ def tiled_products(graph: Graph, readers: Readers) -> tuple[set[Node], dict[Node
             and op.args[0].size
         ):
             ends = _ends(node, graph.roots, readers)
-            passes = [
-                isinstance(x.op, Reduce | Select | Product) and x not in tiled
-                for _, x in ends.readers
-            ]
+            passes = [isinstance(x.op, _CONSUMERS) and x not in tiled for _, x in ends.readers]
             if any(passes) and (ends.is_root or not all(passes)):
                 stored[node] = "its values are wanted too"
             elif any(passes) or (ends.sliced and not (passes or ends.is_root)):
@@ -68,7 +67,7 @@ def _ends(product: Node, roots: list[Node], readers: Readers) -> _Ends:
             op = reader.op
             if type(op) is View and _SLICE * reader.size <= product.size > _operands_size(product):
                 sliced = True
-            elif isinstance(op, Blockwise) or (type(op) is Exchange and op.args[1:]):
+            elif isinstance(op, Blockwise):
                 found.append((node, reader))
             elif reader not in seen:
                 seen.add(reader)

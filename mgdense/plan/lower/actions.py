@@ -38,7 +38,9 @@ def _block(lowering: Lowering, op: ops.Op, index: int, slot: Slot) -> list[Value
         return [lowering.step("write", store, inputs, slot, fetch=True)]
     if type(op) is ops.Compress:
         axis, picks = op.axis, inputs.number(_picks(lowering, op.args[0], box[op.axis], slot))
-        gather = work.Gather(values([source]), picks, axis, source.layout.order, ascending=True)
+        gather = work.Gather(
+            values([source], tiles=True), picks, axis, source.layout.order, ascending=True
+        )
         kept = lowering.step("compress", gather, inputs, slot)
     else:
         select = work.Select(*(values([arg], tiles=True) for arg in op.args))

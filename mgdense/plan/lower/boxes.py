@@ -140,7 +140,10 @@ class Lowering(Ledger):
             (tile, _, inside), *others = tiles_meeting(op, box)
             if not others:
                 within = Window(window.shape, window.within_box())
-                return tile, within.through(Window.onto(inside).axes)
+                window = within.through(Window.onto(inside).axes)
+                if op.args[1:] and tile.placement is ON_CLIENT and node.placement is not ON_CLIENT:
+                    return self.fetched(tile), window.axes  # and so is cached, for a loop's sake
+                return tile, window
         elif (copy := self._copy(node, box, slot)) is not None:
             return copy, window.axes
         elif type(op) is Local:
@@ -297,7 +300,7 @@ class Lowering(Ledger):
         def gather() -> Value:
             order, inputs, picks = node.layout.order, Inputs(), op.picks[as_slice(box[op.axis])]
             span = range(picks.min(), picks.max() + 1)  # a lazy source makes no more than this
-            values = self.values(op.args, replaced(box, op.axis, span), slot, inputs)
+            values = self.values(op.args, replaced(box, op.axis, span), slot, inputs, tiles=True)
             given = Given("data", 0, picks - span.start)
             listed = self.leaf(given, picks.shape, INT64, "C", CLIENT)
             spec = work.Gather(values, inputs.number(listed), op.axis, order, ascending=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -16,6 +17,12 @@ from mgdense.plan.variants import away
 def cuts(lowering: Lowering, nodes: Sequence[Node], box: Box, slot: int) -> list[list[range]]:
     """The spans into which each dimension of `box` is cut."""
     edges, window = [{0, len(span)} for span in box], Window.onto(box)
+    fusion = lowering.fusion
+    if all(box) and any(x in fusion.fed and x in fusion.pieced for x in nodes):
+        # Joined to other values, the product is assembled, so in no more than a panel at a time.
+        most = lowering.panel_bytes // 8
+        edges[0].update(range(0, len(box[0]), max(math.isqrt(most), most // len(box[-1]))))
+        edges[-1].update(range(0, len(box[-1]), max(math.isqrt(most), most // len(box[0]))))
     found = (x for node in nodes if all(box) for x in _tiles_in(lowering, node, window))
     for tiles, seen in found:
         for axis, operand in enumerate(tiles.op.args):

@@ -106,7 +106,9 @@ class _Pass:
     def row_pass(self, slot: int, box: Box) -> Value:
         def lowered() -> Value:
             inputs, scopes = Inputs(), tuple(each.scope or "all" for each in self._accumulators)
-            values = lowering.values(lowering.fusion.kernels[self._shared], box, slot, inputs)
+            values = lowering.values(
+                lowering.fusion.kernels[self._shared], box, slot, inputs, tiles=True
+            )
             spec = work.RowPass(values, self._reducers, scopes)
             return lowering.step(f"rows_{self._label}", spec, inputs, slot, fetch=not self.written)
 
