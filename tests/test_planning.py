@@ -110,6 +110,14 @@ def test_a_products_variant_suits_its_reader(cpu):
         check(array, np.full((900, 900), 17.0 if axis else 8.0))
 
 
+def test_a_reader_that_is_cached_does_not_change_the_variant(cpu):
+    a = cpu.asarray(sample((12, 7)), partition="cols", parts=(1, 3, 3))
+    b = cpu.asarray(sample((7, 20_000)), partition="replicated")
+    least, moved = abs(product := a @ b).min(), abs(product).repartition("cols", 2)
+    first, second = (mg.compute(least, moved)[1] for _ in range(2))
+    check(first, second, exact=True)
+
+
 def test_explain_shows_each_pass_and_its_reasons(cluster):
     x = cluster.ones((40, 8), parts=2, order="F").persist()
     text = mg.explain(x.T @ mg.sigmoid(x @ np.ones(8)), (x + x[::-1]).sum())

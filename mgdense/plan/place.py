@@ -53,8 +53,18 @@ class _Placer:
         self._leaders: set[Node] = set()  # elementwise work on these goes to them
         self._fed: set[Node] = set()
         self._bound_for_client: set[Node] = set()
-        for node in reversed(graph.nodes) if merges_on_client else ():
-            if node.placement is not SPLIT and self._bound_for_client >= {*self._readers[node]}:
+        self._distance = dict.fromkeys(graph.roots, 0)  # in results that could be cached
+        for node in reversed(graph.nodes):
+            cacheable = node.placement is ON_CLIENT or (
+                type(node.op) in (Reduce, Product) and node.size in node.shape
+            )
+            for arg in node.op.args:
+                distance = self._distance[node] + cacheable
+                self._distance[arg] = min(distance, self._distance.get(arg, distance))
+            is_bound = node.placement is not SPLIT and self._bound_for_client >= {
+                *self._readers[node]
+            }
+            if merges_on_client and is_bound:
                 self._bound_for_client.add(node)
 
     def notes(self) -> tuple[str, ...]:
@@ -175,11 +185,19 @@ class _Placer:
     def _target(self, product: Node) -> Layout | None:
         """The layout in which the only reader of a matrix product wants it.
 
-        A vector may be cached, so its variant, and with that its bits, ignores its readers.
+        What is cached must not change the bits. So a vector ignores its readers, and a matrix
+        those that lead only to results which may be cached.
         """
         node = product
         while min(product.shape) > 1 and node.placement is not ON_CLIENT:
-            if node in self._roots or len(readers := self._readers[node]) != 1:
+            readers = [
+                x
+                for x in self._readers[node]
+                if self._distance[x] == self._distance[node]
+                and x.placement is not ON_CLIENT
+                and type(x.op) is not Reduce
+            ]
+            if node in self._roots or len(readers) != 1:
                 break
             (reader,), op = readers, readers[0].op
             moves = type(op) is Exchange and not op.args[1:]
