@@ -18,7 +18,7 @@ from mgdense.interrupts import interrupt_deferred
 from mgdense.io import files
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
-from mgdense.ops import conversion, creation, frames, importing, views
+from mgdense.ops import conversion, creation, frames, importing, ranges, views
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 from mgdense.runtime.probes import Machine, probe_embedded
@@ -276,6 +276,40 @@ class Context:
         parts: Parts | None = None,
     ) -> Array:
         return self.full(shape, 1.0, dtype=dtype, partition=partition, order=order, parts=parts)
+
+    def arange(
+        self,
+        start: Any,
+        stop: Any = None,
+        step: Any = 1,
+        dtype: DTypeLike | None = None,
+        *,
+        partition: Partition = "rows",
+        parts: Parts | None = None,
+    ) -> Array:
+        """As `np.arange`. Lazy: each value is made where it is read."""
+        start, stop = (0, start) if stop is None else (start, stop)
+        length = ranges.arange_length(start, stop, step)
+        own = np.result_type(np.int64, start, stop, step)
+        wanted = widened(own if dtype is None else dtype)
+        layout = self._layout(length, wanted, partition, "C", parts)
+        return _as_type(Array(self._runtime, ranges.arange(start, step, wanted, layout)), dtype)
+
+    def eye(
+        self,
+        N: int,
+        M: int | None = None,
+        k: int = 0,
+        dtype: DTypeLike | None = None,
+        *,
+        partition: Partition = "rows",
+        order: Order = "C",
+        parts: Parts | None = None,
+    ) -> Array:
+        """As `np.eye`. Lazy: it takes no memory until it is persisted."""
+        wanted = widened(np.float64 if dtype is None else dtype)
+        layout = self._layout((N, N if M is None else M), wanted, partition, order, parts)
+        return Array(self._runtime, ranges.eye(k, wanted, layout))
 
     def random(
         self,

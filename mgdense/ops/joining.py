@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange, Take
+from mgdense.expr.window import Window
 from mgdense.layout import Layout, even_parts, replaced, resized, whole
 from mgdense.ops import views
 from mgdense.ops.elementwise import Operand, as_node, common_type
@@ -58,6 +61,45 @@ def _lined_up(operands: list[list[int]]) -> tuple[int, ...]:
             else:
                 joined.append(size)
     return tuple(joined)
+
+
+def stack(arrays: Sequence[Operand], axis: int = 0) -> Node:
+    dtype = common_type(*arrays)
+    nodes = [as_node(array, dtype) for array in arrays]
+    if len(shapes := {node.shape for node in nodes}) > 1 or nodes[0].ndim > 1:
+        raise ShapeError(
+            f"stack takes scalars, or vectors of one length, got shapes {sorted(shapes)}; "
+            "arrays have at most 2 dimensions, and mg.concatenate joins matrices"
+        )
+    if not nodes[0].ndim:
+        return concatenate([views.expanded(node, (1,), []) for node in nodes], axis)
+    axis = checked_axis(views.as_row(nodes[0]), axis)
+    return concatenate([*map(views.as_column if axis else views.as_row, nodes)], axis)
+
+
+def roll(a: Node, shift: Any, axis: Any = None) -> Node:
+    """In the layout of `a`."""
+    result = a
+    for count, along in np.broadcast(np.asarray(shift, object), np.asarray(axis, object)):
+        count = operator.index(count)
+        if along is not None or a.ndim == 1:
+            result = _rolled(result, count, checked_axis(a, along or 0))
+        elif a.ndim and a.size:  # in row-major order, so the last columns wrap to the next row
+            rows, cols = divmod(count, width := a.shape[1])
+            tail, head = _cut_at(result, width - cols, 1)[::-1]
+            result = concatenate([_rolled(tail, rows + 1, 0), _rolled(head, rows, 0)], 1)
+    return views.detached(views.relayout(result, a.layout))
+
+
+def _rolled(node: Node, count: int, axis: int) -> Node:
+    if not node.size or not (at := -count % node.shape[axis]):
+        return node
+    return views.relayout(concatenate(_cut_at(node, at, axis)[::-1], axis), node.layout)
+
+
+def _cut_at(node: Node, at: int, axis: int) -> list[Node]:
+    spans = range(at), range(at, node.shape[axis])
+    return [views.view(node, Window.onto(replaced(whole(node.shape), axis, x))) for x in spans]
 
 
 def take(node: Node, picks: HostArray, axis: int) -> Node:

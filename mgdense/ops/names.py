@@ -147,6 +147,15 @@ def _transpose(shape: Shape, a: Any, axes: Any = None) -> Names | None:
     return of(a) if same else transposed(of(a), len(shape))
 
 
+def _rolled(shape: Shape, a: Any, shift: Any, axis: Any = None) -> Names | None:
+    if (names := of(a)) is None or (axis is None and len(shape) > 1):
+        return None
+    own = 0 if names.axis is None else names.axis % len(shape)
+    moves = np.broadcast(np.asarray(shift, object), np.asarray(0 if axis is None else axis, object))
+    at = -sum(count for count, along in moves if along % len(shape) == own) % max(shape[own], 1)
+    return Names(names.labels[at:] + names.labels[:at], names.axis)
+
+
 def of_operands(shape: Shape, *args: Any, **kwargs: Any) -> Names | None:
     return elementwise((*args, *kwargs.values()), shape)
 
@@ -173,6 +182,8 @@ RULES: dict[Any, Rule] = {
     np.transpose: _transpose,
     np.concatenate: lambda shape, arrays, axis=0, **_: joined(arrays, axis, shape),
     np.hstack: lambda shape, tup, **_: joined(tup, COLUMNS, shape),
+    np.roll: _rolled,
+    np.stack: lambda shape, arrays, axis=0: _stacked(COLUMNS if axis % 2 else ROWS)(shape, arrays),
     np.vstack: _stacked(ROWS),
     np.column_stack: _stacked(COLUMNS),
 }

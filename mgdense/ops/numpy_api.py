@@ -180,6 +180,8 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.isneginf: lambda x: elementwise.ufunc("equal", x, -np.inf),
     np.linalg.norm: _norm,
     np.concatenate: joining.concatenate,
+    np.stack: joining.stack,
+    np.roll: joining.roll,
     np.vstack: _stacking(0, views.as_row),
     np.hstack: _stacking(1, None),
     np.column_stack: _stacking(1, views.as_column),

@@ -22,7 +22,7 @@ _OURS = {
     "flip flipud fliplr": "X[::-1] or X[:, ::-1]",
     "expand_dims atleast_2d": "v[:, None] or v[None]",
     "matrix_transpose linalg.matrix_transpose": "X.T",
-    "append stack block": "mg.concatenate",
+    "append block": "mg.concatenate",
     "save savez savez_compressed savetxt": "mg.write",
     "empty_like": "np.zeros_like",
     "expit": "mg.sigmoid",

@@ -1,0 +1,58 @@
+"""Arrays that follow from their positions, and so are made wherever they are read."""
+
+from __future__ import annotations
+
+import math
+import operator
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import BOOL, TYPES, DType
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Apply
+from mgdense.expr.window import Axis, Window
+from mgdense.layout import Layout
+from mgdense.ops import views
+from mgdense.ops.creation import positions
+from mgdense.ops.elementwise import cast, ufunc
+
+
+def arange_length(start: Any, stop: Any, step: Any) -> int:
+    given = f"got start={start!r}, stop={stop!r}, step={step!r}"
+    if not all(isinstance(x, Real) for x in (start, stop, step)):
+        raise TypeError(f"arange takes real numbers, {given}")
+    if not step or not all(map(math.isfinite, (start, stop, step))):
+        raise ValueError(f"arange needs finite numbers and a step that is not 0, {given}")
+    if all(isinstance(x, Integral) for x in (start, stop, step)):
+        return len(range(start, stop, step))
+    return max(0, math.ceil((stop - start) / step))
+
+
+def arange(start: Any, step: Any, dtype: DType, layout: Layout) -> Node:
+    """As in NumPy, the step is the difference of the first two values in their own type."""
+    if TYPES[dtype].is_real:
+        first = dtype.type(start)
+        delta = dtype.type(start + step) - first
+        return ufunc("add", ufunc("multiply", cast(positions(layout), dtype), delta), first)
+    if dtype == BOOL:
+        raise TypeError("arange gives numbers, got dtype=bool; compare them, as in x > 0")
+    first, length, limits = int(start), layout.shape[0], np.iinfo(dtype)
+    delta = int(start + step) - first if length > 1 else 0
+    for end in (first, first + delta * (length - 1)) if length else ():
+        if not limits.min <= end <= limits.max:
+            raise InvalidDataError(f"the value {end} does not fit {dtype}; use a wider dtype")
+    return cast(ufunc("add", ufunc("multiply", positions(layout), delta), first), dtype)
+
+
+def eye(diagonal: int, dtype: DType, layout: Layout) -> Node:
+    diagonal, longest = operator.index(diagonal), max(layout.shape)
+    diagonal = max(-longest, min(diagonal, longest))
+    counting = positions(Layout((2 * longest,), 0, (2 * longest,)))
+    rows, cols = (
+        views.view(counting, Window(layout.shape, (Axis(max(start, 0), 1, dim),)))
+        for dim, start in enumerate((diagonal, -diagonal))
+    )
+    return cast(Node(layout, BOOL, Apply((rows, cols), "equal")), dtype)

@@ -1,0 +1,89 @@
+"""arange, eye, roll and stack."""
+
+import numpy as np
+import pytest
+
+import mgdense as mg
+from mgdense.testing import assert_allclose
+from tests.helpers import SHAPE, check, check_all, each_layout, sample
+
+RANGES = [
+    (7,), (0,), (3, 3), (5, 2), (2, 30, 7), (9, -9, -4), (np.int32(4),), (2**62, 2**62 + 3),
+    (0.5, 9), (0, 1, 0.125), (1, 1.3, 0.1), (5, 0, -0.75),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("layout", [{"parts": 3}, {"partition": "replicated"}])
+def test_arange(ctx, layout):
+    check_all((ctx.arange(*x, **layout), np.arange(*x)) for x in RANGES)
+    for dtype in (np.float32, np.int32):
+        check(ctx.arange(-3, 40, 2.5, dtype, **layout), np.arange(-3, 40, 2.5, dtype), exact=True)
+    check(ctx.arange(1 << 40, **layout)[-2:], [(1 << 40) - 2, (1 << 40) - 1])
+
+
+@each_layout
+def test_eye(ctx, layout):
+    check_all((ctx.eye(*SHAPE, k, **layout), np.eye(*SHAPE, k)) for k in (0, 2, -5, 9, -99))
+    assert_allclose(ctx.eye(*SHAPE, dtype=bool, **layout), np.eye(*SHAPE, dtype=bool))
+
+
+def test_a_huge_or_empty_eye(cpu):
+    check(cpu.eye(10**9)[-2:, -3:], [[0.0, 1, 0], [0, 0, 1]])
+    check(cpu.eye(0, 3), np.eye(0, 3))
+
+
+@each_layout
+def test_roll(ctx, layout):
+    x = ctx.asarray(a := sample(), **layout)
+    calls = [
+        (3, 0),
+        (-4, -1),
+        (23, 0),
+        (5,),
+        (-100,),
+        (9,),
+        ((1, 2), (0, 1)),
+        (2, (0, 0)),
+        ((4, 7),),
+    ]
+    pairs = [(np.roll(x, *call), np.roll(a, *call)) for call in calls]
+    assert {(ours.partition, ours.parts) for ours, _ in pairs} == {(x.partition, x.parts)}
+    for part in (np.s_[:, 2], np.s_[:0], np.s_[1, 1]):
+        pairs.append((np.roll(x[part], 4), np.roll(a[part], 4)))
+    check_all(pairs, exact=True)
+
+
+@each_layout
+def test_stack(ctx, layout):
+    def stacks(v):
+        yield from (np.stack([v[:, 0], np.arange(23), v[:, 3] > 0], axis) for axis in (0, 1, -1))
+        yield np.stack((v.max(), v[0, 0], 3))
+
+    check_all(zip(stacks(ctx.asarray(sample(), **layout)), stacks(sample()), strict=True))
+
+
+def test_names_follow_their_columns(cpu):
+    x = cpu.ones((4, 3)).with_columns(["a", "b", "c"])
+    assert np.roll(x, 1, 0).columns == np.stack([x[0], x[1]]).columns == ("a", "b", "c")
+    assert np.roll(x, (5, 1), (0, -1)).columns == ("c", "a", "b")
+    assert np.roll(x, 1).columns is np.stack([x[0], x[1]], 1).columns is None
+    assert np.stack([x.sum(), x.max()]).columns is None
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda ctx: ctx.arange(0, 5, 0), ValueError, "step=0"),
+        (lambda ctx: ctx.arange(np.inf), ValueError, "stop=inf"),
+        (lambda ctx: ctx.arange("5"), TypeError, "'5'"),
+        (lambda ctx: ctx.arange(2**31 + 1, dtype=np.int32), mg.InvalidDataError, "2147483648"),
+        (lambda ctx: ctx.eye(-1), mg.ShapeError, "negative"),
+        (lambda ctx: np.roll(ctx.ones(3), 1, 1), mg.ShapeError, "axis 1"),
+        (lambda ctx: np.roll(ctx.ones(3), 0.5), TypeError, "float"),
+        (lambda ctx: np.stack([ctx.ones(3), ctx.ones(4)]), mg.ShapeError, r"\(3,\), \(4,\)"),
+        (lambda ctx: np.stack([ctx.ones((3, 3))] * 2), mg.ShapeError, "2 dimensions"),
+    ],
+)
+def test_mistakes(cpu, call, error, message):
+    with pytest.raises(error, match=message):
+        call(cpu)
