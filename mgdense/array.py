@@ -26,6 +26,7 @@ from mgdense.ops import (
     mapping,
     names,
     products,
+    reshaping,
     updates,
     views,
 )
@@ -155,6 +156,27 @@ class Array(Operators, HandOver):
         """As NumPy's method, which xarray calls."""
         order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
         result: Array = self.__array_function__(np.transpose, (), (self, order), {})
+        return result
+
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
+        """As NumPy's method, lazily. Rows that stay whole stay in their blocks."""
+        result: Array = lazily(
+            reshaping.reshape, self, shape[0] if len(shape) == 1 else shape, order
+        )
+        return result
+
+    def ravel(self, order: str = "C") -> Array:
+        """The elements as a vector, lazily. Unlike NumPy's, it never follows this array."""
+        result: Array = lazily(reshaping.ravel, self, order)
+        return result
+
+    flatten = ravel
+
+    def take(
+        self, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise"
+    ) -> Array:
+        """As `np.take`. Indices that are an Array are checked now, and stay on the workers."""
+        result: Array = self.__array_function__(np.take, (), (self, indices, axis, out, mode), {})
         return result
 
     def __getitem__(self, key: Any) -> Array:

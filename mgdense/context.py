@@ -13,7 +13,7 @@ from mgdense.array import Array, checked
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.detect import Gpus, choose_device, detect_gpus
 from mgdense.errors import ContextError, ShapeError
-from mgdense.expr.dtypes import DType, HostArray, is_narrow, widened
+from mgdense.expr.dtypes import INT64, DType, HostArray, is_narrow, widened
 from mgdense.interrupts import interrupt_deferred
 from mgdense.io import files
 from mgdense.io.selection import Columns, Selection
@@ -294,6 +294,18 @@ class Context:
         wanted = widened(own if dtype is None else dtype)
         layout = self._layout(length, wanted, partition, "C", parts)
         return _as_type(Array(self._runtime, ranges.arange(start, step, wanted, layout)), dtype)
+
+    def permutation(
+        self, n: int, *, seed: int, partition: Partition = "rows", parts: Parts | None = None
+    ) -> Array:
+        """The integers below `n` in a random order, which depends on `n` and the seed alone.
+
+        Lazy: each value is made where it is read.
+        """
+        if not hasattr(n, "__index__") or np.ndim(n):
+            raise TypeError(f"permutation takes a count, got {n!r}; mg.shuffle reorders an array")
+        layout = self._layout(n, INT64, partition, "C", parts)
+        return Array(self._runtime, creation.permutation(layout, seed))
 
     def eye(
         self,

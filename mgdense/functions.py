@@ -11,6 +11,7 @@ from mgdense.handle import by_element, computed, eagerly, explained, lazily, unw
 from mgdense.ops import (
     compaction,
     elementwise,
+    gathering,
     joining,
     names,
     norms,
@@ -199,6 +200,18 @@ def drop_nonfinite(*arrays: Any) -> Any:
     """The rows that are finite in every array: a tuple if given several. Runs at the call."""
     runtime, nodes = unwrapped(arrays)
     return _rows(runtime, arrays, compaction.drop_nonfinite(runtime, [*map(as_node, nodes)]))
+
+
+def shuffle(*arrays: Any, seed: int) -> Any:
+    """The rows of each array in one random order, lazily: a tuple if given several.
+
+    The order is `ctx.permutation(len(X), seed=seed)`, whatever the layouts. Each evaluation moves
+    the rows, none more than once, so `persist()` a result that is read often.
+
+    >>> X, y = mg.shuffle(X, y, seed=0)
+    """
+    runtime, nodes = unwrapped(arrays)
+    return _rows(runtime, arrays, gathering.shuffle([*map(as_node, nodes)], seed))
 
 
 def _rows(runtime: Any, sources: tuple[Any, ...], nodes: list[Any]) -> Array | tuple[Array, ...]:

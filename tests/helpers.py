@@ -6,8 +6,12 @@ from hypothesis import strategies as st
 
 import mgdense as mg
 from mgdense.evaluation import evaluator
+from mgdense.evaluation.cache import Cache
+from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.operations import Product
 from mgdense.plan import costs
+from mgdense.plan.planner import planned
+from mgdense.plan.steps import Limits
 
 FLOATS = [np.float32, np.float64]
 DTYPES = [*FLOATS, np.int32, np.int64, np.bool_]
@@ -61,12 +65,22 @@ def plan_of(*arrays, goal="fetch"):
     return evaluator.preview(arrays[0]._runtime, [x._node for x in arrays], goal)[0].plan
 
 
+def on_workers(count, *arrays, goal="fetch"):
+    """The three passes' results for workers that need not exist."""
+    snapshot = Snapshot([x._node for x in arrays], Cache(), {})
+    return planned(snapshot.graph(frozenset(), frozenset()), goal, Limits(count, 1 << 27, 1 << 29))
+
+
 def steps_of(*arrays, kind):
     return [step for step in plan_of(*arrays).steps if isinstance(step.work, kind)]
 
 
 def passes_of(*arrays):
     return costs.passes(plan_of(*arrays))
+
+
+def futures_of(x):
+    return x._runtime.futures(x._node.op.blocks)
 
 
 def round_trips(*arrays, goal="fetch"):

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_info
 
 import mgdense as mg
 from mgdense.backends.detect import Gpus, choose_device
-from tests.helpers import POOL, check, eventually, sample
+from tests.helpers import POOL, check, eventually, futures_of, sample
 
 
 def cpu_cluster(n_workers):
@@ -123,7 +123,7 @@ def test_a_local_cluster_listens_on_loopback_and_leaves_nothing(device):
 
 def test_blocks_of_equal_index_share_a_worker_and_stay_there(cluster):
     def homes(x):
-        held = cluster.client.who_has(list(x._node.op.blocks))
+        held = cluster.client.who_has(futures_of(x))
         return [tuple(held[block.key]) for block in x._node.op.blocks]
 
     x, y = cluster.asarray(sample(), parts=4), cluster.random(23, seed=0, parts=4).persist()

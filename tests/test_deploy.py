@@ -138,7 +138,8 @@ def test_nothing_listens_beyond_loopback(hosts):
     # Dask's HTTP servers ignore --host, so they would show here as 0.0.0.0.
     assert {address.ip for address in bound} == {"127.0.0.1"}
     comms = {f"tls://{ip}:{port}" for ip, port in bound} & set(hosts.addresses)
-    assert (len(comms), len(bound)) == (5, 8)  # the rest is HTTP: the scheduler's, each worker's
+    # The rest is HTTP, the scheduler's and each worker's, and lines once a client has called.
+    assert len(comms) == 5 and len(bound) in (8, 10)
 
 
 def test_keys_are_private_and_never_replaced(certs):

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,11 +17,35 @@ from distributed import Client, LocalCluster, Worker
 import mgdense as mg
 from mgdense.evaluation.lineage import LINEAGE_DEPTH
 from mgdense.expr import work
-from tests.helpers import check, eventually, passes_of, round_trips, sample, steps_of
+from mgdense.plan import costs
+from mgdense.plan.waves import direct_waves
+from mgdense.runtime.base import Recent
+from tests.helpers import (
+    check,
+    eventually,
+    futures_of,
+    on_workers,
+    passes_of,
+    plan_of,
+    round_trips,
+    sample,
+    steps_of,
+)
 
 
 def tasks_made(ctx):
+    ctx._runtime._journal.settle()
     return ctx.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+
+
+def tasks_run(ctx):
+    """Since it was last asked."""
+
+    def count(dask_worker):
+        counted, dask_worker.state.executed_count = dask_worker.state.executed_count, 0
+        return counted
+
+    return sum(ctx.client.run(count).values())
 
 
 def read_only(x):
@@ -51,10 +76,51 @@ def test_reductions_make_no_task_and_give_the_graphs_bits(cluster, monkeypatch):
     assert bits(read_only(x)) == direct and tasks_made(cluster) > before
 
 
-def test_what_moves_blocks_or_has_large_partials_is_a_graph(cluster):
-    x = cluster.ones((40, 300), parts=40).persist()
-    for array in (x + 1, mg.vdot(x, x[::-1]), x.T @ x):
-        assert round_trips(array, goal="persist") is None
+MAKERS = {
+    "update": lambda x: (2 * x - x.mean(axis=0)).persist(),
+    "compaction": lambda x: x[x[:, 0] > 0],
+    "repartition": lambda x: x.repartition("cols", 3).persist(),
+    "panels": lambda x: (x @ x[:300]).persist(),
+    "partial sums": lambda x: (x.T @ (x + 1)).persist(),
+    "shuffle": lambda x: mg.shuffle(x, seed=0).persist(),
+}
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+def test_blocks_are_made_with_no_task_and_the_graphs_bits(cluster, maker, thresholds, monkeypatch):
+    thresholds(cluster, panel=200_000, large=100_000, small=10_000)
+    futures_of(x := cluster.random((1200, 300), seed=0, parts=4).persist())
+    before, _ = tasks_made(cluster), tasks_run(cluster)
+    direct = MAKERS[maker](x)
+    assert all(future.exception(30) is None for future in futures_of(direct))
+    assert tasks_made(cluster) - before <= 2 * len(direct.parts) and tasks_run(cluster) == 0
+    monkeypatch.setattr(cluster._runtime._direct, "usable", False)
+    check(MAKERS[maker](x), direct.compute(), exact=True)
+
+
+def test_workers_merge_large_or_many_partial_results_to_the_same_bits(cluster, monkeypatch):
+    x = cluster.random((5003, 37), seed=3, parts=40).persist()
+    expected, before = bits(read_only(x)), tasks_made(cluster)
+    monkeypatch.setattr("mgdense.plan.waves.MOST_MERGED_WORKERS", 1)
+    monkeypatch.setattr(cluster._runtime, "plans", Recent(64))
+    assert sum(len(leg.returned) for leg in direct_waves(plan_of(x.sum()))[0].remote) == 5
+    assert bits(read_only(x)) == expected and tasks_made(cluster) == before
+
+
+def test_more_than_32_workers_are_called_directly():
+    with mg.Context.local(34, device="cpu", processes=False, memory_limit=0) as ctx:
+        x = ctx.random((340, 5), seed=0).persist()
+        assert len(x.parts) == 34 and round_trips(x.var(axis=0)) == 1
+        check(x.var(axis=0), x.compute().var(axis=0))
+        assert tasks_run(ctx) == 0
+
+
+def test_a_large_replicated_operand_leaves_the_client_once(cpu):
+    w = sample((600, 600))
+    plan = on_workers(8, cpu.ones((80, 600), parts=8).persist() @ w, goal="persist").plan
+    assert costs.traffic(plan) == (7 * w.nbytes, w.nbytes)
+    senders = Counter(step.slot for step in plan.steps if step.label == "cut")
+    assert senders == {0: 3, 1: 2, 2: 1, 3: 1}
 
 
 def test_the_event_loop_stays_free(context_for):
@@ -208,7 +274,7 @@ def test_graph_after_graph_leaves_no_record_that_grows(context_for):
     ctx = context_for("cpu-cluster")
     before = records()
     for _ in range(30):
-        ctx.ones(4).persist()
+        futures_of(ctx.ones(4).persist()), ctx.ones(4).map_blocks(abs).persist()
         time.sleep(0.03)  # so that the cluster falls idle
     assert records() < before + 10
 
@@ -218,6 +284,7 @@ def test_lineage_is_cut_and_a_loss_past_the_cut_is_an_error():
         scheduler, x = ctx.client.cluster.scheduler, ctx.zeros(10, parts=2)
         for _ in range(3 * LINEAGE_DEPTH + 5):
             x = (x + 1).persist()
+        futures_of(x)
         assert eventually(lambda: len(scheduler.tasks) <= 2 * 6)
         assert float(x.sum()) == 10 * (3 * LINEAGE_DEPTH + 5)
         os.kill(*ctx.client.run(os.getpid).values(), signal.SIGKILL)

@@ -15,7 +15,7 @@ from distributed import Client
 
 import mgdense as mg
 from mgdense.estimators import LogisticRegression
-from tests.helpers import POOL, check, eventually, sample
+from tests.helpers import POOL, check, eventually, futures_of, sample
 
 ROOT = Path(__file__).parent.parent
 
@@ -37,7 +37,7 @@ def pids(ctx):
 
 
 def homes(x):
-    held = mg.Context.of(x).client.who_has(list(x._node.op.blocks))
+    held = mg.Context.of(x).client.who_has(futures_of(x))
     return {address for addresses in held.values() for address in addresses}
 
 
@@ -48,10 +48,12 @@ def written(x, folder):
 
 JOBS = {
     "direct": ("ReduceBlock", lambda x, _: mg.nrm2(x).compute()),
-    "graph": ("ReduceBlock", lambda x, _: mg.vdot(x, x[::-1]).compute()),
+    "graph": ("ReduceBlock", lambda x, _: mg.vdot(x, x[::-1].map_blocks(abs)).compute()),
     "compaction": ("Gather", lambda x, _: x[x[:, 0] > 0].compute()),
     "gemm": ("Multiply", lambda x, _: (x @ x[:300] * 1).persist().compute()),
     "repartition": ("Assemble", lambda x, _: x.repartition("cols", 3).persist().compute()),
+    "shuffle": ("Collect", lambda x, _: mg.shuffle(x, seed=0).persist().compute()),
+    "partial sums": ("Multiply", lambda x, _: (x.T @ (x + 1)).compute()),
     "write": ("Store", written),
     "fit": ("RowPass", lambda x, _: LogisticRegression(C=0.01).fit(x, x[:, 0] > 0).coef_),
 }

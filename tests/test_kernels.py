@@ -79,6 +79,7 @@ def test_every_function_in_every_loop():
             (f"as_{name}", (INT64 if name == "uint64" else widened(name), widened(name)))
         )
     signatures |= {(name, (INT64,) * 3 + (FLOAT64,)) for name in FUNCTIONS if "random" in name}
+    signatures.add(("permuted", (INT64,) * 5))
     assert {name for name, _ in signatures} == set(FUNCTIONS)
     code = [Instruction(OPERAND, (k,), dtype) for k, dtype in enumerate(TYPES)]
     code += [Instruction(name, tuple(map(TYPES.index, t[:-1])), t[-1]) for name, t in signatures]

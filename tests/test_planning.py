@@ -2,31 +2,22 @@
 
 import logging
 import re
+from functools import partial
 from itertools import permutations
 
 import numpy as np
 import pytest
 
 import mgdense as mg
-from mgdense.evaluation.cache import Cache
-from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr import operations as ops
 from mgdense.expr import work
 from mgdense.expr.nodes import walk
 from mgdense.plan import costs
-from mgdense.plan.planner import planned
-from mgdense.plan.routes import direct_waves
-from mgdense.plan.steps import Limits
-from tests.helpers import check, plan_of, sample, steps_of
+from mgdense.plan.waves import direct_waves
+from tests.helpers import check, on_workers, plan_of, sample, steps_of
 from tests.test_direct import tasks_made
 
-FOUR = Limits(4, 1 << 27, 1 << 29)
-
-
-def on_four(*arrays, goal="fetch"):
-    """The three passes' results for four workers, which need not exist."""
-    snapshot = Snapshot([x._node for x in arrays], Cache(), {})
-    return planned(snapshot.graph(frozenset(), frozenset()), goal, FOUR)
+on_four = partial(on_workers, 4)
 
 
 def of_type(graph, kind):
@@ -122,7 +113,8 @@ def test_explain_shows_each_pass_and_its_reasons(cluster):
     x = cluster.ones((40, 8), parts=2, order="F").persist()
     text = mg.explain(x.T @ mg.sigmoid(x @ np.ones(8)), (x + x[::-1]).sum())
     assert re.findall(r"^(Place|Fuse|Lower):", text, re.MULTILINE) == ["Place", "Fuse", "Lower"]
-    assert "in C order" in text and "since blocks move between workers" in text
+    assert "in C order" in text and "travels in 2 piece(s)" in text
+    assert "since it runs a map_blocks function" in x.map_blocks(abs).explain()
     assert "Route: direct, in 1 round trip" in x.sum().explain()
     assert "Variant: A stays in place" in (x @ x.T).explain()
 
@@ -168,11 +160,12 @@ def test_a_gram_matrix_goes_direct_with_the_bits_of_a_stored_one(cluster, column
     assert scaled is None or np.array_equal(scaled, gram / 3)
 
 
-def test_partial_results_beyond_the_limit_go_by_the_graph(cpu):
-    def cause(columns):
-        return direct_waves(on_four(mg.gram(cpu.ones((3000, columns), parts=4).persist())).plan)
+def test_partial_results_beyond_the_limit_are_merged_among_the_workers(cpu):
+    def returned(columns):
+        plan = on_four(mg.gram(cpu.ones((3000, columns), parts=4).persist())).plan
+        return sum(len(leg.returned) for leg in direct_waves(plan)[0].remote)
 
-    assert isinstance(cause(724), list) and isinstance(cause(725), str)
+    assert (returned(724), returned(725)) == (4, 1)
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])
@@ -230,13 +223,13 @@ def test_the_logger_gives_the_cause_of_each_fall_to_the_graph(caplog):
     with mg.Context.local(2, device="cpu") as ctx, caplog.at_level(logging.INFO, "mgdense"):
         x = ctx.asarray(np.full((500, 500), np.nan), parts=2)
         assert np.isnan(float(x.sum()))
-        float(mg.vdot(x, x[::-1]))
+        float(x.map_blocks(abs).sum())
         with pytest.raises(ValueError, match="All-NaN"):
             np.nanargmax(x, axis=1).compute()
         ctx.client.run(lambda dask_worker: dask_worker.data.fast and dask_worker.data.evict())
         float(x.max())
     ours = [record.message for record in caplog.records if record.name == "mgdense"]
-    for message, cause in zip(ours, ["blocks move", "ValueError('All-NaN", "spilled"], strict=True):
+    for message, cause in zip(ours, ["map_blocks", "ValueError('All-NaN", "spilled"], strict=True):
         assert cause in message
 
 

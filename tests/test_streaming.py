@@ -1,10 +1,10 @@
 """What `explain()` predicts, beside what a real cluster then moves and holds."""
 
+import tracemalloc
 import warnings
 
 import numpy as np
 import pytest
-from distributed import WorkerPlugin
 
 import mgdense as mg
 from mgdense.plan import costs
@@ -12,38 +12,41 @@ from tests.helpers import plan_of, variants_of
 
 SIZE, PANEL = 1200, 96 << 10
 LIMIT = PANEL * 8 // 3
+SCRATCH = 1 << 20  # a kernel's own, and Python's objects
 
 
-class Meter(WorkerPlugin):
-    name = "meter"
+def start_counting(device, dask_worker):
+    if device == "cuda":
+        import rmm.statistics
 
-    def setup(self, worker):
-        self.worker, self.before, self.peak = worker, set(worker.data), 0
-        self.sent = worker.transfer_outgoing_bytes_total
-
-    def held(self):
-        # A received panel is one array under two keys for a moment.
-        blocks = [self.worker.data[key] for key in set(self.worker.data) - self.before]
-        return sum({id(block): block.nbytes for block in blocks}.values())
-
-    def transition(self, key, start, finish, **kwargs):
-        if finish == "memory":
-            self.peak = max(self.peak, self.held())
+        dask_worker.counting = rmm.statistics.statistics()
+        dask_worker.counting.__enter__()
+    else:
+        tracemalloc.start()
+    dask_worker.sent_before = dask_worker.transfer_outgoing_bytes_total
 
 
-def reading(dask_worker):
-    meter = dask_worker.plugins["meter"]
-    return meter.peak, dask_worker.transfer_outgoing_bytes_total - meter.sent
+def reading(device, dask_worker):
+    if device == "cuda":
+        import rmm.statistics
+
+        peak = rmm.statistics.get_statistics().peak_bytes
+        dask_worker.counting.__exit__(None, None, None)
+    else:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return peak, dask_worker.transfer_outgoing_bytes_total - dask_worker.sent_before
 
 
 def measured(ctx, array):
-    """The persisted array, its most bytes on one worker, and the bytes that workers sent."""
-    ctx.client.register_plugin(Meter())
+    """The persisted array, the most that one worker allocated, and the bytes that workers sent."""
+    array.persist()  # for the workers to have the plan, and their libraries a workspace
+    ctx._runtime._journal.settle()
+    ctx.client.run(start_counting, ctx.device)
     try:
         result = array.persist()
-        peaks, sent = zip(*ctx.client.run(reading).values(), strict=True)
     finally:
-        ctx.client.unregister_worker_plugin("meter")
+        peaks, sent = zip(*ctx.client.run(reading, ctx.device).values(), strict=True)
     return result, max(peaks), sum(sent)
 
 
@@ -69,8 +72,8 @@ def check_figures(ctx, array):
     result, peak, moved = measured(ctx, array)
     block = array.nbytes // len(array.parts)
     share = block * -(-len(array.parts) // len(ctx.workers()))
-    assert share <= peak <= share + block + 3 * LIMIT
-    assert peak <= predicted_peak <= 1.5 * peak
+    assert share <= peak <= share + block + 3 * LIMIT + SCRATCH
+    assert peak - SCRATCH <= predicted_peak <= 1.5 * peak
     assert moved == pytest.approx(predicted_moved, rel=0.01)
     return result.compute()
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from mgdense.backends import tiling
+from mgdense.backends import routing, tiling
 from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64, HostArray
@@ -73,6 +73,10 @@ class Backend(ABC):
     @abstractmethod
     def active(self) -> AbstractContextManager[None]:
         """Makes the resources current. Leaving waits for all work started, on errors too."""
+
+    @abstractmethod
+    def library(self) -> AbstractContextManager[Any]:
+        """Gives NumPy or CuPy, set to work with the back end's own stream and memory."""
 
     @abstractmethod
     def info(self) -> WorkerInfo: ...
@@ -170,6 +174,7 @@ def _describe(backend: Backend, spec: work.Describe, inputs: Sequence[Block]) ->
 
 
 SHARED_HANDLERS: dict[type[work.Work], Handler] = {
+    **routing.HANDLERS,
     work.Store: _store,
     work.Keep: _keep,
     work.Reshape: _reshape,

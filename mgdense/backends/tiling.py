@@ -93,7 +93,7 @@ def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
         if spec.axis is None:
             total = folded([tile for strip in grid for tile in strip])
         else:
-            total = _joined(backend, [*map(folded, grid)], 1, "C")
+            total = joined(backend, [*map(folded, grid)], 1, "C")
     return backend.run(replace(merge, finish=spec.finish), [total]) if spec.finish else total
 
 
@@ -106,7 +106,7 @@ def _row_pass(backend: Any, spec: work.RowPass, inputs: Sequence[Any]) -> Any:
         merge = work.MergeStates(spec.reducers, None)
         total = states if total is None else backend.run(merge, [total, states])
         written.append(vectors)
-    vectors = [_joined(backend, parts, 0, "C") for parts in zip(*written, strict=True)]
+    vectors = [joined(backend, parts, 0, "C") for parts in zip(*written, strict=True)]
     return (total, *vectors) if vectors else total
 
 
@@ -117,7 +117,7 @@ def _select(backend: Any, spec: work.Select, inputs: Sequence[Any]) -> Any:
         programs, blocks = with_products(backend, parts, inputs, "C")
         kept.append(backend.run(work.Select(*programs), blocks))
         del blocks  # before the next tile is made
-    return _joined(backend, kept, 0, "C")
+    return joined(backend, kept, 0, "C")
 
 
 def _gather(backend: Any, spec: work.Gather, inputs: Sequence[Any]) -> Any:
@@ -133,7 +133,7 @@ def _gather(backend: Any, spec: work.Gather, inputs: Sequence[Any]) -> Any:
     for group in np.split(wanted, np.flatnonzero(np.diff(wanted // most)) + 1):
         box = replaced(whole(shape), axis, range(group[0], group[-1] + 1))
         parts.append(_on_part(backend, in_tile, box, [*inputs, group - group[0]], spec.order))
-    block = _joined(backend, parts, axis, spec.order)
+    block = joined(backend, parts, axis, spec.order)
     if np.array_equal(wanted, picks):
         return block
     values = Fused.reading(0, block.shape, block.dtype)
@@ -145,7 +145,7 @@ def _on_part(backend: Any, spec: Any, box: Box, inputs: Sequence[Any], order: Or
     return backend.run(replace(spec, values=values), blocks)
 
 
-def _joined(backend: Any, blocks: Sequence[Any], axis: int, order: Order) -> Any:
+def joined(backend: Any, blocks: Sequence[Any], axis: int, order: Order) -> Any:
     if len(blocks) == 1:
         return blocks[0]
     pieces, length = [], 0

@@ -27,6 +27,8 @@ def _sure_bytes(step: Step) -> int:
     match step.work:
         case work.Load(lasting=False) | work.Select() | work.Gather(ascending=True):
             return 0
+        case work.Item() | work.Collect() | work.Join():
+            return 0
         case work.Keep() | work.Reshape() | work.Pick() | work.Assemble(in_transit=True):
             return 0
     return step.output.nbytes

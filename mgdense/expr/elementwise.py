@@ -107,6 +107,7 @@ FUNCTIONS: dict[str, Function] = {
         f"as_{name}": Function(methodcaller("astype", name), f"{{T}}(({c_type})({{0}}))")
         for name, c_type in _NARROW_INTEGERS.items()
     },
+    "permuted": Function(random.permuted, "mg_permuted({0}, {1}, {2}, {3})"),
     "random_normal": Function(random.normal, "mg_normal({0}, {1}, {2})"),
     "random_uniform32": Function(random.uniform32, "mg_uniform<24>({0}, {1}, {2})"),
     "random_uniform64": Function(random.uniform64, "mg_uniform<53>({0}, {1}, {2})"),

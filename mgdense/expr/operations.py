@@ -152,6 +152,26 @@ class Take(Blockwise):
 
 
 @dataclass(frozen=True, eq=False)
+class Lookup(Blockwise):
+    """For an array and an int64 index, which is in range: the rows or columns that it lists."""
+
+    axis: int
+
+    def crosses(self, layout: Layout) -> bool:
+        """Whether a result in this layout takes rows from other blocks than its own."""
+        source = self.args[0].layout
+        return source.axis == self.axis and max(source.n_blocks, layout.n_blocks) > 1
+
+
+class LastMention(Blockwise):
+    """For each position, where in its argument, an index, it is last listed. Else -1."""
+
+
+class Reshaped(Blockwise):
+    """Each block of its argument, read in row-major order."""
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Blockwise):
     reduction: Reduction
     parameter: float

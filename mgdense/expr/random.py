@@ -9,6 +9,7 @@ import numpy as np
 from mgdense.expr.dtypes import HostArray
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LEAST_BITS, _LEAST_ROUNDS, _MIXED_BITS = 4, 6, 24
 
 
 def keys(seed: int) -> tuple[np.int64, np.int64]:
@@ -46,3 +47,24 @@ def normal(position: HostArray, first: HostArray, second: HostArray) -> Any:
     bits = _bits(position, first, second)
     radius = np.sqrt(-2 * np.log(1 - _fraction(bits, 53)))
     return radius * np.cos(2 * np.pi * _fraction(_mix(bits + _GOLDEN), 53))
+
+
+def permuted(position: HostArray, first: HostArray, second: HostArray, length: HostArray) -> Any:
+    """A Feistel network on the next power of two, applied again until the result is in range."""
+    count = int(length.flat[0])
+    bits = max((count - 1).bit_length(), _LEAST_BITS)
+    low, high = bits // 2, bits - bits // 2
+    # Narrow halves mix slowly.
+    rounds = 2 * max(_LEAST_ROUNDS // 2, -(-_MIXED_BITS // low))
+    round_keys = _bits(np.arange(rounds), first.flat[:1], second.flat[:1])
+    values = position.astype(np.uint64, order="C")
+    flat = values.reshape(-1)
+    pending = np.flatnonzero(flat < count)
+    while pending.size:
+        left, right = flat[pending] >> low, flat[pending] & (1 << low) - 1
+        for even, odd in zip(round_keys[::2], round_keys[1::2], strict=True):
+            left = left + _mix(right + even) & (1 << high) - 1
+            right = right + _mix(left + odd) & (1 << low) - 1
+        flat[pending] = walked = left << low | right
+        pending = pending[walked >= count]
+    return values

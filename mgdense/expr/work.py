@@ -185,6 +185,64 @@ class Gather(Work):
 
 
 @dataclass(frozen=True)
+class Route(Work):
+    """Sorts the inputs, which are parts of an index, into a list without repeats for each holder.
+
+    The holders have `lengths` rows each. Positions count through them all in a row, once those of
+    the block from `starts[i]` on are moved by `shifts[i]`. The result is a tuple: where each entry
+    is in all the lists in a row, and then the lists. With the entries' own `numbers`, a list has a
+    second row, with the number of each position's last mention.
+    """
+
+    starts: tuple[int, ...]
+    shifts: tuple[int, ...]
+    lengths: tuple[int, ...]
+    numbers: tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Item(Work):
+    """One of a route's lists, with the shape that an even spread would give it."""
+
+    index: int
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Collect(Work):
+    """Of `parts` in a row, the rows or columns that the last input lists, in ascending order."""
+
+    parts: tuple[Fused, ...]
+    axis: int
+    order: Order
+
+
+@dataclass(frozen=True)
+class Join(Work):
+    """The inputs in a row, which make at most `shape`."""
+
+    shape: Shape
+    axis: int
+    order: Order
+
+
+@dataclass(frozen=True)
+class Reorder(Work):
+    """For the joined rows and their route: the rows for a span of the route's entries."""
+
+    span: range
+    axis: int
+    order: Order
+
+
+@dataclass(frozen=True)
+class Claim(Work):
+    """For a span of positions, the last mention in any of the inputs, which are numbered lists."""
+
+    span: range
+
+
+@dataclass(frozen=True)
 class Count(Work):
     """The input's length along an axis."""
 

@@ -77,14 +77,23 @@ def snapshot(values: Any, dtype: DType | None = None) -> Node:
     return local(np.array(converted(array, dtype or own)))
 
 
+def _keys(seed: int) -> list[Node]:
+    if not hasattr(seed, "__index__") or seed < 0:
+        raise ValueError(f"seed must be an integer of 0 or more, got {seed!r}")
+    return [constant(key, INT64) for key in generators.keys(operator.index(seed))]
+
+
+def permutation(layout: Layout, seed: int) -> Node:
+    args = positions(layout), *_keys(seed), constant(layout.shape[0], INT64)
+    return Node(layout, INT64, Apply(args, "permuted"))
+
+
 def random(layout: Layout, dtype: DType, seed: int, dist: str) -> Node:
     if dist not in ("normal", "uniform"):
         raise ValueError(f"dist must be 'normal' or 'uniform', got {dist!r}")
     if dtype.kind != "f":
         raise TypeError(f"random values are float32 or float64, got dtype={dtype}")
-    if not hasattr(seed, "__index__") or seed < 0:
-        raise ValueError(f"seed must be an integer of 0 or more, got {seed!r}")
-    keys = [constant(key, INT64) for key in generators.keys(operator.index(seed))]
+    keys = _keys(seed)
     name = "normal" if dist == "normal" else "uniform32" if dtype == FLOAT32 else "uniform64"
     # The client's NumPy rounds a logarithm unlike a GPU, so a worker makes replicated values too.
     made = layout

@@ -33,6 +33,8 @@ def to_dask(runtime: Runtime, node: Node) -> Any:
     blocks = evaluator.blocks(runtime, node)
     if isinstance(runtime, Embedded):
         blocks = [runtime.backend.exported(held.block) for held in blocks]
+    else:
+        blocks = runtime.futures(blocks)
     on_gpu = dlpack_device(runtime) is not None
     meta = factory.cuda_exports().meta(_gpu(runtime), node.ndim, node.dtype) if on_gpu else None
     return as_dask_array(runtime.client, blocks, node.layout, node.dtype, meta)
@@ -73,7 +75,7 @@ def collection(runtime: Runtime, node: Node) -> Collection:
     from mgdense.runtime.collection import Collection
 
     return Collection(
-        runtime.client,
+        runtime,
         node,
         token(node),
         lambda: evaluator.persist(runtime, node),

@@ -9,13 +9,15 @@ import numpy as np
 
 from mgdense.errors import BoundsError, ShapeError
 from mgdense.evaluation.evaluator import compute
-from mgdense.expr.dtypes import BOOL, INT64, HostArray
+from mgdense.expr.dtypes import BOOL, INT32, INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Axis, Window
-from mgdense.ops import compaction, joining, names, views
+from mgdense.ops import compaction, gathering, names, reshaping, views
 from mgdense.ops.creation import local
-from mgdense.ops.elementwise import as_node
+from mgdense.ops.elementwise import as_node, cast, clip, ufunc
+from mgdense.ops.gathering import check_index
 from mgdense.ops.names import Names
+from mgdense.ops.reductions import checked_axis
 from mgdense.runtime.base import Runtime
 
 
@@ -35,8 +37,10 @@ def getitem(
         return result, named
     dim, index = listed
     if index.dtype != BOOL:
-        picks = checked_picks(compute(runtime, [index])[0], result, dim)
-        return joining.take(result, picks, dim), names.picked(named, picks, dim, result.ndim)
+        if not names.lie_along(named, dim, result.ndim):
+            return gathering.gather(runtime, result, index, dim), named
+        picks = gathering.checked_picks(gathering.listed(runtime, index), result, dim)
+        return gathering.take(result, picks, dim), names.picked(named, picks, dim, result.ndim)
     if names.lie_along(named, dim, result.ndim):
         compaction.check_mask_length(index, result, dim, "X[mask]")
         (mask,) = compute(runtime, [index])  # once, for the names and the values alike
@@ -58,18 +62,25 @@ def element_mask(items: list[Any]) -> Node | None:
     return items[0] if alone else None
 
 
-def checked_picks(picks: HostArray, node: Node, axis: int) -> HostArray:
-    if picks.dtype.kind != "i":
-        raise IndexError(f"a list of indices must hold integers or bools, got {picks.dtype}")
-    length = node.shape[axis]
-    for extreme in (picks.min(), picks.max()) if picks.size else ():
-        _check_index(int(extreme), node, axis)
-    return np.where(picks < 0, picks + np.int64(length), picks).astype(INT64)
-
-
-def _check_index(index: int, node: Node, axis: int) -> None:
-    if not -node.shape[axis] <= index < node.shape[axis]:
-        raise BoundsError(f"index {index} is out of range for axis {axis} of shape {node.shape}")
+def take(
+    runtime: Runtime, a: Node, indices: Any, axis: Any = None, out: None = None, mode: str = "raise"
+) -> Node:
+    """As `np.take`."""
+    if out is not None:
+        raise TypeError("out= is not supported here; assign the result instead")
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', got {mode!r}")
+    a, axis = (reshaping.ravel(a), 0) if axis is None else (a, checked_axis(a, axis))
+    index = as_node(item := _item(runtime, indices))
+    index = cast(index, INT64) if index.dtype == BOOL else index
+    if mode != "raise" and index.dtype.kind == "i" and (length := np.int64(a.shape[axis])):
+        index = ufunc("remainder", index, length) if mode == "wrap" else clip(index, 0, length - 1)
+    shape = (*a.shape[:axis], *index.shape, *a.shape[axis + 1 :])
+    if len(shape) > 2:
+        raise ShapeError(f"take would give shape {shape}; arrays have at most 2 dimensions")
+    listed = reshaping.ravel(index) if isinstance(item, Node) else index
+    taken = getitem(runtime, a, None, (*[slice(None)] * axis, listed))[0]
+    return reshaping.reshape(taken, shape)
 
 
 def column_window(node: Node, start: int, stop: int | None) -> Window:
@@ -78,7 +89,7 @@ def column_window(node: Node, start: int, stop: int | None) -> Window:
         raise ShapeError(f"only a matrix has columns, got shape {node.shape}")
     rows, cols = node.shape
     if stop is None:
-        _check_index(start, node, 1)
+        check_index(start, node, 1)
         return Window((rows,), (Axis(0, 1, 0), Axis(start % cols, 0, None)))
     first, last = (bound + cols if bound < 0 else bound for bound in (start, stop))
     if not 0 <= first <= last <= cols:
@@ -114,6 +125,8 @@ def _item(runtime: Runtime, item: Any) -> Any:
         item = item.astype(INT64)
     if item is None or item is ... or isinstance(item, slice | Node):
         return item
+    if type(item) is np.ndarray and item.ndim == 1 and item.dtype in (INT32, INT64):
+        return local(item)  # no copy yet, since a list is checked and copied during the call
     if isinstance(item, list | tuple | range) or np.ndim(item):
         return as_node(item, None if len(item) or hasattr(item, "dtype") else INT64)
     if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
@@ -134,7 +147,7 @@ def basic_window(node: Node, items: list[Any]) -> tuple[Window | None, tuple[int
             continue
         length = node.shape[len(axes)]
         if isinstance(item, int):
-            _check_index(item, node, len(axes))
+            check_index(item, node, len(axes))
             axes.append(Axis(item % length, 0, None))
             continue
         if isinstance(item, Node):

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Exchange, Take
+from mgdense.expr.operations import Exchange
 from mgdense.expr.window import Window
-from mgdense.layout import Layout, even_parts, replaced, resized, whole
+from mgdense.layout import replaced, resized, whole
 from mgdense.ops import views
 from mgdense.ops.elementwise import Operand, as_node, common_type
 from mgdense.ops.reductions import checked_axis
@@ -100,24 +99,3 @@ def _rolled(node: Node, count: int, axis: int) -> Node:
 def _cut_at(node: Node, at: int, axis: int) -> list[Node]:
     spans = range(at), range(at, node.shape[axis])
     return [views.view(node, Window.onto(replaced(whole(node.shape), axis, x))) for x in spans]
-
-
-def take(node: Node, picks: HostArray, axis: int) -> Node:
-    """The rows or columns at `picks`, which are in range and not negative."""
-    source = node.layout
-    layout = replace(source, shape=resized(node.shape, axis, len(picks)))
-    if source.axis != axis:
-        return Node(layout, node.dtype, Take((node,), picks, axis))
-    if (picks[1:] >= picks[:-1]).all():  # then each pick stays in its block
-        parts = tuple(np.diff(np.searchsorted(picks, source.offsets)).tolist())
-        return Node(replace(layout, parts=parts), node.dtype, Take((node,), picks, axis))
-    # Only what is wanted travels: to a layout in which it can be reordered, and back.
-    wanted, order = np.unique(picks, return_inverse=True)
-    subset = take(node, wanted, axis)
-    across = Layout(subset.shape, order=source.order)
-    if node.ndim == 2:
-        across = replace(
-            across, axis=1 - axis, parts=even_parts(node.shape[1 - axis], source.n_blocks)
-        )
-    reordered = take(views.relayout(subset, across), order, axis)
-    return views.relayout(reordered, replace(layout, parts=even_parts(len(picks), source.n_blocks)))

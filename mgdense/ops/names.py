@@ -156,6 +156,18 @@ def _rolled(shape: Shape, a: Any, shift: Any, axis: Any = None) -> Names | None:
     return Names(names.labels[at:] + names.labels[:at], names.axis)
 
 
+def _taken(
+    shape: Shape, a: Any, indices: Any, axis: Any = None, out: None = None, mode: Any = "raise"
+) -> Names | None:
+    names, ndim = of(a), len(a.shape)
+    if names is None or len(shape) != ndim or (axis is None and ndim > 1):
+        return None
+    if not lie_along(names, (axis or 0) % ndim, ndim):
+        return names
+    labels = np.take(np.array(names.labels, object), np.asarray(indices, int), mode=mode)
+    return Names(tuple(labels), names.axis)
+
+
 def of_operands(shape: Shape, *args: Any, **kwargs: Any) -> Names | None:
     return elementwise((*args, *kwargs.values()), shape)
 
@@ -183,6 +195,7 @@ RULES: dict[Any, Rule] = {
     np.concatenate: lambda shape, arrays, axis=0, **_: joined(arrays, axis, shape),
     np.hstack: lambda shape, tup, **_: joined(tup, COLUMNS, shape),
     np.roll: _rolled,
+    np.take: _taken,
     np.stack: lambda shape, arrays, axis=0: _stacked(COLUMNS if axis % 2 else ROWS)(shape, arrays),
     np.vstack: _stacked(ROWS),
     np.column_stack: _stacked(COLUMNS),

@@ -17,7 +17,6 @@ _OURS = {
     "compress delete": "mg.compress",
     "extract": "mg.copy_if",
     "nonzero argwhere": "mg.flatnonzero",
-    "take": "X[index]",
     "put putmask place copyto": "X[key] = values",
     "flip flipud fliplr": "X[::-1] or X[:, ::-1]",
     "expand_dims atleast_2d": "v[:, None] or v[None]",

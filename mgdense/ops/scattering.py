@@ -1,4 +1,4 @@
-"""Assignment to listed rows or columns, with client memory in proportion to the list."""
+"""Assignment to listed rows or columns, with client memory in proportion to a list at most."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from mgdense.expr.dtypes import HostArray
-from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Exchange, Once
+from mgdense.expr.dtypes import INT64, HostArray
+from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.operations import Exchange, LastMention, Lookup, Once
 from mgdense.expr.window import Window
-from mgdense.layout import Box, replaced, resized, whole
-from mgdense.ops import joining, views
+from mgdense.layout import Box, Layout, even_parts, replaced, resized, whole
+from mgdense.ops import gathering, views
 from mgdense.ops.creation import local
-from mgdense.ops.elementwise import where
+from mgdense.ops.elementwise import ufunc, where
 
 _FLAGS_PER_TILE = 4096
 """A tile costs the client about as much as this many places in a mask."""
@@ -23,6 +23,27 @@ _FLAGS_PER_TILE = 4096
 def masked(target: Node, mask: Node, axis: int, values: Node) -> Node:
     """`target` with `values`, which broadcast to it, in the rows or columns that `mask` flags."""
     return where(views.as_column(mask) if axis < target.ndim - 1 else mask, values, target)
+
+
+def by_index(target: Node, index: Node, axis: int, values: Node, varies: bool) -> Node:
+    """As `scattered`, for an index of int64 that stays on the workers. Only the winners move."""
+    own, length = target.layout, target.shape[axis]
+    if not target.size:
+        return target
+    if index.layout.axis is None:
+        parts = even_parts(index.size, own.n_blocks)
+        index = views.relayout(index, Layout(index.shape, 0, parts))
+    places = Layout((length,), 0, own.parts if own.axis == axis else (length,))
+    last = Node(places, INT64, LastMention((index,)))
+    if varies and own.axis == axis and values.layout.axis == 1 - axis:
+        values = gathering.lookup(values, ufunc("maximum", last, 0), axis)
+    elif varies:
+        if fits_client(values.nbytes):  # then only the part of the target that is read is made
+            values = views.relayout(values, Layout(values.shape))
+        elif own.axis != axis:
+            values = views.relayout(values, replace(own, shape=values.shape))
+        values = Node(own, values.dtype, Lookup((values, ufunc("maximum", last, 0)), axis))
+    return masked(target, ufunc("greater_equal", last, 0), axis, values)
 
 
 def scattered(target: Node, picks: HostArray, axis: int, values: Node, varies: bool) -> Node:
@@ -34,7 +55,9 @@ def scattered(target: Node, picks: HostArray, axis: int, values: Node, varies: b
         return target
     places, from_end = np.unique(picks[::-1], return_index=True)
     if varies and not np.array_equal(places, picks):
-        values = joining.take(values, len(picks) - 1 - from_end, axis)
+        if values.layout.axis == axis and not fits_client(values.nbytes):  # it would move twice
+            return by_index(target, local(picks), axis, values, varies)
+        values = gathering.take(values, len(picks) - 1 - from_end, axis)
     starts = np.flatnonzero(np.diff(places, prepend=-2) > 1)
     most_flags = _FLAGS_PER_TILE * len(starts)
     if target.shape[axis] <= most_flags:
@@ -64,7 +87,7 @@ def _through_mask(target: Node, places: HostArray, axis: int, values: Node, vari
     if varies:
         # Each unlisted place repeats a neighbour's source, so that the sources rise.
         repeats = np.diff(places[1:], prepend=0, append=len(flags))
-        values = joining.take(values, np.repeat(np.arange(len(places)), repeats), axis)
+        values = gathering.take(values, np.repeat(np.arange(len(places)), repeats), axis)
     return masked(target, local(flags), axis, values)
 
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Shape, box_shape, resized, whole
-from mgdense.ops import compaction, indexing, scattering, views
+from mgdense.ops import compaction, gathering, indexing, scattering, views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, where
 from mgdense.runtime.base import Runtime
@@ -104,9 +103,16 @@ def _scattered(runtime: Runtime, part: Node, axis: int, index: Node, values: Nod
     if index.dtype == BOOL and not varies:
         _broadcast(values, part.shape, "X[...] = value")
         return scattering.masked(part, index, axis, values)
-    (listed,) = compute(runtime, [index])
-    picks = np.flatnonzero(listed) if index.dtype == BOOL else listed
-    picks = indexing.checked_picks(picks, part, axis)
-    fitted = _broadcast(values, resized(part.shape, axis, len(picks)), "X[...] = value")
-    values = fitted if varies else values
-    return scattering.scattered(part, picks, axis, values, varies)
+    if gathering.is_with_client(index):
+        listed = gathering.listed(runtime, index)
+        picks = np.flatnonzero(listed) if index.dtype == BOOL else listed
+        picks = gathering.checked_picks(picks, part, axis)
+        fitted = _broadcast(values, resized(part.shape, axis, len(picks)), "X[...] = value")
+        return scattering.scattered(part, picks, axis, fitted if varies else values, varies)
+    if index.dtype == BOOL:
+        index = compaction.flatnonzero(runtime, index)
+    fitted = _broadcast(values, resized(part.shape, axis, index.size), "X[...] = value")
+    if not index.size:
+        return part
+    index = gathering.checked_index(runtime, index, part, axis)[0]
+    return scattering.by_index(part, index, axis, fitted if varies else values, varies)

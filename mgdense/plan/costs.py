@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mgdense.expr import work
@@ -29,10 +29,10 @@ def traffic(plan: Plan) -> Traffic:
     return Traffic(direct, sum(x.nbytes for x, _ in moves) - direct)
 
 
-def peak_bytes(plan: Plan) -> int:
+def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
     """The most that one worker holds at once, beyond its stored blocks and a kernel's scratch."""
     limits = plan.limits
-    steps = [step for step in plan.steps if step.label != "token"]  # these hold nothing
+    steps = [step for step in order or plan.steps if step.label != "token"]  # these hold nothing
     uses = Counter([*plan.outputs, *(source for step in steps for source in step.inputs)])
     held: Counter[int | None] = Counter()
     peak, crossing = held.copy(), held.copy()
@@ -72,6 +72,10 @@ def _elements_read(step: Step) -> Counter[Value]:
     if isinstance(step.work, work.UserFunction):
         return Counter({source: math.prod(source.shape) for source in step.inputs})
     total: Counter[Value] = Counter()
+    if isinstance(spec := step.work, work.Collect):
+        listed, length = step.output.shape[spec.axis], sum(x.shape[spec.axis] for x in spec.parts)
+        for source in step.inputs[:-1]:
+            total[source] = math.prod(source.shape) * (listed - 1) // length
     for outer in _programs(step.work):
         for program in (outer, *(side for x in outer.products for side in (x.a, x.b))):
             once: Counter[Value] = Counter()

@@ -16,6 +16,7 @@ from mgdense.expr.operations import (
     Blockwise,
     Constant,
     Exchange,
+    Lookup,
     Take,
     Tiles,
     View,
@@ -71,7 +72,8 @@ def fuse(graph: Graph) -> Fusion:
         through = op.args if type(op) in (Apply, View, Exchange) else ()
         if node.placement is ON_CLIENT and not (type(op) is Exchange and op.to):
             continue
-        if type(op) is Take or (type(op) is Exchange and op.args[1:]) or pieced & {*through}:
+        listed = type(op) is Take or (type(op) is Lookup and not op.crosses(node.layout))
+        if listed or (type(op) is Exchange and op.args[1:]) or pieced & {*through}:
             pieced.add(node)
         if type(op) is Tiles or fed & {*through}:
             fed.add(node)

@@ -29,9 +29,9 @@ from mgdense.layout import Layout, whole
 from mgdense.plan import variants
 from mgdense.plan.graph import Graph
 from mgdense.plan.passes import is_row_result
-from mgdense.plan.routes import MOST_DIRECT_BYTES
 from mgdense.plan.steps import Goal, Limits
 from mgdense.plan.tiling import tiled_products
+from mgdense.plan.waves import MOST_MERGED_BYTES
 
 
 def place(graph: Graph, goal: Goal, limits: Limits) -> Graph:
@@ -154,7 +154,7 @@ class _Placer:
         if not partial:
             return placed
         shares = len(op.variant.inner_parts) if type(op) is Product and op.variant else 0
-        direct = like in self._bound_for_client and 0 < 8 * like.size * shares <= MOST_DIRECT_BYTES
+        direct = like in self._bound_for_client and 0 < 8 * like.size * shares <= MOST_MERGED_BYTES
         direct = direct and like.placement is REPLICATED and layout.axis is None
         merged = self._new(
             Node(layout, like.dtype, Merge((placed,), ON_CLIENT if direct else None))

@@ -34,7 +34,10 @@ class Limits(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """An array in a plan. Where the data decides its shape, `shape` is the upper bound."""
+    """An array in a plan. Where the data decides its shape, `shape` is an upper bound.
+
+    For a piece of a lookup it is what an even spread would give.
+    """
 
     shape: Shape
     dtype: DType
@@ -64,6 +67,10 @@ class Step(NamedTuple):
     @property
     def slot(self) -> Slot:
         return self.output.slot
+
+    @property
+    def awaited(self) -> tuple[Value, ...]:
+        return self.inputs + self.after
 
     @property
     def urgent(self) -> bool:

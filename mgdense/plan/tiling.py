@@ -10,6 +10,7 @@ from mgdense.expr.operations import (
     SPLIT,
     Blockwise,
     Compress,
+    Lookup,
     Product,
     Reduce,
     Select,
@@ -49,7 +50,7 @@ def tiled_products(graph: Graph, readers: Readers) -> tuple[set[Node], dict[Node
             and op.args[0].size
         ):
             ends = _ends(node, graph.roots, readers)
-            passes = [isinstance(x.op, _CONSUMERS) and x not in tiled for _, x in ends.readers]
+            passes = [_consumes(x, node) and x not in tiled for _, x in ends.readers]
             if any(passes) and (ends.is_root or not all(passes)):
                 stored[node] = "its values are wanted too"
             elif any(passes) or (ends.sliced and not (passes or ends.is_root)):
@@ -58,6 +59,12 @@ def tiled_products(graph: Graph, readers: Readers) -> tuple[set[Node], dict[Node
                 else:
                     tiled.add(node)
     return tiled, stored
+
+
+def _consumes(reader: Node, product: Node) -> bool:
+    """Each block of a long lookup would make every tile again."""
+    is_short = type(reader.op) is Lookup and _SLICE * reader.size <= product.size
+    return is_short or isinstance(reader.op, _CONSUMERS)
 
 
 def _ends(product: Node, roots: list[Node], readers: Readers) -> _Ends:

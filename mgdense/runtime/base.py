@@ -102,6 +102,10 @@ class Runtime(ABC):
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         """Host work on each item, done by the workers."""
 
+    def futures(self, handles: Sequence[Any]) -> list[Any]:
+        """Dask's own handles to these blocks."""
+        raise NotImplementedError
+
     def memory(self) -> int:
         """What all workers could hold."""
         return sum(worker.memory for worker in self.workers())

@@ -7,22 +7,25 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from logging import DEBUG, INFO
 from typing import Any
 
-from distributed import Client, Future
+from distributed import Client
 
 from mgdense.backends.base import WorkerInfo
 from mgdense.backends.detect import choose_device, detect_gpus
 from mgdense.plan.costs import traffic
 from mgdense.plan.lower.pacing import panel_bytes
-from mgdense.plan.routes import KEEPS_BLOCKS, Wave, direct_waves, graph_parts
+from mgdense.plan.recipes import recipe
+from mgdense.plan.routes import graph_parts
 from mgdense.plan.steps import Plan, Value
+from mgdense.plan.waves import Wave, direct_waves
 from mgdense.runtime import links, versions
 from mgdense.runtime.base import Item, Runtime, logger
-from mgdense.runtime.direct import OUT_OF_REACH, DirectRoute
+from mgdense.runtime.direct import OUT_OF_REACH, Detour, DirectRoute
 from mgdense.runtime.graph import GraphRoute
 from mgdense.runtime.jobs import run_on_client
+from mgdense.runtime.journal import Journal, Remote
+from mgdense.runtime.keys import Tokens
 from mgdense.runtime.placement import Placement
 from mgdense.runtime.scheduler_link import SchedulerLink
 from mgdense.runtime.worker import worker_info
@@ -49,7 +52,7 @@ class Cluster(Runtime):
             )
         self.client = client
         self._on_close = on_close
-        self._held: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+        self._held: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._links_checked = False
         self._link = link = SchedulerLink(client, timeout)
         versions.check(
@@ -62,7 +65,9 @@ class Cluster(Runtime):
         super().__init__(chosen, threads, roster.workers)
         self.epoch = roster.epoch
         link.watched(lambda: client.register_plugin(versions.worker_setup(chosen)))
-        self._direct = DirectRoute(link, chosen, threads)
+        self._tokens = Tokens(client.id)
+        self._journal = Journal(link, (chosen, threads), weakref.WeakMethod(self._moved))
+        self._direct = DirectRoute(link, self._journal, chosen, threads)
         self._graph = GraphRoute(link, chosen, threads)
         self._block_bytes = _MOST_BLOCK_BYTES[chosen]
         self._memory = memory = min((x.memory for x in self.workers()), default=sys.maxsize)
@@ -73,26 +78,45 @@ class Cluster(Runtime):
             self._block_bytes = min(self._block_bytes, 1 << max(share.bit_length() - 1, 24))
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
-        if (cause := self._run_directly(plan, values)) is None:
-            return
-        logger.log(DEBUG if cause is KEEPS_BLOCKS else INFO, "running as a graph, since %s", cause)
         self._warn_of_slow_links(plan)
+        if isinstance(waves := self._waves(plan), str):
+            self._run_as_graph(plan, values, waves)
+        else:
+            try:
+                self._run_directly(plan, waves, values)
+            except Detour as detour:
+                cause = str(detour)
+            else:
+                cause = ""
+            if cause:
+                self._run_as_graph(plan, values, cause)
+        self._held.update(values[x] for x in plan.outputs if not x.on_host)
+
+    def _run_directly(self, plan: Plan, waves: list[Wave], values: dict[Value, Any]) -> None:
+        token, homes = next(self._tokens), list[str]()
+        try:
+            for local, remote in waves:
+                run_on_client(local, values, self.cpu)
+                if remote:
+                    homes = homes or self._direct.homes(plan.limits.n_workers)
+                    self._direct.run(remote, values, token, homes)
+            if not (made := plan.derived(recipe)).kept:
+                return
+            self._journal.record(plan, token, homes, values)
+        except BaseException:
+            self._journal.give_up(plan, token, homes)
+            raise
+        if made.has_only_copy:  # which Dask must know of, to save it from a worker that retires
+            self._journal.settle()
+
+    def _run_as_graph(self, plan: Plan, values: dict[Value, Any], cause: str) -> None:
+        logger.info("running as a graph, since %s", cause)
         parts = plan.derived(graph_parts)
         run_on_client(parts.before, values, self.cpu)
         if parts.tasks:
+            self._journal.settle()
             self._graph.run(plan, parts, values)
         run_on_client(parts.after, values, self.cpu)
-        self._held.update(values[x] for x in plan.outputs if not x.on_host)
-
-    def _run_directly(self, plan: Plan, values: dict[Value, Any]) -> str | None:
-        """Or says why the graph must do it."""
-        if isinstance(waves := self._waves(plan), str):
-            return waves
-        for local, remote in waves:
-            run_on_client(local, values, self.cpu)
-            if remote and (cause := self._direct.run(remote, values, plan.limits.n_workers)):
-                return cause
-        return None
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         return self._graph.map(function, items, self.n_workers)
@@ -109,34 +133,45 @@ class Cluster(Runtime):
     def workers(self) -> tuple[WorkerInfo, ...]:
         return tuple(self._link.on_workers(worker_info, self.device).values())
 
-    def holds(self, handle: Future[Any]) -> bool:
-        return bool(handle.status == "finished")
+    def holds(self, handle: Remote) -> bool:
+        return handle.future is None or handle.future.status in ("finished", "pending")
 
-    def lost(self, handle: Future[Any]) -> bool:
-        return bool(handle.cancelled() and self.client.status == "running")
+    def lost(self, handle: Remote) -> bool:
+        return bool(handle.future and handle.future.cancelled() and self.client.status == "running")
+
+    def futures(self, handles: Sequence[Remote]) -> list[Any]:
+        self._journal.settle()
+        return [handle.future for handle in handles]
 
     def spread(self) -> None:
         workers, epoch = self._link.ask("spread")
-        if epoch != self.epoch:
+        if epoch != self.epoch or workers > self.n_workers:
             self._link.check_versions(epoch)
             self._direct.forget_homes()
             # It never shrinks, so that a death changes no default.
             self.n_workers, self.epoch = max(self.n_workers, workers), epoch
 
+    def _moved(self, epoch: int) -> None:
+        self._direct.forget_homes()
+        self.epoch = epoch
+
     def misplaced(self, handles: Sequence[Any]) -> list[int]:
-        keys = [handle.key for handle in handles]
+        keys = [future.key for future in self.futures(handles)]
         return list(self._link.ask("misplaced", keys=keys, n_workers=self.n_workers))
 
     def room(self, needed: int) -> int:
         return int(self._memory)
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:
-        self._link.ask("cut_lineage", keys=[handle.key for handle in handles])
+        self._journal.cut(handles)
 
     def close(self) -> None:
         self.closed = True
-        for future in list(self._held):
-            future.release()
+        self._direct.close()
+        self._journal.close()
+        for handle in list(self._held):
+            if handle.future:
+                handle.future.release()
         if self._on_close:
             self._on_close()
 

@@ -15,6 +15,7 @@ from mgdense.backends.base import as_numpy
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Stored
+from mgdense.runtime.base import Runtime
 
 
 class Collection(Mapping[Any, Any]):
@@ -24,12 +25,13 @@ class Collection(Mapping[Any, Any]):
 
     def __init__(
         self,
-        client: Any,
+        runtime: Runtime,
         node: Node,
         token: str,
         persist: Callable[[], Node],
         compute: Callable[[], HostArray],
     ) -> None:
+        client, self._futures = runtime.client, runtime.futures
         self.persisted, self._compute, self._axis = cache(persist), compute, node.layout.axis
         # Only the scheduler that holds the blocks can be given their keys.
         ours = client is not None and getattr(get_scheduler(), "__self__", None) is client
@@ -51,7 +53,7 @@ class Collection(Mapping[Any, Any]):
             return DataNode(key, _Pending(self._compute) if self._embedded else self._compute())
         op = self.persisted().op
         assert isinstance(op, Stored)
-        return Task(key, _same, op.blocks[key[1]])
+        return Task(key, _same, *self._futures([op.blocks[key[1]]]))
 
     def copy(self) -> dict[Any, Any]:
         """Dask calls this before it sends a graph. Later, its client is locked against our work."""

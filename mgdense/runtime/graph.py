@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 from distributed import Future, KilledWorker
 
 from mgdense.backends.base import Device
 from mgdense.errors import DeviceError, TransferLost
 from mgdense.expr.nodes import fits_client
 from mgdense.layout import as_slice, spans
-from mgdense.plan.routes import GraphParts
+from mgdense.plan.routes import GraphParts, Name, Tasks
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.jobs import run_each
-from mgdense.runtime.placement import in_our_span, task_key
+from mgdense.runtime.journal import Remote
+from mgdense.runtime.keys import Tokens, task_key
+from mgdense.runtime.placement import in_our_span
 from mgdense.runtime.scheduler_link import SchedulerLink
-from mgdense.runtime.worker import run_task
+from mgdense.runtime.tasks import dask_tasks
 
 Futures = dict[Value, "Future[Any]"]
 
@@ -30,14 +31,13 @@ class GraphRoute:
     def __init__(self, link: SchedulerLink, device: Device, threads: int | None) -> None:
         self._link = link
         self._device, self._threads = device, threads
+        self._tokens = Tokens(link.client.id)
 
     def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any]) -> None:
-        """Waits for the tasks, and adds the gathered values and the kept futures to `values`."""
-        futures = self._submit(
-            parts, {*plan.outputs, *parts.gathered}, values, plan.limits.n_workers
-        )
+        """Waits for the tasks, and adds the gathered values and handles to the rest to `values`."""
+        futures = self._submit(parts.tasks, {*plan.outputs, *parts.gathered}, values)
         gathered = self._results([*futures.values()], [futures[value] for value in parts.gathered])
-        values.update((x, future) for x, future in futures.items() if not x.on_host)
+        values.update((x, Remote(y.key, y, None)) for x, y in futures.items() if not x.on_host)
         values.update(zip(parts.gathered, gathered, strict=True))
 
     def map(
@@ -45,9 +45,9 @@ class GraphRoute:
     ) -> list[Any]:
         """One task for each worker, with a run of the items."""
         self._link.check_connected()
-        token, graph = uuid.uuid4().hex, {}
+        token, graph = next(self._tokens), {}
         for slot, span in enumerate(spans(len(items), -(-len(items) // n_workers))):
-            key = task_key("scan", slot, slot, token)
+            key = task_key(Name("scan", slot, slot), token)
             graph[key] = Task(key, run_each, self._threads, function, items[as_slice(span)])
         futures = self._send(graph, list(graph))
         return [result for results in self._results(futures, futures) for result in results]
@@ -84,26 +84,14 @@ class GraphRoute:
                     future.result()  # raises, with the worker's traceback
             pending = [future for future in pending if future.status != "finished"]
 
-    def _submit(
-        self, parts: GraphParts, outputs: set[Value], values: dict[Value, Any], n_workers: int
-    ) -> Futures:
+    def _submit(self, tasks: Tasks, outputs: set[Value], values: dict[Value, Any]) -> Futures:
         self._link.check_connected()
-        token = uuid.uuid4().hex  # under an old key, Dask would serve an old result
-        keys: dict[Value, Any] = {}
-        graph = {}
-        for number, job in enumerate(parts.tasks):
-            step = job.steps[-1]
-            slot = (step.slot or 0) % n_workers
-            inputs = [
-                TaskRef(keys[x]) if x in keys else self._argument(x, values[x], slot)
-                for x in job.inputs
-            ]
-            after: dict[str, Any] = {
-                f"after_{n}": TaskRef(keys[x]) for n, x in enumerate(step.after)
-            }
-            rank = number - step.urgent * len(parts.tasks)
-            keys[step.output] = key = task_key(step.label, slot, rank, token)
-            graph[key] = Task(key, run_task, self._device, self._threads, job, *inputs, **after)
+        graph, keys = dask_tasks(
+            tasks,
+            next(self._tokens),
+            (self._device, self._threads),
+            lambda value, slot: self._argument(value, values[value], slot),
+        )
         wanted = [value for value in keys if value in outputs]
         futures = self._send(graph, [keys[value] for value in wanted])
         return dict(zip(wanted, futures, strict=True))
@@ -116,9 +104,10 @@ class GraphRoute:
 
     def _argument(self, value: Value, data: Any, slot: int) -> Any:
         if not value.on_host:
-            if data.cancelled():
+            future: Any = data.future if isinstance(data, Remote) else data
+            if future.cancelled():
                 raise _lost()
-            return data
+            return future
         if fits_client(value.nbytes):
             return data
         # Inside the graph it would stay on the scheduler for as long as any result does.

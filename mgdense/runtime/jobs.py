@@ -12,32 +12,50 @@ from mgdense.backends.base import Backend, Block
 from mgdense.backends.loading import reader_count
 from mgdense.errors import DataLostError
 from mgdense.plan.routes import Job
-from mgdense.plan.steps import Value
+from mgdense.plan.steps import Step, Value
 from mgdense.runtime.base import Item
 
 
-def run_job(job: Job, inputs: Sequence[Block], backend: Backend, cpu: Backend) -> list[Any]:
-    """The job's outputs. All steps share one stream, so one wait at the end serves them all."""
-    values = dict(zip(job.inputs, map(_aligned, inputs), strict=True))
+def run_job(
+    job: Job,
+    inputs: Sequence[Block],
+    backend: Backend,
+    cpu: Backend,
+    check: Callable[[], None] | None = None,
+) -> list[Any]:
+    """The job's outputs. All steps share one stream, so one wait at the end serves them all.
+
+    `check` is called before each step, and raises to stop the job.
+    """
+    values = checked_inputs(job, job.inputs, inputs)
+    with cpu.active(), backend.active():
+        for step, finished in zip(job.steps, job.read_last, strict=True):
+            if check:
+                check()
+            values[step.output] = run_step(step, values, backend, cpu)
+            for value in finished:
+                del values[value]
+    return [values[value] for value in job.outputs]
+
+
+def checked_inputs(job: Job, given: Sequence[Value], inputs: Sequence[Block]) -> dict[Value, Any]:
+    values = dict(zip(given, map(aligned, inputs), strict=True))
     for block in job.stored:
         if values[block].shape != block.shape:
             raise DataLostError(
                 f"a block of shape {block.shape} was lost, and came back as {values[block].shape} "
                 "when it was recomputed: its mask is not the same each time; make the array again"
             )
-    with cpu.active(), backend.active():
-        for (_, work, sources, output, on_host, _), finished in zip(
-            job.steps, job.read_last, strict=True
-        ):
-            values[output] = (cpu if on_host else backend).run(work, [values[x] for x in sources])
-            if output.on_host and not on_host:
-                values[output] = backend.on_host(values[output])
-            for value in finished:
-                del values[value]
-    return [values[value] for value in job.outputs]
+    return values
 
 
-def _aligned(block: Block) -> Block:
+def run_step(step: Step, values: dict[Value, Any], backend: Backend, cpu: Backend) -> Any:
+    _, work, sources, output, on_host, _ = step
+    made = (cpu if on_host else backend).run(work, [values[x] for x in sources])
+    return backend.on_host(made) if output.on_host and not on_host else made
+
+
+def aligned(block: Block) -> Block:
     """A received array may start at any byte, and NumPy then takes loops that round otherwise."""
     return block.copy("K") if isinstance(block, np.ndarray) and not block.flags.aligned else block
 

@@ -6,6 +6,7 @@ worker. So tasks name a slot in their key, and this plugin keeps their strict re
 
 from __future__ import annotations
 
+import pickle
 import time
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -13,38 +14,22 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from dask.base import annotate, get_annotations
-from dask.utils import key_split
 from distributed import SchedulerPlugin
 
+from mgdense.runtime.adoption import Adoption, is_folded
+from mgdense.runtime.base import logger
+from mgdense.runtime.keys import forget_old_keys, slot_of
 from mgdense.runtime.liveness import Liveness
 
-_MOST_CACHED_KEYS = 2000
-_PREFIX, _SPAN = "mgdense-", "mgdense"
-
-
-def task_key(label: str, slot: int, rank: int, token: str) -> tuple[str, int, int, str]:
-    """`rank` is unique in the graph. Of a worker's ready tasks, the lowest runs first.
-    Urgent tasks have negative ranks.
-
-    The token comes last because the scheduler keeps a record of each first part for good.
-    """
-    return f"{_PREFIX}{label}", slot, rank, token
-
-
-def forget_old_keys() -> None:
-    """Dask caches each key's prefix, for up to 100,000 keys, and ours never come again."""
-    if key_split.cache_info().currsize > _MOST_CACHED_KEYS:
-        key_split.cache_clear()
+_SPAN = "mgdense"
+_OUR_SPAN = {"name": (_SPAN,), "ids": (_SPAN,)}
+_HANDLERS = ("homes", "roster", "spread", "misplaced", "longest_silence", "clients", "adopt")
+_NOWHERE = "no worker, until it is unfolded"
 
 
 def in_our_span() -> AbstractContextManager[Any]:
     """Dask would open a span whenever the cluster has been idle, and keep each one for good."""
-    return annotate(span=get_annotations().get("span") or {"name": (_SPAN,), "ids": (_SPAN,)})
-
-
-def slot_of(key: Any) -> int | None:
-    ours = isinstance(key, tuple) and len(key) == 4 and str(key[0]).startswith(_PREFIX)
-    return key[1] if ours else None
+    return annotate(span=get_annotations().get("span") or _OUR_SPAN)
 
 
 class Placement(SchedulerPlugin):
@@ -56,7 +41,8 @@ class Placement(SchedulerPlugin):
         self._homes: dict[int, str] = {}
         self._epoch = 0
         self._liveness = Liveness(scheduler)
-        for name in ("homes", "roster", "spread", "misplaced", "cut_lineage", "longest_silence"):
+        self._adoption = Adoption(scheduler, self._enlist)
+        for name in _HANDLERS:
             scheduler.handlers[f"mgdense_{name}"] = getattr(self, name)
 
     def homes(self, count: int) -> list[str]:
@@ -88,34 +74,55 @@ class Placement(SchedulerPlugin):
     def longest_silence(self) -> float:
         return max((time.time() - w.last_seen for w in self._scheduler.workers.values()), default=0)
 
-    def cut_lineage(self, keys: list[Any]) -> None:
-        """Turns finished tasks into plain data, and forgets what only they depended on."""
-        tasks, unused = self._scheduler.tasks, {}
-        for task in (tasks[key] for key in keys if key in tasks and tasks[key].state == "memory"):
-            for source in task.dependencies:
-                source.dependents.discard(task)
-                if not source.dependents and not source.who_wants:
-                    unused[source.key] = "forgotten"
-            task.dependencies.clear()
-            task.run_spec = None
-        self._scheduler.transitions(unused, f"mgdense-cut-{time.time()}")
+    def clients(self) -> list[str]:
+        return list(self._scheduler.clients)
+
+    async def adopt(self, client: str, batch: bytes) -> int | None:
+        """Takes over the blocks of direct calls. A new epoch says that some must move."""
+        held = await self._adoption.adopt(client, pickle.loads(batch))
+        # A slot that seemed to hold nothing may have been given to another worker meanwhile.
+        if all(self._home(key[1]) == address for key, address in held.items()):
+            return None
+        self._epoch += 1
+        return self._epoch
 
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **kwargs: Any) -> None:
         new = {key for key in tasks if scheduler.tasks[key].state == "released"}
         for key in new:
             if slot_of(key) is not None:
                 scheduler.tasks[key].priority = (*scheduler.tasks[key].priority[:2], key[2])
-        if (spans := scheduler.extensions.get("spans")) and (span := spans.spans.get(_SPAN)):
-            span.groups.intersection_update(scheduler.task_groups.values())
-        forget_old_keys()
+        self._prune_records()
         self._rebalance(new)
         self._restrict(scheduler.tasks[key] for key in tasks)
         self._send_urgent_first(new)
 
+    def _enlist(self, tasks: list[Any]) -> None:
+        scheduler = self._scheduler
+        self._restrict(tasks)
+        if spans := scheduler.extensions.get("spans"):  # a task in no span would end its worker
+            for task in tasks:
+                task.annotations = {"span": _OUR_SPAN}
+            spans.observe_tasks(tasks, code=(), span_metadata=None)
+        self._prune_records()
+        priority = {task.key: task.priority for task in tasks}
+        graph = {"tasks": [*priority], "keys": {*priority}, "priority": priority, "annotations": {}}
+        for plugin in [x for x in scheduler.plugins.values() if tasks and x is not self]:
+            try:  # the dashboard follows the graph this way
+                plugin.update_graph(scheduler, client=_SPAN, stimulus_id=_SPAN, **graph)
+            except Exception:
+                logger.exception("the scheduler's plugin %r failed", plugin)
+
+    def _prune_records(self) -> None:
+        scheduler = self._scheduler
+        if (spans := scheduler.extensions.get("spans")) and (span := spans.spans.get(_SPAN)):
+            span.groups.intersection_update(scheduler.task_groups.values())
+        forget_old_keys()
+
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        """A task that has finished was not what killed its earlier workers."""
         if finish == "memory" and slot_of(key) is not None:
-            self._scheduler.tasks[key].suspicious = 0
+            self._scheduler.tasks[key].suspicious = 0  # it was not what killed earlier workers
+        elif finish == "no-worker" and is_folded(self._scheduler.tasks[key]):
+            self._scheduler.loop.add_callback(self._adoption.unfold, key)
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self._epoch += 1
@@ -161,7 +168,7 @@ class Placement(SchedulerPlugin):
     def _restrict(self, tasks: Iterable[Any]) -> None:
         for task in tasks:
             if (slot := slot_of(task.key)) is not None:
-                task.worker_restrictions = {self._home(slot)}
+                task.worker_restrictions = {_NOWHERE if is_folded(task) else self._home(slot)}
 
     def _home(self, slot: int) -> str:
         workers = self._scheduler.workers

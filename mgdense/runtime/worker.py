@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
-import pickle
 import signal
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,12 +14,10 @@ from mgdense.backends.detect import check_assigned_gpu
 from mgdense.backends.factory import make_backend, spill_when_full
 from mgdense.errors import MgdenseError
 from mgdense.plan.routes import Job
-from mgdense.runtime.base import Recent
 from mgdense.runtime.jobs import run_job
+from mgdense.runtime.keys import forget_old_keys
 from mgdense.runtime.peer_pools import PeerPools
-from mgdense.runtime.placement import forget_old_keys
-
-UNKNOWN_JOB = "does not know the job"
+from mgdense.runtime.station import Station
 
 _backends: dict[tuple[Device, int | None], Backend] = {}
 _making = threading.Lock()
@@ -40,15 +34,12 @@ def worker_backend(device: Device, threads: int | None) -> Backend:
         return _backends[key]
 
 
-def _run(device: Device, threads: int | None, job: Job, inputs: Sequence[Block]) -> list[Any]:
-    # Dask knows nothing of our stream, so the results must be complete when they are returned.
-    return run_job(job, inputs, worker_backend(device, threads), worker_backend("cpu", threads))
-
-
 def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **awaited: Any) -> Any:
     forget_old_keys()
     try:
-        return _run(device, threads, job, inputs)[0]
+        # Dask knows nothing of our stream, so the result must be complete when it is returned.
+        backends = worker_backend(device, threads), worker_backend("cpu", threads)
+        return run_job(job, inputs, *backends)[0]
     except MgdenseError as error:
         # If a library's own exception behind it cannot be pickled, Dask drops our type too.
         error.__cause__ = error.__context__ = None
@@ -62,7 +53,7 @@ def worker_info(device: Device, dask_worker: Any) -> WorkerInfo:
 
 def set_up(worker: Any, device: str) -> None:
     if "mgdense_run" not in worker.handlers:
-        worker.handlers["mgdense_run"] = DirectHandler(worker).run
+        Station(worker, worker_backend)
         if worker.nanny and threading.current_thread() is threading.main_thread():
             _leave_stopping_to_the_nanny(worker)
     if device == "cuda":
@@ -88,38 +79,3 @@ def _spill_one(buffer: Any) -> bool:
     except KeyError:
         return False
     return True
-
-
-class DirectHandler:
-    """Serves the direct route, in a thread of its own so that the event loop stays free."""
-
-    def __init__(self, worker: Any) -> None:
-        self._worker = worker
-        self._jobs: Recent[Job] = Recent(512)
-        self._threads = ThreadPoolExecutor(worker.state.nthreads, "mgdense-direct")
-        worker.executors["mgdense-direct"] = self._threads  # which the worker then shuts down
-
-    async def run(self, request: bytes) -> bytes | str:
-        device, threads, name, job, inputs = pickle.loads(request)
-        if job is not None:
-            self._jobs.put(name, job)
-        elif (job := self._jobs.get(name)) is None:
-            return UNKNOWN_JOB
-        # Bringing a spilled block back would hold up the event loop.
-        data = self._worker.data
-        unspilled = getattr(data, "device" if device == "cuda" else "fast", data)
-        if any(isinstance(item, Key) and item.key not in unspilled for item in inputs):
-            return "has spilled or lost a block"
-        blocks = [data[item.key] if isinstance(item, Key) else item for item in inputs]
-        try:
-            started = self._threads.submit(_run, device, threads, job, blocks)
-            return pickle.dumps(await asyncio.wrap_future(started), 5)
-        except Exception as error:  # the graph runs it again, and raises with the traceback
-            return f"failed with {error!r}"
-
-
-class Key:
-    """Stands for a block among a direct call's inputs."""
-
-    def __init__(self, key: Any) -> None:
-        self.key = key

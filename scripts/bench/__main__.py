@@ -11,10 +11,13 @@ SECTIONS = (
     "core",
     "shapes",
     "updates",
+    "gather",
+    "calls",
     "latency",
     "gemm",
     "tiles",
     "shared_card",
+    "scaling",
     "model",
     "solvers",
     "files",
@@ -33,10 +36,10 @@ def main() -> int:
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
     gpus = mg.gpus()
-    if gpus.problem:
+    if gpus.problem and not (args.sections and set(args.sections) <= {"scaling", "model"}):
         parser.error(f"the benchmark needs a GPU: {gpus.problem}")
     if len(args.sections) == 1:
-        print(f"\n## {args.sections[0]}, on {gpus.names[0]}\n", flush=True)
+        print(f"\n## {args.sections[0]}, on {(*gpus.names, 'the CPU')[0]}\n", flush=True)
         import_module(f"scripts.bench.{args.sections[0]}").run(args)
         return 0
     # A process for each section, so that no library's pool outlives its section.

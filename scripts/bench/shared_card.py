@@ -1,4 +1,4 @@
-"""A large product on four workers that share one GPU, beside `dask.array` on the same cluster.
+"""Several workers that share one GPU, beside one embedded context and beside `dask.array`.
 
 This shows overhead and memory. It says nothing about scaling over several GPUs.
 """
@@ -17,10 +17,11 @@ from distributed import Client, wait
 
 import mgdense as mg
 from scripts.bench.dask_peer import normal, renamed
-from scripts.bench.gemm import side
-from scripts.bench.timing import agree, heading, milliseconds, row
+from scripts.bench.gemm import side, square_product
+from scripts.bench.timing import agree, heading, milliseconds, row, verdict
 
 WORKERS = 4
+TF32_BARS = {2: 2, 8: 4}
 
 
 def _mark() -> int:
@@ -51,15 +52,15 @@ def measured(client: Client, call: Callable[[], Any]) -> tuple[float, float]:
     return taken, max(peaks) / 1e9
 
 
-def ours(client: Client, size: int) -> None:
+def ours(client: Client, size: int) -> tuple[float, float]:
     with mg.Context(client) as ctx:
         a, b = (ctx.random((size, size), seed=seed, dtype=np.float32).persist() for seed in (1, 2))
         expected = a[:: size // 8].compute().astype(np.float64) @ b[:, -64:].compute()
         agree("gemm", (a @ b)[:: size // 8, -64:], expected)
-        row("mgdense", f"{WORKERS} x 1", *measured(client, lambda: (a @ b).persist()))
+        return measured(client, lambda: (a @ b).persist())
 
 
-def theirs(client: Client, size: int, grid: tuple[int, int]) -> None:
+def theirs(client: Client, size: int, grid: tuple[int, int]) -> tuple[float, float]:
     chunks = da.core.normalize_chunks((size // grid[0], size // grid[1]), (size, size))
     meta = cp.empty((0, 0), np.float32)
     a, b = client.persist(
@@ -75,14 +76,59 @@ def theirs(client: Client, size: int, grid: tuple[int, int]) -> None:
                 future.result()
         client.run(cp.cuda.runtime.deviceSynchronize)
 
-    row("`dask.array`", f"{grid[0]} x {grid[1]}", *measured(client, product))
+    return measured(client, product)
 
 
-def run(args: argparse.Namespace) -> None:
+def against_dask(size: int) -> None:
     with mg.Context.local(WORKERS, device="cuda") as ctx, Client(ctx.client.cluster) as client:
         client.run(_start_counting)
         print(f"Over {client.scheduler.address.partition(':')[0].upper()}.\n")
         heading("Library", "Blocks", "ms", "Peak GB on a worker, beyond A and B")
-        ours(client, side(args))
+        row("mgdense", f"{WORKERS} x 1", *(own := ours(client, size)))
+        found = []
         for grid in ((WORKERS, 1), (2, 2), (WORKERS, WORKERS)):
-            theirs(client, side(args), grid)
+            found.append(theirs(client, size, grid))
+            row("`dask.array`", f"{grid[0]} x {grid[1]}", *found[-1])
+    time_share, memory_share = np.divide(own, min(found))
+    bars = f"bars {verdict(time_share, 0.85)}, {verdict(memory_share, 1)}"
+    print(
+        f"\nOf its best, {time_share:.2f} of the time and {memory_share:.2f} of the memory: {bars}."
+    )
+
+
+def movements(ctx: mg.Context, size: int, rows: int) -> None:
+    def chain() -> mg.Array:
+        link = v
+        for _ in range(20):
+            link = (link + 1).persist()
+        return link
+
+    v = ctx.zeros(8000).persist()
+    x = ctx.random((rows // 2, 256), seed=0, dtype=np.float32).persist()
+    square = ctx.random((size, size), seed=1, dtype=np.float32).persist()
+    order = ctx.permutation(len(x), seed=0)[::99_999].compute()
+    agree("chain", chain().mean(), 20, 0)
+    agree("shuffle", mg.shuffle(x, seed=0).persist()[::99_999], x[order], 0)
+    agree("repartition", square.repartition("cols").persist()[::999], square[::999], 0)
+    for label, call, bar in (
+        ("20 dependent `persist()` of a vector", chain, 80),
+        (f"`mg.shuffle` of {x.nbytes / 1e9:.1f} GB", lambda: mg.shuffle(x, seed=0).persist(), 200),
+        (f"Rows to columns, {size:,} squared", lambda: square.repartition("cols").persist(), 50),
+    ):
+        row(label, "8", taken := milliseconds(call, 21, 2.0), None, verdict(taken, bar))
+
+
+def run(args: argparse.Namespace) -> None:
+    size, label = side(args), f"{side(args):,} cubed in TF32"
+    heading("Work", "Workers", "ms", "Times embedded", "Bar")
+    with mg.Context(device="cuda") as ctx:
+        row(label, "Embedded", embedded := square_product(ctx, size, "float32", "tf32"), None, None)
+    for count, bar in TF32_BARS.items():
+        with mg.Context.local(count, device="cuda") as ctx:
+            taken = square_product(ctx, size, "float32", "tf32")
+            row(label, str(count), taken, taken / embedded, verdict(taken / embedded, bar))
+            if count == 8:
+                movements(ctx, size, args.rows)
+    print()
+    if not args.no_dask:
+        against_dask(size)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cupy as cp
 import numpy as np
 
 
@@ -30,12 +29,16 @@ def in_turns(*calls: Callable[[], Any]) -> list[float]:
 
 def finished(result: Any) -> Any:
     """Waits for a peer's kernels, which all run on the default stream."""
+    import cupy as cp
+
     cp.cuda.Stream.null.synchronize()
     return result
 
 
 def copy_rate() -> float:
     """Bytes read plus written each millisecond by a device-to-device copy."""
+    import cupy as cp
+
     source = cp.random.default_rng(0).random(1 << 30, np.float32)
     target = cp.empty_like(source)
     taken = milliseconds(lambda: finished(target.data.copy_from_device(source.data, source.nbytes)))

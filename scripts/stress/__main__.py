@@ -13,9 +13,11 @@ import numpy as np
 import mgdense as mg
 from scripts.stress import programs
 from scripts.stress.havoc import Havoc
+from scripts.stress.leaks import Detours, leaked
 from scripts.stress.memory import memory
 
 HANG_SECONDS = 180
+PANEL_BYTES = 128 << 10  # so that these small matrices travel in many paced pieces
 
 
 def chaos(args: argparse.Namespace, folder: Path) -> bool:
@@ -25,6 +27,9 @@ def chaos(args: argparse.Namespace, folder: Path) -> bool:
         mg.Context(device=ctx.device, threads=1) as calm,
     ):
         place = f"{ctx.device} over {ctx.client.scheduler.address.partition(':')[0]}"
+        for each in (ctx, calm):
+            each._runtime.panel_bytes = PANEL_BYTES
+        detours = Detours()
         (havoc := Havoc(ctx, args.kills, args.seed)).start()
         for seed in itertools.takewhile(lambda _: havoc.is_alive(), itertools.count(args.seed)):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
@@ -41,12 +46,14 @@ def chaos(args: argparse.Namespace, folder: Path) -> bool:
         faulthandler.cancel_dump_traceback_later()
         if havoc.failure:
             raise havoc.failure
+        counts["leaked"] = leaked(ctx)
     print(
         f"{place}: {havoc.counts['kills']} kills, {havoc.counts['workers added']} workers "
         f"added, {counts['programs']} programs, {counts['answers']} answers, {counts['wrong']} "
-        f"wrong, {counts['changed']} with other bits than an undisturbed run"
+        f"wrong, {counts['changed']} with other bits than an undisturbed run, "
+        f"{counts['leaked']} blocks or tasks leaked, {detours.count} calls run again as a graph"
     )
-    return not (counts["wrong"] or counts["changed"])
+    return not (counts["wrong"] or counts["changed"] or counts["leaked"])
 
 
 def main() -> int:

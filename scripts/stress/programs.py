@@ -34,6 +34,17 @@ def source(ctx: mg.Context, rng: random.Random, folder: Path) -> mg.Array:
     return ctx.asarray(da.random.default_rng(seed).normal(size=SHAPE, chunks=1000), **layout)
 
 
+def _shuffled(a: Any, seed: int) -> Any:
+    with mg.Context(device="cpu") as ctx:
+        return a[ctx.permutation(len(a), seed=seed).compute()]
+
+
+def _scattered(x: Any, column: int) -> Any:
+    z = x.copy()
+    z[(abs(x[::2, column]) * 1e3).astype(np.int64) % len(x)] += 0.1 * x[::2]
+    return z
+
+
 def change(rng: random.Random) -> Call:
     layout, column = _layout(rng), rng.randrange(SHAPE[1])
     return rng.choice(
@@ -43,6 +54,13 @@ def change(rng: random.Random) -> Call:
             lambda x: x @ MIXING,
             lambda x: x[x[:, column] > -2],
             lambda x: x + 0.1 * x[::-1],
+            lambda x: x[(abs(x[:, column]) * 1e3).astype(np.int64) % len(x)] + 0.1 * x,
+            lambda x: (
+                mg.shuffle(x, seed=column) if isinstance(x, mg.Array) else _shuffled(x, column)
+            ),
+            lambda x: _scattered(x, column),
+            lambda x: x.reshape(SHAPE[1], -1).T + 0.1 * x,
+            lambda x: np.tanh(x @ x[: 2 * SHAPE[1]].T) @ x[-2 * SHAPE[1] :] / 50 + x,
             lambda x: x + x @ (x.T @ x) / (9 * len(x) * (x * x).mean()),
             lambda x: x.repartition(**layout) if isinstance(x, mg.Array) else x,
         ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from mgdense.backends.base import (
     as_numpy,
     check_adopted,
     check_returned,
+    is_contiguous,
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
 from mgdense.backends.cpu.unread import Unread
@@ -30,6 +31,11 @@ _BY_TILES = (work.Assemble, work.Fetch, work.Store, work.ReduceBlock, work.RowPa
 
 
 def _assemble(backend: Backend, spec: work.Assemble, inputs: Sequence[HostArray]) -> HostArray:
+    if spec.in_transit and len(spec.pieces) == 1 and (read := spec.pieces[0][0].plain) is not None:
+        block = inputs[read.input]
+        view = None if isinstance(block, Unread) else tiles.strided(read, block, spec.shape)
+        if view is not None and is_contiguous(view, spec.order):
+            return np.asarray(view)
     out = np.empty(spec.shape, spec.dtype, spec.order)
     for piece, box in spec.pieces:
         tiles.evaluate_into(out[as_index(box)], piece, inputs, spec.order)
@@ -102,6 +108,9 @@ class CpuBackend(Backend):
     def active(self) -> AbstractContextManager[None]:
         # A GPU cannot warn of overflow or division by zero, and the back ends behave alike.
         return np.errstate(all="ignore")
+
+    def library(self) -> AbstractContextManager[Any]:
+        return nullcontext(np)
 
     def info(self) -> WorkerInfo:
         return WorkerInfo(f"{platform.machine()} CPU", psutil.virtual_memory().available)

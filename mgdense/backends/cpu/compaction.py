@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from mgdense.backends.base import Backend
-from mgdense.backends.cpu.tiles import TILE, Tiled, evaluate, strided
+from mgdense.backends.cpu.tiles import TILE, Tiled, evaluate_into, strided
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
-from mgdense.layout import as_index, as_slice, replaced, resized, slabs, spans, whole
+from mgdense.expr.program import Elements, Fused, Ramp
+from mgdense.expr.window import Window
+from mgdense.layout import as_index, as_slice, replaced, resized, slabs, whole
 
 
 def select(backend: Backend, spec: work.Select, inputs: Sequence[HostArray]) -> HostArray:
@@ -34,21 +35,35 @@ def select(backend: Backend, spec: work.Select, inputs: Sequence[HostArray]) -> 
 def gather(backend: Backend, spec: work.Gather, inputs: Sequence[HostArray]) -> HostArray:
     values, axis, picks = spec.values, spec.axis, inputs[spec.picks]
     out = np.empty(resized(values.shape, axis, len(picks)), values.dtype, spec.order)
-    if values.plain is not None:
+    if values.plain is not None and out.size:
         source = strided(values.plain, inputs[values.plain.input], values.shape)
-        for slab in slabs(out.shape, spec.order, TILE):
-            index = as_index(slab)
-            picked: Any = (*index[:axis], picks[index[axis]], *index[axis + 1 :])
-            out[index] = source[picked]
-    elif out.size:
-        order = np.arange(len(picks)) if spec.ascending else np.argsort(picks, kind="stable")
-        ascending = picks[order]
-        # Whole rows or columns at a time, since the picks may want any of them.
-        for span in spans(values.shape[axis], TILE // (out.size // len(picks))):
-            first, stop = np.searchsorted(ascending, (span.start, span.stop))
-            if stop > first:
-                slab_values = values.part(replaced(whole(values.shape), axis, span))
-                taken = np.moveaxis(evaluate(slab_values, inputs, spec.order), axis, 0)
-                where = as_slice(range(first, stop))
-                np.moveaxis(out, axis, 0)[order[where]] = taken[ascending[where] - span.start]
+        for turned in (False, True):  # NumPy would copy an array in any other order first
+            given, taken = (source.T, out.T) if turned else (source, out)
+            if given.flags.c_contiguous and taken.flags.c_contiguous:
+                np.take(given, picks, out.ndim - 1 - axis if turned else axis, taken, "clip")
+                return out
+    for slab in slabs(out.shape, spec.order, TILE):
+        part = values.part(replaced(slab, axis, range(values.shape[axis])))
+        picked = _picked(part, inputs, axis, picks[as_slice(slab[axis])])
+        evaluate_into(out[as_index(slab)], *picked, spec.order)
     return out
+
+
+def _picked(
+    values: Fused, inputs: Sequence[HostArray], axis: int, picks: HostArray
+) -> tuple[Fused, list[HostArray]]:
+    """The program on its operands' picked rows or columns, so that it makes no others."""
+    shape, blocks, operands = resized(values.shape, axis, len(picks)), list(inputs), []
+    for operand in values.operands:
+        if isinstance(operand, Ramp):
+            spans = [picks if dim == axis else np.arange(size) for dim, size in enumerate(shape)]
+            steps = (x * stride for x, stride in zip(np.ix_(*spans), operand.strides, strict=True))
+            blocks.append(sum(steps, np.array(operand.offset)))
+        elif isinstance(operand, Elements) and any(x.dim == axis for x in operand.axes):
+            source = strided(operand, inputs[operand.input], values.shape)
+            blocks.append(source[(*[slice(None)] * axis, picks)])
+        else:
+            operands.append(operand)
+            continue
+        operands.append(Elements(len(blocks) - 1, Window.onto(whole(shape)).axes))
+    return Fused(values.program, tuple(operands), shape), blocks

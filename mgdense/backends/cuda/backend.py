@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -117,6 +118,11 @@ class CudaBackend(Gpu, Backend):
 
     def active(self) -> _Active:
         return _Active(self)
+
+    @contextmanager
+    def library(self) -> Iterator[Any]:
+        with self.current():
+            yield cupy
 
     def imported(self, array: Any) -> Block:
         is_cupy = isinstance(array, cupy.ndarray)

@@ -84,6 +84,12 @@ def _assigned(d: Operands) -> Any:
     return z
 
 
+def _through_an_index(d: Operands) -> Any:
+    index, z = (d.v * 1e6).astype(np.int64) % len(d.x), d.x.copy()
+    z[index] = d.y
+    return z, d.x[index]
+
+
 def _axpy(d: Operands) -> Any:
     (z := d.x.copy()).axpy(2, d.x, z)
     return z
@@ -179,6 +185,10 @@ OPERATIONS: dict[str, list[Operation]] = {
         Operation("slices", EXACT, lambda d: d.x[::-3, 1::2]),
         Operation("listed rows", EXACT, _listed_rows),
         Operation("assignment", EXACT, _assigned),
+        Operation("gather and scatter", EXACT, _through_an_index),
+        Operation("shuffle", EXACT, lambda d: mg.shuffle(d.x, seed=1),
+                  lambda d: d.x[mg.Context(device="cpu").permutation(len(d.x), seed=1).compute()]),
+        Operation("reshape", EXACT, lambda d: d.y.reshape(len(d.w), -1).ravel("F")),
         Operation("axpy", ROUNDED, _axpy, lambda d: 3 * d.x),
     ],
     "repartition": [

@@ -19,7 +19,9 @@ from mgdense.expr.operations import (
     Blockwise,
     Constant,
     Exchange,
+    LastMention,
     Local,
+    Lookup,
     Op,
     Position,
     Read,
@@ -56,7 +58,10 @@ class Lowering(Ledger):
         limits: Limits,
         rules: Mapping[type[Op], Callable[..., Value]],
     ) -> None:
-        """A rule makes one block of a node from its blockwise operation, or one box of `Tiles`."""
+        """A rule makes one block of a node from its blockwise operation.
+
+        Those of `Tiles` and `LastMention` make just the part that is read.
+        """
         super().__init__(limits)
         self.graph, self.fusion, self._rules = graph, fusion, rules
         self.on_client: dict[Node, Value] = {}
@@ -164,6 +169,13 @@ class Lowering(Ledger):
             return self._loaded(node, op, box, slot), window.within_box()
         if type(op) is Take:
             return self.taken(node, op, box, slot), window.within_box()
+        if type(op) is Lookup and not op.crosses(node.layout):
+            return self.looked_up(node, op, box, slot), window.within_box()
+        if type(op) is LastMention:
+            span, (axis,) = range(min(ends := (box[0][0], box[0][-1])), max(ends) + 1), window.axes
+            make = partial(self._rules[LastMention], self, node, op, span, slot)
+            within_span = (axis._replace(start=axis.start - span.start),)
+            return self.once(("mentions", node, span), make), within_span
         if type(op) is Tiles and tiles is not None:
             inner = range(op.args[0].shape[1])
             a = self.values(op.args[:1], (box[0], inner), slot, tiles)
@@ -281,13 +293,22 @@ class Lowering(Ledger):
                 copy = self.leaf(Given("copy", number, worker), node.shape, node.dtype, order, slot)
             elif box != whole(node.shape):
                 return None
-            elif type(node.op) is Local:
-                copy = self.anchored(self._local(node, box), slot, order)
             else:
                 with self.panel(None):
-                    copy = self._received(node, box, 0, slot)
+                    copy = self._passed_on(node, slot)
             self.copies[node, worker] = copy
         return self.copies[node, worker]
+
+    def _passed_on(self, node: Node, slot: int) -> Value:
+        """A new copy. Each holder passes it on, so that their number doubles with each round."""
+        holders = [copy for (of, _), copy in self.copies.items() if of is node]
+        if type(node.op) is Stored:
+            holders.insert(0, self.block(node, 0))
+        if not holders:
+            return self.anchored(self._local(node, whole(node.shape)), slot, node.layout.order)
+        source = holders[len(holders) - (1 << len(holders).bit_length() - 1)]
+        cut = self.step("cut", work.Keep(), [source], source.slot)
+        return self.anchored(cut, slot, node.layout.order)
 
     def _local(self, node: Node, box: Box) -> Value:
         given = Given("local", self.graph.numbers[node], as_index(box))
@@ -304,6 +325,19 @@ class Lowering(Ledger):
             given = Given("data", 0, picks - span.start)
             listed = self.leaf(given, picks.shape, INT64, "C", CLIENT)
             spec = work.Gather(values, inputs.number(listed), op.axis, order, ascending=False)
+            return self.step("take", spec, inputs, slot, after=self.gate)
+
+        return self.once(("take", node, box, slot, self._panel), gather)
+
+    def looked_up(self, node: Node, op: Lookup, box: Box, slot: Slot) -> Value:
+        """The same for an index that is an array, where the slot can read all that it may list."""
+
+        def gather() -> Value:
+            (source, index), axis, inputs = op.args, op.axis, Inputs()
+            everything = replaced(box, axis, range(source.shape[axis]))
+            values = self.values([source], everything, slot, inputs, tiles=True)
+            picks = inputs.number(self.region(index, (box[axis],), slot))
+            spec = work.Gather(values, picks, axis, node.layout.order, ascending=False)
             return self.step("take", spec, inputs, slot, after=self.gate)
 
         return self.once(("take", node, box, slot, self._panel), gather)

@@ -147,6 +147,20 @@ def _result_of(spec: work.Work, inputs: Sequence[Value]) -> tuple[Shape, DType, 
         case work.Gather():
             shape = resized(spec.values.shape, spec.axis, inputs[spec.picks].shape[0])
             return shape, spec.values.dtype, spec.order
+        case work.Route():
+            return (2 * sum(x.shape[0] for x in inputs),), INT64, "C"
+        case work.Item():
+            return spec.shape, INT64, "C"
+        case work.Collect():
+            first_part = spec.parts[0]
+            shape = resized(first_part.shape, spec.axis, inputs[-1].shape[0])
+            return shape, first_part.dtype, spec.order
+        case work.Join():
+            return spec.shape, inputs[0].dtype, spec.order
+        case work.Reorder():
+            return resized(inputs[0].shape, spec.axis, len(spec.span)), inputs[0].dtype, spec.order
+        case work.Claim():
+            return (len(spec.span),), INT64, "C"
         case work.Load():
             return box_shape(spec.box), spec.dtype, spec.order
         case work.Multiply():

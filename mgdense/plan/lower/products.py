@@ -12,13 +12,16 @@ from mgdense.expr.dtypes import TYPES, DType
 from mgdense.expr.nodes import Node, placement_of
 from mgdense.expr.operations import ON_CLIENT, Product, Tiles
 from mgdense.expr.program import Fused
-from mgdense.layout import Box, as_slice, box_shape, replaced, spans, strips, whole
+from mgdense.layout import LARGE_BYTES, Box, as_slice, box_shape, replaced, spans, strips, whole
 from mgdense.plan.lower.boxes import Lowering
 from mgdense.plan.lower.ledger import Gate, Inputs
 from mgdense.plan.lower.panels import cuts, is_stored
 from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.steps import CLIENT, Slot, Value
 from mgdense.plan.variants import away
+
+Moving = tuple[Node, int, int]
+"""An operand that has to be brought, the length of its outer side, and its inner axis."""
 
 
 def product_block(lowering: Lowering, node: Node, op: Product, index: int) -> Value:
@@ -173,18 +176,20 @@ class _Product:
             deep = operand in lowering.fusion.pieced and len(inner) > len(box[outer])
             if deep or (operand.layout.axis is not None and away(operand.layout, part, slot)):
                 moving.append((operand, len(box[outer]), 1 - outer))
-        if slot is None or sum(operand.nbytes for operand, _, _ in moving) <= self._panel:
+        fits = sum(operand.nbytes for operand, _, _ in moving) <= self._panel
+        by_blocks = _pays_by_blocks(box, inner, moving)
+        if slot is None or (fits and not by_blocks):
             return multiplied(box, inner, fetch, None, after)
-        return summed(box, self._panels(inner, slot, moving), slot)
+        return summed(box, self._panels(inner, slot, moving, by_blocks), slot)
 
     def _panels(
-        self, inner: range, slot: int, moving: list[tuple[Node, int, int]]
+        self, inner: range, slot: int, moving: list[Moving], by_blocks: bool
     ) -> list[tuple[range, int]]:
         """Cuts `inner` so that a panel comes from one block, with the bytes that it brings."""
         line = self._op.args[0].dtype.itemsize * sum(width for _, width, _ in moving)
         most, pieces, panels = self._panel // line, [inner], list[tuple[range, int]]()
         along = [operand.layout for operand, _, axis in moving if operand.layout.axis == axis]
-        if along and len(inner) > most:
+        if along and (by_blocks or len(inner) > most):
             ring = sorted(along[0].blocks_meeting((inner, inner)), key=lambda home: home[0] < slot)
             pieces = [inner[as_slice(at)] for _, at in ring]
             # The slot's own block goes first and whole, while the first panels arrive.
@@ -216,6 +221,19 @@ class _Product:
         spec = work.Multiply(a, b, first, dtype, self._order, symmetric, op.precision, self._panel)
         label = "gram" if op.symmetric else "gemm"
         return lowering.step(label, spec, inputs, slot, fetch=fetch, after=after)
+
+
+def _pays_by_blocks(box: Box, inner: range, moving: list[Moving]) -> bool:
+    """Whether to multiply each block of a large operand as it arrives, while the next travels.
+
+    Adding the products up must cost no more than putting the operand together would.
+    """
+    if len(moving) != 1:
+        return False
+    ((operand, width, axis),) = moving
+    size, added = width * len(inner), operand.layout.n_blocks * math.prod(box_shape(box))
+    is_large = size * operand.dtype.itemsize > LARGE_BYTES
+    return is_large and operand.layout.axis == axis and added <= 2 * size
 
 
 def _positions(part: range, span: range) -> range:

@@ -14,6 +14,7 @@ from mgdense.plan.graph import Graph
 from mgdense.plan.lower.actions import acted
 from mgdense.plan.lower.boxes import Lowering
 from mgdense.plan.lower.factoring import triangle_block
+from mgdense.plan.lower.lookups import last_mentions, lookup_block
 from mgdense.plan.lower.products import product_block, product_box
 from mgdense.plan.lower.reductions import reduced_block
 from mgdense.plan.steps import CLIENT, Given, Goal, Limits, Plan, Value
@@ -88,6 +89,15 @@ def _taken(lowering: Lowering, node: Node, op: ops.Take, index: int) -> Value:
     return lowering.taken(node, op, node.layout.box(index), slot)
 
 
+def _reshaped(lowering: Lowering, node: Node, op: ops.Reshaped, index: int) -> Value:
+    (source,), slot = op.args, CLIENT if node.placement is ON_CLIENT else index
+    block = lowering.region(source, source.layout.box(index), slot, "C")
+    if slot is not CLIENT:
+        block = lowering.anchored(block, index, "C")
+    spec = work.Reshape(box_shape(node.layout.box(index)))
+    return lowering.step("reshape", spec, [block], slot)
+
+
 def _multiplied(lowering: Lowering, node: Node, op: ops.Product, index: int) -> Value:
     rule = reduced_block if node in lowering.fusion.passes.of else product_block
     return rule(lowering, node, op, index)
@@ -98,6 +108,9 @@ _RULES: dict[type[ops.Op], Callable[..., Value]] = {
     ops.Adopt: _adopted,
     ops.Once: _once,
     ops.Take: _taken,
+    ops.Lookup: lookup_block,
+    ops.LastMention: last_mentions,
+    ops.Reshaped: _reshaped,
     ops.MapBlocks: _called,
     ops.Reduce: reduced_block,
     ops.Product: _multiplied,

@@ -188,3 +188,19 @@ inline double mg_normal(i64 position, i64 first, i64 second) {
   const u64 bits = random_bits(position, first, second);
   return sqrt(-2 * log(1 - fraction<53>(bits))) * cospi(2 * fraction<53>(mix(bits + GOLDEN)));
 }
+inline i64 mg_permuted(i64 position, i64 first, i64 second, i64 length) {
+  const int bits = max(64 - __clzll(length - 1), 4), low = bits / 2, high = bits - low;
+  const int rounds = 2 * max(3, (24 + low - 1) / low);
+  const u64 low_mask = (1ULL << low) - 1, high_mask = (1ULL << high) - 1;
+  u64 value = position;
+  if (value >= u64(length)) return position;  // it might never come back into range
+  do {
+    u64 left = value >> low, right = value & low_mask;
+    for (int round = 0; round < rounds; round += 2) {
+      left = (left + mix(right + random_bits(round, first, second))) & high_mask;
+      right = (right + mix(left + random_bits(round + 1, first, second))) & low_mask;
+    }
+    value = left << low | right;
+  } while (value >= u64(length));
+  return value;
+}

@@ -1,0 +1,57 @@
+"""Real scaling, on CPU workers of one thread each. It needs 8 free cores or more, and no GPU."""
+
+from __future__ import annotations
+
+import argparse
+
+import numpy as np
+
+import mgdense as mg
+from scripts.bench.timing import agree, heading, milliseconds, row, verdict
+
+COUNTS, MANY = (1, 2, 4, 8), 64
+SIDE, TALL = 4096, (1_000_000, 100)
+EFFICIENCIES = {"Product": 0.7, "Gram": 0.8, "Gradient": 0.8}
+
+
+def work(ctx: mg.Context) -> dict[str, float]:
+    a, b = (ctx.random((SIDE, SIDE), seed=seed).persist() for seed in (1, 2))
+    x, w = ctx.random(TALL, seed=3).persist(), np.full(TALL[1], 0.01)
+    y = (x[:, 0] > 0).astype(float).persist()
+    agree("product", (a @ b).persist()[::999, -9:], a[::999].compute() @ b[:, -9:].compute())
+    order = ctx.permutation(TALL[0], seed=0)[-9:].compute()
+    agree("shuffle", mg.shuffle(x, seed=0).persist()[-9:], x[order], 0)
+    ways = {
+        "Product": lambda: (a @ b).persist(),
+        "Gram": lambda: mg.gram(x).compute(),
+        "Gradient": lambda: (x.T @ (mg.sigmoid(x @ w) - y)).compute(),
+        "Shuffle": lambda: mg.shuffle(x, seed=0).persist(),
+    }
+    return {label: milliseconds(way, 9, 1.5) for label, way in ways.items()}
+
+
+def overheads(ctx: mg.Context, count: int) -> list[float]:
+    v = ctx.ones(100 * count).persist()
+    agree("sum", float(v.sum()), len(v), 0)
+    return [milliseconds(call, 200) for call in (lambda: float(v.sum()), lambda: (v + 1).persist())]
+
+
+def run(args: argparse.Namespace) -> None:
+    times, tiny = {}, {}
+    for count in (*COUNTS, MANY):
+        with mg.Context.local(count, device="cpu", threads=1) as ctx:
+            tiny[count] = overheads(ctx, count)
+            if count in COUNTS:
+                times[count] = work(ctx)
+    heading("float64, ms", *(f"{count} worker(s)" for count in COUNTS), "Efficiency at 8", "Bar")
+    for label in times[1]:
+        own = {count: times[count][label] for count in COUNTS}
+        efficiency = own[1] / own[8] / 8
+        bar = f"{own[8] / own[2]:.2f} of 2 workers: {verdict(own[8] / own[2], 0.6)}"
+        if label in EFFICIENCIES:
+            bar = verdict(efficiency, EFFICIENCIES[label], at_least=True)
+        row(label, *own.values(), efficiency, bar)
+    print()
+    heading("Workers", "A tiny sum, ms", "A tiny `persist()`, ms")
+    for count, taken in tiny.items():
+        row(str(count), *taken)

@@ -1,0 +1,146 @@
+"""The connection from a calling thread to a worker: whom it refuses, and where it works."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import ssl
+import threading
+import time
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+from distributed import Security
+
+import mgdense as mg
+from mgdense.runtime.lines import Line, Listener, dial
+from tests.helpers import check, eventually, sample
+from tests.test_direct import tasks_run
+
+
+class Touch:
+    """Makes a folder if it is ever unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def door_of(ctx):
+    assert float(ctx.ones(10).persist().sum()) == 10
+    return next(iter(ctx._runtime._direct._doors.values()))
+
+
+def test_a_peer_without_the_secret_is_refused_before_anything_is_unpickled(context_for, tmp_path):
+    port, secret = door_of(ctx := context_for("cpu-cluster"))
+    with pytest.raises(ConnectionError, match="did not prove"):
+        dial("127.0.0.1", port, bytes(len(secret)), None)
+    for message in (Touch(tmp_path / "seen"), [Touch(tmp_path / "seen"), "long" * 999]):
+        with closing(Line(socket.create_connection(("127.0.0.1", port), 10))) as line:
+            line.recv_bytes(256)
+            line.send(message)
+            with pytest.raises(ConnectionError):
+                while True:
+                    line.recv_bytes(256)
+    assert not (tmp_path / "seen").exists()
+    dial("127.0.0.1", port, secret, None).close()
+    assert door_of(ctx) == (port, secret)
+
+
+def test_a_listener_without_the_secret_is_refused_too(tmp_path):
+    def pretend():
+        with closing(Line(server.accept()[0])) as line:
+            line.send_bytes(b"#CHALLENGE#" + bytes(20))
+            line.recv_bytes(256)
+            line.send_bytes(b"#WELCOME#")
+            line.recv_bytes(256)
+            line.send_bytes(pickle.dumps(Touch(tmp_path / "seen")))
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        (thread := threading.Thread(target=pretend)).start()
+        with pytest.raises(ConnectionError, match="did not prove"):
+            dial(*server.getsockname(), b"secret", None)
+        thread.join()
+    assert not (tmp_path / "seen").exists()
+
+
+def test_on_a_tls_cluster_the_secret_is_not_enough():
+    pytest.importorskip("cryptography")
+    with mg.Context.local(2, device="cpu", security=True) as ctx:
+        port, secret = door_of(ctx)
+        anonymous, stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), Security.temporary()
+        stranger = stranger.get_connection_args("client")["ssl_context"]
+        for context in (anonymous, stranger):  # they trust the worker, so the refusal is its own
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        for tls in (None, anonymous, stranger):
+            with pytest.raises(OSError):
+                dial("127.0.0.1", port, secret, tls)
+        a = sample((900, 300))
+        check(ctx.asarray(a).repartition("cols").persist(), a, exact=True)
+        lines = [line for idle in ctx._runtime._direct._idle.values() for line in idle]
+        assert len(lines) == 2 and all(line.socket.getpeercert() for line in lines)
+        assert tasks_run(ctx) == 0
+
+
+def test_it_listens_on_the_workers_own_interface_alone(context_for):
+    port, _ = door_of(ctx := context_for("cpu-cluster"))
+    processes = map(psutil.Process, ctx.client.run(os.getpid).values())
+    bound = [x.laddr for p in processes for x in p.net_connections() if x.status == "LISTEN"]
+    assert [address.ip for address in bound if address.port == port] == ["127.0.0.1"]
+
+
+def test_arrays_of_any_size_and_order_arrive_whole():
+    with closing(Listener("127.0.0.1", None, lambda x: x)) as listener:
+        line = dial("127.0.0.1", listener.port, listener.secret, None)
+        a = sample((2000, 700))
+        line.send(sent := [a, a.T, a[::2, 1], a[:0], a[:3] > 0, np.array(3)])
+        for found, expected in zip(line.receive(), sent, strict=True):
+            check(found, expected, exact=True)
+
+
+def test_with_no_line_the_handler_serves(caplog):
+    def block_lines(dask_worker):
+        with socket.create_server(("127.0.0.1", 0)) as closed:
+            door = closed.getsockname()[1], b"secret"
+        dask_worker.handlers["mgdense_line"] = lambda: door
+
+    with mg.Context.local(2, device="cpu") as ctx, caplog.at_level("INFO", "mgdense"):
+        ctx.client.run(block_lines)
+        x = ctx.asarray(a := sample((900, 300)))
+        check(mg.shuffle(x, seed=0).repartition("cols").persist().max(), a.max())
+        assert tasks_run(ctx) == 0 and caplog.text.count("no line reaches it") == 2
+
+
+def test_it_works_under_a_running_event_loop(cluster):
+    async def cell():
+        x = cluster.arange(10, parts=2).persist()
+        return int(x[::-1].persist()[0]), int(x.to_dask().sum().compute(scheduler=cluster.client))
+
+    assert asyncio.run(cell()) == (9, 45)
+
+
+@pytest.mark.parametrize("exchanges", [False, True])
+def test_ctrl_c_ends_a_call_and_frees_what_it_made(context_for, exchanges):
+    ctx = context_for("cpu-cluster")
+    ctx._runtime._journal.settle()
+    before = ctx.client.run(lambda dask_worker: set(dask_worker.data))
+    x = ctx.random((200_000, 40_000), seed=0, parts=4000)
+    sums = x.sum(axis=1)
+    timer = threading.Timer(2.5, os.kill, (os.getpid(), signal.SIGINT))
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        (sums[::-1] + sums if exchanges else sums).persist()
+    timer.join()
+
+    def is_quiet(dask_worker):
+        busy = dask_worker.extensions["mgdense"]._post.tokens()
+        return not busy and set(dask_worker.data) <= before[dask_worker.address]
+
+    start = time.monotonic()
+    assert eventually(lambda: all(ctx.client.run(is_quiet).values()))
+    assert time.monotonic() - start < 20 and float(ctx.ones(4).persist().sum()) == 4
