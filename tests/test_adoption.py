@@ -12,7 +12,7 @@ from distributed import SchedulerPlugin
 
 import mgdense as mg
 from tests.helpers import check, eventually, futures_of, sample
-from tests.test_direct import MAKERS, tasks_made, tasks_run
+from tests.test_direct import MAKERS, tasks_made
 
 
 @pytest.fixture(scope="module")
@@ -27,13 +27,16 @@ def ctx(own):
     own.client.wait_for_workers(2, 60)
     yield own
     gc.collect()
-    assert eventually(lambda: not own.client.cluster.scheduler.tasks and not held(own))
+    tasks = own.client.cluster.scheduler.tasks
+    assert eventually(lambda: not tasks and not held(own)), (tasks, held(own))
 
 
 @pytest.fixture
-def untold(monkeypatch):
-    """The scheduler hears of no block until a call needs it to."""
+def untold(own, monkeypatch):
+    """The scheduler hears of no block until a call needs it to, or the test is over."""
     monkeypatch.setattr("mgdense.runtime.journal.Journal._schedule", lambda *_: None)
+    yield
+    own._runtime._journal.settle()
 
 
 def held(ctx):
@@ -54,20 +57,21 @@ def test_the_scheduler_and_its_plugins_learn_of_blocks_unasked(ctx):
 
     scheduler = ctx.client.cluster.scheduler
     scheduler.add_plugin(watcher := Watcher())
-    tasks_run(ctx)
+    before = tasks_made(ctx)
     x = ctx.ones((100, 10), parts=4).persist()
     assert eventually(lambda: sum(map(len, ctx.client.has_what().values())) == 4)
     scheduler.remove_plugin("watcher")
     assert sum(ctx.client.nbytes().values()) == x.nbytes
-    assert len(watcher.seen) == 4 and tasks_run(ctx) == 0
+    assert len(watcher.seen) == 4 and tasks_made(ctx) == before
 
 
 def test_dropped_blocks_go_with_the_next_call_and_never_reach_the_scheduler(ctx, untold):
-    x, before = ctx.zeros(10, parts=2).persist(), ctx.client.cluster.scheduler.n_tasks
+    x = ctx.zeros(10, parts=2).persist()
     for _ in range(10):
         (x + 1).persist()
         assert held(ctx) == 4
-    assert tasks_made(ctx) == before + 2 and held(ctx) == 2
+    ctx._runtime._journal.settle()
+    assert len(ctx.client.cluster.scheduler.tasks) == held(ctx) == 2
 
 
 @pytest.mark.parametrize("maker", MAKERS)
@@ -85,7 +89,6 @@ def test_a_death_right_after_the_call_changes_no_bit(ctx, cpu, untold, threshold
     check(x, made(cpu).compute(), exact=True)
     assert victim not in ctx.client.nthreads()
     ctx.client.cluster.scheduler.validate_state()
-    ctx._runtime._journal.settle()
 
 
 def test_dask_makes_a_lost_block_again_with_no_call_of_ours(ctx):
@@ -140,6 +143,6 @@ def test_waiting_blocks_count_as_memory_and_what_would_spill_is_left_to_tasks(un
     with mg.Context.local(1, device="cpu") as ctx, caplog.at_level("INFO", "mgdense"):
         ctx.client.run(lambda dask_worker: setattr(dask_worker.data, "n", 1_000_000))
         x = ctx.ones(100_000, parts=4).persist()
-        assert [*ctx.client.run(weight).values()] == [800_000] and tasks_run(ctx) == 0
+        assert [*ctx.client.run(weight).values()] == [800_000] and tasks_made(ctx) == 0
         check((x + 1).persist(), np.full(100_000, 2.0))
         assert "would have to spill" in caplog.text

@@ -34,18 +34,9 @@ from tests.helpers import (
 
 
 def tasks_made(ctx):
+    """How many the scheduler has sent to workers."""
     ctx._runtime._journal.settle()
     return ctx.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
-
-
-def tasks_run(ctx):
-    """Since it was last asked."""
-
-    def count(dask_worker):
-        counted, dask_worker.state.executed_count = dask_worker.state.executed_count, 0
-        return counted
-
-    return sum(ctx.client.run(count).values())
 
 
 def read_only(x):
@@ -90,10 +81,10 @@ MAKERS = {
 def test_blocks_are_made_with_no_task_and_the_graphs_bits(cluster, maker, thresholds, monkeypatch):
     thresholds(cluster, panel=200_000, large=100_000, small=10_000)
     futures_of(x := cluster.random((1200, 300), seed=0, parts=4).persist())
-    before, _ = tasks_made(cluster), tasks_run(cluster)
+    before = tasks_made(cluster)
     direct = MAKERS[maker](x)
     assert all(future.exception(30) is None for future in futures_of(direct))
-    assert tasks_made(cluster) - before <= 2 * len(direct.parts) and tasks_run(cluster) == 0
+    assert tasks_made(cluster) == before
     monkeypatch.setattr(cluster._runtime._direct, "usable", False)
     check(MAKERS[maker](x), direct.compute(), exact=True)
 
@@ -112,7 +103,7 @@ def test_more_than_32_workers_are_called_directly():
         x = ctx.random((340, 5), seed=0).persist()
         assert len(x.parts) == 34 and round_trips(x.var(axis=0)) == 1
         check(x.var(axis=0), x.compute().var(axis=0))
-        assert tasks_run(ctx) == 0
+        assert tasks_made(ctx) == 0
 
 
 def test_a_large_replicated_operand_leaves_the_client_once(cpu):
@@ -136,8 +127,8 @@ def test_the_event_loop_stays_free(context_for):
 def test_spilled_blocks_go_by_the_graph():
     with mg.Context.local(1, device="cpu") as ctx:
         x = ctx.asarray(sample((500, 500)), parts=2)
-        ctx.client.run(lambda dask_worker: [dask_worker.data.evict() for _ in range(2)])
         before = tasks_made(ctx)
+        ctx.client.run(lambda dask_worker: [dask_worker.data.evict() for _ in range(2)])
         check(x.sum(), sample((500, 500)).sum(), scale=500)
         assert tasks_made(ctx) > before
 

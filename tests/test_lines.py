@@ -9,6 +9,7 @@ import ssl
 import threading
 import time
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import psutil
@@ -18,7 +19,7 @@ from distributed import Security
 import mgdense as mg
 from mgdense.runtime.lines import Line, Listener, dial
 from tests.helpers import check, eventually, sample
-from tests.test_direct import tasks_run
+from tests.test_direct import tasks_made
 
 
 class Touch:
@@ -84,7 +85,7 @@ def test_on_a_tls_cluster_the_secret_is_not_enough():
         check(ctx.asarray(a).repartition("cols").persist(), a, exact=True)
         lines = [line for idle in ctx._runtime._direct._idle.values() for line in idle]
         assert len(lines) == 2 and all(line.socket.getpeercert() for line in lines)
-        assert tasks_run(ctx) == 0
+        assert tasks_made(ctx) == 0
 
 
 def test_it_listens_on_the_workers_own_interface_alone(context_for):
@@ -113,7 +114,7 @@ def test_with_no_line_the_handler_serves(caplog):
         ctx.client.run(block_lines)
         x = ctx.asarray(a := sample((900, 300)))
         check(mg.shuffle(x, seed=0).repartition("cols").persist().max(), a.max())
-        assert tasks_run(ctx) == 0 and caplog.text.count("no line reaches it") == 2
+        assert tasks_made(ctx) == 0 and caplog.text.count("no line reaches it") == 2
 
 
 def test_it_works_under_a_running_event_loop(cluster):
@@ -129,18 +130,25 @@ def test_ctrl_c_ends_a_call_and_frees_what_it_made(context_for, exchanges):
     ctx = context_for("cpu-cluster")
     ctx._runtime._journal.settle()
     before = ctx.client.run(lambda dask_worker: set(dask_worker.data))
-    x = ctx.random((200_000, 40_000), seed=0, parts=4000)
-    sums = x.sum(axis=1)
-    timer = threading.Timer(2.5, os.kill, (os.getpid(), signal.SIGINT))
-    timer.start()
+    sums = ctx.random((100_000, 20_000), seed=0, parts=400).sum(axis=1)
+
+    def interrupt():
+        running = partial(ctx.client.run, lambda dask_worker: len(post_of(dask_worker).desks))
+        if eventually(lambda: all(running().values())):
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def post_of(dask_worker):
+        return dask_worker.extensions["mgdense"]._post
+
+    (thread := threading.Thread(target=interrupt)).start()
     with pytest.raises(KeyboardInterrupt):
         (sums[::-1] + sums if exchanges else sums).persist()
-    timer.join()
+    thread.join()
 
     def is_quiet(dask_worker):
-        busy = dask_worker.extensions["mgdense"]._post.tokens()
+        busy = post_of(dask_worker).tokens()
         return not busy and set(dask_worker.data) <= before[dask_worker.address]
 
     start = time.monotonic()
     assert eventually(lambda: all(ctx.client.run(is_quiet).values()))
-    assert time.monotonic() - start < 20 and float(ctx.ones(4).persist().sum()) == 4
+    assert time.monotonic() - start < 10 and float(ctx.ones(4).persist().sum()) == 4

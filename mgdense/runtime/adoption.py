@@ -55,6 +55,12 @@ class Batch(NamedTuple):
     cuts: list[Key]
 
 
+class _Held(NamedTuple):
+    address: str
+    nbytes: int
+    type: str
+
+
 def is_folded(task: Any) -> bool:
     return type(task.run_spec) is DataNode and type(task.run_spec.value) is Call
 
@@ -69,9 +75,9 @@ class Adoption:
         scheduler, tasks = self._scheduler, self._scheduler.tasks
         replies = await asyncio.gather(*(self._settle(address, batch) for address in batch.tokens))
         held = {
-            key: (address, nbytes)
-            for address, sizes in zip(batch.tokens, replies, strict=True)
-            for key, nbytes in (sizes if address in scheduler.workers else ())
+            key: _Held(address, *facts)
+            for address, found in zip(batch.tokens, replies, strict=True)
+            for key, *facts in (found if address in scheduler.workers else ())
         }
         new = [
             task
@@ -84,9 +90,11 @@ class Adoption:
         if is_present := client in scheduler.clients:
             scheduler.client_desires_keys([key for key in wanted if key in tasks], client)
         scheduler.update_data(
-            who_has={key: [address] for key, (address, _) in held.items()},
-            nbytes={key: nbytes for key, (_, nbytes) in held.items()},
+            who_has={key: [block.address] for key, block in held.items()},
+            nbytes={key: block.nbytes for key, block in held.items()},
         )
+        for key, block in held.items():
+            tasks[key].type = block.type
         lost = [key for key in wanted if key not in held and is_present]
         self._move({key: "waiting" for key in lost if key in tasks})
         for key in lost:
@@ -95,7 +103,7 @@ class Adoption:
         self._let_go(reversed(new))
         if not lost:
             self._cut(batch.cuts)
-        return {key: address for key, (address, _) in held.items()}
+        return {key: block.address for key, block in held.items()}
 
     async def _settle(self, address: str, batch: Batch) -> Any:
         """If the worker is frozen, this ends when the scheduler gives it up."""

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from dask.utils import typename
 from distributed import Status
 from tornado.ioloop import PeriodicCallback
 
@@ -140,8 +141,8 @@ class Station:
                 with suppress(KeyError):
                     del self._worker.data[key]
 
-    def _settle(self, tokens: Collection[str], keys: Collection[Key]) -> list[tuple[Key, int]]:
-        """Ends these calls. Of their blocks it hands `keys` to Dask, and gives those it found."""
+    def _settle(self, tokens: Collection[str], keys: Collection[Key]) -> list[tuple[Key, int, str]]:
+        """Ends these calls, and hands `keys` to Dask. Gives the size and type of those it found."""
         self._post.end(tokens := set(tokens))
         worker, blocks = self._worker, {}
         with self._lock:
@@ -154,7 +155,7 @@ class Station:
             sizes = worker.update_data(blocks)["nbytes"] if blocks else {}
             unwanted = [key for key in self._waiting if token_of(key) in tokens]
         self._drop(unwanted)
-        return [*sizes.items()]
+        return [(key, sizes[key], typename(type(block))) for key, block in blocks.items()]
 
     async def _sweep(self) -> None:
         """Frees what a client has left that has gone."""
