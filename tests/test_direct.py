@@ -92,7 +92,7 @@ def test_blocks_are_made_with_no_task_and_the_graphs_bits(cluster, maker, thresh
 def test_workers_merge_large_or_many_partial_results_to_the_same_bits(cluster, monkeypatch):
     x = cluster.random((5003, 37), seed=3, parts=40).persist()
     expected, before = bits(read_only(x)), tasks_made(cluster)
-    monkeypatch.setattr("mgdense.plan.waves.MOST_MERGED_WORKERS", 1)
+    monkeypatch.setattr("mgdense.plan.waves.MOST_MERGED_BYTES", 1 << 20)
     monkeypatch.setattr(cluster._runtime, "plans", Recent(64))
     assert sum(len(leg.returned) for leg in direct_waves(plan_of(x.sum()))[0].remote) == 5
     assert bits(read_only(x)) == expected and tasks_made(cluster) == before

@@ -110,6 +110,15 @@ def test_a_factor_does_not_widen_float32(cpu):
     check(found, np.full((2, 2), 7, np.float32))
 
 
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+def test_tf32_counts_the_ragged_ends_of_an_inner_dimension_once(embedded, orders):
+    a, b = (np.rint(3 * sample(shape)).astype(np.float32) for shape in ((40, 1200), (1200, 24)))
+    x, y = embedded.asarray(a, order=orders[0]), embedded.asarray(b, order=orders[1])
+    for inner in (slice(0, 1199), slice(1, 1200), slice(3, 1102), slice(4, 1200)):
+        found = mg.gemm(x[:, inner], y[inner], precision="tf32")
+        check(found, a[:, inner] @ b[inner], exact=True)
+
+
 def test_long_float32_sums_are_merged_in_float64(embedded):
     x = embedded.full((3_000_000, 2), 1.1, dtype=np.float32).persist()
     exact = 3e6 * float(np.float32(1.1)) ** 2

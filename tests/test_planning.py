@@ -13,11 +13,25 @@ from mgdense.expr import operations as ops
 from mgdense.expr import work
 from mgdense.expr.nodes import walk
 from mgdense.plan import costs
+from mgdense.plan.routes import graph_parts
 from mgdense.plan.waves import direct_waves
 from tests.helpers import check, on_workers, plan_of, sample, steps_of
 from tests.test_direct import tasks_made
 
 on_four = partial(on_workers, 4)
+
+
+def test_panels_are_whole_tiles_and_add_to_their_total_in_place_except_as_tasks(cpu):
+    def multiplies(jobs):
+        return [x.work for job in jobs for x in job.steps if isinstance(x.work, work.Multiply)]
+
+    a, b = (cpu.zeros((16384, 16384), dtype=np.float32, parts=2) + n for n in (1, 2))
+    plan = on_workers(2, a @ b, goal="persist").plan
+    direct = multiplies(leg.job for leg in direct_waves(plan)[0].remote)
+    assert len(direct) > 4 and all(spec.a.shape[1] % 64 == 0 for spec in direct)
+    assert all(spec.overwrites == (spec.start is not None) for spec in direct)
+    for job in graph_parts(plan).tasks.values():
+        assert not any(spec.overwrites for spec in multiplies([job])[:1])
 
 
 def of_type(graph, kind):

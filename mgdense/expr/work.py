@@ -266,6 +266,8 @@ class Multiply(Work):
     symmetric: bool
     precision: Precision
     scratch_bytes: int
+    overwrites: bool = False
+    """Whether the result may take the memory of `start`. The bits are the same."""
 
 
 @dataclass(frozen=True)

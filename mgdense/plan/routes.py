@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mgdense.expr import work
@@ -49,11 +49,20 @@ def job_of(plan: Plan, steps: Sequence[Step], outputs: list[Value] | None = None
         outputs = [step.output for step in steps if everywhere[step.output] > inside[step.output]]
     last = {x: number for number, step in enumerate(steps) for x in step.inputs}
     read_last: list[list[Value]] = [[] for _ in steps]
-    for value in made.difference(outputs) & last.keys():
+    for value in (private := made.difference(outputs)) & last.keys():
         read_last[last[value]].append(value)
     read = {x for step in steps if not isinstance(step.work, work.Describe) for x in step.inputs}
     stored = [x for x in last if x in read and x in plan.given and plan.given[x].kind == "block"]
+    steps = [_in_place(step, private) for step in steps]
     return Job(steps, [x for x in last if x not in made], outputs, read_last, stored)
+
+
+def _in_place(step: Step, private: Collection[Value]) -> Step:
+    """Only the next panel reads a product's running total, so within a job it may add to it."""
+    spec = step.work
+    if isinstance(spec, work.Multiply) and spec.start is not None:
+        return step._replace(work=replace(spec, overwrites=step.inputs[spec.start] in private))
+    return step
 
 
 def _uses(plan: Plan) -> Counter[Value]:

@@ -12,9 +12,10 @@ from mgdense.plan.costs import peak_bytes
 from mgdense.plan.routes import Job, Name, job_of, names
 from mgdense.plan.steps import CLIENT, Plan, Step, Value
 
-MOST_MERGED_WORKERS = 32
 MOST_MERGED_BYTES = 16 << 20
-"""Past either, the workers merge partial results among themselves, and not the client."""
+"""Past it, the workers merge partial results among themselves, and not the client."""
+_PARTIAL_BYTES = 32 << 10
+"""What a partial result costs the client, however small it is."""
 MOST_CARRIED_BYTES = 256 << 20
 """Between the client and one worker. A call holds them all at once, where tasks could spill."""
 
@@ -122,10 +123,7 @@ def _schedule(plan: Plan) -> tuple[dict[Value, int], dict[Value, Stop]]:
 def _merges_on_client(plan: Plan) -> bool:
     """Whether the client does all NumPy work. The tree of merges is the same either way."""
     partials = [step.output for step in plan.steps if step.output.on_host and not step.on_host]
-    return (
-        sum(x.nbytes for x in partials) <= MOST_MERGED_BYTES
-        and len({plan.limits.worker(x.slot) for x in partials}) <= MOST_MERGED_WORKERS
-    )
+    return sum(max(x.nbytes, _PARTIAL_BYTES) for x in partials) <= MOST_MERGED_BYTES
 
 
 def _legs(

@@ -24,6 +24,8 @@ WORKSPACE_BYTES = 32 << 20
 _TYPES: dict[DType, tuple[int, int, Any]] = {FLOAT32: (0, 68, c_float), FLOAT64: (1, 70, c_double)}
 _COMPUTE_TF32 = 77
 _DEFAULT_ALGORITHM = -1
+_PACK_BYTES = 16
+_LEAST_PEELED = 512  # each end costs a pass over the result
 
 
 class Matrix(NamedTuple):
@@ -63,6 +65,20 @@ class Matrix(NamedTuple):
         return self.col_stride if self.col_stride >= self.rows else None
 
 
+def aligned_runs(a: Matrix, b: Matrix) -> list[range]:
+    """The inner dimension with its ragged ends apart, where that lets the rest be read in packs.
+
+    cuBLAS's TF32 kernels are three times slower on rows that start or end inside a pack.
+    """
+    along, pack = [x for x in (a, b.T) if x.col_stride == 1], _PACK_BYTES // a.dtype.itemsize
+    heads = {-x.address % _PACK_BYTES // a.dtype.itemsize for x in along}
+    if len(heads) != 1 or any(x.row_stride % pack for x in along) or a.cols < _LEAST_PEELED:
+        return [range(a.cols)]
+    (start,) = heads
+    stop = a.cols - (a.cols - start) % pack
+    return [run for run in (range(start, stop), range(start), range(stop, a.cols)) if run]
+
+
 @cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
@@ -96,11 +112,17 @@ class Cublas:
 
     def gemm(self, a: Matrix, b: Matrix, out: Matrix, add: bool, tf32: bool) -> None:
         """Writes or adds `a @ b` to `out`."""
+        if not (tf32 and out.dtype == FLOAT32):
+            self._gemm(a, b, out, add, _TYPES[out.dtype][1])
+            return
+        for number, inner in enumerate(aligned_runs(a, b)):
+            left, right = a.part(range(a.rows), inner), b.part(inner, range(b.cols))
+            self._gemm(left, right, out, add or number > 0, _COMPUTE_TF32)
+
+    def _gemm(self, a: Matrix, b: Matrix, out: Matrix, add: bool, compute_type: int) -> None:
         if out.leading is None:
             a, b, out = b.T, a.T, out.T
-        data_type, compute_type, scalar = _TYPES[out.dtype]
-        if tf32 and out.dtype == FLOAT32:
-            compute_type = _COMPUTE_TF32
+        data_type, _, scalar = _TYPES[out.dtype]
         lead_a, lead_b = a.leading, b.leading
         with self._lock:
             _call(

@@ -34,23 +34,26 @@ _MOST_WHOLE_FLOAT64 = 384
 def multiply(gpu: Gpu, spec: work.Multiply, inputs: Sequence[Block]) -> Block:
     (m, k), (_, n) = spec.a.shape, spec.b.shape
     blocks, everything = on_device(gpu, inputs), whole((m, n))
-    out = gpu.empty((m, n), spec.dtype, spec.order)
+    start = None if spec.start is None else blocks[spec.start]
+    out = start if spec.overwrites else gpu.empty((m, n), spec.dtype, spec.order)
+    if start is not None and start is not out:
+        copy = Fused.reading(0, (m, n), spec.dtype)
+        maps.evaluate_into(gpu, out, everything, copy, [start], spec.order)
     if m and n and k:
         _Multiplication(gpu, spec, blocks, out).run()
-    else:
+    elif start is None:
         zeros = Fused.reading(0, (m, n), spec.dtype)._replace(
             operands=(Uniform(spec.dtype.type(0)),)
         )
         maps.evaluate_into(gpu, out, everything, zeros, [], spec.order)
-    if spec.start is not None:
-        terms = [blocks[spec.start], out]
-        maps.evaluate_into(gpu, out, everything, Fused.total(terms, spec.dtype), terms, spec.order)
     if spec.symmetric and m:
         out = _mirrored(gpu, out, spec.order)
     return out
 
 
 class _Multiplication:
+    """Writes the product to `out`, or adds it if there is a start, which `out` then holds."""
+
     def __init__(self, gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], out: Block) -> None:
         self._gpu, self._spec, self._blocks, self._out = gpu, spec, blocks, out
         self._dtype = dtype = spec.a.dtype
@@ -59,11 +62,11 @@ class _Multiplication:
         self._run = run if dtype == FLOAT32 and spec.a.shape[1] > run else None
 
     def run(self) -> None:
-        spec = self._spec
+        spec, out, adds = self._spec, Matrix.of(self._out), self._spec.start is not None
         stored_a, stored_b = _in_place(spec.a, self._blocks), _in_place(spec.b, self._blocks)
         direct = self._run is None and spec.dtype == self._dtype
         if direct and stored_a and stored_b:
-            self._product(stored_a, stored_b, Matrix.of(self._out), spec.symmetric, add=False)
+            self._product(stored_a, stored_b, out, spec.symmetric, add=adds)
             return
         lazy = [stored_a is None, stored_b is None]
         shape = (spec.a.shape[0], spec.b.shape[1], spec.a.shape[1])
@@ -76,15 +79,14 @@ class _Multiplication:
                 b, held_b = self._part(spec.b, stored_b, (inner, cols))
                 a, held_a = (b.T, None) if triangle else self._part(spec.a, stored_a, (rows, inner))
                 if direct:
-                    self._product(
-                        a, b, Matrix.of(self._out).part(rows, cols), triangle, add=inner.start > 0
-                    )
+                    self._product(a, b, out.part(rows, cols), triangle, add=adds or inner.start > 0)
                 else:
                     total = self._add_runs(a, b, triangle, total)
                 del held_a, held_b
             if total is not None:
-                values = Fused.total([total], spec.dtype)
-                maps.evaluate_into(self._gpu, self._out, (rows, cols), values, [total], spec.order)
+                terms = [self._out[as_slice(rows), as_slice(cols)]] * adds + [total]
+                values = Fused.total(terms, spec.dtype)
+                maps.evaluate_into(self._gpu, self._out, (rows, cols), values, terms, spec.order)
 
     def _part(self, operand: Fused, stored: Matrix | None, box: Box) -> tuple[Matrix, Block]:
         """A box of an operand for cuBLAS, and any scratch array, which must outlive the call."""

@@ -20,6 +20,8 @@ from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.steps import CLIENT, Slot, Value
 from mgdense.plan.variants import away
 
+_TILE = 64
+
 Moving = tuple[Node, int, int]
 """An operand that has to be brought, the length of its outer side, and its inner axis."""
 
@@ -196,7 +198,7 @@ class _Product:
             if ring[0][0] == slot and len(moving) == 1 and is_stored(moving[0][0]):
                 panels.append((pieces.pop(0), 0))
         for piece in pieces:
-            size = -(-len(piece) // len(spans(len(piece), most)))  # even, with no sliver at the end
+            size = _even_size(len(piece), most)
             panels += [(piece[as_slice(s)], line * len(s)) for s in spans(len(piece), size)]
         return panels
 
@@ -221,6 +223,13 @@ class _Product:
         spec = work.Multiply(a, b, first, dtype, self._order, symmetric, op.precision, self._panel)
         label = "gram" if op.symmetric else "gemm"
         return lowering.step(label, spec, inputs, slot, fetch=fetch, after=after)
+
+
+def _even_size(length: int, most: int) -> int:
+    """Of panels that leave no sliver at the end, in whole tiles of BLAS where there is room."""
+    unit = _TILE if most >= 8 * _TILE else 1
+    count = len(spans(length, most // unit * unit))
+    return -(-length // (count * unit)) * unit
 
 
 def _pays_by_blocks(box: Box, inner: range, moving: list[Moving]) -> bool:
