@@ -114,7 +114,7 @@ def test_with_no_line_the_handler_serves(caplog):
         ctx.client.run(block_lines)
         x = ctx.asarray(a := sample((900, 300)))
         check(mg.shuffle(x, seed=0).repartition("cols").persist().max(), a.max())
-        assert tasks_made(ctx) == 0 and caplog.text.count("no line reaches it") == 2
+        assert tasks_made(ctx) == 0 and caplog.text.count("no line reaches it") == 1
 
 
 def test_it_works_under_a_running_event_loop(cluster):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import mgdense as mg
+from mgdense.expr import work
 from mgdense.plan import costs
-from tests.helpers import plan_of, variants_of
+from tests.helpers import plan_of, steps_of, variants_of
 
 SIZE, PANEL = 1200, 96 << 10
 LIMIT = PANEL * 8 // 3
@@ -69,11 +70,14 @@ def matrix(ctx, seed, partition, parts, shape=(SIZE, SIZE)):
 
 def check_figures(ctx, array):
     predicted_peak, predicted_moved = explained(array)
+    multiplies = bool(steps_of(array, kind=work.Multiply))
     result, peak, moved = measured(ctx, array)
     block = array.nbytes // len(array.parts)
     share = block * -(-len(array.parts) // len(ctx.workers()))
     assert share <= peak <= share + block + 3 * LIMIT + SCRATCH
-    assert peak - SCRATCH <= predicted_peak <= 1.5 * peak
+    # The prediction holds for tasks too, which cannot add to a product's total in place.
+    spared = block * (ctx.device == "cuda" and multiplies)
+    assert peak - SCRATCH <= predicted_peak <= 1.5 * peak + spared
     assert moved == pytest.approx(predicted_moved, rel=0.01)
     return result.compute()
 

@@ -10,6 +10,7 @@ import pickle
 import select
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -85,19 +86,20 @@ class DirectRoute:
             )
 
         try:
-            lines = [self._line(homes[leg.stop.worker]) for leg in legs]
-            if all(lines):
-                replies = self._over_lines(legs, lines, request, homes)  # type: ignore[arg-type]
+            # A firewall costs one wait, and not one for each worker.
+            lines: list[Any] = [*takewhile(bool, (self._line(homes[x.stop.worker]) for x in legs))]
+            if len(lines) == len(legs):
+                replies = self._over_lines(legs, lines, request, homes)
             else:
                 replies = self._over_handlers(legs, request, homes)
         except (Detour, OSError) as error:
             self.forget_homes()
             cause = error if isinstance(error, Detour) else f"a worker was cut off ({error})"
             raise Detour(str(cause)) from None
-        for leg, line in zip(legs, lines, strict=True):
+        for leg, line in zip(legs, lines, strict=False):
+            self._idle[homes[leg.stop.worker]].append(line)
+        for leg in legs:
             values.update(zip(leg.returned, replies[leg], strict=True))
-            if line:
-                self._idle[homes[leg.stop.worker]].append(line)
 
     def _reach(self, homes: list[str]) -> bool:
         new, rpc = [*set(homes).difference(self._doors)], self._link.client.rpc

@@ -27,7 +27,7 @@ WORK = {
     "logistic": ("Logistic loss and gradient", 0.65, 1),
 }
 # Where they differ from a reduction's: the most extra milliseconds, and the least speed-up.
-CLUSTER_BARS = {"drop_nonfinite": (None, 2.5), "copy_if": (None, None), "logistic": (None, 12)}
+CLUSTER_BARS = {"drop_nonfinite": (3, 2.5), "copy_if": (3, None), "logistic": (1, 12)}
 
 
 def logistic(x: mg.Array, labels: mg.Array, w: Any) -> tuple[Any, ...]:
@@ -146,9 +146,9 @@ def run(args: argparse.Namespace) -> None:
     )
     for name, (label, _, _) in WORK.items():
         extra, faster = clustered[name] - ours[name], in_dask.get(name, np.nan) / clustered[name]
-        most_extra, least_faster = CLUSTER_BARS.get(name, (3, 4))
+        most_extra, least_faster = CLUSTER_BARS.get(name, (1, 4))
         bars = (
-            most_extra and verdict(extra, most_extra),
+            verdict(extra, most_extra),
             least_faster and verdict(faster, least_faster, at_least=True),
         )
         row(label, clustered[name], extra, bars[0], in_dask.get(name), faster, bars[1])

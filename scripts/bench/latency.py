@@ -86,12 +86,12 @@ def breakdown() -> None:
     with mg.Context.local(1, device="cuda", rmm_pool_size="1GiB") as ctx:
         x, client = ctx.ones(1000).persist(), ctx.client
         (address,) = client.scheduler_info()["workers"]
+        row("Through a worker: and a round trip", milliseconds(lambda: float(x.sum()), 500))
         row(
-            "An empty call to the worker, alone",
+            "For comparison, an empty call over Dask's comms",
             milliseconds(lambda: client.sync(client.rpc(address).identity), 500),
         )
-        row("By the direct route", milliseconds(lambda: float(x.sum()), 500))
-        row("One task that makes a block", milliseconds(lambda: (x + 1).persist(), 50))
+        row("An empty task", milliseconds(lambda: client.submit(int, pure=False).result(), 50))
 
 
 def _resident() -> int:

@@ -1,4 +1,4 @@
-"""Predicted times for a square float32 product by rows, from the planner's count of bytes."""
+"""Predicted times for a square product by rows, from measured costs and the planner's bytes."""
 
 from __future__ import annotations
 
@@ -8,19 +8,30 @@ from mgdense.layout import Layout, even_parts
 from mgdense.plan.variants import cheapest
 from scripts.bench.timing import heading, row
 
-FLOPS = 53e12  # one Hopper GPU in true float32, from the gemm section
-LINKS = {"NVLink, 300 GB/s": 300e9, "InfiniBand, 25 GB/s": 25e9}
-ROUND_TRIP = 0.015
+FLOPS = {"float32": 53e12, "TF32": 350e12}  # one Hopper GPU, from the gemm section
+LINKS = {"NVLink": 300e9, "InfiniBand": 25e9}
+CALL, CALL_PER_WORKER = 0.3e-3, 0.04e-3  # from the calls and scaling sections
+PULL = 3.5e-3  # rows to columns in the shared_card section, for each of a worker's 7 peers
+
+
+def seconds(size: int, gpus: int, flops: float, moved: float, rate: float) -> float:
+    """A worker multiplies one block of B while the next travels, and the last after all have."""
+    computing = 2 * size**3 / gpus / flops
+    arriving = moved / rate + (gpus - 1) * PULL
+    return CALL + gpus * CALL_PER_WORKER + max(computing, arriving + computing / gpus)
 
 
 def run(args: argparse.Namespace) -> None:
-    print("A model, not a measurement.\n")
-    heading("Side", "GPUs", "GB to each GPU", *(f"ms over {link}" for link in LINKS))
+    print("A prediction, not a measurement.\n")
+    cases = (f"{precision} over {link}, ms" for precision in FLOPS for link in LINKS)
+    heading("Side", "GPUs", "GB to each GPU", *cases)
     for size in (16_384, 65_536):
         for gpus in (2, 8, 64):
             layout = Layout((size, size), 0, even_parts(size, gpus))
             each = cheapest(layout, layout, 4).moved / gpus
-            computing = 2 * size**3 / gpus / FLOPS
-            # Transfers overlap the arithmetic, and each source block costs a trip to the scheduler.
-            times = [max(computing, each / rate) + gpus * ROUND_TRIP for rate in LINKS.values()]
+            times = (
+                seconds(size, gpus, flops, each, rate)
+                for flops in FLOPS.values()
+                for rate in LINKS.values()
+            )
             row(f"{size:,}", str(gpus), each / 1e9, *(f"{1e3 * time:,.0f}" for time in times))
