@@ -279,7 +279,7 @@ class Context:
 
     def arange(
         self,
-        start: Any,
+        start: Any = None,
         stop: Any = None,
         step: Any = 1,
         dtype: DTypeLike | None = None,
@@ -288,7 +288,8 @@ class Context:
         parts: Parts | None = None,
     ) -> Array:
         """As `np.arange`. Lazy: each value is made where it is read."""
-        start, stop = (0, start) if stop is None else (start, stop)
+        start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
+        start, stop, step = map(ranges.number, (start, stop, step))
         length = ranges.arange_length(start, stop, step)
         own = np.result_type(np.int64, start, stop, step)
         wanted = widened(own if dtype is None else dtype)

@@ -210,7 +210,7 @@ def checked_shape(shape: SupportsIndex | Sequence[SupportsIndex]) -> Shape:
         raise TypeError(f"shape must be an integer or a tuple of integers, got {shape!r}") from None
     if len(sizes) > 2:
         raise ShapeError(
-            f"mgdense arrays have 0, 1 or 2 dimensions, got shape {sizes}; reshape it to a matrix"
+            f"mgdense arrays have 0, 1 or 2 dimensions, got shape {sizes}; merge some axes"
         )
     if any(size < 0 for size in sizes):
         raise ShapeError(f"sizes cannot be negative, got shape {sizes}")

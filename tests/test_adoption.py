@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -146,3 +147,14 @@ def test_waiting_blocks_count_as_memory_and_what_would_spill_is_left_to_tasks(un
         assert [*ctx.client.run(weight).values()] == [800_000] and tasks_made(ctx) == 0
         check((x + 1).persist(), np.full(100_000, 2.0))
         assert "would have to spill" in caplog.text
+
+
+def test_closing_a_context_frees_the_blocks_of_a_batch_that_is_on_its_way(ctx):
+    pid = min(ctx.client.run(os.getpid).values())
+    with mg.Context(ctx.client, device="cpu") as other:
+        x = other.ones(100, parts=3).persist()
+        os.kill(pid, signal.SIGSTOP)
+        eventually(other._runtime._journal._telling.locked)
+    time.sleep(0.2)
+    os.kill(pid, signal.SIGCONT)
+    assert eventually(lambda: not held(ctx)) and x.shape == (100,)

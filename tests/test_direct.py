@@ -151,6 +151,33 @@ def test_a_stall_does_not_close_the_route():
         assert float(x.sum()) == 10 and round_trips(x.sum()) == 1
 
 
+def test_threads_that_dial_during_a_stall_all_get_their_answers_and_later_lines():
+    with mg.Context.local(1, device="cpu") as ctx, ThreadPoolExecutor(4) as pool:
+        x, (pid,) = ctx.ones(10).persist(), ctx.client.run(os.getpid).values()
+        os.kill(pid, signal.SIGSTOP)
+        threading.Timer(4, os.kill, (pid, signal.SIGCONT)).start()
+        assert [*pool.map(lambda _: float(x.sum()), range(4))] == [10] * 4
+        (door,) = ctx._runtime._direct._doors.values()
+        door.idle.clear()
+        door.shut_until = 0
+        assert float(x.sum()) == 10 and door.idle
+
+
+@pytest.mark.parametrize("exchanges", [False, True])
+def test_calls_from_many_threads_do_not_overfill_a_worker(exchanges):
+    def work(seed):
+        x = ctx.random((20_000, 1000), seed=seed)
+        return (x.repartition("cols") if exchanges else x).persist().shape
+
+    with (
+        mg.Context.local(1 + exchanges, device="cpu", memory_limit="900MB") as ctx,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        before = ctx.client.run(os.getpid)
+        assert {*pool.map(work, range(6))} == {(20_000, 1000)}
+        assert ctx.client.run(os.getpid) == before
+
+
 def test_it_works_over_tls():
     pytest.importorskip("cryptography")
     with mg.Context.local(2, device="cpu", security=True) as ctx:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -94,6 +95,10 @@ def test_any_shapes_layouts_and_batches(ctx, thresholds):
             index = ctx.asarray(picks, **data.draw(layouts(picks.shape)))
         before, taken = (slice(None),) * axis, np.take(a, picks, axis)
         check_all([(x[(*before, index)], taken), ((-x)[(*before, index)].max(0), (-taken).max(0))])
+        keys = [(*before, data.draw(st.slices(count))), (*before, -1), (..., slice(1, None))]
+        gathered = x[(*before, index)]
+        check_all((gathered[key], taken[key]) for key in keys)
+        assert gathered[keys[0]].parts == gathered.copy()[keys[0]].parts
         new = sample(taken.shape, seed=1)
         x[(*before, index)] = ctx.asarray(new, **data.draw(layouts(new.shape)))
         a[(*before, picks)] = new
@@ -156,6 +161,25 @@ def test_many_small_blocks_make_few_pieces(cpu):
     shuffled = mg.shuffle(x, seed=3)
     assert sum(isinstance(step.work, work.Collect) for step in plan_of(shuffled).steps) == 1
     check(shuffled, cpu.permutation(5000, seed=3), exact=True)
+
+
+def test_a_batch_of_a_lazy_shuffle_gathers_only_its_rows(ctx):
+    x = ctx.random((10**9, 4), seed=0, parts=3)
+    batch, order = mg.shuffle(x, seed=1)[-5:], ctx.permutation(10**9, seed=1)
+    assert costs.peak_bytes(plan_of(batch)) < 10_000
+    check(batch, x[order[-5:].compute()].compute(), exact=True)
+
+
+def test_the_plan_counts_the_scratch_of_sorting_an_index(cpu):
+    shuffled = mg.shuffle(
+        cpu.random(2_000_000, seed=0, dtype=np.float32, parts=2).persist(), seed=0
+    )
+    predicted = costs.peak_bytes(plan_of(shuffled, goal="persist"))
+    tracemalloc.start()
+    shuffled.persist()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= predicted <= 1.5 * peak
 
 
 def test_a_few_rows_of_a_huge_array_make_only_those(ctx):

@@ -34,7 +34,8 @@ class Touch:
 
 def door_of(ctx):
     assert float(ctx.ones(10).persist().sum()) == 10
-    return next(iter(ctx._runtime._direct._doors.values()))
+    door = next(iter(ctx._runtime._direct._doors.values()))
+    return door.port, door.secret
 
 
 def test_a_peer_without_the_secret_is_refused_before_anything_is_unpickled(context_for, tmp_path):
@@ -83,7 +84,7 @@ def test_on_a_tls_cluster_the_secret_is_not_enough():
                 dial("127.0.0.1", port, secret, tls)
         a = sample((900, 300))
         check(ctx.asarray(a).repartition("cols").persist(), a, exact=True)
-        lines = [line for idle in ctx._runtime._direct._idle.values() for line in idle]
+        lines = [line for door in ctx._runtime._direct._doors.values() for line in door.idle]
         assert len(lines) == 2 and all(line.socket.getpeercert() for line in lines)
         assert tasks_made(ctx) == 0
 

@@ -81,9 +81,23 @@ def test_names_follow_their_columns(cpu):
         (lambda ctx: np.roll(ctx.ones(3), 1, 1), mg.ShapeError, "axis 1"),
         (lambda ctx: np.roll(ctx.ones(3), 0.5), TypeError, "float"),
         (lambda ctx: np.stack([ctx.ones(3), ctx.ones(4)]), mg.ShapeError, r"\(3,\), \(4,\)"),
+        (lambda ctx: np.stack(ctx.ones((3, 3))), TypeError, "list of arrays"),
+        (lambda ctx: np.stack([ctx.ones(6)] * 2, 2), mg.ShapeError, r"axis 2 .* \(6,\)"),
+        (lambda ctx: ctx.arange(), TypeError, "stop=None"),
         (lambda ctx: np.stack([ctx.ones((3, 3))] * 2), mg.ShapeError, "2 dimensions"),
     ],
 )
 def test_mistakes(cpu, call, error, message):
     with pytest.raises(error, match=message):
         call(cpu)
+
+
+def test_numbers_may_be_narrow_or_arrays_of_no_dimensions(cpu):
+    four = cpu.arange(5).argmax()
+    for found in (cpu.arange(np.array(4)), cpu.arange(four), cpu.arange(stop=4)):
+        check(found, np.arange(4))
+    check(cpu.arange(np.uint8(250), np.uint8(3), -100), [250, 150, 50])
+    check(cpu.arange(0, 1, 1e39, dtype=np.float32), np.zeros(1, np.float32))
+    x = cpu.asarray(a := sample((7, 5))).with_columns(list("abcde"))
+    check(np.roll(x, (four, 1), (0, 1)), np.roll(a, (4, 1), (0, 1)))
+    assert np.roll(x, four, 1).columns == tuple("bcdea")

@@ -39,7 +39,10 @@ def test_any_shape_to_any_other(ctx, thresholds):
         old, new = (data.draw(st.sampled_from(shapes)) for _ in range(2))
         x = ctx.asarray(a := sample(old), **data.draw(layouts(old))).reshape(new, order=order)
         mg.testing.assert_allclose(x.persist(), a.reshape(new, order=order))  # and its blocks
-        check(x, a.reshape(new, order=order), exact=True)
+        check(x, expected := a.reshape(new, order=order), exact=True)
+        keys = [data.draw(st.slices(new[0])), -1, (..., slice(1, None))]
+        check_all(((x[key], expected[key]) for key in keys), exact=True)
+        assert x[keys[0]].parts == x.copy()[keys[0]].parts
 
     run()
 
@@ -48,6 +51,11 @@ def test_only_the_edges_of_blocks_move(cluster):
     x = cluster.random((1001, 30), seed=0, parts=2).persist()
     moved = [costs.traffic(plan_of(y, goal="persist")) for y in (x.ravel(), x.reshape(-1, 77))]
     assert moved[0].between_workers == 0 and 0 < moved[1].between_workers < 77 * 8
+
+
+def test_a_slice_of_a_huge_reshaped_array_makes_only_its_rows(ctx):
+    check(ctx.eye(10**6).ravel()[-3:], [0.0, 0, 1])
+    check(ctx.arange(10**12).reshape(-1, 4)[10**9, ::-1], 4 * 10**9 + np.arange(4)[::-1])
 
 
 def test_a_result_of_few_rows_stays_spread_out(cpu):

@@ -12,7 +12,7 @@ from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import BOOL, INT32, INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Axis, Window
-from mgdense.ops import compaction, gathering, names, reshaping, views
+from mgdense.ops import compaction, gathering, names, narrowing, reshaping
 from mgdense.ops.creation import local
 from mgdense.ops.elementwise import as_node, cast, clip, ufunc
 from mgdense.ops.gathering import check_index
@@ -30,7 +30,7 @@ def getitem(
         return compaction.select(runtime, flags, node, "X[mask]"), None
     window, listed = basic_window(node, items)
     result, named = (
-        node if window is None else views.view(node, window),
+        node if window is None else narrowing.sliced(node, window),
         names.viewed(named, window),
     )
     if listed is None:

@@ -63,6 +63,8 @@ def _lined_up(operands: list[list[int]]) -> tuple[int, ...]:
 
 
 def stack(arrays: Sequence[Operand], axis: int = 0) -> Node:
+    if not isinstance(arrays, list | tuple):
+        raise TypeError("stack takes a list of arrays, as in np.stack([u, v])")
     dtype = common_type(*arrays)
     nodes = [as_node(array, dtype) for array in arrays]
     if len(shapes := {node.shape for node in nodes}) > 1 or nodes[0].ndim > 1:
@@ -70,9 +72,11 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Node:
             f"stack takes scalars, or vectors of one length, got shapes {sorted(shapes)}; "
             "arrays have at most 2 dimensions, and mg.concatenate joins matrices"
         )
+    if not -(ndim := nodes[0].ndim + 1) <= operator.index(axis) < ndim:
+        raise ShapeError(f"axis {axis} is out of range for a stack of shapes {nodes[0].shape}")
     if not nodes[0].ndim:
         return concatenate([views.expanded(node, (1,), []) for node in nodes], axis)
-    axis = checked_axis(views.as_row(nodes[0]), axis)
+    axis %= 2
     return concatenate([*map(views.as_column if axis else views.as_row, nodes)], axis)
 
 

@@ -144,6 +144,14 @@ def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., 
     return stack
 
 
+def _roll(runtime: Runtime, a: Node, shift: Any, axis: Any = None) -> Node:
+    def known(count: Any) -> Any:
+        return compute(runtime, [count])[0] if isinstance(count, Node) else count
+
+    shifts = [*map(known, shift)] if isinstance(shift, list | tuple) else known(shift)
+    return joining.roll(a, shifts, axis)
+
+
 def _allclose(runtime: Runtime, *args: Any, **kwargs: Any) -> bool:
     return bool(compute(runtime, [reduction("all", closeness.isclose(*args, **kwargs))])[0])
 
@@ -183,7 +191,6 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.linalg.norm: _norm,
     np.concatenate: joining.concatenate,
     np.stack: joining.stack,
-    np.roll: joining.roll,
     np.reshape: reshaping.reshape,
     np.ravel: reshaping.ravel,
     np.vstack: _stacking(0, views.as_row),
@@ -206,6 +213,7 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.flatnonzero: lambda runtime, a: compaction.flatnonzero(runtime, a),
     np.take: indexing.take,
+    np.roll: _roll,
     np.allclose: _allclose,
     np.array_equal: _array_equal,
     np.copyto: numpy_targets.copyto,

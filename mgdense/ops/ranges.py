@@ -20,6 +20,13 @@ from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc
 
 
+def number(value: Any) -> Any:
+    """An array of no dimensions as its value, and any integer as Python's, which cannot wrap."""
+    if getattr(value, "ndim", None) == 0:
+        value = np.asarray(value)[()]
+    return int(value) if isinstance(value, np.integer) else value
+
+
 def arange_length(start: Any, stop: Any, step: Any) -> int:
     given = f"got start={start!r}, stop={stop!r}, step={step!r}"
     if not all(isinstance(x, Real) for x in (start, stop, step)):
@@ -35,7 +42,7 @@ def arange(start: Any, step: Any, dtype: DType, layout: Layout) -> Node:
     """As in NumPy, the step is the difference of the first two values in their own type."""
     if TYPES[dtype].is_real:
         first = dtype.type(start)
-        delta = dtype.type(start + step) - first
+        delta = dtype.type(start + step if layout.shape[0] > 1 else start) - first
         return ufunc("add", ufunc("multiply", cast(positions(layout), dtype), delta), first)
     if dtype == BOOL:
         raise TypeError("arange gives numbers, got dtype=bool; compare them, as in x > 0")

@@ -14,6 +14,9 @@ from mgdense.layout import box_shape
 from mgdense.plan.lower.pacing import PANELS_IN_FLIGHT
 from mgdense.plan.steps import CLIENT, Plan, Step, Value
 
+_ROUTE_SCRATCH = 2
+"""Times a route's own bytes: the order of its index, the ranks, and the sort's copies."""
+
 
 class Traffic(NamedTuple):
     between_workers: int
@@ -41,7 +44,8 @@ def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
         held[worker] += step.output.nbytes
         products = {x for program in _programs(step.work) for x in program.products}
         tiles = sum(x.a.shape[0] * x.b.shape[1] * x.a.dtype.itemsize for x in products)
-        peak[worker] = max(peak[worker], held[worker] + min(tiles, limits.tile_bytes))
+        sorting = _ROUTE_SCRATCH * step.output.nbytes * isinstance(step.work, work.Route)
+        peak[worker] = max(peak[worker], held[worker] + min(tiles, limits.tile_bytes) + sorting)
         for source in step.inputs:
             if (home := limits.worker(source.slot)) != worker:
                 crossing.update({home: source.nbytes, worker: source.nbytes})

@@ -168,10 +168,7 @@ class Cluster(Runtime):
     def close(self) -> None:
         self.closed = True
         self._direct.close()
-        self._journal.close()
-        for handle in list(self._held):
-            if handle.future:
-                handle.future.release()
+        self._journal.close(list(self._held))
         if self._on_close:
             self._on_close()
 

@@ -8,8 +8,11 @@ from __future__ import annotations
 import asyncio
 import pickle
 import select
-from collections import defaultdict
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -35,6 +38,18 @@ class Detour(Exception):
     """Says why the graph must do it."""
 
 
+@dataclass
+class _Door:
+    """The lines to a worker that has answered. One that takes none has no port."""
+
+    port: int = 0
+    secret: bytes = b""
+    idle: list[Line] = field(default_factory=list)
+    shut_until: float = 0.0
+    wait: float = 30.0
+    """Seconds from a failed dial to the next. A stall passes, and a firewall does not."""
+
+
 class DirectRoute:
     def __init__(
         self, link: SchedulerLink, journal: Journal, device: Device, threads: int | None
@@ -42,9 +57,7 @@ class DirectRoute:
         self._link, self._journal = link, journal
         self._settings = (device, threads)
         self._homes: list[str] = []
-        self._doors: dict[str, tuple[int, bytes] | None] = {}
-        """For each worker that has answered, its port and secret, unless no line reaches it."""
-        self._idle: defaultdict[str, list[Line]] = defaultdict(list)
+        self._doors: dict[str, _Door] = {}
         self._known_at: WeakKeyDictionary[Leg, set[str]] = WeakKeyDictionary()
         """The workers that have a leg already, and need only its name."""
         self.usable = True
@@ -64,7 +77,7 @@ class DirectRoute:
         self._homes = []
 
     def close(self) -> None:
-        self._idle.clear()
+        self._doors = {}
 
     def run(
         self, legs: Sequence[Leg], values: dict[Value, Any], token: str, homes: list[str]
@@ -97,48 +110,56 @@ class DirectRoute:
             cause = error if isinstance(error, Detour) else f"a worker was cut off ({error})"
             raise Detour(str(cause)) from None
         for leg, line in zip(legs, lines, strict=False):
-            self._idle[homes[leg.stop.worker]].append(line)
+            if door := self._doors.get(homes[leg.stop.worker]):
+                door.idle.append(line)
         for leg in legs:
             values.update(zip(leg.returned, replies[leg], strict=True))
 
     def _reach(self, homes: list[str]) -> bool:
-        new, rpc = [*set(homes).difference(self._doors)], self._link.client.rpc
-
-        async def knock(address: str) -> Any:
-            await asyncio.wait_for(rpc(address).identity(), GREETING_SECONDS)
-            return await asyncio.wait_for(rpc(address).mgdense_line(), GREETING_SECONDS)
-
-        knocks = self._link.start(lambda: asyncio.gather(*map(knock, new), return_exceptions=True))
-        doors = dict(zip(new, knocks.result(), strict=True))
-        if any(isinstance(door, BaseException) for door in doors.values()):
+        if (doors := self._knock([*set(homes).difference(self._doors)])) is None:
             # If the scheduler still hears the same workers, it is the network, not a stall.
             stalled = self._link.ask("longest_silence") > GREETING_SECONDS / 2
             self.usable = stalled or self._link.homes(len(homes)) != homes
             return False
         if None in doors.values():  # a worker that has only just joined
             return False
-        doors = self._doors | doors
-        self._doors = {address: doors.get(address) or None for address in homes}
-        self._idle = defaultdict(list, {address: self._idle[address] for address in homes})
-        return True
+        known = self._doors | {address: _Door(*door) for address, door in doors.items()}
+        self._doors = {address: known[address] for address in homes if address in known}
+        return len(self._doors) == len(set(homes))
+
+    def _knock(self, addresses: list[str]) -> dict[str, Any] | None:
+        """Each worker's port and secret. None if any is silent."""
+        rpc = self._link.client.rpc
+
+        async def knock(address: str) -> Any:
+            await asyncio.wait_for(rpc(address).identity(), GREETING_SECONDS)
+            return await asyncio.wait_for(rpc(address).mgdense_line(), GREETING_SECONDS)
+
+        knocks = partial(map, knock, addresses)
+        doors = self._link.start(lambda: asyncio.gather(*knocks(), return_exceptions=True)).result()
+        if any(isinstance(door, BaseException) for door in doors):
+            return None
+        return dict(zip(addresses, doors, strict=True))
 
     def _line(self, address: str) -> Line | None:
         """One that no other call is using."""
-        try:
-            return self._idle[address].pop()
-        except IndexError:
-            if (door := self._doors.get(address)) is None:
-                return None
+        if (door := self._doors.get(address)) is None or not door.port:
+            return None
+        with suppress(IndexError):
+            return door.idle.pop()
+        if time.monotonic() < door.shut_until:
+            return None
         is_secure = address.startswith("tls://")
         tls = self._link.client.connection_args["ssl_context"] if is_secure else None
         try:
-            line = dial(get_address_host(address), *door, tls)
+            line = dial(get_address_host(address), door.port, door.secret, tls)
         except OSError as error:
-            del self._doors[address]
-            if not self._reach([*{*self._doors, address}]) or self._doors[address] != door:
+            answers = self._knock([address]) or {}
+            if tuple(answers.get(address) or ()) != (door.port, door.secret):
+                self._doors.pop(address, None)  # it is silent, or another process by now
                 raise
             logger.info("calling %s through Dask, since no line reaches it: %s", address, error)
-            self._doors[address] = None
+            door.shut_until, door.wait = time.monotonic() + door.wait, 2 * door.wait
             return None
         line.socket.settimeout(self._link.poll)
         return line

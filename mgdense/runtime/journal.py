@@ -115,10 +115,18 @@ class Journal:
         if self._entries or self._cuts or self._telling.locked():
             self._link.watched(lambda: asyncio.shield(self._tell()))
 
-    def close(self) -> None:
-        """Gives up every block that the scheduler has not heard of."""
+    def close(self, handles: list[Remote]) -> None:
+        """Gives up these blocks, and every one that the scheduler has not heard of."""
         with self._lock:
             self._entries = [entry._replace(blocks={}) for entry in self._entries]
+        if self._link.client.status == "running":
+            self._link.client.loop.add_callback(self._release, handles)
+
+    async def _release(self, handles: list[Remote]) -> None:
+        async with self._telling:  # or a batch that is on its way would claim them again
+            for handle in handles:
+                if handle.future:
+                    handle.future.release()
 
     def _add(self, entry: _Entry) -> None:
         self._entries.append(entry)

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 GREETING_SECONDS = 3.0
+_PAUSE_SECONDS = 0.1
 _LENGTH = struct.Struct("<Q")
 _LEAST_UNCOPIED = 1 << 16
 
@@ -118,16 +119,20 @@ class Listener:
     def __init__(self, host: str, tls: ssl.SSLContext | None, answer: Callable[[Any], Any]) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._socket = socket.create_server((host, 0), family=family)
-        self._tls, self._answer = tls, answer
+        self._tls, self._answer, self._closed = tls, answer, threading.Event()
         self._lines: weakref.WeakSet[Line] = weakref.WeakSet()
         self.port: int = self._socket.getsockname()[1]
         self.secret = secrets.token_bytes(32)
         threading.Thread(target=self._accept, name="mgdense-listener", daemon=True).start()
 
     def _accept(self) -> None:
-        with suppress(OSError), self._socket:
-            while True:
-                connection, _ = self._socket.accept()
+        with self._socket:
+            while not self._closed.is_set():
+                try:
+                    connection, _ = self._socket.accept()
+                except OSError:  # closed, or out of descriptors for now
+                    self._closed.wait(_PAUSE_SECONDS)
+                    continue
                 serving = {"target": self._serve, "args": (connection,), "name": "mgdense-line"}
                 threading.Thread(**serving, daemon=True).start()  # type: ignore[arg-type]
 
@@ -145,6 +150,7 @@ class Listener:
                     line.send(self._answer(line.receive()))
 
     def close(self) -> None:
+        self._closed.set()
         for each in (self._socket, *(line.socket for line in self._lines)):
             with suppress(OSError):
                 socket.socket.shutdown(each, socket.SHUT_RDWR)  # wakes the thread that waits on it

@@ -6,9 +6,9 @@ import asyncio
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from dask.utils import typename
@@ -47,6 +47,10 @@ class Request(NamedTuple):
     """Waiting blocks that nobody wants any more."""
 
 
+class _Refusal(Exception):
+    """Says why tasks must do it: Dask spills and fetches between those."""
+
+
 class Station:
     def __init__(self, worker: Any, backends: Callable[[Device, int | None], Backend]) -> None:
         self._worker, self._backends = worker, backends
@@ -56,8 +60,11 @@ class Station:
         self._waiting: set[Key] = set()
         """The blocks in the worker's store that Dask's state does not list yet."""
         self._lock = threading.Lock()
+        self._reserved = 0
+        """The bytes that running legs may come to hold."""
+        self._turns = threading.Semaphore(worker.state.nthreads)
         self._seen: set[str] = set()
-        # No leg may queue behind another, which might be waiting for it through a third worker.
+        # A leg that exchanges must not queue: the one ahead may wait for it through a third worker.
         self._threads = ThreadPoolExecutor(sys.maxsize, "mgdense-direct")
         worker.executors["mgdense-direct"] = self._threads  # which the worker then shuts down
         worker.extensions["mgdense"] = self  # which it closes
@@ -96,35 +103,48 @@ class Station:
         elif (leg := self._legs.get(name)) is None:
             return UNKNOWN_LEG
         try:
-            if isinstance(given := self._given(leg, inputs, device), str):
-                return given
-            backends = self._backends(device, threads), self._backends("cpu", threads)
-            with Desk(self._post, token, leg, peers) as desk:
-                if leg.is_alone:
-                    outputs = run_job(leg.job, given, *backends, desk.check)
-                else:
-                    outputs = run_leg(leg, given, *backends, desk)
-            made = dict(zip(leg.job.outputs, outputs, strict=True))
-            if leg.kept:
-                self._keep(token, {task_key(x, token): made[v] for v, x in leg.kept.items()})
+            with self._turns if leg.is_alone else nullcontext(), self._room(leg, device):
+                given = self._given(leg, inputs, device)
+                backends = self._backends(device, threads), self._backends("cpu", threads)
+                with Desk(self._post, token, leg, peers) as desk:
+                    if leg.is_alone:
+                        outputs = run_job(leg.job, given, *backends, desk.check)
+                    else:
+                        outputs = run_leg(leg, given, *backends, desk)
+                made = dict(zip(leg.job.outputs, outputs, strict=True))
+                if leg.kept:
+                    self._keep(token, {task_key(x, token): made[v] for v, x in leg.kept.items()})
             return [made[value] for value in leg.returned]
+        except _Refusal as refusal:
+            return str(refusal)
         except Exception as error:  # the graph runs it again, and raises with the traceback
             return f"failed with {error!r}"
 
-    def _given(self, leg: Leg, inputs: list[Any], device: Device) -> list[Block] | str:
-        """The inputs with blocks for keys, or why tasks must do it: Dask spills between those."""
+    @contextmanager
+    def _room(self, leg: Leg, device: Device) -> Iterator[None]:
+        data, needed = self._worker.data, leg.peak_bytes
+        if needed and self._worker.status is not Status.running:
+            raise _Refusal(f"is {self._worker.status.name}")
+        store = getattr(data, "device_buffer" if device == "cuda" else "host_buffer", data)
+        with self._lock:
+            is_bounded = needed and hasattr(store, "n")
+            if is_bounded and store.fast.total_weight + self._reserved + needed > store.n:
+                raise _Refusal("would have to spill")
+            self._reserved += needed
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._reserved -= needed
+
+    def _given(self, leg: Leg, inputs: list[Any], device: Device) -> list[Block]:
+        """The inputs, with blocks for keys."""
         data = self._worker.data
-        if leg.peak_bytes:
-            if self._worker.status is not Status.running:
-                return f"is {self._worker.status.name}"
-            store = getattr(data, "device_buffer" if device == "cuda" else "host_buffer", data)
-            if hasattr(store, "n") and store.fast.total_weight + leg.peak_bytes > store.n:
-                return "would have to spill"
         unspilled = getattr(data, "device" if device == "cuda" else "fast", data)
         pairs = [*zip(leg.given, inputs, strict=True)]
         with self._lock:
             if any(not value.on_host and item not in unspilled for value, item in pairs):
-                return "has spilled or lost a block"
+                raise _Refusal("has spilled or lost a block")
             return [item if value.on_host else data[item] for value, item in pairs]
 
     def _keep(self, token: str, blocks: dict[Key, Block]) -> None:

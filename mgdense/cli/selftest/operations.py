@@ -85,7 +85,7 @@ def _assigned(d: Operands) -> Any:
 
 
 def _through_an_index(d: Operands) -> Any:
-    index, z = (d.v * 1e6).astype(np.int64) % len(d.x), d.x.copy()
+    index, z = (d.v * 2**20).astype(np.int64) % len(d.x), d.x.copy()
     z[index] = d.y
     return z, d.x[index]
 

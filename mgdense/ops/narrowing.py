@@ -1,0 +1,57 @@
+"""A gather and a reshape make whole blocks, so a slice of one is taken from its operands."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Lookup, Reshaped
+from mgdense.expr.window import Window, viewed_layout
+from mgdense.layout import Layout, replaced, whole
+from mgdense.ops import views
+
+
+def sliced(node: Node, window: Window) -> Node:
+    """As `views.view`, with the same layout."""
+    op, axes = node.op, [*window.axes]
+    if not (
+        isinstance(op, Lookup | Reshaped) and node.layout.axis is not None and all(window.shape)
+    ):
+        return views.view(node, window)
+    axis = op.axis if isinstance(op, Lookup) else 0
+    if len(span := window.box()[axis]) == node.shape[axis]:
+        return views.view(node, window)
+    if isinstance(op, Lookup):
+        node, axes[axis] = _lookup(node, op, span), window.within_box()[axis]
+    else:
+        low, high = sorted((span[0], span[-1]))
+        node, first = _reshaped(node, op, range(low, high + 1))
+        axes[0] = axes[0]._replace(start=axes[0].start - first)
+    return views.view(node, Window(window.shape, tuple(axes)))
+
+
+def _lookup(node: Node, op: Lookup, span: range) -> Node:
+    source, index = op.args
+    arguments = (source, sliced(index, Window.onto((span,))))
+    return Node(_layout(node, op.axis, span), node.dtype, replace(op, args=arguments))
+
+
+def _reshaped(node: Node, op: Reshaped, span: range) -> tuple[Node, int]:
+    """The whole rows that hold `span`, and the position at which they start."""
+    (source,) = op.args
+    if node.ndim == 1:
+        width = source.shape[1]
+        taken = range(span.start // width, -(-span.stop // width))
+        span = range(taken.start * width, taken.stop * width)
+    else:
+        taken = range(span.start * node.shape[1], span.stop * node.shape[1])
+    part = sliced(source, _window(source, 0, taken))
+    return Node(_layout(node, 0, span), node.dtype, Reshaped((part,))), span.start
+
+
+def _window(node: Node, axis: int, span: range) -> Window:
+    return Window.onto(replaced(whole(node.shape), axis, span))
+
+
+def _layout(node: Node, axis: int, span: range) -> Layout:
+    return viewed_layout(node.layout, _window(node, axis, span), node.dtype.itemsize)
