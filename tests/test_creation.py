@@ -157,3 +157,11 @@ def test_scalar_conversions(ctx):
     with pytest.raises(TypeError, match=r"\(2,\)"):
         float(x)
     assert not hasattr(x, "__cuda_array_interface__")
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_array_arrives_whole_however_it_lies(embedded, order):
+    a = np.arange(9_000_003, dtype=np.float64)
+    wide = a.reshape(3, -1)
+    for source in (a, a[::-2], wide, wide.T, wide[:, 1:], a.astype(">u4")):
+        check(embedded.asarray(source, order=order, dtype=np.float64), source + 0.0, exact=True)

@@ -1,5 +1,6 @@
 """The direct route, its fall back to the graph, and loops that stay flat."""
 
+import asyncio
 import gc
 import os
 import signal
@@ -187,15 +188,16 @@ def test_it_works_over_tls():
         assert float(x.sum()) == 10 and tasks_made(ctx) == before
 
 
-def test_a_client_that_reaches_only_the_scheduler_finds_out_once():
+def test_a_client_that_reaches_only_the_scheduler_finds_out_once_and_heeds_a_late_answer():
     class Firewalled(Worker):
-        """Never answers the first thing that a client asks it, as if its packets were dropped."""
+        """Does not answer the first thing that a client asks it, as if its packets were dropped."""
 
         async def identity(self):
             asked.append(self.address)
-            await self.finished()
+            while not is_open.is_set():
+                await asyncio.sleep(0.05)
 
-    asked = []
+    asked, is_open = [], threading.Event()
     options = {"protocol": "tcp", "dashboard_address": "127.0.0.1:0", "worker_class": Firewalled}
     with (
         LocalCluster(n_workers=1, processes=False, **options) as cluster,
@@ -205,6 +207,10 @@ def test_a_client_that_reaches_only_the_scheduler_finds_out_once():
         x = ctx.ones(10).persist()
         assert [float(x.sum()) for _ in range(3)] == [10, 10, 10]
         assert len(asked) == 1 and round_trips(x.sum()) is None
+        is_open.set()
+        assert eventually(lambda: round_trips(x.sum()) == 1)
+        before = tasks_made(ctx)
+        assert float(x.sum()) == 10 and tasks_made(ctx) == before
 
 
 def descend(x, y, w, steps):

@@ -10,9 +10,9 @@ import pickle
 import select
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -61,7 +61,7 @@ class DirectRoute:
         self._known_at: WeakKeyDictionary[Leg, set[str]] = WeakKeyDictionary()
         """The workers that have a leg already, and need only its name."""
         self.usable = True
-        """False once a live worker has proved to be out of the client's reach."""
+        """False while a live worker seems to be out of the client's reach."""
 
     def homes(self, count: int) -> list[str]:
         """The address of each of `count` workers."""
@@ -116,10 +116,15 @@ class DirectRoute:
             values.update(zip(leg.returned, replies[leg], strict=True))
 
     def _reach(self, homes: list[str]) -> bool:
-        if (doors := self._knock([*set(homes).difference(self._doors)])) is None:
+        def reopen(knocks: Future[Any]) -> None:
+            self.usable = self.usable or bool(_answers(knocks))
+
+        knocks = self._knock([*set(homes).difference(self._doors)])
+        if (doors := _answers(knocks)) is None:
             # If the scheduler still hears the same workers, it is the network, not a stall.
             stalled = self._link.ask("longest_silence") > GREETING_SECONDS / 2
             self.usable = stalled or self._link.homes(len(homes)) != homes
+            knocks.add_done_callback(reopen)
             return False
         if None in doors.values():  # a worker that has only just joined
             return False
@@ -127,19 +132,19 @@ class DirectRoute:
         self._doors = {address: known[address] for address in homes if address in known}
         return len(self._doors) == len(set(homes))
 
-    def _knock(self, addresses: list[str]) -> dict[str, Any] | None:
-        """Each worker's port and secret. None if any is silent."""
+    def _knock(self, addresses: list[str]) -> Future[dict[str, Any]]:
+        """Asks for each worker's port and secret. Slow ones may answer after it has returned."""
         rpc = self._link.client.rpc
 
-        async def knock(address: str) -> Any:
-            await asyncio.wait_for(rpc(address).identity(), GREETING_SECONDS)
-            return await asyncio.wait_for(rpc(address).mgdense_line(), GREETING_SECONDS)
+        async def knock(address: str) -> tuple[str, Any]:
+            await rpc(address).identity()
+            return address, await rpc(address).mgdense_line()
 
-        knocks = partial(map, knock, addresses)
-        doors = self._link.start(lambda: asyncio.gather(*knocks(), return_exceptions=True)).result()
-        if any(isinstance(door, BaseException) for door in doors):
-            return None
-        return dict(zip(addresses, doors, strict=True))
+        async def knock_all() -> dict[str, Any]:
+            return dict(await asyncio.gather(*map(knock, addresses)))
+
+        wait([knocks := self._link.start(knock_all)], GREETING_SECONDS)
+        return knocks
 
     def _line(self, address: str) -> Line | None:
         """One that no other call is using."""
@@ -154,7 +159,7 @@ class DirectRoute:
         try:
             line = dial(get_address_host(address), door.port, door.secret, tls)
         except OSError as error:
-            answers = self._knock([address]) or {}
+            answers = _answers(self._knock([address])) or {}
             if tuple(answers.get(address) or ()) != (door.port, door.secret):
                 self._doors.pop(address, None)  # it is silent, or another process by now
                 raise
@@ -222,6 +227,11 @@ class DirectRoute:
         self._link.roster()
         if not self._link.bounded(self._link.client.nthreads).keys() >= set(homes):
             raise Detour("a worker left during the call")
+
+
+def _answers(knocks: Future[dict[str, Any]]) -> dict[str, Any] | None:
+    is_answered = knocks.done() and not (knocks.cancelled() or knocks.exception())
+    return knocks.result() if is_answered else None
 
 
 def _checked(reply: Reply, address: str) -> list[Any]:

@@ -27,7 +27,7 @@ def work(ctx: mg.Context) -> dict[str, float]:
         "Gradient": lambda: (x.T @ (mg.sigmoid(x @ w) - y)).compute(),
         "Shuffle": lambda: mg.shuffle(x, seed=0).persist(),
     }
-    return {label: milliseconds(way, 9, 1.5) for label, way in ways.items()}
+    return {label: milliseconds(way, 9, 1.0) for label, way in ways.items()}
 
 
 def overheads(ctx: mg.Context, count: int) -> list[float]:
@@ -38,11 +38,9 @@ def overheads(ctx: mg.Context, count: int) -> list[float]:
 
 def run(args: argparse.Namespace) -> None:
     times, tiny = {}, {}
-    for count in (*COUNTS, MANY):
+    for count in COUNTS:
         with mg.Context.local(count, device="cpu", threads=1) as ctx:
-            tiny[count] = overheads(ctx, count)
-            if count in COUNTS:
-                times[count] = work(ctx)
+            tiny[count], times[count] = overheads(ctx, count), work(ctx)
     heading("float64, ms", *(f"{count} worker(s)" for count in COUNTS), "Efficiency at 8", "Bar")
     for label in times[1]:
         own = {count: times[count][label] for count in COUNTS}
@@ -55,3 +53,5 @@ def run(args: argparse.Namespace) -> None:
     heading("Workers", "A tiny sum, ms", "A tiny `persist()`, ms")
     for count, taken in tiny.items():
         row(str(count), *taken)
+    with mg.Context.local(MANY, device="cpu", threads=1) as ctx:
+        row(str(MANY), *overheads(ctx, MANY))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from mgdense.backends.base import HOST_SLAB_BYTES, Block, is_contiguous
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.maps import contiguous, evaluate_into
 from mgdense.backends.cuda.resources import Gpu
-from mgdense.backends.loading import read_pieces
+from mgdense.backends.loading import PIECE_BYTES, read_pieces, reader_count
 from mgdense.expr import work
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.program import Fused
@@ -53,10 +54,18 @@ def load(gpu: Gpu, spec: work.Load, inputs: Sequence[Block]) -> Block:
 
 
 def send(gpu: Gpu, source: HostArray, dtype: DType, order: Order) -> Block:
+    """The driver would stage a large array in one thread, several times slower than the link."""
+    if source.size * dtype.itemsize <= PIECE_BYTES:
+        return gpu.upload(np.asarray(source, dtype), order)
     out = gpu.empty(source.shape, dtype, order)
-    address = out.data.ptr
-    for slab in slabs(source.shape, order, HOST_SLAB_BYTES // dtype.itemsize):
-        part = np.asarray(source[as_index(slab)], dtype, order=order)
-        gpu.copy(address, part.ctypes.data, part.nbytes)
-        address += part.nbytes
+
+    def stage(piece: Box) -> None:
+        with gpu.current(), np.errstate(all="ignore"):
+            host = gpu.staging(box_shape(piece), dtype, order)
+            np.copyto(host, source[as_index(piece)], casting="unsafe")
+            gpu.copy(out[as_index(piece)].data.ptr, host.ctypes.data, host.nbytes)
+            gpu.wait()
+
+    with ThreadPoolExecutor(reader_count(None), "mgdense-send") as pool:
+        list(pool.map(stage, slabs(source.shape, order, PIECE_BYTES // dtype.itemsize)))
     return out
