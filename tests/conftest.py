@@ -1,5 +1,6 @@
 """The contexts that the contract suite runs on: each back end, embedded and on a cluster."""
 
+import signal
 from importlib.util import find_spec
 from itertools import groupby
 
@@ -18,6 +19,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A shell ignores SIGINT in its background jobs, and the tests of Ctrl-C would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def gpu_cluster(protocol):
