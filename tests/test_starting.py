@@ -52,7 +52,9 @@ def test_a_worker_has_its_own_environment_while_it_imports_the_script(tmp_path):
                     client.restart()
             print(os.environ["CUDA_VISIBLE_DEVICES"])
     """
-    assert output(tmp_path, text, CUDA_VISIBLE_DEVICES="7") == ["0", "1", "0", "1", "7"]
+    # By default, a cluster closes a worker that is away 15 s after an earlier restart.
+    patient = {"DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT": "10m"}
+    assert output(tmp_path, text, CUDA_VISIBLE_DEVICES="7", **patient) == ["0", "1", "0", "1", "7"]
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import psutil
 
 from mgdense.errors import OutOfMemoryError
 from mgdense.expr import work
-from mgdense.plan.steps import Plan, Step
+from mgdense.plan.steps import Plan, Step, Value
 from mgdense.runtime.base import Runtime
 
 _ALWAYS_FITS = 64 << 20
@@ -21,11 +21,13 @@ class Needs(NamedTuple):
     kept: int
 
 
-def _sure_bytes(step: Step) -> int:
+def _sure_bytes(step: Step, sizes: dict[Value, int]) -> int:
     if step.output.on_host:
         return 0
     match step.work:
-        case work.Load(lasting=False) | work.Select() | work.Gather(ascending=True):
+        case work.Load(lasting=False) | work.Select(count=None):
+            return 0
+        case work.Gather(ascending=True, picks=picks) if not sizes.get(step.inputs[picks]):
             return 0
         case work.Item() | work.Collect() | work.Join():
             return 0
@@ -35,7 +37,9 @@ def _sure_bytes(step: Step) -> int:
 
 
 def _needs(plan: Plan) -> Needs:
-    sizes = {step.output: _sure_bytes(step) for step in plan.steps}
+    sizes: dict[Value, int] = {}
+    for step in plan.steps:
+        sizes[step.output] = _sure_bytes(step, sizes)
     return Needs(max(sizes.values(), default=0), sum(sizes.get(x, 0) for x in plan.outputs))
 
 
@@ -44,9 +48,9 @@ def check_workers(runtime: Runtime, plan: Plan) -> None:
     # A cluster spills what it keeps, so only each single block has to fit.
     needed = max(needs) if runtime.client is None else needs.largest
     if needed > _ALWAYS_FITS and needed > (free := runtime.room(needed)):
-        remedy = (
-            "use more parts" if runtime.client else "work on slices, or on a cluster, which spills"
-        )
+        remedy = "use more parts"
+        if runtime.client is None and needs.kept > free:
+            remedy = "leave it lazy and reduce or write it, or use a cluster, which spills"
         raise OutOfMemoryError(
             f"this needs {needed:,} bytes of one worker's {runtime.device} memory, and {free:,} "
             f"are free; drop persisted arrays that are no longer needed, or {remedy}"

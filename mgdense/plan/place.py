@@ -35,7 +35,7 @@ from mgdense.plan.waves import MOST_MERGED_BYTES
 
 
 def place(graph: Graph, goal: Goal, limits: Limits) -> Graph:
-    placer = _Placer(graph, goal == "fetch" and limits.n_workers > 1)
+    placer = _Placer(graph, goal == "fetch" and limits.n_workers > 1, limits.loaded_bytes)
     for node in graph.nodes:
         placer.add(node)
     roots = [placer.as_declared(root) for root in graph.roots]
@@ -44,7 +44,8 @@ def place(graph: Graph, goal: Goal, limits: Limits) -> Graph:
 
 
 class _Placer:
-    def __init__(self, graph: Graph, merges_on_client: bool) -> None:
+    def __init__(self, graph: Graph, merges_on_client: bool, loaded_bytes: int) -> None:
+        self._loaded_bytes = loaded_bytes
         self.nodes: list[Node] = []
         self.placed: dict[Node, Node] = {}
         self._roots, self._readers = graph.roots, graph.readers()
@@ -169,6 +170,9 @@ class _Placer:
             variant = variants.by_result("C", a.layout, b.layout, layout)
         else:
             variant = variants.cheapest(a.layout, b.layout, itemsize, target)
+        if variant.inner_parts and 8 * node.size <= self._loaded_bytes < max(a.nbytes, b.nbytes):
+            # Each block of a split total would go through the operands again.
+            variant = variant._replace(layout=Layout(node.shape, order=variant.layout.order))
         to = REPLICATED if variant.layout.axis is None and not variant.inner_parts else SPLIT
         operands = tuple(
             self._moved(arg, to) if moves and arg.placement in (SPLIT, REPLICATED) else arg
