@@ -34,6 +34,8 @@ def tracked(labels: Iterable[str], count_left: Callable[[], int]) -> Iterator[No
         title = ", ".join(label for label, _ in counts.most_common(3))
         style = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} steps [{elapsed}<{remaining}]"
         with tqdm(desc=title, total=counts.total(), bar_format=style, leave=False) as bar:
+            if bar.disable:  # by TQDM_DISABLE
+                return
             bar.start_t -= DELAY_SECONDS
             while not over.is_set():
                 with suppress(OSError, MgdenseError):  # the call itself reports a failed cluster

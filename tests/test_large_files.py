@@ -9,7 +9,7 @@ import mgdense as mg
 from mgdense.estimators import PCA, LinearRegression, LogisticRegression, StandardScaler
 from mgdense.expr import work
 from mgdense.plan import costs
-from tests.helpers import check, check_all, plan_of, sample
+from tests.helpers import check, check_all, plan_of, sample, variants_of
 
 MEMORY = 50_000
 SHAPE = (2000, 8)
@@ -18,7 +18,8 @@ A, B = sample(SHAPE) + 1, sample(SHAPE[:1], seed=1)
 
 @pytest.fixture
 def small(ctx, monkeypatch):
-    monkeypatch.setattr(ctx._runtime, "worker_memory", MEMORY)
+    """At most twice `MEMORY` in all, however many GPUs there are."""
+    monkeypatch.setattr(ctx._runtime, "worker_memory", 2 * MEMORY // max(len(ctx.workers()), 2))
     return ctx
 
 
@@ -43,6 +44,7 @@ CALLS = {
     "three stages": (lambda x: [abs(centred(x) / abs(centred(x)).max()).sum()], 3),
     "power steps": (lambda x: [x.T @ (x @ (x.T @ (x @ np.ones(8))))], 2),
     "neighbours": (lambda x: [abs(x[1:] - x[:-1]).sum(), (x * x[::-1]).sum()], 3.1),
+    "tall product": (lambda x: [centred(x @ A[:8, :6]).T @ centred(x @ A[:8, :6])], 2),
     "listed columns": (lambda x: [x[:, [0, 3, 7]].sum(axis=0), centred(x).max()], 2),
 }
 
@@ -77,11 +79,22 @@ def test_a_later_sweep_waits_on_every_worker(small, tmp_path):
     assert waits == sorted(waits) and sum(waits) == len(loads) // 2
 
 
-def test_a_large_gram_matrix_takes_one_reading(small, tmp_path, thresholds):
-    thresholds(small, panel=1 << 20, large=100, small=100)
-    gram = mg.gram(opened(small, tmp_path))
+def test_a_large_gram_matrix_takes_one_reading(ctx, tmp_path, thresholds, monkeypatch):
+    thresholds(ctx, panel=1 << 20, large=100, small=100)
+    expected = mg.gram(opened(ctx, tmp_path, parts=4)).compute()
+    monkeypatch.setattr(ctx._runtime, "worker_memory", MEMORY)
+    gram = mg.gram(opened(ctx, tmp_path, parts=4))
     assert gram.partition == "rows" and readings(gram) == 1
     mg.testing.assert_allclose(gram, A.T @ A)
+    check(gram, expected, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("width", "parts", "whole"), [(2000, 8, False), (2000, 9, True), (6000, 9, False)]
+)
+def test_a_total_is_whole_only_if_it_is_small_and_would_have_many_tiles(cpu, width, parts, whole):
+    (variant,) = variants_of(mg.gram(cpu.random((400_000, width), seed=0, parts=parts)))
+    assert (variant.layout.axis is None) == whole
 
 
 @pytest.mark.parametrize(
@@ -137,16 +150,35 @@ def test_storing_a_lazy_filter_that_cannot_fit_is_refused_first(cpu, tmp_path, m
     monkeypatch.setattr("mgdense.evaluation.capacity._ALWAYS_FITS", 0)
     x = opened(cpu, tmp_path)
     for kept, right in ((x[x[:, 0] > 0], A[A[:, 0] > 0]), (x[x > 0], A[A > 0])):
-        with pytest.raises(mg.OutOfMemoryError, match=f"{right.nbytes:,} bytes.*leave it lazy"):
+        with pytest.raises(mg.OutOfMemoryError, match="leave it lazy and reduce or write it"):
             kept.persist()
         check(kept.max(), right.max())
 
 
-def test_can_hold(small):
-    assert small.can_hold(MEMORY // 2) and not small.can_hold(MEMORY * len(small.workers()))
-    for bad in (-1, "1GB", np.nan, small.ones(3)):
+def test_a_shuffle_that_cannot_fit_is_refused_first(cpu, tmp_path, monkeypatch, thresholds):
+    thresholds(cpu, panel=8000, large=1 << 20)
+    monkeypatch.setattr(cpu._runtime, "worker_memory", MEMORY)
+    monkeypatch.setattr(cpu._runtime, "room", lambda _: MEMORY)
+    monkeypatch.setattr("mgdense.evaluation.capacity._ALWAYS_FITS", 0)
+    with pytest.raises(mg.OutOfMemoryError, match="work on slices, or on a cluster"):
+        (mg.shuffle(x := opened(cpu, tmp_path), seed=0) * x).sum().compute()
+
+
+def test_a_cluster_stores_a_filter_that_it_would_spill_a_part_of(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster._runtime, "worker_memory", A.nbytes // len(cluster.workers()) + 9)
+    kept = mg.drop_nonfinite(opened(cluster, tmp_path))
+    (tmp_path / "x.npy").unlink()
+    check(kept, A, exact=True)
+
+
+def test_can_hold(ctx, monkeypatch):
+    monkeypatch.setattr(ctx._runtime, "worker_memory", 200_000_000 // len(ctx.workers()))
+    assert ctx.can_hold(80_000_000) and not ctx.can_hold(170_000_000)
+    held = ctx.ones(9_000_000).persist()
+    assert ctx.client is None or not ctx.can_hold(held.nbytes)
+    for bad in (-1, "1GB", np.nan, held):
         with pytest.raises(ValueError, match=r"a number of bytes, such as X\.nbytes"):
-            small.can_hold(bad)
+            ctx.can_hold(bad)
 
 
 FITS = {

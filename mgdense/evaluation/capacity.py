@@ -8,6 +8,7 @@ import psutil
 
 from mgdense.errors import OutOfMemoryError
 from mgdense.expr import work
+from mgdense.plan.routes import one_job
 from mgdense.plan.steps import Plan, Step, Value
 from mgdense.runtime.base import Runtime
 
@@ -19,6 +20,8 @@ class Needs(NamedTuple):
 
     largest: int
     kept: int
+    at_once: int
+    """Of a plan that reads files, in one process. A lookup's pieces count as evenly spread."""
 
 
 def _sure_bytes(step: Step, sizes: dict[Value, int]) -> int:
@@ -40,7 +43,16 @@ def _needs(plan: Plan) -> Needs:
     sizes: dict[Value, int] = {}
     for step in plan.steps:
         sizes[step.output] = _sure_bytes(step, sizes)
-    return Needs(max(sizes.values(), default=0), sum(sizes.get(x, 0) for x in plan.outputs))
+    largest, kept = max(sizes.values(), default=0), sum(sizes.get(x, 0) for x in plan.outputs)
+    held = at_once = 0
+    if any(isinstance(step.work, work.Load) for step in plan.steps):
+        job = plan.derived(one_job)
+        for step, finished in zip(job.steps, job.read_last, strict=True):
+            if isinstance(step.work, work.Collect):
+                sizes[step.output] = step.output.nbytes
+            at_once = max(at_once, held := held + sizes[step.output])
+            held -= sum(sizes[value] for value in finished)
+    return Needs(largest, kept, at_once)
 
 
 def check_workers(runtime: Runtime, plan: Plan) -> None:
@@ -51,6 +63,8 @@ def check_workers(runtime: Runtime, plan: Plan) -> None:
         remedy = "use more parts"
         if runtime.client is None and needs.kept > free:
             remedy = "leave it lazy and reduce or write it, or use a cluster, which spills"
+        elif needs.largest <= free:
+            remedy = "work on slices, or on a cluster, which spills"
         raise OutOfMemoryError(
             f"this needs {needed:,} bytes of one worker's {runtime.device} memory, and {free:,} "
             f"are free; drop persisted arrays that are no longer needed, or {remedy}"

@@ -76,6 +76,7 @@ class Backups:
 
     def exposed(self) -> int:
         """How many blocks would go with one more worker."""
+        self.review_all()  # a block that was just dropped may need no care at all
         return sum(len(self._keepers(ward)) < 2 for ward in self._wards.values())
 
     def _is_sound(self, task: Any, sound: set[Any]) -> bool:

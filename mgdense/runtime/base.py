@@ -94,7 +94,7 @@ class Runtime(ABC):
     @property
     def loaded_bytes(self) -> int:
         """How much of its files a worker holds at once, which leaves room for a filtered copy."""
-        return min(self.worker_memory // 3, _BLOCKS_LOADED * MOST_BLOCK_BYTES[self.device])
+        return self.worker_memory // 3
 
     def file_parts(self, nbytes: int) -> int:
         """The default parts of a file, of which each worker must be able to hold a few."""
@@ -102,6 +102,7 @@ class Runtime(ABC):
             return self.default_parts(nbytes)
         # A power of two, so that the parts do not follow small changes in free memory.
         block = 1 << max((self.loaded_bytes // _BLOCKS_LOADED).bit_length() - 1, 0)
+        block = min(block, MOST_BLOCK_BYTES[self.device])
         rounds = min(-(-nbytes // (self.n_workers * block)), MOST_PARTS // self.n_workers)
         return self.n_workers * rounds
 

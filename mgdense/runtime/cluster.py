@@ -32,7 +32,7 @@ from mgdense.runtime.placement import Placement
 from mgdense.runtime.scheduler_link import SchedulerLink
 from mgdense.runtime.worker import worker_info
 
-_HELD_SHARE = 0.6
+_HELD_SHARE = {"cuda": 0.7, "cpu": 0.6}
 """Of a worker's memory, at which Dask starts to spill."""
 _BLOCKS_PER_MEMORY = 7
 _MUCH_TRAFFIC = 10**9
@@ -189,7 +189,9 @@ class Cluster(Runtime):
         return self.worker_memory
 
     def can_hold(self, nbytes: int) -> bool:
-        return nbytes <= _HELD_SHARE * self.n_workers * self.worker_memory
+        self._journal.settle()
+        held: int = self._link.ask("held_bytes")
+        return held + nbytes <= _HELD_SHARE[self.device] * self.n_workers * self.worker_memory
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:
         if self.backup:

@@ -17,7 +17,7 @@ from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.routes import one_job
 from mgdense.plan.steps import Plan, Value
 from mgdense.progress import tracked
-from mgdense.runtime.base import Item, Runtime
+from mgdense.runtime.base import MOST_BLOCK_BYTES, Item, Runtime
 from mgdense.runtime.jobs import run_each, run_job
 
 _HELD_SHARE = 0.8
@@ -88,17 +88,18 @@ class Embedded(Runtime):
         return self.backend.room(needed)
 
     def can_hold(self, nbytes: int) -> bool:
-        needed = int(nbytes / _HELD_SHARE)
-        if (limit := self._limit(nbytes)) < sys.maxsize:
+        needed, limit = int(nbytes / _HELD_SHARE), self._heed_container(nbytes)
+        if limit < sys.maxsize:
             limit -= psutil.Process().memory_info().rss
         return needed <= min(self.worker_memory, self.room(needed), limit)
 
-    def _limit(self, nbytes: int) -> int:
-        """A container's, which psutil does not see. Only a large array is worth the import."""
-        if self.device != "cpu" or nbytes <= self.loaded_bytes:
+    def _heed_container(self, nbytes: int) -> int:
+        """Its limit, which psutil does not see. Only a large array is worth the import."""
+        if self.device != "cpu" or nbytes <= MOST_BLOCK_BYTES["cpu"]:
             return sys.maxsize
         from distributed.system import MEMORY_LIMIT
 
+        self.worker_memory = min(self.worker_memory, MEMORY_LIMIT)
         return int(MEMORY_LIMIT)
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:
@@ -108,9 +109,8 @@ class Embedded(Runtime):
         return 1
 
     def file_parts(self, nbytes: int) -> int:
-        """One block is fastest, where it and a filtered copy fit."""
-        is_whole = nbytes <= min(self.worker_memory, self._limit(nbytes)) // 3
-        return 1 if is_whole else super().file_parts(nbytes)
+        self._heed_container(nbytes)
+        return super().file_parts(nbytes)
 
     def workers(self) -> tuple[WorkerInfo, ...]:
         return (self.backend.info(),)

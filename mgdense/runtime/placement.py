@@ -33,6 +33,7 @@ _HANDLERS = (
     "clients",
     "adopt",
     "tasks_left",
+    "held_bytes",
 )
 _NOWHERE = "no worker, until it is unfolded"
 
@@ -92,6 +93,9 @@ class Placement(SchedulerPlugin):
 
     def clients(self) -> list[str]:
         return list(self._scheduler.clients)
+
+    def held_bytes(self) -> int:
+        return sum(worker.nbytes for worker in self._scheduler.workers.values())
 
     def tasks_left(self, token: str) -> int | None:
         """How many of a call's tasks have yet to finish. None if its graph is not here."""

@@ -35,13 +35,21 @@ def swept(ledger: Ledger, steps: list[Step], outputs: list[Value]) -> list[Step]
     return ledger.depth_first([*sorted(sweeps.turns, key=sweeps.turns.__getitem__), *outputs])
 
 
+def _is_like_a_block(spec: work.Work) -> bool:
+    """Whether the result has a block's long side, so that those of all blocks would not fit."""
+    if isinstance(spec, work.Multiply):
+        (rows, inner), cols = spec.a.shape, spec.b.shape[1]
+        return spec.start is None and 1 < min(rows, cols) < max(rows, cols) > inner
+    return isinstance(spec, _COPIES)
+
+
 class _Sweeps:
     def __init__(self, ledger: Ledger, kept: set[Value]) -> None:
         self._ledger, self._kept = ledger, kept
         self.turns: dict[Value, _Turn] = {}
         """When each value is made that comes from a file and is held until its last use."""
         self._transient: dict[Value, tuple[Step, Value | None]] = {}
-        """Loaded blocks and copies of them, each with the last held value that it waits for."""
+        """Loaded blocks and what is as large, each with the last held value that it waits for."""
         self._made: dict[Value, dict[_Turn, Value]] = {}
 
     def add(self, step: Step) -> None:
@@ -52,8 +60,8 @@ class _Sweeps:
             default=None,
         )
         reads = any(x in self._transient for x in step.inputs)
-        is_copy = isinstance(step.work, work.Load) or (reads and isinstance(step.work, _COPIES))
-        if is_copy and not step.output.on_host and step.output not in self._kept:
+        is_large = isinstance(step.work, work.Load) or (reads and _is_like_a_block(step.work))
+        if is_large and not step.output.on_host and step.output not in self._kept:
             self._transient[step.output] = step, last
         elif reads:
             (sweep, reached), slot = self.turns[last] if last else (0, 0), step.slot or 0
