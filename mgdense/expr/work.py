@@ -171,8 +171,6 @@ class Select(Work):
 
     flags: Fused
     values: Fused
-    count: int | None = None
-    """How many are set, if an earlier call counted them."""
 
 
 @dataclass(frozen=True)
