@@ -307,7 +307,8 @@ class Array(Operators, HandOver):
             partition = "rows" if splits else self.partition
         if partition != "replicated":
             self._runtime.spread()
-        count = self._runtime.default_parts(self.nbytes)
+        of_file = parts is None and self.reads_files
+        count = (self._runtime.file_parts if of_file else self._runtime.default_parts)(self.nbytes)
         layout = checked_layout(self.shape, partition, parts, order or self.order, count)
         return self._like(views.relayout(self._operand(), layout))
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -42,6 +44,9 @@ class Context:
     After `timeout` seconds a silent worker counts as dead, and an empty cluster is an error.
     `stream` is a CUDA stream for an embedded context to borrow. The context stays on that stream's
     GPU, or else on the one that is current now.
+
+    With `backup`, blocks that cannot be recomputed are also kept in another worker's host memory.
+    With `progress`, a call that runs for over a second shows a bar.
     """
 
     def __init__(
@@ -52,8 +57,10 @@ class Context:
         threads: int | None = None,
         timeout: float = 60,
         stream: Any = None,
+        backup: bool = False,
+        progress: bool = False,
     ) -> None:
-        _check_options(device, threads, timeout)
+        _check_options(device, threads, timeout, backup, progress)
         if stream is not None:
             _check_stream(stream, client, device)
             device = "cuda"
@@ -65,6 +72,17 @@ class Context:
             from mgdense.runtime.cluster import Cluster
 
             self._runtime = Cluster(client, device, threads, timeout)
+        self._configure(backup, progress)
+
+    def _configure(self, backup: bool, progress: bool) -> None:
+        self._runtime.backup, self.progress = bool(backup), progress
+        if backup and self.client is not None and self._runtime.n_workers < 2:
+            warnings.warn(
+                "backup=True needs a second worker, and the cluster has one; "
+                "nothing is backed up until another joins",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     @classmethod
     def local(
@@ -76,6 +94,8 @@ class Context:
         device: DeviceChoice = "auto",
         threads: int | None = None,
         timeout: float = 60,
+        backup: bool = False,
+        progress: bool = False,
         **cluster_options: Any,
     ) -> Self:
         """Starts and owns a `LocalCUDACluster` or, with no GPU, a `LocalCluster`.
@@ -87,7 +107,7 @@ class Context:
         """
         from mgdense.runtime import local_cluster
 
-        _check_options(device, threads, timeout)
+        _check_options(device, threads, timeout, backup, progress)
         _check_count("n_workers", n_workers)
         if "stream" in cluster_options:
             raise ValueError("stream= is for an embedded context; each worker owns its stream")
@@ -98,6 +118,7 @@ class Context:
         context._runtime = local_cluster.start(
             chosen, visible, n_workers, threads, timeout, rmm_pool_size, options
         )
+        context._configure(backup, progress)
         return context
 
     @classmethod
@@ -113,6 +134,8 @@ class Context:
         tls_ca_file: files.PathLike | None = None,
         tls_cert: files.PathLike | None = None,
         tls_key: files.PathLike | None = None,
+        backup: bool = False,
+        progress: bool = False,
     ) -> Self:
         """Connects to a running scheduler, with a client that the context owns.
 
@@ -121,7 +144,7 @@ class Context:
         """
         from mgdense.runtime import connection
 
-        _check_options(device, threads, timeout)
+        _check_options(device, threads, timeout, backup, progress)
         _check_count("n_workers", n_workers)
         if (address is None) == (scheduler_file is None):
             raise TypeError("connect takes an address or scheduler_file=, and not both")
@@ -135,6 +158,7 @@ class Context:
             n_workers,
             (tls_ca_file, tls_cert, tls_key),
         )
+        context._configure(backup, progress)
         return context
 
     @classmethod
@@ -159,10 +183,31 @@ class Context:
         """The `distributed.Client`, or `None` when embedded."""
         return self._runtime.client
 
+    @property
+    def progress(self) -> bool:
+        """Whether a long call shows a bar. It can be set at any time."""
+        return self._runtime.progress
+
+    @progress.setter
+    def progress(self, shown: bool) -> None:
+        _check_flag("progress", shown)
+        self._runtime.progress = bool(shown)
+
     def workers(self) -> tuple[WorkerInfo, ...]:
         """Each worker's processor and memory. An embedded context is one worker."""
         self._runtime.check_open()
         return self._runtime.workers()
+
+    def can_hold(self, nbytes: int) -> bool:
+        """Whether this many bytes could be persisted, with room left to work and nothing spilled.
+
+        >>> ctx.can_hold(ctx.ones((1000, 8)).nbytes)
+        True
+        """
+        self._runtime.check_open()
+        if not isinstance(nbytes, numbers.Real) or not 0 <= float(nbytes) < math.inf:
+            raise ValueError(f"can_hold takes a number of bytes, such as X.nbytes, got {nbytes!r}")
+        return self._runtime.can_hold(int(nbytes))
 
     def probe(self) -> Machine:
         """Measures each worker's copy rates and the links between workers, as `selftest` does."""
@@ -391,7 +436,9 @@ class Context:
             Selection(columns, exclude),
             None if dtype is None else conversion.carrier(dtype),
             options,
-            lambda shape, kind, own: self._layout(shape, kind, partition, order or own, parts),
+            lambda shape, kind, own: self._layout(
+                shape, kind, partition, order or own, parts, of_file=True
+            ),
         )
         return _as_type(array, dtype)
 
@@ -429,12 +476,14 @@ class Context:
         partition: Partition,
         order: Order,
         parts: Parts | None,
+        of_file: bool = False,
     ) -> Layout:
         self._runtime.check_open()
         sizes = checked_shape(shape)
         if parts is None and partition != "replicated":
             self._runtime.spread()
-        count = self._runtime.default_parts(math.prod(sizes) * dtype.itemsize)
+        default = self._runtime.file_parts if of_file else self._runtime.default_parts
+        count = default(math.prod(sizes) * dtype.itemsize)
         return checked_layout(sizes, partition, parts, order, count)
 
 
@@ -448,7 +497,16 @@ def _check_count(name: str, count: int | None) -> None:
         raise ValueError(f"{name} must be an integer of 1 or more, or None, got {count!r}")
 
 
-def _check_options(device: str, threads: int | None, timeout: float) -> None:
+def _check_flag(name: str, flag: bool) -> None:
+    if not isinstance(flag, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {flag!r}")
+
+
+def _check_options(
+    device: str, threads: int | None, timeout: float, backup: bool, progress: bool
+) -> None:
+    _check_flag("backup", backup)
+    _check_flag("progress", progress)
     if device not in ("auto", "cuda", "cpu"):
         raise ValueError(f"device must be 'auto', 'cuda' or 'cpu', got {device!r}")
     _check_count("threads", threads)

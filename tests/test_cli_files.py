@@ -21,6 +21,7 @@ import pytest
 
 import mgdense as mg
 from mgdense.cli.main import main
+from mgdense.runtime.embedded import Embedded
 from tests.helpers import check, eventually, sample
 
 DIRTY = (
@@ -65,42 +66,58 @@ def test_every_command_on_every_format(call, cpu, suffix):
     assert call(f"pca {x} -k 1")["mean"] == pytest.approx(KEPT.mean(axis=0))
 
 
-def test_a_file_larger_than_memory_goes_slice_by_slice(call, monkeypatch):
-    a = sample((1000, 4)) + 100
-    a[700, 2], a[128:256, 0] = np.inf, np.nan
+@pytest.fixture
+def shrink_memory(monkeypatch):
+    """To 12,000 bytes, after which whatever stores more than that fails."""
+
+    def hold(runtime, block):
+        held = original(runtime, block)
+        assert sum(x.block.nbytes for x in runtime._held) < 12_000
+        return held
+
+    def shrink():
+        monkeypatch.setattr(Embedded, "worker_memory", 12_000)
+        monkeypatch.setattr(Embedded, "hold", hold)
+        monkeypatch.setattr("mgdense.io.files._LOADED_SHARE", 0)
+
+    original = Embedded.hold
+    return shrink
+
+
+@pytest.mark.parametrize(
+    ("line", "names"),
+    [
+        ("summarize x.npy", ["nan", "first_bad", "rows_kept", "nrm1", "nrm2", "mean", "std"]),
+        ("summarize y.npy", ["nrm_max", "gram_trace", "mean", "std", "gram_corner"]),
+        ("pca x.npy -k 2 --drop-nonfinite", ["components", "rows_dropped"]),
+        ("fit linear x.npy --target 3 --drop-nonfinite", ["coef", "score"]),
+        ("fit logistic y.npy --target 0 --standardize", ["coef", "score"]),
+    ],
+)
+def test_a_file_larger_than_memory_gives_the_same_report(call, shrink_memory, line, names):
+    a = sample((400, 12)) + 100
+    np.save("y.npy", np.c_[a[:, 0] + a[:, 1] > 200, a[:, 1:]])
+    a[300, 2], a[128:160, 0] = np.inf, np.nan
     np.save("x.npy", a)
-    whole = call("summarize x.npy --out whole")
-    monkeypatch.setattr("mgdense.cli.slices._MEMORY_SHARE", 1)
-    monkeypatch.setattr(mg.Context, "workers", lambda _: (mg.context.WorkerInfo("small", 5000),))
-    sliced = call("summarize x.npy --out sliced")
-    for name in whole.keys() - {
-        "seconds",
-        "ran_on",
-        "out",
-        "gram_corner",
-        "file",
-        "dtype",
-        "columns",
-    }:
-        assert sliced[name] == pytest.approx(whole[name], rel=1e-12)
-    check(np.load("sliced/gram.npy"), np.load("whole/gram.npy"))
+    whole = call(line)
+    shrink_memory()
+    found = call(line)
+    for name in names:
+        np.testing.assert_allclose(found[name], whole[name], rtol=1e-8, atol=1e-12)
     assert call("check x.npy", 1)["first_bad"] == [128, 0]
 
 
 @pytest.mark.parametrize("suffix", ["npy", "parquet", "csv", "h5", "zarr"])
-def test_clean_never_holds_more_than_a_slice(call, cpu, monkeypatch, suffix):
+def test_clean_rewrites_a_file_larger_than_memory(call, cpu, shrink_memory, suffix):
     if suffix == "zarr":
         pytest.importorskip("zarr")
     a, name = sample((1000, 4)), f"x.{suffix}"
     a[700, 2], a[128:256, 0] = np.inf, np.nan
     mg.write(cpu.asarray(a).with_columns(list("abcd")), name)
-    before, heights, drop = set(os.listdir()), [], mg.drop_nonfinite
-    monkeypatch.setattr("mgdense.cli.slices._MEMORY_SHARE", 1)
-    monkeypatch.setattr("mgdense.io.files._LOADED_SHARE", 0)
-    monkeypatch.setattr(mg.Context, "workers", lambda _: (mg.context.WorkerInfo("small", 5000),))
-    monkeypatch.setattr(mg, "drop_nonfinite", lambda x: heights.append(len(x)) or drop(x))
+    before = set(os.listdir())
+    shrink_memory()
     assert call(f"clean {name} {name} --overwrite")["rows_dropped"] == 129
-    assert max(heights) == 128 and set(os.listdir()) == before
+    assert set(os.listdir()) == before
     check(kept := cpu.read(name), a[np.isfinite(a).all(axis=1)], exact=True)
     assert kept.columns == (None if suffix == "npy" else tuple("abcd"))
 

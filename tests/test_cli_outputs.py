@@ -97,8 +97,6 @@ def files_of_at_most(nbytes):
 )
 def test_a_failed_write_names_its_target(capsys, monkeypatch, tmp_path, line, limit, target):
     pytest.importorskip("matplotlib.figure")  # which may write its cache of fonts
-    if line.startswith("clean"):  # the kept rows wait in drafts of their own
-        monkeypatch.setattr("mgdense.cli.slices._MOST_HOST_BYTES", 50_000)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     with files_of_at_most(limit):
         status = main([*line.split(), "--device", "cpu"])

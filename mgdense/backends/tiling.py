@@ -114,8 +114,8 @@ def _select(backend: Any, spec: work.Select, inputs: Sequence[Any]) -> Any:
     inputs, kept = backend.resident(inputs), []
     for slab in slabs(spec.values.shape, "C", _tile_size(spec.flags, spec.values)):
         parts = [spec.flags.part(slab), spec.values.part(slab)]
-        programs, blocks = with_products(backend, parts, inputs, "C")
-        kept.append(backend.run(work.Select(*programs), blocks))
+        (flags, values), blocks = with_products(backend, parts, inputs, "C")
+        kept.append(backend.run(work.Select(flags, values), blocks))
         del blocks  # before the next tile is made
     return joined(backend, kept, 0, "C")
 

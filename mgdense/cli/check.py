@@ -9,8 +9,7 @@ import mgdense as mg
 from mgdense.cli import inputs
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
-from mgdense.cli.report import matrix_facts, table
-from mgdense.cli.slices import BadValues, row_slices
+from mgdense.cli.report import bad_values, matrix_facts, table
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
@@ -18,13 +17,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     with open_context(args) as ctx:
         with (steps := Steps(2)).step("open"):
             x = inputs.read_named(ctx, args)
-        bad, slices = BadValues(), row_slices(x)
-        steps.expected = 1 + len(slices)
-        for start, rows in slices:
-            with steps.step("validate"):
-                bad.add(start, mg.validate(rows))
+        with steps.step("validate"):
+            report = mg.validate(x)
         facts = {"file": str(args.file), "ran_on": place_of(ctx), **inputs.facts_of(x)}
-    return {"ok": bad.first_bad is None, **facts, **vars(bad)}
+    return {"ok": report.ok, **facts, **bad_values(report)}
 
 
 def describe(result: dict[str, Any]) -> str:

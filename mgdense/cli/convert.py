@@ -7,12 +7,11 @@ from typing import Any
 
 from mgdense.cli import outputs
 from mgdense.cli.progress import Steps
-from mgdense.cli.slices import in_blocks_that_fit
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     with outputs.rewriting(args, steps := Steps(2)) as x:
-        return outputs.written(in_blocks_that_fit(x), args, steps)
+        return outputs.written(x, args, steps)
 
 
 describe = outputs.describe_written

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _timed(ctx: mg.Context, shape: tuple[int, int]) -> dict[str, Any]:
-    seconds = Steps(summarize.STEPS_PER_SLICE)
+    seconds = Steps(summarize.STEPS)
     with seconds.step("generate"):
         values = ctx.random(shape, seed=0, dtype=np.float32)
         spoiled = ctx.random(shape, seed=1, dist="uniform") < _BAD_ROWS / shape[1]

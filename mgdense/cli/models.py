@@ -20,8 +20,10 @@ def check_outputs(args: argparse.Namespace, arrays: tuple[str, ...]) -> None:
 
 
 def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]:
-    """Loads the matrices, and drops their bad rows if that is allowed."""
-    arrays = [matrix.persist() for matrix in matrices]
+    """Loads the matrices if they fit, and drops their bad rows if that is allowed."""
+    nbytes = (1 + args.drop_nonfinite) * sum(matrix.nbytes for matrix in matrices)
+    fits = mg.Context.of(matrices[0]).can_hold(nbytes)
+    arrays = [matrix.persist() if fits else matrix for matrix in matrices]
     for array in arrays:
         if (first := (report := mg.validate(array)).first) is None:
             continue

@@ -8,6 +8,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+from mgdense import ValidityReport
+
 _MOST_SHOWN = 16
 
 
@@ -52,6 +54,11 @@ def listing(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """A table of the first rows."""
     more = f"\n... and {len(rows) - _MOST_SHOWN:,} more; --json lists them all"
     return table([heads, *rows[:_MOST_SHOWN]], right=True) + more * (len(rows) > _MOST_SHOWN)
+
+
+def bad_values(report: ValidityReport) -> dict[str, Any]:
+    counts = {"nan": report.nan, "posinf": report.posinf, "neginf": report.neginf}
+    return {**counts, "first_bad": report.first}
 
 
 def matrix_facts(result: dict[str, Any]) -> list[tuple[str, object]]:

@@ -11,11 +11,11 @@ import mgdense as mg
 from mgdense.cli import inputs, outputs
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
-from mgdense.cli.report import listing, matrix_facts, table
-from mgdense.cli.slices import BadValues, row_slices
+from mgdense.cli.report import bad_values, listing, matrix_facts, table
 
 _SAVED = ("gram.npy", "mean.npy", "std.npy", "summary.json")
-STEPS_PER_SLICE = 6
+STEPS = 6
+_NORMS = {"nrm1": mg.nrm1, "nrm2": mg.nrm2, "nrm_max": mg.nrm_max, "gram_trace": mg.squared_norm}
 _MOST_GRAM_BYTES = 1 << 30
 """A larger Gram matrix is formed only if it is to be saved; its trace does not need it."""
 
@@ -24,8 +24,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     inputs.check_exist(args.file)
     outputs.check_folder(args.out, _SAVED, args.overwrite)
     with open_context(args) as ctx:
-        with (steps := Steps(1 + STEPS_PER_SLICE)).step("read"):
+        with (steps := Steps(STEPS)).step("read"):
             x = inputs.read_named(ctx, args)
+            x = x.persist() if ctx.can_hold(2 * x.nbytes) else x  # beside its kept rows
         summary, gram = summarize(x, steps, need_gram=bool(args.out))
         summary = {"file": str(args.file), "ran_on": place_of(ctx), **summary}
         if args.out and gram is not None:
@@ -36,63 +37,35 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return summary
 
 
-class _Totals:
-    """What is known of the kept rows so far."""
-
-    def __init__(self, width: int) -> None:
-        self.rows = 0
-        self.norms = dict.fromkeys(("nrm1", "nrm2", "nrm_max", "gram_trace"), 0.0)
-        self.mean = self.std = np.full(width, np.nan)
-
-    def add_norms(self, wide: mg.Array) -> None:
-        found = mg.compute(mg.nrm1(wide), mg.nrm2(wide), mg.nrm_max(wide), mg.squared_norm(wide))
-        merges = (np.add, np.hypot, np.maximum, np.add)
-        for name, merge, value in zip(self.norms, merges, found, strict=True):
-            self.norms[name] = float(merge(self.norms[name], value))
-
-    def add_moments(self, wide: mg.Array) -> None:
-        mean, std = mg.compute(wide.mean(axis=0), wide.std(axis=0))
-        if self.rows and len(wide):
-            share, shift = len(wide) / (self.rows + len(wide)), mean - self.mean
-            variance = (1 - share) * (self.std**2 + share * shift**2) + share * std**2
-            self.mean, self.std = self.mean + share * shift, np.sqrt(variance)
-        elif len(wide):
-            self.mean, self.std = mean, std
-        self.rows += len(wide)
-
-
 def summarize(
     x: mg.Array, steps: Steps, need_gram: bool = False
 ) -> tuple[dict[str, Any], mg.Array | None]:
-    bad, totals, slices, gram = BadValues(), _Totals(x.shape[1]), row_slices(x), None
     real = x.dtype if x.dtype.kind == "f" else np.dtype(np.float64)
-    steps.expected = len(steps) + STEPS_PER_SLICE * len(slices)
-    while slices:
-        start, rows = slices.pop(0)
-        if rows.reads_files:
-            with steps.step("read"):
-                rows = rows.persist()
-        with steps.step("validate"):
-            bad.add(start, report := mg.validate(rows))
-        with steps.step("drop bad rows"):
-            rows = (rows if report.ok else mg.drop_nonfinite(rows)).astype(real)
-        # The cast is lazy, and spares the totals a rounding or an overflow.
-        with steps.step("norms"):
-            totals.add_norms(rows.astype(np.float64))
-        with steps.step("column statistics"):
-            totals.add_moments(rows.astype(np.float64))
-        if need_gram or x.shape[1] ** 2 * real.itemsize <= _MOST_GRAM_BYTES:
-            with steps.step("Gram matrix"):
-                part = mg.gram(rows)
-                gram = (part if gram is None else gram.astype(np.float64) + part).persist()
-    gram = None if gram is None else gram.astype(real)
+    with steps.step("validate"):
+        report = mg.validate(x)
+    with steps.step("drop bad rows"):
+        rows = (x if report.ok else mg.drop_nonfinite(x)).astype(real)
+    wide = rows.astype(np.float64)  # lazy, and spares the totals a rounding or an overflow
+    norms = {name: norm(wide) for name, norm in _NORMS.items()}
+    moments = {"mean": wide.mean(axis=0), "std": wide.std(axis=0)}
+    is_small = x.shape[1] ** 2 * real.itemsize <= _MOST_GRAM_BYTES
+    gram = mg.gram(rows) if need_gram or is_small else None
+    if rows.reads_files and is_small:
+        with steps.step("read"):  # once for all three; the small results are cached
+            *_, values = mg.compute(*norms.values(), *moments.values(), gram)
+            gram = mg.Context.of(x).asarray(values, partition="replicated")
+    found: dict[str, Any] = {}
+    for name, arrays in (("norms", norms), ("column statistics", moments)):
+        with steps.step(name):
+            found |= zip(arrays, (v.tolist() for v in mg.compute(*arrays.values())), strict=True)
+    if gram is not None:
+        with steps.step("Gram matrix"):
+            gram = gram.persist()
     return {
         **inputs.facts_of(x),
-        **vars(bad),
-        "rows_kept": totals.rows,
-        **totals.norms,
-        "mean": totals.mean.tolist(),
-        "std": totals.std.tolist(),
+        **bad_values(report),
+        "rows_kept": len(rows),
+        **found,
         "gram_corner": None if gram is None else gram[:4, :4].compute().tolist(),
         "seconds": steps,
     }, gram

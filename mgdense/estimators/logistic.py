@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from tqdm import tqdm
 
 from mgdense.array import Array
-from mgdense.context import DeviceChoice
+from mgdense.context import Context, DeviceChoice
 from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import (
     Estimator,
@@ -29,6 +29,7 @@ from mgdense.functions import sigmoid
 from mgdense.linalg.inputs import beside_rows, require_finite, resident
 from mgdense.linalg.triangle import Small
 from mgdense.ops.frames import warn_of_gather
+from mgdense.progress import step_counter
 
 
 class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
@@ -150,8 +151,10 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             )
         l1 = np.append(strength * ratio / axes.scale, 0).repeat(loss.width)
         curve: list[float] = []
-        with tqdm(
-            desc="Fitting", unit=" steps", leave=False, disable=None if self.verbose else True
+        with (
+            tqdm(desc="Fitting", unit=" steps", leave=False, disable=None)
+            if self.verbose
+            else step_counter("Fitting", Context.of(x).progress)
         ) as bar:
 
             def on_step(value: float) -> None:

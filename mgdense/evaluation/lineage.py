@@ -21,9 +21,8 @@ def stored(runtime: Runtime, snapshot: Snapshot, handles: Sequence[Any]) -> Stor
         if type(op := node.op) is Stored:
             if (blocks := op.blocks).generation >= LINEAGE_DEPTH:
                 runtime.cut_lineage(blocks)
-                logger.info(
-                    "cut the lineage of %s, which can now not be recomputed", losses.named(node)
-                )
+                outcome = "is backed up" if runtime.backup else "can now not be recomputed"
+                logger.info("cut the lineage of %s, which %s", losses.named(node), outcome)
                 blocks.generation, blocks.origin, origin = 0, losses.CUT, losses.CUT
             generation, origin = max(generation, blocks.generation), origin or blocks.origin
         elif type(op) is Local and node.placement is not ON_CLIENT:

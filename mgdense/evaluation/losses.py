@@ -31,17 +31,26 @@ def sent_origin(node: Node) -> str:
 def check_held(runtime: Runtime, nodes: Sequence[Node]) -> None:
     for node in nodes:
         if type(op := node.op) is Stored and any(map(runtime.lost, op.blocks)):
-            raise DataLostError(_message(named(node), op.blocks.origin))
+            raise DataLostError(_message(named(node), op.blocks.origin, runtime.backup))
 
 
-def _message(name: str, origin: str | None) -> str:
+def _message(name: str, origin: str | None, backup: bool) -> str:
     lost = "lost blocks with a worker, and they cannot be recomputed"
+    if backup:
+        return (
+            f"{name} {lost}: backup=True needs two workers, and survives one death at a time but "
+            "no restart of the cluster; make it again"
+        )
+    keep = "A context with backup=True keeps such blocks on a second worker"
     if origin is None:
-        return f"{name} {lost}: its source was scattered, or the cluster restarted; make it again"
+        return (
+            f"{name} {lost}: its source was scattered, or the cluster restarted; make it again. "
+            f"{keep}"
+        )
     if origin == CUT:
-        return f"{name} {lost}, since {CUT}; make it again, and mg.write it now and then"
+        return f"{name} {lost}, since {CUT}; make it again. {keep}"
     subject = origin if origin.startswith(name) else f"{name}, made from {origin},"
     return (
         f"{subject} {lost}; send the data again with ctx.asarray, or save it and use ctx.read, "
-        "whose blocks can be read again"
+        f"whose blocks can be read again. {keep}"
     )

@@ -163,6 +163,16 @@ class Lookup(Blockwise):
         return source.axis == self.axis and max(source.n_blocks, layout.n_blocks) > 1
 
 
+@dataclass(frozen=True, eq=False)
+class Filtered(Blockwise):
+    """For a mask and an array: the rows or columns that it flags, or with no axis the elements.
+
+    They have been counted, so the layout is known.
+    """
+
+    axis: int | None
+
+
 class LastMention(Blockwise):
     """For each position, where in its argument, an index, it is last listed. Else -1."""
 
@@ -210,6 +220,10 @@ class Adopt(Blockwise):
 
 class Action(Blockwise):
     """A root that is run for each block, and gives something other than its layout's values."""
+
+
+class Tally(Action):
+    """How many flags are set in each block."""
 
 
 class Select(Action):

@@ -171,6 +171,8 @@ class Select(Work):
 
     flags: Fused
     values: Fused
+    count: int | None = None
+    """How many are set, if an earlier call counted them."""
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,8 @@ def replicated(like: Array, values: Any) -> Array:
 
 
 def resident(x: Array) -> Array:
-    """`x` for many passes: a file is loaded once, and nothing already in memory is copied."""
-    return x.persist() if x.reads_files else x
+    """`x` for many passes: a file that fits is loaded once, and nothing in memory is copied."""
+    return x.persist() if x.reads_files and Context.of(x).can_hold(x.nbytes) else x
 
 
 def require_finite(x: Array, name: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,11 @@ import scipy.linalg
 import scipy.sparse.linalg
 
 from mgdense.array import Array
+from mgdense.context import Context
 from mgdense.errors import ShapeError
 from mgdense.linalg.inputs import beside_rows, real_matrix, replicated, require_finite, resident
 from mgdense.linalg.triangle import Small
+from mgdense.progress import step_counter
 
 
 class CgResult(NamedTuple):
@@ -71,24 +74,28 @@ def cg(A: Array, b: Any, *, rtol: float = 1e-5, maxiter: int | None = None) -> C
     x, residual, steps = np.zeros_like(target), target / size, 0
     most = 10 * len(a) if maxiter is None else maxiter
     # The recurrence drifts from the true residual, so it starts again for as long as that helps.
-    while (left := np.linalg.norm(residual)) > rtol and steps < most:
-        change, taken = _descend(matrix, residual, rtol / left, most - steps)
-        steps, after = steps + taken, target / size - matrix @ (x + change)
-        if (remaining := np.linalg.norm(after)) < left or not x.any():
-            x, residual = x + change, after
-        if not remaining < left / 2:
-            break
+    with step_counter("Solving", Context.of(a).progress) as bar:
+        while (left := np.linalg.norm(residual)) > rtol and steps < most:
+            change, taken = _descend(matrix, residual, rtol / left, most - steps, bar.update)
+            steps, after = steps + taken, target / size - matrix @ (x + change)
+            if (remaining := np.linalg.norm(after)) < left or not x.any():
+                x, residual = x + change, after
+            if not remaining < left / 2:
+                break
     left = np.linalg.norm(residual)
     return CgResult(replicated(a, x * size), bool(left <= rtol), steps, float(left * size))
 
 
-def _descend(matrix: Any, b: Small, rtol: float, most: int) -> tuple[Small, int]:
+def _descend(
+    matrix: Any, b: Small, rtol: float, most: int, on_step: Callable[[], Any]
+) -> tuple[Small, int]:
     """SciPy's last iterate, or the last one before a division by zero, and the steps to it."""
     last, steps = np.zeros_like(b), 0
 
     def record(x: Small) -> None:
         nonlocal steps
         last[:], steps = x, steps + 1
+        on_step()
 
     with contextlib.suppress(FloatingPointError), np.errstate(divide="raise", invalid="raise"):
         scipy.sparse.linalg.cg(matrix, b, rtol=rtol, maxiter=most, callback=record)

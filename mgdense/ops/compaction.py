@@ -1,4 +1,7 @@
-"""Stable selection. It runs at the call, so that the new shape is known."""
+"""Stable selection. It runs at the call, so that the new shape is known.
+
+What is kept of a file that is too large to store is only counted, and stays lazy.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,12 @@ from mgdense.errors import BoundsError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Compress, Once, Select
-from mgdense.layout import Layout, by_rows, resized
+from mgdense.expr.operations import Compress, Filtered, Once, Select, Tally
+from mgdense.layout import Layout, Shape, by_rows, resized
 from mgdense.ops import views
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc
+from mgdense.ops.inspection import reads_files
 from mgdense.ops.reductions import reduction
 from mgdense.runtime.base import Runtime
 
@@ -49,11 +53,15 @@ def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
     if values.ndim == 2 and layout.order == "F":
         layout = replace(layout, order="C")
     args = views.relayout(flags, layout), views.relayout(values, layout)
-    run, (made,) = evaluator.evaluate(runtime, [Node(layout, values.dtype, Select(args))], "blocks")
-    shape = (sum(counts := tuple(map(int, made[1::2]))),)
-    return run.leaf(
-        Layout(shape) if layout.axis is None else Layout(shape, 0, counts), values.dtype, made[::2]
-    )
+    if _may_overflow(runtime, [root := Node(layout, values.dtype, Select(args))]):
+        lazy = Node(_selected(layout, _tally(runtime, args[0])), values.dtype, Filtered(args, None))
+        return _stored_if_room(runtime, [lazy])[0]
+    run, (made,) = evaluator.evaluate(runtime, [root], "blocks")
+    return run.leaf(_selected(layout, tuple(map(int, made[1::2]))), values.dtype, made[::2])
+
+
+def _selected(source: Layout, counts: Shape) -> Layout:
+    return Layout((sum(counts),)) if source.axis is None else Layout((sum(counts),), 0, counts)
 
 
 def flatnonzero(runtime: Runtime, node: Node) -> Node:
@@ -68,22 +76,64 @@ def compress(
         check_mask_length(mask, array, axis, name)
     # Arrays cut along the axis take the largest one's blocks, and so stay aligned afterwards.
     along = [array for array in arrays if array.layout.axis == axis]
+    parts = mask.shape
     if along:
         parts = max(along, key=lambda array: array.nbytes).layout.parts
         arrays = [
             views.relayout(x, Layout(x.shape, axis, parts, x.layout.order)) if x in along else x
             for x in arrays
         ]
+    if _may_overflow(runtime, arrays):
+        return _stored_if_room(runtime, _lazily_compressed(runtime, mask, arrays, axis, parts))
     if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
         mask = Node(mask.layout, BOOL, Once((mask,)))
     roots = [Node(x.layout, x.dtype, Compress((mask, x), axis)) for x in arrays]
-    (run, outputs), results = evaluator.evaluate(runtime, roots, "blocks"), []
+    run, outputs = evaluator.evaluate(runtime, roots, "blocks")
+    results = []
     for array, made in zip(arrays, outputs, strict=True):
-        cut, counts = (own := array.layout).axis == axis, tuple(map(int, made[1::2]))
-        shape = resized(array.shape, axis, sum(counts) if cut else counts[0])
-        layout = Layout(shape, own.axis, counts if cut else own.parts, own.order)
-        results.append(run.leaf(layout, array.dtype, made[::2]))
+        counts = tuple(map(int, made[1::2] if array.layout.axis == axis else made[1:2]))
+        results.append(run.leaf(_compressed(array.layout, axis, counts), array.dtype, made[::2]))
     return results
+
+
+def _compressed(source: Layout, axis: int, counts: Shape) -> Layout:
+    parts = counts if source.axis == axis else source.parts
+    return Layout(resized(source.shape, axis, sum(counts)), source.axis, parts, source.order)
+
+
+def _lazily_compressed(
+    runtime: Runtime, mask: Node, arrays: Sequence[Node], axis: int, parts: Shape
+) -> list[Node]:
+    """The mask is stored, so that no later pass has to work it out again."""
+    mask = evaluator.persist(runtime, views.relayout(mask, Layout(mask.shape, 0, parts)))
+    counts = _tally(runtime, mask)
+    return [
+        Node(_compressed(x.layout, axis, counts), x.dtype, Filtered((mask, x), axis))
+        for x in arrays
+    ]
+
+
+def _tally(runtime: Runtime, flags: Node) -> Shape:
+    return tuple(map(int, evaluator.blocks(runtime, Node(flags.layout, BOOL, Tally((flags,))))))
+
+
+def _may_overflow(runtime: Runtime, arrays: Sequence[Node]) -> bool:
+    return any(map(reads_files, arrays)) and not _has_room(runtime, arrays, arrays)
+
+
+def _has_room(runtime: Runtime, results: Sequence[Node], sources: Sequence[Node]) -> bool:
+    """For the results, beside a block of each source. A cluster makes room by spilling."""
+    nbytes = sum(x.nbytes for x in results)
+    if runtime.client is not None:
+        return nbytes <= runtime.n_workers * runtime.worker_memory
+    return runtime.can_hold(nbytes + sum(x.nbytes // x.layout.n_blocks for x in sources))
+
+
+def _stored_if_room(runtime: Runtime, results: list[Node]) -> list[Node]:
+    if not _has_room(runtime, results, [x.op.args[1] for x in results]):
+        return results
+    run, outputs = evaluator.evaluate(runtime, results, "blocks")
+    return [run.leaf(x.layout, x.dtype, made) for x, made in zip(results, outputs, strict=True)]
 
 
 def drop_nonfinite(runtime: Runtime, arrays: Sequence[Node]) -> list[Node]:

@@ -59,12 +59,17 @@ def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
 
 def passes(plan: Plan) -> int:
     """How many times the most-read block is read, among matrices that are stored or in files."""
-    loads = {step.output for step in plan.steps if isinstance(step.work, work.Load)}
+    first: dict[int, Value] = {}  # a block that is loaded again has the same work
+    loads = {
+        step.output: first.setdefault(id(step.work), step.output)
+        for step in plan.steps
+        if isinstance(step.work, work.Load)
+    }
     read: Counter[Value] = Counter()
     for step in plan.steps:
         for source, count in _elements_read(step).items():
             if not source.on_host and (source in plan.given or source in loads):
-                read[source] += count
+                read[loads.get(source, source)] += count
     ndim = max((len(x.shape) for x in read), default=0)  # a vector counts if there is no matrix
     counts = (
         math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items() if len(x.shape) == ndim

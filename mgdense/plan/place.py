@@ -19,6 +19,7 @@ from mgdense.expr.operations import (
     Placement,
     Position,
     Product,
+    Read,
     Reduce,
     Select,
     Tiles,
@@ -35,7 +36,7 @@ from mgdense.plan.waves import MOST_MERGED_BYTES
 
 
 def place(graph: Graph, goal: Goal, limits: Limits) -> Graph:
-    placer = _Placer(graph, goal == "fetch" and limits.n_workers > 1)
+    placer = _Placer(graph, goal == "fetch" and limits.n_workers > 1, limits.panel_bytes)
     for node in graph.nodes:
         placer.add(node)
     roots = [placer.as_declared(root) for root in graph.roots]
@@ -44,7 +45,8 @@ def place(graph: Graph, goal: Goal, limits: Limits) -> Graph:
 
 
 class _Placer:
-    def __init__(self, graph: Graph, merges_on_client: bool) -> None:
+    def __init__(self, graph: Graph, merges_on_client: bool, panel_bytes: int) -> None:
+        self._panel = panel_bytes
         self.nodes: list[Node] = []
         self.placed: dict[Node, Node] = {}
         self._roots, self._readers = graph.roots, graph.readers()
@@ -52,12 +54,11 @@ class _Placer:
         self._moves: dict[tuple[Node, Layout | Placement], Node] = {}
         self._leaders: set[Node] = set()  # elementwise work on these goes to them
         self._fed: set[Node] = set()
+        self._from_files: set[Node] = set()
         self._bound_for_client: set[Node] = set()
         self._distance = dict.fromkeys(graph.roots, 0)  # in results that could be cached
         for node in reversed(graph.nodes):
-            cacheable = node.placement is ON_CLIENT or (
-                type(node.op) in (Reduce, Product) and node.size in node.shape
-            )
+            cacheable = _may_be_cached(node)
             for arg in node.op.args:
                 distance = self._distance[node] + cacheable
                 self._distance[arg] = min(distance, self._distance.get(arg, distance))
@@ -73,6 +74,9 @@ class _Placer:
     def add(self, node: Node) -> None:
         op, layout = node.op, node.layout
         args = [self.placed[arg] for arg in op.args]
+        is_read = type(op) is Read or not self._from_files.isdisjoint(op.args)
+        if is_read and not _may_be_cached(node):
+            self._from_files.add(node)
         if not args:
             self.nodes.append(placed := node)
         elif type(op) is Product:
@@ -169,6 +173,9 @@ class _Placer:
             variant = variants.by_result("C", a.layout, b.layout, layout)
         else:
             variant = variants.cheapest(a.layout, b.layout, itemsize, target)
+            variant = variants.summed_whole(
+                variant, op.symmetric, node in self._from_files, self._panel
+            )
         to = REPLICATED if variant.layout.axis is None and not variant.inner_parts else SPLIT
         operands = tuple(
             self._moved(arg, to) if moves and arg.placement in (SPLIT, REPLICATED) else arg
@@ -209,6 +216,11 @@ class _Placer:
                 return reader.layout
             node = reader
         return None
+
+
+def _may_be_cached(node: Node) -> bool:
+    is_vector = type(node.op) in (Reduce, Product) and node.size in node.shape
+    return is_vector or node.placement is ON_CLIENT
 
 
 def _is_beside(arg: Node, axes: tuple[Axis, ...], reader: Node) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mgdense.expr.nodes import fits_client
+from mgdense.expr.work import Adopt
 from mgdense.plan.routes import Name
-from mgdense.plan.steps import Plan, Step, Value
+from mgdense.plan.steps import CLIENT, Plan, Step, Value
 from mgdense.plan.waves import direct_waves
 
 
@@ -46,3 +47,17 @@ def recipe(plan: Plan) -> Recipe:
     sources = {name: sorted(behind[x]) if x in behind else None for x, name in kept.items()}
     has_only_copy = not spoiled.isdisjoint(x for root in plan.roots for x in root if x in kept)
     return Recipe(steps, inputs, sources, list(kept), has_only_copy)
+
+
+def perishable(plan: Plan) -> tuple[list[Value], ...]:
+    """What Dask may be unable to make again, among the results and the copies that they come from.
+
+    Once the first list is backed up, the second often needs nothing.
+    """
+    results = [x for made in (*plan.roots, *plan.results.values()) for x in made if not x.on_host]
+    remote = [step for step in plan.steps if step.slot is not CLIENT]
+    takes_data = any(isinstance(step.work, Adopt) for step in remote) or any(
+        x.on_host and not fits_client(x.nbytes) for step in remote for x in step.inputs
+    )
+    older_copies = [x for x, given in plan.given.items() if given.kind == "copy"]
+    return (older_copies, results * takes_data) if results else ()

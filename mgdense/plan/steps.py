@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -27,6 +28,8 @@ class Limits(NamedTuple):
     n_workers: int
     panel_bytes: int
     tile_bytes: int
+    loaded_bytes: int = sys.maxsize
+    """How much of its files a worker may hold at once."""
 
     def worker(self, slot: Slot) -> Slot:
         return CLIENT if slot is None else slot % self.n_workers

@@ -10,17 +10,19 @@ from mgdense.expr.operations import (
     SPLIT,
     Blockwise,
     Compress,
+    Filtered,
     Lookup,
     Product,
     Reduce,
     Select,
     Take,
+    Tally,
     View,
 )
 from mgdense.plan.graph import Graph
 from mgdense.plan.variants import by_result, cheapest
 
-_CONSUMERS = (Reduce, Select, Compress, Take, Product)
+_CONSUMERS = (Reduce, Select, Compress, Tally, Filtered, Take, Product)
 _THIN = 256
 """A product with no more columns than this reduces its other operand, as a vector would."""
 _SLICE = 8

@@ -24,6 +24,10 @@ from mgdense.layout import (
     whole,
 )
 
+_MOST_TILED_SHARES = 8
+_MOST_WHOLE_TOTAL = 8192**2
+"""Elements, for a file. A tree holds one 64-bit total for each of its levels."""
+
 
 def away(layout: Layout, box: Box, slot: int) -> int:
     """How many elements of `box` a slot does not hold."""
@@ -58,6 +62,19 @@ def variants(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) 
 @lru_cache(maxsize=256)
 def cheapest(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) -> Variant:
     return min(variants(a, b, itemsize, target), key=lambda variant: variant.moved)
+
+
+def summed_whole(variant: Variant, symmetric: bool, reads_files: bool, panel: int) -> Variant:
+    """With its partial products added up whole, where a split total would cost too much.
+
+    Each block of a split total reads the operands again, and a symmetric one's tiles grow with the
+    cube of the blocks.
+    """
+    layout, shares = variant.layout, len(variant.inner_parts)
+    most = panel // 8 if symmetric and shares > _MOST_TILED_SHARES else 0
+    if shares < 2 or math.prod(layout.shape) > (_MOST_WHOLE_TOTAL if reads_files else most):
+        return variant
+    return variant._replace(layout=Layout(layout.shape, order=layout.order))
 
 
 def by_result(name: Literal["A", "B", "C"], a: Layout, b: Layout, layout: Layout) -> Variant:

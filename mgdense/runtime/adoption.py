@@ -144,6 +144,11 @@ class Adoption:
         self._move({key: "released"})  # from where it goes on to wait for its new sources
         self._let_go(sources)
 
+    def replace(self, task: Any, spec: Task) -> None:
+        """Has a task that is in memory start from `spec` alone, if it is ever run again."""
+        task.run_spec, task.has_lost_dependencies = spec, False
+        self._let_go(_detach(task))
+
     def _cut(self, keys: list[Key]) -> None:
         """Turns tasks into plain data, and forgets what only they depended on."""
         for key in keys:

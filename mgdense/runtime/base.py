@@ -15,6 +15,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.cpu.backend import CpuBackend
 from mgdense.errors import ContextError
+from mgdense.layout import MOST_PARTS
 from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.steps import Limits, Plan, Value
 
@@ -23,6 +24,9 @@ logger = logging.getLogger("mgdense")
 Item = TypeVar("Item")
 _CPU_TILE_BYTES = 4 << 20
 _PANELS_IN_A_TILE = 4
+MOST_BLOCK_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
+"""Blocks are few, since each costs a task, yet small enough to spill."""
+_BLOCKS_LOADED = 4
 _ELSEWHERE = (
     "use threads, or pass X.compute() or a file from mg.write, and open a new Context there"
 )
@@ -59,6 +63,11 @@ class Recent(Generic[Item]):
 class Runtime(ABC):
     client: Any = None
     forked = False
+    backup = False
+    """Whether blocks that cannot be recomputed are kept on a second worker."""
+    progress = False
+    worker_memory: int
+    """What the smallest worker had when the context opened."""
 
     def __init__(self, device: Device, threads: int | None, n_workers: int) -> None:
         self.device = device
@@ -79,7 +88,23 @@ class Runtime(ABC):
             self.n_workers,
             self.panel_bytes,
             tile if self.device == "cuda" else min(tile, _CPU_TILE_BYTES),
+            self.loaded_bytes,
         )
+
+    @property
+    def loaded_bytes(self) -> int:
+        """How much of its files a worker holds at once, which leaves room for a filtered copy."""
+        return self.worker_memory // 3
+
+    def file_parts(self, nbytes: int) -> int:
+        """The default parts of a file, of which each worker must be able to hold a few."""
+        if nbytes <= self.n_workers * self.loaded_bytes:
+            return self.default_parts(nbytes)
+        # A power of two, so that the parts do not follow small changes in free memory.
+        block = 1 << max((self.loaded_bytes // _BLOCKS_LOADED).bit_length() - 1, 0)
+        block = min(block, MOST_BLOCK_BYTES[self.device])
+        rounds = min(-(-nbytes // (self.n_workers * block)), MOST_PARTS // self.n_workers)
+        return self.n_workers * rounds
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a Context cannot be pickled or sent to another process; {_ELSEWHERE}")
@@ -109,6 +134,10 @@ class Runtime(ABC):
     def memory(self) -> int:
         """What all workers could hold."""
         return sum(worker.memory for worker in self.workers())
+
+    @abstractmethod
+    def can_hold(self, nbytes: int) -> bool:
+        """Whether this much more could be stored, with room left to work and nothing spilled."""
 
     @abstractmethod
     def route(self, plan: Plan) -> str:
@@ -142,7 +171,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def cut_lineage(self, handles: Sequence[Any]) -> None:
-        """Forgets how these blocks were made. They can then not be made again."""
+        """Forgets how these blocks were made. Only a backup can then bring them back."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -7,20 +7,22 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from distributed import Client
 
 from mgdense.backends.base import WorkerInfo
 from mgdense.backends.detect import choose_device, detect_gpus
+from mgdense.errors import TransferLost
 from mgdense.plan.costs import traffic
 from mgdense.plan.lower.pacing import panel_bytes
-from mgdense.plan.recipes import recipe
+from mgdense.plan.recipes import perishable, recipe
 from mgdense.plan.routes import graph_parts
 from mgdense.plan.steps import Plan, Value
 from mgdense.plan.waves import Wave, direct_waves
 from mgdense.runtime import links, versions
-from mgdense.runtime.base import Item, Runtime, logger
+from mgdense.runtime.base import MOST_BLOCK_BYTES, Item, Runtime, logger
 from mgdense.runtime.direct import OUT_OF_REACH, Detour, DirectRoute
 from mgdense.runtime.graph import GraphRoute
 from mgdense.runtime.jobs import run_on_client
@@ -30,8 +32,8 @@ from mgdense.runtime.placement import Placement
 from mgdense.runtime.scheduler_link import SchedulerLink
 from mgdense.runtime.worker import worker_info
 
-# Blocks are few, since each costs a task, yet small enough to spill.
-_MOST_BLOCK_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
+_HELD_SHARE = {"cuda": 0.7, "cpu": 0.6}
+"""Of a worker's memory, at which Dask starts to spill."""
 _BLOCKS_PER_MEMORY = 7
 _MUCH_TRAFFIC = 10**9
 
@@ -53,6 +55,7 @@ class Cluster(Runtime):
         self.client = client
         self._on_close = on_close
         self._held: weakref.WeakSet[Remote] = weakref.WeakSet()
+        self._guarded: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._links_checked = False
         self._link = link = SchedulerLink(client, timeout)
         versions.check(
@@ -69,8 +72,8 @@ class Cluster(Runtime):
         self._journal = Journal(link, (chosen, threads), weakref.WeakMethod(self._moved))
         self._direct = DirectRoute(link, self._journal, chosen, threads)
         self._graph = GraphRoute(link, chosen, threads)
-        self._block_bytes = _MOST_BLOCK_BYTES[chosen]
-        self._memory = memory = min((x.memory for x in self.workers()), default=sys.maxsize)
+        self._block_bytes = MOST_BLOCK_BYTES[chosen]
+        self.worker_memory = memory = min((x.memory for x in self.workers()), default=sys.maxsize)
         if chosen == "cuda":
             self.panel_bytes = panel_bytes(memory)
             # A power of two, so that the default parts do not follow small changes in free memory.
@@ -91,6 +94,24 @@ class Cluster(Runtime):
             if cause:
                 self._run_as_graph(plan, values, cause)
         self._held.update(values[x] for x in plan.outputs if not x.on_host)
+        for suspects in plan.derived(perishable) if self.backup else ():
+            if not self._guard([values[x] for x in suspects], cut=False):
+                raise TransferLost(
+                    "blocks were lost with a worker before they could be backed up; run the call "
+                    "again, and see the workers' logs for the cause"
+                )
+
+    def _guard(self, handles: Sequence[Remote], cut: bool) -> bool:
+        """Waits until these blocks can outlive any one worker. False if one is lost first."""
+        if not (handles := [x for x in handles if cut or x not in self._guarded]):
+            return True
+        keys = [future.key for future in self.futures(handles)]
+        guard, settings = self.client.scheduler.mgdense_guard, (self.device, self.cpu.threads)
+        if is_safe := bool(
+            self._link.watched(lambda: guard(keys=keys, settings=settings, cut=cut))
+        ):
+            self._guarded.update(handles)
+        return is_safe
 
     def _run_directly(self, plan: Plan, waves: list[Wave], values: dict[Value, Any]) -> None:
         token, homes = next(self._tokens), list[str]()
@@ -99,7 +120,12 @@ class Cluster(Runtime):
                 run_on_client(local, values, self.cpu)
                 if remote:
                     homes = homes or self._direct.homes(plan.limits.n_workers)
-                    self._direct.run(remote, values, token, homes)
+                    with (
+                        self._direct.tracked(remote, token, homes)
+                        if self.progress
+                        else nullcontext()
+                    ):
+                        self._direct.run(remote, values, token, homes)
             if not (made := plan.derived(recipe)).kept:
                 return
             self._journal.record(plan, token, homes, values)
@@ -115,11 +141,11 @@ class Cluster(Runtime):
         run_on_client(parts.before, values, self.cpu)
         if parts.tasks:
             self._journal.settle()
-            self._graph.run(plan, parts, values)
+            self._graph.run(plan, parts, values, self.progress)
         run_on_client(parts.after, values, self.cpu)
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
-        return self._graph.map(function, items, self.n_workers)
+        return self._graph.map(function, items, self.n_workers, self.progress)
 
     def route(self, plan: Plan) -> str:
         if isinstance(waves := self._waves(plan), str):
@@ -160,10 +186,18 @@ class Cluster(Runtime):
         return list(self._link.ask("misplaced", keys=keys, n_workers=self.n_workers))
 
     def room(self, needed: int) -> int:
-        return int(self._memory)
+        return self.worker_memory
+
+    def can_hold(self, nbytes: int) -> bool:
+        self._journal.settle()
+        held: int = self._link.ask("held_bytes")
+        return held + nbytes <= _HELD_SHARE[self.device] * self.n_workers * self.worker_memory
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:
-        self._journal.cut(handles)
+        if self.backup:
+            self._guard(handles, cut=True)
+        else:
+            self._journal.cut(handles)
 
     def close(self) -> None:
         self.closed = True

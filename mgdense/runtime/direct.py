@@ -11,7 +11,7 @@ import select
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -22,6 +22,7 @@ from distributed.comm.addressing import get_address_host
 from mgdense.backends.base import Device
 from mgdense.plan.steps import Value
 from mgdense.plan.waves import Leg
+from mgdense.progress import tracked
 from mgdense.runtime.base import logger
 from mgdense.runtime.journal import Journal
 from mgdense.runtime.lines import GREETING_SECONDS, Line, dial
@@ -114,6 +115,18 @@ class DirectRoute:
                 door.idle.append(line)
         for leg in legs:
             values.update(zip(leg.returned, replies[leg], strict=True))
+
+    def tracked(
+        self, legs: Sequence[Leg], token: str, homes: list[str]
+    ) -> AbstractContextManager[None]:
+        """Shows the progress of these legs."""
+
+        async def steps_left() -> int:
+            workers = map(self._link.client.rpc, {homes[leg.stop.worker] for leg in legs})
+            return sum(await asyncio.gather(*(x.mgdense_steps_left(token=token) for x in workers)))
+
+        labels = (step.label for leg in legs for step in leg.job.steps)
+        return tracked(labels, lambda: self._link.bounded(steps_left))
 
     def _reach(self, homes: list[str]) -> bool:
         def reopen(knocks: Future[Any]) -> None:

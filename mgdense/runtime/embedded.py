@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
+
+import psutil
 
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
 from mgdense.backends.detect import importing_main
@@ -13,8 +16,11 @@ from mgdense.backends.factory import make_backend
 from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.routes import one_job
 from mgdense.plan.steps import Plan, Value
-from mgdense.runtime.base import Item, Runtime
+from mgdense.progress import tracked
+from mgdense.runtime.base import MOST_BLOCK_BYTES, Item, Runtime
 from mgdense.runtime.jobs import run_each, run_job
+
+_HELD_SHARE = 0.8
 
 
 class Held:
@@ -30,7 +36,7 @@ class Embedded(Runtime):
         self._stream = stream
         self._held: weakref.WeakSet[Held] = weakref.WeakSet()
         if not importing_main():
-            self.backend.info()  # now, so that the GPU is the current one, and a failure is prompt
+            _ = self.worker_memory  # now, so that the GPU is the current one, and errors are prompt
 
     @cached_property
     def backend(self) -> Backend:
@@ -38,6 +44,10 @@ class Embedded(Runtime):
         if self.device == "cuda":
             self.panel_bytes = panel_bytes(backend.info().memory)
         return backend
+
+    @cached_property
+    def worker_memory(self) -> int:  # type: ignore[override]
+        return self.backend.info().memory
 
     def hold(self, block: Block) -> Held:
         held = Held(block)
@@ -47,9 +57,13 @@ class Embedded(Runtime):
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
         job = plan.derived(one_job)
         inputs = [values[x] if x.on_host else values[x].block for x in job.inputs]
-        for output, result in zip(
-            job.outputs, run_job(job, inputs, self.backend, self.cpu), strict=True
-        ):
+        if self.progress:
+            begun = list[None]()
+            with tracked((x.label for x in job.steps), lambda: len(job.steps) - len(begun[1:])):
+                results = run_job(job, inputs, self.backend, self.cpu, lambda: begun.append(None))
+        else:
+            results = run_job(job, inputs, self.backend, self.cpu)
+        for output, result in zip(job.outputs, results, strict=True):
             values[output] = result if output.on_host else self.hold(result)
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
@@ -73,11 +87,30 @@ class Embedded(Runtime):
     def room(self, needed: int) -> int:
         return self.backend.room(needed)
 
+    def can_hold(self, nbytes: int) -> bool:
+        needed, limit = int(nbytes / _HELD_SHARE), self._heed_container(nbytes)
+        if limit < sys.maxsize:
+            limit -= psutil.Process().memory_info().rss
+        return needed <= min(self.worker_memory, self.room(needed), limit)
+
+    def _heed_container(self, nbytes: int) -> int:
+        """Its limit, which psutil does not see. Only a large array is worth the import."""
+        if self.device != "cpu" or nbytes <= MOST_BLOCK_BYTES["cpu"]:
+            return sys.maxsize
+        from distributed.system import MEMORY_LIMIT
+
+        self.worker_memory = min(self.worker_memory, MEMORY_LIMIT)
+        return int(MEMORY_LIMIT)
+
     def cut_lineage(self, handles: Sequence[Any]) -> None:
         """No lineage is kept here."""
 
     def default_parts(self, nbytes: int) -> int:
         return 1
+
+    def file_parts(self, nbytes: int) -> int:
+        self._heed_container(nbytes)
+        return super().file_parts(nbytes)
 
     def workers(self) -> tuple[WorkerInfo, ...]:
         return (self.backend.info(),)

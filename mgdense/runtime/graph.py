@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph
@@ -17,6 +18,7 @@ from mgdense.expr.nodes import fits_client
 from mgdense.layout import as_slice, spans
 from mgdense.plan.routes import GraphParts, Name, Tasks
 from mgdense.plan.steps import Plan, Value
+from mgdense.progress import tracked
 from mgdense.runtime.jobs import run_each
 from mgdense.runtime.journal import Remote
 from mgdense.runtime.keys import Tokens, task_key
@@ -33,15 +35,17 @@ class GraphRoute:
         self._device, self._threads = device, threads
         self._tokens = Tokens(link.client.id)
 
-    def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any]) -> None:
+    def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any], shown: bool) -> None:
         """Waits for the tasks, and adds the gathered values and handles to the rest to `values`."""
-        futures = self._submit(parts.tasks, {*plan.outputs, *parts.gathered}, values)
-        gathered = self._results([*futures.values()], [futures[value] for value in parts.gathered])
+        token = next(self._tokens)
+        with self._tracked((name.label for name in parts.tasks), token, shown):
+            futures = self._submit(parts.tasks, token, {*plan.outputs, *parts.gathered}, values)
+            gathered = self._results([*futures.values()], [futures[x] for x in parts.gathered])
         values.update((x, Remote(y.key, y, None)) for x, y in futures.items() if not x.on_host)
         values.update(zip(parts.gathered, gathered, strict=True))
 
     def map(
-        self, function: Callable[[Any], Any], items: Sequence[Any], n_workers: int
+        self, function: Callable[[Any], Any], items: Sequence[Any], n_workers: int, shown: bool
     ) -> list[Any]:
         """One task for each worker, with a run of the items."""
         self._link.check_connected()
@@ -49,8 +53,22 @@ class GraphRoute:
         for slot, span in enumerate(spans(len(items), -(-len(items) // n_workers))):
             key = task_key(Name("scan", slot, slot), token)
             graph[key] = Task(key, run_each, self._threads, function, items[as_slice(span)])
-        futures = self._send(graph, list(graph))
-        return [result for results in self._results(futures, futures) for result in results]
+        with self._tracked(["scan"] * len(graph), token, shown):
+            futures = self._send(graph, list(graph))
+            return [result for results in self._results(futures, futures) for result in results]
+
+    def _tracked(
+        self, labels: Iterable[str], token: str, shown: bool
+    ) -> AbstractContextManager[None]:
+        if not shown:
+            return nullcontext()
+        every = list(labels)
+
+        def count_left() -> int:
+            left: int | None = self._link.ask("tasks_left", token=token)
+            return len(every) if left is None else left
+
+        return tracked(every, count_left)
 
     def _results(self, futures: list[Future[Any]], wanted: list[Future[Any]]) -> list[Any]:
         try:
@@ -84,11 +102,13 @@ class GraphRoute:
                     future.result()  # raises, with the worker's traceback
             pending = [future for future in pending if future.status != "finished"]
 
-    def _submit(self, tasks: Tasks, outputs: set[Value], values: dict[Value, Any]) -> Futures:
+    def _submit(
+        self, tasks: Tasks, token: str, outputs: set[Value], values: dict[Value, Any]
+    ) -> Futures:
         self._link.check_connected()
         graph, keys = dask_tasks(
             tasks,
-            next(self._tokens),
+            token,
             (self._device, self._threads),
             lambda value, slot: self._argument(value, values[value], slot),
         )

@@ -10,7 +10,8 @@ import numpy as np
 
 from mgdense.backends.base import Backend, Block
 from mgdense.backends.loading import reader_count
-from mgdense.errors import DataLostError
+from mgdense.errors import DataLostError, InvalidDataError
+from mgdense.expr.work import Select
 from mgdense.plan.routes import Job
 from mgdense.plan.steps import Step, Value
 from mgdense.runtime.base import Item
@@ -52,6 +53,12 @@ def checked_inputs(job: Job, given: Sequence[Value], inputs: Sequence[Block]) ->
 def run_step(step: Step, values: dict[Value, Any], backend: Backend, cpu: Backend) -> Any:
     _, work, sources, output, on_host, _ = step
     made = (cpu if on_host else backend).run(work, [values[x] for x in sources])
+    if type(work) is Select and work.count not in (None, len(made)):
+        raise InvalidDataError(
+            f"a mask that kept {work.count:,} entries of a block now keeps {len(made):,}; a "
+            "filter on a file that is too large to store runs again for each pass, so its "
+            "function must give the same answer each time"
+        )
     return backend.on_host(made) if output.on_host and not on_host else made
 
 

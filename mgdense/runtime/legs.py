@@ -52,6 +52,7 @@ class _Flow:
                 batch.append(steps[heapq.heappop(self._ready)[2]])
             if kind == _AWAITED_ELSEWHERE:
                 self._desk.await_room()
+            self._desk.steps_begun += len(batch)
             # Dask's comms know nothing of our stream, so it is waited for before anything is
             # offered, and before anything that they allocated is freed.
             with cpu.active(), backend.active():

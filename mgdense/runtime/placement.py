@@ -17,13 +17,24 @@ from dask.base import annotate, get_annotations
 from distributed import SchedulerPlugin
 
 from mgdense.runtime.adoption import Adoption, is_folded
+from mgdense.runtime.backups import Backups
 from mgdense.runtime.base import logger
-from mgdense.runtime.keys import forget_old_keys, slot_of
+from mgdense.runtime.keys import forget_old_keys, slot_of, token_of
 from mgdense.runtime.liveness import Liveness
 
 _SPAN = "mgdense"
 _OUR_SPAN = {"name": (_SPAN,), "ids": (_SPAN,)}
-_HANDLERS = ("homes", "roster", "spread", "misplaced", "longest_silence", "clients", "adopt")
+_HANDLERS = (
+    "homes",
+    "roster",
+    "spread",
+    "misplaced",
+    "longest_silence",
+    "clients",
+    "adopt",
+    "tasks_left",
+    "held_bytes",
+)
 _NOWHERE = "no worker, until it is unfolded"
 
 
@@ -42,6 +53,12 @@ class Placement(SchedulerPlugin):
         self._epoch = 0
         self._liveness = Liveness(scheduler)
         self._adoption = Adoption(scheduler, self._enlist)
+        self._backups = backups = Backups(scheduler, self._replace_task)
+        scheduler.handlers.update(
+            mgdense_guard=backups.guard,
+            mgdense_backups=backups.places,
+            mgdense_exposed=backups.exposed,
+        )
         for name in _HANDLERS:
             scheduler.handlers[f"mgdense_{name}"] = getattr(self, name)
 
@@ -76,6 +93,15 @@ class Placement(SchedulerPlugin):
 
     def clients(self) -> list[str]:
         return list(self._scheduler.clients)
+
+    def held_bytes(self) -> int:
+        return sum(worker.nbytes for worker in self._scheduler.workers.values())
+
+    def tasks_left(self, token: str) -> int | None:
+        """How many of a call's tasks have yet to finish. None if its graph is not here."""
+        ours = (x for key, x in self._scheduler.tasks.items() if slot_of(key) is not None)
+        states = [task.state for task in ours if token_of(task.key) == token]
+        return sum(state not in ("memory", "released") for state in states) if states else None
 
     async def adopt(self, client: str, batch: bytes) -> int | None:
         """Takes over the blocks of direct calls. A new epoch says that some must move."""
@@ -112,6 +138,10 @@ class Placement(SchedulerPlugin):
             except Exception:
                 logger.exception("the scheduler's plugin %r failed", plugin)
 
+    def _replace_task(self, task: Any, spec: Any) -> None:
+        self._adoption.replace(task, spec)
+        self._restrict([task])
+
     def _prune_records(self) -> None:
         scheduler = self._scheduler
         if (spans := scheduler.extensions.get("spans")) and (span := spans.spans.get(_SPAN)):
@@ -123,6 +153,9 @@ class Placement(SchedulerPlugin):
             self._scheduler.tasks[key].suspicious = 0  # it was not what killed earlier workers
         elif finish == "no-worker" and is_folded(self._scheduler.tasks[key]):
             self._scheduler.loop.add_callback(self._adoption.unfold, key)
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        self._backups.review_all()  # now, or a cluster that closes next would log them as lost
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self._epoch += 1

@@ -47,7 +47,12 @@ class Post:
         self.desks: set[Desk] = set()
         self.ended: dict[str, None] = {}
         self._boxes: dict[tuple[str, Stop, Stop], _Box] = {}
-        worker.handlers["mgdense_pull"] = self._hand_out
+        worker.handlers.update(mgdense_pull=self._hand_out, mgdense_steps_left=self.steps_left)
+
+    def steps_left(self, token: str) -> int:
+        """Of a call's running legs, with the step that each is at."""
+        desks = [desk for desk in list(self.desks) if desk.token == token]
+        return sum(len(desk.leg.job.steps) - max(desk.steps_begun - 1, 0) for desk in desks)
 
     def tokens(self) -> set[str]:
         """The calls that hold anything here."""
@@ -133,7 +138,7 @@ class Desk:
         self._post, self.token, self.leg, self._peers = post, token, leg, peers
         self._changed = threading.Condition()
         self._arrived: list[tuple[Value, Any]] = []
-        self._untaken = 0
+        self._untaken = self.steps_begun = 0
         self._failure: str | None = None
 
     def __enter__(self) -> Desk:
@@ -153,6 +158,10 @@ class Desk:
     def check(self) -> None:
         if self._failure:
             raise CallEnded(self._failure)
+
+    def begin_step(self) -> None:
+        self.check()
+        self.steps_begun += 1
 
     def arrivals(self, wait: bool) -> list[tuple[Value, Any]]:
         with self._changed:

@@ -108,7 +108,7 @@ class Station:
                 backends = self._backends(device, threads), self._backends("cpu", threads)
                 with Desk(self._post, token, leg, peers) as desk:
                     if leg.is_alone:
-                        outputs = run_job(leg.job, given, *backends, desk.check)
+                        outputs = run_job(leg.job, given, *backends, desk.begin_step)
                     else:
                         outputs = run_leg(leg, given, *backends, desk)
                 made = dict(zip(leg.job.outputs, outputs, strict=True))

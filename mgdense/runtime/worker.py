@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import signal
 import threading
@@ -9,15 +10,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from distributed import get_worker
+
 from mgdense.backends.base import Backend, Block, Device, WorkerInfo
 from mgdense.backends.detect import check_assigned_gpu
 from mgdense.backends.factory import make_backend, spill_when_full
 from mgdense.errors import MgdenseError
+from mgdense.expr.work import Upload
 from mgdense.plan.routes import Job
 from mgdense.runtime.jobs import run_job
-from mgdense.runtime.keys import forget_old_keys
+from mgdense.runtime.keys import Key, forget_old_keys
 from mgdense.runtime.peer_pools import PeerPools
 from mgdense.runtime.station import Station
+from mgdense.runtime.vault import Vault
 
 _backends: dict[tuple[Device, int | None], Backend] = {}
 _making = threading.Lock()
@@ -46,6 +51,16 @@ def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **aw
         raise
 
 
+def restore(device: Device, threads: int | None, key: Key) -> Block:
+    """The task that makes a block from its backup."""
+    worker: Any = get_worker()
+    recovering = worker.extensions["mgdense-vault"].recovered(key)
+    values = asyncio.run_coroutine_threadsafe(recovering, worker.loop.asyncio_loop).result()
+    backend = worker_backend(device, threads)
+    with backend.active():
+        return backend.run(Upload("C" if values.flags.c_contiguous else "F"), [values])
+
+
 def worker_info(device: Device, dask_worker: Any) -> WorkerInfo:
     info, limit = worker_backend(device, None).info(), dask_worker.memory_manager.memory_limit
     return replace(info, memory=min(info.memory, limit)) if device == "cpu" and limit else info
@@ -54,6 +69,7 @@ def worker_info(device: Device, dask_worker: Any) -> WorkerInfo:
 def set_up(worker: Any, device: str) -> None:
     if "mgdense_run" not in worker.handlers:
         Station(worker, worker_backend)
+        Vault(worker)
         if worker.nanny and threading.current_thread() is threading.main_thread():
             _leave_stopping_to_the_nanny(worker)
     if device == "cuda":

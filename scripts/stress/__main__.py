@@ -23,7 +23,9 @@ PANEL_BYTES = 128 << 10  # so that these small matrices travel in many paced pie
 def chaos(args: argparse.Namespace, folder: Path) -> bool:
     counts: Counter[str] = Counter(wrong=0, changed=0)
     with (
-        mg.Context.local(args.workers, device=args.device, protocol=args.protocol) as ctx,
+        mg.Context.local(
+            args.workers, device=args.device, protocol=args.protocol, backup=args.backup
+        ) as ctx,
         mg.Context(device=ctx.device, threads=1) as calm,
     ):
         place = f"{ctx.device} over {ctx.client.scheduler.address.partition(':')[0]}"
@@ -33,9 +35,10 @@ def chaos(args: argparse.Namespace, folder: Path) -> bool:
         (havoc := Havoc(ctx, args.kills, args.seed)).start()
         for seed in itertools.takewhile(lambda _: havoc.is_alive(), itertools.count(args.seed)):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-            a, found = programs.run(ctx, seed, folder)
+            run = programs.run_perishable if args.backup and seed % 2 else programs.run
+            a, found = run(ctx, seed, folder)
             with dask.config.set(scheduler="sync"):
-                undisturbed, expected = (programs.run(calm, seed, folder, x)[1] for x in (None, a))
+                undisturbed, expected = (run(calm, seed, folder, x)[1] for x in (None, a))
             for ours, same, right in zip(found, undisturbed, expected, strict=True):
                 wrong = ours.shape != right.shape or not np.allclose(ours, right, 1e-9, 1e-9)
                 changed = ours.tobytes() != same.tobytes()
@@ -63,6 +66,9 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
     parser.add_argument("--protocol", choices=("tcp", "ucx"), help="default: Context.local's")
+    parser.add_argument(
+        "--backup", action="store_true", help="add programs that only backups can save"
+    )
     parser.add_argument(
         "--operations",
         type=int,

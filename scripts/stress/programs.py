@@ -105,5 +105,24 @@ def run(ctx: mg.Context, seed: int, folder: Path, a: Any = None) -> tuple[Any, l
     return a, answers
 
 
+def run_perishable(
+    ctx: mg.Context, seed: int, folder: Path, a: Any = None
+) -> tuple[Any, list[Any]]:
+    """As `run`, for large arrays from the client, and a loop past several cuts of lineage."""
+    rng, is_ours = random.Random(seed), a is None
+    sent = np.random.default_rng(seed).standard_normal((10 * SHAPE[0], SHAPE[1]))
+    layout, ask, last_change = _layout(rng), question(rng, folder), change(rng)
+    x = ctx.asarray(sent, **layout) if is_ours else a
+    # The source is dropped, so that it lives on as lineage alone.
+    y = x[::10] + sent[1::10] + (x[::-1] * sent)[::10]
+    y, x = (y.persist() if is_ours else y), (x if seed % 4 == 1 else None)
+    answers = [np.asarray(ask(y))]
+    for step in range(100):
+        y = np.tanh(y @ MIXING) / 2 + y[::-1] / 3 + step / 100
+        y = y.persist() if is_ours else y
+    answers += [np.asarray(last_change(y)), np.asarray(y[0] if x is None else x)]
+    return sent, answers
+
+
 OPERATIONS = 9
 """In one program: a source, and four changes with a question after each."""

@@ -142,6 +142,8 @@ def _result_of(spec: work.Work, inputs: Sequence[Value]) -> tuple[Shape, DType, 
         case work.Keep() | work.Upload() | work.Reshape():
             shape, order = (getattr(spec, x, getattr(inputs[0], x)) for x in ("shape", "order"))
             return shape, inputs[0].dtype, order
+        case work.Select(count=int(count)):
+            return (count,), spec.values.dtype, "C"
         case work.Fetch() | work.Select():
             return spec.values.shape, spec.values.dtype, getattr(spec, "order", "C")
         case work.Gather():

@@ -13,10 +13,12 @@ from mgdense.plan.fuse import Fusion
 from mgdense.plan.graph import Graph
 from mgdense.plan.lower.actions import acted
 from mgdense.plan.lower.boxes import Lowering
+from mgdense.plan.lower.compaction import filtered_block
 from mgdense.plan.lower.factoring import triangle_block
 from mgdense.plan.lower.lookups import last_mentions, lookup_block
 from mgdense.plan.lower.products import product_block, product_box
 from mgdense.plan.lower.reductions import reduced_block
+from mgdense.plan.lower.sweeps import swept
 from mgdense.plan.steps import CLIENT, Given, Goal, Limits, Plan, Value
 
 
@@ -38,7 +40,8 @@ def lower(graph: Graph, fusion: Fusion, goal: Goal, limits: Limits) -> Plan:
                 results[number] = lowering.stored(node)
     copies = {(numbers[x], worker): v for (x, worker), v in lowering.copies.items() if v in made}
     outputs += [*(value for values in results.values() for value in values), *copies.values()]
-    steps = lowering.depth_first(outputs := list(dict.fromkeys(outputs)))
+    outputs = list(dict.fromkeys(outputs))
+    steps = swept(lowering, lowering.depth_first(outputs), outputs)
     read = {*outputs, *(value for step in steps for value in step.inputs)}
     given = {value: source for value, source in lowering.given.items() if value in read}
     lowering.memo.clear()  # its cycles would keep dropped arrays' blocks until a collection
@@ -108,6 +111,7 @@ _RULES: dict[type[ops.Op], Callable[..., Value]] = {
     ops.Adopt: _adopted,
     ops.Once: _once,
     ops.Take: _taken,
+    ops.Filtered: filtered_block,
     ops.Lookup: lookup_block,
     ops.LastMention: last_mentions,
     ops.Reshaped: _reshaped,

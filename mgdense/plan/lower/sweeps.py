@@ -1,0 +1,89 @@
+"""Orders a plan whose files do not fit in memory as sweeps, each over the blocks in turn.
+
+All that can use a block does so while it is loaded. What has to wait for other blocks, as centring
+waits for a mean, reads it again in the next sweep. The arithmetic stays as it was.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from mgdense.expr import work
+from mgdense.plan.lower.ledger import Ledger
+from mgdense.plan.steps import Step, Value
+
+_COPIES = (work.Assemble, work.Gather, work.Select, work.Keep, work.Reshape)
+
+
+class _Turn(NamedTuple):
+    sweep: int
+    slot: int
+
+
+def swept(ledger: Ledger, steps: list[Step], outputs: list[Value]) -> list[Step]:
+    """`steps`, which are depth first, as they are if each worker can hold what it reads."""
+    loaded, kept = Counter[int | None](), set(outputs)
+    for step in steps:
+        if isinstance(step.work, work.Load) and step.output not in kept:
+            loaded[ledger.worker(step.slot)] += step.output.nbytes
+    if max(loaded.values(), default=0) <= ledger.limits.loaded_bytes:
+        return steps
+    sweeps = _Sweeps(ledger, kept)
+    for step in steps:
+        sweeps.add(step)
+    return ledger.depth_first([*sorted(sweeps.turns, key=sweeps.turns.__getitem__), *outputs])
+
+
+def _is_like_a_block(spec: work.Work) -> bool:
+    """Whether the result has a block's long side, so that those of all blocks would not fit."""
+    if isinstance(spec, work.Multiply):
+        (rows, inner), cols = spec.a.shape, spec.b.shape[1]
+        return spec.start is None and 1 < min(rows, cols) < max(rows, cols) > inner
+    return isinstance(spec, _COPIES)
+
+
+class _Sweeps:
+    def __init__(self, ledger: Ledger, kept: set[Value]) -> None:
+        self._ledger, self._kept = ledger, kept
+        self.turns: dict[Value, _Turn] = {}
+        """When each value is made that comes from a file and is held until its last use."""
+        self._transient: dict[Value, tuple[Step, Value | None]] = {}
+        """Loaded blocks and what is as large, each with the last held value that it waits for."""
+        self._made: dict[Value, dict[_Turn, Value]] = {}
+
+    def add(self, step: Step) -> None:
+        awaited = (self._transient[x][1] if x in self._transient else x for x in step.awaited)
+        last = max(
+            (x for x in awaited if x is not None and x in self.turns),
+            key=self.turns.__getitem__,
+            default=None,
+        )
+        reads = any(x in self._transient for x in step.inputs)
+        is_large = isinstance(step.work, work.Load) or (reads and _is_like_a_block(step.work))
+        if is_large and not step.output.on_host and step.output not in self._kept:
+            self._transient[step.output] = step, last
+        elif reads:
+            (sweep, reached), slot = self.turns[last] if last else (0, 0), step.slot or 0
+            self.turns[step.output] = turn = _Turn(sweep + (slot < reached), slot)
+            inputs = tuple(self._in_turn(x, turn, last) for x in step.inputs)
+            self._ledger.steps[step.output] = step._replace(inputs=inputs)
+        elif last:
+            self.turns[step.output] = self.turns[last]
+
+    def _in_turn(self, value: Value, turn: _Turn, last: Value | None) -> Value:
+        """A transient value, made again for each turn that reads it."""
+        if value not in self._transient:
+            return value
+        if turn not in (made := self._made.setdefault(value, {})):
+            step = self._transient[value][0]
+            output = Value(value.shape, value.dtype, value.order, value.slot, False)
+            made[turn] = output = output if made else value
+            # Or a worker that waits for the others would load its whole next sweep meanwhile.
+            waits = (last,) if last and turn.sweep and not step.inputs else ()
+            self._ledger.steps[output] = step._replace(
+                inputs=tuple(self._in_turn(x, turn, last) for x in step.inputs),
+                output=output,
+                after=(*step.after, *waits),
+            )
+        return made[turn]

@@ -1,0 +1,51 @@
+"""Bars for calls that run long, on a terminal or in a notebook."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from mgdense.errors import MgdenseError
+
+DELAY_SECONDS = 1.0
+_REFRESH_SECONDS = 0.25
+
+
+def step_counter(title: str, shown: bool) -> Any:
+    """A bar for a solver's steps, which appears once they have taken a while."""
+    from tqdm.auto import tqdm
+
+    return tqdm(desc=title, unit=" steps", leave=False, delay=DELAY_SECONDS, disable=not shown)
+
+
+@contextmanager
+def tracked(labels: Iterable[str], count_left: Callable[[], int]) -> Iterator[None]:
+    """Shows how many of these steps are done. A thread asks, so that one long step shows too."""
+    over, counts = threading.Event(), Counter(labels)
+
+    def show() -> None:
+        if over.wait(DELAY_SECONDS):
+            return
+        from tqdm.auto import tqdm
+
+        title = ", ".join(label for label, _ in counts.most_common(3))
+        style = "{desc}: {percentage:3.0f}%|{bar}| {n}/{total} steps [{elapsed}<{remaining}]"
+        with tqdm(desc=title, total=counts.total(), bar_format=style, leave=False) as bar:
+            if bar.disable:  # by TQDM_DISABLE
+                return
+            bar.start_t -= DELAY_SECONDS
+            while not over.is_set():
+                with suppress(OSError, MgdenseError):  # the call itself reports a failed cluster
+                    bar.n = max(bar.total - count_left(), 0)
+                bar.refresh()
+                over.wait(_REFRESH_SECONDS)
+
+    (thread := threading.Thread(target=show, name="mgdense-progress", daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join(DELAY_SECONDS)  # its question may wait for a worker that has frozen
