@@ -82,9 +82,13 @@ class Array(Operators, HandOver):
         """Evaluates to a NumPy array, or to a NumPy scalar where there are no dimensions."""
         return self.__array__()[()]
 
-    def persist(self) -> Array:
-        """Evaluates, waits, and returns an array whose blocks stay on the workers."""
-        return self._like(evaluator.persist(self._runtime, self._node))
+    def persist(self, where: Literal["auto", "gpu", "host"] = "auto") -> Array:
+        """Evaluates, waits, and returns an array whose blocks stay on the workers.
+
+        "auto" keeps in pinned host memory what the GPUs cannot hold. "gpu" and "host" insist on
+        that memory, and copy stored blocks that lie in the other. On the CPU they are all alike.
+        """
+        return self._like(evaluator.persist(self._runtime, self._node, where))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -45,6 +45,9 @@ class Context:
     `stream` is a CUDA stream for an embedded context to borrow. The context stays on that stream's
     GPU, or else on the one that is current now.
 
+    `rmm_pool_size` is the most device memory that the context takes: bytes, a size such as "8GB",
+    or a fraction of the GPU. Running workers keep their pools, which must then be no larger.
+
     With `backup`, blocks that cannot be recomputed are also kept in another worker's host memory.
     With `progress`, a call that runs for over a second shows a bar.
     """
@@ -57,22 +60,36 @@ class Context:
         threads: int | None = None,
         timeout: float = 60,
         stream: Any = None,
+        rmm_pool_size: int | float | str | None = None,
         backup: bool = False,
         progress: bool = False,
     ) -> None:
         _check_options(device, threads, timeout, backup, progress)
+        pool_size = _pool_size(rmm_pool_size)
         if stream is not None:
             _check_stream(stream, client, device)
             device = "cuda"
         self._runtime: Runtime
         if client is None:
             chosen = "cpu" if device == "cpu" else choose_device(device, [detect_gpus()])
-            self._runtime = Embedded(chosen, threads, stream)
+            self._runtime = Embedded(chosen, threads, stream, pool_size)
         else:
             from mgdense.runtime.cluster import Cluster
 
             self._runtime = Cluster(client, device, threads, timeout)
+            self._check_pools(rmm_pool_size)
         self._configure(backup, progress)
+
+    def _check_pools(self, size: int | float | str | None) -> None:
+        if size is None or self.device == "cpu":
+            return
+        for pool, total in cast(Any, self._runtime).pools():
+            if pool > (_pool_size(size)(total) or 0):
+                self.close()
+                raise ValueError(
+                    f"rmm_pool_size is {size!r}, and a running worker may take {pool:,} bytes; "
+                    "start the workers with that rmm_pool_size, or leave it out here"
+                )
 
     def _configure(self, backup: bool, progress: bool) -> None:
         self._runtime.backup, self.progress = bool(backup), progress
@@ -134,6 +151,7 @@ class Context:
         tls_ca_file: files.PathLike | None = None,
         tls_cert: files.PathLike | None = None,
         tls_key: files.PathLike | None = None,
+        rmm_pool_size: int | float | str | None = None,
         backup: bool = False,
         progress: bool = False,
     ) -> Self:
@@ -146,6 +164,7 @@ class Context:
 
         _check_options(device, threads, timeout, backup, progress)
         _check_count("n_workers", n_workers)
+        _pool_size(rmm_pool_size)
         if (address is None) == (scheduler_file is None):
             raise TypeError("connect takes an address or scheduler_file=, and not both")
         context = cls.__new__(cls)
@@ -158,6 +177,7 @@ class Context:
             n_workers,
             (tls_ca_file, tls_cert, tls_key),
         )
+        context._check_pools(rmm_pool_size)
         context._configure(backup, progress)
         return context
 
@@ -199,7 +219,7 @@ class Context:
         return self._runtime.workers()
 
     def can_hold(self, nbytes: int) -> bool:
-        """Whether this many bytes could be persisted, with room left to work and nothing spilled.
+        """Whether this many bytes could be persisted, with room left to work and nothing on disk.
 
         >>> ctx.can_hold(ctx.ones((1000, 8)).nbytes)
         True
@@ -490,6 +510,16 @@ class Context:
 def _as_type(array: Array, dtype: DTypeLike | None) -> Array:
     """With the values of a type that is held in a wider one."""
     return array.astype(dtype) if dtype is not None and is_narrow(dtype) else array
+
+
+def _pool_size(size: int | float | str | None) -> Callable[[int], int | None]:
+    """Its bytes on a GPU of a given size."""
+    if size is None:
+        return lambda total: None
+    from mgdense.runtime.assignments import pool_bytes
+
+    pool_bytes(size, lambda: 1 << 40)  # so that a bad one is refused on the CPU too
+    return lambda total: pool_bytes(size, lambda: total)
 
 
 def _check_count(name: str, count: int | None) -> None:

@@ -9,7 +9,7 @@ import mgdense as mg
 from mgdense.estimators import PCA, LinearRegression, LogisticRegression, StandardScaler
 from mgdense.expr import work
 from mgdense.plan import costs
-from tests.helpers import check, check_all, plan_of, sample, variants_of
+from tests.helpers import check, check_all, plan_of, round_trips, sample, variants_of
 
 MEMORY = 50_000
 SHAPE = (2000, 8)
@@ -20,6 +20,7 @@ A, B = sample(SHAPE) + 1, sample(SHAPE[:1], seed=1)
 def small(ctx, monkeypatch):
     """At most twice `MEMORY` in all, however many GPUs there are."""
     monkeypatch.setattr(ctx._runtime, "worker_memory", 2 * MEMORY // max(len(ctx.workers()), 2))
+    monkeypatch.setattr(ctx._runtime, "host_memory", 0)
     return ctx
 
 
@@ -52,7 +53,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_holds_a_few_blocks_and_keeps_its_bits(small, tmp_path, name):
     (call, most), x = CALLS[name], opened(small, tmp_path)
-    assert max(x.parts) * A[0].nbytes <= MEMORY / 12
+    assert max(x.parts) * A[0].nbytes <= MEMORY / 7
     assert costs.peak_bytes(plan_of(*call(x))) < MEMORY
     assert readings(*call(x)) <= most
     found = mg.compute(*call(x))
@@ -79,10 +80,19 @@ def test_a_later_sweep_waits_on_every_worker(small, tmp_path):
     assert waits == sorted(waits) and sum(waits) == len(loads) // 2
 
 
+def test_a_sweep_that_stores_nothing_needs_no_task(cluster, tmp_path, monkeypatch):
+    assert round_trips(opened(cluster, tmp_path).sum()) is None
+    monkeypatch.setattr(cluster._runtime, "worker_memory", MEMORY // len(cluster.workers()))
+    x = opened(cluster, tmp_path)
+    assert round_trips(x.sum()) == 1 and round_trips(centred(x).max()) == 2
+    assert round_trips(x.sum(axis=1), goal="persist") is None
+
+
 def test_a_large_gram_matrix_takes_one_reading(ctx, tmp_path, thresholds, monkeypatch):
     thresholds(ctx, panel=1 << 20, large=100, small=100)
     expected = mg.gram(opened(ctx, tmp_path, parts=4)).compute()
     monkeypatch.setattr(ctx._runtime, "worker_memory", MEMORY)
+    monkeypatch.setattr(ctx._runtime, "host_memory", 0)
     gram = mg.gram(opened(ctx, tmp_path, parts=4))
     assert gram.partition == "rows" and readings(gram) == 1
     mg.testing.assert_allclose(gram, A.T @ A)
@@ -160,7 +170,7 @@ def test_a_shuffle_that_cannot_fit_is_refused_first(cpu, tmp_path, monkeypatch, 
     monkeypatch.setattr(cpu._runtime, "worker_memory", MEMORY)
     monkeypatch.setattr(cpu._runtime, "room", lambda _: MEMORY)
     monkeypatch.setattr("mgdense.evaluation.capacity._ALWAYS_FITS", 0)
-    with pytest.raises(mg.OutOfMemoryError, match="work on slices, or on a cluster"):
+    with pytest.raises(mg.OutOfMemoryError, match="work on slices, or use a cluster"):
         (mg.shuffle(x := opened(cpu, tmp_path), seed=0) * x).sum().compute()
 
 
@@ -173,6 +183,7 @@ def test_a_cluster_stores_a_filter_that_it_would_spill_a_part_of(cluster, tmp_pa
 
 def test_can_hold(ctx, monkeypatch):
     monkeypatch.setattr(ctx._runtime, "worker_memory", 200_000_000 // len(ctx.workers()))
+    monkeypatch.setattr(ctx._runtime, "host_memory", 0)
     assert ctx.can_hold(80_000_000) and not ctx.can_hold(170_000_000)
     held = ctx.ones(9_000_000).persist()
     assert ctx.client is None or not ctx.can_hold(held.nbytes)

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,17 @@ Device = Literal["cuda", "cpu"]
 Handler = Callable[[Any, Any, Sequence[Block]], Any]
 
 HOST_SLAB_BYTES = 64 << 20
+HELD_SHARE = 0.7
+"""How much of a GPU holds blocks when not all fit. The rest is room for work."""
+
+
+class Allowance(NamedTuple):
+    """What a CUDA back end may take."""
+
+    host: Callable[[], int]
+    """How many more bytes of host memory, just now."""
+    device: Callable[[int], int | None] = lambda total: None
+    """The most bytes of a GPU of this size, if there is a limit."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,10 @@ class WorkerInfo:
     uuid: str | None = None
     """Of the GPU or MIG slice in use, as `nvidia-smi -L` ends it; `None` on the CPU."""
     host: str = field(default_factory=socket.gethostname)
+    in_host: int | None = None
+    """The blocks that a GPU worker keeps in host memory; `None` on the CPU."""
+    on_disk: int = 0
+    """What Dask has spilled to disk."""
 
 
 class Backend(ABC):
@@ -155,7 +170,7 @@ def _reshape(backend: Backend, spec: work.Reshape, inputs: Sequence[Block]) -> B
     return inputs[0].reshape(spec.shape)
 
 
-def _keep(backend: Backend, spec: work.Keep, inputs: Sequence[Block]) -> Block:
+def _keep(backend: Backend, spec: work.Work, inputs: Sequence[Block]) -> Block:
     return inputs[0]
 
 
@@ -177,6 +192,7 @@ SHARED_HANDLERS: dict[type[work.Work], Handler] = {
     **routing.HANDLERS,
     work.Store: _store,
     work.Keep: _keep,
+    work.House: _keep,
     work.Reshape: _reshape,
     work.Pick: _pick,
     work.Count: _count,

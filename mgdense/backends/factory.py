@@ -5,20 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from mgdense.backends.base import Backend, Device
+from mgdense.backends.base import Allowance, Backend, Device
 from mgdense.backends.cpu.backend import CpuBackend
 from mgdense.errors import DeviceError
 
 
 def make_backend(
-    device: Device, threads: int | None, *, stream: Any = None, on_worker: bool = False
+    device: Device,
+    threads: int | None,
+    allowance: Allowance,
+    *,
+    stream: Any = None,
+    on_worker: bool = False,
 ) -> Backend:
     if device == "cpu":
         return CpuBackend(threads)
     try:
         from mgdense.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(stream, on_worker)
+        return CudaBackend(stream, on_worker, allowance)
     except (ImportError, RuntimeError, MemoryError) as error:
         raise DeviceError(
             f"the GPU could not be set up: {error}. `mgdense info` shows what is installed"
@@ -37,7 +42,7 @@ def cuda_ipc() -> Any:
     return ipc
 
 
-def spill_when_full(spill: Callable[[], bool]) -> None:
+def spill_when_full(spill: Callable[[int], bool]) -> None:
     from mgdense.backends.cuda import memory
 
     memory.spillers.append(spill)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 import psutil
@@ -22,6 +23,8 @@ class Needs(NamedTuple):
     kept: int
     at_once: int
     """Of a plan that reads files, in one process. A lookup's pieces count as evenly spread."""
+    insisted: dict[work.Where, int]
+    """What one worker must keep in a certain memory."""
 
 
 def _sure_bytes(step: Step, sizes: dict[Value, int]) -> int:
@@ -36,6 +39,8 @@ def _sure_bytes(step: Step, sizes: dict[Value, int]) -> int:
             return 0
         case work.Keep() | work.Reshape() | work.Pick() | work.Assemble(in_transit=True):
             return 0
+        case work.House():
+            return sizes.get(step.inputs[0], 0)
     return step.output.nbytes
 
 
@@ -50,25 +55,49 @@ def _needs(plan: Plan) -> Needs:
         for step, finished in zip(job.steps, job.read_last, strict=True):
             if isinstance(step.work, work.Collect):
                 sizes[step.output] = step.output.nbytes
+            if isinstance(step.work, work.House):
+                sizes[step.inputs[0]] = 0  # its memory passes on
+                continue
             at_once = max(at_once, held := held + sizes[step.output])
             held -= sum(sizes[value] for value in finished)
-    return Needs(largest, kept, at_once)
+    housed = Counter[tuple[work.Where, int | None]]()
+    for step in plan.steps:
+        if isinstance(step.work, work.House):
+            housed[step.work.where, plan.limits.worker(step.slot)] += step.output.nbytes
+    insisted = {where: nbytes for (where, _), nbytes in reversed(housed.most_common())}
+    return Needs(largest, kept, at_once, insisted)
 
 
 def check_workers(runtime: Runtime, plan: Plan) -> None:
-    needs = plan.derived(_needs)
-    # A cluster spills what it keeps, so only each single block has to fit.
-    needed = max(needs) if runtime.client is None else needs.largest
-    if needed > _ALWAYS_FITS and needed > (free := runtime.room(needed)):
-        remedy = "use more parts"
-        if runtime.client is None and needs.kept > free:
-            remedy = "leave it lazy and reduce or write it, or use a cluster, which spills"
-        elif needs.largest <= free:
-            remedy = "work on slices, or on a cluster, which spills"
-        raise OutOfMemoryError(
-            f"this needs {needed:,} bytes of one worker's {runtime.device} memory, and {free:,} "
-            f"are free; drop persisted arrays that are no longer needed, or {remedy}"
+    largest, kept, at_once, insisted = plan.derived(_needs)
+    for where, needed in insisted.items():
+        if needed > (most := runtime.worker_memory if where == "gpu" else runtime.host_memory):
+            raise OutOfMemoryError(
+                f"where={where!r} needs {needed:,} bytes of one worker's {where} memory, which "
+                f"holds {most:,}; leave where= out to use both kinds, or add workers"
+            )
+    if (needed := max(kept, at_once, largest)) <= _ALWAYS_FITS:
+        return
+    memory = "GPU and host memory" if runtime.device == "cuda" else "memory"
+    if needed > (free := runtime.room_to_keep(needed)):
+        remedy = "work on slices" if largest <= free else "use more parts"
+        remedy = "leave it lazy and reduce or write it" if kept > free else remedy
+        if runtime.client is None:
+            remedy += ", or use a cluster, which spills to disk"
+        raise _refusal(
+            needed, memory if runtime.client is None else "memory and disk", free, remedy
         )
+    if largest > (free := runtime.room(largest)) and largest > (host := runtime.host_room()):
+        raise _refusal(
+            largest, f"one worker's {memory} in one block", max(free, host), "use more parts"
+        )
+
+
+def _refusal(needed: int, memory: str, free: int, remedy: str) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"this needs {needed:,} bytes of {memory}, and {free:,} are free; drop persisted arrays "
+        f"that are no longer needed, or {remedy}"
+    )
 
 
 def check_client(nbytes: int) -> None:

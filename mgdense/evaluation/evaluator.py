@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 from weakref import ref
 
 import numpy as np
@@ -15,11 +17,13 @@ from mgdense.evaluation.running import Run
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node, fits_client
-from mgdense.expr.operations import ON_CLIENT, Blocks, Local, Rehome, Stored
+from mgdense.expr.operations import ON_CLIENT, Blocks, Housed, Local, Rehome, Stored
+from mgdense.expr.work import Where
+from mgdense.layout import box_shape
 from mgdense.plan.explain import explanation
 from mgdense.plan.planner import Planned
 from mgdense.plan.steps import Goal
-from mgdense.runtime.base import Runtime, logger
+from mgdense.runtime.base import Runtime, Tier, logger
 
 _RETRIES = 3
 
@@ -44,7 +48,11 @@ def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
     return arrays
 
 
-def persist(runtime: Runtime, node: Node) -> Node:
+def persist(runtime: Runtime, node: Node, where: str = "auto") -> Node:
+    if not isinstance(where, str) or where not in ("auto", "gpu", "host"):
+        raise ValueError(f"where must be 'auto', 'gpu' or 'host', got {where!r}")
+    if where != "auto" and runtime.device == "cuda" and node.placement is not ON_CLIENT:
+        node = Node(node.layout, node.dtype, Housed((node,), cast(Where, where)))
     if type(node.op) is Stored:
         _rehome(runtime, cache_of(runtime), [node])
         losses.check_held(runtime, [node])
@@ -167,7 +175,23 @@ def explain(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> str:
         )
     if stored := [x for x in planned.plan.results.values() if not x[0].on_host]:
         notes.append(f"After: {len(stored)} vector(s) that a third call computes stay stored")
+    if runtime.device == "cuda":
+        notes += _whereabouts(runtime, planned.placed.nodes)
     return explanation(planned, runtime.route(planned.plan), notes)
+
+
+def _whereabouts(runtime: Runtime, nodes: Sequence[Node]) -> list[str]:
+    sizes = {
+        handle: math.prod(box_shape(node.layout.box(index))) * node.dtype.itemsize
+        for node in nodes
+        if type(node.op) is Stored
+        for index, handle in enumerate(node.op.blocks)
+    }
+    totals = Counter[Tier | None]()
+    for tier, nbytes in zip(runtime.whereabouts([*sizes]), sizes.values(), strict=True):
+        totals[tier] += nbytes
+    places = ", ".join(f"{totals[tier]:,} {tier}" for tier in Tier if totals[tier])
+    return [f"Stored bytes: {places}"] if places else []
 
 
 def _placeholder(like: Node) -> Node:

@@ -14,6 +14,7 @@ from mgdense.expr.files import Sink, Source
 from mgdense.expr.program import Precision
 from mgdense.expr.reducers import Reduction
 from mgdense.expr.window import Axis
+from mgdense.expr.work import Where
 from mgdense.layout import Box, Layout
 
 if TYPE_CHECKING:
@@ -125,6 +126,13 @@ class Checkpoint(Blockwise):
 
 class Once(Blockwise):
     """Its argument, evaluated a single time however many steps read it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Housed(Blockwise):
+    """Its argument's blocks, in the memory that the user insists on."""
+
+    where: Where
 
 
 @dataclass(frozen=True, eq=False)

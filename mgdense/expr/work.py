@@ -12,6 +12,7 @@ from mgdense.expr.program import Fused, Precision
 from mgdense.expr.reducers import Reducer, Reduction
 from mgdense.layout import Box, Order, Shape
 
+Where = Literal["gpu", "host"]
 Scope = Literal["columns", "all", "rows", "across"]
 """What is reduced: each column, all elements, one value from each row, or each row."""
 
@@ -67,6 +68,13 @@ class Reshape(Work):
 @dataclass(frozen=True)
 class Keep(Work):
     """The input itself, which another worker made, under a key that belongs to this one."""
+
+
+@dataclass(frozen=True)
+class House(Work):
+    """The input in a GPU's own memory or in the host's, where it is then left."""
+
+    where: Where
 
 
 @dataclass(frozen=True)

@@ -122,11 +122,9 @@ def _may_overflow(runtime: Runtime, arrays: Sequence[Node]) -> bool:
 
 
 def _has_room(runtime: Runtime, results: Sequence[Node], sources: Sequence[Node]) -> bool:
-    """For the results, beside a block of each source. A cluster makes room by spilling."""
-    nbytes = sum(x.nbytes for x in results)
-    if runtime.client is not None:
-        return nbytes <= runtime.n_workers * runtime.worker_memory
-    return runtime.can_hold(nbytes + sum(x.nbytes // x.layout.n_blocks for x in sources))
+    """For the results, beside a block of each source."""
+    scratch = sum(x.nbytes // x.layout.n_blocks for x in sources)
+    return runtime.would_store(sum(x.nbytes for x in results), scratch)
 
 
 def _stored_if_room(runtime: Runtime, results: list[Node]) -> list[Node]:

@@ -77,6 +77,17 @@ def passes(plan: Plan) -> int:
     return max(counts, default=int(bool(loads)))
 
 
+def scanned(step: Step) -> list[Value]:
+    """The blocks of which a step's kernels read at least half."""
+    spec, share = step.work, 1.0
+    if step.on_host or isinstance(spec, work.Fetch | work.Store):
+        return []
+    if isinstance(spec, work.Gather):
+        share = step.output.shape[spec.axis] / max(1, spec.values.shape[spec.axis])
+    read = _elements_read(step).items()
+    return [x for x, count in read if not x.on_host and 2 * share * count >= math.prod(x.shape)]
+
+
 def _elements_read(step: Step) -> Counter[Value]:
     if isinstance(step.work, work.UserFunction):
         return Counter({source: math.prod(source.shape) for source in step.inputs})

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from mgdense.expr import work
+from mgdense.plan.costs import scanned
 from mgdense.plan.steps import CLIENT, Plan, Step, Value
 
 
@@ -22,6 +25,30 @@ class Job:
     """For each step, the values that can go after it."""
     stored: list[Value]
     """The inputs that are stored blocks, whose shapes a recomputation must not have changed."""
+
+    @cached_property
+    def scans(self) -> dict[int, list[Value]]:
+        """By step, the blocks that are worth bringing to the GPU for it."""
+        return {n: blocks for n, step in enumerate(self.steps) if (blocks := scanned(step))}
+
+    @cached_property
+    def scanned(self) -> set[Value]:
+        return {value for blocks in self.scans.values() for value in blocks}
+
+    @cached_property
+    def next_loads(self) -> dict[int, int]:
+        """For each step that reads a block from a file, the next such step."""
+        loads = (n for n, x in enumerate(self.steps) if type(x.work) is work.Load and not x.on_host)
+        return dict(pairwise(loads))
+
+    @cached_property
+    def lasting(self) -> set[Value]:
+        """The outputs, and the blocks that wait while other slots are worked on."""
+        changes = (a.slot != b.slot for a, b in pairwise(self.steps))
+        turns = [*accumulate(changes, initial=0)]
+        made = {step.output: turn for step, turn in zip(self.steps, turns, strict=False)}
+        ends = zip(self.read_last, turns, strict=False)
+        return {*self.outputs, *(x for last, turn in ends for x in last if turn > made[x])}
 
 
 class Name(NamedTuple):

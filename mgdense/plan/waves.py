@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mgdense.expr import work
 from mgdense.plan.costs import peak_bytes
+from mgdense.plan.lower.sweeps import is_swept
 from mgdense.plan.routes import Job, Name, job_of, names
 from mgdense.plan.steps import CLIENT, Plan, Step, Value
 
@@ -92,7 +93,9 @@ def _obstacle(plan: Plan, step: Step) -> str | None:
     """Long work, and a user's, is left to tasks, between which Dask can spill and report."""
     if step.slot is CLIENT:
         return None
-    if isinstance(step.work, work.Load | work.Store):
+    if isinstance(step.work, work.Store) or (
+        isinstance(step.work, work.Load) and not plan.derived(_only_sweeps)
+    ):
         return "it reads or writes a file"
     if isinstance(step.work, work.UserFunction) and step.work.caller:
         return f"it runs a {step.work.caller} function"
@@ -103,6 +106,12 @@ def _obstacle(plan: Plan, step: Step) -> str | None:
     if step.label == "move" or any(worker(x.slot) != worker(step.slot) for x in stored):
         return "a stored block changes its worker"
     return None
+
+
+def _only_sweeps(plan: Plan) -> bool:
+    """Such a plan stores nothing, and a leg can read each block while it works on the last."""
+    keeps = any(not value.on_host for value in plan.outputs)
+    return not keeps and is_swept(plan.steps, plan.outputs, plan.limits)
 
 
 def _schedule(plan: Plan) -> tuple[dict[Value, int], dict[Value, Stop]]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import NamedTuple
 
 from dask.utils import parse_bytes
 
+from mgdense.backends.base import HELD_SHARE
 from mgdense.errors import DeviceError
 
 Size = int | float | str
@@ -17,7 +18,6 @@ Size = int | float | str
 
 _POOL_SHARE = 0.85
 _CONTEXT_BYTES = 1 << 30  # each worker's CUDA context and libraries live outside its pool
-_SPILL_SHARE = 0.7
 _LEAST_POOL = 1 << 26
 _ALIGNMENT = 256
 
@@ -99,9 +99,10 @@ def _assignment(card: Card, cards: Sequence[Card], sharers: int, sizes: Sizes) -
     if sizes.pool is None:
         share = _measured(card, card.free) / sharers - _CONTEXT_BYTES
         pool = _aligned(max(_POOL_SHARE * share, _LEAST_POOL))
-    elif not (pool := _bytes(sizes.pool, card, "rmm_pool_size")):
-        raise ValueError(f"rmm_pool_size must be more than 0 bytes, got {sizes.pool!r}")
-    elif card.free is not None and pool * sharers > card.free and not sizes.oversubscribed:
+    else:
+        pool = pool_bytes(sizes.pool, lambda: _measured(card, card.total))
+    is_checked = sizes.pool is not None and not sizes.oversubscribed
+    if is_checked and card.free is not None and pool * sharers > card.free:
         raise DeviceError(
             f"{card} has {card.free / 1e9:.1f} GB free, and {sharers} pool(s) of {sizes.pool!r} "
             f"take {pool * sharers / 1e9:.1f} GB; lower the pool's size, or leave that GPU out of "
@@ -109,7 +110,7 @@ def _assignment(card: Card, cards: Sequence[Card], sharers: int, sizes: Sizes) -
         )
     maximum = _bytes(sizes.maximum_pool or pool, card, "rmm_maximum_pool_size")
     # dask-cuda's default is a share of the whole device, which a smaller pool never reaches.
-    limit = int(_SPILL_SHARE * pool) if card.total else None
+    limit = int(HELD_SHARE * pool) if card.total else None
     if sizes.spill_limit not in (None, "default"):
         given = 1.0 if sizes.spill_limit == "auto" else sizes.spill_limit
         limit = _bytes(given, card, "device_memory_limit") or None
@@ -139,7 +140,18 @@ def _measured(card: Card, amount: int | None) -> int:
     return amount
 
 
+def pool_bytes(size: Size, total: Callable[[], int]) -> int:
+    """`total` gives the size of the GPU."""
+    if not (nbytes := _parsed(size, total, "rmm_pool_size")):
+        raise ValueError(f"rmm_pool_size must be more than 0 bytes, got {size!r}")
+    return nbytes
+
+
 def _bytes(size: Size | None, card: Card, option: str) -> int:
+    return _parsed(size, lambda: _measured(card, card.total), option)
+
+
+def _parsed(size: Size | None, total: Callable[[], int], option: str) -> int:
     try:
         number = size if isinstance(size, Integral) else float(size)  # type: ignore[arg-type]
     except (ValueError, TypeError):
@@ -152,7 +164,7 @@ def _bytes(size: Size | None, card: Card, option: str) -> int:
             f"{option} must be bytes, a size such as '8GB' or a fraction of a GPU, got {size!r}"
         )
     is_fraction = isinstance(number, float) and 0 < number <= 1
-    return _aligned(float(number) * (_measured(card, card.total) if is_fraction else 1))
+    return _aligned(float(number) * (total() if is_fraction else 1))
 
 
 def _aligned(nbytes: float) -> int:

@@ -9,6 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from itertools import count
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -26,10 +27,21 @@ _CPU_TILE_BYTES = 4 << 20
 _PANELS_IN_A_TILE = 4
 MOST_BLOCK_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
 """Blocks are few, since each costs a task, yet small enough to spill."""
-_BLOCKS_LOADED = 4
+_BLOCKS_PER_MEMORY = 7
 _ELSEWHERE = (
     "use threads, or pass X.compute() or a file from mg.write, and open a new Context there"
 )
+
+
+class Tier(StrEnum):
+    """Where a GPU worker has a block."""
+
+    ON_GPU = "on the GPU"
+    IN_HOST = "in host memory"
+    ON_DISK = "on disk"
+
+
+ON_GPU, IN_HOST, ON_DISK = Tier
 
 
 @dataclass(slots=True)
@@ -68,6 +80,8 @@ class Runtime(ABC):
     progress = False
     worker_memory: int
     """What the smallest worker had when the context opened."""
+    host_memory: int
+    """What it could keep in host memory beside its GPU."""
 
     def __init__(self, device: Device, threads: int | None, n_workers: int) -> None:
         self.device = device
@@ -96,15 +110,22 @@ class Runtime(ABC):
         """How much of its files a worker holds at once, which leaves room for a filtered copy."""
         return self.worker_memory // 3
 
+    @property
+    def block_bytes(self) -> int:
+        """The size of a block where a worker cannot hold them all, and so needs room for a few."""
+        # A power of two, so that the parts do not follow small changes in free memory.
+        share = 1 << max((self.worker_memory // _BLOCKS_PER_MEMORY).bit_length() - 1, 0)
+        return min(share, MOST_BLOCK_BYTES[self.device])
+
+    def bounded_parts(self, nbytes: int, block_bytes: int) -> int:
+        rounds = -(-nbytes // (self.n_workers * block_bytes))
+        return self.n_workers * max(1, min(rounds, MOST_PARTS // self.n_workers))
+
     def file_parts(self, nbytes: int) -> int:
         """The default parts of a file, of which each worker must be able to hold a few."""
         if nbytes <= self.n_workers * self.loaded_bytes:
             return self.default_parts(nbytes)
-        # A power of two, so that the parts do not follow small changes in free memory.
-        block = 1 << max((self.loaded_bytes // _BLOCKS_LOADED).bit_length() - 1, 0)
-        block = min(block, MOST_BLOCK_BYTES[self.device])
-        rounds = min(-(-nbytes // (self.n_workers * block)), MOST_PARTS // self.n_workers)
-        return self.n_workers * rounds
+        return self.bounded_parts(nbytes, self.block_bytes)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a Context cannot be pickled or sent to another process; {_ELSEWHERE}")
@@ -137,7 +158,11 @@ class Runtime(ABC):
 
     @abstractmethod
     def can_hold(self, nbytes: int) -> bool:
-        """Whether this much more could be stored, with room left to work and nothing spilled."""
+        """Whether this much more could be stored, with room left to work and nothing on disk."""
+
+    @abstractmethod
+    def would_store(self, nbytes: int, scratch: int) -> bool:
+        """Whether what a filter keeps of a file is better stored than made again."""
 
     @abstractmethod
     def route(self, plan: Plan) -> str:
@@ -157,6 +182,18 @@ class Runtime(ABC):
     @abstractmethod
     def room(self, needed: int) -> int:
         """The bytes that one worker could still allocate, or any figure of at least `needed`."""
+
+    @abstractmethod
+    def host_room(self) -> int:
+        """The same in the host memory beside a GPU."""
+
+    @abstractmethod
+    def room_to_keep(self, needed: int) -> int:
+        """The same for all workers together, anywhere."""
+
+    @abstractmethod
+    def whereabouts(self, handles: Sequence[Any]) -> list[Tier | None]:
+        """Where each of a GPU's blocks lies. None if it is being made again."""
 
     @abstractmethod
     def workers(self) -> tuple[WorkerInfo, ...]: ...

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import warnings
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from distributed import Client
 
-from mgdense.backends.base import WorkerInfo
+from mgdense.backends.base import HELD_SHARE, WorkerInfo
 from mgdense.backends.detect import choose_device, detect_gpus
 from mgdense.errors import TransferLost
 from mgdense.plan.costs import traffic
@@ -21,8 +21,8 @@ from mgdense.plan.recipes import perishable, recipe
 from mgdense.plan.routes import graph_parts
 from mgdense.plan.steps import Plan, Value
 from mgdense.plan.waves import Wave, direct_waves
-from mgdense.runtime import links, versions
-from mgdense.runtime.base import MOST_BLOCK_BYTES, Item, Runtime, logger
+from mgdense.runtime import host_memory, links, versions, worker
+from mgdense.runtime.base import MOST_BLOCK_BYTES, Item, Runtime, Tier, logger
 from mgdense.runtime.direct import OUT_OF_REACH, Detour, DirectRoute
 from mgdense.runtime.graph import GraphRoute
 from mgdense.runtime.jobs import run_on_client
@@ -30,11 +30,8 @@ from mgdense.runtime.journal import Journal, Remote
 from mgdense.runtime.keys import Tokens
 from mgdense.runtime.placement import Placement
 from mgdense.runtime.scheduler_link import SchedulerLink
-from mgdense.runtime.worker import worker_info
 
-_HELD_SHARE = {"cuda": 0.7, "cpu": 0.6}
-"""Of a worker's memory, at which Dask starts to spill."""
-_BLOCKS_PER_MEMORY = 7
+_LEAST_BLOCK_BYTES = 16 << 20
 _MUCH_TRAFFIC = 10**9
 
 
@@ -74,11 +71,11 @@ class Cluster(Runtime):
         self._graph = GraphRoute(link, chosen, threads)
         self._block_bytes = MOST_BLOCK_BYTES[chosen]
         self.worker_memory = memory = min((x.memory for x in self.workers()), default=sys.maxsize)
+        self.host_memory = 0
         if chosen == "cuda":
             self.panel_bytes = panel_bytes(memory)
-            # A power of two, so that the default parts do not follow small changes in free memory.
-            share = memory // _BLOCKS_PER_MEMORY
-            self._block_bytes = min(self._block_bytes, 1 << max(share.bit_length() - 1, 24))
+            self._block_bytes = max(self.block_bytes, _LEAST_BLOCK_BYTES)
+            self.host_memory = min(link.on_workers(worker.host_room).values(), default=0)
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
         self._warn_of_slow_links(plan)
@@ -154,10 +151,14 @@ class Cluster(Runtime):
         return f"direct, in {trips} round trip{'s' * (trips != 1)}" if trips else "on the client"
 
     def default_parts(self, nbytes: int) -> int:
-        return self.n_workers * max(1, math.ceil(nbytes / (self.n_workers * self._block_bytes)))
+        return self.bounded_parts(nbytes, self._block_bytes)
 
     def workers(self) -> tuple[WorkerInfo, ...]:
-        return tuple(self._link.on_workers(worker_info, self.device).values())
+        return tuple(self._link.on_workers(worker.worker_info, self.device).values())
+
+    def pools(self) -> list[tuple[int, int]]:
+        """What each GPU worker may take, and the size of its GPU."""
+        return [*self._link.on_workers(worker.pool_and_gpu_bytes).values()]
 
     def holds(self, handle: Remote) -> bool:
         return handle.future is None or handle.future.status in ("finished", "pending")
@@ -188,10 +189,28 @@ class Cluster(Runtime):
     def room(self, needed: int) -> int:
         return self.worker_memory
 
+    def host_room(self) -> int:
+        return self.host_memory
+
+    def room_to_keep(self, needed: int) -> int:
+        if needed <= (memory := self.n_workers * (self.worker_memory + self.host_memory)):
+            return memory
+        return memory + sum(self._link.on_workers(worker.spill_room).values())
+
     def can_hold(self, nbytes: int) -> bool:
         self._journal.settle()
         held: int = self._link.ask("held_bytes")
-        return held + nbytes <= _HELD_SHARE[self.device] * self.n_workers * self.worker_memory
+        share = HELD_SHARE if self.device == "cuda" else host_memory.WORKER_SHARE
+        return held + nbytes <= self.n_workers * (share * self.worker_memory + self.host_memory)
+
+    def would_store(self, nbytes: int, scratch: int) -> bool:
+        """Spilling makes the room."""
+        return nbytes <= self.n_workers * (self.worker_memory + self.host_memory)
+
+    def whereabouts(self, handles: Sequence[Remote]) -> list[Tier | None]:
+        keys = [handle.key for handle in handles]
+        found = ChainMap(*self._link.on_workers(worker.whereabouts, keys).values())
+        return [found.get(key) for key in keys]
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:
         if self.backup:

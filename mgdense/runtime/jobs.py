@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from mgdense.expr.work import Select
 from mgdense.plan.routes import Job
 from mgdense.plan.steps import Step, Value
 from mgdense.runtime.base import Item
+from mgdense.runtime.feeding import Feed
 
 
 def run_job(
@@ -29,13 +31,21 @@ def run_job(
     `check` is called before each step, and raises to stop the job.
     """
     values = checked_inputs(job, job.inputs, inputs)
+    run = partial(run_step, backend=backend, cpu=cpu)
+    feed = Feed(job, values, cast(Any, backend)) if backend.device == "cuda" else None
     with cpu.active(), backend.active():
-        for step, finished in zip(job.steps, job.read_last, strict=True):
-            if check:
-                check()
-            values[step.output] = run_step(step, values, backend, cpu)
-            for value in finished:
-                del values[value]
+        try:
+            for number, step in enumerate(job.steps):
+                if check:
+                    check()
+                values[step.output] = feed.made(number, run) if feed else run(step, values)
+                for value in job.read_last[number]:
+                    del values[value]
+        finally:
+            if feed:
+                feed.close()
+        if feed:
+            feed.relieve(len(job.steps))
     return [values[value] for value in job.outputs]
 
 
@@ -50,7 +60,7 @@ def checked_inputs(job: Job, given: Sequence[Value], inputs: Sequence[Block]) ->
     return values
 
 
-def run_step(step: Step, values: dict[Value, Any], backend: Backend, cpu: Backend) -> Any:
+def run_step(step: Step, values: Mapping[Value, Any], backend: Backend, cpu: Backend) -> Any:
     _, work, sources, output, on_host, _ = step
     made = (cpu if on_host else backend).run(work, [values[x] for x in sources])
     if type(work) is Select and work.count not in (None, len(made)):

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from dask.utils import typename
 from distributed import Status
@@ -49,6 +49,10 @@ class Request(NamedTuple):
 
 class _Refusal(Exception):
     """Says why tasks must do it: Dask spills and fetches between those."""
+
+
+def _weight(store: Any) -> float:
+    return float(store.fast.total_weight + store.fast.offset)
 
 
 class Station:
@@ -128,7 +132,7 @@ class Station:
         store = getattr(data, "device_buffer" if device == "cuda" else "host_buffer", data)
         with self._lock:
             is_bounded = needed and hasattr(store, "n")
-            if is_bounded and store.fast.total_weight + self._reserved + needed > store.n:
+            if is_bounded and _weight(store) + self._reserved + needed > store.n:
                 raise _Refusal("would have to spill")
             self._reserved += needed
         try:
@@ -141,11 +145,19 @@ class Station:
         """The inputs, with blocks for keys."""
         data = self._worker.data
         unspilled = getattr(data, "device" if device == "cuda" else "fast", data)
+        tiers = self._worker.extensions.get("mgdense-tiers") if device == "cuda" else None
+        is_at_hand = tiers.is_at_hand if tiers else unspilled.__contains__
         pairs = [*zip(leg.given, inputs, strict=True)]
         with self._lock:
-            if any(not value.on_host and item not in unspilled for value, item in pairs):
+            if not all(value.on_host or is_at_hand(item) for value, item in pairs):
                 raise _Refusal("has spilled or lost a block")
-            return [item if value.on_host else data[item] for value, item in pairs]
+            blocks = {item: data[item] for value, item in pairs if not value.on_host}
+        if tiers:
+            tiers.protect([*blocks])
+            if cast(Any, self._backends(device, None)).uses_host:
+                scanned = {key: blocks[key] for value, key in pairs if value in leg.job.scanned}
+                blocks |= tiers.recalled(scanned, leg.peak_bytes, whole=True)
+        return [item if value.on_host else blocks[item] for value, item in pairs]
 
     def _keep(self, token: str, blocks: dict[Key, Block]) -> None:
         with self._lock:

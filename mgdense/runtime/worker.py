@@ -4,35 +4,41 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import shutil
 import signal
 import threading
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from distributed import get_worker
 
-from mgdense.backends.base import Backend, Block, Device, WorkerInfo
+from mgdense.backends.base import Allowance, Backend, Block, Device, WorkerInfo
 from mgdense.backends.detect import check_assigned_gpu
-from mgdense.backends.factory import make_backend, spill_when_full
+from mgdense.backends.factory import make_backend
 from mgdense.errors import MgdenseError
 from mgdense.expr.work import Upload
 from mgdense.plan.routes import Job
+from mgdense.runtime import host_memory
+from mgdense.runtime.base import IN_HOST, ON_DISK, ON_GPU, Tier
 from mgdense.runtime.jobs import run_job
 from mgdense.runtime.keys import Key, forget_old_keys
 from mgdense.runtime.peer_pools import PeerPools
 from mgdense.runtime.station import Station
+from mgdense.runtime.tiers import Tiers
 from mgdense.runtime.vault import Vault
 
 _backends: dict[tuple[Device, int | None], Backend] = {}
 _making = threading.Lock()
 
 
-def worker_backend(device: Device, threads: int | None) -> Backend:
+def worker_backend(device: Device, threads: int | None, worker: Any = None) -> Backend:
+    """`set_up` makes the GPU's, and names its worker."""
     key = (device, threads if device == "cpu" else None)
     with _making:
         if key not in _backends:
-            backend = make_backend(*key, on_worker=True)
+            room = partial(host_memory.worker_room, worker) if worker else host_memory.room
+            backend = make_backend(*key, Allowance(room), on_worker=True)
             if (uuid := backend.info().uuid) is not None:
                 check_assigned_gpu(uuid)
             _backends[key] = backend
@@ -44,11 +50,29 @@ def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **aw
     try:
         # Dask knows nothing of our stream, so the result must be complete when it is returned.
         backends = worker_backend(device, threads), worker_backend("cpu", threads)
+        if device == "cuda" and cast(Any, backends[0]).uses_host:
+            inputs = _recalled(job, inputs)
         return run_job(job, inputs, *backends)[0]
     except MgdenseError as error:
         # If a library's own exception behind it cannot be pickled, Dask drops our type too.
         error.__cause__ = error.__context__ = None
         raise
+
+
+def _recalled(job: Job, inputs: tuple[Block, ...]) -> tuple[Block, ...]:
+    """A task's inputs, of which those in host memory return to the GPU if it has room."""
+    worker: Any = get_worker()
+    task = worker.state.tasks.get(worker.get_current_task())
+    if not (task and (tiers := worker.extensions.get("mgdense-tiers"))):
+        return inputs
+    scanned = {id(block) for x, block in zip(job.inputs, inputs, strict=True) if x in job.scanned}
+    at_hand = {
+        x.key: worker.data.get(x.key) for x in [*task.dependencies] if tiers.is_at_hand(x.key)
+    }
+    blocks = {key: block for key, block in at_hand.items() if id(block) in scanned}
+    copies = tiers.recalled(blocks, job.steps[-1].output.nbytes, whole=False)
+    by_block = {id(blocks[key]): copy for key, copy in copies.items()}
+    return tuple(by_block.get(id(block), block) for block in inputs)
 
 
 def restore(device: Device, threads: int | None, key: Key) -> Block:
@@ -63,7 +87,44 @@ def restore(device: Device, threads: int | None, key: Key) -> Block:
 
 def worker_info(device: Device, dask_worker: Any) -> WorkerInfo:
     info, limit = worker_backend(device, None).info(), dask_worker.memory_manager.memory_limit
-    return replace(info, memory=min(info.memory, limit)) if device == "cpu" and limit else info
+    if device == "cpu" and limit:
+        info = replace(info, memory=min(info.memory, limit))
+    tasks = dask_worker.state.tasks
+    spilled = (tasks[key].nbytes or 0 for key in _on_disk(dask_worker.data) if key in tasks)
+    return replace(info, on_disk=sum(spilled))
+
+
+def _on_disk(data: Any) -> list[Any]:
+    return [*(getattr(data, "disk", None) or ())]
+
+
+def host_room(dask_worker: Any) -> int:
+    """For blocks that do not fit on the worker's GPU, with those that are there already."""
+    pinned = worker_backend("cuda", None).info().in_host or 0
+    return max(0, host_memory.worker_room(dask_worker) + pinned)
+
+
+def pool_and_gpu_bytes() -> tuple[int, int]:
+    gpu = cast(Any, worker_backend("cuda", None))
+    return gpu.limit, gpu.total
+
+
+def spill_room(dask_worker: Any) -> int:
+    """The most that a worker could put in its host memory and on its disk."""
+    limit = dask_worker.memory_manager.memory_limit or host_memory.machine_bytes()
+    return int(limit + shutil.disk_usage(dask_worker.local_directory).free)
+
+
+def whereabouts(keys: list[Key], dask_worker: Any) -> dict[Key, Tier]:
+    """Of those blocks that a GPU worker has."""
+    data, gpu = dask_worker.data, cast(Any, worker_backend("cuda", None))
+    tiers = dict.fromkeys(getattr(data, "host", ()), IN_HOST) | dict.fromkeys(
+        _on_disk(data), ON_DISK
+    )
+    for key in keys:
+        if key not in tiers and (block := data.get(key)) is not None:
+            tiers[key] = IN_HOST if gpu.in_host(block) else ON_GPU
+    return {key: tiers[key] for key in keys if key in tiers}
 
 
 def set_up(worker: Any, device: str) -> None:
@@ -73,9 +134,10 @@ def set_up(worker: Any, device: str) -> None:
         if worker.nanny and threading.current_thread() is threading.main_thread():
             _leave_stopping_to_the_nanny(worker)
     if device == "cuda":
-        worker_backend("cuda", None)  # puts RMM behind CuPy before the first block arrives
-        if hasattr(on_gpu := getattr(worker.data, "device_buffer", None), "fast"):
-            spill_when_full(partial(_spill_one, on_gpu))
+        # It puts RMM behind CuPy before the first block arrives.
+        gpu = worker_backend("cuda", None, worker)
+        if Tiers.suit(worker.data) and "mgdense-tiers" not in worker.extensions:
+            Tiers(worker, cast(Any, gpu))
         PeerPools.keep_for(worker)
 
 
@@ -87,11 +149,3 @@ def _leave_stopping_to_the_nanny(worker: Any) -> None:
     logging.getLogger("distributed.worker").addFilter(
         lambda record: not (record.funcName == "heartbeat" and worker.status.name == "closing")
     )
-
-
-def _spill_one(buffer: Any) -> bool:
-    try:
-        buffer.fast.evict()
-    except KeyError:
-        return False
-    return True

@@ -21,6 +21,8 @@ SECTIONS = (
     "model",
     "solvers",
     "files",
+    "beyond_pool",
+    "beyond_card",
     "summarize",
 )
 

@@ -26,9 +26,9 @@ from mgdense.backends.cuda import (
     exports,
     factoring,
     maps,
-    memory,
     products,
     reductions,
+    residence,
     transfer,
 )
 from mgdense.backends.cuda.binding import on_device
@@ -80,7 +80,7 @@ class _Active:
             raise DeviceError(f"the GPU failed: {error}") from error
 
 
-class CudaBackend(Gpu, Backend):
+class CudaBackend(residence.Residence, Backend):
     device = "cuda"
     handlers: ClassVar[Mapping[type[work.Work], Handler]] = {
         **SHARED_HANDLERS,
@@ -89,6 +89,7 @@ class CudaBackend(Gpu, Backend):
         work.Upload: transfer.upload,
         work.Adopt: _adopt,
         work.Load: transfer.load,
+        work.House: residence.house,
         work.UserFunction: _call,
         work.ReduceBlock: reductions.reduce_block,
         work.RowPass: reductions.row_pass,
@@ -161,12 +162,13 @@ class CudaBackend(Gpu, Backend):
         return driver.survey().gpus[int(self.card.id)]
 
     def info(self) -> WorkerInfo:
-        in_use = self.pool.allocation_counts.current_bytes
-        return WorkerInfo(self._seen.name, self.capacity, in_use, self._seen.uuid)
+        pinned = sum(lease.nbytes for lease in self.host.in_use())
+        seen = self._seen
+        return WorkerInfo(seen.name, self.capacity, self.in_use, seen.uuid, in_host=pinned)
 
     def room(self, needed: int) -> int:
-        free: int = self.capacity - self.pool.allocation_counts.current_bytes
-        if free >= needed or memory.pool_bytes(self.pool):
+        free = self.capacity - self.in_use
+        if free >= needed or self.is_bounded:
             return free
         with self.current():  # others may have freed memory since we started
             return max(free, int(cupy.cuda.runtime.memGetInfo()[0]))
@@ -174,5 +176,6 @@ class CudaBackend(Gpu, Backend):
     def close(self) -> None:
         with self.current():
             self.wait()
+            self.host.trim()
             if (cublas := self.__dict__.pop("cublas", None)) is not None:
                 cublas.close()

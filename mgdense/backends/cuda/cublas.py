@@ -107,7 +107,7 @@ class Cublas:
         self.close = weakref.finalize(self, _library().cublasDestroy_v2, self._handle)
         self.close.atexit = False
         _call("cublasSetStream_v2", self._handle, c_void_p(stream))
-        address, size = c_void_p(workspace.data.ptr), c_size_t(workspace.nbytes)
+        address, size = c_void_p(workspace.ptr), c_size_t(WORKSPACE_BYTES)
         _call("cublasSetWorkspace_v2", self._handle, address, size)
 
     def gemm(self, a: Matrix, b: Matrix, out: Matrix, add: bool, tf32: bool) -> None:

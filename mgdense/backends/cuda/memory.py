@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import cupy
@@ -24,8 +25,10 @@ _COUNTERS = (rmm.mr.StatisticsResourceAdaptor, rmm.mr.TrackingResourceAdaptor)
 _retired: list[tuple[Any, ...]] = []
 
 
-spillers: list[Callable[[], bool]] = []
-"""Each moves one stored block to the host, and says whether it had one."""
+spillers: list[Callable[[int], bool]] = []
+"""For an allocation of so many bytes, each moves a stored block to the host, or says it cannot."""
+
+may_spill = ContextVar("may_spill", default=True)
 
 
 def keep_for_buffers(owner: object, pool: Any, *streams: Any) -> None:
@@ -45,13 +48,16 @@ def _retire(*resources: tuple[Any, ...]) -> None:
             _retired.remove(unused)
 
 
-def private_pool() -> Any:
+def private_pool(limit: int | None) -> Any:
     """A pool that changes no global setting.
 
     The stream-ordered kind grows by what is asked for and remaps freed pages, so it shares a GPU
     with other libraries and does not fragment.
     """
-    return rmm.mr.CudaAsyncMemoryResource()
+    if limit is None:
+        return rmm.mr.CudaAsyncMemoryResource()
+    pool = rmm.mr.CudaAsyncMemoryResource(release_threshold=limit)
+    return rmm.mr.LimitingResourceAdaptor(pool, limit)
 
 
 def worker_pool() -> Any:
@@ -73,7 +79,7 @@ def worker_pool() -> Any:
 
 def _make_room(nbytes: int) -> bool:
     """dask-cuda spills by the sizes of stored results, and ignores a failed allocation."""
-    return any(spill() for spill in spillers)
+    return may_spill.get() and any(spill(nbytes) for spill in spillers)
 
 
 def pool_bytes(resource: Any) -> int:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
 from mgdense.backends.base import Block
-from mgdense.backends.cuda import maps, reductions
+from mgdense.backends.cuda import maps, pinned, reductions
 from mgdense.backends.cuda.binding import Space, ceil_div, on_device
 from mgdense.backends.cuda.codegen import Kernel
 from mgdense.backends.cuda.cublas import Matrix
+from mgdense.backends.cuda.host_operands import Slabs, brought
 from mgdense.backends.cuda.resources import THREADS, Gpu, words
 from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import addressing, natural_order
@@ -57,18 +59,21 @@ class _Multiplication:
     def __init__(self, gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], out: Block) -> None:
         self._gpu, self._spec, self._blocks, self._out = gpu, spec, blocks, out
         self._dtype = dtype = spec.a.dtype
+        self._brought: list[Block] = []
         self._room = spec.scratch_bytes // dtype.itemsize
         run = min(max(_RUN_WORK // out.size, _SHORTEST_RUN), _LONGEST_RUN) // 32 * 32
         self._run = run if dtype == FLOAT32 and spec.a.shape[1] > run else None
 
     def run(self) -> None:
         spec, out, adds = self._spec, Matrix.of(self._out), self._spec.start is not None
-        stored_a, stored_b = _in_place(spec.a, self._blocks), _in_place(spec.b, self._blocks)
+        stored_b = self._stored(spec.b)
+        is_mirror = spec.symmetric and isinstance(stored_b, Matrix)
+        stored_a = cast(Matrix, stored_b).T if is_mirror else self._stored(spec.a)
         direct = self._run is None and spec.dtype == self._dtype
-        if direct and stored_a and stored_b:
+        if direct and isinstance(stored_a, Matrix) and isinstance(stored_b, Matrix):
             self._product(stored_a, stored_b, out, spec.symmetric, add=adds)
             return
-        lazy = [stored_a is None, stored_b is None]
+        lazy = [not isinstance(stored, Matrix) for stored in (stored_a, stored_b)]
         shape = (spec.a.shape[0], spec.b.shape[1], spec.a.shape[1])
         most_result = None if direct else self._room // 8
         for rows, cols, inners in product_slabs(shape, lazy, self._room, most_result):
@@ -88,7 +93,17 @@ class _Multiplication:
                 values = Fused.total(terms, spec.dtype)
                 maps.evaluate_into(self._gpu, self._out, (rows, cols), values, terms, spec.order)
 
-    def _part(self, operand: Fused, stored: Matrix | None, box: Box) -> tuple[Matrix, Block]:
+    def _stored(self, operand: Fused) -> Matrix | Slabs | None:
+        matrix, read = _in_place(operand, self._blocks), operand.plain
+        if matrix is None or read is None or not pinned.lease_of(self._blocks[read.input]):
+            return matrix
+        stored, memory = brought(self._gpu, matrix, self._room)
+        self._brought.append(memory)
+        return stored
+
+    def _part(
+        self, operand: Fused, stored: Matrix | Slabs | None, box: Box
+    ) -> tuple[Matrix, Block]:
         """A box of an operand for cuBLAS, and any scratch array, which must outlive the call."""
         if stored is not None:
             return stored.part(*box), None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import struct
 import threading
@@ -16,17 +17,19 @@ import rmm
 from cuda.bindings import driver
 from rmm.pylibrmm.stream import Stream
 
-from mgdense.backends.base import Block
+from mgdense.backends.base import Allowance, Block
 from mgdense.backends.cuda import memory
 from mgdense.backends.cuda.codegen import Kernel
 from mgdense.backends.cuda.compiler import cached_kernel
 from mgdense.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
+from mgdense.backends.cuda.pinned import PinnedPool
 from mgdense.backends.loading import PIECE_BYTES
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.layout import Order, Shape
 
 THREADS = 256
 _LEAST_PINNED = 1 << 20
+_SCRATCH_SHARE = 1 / 16
 
 # Loaded kernels stay for the life of the process: unloading one waits for the whole device.
 _functions: dict[tuple[int, Kernel], Any] = {}
@@ -51,12 +54,12 @@ def _gpu_of(stream: Any) -> int:
 
 
 class Gpu:
-    def __init__(self, stream: Any, on_worker: bool) -> None:
+    def __init__(self, stream: Any, on_worker: bool, allowance: Allowance) -> None:
         self.card = cupy.cuda.Device(None if stream is None else _gpu_of(stream))
         with self.selected():
-            self._acquire(stream, on_worker)
+            self._acquire(stream, on_worker, allowance)
 
-    def _acquire(self, stream: Any, on_worker: bool) -> None:
+    def _acquire(self, stream: Any, on_worker: bool, allowance: Allowance) -> None:
         self.multiprocessors: int = self.card.attributes["MultiProcessorCount"]
         self.stream = (
             cupy.cuda.Stream(non_blocking=True)
@@ -64,13 +67,35 @@ class Gpu:
             else cupy.cuda.Stream.from_external(stream)
         )
         self._rmm_stream = Stream(self.stream)
+        free, self.total = cupy.cuda.runtime.memGetInfo()
+        most = allowance.device(self.total)
         self.pool = rmm.mr.StatisticsResourceAdaptor(
-            memory.worker_pool() if on_worker else memory.private_pool()
+            memory.worker_pool() if on_worker else memory.private_pool(most)
         )
         self._found_resource = rmm.mr.get_current_device_resource() if on_worker else None
-        memory.keep_for_buffers(self, self.pool, self.stream, self._rmm_stream)
+        reserved = memory.pool_bytes(self.pool)
+        self.is_bounded = bool(reserved or most)
         # Read once, so that default parts and panels do not depend on what has run since.
-        self.capacity: int = memory.pool_bytes(self.pool) or cupy.cuda.runtime.memGetInfo()[0]
+        self.capacity: int = reserved or min(free, most or free)
+        self.overflows = 0
+        """How many allocations have gone to host memory."""
+        other = cupy.cuda.Stream(non_blocking=True)
+        self.host = PinnedPool(self.card.id, (self.stream, other), allowance.host)
+        aside = copy.copy(self)
+        aside.stream, aside._rmm_stream = other, Stream(other)
+        self.aside: Gpu = aside
+        """The same resources with a second stream, for transfers that overlap the work."""
+        streams = self.stream, self._rmm_stream, other, aside._rmm_stream
+        memory.keep_for_buffers(self, self.pool, *streams)
+
+    @property
+    def in_use(self) -> int:
+        return int(self.pool.allocation_counts.current_bytes)
+
+    @property
+    def limit(self) -> int:
+        """The capacity, or more if a worker's pool has grown."""
+        return max(self.capacity, memory.pool_bytes(self.pool))
 
     def selected(self) -> Any:
         """Makes the device current in this thread, and leaves the caller's stream and allocator."""
@@ -83,6 +108,25 @@ class Gpu:
             yield
 
     def _allocate(self, nbytes: int) -> Any:
+        try:
+            return self.on_card(nbytes)
+        except MemoryError:
+            self.overflows += 1
+        return self.host.allocate(nbytes)
+
+    def if_room(self, nbytes: int, spare: int) -> Any:
+        """Device memory that is merely useful: None if less than `spare` and scratch would stay."""
+        if self.in_use + nbytes + spare > (1 - _SCRATCH_SHARE) * self.limit:
+            return None
+        before = memory.may_spill.set(False)
+        try:
+            return self.on_card(nbytes)
+        except MemoryError:
+            return None
+        finally:
+            memory.may_spill.reset(before)
+
+    def on_card(self, nbytes: int) -> Any:
         resource = self.pool
         if self._found_resource is not None:
             # A layer that was put on the worker's resource since, such as a counter, sees ours too.
@@ -97,7 +141,7 @@ class Gpu:
 
     @cached_property
     def cublas(self) -> Cublas:
-        return Cublas(self.stream.ptr, self.empty((WORKSPACE_BYTES,), np.dtype(np.uint8)))
+        return Cublas(self.stream.ptr, self.on_card(WORKSPACE_BYTES))
 
     def empty(self, shape: Shape, dtype: DType, order: Order = "C") -> Block:
         pointer = self._allocate(math.prod(shape) * dtype.itemsize)

@@ -35,8 +35,12 @@ def upload(gpu: Gpu, spec: work.Upload, inputs: Sequence[Block]) -> Block:
 
 
 def load(gpu: Gpu, spec: work.Load, inputs: Sequence[Block]) -> Block:
+    return fill(gpu, spec, gpu.empty(box_shape(spec.box), spec.dtype, spec.order))
+
+
+def fill(gpu: Gpu, spec: work.Load, out: Block) -> Block:
     """While one thread's piece crosses to the GPU from pinned memory, the others read theirs."""
-    out, order = gpu.empty(box_shape(spec.box), spec.dtype, spec.order), spec.source.piece_order
+    order = spec.source.piece_order
 
     def read(box: Box, positions: Box) -> None:
         with gpu.current():

@@ -121,6 +121,11 @@ def _integer_product(d: Operands) -> Any:
     return (d.x * 64).astype(np.int32) @ (d.b * 64).astype(np.int32)
 
 
+def _from_host_memory(d: Operands) -> Any:
+    x = d.x.persist(where="host")
+    return x.sum(axis=0), x.T @ x, x[::7], x.persist(where="gpu")
+
+
 def _qr(d: Operands) -> Any:
     q, r = mg.linalg.qr(d.x)
     return r, q @ r
@@ -196,6 +201,8 @@ OPERATIONS: dict[str, list[Operation]] = {
                   lambda d: d.x),
         Operation("other parts", EXACT, lambda d: d.x.repartition(parts=d.parts + 1).persist(),
                   lambda d: d.x),
+        Operation("host memory", ROUNDED, _from_host_memory,
+                  lambda d: (d.x.sum(axis=0), d.x.T @ d.x, d.x[::7], d.x)),
         Operation("concatenate", EXACT, lambda d: np.concatenate([d.x, d.y])),
     ],
     "products": [

@@ -139,7 +139,7 @@ def _result_of(spec: work.Work, inputs: Sequence[Value]) -> tuple[Shape, DType, 
     match spec:
         case work.Assemble() | work.Adopt() | work.UserFunction():
             return spec.shape, spec.dtype, spec.order
-        case work.Keep() | work.Upload() | work.Reshape():
+        case work.Keep() | work.House() | work.Upload() | work.Reshape():
             shape, order = (getattr(spec, x, getattr(inputs[0], x)) for x in ("shape", "order"))
             return shape, inputs[0].dtype, order
         case work.Select(count=int(count)):

@@ -75,6 +75,12 @@ def _once(lowering: Lowering, node: Node, op: ops.Once, index: int) -> Value:
     return lowering.region(op.args[0], node.layout.box(index), slot, node.layout.order)
 
 
+def _housed(lowering: Lowering, node: Node, op: ops.Housed, index: int) -> Value:
+    block = lowering.region(op.args[0], node.layout.box(index), index)
+    block = lowering.anchored(block, index, node.layout.order)
+    return lowering.step(f"keep_on_{op.where}", work.House(op.where), [block], index)
+
+
 def _called(lowering: Lowering, node: Node, op: ops.MapBlocks, index: int) -> Value:
     facts = (box_shape(node.layout.box(index)), node.dtype, node.layout.order)
     spec = work.UserFunction(op.function, op.caller, *facts, op.cast)
@@ -110,6 +116,7 @@ _RULES: dict[type[ops.Op], Callable[..., Value]] = {
     ops.Stored: _stored,
     ops.Adopt: _adopted,
     ops.Once: _once,
+    ops.Housed: _housed,
     ops.Take: _taken,
     ops.Filtered: filtered_block,
     ops.Lookup: lookup_block,

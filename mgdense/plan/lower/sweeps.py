@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mgdense.expr import work
 from mgdense.plan.lower.ledger import Ledger
-from mgdense.plan.steps import Step, Value
+from mgdense.plan.steps import Limits, Step, Value
 
 _COPIES = (work.Assemble, work.Gather, work.Select, work.Keep, work.Reshape)
 
@@ -21,15 +21,20 @@ class _Turn(NamedTuple):
     slot: int
 
 
-def swept(ledger: Ledger, steps: list[Step], outputs: list[Value]) -> list[Step]:
-    """`steps`, which are depth first, as they are if each worker can hold what it reads."""
+def is_swept(steps: list[Step], outputs: list[Value], limits: Limits) -> bool:
+    """Whether some worker could not hold all that it reads from files."""
     loaded, kept = Counter[int | None](), set(outputs)
     for step in steps:
         if isinstance(step.work, work.Load) and step.output not in kept:
-            loaded[ledger.worker(step.slot)] += step.output.nbytes
-    if max(loaded.values(), default=0) <= ledger.limits.loaded_bytes:
+            loaded[limits.worker(step.slot)] += step.output.nbytes
+    return max(loaded.values(), default=0) > limits.loaded_bytes
+
+
+def swept(ledger: Ledger, steps: list[Step], outputs: list[Value]) -> list[Step]:
+    """`steps`, which are depth first, as they are if each worker can hold what it reads."""
+    if not is_swept(steps, outputs, ledger.limits):
         return steps
-    sweeps = _Sweeps(ledger, kept)
+    sweeps = _Sweeps(ledger, set(outputs))
     for step in steps:
         sweeps.add(step)
     return ledger.depth_first([*sorted(sweeps.turns, key=sweeps.turns.__getitem__), *outputs])

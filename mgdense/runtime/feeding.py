@@ -1,0 +1,104 @@
+"""Keeps a GPU fed through a job whose blocks do not all lie on it.
+
+The next step's blocks cross the link, from host memory or a file, while this step runs. Once the
+GPU has run full, the blocks that the job has made go to the host until there is room for that.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, cast
+
+from mgdense.expr.work import Load
+from mgdense.plan.routes import Job
+from mgdense.plan.steps import Step, Value
+
+if TYPE_CHECKING:
+    from mgdense.backends.cuda.residence import Arrival, Residence
+
+
+class Feed:
+    def __init__(self, job: Job, values: dict[Value, Any], gpu: Residence) -> None:
+        self._job, self._values, self._gpu = job, values, gpu
+        self._copies: dict[Value, Arrival] = {}
+        self._loads: dict[int, Arrival] = {}
+        self._overflows = gpu.overflows
+        self._unreviewed = 0
+        """The first step whose result has not been considered for the host."""
+        self._movable: list[Value] = []
+        self._next_scan = 0
+
+    def made(self, number: int, run: Callable[[Step, Mapping[Value, Any]], Any]) -> Any:
+        """A step's result, for which `run` is given the values to read."""
+        job, gpu, step = self._job, self._gpu, self._job.steps[number]
+        if gpu.overflows > self._overflows:
+            self.relieve(number)
+        if gpu.uses_host or self._copies:
+            return self._reading_ahead(number, lambda: run(step, self._brought(number)))
+        if number in job.next_loads or self._loads:
+            return self._reading_ahead(number, lambda: run(step, self._values))
+        return run(step, self._values)
+
+    def close(self) -> None:
+        """Memory that is being filled must not be freed."""
+        for arrival in (*self._copies.values(), *self._loads.values()):
+            with suppress(Exception):  # the job has failed already, or has no use for it
+                arrival()
+        self._copies.clear()
+        self._loads.clear()
+
+    def relieve(self, number: int) -> None:
+        """Moves results of the steps before this one to the host, newest first, if it ran full."""
+        job, gpu, values = self._job, self._gpu, self._values
+        if gpu.overflows == self._overflows:
+            return
+        made = (step.output for step in job.steps[self._unreviewed : number])
+        self._movable += [value for value in made if value in job.lasting]
+        self._unreviewed = number
+        ahead = [*self._copies, *(job.steps[n].output for n in self._loads)]
+        excess = gpu.excess() - sum(value.nbytes for value in ahead)
+        while excess > 0 and self._movable:
+            if gpu.is_worth_moving(block := values.get(value := self._movable.pop())):
+                gpu.wait()
+                try:
+                    values[value] = moved = gpu.to_host(block)
+                except MemoryError:  # the room for work may still hold the rest
+                    return
+                excess -= moved.nbytes
+
+    def _reading_ahead(self, number: int, run: Callable[[], Any]) -> Any:
+        made = self._loads.pop(number)() if number in self._loads else run()
+        if (due := self._job.next_loads.get(number)) is not None:
+            spec = cast(Load, self._job.steps[due].work)
+            if arrival := self._gpu.load_ahead(spec, self._spare(number + 1, due)):
+                self._loads[due] = arrival
+        return made
+
+    def _brought(self, number: int) -> Mapping[Value, Any]:
+        """The values, with copies on the GPU for the step's blocks where there is room."""
+        steps, now = self._job.steps, self._in_host(number)
+        self._next_scan = max(self._next_scan, number + 1)
+        while self._next_scan < len(steps) and not {*self._in_host(self._next_scan)} - {*now}:
+            self._next_scan += 1
+        # Those of the steps in between are kept, or a block would cross once for each of them.
+        between = range(number + 1, min(self._next_scan + 1, len(steps)))
+        scans, later = self._job.scans, self._in_host(self._next_scan)
+        for value in [*self._copies]:
+            if value not in now + later and not any(value in scans.get(n, ()) for n in between):
+                self._copies.pop(value)()
+        for value in (*now, *later):
+            if value not in self._copies:
+                spare = self._spare(number, number + 1 if value in now else self._next_scan + 1)
+                if arrival := self._gpu.copy_ahead(self._values[value], spare):
+                    self._copies[value] = arrival
+        return ChainMap({x: self._copies[x]() for x in now if x in self._copies}, self._values)
+
+    def _in_host(self, number: int) -> list[Value]:
+        scans = self._job.scans.get(number, ())
+        return [value for value in scans if self._gpu.in_host(self._values.get(value))]
+
+    def _spare(self, start: int, stop: int) -> int:
+        """The room that these steps' results need, one at a time."""
+        return max((step.output.nbytes for step in self._job.steps[start:stop]), default=0)
