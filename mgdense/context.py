@@ -92,7 +92,7 @@ class Context:
                 )
 
     def _configure(self, backup: bool, progress: bool) -> None:
-        self._runtime.backup, self.progress = bool(backup), progress
+        self._runtime.backup, self._runtime.progress = bool(backup), bool(progress)
         if backup and self.client is not None and self._runtime.n_workers < 2:
             warnings.warn(
                 "backup=True needs a second worker, and the cluster has one; "

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 from mgdense.errors import MgdenseError
@@ -14,11 +15,14 @@ DELAY_SECONDS = 1.0
 _REFRESH_SECONDS = 0.25
 
 
-def step_counter(title: str, shown: bool) -> Any:
-    """A bar for a solver's steps, which appears once they have taken a while."""
-    from tqdm.auto import tqdm
+def step_counter(title: str, shown: bool, verbose: bool = False) -> Any:
+    """A bar for a solver's steps, which appears once they have taken a while.
 
-    return tqdm(desc=title, unit=" steps", leave=False, delay=DELAY_SECONDS, disable=not shown)
+    With `verbose` it appears at once, on a terminal.
+    """
+    bar = import_module("tqdm.auto" if shown else "tqdm").tqdm  # the first is slow to import
+    options = {"disable": None} if verbose else {"delay": DELAY_SECONDS, "disable": not shown}
+    return bar(desc=title, unit=" steps", leave=False, **options)
 
 
 @contextmanager

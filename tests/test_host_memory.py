@@ -13,6 +13,7 @@ import mgdense as mg
 from mgdense.cli.selftest import operands
 from mgdense.cli.selftest.operations import OPERATIONS
 from mgdense.estimators import PCA, LogisticRegression
+from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.routes import one_job
 from tests.helpers import check, eventually, passes_of, plan_of, round_trips, sample
 
@@ -30,7 +31,9 @@ def tight(request):
 
 
 @pytest.fixture
-def roomy(context_for):
+def roomy(context_for, monkeypatch):
+    """With a small pool's panels, on which a lazy operand's product depends in its last bits."""
+    monkeypatch.setattr(context_for("cuda")._runtime, "panel_bytes", panel_bytes(POOL))
     return context_for("cuda")
 
 
@@ -157,16 +160,19 @@ def test_one_block_larger_than_the_pool(tight, roomy, order):
 @gpu
 def test_blocks_return_once_there_is_room_unless_the_user_insists(tight):
     assert eventually(lambda: is_empty(tight))
-    x = matrix(tight, ROWS // 8, parts=4).persist()
-    held, fixed = x.persist(where="host"), (x[: ROWS // 16] + 1).persist(where="gpu")
-    assert places(x) == {"on the GPU": x.nbytes}
-    total, crowd = float(x.sum()), matrix(tight).persist()
-    assert places(x) == {"in host memory": x.nbytes}
-    assert places(fixed) == {"on the GPU": fixed.nbytes}
-    del crowd
-    assert eventually(lambda: float(x.sum()) == total and places(x) == {"on the GPU": x.nbytes})
-    assert float(held.sum()) == total and places(held) == {"in host memory": x.nbytes}
-    assert places(held.persist(where="gpu")) == {"on the GPU": x.nbytes}
+    fixed = matrix(tight, ROWS * 27 // 100, parts=9).persist(where="gpu")
+    x = (fixed + 1).persist()
+    total, held = float(x.sum()), (fixed + 1).persist(where="host")
+    assert places(fixed) == {"on the GPU": x.nbytes}
+    assert places(x)["in host memory"] > x.nbytes / 2
+    del fixed
+    whole = {"on the GPU": x.nbytes}
+    assert eventually(lambda: float(x.sum()) == total and places(x) == whole)
+    moved = x.persist(where="host")
+    assert places(x) == {"on the GPU": x.nbytes} and places(moved) == {"in host memory": x.nbytes}
+    x = None
+    assert float(held.sum()) == total and places(held) == places(moved)
+    assert places(held.persist(where="gpu")) == {"on the GPU": held.nbytes}
 
 
 @gpu

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 
 from mgdense.expr import work
 from mgdense.layout import Box, part_of
@@ -17,15 +17,23 @@ def reader_count(threads: int | None) -> int:
     return threads or min(len(os.sched_getaffinity(0)), _MOST_THREADS)
 
 
-def read_pieces(spec: work.Load, threads: int | None, read: Callable[[Box, Box], None]) -> None:
+def readers(threads: int | None) -> Executor:
+    return ThreadPoolExecutor(reader_count(threads), "mgdense-read")
+
+
+def read_pieces(spec: work.Load, pool: Executor, read: Callable[[Box, Box], None]) -> None:
     """Calls `read` with each piece's box in the file and its positions in the block."""
     pieces = (
         spec.source.pieces(spec.box, PIECE_BYTES // spec.dtype.itemsize) if all(spec.box) else []
     )
     boxes = [part_of(spec.box, piece) for piece in pieces]
     with spec.source.reading(spec.box):
-        if min(len(pieces), count := reader_count(threads)) < 2:
+        if len(pieces) < 2:
             list(map(read, boxes, pieces))
             return
-        with ThreadPoolExecutor(count, "mgdense-read") as pool:
-            list(pool.map(read, boxes, pieces))
+        futures = [pool.submit(read, *piece) for piece in zip(boxes, pieces, strict=True)]
+        try:
+            for future in futures:
+                future.result()
+        finally:  # the block must outlive what still writes to it
+            wait([future for future in futures if not future.cancel()])

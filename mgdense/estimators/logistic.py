@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
-from tqdm import tqdm
 
 from mgdense.array import Array
 from mgdense.context import Context, DeviceChoice
@@ -151,11 +150,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             )
         l1 = np.append(strength * ratio / axes.scale, 0).repeat(loss.width)
         curve: list[float] = []
-        with (
-            tqdm(desc="Fitting", unit=" steps", leave=False, disable=None)
-            if self.verbose
-            else step_counter("Fitting", Context.of(x).progress)
-        ) as bar:
+        with step_counter("Fitting", Context.of(x).progress, bool(self.verbose)) as bar:
 
             def on_step(value: float) -> None:
                 curve.append(float(value))

@@ -60,4 +60,4 @@ def perishable(plan: Plan) -> tuple[list[Value], ...]:
         x.on_host and not fits_client(x.nbytes) for step in remote for x in step.inputs
     )
     older_copies = [x for x, given in plan.given.items() if given.kind == "copy"]
-    return (older_copies, results * takes_data) if results else ()
+    return (older_copies, results if takes_data else []) if results else ()

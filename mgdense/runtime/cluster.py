@@ -21,7 +21,7 @@ from mgdense.plan.recipes import perishable, recipe
 from mgdense.plan.routes import graph_parts
 from mgdense.plan.steps import Plan, Value
 from mgdense.plan.waves import Wave, direct_waves
-from mgdense.runtime import host_memory, links, versions, worker
+from mgdense.runtime import host_memory, inquiries, links, versions
 from mgdense.runtime.base import MOST_BLOCK_BYTES, Item, Runtime, Tier, logger
 from mgdense.runtime.direct import OUT_OF_REACH, Detour, DirectRoute
 from mgdense.runtime.graph import GraphRoute
@@ -75,7 +75,7 @@ class Cluster(Runtime):
         if chosen == "cuda":
             self.panel_bytes = panel_bytes(memory)
             self._block_bytes = max(self.block_bytes, _LEAST_BLOCK_BYTES)
-            self.host_memory = min(link.on_workers(worker.host_room).values(), default=0)
+            self.host_memory = min(link.on_workers(inquiries.host_room).values(), default=0)
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
         self._warn_of_slow_links(plan)
@@ -154,11 +154,11 @@ class Cluster(Runtime):
         return self.bounded_parts(nbytes, self._block_bytes)
 
     def workers(self) -> tuple[WorkerInfo, ...]:
-        return tuple(self._link.on_workers(worker.worker_info, self.device).values())
+        return tuple(self._link.on_workers(inquiries.worker_info, self.device).values())
 
     def pools(self) -> list[tuple[int, int]]:
         """What each GPU worker may take, and the size of its GPU."""
-        return [*self._link.on_workers(worker.pool_and_gpu_bytes).values()]
+        return [*self._link.on_workers(inquiries.pool_and_gpu_bytes).values()]
 
     def holds(self, handle: Remote) -> bool:
         return handle.future is None or handle.future.status in ("finished", "pending")
@@ -195,7 +195,7 @@ class Cluster(Runtime):
     def room_to_keep(self, needed: int) -> int:
         if needed <= (memory := self.n_workers * (self.worker_memory + self.host_memory)):
             return memory
-        return memory + sum(self._link.on_workers(worker.spill_room).values())
+        return memory + sum(self._link.on_workers(inquiries.spill_room).values())
 
     def can_hold(self, nbytes: int) -> bool:
         self._journal.settle()
@@ -209,7 +209,7 @@ class Cluster(Runtime):
 
     def whereabouts(self, handles: Sequence[Remote]) -> list[Tier | None]:
         keys = [handle.key for handle in handles]
-        found = ChainMap(*self._link.on_workers(worker.whereabouts, keys).values())
+        found = ChainMap(*self._link.on_workers(inquiries.whereabouts, keys).values())
         return [found.get(key) for key in keys]
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:

@@ -6,9 +6,11 @@ GPU has run full, the blocks that the job has made go to the host until there is
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from mgdense.expr.work import Load
@@ -29,6 +31,7 @@ class Feed:
         """The first step whose result has not been considered for the host."""
         self._movable: list[Value] = []
         self._next_scan = 0
+        self._refused = math.inf
 
     def made(self, number: int, run: Callable[[Step, Mapping[Value, Any]], Any]) -> Any:
         """A step's result, for which `run` is given the values to read."""
@@ -57,8 +60,7 @@ class Feed:
         made = (step.output for step in job.steps[self._unreviewed : number])
         self._movable += [value for value in made if value in job.lasting]
         self._unreviewed = number
-        ahead = [*self._copies, *(job.steps[n].output for n in self._loads)]
-        excess = gpu.excess() - sum(value.nbytes for value in ahead)
+        excess = gpu.excess() - self._bytes_ahead()
         while excess > 0 and self._movable:
             if gpu.is_worth_moving(block := values.get(value := self._movable.pop())):
                 gpu.wait()
@@ -66,15 +68,39 @@ class Feed:
                     values[value] = moved = gpu.to_host(block)
                 except MemoryError:  # the room for work may still hold the rest
                     return
-                excess -= moved.nbytes
+                excess, self._refused = excess - moved.nbytes, math.inf
 
     def _reading_ahead(self, number: int, run: Callable[[], Any]) -> Any:
+        """A source that cannot seek is read one block at a time."""
+        if (due := self._job.next_loads.get(number)) is None:
+            return self._loads.pop(number)() if number in self._loads else run()
+        spec = cast(Load, self._job.steps[due].work)
+        if number in self._loads and spec.source.seekable:
+            self._start_loading(number, due, spec)
         made = self._loads.pop(number)() if number in self._loads else run()
-        if (due := self._job.next_loads.get(number)) is not None:
-            spec = cast(Load, self._job.steps[due].work)
-            if arrival := self._gpu.load_ahead(spec, self._spare(number + 1, due)):
-                self._loads[due] = arrival
+        if due not in self._loads:
+            self._start_loading(number, due, spec)
         return made
+
+    def _start_loading(self, number: int, due: int, spec: Load) -> None:
+        start = partial(self._gpu.load_ahead, spec)
+        if arrival := self._tried(start, self._job.steps[due].output, number + 1, due):
+            self._loads[due] = arrival
+
+    def _tried(
+        self, start: Callable[[int], Arrival | None], value: Value, first: int, stop: int
+    ) -> Arrival | None:
+        """With room for the results of these steps. RMM logs each refusal, so none is repeated."""
+        spare = max((step.output.nbytes for step in self._job.steps[first:stop]), default=0)
+        if (wanted := self._bytes_ahead() + value.nbytes + spare) >= self._refused:
+            return None
+        if (arrival := start(spare)) is None:
+            self._refused = wanted
+        return arrival
+
+    def _bytes_ahead(self) -> int:
+        ahead = [*self._copies, *(self._job.steps[n].output for n in self._loads)]
+        return sum(value.nbytes for value in ahead)
 
     def _brought(self, number: int) -> Mapping[Value, Any]:
         """The values, with copies on the GPU for the step's blocks where there is room."""
@@ -90,15 +116,12 @@ class Feed:
                 self._copies.pop(value)()
         for value in (*now, *later):
             if value not in self._copies:
-                spare = self._spare(number, number + 1 if value in now else self._next_scan + 1)
-                if arrival := self._gpu.copy_ahead(self._values[value], spare):
+                start = partial(self._gpu.copy_ahead, self._values[value])
+                last = number if value in now else self._next_scan
+                if arrival := self._tried(start, value, number, last + 1):
                     self._copies[value] = arrival
         return ChainMap({x: self._copies[x]() for x in now if x in self._copies}, self._values)
 
     def _in_host(self, number: int) -> list[Value]:
         scans = self._job.scans.get(number, ())
         return [value for value in scans if self._gpu.in_host(self._values.get(value))]
-
-    def _spare(self, start: int, stop: int) -> int:
-        """The room that these steps' results need, one at a time."""
-        return max((step.output.nbytes for step in self._job.steps[start:stop]), default=0)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
 from mgdense.backends.base import Backend, Block
-from mgdense.backends.loading import reader_count
+from mgdense.backends.loading import readers
 from mgdense.errors import DataLostError, InvalidDataError
 from mgdense.expr.work import Select
 from mgdense.plan.routes import Job
@@ -86,5 +85,5 @@ def run_on_client(job: Job, values: dict[Value, Any], cpu: Backend) -> None:
 def run_each(
     threads: int | None, function: Callable[[Any], Item], items: Sequence[Any]
 ) -> list[Item]:
-    with ThreadPoolExecutor(reader_count(threads), "mgdense-read") as pool:
+    with readers(threads) as pool:
         return list(pool.map(function, items))

@@ -111,10 +111,12 @@ class Tiers:
         fast, limit = self._buffer.fast, self._gpu.limit
         with fast.lock:
             oldest = next(iter(fast.order), None)
-        if nbytes > limit or oldest is None or oldest in getattr(self._thread, "keys", ()):
+        if nbytes > limit:
             return False
         # dask-cuda's own limit is a share of the whole device, which a smaller pool never reaches.
         fast.n = min(fast.n, HELD_SHARE * limit)
+        if oldest is None or oldest in getattr(self._thread, "keys", ()):
+            return False
         with suppress(KeyError):  # another thread was quicker
             fast.evict(oldest)
         return True

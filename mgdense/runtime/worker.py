@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import shutil
 import signal
 import threading
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from distributed import get_worker
 
-from mgdense.backends.base import Allowance, Backend, Block, Device, WorkerInfo
+from mgdense.backends.base import Allowance, Backend, Block, Device
 from mgdense.backends.detect import check_assigned_gpu
 from mgdense.backends.factory import make_backend
 from mgdense.errors import MgdenseError
 from mgdense.expr.work import Upload
 from mgdense.plan.routes import Job
 from mgdense.runtime import host_memory
-from mgdense.runtime.base import IN_HOST, ON_DISK, ON_GPU, Tier
 from mgdense.runtime.jobs import run_job
 from mgdense.runtime.keys import Key, forget_old_keys
 from mgdense.runtime.peer_pools import PeerPools
@@ -83,48 +80,6 @@ def restore(device: Device, threads: int | None, key: Key) -> Block:
     backend = worker_backend(device, threads)
     with backend.active():
         return backend.run(Upload("C" if values.flags.c_contiguous else "F"), [values])
-
-
-def worker_info(device: Device, dask_worker: Any) -> WorkerInfo:
-    info, limit = worker_backend(device, None).info(), dask_worker.memory_manager.memory_limit
-    if device == "cpu" and limit:
-        info = replace(info, memory=min(info.memory, limit))
-    tasks = dask_worker.state.tasks
-    spilled = (tasks[key].nbytes or 0 for key in _on_disk(dask_worker.data) if key in tasks)
-    return replace(info, on_disk=sum(spilled))
-
-
-def _on_disk(data: Any) -> list[Any]:
-    return [*(getattr(data, "disk", None) or ())]
-
-
-def host_room(dask_worker: Any) -> int:
-    """For blocks that do not fit on the worker's GPU, with those that are there already."""
-    pinned = worker_backend("cuda", None).info().in_host or 0
-    return max(0, host_memory.worker_room(dask_worker) + pinned)
-
-
-def pool_and_gpu_bytes() -> tuple[int, int]:
-    gpu = cast(Any, worker_backend("cuda", None))
-    return gpu.limit, gpu.total
-
-
-def spill_room(dask_worker: Any) -> int:
-    """The most that a worker could put in its host memory and on its disk."""
-    limit = dask_worker.memory_manager.memory_limit or host_memory.machine_bytes()
-    return int(limit + shutil.disk_usage(dask_worker.local_directory).free)
-
-
-def whereabouts(keys: list[Key], dask_worker: Any) -> dict[Key, Tier]:
-    """Of those blocks that a GPU worker has."""
-    data, gpu = dask_worker.data, cast(Any, worker_backend("cuda", None))
-    tiers = dict.fromkeys(getattr(data, "host", ()), IN_HOST) | dict.fromkeys(
-        _on_disk(data), ON_DISK
-    )
-    for key in keys:
-        if key not in tiers and (block := data.get(key)) is not None:
-            tiers[key] = IN_HOST if gpu.in_host(block) else ON_GPU
-    return {key: tiers[key] for key in keys if key in tiers}
 
 
 def set_up(worker: Any, device: str) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mgdense.backends.loading import PIECE_BYTES, read_pieces
+from mgdense.backends.loading import PIECE_BYTES, read_pieces, readers
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.program import Elements
@@ -24,9 +24,8 @@ class Unread:
     def values(self) -> HostArray:
         spec = self._spec
         out = np.empty(self.shape, spec.dtype, spec.order)
-        read_pieces(
-            spec, self._threads, lambda box, at: spec.source.read_into(box, out[as_index(at)])
-        )
+        with readers(self._threads) as pool:
+            read_pieces(spec, pool, lambda box, at: spec.source.read_into(box, out[as_index(at)]))
         return out
 
     @property

@@ -177,5 +177,6 @@ class CudaBackend(residence.Residence, Backend):
         with self.current():
             self.wait()
             self.host.trim()
+            self.readers.shutdown()
             if (cublas := self.__dict__.pop("cublas", None)) is not None:
                 cublas.close()

@@ -23,7 +23,7 @@ from mgdense.backends.cuda.codegen import Kernel
 from mgdense.backends.cuda.compiler import cached_kernel
 from mgdense.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
 from mgdense.backends.cuda.pinned import PinnedPool
-from mgdense.backends.loading import PIECE_BYTES
+from mgdense.backends.loading import PIECE_BYTES, readers
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.layout import Order, Shape
 
@@ -79,6 +79,8 @@ class Gpu:
         self.capacity: int = reserved or min(free, most or free)
         self.overflows = 0
         """How many allocations have gone to host memory."""
+        self.readers = readers(None)
+        """One queue for all loads, so that a block's last pieces overlap the next one's first."""
         other = cupy.cuda.Stream(non_blocking=True)
         self.host = PinnedPool(self.card.id, (self.stream, other), allowance.host)
         aside = copy.copy(self)

@@ -53,7 +53,7 @@ def fill(gpu: Gpu, spec: work.Load, out: Block) -> Block:
                 evaluate_into(gpu, out, positions, piece, [gpu.upload(host, order)], spec.order)
             gpu.wait()
 
-    read_pieces(spec, None, read)
+    read_pieces(spec, gpu.readers, read)
     return out
 
 
