@@ -46,7 +46,7 @@ class Context:
     GPU, or else on the one that is current now.
 
     `rmm_pool_size` is the most device memory that the context takes: bytes, a size such as "8GB",
-    or a fraction of the GPU. Running workers keep their pools, which must then be no larger.
+    or a fraction of the GPU. Running workers keep their pools, which must not have grown larger.
 
     With `backup`, blocks that cannot be recomputed are also kept in another worker's host memory.
     With `progress`, a call that runs for over a second shows a bar.

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import dask
@@ -173,6 +174,45 @@ def test_blocks_return_once_there_is_room_unless_the_user_insists(tight):
     x = None
     assert float(held.sum()) == total and places(held) == places(moved)
     assert places(held.persist(where="gpu")) == {"on the GPU": held.nbytes}
+
+
+@gpu
+def test_other_arrays_make_room_for_one_that_insists(tight):
+    assert eventually(lambda: is_empty(tight))
+    x = matrix(tight).persist()
+    total, fixed = float(x.sum()), matrix(tight, ROWS // 5, parts=8).persist(where="gpu")
+    assert places(fixed) == {"on the GPU": fixed.nbytes} and float(x.sum()) == total
+
+
+def read_and_store_at_once(dask_worker):
+    data = dask_worker.data
+    resident, key = set(data.device), next(x for x in data.host if x in data.device_keys)
+
+    def churn(number):
+        for _ in range(2000):
+            data[f"spare-{number}"] = data[key]
+        del data[f"spare-{number}"]
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(churn, range(3)))
+    return bool(resident) and resident == set(data.device)
+
+
+@gpu
+def test_threads_that_share_host_blocks_evict_nothing(tight):
+    if tight.client is None:
+        pytest.skip("needs a worker's store")
+    x = matrix(tight).persist()
+    assert places(x)["in host memory"] and all(tight.client.run(read_and_store_at_once).values())
+
+
+def test_a_leg_that_waits_for_a_peer_loads_no_file(context_for, tmp_path, monkeypatch):
+    ctx = context_for("cpu-cluster")
+    np.save(path := tmp_path / "x.npy", a := sample((20_000, 600), np.float32))
+    monkeypatch.setattr(ctx._runtime, "worker_memory", 24 << 20)
+    total = (ctx.read(path) @ ctx.ones((600, 600), dtype=np.float32).persist()).sum()
+    assert "workers exchange values meanwhile" in total.explain()
+    check(total, np.float32(600 * a.sum(dtype=np.float64)), scale=a.size)
 
 
 @gpu

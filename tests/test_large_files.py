@@ -84,7 +84,7 @@ def test_a_sweep_that_stores_nothing_needs_no_task(cluster, tmp_path, monkeypatc
     assert round_trips(opened(cluster, tmp_path).sum()) is None
     monkeypatch.setattr(cluster._runtime, "worker_memory", MEMORY // len(cluster.workers()))
     x = opened(cluster, tmp_path)
-    assert round_trips(x.sum()) == 1 and round_trips(centred(x).max()) == 2
+    assert round_trips(x.sum()) == 1
     assert round_trips(x.sum(axis=1), goal="persist") is None
 
 

@@ -85,6 +85,9 @@ def direct_waves(plan: Plan) -> list[Wave] | str:
         carried = sum(x.nbytes for x in (*leg.given, *leg.returned) if x.on_host)
         if carried > MOST_CARRIED_BYTES:
             return f"{carried:,} bytes pass between the client and one worker"
+        # While it waited for a peer, it would load its whole share, which Dask could not spill.
+        if not leg.is_alone and any(isinstance(x.work, work.Load) for x in leg.job.steps):
+            return "it reads a file, and workers exchange values meanwhile"
         waves[leg.stop.wave].remote.append(leg)
     return waves
 

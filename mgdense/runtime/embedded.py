@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from mgdense.backends.base import HELD_SHARE, Allowance, Backend, Block, Device, WorkerInfo
 from mgdense.backends.detect import importing_main
 from mgdense.backends.factory import make_backend
+from mgdense.expr.work import House
 from mgdense.plan.costs import peak_bytes
 from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.routes import Job, one_job
@@ -39,6 +40,10 @@ class Held:
         """When, or None if its memory is another library's."""
 
 
+def _wanted_on_gpu(plan: Plan) -> list[Value]:
+    return [step.inputs[0] for step in plan.steps if step.work == House("gpu")]
+
+
 class Embedded(Runtime):
     def __init__(
         self,
@@ -49,7 +54,7 @@ class Embedded(Runtime):
     ) -> None:
         super().__init__(device, threads, n_workers=1)
         self._stream, self._allowance = stream, Allowance(host_memory.room, pool_size)
-        self._held: weakref.WeakSet[Held] = weakref.WeakSet()
+        self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
         self._clock = count()
         if not importing_main():
             _ = self.worker_memory  # now, so that the GPU is the current one, and errors are prompt
@@ -75,13 +80,23 @@ class Embedded(Runtime):
 
     def hold(self, block: Block, made: int | None = None) -> Held:
         held = Held(block, made)
-        self._held.add(held)
+        self._held[id(held)] = held
         return held
+
+    def _all_held(self) -> list[Held]:
+        """Other threads may add to them meanwhile."""
+        return [held for reference in self._held.valuerefs() if (held := reference())]
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
         job, on_gpu = plan.derived(one_job), self.device == "cuda"
         if on_gpu and self._gpu.uses_host:
             self._recall([values[x] for x in job.stored if x in job.scanned], plan)
+        if on_gpu and (insisted := plan.derived(_wanted_on_gpu)):
+            absent = (
+                x for x in insisted if x not in job.stored or self._gpu.in_host(values[x].block)
+            )
+            if (needed := sum(x.nbytes for x in absent)) > self.room(needed):
+                self._restore_room(needed)
         for output, result in zip(job.outputs, self._results(job, values), strict=True):
             values[output] = result if output.on_host else self.hold(result, next(self._clock))
         if on_gpu and self._gpu.uses_host and self._gpu.is_crowded:
@@ -106,12 +121,12 @@ class Embedded(Runtime):
         for number, block in gpu.recalled([x.block for x in handles], limit, held, True).items():
             handles[number].block = block
 
-    def _restore_room(self) -> None:
+    def _restore_room(self, coming: int = 0) -> None:
         """Blocks in host memory need room on the GPU to pass through. The oldest others make it."""
         gpu = self._gpu
-        if (excess := gpu.excess()) <= 0:
+        if (excess := gpu.excess() + coming) <= 0:
             return
-        ours = [x for x in list(self._held) if x.made is not None and gpu.is_worth_moving(x.block)]
+        ours = [x for x in self._all_held() if x.made is not None and gpu.is_worth_moving(x.block)]
         with suppress(MemoryError):
             for held in sorted(ours, key=lambda x: x.made or 0):
                 held.block = gpu.to_host(held.block)
@@ -187,7 +202,7 @@ class Embedded(Runtime):
 
     def close(self) -> None:
         self.closed = True
-        for held in self._held:
+        for held in self._all_held():
             held.block = None
         if "backend" in vars(self):
             self.backend.close()

@@ -49,6 +49,8 @@ class Tiers:
         buffer.weight = buffer.fast.weight = self._weighed
         buffer.slow.dump, buffer.slow.load = self._dumped, self._loaded
         buffer.fast.on_evict = [self._evict]
+        self._admit, self._restore = buffer.fast.set_noevict, buffer.slow_to_fast
+        buffer.fast.set_noevict, buffer.slow_to_fast = self._admitted, self._restored
         with gpu.library() as cupy:  # the store never evicts what says that it spills by itself
             is_spillable_object.register(cupy.ndarray, gpu.is_anchored)
         spill_when_full(self._spill)
@@ -83,8 +85,20 @@ class Tiers:
             if type(self._data.host.get(key)) is _InHost:
                 self._data[key] = block
 
+    def _admitted(self, key: Any, value: Any) -> None:
+        """Even a moment in the device tier would have another thread evict blocks for it."""
+        if self._gpu.in_host(value):
+            self._buffer.slow[key] = value
+        else:
+            self._admit(key, value)
+
+    def _restored(self, key: Any) -> Any:
+        """The store's own way fails if two threads read one key at once."""
+        stored = self._data.host.get(key)
+        return stored.block if type(stored) is _InHost else self._restore(key)
+
     def _weighed(self, key: Any, value: Any) -> float:
-        """What outweighs the limit passes straight to the host tier, and stays when it is read."""
+        """What outweighs the limit stays in the host tier when it is read."""
         self._buffer.offset = self._gpu.anchored_bytes()
         return float(self._buffer.n + 1 if self._gpu.in_host(value) else self._weight(key, value))
 

@@ -91,7 +91,7 @@ class Residence(Gpu):
         return block.data.mem.ptr in _anchors
 
     def anchored_bytes(self) -> int:
-        return sum(anchor.block.nbytes for anchor in list(_anchors.values()))
+        return sum(anchor.block.nbytes for held in _anchors.valuerefs() if (anchor := held()))
 
     def can_leave(self, block: Block) -> bool:
         return _is_dense(block) and not (self.in_host(block) or self.is_anchored(block))
