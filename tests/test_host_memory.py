@@ -44,7 +44,7 @@ def matrix(ctx, rows=ROWS, **layout):
 
 def places(x):
     line = re.search("Stored bytes: (.*)", x.explain())[1]
-    return {where: int(n.replace(",", "")) for n, where in re.findall(r"([\d,]+) (\D+\w)", line)}
+    return {where: int(n.replace(",", "")) for n, where in re.findall(r"([\d,]+) ([A-Za-z ]+)", line)}
 
 
 def is_empty(ctx):
