@@ -6,8 +6,11 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
+from distributed import Status
 
+import mgdense as mg
 from tests.helpers import POOL, eventually
 
 
@@ -168,3 +171,12 @@ if __name__ == "__main__":
 def test_closing_during_a_heartbeat_prints_nothing(tmp_path):
     done = run_script(CLOSED_IN_A_HEARTBEAT, tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_closing_does_not_wait_for_a_nanny_that_missed_its_workers_start(monkeypatch):
+    monkeypatch.setattr("mgdense.runtime.local_cluster._RESTART_SECONDS", 0.5)
+    with mg.Context.local(1, device="cpu") as ctx:
+        (nanny,) = ctx.client.cluster.workers.values()
+        worker, nanny.process.status = psutil.Process(nanny.pid), Status.starting
+        nanny.process.running.clear()
+    assert not worker.is_running()

@@ -13,7 +13,7 @@ from typing import Any
 import dask
 import numpy as np
 from dask.system import CPU_COUNT
-from distributed import LocalCluster
+from distributed import LocalCluster, Status
 from distributed.deploy.cluster import Cluster as AnyCluster
 
 from mgdense.backends.base import Device
@@ -28,6 +28,7 @@ _NEEDS_GUARD = 'a script must start its cluster under `if __name__ == "__main__"
 _NO_WORD = r"|.*failed to start( worker process|\.)?"
 """What Dask says of a worker process that ended with no exception to hand over."""
 _LOOPBACK = "127.0.0.1"
+_RESTART_SECONDS = 10.0
 # With Dask's own setting, glibc maps and unmaps each tile-sized temporary.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": 4 << 20, "MALLOC_TRIM_THRESHOLD_": 32 << 20}
 _SHORT_RECORDS = {
@@ -76,7 +77,7 @@ def start(
                 # BLAS rounds by its thread count, which so must not follow the number of workers.
                 threads = threads or 1
                 cluster = _cpu_cluster(n_workers or CPU_COUNT, options)
-            owned.callback(cluster.close)
+            owned.callback(_close, cluster)
         # A LocalCluster closes for good a worker that it finds restarting a second time.
         cluster._update_worker_status = partial(AnyCluster._update_worker_status, cluster)
         client = new_client(cluster)
@@ -85,6 +86,20 @@ def start(
         runtime = Cluster(client, device, threads, timeout, on_close=lambda: closing.close())
         closing = owned.pop_all()
     return runtime
+
+
+def _close(cluster: Any) -> None:
+    """A nanny whose worker died as it started may miss the next one's word, and wait for ever."""
+
+    def stop_waiting() -> None:
+        for nanny in cluster.workers.values():
+            if (process := getattr(nanny, "process", None)) and process.status is Status.starting:
+                process.status = Status.running
+                process.running.set()
+
+    if cluster.status is Status.running:
+        cluster.loop.add_callback(cluster.loop.call_later, _RESTART_SECONDS, stop_waiting)
+    cluster.close()
 
 
 def _cpu_cluster(n_workers: int, options: dict[str, Any]) -> LocalCluster:
