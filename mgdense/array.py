@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import HostArray
+from mgdense.expr.dtypes import HostArray, held
 from mgdense.expr.program import Precision
-from mgdense.handle import by_element, computed, explained, lazily, unwrapped
+from mgdense.handle import by_element, computed, explained, lazily, multiplied, unwrapped
 from mgdense.handover import HandOver
 from mgdense.layout import Order, Partition, Parts, checked_layout
 from mgdense.operators import Operators
@@ -234,13 +234,11 @@ class Array(Operators, HandOver):
         beta: Any = 0,
         trans_a: bool = False,
         trans_b: bool = False,
-        precision: Precision = "highest",
+        precision: Precision | None = None,
     ) -> None:
         """Becomes `alpha * op(A) @ op(B) + beta * self`, lazily. See `mg.gemm`."""
-        a, b, c, alpha, beta = self._beside((A, B, self, alpha, beta))
-        self._update(
-            "assign_gemm", products.gemm(a, b, c, alpha, beta, trans_a, trans_b, precision)
-        )
+        product = multiplied(products.gemm, precision, A, B, self, alpha, beta, trans_a, trans_b)
+        self._update("assign_gemm", product)
         if A is self or B is self:
             self._own_names = None
 
@@ -248,8 +246,7 @@ class Array(Operators, HandOver):
         self, A: Any, x: Any, *, alpha: Any = 1, beta: Any = 0, trans: bool = False
     ) -> None:
         """Becomes `alpha * op(A) @ x + beta * self`, lazily."""
-        a, x, y, alpha, beta = self._beside((A, x, self, alpha, beta))
-        self._update("assign_gemv", products.gemv(a, x, y, alpha, beta, trans))
+        self._update("assign_gemv", multiplied(products.gemv, None, A, x, self, alpha, beta, trans))
 
     def _scaled(self, a: Any, x: Any) -> Array:
         factor, values = self._beside((a, x))
@@ -264,7 +261,7 @@ class Array(Operators, HandOver):
         subok: bool = True,
         copy: bool | None = True,
     ) -> Array:
-        """The values that NumPy's `astype` gives, lazily, in the type that `dtype` widens to."""
+        """The values that NumPy's `astype` gives, lazily. Narrow integers then widen."""
         node = conversion.converted(self._operand(), dtype)
         if casting and casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(
@@ -324,8 +321,8 @@ class Array(Operators, HandOver):
         It is called on every evaluation, and again for a block that is lost. It may move columns,
         so the result has no names.
         """
-        carrier = None if dtype is None else conversion.carrier(dtype)
-        result: Array = lazily(mapping.map_blocks, self, fn, carrier)
+        kept = None if dtype is None else held(dtype)
+        result: Array = lazily(mapping.map_blocks, self, fn, kept)
         return result if dtype is None else result.astype(dtype)
 
     def map_rows(
@@ -345,8 +342,8 @@ class Array(Operators, HandOver):
         >>> X.map_rows(lambda x, y: x.max(axis=1) - y, y)
         >>> X.map_rows(lambda x: x.cumsum(axis=1), width=X.shape[1])
         """
-        carrier = None if dtype is None else conversion.carrier(dtype)
-        result: Array = lazily(mapping.map_rows, self, fn, others, width, carrier)
+        kept = None if dtype is None else held(dtype)
+        result: Array = lazily(mapping.map_rows, self, fn, others, width, kept)
         return result if dtype is None else result.astype(dtype)
 
     sum = _reduction(np.sum)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, cast
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -15,12 +16,13 @@ from mgdense.array import Array, checked
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.detect import Gpus, choose_device, detect_gpus
 from mgdense.errors import ContextError, ShapeError
-from mgdense.expr.dtypes import INT64, DType, HostArray, is_narrow, widened
+from mgdense.expr.dtypes import HALVES, INT64, DType, HostArray, held, is_narrow, widened
+from mgdense.expr.program import Precision
 from mgdense.interrupts import interrupt_deferred
 from mgdense.io import files
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
-from mgdense.ops import conversion, creation, frames, importing, ranges, views
+from mgdense.ops import conversion, creation, frames, importing, products, ranges, views
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 from mgdense.runtime.probes import Machine, probe_embedded
@@ -50,6 +52,10 @@ class Context:
 
     With `backup`, blocks that cannot be recomputed are also kept in another worker's host memory.
     With `progress`, a call that runs for over a second shows a bar.
+
+    `precision` is that of every product that names none. "auto" lets float32 products use tensor
+    cores where they stay as accurate, "highest" is plain float32, and "tf32" lets a GPU round
+    float32 operands to 11 bits.
     """
 
     def __init__(
@@ -63,8 +69,9 @@ class Context:
         rmm_pool_size: int | float | str | None = None,
         backup: bool = False,
         progress: bool = False,
+        precision: Precision = "auto",
     ) -> None:
-        _check_options(device, threads, timeout, backup, progress)
+        _check_options(device, threads, timeout, backup, progress, precision)
         pool_size = _pool_size(rmm_pool_size)
         if stream is not None:
             _check_stream(stream, client, device)
@@ -78,7 +85,7 @@ class Context:
 
             self._runtime = Cluster(client, device, threads, timeout)
             self._check_pools(rmm_pool_size)
-        self._configure(backup, progress)
+        self._configure(backup, progress, precision)
 
     def _check_pools(self, size: int | float | str | None) -> None:
         if size is None or self.device == "cpu":
@@ -91,7 +98,8 @@ class Context:
                     "start the workers with that rmm_pool_size, or leave it out here"
                 )
 
-    def _configure(self, backup: bool, progress: bool) -> None:
+    def _configure(self, backup: bool, progress: bool, precision: Precision) -> None:
+        self._runtime.precision = precision
         self._runtime.backup, self._runtime.progress = bool(backup), bool(progress)
         if backup and self.client is not None and self._runtime.n_workers < 2:
             warnings.warn(
@@ -113,6 +121,7 @@ class Context:
         timeout: float = 60,
         backup: bool = False,
         progress: bool = False,
+        precision: Precision = "auto",
         **cluster_options: Any,
     ) -> Self:
         """Starts and owns a `LocalCUDACluster` or, with no GPU, a `LocalCluster`.
@@ -124,7 +133,7 @@ class Context:
         """
         from mgdense.runtime import local_cluster
 
-        _check_options(device, threads, timeout, backup, progress)
+        _check_options(device, threads, timeout, backup, progress, precision)
         _check_count("n_workers", n_workers)
         if "stream" in cluster_options:
             raise ValueError("stream= is for an embedded context; each worker owns its stream")
@@ -135,7 +144,7 @@ class Context:
         context._runtime = local_cluster.start(
             chosen, visible, n_workers, threads, timeout, rmm_pool_size, options
         )
-        context._configure(backup, progress)
+        context._configure(backup, progress, precision)
         return context
 
     @classmethod
@@ -154,6 +163,7 @@ class Context:
         rmm_pool_size: int | float | str | None = None,
         backup: bool = False,
         progress: bool = False,
+        precision: Precision = "auto",
     ) -> Self:
         """Connects to a running scheduler, with a client that the context owns.
 
@@ -162,7 +172,7 @@ class Context:
         """
         from mgdense.runtime import connection
 
-        _check_options(device, threads, timeout, backup, progress)
+        _check_options(device, threads, timeout, backup, progress, precision)
         _check_count("n_workers", n_workers)
         _pool_size(rmm_pool_size)
         if (address is None) == (scheduler_file is None):
@@ -178,7 +188,7 @@ class Context:
             (tls_ca_file, tls_cert, tls_key),
         )
         context._check_pools(rmm_pool_size)
-        context._configure(backup, progress)
+        context._configure(backup, progress, precision)
         return context
 
     @classmethod
@@ -202,6 +212,11 @@ class Context:
     def client(self) -> Any:
         """The `distributed.Client`, or `None` when embedded."""
         return self._runtime.client
+
+    @property
+    def precision(self) -> Precision:
+        """That of every product that names none."""
+        return self._runtime.precision
 
     @property
     def progress(self) -> bool:
@@ -267,7 +282,8 @@ class Context:
         """Copies an array or a frame of another library, or nested lists, to the workers.
 
         It takes whatever has NumPy's, Arrow's or DLPack's protocol, and Dask's arrays and frames.
-        Column names are kept, and a null becomes NaN.
+        Column names are kept, and a null becomes NaN. Half precision becomes float32, unless
+        `dtype` names it.
 
         It keeps `a`'s storage order unless `order` is given. With `copy=False`, an embedded context
         borrows `a`'s memory, which must then stay unchanged; if it cannot, that is an error.
@@ -290,7 +306,7 @@ class Context:
         array = importing.readable(self._runtime, values)
         if dtype is None or array.dtype.kind != "f":
             widened(array.dtype)
-        wanted = widened(array.dtype if dtype is None else dtype)
+        wanted = widened(array.dtype) if dtype is None else held(dtype)
         parts = importing.own_parts(array, partition) if parts is None else parts
         layout = self._layout(
             array.shape, wanted, partition, order or creation.order_of(array), parts
@@ -315,7 +331,7 @@ class Context:
         if np.ndim(value):
             raise ShapeError(f"full takes one value, got shape {np.shape(value)}; use asarray")
         own = widened(np.asarray(value).dtype)
-        wanted = own if dtype is None else widened(dtype)
+        wanted = own if dtype is None else held(dtype)
         layout = self._layout(shape, wanted, partition, order, parts)
         value = value if dtype is None else conversion.narrowed(value, dtype)
         return Array(self._runtime, creation.constant(value, wanted, layout))
@@ -357,9 +373,10 @@ class Context:
         start, stop, step = map(ranges.number, (start, stop, step))
         length = ranges.arange_length(start, stop, step)
         own = np.result_type(np.int64, start, stop, step)
-        wanted = widened(own if dtype is None else dtype)
+        wanted = held(own if dtype is None else dtype)
         layout = self._layout(length, wanted, partition, "C", parts)
-        return _as_type(Array(self._runtime, ranges.arange(start, step, wanted, layout)), dtype)
+        node = ranges.arange(start, step, widened(wanted), layout)
+        return _as_type(Array(self._runtime, node), dtype)
 
     def permutation(
         self, n: int, *, seed: int, partition: Partition = "rows", parts: Parts | None = None
@@ -385,7 +402,7 @@ class Context:
         parts: Parts | None = None,
     ) -> Array:
         """As `np.eye`. Lazy: it takes no memory until it is persisted."""
-        wanted = widened(np.float64 if dtype is None else dtype)
+        wanted = held(np.float64 if dtype is None else dtype)
         layout = self._layout((N, N if M is None else M), wanted, partition, order, parts)
         return Array(self._runtime, ranges.eye(k, wanted, layout))
 
@@ -404,9 +421,12 @@ class Context:
 
         Each depends on the seed and its position alone, not on the layout.
         """
-        wanted = widened(np.float64 if dtype is None else dtype)
+        wanted = held(np.float64 if dtype is None else dtype)
         layout = self._layout(shape, wanted, partition, order, parts)
-        return _as_type(Array(self._runtime, creation.random(layout, wanted, seed, dist)), dtype)
+        values = Array(self._runtime, creation.random(layout, widened(wanted), seed, dist))
+        if dist == "uniform" and wanted in HALVES:  # which would round the largest up to 1
+            values = values.clip(max=1 - float(ml_dtypes.finfo(wanted).epsneg))
+        return _as_type(values, dtype)
 
     def read(
         self,
@@ -454,7 +474,7 @@ class Context:
             self._runtime,
             path,
             Selection(columns, exclude),
-            None if dtype is None else conversion.carrier(dtype),
+            None if dtype is None else held(dtype),
             options,
             lambda shape, kind, own: self._layout(
                 shape, kind, partition, order or own, parts, of_file=True
@@ -508,8 +528,8 @@ class Context:
 
 
 def _as_type(array: Array, dtype: DTypeLike | None) -> Array:
-    """With the values of a type that is held in a wider one."""
-    return array.astype(dtype) if dtype is not None and is_narrow(dtype) else array
+    """For values that were made in a wider type than was asked for."""
+    return array if dtype is None else array.astype(dtype, copy=False)
 
 
 def _pool_size(size: int | float | str | None) -> Callable[[int], int | None]:
@@ -533,8 +553,14 @@ def _check_flag(name: str, flag: bool) -> None:
 
 
 def _check_options(
-    device: str, threads: int | None, timeout: float, backup: bool, progress: bool
+    device: str,
+    threads: int | None,
+    timeout: float,
+    backup: bool,
+    progress: bool,
+    precision: Precision,
 ) -> None:
+    products.checked_precision(precision)
     _check_flag("backup", backup)
     _check_flag("progress", progress)
     if device not in ("auto", "cuda", "cpu"):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from mgdense.array import Array, checked
 from mgdense.expr.program import Precision
-from mgdense.handle import by_element, computed, eagerly, explained, lazily, unwrapped
+from mgdense.handle import by_element, computed, eagerly, explained, lazily, multiplied, unwrapped
 from mgdense.ops import (
     compaction,
     elementwise,
@@ -78,9 +78,10 @@ def nrm_max(x: Array, axis: AxisLike = None) -> Array:
     return _lazy(norms.nrm_max, checked(x), axis)
 
 
-def gram(x: Array, *, precision: Precision = "highest") -> Array:
+def gram(x: Array, *, precision: Precision | None = None) -> Array:
     """`x.T @ x`, from one triangle and so exactly symmetric. Lazy; replicated unless large."""
-    return _lazy(products.gram, checked(x), precision)
+    result: Array = multiplied(products.gram, precision, checked(x))
+    return result
 
 
 def gemm(
@@ -92,21 +93,23 @@ def gemm(
     beta: Any = None,
     trans_a: bool = False,
     trans_b: bool = False,
-    precision: Precision = "highest",
+    precision: Precision | None = None,
 ) -> Array:
     """`alpha * op(A) @ op(B) + beta * C` as a new, lazy array. With `beta=0`, `C` is not read.
 
     Whichever of the three moves the fewest bytes stays in place; `explain()` names it.
-    `precision="tf32"` lets a GPU round float32 operands to 11 bits, for several times the speed.
+    `precision` is the context's unless it is given: see `Context`.
     """
-    return _lazy(products.gemm, A, B, C, alpha, beta, trans_a, trans_b, precision)
+    result: Array = multiplied(products.gemm, precision, A, B, C, alpha, beta, trans_a, trans_b)
+    return result
 
 
 def gemv(
     A: Any, x: Any, y: Any = None, *, alpha: Any = 1, beta: Any = None, trans: bool = False
 ) -> Array:
     """`alpha * op(A) @ x + beta * y` as a new, lazy vector."""
-    return _lazy(products.gemv, A, x, y, alpha, beta, trans)
+    result: Array = multiplied(products.gemv, None, A, x, y, alpha, beta, trans)
+    return result
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:

@@ -9,6 +9,7 @@ from mgdense.errors import ContextError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.nodes import MOST_WEIGHT, Node
+from mgdense.expr.program import Precision
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
 from mgdense.ops import (
@@ -17,6 +18,7 @@ from mgdense.ops import (
     indexing,
     inspection,
     names,
+    products,
     updates,
     views,
 )
@@ -259,6 +261,14 @@ def _share_names(operands: Sequence[Any], named: Names | None, shape: Shape) -> 
         elif type(operand) not in _PLAIN:
             return False
     return True
+
+
+def multiplied(build: Callable[..., Node], precision: Precision | None, *args: Any) -> Any:
+    """`lazily` for a product, whose last argument is `precision`, or else the context's."""
+    met: list[Handle] = []
+    nodes, like = _nodes_of(args, met), _of_one_context(met)
+    chosen = like._runtime.precision if precision is None else products.checked_precision(precision)
+    return type(like)(like._runtime, build(*nodes, chosen))
 
 
 def eagerly(run: Callable[..., Any], *args: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from mgdense.evaluation import evaluator
 from mgdense.handle import Handle
-from mgdense.ops import callers, exporting
+from mgdense.ops import callers, dlpack, exporting
 
 if TYPE_CHECKING:
     from mgdense.expr.nodes import Node
@@ -48,7 +48,7 @@ class HandOver(Handle):
             raise BufferError("an mgdense array is exported as a copy; leave copy=False out")
         if tuple(options.get("dl_device") or self.__dlpack_device__()) == _DLPACK_CPU:
             values = evaluator.compute(self._runtime, [self._node])[0]
-            return values.__dlpack__(**{**options, "stream": None})
+            return dlpack.capsule(values, {**options, "stream": None})
         return exporting.to_gpu_capsule(self._runtime, self._node, options)
 
     def _collection(self) -> Collection:

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from mgdense.handle import Handle, by_element, eagerly, lazily, with_names
+from mgdense.handle import Handle, by_element, eagerly, lazily, multiplied, with_names
 from mgdense.ops import (
     elementwise,
     names,
@@ -87,11 +87,11 @@ class Operators(Handle):
         return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __matmul__(self, other: Any) -> Self:
-        result: Self = lazily(products.matmul, self, other)
+        result: Self = multiplied(products.matmul, None, self, other)
         return result
 
     def __rmatmul__(self, other: Any) -> Self:
-        result: Self = lazily(products.matmul, other, self)
+        result: Self = multiplied(products.matmul, None, other, self)
         return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -102,7 +102,10 @@ class Operators(Handle):
         target, *others = kwargs.get("out", (None,))
         if updates := not others and isinstance(target, Handle):
             del kwargs["out"]
-        if updates and not any(isinstance(x, Handle) for x in inputs):
+        if ufunc is np.matmul and method == "__call__" and not kwargs:
+            a, b = self._beside(inputs)
+            result: Any = self._named(products.matmul(a, b, self._runtime.precision), None)
+        elif updates and not any(isinstance(x, Handle) for x in inputs):
             result = numpy_api.call_ufunc(ufunc, method, inputs, kwargs)
         else:
             result = lazily(numpy_api.call_ufunc, ufunc, method, inputs, kwargs)

@@ -86,6 +86,33 @@ class Dot(Sum):
         return ((x @ y[0] if axis else y[:, 0] @ x).astype(FLOAT64, copy=False),)
 
 
+@dataclass(frozen=True)
+class Back(Reducer):
+    """`X.T @ E` or its transpose, as a vector for each column of E. X has `width` columns."""
+
+    width: int
+    results = ("back", "back_transposed")
+    cuda = "RealSum"  # for each word by itself
+
+    @classmethod
+    def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
+        return []
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return (np.zeros(self.width),)
+
+    def tile(self, axis: int, *matrices: HostArray) -> State:
+        factors, matrix = matrices
+        return ((matrix.T @ factors).astype(FLOAT64, copy=False),)
+
+    def merge(self, a: State, b: State) -> State:
+        return (a[0] + b[0],)
+
+    def finish(self, state: State, parameter: float, result: int) -> Any:
+        return np.ascontiguousarray(state[0].T) if result else state[0]
+
+
 class Product(Reducer):
     results = ("prod",)
 

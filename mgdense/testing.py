@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from mgdense.array import Array
+from mgdense.expr.dtypes import HALVES
 from mgdense.handle import unwrapped
 from mgdense.layout import box_shape, oriented
 from mgdense.ops import inspection
@@ -25,8 +27,8 @@ def assert_allclose(
     """Raises `AssertionError` unless the shapes are equal and the values close.
 
     Each `Array` given is also checked against itself: every block must have the shape, dtype and
-    order that the array declares. `rtol` is 1e-5 if either side is float32, and otherwise 1e-7.
-    `desired` may be one number.
+    order that the array declares. `rtol` is a half-precision Array's epsilon, or 1e-5 if either
+    side is float32, and otherwise 1e-7. `desired` may be one number.
     """
     __tracebackhide__ = True
     found, wanted = (_checked_values(side, err_msg) for side in (actual, desired))
@@ -34,6 +36,10 @@ def assert_allclose(
         raise AssertionError(f"shape {found.shape} is not the desired {wanted.shape}. {err_msg}")
     if rtol is None:
         rtol = 1e-5 if np.float32 in (found.dtype, wanted.dtype) else 1e-7
+        for side in (actual, desired):
+            if isinstance(side, Array) and side.dtype in HALVES:
+                rtol = max(rtol, float(ml_dtypes.finfo(side.dtype).eps))
+    found, wanted = (x.astype(np.float32) if x.dtype in HALVES else x for x in (found, wanted))
     np.testing.assert_allclose(found, wanted, rtol, atol, equal_nan, err_msg)
 
 

@@ -3,10 +3,23 @@
 import numpy as np
 
 import mgdense as mg
-from mgdense.backends.cuda import compaction, compiler, resources
+from mgdense.backends.cuda import (
+    compaction,
+    compiler,
+    narrow_products,
+    resources,
+    tensor_kernels,
+    tensor_products,
+)
 from tests.helpers import check, sample
 
 compaction._LEAST_SIFTED, compaction._SAMPLES = 10_000, 8
+
+
+def product(lazy, a, b):
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    assert (abs(lazy.compute() - a @ b) <= 1e-5 * (abs(a) @ abs(b))).all()
+
 
 with mg.Context(device="cuda") as ctx:
     for shape in [(8203, 7), (37, 101), (3, 8209)]:
@@ -26,6 +39,25 @@ with mg.Context(device="cuda") as ctx:
     labels = ctx.asarray(sample((9, 5), np.int64))
     check(labels.T @ labels, sample((9, 5), np.int64).T @ sample((9, 5), np.int64))
 
+    wide = sample((40, 1500), np.float16)
+    x = ctx.asarray(wide, dtype="float16")
+    check(x.var(0), wide.var(0, np.float64).astype(np.float32))
+    product(x.T @ (x @ wide[0].astype(np.float32)), wide.T, wide.astype(np.float64) @ wide[0])
+
+    narrow_products.LEAST_ELEMENTS = tensor_products.LEAST_WORK = 0
+    x = ctx.asarray(a := sample((1203, 13), np.float32))
+    product(x @ a[0], a, a[0])
+    product(mg.gram(x), a.T, a)
+    product(x.T @ (x @ a[:3].T), a.T, a.astype(np.float64) @ a[:3].T)
+
+    a, b = sample((131, 268), np.float32), sample((268, 801), np.float32, 1)
+    a[5, 7] = 1e20  # so that a tile is made in plain float32
+    for uses_wgmma in (tensor_kernels.uses_wgmma, lambda gpu: False):
+        tensor_kernels.uses_wgmma = uses_wgmma
+        product(ctx.asarray(a) @ b, a, b)
+    gpu = ctx._runtime.backend
+    absent = set() if tensor_products.has_cores(gpu) else {"split.cu", "tensor_product.cu"}
+
 launched = {f"{kernel.template}.cu" for _, kernel in resources._functions}
-assert launched == {name for name in compiler.kernel_files() if name.endswith(".cu")}
+assert launched == {name for name in compiler.kernel_files() if name.endswith(".cu")} - absent
 print("every kernel ran")

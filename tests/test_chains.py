@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
+import mgdense as mg
 from mgdense.expr.nodes import Node
 from tests.helpers import check, sample
 
@@ -62,7 +63,7 @@ def growth(ctx, step, warm, more):
             step()
         gc.collect()
         alive = sum(type(item) is Node for item in gc.get_objects())
-        sizes.append((alive, sum(held.block.nbytes for held in ctx._runtime._held)))
+        sizes.append((alive, sum(held.block.nbytes for held in ctx._runtime._all_held())))
     return np.subtract(*sizes[::-1])
 
 
@@ -154,3 +155,23 @@ def test_the_terms_of_a_sum_do_not_each_compute_their_shared_history(cpu, monkey
     total = sum(y * count for count in range(40))
     monkeypatch.setattr(cpu._runtime, "run", lambda *args: (runs.append(1), run(*args)))
     assert float(total.sum()) == 200 * 46 * 780 and len(runs) < 10
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: (x.T @ np.tanh(x @ np.ones(8))).compute(),
+        lambda x: mg.linalg.aslinearoperator(x) @ np.ones(8),
+        lambda x: added(x, 300).sum().compute(),
+    ],
+)
+def test_a_dropped_array_is_freed_with_no_collection(cpu, use):
+    x = cpu.random((4000, 8), seed=0).persist()
+    block = weakref.ref(x._node.op.blocks[0])
+    gc.disable()
+    try:
+        use(x)
+        del x
+        assert block() is None
+    finally:
+        gc.enable()

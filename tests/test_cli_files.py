@@ -70,13 +70,14 @@ def test_every_command_on_every_format(call, cpu, suffix):
 def shrink_memory(monkeypatch):
     """To 12,000 bytes, after which whatever stores more than that fails."""
 
-    def hold(runtime, block):
-        held = original(runtime, block)
-        assert sum(x.block.nbytes for x in runtime._held) < 12_000
+    def hold(runtime, *block):
+        held = original(runtime, *block)
+        assert sum(x.block.nbytes for x in runtime._all_held()) < 12_000
         return held
 
     def shrink():
         monkeypatch.setattr(Embedded, "worker_memory", 12_000)
+        monkeypatch.setattr(Embedded, "host_memory", 0)
         monkeypatch.setattr(Embedded, "hold", hold)
         monkeypatch.setattr("mgdense.io.files._LOADED_SHARE", 0)
 

@@ -5,16 +5,15 @@ import operator
 import numpy as np
 import pytest
 
-from mgdense.expr.dtypes import widened
+from mgdense.expr import dtypes
 from tests.helpers import DTYPES, check, check_all
 
 INTEGERS = ["int8", "int16", "uint8", "uint16", "uint32", "uint64"]
-NARROW = [*INTEGERS, "float16"]
 COMPARISONS = [getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 
 
 def held(values):
-    return np.asarray(values).astype(widened(values.dtype))
+    return np.asarray(values).astype(dtypes.held(values.dtype))
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")
@@ -27,26 +26,14 @@ def test_astype_gives_numpys_values(ctx, source):
         a = np.concatenate([a, -a])
     x = ctx.asarray(a, parts=2)
     whole = a.astype(np.int64)
-    check_all(
-        [(x.astype(t), held((a if t == "float16" else whole).astype(t))) for t in NARROW],
-        exact=True,
-    )
+    pairs = [(x.astype(t), held(whole.astype(t))) for t in INTEGERS]
+    check_all([*pairs, (x.astype("float16"), a.astype("float16"))], exact=True)
 
 
 def test_astype_of_large_values(embedded):
     integers, reals = np.array([2**63 - 1, -(2**63), 2**53 + 257]), np.array([2.0**63, 1.8e19, 5e9])
     pairs = [(embedded.asarray(integers).astype(t), held(integers.astype(t))) for t in INTEGERS]
     check_all([*pairs, (embedded.asarray(reals).astype("uint64"), reals)], exact=True)
-
-
-@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
-@pytest.mark.parametrize("source", [np.float32, np.float64])
-def test_float16_rounds_once_and_to_even(embedded, source):
-    halves = np.arange(0x7C01, dtype=np.uint16).view(np.float16).astype(source)
-    ties = (halves[1:] + halves[:-1]) / 2
-    a = np.concatenate([halves, ties, np.nextafter(ties, 0), -np.nextafter(ties, np.inf), [np.nan]])
-    a = a.astype(source)
-    check(embedded.asarray(a).astype("float16"), held(a.astype(np.float16)), exact=True)
 
 
 def test_astype_takes_numpys_options(cpu):

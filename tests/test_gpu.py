@@ -363,8 +363,15 @@ def test_transposes_and_orders_make_no_copy(gpu, order):
     assert gpu.workers()[0].in_use == 2 * x.nbytes + (32 << 20)  # with cuBLAS's workspace
     for trans_a, trans_b in itertools.product((False, True), repeat=2):
         pool(gpu).push_counters()
-        mg.gemm(x, y, trans_a=trans_a, trans_b=trans_b).persist()
+        mg.gemm(x, y, trans_a=trans_a, trans_b=trans_b, precision="highest").persist()
         assert pool(gpu).pop_counters().peak_bytes == x.nbytes
+
+
+def test_the_tensor_cores_take_at_most_a_panel_of_scratch(gpu):
+    x = gpu.random((9000, 9000), seed=0, dtype=np.float32).persist()
+    pool(gpu).push_counters()
+    (x @ (x + 1)).persist()
+    assert pool(gpu).pop_counters().peak_bytes <= x.nbytes + gpu._runtime.panel_bytes + (33 << 20)
 
 
 def test_a_lazy_operand_is_never_held_whole(gpu):

@@ -1,5 +1,6 @@
 """Matrices larger than the GPU's pool, which is made small for the purpose."""
 
+import gc
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -44,10 +45,13 @@ def matrix(ctx, rows=ROWS, **layout):
 
 def places(x):
     line = re.search("Stored bytes: (.*)", x.explain())[1]
-    return {where: int(n.replace(",", "")) for n, where in re.findall(r"([\d,]+) ([A-Za-z ]+)", line)}
+    return {
+        where: int(n.replace(",", "")) for n, where in re.findall(r"([\d,]+) ([A-Za-z ]+)", line)
+    }
 
 
 def is_empty(ctx):
+    gc.collect()
     (worker,) = ctx.workers()
     return worker.in_host == 0 and worker.in_use <= 32 << 20  # cuBLAS's workspace
 

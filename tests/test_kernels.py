@@ -5,12 +5,14 @@ import pytest
 
 from mgdense.backends.cuda.codegen import Access, Kernel
 from mgdense.backends.cuda.compiler import compile_kernel, kernel_files
-from mgdense.backends.cuda.row_codegen import row_program
-from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, widened
+from mgdense.backends.cuda.narrow_codegen import gemv_kernel, gram_kernel
+from mgdense.backends.cuda.row_codegen import row_kernel, thin_kernel
+from mgdense.backends.cuda.tensor_codegen import Ending, Form, product_kernel, split_kernel
+from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, widened
 from mgdense.expr.elementwise import FUNCTIONS, UFUNC_NAMES
 from mgdense.expr.program import OPERAND, Instruction, Program
 from mgdense.expr.reducers import Reducer, Reduction
-from mgdense.reducers import _subclasses, find
+from mgdense.reducers import Back, _subclasses, find
 
 TYPES = [BOOL, INT32, INT64, FLOAT32, FLOAT64]
 OUTPUT = "typedef Memory<float, FLAT, true> Output;"
@@ -18,8 +20,8 @@ PICKS = "constexpr bool PICK_OUTER = 1, PICK_INNER = 0;"
 DEFINITIONS = {
     "map": (OUTPUT, PICKS),
     "map_tiled": (OUTPUT,),
-    "reduce_inner": ("constexpr int LANES = 32, BATCH = 8, SURE = 0;",),
-    "reduce_outer": ("constexpr int COLUMNS = 2, BATCH = 8, SURE = 0;",),
+    "reduce_inner": ("constexpr int LANES = 32, BATCH = 8, SURE = 0, SPAN = 1;",),
+    "reduce_outer": ("constexpr int COLUMNS = 2, BATCH = 8, SURE = 0, SPAN = 1;",),
     "integer_product": ("typedef i64 Element;",),
 }
 ACCESSES = (
@@ -34,28 +36,71 @@ def compiles(kernel, architecture="90"):
     return compile_kernel(kernel, architecture).startswith(b"\x7fELF")
 
 
+READS = [Instruction(OPERAND, (k,), access.dtype) for k, access in enumerate(ACCESSES)]
+CODE = (*READS, Instruction("add", (0, 1), FLOAT32), Instruction("multiply", (4, 2), FLOAT32))
+BEST = find("argmax", FLOAT32, INT64)
+UNSTAGED = tuple(access._replace(crossed=False) for access in ACCESSES)
+VALUES = Program(CODE, (5,)), UNSTAGED
+IN_ROWS = (*CODE, Instruction(find("row_dot", FLOAT32, FLOAT32), (5, 0, 2), FLOAT32))
+SIDE = Form(*VALUES, deep=True, whole_packs=True, ahead=True)
+
+
+def tensor_kernel(stages=3, wgmma=False, reduces=False):
+    quotient = Program((*CODE, Instruction("divide", (5, 2), FLOAT32)), (6,))
+    fused = Form(quotient, UNSTAGED, deep=False, whole_packs=False, ahead=False)
+    ending = Ending(Program(CODE, (5, 3)), ACCESSES, False, None, (BEST.reducer,), by_rows=True)
+    if not reduces:
+        ending = Ending(Program(CODE, (5,)), ACCESSES, True, ACCESSES[0])
+    return product_kernel(fused, SIDE, False, False, ending, stages, wgmma)
+
+
+SPECIALIZED = {
+    "row_pass": lambda: row_kernel(
+        (Program(IN_ROWS, (6, 3, 6)), UNSTAGED), (BEST.reducer,), ("columns",), 3000, 256, 1
+    ),
+    "thin_pass": lambda: thin_kernel(
+        (VALUES, VALUES, (Program(IN_ROWS, (6, 3, 5)), ACCESSES)),
+        *((BEST.reducer, Back(FLOAT64, 50)), ("columns", "back"), 64, 50, 10, FLOAT32),
+    ),
+    "narrow_gemv": lambda: gemv_kernel((*VALUES, 7, "C"), *VALUES, FLOAT32),
+    "narrow_gram": lambda: gram_kernel((*VALUES, 7, "C"), (*VALUES, 20, "F"), False, FLOAT32)[0],
+    "split": lambda: split_kernel(SIDE),
+    "tensor_product": tensor_kernel,
+}
+
+
 @pytest.mark.parametrize("architecture", ["75", "90"])
 @pytest.mark.parametrize("file", sorted(name for name in kernel_files() if name.endswith(".cu")))
 def test_template(file, architecture):
     template = file.removesuffix(".cu")
-    reads = [Instruction(OPERAND, (k,), access.dtype) for k, access in enumerate(ACCESSES)]
-    code = (*reads, Instruction("add", (0, 1), FLOAT32), Instruction("multiply", (4, 2), FLOAT32))
-    reducers = ((best := find("argmax", FLOAT32, INT64)).reducer,)
-    if template == "row_pass":
-        code = (*code, Instruction(find("row_dot", FLOAT32, FLOAT32), (5, 0, 2), FLOAT32))
-        generated = row_program(Program(code, (6, 3, 6)), ACCESSES, reducers, ("columns",))
-        constants = "constexpr int COLUMNS = 50, LANES = 8, PREFETCH = 1;"
-        assert compiles(Kernel(template, None, (), reducers, (constants, generated)), architecture)
-        return
+    if template in ("split", "tensor_product"):
+        architecture = max(architecture, "80")
+    definitions = DEFINITIONS.get(template, ())
     kernel = Kernel(
-        template,
-        Program(code, (5, 3)),
-        ACCESSES,
-        reducers,
-        DEFINITIONS.get(template, ()),
-        ((0, best),),
+        template, Program(CODE, (5, 3)), ACCESSES, (BEST.reducer,), definitions, ((0, BEST),)
     )
-    assert compiles(kernel, architecture)
+    assert compiles(SPECIALIZED[template]() if template in SPECIALIZED else kernel, architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stages"), [("86", 1), ("89", 1), ("90a", 3), ("100", 3), ("120", 1)]
+)
+def test_the_tensor_product_on_each_generation(architecture, stages):
+    kernel = tensor_kernel(stages, wgmma=architecture == "90a", reduces=True)
+    assert compiles(kernel, architecture.removesuffix("a"))
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("template", ["reduce_inner", "reduce_outer", "row_pass"])
+def test_packed_halves(template, half):
+    program = Program((Instruction(OPERAND, (0,), half), Instruction("cast", (0,), FLOAT32)), (1,))
+    accesses = (Access("Memory", half, "UNIT_INNER", aligned=True),)
+    reducers = (find("var", FLOAT32, FLOAT32).reducer,)
+    constants = "constexpr int LANES = 8, COLUMNS = 4, BATCH = 8, SURE = 0, SPAN = 4;"
+    kernel = Kernel(template, program, accesses, reducers, (constants,))
+    if template == "row_pass":
+        kernel = row_kernel((program, accesses), reducers, ("columns",), 52, 4, 4)
+    assert compiles(kernel)
 
 
 def test_every_function_in_every_loop():
@@ -73,7 +118,6 @@ def test_every_function_in_every_loop():
         }
     signatures |= {("where", (BOOL, t, t, t)) for t in TYPES}
     signatures |= {("cast", (source, target)) for source in TYPES for target in TYPES}
-    signatures |= {("as_float16", (real, FLOAT32)) for real in (FLOAT32, FLOAT64)}
     for name in ("int8", "int16", "uint8", "uint16", "uint32", "uint64"):
         signatures.add(
             (f"as_{name}", (INT64 if name == "uint64" else widened(name), widened(name)))
@@ -102,13 +146,3 @@ def test_reducer(reducer):
     program, accesses = Program(code, (0, 1)[: reducer.arity]), (ACCESSES[0], ACCESSES[3])
     results = tuple((0, Reduction(reducer, n, FLOAT64)) for n in range(len(reducer.results)))
     assert compiles(Kernel("reduce_all", program, accesses, (reducer,), (), results))
-
-
-@pytest.mark.parametrize("architecture", ["75", "90"])
-@pytest.mark.parametrize("real", [FLOAT32, FLOAT64])
-def test_float16_rounding_assembles(real, architecture):
-    code = (Instruction(OPERAND, (0,), real), Instruction("as_float16", (0,), FLOAT32))
-    accesses = (Access("Memory", real, "STRIDED"),)
-    assert compiles(
-        Kernel("map", Program(code, (1,)), accesses, (), DEFINITIONS["map"]), architecture
-    )

@@ -40,6 +40,8 @@ def accepts_the_same_calls(old, new):
 
 def test_every_released_name_takes_the_calls_that_it_took():
     released, today = recorded("names"), interface.names()
+    for name in ("gemm", "gram", "Array.assign_gemm"):  # these now default to the context's
+        released[f"mgdense.{name}"][-1] = ["precision", "KEYWORD_ONLY", "None"]
     assert released.keys() <= today.keys()
     for name, old in released.items():
         if old and isinstance(old[0], str):
@@ -50,6 +52,7 @@ def test_every_released_name_takes_the_calls_that_it_took():
 
 def test_every_released_flag_takes_the_values_that_it_took():
     released, today = recorded("flags"), interface.flags()
+    released["gemm --precision"]["default"] = "'auto'"  # the one default that has changed
     assert released.keys() <= today.keys()
     for flag, old in released.items():
         new = today[flag]

@@ -15,7 +15,7 @@ import numpy as np
 from mgdense.backends import routing, tiling
 from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
-from mgdense.expr.dtypes import INT64, HostArray
+from mgdense.expr.dtypes import BFLOAT16, INT64, DType, HostArray, as_type
 from mgdense.layout import Order, part_of
 
 Block = Any
@@ -81,6 +81,14 @@ class Backend(ABC):
         """The inputs in the back end's own memory, for work that reads them many times."""
         return inputs
 
+    def tile_reducer(self, spec: work.ReduceBlock) -> Handler | None:
+        """A handler that gives the states for any part of `spec`, and stores no product's tile."""
+        return None
+
+    def fuses_forward(self, spec: work.RowPass) -> bool:
+        """Whether its own handler makes the pass's product on the way."""
+        return False
+
     def on_host(self, result: Any) -> Any:
         """A step's result, or tuple of them, in NumPy."""
         return result
@@ -120,8 +128,13 @@ def as_numpy(array: Any) -> HostArray:
     return np.asarray(array.get(order="A") if hasattr(array, "__cuda_array_interface__") else array)
 
 
+def as_storable(array: Any, dtype: DType) -> HostArray:
+    """In NumPy, and such that a plain cast to `dtype` rounds as we do."""
+    return as_type(as_numpy(array), dtype) if dtype == BFLOAT16 else as_numpy(array)
+
+
 def check_adopted(array: Any, spec: work.Adopt) -> None:
-    if array.dtype.kind == "f" and spec.dtype.kind == "i":
+    if array.dtype.kind in "fV" and spec.dtype.kind == "i":
         raise InvalidDataError(
             f"the Dask array's chunks hold {array.dtype}, not {spec.dtype} values"
         )
@@ -144,9 +157,10 @@ def check_returned(result: Block, block: Block, spec: work.UserFunction) -> None
             f"{who} turned a block of shape {block.shape} into {result.shape}; {remedy}"
         )
     if result.dtype != spec.dtype and not spec.cast:
+        named = "'bfloat16'" if result.dtype == BFLOAT16 else f"np.{result.dtype}"
         raise TypeError(
             f"{who} returned {result.dtype} for {spec.dtype} blocks; "
-            f"say which you want with dtype=, such as dtype=np.{result.dtype}"
+            f"say which you want with dtype=, such as dtype={named}"
         )
 
 

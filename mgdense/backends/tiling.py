@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from mgdense.expr.window import Window
 from mgdense.layout import Box, Order, Shape, flipped, replaced, resized, slabs, spans, whole
 
 _ASPECT = 16  # a tile is this much longer along the reduced axis, which leaves fewer states
+_FUSED_GAIN = 32  # a word for each 128 entries then takes half of what their tile would
 
 
 def handler_for(spec: work.Work) -> Callable[..., Any] | None:
@@ -23,11 +23,17 @@ def handler_for(spec: work.Work) -> Callable[..., Any] | None:
     if (handler := _HANDLERS.get(type(spec))) is None:
         return None
     programs: Any = spec
-    return (
-        handler
-        if programs.values.products or (handler is _select and programs.flags.products)
-        else None
-    )
+    other = programs.flags if handler is _select else None
+    return handler if programs.values.products or (other and other.products) else None
+
+
+def with_epilogue(backend: Any, spec: work.Multiply, inputs: Sequence[Any]) -> Any:
+    """For a back end that has to store the product first."""
+    values = spec.epilogue
+    assert values is not None
+    product = backend.run(replace(spec, epilogue=None), inputs)
+    then = work.Assemble(values.shape, values.dtype, spec.order, ((values, whole(values.shape)),))
+    return backend.run(then, [*inputs, product])
 
 
 def with_products(
@@ -72,7 +78,14 @@ def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
     inputs, most, shape = backend.resident(inputs), _tile_size(spec.values), spec.values.shape
     merge = work.MergeStates(spec.reducers, None)
 
-    states = partial(_on_part, backend, replace(spec, finish=None), inputs=inputs, order=spec.order)
+    unfinished = replace(spec, finish=None)
+    if fused := backend.tile_reducer(spec):
+        most = max(most, most * _FUSED_GAIN // sum(reducer.words for reducer in spec.reducers))
+
+    def states(tile: Box) -> Any:
+        if fused:
+            return fused(backend, replace(unfinished, values=spec.values.part(tile)), inputs)
+        return _on_part(backend, unfinished, tile, inputs, spec.order)
 
     def folded(tiles: Sequence[Box]) -> Any:
         total = states(tiles[0])
@@ -98,10 +111,15 @@ def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
 
 
 def _row_pass(backend: Any, spec: work.RowPass, inputs: Sequence[Any]) -> Any:
+    if backend.fuses_forward(spec):
+        return backend.handlers[work.RowPass](backend, spec, inputs)
     inputs, (height, width) = backend.resident(inputs), spec.values.shape
-    total, written = None, list[Any]()
-    for rows in spans(height, _tile_size(spec.values) // width):
-        made = _on_part(backend, spec, (rows, range(width)), inputs, "C")
+    total, written, matrix = None, list[Any](), spec.matrix
+    # The matrix's rows are then still in the CPU's cache for the product back.
+    widest = max(width, matrix.shape[1]) if matrix else width
+    for rows in spans(height, _tile_size(spec.values) // widest):
+        part = replace(spec, matrix=matrix and matrix.part((rows, range(matrix.shape[1]))))
+        made = _on_part(backend, part, (rows, range(width)), inputs, "C")
         states, *vectors = made if spec.written else (made,)
         merge = work.MergeStates(spec.reducers, None)
         total = states if total is None else backend.run(merge, [total, states])

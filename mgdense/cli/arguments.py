@@ -73,7 +73,11 @@ def _add_reading(command: argparse.ArgumentParser, title: str = "how to read the
         group.add_argument(
             f"--{name}", action="append", metavar="A,B", help=f"{about}: names or numbers"
         )
-    group.add_argument("--dtype", choices=("float32", "float64"), help="default: the file's own")
+    group.add_argument(
+        "--dtype",
+        choices=("float16", "bfloat16", "float32", "float64"),
+        help="default: the file's own, or float32 for half precision",
+    )
     group.add_argument(
         "--format", metavar="NAME", help="such as csv or hdf5; default: by the suffix"
     )
@@ -182,7 +186,7 @@ def parser() -> argparse.ArgumentParser:
     gemm.add_argument("--trans-a", action="store_true", help="transpose A")
     gemm.add_argument("--trans-b", action="store_true", help="transpose B")
     gemm.add_argument(
-        "--precision", choices=("highest", "tf32"), default="highest", help="default: highest"
+        "--precision", choices=("auto", "highest", "tf32"), default="auto", help="default: auto"
     )
     gemm.add_argument("--overwrite", action="store_true", help="replace OUT")
     _add_reading(gemm, "how to read A")

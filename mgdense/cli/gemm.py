@@ -23,13 +23,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def _product(ctx: mg.Context, args: argparse.Namespace) -> mg.Array:
     a = inputs.read(ctx, args.a, args)
     with inputs.options_in("--b-options"):
-        b = inputs.read_second(ctx, args.b, args)
-    if a.dtype.kind != "f" and b.dtype.kind != "f":
+        b = inputs.read_second(ctx, args.b, args, args.dtype)
+    if a.dtype.kind in "bi" and b.dtype.kind in "bi":
         a, b = a.astype(float), b.astype(float)
     if b.ndim == 1:
         return mg.gemv(a, b, alpha=args.alpha, trans=args.trans_a)
-    transposes = {"trans_a": args.trans_a, "trans_b": args.trans_b}
-    return mg.gemm(a, b, alpha=args.alpha, precision=args.precision, **transposes)
+    return mg.gemm(a, b, alpha=args.alpha, trans_a=args.trans_a, trans_b=args.trans_b)
 
 
 describe = outputs.describe_written

@@ -15,6 +15,7 @@ from mgdense.cli.report import gigabytes, table
 # Each package, with the names that it is distributed under.
 _PACKAGES = {
     "numpy": ("numpy",),
+    "ml_dtypes": ("ml_dtypes",),
     "dask": ("dask",),
     "distributed": ("distributed",),
     "cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy"),

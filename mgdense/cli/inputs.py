@@ -86,8 +86,11 @@ def _width(ctx: mg.Context, args: argparse.Namespace, kept: int, left_out: set[i
     return least
 
 
-def read_second(ctx: mg.Context, path: Path, args: argparse.Namespace) -> mg.Array:
-    return read(ctx, path, args.second, dtype=args.second.dtype or args.dtype)
+def read_second(
+    ctx: mg.Context, path: Path, args: argparse.Namespace, dtype: str | None
+) -> mg.Array:
+    """In `dtype`, unless its own options name one."""
+    return read(ctx, path, args.second, dtype=args.second.dtype or dtype)
 
 
 @contextmanager

@@ -116,7 +116,7 @@ def written(x: mg.Array, args: argparse.Namespace, steps: Steps) -> dict[str, An
     return {
         "out": str(args.out),
         "shape": x.shape,
-        "dtype": str(x.dtype),
+        "dtype": "float32" if x.dtype.name == "bfloat16" else str(x.dtype),
         "ran_on": place_of(mg.Context.of(x)),
         "seconds": sum(steps.values()),
     }

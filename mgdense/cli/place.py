@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
 import mgdense as mg
 
 
 def open_context(args: argparse.Namespace) -> mg.Context:
+    common: dict[str, Any] = {
+        "device": args.device,
+        "precision": getattr(args, "precision", "auto"),
+    }
     tls = {name: getattr(args, name) for name in ("tls_ca_file", "tls_cert", "tls_key")}
     if args.scheduler or args.scheduler_file:
         return mg.Context.connect(
             args.scheduler,
             scheduler_file=args.scheduler_file,
-            device=args.device,
             timeout=args.timeout,
             n_workers=args.wait_for_workers or 1,
+            **common,
             **tls,
         )
     if args.wait_for_workers or any(tls.values()):
@@ -23,8 +28,8 @@ def open_context(args: argparse.Namespace) -> mg.Context:
             "--wait-for-workers and the TLS options need --scheduler or --scheduler-file"
         )
     if args.workers:
-        return mg.Context.local(args.workers, device=args.device, timeout=args.timeout)
-    return mg.Context(device=args.device)
+        return mg.Context.local(args.workers, timeout=args.timeout, **common)
+    return mg.Context(**common)
 
 
 def place_of(ctx: mg.Context) -> str:

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def summarize(
     x: mg.Array, steps: Steps, need_gram: bool = False
 ) -> tuple[dict[str, Any], mg.Array | None]:
-    real = x.dtype if x.dtype.kind == "f" else np.dtype(np.float64)
+    real = x.mean().dtype
     with steps.step("validate"):
         report = mg.validate(x)
     with steps.step("drop bad rows"):

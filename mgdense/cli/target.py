@@ -51,6 +51,11 @@ def _has_own_options(args: argparse.Namespace) -> bool:
     return any(value is not None for value in vars(args.second).values())
 
 
+def _dtype(args: argparse.Namespace) -> str | None:
+    """Half precision would save nothing on a target, and would merge classes."""
+    return "float32" if args.dtype in ("float16", "bfloat16") else args.dtype
+
+
 def _column(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, Labels]:
     if _has_own_options(args):
         raise argparse.ArgumentTypeError(
@@ -59,7 +64,9 @@ def _column(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, Labels
     try:
         y, labels = _numbers_or_labels(
             args,
-            lambda: inputs.read(ctx, args.file, args, columns=[args.target], exclude=None),
+            lambda: inputs.read(
+                ctx, args.file, args, columns=[args.target], exclude=None, dtype=_dtype(args)
+            ),
             partial(ctx.read_labels, args.file, args.target, **inputs.label_options(args)),
         )
     except mg.InvalidDataError as error:
@@ -75,7 +82,7 @@ def _file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> tuple[mg.Arr
     with inputs.options_in("--target-options"):
         return _numbers_or_labels(
             args,
-            lambda: inputs.read_second(ctx, path, args),
+            lambda: inputs.read_second(ctx, path, args, _dtype(args)),
             partial(ctx.read_labels, path, columns, exclude=exclude, **inputs.label_options(own)),
         )
 

@@ -40,7 +40,8 @@ class Coordinates:
         self._inverse: Small | None = None
         if whiten and 1 < x.shape[1] <= _MOST_WHITENED_COLUMNS:
             sample = x[:: max(1, len(x) // (_SAMPLED_ROWS_PER_COLUMN * x.shape[1]))]
-            products = gram((sample - self.centre) / self.scale.T).compute()
+            scaled = ((sample - self.centre) / self.scale.T).astype(x.dtype)
+            products = gram(scaled, precision="auto").compute().astype(np.float64)
             sizes = np.sqrt(np.diag(products))
             weights = np.sqrt((1 - _SHRINKAGE) * own / squares) / np.where(sizes > 0, sizes, np.inf)
             curvature = products * weights * weights[:, None]

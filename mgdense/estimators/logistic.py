@@ -210,8 +210,8 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             return float(super().score(X, y, sample_weight))
         if isinstance(y, Array):
             require_finite(y, "y")
-            self._check_kind(y.dtype)
-            right = label_vector(X, y) == self.predict(X)
+            self._check_kind((labels := label_vector(X, y)).dtype)
+            right = labels == self.predict(X)
         else:
             codes = self._applied(self._codes, X)
             classes, places = encoded(y)

@@ -102,7 +102,6 @@ FUNCTIONS: dict[str, Function] = {
     "exponent": Function(lambda x: np.frexp(x)[1], "mg_exponent({0})"),
     # Every result is converted to its instruction's type, which is all that a cast needs.
     CAST: Function(lambda x: x, "mg_convert<{T}>({0})"),
-    "as_float16": Function(methodcaller("astype", np.float16), "mg_as_float16({0})"),
     **{
         f"as_{name}": Function(methodcaller("astype", name), f"{{T}}(({c_type})({{0}}))")
         for name, c_type in _NARROW_INTEGERS.items()

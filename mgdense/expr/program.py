@@ -14,7 +14,7 @@ from mgdense.expr.window import Axis, Window, linear
 from mgdense.layout import Box, Shape, whole
 
 OPERAND = "operand"
-Precision = Literal["highest", "tf32"]
+Precision = Literal["auto", "highest", "tf32"]
 
 
 class Instruction(NamedTuple):
@@ -145,13 +145,19 @@ class Fused(NamedTuple):
 
     def part(self, box: Box) -> Fused:
         """The same work on part of the space."""
-        return self._through(Window.onto(box))
+        return self.through(Window.onto(box))
 
     @property
     def T(self) -> Fused:
-        return self._through(Window(self.shape[::-1], (Axis(0, 1, 1), Axis(0, 1, 0))))
+        return self.through(Window(self.shape[::-1], (Axis(0, 1, 1), Axis(0, 1, 0))))
 
-    def _through(self, window: Window) -> Fused:
+    def then(self, name: str, dtype: DType) -> Fused:
+        """With one output: the elementwise function of all of ours."""
+        code, outputs = self.program
+        program = Program((*code, Instruction(name, outputs, dtype)), (len(code),))
+        return self._replace(program=program)
+
+    def through(self, window: Window) -> Fused:
         operands: list[Operand] = []
         for operand in self.operands:
             if isinstance(operand, Elements):

@@ -13,8 +13,9 @@ from mgdense.expr.reducers import Reducer, Reduction
 from mgdense.layout import Box, Order, Shape
 
 Where = Literal["gpu", "host"]
-Scope = Literal["columns", "all", "rows", "across"]
-"""What is reduced: each column, all elements, one value from each row, or each row."""
+Scope = Literal["columns", "all", "rows", "across", "back"]
+"""What is reduced: each column, all elements, one value from each row, or each row. "back"
+multiplies each column by the transpose of another matrix."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,8 @@ class RowPass(Work):
     values: Fused
     reducers: tuple[Reducer, ...]
     scopes: tuple[Scope, ...]
+    matrix: Fused | None = None
+    """That of the scope "back", which then comes last."""
 
     @property
     def written(self) -> list[DType]:
@@ -278,6 +281,8 @@ class Multiply(Work):
     scratch_bytes: int
     overwrites: bool = False
     """Whether the result may take the memory of `start`. The bits are the same."""
+    epilogue: Fused | None = None
+    """If there is one, its values are the result. It reads the product as one further input."""
 
 
 @dataclass(frozen=True)

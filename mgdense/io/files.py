@@ -14,17 +14,18 @@ import numpy as np
 from mgdense.array import Array, checked
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import FLOAT64, DType, HostArray, widened
+from mgdense.expr.dtypes import BFLOAT16, FLOAT64, DType, HostArray, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Read, Write
 from mgdense.handle import unwrapped
 from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
-from mgdense.io.formats import HDF5, PARQUET, TEXT, to_write
+from mgdense.io.formats import HDF5, NPY, NPZ, PARQUET, TEXT, to_write
 from mgdense.io.parts.listing import Found, find
 from mgdense.io.selection import Selection, numbered
 from mgdense.io.source import FileSource, Stamp
 from mgdense.layout import Layout, Order, Shape, resized
 from mgdense.ops import creation, views
+from mgdense.ops.elementwise import workable
 from mgdense.runtime.base import Runtime
 
 PathLike = str | os.PathLike[str]
@@ -61,6 +62,8 @@ def _opened(
         return open_parts(runtime, found, selection, dtype, given, as_labels)
     if found.format in (PARQUET, TEXT, HDF5):
         given |= {"selection": selection} | ({} if as_labels else {"dtype": dtype})
+    if found.format in (NPY, NPZ):
+        given["dtype"] = dtype
     if found.format is TEXT:
         given["runtime"] = runtime
     module = import_module(f"mgdense.io.{found.format.module}")
@@ -133,8 +136,11 @@ def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | N
 
     It runs at the call. The output appears only once it is complete, so a failed write leaves an
     old one whole, and `x` may be read from the same path. `dataset` names the array in HDF5.
+    No format has a type for bfloat16, so that is written as float32, exactly.
     """
     runtime, node = unwrapped(checked(x))
+    if node.dtype == BFLOAT16:
+        node = workable(node)
     kind = to_write(full := _absolute(path))
     given = _given(full, kind.options * (kind.module == "hdf5"), {"dataset": dataset})
     check_target(target := full.resolve(), overwrite)

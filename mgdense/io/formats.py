@@ -18,6 +18,7 @@ TEXT = Format(
     "text", ("delimiter", "decimal", "thousands", "header", "skip_rows", "encoding", "empty_rows")
 )
 NPY = Format("npy")
+NPZ = Format("npz", ("dataset",))
 PARQUET = Format("parquet")
 ZARR = Format("zarr", ("dataset", "decode"))
 HDF5 = Format("hdf5", ("dataset", "decode"))
@@ -30,7 +31,7 @@ _WRITTEN = {
 }
 _SUFFIXES = {
     **_WRITTEN,
-    "npz": Format("npz", ("dataset",)),
+    "npz": NPZ,
     **dict.fromkeys(("nc", "nc4", "mat", "hdf", "he5"), HDF5),
 }
 _NAMES = {**_SUFFIXES, "text": TEXT, "netcdf": HDF5, "matlab": HDF5}

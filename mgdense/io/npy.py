@@ -6,10 +6,11 @@ import math
 from tokenize import TokenError
 from typing import IO
 
+import numpy as np
 from numpy.lib import format as npy_format
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import DType
+from mgdense.expr.dtypes import BFLOAT16, DType
 from mgdense.io.draft import Prepared, Request
 from mgdense.io.raw import RawSink, RawSource
 from mgdense.io.seams import PAGE_BYTES
@@ -20,12 +21,12 @@ _MOST_WRITES = 1 << 16
 _MOST_SEAM_BYTES = 256 << 20
 
 
-def open_source(stamp: Stamp) -> RawSource:
+def open_source(stamp: Stamp, dtype: DType | None = None) -> RawSource:
     with stamp.path.open("rb") as file:
-        return RawSource(stamp, *read_header(file, str(stamp.path)), None, file.tell())
+        return RawSource(stamp, *read_header(file, str(stamp.path), dtype), None, file.tell())
 
 
-def read_header(file: IO[bytes], name: str) -> tuple[Shape, DType, Order]:
+def read_header(file: IO[bytes], name: str, wanted: DType | None) -> tuple[Shape, DType, Order]:
     try:
         first_format = npy_format.read_magic(file) == (1, 0)
         read = (
@@ -39,6 +40,13 @@ def read_header(file: IO[bytes], name: str) -> tuple[Shape, DType, Order]:
         raise InvalidDataError(
             f"{name} holds pickled Python objects, which are never loaded; save a numeric array"
         )
+    if dtype == np.dtype("V2"):
+        if wanted != BFLOAT16:
+            raise InvalidDataError(
+                f"{name} holds two-byte values of no type, which is how np.save writes bfloat16; "
+                "if they are that, give dtype='bfloat16' (--dtype)"
+            )
+        dtype = BFLOAT16
     if min(shape, default=0) < 0:
         raise InvalidDataError(f"{name} has a damaged header: its shape is {shape}")
     return shape, dtype, "F" if fortran else "C"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from mgdense.expr.dtypes import HostArray
+from mgdense.expr.dtypes import DType, HostArray
 from mgdense.io.npy import read_header
 from mgdense.io.raw import RawSource, check_holds, gather
 from mgdense.io.source import FileSource, Stamp, library_errors, only_dataset
@@ -63,14 +63,14 @@ class PackedSource(FileSource):
             part[:] = stream.read(len(part))
 
 
-def open_source(stamp: Stamp, dataset: str | None = None) -> FileSource:
+def open_source(stamp: Stamp, dataset: str | None = None, dtype: DType | None = None) -> FileSource:
     with library_errors(path := stamp.path, PackedSource.kind), zipfile.ZipFile(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         if dataset is not None and dataset not in names:
             dataset = dataset.removesuffix(".npy")
         member = archive.getinfo(only_dataset(path, names, dataset).strip("/") + ".npy")
         with archive.open(member) as stream:
-            shape, dtype, order = read_header(stream, f"{member.filename} in {path}")
+            shape, dtype, order = read_header(stream, f"{member.filename} in {path}", dtype)
             offset = stream.tell()
         packed = PackedSource(stamp, shape, dtype, order, None, member.filename, offset)
         check_holds(packed, member.file_size - offset)

@@ -10,8 +10,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from mgdense.errors import InvalidDataError, MgdenseError, ShapeError
-from mgdense.expr.dtypes import DType, HostArray, widened
+from mgdense.expr.dtypes import HALVES, DType, HostArray, as_type, widened
 from mgdense.expr.files import SourceUnseen
 from mgdense.io.stamp import Stamp as Stamp
 from mgdense.io.stamp import unchanged
@@ -89,7 +91,12 @@ class FileSource:
 
     def read_into(self, box: Box, out: HostArray) -> None:
         flips: Any = (*(slice(None, None, 1 if span.step > 0 else -1) for span in box), ...)
-        self.fill(tuple(span[flip] for span, flip in zip(box, flips, strict=False)), out[flips])
+        ascending = tuple(span[flip] for span, flip in zip(box, flips, strict=False))
+        if out.dtype in HALVES and out.dtype != self.dtype:  # rounded here, a piece at a time
+            self.fill(ascending, stored := np.empty(out.shape, self.dtype, self.piece_order))
+            out[flips] = as_type(stored, out.dtype)
+        else:
+            self.fill(ascending, out[flips])
 
     def fill(self, box: Box, out: HostArray) -> None:
         """As `read_into`, for a box with no negative step."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from mgdense.expr.dtypes import HostArray
+from mgdense.expr.dtypes import HostArray, widened
 from mgdense.io.source import FileSource, cut_at
 from mgdense.layout import Box, Order, as_slice, box_shape, spans
 
@@ -40,7 +40,8 @@ class TableSource(FileSource):
         group = bisect_right(self.edges, rows[0]) - 1
         table = self.decode(group, cols).slice(rows[0] - self.edges[group], rows[-1] - rows[0] + 1)
         real = self.dtype.kind == "f"
-        kind = pa.from_numpy_dtype(self.dtype) if self.dtype.kind != "b" else pa.uint8()
+        own = widened(self.dtype) if real else self.dtype  # Arrow has no NaN for a float16 null
+        kind = pa.from_numpy_dtype(own) if own.kind != "b" else pa.uint8()
         if set(table.schema.types) != {kind}:
             # A direct cast of a decimal is not always the nearest float.
             columns = [

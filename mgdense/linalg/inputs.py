@@ -9,12 +9,15 @@ import numpy as np
 from mgdense.array import Array, checked
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.expr.dtypes import TYPES, widened
 from mgdense.functions import validate
+from mgdense.ops.conversion import unwidened
 from mgdense.ops.frames import is_dask
 
 
 def real(x: Array) -> Array:
-    return x if x.dtype.kind == "f" else x.astype(np.float64)
+    """`x` in float32 or float64, lazily."""
+    return x.astype(TYPES[x.dtype].real, copy=False)
 
 
 def real_matrix(x: Array, function: str) -> Array:
@@ -34,7 +37,8 @@ def beside_rows(x: Array, values: Any, name: str) -> Array:
         )
     # Never the default, which follows the number of workers, and so would the bits.
     parts = x.parts if x.partition == "rows" else len(x.parts)
-    return Context.of(x).asarray(values, parts=parts)
+    rows = Context.of(x).asarray(values, parts=parts)
+    return rows.astype(widened(rows.dtype), copy=False)
 
 
 def replicated(like: Array, values: Any) -> Array:
@@ -44,7 +48,10 @@ def replicated(like: Array, values: Any) -> Array:
 
 def resident(x: Array) -> Array:
     """`x` for many passes: a file that fits is loaded once, and nothing in memory is copied."""
-    return x.persist() if x.reads_files and Context.of(x).can_hold(x.nbytes) else x
+    if not x.reads_files:
+        return x
+    stored = x._like(unwidened(x._node))
+    return stored.persist().astype(x.dtype) if Context.of(x).can_hold(stored.nbytes) else x
 
 
 def require_finite(x: Array, name: str) -> None:

@@ -39,7 +39,7 @@ def aslinearoperator(X: Array) -> scipy.sparse.linalg.LinearOperator:
     def times(matrix: Array, v: Small) -> Any:
         if np.iscomplexobj(v):
             return times(matrix, v.real) + 1j * times(matrix, v.imag)
-        return (matrix @ np.asarray(v, x.dtype)).compute()
+        return (matrix @ np.asarray(v, matrix.dtype)).compute()
 
     return scipy.sparse.linalg.LinearOperator(
         x.shape,

@@ -1,23 +1,22 @@
-"""Casts to any real type. The values become NumPy's, and are then held in the widened type."""
+"""Casts to any real type. The values become NumPy's, and are then held in a type of ours."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgdense.expr.dtypes import FLOAT32, FLOAT64, INT64, TYPES, DType, is_narrow, widened
+from mgdense.expr.dtypes import FLOAT32, HALVES, INT64, TYPES, DType, held, is_narrow, widened
+from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Apply
 from mgdense.ops.elementwise import Operand, apply, cast, ufunc, where
 
 
 def converted(node: Node, dtype: DTypeLike) -> Node:
-    wanted, held = np.dtype(dtype), widened(dtype)
-    if wanted == held or not is_narrow(wanted) or node.dtype.kind == "b":
-        return cast(node, held)
-    if wanted.kind == "f":
-        # A float64 is rounded once: by way of float32, a near tie could go the wrong way.
-        return apply("as_float16", held, node if node.dtype == FLOAT64 else cast(node, FLOAT32))
-    return apply(f"as_{wanted.name}", held, low_bits(node, wanted))
+    wanted, kept = np.dtype(dtype), held(dtype)
+    if wanted == kept or not is_narrow(wanted) or node.dtype.kind == "b":
+        return cast(node, kept)
+    return apply(f"as_{wanted.name}", kept, low_bits(node, wanted))
 
 
 def low_bits(node: Node, dtype: DType) -> Node:
@@ -29,9 +28,11 @@ def low_bits(node: Node, dtype: DType) -> Node:
     return cast(node, INT64)
 
 
-def carrier(dtype: DTypeLike) -> DType:
-    """A type that can hold values on their way to `dtype` with no rounding of its own."""
-    return FLOAT64 if np.dtype(dtype).name == "float16" else widened(dtype)
+def unwidened(node: Node) -> Node:
+    """The half-precision array that `node` is a cast of, or else `node`."""
+    op = node.op
+    is_cast = type(op) is Apply and op.name == CAST and node.dtype == FLOAT32
+    return op.args[0] if is_cast and op.args[0].dtype in HALVES else node
 
 
 def narrowed(value: Operand, dtype: DTypeLike) -> Operand:

@@ -9,19 +9,22 @@ import numpy as np
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr import random as generators
-from mgdense.expr.dtypes import FLOAT32, FLOAT64, INT64, DType, HostArray, widened
+from mgdense.expr.dtypes import FLOAT32, FLOAT64, HALVES, INT64, DType, HostArray, as_type, widened
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Apply, Constant, Local, Position
 from mgdense.expr.window import FIRST, Window
 from mgdense.layout import Layout, Order
-from mgdense.ops import frames, views
+from mgdense.ops import dlpack, frames, views
 
 SCALAR = Layout(())
 
 
 def constant(value: Any, dtype: DType, layout: Layout = SCALAR) -> Node:
-    return Node(layout, dtype, Constant((), dtype.type(value)))
+    scalar: Any = (
+        as_type(np.array(float(value)), dtype)[()] if dtype in HALVES else dtype.type(value)
+    )
+    return Node(layout, dtype, Constant((), scalar))
 
 
 def positions(layout: Layout) -> Node:
@@ -33,6 +36,8 @@ def host_array(values: Any) -> HostArray:
     if type(values) is np.ndarray and values.dtype.kind in "biuf":
         return values
     frames.warn_of_gather(operand=values)
+    if str(getattr(values, "dtype", "")) == "torch.bfloat16":  # which PyTorch does not give NumPy
+        return dlpack.to_numpy(values)
     array = np.asarray(frames.labelled(values).values)
     if array.dtype == object and any(isinstance(item, Node) for item in array.flat):
         raise TypeError("a list of mgdense arrays is not an array; join them with mg.concatenate")
@@ -48,7 +53,7 @@ def converted(array: HostArray, dtype: DType) -> HostArray:
                 raise InvalidDataError(
                     f"the value {extreme} does not fit {dtype}; use a wider dtype"
                 )
-    return np.asarray(array, dtype)
+    return as_type(array, dtype)
 
 
 def check_fits(own: DType, wanted: DType, holder: object) -> None:
@@ -92,7 +97,9 @@ def random(layout: Layout, dtype: DType, seed: int, dist: str) -> Node:
     if dist not in ("normal", "uniform"):
         raise ValueError(f"dist must be 'normal' or 'uniform', got {dist!r}")
     if dtype.kind != "f":
-        raise TypeError(f"random values are float32 or float64, got dtype={dtype}")
+        raise TypeError(
+            f"random values are float16, bfloat16, float32 or float64, got dtype={dtype}"
+        )
     keys = _keys(seed)
     name = "normal" if dist == "normal" else "uniform32" if dtype == FLOAT32 else "uniform64"
     # The client's NumPy rounds a logarithm unlike a GPU, so a worker makes replicated values too.

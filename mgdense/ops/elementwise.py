@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, INT32, INT64, TYPES, DType, widened
+from mgdense.expr.dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, TYPES, DType, widened
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Apply
@@ -47,7 +48,19 @@ def as_node(operand: Operand, dtype: DType | None = None) -> Node:
 
 
 def cast(node: Node, dtype: DType) -> Node:
-    return node if node.dtype == dtype else apply(CAST, dtype, node)
+    if node.dtype == dtype:
+        return node
+    if node.dtype in HALVES:
+        if dtype != FLOAT32:
+            return cast(cast(node, FLOAT32), dtype)
+        if matrix := views.untransposed(node):  # which passes and symmetric products look for
+            return views.transpose(cast(matrix, dtype))
+    return apply(CAST, dtype, node)
+
+
+def workable(node: Node) -> Node:
+    """`node` in a type that has arithmetic."""
+    return cast(node, FLOAT32) if node.dtype in HALVES else node
 
 
 def apply(name: str, dtype: DType, *args: Node) -> Node:
@@ -103,18 +116,23 @@ def _typed(operand: Operand) -> Operand:
     return array
 
 
+def _not_half(kind: Any) -> Any:
+    return FLOAT32 if kind in HALVES else kind
+
+
 @lru_cache(maxsize=1024)
 def _loop(name: str, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
     """The argument and result types of the loop that NumPy would pick."""
     function: np.ufunc = getattr(np, name)
-    return tuple(map(widened, function.resolve_dtypes((*kinds, *[None] * function.nout))))
+    given = (*map(_not_half, kinds), *[None] * function.nout)
+    return tuple(map(widened, function.resolve_dtypes(given)))
 
 
 def ufunc(name: str, *operands: Operand) -> Node:
     typed = [_typed(operand) for operand in operands]
     kinds: tuple[Any, ...] = tuple(getattr(x, "dtype", type(x)) for x in typed)
     *loop, result = _loop(name, kinds)
-    if name in _COMPARISONS and all(np.dtype(kind).kind != "f" for kind in kinds):
+    if name in _COMPARISONS and all(np.dtype(kind).kind in "biu" for kind in kinds):
         return _compared_as_integers(name, typed, loop[0])
     if name == "power" and isinstance(exponent := typed[1], int | float | np.integer | np.floating):
         if result.kind == "i" and exponent < 0:
@@ -147,12 +165,21 @@ def _compared_as_integers(name: str, operands: Sequence[Operand], dtype: DType) 
 
 
 def common_type(*operands: Operand) -> DType:
+    """The type of arithmetic on the operands."""
     typed = map(_typed, operands)
-    return widened(np.result_type(*(getattr(x, "dtype", x) for x in typed)))
+    return widened(np.result_type(*(_not_half(getattr(x, "dtype", x)) for x in typed)))
+
+
+def joint_type(*operands: Operand) -> DType:
+    """The type of an array of the operands' own values, which is a half type if all have it."""
+    halves = [x.dtype for x in operands if isinstance(x, Node) and x.dtype in HALVES]
+    if halves and all(getattr(x, "dtype", None) == halves[0] for x in operands):
+        return halves[0]
+    return common_type(*operands)
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Node:
-    dtype = common_type(x, y)
+    dtype = joint_type(x, y)
     return apply("where", dtype, as_node(condition, BOOL), as_node(x, dtype), as_node(y, dtype))
 
 
@@ -196,7 +223,7 @@ def divmod_(x: Operand, y: Operand) -> tuple[Node, Node]:
 def nan_to_num(x: Node, nan: Operand, posinf: Operand | None, neginf: Operand | None) -> Node:
     if not TYPES[x.dtype].is_real:
         return x
-    limits, result = np.finfo(x.dtype), x
+    limits, result = ml_dtypes.finfo(x.dtype), x
     for flags, value in [
         (ufunc("isnan", x), nan),
         (ufunc("equal", x, np.inf), limits.max if posinf is None else posinf),
@@ -211,4 +238,4 @@ def round_(x: Node, decimals: int) -> Node:
         return x
     there, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
     scale = 10.0 ** abs(decimals)
-    return cast(ufunc(back, ufunc("rint", ufunc(there, x, scale)), scale), x.dtype)
+    return cast(ufunc(back, ufunc("rint", ufunc(there, x, scale)), scale), widened(x.dtype))

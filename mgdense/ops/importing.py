@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import DType
+from mgdense.expr.dtypes import HALVES, DType
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Adopt, Blocks, Stored
 from mgdense.layout import Layout, as_index
-from mgdense.ops import creation, views
+from mgdense.ops import creation, dlpack, views
 from mgdense.ops.elementwise import cast
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
@@ -37,9 +37,9 @@ def readable(runtime: Runtime, values: Any) -> Any:
             return runtime.backend.imported(values)
         if hasattr(values, "get"):
             return values.get(order="A")
-        return np.from_dlpack(values, device="cpu")
+        return dlpack.to_numpy(values, device="cpu")
     if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
-        return np.from_dlpack(values)
+        return dlpack.to_numpy(values)
     return creation.host_array(values)
 
 
@@ -94,6 +94,8 @@ def borrowed(runtime: Runtime, values: Any, array: Any, dtype: DType, layout: La
         obstacle = (
             f"its {getattr(values, 'dtype', array.dtype)} values must be converted to {dtype}"
         )
+        if array.dtype in HALVES and array.dtype != dtype:
+            obstacle += f", unless you pass dtype={array.dtype.name!r}"
     elif array.ndim == 2 and min(array.shape) > 1 and creation.order_of(array) != layout.order:
         obstacle = f"it is not in order {layout.order!r}"
     elif any(stride % dtype.itemsize for stride in array.strides):

@@ -8,7 +8,7 @@ import numpy as np
 
 from mgdense.evaluation import evaluator
 from mgdense.evaluation.checkpoints import leaves
-from mgdense.expr.dtypes import DType
+from mgdense.expr.dtypes import BFLOAT16, DType
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Describe, Product, Read
 from mgdense.expr.window import Window
@@ -54,5 +54,6 @@ def blocks(runtime: Runtime, node: Node) -> list[BlockFacts]:
     facts, root = [], Node(node.layout, node.dtype, Describe((node,)))
     for answer in evaluator.blocks(runtime, root):
         code, *numbers = answer.tolist()
-        facts.append(BlockFacts(tuple(numbers[::2]), np.dtype(chr(code)), tuple(numbers[1::2])))
+        dtype = BFLOAT16 if chr(code) == BFLOAT16.char else np.dtype(chr(code))
+        facts.append(BlockFacts(tuple(numbers[::2]), dtype, tuple(numbers[1::2])))
     return facts

@@ -16,7 +16,7 @@ from mgdense.expr.operations import Exchange
 from mgdense.expr.window import Window
 from mgdense.layout import replaced, resized, whole
 from mgdense.ops import views
-from mgdense.ops.elementwise import Operand, as_node, common_type
+from mgdense.ops.elementwise import Operand, as_node, joint_type
 from mgdense.ops.reductions import checked_axis
 
 _FEW_BLOCKS = 16
@@ -25,7 +25,7 @@ _FEW_BLOCKS = 16
 def concatenate(operands: Sequence[Operand], axis: int = 0) -> Node:
     if not isinstance(operands, list | tuple):
         raise TypeError("concatenate takes a list of arrays, as in mg.concatenate([X, Y])")
-    dtype = common_type(*operands)
+    dtype = joint_type(*operands)
     nodes = [as_node(operand, dtype) for operand in operands]
     axis = checked_axis(nodes[0], axis)
     if len({(node.ndim, resized(node.shape, axis, 0)) for node in nodes}) > 1:
@@ -65,7 +65,7 @@ def _lined_up(operands: list[list[int]]) -> tuple[int, ...]:
 def stack(arrays: Sequence[Operand], axis: int = 0) -> Node:
     if not isinstance(arrays, list | tuple):
         raise TypeError("stack takes a list of arrays, as in np.stack([u, v])")
-    dtype = common_type(*arrays)
+    dtype = joint_type(*arrays)
     nodes = [as_node(array, dtype) for array in arrays]
     if len(shapes := {node.shape for node in nodes}) > 1 or nodes[0].ndim > 1:
         raise ShapeError(

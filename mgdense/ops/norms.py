@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, TYPES
+from mgdense.expr.dtypes import BOOL, FLOAT64, TYPES
 from mgdense.expr.nodes import Node
 from mgdense.ops import views
 from mgdense.ops.creation import constant
@@ -62,9 +62,7 @@ def nrm2(node: Node, axis: AxisLike = None) -> Node:
     if node.dtype == FLOAT64:
         return reduce("scaled_norm", node, along, FLOAT64)
     # The square of any other type fits in float64.
-    return reduce(
-        "root_of_sum", _squares(node), along, FLOAT32 if node.dtype == FLOAT32 else FLOAT64
-    )
+    return reduce("root_of_sum", _squares(node), along, TYPES[node.dtype].real)
 
 
 def nrm_max(node: Node, axis: AxisLike = None) -> Node:

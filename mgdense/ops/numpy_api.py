@@ -11,7 +11,7 @@ import numpy as np
 
 from mgdense.errors import ShapeError
 from mgdense.evaluation.evaluator import compute
-from mgdense.expr.dtypes import DType, is_narrow, widened
+from mgdense.expr.dtypes import HALVES, DType, held, is_narrow
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
 from mgdense.ops import (
@@ -45,7 +45,7 @@ def _asked(dtype: Any) -> DType | None:
     """A narrow type stays narrow, since the values must become its own."""
     if dtype is None:
         return None
-    return np.dtype(dtype) if is_narrow(dtype) else widened(dtype)
+    return np.dtype(dtype) if is_narrow(dtype) else held(dtype)
 
 
 def _accumulating(
@@ -99,10 +99,12 @@ def _clip(
     return elementwise.clip(a, a_min if min is None else min, a_max if max is None else max)
 
 
-def _dot(a: Operand, b: Operand, out: None = None) -> Node:
+def _dot(runtime: Runtime, a: Operand, b: Operand, out: None = None) -> Node:
     _no_out(out)
     scalar = not all(x.ndim if isinstance(x, Node) else np.ndim(x) for x in (a, b))
-    return elementwise.ufunc("multiply", a, b) if scalar else products.matmul(a, b)
+    return (
+        elementwise.ufunc("multiply", a, b) if scalar else products.matmul(a, b, runtime.precision)
+    )
 
 
 def _transpose(a: Node, axes: Any = None) -> Node:
@@ -127,7 +129,7 @@ def _norm(x: Node, ord: Any = None, axis: AxisLike = None, keepdims: bool = Fals
 def _full_like(a: Node, fill_value: Operand, dtype: Any = None) -> Node:
     if dtype is None:
         return updates.filled(a, fill_value)
-    like = elementwise.cast(a, widened(dtype))
+    like = elementwise.cast(a, held(dtype))
     return updates.filled(like, conversion.narrowed(fill_value, dtype))
 
 
@@ -137,7 +139,8 @@ def _astype(x: Node, dtype: Any, copy: bool = True) -> Node:
 
 def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., Node]:
     def stack(tup: Any) -> Node:
-        nodes = [as_node(operand) for operand in tup]
+        half = kind if (kind := elementwise.joint_type(*tup)) in HALVES else None
+        nodes = [as_node(operand, half) for operand in tup]
         nodes = [widen(node) if widen and node.ndim == 1 else node for node in nodes]
         return joining.concatenate(nodes, min(axis, nodes[0].ndim - 1))
 
@@ -201,8 +204,7 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
     np.astype: _astype,
     np.copy: lambda a: views.detached(a),
-    np.result_type: elementwise.common_type,
-    np.dot: _dot,
+    np.result_type: elementwise.joint_type,
     np.vdot: lambda a, b: norms.vdot(a, b),
     np.transpose: _transpose,
     np.shape: lambda a: a.shape,
@@ -214,6 +216,7 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.flatnonzero: lambda runtime, a: compaction.flatnonzero(runtime, a),
     np.take: indexing.take,
     np.roll: _roll,
+    np.dot: _dot,
     np.allclose: _allclose,
     np.array_equal: _array_equal,
     np.copyto: numpy_targets.copyto,
@@ -222,7 +225,6 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 }
 
 _COMPOUND_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
-    np.matmul: products.matmul,
     np.divmod: elementwise.divmod_,
     np.modf: elementwise.modf,
     np.frexp: elementwise.frexp,
@@ -237,12 +239,14 @@ def call_function(runtime: Runtime, function: Any, args: Any, kwargs: dict[str, 
         ours = LAZY_FUNCTIONS[function]
     else:
         raise unsupported(name)
-    if kwargs:
+    try:
+        return ours(*args, **kwargs)
+    except TypeError:  # only now, since a signature takes longer than the call
         try:
             inspect.signature(ours).bind(*args, **kwargs)
         except TypeError as error:
             raise unsupported(f"this form of {name} ({error})") from None
-    return ours(*args, **kwargs)
+        raise
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -59,7 +59,7 @@ def _matmul(runtime: Runtime, a: Any, b: Any, out: Any, axes: Any = None, **othe
     # `c @= X` spells out the usual axes.
     if others or any(tuple(pair) not in ((-1,), (-2, -1)) for pair in axes or ()):
         raise unsupported(f"numpy.matmul with {next(iter(others), 'axes')}=")
-    (target,), product = out, products.matmul(a, b)
+    (target,), product = out, products.matmul(a, b, runtime.precision)
     if product.shape != target.shape:
         raise ShapeError(
             f"matmul: the product has shape {product.shape}, the target {target.shape}"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import get_args
+
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import TYPES
+from mgdense.expr.dtypes import HALVES, TYPES
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Product
 from mgdense.expr.program import Precision
@@ -16,12 +18,16 @@ from mgdense.plan import variants
 from mgdense.plan.passes import is_tall
 
 
-def matmul(x: Operand, y: Operand, precision: Precision = "highest") -> Node:
+def checked_precision(precision: Precision) -> Precision:
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        raise ValueError(f"precision must be 'auto', 'highest' or 'tf32', got {precision!r}")
+    return precision
+
+
+def matmul(x: Operand, y: Operand, precision: Precision) -> Node:
     """`x @ y`, in the layout that is cheapest by itself. The planner suits it to its reader."""
-    if precision not in ("highest", "tf32"):
-        raise ValueError(f"precision must be 'highest' or 'tf32', got {precision!r}")
     a, b = as_node(x), as_node(y)
-    dtype = a.dtype if a.dtype == b.dtype else common_type(x, y)
+    dtype = a.dtype if a.dtype == b.dtype and a.dtype not in HALVES else common_type(x, y)
     if not a.ndim or not b.ndim:
         raise ShapeError(f"@ takes vectors and matrices, got shapes {a.shape} and {b.shape}; use *")
     if a.shape[-1] != b.shape[0]:
@@ -87,7 +93,13 @@ def gemm(
 
 
 def gemv(
-    a: Operand, x: Operand, y: Operand | None, alpha: Operand, beta: Operand | None, trans: bool
+    a: Operand,
+    x: Operand,
+    y: Operand | None,
+    alpha: Operand,
+    beta: Operand | None,
+    trans: bool,
+    precision: Precision,
 ) -> Node:
     left, right = _matrix(a, trans, "gemv", "A"), as_node(x)
     if right.shape != left.shape[1:]:
@@ -95,7 +107,7 @@ def gemv(
             f"gemv: k is {left.shape[1]} in op(A) of shape {left.shape}, but x has shape "
             f"{right.shape}; it must be a vector of k entries, or check trans"
         )
-    return _scaled_product("gemv", "y", left, right, y, alpha, beta, "highest")
+    return _scaled_product("gemv", "y", left, right, y, alpha, beta, precision)
 
 
 def _matrix(operand: Operand, transposed: bool, function: str, name: str) -> Node:
@@ -155,7 +167,7 @@ def _equals(scalar: Operand, number: int) -> bool:
 
 def _as_factor(scalar: Operand, matrix: Node) -> Operand:
     """As in BLAS, a factor takes a real matrix's type: a float64 alpha does not widen float32."""
-    return as_node(scalar, matrix.dtype) if TYPES[matrix.dtype].is_real else scalar
+    return as_node(scalar, kind.real) if (kind := TYPES[matrix.dtype]).is_real else scalar
 
 
 def _check_addend(function: str, name: str, c: Node, shape: tuple[int, ...]) -> None:

@@ -13,7 +13,7 @@ from mgdense.layout import Layout, merged_layout
 from mgdense.ops import small_vectors, views
 from mgdense.ops.conversion import converted, low_bits
 from mgdense.ops.creation import positions
-from mgdense.ops.elementwise import cast, ufunc, where
+from mgdense.ops.elementwise import cast, ufunc, where, workable
 from mgdense.reducers import find
 
 AxisLike = int | tuple[int, ...] | None
@@ -83,7 +83,7 @@ def reduction(
     ddof: float = 0,
 ) -> Node:
     """The NumPy function `name`: sum, prod, mean, var, std, min, ..., or a nan form."""
-    along = reduced_axis(node, axis)
+    node, along = workable(node), reduced_axis(node, axis)
     if not TYPES[node.dtype].is_real:
         name = name.removeprefix("nan")
     if dtype is None:
@@ -98,10 +98,9 @@ def _in_type(name: str, node: Node, axis: int | None, dtype: DType, ddof: float)
     if name in ("nansum", "nanprod"):
         name, node = name[3:], _without_nan(node, name == "nanprod")
     if name in ("sum", "prod"):
-        wraps = dtype.kind != "f" and is_narrow(dtype)
-        terms = low_bits(node, dtype) if wraps else converted(node, dtype)
+        terms = low_bits(node, dtype) if is_narrow(dtype) else workable(converted(node, dtype))
         return converted(reduce(name, terms, axis, terms.dtype), dtype)
-    if dtype.kind == "f" or name.startswith("nan"):
+    if dtype.kind not in "biu" or name.startswith("nan"):
         return converted(_reduction(name, node, axis, widened(dtype), ddof), dtype)
     if name == "std":
         return converted(ufunc("sqrt", _in_type("var", node, axis, dtype, ddof)), dtype)

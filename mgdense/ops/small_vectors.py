@@ -51,24 +51,24 @@ def best_on_client(args: Sequence[Node]) -> bool:
 
 def beside_rows(vector: Node, matrix: Layout) -> Node:
     """Undoes the gathering of work on a square matrix's row results, for a pass by its rows."""
-    rebuilt, piped = dict[Node, Node](), list[Node]()
-
-    def on_workers(node: Node) -> Node:
-        if node not in rebuilt:
-            rebuilt[node], op = node, node.op
-            if node.shape == vector.shape and node.placement is ON_CLIENT:
-                if type(op) is Apply:
-                    args = tuple(map(on_workers, op.args))
-                    if args != op.args:
-                        rebuilt[node] = Node(rows, node.dtype, replace(op, args=args))
-                elif type(op) is Once:
-                    rebuilt[node] = source = op.args[0]
-                    if source.layout.parts == rows.parts and is_row_result(behind_views(source)):
-                        piped.append(source)
-        return rebuilt[node]
-
     if (local := on_client(vector)) is None or type(local.op) not in (Apply, Once):
         return vector
-    rows = Layout(vector.shape, 0, matrix.parts)
-    result = on_workers(local)
+    piped = list[Node]()
+    result = _on_workers(local, Layout(vector.shape, 0, matrix.parts), {}, piped)
     return result if piped else vector
+
+
+def _on_workers(node: Node, rows: Layout, rebuilt: dict[Node, Node], piped: list[Node]) -> Node:
+    # As a closure it would be in a cycle with itself, and keep the blocks until a collection.
+    if node not in rebuilt:
+        rebuilt[node], op = node, node.op
+        if node.shape == rows.shape and node.placement is ON_CLIENT:
+            if type(op) is Apply:
+                args = tuple(_on_workers(arg, rows, rebuilt, piped) for arg in op.args)
+                if args != op.args:
+                    rebuilt[node] = Node(rows, node.dtype, replace(op, args=args))
+            elif type(op) is Once:
+                rebuilt[node] = source = op.args[0]
+                if source.layout.parts == rows.parts and is_row_result(behind_views(source)):
+                    piped.append(source)
+    return rebuilt[node]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL
+from mgdense.expr.dtypes import BOOL, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange
 from mgdense.expr.window import FIRST, Axis, Window
@@ -24,7 +24,8 @@ PRODUCTS = ("@=", "matmul")
 def conformed(target: Node, value: Operand, name: str) -> Node:
     """`value` with the target's shape, dtype and layout."""
     node = as_node(value)
-    if not np.can_cast(node.dtype, target.dtype, "same_kind"):
+    is_same = node.dtype == target.dtype
+    if not (is_same or np.can_cast(widened(node.dtype), widened(target.dtype), "same_kind")):
         raise TypeError(
             f"{name} would put {node.dtype} values into a {target.dtype} array; "
             "convert the values or the target with astype"

@@ -44,8 +44,8 @@ def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
         held[worker] += step.output.nbytes
         products = {x for program in _programs(step.work) for x in program.products}
         tiles = sum(x.a.shape[0] * x.b.shape[1] * x.a.dtype.itemsize for x in products)
-        sorting = _ROUTE_SCRATCH * step.output.nbytes * isinstance(step.work, work.Route)
-        peak[worker] = max(peak[worker], held[worker] + min(tiles, limits.tile_bytes) + sorting)
+        passing = min(tiles, limits.tile_bytes) + _made_on_the_way(step)
+        peak[worker] = max(peak[worker], held[worker] + passing)
         for source in step.inputs:
             if (home := limits.worker(source.slot)) != worker:
                 crossing.update({home: source.nbytes, worker: source.nbytes})
@@ -55,6 +55,12 @@ def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
     # A cluster runs ahead of this order, by the panels that may be coming in and going out.
     ahead = 2 * PANELS_IN_FLIGHT * limits.panel_bytes if limits.n_workers > 1 else 0
     return max((peak[w] + min(crossing[w], ahead) for w in peak if w is not CLIENT), default=0)
+
+
+def _made_on_the_way(step: Step) -> int:
+    if isinstance(spec := step.work, work.Multiply) and spec.epilogue:  # if it cannot be fused
+        return math.prod(spec.epilogue.shape) * spec.dtype.itemsize
+    return _ROUTE_SCRATCH * step.output.nbytes * isinstance(spec, work.Route)
 
 
 def passes(plan: Plan) -> int:
@@ -99,7 +105,7 @@ def _elements_read(step: Step) -> Counter[Value]:
     for outer in _programs(step.work):
         for program in (outer, *(side for x in outer.products for side in (x.a, x.b))):
             once: Counter[Value] = Counter()
-            for number, axes in program.reads:
+            for number, axes in (x for x in program.reads if x.input < len(step.inputs)):
                 count = math.prod(box_shape(Window(program.shape, axes).box()))
                 once[step.inputs[number]] = max(once[step.inputs[number]], count)
             total += once
@@ -112,6 +118,8 @@ def _programs(spec: work.Work) -> Iterator[Fused]:
     elif isinstance(spec, work.Factor):
         yield from spec.groups
     elif isinstance(spec, work.Multiply) and spec.symmetric:
-        yield spec.b
+        yield from filter(None, (spec.b, spec.epilogue))
+    elif isinstance(spec, work.RowPass) and any(x.a == spec.matrix for x in spec.values.products):
+        yield spec.values
     else:
         yield from (field for field in vars(spec).values() if isinstance(field, Fused))

@@ -23,9 +23,13 @@ def explanation(planned: Planned, route: str, notes: list[str]) -> str:
     names = {node: f"%{number}" for number, node in enumerate(placed.nodes)}
     multiplies = any(isinstance(step.work, Multiply) for step in plan.steps)
     variants = [x.op.variant for x in placed.nodes if type(x.op) is ops.Product and multiplies]
+    unstored = {x for products in fusion.unstored.values() for x in products}
+    stored = [
+        f"the {x.shape} product is stored: {why}" for x, why in placed.notes if x not in unstored
+    ]
     moved = costs.traffic(plan)
     return "\n".join([
-        *_section("Place", [*(_placed(node, names) for node in placed.nodes), *placed.notes]),
+        *_section("Place", [*(_placed(node, names) for node in placed.nodes), *stored]),
         *_section("Fuse", [*_fused(fusion, names)] or ["nothing"]),
         *_section("Lower", [*_steps(plan)] or ["Steps: none, the values are in place"]),
         *notes,

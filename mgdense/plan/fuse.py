@@ -25,7 +25,9 @@ from mgdense.expr.program import OPERAND, Instruction, Program
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, whole
 from mgdense.plan.graph import Graph, maker
-from mgdense.plan.passes import MOST_ROW_COLUMNS, Dims, Pass, Passes
+from mgdense.plan.passes import MOST_ROW_COLUMNS, Dims, Pass, Passes, is_thin_product
+
+_ROWS = Axis(0, 1, 0)
 
 Read = tuple[Node, tuple[Axis, ...]]
 """A node, and how a kernel's index space maps onto it."""
@@ -45,6 +47,8 @@ class Fusion(NamedTuple):
     """The nodes that cannot be read without a copy of the part that is read."""
     fed: set[Node]
     """The nodes that read a product's tiles."""
+    unstored: dict[Pass, set[Node]]
+    """For a pass with a product back, the thin products that it makes on the way."""
 
     def why_unfused(self, node: Node) -> str | None:
         """For a node that a kernel or a pass reads."""
@@ -77,7 +81,7 @@ def fuse(graph: Graph) -> Fusion:
             pieced.add(node)
         if type(op) is Tiles or fed & {*through}:
             fed.add(node)
-    passes = Passes(graph)
+    passes = Passes(graph, pieced | fed)
     kernels, seen, ends = dict[Node | Pass, Kernel](), set[Node](), list(graph.roots)
     while ends:
         if (node := ends.pop()) in seen:
@@ -96,7 +100,16 @@ def fuse(graph: Graph) -> Fusion:
             ends += [arg for arg, _ in shared.arguments] if shared else maker(node).args
             continue
         ends += [read for read, _ in kernel.reads]
-    return Fusion(kernels, passes, pieced, fed)
+        if shared and shared.matrix:
+            ends.append(shared.matrix[0])
+    unstored = {
+        shared: {
+            x for x, axes in reads if axes[:1] == (_ROWS,) and is_thin_product(x, shared.frame)
+        }
+        for shared, (_, reads) in kernels.items()
+        if isinstance(shared, Pass) and shared.matrix
+    }
+    return Fusion(kernels, passes, pieced, fed, unstored)
 
 
 def is_sent_whole(node: Node) -> bool:

@@ -18,7 +18,8 @@ class Graph(NamedTuple):
     to_store: frozenset[int] = frozenset()
     copies: frozenset[tuple[int, int]] = frozenset()
     """Each large replicated node and worker that has a copy of it."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[tuple[Node, str], ...] = ()
+    """Each product that is not tiled though a pass reads it, and why."""
 
     def readers(self) -> dict[Node, list[Node]]:
         found = defaultdict(list)

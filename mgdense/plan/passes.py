@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mgdense.expr.dtypes import TYPES
+from mgdense.expr.dtypes import FLOAT64, TYPES
 from mgdense.expr.nodes import MOST_WEIGHT, Node, behind_views
 from mgdense.expr.operations import (
     ON_CLIENT,
@@ -21,9 +22,11 @@ from mgdense.expr.reducers import Reducer, Reduction
 from mgdense.expr.work import Scope
 from mgdense.layout import Layout
 from mgdense.plan.graph import Graph, maker
-from mgdense.reducers import find
+from mgdense.reducers import Back, find
 
-MOST_ROW_COLUMNS = 1024
+MOST_ROW_COLUMNS = 8192
+_MOST_THIN_COLUMNS, _MOST_THIN_WIDTH = 32, 1024  # of W, and of the X in X @ W
+_WARP_COLUMNS = 1024  # a wider row is held by up to eight warps
 _MOST_WORDS = 16  # more states than this would spill from a thread's registers
 _MOST_COLUMN_WORDS = 2048  # a warp keeps a state for each column in its registers
 
@@ -41,6 +44,8 @@ class Member(NamedTuple):
     arguments: Arguments
     frame: Layout
     """The matrix's layout, or for the scope "rows" the vector's."""
+    matrix: tuple[Node, bool] | None = None
+    """For the scope "back": the product's other operand, and whether its rows are the frame's."""
 
 
 class Accumulator(NamedTuple):
@@ -70,7 +75,12 @@ class Pass:
     @property
     def accumulators(self) -> list[Accumulator]:
         summed = (m for m in self.members.values() if not self.by_rows or m.scope != "across")
-        return list(dict.fromkeys(map(self.accumulator, summed)))
+        in_order = sorted(summed, key=lambda member: member.scope == "back")
+        return list(dict.fromkeys(map(self.accumulator, in_order)))
+
+    @property
+    def matrix(self) -> tuple[Node, bool] | None:
+        return next((member.matrix for member in self.members.values() if member.matrix), None)
 
     @property
     def arguments(self) -> list[tuple[Node, Dims]]:
@@ -81,10 +91,15 @@ class Pass:
         return Accumulator(member.reduction.reducer, member.arguments, scope)
 
     def fits(self, member: Member) -> bool:
-        held = {*map(self.accumulator, (*self.members.values(), member))}
-        per_column = sum(each.reducer.words for each in held if each.scope == "columns")
-        if self.by_rows and per_column * self.frame.shape[1] > _MOST_COLUMN_WORDS:
-            return False
+        if member.matrix:
+            return self.matrix is None
+        held = {self.accumulator(x) for x in (*self.members.values(), member) if not x.matrix}
+        if self.by_rows:
+            width = self.frame.shape[1]
+            per_column = sum(each.reducer.words for each in held if each.scope == "columns")
+            warps = 1 if width <= _WARP_COLUMNS else min(8, 2 * -(-width // _WARP_COLUMNS))
+            if per_column * width > _MOST_COLUMN_WORDS * warps:
+                return False
         weight = sum(each.arguments[0][0].weight for each in held)
         words = sum(each.reducer.words for each in held)
         return not self.members or (words <= _MOST_WORDS and weight <= 2 * MOST_WEIGHT)
@@ -116,7 +131,33 @@ def as_member(node: Node) -> Member | None:
         return Member(dot, 0, "columns", ((a, (1, 0)), (b, (0, None))), frame)
     if a.shape[0] == 1 and on_client:
         return Member(dot, 0, "columns", ((b, (0, 1)), (a, (None, 0))), b.layout)
-    return None
+    return _as_back(node, a, b) if on_client else None
+
+
+def _as_back(node: Node, a: Node, b: Node) -> Member | None:
+    """`X.T @ E` or `E.T @ X`, for a thin E."""
+    if (a.layout.axis, a.layout.order) != (1, "F") or a.layout.parts != b.layout.parts:
+        return None
+    if not is_tall(b.layout) or not 1 < min(node.shape) <= _MOST_THIN_COLUMNS:
+        return None
+    if (width := max(node.shape)) > _MOST_THIN_WIDTH:
+        return None
+    if b.shape[1] <= a.shape[0]:
+        reduction = Reduction(Back(FLOAT64, width), 0, node.dtype)
+        return Member(reduction, 0, "back", ((b, (0, 1)),), b.layout, (a, False))
+    reduction, frame = (
+        Reduction(Back(FLOAT64, width), 1, node.dtype),
+        Layout(a.shape[::-1], 0, a.layout.parts),
+    )
+    return Member(reduction, 0, "back", ((a, (1, 0)),), frame, (b, True))
+
+
+def is_thin_product(node: Node, frame: Layout) -> bool:
+    """Whether a pass by the rows of `frame` can make the node on the way."""
+    if type(op := node.op) is not Product or node.layout is not frame:
+        return False
+    a, b = op.args
+    return b.placement is ON_CLIENT and is_tall(a.layout) and a.layout.parts == frame.parts
 
 
 def is_row_result(node: Node) -> bool:
@@ -126,7 +167,9 @@ def is_row_result(node: Node) -> bool:
 
 
 class Passes:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, copied: Container[Node]) -> None:
+        """`copied` are the nodes that cannot be read where they lie."""
+        self._copied = copied
         self.of: dict[Node, Pass] = {}
         self.members: dict[Node, Member] = {}
         self.across: dict[Node, Member] = {}
@@ -172,6 +215,8 @@ class Passes:
                 if node in used or type(node.op) is Product:
                     continue
                 level += 1
+            elif member.matrix and not self._closes_a_loop(member, member.matrix[0]):
+                continue
             if is_tall(frame):
                 shared = found.setdefault((level, frame), Pass(frame, 0, by_rows=True))
                 if shared.fits(member):
@@ -187,7 +232,21 @@ class Passes:
                         shared.members[node] = self.across[node]
                 self.of.update(dict.fromkeys(shared.members, shared))
 
+    def _closes_a_loop(self, back: Member, matrix: Node) -> bool:
+        """Whether the thin operand comes from a product of a matrix like this one."""
+        seen, stack = set[Node](), [back.arguments[0][0]]
+        while stack and matrix not in self._copied:
+            if is_thin_product(node := stack.pop(), back.frame):
+                if node.op.args[0].size == matrix.size and node.op.args[0] not in self._copied:
+                    return True
+            elif type(node.op) in (Apply, View) or node in self.across:
+                stack += [arg for arg in node.op.args if arg not in seen]
+                seen.update(node.op.args)
+        return False
+
     def _saves_a_pass(self, shared: Pass) -> bool:
+        if shared.matrix:
+            return True
         members = shared.members.values()
         sums = [member for member in members if member.scope in ("columns", "all")]
         if not sums:

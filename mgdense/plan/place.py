@@ -68,8 +68,8 @@ class _Placer:
             if merges_on_client and is_bound:
                 self._bound_for_client.add(node)
 
-    def notes(self) -> tuple[str, ...]:
-        return tuple(f"the {x.shape} product is stored: {why}" for x, why in self._stored.items())
+    def notes(self) -> tuple[tuple[Node, str], ...]:
+        return tuple((self.placed[product], why) for product, why in self._stored.items())
 
     def add(self, node: Node) -> None:
         op, layout = node.op, node.layout

@@ -16,6 +16,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.cpu.backend import CpuBackend
 from mgdense.errors import ContextError
+from mgdense.expr.program import Precision
 from mgdense.layout import MOST_PARTS
 from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.steps import Limits, Plan, Value
@@ -78,6 +79,8 @@ class Runtime(ABC):
     backup = False
     """Whether blocks that cannot be recomputed are kept on a second worker."""
     progress = False
+    precision: Precision = "auto"
+    """Of the products that ask for none."""
     worker_memory: int
     """What the smallest worker had when the context opened."""
     host_memory: int

@@ -21,6 +21,7 @@ from mgdense.runtime import host_memory
 from mgdense.runtime.jobs import run_job
 from mgdense.runtime.keys import Key, forget_old_keys
 from mgdense.runtime.peer_pools import PeerPools
+from mgdense.runtime.serializers import name_bfloat16
 from mgdense.runtime.station import Station
 from mgdense.runtime.tiers import Tiers
 from mgdense.runtime.vault import Vault
@@ -91,6 +92,8 @@ def set_up(worker: Any, device: str) -> None:
     if device == "cuda":
         # It puts RMM behind CuPy before the first block arrives.
         gpu = worker_backend("cuda", None, worker)
+        with gpu.library() as cupy:
+            name_bfloat16(cupy.ndarray)
         if Tiers.suit(worker.data) and "mgdense-tiers" not in worker.extensions:
             Tiers(worker, cast(Any, gpu))
         PeerPools.keep_for(worker)

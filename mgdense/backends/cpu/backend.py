@@ -16,7 +16,7 @@ from mgdense.backends.base import (
     Block,
     Handler,
     WorkerInfo,
-    as_numpy,
+    as_storable,
     check_adopted,
     check_returned,
     is_contiguous,
@@ -24,7 +24,7 @@ from mgdense.backends.base import (
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
 from mgdense.backends.cpu.unread import Unread
 from mgdense.expr import work
-from mgdense.expr.dtypes import HostArray
+from mgdense.expr.dtypes import HostArray, as_type
 from mgdense.layout import as_index
 
 _BY_TILES = (work.Assemble, work.Fetch, work.Store, work.ReduceBlock, work.RowPass, work.Factor)
@@ -52,7 +52,7 @@ def _upload(backend: Backend, spec: work.Upload, inputs: Sequence[HostArray]) ->
 
 def _adopt(backend: Backend, spec: work.Adopt, inputs: Sequence[HostArray]) -> HostArray:
     check_adopted(inputs[0], spec)
-    return np.array(as_numpy(inputs[0]), spec.dtype, order=spec.order)
+    return np.array(as_storable(inputs[0], spec.dtype), spec.dtype, order=spec.order)
 
 
 def _load(backend: CpuBackend, spec: work.Load, inputs: Sequence[HostArray]) -> HostArray | Unread:
@@ -67,7 +67,7 @@ def _call(backend: CpuBackend, spec: work.UserFunction, inputs: Sequence[HostArr
     if isinstance(result, np.generic):
         result = np.asarray(result)
     check_returned(result, blocks[0], spec)
-    return np.asarray(result, spec.dtype, order=spec.order)
+    return np.asarray(as_type(result, spec.dtype), order=spec.order)
 
 
 class CpuBackend(Backend):

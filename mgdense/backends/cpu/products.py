@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 from mgdense.backends.cpu.tiles import evaluate, strided
 from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import natural_order
-from mgdense.backends.tiling import with_products
+from mgdense.backends.tiling import with_epilogue, with_products
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT32, TYPES, HostArray
 from mgdense.expr.program import Fused
@@ -47,6 +47,9 @@ def blas_threads(threads: int | None) -> Iterator[None]:
 
 
 def multiply(backend: HasThreads, spec: work.Multiply, inputs: Sequence[HostArray]) -> HostArray:
+    if spec.epilogue is not None:
+        finished: HostArray = with_epilogue(backend, spec, inputs)
+        return finished
     (m, k), (_, n) = spec.a.shape, spec.b.shape
     out = np.zeros((m, n), spec.dtype, spec.order)
     if not (m and n and k):
@@ -57,9 +60,9 @@ def multiply(backend: HasThreads, spec: work.Multiply, inputs: Sequence[HostArra
 
     def pieces(rows: range, cols: range, inners: list[range]) -> Iterator[tuple[HostArray, ...]]:
         for inner in inners:
-            b = _matrix(backend, spec.b.part((inner, cols)), inputs)
+            b = for_blas(backend, spec.b.part((inner, cols)), inputs)
             mirrored = spec.symmetric and rows == cols
-            a = b.T if mirrored else _matrix(backend, spec.a.part((rows, inner)), inputs)
+            a = b.T if mirrored else for_blas(backend, spec.a.part((rows, inner)), inputs)
             for part in map(as_slice, spans(len(inner), run)):
                 yield a[:, part], b[part]
 
@@ -93,7 +96,7 @@ def _view(operand: Fused, inputs: Sequence[HostArray]) -> HostArray | None:
     return view if len(strides) < 2 or min(strides) == view.itemsize else None
 
 
-def _matrix(backend: Any, operand: Fused, inputs: Sequence[HostArray]) -> HostArray:
+def for_blas(backend: Any, operand: Fused, inputs: Sequence[HostArray]) -> HostArray:
     (operand,), inputs = with_products(backend, [operand], inputs, "C")
     view = _view(operand, inputs)
     return evaluate(operand, inputs, natural_order(operand, inputs)) if view is None else view

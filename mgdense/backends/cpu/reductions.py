@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
@@ -49,7 +50,7 @@ def reduce_block(backend: Backend, spec: work.ReduceBlock, inputs: Sequence[Host
 
 def merge_states(backend: Backend, spec: work.MergeStates, inputs: Sequence[HostArray]) -> Any:
     kept, finish = inputs[0].shape[1], spec.finish or ()
-    totals = kept > 1 and any(not result.shape for result in finish)
+    totals = any(math.prod(result.shape) != kept for result in finish)
     results = Results(spec.reducers, kept, None if totals else spec.finish)
     for span in spans(kept, TILE):
         results.fold(span, (_fields(spec.reducers, x[:, as_slice(span)]) for x in inputs))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.backends.cpu.products import HasThreads, blas_threads
+from mgdense.backends.cpu.products import HasThreads, blas_threads, for_blas
 from mgdense.backends.cpu.reductions import Results
 from mgdense.backends.cpu.tiles import TILE, Tiled
 from mgdense.expr import work
@@ -25,7 +25,10 @@ def row_pass(backend: HasThreads, spec: work.RowPass, inputs: Sequence[HostArray
         outputs, found = iter(tiled.evaluate(rows, range(width))), []
         for reducer, scope in zip(spec.reducers, spec.scopes, strict=True):
             args = list(islice(outputs, reducer.arity))
-            if scope != "columns":
+            if spec.matrix is not None and scope == "back":
+                part = spec.matrix.part((rows, range(spec.matrix.shape[1])))
+                args.append(for_blas(backend, part, inputs))
+            elif scope != "columns":
                 args = [(x[:, 0] if scope == "rows" else x).reshape(-1, 1) for x in args]
             found.append(reducer.tile(0, *args))
         for out, values in zip(written, outputs, strict=True):
@@ -33,7 +36,8 @@ def row_pass(backend: HasThreads, spec: work.RowPass, inputs: Sequence[HostArray
         return found
 
     results = Results(spec.reducers, width, None)
+    widest = max(width, spec.matrix.shape[1] // 4) if spec.matrix else width
     with blas_threads(backend.threads):
         # Most instructions here act on one value a row, so a tile can be larger than elsewhere.
-        results.fold(range(width), map(states, spans(height, 2 * TILE // width)))
+        results.fold(range(width), map(states, spans(height, 2 * TILE // widest)))
     return (results.value(), *written) if written else results.value()

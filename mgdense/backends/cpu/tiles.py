@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.backends.cpu.unread import Unread
-from mgdense.expr.dtypes import HostArray
+from mgdense.expr.dtypes import HostArray, as_type
 from mgdense.expr.elementwise import FUNCTIONS
 from mgdense.expr.program import OPERAND, Elements, Fused, Multiplied, Program, Ramp, Uniform
 from mgdense.layout import Order, Shape, as_slice, oriented, slabs
@@ -82,7 +82,7 @@ class Tiled:
                 values[number] = result.astype(dtype, copy=False)[:, None]
             else:
                 result = FUNCTIONS[name].numpy(*[values[arg] for arg in args])
-                values[number] = result.astype(dtype, copy=False)
+                values[number] = result if result.dtype == dtype else as_type(result, dtype)
             for arg in finished:
                 del values[arg]
         return [_filled(values[output], shape) for output in self._program.outputs]

@@ -16,7 +16,7 @@ from mgdense.backends.base import (
     Block,
     Handler,
     WorkerInfo,
-    as_numpy,
+    as_storable,
     check_adopted,
     check_returned,
     is_contiguous,
@@ -29,16 +29,33 @@ from mgdense.backends.cuda import (
     products,
     reductions,
     residence,
+    row_passes,
+    tensor_reductions,
     transfer,
 )
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
 from mgdense.expr import work
-from mgdense.expr.dtypes import widened
+from mgdense.expr.dtypes import FLOAT64, HALVES, TYPES, DType, held
+from mgdense.expr.elementwise import CAST
+from mgdense.expr.program import Fused, Instruction, Program
 from mgdense.layout import Order, whole
 
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+
+
+def _converted(gpu: Gpu, array: Block, dtype: DType, order: Order) -> Block:
+    """A copy. To and from the half types, CuPy would round twice or flush denormals."""
+    if dtype not in HALVES and array.dtype not in HALVES:
+        return array.astype(dtype, order=order)
+    source = array if array.dtype in TYPES else array.astype(FLOAT64)
+    out = gpu.empty(source.shape, dtype, order)
+    read = Fused.reading(0, source.shape, source.dtype)
+    code = (*read.program.instructions, Instruction(CAST, (0,), dtype))
+    values = read._replace(program=Program(code, (1,)))
+    maps.evaluate_into(gpu, out, whole(out.shape), values, [source], order)
+    return out
 
 
 def _call(gpu: Gpu, spec: work.UserFunction, inputs: Sequence[Block]) -> Block:
@@ -47,16 +64,16 @@ def _call(gpu: Gpu, spec: work.UserFunction, inputs: Sequence[Block]) -> Block:
         check_returned(result, inputs[0], spec)
         if result.dtype == spec.dtype and is_contiguous(result, spec.order):
             return result
-        return result.astype(spec.dtype, order=spec.order)
+        return _converted(gpu, result, spec.dtype, spec.order)
 
 
 def _adopt(gpu: CudaBackend, spec: work.Adopt, inputs: Sequence[Block]) -> Block:
     check_adopted(array := inputs[0], spec)
     if not isinstance(array, cupy.ndarray):
-        return transfer.send(gpu, as_numpy(array), spec.dtype, spec.order)
+        return transfer.send(gpu, as_storable(array, spec.dtype), spec.dtype, spec.order)
     array = gpu.imported(array)
     with gpu.current():
-        return array.astype(spec.dtype, order=spec.order)
+        return _converted(gpu, array, spec.dtype, spec.order)
 
 
 class _Active:
@@ -92,8 +109,8 @@ class CudaBackend(residence.Residence, Backend):
         work.House: residence.house,
         work.UserFunction: _call,
         work.ReduceBlock: reductions.reduce_block,
-        work.RowPass: reductions.row_pass,
-        work.MergeStates: reductions.merge_states,
+        work.RowPass: row_passes.row_pass,
+        work.MergeStates: row_passes.merge_states,
         work.Select: compaction.select,
         work.Gather: maps.gather,
         work.Multiply: products.multiply,
@@ -109,6 +126,12 @@ class CudaBackend(residence.Residence, Backend):
 
     def resident(self, inputs: Sequence[Block]) -> Sequence[Block]:
         return on_device(self, inputs)
+
+    def tile_reducer(self, spec: work.ReduceBlock) -> Handler | None:
+        return tensor_reductions.reduce_block if tensor_reductions.suits(self, spec) else None
+
+    def fuses_forward(self, spec: work.RowPass) -> bool:
+        return row_passes.fuses_forward(self, spec)
 
     def on_host(self, result: Any) -> Any:
         if type(result) is tuple:
@@ -138,7 +161,7 @@ class CudaBackend(residence.Residence, Backend):
             with self.selected():
                 # CuPy arrays carry no stream; by convention the caller's current one fills them.
                 self.stream.wait_event(cupy.cuda.get_current_stream().record())
-        if array.dtype != (own := widened(array.dtype)):
+        if array.dtype != (own := held(array.dtype)):
             with self.current():
                 converted = array.astype(own)
             self.wait()  # the caller may free or change the original

@@ -8,15 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from mgdense.backends.base import Block
-from mgdense.backends.cuda.codegen import Access, Kernel
+from mgdense.backends.cuda.codegen import PACK, Access, Kernel
 from mgdense.backends.cuda.resources import Gpu, words
 from mgdense.backends.space import addressing
-from mgdense.expr.dtypes import INT64
-from mgdense.expr.program import Elements, Fused, Ramp, Uniform
+from mgdense.expr.dtypes import INT64, DType
+from mgdense.expr.program import OPERAND, Elements, Fused, Operand, Program, Ramp, Uniform
 from mgdense.expr.reducers import Reducer
 from mgdense.layout import Order, Shape, oriented
 
-PACK = 4
 _MOST_CROSSED = 4  # their tiles must fit in shared memory
 
 
@@ -61,7 +60,7 @@ class Space:
         address = block.data.ptr + offset * itemsize
         outer, inner = oriented(strides, self.order, 0)
         mode = self.mode(outer, inner)
-        whole_packs = mode == "UNIT_INNER" and not (self.inner % PACK or outer % PACK)
+        whole_packs = mode.startswith("UNIT_INNER") and not (self.inner % PACK or outer % PACK)
         contiguous = mode == "FLAT" or (whole_packs and self._picked != 1)
         aligned = self._packs and contiguous and address % min(16, PACK * itemsize) == 0
         return Access("Memory", block.dtype, mode, aligned), words(address, outer, inner)
@@ -72,17 +71,40 @@ class Space:
         return 0 < abs(outer) < abs(inner)
 
 
+class Plane(Space):
+    """It is never taken for flat, so an operand's mode says which dimensions it follows."""
+
+    def __init__(self, shape: Shape, order: Order, packs: bool) -> None:
+        super().__init__(shape, order, packs, picked=0)
+
+    def mode(self, outer: int, inner: int) -> str:
+        if inner and not outer:
+            return "UNIT_INNER_ONLY" if inner == 1 else "INNER_ONLY"
+        return super().mode(outer, inner)
+
+
 class Bound:
     """A program's operands for one launch. `inputs` have been through `on_device`."""
 
     def __init__(
-        self, fused: Fused, inputs: Sequence[Block], space: Space, *, staged: bool = False
+        self,
+        fused: Fused,
+        inputs: Sequence[Block],
+        space: Space,
+        *,
+        staged: bool = False,
+        given: Sequence[Operand] = (),
     ) -> None:
-        self._program = fused.program
+        """The kernel itself makes the values of what is `given`, and fills them in as crossed."""
+        self.program = fused.program
         self._inputs = inputs  # an uploaded one must not be freed before the launch
         accesses, packed = [], [space.packed()]
         room = _MOST_CROSSED if staged else 0
-        for operand in fused.operands:
+        for number, operand in enumerate(fused.operands):
+            if given and any(operand is x or (type(x) is Elements and operand == x) for x in given):
+                accesses.append(Access("Uniform", _type_of(fused.program, number), crossed=True))
+                packed.append(words(0))
+                continue
             if isinstance(operand, Elements) and isinstance(inputs[operand.input], np.ndarray):
                 operand = Uniform(inputs[operand.input].flat[0])
             if isinstance(operand, Uniform):
@@ -107,8 +129,8 @@ class Bound:
     def kernel(
         self, template: str, *definitions: str, reducers: tuple[Reducer, ...] = ()
     ) -> Kernel:
-        return Kernel(template, self._program, self.accesses, reducers, definitions)
+        return Kernel(template, self.program, self.accesses, reducers, definitions)
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+def _type_of(program: Program, operand: int) -> DType:
+    return next(x.dtype for x in program.instructions if x[:2] == (OPERAND, (operand,)))

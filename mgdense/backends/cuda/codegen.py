@@ -12,6 +12,14 @@ from mgdense.expr.elementwise import FUNCTIONS
 from mgdense.expr.program import OPERAND, Program
 from mgdense.expr.reducers import Reducer, Reduction
 
+THREADS, PACK = 256, 4
+_SOURCES = {
+    "OUTER_ONLY": "same_outer",
+    "INNER_ONLY": "same_inner",
+    "UNIT_INNER_ONLY": "same_inner",
+    "": "any",
+}
+
 
 class Access(NamedTuple):
     """How a kernel reaches one operand: a struct of `operands.cuh`."""
@@ -22,6 +30,10 @@ class Access(NamedTuple):
     aligned: bool = False
     crossed: bool = False
     """Stored in the other order, and staged through shared memory."""
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.struct == "Memory" and not self.mode.endswith("ONLY")
 
     def __str__(self) -> str:
         element = TYPES[self.dtype].c_name
@@ -40,6 +52,15 @@ class Kernel(NamedTuple):
     definitions: tuple[str, ...] = ()
     results: tuple[tuple[int, Reduction], ...] = ()
     """The arrays that it finishes, each with the number of its reducer."""
+    threads: int = THREADS
+    shared_bytes: int = 0
+    """Of dynamic shared memory."""
+    specific: bool = False
+    """Whether it may use instructions that only this very architecture has."""
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
 
 
 def _bytes_loaded(accesses: tuple[Access, ...]) -> int:
@@ -49,6 +70,8 @@ def _bytes_loaded(accesses: tuple[Access, ...]) -> int:
 def packs_in_flight(accesses: tuple[Access, ...]) -> int:
     """About 64 bytes of loads for each thread hide the memory's latency and spill no register."""
     loaded = _bytes_loaded(accesses)
+    if loaded == 4 and any(x.struct == "Memory" and x.dtype.itemsize == 2 for x in accesses):
+        return 8
     return 4 if loaded == 4 else 2 if 0 < loaded <= 12 else 1
 
 
@@ -77,6 +100,11 @@ def header(kernel: Kernel) -> str:
     return "\n".join(lines) + "\n"
 
 
+def in_namespace(name: str, program: Program, accesses: tuple[Access, ...]) -> str:
+    """For a kernel that runs several programs."""
+    return "\n".join([f"namespace {name} {{", *_program(program, accesses), "}"])
+
+
 def _program(program: Program, accesses: tuple[Access, ...]) -> list[str]:
     types = [TYPES[instruction.dtype].c_name for instruction in program.instructions]
     body = []
@@ -103,6 +131,14 @@ def _program(program: Program, accesses: tuple[Access, ...]) -> list[str]:
         "};",
         "Loaded load(At at) const { Loaded x;",
         *(f"x.in{k} = in{k}.get(at);" for k in numbers if k not in crossed),
+        "return x; }",
+        "void prefetch(At at) const {",
+        *(f"in{k}.prefetch(at);" for k in numbers if accesses[k].is_matrix),
+        "}",
+        # Repeats of a value that were loaded on either side of a branch would each take a register.
+        "static Loaded shared_out(Loaded x, const Loaded& same_outer, const Loaded& same_inner,",
+        "const Loaded& any) {",
+        *(f"x.in{k} = {by}.in{k};" for k in numbers if (by := _SOURCES.get(accesses[k].mode))),
         "return x; }",
         "Crossed load_crossed(At at) const { Crossed x;",
         *(f"x.in{k} = in{k}.get(at);" for k in crossed),

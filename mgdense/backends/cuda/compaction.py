@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mgdense.backends.base import Block
-from mgdense.backends.cuda.binding import Bound, Space, ceil_div, on_device
-from mgdense.backends.cuda.codegen import Kernel
-from mgdense.backends.cuda.resources import THREADS, Gpu, words
+from mgdense.backends.cuda.binding import Bound, Space, on_device
+from mgdense.backends.cuda.codegen import THREADS, Kernel, ceil_div
+from mgdense.backends.cuda.resources import Gpu, words
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT32, INT64
 

@@ -28,7 +28,8 @@ def kernel_files() -> dict[str, bytes]:
 
 def cached_kernel(kernel: Kernel, architecture: str) -> bytes:
     """As `compile_kernel`, but kept on disk, where allowed, for other workers and later runs."""
-    text = (header(kernel), kernel.template, architecture, nvrtc.nvrtcVersion()[1:], _OPTIONS)
+    target = _target(kernel, architecture)
+    text = (header(kernel), kernel.template, target, nvrtc.nvrtcVersion()[1:], _OPTIONS)
     name = sha256(repr(text).encode() + _sources_digest()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mgdense")
     with suppress(OSError):
@@ -40,6 +41,10 @@ def cached_kernel(kernel: Kernel, architecture: str) -> bytes:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         (folder / name).write_bytes(sha256(cubin).digest() + cubin)
     return cubin
+
+
+def _target(kernel: Kernel, architecture: str) -> str:
+    return f"sm_{architecture}{'a' * kernel.specific}"
 
 
 @cache
@@ -61,7 +66,7 @@ def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
     source = kernel_files()[name]
     program = _checked(nvrtc.nvrtcCreateProgram(source, name.encode(), len(texts), texts, names))
     try:
-        options = [*_OPTIONS, f"--gpu-architecture=sm_{architecture}".encode()]
+        options = [*_OPTIONS, f"--gpu-architecture={_target(kernel, architecture)}".encode()]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))

@@ -8,21 +8,24 @@ from typing import Any
 import cupy
 
 from mgdense.backends.base import Block
-from mgdense.expr.dtypes import DType
+from mgdense.expr.dtypes import BFLOAT16, DType
 from mgdense.layout import Box, Order, Shape, as_index
 
 
 def joined(gpu: int, parts: Sequence[tuple[Box, Block]], shape: Shape, order: Order) -> Block:
     with cupy.cuda.Device(gpu):
-        if isinstance(first := parts[0][1], cupy.ndarray):
-            out = cupy.empty(shape, first.dtype, order)
+        first = parts[0][1]
+        # As plain bits, so that CuPy need not compile its own bfloat16.
+        moved = cupy.uint16 if first.dtype == BFLOAT16 else first.dtype
+        if isinstance(first, cupy.ndarray):
+            out = cupy.empty(shape, moved, order)
             for box, block in parts:
-                out[as_index(box)] = block
+                out[as_index(box)] = block.view(moved)
         else:
-            out = cupy.asarray(first, order=order)
+            out = cupy.asarray(first.view(moved), order=order)
         # Our blocks may be freed, and the copy read on any stream, as soon as we return.
         cupy.cuda.get_current_stream().synchronize()
-    return out
+    return out if out.dtype == first.dtype else out.view(first.dtype)
 
 
 def capsule(array: Block, options: dict[str, Any]) -> Any:

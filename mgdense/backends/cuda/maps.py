@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from mgdense.backends.base import Block, is_contiguous
-from mgdense.backends.cuda.binding import PACK, Bound, Space, ceil_div, on_device
-from mgdense.backends.cuda.codegen import packs_in_flight
-from mgdense.backends.cuda.resources import THREADS, Gpu, words
+from mgdense.backends.cuda.binding import Bound, Space, on_device
+from mgdense.backends.cuda.codegen import PACK, THREADS, ceil_div, packs_in_flight
+from mgdense.backends.cuda.resources import Gpu, words
 from mgdense.backends.space import addressing, reduces_outer
 from mgdense.expr import work
 from mgdense.expr.program import Elements, Fused
@@ -59,6 +59,11 @@ def contiguous(gpu: Gpu, values: Fused, blocks: Sequence[Block], order: Order) -
     out = gpu.empty(values.shape, values.dtype, order)
     evaluate_into(gpu, out, whole(values.shape), values, blocks, order)
     return out
+
+
+def add_into(gpu: Gpu, out: Block, box: Box, terms: Sequence[Block], order: Order) -> None:
+    """Writes the terms' sum, in 64 bits, to a box. One of them may be that box."""
+    evaluate_into(gpu, out, box, Fused.total(terms, out.dtype), terms, order)
 
 
 def evaluate_into(

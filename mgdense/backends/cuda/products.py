@@ -1,203 +1,95 @@
-"""Matrix products through cuBLAS. Transposes and storage orders become flags, not copies."""
+"""Sends each matrix product to the kernel that suits its shape, its type and the card."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import cast
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from mgdense.backends.base import Block
-from mgdense.backends.cuda import maps, pinned, reductions
-from mgdense.backends.cuda.binding import Space, ceil_div, on_device
-from mgdense.backends.cuda.codegen import Kernel
-from mgdense.backends.cuda.cublas import Matrix
-from mgdense.backends.cuda.host_operands import Slabs, brought
-from mgdense.backends.cuda.resources import THREADS, Gpu, words
-from mgdense.backends.slabbing import product_slabs
-from mgdense.backends.space import addressing, natural_order
-from mgdense.backends.tiling import with_products
+from mgdense.backends.base import Block, is_contiguous
+from mgdense.backends.cuda import maps, narrow_products, tensor_products
+from mgdense.backends.cuda.binding import on_device
+from mgdense.backends.cuda.blas_products import BlasProduct
+from mgdense.backends.cuda.resources import Gpu
+from mgdense.backends.cuda.tensor_products import TensorProduct
+from mgdense.backends.tiling import with_epilogue
 from mgdense.expr import work
-from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, TYPES
-from mgdense.expr.program import OPERAND, Fused, Instruction, Program, Ramp, Uniform
-from mgdense.layout import Box, Order, as_slice, spans, whole
-from mgdense.reducers import find
-
-# A long float32 inner dimension is added up in runs, which are merged in float64. cuBLAS itself
-# splits a small result's run over the whole GPU, so the smaller the result, the longer the run.
-_RUN_WORK = 1 << 37
-_SHORTEST_RUN, _LONGEST_RUN = 1 << 16, 1 << 21
-# A vector's runs are one batched call, which is fastest with many short ones.
-_NARROW, _NARROW_RUN, _WIDE_RUN = 64, 1 << 11, 1 << 13
-_TRIANGLE_TILE = 128
-_MOST_WHOLE_FLOAT64 = 384
+from mgdense.expr.dtypes import BOOL, INT64
+from mgdense.expr.program import OPERAND, Elements, Fused, Instruction, Program, Ramp, Uniform
+from mgdense.layout import Order, whole
 
 
 def multiply(gpu: Gpu, spec: work.Multiply, inputs: Sequence[Block]) -> Block:
     (m, k), (_, n) = spec.a.shape, spec.b.shape
-    blocks, everything = on_device(gpu, inputs), whole((m, n))
-    start = None if spec.start is None else blocks[spec.start]
-    out = start if spec.overwrites else gpu.empty((m, n), spec.dtype, spec.order)
-    if start is not None and start is not out:
-        copy = Fused.reading(0, (m, n), spec.dtype)
-        maps.evaluate_into(gpu, out, everything, copy, [start], spec.order)
-    if m and n and k:
-        _Multiplication(gpu, spec, blocks, out).run()
-    elif start is None:
+    blocks, adds = on_device(gpu, inputs), spec.start is not None
+    narrow, tensor, symmetric = narrow_products.choice(gpu, spec, blocks), None, spec.symmetric
+    if narrow is None and tensor_products.suits(gpu, spec.a, spec.b, spec.precision):
+        symmetric = symmetric or (not adds and _is_weighted_gram(spec.a.T, spec.b))
+        tensor = TensorProduct(gpu, spec, blocks, symmetric)
+    if spec.epilogue is not None:
+        if tensor is None or adds or not tensor.ends_in_registers:
+            return with_epilogue(gpu, spec, blocks)
+        tensor.finish_into(out := gpu.empty((m, n), spec.epilogue.dtype, spec.order), spec.epilogue)
+        return out
+    if narrow is not None:
+        return _completed(gpu, spec, blocks, narrow())
+    out = _started(gpu, spec, blocks)
+    if tensor is not None:
+        tensor.write_into(out, adds)
+    elif m and n and k:
+        BlasProduct(gpu, spec, blocks, out).run()
+    elif not adds:
         zeros = Fused.reading(0, (m, n), spec.dtype)._replace(
             operands=(Uniform(spec.dtype.type(0)),)
         )
-        maps.evaluate_into(gpu, out, everything, zeros, [], spec.order)
-    if spec.symmetric and m:
-        out = _mirrored(gpu, out, spec.order)
+        maps.evaluate_into(gpu, out, whole((m, n)), zeros, [], spec.order)
+    if not (symmetric and m):
+        return out
+    # The tensor cores have made the upper triangle of the matrix as it is stored.
+    return _mirrored(gpu, out.T if tensor and spec.order == "F" else out, spec.order)
+
+
+def _started(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block]) -> Block:
+    """The result's block, which holds the start if there is one."""
+    shape, start = (spec.a.shape[0], spec.b.shape[1]), spec.start
+    if start is not None and spec.overwrites:
+        return blocks[start]
+    out = gpu.empty(shape, spec.dtype, spec.order)
+    if start is not None:
+        copy = Fused.reading(start, shape, spec.dtype)
+        maps.evaluate_into(gpu, out, whole(shape), copy, blocks, spec.order)
     return out
 
 
-class _Multiplication:
-    """Writes the product to `out`, or adds it if there is a start, which `out` then holds."""
-
-    def __init__(self, gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], out: Block) -> None:
-        self._gpu, self._spec, self._blocks, self._out = gpu, spec, blocks, out
-        self._dtype = dtype = spec.a.dtype
-        self._brought: list[Block] = []
-        self._room = spec.scratch_bytes // dtype.itemsize
-        run = min(max(_RUN_WORK // out.size, _SHORTEST_RUN), _LONGEST_RUN) // 32 * 32
-        self._run = run if dtype == FLOAT32 and spec.a.shape[1] > run else None
-
-    def run(self) -> None:
-        spec, out, adds = self._spec, Matrix.of(self._out), self._spec.start is not None
-        stored_b = self._stored(spec.b)
-        is_mirror = spec.symmetric and isinstance(stored_b, Matrix)
-        stored_a = cast(Matrix, stored_b).T if is_mirror else self._stored(spec.a)
-        direct = self._run is None and spec.dtype == self._dtype
-        if direct and isinstance(stored_a, Matrix) and isinstance(stored_b, Matrix):
-            self._product(stored_a, stored_b, out, spec.symmetric, add=adds)
-            return
-        lazy = [not isinstance(stored, Matrix) for stored in (stored_a, stored_b)]
-        shape = (spec.a.shape[0], spec.b.shape[1], spec.a.shape[1])
-        most_result = None if direct else self._room // 8
-        for rows, cols, inners in product_slabs(shape, lazy, self._room, most_result):
-            if spec.symmetric and rows.start >= cols.stop:
-                continue
-            triangle, total = spec.symmetric and rows == cols, None
-            for inner in inners:
-                b, held_b = self._part(spec.b, stored_b, (inner, cols))
-                a, held_a = (b.T, None) if triangle else self._part(spec.a, stored_a, (rows, inner))
-                if direct:
-                    self._product(a, b, out.part(rows, cols), triangle, add=adds or inner.start > 0)
-                else:
-                    total = self._add_runs(a, b, triangle, total)
-                del held_a, held_b
-            if total is not None:
-                terms = [self._out[as_slice(rows), as_slice(cols)]] * adds + [total]
-                values = Fused.total(terms, spec.dtype)
-                maps.evaluate_into(self._gpu, self._out, (rows, cols), values, terms, spec.order)
-
-    def _stored(self, operand: Fused) -> Matrix | Slabs | None:
-        matrix, read = _in_place(operand, self._blocks), operand.plain
-        if matrix is None or read is None or not pinned.lease_of(self._blocks[read.input]):
-            return matrix
-        stored, memory = brought(self._gpu, matrix, self._room)
-        self._brought.append(memory)
-        return stored
-
-    def _part(
-        self, operand: Fused, stored: Matrix | Slabs | None, box: Box
-    ) -> tuple[Matrix, Block]:
-        """A box of an operand for cuBLAS, and any scratch array, which must outlive the call."""
-        if stored is not None:
-            return stored.part(*box), None
-        (part,), blocks = with_products(self._gpu, [operand.part(box)], self._blocks, "C")
-        if (matrix := _in_place(part, blocks)) is not None:
-            return matrix, blocks
-        scratch = maps.contiguous(self._gpu, part, blocks, natural_order(part, blocks))
-        return Matrix.of(scratch), scratch
-
-    def _add_runs(self, a: Matrix, b: Matrix, triangle: bool, total: Block | None) -> Block:
-        """`total + a @ b`, from one product for each run of the inner dimension."""
-        for summed in self._run_sums(a, b, triangle):
-            total = summed if total is None else _added(self._gpu, [total, summed])
-        return total
-
-    def _run_sums(self, a: Matrix, b: Matrix, triangle: bool) -> Iterator[Block]:
-        """Sums of as many runs as there is room for at a time."""
-        gpu, shape = self._gpu, (a.rows, b.cols)
-        if self._run and a.cols > _LONGEST_RUN and shape.count(1) == 1:
-            yield _sum_rows(gpu, self._vector_partials(a, b), shape)
-            return
-        runs = spans(a.cols, self._run or a.cols)
-        for group in spans(len(runs), self._room // 4 // (a.rows * b.cols)):
-            yield _sum_rows(gpu, self._partials(a, b, runs[as_slice(group)], triangle), shape)
-
-    def _partials(self, a: Matrix, b: Matrix, runs: list[range], triangle: bool) -> Block:
-        """An array with one run's product in each row."""
-        dtype, m, n = self._dtype, a.rows, b.cols
-        partials = self._gpu.empty((len(runs), m * n), dtype)
-        if triangle:
-            partials.data.memset_async(0, partials.nbytes, self._gpu.stream)
-        for number, run in enumerate(runs):
-            target = Matrix(partials.data.ptr + number * m * n * dtype.itemsize, dtype, m, n, n, 1)
-            self._product(a.part(range(m), run), b.part(run, range(n)), target, triangle, add=False)
-        return partials
-
-    def _vector_partials(self, a: Matrix, b: Matrix) -> Block:
-        """The same where the result is one row or column."""
-        matrix, vector = (a, b) if b.cols == 1 else (b.T, a.T)
-        rows, length, one = range(matrix.rows), matrix.cols, range(1)
-        run = _NARROW_RUN if len(rows) <= _NARROW else _WIDE_RUN
-        partials = self._gpu.empty((ceil_div(length, run), len(rows)), FLOAT32)
-        out, cublas, full = Matrix.of(partials), self._gpu.cublas, length // run
-        head, tail = range(full * run), range(full * run, length)
-        cublas.gemv_runs(matrix.part(rows, head), vector, out.part(range(full), rows))
-        if tail:
-            last = out.part(range(full, full + 1), rows).T
-            cublas.gemm(matrix.part(rows, tail), vector.part(tail, one), last, False, False)
-        return partials
-
-    def _product(self, a: Matrix, b: Matrix, out: Matrix, triangle: bool, *, add: bool) -> None:
-        """Writes or adds `a @ b` to `out`: all of it, or the tiles on and above the diagonal."""
-        if not TYPES[out.dtype].is_real:
-            _integer_product(self._gpu, a, b, out, add)
-            return
-        inner, tf32 = range(a.cols), self._spec.precision == "tf32"
-        # float64 has the rate for its tiles to be bound by memory, where they only add reads.
-        if not triangle or (out.dtype == FLOAT64 and out.rows <= _MOST_WHOLE_FLOAT64):
-            self._gpu.cublas.gemm(a, b, out, add, tf32)
-            return
-        for rows, cols in _upper_tiles(out.rows):
-            self._gpu.cublas.gemm(
-                a.part(rows, inner), b.part(inner, cols), out.part(rows, cols), add, tf32
-            )
+def _completed(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], product: Block) -> Block:
+    if spec.start is None and product.dtype == spec.dtype and is_contiguous(product, spec.order):
+        return product
+    terms = [product] if spec.start is None else [blocks[spec.start], product]
+    out = terms[0] if spec.overwrites else gpu.empty(product.shape, spec.dtype, spec.order)
+    maps.add_into(gpu, out, whole(out.shape), terms, spec.order)
+    return out
 
 
-def _upper_tiles(size: int) -> Iterator[tuple[range, range]]:
-    """Tiles that cover the upper triangle. Finer ones would cost cuBLAS more than they save."""
-    height = ceil_div(size, 8 * _TRIANGLE_TILE) * _TRIANGLE_TILE
-    for band in spans(size, height):
-        top, bottom = band[: height // 2], band[height // 2 :]
-        tiles = ((band, range(band.stop, size)), (top, band), (bottom, bottom))
-        yield from (tile for tile in tiles if all(tile))
-
-
-def _integer_product(gpu: Gpu, a: Matrix, b: Matrix, out: Matrix, add: bool) -> None:
-    space = Space((out.rows, out.cols), "C", packs=False)
-    operands = b"".join(words(x.address, x.row_stride, x.col_stride) for x in (a, b, out))
-    kernel = Kernel("integer_product", definitions=(f"typedef {TYPES[out.dtype].c_name} Element;",))
-    parameters = space.packed() + operands + words(a.cols, add)
-    gpu.launch(kernel, (ceil_div(space.size, THREADS),), parameters)
-
-
-def _sum_rows(gpu: Gpu, partials: Block, shape: tuple[int, int]) -> Block:
-    if len(partials) == 1:
-        return partials.reshape(shape)
-    values = Fused.reading(0, partials.shape, partials.dtype)
-    total = find("sum", partials.dtype, FLOAT64)
-    spec = work.ReduceBlock(values, (total.reducer,), 0, "C", (work.Result(0, total, 0, shape),))
-    return reductions.reduce_block(gpu, spec, [partials])
-
-
-def _added(gpu: Gpu, terms: list[Block]) -> Block:
-    return maps.contiguous(gpu, Fused.total(terms, TYPES[terms[0].dtype].accumulator), terms, "C")
+def _is_weighted_gram(a: Fused, b: Fused) -> bool:
+    """Whether one is the other times a weight for each row, which makes `a.T @ b` symmetric."""
+    if a.shape != b.shape:
+        return False
+    both, terms = a.beside(b), dict[Any, int]()
+    numbers, by_row, factors = list[int](), dict[int, bool](), dict[int, tuple[int, ...]]()
+    for name, args, dtype in both.program.instructions:
+        operand = both.operands[args[0]] if name == OPERAND else None
+        inputs = () if name == OPERAND else tuple(numbers[arg] for arg in args)
+        numbers.append(number := terms.setdefault((name, operand, inputs, dtype), len(terms)))
+        if isinstance(operand, Elements):
+            by_row[number] = all(axis.dim != 1 for axis in operand.axes)
+        else:
+            by_row[number] = not isinstance(operand, Ramp) and all(map(by_row.get, inputs))
+        factors[number] = inputs if name == "multiply" else ()
+    left, right = (numbers[output] for output in both.program.outputs)
+    return any(
+        x == plain and by_row[weight]
+        for plain, weighted in ((left, right), (right, left))
+        for x, weight in zip(factors[weighted], factors[weighted][::-1], strict=True)
+    )
 
 
 def _mirrored(gpu: Gpu, upper: Block, order: Order) -> Block:
@@ -212,14 +104,3 @@ def _mirrored(gpu: Gpu, upper: Block, order: Order) -> Block:
     )
     values = Fused(Program(instructions, (5,)), (*operands, *reads), upper.shape)
     return maps.contiguous(gpu, values, [upper, upper.T], order)
-
-
-def _in_place(operand: Fused, blocks: Sequence[Block]) -> Matrix | None:
-    """The operand where it lies, if cuBLAS can read it there."""
-    read = operand.plain
-    if read is None or isinstance(block := blocks[read.input], np.ndarray):
-        return None
-    offset, strides = addressing(read, block, 2)
-    address = block.data.ptr + offset * block.dtype.itemsize
-    matrix = Matrix(address, block.dtype, *operand.shape, *strides)
-    return matrix if matrix.leading or matrix.T.leading else None

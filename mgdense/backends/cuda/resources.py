@@ -27,9 +27,9 @@ from mgdense.backends.loading import PIECE_BYTES, readers
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.layout import Order, Shape
 
-THREADS = 256
 _LEAST_PINNED = 1 << 20
 _SCRATCH_SHARE = 1 / 16
+_MOST_SHARED = int(driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
 
 # Loaded kernels stay for the life of the process: unloading one waits for the whole device.
 _functions: dict[tuple[int, Kernel], Any] = {}
@@ -60,7 +60,10 @@ class Gpu:
             self._acquire(stream, on_worker, allowance)
 
     def _acquire(self, stream: Any, on_worker: bool, allowance: Allowance) -> None:
-        self.multiprocessors: int = self.card.attributes["MultiProcessorCount"]
+        attributes = self.card.attributes
+        self.multiprocessors: int = attributes["MultiProcessorCount"]
+        self.shared_bytes: int = attributes["MaxSharedMemoryPerBlockOptin"]
+        self.architecture = int(self.card.compute_capability)
         self.stream = (
             cupy.cuda.Stream(non_blocking=True)
             if stream is None
@@ -191,9 +194,17 @@ class Gpu:
         if (function := _functions.get(key)) is None:
             with _loading:
                 if key not in _functions:
-                    module = cupy.cuda.Module()
-                    module.load(cached_kernel(kernel, self.card.compute_capability))
-                    _functions[key] = module.get_function(kernel.template)
+                    _functions[key] = self._loaded(kernel)
                 function = _functions[key]
         argument = np.frombuffer(parameters, f"V{len(parameters)}")
-        function(grid, (THREADS,), (argument,), stream=self.stream)
+        function(
+            grid, (kernel.threads,), (argument,), shared_mem=kernel.shared_bytes, stream=self.stream
+        )
+
+    def _loaded(self, kernel: Kernel) -> Any:
+        module = cupy.cuda.Module()
+        module.load(cached_kernel(kernel, self.card.compute_capability))
+        function = module.get_function(kernel.template)
+        if kernel.shared_bytes:
+            cupy.cuda.driver.funcSetAttribute(function.ptr, _MOST_SHARED, kernel.shared_bytes)
+        return function

@@ -17,6 +17,7 @@ from mgdense.cli.selftest.operands import Operands
 # The error allowed in each type, relative to the value plus the result's mean magnitude.
 EXACT = {"float32": 0.0, "float64": 0.0}
 ROUNDED = {"float32": 3e-5, "float64": 1e-11}
+SINGLE = dict.fromkeys(ROUNDED, ROUNDED["float32"])
 TF32 = {**ROUNDED, "float32": 1e-2}
 SOLVED = {"float32": 1e-3, "float64": 1e-8}
 ITERATED = {"float32": 3e-3, "float64": 1e-3}
@@ -117,6 +118,21 @@ def _numpy_strips(d: Operands) -> Any:
     return (a := _long(d)[::997].compute()) @ d.w[: a.shape[1]]
 
 
+def _large_factors(d: Operands) -> Any:
+    """Each block's product is large enough for a GPU's tensor cores."""
+    a = d.ctx.random((2048 * d.parts, 1024), seed=4, dtype=d.layout.dtype, parts=d.parts)
+    return a, np.random.default_rng(5).normal(size=(1024, 4096)).astype(d.layout.dtype)
+
+
+def _large_product(d: Operands) -> Any:
+    return np.matmul(*_large_factors(d)).persist()[::97]
+
+
+def _numpy_large_product(d: Operands) -> Any:
+    a, b = _large_factors(d)
+    return a[::97].compute().astype(np.float64) @ b
+
+
 def _integer_product(d: Operands) -> Any:
     return (d.x * 64).astype(np.int32) @ (d.b * 64).astype(np.int32)
 
@@ -144,6 +160,24 @@ def _round_trip(suffix: str, d: Operands) -> Any:
     assert d.folder is not None
     mg.write(d.x[::8], path := d.folder / f"{d.layout.partition}.{suffix}")
     return d.ctx.read(path, dtype=d.layout.dtype, **d.like_x)
+
+
+def _halved(half: str, d: Operands) -> Any:
+    """By way of float32, since older versions of ml_dtypes always go that way."""
+    return d.x.astype(np.float32).astype(half)
+
+
+def _half_moved(half: str, d: Operands) -> Any:
+    x = _halved(half, d)
+    if isinstance(x, mg.Array):
+        x = x.persist(where="host").repartition(**d.like_y).persist()
+    return tuple(part.astype(np.float32) for part in (x[::-3], x[x > 1]))
+
+
+def _half_summed(half: str, d: Operands) -> Any:
+    x = _halved(half, d)
+    x = x.persist() if isinstance(x, mg.Array) else x.astype(np.float64)
+    return x.sum(axis=0), x.T @ x
 
 
 # fmt: off
@@ -213,11 +247,21 @@ OPERATIONS: dict[str, list[Operation]] = {
                   lambda d: 2 * d.y[:, :2] @ d.y[:2] + 0.5 * d.x),
         Operation("summed in strips", ROUNDED, _summed_in_strips, _numpy_strips),
         Operation("in tiles", ROUNDED, lambda d: abs(d.x @ d.y[:400].T).max(axis=1)),
+        Operation("tensor cores", ROUNDED, _large_product, _numpy_large_product),
         Operation("tf32", TF32, lambda d: mg.gemm(d.x, d.b, precision="tf32"), lambda d: d.x @ d.b),
         Operation("integers", EXACT, _integer_product),
         Operation("gram", ROUNDED, lambda d: mg.gram(d.x), lambda d: d.x.T @ d.x),
         Operation("vectors", ROUNDED, lambda d: (d.x @ d.w, d.x.T @ d.v)),
         Operation("row pipeline", ROUNDED, lambda d: d.x.T @ (np.tanh(d.x @ d.w) ** 2)),
+        Operation("thin pipeline", ROUNDED,
+                  lambda d: d.x.T @ (np.tanh(d.x @ np.outer(d.w, d.w[:5] / 9)) ** 2)),
+    ],
+    "half precision": [
+        Operation(f"{half} {name}", tolerance, partial(call, half))
+        for name, tolerance, call in [
+            ("moved", EXACT, _half_moved), ("summed", SINGLE, _half_summed)
+        ]
+        for half in ("float16", "bfloat16")
     ],
     "solvers": [
         Operation("qr", SOLVED, _qr, lambda d: (np.linalg.cholesky(d.x.T @ d.x).T, d.x)),

@@ -17,7 +17,7 @@ import pyarrow as pa
 from mgdense.errors import InvalidDataError, MgdenseError
 from mgdense.expr.dtypes import FLOAT64, DType, widened
 from mgdense.io import parquet
-from mgdense.io.formats import HDF5, PARQUET, TEXT, unpacked
+from mgdense.io.formats import HDF5, NPY, NPZ, PARQUET, TEXT, unpacked
 from mgdense.io.parts.keys import keys_of, typed
 from mgdense.io.parts.listing import Found
 from mgdense.io.parts.stack import Part, Run, StackSource
@@ -70,7 +70,7 @@ def open_parts(
     """With `as_labels`, the parts and the constants are columns of text."""
     module = import_module(f"mgdense.io.{found.format.module}")
     opener = partial(module.open_labels if as_labels else module.open_source, **given)
-    if found.format in (PARQUET, TEXT, HDF5) and not as_labels:
+    if found.format in (PARQUET, TEXT, HDF5, NPY, NPZ) and not as_labels:
         opener = partial(opener, dtype=dtype)
     if found.format is HDF5:
         opener = partial(opener, selection=selection)

@@ -6,16 +6,18 @@ Slicing, repartitioning and gathering are all answers to it, and only what is as
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from mgdense.expr import work
-from mgdense.expr.dtypes import INT64
+from mgdense.expr.dtypes import HALVES, INT64
+from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node, behind_views, tiles_meeting
 from mgdense.expr.operations import (
     ANYWHERE,
     ON_CLIENT,
+    Apply,
     Blockwise,
     Constant,
     Exchange,
@@ -24,6 +26,7 @@ from mgdense.expr.operations import (
     Lookup,
     Op,
     Position,
+    Product,
     Read,
     Stored,
     Take,
@@ -50,6 +53,14 @@ from mgdense.plan.lower.ledger import Inputs, Ledger
 from mgdense.plan.steps import CLIENT, Given, Limits, Piece, Slot, Value
 
 
+def _widens(node: Node) -> bool:
+    """Whether it is stored half-precision data as float32, which travels best before the cast."""
+    op = behind_views(node).op
+    if type(op) is not Apply or op.name != CAST or op.args[0].dtype not in HALVES:
+        return False
+    return type(behind_views(op.args[0]).op) is Stored
+
+
 class Lowering(Ledger):
     def __init__(
         self,
@@ -69,10 +80,25 @@ class Lowering(Ledger):
         self.exchanges: dict[Node, list[Piece]] = {}
 
     def values(
-        self, of: Sequence[Node] | Kernel, box: Box, slot: Slot, inputs: Inputs, tiles: bool = False
+        self,
+        of: Sequence[Node] | Kernel,
+        box: Box,
+        slot: Slot,
+        inputs: Inputs,
+        tiles: bool = False,
+        unstored: Container[Node] = (),
     ) -> Fused:
-        """The program for a box of some nodes. With `tiles`, it may hold products to make."""
-        binder = Binder(partial(self._supply, slot, inputs if tiles else None), inputs)
+        """The program for a box of some nodes. With `tiles`, it may hold products to make.
+
+        Those are the tiled ones, and the `unstored`.
+        """
+
+        def supply(node: Node, window: Window) -> Supply:
+            if node in unstored:
+                return self._multiplied(node, window, slot, inputs)
+            return self._supply(slot, inputs if tiles else None, node, window)
+
+        binder = Binder(supply, inputs)
         window = Window.onto(box)
         if not all(box):
             code = of.program if isinstance(of, Kernel) else None
@@ -157,7 +183,7 @@ class Lowering(Ledger):
                 key = ("sent", part, self.worker(slot))
                 part = self.once(key, partial(self.anchored, part, slot, node.layout.order))
             return part, window.within_box()
-        elif self._homes(node, box, slot) is None:
+        elif self._homes(node, box, slot) is None or (slot is not CLIENT and _widens(node)):
             return self._made_here(node, window, slot, tiles)
         return self.region(node, box, slot), window.within_box()
 
@@ -177,10 +203,7 @@ class Lowering(Ledger):
             within_span = (axis._replace(start=axis.start - span.start),)
             return self.once(("mentions", node, span), make), within_span
         if type(op) is Tiles and tiles is not None:
-            inner = range(op.args[0].shape[1])
-            a = self.values(op.args[:1], (box[0], inner), slot, tiles)
-            b = self.values(op.args[1:], (inner, box[1]), slot, tiles)
-            return Multiplied(a, b, window.within_box(), op.precision, self.limits.tile_bytes)
+            return self._multiplied(node, window, slot, tiles)
         if type(op) is Tiles:
             make = partial(self._rules[Tiles], self, node, op, box, slot)
             return self.once(("tiles", node, box, slot), make), window.within_box()
@@ -188,6 +211,14 @@ class Lowering(Ledger):
         pairs = zip(window.axes, node.layout.box(index), strict=True)
         within = tuple(axis._replace(start=axis.start - span.start) for axis, span in pairs)
         return self.block(node, index), within
+
+    def _multiplied(self, node: Node, window: Window, slot: Slot, inputs: Inputs) -> Multiplied:
+        op = node.op
+        assert isinstance(op, Tiles | Product)
+        (rows, cols), inner = window.box(), range(op.args[0].shape[1])
+        a = self.values(op.args[:1], (rows, inner), slot, inputs)
+        b = self.values(op.args[1:], (inner, cols), slot, inputs)
+        return Multiplied(a, b, window.within_box(), op.precision, self.limits.tile_bytes)
 
     def _homes(self, node: Node, box: Box, slot: Slot) -> list[tuple[int, Box]] | None:
         """The slots that must make `box`, each with its positions. `None` if `slot` itself can."""

@@ -11,7 +11,7 @@ from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Op
-from mgdense.layout import Box, box_shape, replaced, strips
+from mgdense.layout import Box, box_shape, replaced, strips, whole
 from mgdense.plan.lower.boxes import Lowering
 from mgdense.plan.lower.ledger import Inputs
 from mgdense.plan.lower.panels import cuts
@@ -106,10 +106,15 @@ class _Pass:
     def row_pass(self, slot: int, box: Box) -> Value:
         def lowered() -> Value:
             inputs, scopes = Inputs(), tuple(each.scope or "all" for each in self._accumulators)
-            values = lowering.values(
-                lowering.fusion.kernels[self._shared], box, slot, inputs, tiles=True
-            )
-            spec = work.RowPass(values, self._reducers, scopes)
+            shared, fusion, matrix = self._shared, lowering.fusion, None
+            if shared.matrix:
+                node, is_upright = shared.matrix
+                part = replaced(whole(node.shape), 0 if is_upright else 1, box[0])
+                matrix = lowering.values([node], part, slot, inputs)
+                matrix = matrix if is_upright else matrix.T
+            unstored = fusion.unstored.get(shared, ())
+            values = lowering.values(fusion.kernels[shared], box, slot, inputs, True, unstored)
+            spec = work.RowPass(values, self._reducers, scopes, matrix)
             return lowering.step(f"rows_{self._label}", spec, inputs, slot, fetch=not self.written)
 
         lowering = self._lowering

@@ -14,6 +14,7 @@ from mgdense.plan.graph import Graph
 from mgdense.plan.lower.actions import acted
 from mgdense.plan.lower.boxes import Lowering
 from mgdense.plan.lower.compaction import filtered_block
+from mgdense.plan.lower.epilogues import with_epilogues
 from mgdense.plan.lower.factoring import triangle_block
 from mgdense.plan.lower.lookups import last_mentions, lookup_block
 from mgdense.plan.lower.products import product_block, product_box
@@ -41,7 +42,7 @@ def lower(graph: Graph, fusion: Fusion, goal: Goal, limits: Limits) -> Plan:
     copies = {(numbers[x], worker): v for (x, worker), v in lowering.copies.items() if v in made}
     outputs += [*(value for values in results.values() for value in values), *copies.values()]
     outputs = list(dict.fromkeys(outputs))
-    steps = swept(lowering, lowering.depth_first(outputs), outputs)
+    steps = with_epilogues(swept(lowering, lowering.depth_first(outputs), outputs), outputs)
     read = {*outputs, *(value for step in steps for value in step.inputs)}
     given = {value: source for value, source in lowering.given.items() if value in read}
     lowering.memo.clear()  # its cycles would keep dropped arrays' blocks until a collection

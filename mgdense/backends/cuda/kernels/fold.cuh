@@ -23,3 +23,28 @@ void fold(State (&states)[N], const Program& program, i64 first, i64 stop, int s
 #pragma unroll
   for (int n = 0; n < N; ++n) states[n].seal();
 }
+
+// The same for the packs that start at `locate(i)`, since two-byte loads would leave the memory
+// idle. There is one state, or one for each place in a pack.
+template <int N, class Locate>
+void fold_packs(State (&states)[N], const Program& program, i64 first, i64 stop, int stride, Locate locate) {
+  const auto batch = [&](auto inside) {
+    Program::Loaded loaded[BATCH][PACK];
+#pragma unroll
+    for (int u = 0; u < BATCH; ++u) {
+      if (!inside(u)) continue;
+      At at[PACK] = {locate(first + u * stride)};
+#pragma unroll
+      for (int v = 1; v < PACK; ++v) at[v] = {at[0].flat + v, at[0].outer, at[0].inner + v};
+      program.load_pack(at, loaded[u]);
+    }
+#pragma unroll
+    for (int k = 0; k < BATCH * PACK; ++k)
+      if (inside(k / PACK)) states[k % N].add(Program::compute(loaded[k / PACK][k % PACK]));
+  };
+  for (; first + (BATCH - 1) * stride < stop; first += BATCH * stride) batch([](int) { return true; });
+  const int left = stop - first;
+  batch([&](int u) { return u * stride < left; });
+#pragma unroll
+  for (int n = 0; n < N; ++n) states[n].seal();
+}

@@ -51,29 +51,58 @@ template <class T> T mg_minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> T mg_fmax(T a, T b) { return a > b || b != b ? a : b; }
 template <class T> T mg_fmin(T a, T b) { return a < b || b != b ? a : b; }
 
-// As on x86, a real that does not fit an integer type becomes its lowest value.
+// The half types only store. `nearest` rounds once, with ties to even.
+struct Half {
+  unsigned short bits;
+
+  // In PTX, since NVRTC comes without cuda_fp16.h.
+  operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+  static Half nearest(float a) {
+    Half half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(a));
+    return half;
+  }
+  static Half nearest(double a) {
+    Half half;
+    asm("cvt.rn.f16.f64 %0, %1;" : "=h"(half.bits) : "d"(a));
+    return half;
+  }
+};
+
+// The upper half of a float. In integers, since only newer cards have the conversions.
+struct BFloat16 {
+  unsigned short bits;
+
+  operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+  static BFloat16 nearest(float a) {
+    const unsigned all = __float_as_uint(a), upper = all >> 16;
+    return {(unsigned short)(a != a ? upper | 0x40 : (all + 0x7fff + (upper & 1)) >> 16)};
+  }
+  // A last bit that says whether anything was cut off keeps a near tie from becoming a tie.
+  static BFloat16 nearest(double a) {
+    const float cut = __double2float_rz(a);
+    return nearest(__uint_as_float(__float_as_uint(cut) | unsigned(double(cut) != a)));
+  }
+};
+
+template <class A, class B> constexpr bool is_same_type = false;
+template <class A> constexpr bool is_same_type<A, A> = true;
+template <class T> constexpr bool is_half = is_same_type<T, Half> || is_same_type<T, BFloat16>;
+
 template <class To, class From> To mg_convert(From a) {
-  if constexpr (is_real<From> && !is_real<To> && sizeof(To) > 1) {
+  if constexpr (is_same_type<To, From>) return a;
+  else if constexpr (is_half<From>) return mg_convert<To>(float(a));
+  else if constexpr (is_half<To> && is_real<From>) return To::nearest(a);
+  else if constexpr (is_half<To>) return To::nearest(double(a));
+  else if constexpr (is_real<From> && !is_real<To> && sizeof(To) > 1) {
+    // As on x86, a real that does not fit an integer type becomes its lowest value.
     const To lowest = To(Bits<To>(1) << (8 * sizeof(To) - 1));
     return fabs(a) < -From(lowest) ? To(a) : lowest;
   } else return To(a);
-}
-
-// The nearest float16, ties to even. In PTX, since NVRTC comes without cuda_fp16.h.
-inline float from_float16(unsigned short bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-inline float mg_as_float16(float a) {
-  unsigned short bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(a));
-  return from_float16(bits);
-}
-inline float mg_as_float16(double a) {
-  unsigned short bits;
-  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(a));
-  return from_float16(bits);
 }
 
 template <class T> T mg_reciprocal(T a) {

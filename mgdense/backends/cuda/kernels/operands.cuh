@@ -16,6 +16,15 @@ struct Space {
   i64 size() const { return outer * inner; }
   At at(i64 row, i64 col) const { return {row * inner + col, row, col}; }
 
+  // For tiles that overhang a space with under 2^31 rows and columns.
+  At nearest(unsigned row, unsigned col) const { return at(min(row, unsigned(outer) - 1), min(col, unsigned(inner) - 1)); }
+
+  template <bool WHOLE_PACKS> void nearest_pack(unsigned row, unsigned col, At (&pack)[PACK]) const {
+    const i64 first = min(col, unsigned(inner) - PACK);
+#pragma unroll
+    for (int v = 0; v < PACK; ++v) pack[v] = WHOLE_PACKS ? at(min(row, unsigned(outer) - 1), first + v) : nearest(row, col + v);
+  }
+
   At locate(i64 flat) const {
     const i64 row = __umul64hi(flat, reciprocal), col = flat - row * inner;
     return col < inner ? At{flat, row, col} : At{flat, row + 1, col - inner};
@@ -32,7 +41,7 @@ struct Space {
   }
 };
 
-enum Mode { FLAT, UNIT_INNER, INNER_ONLY, OUTER_ONLY, STRIDED };
+enum Mode { FLAT, UNIT_INNER, INNER_ONLY, UNIT_INNER_ONLY, OUTER_ONLY, STRIDED };
 
 template <Mode MODE> struct Strides {
   i64 outer, inner;
@@ -41,6 +50,7 @@ template <Mode MODE> struct Strides {
     if constexpr (MODE == FLAT) return at.flat;
     else if constexpr (MODE == UNIT_INNER) return at.outer * outer + at.inner;
     else if constexpr (MODE == INNER_ONLY) return at.inner * inner;
+    else if constexpr (MODE == UNIT_INNER_ONLY) return at.inner;
     else if constexpr (MODE == OUTER_ONLY) return at.outer * outer;
     else return at.outer * outer + at.inner * inner;
   }
@@ -53,14 +63,22 @@ template <class T> struct alignas(sizeof(T) * PACK < 16 ? sizeof(T) * PACK : 16)
 // ALIGNED says that every pack is contiguous and starts on a vector boundary. It changes how
 // elements are loaded and never which thread gets them, so it cannot change a result's bits.
 template <class T, Mode MODE, bool ALIGNED> struct Memory {
+  static constexpr bool IS_ALIGNED = ALIGNED;
   T* data;
   Strides<MODE> strides;
 
+  T* address(At at) const { return data + strides.offset(at); }
+  void prefetch(At at) const { asm volatile("prefetch.global.L2 [%0];" ::"l"(address(at))); }
   T get(At at) const { return data[strides.offset(at)]; }
   void set(At at, T value) const { data[strides.offset(at)] = value; }
 
   Pack<T> get_pack(const At (&at)[PACK]) const {
-    if constexpr (ALIGNED) return *reinterpret_cast<const Pack<T>*>(data + strides.offset(at[0]));
+    if constexpr (ALIGNED && sizeof(T) == 2) {  // as words, which can then stay whole in registers
+      const uint2 words = *reinterpret_cast<const uint2*>(address(at[0]));
+      Pack<T> pack;
+      memcpy(&pack, &words, sizeof pack);
+      return pack;
+    } else if constexpr (ALIGNED) return *reinterpret_cast<const Pack<T>*>(address(at[0]));
     else return {{get(at[0]), get(at[1]), get(at[2]), get(at[3])}};
   }
 

@@ -1,6 +1,7 @@
 // Reduces along the slow axis. Threads lie over the data as `height` rows of `width` columns, so
 // a warp reads consecutive addresses even where a row is shorter than the warp. Where there are
-// too few rows to keep enough loads in flight, each thread takes several COLUMNS.
+// too few rows to keep enough loads in flight, each thread takes several COLUMNS. With a SPAN of
+// more than one, those are a pack.
 #include "fold.cuh"
 
 struct Params {
@@ -16,10 +17,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce_outer(const Params 
   const int row = threadIdx.x / width, column = threadIdx.x % width;
   const i64 start = blockIdx.y * p.segment, stop = mg_minimum(start + p.segment, p.space.outer);
   for (i64 left = i64(blockIdx.x) * tile; left < p.space.inner; left += i64(gridDim.x) * tile) {
-    const auto inner = [&](int n) { return left + n * width + column; };
+    const auto inner = [&](int n) { return left + (SPAN > 1 ? column * SPAN + n : n * width + column); };
     State states[COLUMNS];
     // A column past the edge repeats the last one, and is not stored.
-    if (row < height && inner(0) < p.space.inner)
+    const bool active = row < height && inner(0) < p.space.inner;
+    if constexpr (SPAN > 1) {
+      if (active) fold_packs(states, p.program, start + row, stop, height, [&](i64 outer) { return p.space.at(outer, inner(0)); });
+    } else if (active)
       fold(states, p.program, start + row, stop, height, [&](int n, i64 outer) {
         return p.space.at(outer, n ? mg_minimum(inner(n), p.space.inner - 1) : inner(0));
       });

@@ -23,12 +23,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) row_pass(const Params p) {
     const i64 row = top + group;
     if (PREFETCH) line = next;
     p.program.load_line(PREFETCH ? next : line, mg_minimum(row + PREFETCH * ROWS, stop - 1), lane);
+    if (LANES > 32 || SPAN > 1) p.program.prefetch(mg_minimum(row + 2 * ROWS, stop - 1), lane);
     p.program.run(fixed, line, row, row < stop, lane, states);
   }
 #pragma unroll
   for (int k = 0; k < PER_LANE; ++k) {
     states[k].seal();
     merge_rows(states[k], LANES, ROWS);
-    if (group == 0 && has_column(lane, k)) p.to.put(blockIdx.x, lane + k * LANES, states[k]);
+    if (group == 0 && has_column(lane, k)) p.to.put(blockIdx.x, column_of(lane, k), states[k]);
   }
 }

@@ -1,0 +1,56 @@
+// Holds a split product to its error bound, whatever the range of its operands.
+//
+// A value that is far below the largest of its line and run is off by up to 2^-25 of their scale.
+// Summed over a line, that is 2^-25 `loss`, and each such value meets one of at most `top`. An
+// entry is sound if this comes to under 2^-22 of the entry, which abs(A) @ abs(B) can only exceed.
+#pragma once
+#include "tensor_cores.cuh"
+
+// Of the tile's rows, and then its columns.
+struct Ranges { float top[2 * TILE], loss[2 * TILE]; };
+
+// Each of THREADS threads follows one row or column through the runs.
+struct Guard {
+  static constexpr int MOST_DOUBTS = 8;  // in a warp; beyond that, the whole tile costs less
+  static constexpr unsigned LEAST_HUGE = (127 + 56) << 23;  // no sum of lesser products overflows
+  unsigned top = 0;
+  float loss = 0;
+  unsigned range = 0;  // the last run's: to use it at once would hold up the tensor cores
+
+  void catch_up() { top = max(top, range & 0xffff0000), loss = fmaf(range & LOST_MASK, scale_for(range), loss); }
+  void note(const Image& a, const Image& b) { catch_up(), range = (thread() < TILE ? a : b).range[thread() % TILE]; }
+
+  // Replaces the few entries in doubt by `exact(row, column)`, which a whole warp calls. Gives
+  // false if the tile has to be made in plain float32, as it must with a NaN or an infinity.
+  template <class Exact> __forceinline__ bool settle(Totals& totals, Ranges& ranges, Exact exact) {
+    catch_up();
+    ranges.top[thread()] = __uint_as_float(top), ranges.loss[thread()] = loss * 0x1p-3f;
+    if (!any_of_first_threads(top >= LEAST_HUGE || loss > 0)) return true;
+    unsigned doubts[2] = {};
+#pragma unroll
+    for (int pack = 0; pack < 8; ++pack) {
+      const auto tops = reinterpret_cast<const Pack<float>&>(ranges.top[TILE + first_column(pack)]);
+      const auto losses = reinterpret_cast<const Pack<float>&>(ranges.loss[TILE + first_column(pack)]);
+#pragma unroll
+      for (int n = 0; n < 2 * PACK; ++n) {
+        const int h = n / PACK, v = n % PACK, row = first_row() + h;
+        const float least = fmaf(ranges.loss[row], tops.item[v], ranges.top[row] * losses.item[v]);
+        if (fabsf(totals[h][pack][v]) < least) doubts[h] |= 1u << (PACK * pack + v);
+      }
+    }
+    u64 mine = u64(doubts[1]) << 32 | doubts[0];
+    const int count = __reduce_add_sync(WARP, __popcll(mine));
+    if (any_of_first_threads(count > MOST_DOUBTS || top >= LEAST_HUGE)) return false;
+    for (int left = count; left; --left) {
+      const int owner = __ffs(__ballot_sync(WARP, mine != 0)) - 1, bit = __ffsll(mine) - 1;
+      const int row = first_row() + bit / 32, column = first_column(bit % 32 / PACK) + bit % PACK;
+      const float value = exact(__shfl_sync(WARP, row, owner), __shfl_sync(WARP, column, owner));
+      const int replaced = thread() % 32 == owner ? bit : -1;
+#pragma unroll
+      for (int n = 0; n < 64; ++n)
+        if (n == replaced) totals[n / 32][n / PACK % 8][n % PACK] = value;
+      if (replaced >= 0) mine &= mine - 1;
+    }
+    return true;
+  }
+};

@@ -1,0 +1,11 @@
+// Writes the images of an operand that many tiles of a product read.
+#include "program.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS) split(const Left side) {
+  const int tile = blockIdx.x / side.runs(), run = blockIdx.x % side.runs();
+  Left::Share share;
+  float values[4][8];
+  side.load(share, tile, run);
+  side.evaluate(share, run, values);
+  Left::put_split(values, *reinterpret_cast<Image*>(side.image(tile, run)), [] {});
+}

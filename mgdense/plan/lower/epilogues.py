@@ -1,0 +1,51 @@
+"""Joins a product's step to the elementwise step that alone reads it. The bits stay the same."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from mgdense.expr import work
+from mgdense.expr.program import Elements
+from mgdense.expr.window import Window
+from mgdense.layout import whole
+from mgdense.plan.steps import Step, Value
+
+
+def with_epilogues(steps: list[Step], outputs: list[Value]) -> list[Step]:
+    products = {step.output: step for step in steps if type(step.work) is work.Multiply}
+    if not products:
+        return steps
+    uses = Counter([*outputs, *(x for step in steps for x in step.awaited)])
+    joined, gone = dict[Value, Step](), set[Value]()
+    for step in steps:
+        for source in step.inputs:
+            is_private = source in products and uses[source] == 1
+            if is_private and (both := _joined(products[source], step)):
+                joined[step.output] = both
+                gone.add(source)
+                break
+    return [joined.get(step.output, step) for step in steps if step.output not in gone]
+
+
+def _joined(product: Step, reader: Step) -> Step | None:
+    spec, then, made = product.work, reader.work, product.output
+    assert isinstance(spec, work.Multiply)
+    if type(then) is not work.Assemble or then.in_transit or len(then.pieces) != 1:
+        return None
+    if made.on_host or reader.on_host or spec.start is not None or 1 in made.shape:
+        return None
+    ((values, box),), own = then.pieces, reader.inputs.index(made)
+    in_step = Elements(own, Window.onto(whole(made.shape)).axes)
+    is_alike = (made.slot, made.shape, made.order) == (reader.slot, then.shape, then.order)
+    reads = [read for read in values.reads if read.input == own]
+    if not is_alike or box != whole(made.shape) or reads != [in_step] or values.products:
+        return None
+    inputs = tuple(dict.fromkeys((*product.inputs, *(x for x in reader.inputs if x is not made))))
+    numbers = [len(inputs) if x is made else inputs.index(x) for x in reader.inputs]
+    operands = tuple(
+        x._replace(input=numbers[x.input]) if type(x) is Elements else x for x in values.operands
+    )
+    fused = replace(spec, epilogue=values._replace(operands=operands))
+    after = (*product.after, *reader.after)
+    return Step(f"{product.label}_{reader.label}", fused, inputs, reader.output, False, after)
