@@ -15,6 +15,8 @@ SECTIONS = (
     "calls",
     "latency",
     "gemm",
+    "tensor_cores",
+    "tall",
     "tiles",
     "shared_card",
     "scaling",

@@ -1,4 +1,4 @@
-"""Products on one GPU, beside cuBLAS through CuPy and PyTorch."""
+"""Products that go to cuBLAS, on one GPU, beside cuBLAS through CuPy and PyTorch."""
 
 from __future__ import annotations
 
@@ -49,15 +49,13 @@ def tall_products(ctx: mg.Context, rows: int) -> None:
     random = cp.random.default_rng(0).standard_normal
     x, w, y = random((rows, 256), np.float32), random(256, np.float32), random(rows, np.float32)
     ours, weights, targets = ctx.asarray(x, copy=False), w.get(), ctx.asarray(y, copy=False)
-    gram, back = 0, 0
+    back = 0
     for start in range(0, rows, 500_000):
         part = x[start : start + 500_000].astype(np.float64)
-        gram, back = gram + part.T @ part, back + y[start : start + 500_000] @ part
-    agree("gram", mg.gram(ours), cp.asnumpy(gram))
+        back = back + y[start : start + 500_000] @ part
     agree("X @ w", (ours @ weights)[-999:], x[-999:].get().astype(np.float64) @ weights)
     agree("X.T @ y", ours.T @ targets, cp.asnumpy(back))
     for label, way, peer, bar in (
-        ("`gram(X)`", lambda: mg.gram(ours).compute(), peer_ways(x.T, x, True), 0.8),
         ("`X @ w`", lambda: (ours @ weights).persist(), peer_ways(x, w), 1.15),
         ("`X.T @ y`", lambda: (ours.T @ targets).compute(), peer_ways(x.T, y, True), 1.15),
     ):

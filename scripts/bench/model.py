@@ -8,7 +8,7 @@ from mgdense.layout import Layout, even_parts
 from mgdense.plan.variants import cheapest
 from scripts.bench.timing import heading, row
 
-FLOPS = {"float32": 53e12, "TF32": 350e12}  # one Hopper GPU, from the gemm section
+FLOPS = {"float32": 185e12, "TF32": 350e12}  # one Hopper GPU, from tensor_cores and gemm
 LINKS = {"NVLink": 300e9, "InfiniBand": 25e9}
 CALL, CALL_PER_WORKER = 0.3e-3, 0.04e-3  # from the calls and scaling sections
 PULL = 3.5e-3  # rows to columns in the shared_card section, for each of a worker's 7 peers

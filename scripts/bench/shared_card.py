@@ -53,7 +53,7 @@ def measured(client: Client, call: Callable[[], Any]) -> tuple[float, float]:
 
 
 def ours(client: Client, size: int) -> tuple[float, float]:
-    with mg.Context(client) as ctx:
+    with mg.Context(client, precision="highest") as ctx:  # the same arithmetic as the peer's
         a, b = (ctx.random((size, size), seed=seed, dtype=np.float32).persist() for seed in (1, 2))
         expected = a[:: size // 8].compute().astype(np.float64) @ b[:, -64:].compute()
         agree("gemm", (a @ b)[:: size // 8, -64:], expected)
@@ -119,14 +119,17 @@ def movements(ctx: mg.Context, size: int, rows: int) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    size, label = side(args), f"{side(args):,} cubed in TF32"
+    size, label = side(args), f"{side(args):,} cubed"
     heading("Work", "Workers", "ms", "Times embedded", "Bar")
     with mg.Context(device="cuda") as ctx:
-        row(label, "Embedded", embedded := square_product(ctx, size, "float32", "tf32"), None, None)
+        embedded = {x: square_product(ctx, size, "float32", x) for x in ("auto", "tf32")}
+    for precision, taken in embedded.items():
+        row(f"{label}, `{precision}`", "Embedded", taken, None, None)
     for count, bar in TF32_BARS.items():
         with mg.Context.local(count, device="cuda") as ctx:
-            taken = square_product(ctx, size, "float32", "tf32")
-            row(label, str(count), taken, taken / embedded, verdict(taken / embedded, bar))
+            for precision, alone in embedded.items():
+                times = (taken := square_product(ctx, size, "float32", precision)) / alone
+                row(f"{label}, `{precision}`", str(count), taken, times, verdict(times, bar))
             if count == 8:
                 movements(ctx, size, args.rows)
     print()

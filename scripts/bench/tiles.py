@@ -1,4 +1,4 @@
-"""Products that feed a pass, beside cuBLAS making the same product in tiles and nothing else."""
+"""Plain float32 products that feed a pass, beside cuBLAS making their tiles and nothing else."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def measured(
 def run(args: argparse.Namespace) -> None:
     random, n = cp.random.default_rng(0).standard_normal, args.rows // 8
     heading("Work", "mgdense, ms", "cuBLAS alone, ms", "Share", "Bar", "Peak GiB")
-    with mg.Context(device="cuda") as ctx:
+    with mg.Context(device="cuda", precision="highest") as ctx:
         a = random((n, 128), np.float32)
         x = ctx.asarray(a, copy=False)
         found = measured(
@@ -76,9 +76,3 @@ def run(args: argparse.Namespace) -> None:
         label = f"`(X @ C).argmin(axis=1)`, {len(a):,} x 256 x 1,024"
         found = measured(ctx, label, lambda: (x @ centres).argmin(axis=1), a, c)
         agree("argmin", found[-99:], (a[-99:] @ c).argmin(axis=1).get(), 0)
-
-        f, h = random((len(a), 32), np.float32), random((32, 256), np.float32)
-        left, right = ctx.asarray(f, copy=False), h.get()
-        label = f"`((X - F @ H) ** 2).sum()`, {len(a):,} x 32 x 256"
-        found = measured(ctx, label, lambda: ((x - left @ right) ** 2).sum(), f, h)
-        agree("residual", found, float(cp.square(a - f @ h).sum(dtype=float)))
