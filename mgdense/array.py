@@ -47,6 +47,14 @@ def _reduction(function: Any) -> Callable[..., Array]:
     return method
 
 
+def _method(function: Any) -> Callable[..., Any]:
+    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(function, (), (self, *args), kwargs)
+
+    method.__name__, method.__doc__ = function.__name__, f"As `np.{function.__name__}`."
+    return method
+
+
 class Array(Operators, HandOver):
     """A lazy array of 0, 1 or 2 dimensions, in blocks on a context's workers.
 
@@ -357,6 +365,11 @@ class Array(Operators, HandOver):
     argmax = _reduction(np.argmax)
     any = _reduction(np.any)
     all = _reduction(np.all)
+
+    cumsum = _method(np.cumsum)
+    cumprod = _method(np.cumprod)
+    argsort = _method(np.argsort)
+    nonzero = _method(np.nonzero)
 
     def dot(self, other: Any) -> Array:
         result: Array = self.__array_function__(np.dot, (), (self, other), {})

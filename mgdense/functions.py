@@ -7,15 +7,26 @@ from typing import Any, Literal
 
 from mgdense.array import Array, checked
 from mgdense.expr.program import Precision
-from mgdense.handle import by_element, computed, eagerly, explained, lazily, multiplied, unwrapped
+from mgdense.handle import (
+    by_element,
+    computed,
+    eagerly,
+    explained,
+    lazily,
+    multiplied,
+    unwrapped,
+    with_names,
+)
 from mgdense.ops import (
     compaction,
     elementwise,
     gathering,
+    groups,
     joining,
     names,
     norms,
     products,
+    top,
     validity,
 )
 from mgdense.ops.elementwise import as_node
@@ -215,6 +226,37 @@ def shuffle(*arrays: Any, seed: int) -> Any:
     """
     runtime, nodes = unwrapped(arrays)
     return _rows(runtime, arrays, gathering.shuffle([*map(as_node, nodes)], seed))
+
+
+def topk(x: Array, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
+    """The `k` largest, or smallest, values along `axis` and their indices, best first.
+
+    Ties go to the lower index, and NaN counts as the largest. It is lazy and takes one pass, which
+    `mg.compute(values, indices)` shares. Elementwise work and products are fused in.
+
+    >>> scores, rows = mg.compute(*mg.topk(X @ query, 10))
+    """
+    values, indices = eagerly(top.topk, checked(x), k, axis, largest)
+    return with_names((values, indices), names.along, x, axis)  # type: ignore[no-any-return]
+
+
+def group_reduce(
+    x: Any,
+    labels: Any,
+    op: Literal["sum", "mean", "var", "min", "max", "count"] = "sum",
+    *,
+    n_groups: int | None = None,
+) -> Array:
+    """`op` over the rows of `x` that share a label: a row for each label from 0.
+
+    `labels` holds an integer for each row, and is checked at the call. `n_groups` is one more than
+    the largest unless it is given. An empty group's sum and count are 0, and the rest NaN. The
+    result is lazy, and takes one pass, or two for "var".
+
+    >>> centres = mg.group_reduce(X, labels, "mean")
+    """
+    result: Array = eagerly(groups.group_reduce, x, labels, op, n_groups)
+    return result if op == "count" else result._named(result._node, names.after_row_filter(x))
 
 
 def _rows(runtime: Any, sources: tuple[Any, ...], nodes: list[Any]) -> Array | tuple[Array, ...]:

@@ -36,6 +36,13 @@ with mg.Context(device="cuda") as ctx:
         wide = ctx.asarray(a, dtype=np.float64)
         check(mg.copy_if(wide, lambda v: v < 0), a[a < 0].astype(np.float64))
         check(x[a[:, 0] > 0][:, a[0] > 0], a[a[:, 0] > 0][:, a[0] > 0])
+        for axis in (0, 1):
+            check(np.median(x, axis), np.median(a, axis))
+            check(x.cumsum(axis), a.cumsum(axis, np.float64).astype(np.float32))
+            check(mg.topk(x, 3, axis=axis, largest=False)[0], np.sort(a, axis).take(range(3), axis))
+        check(np.histogram(x, 20_000)[0], np.histogram(a, 20_000)[0])
+        sums = np.eye(2)[groups := (a[:, 0] > 0).astype(int)].T @ a
+        check(mg.group_reduce(x, groups, n_groups=2), sums.astype(np.float32))
     labels = ctx.asarray(sample((9, 5), np.int64))
     check(labels.T @ labels, sample((9, 5), np.int64).T @ sample((9, 5), np.int64))
 

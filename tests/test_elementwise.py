@@ -214,7 +214,7 @@ def test_errors_come_at_the_call(cpu):
     x = cpu.ones((4, 3))
     with pytest.raises(mg.ShapeError, match=r"\(4, 3\) and \(4,\)"):
         x + cpu.ones(4)
-    for unsupported in (np.sort, np.linalg.eigvals, np.add.accumulate):
+    for unsupported in (np.sort_complex, np.linalg.eigvals, np.add.accumulate):
         with pytest.raises(TypeError, match="not supported"):
             unsupported(x)
     with pytest.raises(TypeError, match="not supported"):

@@ -168,12 +168,12 @@ def test_only_borrowed_memory_is_shared_with_numpy(cpu):
     ("call", "remedy"),
     [
         (np.linalg.qr, "mg.linalg.qr"),
-        (np.nonzero, "mg.flatnonzero"),
+        (np.unique_counts, "np.unique"),
         (np.add.reduce, "X.sum"),
         (scipy.special.expit, "mg.sigmoid"),
-        (np.cumsum, "X.to_dask()"),
+        (np.gradient, "X.to_dask()"),
         (np.fft.fft, "X.to_dask()"),
-        (np.add.accumulate, "X.to_dask()"),
+        (np.maximum.accumulate, "X.to_dask()"),
         (scipy.special.j0, "X.map_blocks"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 
 from mgdense.backends.cuda.codegen import Access, Kernel
 from mgdense.backends.cuda.compiler import compile_kernel, kernel_files
+from mgdense.backends.cuda.fiber_codegen import COUNTERS, combining, constants
 from mgdense.backends.cuda.narrow_codegen import gemv_kernel, gram_kernel
 from mgdense.backends.cuda.row_codegen import row_kernel, thin_kernel
 from mgdense.backends.cuda.tensor_codegen import Ending, Form, product_kernel, split_kernel
@@ -23,6 +24,14 @@ DEFINITIONS = {
     "reduce_inner": ("constexpr int LANES = 32, BATCH = 8, SURE = 0, SPAN = 1;",),
     "reduce_outer": ("constexpr int COLUMNS = 2, BATCH = 8, SURE = 0, SPAN = 1;",),
     "integer_product": ("typedef i64 Element;",),
+    "take_along": (constants(0),),
+    "fold_runs": (constants(0, LANES=8, PICKED=True, CENTRED=True), combining("add", FLOAT64)),
+    "scan_runs": (
+        constants(1, LANES=32),
+        combining("multiply", FLOAT64),
+        f"{OUTPUT} typedef float Element;",
+    ),
+    "count_bins": (constants(None, FIBERS=1, SLOTS=0, COUNTERS=1), "#define BINNER BetweenEdges"),
 }
 ACCESSES = (
     Access("Memory", FLOAT32, "FLAT", aligned=True),
@@ -54,7 +63,13 @@ def tensor_kernel(stages=3, wgmma=False, reduces=False):
     return product_kernel(fused, SIDE, False, False, ending, stages, wgmma)
 
 
+def on_keys(template, *definitions):
+    keys = Program((*CODE, Instruction("order_key", (5,), INT32)), (6,))
+    return Kernel(template, keys, UNSTAGED, (), definitions)
+
+
 SPECIALIZED = {
+    "least_keys": lambda: on_keys("least_keys", constants(1, LANES=16, ITEMS=16)),
     "row_pass": lambda: row_kernel(
         (Program(IN_ROWS, (6, 3, 6)), UNSTAGED), (BEST.reducer,), ("columns",), 3000, 256, 1
     ),
@@ -90,6 +105,12 @@ def test_the_tensor_product_on_each_generation(architecture, stages):
     assert compiles(kernel, architecture.removesuffix("a"))
 
 
+@pytest.mark.parametrize("binner", ["OwnValue", "BetweenEdges", "InWindows<0>", "InWindows<6>"])
+def test_each_way_to_find_a_bin(binner):
+    fixed = constants(0, FIBERS=4, SLOTS=8, COUNTERS=COUNTERS)
+    assert compiles(on_keys("count_bins", fixed, f"#define BINNER {binner}"))
+
+
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("template", ["reduce_inner", "reduce_outer", "row_pass"])
 def test_packed_halves(template, half):
@@ -116,6 +137,8 @@ def test_every_function_in_every_loop():
             ("mantissa", (real, real)),
             ("exponent", (real, INT32)),
         }
+    for real, key in ((FLOAT32, INT32), (FLOAT64, INT64)):
+        signatures |= {("order_key", (real, key)), ("keyed_value", (key, real))}
     signatures |= {("where", (BOOL, t, t, t)) for t in TYPES}
     signatures |= {("cast", (source, target)) for source in TYPES for target in TYPES}
     for name in ("int8", "int16", "uint8", "uint16", "uint32", "uint64"):

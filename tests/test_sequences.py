@@ -1,6 +1,7 @@
 """Random sequences of updates, views and indexing, run beside NumPy."""
 
 import numpy as np
+import pandas as pd
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -18,6 +19,12 @@ from tests.helpers import examples, layouts, sample
 which = st.integers(0, 2)
 factors = st.sampled_from([-1, 0.5, 2])
 FUNCTIONS = [np.sign, np.maximum, lambda p, q, r: np.where(p > 0, q, r)]
+ORDERINGS = [
+    np.sort,
+    lambda p, axis: np.argsort(p, axis, kind="stable"),
+    lambda p, axis: np.cumsum(np.sign(p), axis),
+    lambda p, axis: p - np.quantile(p, 0.3, axis, method="lower", keepdims=True),
+]
 
 
 def machine_for(ctx):
@@ -70,6 +77,25 @@ def machine_for(ctx):
             (ours, theirs), (x, p) = self.pairs[z], self.pairs[x]
             ours.copy_from(mg.concatenate([x, ours], axis=1)[:, picks])
             theirs[...] = np.concatenate([p, theirs], axis=1)[:, picks]
+
+        @rule(z=which, x=which, axis=st.integers(0, 1), f=st.sampled_from(ORDERINGS))
+        def order(self, z, x, axis, f):
+            for target, source in zip(self.pairs[z], self.pairs[x], strict=True):
+                target[...] = f(source, axis)
+
+        @rule(z=which, x=which, data=st.data())
+        def summarize(self, z, x, data):
+            (ours, theirs), (x, p) = self.pairs[z], self.pairs[x]
+            k = data.draw(st.integers(0, self.shape[0]))
+            order = np.argsort(-theirs, 0, kind="stable")[:k]
+            sums = pd.DataFrame(np.floor(theirs)).groupby(p[:, 0] > 0).sum()
+            sums = sums.reindex([False, True], fill_value=0).to_numpy()
+            self.snapshots += [
+                (mg.topk(ours, k, axis=0)[1], order),
+                (mg.group_reduce(np.floor(ours), x[:, 0] > 0, n_groups=2), sums),
+                (np.histogram(ours, 8, (-4, 4))[0], np.histogram(theirs, 8, (-4, 4))[0]),
+                (np.unique(ours), np.unique(theirs)),
+            ]
 
         @rule(z=which, data=st.data())
         def open_view(self, z, data):

@@ -12,7 +12,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from mgdense.backends import routing, tiling
+from mgdense.backends import routines, routing, tiling
+from mgdense.backends.fibers import FiberKernels
 from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import BFLOAT16, INT64, DType, HostArray, as_type
@@ -100,6 +101,9 @@ class Backend(ABC):
     @abstractmethod
     def library(self) -> AbstractContextManager[Any]:
         """Gives NumPy or CuPy, set to work with the back end's own stream and memory."""
+
+    @abstractmethod
+    def fiber_kernels(self) -> FiberKernels: ...
 
     @abstractmethod
     def info(self) -> WorkerInfo: ...
@@ -204,6 +208,7 @@ def _describe(backend: Backend, spec: work.Describe, inputs: Sequence[Block]) ->
 
 SHARED_HANDLERS: dict[type[work.Work], Handler] = {
     **routing.HANDLERS,
+    work.RunRoutine: routines.run_routine,
     work.Store: _store,
     work.Keep: _keep,
     work.House: _keep,

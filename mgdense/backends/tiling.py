@@ -67,7 +67,7 @@ def with_products(
     ], blocks
 
 
-def _tile_size(*programs: Fused) -> int:
+def tile_size(*programs: Fused) -> int:
     """How many elements a tile may have, so that those of all the products fit together."""
     products = {product for program in programs for product in program.products}
     nbytes = min(product.tile_bytes for product in products)
@@ -75,7 +75,7 @@ def _tile_size(*programs: Fused) -> int:
 
 
 def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
-    inputs, most, shape = backend.resident(inputs), _tile_size(spec.values), spec.values.shape
+    inputs, most, shape = backend.resident(inputs), tile_size(spec.values), spec.values.shape
     merge = work.MergeStates(spec.reducers, None)
 
     unfinished = replace(spec, finish=None)
@@ -117,7 +117,7 @@ def _row_pass(backend: Any, spec: work.RowPass, inputs: Sequence[Any]) -> Any:
     total, written, matrix = None, list[Any](), spec.matrix
     # The matrix's rows are then still in the CPU's cache for the product back.
     widest = max(width, matrix.shape[1]) if matrix else width
-    for rows in spans(height, _tile_size(spec.values) // widest):
+    for rows in spans(height, tile_size(spec.values) // widest):
         part = replace(spec, matrix=matrix and matrix.part((rows, range(matrix.shape[1]))))
         made = _on_part(backend, part, (rows, range(width)), inputs, "C")
         states, *vectors = made if spec.written else (made,)
@@ -130,7 +130,7 @@ def _row_pass(backend: Any, spec: work.RowPass, inputs: Sequence[Any]) -> Any:
 
 def _select(backend: Any, spec: work.Select, inputs: Sequence[Any]) -> Any:
     inputs, kept = backend.resident(inputs), []
-    for slab in slabs(spec.values.shape, "C", _tile_size(spec.flags, spec.values)):
+    for slab in slabs(spec.values.shape, "C", tile_size(spec.flags, spec.values)):
         parts = [spec.flags.part(slab), spec.values.part(slab)]
         (flags, values), blocks = with_products(backend, parts, inputs, "C")
         kept.append(backend.run(work.Select(flags, values), blocks))
@@ -146,7 +146,7 @@ def _gather(backend: Any, spec: work.Gather, inputs: Sequence[Any]) -> Any:
             work.Assemble(resized(shape, axis, 0), spec.values.dtype, spec.order, ()), []
         )
     inputs, (wanted, places) = backend.resident(inputs), np.unique(picks, return_inverse=True)
-    most = max(1, _tile_size(spec.values) * shape[axis] // math.prod(shape))
+    most = max(1, tile_size(spec.values) * shape[axis] // math.prod(shape))
     in_tile, parts = replace(spec, picks=len(inputs), ascending=True), []
     for group in np.split(wanted, np.flatnonzero(np.diff(wanted // most)) + 1):
         box = replaced(whole(shape), axis, range(group[0], group[-1] + 1))

@@ -61,6 +61,19 @@ def persist(runtime: Runtime, node: Node, where: str = "auto") -> Node:
     return run.leaf(node.layout, node.dtype, data)
 
 
+def persist_all(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
+    """In one call, which shares passes."""
+    run, outputs = evaluate(runtime, nodes, "persist")
+    return [run.leaf(x.layout, x.dtype, data) for x, data in zip(nodes, outputs, strict=True)]
+
+
+def known_values(runtime: Runtime, argument: Any) -> Any:
+    """A call's small argument with NumPy values in place of nodes, in a list or tuple too."""
+    if isinstance(argument, list | tuple):
+        return [known_values(runtime, item) for item in argument]
+    return compute(runtime, [argument])[0][()] if isinstance(argument, Node) else argument
+
+
 def blocks(runtime: Runtime, node: Node) -> list[Any]:
     """Handles to the blocks, which are on the workers even if the array is small."""
     return evaluate(runtime, [node], "blocks")[1][0]

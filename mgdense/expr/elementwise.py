@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgdense.expr import random
+from mgdense.expr import keys, random
 from mgdense.expr.dtypes import HostArray
 
 CAST = "cast"
@@ -106,6 +106,8 @@ FUNCTIONS: dict[str, Function] = {
         f"as_{name}": Function(methodcaller("astype", name), f"{{T}}(({c_type})({{0}}))")
         for name, c_type in _NARROW_INTEGERS.items()
     },
+    keys.ORDER_KEY: Function(keys.order_key, "mg_order_key({0})"),
+    keys.KEYED_VALUE: Function(keys.keyed_value, "mg_keyed_value({0})"),
     "permuted": Function(random.permuted, "mg_permuted({0}, {1}, {2}, {3})"),
     "random_normal": Function(random.normal, "mg_normal({0}, {1}, {2})"),
     "random_uniform32": Function(random.uniform32, "mg_uniform<24>({0}, {1}, {2})"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from mgdense.expr.dtypes import HostArray
+from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.files import Sink, Source
 from mgdense.expr.program import Precision
 from mgdense.expr.reducers import Reduction
+from mgdense.expr.routines import Routine
 from mgdense.expr.window import Axis
 from mgdense.expr.work import Where
 from mgdense.layout import Box, Layout
@@ -37,6 +39,14 @@ ON_CLIENT, REPLICATED, SPLIT, PARTIAL, ANYWHERE = Placement
 @dataclass(frozen=True, eq=False)
 class Op:
     args: tuple[Node, ...]
+
+    @property
+    def label(self) -> str:
+        return _snake_case(type(self).__name__)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +197,22 @@ class LastMention(Blockwise):
 
 class Reshaped(Blockwise):
     """Each block of its argument, read in row-major order."""
+
+
+@dataclass(frozen=True, eq=False)
+class ByBlock(Blockwise):
+    """One result of a routine, for each block of a matrix and of the tables that follow it.
+
+    Each block reads all of a replicated table, and its own block of any other.
+    """
+
+    routine: Routine
+    dtypes: tuple[DType, ...]
+    result: int
+
+    @property
+    def label(self) -> str:
+        return _snake_case(type(self.routine).__name__)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from mgdense.expr.dtypes import DType
 from mgdense.expr.files import Sink, Source
 from mgdense.expr.program import Fused, Precision
 from mgdense.expr.reducers import Reducer, Reduction
+from mgdense.expr.routines import Routine
 from mgdense.layout import Box, Order, Shape
 
 Where = Literal["gpu", "host"]
@@ -174,6 +175,18 @@ class Pick(Work):
     index: int
     shape: Shape
     dtype: DType
+
+
+@dataclass(frozen=True)
+class RunRoutine(Work):
+    """A routine on the block at `box`. It gives an array of `shape` for each type, in C order."""
+
+    routine: Routine
+    values: Fused
+    tables: tuple[Fused, ...]
+    box: Box
+    shape: Shape
+    dtypes: tuple[DType, ...]
 
 
 @dataclass(frozen=True)

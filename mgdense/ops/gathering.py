@@ -13,8 +13,7 @@ from mgdense.evaluation.checkpoints import leaves
 from mgdense.expr.dtypes import INT64, DType, HostArray
 from mgdense.expr.nodes import Node, behind_views, fits_client
 from mgdense.expr.operations import ON_CLIENT, Local, Lookup, Read, Stored, Take
-from mgdense.expr.window import Window
-from mgdense.layout import Layout, even_parts, replaced, resized, whole
+from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast, clip, ufunc, where
 from mgdense.ops.reductions import reduction
@@ -28,14 +27,14 @@ def check_index(index: int, node: Node, axis: int) -> None:
         raise BoundsError(f"index {index} is out of range for axis {axis} of shape {node.shape}")
 
 
-def _check_integers(dtype: DType) -> None:
+def check_integers(dtype: DType) -> None:
     if dtype.kind != "i":
         raise IndexError(f"a list of indices must hold integers or bools, got {dtype}")
 
 
 def checked_picks(picks: HostArray, node: Node, axis: int) -> HostArray:
     """A copy of a list, in int64 and with nothing negative."""
-    _check_integers(picks.dtype)
+    check_integers(picks.dtype)
     extremes = (int(picks.min()), int(picks.max())) if picks.size else ()
     for extreme in extremes:
         check_index(extreme, node, axis)
@@ -47,11 +46,14 @@ def checked_picks(picks: HostArray, node: Node, axis: int) -> HostArray:
 
 def checked_index(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node, range]:
     """The same for an array, which is stored on the workers, with a span that holds its values."""
-    _check_integers(index.dtype)
-    length, count = node.shape[axis], _count(node, index, axis)
-    given = cast(
-        views.relayout(index, Layout(index.shape, 0, even_parts(index.size, count))), INT64
-    )
+    check_integers(index.dtype)
+    parts = even_parts(index.size, _count(node, index, axis))
+    return in_range(runtime, views.relayout(index, Layout(index.shape, 0, parts)), node, axis)
+
+
+def in_range(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node, range]:
+    """Integers of any shape, stored where they lie and checked in the same pass."""
+    length, given = node.shape[axis], cast(index, INT64)
     # Clipped, so that even a block that is lost and comes back different reads nothing else.
     proper = clip(where(ufunc("less", given, 0), ufunc("add", given, length), given), 0, length - 1)
     roots = [proper, reduction("min", given), reduction("max", given)]
@@ -79,7 +81,7 @@ def gather(runtime: Runtime, node: Node, index: Node, axis: int) -> Node:
         return take(node, checked_picks(listed(runtime, index), node, axis), axis)
     stored, span = checked_index(runtime, index, node, axis)
     if _reads_files(node):
-        node, stored = _within(node, span, axis), ufunc("subtract", stored, span.start)
+        node, stored = views.part(node, axis, span), ufunc("subtract", stored, span.start)
     if is_with_client(index) and node.layout.axis is None:
         layout = replace(node.layout, shape=resized(node.shape, axis, index.size))
         return Node(layout, node.dtype, Lookup((node, stored), axis))
@@ -138,7 +140,3 @@ def _ascends(picks: HostArray) -> bool:
 
 def _reads_files(node: Node) -> bool:
     return any(type(leaf.op) is Read for leaf in leaves(node))
-
-
-def _within(node: Node, span: range, axis: int) -> Node:
-    return views.view(node, Window.onto(replaced(whole(node.shape), axis, span)))

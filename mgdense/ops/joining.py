@@ -13,8 +13,7 @@ import numpy as np
 from mgdense.errors import ShapeError
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange
-from mgdense.expr.window import Window
-from mgdense.layout import replaced, resized, whole
+from mgdense.layout import Layout, replaced, resized, whole
 from mgdense.ops import views
 from mgdense.ops.elementwise import Operand, as_node, joint_type
 from mgdense.ops.reductions import checked_axis
@@ -31,18 +30,23 @@ def concatenate(operands: Sequence[Operand], axis: int = 0) -> Node:
     if len({(node.ndim, resized(node.shape, axis, 0)) for node in nodes}) > 1:
         shapes = ", ".join(str(node.shape) for node in nodes)
         raise ShapeError(f"cannot concatenate shapes {shapes}: only axis {axis} may differ")
-    ends = list(accumulate(node.shape[axis] for node in nodes))
-    shape = resized(nodes[0].shape, axis, ends[-1])
+    shape = resized(nodes[0].shape, axis, sum(node.shape[axis] for node in nodes))
     lead = max(nodes, key=lambda node: (node.layout.axis is not None, node.size)).layout
     parts = lead.parts
     if lead.axis == axis:
         own = (x.layout.parts if x.layout.axis == axis else (x.shape[axis],) for x in nodes)
         parts = _lined_up([[size for size in sizes if size] for sizes in own])
+    return in_layout(nodes, axis, replace(lead, shape=shape, parts=parts))
+
+
+def in_layout(nodes: Sequence[Node], axis: int, layout: Layout) -> Node:
+    """Arrays of one type, joined along `axis` into the blocks of `layout`."""
+    ends = accumulate(node.shape[axis] for node in nodes)
     boxes = tuple(
-        replaced(whole(shape), axis, range(end - node.shape[axis], end))
+        replaced(whole(layout.shape), axis, range(end - node.shape[axis], end))
         for node, end in zip(nodes, ends, strict=True)
     )
-    return Node(replace(lead, shape=shape, parts=parts), dtype, Exchange(tuple(nodes), boxes, axis))
+    return Node(layout, nodes[0].dtype, Exchange(tuple(nodes), boxes, axis))
 
 
 def _lined_up(operands: list[list[int]]) -> tuple[int, ...]:
@@ -101,5 +105,4 @@ def _rolled(node: Node, count: int, axis: int) -> Node:
 
 
 def _cut_at(node: Node, at: int, axis: int) -> list[Node]:
-    spans = range(at), range(at, node.shape[axis])
-    return [views.view(node, Window.onto(replaced(whole(node.shape), axis, x))) for x in spans]
+    return [views.part(node, axis, span) for span in (range(at), range(at, node.shape[axis]))]

@@ -136,8 +136,23 @@ def _reduced(shape: Shape, a: Any, axis: Any = None, *_: Any, **__: Any) -> Name
     return names if len(shape) == 2 else Names(names.labels)
 
 
+def along(shape: Shape, a: Any, axis: Any = -1, *_: Any, **__: Any) -> Names | None:
+    """For work that reorders or combines values along one axis, and keeps the other."""
+    names = of(a)
+    if names is None or len(shape) != len(a.shape) or (axis is None and len(shape) > 1):
+        return None
+    return None if lie_along(names, (axis or 0) % len(shape), len(shape)) else names
+
+
+def _quantiles(shape: Shape, a: Any, q: Any, axis: Any = None, *_: Any, **__: Any) -> Names | None:
+    names = _reduced(shape, a, axis)
+    return Names(names.labels) if names and np.ndim(q) else names
+
+
 def _where(shape: Shape, condition: Any, *choices: Any) -> Names | None:
     """The values come from the choices, so the condition counts only if no choice does."""
+    if not choices:
+        return None
     whole = any(of(choice) and choice.shape == shape for choice in choices)
     return elementwise(choices if whole else (condition, *choices), shape)
 
@@ -182,13 +197,24 @@ Rule = Callable[..., Names | None]
 _ELEMENTWISE = "clip nan_to_num round around isclose isposinf isneginf copy astype"
 _REDUCTIONS = (
     "sum prod mean var std min max amin amax argmin argmax all any count_nonzero "
-    "nansum nanprod nanmean nanvar nanstd nanmin nanmax nanargmin nanargmax"
+    "nansum nanprod nanmean nanvar nanstd nanmin nanmax nanargmin nanargmax "
+    "median nanmedian average"
 )
 
 RULES: dict[Any, Rule] = {
     **{getattr(np, name): of_operands for name in _ELEMENTWISE.split()},
     **{getattr(np, name): _reduced for name in _REDUCTIONS.split()},
     np.linalg.norm: lambda shape, x, ord=None, axis=None, *_, **__: _reduced(shape, x, axis),
+    **dict.fromkeys((np.quantile, np.nanquantile, np.percentile, np.nanpercentile), _quantiles),
+    **dict.fromkeys((np.sort, np.argsort), along),
+    **dict.fromkeys(
+        (np.cumsum, np.cumprod, np.nancumsum, np.nancumprod),
+        lambda shape, a, axis=None, *_, **__: along(shape, a, axis),
+    ),
+    np.diff: lambda shape, a, n=1, axis=-1, *_, **__: along(shape, a, axis),
+    np.take_along_axis: lambda shape, arr, indices, axis=-1: (
+        along(shape, arr, axis) if shape[1:] == np.shape(arr)[1:] else None
+    ),
     np.where: _where,
     np.dot: _dot,
     np.transpose: _transpose,

@@ -10,35 +10,37 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.evaluation.evaluator import compute
+from mgdense.evaluation.evaluator import compute, known_values
 from mgdense.expr.dtypes import HALVES, DType, held, is_narrow
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
 from mgdense.ops import (
+    averaging,
     closeness,
     compaction,
     conversion,
+    counting,
     creation,
+    distinct,
     elementwise,
     indexing,
     joining,
     norms,
     numpy_targets,
     products,
+    quantiles,
     reshaping,
+    scans,
+    searching,
     sharing,
+    sorting,
     updates,
     views,
 )
 from mgdense.ops.elementwise import Operand, as_node
 from mgdense.ops.reductions import AxisLike, checked_axis, reduction
-from mgdense.ops.refusals import unsupported
+from mgdense.ops.refusals import no_out, unsupported
 from mgdense.runtime.base import Runtime
-
-
-def _no_out(out: Any) -> None:
-    if out is not None:
-        raise TypeError("out= is not supported here; assign the result instead")
 
 
 def _asked(dtype: Any) -> DType | None:
@@ -56,7 +58,7 @@ def _accumulating(
     out: None = None,
     keepdims: bool = False,
 ) -> Node:
-    _no_out(out)
+    no_out(out)
     return reduction(name, as_node(a), axis, _asked(dtype), keepdims)
 
 
@@ -69,21 +71,28 @@ def _spread(
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Node:
-    _no_out(out)
+    no_out(out)
     return reduction(name, as_node(a), axis, _asked(dtype), keepdims, ddof)
 
 
 def _selecting(
     name: str, a: Operand, axis: AxisLike = None, out: None = None, keepdims: bool = False
 ) -> Node:
-    _no_out(out)
+    no_out(out)
     return reduction(name, as_node(a), axis, None, keepdims)
 
 
-def _where(condition: Operand, *choices: Operand) -> Node:
-    if len(choices) != 2:
-        raise TypeError("np.where needs a condition and two choices; mg.flatnonzero gives indices")
-    return elementwise.where(condition, *choices)
+def _where(runtime: Runtime, condition: Operand, *choices: Operand) -> Node | tuple[Node, ...]:
+    if len(choices) not in (0, 2):
+        raise TypeError("np.where needs a condition and two choices, or a condition alone")
+    return elementwise.where(condition, *choices) if choices else _nonzero(runtime, condition)
+
+
+def _nonzero(runtime: Runtime, a: Node) -> tuple[Node, ...]:
+    if not a.ndim:
+        raise ShapeError("nonzero needs a vector or a matrix, got an array of 0 dimensions")
+    flat = compaction.flatnonzero(runtime, a)
+    return (flat,) if a.ndim == 1 else elementwise.divmod_(flat, max(a.shape[1], 1))
 
 
 def _clip(
@@ -95,12 +104,12 @@ def _clip(
     min: Operand = None,
     max: Operand = None,
 ) -> Node:
-    _no_out(out)
+    no_out(out)
     return elementwise.clip(a, a_min if min is None else min, a_max if max is None else max)
 
 
 def _dot(runtime: Runtime, a: Operand, b: Operand, out: None = None) -> Node:
-    _no_out(out)
+    no_out(out)
     scalar = not all(x.ndim if isinstance(x, Node) else np.ndim(x) for x in (a, b))
     return (
         elementwise.ufunc("multiply", a, b) if scalar else products.matmul(a, b, runtime.precision)
@@ -148,11 +157,7 @@ def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., 
 
 
 def _roll(runtime: Runtime, a: Node, shift: Any, axis: Any = None) -> Node:
-    def known(count: Any) -> Any:
-        return compute(runtime, [count])[0] if isinstance(count, Node) else count
-
-    shifts = [*map(known, shift)] if isinstance(shift, list | tuple) else known(shift)
-    return joining.roll(a, shifts, axis)
+    return joining.roll(a, known_values(runtime, shift), axis)
 
 
 def _allclose(runtime: Runtime, *args: Any, **kwargs: Any) -> bool:
@@ -184,7 +189,13 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     },
     np.amin: partial(_selecting, "min"),
     np.amax: partial(_selecting, "max"),
-    np.where: _where,
+    np.median: partial(quantiles.median, False),
+    np.nanmedian: partial(quantiles.median, True),
+    np.cumsum: partial(scans.cumulative, "add", False),
+    np.nancumsum: partial(scans.cumulative, "add", True),
+    np.cumprod: partial(scans.cumulative, "multiply", False),
+    np.nancumprod: partial(scans.cumulative, "multiply", True),
+    np.diff: scans.diff,
     np.clip: _clip,
     np.nan_to_num: _nan_to_num,
     **dict.fromkeys((np.round, np.around), lambda a, decimals=0: elementwise.round_(a, decimals)),
@@ -214,6 +225,23 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.flatnonzero: lambda runtime, a: compaction.flatnonzero(runtime, a),
+    np.where: _where,
+    np.nonzero: _nonzero,
+    np.argwhere: lambda runtime, a: joining.stack(_nonzero(runtime, a), 1),
+    np.quantile: partial(quantiles.quantile, False, 1),
+    np.nanquantile: partial(quantiles.quantile, True, 1),
+    np.percentile: partial(quantiles.quantile, False, 100),
+    np.nanpercentile: partial(quantiles.quantile, True, 100),
+    np.sort: sorting.sort,
+    np.argsort: sorting.argsort,
+    np.take_along_axis: sorting.take_along_axis,
+    np.searchsorted: searching.searchsorted,
+    np.digitize: searching.digitize,
+    np.isin: searching.isin,
+    np.unique: distinct.unique,
+    np.bincount: counting.bincount,
+    np.histogram: counting.histogram,
+    np.average: averaging.average,
     np.take: indexing.take,
     np.roll: _roll,
     np.dot: _dot,

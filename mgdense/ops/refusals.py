@@ -12,11 +12,14 @@ _OURS = {
     "inner vecdot linalg.vecdot": "mg.dot",
     "outer linalg.outer multiply.outer": "u[:, None] * v",
     "cov corrcoef": "mg.gram of the centred matrix",
-    "average": "X.mean, or weights @ X / weights.sum()",
+    "partition argpartition": "mg.topk or np.quantile",
+    "unique_values unique_counts unique_inverse unique_all": "np.unique",
+    "add.accumulate cumulative_sum": "np.cumsum",
+    "multiply.accumulate cumulative_prod": "np.cumprod",
+    "add.at add.reduceat": "mg.group_reduce",
     "ptp": "X.max() - X.min()",
     "compress delete": "mg.compress",
     "extract": "mg.copy_if",
-    "nonzero argwhere": "mg.flatnonzero",
     "put putmask place copyto": "X[key] = values",
     "flip flipud fliplr": "X[::-1] or X[:, ::-1]",
     "expand_dims atleast_2d": "v[:, None] or v[None]",
@@ -45,3 +48,8 @@ def unsupported(what: str, *, elementwise: bool = False) -> TypeError:
         f"{what} is not supported on mgdense arrays; use {ours}, "
         "or X.compute() to bring the whole array to NumPy"
     )
+
+
+def no_out(out: object) -> None:
+    if out is not None:
+        raise TypeError("out= is not supported here; assign the result instead")

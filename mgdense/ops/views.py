@@ -8,7 +8,7 @@ from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Apply, Exchange, Once, Stored, View
 from mgdense.expr.window import FIRST, Axis, Window, viewed_layout
-from mgdense.layout import Layout, Shape, whole
+from mgdense.layout import Layout, Shape, replaced, whole
 
 _MOST_BRANCHES = 16
 _DOWN, _ACROSS = Axis(0, 1, 0), Axis(0, 1, 1)
@@ -21,6 +21,10 @@ def view(node: Node, window: Window) -> Node:
     if branches > _MOST_BRANCHES:  # fusing on would double the program with each further view
         node, branches = Node(node.layout, node.dtype, Once((node,))), 1
     return Node(layout, node.dtype, View((node,), window.axes, branches))
+
+
+def part(node: Node, axis: int, span: range) -> Node:
+    return view(node, Window.onto(replaced(whole(node.shape), axis, span)))
 
 
 def _branches(node: Node) -> int:

@@ -115,6 +115,8 @@ def _elements_read(step: Step) -> Counter[Value]:
 def _programs(spec: work.Work) -> Iterator[Fused]:
     if isinstance(spec, work.Assemble):
         yield from (piece for piece, _ in spec.pieces)
+    elif isinstance(spec, work.RunRoutine):
+        yield from (spec.values, *spec.tables)
     elif isinstance(spec, work.Factor):
         yield from spec.groups
     elif isinstance(spec, work.Multiply) and spec.symmetric:

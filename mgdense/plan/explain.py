@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from mgdense.expr import operations as ops
@@ -60,7 +59,7 @@ def _name(op: ops.Op) -> str:
             return op.reduction.name
         case ops.MapBlocks():
             return op.caller or "check"
-    return re.sub("(?<=.)(?=[A-Z])", "_", type(op).__name__).lower()
+    return op.label
 
 
 def _placed(node: Node, names: Names) -> str:

@@ -9,6 +9,7 @@ from mgdense.expr.operations import (
     ON_CLIENT,
     SPLIT,
     Blockwise,
+    ByBlock,
     Compress,
     Filtered,
     Lookup,
@@ -22,7 +23,7 @@ from mgdense.expr.operations import (
 from mgdense.plan.graph import Graph
 from mgdense.plan.variants import by_result, cheapest
 
-_CONSUMERS = (Reduce, Select, Compress, Tally, Filtered, Take, Product)
+_CONSUMERS = (Reduce, Select, Compress, Tally, Filtered, Take, Product, ByBlock)
 _THIN = 256
 """A product with no more columns than this reduces its other operand, as a vector would."""
 _SLICE = 8

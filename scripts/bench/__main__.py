@@ -18,6 +18,7 @@ SECTIONS = (
     "tensor_cores",
     "tall",
     "tiles",
+    "ordering",
     "shared_card",
     "scaling",
     "model",

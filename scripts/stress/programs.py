@@ -51,6 +51,9 @@ def change(rng: random.Random) -> Call:
         [
             lambda x: np.tanh(x) + 0.5 * x,
             lambda x: x - x.mean(axis=0),
+            lambda x: x - np.median(x, axis=0),
+            lambda x: x + 0.1 * np.sort(x, axis=None).reshape(x.shape),
+            lambda x: x + np.cumsum(x, axis=0) / len(x),
             lambda x: x @ MIXING,
             lambda x: x[x[:, column] > -2],
             lambda x: x + 0.1 * x[::-1],
@@ -72,6 +75,15 @@ def question(rng: random.Random, folder: Path) -> Call:
         y = np.sin(x[:, 0])
         return mg.linalg.lstsq(x, y).x if isinstance(x, mg.Array) else np.linalg.lstsq(x, y)[0]
 
+    def largest(x: Any) -> Any:
+        return mg.topk(x, 5, axis=0)[0] if isinstance(x, mg.Array) else np.sort(x, 0)[:-6:-1]
+
+    def by_group(x: Any) -> Any:
+        labels = np.digitize(x[:, 0], [-0.3, 0.4])
+        if isinstance(x, mg.Array):
+            return mg.group_reduce(x, labels, n_groups=3)
+        return np.eye(3)[labels].T @ x
+
     def written(x: Any) -> Any:
         if not isinstance(x, mg.Array):
             return x
@@ -86,6 +98,10 @@ def question(rng: random.Random, folder: Path) -> Call:
             lambda x: x.T @ np.tanh(x @ MIXING[0]),
             lambda x: x[x > 2],
             lambda x: x[::7],
+            lambda x: np.quantile(x, [0.1, 0.5]),
+            lambda x: np.histogram(x, 9, (-2.1, 2.3))[0],
+            largest,
+            by_group,
             solved,
             written,
         ]

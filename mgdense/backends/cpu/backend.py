@@ -22,12 +22,21 @@ from mgdense.backends.base import (
     is_contiguous,
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
+from mgdense.backends.cpu.fibers import CpuFibers
 from mgdense.backends.cpu.unread import Unread
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray, as_type
 from mgdense.layout import as_index
 
-_BY_TILES = (work.Assemble, work.Fetch, work.Store, work.ReduceBlock, work.RowPass, work.Factor)
+_BY_TILES = (
+    work.Assemble,
+    work.Fetch,
+    work.Store,
+    work.ReduceBlock,
+    work.RowPass,
+    work.RunRoutine,
+    work.Factor,
+)
 
 
 def _assemble(backend: Backend, spec: work.Assemble, inputs: Sequence[HostArray]) -> HostArray:
@@ -111,6 +120,9 @@ class CpuBackend(Backend):
 
     def library(self) -> AbstractContextManager[Any]:
         return nullcontext(np)
+
+    def fiber_kernels(self) -> CpuFibers:
+        return CpuFibers()
 
     def info(self) -> WorkerInfo:
         return WorkerInfo(f"{platform.machine()} CPU", psutil.virtual_memory().available)

@@ -34,6 +34,7 @@ from mgdense.backends.cuda import (
     transfer,
 )
 from mgdense.backends.cuda.binding import on_device
+from mgdense.backends.cuda.fibers import CudaFibers
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
 from mgdense.expr import work
@@ -147,6 +148,9 @@ class CudaBackend(residence.Residence, Backend):
     def library(self) -> Iterator[Any]:
         with self.current():
             yield cupy
+
+    def fiber_kernels(self) -> CudaFibers:
+        return CudaFibers(self)
 
     def imported(self, array: Any) -> Block:
         is_cupy = isinstance(array, cupy.ndarray)

@@ -142,6 +142,33 @@ def _from_host_memory(d: Operands) -> Any:
     return x.sum(axis=0), x.T @ x, x[::7], x.persist(where="gpu")
 
 
+def _medians(d: Operands) -> Any:
+    return (*(np.median(d.x, axis) for axis in (None, 0, 1)), np.nanquantile(d.holes, [0.1, 0.7]))
+
+
+def _top(d: Operands) -> Any:
+    if isinstance(d.x, mg.Array):
+        return tuple(part for axis in (0, 1) for part in mg.topk(d.x, 9, axis=axis))
+    orders = [(np.argsort(-d.x, axis, kind="stable").take(range(9), axis), axis) for axis in (0, 1)]
+    return tuple(x for at in orders for x in (np.take_along_axis(d.x, *at), at[0]))
+
+
+def _sorts(d: Operands) -> Any:
+    return np.sort(d.x, axis=0), np.sort(d.x, axis=1), np.argsort(np.floor(d.v), kind="stable")
+
+
+def _counts(d: Operands) -> Any:
+    distinct = np.unique(np.floor(d.x), return_counts=True)
+    return *distinct, np.histogram(d.x, 64, (-4, 4))[0], np.bincount(np.digitize(d.v, [0, 1]))
+
+
+def _groups(d: Operands) -> Any:
+    labels = np.digitize(d.v, [0, 1, 2])
+    if isinstance(d.x, mg.Array):
+        return mg.group_reduce(d.x, labels, "var")
+    return np.stack([d.x[labels == label].var(axis=0) for label in range(4)])
+
+
 def _qr(d: Operands) -> Any:
     q, r = mg.linalg.qr(d.x)
     return r, q @ r
@@ -219,6 +246,14 @@ OPERATIONS: dict[str, list[Operation]] = {
                   lambda d: d.holes[np.isfinite(d.holes).all(axis=1)]),
         Operation("copy_if", EXACT, lambda d: mg.copy_if(d.x, lambda x: x > 1),
                   lambda d: d.x[d.x > 1]),
+    ],
+    "order and counts": [
+        Operation("quantiles", ROUNDED, _medians),
+        Operation("topk", EXACT, _top),
+        Operation("sorts", EXACT, _sorts),
+        Operation("counts", EXACT, _counts),
+        Operation("group_reduce", ROUNDED, _groups),
+        Operation("cumsum", ROUNDED, lambda d: (d.x.cumsum(axis=0), d.x.cumsum(axis=1))),
     ],
     "indexing and updates": [
         Operation("slices", EXACT, lambda d: d.x[::-3, 1::2]),

@@ -169,6 +169,9 @@ def _result_of(spec: work.Work, inputs: Sequence[Value]) -> tuple[Shape, DType, 
             return (spec.a.shape[0], spec.b.shape[1]), spec.dtype, spec.order
         case work.Factor():
             return (spec.width, spec.width), FLOAT64, "C"
+        case work.RunRoutine():
+            shape = (len(spec.dtypes), *spec.shape) if spec.dtypes[1:] else spec.shape
+            return shape, spec.dtypes[-1], "C"
         case work.Pick():
             return spec.shape, spec.dtype, "C"
         case work.ReduceBlock() | work.MergeStates() if spec.finish:

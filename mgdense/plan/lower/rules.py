@@ -19,6 +19,7 @@ from mgdense.plan.lower.factoring import triangle_block
 from mgdense.plan.lower.lookups import last_mentions, lookup_block
 from mgdense.plan.lower.products import product_block, product_box
 from mgdense.plan.lower.reductions import reduced_block
+from mgdense.plan.lower.routines import routine_block
 from mgdense.plan.lower.sweeps import swept
 from mgdense.plan.steps import CLIENT, Given, Goal, Limits, Plan, Value
 
@@ -124,6 +125,7 @@ _RULES: dict[type[ops.Op], Callable[..., Value]] = {
     ops.LastMention: last_mentions,
     ops.Reshaped: _reshaped,
     ops.MapBlocks: _called,
+    ops.ByBlock: routine_block,
     ops.Reduce: reduced_block,
     ops.Product: _multiplied,
     ops.Tiles: product_box,

@@ -45,6 +45,8 @@ def _is_like_a_block(spec: work.Work) -> bool:
     if isinstance(spec, work.Multiply):
         (rows, inner), cols = spec.a.shape, spec.b.shape[1]
         return spec.start is None and 1 < min(rows, cols) < max(rows, cols) > inner
+    if isinstance(spec, work.RunRoutine):
+        return spec.shape == spec.values.shape
     return isinstance(spec, _COPIES)
 
 

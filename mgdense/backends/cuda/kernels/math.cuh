@@ -196,6 +196,19 @@ template <class T> T mg_lcm(T a, T b) {
   return divisor ? T(Bits<T>(mg_absolute(a)) / divisor * Bits<T>(mg_absolute(b))) : T(0);
 }
 
+// Integers that order as values do: the same steps as expr/keys.py.
+template <class T> T mg_order_key(T a) { return a; }
+inline int mg_order_key(float a) {
+  const int magnitude = __float_as_int(a) & 0x7fffffff;
+  return a != a ? 0x7fc00000 : a < 0 ? -magnitude : magnitude;
+}
+inline i64 mg_order_key(double a) {
+  const i64 magnitude = __double_as_longlong(a) & 0x7fffffffffffffffLL;
+  return a != a ? 0x7ff8000000000000LL : a < 0 ? -magnitude : magnitude;
+}
+inline float mg_keyed_value(int key) { return key < 0 ? -__int_as_float(-key) : __int_as_float(key); }
+inline double mg_keyed_value(i64 key) { return key < 0 ? -__longlong_as_double(-key) : __longlong_as_double(key); }
+
 // Random values: the same steps as expr/random.py.
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ULL;
 

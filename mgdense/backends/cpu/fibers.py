@@ -1,0 +1,77 @@
+"""Routines' work on one tile, in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mgdense.backends.cpu import tiles
+from mgdense.backends.fibers import FiberKernels
+from mgdense.backends.routines import first_at_least
+from mgdense.expr.dtypes import TYPES, HostArray
+from mgdense.expr.keys import order_key
+from mgdense.expr.program import Fused
+from mgdense.expr.routines import DIGITS, Combine
+
+
+class CpuFibers(FiberKernels):
+    scratch = 1 << 18
+    streams = False
+
+    def tile(self, values: Fused, inputs: Sequence[HostArray]) -> HostArray:
+        return tiles.evaluate(values, inputs, "C")
+
+    def count_bins(self, tile: HostArray, edges: HostArray | None, counts: HostArray) -> None:
+        if edges is None:
+            np.add.at(counts, tile[(tile >= 0) & (tile < len(counts))], 1)
+        else:
+            np.add.at(counts, np.searchsorted(edges, tile[tile == tile], "right"), 1)
+
+    def count_digits(
+        self, tile: HostArray, axis: int | None, lows: HostArray, shift: int, counts: HostArray
+    ) -> None:
+        tops = (tile.reshape(1, -1) if axis is None else tile if axis else tile.T) >> shift
+        near = (tops >= lows[:, :1]) & (tops <= lows[:, -1:] + (DIGITS - 1))
+        fibers, tops = np.nonzero(near)[0], tops[near]
+        places = first_at_least(np, lows + (DIGITS - 1), tops, fibers)
+        starts = lows[fibers, places]
+        cells = (fibers * lows.shape[1] + places) * DIGITS + (tops - starts)
+        np.add.at(counts.reshape(-1), cells[tops >= starts], 1)
+
+    def best(self, tile: HostArray, axis: int, k: int, largest: bool) -> HostArray:
+        keys = np.ascontiguousarray(order_key(tile) if axis else order_key(tile).T)
+        keys = ~keys if largest else keys
+        last = np.partition(keys, k - 1)[:, k - 1, None]
+        chosen, tied = keys < last, keys == last
+        chosen |= tied & (np.cumsum(tied, axis=1) <= k - chosen.sum(axis=1, keepdims=True))
+        places = np.nonzero(chosen)[1].reshape(-1, k)
+        order = np.argsort(np.take_along_axis(keys, places, 1), kind="stable")
+        places = np.take_along_axis(places, order, 1)
+        return places if axis else places.T
+
+    def take(self, tile: HostArray, axis: int, positions: HostArray) -> HostArray:
+        return np.take_along_axis(tile, positions, axis)
+
+    def scan(
+        self, tile: HostArray, axis: int, combine: Combine, carry: HostArray, out: HostArray
+    ) -> HostArray:
+        function: np.ufunc = getattr(np, combine)
+        steps = np.moveaxis(tile, axis, 0).astype(carry.dtype)
+        function(carry, steps[0], out=steps[0])
+        np.moveaxis(out, axis, 0)[...] = function.accumulate(steps, out=steps)
+        return np.array(steps[-1])
+
+    def fold_rows(
+        self,
+        tile: HostArray,
+        combine: Combine,
+        picks: HostArray,
+        starts: HostArray,
+        centres: HostArray | None = None,
+    ) -> Any:
+        rows = tile[picks].astype(TYPES[tile.dtype].accumulator, copy=False)
+        if centres is not None:
+            rows = np.square(rows - np.repeat(centres, np.diff(starts, append=len(rows)), axis=0))
+        return getattr(np, combine).reduceat(rows, starts)

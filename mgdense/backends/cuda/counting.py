@@ -1,0 +1,44 @@
+"""Launches counts by bin. Integer additions commute, so atomics change no result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mgdense.backends.base import Block
+from mgdense.backends.cuda.binding import Bound, Space
+from mgdense.backends.cuda.codegen import THREADS, ceil_div
+from mgdense.backends.cuda.fiber_codegen import COUNTERS, constants, power_at_least, power_at_most
+from mgdense.backends.cuda.resources import Gpu, words
+from mgdense.expr.program import Fused
+
+_BLOCKS_PER_MULTIPROCESSOR = 16
+_LEAST_SEGMENT, _MOST_SEGMENT = 16 * THREADS, 1 << 31  # the counters have 32 bits
+_SECTOR = 8  # 4-byte values in the least that memory delivers
+
+
+def count(
+    gpu: Gpu,
+    values: Fused,
+    inputs: Sequence[Block],
+    axis: int | None,
+    binner: str,
+    table: Block | None,
+    shift: int,
+    counts: Block,
+) -> None:
+    """Adds to `counts`, which has a row for each fiber. `binner` names a struct of `bins.cuh`."""
+    space, (fibers, bins) = Space(values.shape, "C", packs=False), counts.shape
+    slots = min(32, power_at_most(COUNTERS // bins))
+    together = 1 if axis != 0 else min(power_at_least(fibers), slots or _SECTOR)
+    groups, length = ceil_div(fibers, together), space.size // fibers
+    wanted = ceil_div(gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, groups)
+    segment = min(ceil_div(length, wanted * _LEAST_SEGMENT) * _LEAST_SEGMENT, _MOST_SEGMENT)
+    segments, bound = ceil_div(length, segment), Bound(values, inputs, space)
+    kernel = bound.kernel(
+        "count_bins",
+        constants(axis, FIBERS=together, SLOTS=slots, COUNTERS=COUNTERS),
+        f"#define BINNER {binner}",
+    )
+    entries = (0, 0) if table is None else (table.data.ptr, table.shape[-1])
+    rest = words(*entries, shift, bins, segments, segment, counts.data.ptr)
+    gpu.launch(kernel, (groups * segments,), bound.parameters + rest)

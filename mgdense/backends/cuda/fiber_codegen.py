@@ -1,0 +1,26 @@
+"""The constants of the kernels that work along fibers."""
+
+from __future__ import annotations
+
+from mgdense.expr.dtypes import TYPES, DType
+from mgdense.expr.routines import Combine
+
+COUNTERS = 12_288  # 48 KiB, which any card gives a thread block
+
+
+def power_at_least(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def power_at_most(count: int) -> int:
+    """0 for 0."""
+    return 1 << count.bit_length() >> 1
+
+
+def constants(axis: int | None, **others: int) -> str:
+    values = {"AXIS": -1 if axis is None else axis, **others}
+    return f"constexpr int {', '.join(f'{name} = {value:d}' for name, value in values.items())};"
+
+
+def combining(combine: Combine, total: DType) -> str:
+    return f"typedef {TYPES[total].c_name} Total;\n#define COMBINE mg_{combine}<Total>"

@@ -1,0 +1,58 @@
+"""Routines' work on one tile, which the kernels evaluate as they read it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mgdense.backends.base import Block
+from mgdense.backends.cuda import counting, runs, selection
+from mgdense.backends.cuda.resources import Gpu
+from mgdense.backends.cuda.runs import Tile
+from mgdense.backends.fibers import FiberKernels
+from mgdense.expr.keys import ORDER_KEY, key_type
+from mgdense.expr.program import Fused
+from mgdense.expr.routines import Combine
+
+_MOST_HELD_WINDOWS = 8
+
+
+class CudaFibers(FiberKernels):
+    scratch = 1 << 24
+    streams = True
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def tile(self, values: Fused, inputs: Sequence[Block]) -> Tile:
+        return Tile(values, inputs)
+
+    def count_bins(self, tile: Tile, edges: Block | None, counts: Block) -> None:
+        binner = "OwnValue" if edges is None else "BetweenEdges"
+        counting.count(self._gpu, *tile, None, binner, edges, 0, counts[None])
+
+    def count_digits(
+        self, tile: Tile, axis: int | None, lows: Block, shift: int, counts: Block
+    ) -> None:
+        binner = f"InWindows<{lows.shape[1] * (lows.shape[1] <= _MOST_HELD_WINDOWS)}>"
+        counting.count(self._gpu, *tile, axis, binner, lows, shift, counts.reshape(len(lows), -1))
+
+    def best(self, tile: Tile, axis: int, k: int, largest: bool) -> Block:
+        keys = tile.values.then(ORDER_KEY, key_type(tile.values.dtype))
+        keys = keys.then("invert", keys.dtype) if largest else keys
+        return selection.least(self._gpu, tile._replace(values=keys), axis, k)
+
+    def take(self, tile: Tile, axis: int, positions: Block) -> Block:
+        return selection.take(self._gpu, tile, axis, positions)
+
+    def scan(self, tile: Tile, axis: int, combine: Combine, carry: Block, out: Block) -> Block:
+        return runs.scan(self._gpu, tile, axis, combine, carry, out)
+
+    def fold_rows(
+        self,
+        tile: Tile,
+        combine: Combine,
+        picks: Block,
+        starts: Block,
+        centres: Block | None = None,
+    ) -> Block:
+        return runs.fold_rows(self._gpu, tile, combine, picks, starts, centres)

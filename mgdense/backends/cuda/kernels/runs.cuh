@@ -1,0 +1,27 @@
+// Cuts every fiber into the same runs. A team of LANES threads takes each, in a fixed order.
+#pragma once
+#include "fibers.cuh"
+
+typedef Team<LANES> Lanes;
+
+// An item is a run's place in a matrix that is oriented like the values.
+struct Run { i64 item, fiber, number, start, stop; };
+
+struct Runs {
+  i64 count, size;
+  const i64* starts;  // if not null, in place of multiples of the size
+
+  // False for a team beyond the last.
+  bool find(const Space& space, Run& run) const {
+    const i64 fibers = fiber_count(space);
+    run.item = Lanes::item();
+    if (run.item >= fibers * count) return false;
+    run.fiber = AXIS ? run.item / count : run.item % fibers;
+    run.number = AXIS ? run.item % count : run.item / fibers;
+    run.start = start(run.number);
+    run.stop = run.number + 1 < count ? start(run.number + 1) : fiber_length(space);
+    return true;
+  }
+
+  i64 start(i64 number) const { return starts ? starts[number] : number * size; }
+};

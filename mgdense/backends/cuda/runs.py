@@ -1,0 +1,128 @@
+"""Launches folds and scans over runs of each fiber. Their order follows from the shape alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cupy
+
+from mgdense.backends.base import Block
+from mgdense.backends.cuda.binding import Bound, Space
+from mgdense.backends.cuda.codegen import THREADS, ceil_div
+from mgdense.backends.cuda.fiber_codegen import combining, constants, power_at_least
+from mgdense.backends.cuda.resources import Gpu, words
+from mgdense.expr.dtypes import TYPES, DType
+from mgdense.expr.program import Fused
+from mgdense.expr.routines import Combine, identity
+from mgdense.layout import Shape, resized
+
+_STEPS = 256  # the most values that one thread combines
+_FEW_COLUMNS = 8  # below it, a thread for each column would use a part of each sector
+_ENOUGH_THREADS = 1 << 18
+
+
+class Tile(NamedTuple):
+    values: Fused
+    inputs: Sequence[Block]
+
+    @staticmethod
+    def of(array: Block) -> Tile:
+        return Tile(Fused.reading(0, array.shape, array.dtype), [array])
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
+
+    def bound(self) -> Bound:
+        return Bound(self.values, self.inputs, Space(self.shape, "C", packs=False))
+
+
+def _lanes(shape: Shape, axis: int, run: int) -> int:
+    """How many threads share a run, so that neighbours read neighbouring values."""
+    return (
+        1 if axis == 0 and shape[1] >= _FEW_COLUMNS else min(32, power_at_least(ceil_div(run, 8)))
+    )
+
+
+def _identity(combine: Combine, dtype: DType) -> bytes:
+    return bytes(identity(combine, dtype).tobytes()).ljust(8, b"\0")
+
+
+def _address(array: Block | None) -> int:
+    return 0 if array is None else int(array.data.ptr)
+
+
+def fold(
+    gpu: Gpu,
+    tile: Tile,
+    axis: int,
+    combine: Combine,
+    dtype: DType,
+    runs: int | Block,
+    picks: Block | None = None,
+    centres: Block | None = None,
+) -> Block:
+    """One value for each run. `runs` is their size, or where each starts."""
+    length, starts = tile.shape[axis], None if isinstance(runs, int) else runs
+    count = ceil_div(length, runs) if starts is None else len(starts)
+    size = runs if starts is None else ceil_div(length, count)
+    out, lanes = gpu.empty(resized(tile.shape, axis, count), dtype), _lanes(tile.shape, axis, size)
+    bound = tile.bound()
+    fixed = constants(axis, LANES=lanes, PICKED=picks is not None, CENTRED=centres is not None)
+    gpu.launch(
+        bound.kernel("fold_runs", fixed, combining(combine, dtype)),
+        (ceil_div(out.size * lanes, THREADS),),
+        bound.parameters
+        + words(count, size, _address(starts))
+        + _identity(combine, dtype)
+        + words(*map(_address, (picks, centres, out))),
+    )
+    return out
+
+
+def fold_rows(
+    gpu: Gpu,
+    tile: Tile,
+    combine: Combine,
+    picks: Block | None,
+    starts: Block,
+    centres: Block | None,
+) -> Block:
+    """Long runs are cut, and their parts folded in turn, so skewed groups take no longer."""
+    dtype = TYPES[tile.values.dtype].accumulator if centres is None else centres.dtype
+    length = tile.shape[0]
+    most = _STEPS * _lanes(tile.shape, 0, length // len(starts))
+    if length <= most or int(cupy.diff(starts, append=length).max()) <= most:
+        return fold(gpu, tile, 0, combine, dtype, starts, picks, centres)
+    # A cut that repeats a start makes an empty part, which gives the identity.
+    cuts = cupy.sort(cupy.concatenate([starts, cupy.arange(most, length, most)]))
+    if centres is not None:
+        centres = centres[cupy.searchsorted(starts, cuts, "right") - 1]
+    parts = fold(gpu, tile, 0, combine, dtype, cuts, picks, centres)
+    return fold_rows(gpu, Tile.of(parts), combine, None, cupy.searchsorted(cuts, starts), None)
+
+
+def scan(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block, out: Block) -> Block:
+    """Folds each run, scans those totals, and then scans each run from its own."""
+    length, dtype = tile.shape[axis], carry.dtype
+    lanes = _lanes(tile.shape, axis, length)
+    size = length if len(carry) * lanes >= _ENOUGH_THREADS else _STEPS * lanes
+    count, reached = ceil_div(length, size), None
+    if count > 1:
+        totals = fold(gpu, tile, axis, combine, dtype, size)
+        scan(gpu, Tile.of(totals), axis, combine, carry, reached := gpu.empty(totals.shape, dtype))
+    bound, last = tile.bound(), gpu.empty(carry.shape, dtype)
+    strides = tuple(stride // out.itemsize for stride in out.strides)
+    output, target = Space(tile.shape, "C", packs=False).memory(out, 0, strides)
+    types = f"typedef {output} Output; typedef {TYPES[out.dtype].c_name} Element;"
+    gpu.launch(
+        bound.kernel("scan_runs", constants(axis, LANES=lanes), combining(combine, dtype), types),
+        (ceil_div(len(carry) * count * lanes, THREADS),),
+        bound.parameters
+        + words(count, size, 0)
+        + _identity(combine, dtype)
+        + words(*map(_address, (carry, reached, last)))
+        + target,
+    )
+    return last

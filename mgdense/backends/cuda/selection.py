@@ -1,0 +1,75 @@
+"""Launches top-k. One pass rules out most of a fiber, whatever the order of its values."""
+
+from __future__ import annotations
+
+import math
+
+import cupy
+
+from mgdense.backends.base import Block
+from mgdense.backends.cuda import maps, runs
+from mgdense.backends.cuda.binding import Space
+from mgdense.backends.cuda.codegen import THREADS, ceil_div
+from mgdense.backends.cuda.fiber_codegen import constants, power_at_least, power_at_most
+from mgdense.backends.cuda.resources import Gpu, words
+from mgdense.backends.cuda.runs import Tile
+from mgdense.expr.dtypes import INT64
+from mgdense.layout import as_index, resized, whole
+
+_MOST_HELD = 1024  # 32 keys in each thread of a warp
+_KEYS_PER_THREAD = 16
+_LEAST_RUN = 4
+_SORTED_AT_ONCE = 1 << 20  # so few keys sort in less time than the launches that would thin them
+
+
+def take(gpu: Gpu, tile: Tile, axis: int, positions: Block) -> Block:
+    positions = cupy.ascontiguousarray(positions)
+    out, bound = gpu.empty(positions.shape, tile.values.dtype), tile.bound()
+    listed = Space(positions.shape, "C", packs=False).packed()
+    gpu.launch(
+        bound.kernel("take_along", constants(axis)),
+        (ceil_div(out.size, THREADS),),
+        bound.parameters + listed + words(positions.data.ptr, out.data.ptr),
+    )
+    return out
+
+
+def least(gpu: Gpu, keys: Tile, axis: int, k: int) -> Block:
+    """The positions of each fiber's `k` least keys, the lower first among equals."""
+    length = keys.shape[axis]
+    if length <= _MOST_HELD:
+        return _in_registers(gpu, keys, axis, k)
+    run = power_at_most(math.isqrt(length // k))
+    if run >= _LEAST_RUN and math.prod(keys.shape) > _SORTED_AT_ONCE:
+        places = _candidates(gpu, keys, axis, k, run)
+        order = least(gpu, Tile.of(take(gpu, keys, axis, places)), axis, k)
+        return take(gpu, Tile.of(places), axis, order)
+    order = cupy.argsort(maps.contiguous(gpu, *keys, "C"), axis=axis, kind="stable")
+    return order[as_index(whole(resized(keys.shape, axis, k)))]
+
+
+def _candidates(gpu: Gpu, keys: Tile, axis: int, k: int, run: int) -> Block:
+    """The k least lie in the k runs with the least minima, or after the last whole run."""
+    length, fibers = keys.shape[axis], keys.shape[1 - axis]
+    tail = length - length % run
+    whole_runs = keys._replace(values=keys.values.part(whole(resized(keys.shape, axis, tail))))
+    minima = runs.fold(gpu, whole_runs, axis, "minimum", keys.values.dtype, run)
+    chosen = least(gpu, Tile.of(minima), axis, k)
+    starts = cupy.sort(chosen if axis else chosen.T, axis=1) * run
+    places = gpu.empty((fibers, k * run + length - tail), INT64)
+    places[:, : k * run] = (starts[:, :, None] + cupy.arange(run)).reshape(fibers, -1)
+    places[:, k * run :] = cupy.arange(tail, length)
+    return places if axis else cupy.ascontiguousarray(places.T)
+
+
+def _in_registers(gpu: Gpu, keys: Tile, axis: int, k: int) -> Block:
+    length, fibers, bound = keys.shape[axis], keys.shape[1 - axis], keys.bound()
+    lanes = min(32, power_at_least(ceil_div(length, _KEYS_PER_THREAD)))
+    out = gpu.empty(resized(keys.shape, axis, k), INT64)
+    fixed = constants(axis, LANES=lanes, ITEMS=power_at_least(ceil_div(length, lanes)))
+    gpu.launch(
+        bound.kernel("least_keys", fixed),
+        (ceil_div(fibers * lanes, THREADS),),
+        bound.parameters + words(k, out.data.ptr),
+    )
+    return out

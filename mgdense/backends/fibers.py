@@ -1,0 +1,53 @@
+"""What routines need of a back end: work on one tile, in the back end's own library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from mgdense.expr.program import Fused
+from mgdense.expr.routines import Combine
+
+Tile = Any
+"""Part of a block's values, in whichever form the back end reads best."""
+
+
+class FiberKernels(ABC):
+    scratch: ClassVar[int]
+    """How many elements a temporary array should have at most."""
+    streams: ClassVar[bool]
+    """Whether it reads a tile without storing it."""
+
+    @abstractmethod
+    def tile(self, values: Fused, inputs: Sequence[Any]) -> Tile: ...
+
+    @abstractmethod
+    def count_bins(self, tile: Tile, edges: Any, counts: Any) -> None:
+        """Adds to `counts`, as `CountBins` says."""
+
+    @abstractmethod
+    def count_digits(
+        self, tile: Tile, axis: int | None, lows: Any, shift: int, counts: Any
+    ) -> None:
+        """Adds to `counts`, by fiber, low and digit. Of equal lows, which ascend, to the first."""
+
+    @abstractmethod
+    def best(self, tile: Tile, axis: int, k: int, largest: bool) -> Any:
+        """The positions of each fiber's `k` best, the lower first among equals."""
+
+    @abstractmethod
+    def take(self, tile: Tile, axis: int, positions: Any) -> Any: ...
+
+    @abstractmethod
+    def scan(self, tile: Tile, axis: int, combine: Combine, carry: Any, out: Any) -> Any:
+        """Fills `out`, working in the type of `carry`, and returns the carry for the next tile."""
+
+    @abstractmethod
+    def fold_rows(
+        self, tile: Tile, combine: Combine, picks: Any, starts: Any, centres: Any = None
+    ) -> Any:
+        """The listed rows, combined in 64 bits from each start to the next. No run is empty.
+
+        With a row of `centres` for each run, the squared distances from it are.
+        """

@@ -1,0 +1,260 @@
+"""Runs a routine on a block tile by tile, through either back end's `FiberKernels`."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from mgdense.backends.fibers import FiberKernels, Tile
+from mgdense.backends.tiling import tile_size, with_products
+from mgdense.expr import routines, work
+from mgdense.expr.dtypes import INT64
+from mgdense.expr.program import Fused
+from mgdense.expr.routines import DIGITS, identity
+from mgdense.layout import Box, as_index, as_slice, replaced, spans, whole
+from mgdense.reducers import find
+
+_LEAST_ROWS = 64  # so that a tile of a wide matrix outweighs what is kept for each column
+_ANY = sys.maxsize
+
+
+def run_routine(backend: Any, spec: work.RunRoutine, inputs: Sequence[Any]) -> Any:
+    inputs = backend.resident(inputs)
+    with backend.library() as xp:
+        block = _Block(backend, xp, spec, inputs)
+        tables = [block.evaluated(table, inputs) for table in spec.tables]
+        return _RUNNERS[type(spec.routine)](block, spec.routine, *tables)
+
+
+class _Block:
+    def __init__(self, backend: Any, xp: Any, spec: work.RunRoutine, inputs: Sequence[Any]) -> None:
+        self.backend, self.xp, self.spec, self.inputs = backend, xp, spec, inputs
+        self.kernels: FiberKernels = backend.fiber_kernels()
+        self.shape = spec.values.shape
+
+    def evaluated(self, values: Fused, inputs: Sequence[Any]) -> Any:
+        """It may be a view of an input, and so must not be changed."""
+        pieces = ((values, whole(values.shape)),) if all(values.shape) else ()
+        spec = work.Assemble(values.shape, values.dtype, "C", pieces, in_transit=True)
+        return self.backend.run(spec, inputs)
+
+    def stored(self, box: Box) -> Any:
+        return self.evaluated(*self._part(box))
+
+    def tile(self, box: Box) -> Tile:
+        return self.kernels.tile(*self._part(box))
+
+    def _part(self, box: Box) -> tuple[Fused, Sequence[Any]]:
+        part = self.spec.values.part(box)
+        (values,), inputs = with_products(self.backend, [part], self.inputs, "C")
+        return values, inputs
+
+    def strips(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[list[Box]]:
+        """The tiles of some fibers at a time, each `least` long or more unless it is their last.
+
+        A kernel that streams reads `gain` elements for each one of scratch that it takes.
+        """
+        if not all(self.shape):
+            return
+        most = self.kernels.scratch * (gain if self.kernels.streams else 1)
+        if self.spec.values.products:
+            most = min(most, tile_size(self.spec.values))
+        length, count = self.shape[axis], self.shape[1 - axis]
+        fibers = min(count, max(1, most // min(length, max(least, most if axis else _LEAST_ROWS))))
+        for strip in spans(count, fibers):
+            along = spans(length, max(least, most // fibers))
+            yield [(strip, span) if axis else (span, strip) for span in along]
+
+    def tiles(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Box]:
+        return chain.from_iterable(self.strips(axis, least, gain))
+
+    def put(self, out: Any, box: Box, values: Any, result: int = 0) -> Any:
+        """A result, which starts as `None`, with a box filled. One that fills it is not copied."""
+        dtype, shape = self.spec.dtypes[result], self.spec.shape
+        if values.shape == shape:
+            return self.xp.ascontiguousarray(values, dtype)
+        out = self.xp.empty(shape, dtype) if out is None else out
+        out[as_index(box)] = values
+        return out
+
+    def by_fibers(self, axis: int, make: Callable[[Box], Any], gain: int = 1) -> Any:
+        """A result made from whole fibers, and laid out like them."""
+        out, everything = None, range(self.spec.shape[axis])
+        for box in self.tiles(axis, self.shape[axis], gain):
+            out = self.put(out, replaced(box, axis, everything), make(box))
+        return out
+
+
+def _fibers_of(table: Any, box: Box, axis: int) -> Any:
+    return table[as_index(replaced(box, axis, range(table.shape[axis])))]
+
+
+def _count_bins(block: _Block, routine: routines.CountBins, edges: Any = None) -> Any:
+    counts = block.xp.zeros(block.spec.shape, INT64)
+    for box in block.tiles(1, gain=_ANY):
+        block.kernels.count_bins(block.tile(box), edges, counts[0])
+    return counts
+
+
+def _count_digits(block: _Block, routine: routines.CountDigits, lows: Any) -> Any:
+    xp, axis, (fibers, width) = block.xp, routine.axis, lows.shape
+    counts, ascending = xp.zeros((fibers, width, DIGITS), INT64), xp.sort(lows, axis=1)
+    for box in block.tiles(1 if axis is None else axis, width * DIGITS, _ANY):
+        own = slice(1) if axis is None else as_slice(box[1 - axis])
+        tile = block.tile(box)
+        block.kernels.count_digits(tile, axis, ascending[own], routine.shift, counts[own])
+    if width > 1:
+        first = first_at_least(xp, ascending, lows, xp.arange(fibers)[:, None])
+        counts = counts[xp.arange(fibers)[:, None], first]
+    return counts.reshape(block.spec.shape)
+
+
+def first_at_least(xp: Any, ascending: Any, values: Any, rows: Any) -> Any:
+    """For each value, the first position in its row that is not below it, or else the last."""
+    found, length = xp.zeros(values.shape, INT64), ascending.shape[1]
+    while length > 1:
+        half = length // 2
+        found += half * (ascending[rows, found + (half - 1)] < values)
+        length -= half
+    return found
+
+
+def _choose_digit(block: _Block, routine: routines.ChooseDigit, lows: Any, ranks: Any) -> Any:
+    counts = block.stored(whole(block.shape)).reshape(len(lows), -1, DIGITS)
+    passed = block.xp.cumsum(counts, axis=2) <= ranks[:, :, None]
+    return lows + passed.sum(axis=2), ranks - (counts * passed).sum(axis=2)
+
+
+def _sort(block: _Block, routine: routines.Sort, ranks: Any = None) -> Any:
+    def ordered(box: Box) -> Any:
+        values = block.xp.sort(block.stored(box), axis=routine.axis, kind="stable")
+        if ranks is None:
+            return values
+        return block.xp.take_along_axis(values, _fibers_of(ranks, box, routine.axis), routine.axis)
+
+    return block.by_fibers(routine.axis, ordered)
+
+
+def _argsort(block: _Block, routine: routines.Argsort) -> Any:
+    def order(box: Box) -> Any:
+        return block.xp.argsort(block.stored(box), axis=routine.axis, kind="stable")
+
+    return block.by_fibers(routine.axis, order)
+
+
+def _take_along(block: _Block, routine: routines.TakeAlong, positions: Any) -> Any:
+    def taken(box: Box) -> Any:
+        own = _fibers_of(positions, box, routine.axis)
+        if routine.from_start:
+            own = own - block.spec.box[routine.axis].start
+        return block.kernels.take(block.tile(box), routine.axis, own)
+
+    return block.by_fibers(routine.axis, taken, _ANY)
+
+
+def _top(block: _Block, routine: routines.Top) -> Any:
+    xp, kernels, axis, largest = block.xp, block.kernels, routine.axis, routine.largest
+    k, results = block.spec.shape[axis], [None, None]
+
+    def best(tile: Tile, length: int) -> tuple[Any, Any]:
+        order = kernels.best(tile, axis, min(k, length), largest)
+        return kernels.take(tile, axis, order), order
+
+    for strip in block.strips(axis, 4 * k, math.isqrt(block.shape[axis] // k)):
+        so_far: Sequence[Any] = ()
+        for box in strip:
+            values, positions = best(block.tile(box), len(box[axis]))
+            positions = positions + (block.spec.box[axis].start + box[axis].start)
+            if so_far:  # the earlier come first, and so win ties
+                pairs = zip(so_far, (values, positions), strict=True)
+                values, positions = (xp.concatenate(pair, axis) for pair in pairs)
+                both = kernels.tile(Fused.reading(0, values.shape, values.dtype), [values])
+                values, order = best(both, values.shape[axis])
+                positions = xp.take_along_axis(positions, order, axis)
+            so_far = values, positions
+        target = replaced(strip[0], axis, range(k))
+        results = [block.put(results[n], target, so_far[n], n) for n in range(2)]
+    return tuple(results)
+
+
+def _counted(xp: Any, ascending: Any, keys: Any, side: routines.Side) -> Any:
+    if side != "equal":
+        return xp.searchsorted(ascending, keys, side)
+    return xp.searchsorted(ascending, keys, "right") - xp.searchsorted(ascending, keys, "left")
+
+
+def _search(block: _Block, routine: routines.Search, ascending: Any) -> Any:
+    out = None
+    for box in block.tiles(1):
+        out = block.put(out, box, _counted(block.xp, ascending, block.stored(box), routine.side))
+    return out
+
+
+def _locate(block: _Block, routine: routines.Locate, keys: Any) -> Any:
+    counts = block.xp.zeros(block.spec.shape, INT64)
+    for box in block.tiles(1):
+        counts += _counted(block.xp, block.stored(box).ravel(), keys, routine.side)
+    return counts
+
+
+def _total(block: _Block, routine: routines.Total) -> Any:
+    spec, (dtype,) = block.spec, block.spec.dtypes
+    if not all(block.shape):
+        return block.xp.full(spec.shape, identity(routine.combine, dtype))
+    total = find("sum" if routine.combine == "add" else "prod", spec.values.dtype, dtype)
+    finish = (work.Result(0, total, 0.0, (math.prod(spec.shape),)),)
+    reduce = work.ReduceBlock(spec.values, (total.reducer,), routine.axis, "C", finish)
+    return block.backend.run(reduce, block.inputs).reshape(spec.shape)
+
+
+def _scan(block: _Block, routine: routines.Scan, starts: Any) -> Any:
+    axis, out = routine.axis, block.xp.empty(block.shape, block.spec.dtypes[0])
+    for strip in block.strips(axis, gain=_ANY):
+        carry = starts.ravel()[as_slice(strip[0][1 - axis])]
+        for box in strip:
+            target = out[as_index(box)]
+            carry = block.kernels.scan(block.tile(box), axis, routine.combine, carry, target)
+    return out
+
+
+def _fold_groups(
+    block: _Block, routine: routines.FoldGroups, labels: Any, first: Any, centres: Any = None
+) -> Any:
+    xp, combine, (dtype,) = block.xp, routine.combine, block.spec.dtypes
+    totals = xp.full(block.spec.shape, identity(combine, dtype)).reshape(-1, block.shape[1])
+    # Sorting the labels takes scratch for each row, and a tile may meet every group.
+    gain = block.shape[1] if totals.size <= block.kernels.scratch else 1
+    for box in block.tiles(0, gain=gain):
+        rows, cols = map(as_slice, box)
+        # Clipped, so that even labels that are lost and come back different touch nothing else.
+        own = xp.clip(labels[rows] - first, 0, len(totals) - 1)
+        own = own.astype(np.min_scalar_type(len(totals)))  # a radix sort's time goes by the bytes
+        picks = xp.argsort(own, kind="stable")
+        own, is_first = own[picks], xp.ones(len(own), bool)
+        is_first[1:] = own[1:] != own[:-1]
+        met = own[starts := xp.flatnonzero(is_first)].astype(INT64), cols
+        around = None if centres is None else centres[met]
+        folded = block.kernels.fold_rows(block.tile(box), combine, picks, starts, around)
+        totals[met] = getattr(xp, combine)(totals[met], folded)
+    return totals.reshape(block.spec.shape)
+
+
+_RUNNERS: dict[type[routines.Routine], Callable[..., Any]] = {
+    routines.CountBins: _count_bins,
+    routines.CountDigits: _count_digits,
+    routines.ChooseDigit: _choose_digit,
+    routines.Sort: _sort,
+    routines.Argsort: _argsort,
+    routines.TakeAlong: _take_along,
+    routines.Top: _top,
+    routines.Search: _search,
+    routines.Locate: _locate,
+    routines.Total: _total,
+    routines.Scan: _scan,
+    routines.FoldGroups: _fold_groups,
+}

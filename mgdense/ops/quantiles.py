@@ -1,0 +1,136 @@
+"""NumPy's medians and quantiles, from the values at the ranks on either side."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import ShapeError
+from mgdense.evaluation import evaluator
+from mgdense.expr.dtypes import FLOAT64, INT64, TYPES, DType, HostArray
+from mgdense.expr.nodes import Node
+from mgdense.layout import Layout, Shape
+from mgdense.ops import creation, joining, reshaping, views
+from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
+from mgdense.ops.ranks import at_ranks
+from mgdense.ops.reductions import AxisLike, reduced_axis, reduced_length, reduction
+from mgdense.ops.refusals import no_out
+from mgdense.runtime.base import Runtime
+
+_ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "rint"}
+_METHODS = ("linear", *_ROUNDINGS, "midpoint")
+
+
+def median(
+    skips_nan: bool,
+    a: Node,
+    axis: AxisLike = None,
+    out: None = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Node:
+    dtype = TYPES[workable(a).dtype].real
+    return _quantiles(a, np.array(0.5), axis, "median", dtype, skips_nan, keepdims, out)
+
+
+def quantile(
+    skips_nan: bool,
+    scale: int,
+    runtime: Runtime,
+    a: Operand,
+    q: Any,
+    axis: AxisLike = None,
+    out: None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Node:
+    """With a `scale` of 100, `q` is in percent."""
+    if not isinstance(method, str) or method not in _METHODS:
+        raise ValueError(f"method must be one of {', '.join(_METHODS)}, got {method!r}")
+    given = np.asarray(evaluator.known_values(runtime, q))
+    if given.dtype.kind not in "iuf":
+        raise TypeError(f"q must be a number or a list of numbers, got {q!r}")
+    if not (fits := (given >= 0) & (given <= scale)).all():
+        hint = "; np.percentile takes percentages" if scale == 1 else ""
+        raise ValueError(f"q must be between 0 and {scale}, got {given[~fits][0]}{hint}")
+    node = as_node(a)
+    dtype = workable(node).dtype
+    if method not in _ROUNDINGS:
+        weight = q if type(q) in (int, float) else given.dtype
+        dtype = np.result_type(dtype, weight) if TYPES[dtype].is_real else FLOAT64
+    return _quantiles(
+        node, given.astype(FLOAT64) / scale, axis, method, dtype, skips_nan, keepdims, out
+    )
+
+
+def _quantiles(
+    node: Node,
+    q: HostArray,
+    axes: AxisLike,
+    method: str,
+    dtype: DType,
+    skips_nan: bool,
+    keepdims: bool,
+    out: None,
+) -> Node:
+    no_out(out)
+    axis = reduced_axis(node, axes)
+    shape, length = _result_shape(node, q, axis, keepdims), reduced_length(node, axis)
+    if not length and not TYPES[dtype].is_real:
+        raise ShapeError(
+            f"a quantile of no integers has no value: the array has shape {node.shape}"
+        )
+    if not (node.size and q.size):
+        return creation.constant(np.nan if TYPES[dtype].is_real else 0, dtype, Layout(shape))
+    count = node.size // length
+    missing = creation.constant(0, INT64, Layout((count, 1)))
+    if TYPES[node.dtype].is_real:
+        missing = reshaping.reshape(reduction("sum", ufunc("isnan", node), axis), (count, 1))
+    last = creation.constant(length - 1, INT64, missing.layout)
+    if skips_nan:  # NaN ranks last, and is the answer where there is nothing else
+        last = ufunc("maximum", ufunc("subtract", last, missing), 0)
+    found = _between_ranks(node, axis, ufunc("multiply", last, q.reshape(1, -1)), method, dtype)
+    if TYPES[node.dtype].is_real and not skips_nan:
+        found = where(ufunc("greater", missing, 0), np.nan, found)
+    return reshaping.reshape(views.transpose(found), shape)
+
+
+def _result_shape(node: Node, q: HostArray, axis: int | None, keepdims: bool) -> Shape:
+    kept = [size if axis == 1 - n else 1 for n, size in enumerate(node.shape)]
+    shape = (*q.shape, *(kept if keepdims else [] if axis is None else [kept[1 - axis]]))
+    if q.ndim > 1 or len(shape) > 2:
+        raise ShapeError(
+            f"q of shape {q.shape} would give a result of shape {shape}, and arrays have at most "
+            "2 dimensions; give q as a number or a flat list, and with a list leave keepdims out"
+        )
+    return shape
+
+
+def _between_ranks(node: Node, axis: int | None, places: Node, method: str, dtype: DType) -> Node:
+    """`places` has a row for each fiber, of ranks that need not be whole."""
+
+    def rank(rounding: str) -> Node:
+        return cast(ufunc(rounding, places), INT64)
+
+    if method in _ROUNDINGS:
+        return cast(at_ranks(node, axis, rank(_ROUNDINGS[method])), dtype)
+    width = places.shape[1]
+    both = at_ranks(node, axis, joining.concatenate([rank("floor"), rank("ceil")], 1))
+    both = cast(both, TYPES[both.dtype].real)
+    low, high = views.part(both, 1, range(width)), views.part(both, 1, range(width, 2 * width))
+    share = ufunc("subtract", places, ufunc("floor", places)) if method == "linear" else 0.5
+    rest, share = (as_node(x, dtype) for x in (ufunc("subtract", 1, share), share))
+    if method == "median":
+        usual = ufunc("multiply", ufunc("add", low, high), share)
+    else:  # NumPy's steps, for its bits
+        gap = ufunc("subtract", high, low)
+        usual = where(
+            ufunc("less", share, 0.5),
+            ufunc("add", low, ufunc("multiply", gap, share)),
+            ufunc("subtract", high, ufunc("multiply", gap, rest)),
+        )
+    unbounded = ufunc("add", ufunc("multiply", low, rest), ufunc("multiply", high, share))
+    between = where(ufunc("isfinite", usual), usual, unbounded)
+    return cast(where(ufunc("equal", low, high), low, between), dtype)
