@@ -135,6 +135,7 @@ def test_every_function_in_every_loop():
         signatures |= {
             ("sigmoid", (real, real)),
             ("mantissa", (real, real)),
+            ("positive_nan", (real, real)),
             ("exponent", (real, INT32)),
         }
     for real, key in ((FLOAT32, INT32), (FLOAT64, INT64)):

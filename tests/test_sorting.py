@@ -54,6 +54,14 @@ def test_a_vector_is_sorted_stably_across_blocks(ctx, dtype):
     check(x.argsort(), np.argsort(a, kind="stable"))
 
 
+@pytest.mark.parametrize("shape", [(1000,), (1000, 3), (530_000, 2)])
+def test_a_negative_nan_is_last_too(embedded, shape):
+    a = -tied(shape)
+    assert np.signbit(a[np.isnan(a)]).all()
+    x = embedded.asarray(a)
+    check_all([(f(x, 0), f(a, 0, kind="stable")) for f in (np.sort, np.argsort)], exact=True)
+
+
 @pytest.mark.parametrize("a", [np.zeros(50_000), sample(50_000), np.arange(3.0), np.zeros(0)])
 def test_blocks_come_out_even(embedded, a):
     x = embedded.asarray(a, parts=(len(a) // 9, 0, len(a) - len(a) // 9, 0))

@@ -33,6 +33,13 @@ class FiberKernels(ABC):
         """Adds to `counts`, by fiber, low and digit. Of equal lows, which ascend, to the first."""
 
     @abstractmethod
+    def sort(self, tile: Tile, axis: int) -> Any:
+        """Stably, with NaN last."""
+
+    @abstractmethod
+    def argsort(self, keys: Tile, axis: int) -> Any: ...
+
+    @abstractmethod
     def best(self, tile: Tile, axis: int, k: int, largest: bool) -> Any:
         """The positions of each fiber's `k` best, the lower first among equals."""
 

@@ -132,7 +132,7 @@ def _choose_digit(block: _Block, routine: routines.ChooseDigit, lows: Any, ranks
 
 def _sort(block: _Block, routine: routines.Sort, ranks: Any = None) -> Any:
     def ordered(box: Box) -> Any:
-        values = block.xp.sort(block.stored(box), axis=routine.axis, kind="stable")
+        values = block.kernels.sort(block.tile(box), routine.axis)
         if ranks is None:
             return values
         return block.xp.take_along_axis(values, _fibers_of(ranks, box, routine.axis), routine.axis)
@@ -142,7 +142,7 @@ def _sort(block: _Block, routine: routines.Sort, ranks: Any = None) -> Any:
 
 def _argsort(block: _Block, routine: routines.Argsort) -> Any:
     def order(box: Box) -> Any:
-        return block.xp.argsort(block.stored(box), axis=routine.axis, kind="stable")
+        return block.kernels.argsort(block.tile(box), routine.axis)
 
     return block.by_fibers(routine.axis, order)
 

@@ -108,6 +108,9 @@ FUNCTIONS: dict[str, Function] = {
     },
     keys.ORDER_KEY: Function(keys.order_key, "mg_order_key({0})"),
     keys.KEYED_VALUE: Function(keys.keyed_value, "mg_keyed_value({0})"),
+    keys.POSITIVE_NAN: Function(
+        lambda x: np.where(x != x, np.nan, x), "{0} != {0} ? {T}(NOT_A_NUMBER) : {0}"
+    ),
     "permuted": Function(random.permuted, "mg_permuted({0}, {1}, {2}, {3})"),
     "random_normal": Function(random.normal, "mg_normal({0}, {1}, {2})"),
     "random_uniform32": Function(random.uniform32, "mg_uniform<24>({0}, {1}, {2})"),

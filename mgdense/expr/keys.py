@@ -12,7 +12,7 @@ import numpy as np
 
 from mgdense.expr.dtypes import DType, HostArray
 
-ORDER_KEY, KEYED_VALUE = "order_key", "keyed_value"
+ORDER_KEY, KEYED_VALUE, POSITIVE_NAN = "order_key", "keyed_value", "positive_nan"
 
 
 def key_type(dtype: DType) -> DType:

@@ -27,7 +27,8 @@ class CpuFibers(FiberKernels):
         if edges is None:
             np.add.at(counts, tile[(tile >= 0) & (tile < len(counts))], 1)
         else:
-            np.add.at(counts, np.searchsorted(edges, tile[tile == tile], "right"), 1)
+            ascending = np.sort(tile[tile == tile])  # faster than a search for each value
+            counts += np.diff(np.searchsorted(ascending, edges), prepend=0, append=len(ascending))
 
     def count_digits(
         self, tile: HostArray, axis: int | None, lows: HostArray, shift: int, counts: HostArray
@@ -39,6 +40,15 @@ class CpuFibers(FiberKernels):
         starts = lows[fibers, places]
         cells = (fibers * lows.shape[1] + places) * DIGITS + (tops - starts)
         np.add.at(counts.reshape(-1), cells[tops >= starts], 1)
+
+    def sort(self, tile: HostArray, axis: int) -> HostArray:
+        # Only the order of the two zeros could show that the much faster sort is not stable.
+        has_negative_zero = np.signbit(tile[tile == 0]).any()
+        tile.sort(axis, kind="stable" if has_negative_zero else None)
+        return tile
+
+    def argsort(self, keys: HostArray, axis: int) -> HostArray:
+        return np.argsort(keys, axis, kind="stable")
 
     def best(self, tile: HostArray, axis: int, k: int, largest: bool) -> HostArray:
         keys = np.ascontiguousarray(order_key(tile) if axis else order_key(tile).T)

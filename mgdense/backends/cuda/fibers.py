@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mgdense.backends.base import Block
-from mgdense.backends.cuda import counting, runs, selection
+from mgdense.backends.cuda import counting, runs, selection, sorting
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.backends.cuda.runs import Tile
 from mgdense.backends.fibers import FiberKernels
@@ -35,6 +35,12 @@ class CudaFibers(FiberKernels):
     ) -> None:
         binner = f"InWindows<{lows.shape[1] * (lows.shape[1] <= _MOST_HELD_WINDOWS)}>"
         counting.count(self._gpu, *tile, axis, binner, lows, shift, counts.reshape(len(lows), -1))
+
+    def sort(self, tile: Tile, axis: int) -> Block:
+        return sorting.sort(self._gpu, tile, axis)
+
+    def argsort(self, keys: Tile, axis: int) -> Block:
+        return sorting.argsort(self._gpu, keys, axis)
 
     def best(self, tile: Tile, axis: int, k: int, largest: bool) -> Block:
         keys = tile.values.then(ORDER_KEY, key_type(tile.values.dtype))

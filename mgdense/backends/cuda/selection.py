@@ -7,7 +7,7 @@ import math
 import cupy
 
 from mgdense.backends.base import Block
-from mgdense.backends.cuda import maps, runs
+from mgdense.backends.cuda import runs, sorting
 from mgdense.backends.cuda.binding import Space
 from mgdense.backends.cuda.codegen import THREADS, ceil_div
 from mgdense.backends.cuda.fiber_codegen import constants, power_at_least, power_at_most
@@ -44,7 +44,7 @@ def least(gpu: Gpu, keys: Tile, axis: int, k: int) -> Block:
         places = _candidates(gpu, keys, axis, k, run)
         order = least(gpu, Tile.of(take(gpu, keys, axis, places)), axis, k)
         return take(gpu, Tile.of(places), axis, order)
-    order = cupy.argsort(maps.contiguous(gpu, *keys, "C"), axis=axis, kind="stable")
+    order = sorting.argsort(gpu, keys, axis)
     return order[as_index(whole(resized(keys.shape, axis, k)))]
 
 
