@@ -369,6 +369,7 @@ class Array(Operators, HandOver):
     cumsum = _method(np.cumsum)
     cumprod = _method(np.cumprod)
     argsort = _method(np.argsort)
+    searchsorted = _method(np.searchsorted)
     nonzero = _method(np.nonzero)
 
     def dot(self, other: Any) -> Array:

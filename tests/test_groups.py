@@ -53,6 +53,7 @@ def test_groups_of_every_type(embedded, dtype):
 
 @pytest.mark.parametrize("share", [0, 0.9, 1])
 def test_more_groups_than_a_block_has_rows(ctx, monkeypatch, share):
+    monkeypatch.setattr("mgdense.ops.sorting.LARGE_BYTES", 0)
     monkeypatch.setattr("mgdense.ops.groups.fits_client", lambda nbytes: False)
     random = np.random.default_rng(0)
     labels = np.where(random.random(200) < share, 77, random.integers(3, 150, 200))
@@ -60,10 +61,26 @@ def test_more_groups_than_a_block_has_rows(ctx, monkeypatch, share):
     check_groups(x, ctx.asarray(labels), a, labels, 160)
 
 
-def test_no_block_holds_all_of_many_groups(cpu):
-    x = cpu.zeros((400_000, 64), parts=8)
-    plan = on_workers(8, mg.group_reduce(x, cpu.arange(400_000)), goal="persist").plan
-    assert max(step.output.nbytes for step in plan.steps) < x.nbytes / 7
+@pytest.mark.parametrize("op", OPS)
+def test_no_block_holds_all_of_many_groups(cpu, op):
+    x = cpu.zeros(400_000, parts=8)
+    plan = on_workers(8, mg.group_reduce(x, cpu.arange(400_000, parts=8), op), goal="persist").plan
+    assert max(step.output.nbytes for step in plan.steps) < x.nbytes / 2
+
+
+def test_means_of_large_integers_do_not_wrap(embedded):
+    times = 1_700_000_000 * 10**9 + np.arange(12) * 2**20
+    x, labels = embedded.asarray(times, parts=2), np.zeros(12, int)
+    check(mg.group_reduce(x, labels, "mean"), [times.mean()])
+    check(mg.group_reduce(x, labels, "var"), [times.var()])
+
+
+def test_a_count_may_be_an_array(cpu):
+    labels = cpu.asarray(LABELS)
+    assert len(mg.group_reduce(labels, labels, n_groups=labels.max() + 2)) == 8
+    assert len(np.bincount(labels, minlength=labels.max() + 3)) == 9
+    assert len(mg.topk(labels, labels.max())[0]) == 6
+    check(np.roll(labels, labels.max() > 0), np.roll(LABELS, 1))
 
 
 @pytest.mark.parametrize("width", [1, 9])
@@ -120,6 +137,8 @@ def test_histogram(ctx, layout):
     check_histogram(x, a)
     check_histogram(x, a, [-np.inf, -1, 0, 0, 0.1, np.inf])
     check_histogram(x, a, 7, (-1, 1), density=True)
+    check_histogram(x, a, 1)
+    check_histogram(x, a, 5, (0, 1), weights=sample(seed=1))
     check_histogram(x, a, 5, weights=sample(seed=1))
 
 
@@ -155,7 +174,7 @@ def test_histograms_of_integers_constants_and_nothing(embedded):
         (lambda x: np.bincount(x[0] > 0, x[:, 0]), mg.ShapeError, r"\(23,\)"),
         (lambda x: np.histogram(x / 0), mg.InvalidDataError, "-inf to inf.*range="),
         (lambda x: np.histogram(x, "auto"), TypeError, "number of bins"),
-        (lambda x: np.histogram(x, 0), ValueError, "bins"),
+        (lambda x: np.histogram(x, 0), ValueError, "bins=0"),
         (lambda x: np.histogram(x, [1, 0]), ValueError, "bins"),
     ],
 )

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import mgdense as mg
+from mgdense.ops.creation import local
+from mgdense.ops.ranks import at_ranks
 from tests.helpers import (
     check,
     check_all,
@@ -81,6 +83,23 @@ def test_many_quantiles_of_many_columns_share_their_passes(embedded, monkeypatch
     check(found, np.quantile(a, q, axis=0))
 
 
+def test_every_pass_sees_the_same_bits_of_a_product(embedded):
+    a = np.random.default_rng(0).random((5003, 300), np.float32)
+    product = embedded.asarray(a / a.sum(1, keepdims=True)) @ np.full((300, 2001), 2, np.float32)
+    check(np.quantile(product, 1.0, axis=0), np.full(2001, 2, np.float32))
+
+
+def test_counts_that_miss_a_rank_are_an_error(cpu):
+    x = cpu.asarray(sample(9000))
+    with pytest.raises(mg.InvalidDataError, match="changed between the passes"):
+        x._like(at_ranks(x._node, 0, local(np.array([[9000]])))).compute()
+
+
+def test_the_ends_of_large_integers_are_exact(cpu):
+    a = np.array([2**53 + 1, 2**53 + 3, 2**62 + 1])
+    check(np.quantile(cpu.asarray(a), [0, 1]), a[::2])
+
+
 def test_long_columns_stay_where_they_are(cpu):
     x = cpu.zeros((10_000_000, 16), dtype=np.float32, parts=4)
     plan = on_workers(4, np.median(x, axis=0)).plan
@@ -110,6 +129,8 @@ def test_shapes_of_results(cpu):
         lambda v: np.percentile(v[0], [5, 50], keepdims=True),
         lambda v: np.quantile(v, v[0, :2] * 0 + 0.5, 1),
         lambda v: np.quantile(v, [], 1),
+        lambda v: np.quantile(v, [[0.1, 0.2]], weights=None),
+        lambda v: np.median(v, [0]),
         lambda v: np.median(v[:0], 0),
         lambda v: np.median(v[:0], 1),
         lambda v: np.median(v[1, 1]),

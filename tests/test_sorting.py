@@ -20,6 +20,12 @@ from tests.helpers import (
 UNEVEN = (70, 0, 1, 100, 29)
 
 
+@pytest.fixture
+def across_blocks(monkeypatch):
+    """Short vectors are then sorted as long ones are."""
+    monkeypatch.setattr("mgdense.ops.sorting.LARGE_BYTES", 0)
+
+
 def tied(shape=(23, 9), dtype=np.float32, seed=0):
     a = np.round(2 * sample(shape, dtype, seed))
     a[a == 3] = np.nan
@@ -45,7 +51,7 @@ def test_sorts_along_every_axis(ctx, layout):
 
 
 @each_dtype
-def test_a_vector_is_sorted_stably_across_blocks(ctx, dtype):
+def test_a_vector_is_sorted_stably_across_blocks(ctx, dtype, across_blocks):
     x = ctx.asarray(a := shuffled_specials(dtype), parts=UNEVEN)
     found, expected = np.sort(x), np.sort(a, kind="stable")
     mg.testing.assert_allclose(found, expected, rtol=0)
@@ -63,14 +69,16 @@ def test_a_negative_nan_is_last_too(embedded, shape):
 
 
 @pytest.mark.parametrize("a", [np.zeros(50_000), sample(50_000), np.arange(3.0), np.zeros(0)])
-def test_blocks_come_out_even(embedded, a):
+@pytest.mark.parametrize("most_joined", [0, 1 << 24])
+def test_blocks_come_out_even(embedded, monkeypatch, a, most_joined):
+    monkeypatch.setattr("mgdense.ops.sorting.LARGE_BYTES", most_joined)
     x = embedded.asarray(a, parts=(len(a) // 9, 0, len(a) - len(a) // 9, 0))
     order = np.argsort(x)
     assert max(order.parts) - min(order.parts) <= 1
     check(order, np.argsort(a, kind="stable"))
 
 
-def test_a_few_long_columns_are_each_sorted_on_all_workers(ctx):
+def test_a_few_long_columns_are_each_sorted_on_all_workers(ctx, across_blocks):
     x = ctx.asarray(a := tied((200, 2)), parts=UNEVEN)
     found = np.sort(x, axis=0)
     assert found.parts == (40,) * 5
@@ -116,7 +124,7 @@ def test_topk_of_long_fibers(embedded, shape, axis, k, kind):
     check_all(zip(found, numpy_topk(a, k, axis), strict=True), exact=True)
 
 
-def test_a_large_k_is_sorted_and_stays_spread(ctx, monkeypatch):
+def test_a_large_k_is_sorted_and_stays_spread(ctx, monkeypatch, across_blocks):
     monkeypatch.setattr("mgdense.ops.top.LARGE_BYTES", 0)
     x = ctx.asarray(a := tied(200), parts=UNEVEN)
     values, indices = mg.topk(x, 150)
@@ -170,6 +178,7 @@ def test_searches_keep_the_shape(ctx, layout):
     calls = [
         lambda v: np.isin(v, [0, 1, np.nan], invert=True),
         lambda v: np.isin(v, []),
+        lambda v: np.digitize(v[v == v], [0, 1, np.nan]),
         lambda v: np.searchsorted(edges, v),
         lambda v: np.searchsorted(v[:, 0], 0.5, sorter=np.argsort(v[:, 0])),
         lambda v: np.searchsorted(np.arange(300) / 9, v),
@@ -180,6 +189,12 @@ def test_searches_keep_the_shape(ctx, layout):
         ),
     ]
     check_all([(f(x), f(a)) for f in calls])
+
+
+def test_a_search_for_many_values_keeps_no_count_for_each_block(cpu):
+    ascending = cpu.arange(4_000_000, parts=16)
+    plan = on_workers(1, np.searchsorted(ascending, ascending[1:]), goal="persist").plan
+    assert sum(step.output.nbytes for step in plan.steps) < 4 * ascending.nbytes
 
 
 def check_unique(x, a, **options):
@@ -196,7 +211,7 @@ def test_unique(ctx, layout):
 
 
 @each_dtype
-def test_unique_of_special_values(embedded, dtype):
+def test_unique_of_special_values(embedded, dtype, across_blocks):
     x = embedded.asarray(a := shuffled_specials(dtype), parts=UNEVEN)
     check_unique(x, a, return_inverse=True, return_counts=True)
     check_unique(x, a, return_counts=True, equal_nan=False)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from mgdense.expr.dtypes import INT64
 from mgdense.expr.program import Fused
 from mgdense.expr.routines import Combine
 
@@ -58,3 +59,13 @@ class FiberKernels(ABC):
 
         With a row of `centres` for each run, the squared distances from it are.
         """
+
+
+def first_at_least(xp: Any, ascending: Any, values: Any, rows: Any) -> Any:
+    """For each value, the first position in its row that is not below it, or else the last."""
+    found, length = xp.zeros(values.shape, INT64), ascending.shape[1]
+    while length > 1:
+        half = length // 2
+        found += half * (ascending[rows, found + (half - 1)] < values)
+        length -= half
+    return found

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.backends.fibers import FiberKernels, Tile
+from mgdense.backends.fibers import FiberKernels, Tile, first_at_least
 from mgdense.backends.tiling import tile_size, with_products
+from mgdense.errors import InvalidDataError
 from mgdense.expr import routines, work
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.program import Fused
@@ -104,7 +105,8 @@ def _count_bins(block: _Block, routine: routines.CountBins, edges: Any = None) -
 def _count_digits(block: _Block, routine: routines.CountDigits, lows: Any) -> Any:
     xp, axis, (fibers, width) = block.xp, routine.axis, lows.shape
     counts, ascending = xp.zeros((fibers, width, DIGITS), INT64), xp.sort(lows, axis=1)
-    for box in block.tiles(1 if axis is None else axis, width * DIGITS, _ANY):
+    # Every pass takes the same tiles, since a product's last bits depend on them.
+    for box in block.tiles(1 if axis is None else axis, DIGITS, _ANY):
         own = slice(1) if axis is None else as_slice(box[1 - axis])
         tile = block.tile(box)
         block.kernels.count_digits(tile, axis, ascending[own], routine.shift, counts[own])
@@ -114,19 +116,14 @@ def _count_digits(block: _Block, routine: routines.CountDigits, lows: Any) -> An
     return counts.reshape(block.spec.shape)
 
 
-def first_at_least(xp: Any, ascending: Any, values: Any, rows: Any) -> Any:
-    """For each value, the first position in its row that is not below it, or else the last."""
-    found, length = xp.zeros(values.shape, INT64), ascending.shape[1]
-    while length > 1:
-        half = length // 2
-        found += half * (ascending[rows, found + (half - 1)] < values)
-        length -= half
-    return found
-
-
 def _choose_digit(block: _Block, routine: routines.ChooseDigit, lows: Any, ranks: Any) -> Any:
     counts = block.stored(whole(block.shape)).reshape(len(lows), -1, DIGITS)
     passed = block.xp.cumsum(counts, axis=2) <= ranks[:, :, None]
+    if passed[:, :, -1].any():
+        raise InvalidDataError(
+            "the values changed between the passes of a quantile, as those of a function with "
+            "random results do; persist() the array first"
+        )
     return lows + passed.sum(axis=2), ranks - (counts * passed).sum(axis=2)
 
 
@@ -197,7 +194,7 @@ def _search(block: _Block, routine: routines.Search, ascending: Any) -> Any:
 
 def _locate(block: _Block, routine: routines.Locate, keys: Any) -> Any:
     counts = block.xp.zeros(block.spec.shape, INT64)
-    for box in block.tiles(1):
+    for box in block.tiles(1, keys.size):
         counts += _counted(block.xp, block.stored(box).ravel(), keys, routine.side)
     return counts
 

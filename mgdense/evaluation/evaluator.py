@@ -71,7 +71,7 @@ def known_values(runtime: Runtime, argument: Any) -> Any:
     """A call's small argument with NumPy values in place of nodes, in a list or tuple too."""
     if isinstance(argument, list | tuple):
         return [known_values(runtime, item) for item in argument]
-    return compute(runtime, [argument])[0][()] if isinstance(argument, Node) else argument
+    return compute(runtime, [argument])[0] if isinstance(argument, Node) else argument
 
 
 def blocks(runtime: Runtime, node: Node) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,16 @@ from mgdense.expr.nodes import Node
 from mgdense.ops import creation, groups, reshaping, views
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
 from mgdense.ops.fibers import elements_of, merged, ordered, partials
-from mgdense.ops.reductions import reduction
+from mgdense.ops.reductions import checked_count, reduction
 from mgdense.ops.searching import counted
 from mgdense.runtime.base import Runtime
 
 
 def bincount(runtime: Runtime, x: Operand, weights: Operand = None, minlength: Any = 0) -> Node:
-    least = groups.checked_count(minlength, "minlength")
+    least = checked_count(evaluator.known_values(runtime, minlength), "minlength")
     labels, count = groups.checked_labels(runtime, as_node(x), None, "bincount")
     if weights is None:
-        return groups.sizes(labels, max(count, least))
+        return groups.sizes(runtime, labels, max(count, least))
     terms = _checked_weights(weights, labels, "bincount")
     return groups.reduced(runtime, cast(terms, FLOAT64), labels, "sum", max(count, least))
 
@@ -43,35 +44,39 @@ def histogram(
     weights: Operand = None,
 ) -> tuple[Node, Node]:
     values = ordered(a)
-    edges = _edges(runtime, values, bins, range)
-    values = cast(values, common_type(values, edges))
+    bins, span = (evaluator.known_values(runtime, x) for x in (bins, range))
+    edges = _edges(runtime, values, bins, span)
+    values, count = cast(values, common_type(values, edges)), len(edges) - 1
     limits = edges.astype(values.dtype)
+    if span is None and not np.ndim(bins):
+        # No value is outside, even of a product whose tiles round otherwise in this pass.
+        limits, first = limits[1:-1], 0
+    else:  # the last bin includes its right edge, so it ends at the next value up
+        limits, first = np.concatenate([limits[:-1], next_up(limits[-1:])]), 1
     if weights is None:
-        # The last bin includes its right edge, so it ends at the next value up.
-        counts = between(values, np.concatenate([limits[:-1], next_up(limits[-1:])]))
-        counts = _inner(counts, len(edges))
+        counts = between(values, limits)
     else:
         terms = _checked_weights(weights, values, "histogram")
-        places = counted(creation.local(limits), values, "right")
-        places = where(ufunc("equal", values, limits[-1]), len(edges) - 1, places)
-        terms, places = map(reshaping.ravel, (terms, places))
-        totals = groups.reduced(runtime, terms, places, "sum", len(edges) + 1)
-        counts = cast(_inner(totals, len(edges)), widened(terms.dtype))
+        counts = _weighted_between(runtime, values, limits, terms)
+    counts = views.part(counts, 0, builtins.range(first, first + count))
     if density:
         per_unit = ufunc("divide", counts, np.diff(edges).astype(FLOAT64))
         counts = ufunc("divide", per_unit, reduction("sum", counts))
     return counts, creation.local(edges)
 
 
-def _inner(counts: Node, n_edges: int) -> Node:
-    return views.part(counts, 0, range(1, n_edges))
+def _weighted_between(runtime: Runtime, values: Node, edges: HostArray, weights: Node) -> Node:
+    places = counted(creation.local(edges), values, "right")
+    places = where(ufunc("equal", values, values), places, len(edges) + 1)
+    terms, places = map(reshaping.ravel, (weights, places))
+    totals = groups.reduced(runtime, terms, places, "sum", len(edges) + 2)
+    return cast(totals, widened(weights.dtype))
 
 
 def _edges(runtime: Runtime, values: Node, bins: Any, span: Any) -> HostArray:
     """NumPy makes and checks them, from the extremes alone."""
     if isinstance(bins, str):
         raise TypeError(f"bins={bins!r} is not supported; give a number of bins, or their edges")
-    bins, span = (evaluator.known_values(runtime, x) for x in (bins, span))
     extremes = np.empty(0, values.dtype)
     if span is None and not np.ndim(bins) and values.size:
         ends = [reduction("min", values), reduction("max", values)]
@@ -80,7 +85,10 @@ def _edges(runtime: Runtime, values: Node, bins: Any, span: Any) -> HostArray:
                 f"histogram: the values run from {extremes[0]} to {extremes[1]}, which gives no "
                 "bins; give range=, or the edges"
             )
-    edges = np.histogram_bin_edges(extremes, bins, span)
+    try:
+        edges = np.histogram_bin_edges(extremes, bins, span)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"histogram got bins={bins!r} and range={span!r}: {error}") from None
     if not edges.size or np.isnan(edges).any():
         raise ValueError(f"bins must be edges that rise, with no NaN, got {bins!r}")
     return np.array(edges, widened(edges.dtype))

@@ -8,8 +8,8 @@ import numpy as np
 
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import INT64, HostArray
-from mgdense.expr.nodes import Node
-from mgdense.layout import Layout
+from mgdense.expr.nodes import Node, walk
+from mgdense.expr.operations import Product
 from mgdense.ops import (
     compaction,
     creation,
@@ -49,19 +49,23 @@ def unique(
             "leave it out for the distinct elements"
         )
     flat = reshaping.ravel(ordered(ar))
-    wanted = (True, return_index, return_inverse, return_counts)
+    if any(type(node.op) is Product for node in walk([flat])):
+        flat = evaluator.persist(runtime, flat)  # its last bits could differ from pass to pass
+    found: _Counted | _Sorted
     if not flat.size:
-        nothing = creation.constant(0, INT64, Layout((0,)))
-        found: list[Any] = [flat, nothing, nothing, nothing]
+        found = _Counted(runtime, flat, np.empty(0, flat.dtype))
     elif equal_nan and not return_index and (common := _common_values(runtime, flat)).size:
-        values, counts = _by_counting(runtime, flat, common)
-        found = [values, None, return_inverse and counted(values, flat, "left"), counts]
+        found = _Counted(runtime, flat, common)
     else:
-        found = _by_sorting(runtime, flat, equal_nan, *wanted[1:])
-    found[0] = cast(found[0], ar.dtype)
-    found[2] = return_inverse and reshaping.reshape(found[2], ar.shape)
-    results = tuple(x for x, is_wanted in zip(found, wanted, strict=True) if is_wanted)
-    return results if results[1:] else results[0]
+        found = _Sorted(runtime, flat, equal_nan, return_index or return_inverse)
+    results = [cast(found.values, ar.dtype)]
+    if return_index:
+        results.append(found.index() if isinstance(found, _Sorted) else cast(flat, INT64))
+    if return_inverse:
+        results.append(reshaping.reshape(found.inverse(), ar.shape))
+    if return_counts:
+        results.append(found.counts())
+    return tuple(results) if results[1:] else results[0]
 
 
 def _common_values(runtime: Runtime, flat: Node) -> HostArray:
@@ -71,43 +75,53 @@ def _common_values(runtime: Runtime, flat: Node) -> HostArray:
     return values[values == values] if len(values) * _LEAST_REPEATS <= sample.size else values[:0]
 
 
-def _by_counting(runtime: Runtime, flat: Node, common: HostArray) -> tuple[Node, Node]:
-    edges = np.sort(np.concatenate([common, next_up(common)]))
-    counts = evaluator.compute(runtime, [between(flat, edges)])[0][1::2]
-    found = creation.local(common), creation.local(np.array(counts))
-    if counts.sum() == flat.size:
-        return found
-    rest = compaction.select(runtime, isin(runtime, flat, common, invert=True), flat, "unique")
-    rare, _, _, rare_counts = _by_sorting(runtime, rest, True, False, False, True)
-    both = [joining.concatenate(pair) for pair in zip(found, (rare, rare_counts), strict=True)]
-    order = sorting.argsort(runtime, both[0])
-    values, all_counts = evaluator.persist_all(
-        runtime, [gathering.lookup(x, order, 0) for x in both]
-    )
-    return values, all_counts
-
-
-def _by_sorting(
-    runtime: Runtime, flat: Node, equal_nan: bool, index: bool, inverse: bool, counts: bool
-) -> list[Any]:
-    """NumPy's four results, with `False` for each that is not wanted."""
-    if index or inverse:
-        order = evaluator.persist(runtime, sorting.argsort(runtime, flat))
-        ascending = evaluator.persist(runtime, gathering.lookup(flat, order, 0))
-    else:
-        ascending = evaluator.persist(runtime, sorting.sort(runtime, flat))
-    keys = order_keys(ascending) if equal_nan else ascending
-    is_first = ufunc("equal", creation.positions(ascending.layout), 0)
-    is_first = ufunc("logical_or", is_first, ufunc("not_equal", keys, joining.roll(keys, 1)))
-    is_first = evaluator.persist(runtime, is_first)
-    found: list[Any] = [compaction.select(runtime, is_first, ascending, "unique"), *[False] * 3]
-    if index:
-        found[1] = compaction.select(runtime, is_first, order, "unique")
-    if inverse:
-        numbers = ufunc("subtract", cumulative("add", False, is_first), 1)
-        found[2] = scattering.by_index(
-            creation.constant(0, INT64, flat.layout), order, 0, numbers, True
+class _Counted:
+    def __init__(self, runtime: Runtime, flat: Node, common: HostArray) -> None:
+        edges = np.sort(np.concatenate([common, next_up(common)]))
+        counts = np.array(evaluator.compute(runtime, [between(flat, edges)])[0][1::2])
+        self._flat, self.values, self._counts = flat, creation.local(common), creation.local(counts)
+        if counts.sum() == flat.size:
+            return
+        rest = compaction.select(runtime, isin(runtime, flat, common, invert=True), flat, "unique")
+        rare = _Sorted(runtime, rest, True, False)
+        pairs = (self.values, rare.values), (self._counts, rare.counts())
+        both = [joining.concatenate(pair) for pair in pairs]
+        order = sorting.argsort(runtime, both[0])
+        self.values, self._counts = evaluator.persist_all(
+            runtime, [gathering.lookup(x, order, 0) for x in both]
         )
-    if counts:
-        found[3] = diff(compaction.flatnonzero(runtime, is_first), append=flat.size)
-    return found
+
+    def inverse(self) -> Node:
+        return counted(self.values, self._flat, "left")
+
+    def counts(self) -> Node:
+        return self._counts
+
+
+class _Sorted:
+    """`index` and `inverse` need `keeps_order`."""
+
+    def __init__(self, runtime: Runtime, flat: Node, equal_nan: bool, keeps_order: bool) -> None:
+        self._runtime, self._layout = runtime, flat.layout
+        if keeps_order:
+            self._order = evaluator.persist(runtime, sorting.argsort(runtime, flat))
+            ascending = evaluator.persist(runtime, gathering.lookup(flat, self._order, 0))
+        else:
+            ascending = evaluator.persist(runtime, sorting.sort(runtime, flat))
+        keys = order_keys(ascending) if equal_nan else ascending
+        is_first = ufunc("equal", creation.positions(ascending.layout), 0)
+        is_first = ufunc("logical_or", is_first, ufunc("not_equal", keys, joining.roll(keys, 1)))
+        self._is_first = evaluator.persist(runtime, is_first)
+        self.values = compaction.select(runtime, self._is_first, ascending, "unique")
+
+    def index(self) -> Node:
+        return compaction.select(self._runtime, self._is_first, self._order, "unique")
+
+    def inverse(self) -> Node:
+        numbers = ufunc("subtract", cumulative("add", False, self._is_first), 1)
+        target = creation.constant(0, INT64, self._layout)
+        return scattering.by_index(target, self._order, 0, numbers, True)
+
+    def counts(self) -> Node:
+        starts = compaction.flatnonzero(self._runtime, self._is_first)
+        return diff(starts, append=self._is_first.size)

@@ -27,14 +27,14 @@ def check_index(index: int, node: Node, axis: int) -> None:
         raise BoundsError(f"index {index} is out of range for axis {axis} of shape {node.shape}")
 
 
-def check_integers(dtype: DType) -> None:
+def _check_integers(dtype: DType) -> None:
     if dtype.kind != "i":
         raise IndexError(f"a list of indices must hold integers or bools, got {dtype}")
 
 
 def checked_picks(picks: HostArray, node: Node, axis: int) -> HostArray:
     """A copy of a list, in int64 and with nothing negative."""
-    check_integers(picks.dtype)
+    _check_integers(picks.dtype)
     extremes = (int(picks.min()), int(picks.max())) if picks.size else ()
     for extreme in extremes:
         check_index(extreme, node, axis)
@@ -46,7 +46,7 @@ def checked_picks(picks: HostArray, node: Node, axis: int) -> HostArray:
 
 def checked_index(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node, range]:
     """The same for an array, which is stored on the workers, with a span that holds its values."""
-    check_integers(index.dtype)
+    _check_integers(index.dtype)
     parts = even_parts(index.size, _count(node, index, axis))
     return in_range(runtime, views.relayout(index, Layout(index.shape, 0, parts)), node, axis)
 

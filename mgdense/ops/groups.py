@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from bisect import bisect_left
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -14,13 +13,13 @@ import numpy as np
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr import routines
-from mgdense.expr.dtypes import FLOAT64, INT64, TYPES, DType
+from mgdense.expr.dtypes import FLOAT64, INT64, TYPES
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.layout import Layout
 from mgdense.ops import creation, gathering, joining, reshaping, sorting, views
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
 from mgdense.ops.fibers import by_block, merged, ordered, partials, replicated
-from mgdense.ops.reductions import reduction
+from mgdense.ops.reductions import checked_count, reduction
 from mgdense.runtime.base import Runtime
 
 _OPS = ("sum", "mean", "var", "min", "max", "count")
@@ -36,17 +35,12 @@ def group_reduce(runtime: Runtime, x: Operand, labels: Operand, op: Any, n_group
             f"group_reduce: the labels have shape {given.shape} and the array {node.shape}; "
             "it needs one label for each row"
         )
-    count = None if n_groups is None else checked_count(n_groups, "n_groups")
+    count = evaluator.known_values(runtime, n_groups)
+    count = None if count is None else checked_count(count, "n_groups")
     stored, count = checked_labels(runtime, given, count, "group_reduce")
-    return sizes(stored, count) if op == "count" else reduced(runtime, node, stored, op, count)
-
-
-def checked_count(count: Any, name: str) -> int:
-    if isinstance(count, bool) or not hasattr(count, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {count!r}")
-    if operator.index(count) < 0:
-        raise ValueError(f"{name} must be 0 or more, got {count}")
-    return operator.index(count)
+    if op == "count":
+        return sizes(runtime, stored, count)
+    return reduced(runtime, node, stored, op, count)
 
 
 def checked_labels(
@@ -59,7 +53,8 @@ def checked_labels(
         return cast(labels, INT64), count or 0
     if TYPES[labels.dtype].is_real:
         raise TypeError(
-            f"{name} needs integer labels, got {labels.dtype}; use astype(int), or "
+            f"{name} needs integer labels, got {labels.dtype} (as uint64 becomes); "
+            "use astype(int), or "
             "np.unique(labels, return_inverse=True) to number them"
         )
     labels = ordered(labels)
@@ -77,103 +72,107 @@ def checked_labels(
     return stored[0] if stored else labels, most + 1 if count is None else count
 
 
-def sizes(labels: Node, count: int) -> Node:
-    return merged(partials(routines.CountBins(), views.as_row(labels), [], count, INT64), (count,))
+def sizes(runtime: Runtime, labels: Node, count: int) -> Node:
+    members = _grouped(runtime, views.as_column(labels), labels, count).sizes()
+    return reshaping.reshape(members, count)
 
 
 def reduced(runtime: Runtime, node: Node, labels: Node, op: str, count: int) -> Node:
     """For labels that are in range."""
     matrix, own = ordered(node if node.ndim == 2 else views.as_column(node)), workable(node).dtype
     dtype = TYPES[own].real if op != "sum" or TYPES[own].is_real else INT64
+    shape = (count, *node.shape[1:])
     if not matrix.size:
-        layout = Layout((count, *node.shape[1:]))
-        return creation.constant(0 if op == "sum" else np.nan, dtype, layout)
-    # Every block's table of all groups would be more to move than the rows themselves.
-    shares = count * matrix.layout.n_blocks
-    sorts = matrix.layout.axis == 0 and shares > max(count, matrix.shape[0])
-    sorts = sorts and not fits_client(8 * shares * matrix.shape[1])
-    groups = (
-        _InRanges(runtime, matrix, labels, count) if sorts else _Everywhere(matrix, labels, count)
-    )
-    members = views.as_column(sizes(labels, count))
+        return creation.constant(0 if op == "sum" else np.nan, dtype, Layout(shape))
+    groups = _grouped(runtime, matrix, labels, count)
     if op in ("mean", "var"):
-        result = ufunc("divide", groups.folded("sum", FLOAT64), members)
+        rows, members = cast(groups.rows, FLOAT64), groups.sizes()
+        result = ufunc("divide", groups.folded(rows, "sum"), members)
         if op == "var":
-            result = ufunc("divide", groups.folded("sum", FLOAT64, result), members)
+            result = ufunc("divide", groups.folded(rows, "sum", result), members)
     else:
-        result = cast(groups.folded(op, TYPES[own].accumulator), dtype)
-        result = result if op == "sum" else where(ufunc("greater", members, 0), result, np.nan)
-    return reshaping.reshape(cast(result, dtype), (count, *node.shape[1:]))
+        result = cast(groups.folded(groups.rows, op), dtype)
+        if op != "sum":
+            result = where(ufunc("greater", groups.sizes(), 0), result, np.nan)
+    return reshaping.reshape(cast(result, dtype), shape)
+
+
+def _grouped(runtime: Runtime, matrix: Node, labels: Node, count: int) -> _Everywhere | _InRanges:
+    """By ranges, if every block's table of all groups would be more to move than the rows."""
+    (height, width), shares = matrix.shape, count * matrix.layout.n_blocks
+    is_cheaper = matrix.layout.axis == 0 and height and shares > max(count, height)
+    if is_cheaper and not fits_client(8 * shares * width):
+        return _InRanges(runtime, matrix, labels, count)
+    return _Everywhere(matrix, labels, count)
 
 
 class _Everywhere:
     """Each block folds its rows into a table of all the groups."""
 
     def __init__(self, matrix: Node, labels: Node, count: int) -> None:
-        self._matrix, self._shape = matrix, (count, matrix.shape[1])
-        self._tables = [_beside_rows(labels, matrix), creation.constant(0, INT64)]
+        self.rows, self._labels, self._count = matrix, _beside_rows(labels, matrix), count
 
-    def folded(self, kind: str, dtype: DType, centres: Node | None = None) -> Node:
-        matrix, routine = self._matrix, routines.FoldGroups(_COMBINES[kind])
-        if (own := matrix.layout).axis == 0 and own.n_blocks > 1:
-            tables = [*self._tables, *([replicated(centres)] if centres else [])]
-            shares = partials(routine, matrix, tables, self._shape[0] * self._shape[1], dtype)
-            return merged(shares, self._shape, kind)
-        layout = replace(
-            own, shape=self._shape, parts=self._shape[:1] if own.axis == 0 else own.parts
-        )
-        tables = [*self._tables, *([views.relayout(centres, layout)] if centres else [])]
-        return by_block(routine, matrix, tables, layout, dtype)[0]
+    def sizes(self) -> Node:
+        shares = partials(routines.CountBins(), views.as_row(self._labels), [], self._count, INT64)
+        return merged(shares, (self._count, 1))
+
+    def folded(self, rows: Node, kind: str, centres: Node | None = None) -> Node:
+        routine, dtype = routines.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
+        own, shape = rows.layout, (self._count, rows.shape[1])
+        tables = [self._labels, creation.constant(0, INT64)]
+        if own.axis == 0 and own.n_blocks > 1:
+            tables += [replicated(centres)] if centres else []
+            return merged(partials(routine, rows, tables, math.prod(shape), dtype), shape, kind)
+        layout = replace(own, shape=shape, parts=shape[:1] if own.axis == 0 else own.parts)
+        tables += [views.relayout(centres, layout)] if centres else []
+        return by_block(routine, rows, tables, layout, dtype)[0]
 
 
 class _InRanges:
     """The rows are sorted by label, so that each block has a range of groups.
 
-    A block's last group is the next one's first. A second fold joins their parts.
+    A block's last group is the next one's first. A second fold joins their shares, in the last
+    block that has the group.
     """
 
     def __init__(self, runtime: Runtime, matrix: Node, labels: Node, count: int) -> None:
-        order = sorting.argsort(runtime, _beside_rows(labels, matrix))
-        self._rows = gathering.lookup(matrix, order, 0)
-        self._labels = _beside_rows(gathering.lookup(labels, order, 0), self._rows)
-        self._labels = evaluator.persist(runtime, self._labels)
-        starts = np.minimum(self._rows.layout.offsets[1:-1], labels.size - 1)
-        (firsts,) = evaluator.compute(runtime, [gathering.take(self._labels, starts, 0)])
-        self._firsts = [0, *firsts.tolist()]
-        self._spans = [range(a, b + 1) for a, b in pairwise([*self._firsts, count - 1])]
-        self._count = count
+        order = evaluator.persist(runtime, sorting.argsort(runtime, _beside_rows(labels, matrix)))
+        self.rows = gathering.lookup(matrix, order, 0)
+        labels = _beside_rows(gathering.lookup(labels, order, 0), self.rows)
+        self._labels = evaluator.persist(runtime, labels)
+        starts = np.minimum(labels.layout.offsets[1:-1], labels.size - 1)
+        (inner,) = evaluator.compute(runtime, [gathering.take(self._labels, starts, 0)])
+        bounds = np.array([0, *inner, count], INT64)
+        self._firsts = views.relayout(creation.local(bounds[:-1]), _split([1] * (len(inner) + 1)))
+        self._spans = [range(a, min(b + 1, count)) for a, b in pairwise(bounds.tolist())]
+        self._groups_by_block = np.diff(bounds).tolist()
+        self._shares_by_block = np.diff(bounds + np.searchsorted(inner, bounds)).tolist()
+        numbers = creation.positions(_split([count]))
+        self._shares_labels = self._for_each_span(numbers, _split(self._shares_by_block))
 
-    def folded(self, kind: str, dtype: DType, centres: Node | None = None) -> Node:
-        routine, width = routines.FoldGroups(_COMBINES[kind]), self._rows.shape[1]
-        blocks = len(self._spans)
-        firsts = creation.local(np.array(self._firsts, INT64))
-        firsts = views.relayout(firsts, Layout((blocks,), 0, (1,) * blocks))
-        shared = _by_rows([*map(len, self._spans)], width)
-        tables = [self._labels, firsts]
-        if centres:
-            tables.append(
-                joining.in_layout([views.part(centres, 0, x) for x in self._spans], 0, shared)
-            )
-        (shares,) = by_block(routine, self._rows, tables, shared, dtype)
-        # A group goes to the last block that has it, with one row from each earlier one that does.
-        bounds = [*self._firsts, self._count]
-        rows_before = [first + bisect_left(self._firsts[1:], first) for first in bounds]
-        shares = views.relayout(shares, _by_rows(np.diff(rows_before).tolist(), width))
-        numbers = creation.positions(Layout((self._count,), 0, (self._count,)))
-        groups = joining.in_layout(
-            [views.part(numbers, 0, x) for x in self._spans],
-            0,
-            Layout(shares.shape[:1], 0, shares.layout.parts),
-        )
-        result = _by_rows(np.diff(bounds).tolist(), width)
-        return by_block(routine, shares, [groups, firsts], result, dtype)[0]
+    def sizes(self) -> Node:
+        ones = creation.constant(1, INT64, _split(self.rows.layout.parts, 1))
+        return self.folded(ones, "sum")
+
+    def folded(self, rows: Node, kind: str, centres: Node | None = None) -> Node:
+        routine, dtype = routines.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
+        width, tables = rows.shape[1], [self._labels, self._firsts]
+        layout = _split([*map(len, self._spans)], width)
+        tables += [self._for_each_span(centres, layout)] if centres else []
+        (shares,) = by_block(routine, rows, tables, layout, dtype)
+        shares = views.relayout(shares, _split(self._shares_by_block, width))
+        tables, layout = [self._shares_labels, self._firsts], _split(self._groups_by_block, width)
+        return by_block(routine, shares, tables, layout, dtype)[0]
+
+    def _for_each_span(self, by_group: Node, layout: Layout) -> Node:
+        return joining.in_layout([views.part(by_group, 0, x) for x in self._spans], 0, layout)
 
 
-def _by_rows(parts: Sequence[int], width: int) -> Layout:
-    return Layout((sum(parts), width), 0, tuple(parts))
+def _split(parts: Sequence[int], *width: int) -> Layout:
+    return Layout((sum(parts), *width), 0, tuple(parts))
 
 
 def _beside_rows(labels: Node, matrix: Node) -> Node:
     if matrix.layout.axis != 0:
         return replicated(labels)
-    return views.relayout(labels, Layout(labels.shape, 0, matrix.layout.parts))
+    return views.relayout(labels, _split(matrix.layout.parts))

@@ -211,6 +211,8 @@ RULES: dict[Any, Rule] = {
         (np.cumsum, np.cumprod, np.nancumsum, np.nancumprod),
         lambda shape, a, axis=None, *_, **__: along(shape, a, axis),
     ),
+    np.isin: lambda shape, element, *_, **__: elementwise([element], shape),
+    np.digitize: lambda shape, x, *_, **__: elementwise([x], shape),
     np.diff: lambda shape, a, n=1, axis=-1, *_, **__: along(shape, a, axis),
     np.take_along_axis: lambda shape, arr, indices, axis=-1: (
         along(shape, arr, axis) if shape[1:] == np.shape(arr)[1:] else None

@@ -15,7 +15,7 @@ from mgdense.ops import creation, joining, reshaping, views
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
 from mgdense.ops.ranks import at_ranks
 from mgdense.ops.reductions import AxisLike, reduced_axis, reduced_length, reduction
-from mgdense.ops.refusals import no_out
+from mgdense.ops.refusals import no_out, unsupported
 from mgdense.runtime.base import Runtime
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "rint"}
@@ -45,8 +45,12 @@ def quantile(
     overwrite_input: bool = False,
     method: str = "linear",
     keepdims: bool = False,
+    *,
+    weights: None = None,
 ) -> Node:
     """With a `scale` of 100, `q` is in percent."""
+    if weights is not None:
+        raise unsupported("a quantile with weights=")
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}, got {method!r}")
     given = np.asarray(evaluator.known_values(runtime, q))
@@ -55,6 +59,8 @@ def quantile(
     if not (fits := (given >= 0) & (given <= scale)).all():
         hint = "; np.percentile takes percentages" if scale == 1 else ""
         raise ValueError(f"q must be between 0 and {scale}, got {given[~fits][0]}{hint}")
+    if method == "linear" and scale == 1 and given.dtype.kind != "f":
+        method = "lower"  # as in NumPy, integers then stay exact
     node = as_node(a)
     dtype = workable(node).dtype
     if method not in _ROUNDINGS:
@@ -76,7 +82,7 @@ def _quantiles(
     out: None,
 ) -> Node:
     no_out(out)
-    axis = reduced_axis(node, axes)
+    axis = reduced_axis(node, tuple(axes) if isinstance(axes, list) else axes)
     shape, length = _result_shape(node, q, axis, keepdims), reduced_length(node, axis)
     if not length and not TYPES[dtype].is_real:
         raise ShapeError(
@@ -100,7 +106,7 @@ def _quantiles(
 def _result_shape(node: Node, q: HostArray, axis: int | None, keepdims: bool) -> Shape:
     kept = [size if axis == 1 - n else 1 for n, size in enumerate(node.shape)]
     shape = (*q.shape, *(kept if keepdims else [] if axis is None else [kept[1 - axis]]))
-    if q.ndim > 1 or len(shape) > 2:
+    if len(shape) > 2:
         raise ShapeError(
             f"q of shape {q.shape} would give a result of shape {shape}, and arrays have at most "
             "2 dimensions; give q as a number or a flat list, and with a list leave keepdims out"

@@ -29,6 +29,16 @@ def checked_axis(node: Node, axis: Any) -> int:
     return number % node.ndim
 
 
+def checked_count(count: Any, name: str) -> int:
+    try:
+        number = operator.index(count)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {count!r}") from None
+    if number < 0:
+        raise ShapeError(f"{name} must be 0 or more, got {number}")
+    return number
+
+
 def reduced_axis(node: Node, axis: AxisLike) -> int | None:
     """The one axis of a matrix that goes, or `None` if all of them do."""
     if axis is None:

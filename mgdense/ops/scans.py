@@ -10,12 +10,11 @@ from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, TYPES, DType
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.expr.routines import Combine, identity
 from mgdense.layout import Layout, resized
-from mgdense.ops import creation, joining, views
+from mgdense.ops import creation, joining, reshaping, views
 from mgdense.ops.conversion import converted
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
 from mgdense.ops.fibers import Fibers, by_block, fibers_of, ordered, partials, replicated
-from mgdense.ops.groups import checked_count
-from mgdense.ops.reductions import checked_axis
+from mgdense.ops.reductions import checked_axis, checked_count
 from mgdense.ops.refusals import no_out
 
 
@@ -31,7 +30,7 @@ def cumulative(
     if skips_nan and TYPES[a.dtype].is_real:
         a = where(ufunc("isnan", a), float(combine == "multiply"), a)
     values = ordered(a if dtype is None else converted(a, dtype))
-    fibers = fibers_of(values, axis if a.ndim else None)
+    fibers = fibers_of(values if a.ndim else reshaping.ravel(values), axis)
     if not TYPES[values.dtype].is_real:
         result = _scanned(fibers, combine, INT64)
     elif combine == "add":

@@ -1,4 +1,4 @@
-"""Where values fall among sorted ones. Of the two arrays, the smaller goes to every worker."""
+"""Where values fall among sorted ones, which go to every worker unless the values are fewer."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def counted(ascending: Node, values: Node, side: routines.Side, dtype: DType = I
         return creation.constant(0, dtype, values.layout)
     common = common_type(ascending, values)
     ascending, values = (order_keys(cast(x, common)) for x in (ascending, values))
-    if ascending.size <= values.size:
+    if ascending.size <= values.size * ascending.layout.n_blocks:
         matrix, _, restored = elements_of(values)
         tables = [replicated(ascending)]
         return restored(by_block(routines.Search(side), matrix, tables, matrix.layout, dtype)[0])
@@ -51,7 +51,7 @@ def digitize(runtime: Runtime, x: Operand, bins: Any, right: bool = False) -> No
     if edges.ndim != 1:
         raise ShapeError(f"bins must be a vector of edges, got shape {edges.shape}")
     side: routines.Side = "left" if right else "right"
-    if (edges[1:] >= edges[:-1]).all():
+    if ((edges[1:] >= edges[:-1]) | (edges != edges)[1:]).all():
         return counted(as_node(edges), as_node(x), side)
     if (edges[1:] <= edges[:-1]).all():
         return ufunc("subtract", len(edges), counted(as_node(edges[::-1]), as_node(x), side))
@@ -67,6 +67,8 @@ def isin(
     *,
     kind: Any = None,
 ) -> Node:
+    if kind not in (None, "sort", "table"):
+        raise ValueError(f"kind must be None, 'sort' or 'table', got {kind!r}")
     if isinstance(test_elements, set | frozenset):
         test_elements = list(test_elements)
     values, wanted = as_node(element), sorting.sort(runtime, as_node(test_elements), None)

@@ -14,7 +14,7 @@ from mgdense.expr import routines
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Axis, Window
-from mgdense.layout import Layout, even_parts, resized
+from mgdense.layout import LARGE_BYTES, Layout, even_parts, resized
 from mgdense.ops import creation, gathering, joining, reshaping, views
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc
 from mgdense.ops.fibers import (
@@ -33,30 +33,48 @@ _KINDS = (None, "stable", "quicksort", "mergesort", "heapsort")
 
 
 def sort(
-    runtime: Runtime, a: Node, axis: Any = -1, kind: Any = None, *, stable: Any = None
+    runtime: Runtime,
+    a: Node,
+    axis: Any = -1,
+    kind: Any = None,
+    order: None = None,
+    *,
+    stable: Any = None,
 ) -> Node:
-    _check_kind(kind)
+    _check_options(kind, order)
     return cast(_sorted(runtime, fibers_of(ordered(a), axis), False), a.dtype)
 
 
 def argsort(
-    runtime: Runtime, a: Node, axis: Any = -1, kind: Any = None, *, stable: Any = None
+    runtime: Runtime,
+    a: Node,
+    axis: Any = -1,
+    kind: Any = None,
+    order: None = None,
+    *,
+    stable: Any = None,
 ) -> Node:
-    _check_kind(kind)
+    _check_options(kind, order)
     return _sorted(runtime, fibers_of(order_keys(a), axis), True)
 
 
-def _check_kind(kind: Any) -> None:
+def _check_options(kind: Any, order: None) -> None:
+    if order is not None:
+        raise ValueError(f"arrays have no fields, got order={order!r}; use X[np.argsort(X[name])]")
     if kind not in _KINDS:
         raise ValueError(f"kind must be one of {_KINDS}, got {kind!r}; every sort is stable")
 
 
 def _sorted(runtime: Runtime, fibers: Fibers, gives_order: bool) -> Node:
-    layout = fibers.matrix.layout
-    if not (fibers.are_split and fibers.matrix.size) or fibers.count >= layout.n_blocks:
+    matrix, blocks = fibers.matrix, fibers.matrix.layout.n_blocks
+    if not fibers.are_split:
+        return fibers.restored(_within_blocks(matrix, fibers.axis, gives_order))
+    is_short = fibers.length * matrix.dtype.itemsize <= LARGE_BYTES
+    if is_short or not fibers.count or 2 * (fibers.count - 1) >= blocks:
         result = _within_blocks(fibers.made_whole().matrix, fibers.axis, gives_order)
-        return fibers.restored(views.relayout(result, layout) if fibers.are_split else result)
-    # Whole fibers would leave workers idle, or not fit one.
+        even = Layout(matrix.shape, fibers.axis, even_parts(fibers.length, blocks))
+        return fibers.restored(views.relayout(result, even if fibers.count == 1 else matrix.layout))
+    # Whole fibers would leave most workers idle, or not fit one.
     rows = fibers.matrix if fibers.axis else views.transpose(fibers.matrix)
     each = [views.part(rows, 0, range(n, n + 1)) for n in range(fibers.count)]
     each = [_across_blocks(runtime, row, gives_order) for row in each]
@@ -120,7 +138,8 @@ def take_along_axis(runtime: Runtime, arr: Operand, indices: Operand, axis: Any 
     if axis is None:
         node, axis = reshaping.ravel(node), 0
     axis = checked_axis(node, axis)
-    gathering.check_integers(index.dtype)
+    if index.dtype.kind != "i":
+        raise IndexError(f"take_along_axis needs integer indices, got {index.dtype}")
     others = {resized(x.shape, axis, 1) for x in (node, index)} - {(1,) * node.ndim}
     if index.ndim != node.ndim or len(others) > 1:
         raise ShapeError(

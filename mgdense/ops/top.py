@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from mgdense.errors import ShapeError
+from mgdense.evaluation import evaluator
 from mgdense.expr import routines
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
@@ -13,7 +13,7 @@ from mgdense.layout import LARGE_BYTES, Layout, resized
 from mgdense.ops import sorting, views
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.fibers import Fibers, by_block, fibers_of, order_keys, ordered
-from mgdense.ops.reductions import checked_axis
+from mgdense.ops.reductions import checked_axis, checked_count
 from mgdense.runtime.base import Runtime
 
 _FAN_IN = 8
@@ -21,9 +21,7 @@ _FAN_IN = 8
 
 def topk(runtime: Runtime, node: Node, k: Any, axis: Any, largest: Any) -> tuple[Node, Node]:
     axis = checked_axis(node, axis)
-    if isinstance(k, bool) or not hasattr(k, "__index__"):
-        raise TypeError(f"k must be an integer, got {k!r}")
-    if not 0 <= (k := operator.index(k)) <= node.shape[axis]:
+    if (k := checked_count(evaluator.known_values(runtime, k), "k")) > node.shape[axis]:
         raise ShapeError(
             f"k must be from 0 to {node.shape[axis]}, the length of axis {axis} of shape "
             f"{node.shape}, got {k}"

@@ -100,6 +100,7 @@ def question(rng: random.Random, folder: Path) -> Call:
             lambda x: x[::7],
             lambda x: np.quantile(x, [0.1, 0.5]),
             lambda x: np.histogram(x, 9, (-2.1, 2.3))[0],
+            lambda x: np.sort(np.concatenate([x.ravel()] * 30))[::997],  # sorted across blocks
             largest,
             by_group,
             solved,

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.backends.cpu import tiles
-from mgdense.backends.fibers import FiberKernels
-from mgdense.backends.routines import first_at_least
+from mgdense.backends.fibers import FiberKernels, first_at_least
 from mgdense.expr.dtypes import TYPES, HostArray
 from mgdense.expr.keys import order_key
 from mgdense.expr.program import Fused
