@@ -330,6 +330,20 @@ def test_products_with_a_dimension_past_2_to_the_31(gpu):
     check(mg.gram(v[:, None]), np.array([[long - 1 + 1001**2]], np.float32), exact=True)
 
 
+@huge
+@pytest.mark.early
+def test_order_and_counts_past_2_to_the_31(gpu):
+    needs(gpu, 20)
+    long = 2**31 + 5
+    v = gpu.ones(long, dtype=np.float32, parts=1)
+    v[-1] = 1001
+    v = v.persist()
+    check(np.quantile(v, [0.5, 1]), [1.0, 1001])
+    check(mg.topk(v, 2)[1], [long - 1, 0])
+    check(np.histogram(v, 2)[0], [long - 1, 1])
+    check(np.cumsum(v)[-1], np.float32(long + 1000), exact=True)
+
+
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(("rows", "cols"), [(2**21 + 8192, 3), (2**21 + 1, 70), (2**21 + 777, 9)])
 def test_a_long_matrix_times_a_vector_counts_each_row_once(gpu, rows, cols, order):

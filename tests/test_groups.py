@@ -53,7 +53,7 @@ def test_groups_of_every_type(embedded, dtype):
 
 @pytest.mark.parametrize("share", [0, 0.9, 1])
 def test_more_groups_than_a_block_has_rows(ctx, monkeypatch, share):
-    monkeypatch.setattr("mgdense.ops.sorting.LARGE_BYTES", 0)
+    monkeypatch.setattr("mgdense.ops.sorting.LARGE_BYTES", 1)
     monkeypatch.setattr("mgdense.ops.groups.fits_client", lambda nbytes: False)
     random = np.random.default_rng(0)
     labels = np.where(random.random(200) < share, 77, random.integers(3, 150, 200))

@@ -65,6 +65,9 @@ def passes(x):
         mg.gram(x - x.mean(axis=0)).compute(),
         (x @ np.outer(W, W[:9])).max(axis=0).compute(),
         x[[5, len(x) // 2, -1]].compute(),
+        np.median(x, axis=0).compute(),
+        mg.topk(x, 3, axis=0)[1].compute(),
+        mg.group_reduce(x, labels).compute(),
     ]
 
 

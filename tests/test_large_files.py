@@ -46,6 +46,9 @@ CALLS = {
     "power steps": (lambda x: [x.T @ (x @ (x.T @ (x @ np.ones(8))))], 2),
     "neighbours": (lambda x: [abs(x[1:] - x[:-1]).sum(), (x * x[::-1]).sum()], 3.1),
     "tall product": (lambda x: [centred(x @ A[:8, :6]).T @ centred(x @ A[:8, :6])], 2),
+    "running sums": (lambda x: [abs(x.cumsum(axis=0)).max(axis=0)], 2),
+    "sorted rows": (lambda x: [centred(np.sort(x, axis=1)).max(axis=0)], 2),
+    "histogram": (lambda x: [np.histogram(x, 9, (-3, 5))[0]], 1),
     "listed columns": (lambda x: [x[:, [0, 3, 7]].sum(axis=0), centred(x).max()], 2),
 }
 
@@ -60,6 +63,18 @@ def test_a_call_holds_a_few_blocks_and_keeps_its_bits(small, tmp_path, name):
     for ours, same, right in zip(found, mg.compute(*call(x.persist())), call(A), strict=True):
         np.testing.assert_allclose(ours, right, rtol=1e-10, atol=1e-10)
         assert ours.tobytes() == same.tobytes()
+
+
+def test_quantiles_top_k_and_groups_read_a_few_blocks_at_a_time(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("mgdense.ops.ranks._LEAST_PER_COUNT", 0)
+    x, labels = opened(small, tmp_path), np.arange(len(A)) % 3
+    for found, expected, times in [
+        (np.median(x), np.median(A), 8),
+        (mg.topk(x, 2, axis=0)[0], np.sort(A, axis=0)[:-3:-1], 1),
+        (mg.group_reduce(x, labels, "var")[1], A[1::3].var(axis=0), 2),
+    ]:
+        assert readings(found) <= times
+        check(found, expected)
 
 
 def test_a_file_that_fits_has_its_usual_blocks_and_is_read_once(ctx, tmp_path):

@@ -23,7 +23,7 @@ UNEVEN = (70, 0, 1, 100, 29)
 @pytest.fixture
 def across_blocks(monkeypatch):
     """Short vectors are then sorted as long ones are."""
-    monkeypatch.setattr("mgdense.ops.sorting.LARGE_BYTES", 0)
+    monkeypatch.setattr("mgdense.ops.sorting.LARGE_BYTES", 1)
 
 
 def tied(shape=(23, 9), dtype=np.float32, seed=0):
@@ -69,7 +69,7 @@ def test_a_negative_nan_is_last_too(embedded, shape):
 
 
 @pytest.mark.parametrize("a", [np.zeros(50_000), sample(50_000), np.arange(3.0), np.zeros(0)])
-@pytest.mark.parametrize("most_joined", [0, 1 << 24])
+@pytest.mark.parametrize("most_joined", [1, 150_000, 1 << 24])
 def test_blocks_come_out_even(embedded, monkeypatch, a, most_joined):
     monkeypatch.setattr("mgdense.ops.sorting.LARGE_BYTES", most_joined)
     x = embedded.asarray(a, parts=(len(a) // 9, 0, len(a) - len(a) // 9, 0))

@@ -69,15 +69,16 @@ def _sorted(runtime: Runtime, fibers: Fibers, gives_order: bool) -> Node:
     matrix, blocks = fibers.matrix, fibers.matrix.layout.n_blocks
     if not fibers.are_split:
         return fibers.restored(_within_blocks(matrix, fibers.axis, gives_order))
-    is_short = fibers.length * matrix.dtype.itemsize <= LARGE_BYTES
-    if is_short or not fibers.count or 2 * (fibers.count - 1) >= blocks:
+    # An exchange has a piece for each pair of blocks, so small ones are joined first.
+    sorters = min(blocks, -(-fibers.length * matrix.dtype.itemsize // LARGE_BYTES))
+    if sorters < 2 or not fibers.count or 2 * (fibers.count - 1) >= sorters:
         result = _within_blocks(fibers.made_whole().matrix, fibers.axis, gives_order)
         even = Layout(matrix.shape, fibers.axis, even_parts(fibers.length, blocks))
         return fibers.restored(views.relayout(result, even if fibers.count == 1 else matrix.layout))
     # Whole fibers would leave most workers idle, or not fit one.
     rows = fibers.matrix if fibers.axis else views.transpose(fibers.matrix)
     each = [views.part(rows, 0, range(n, n + 1)) for n in range(fibers.count)]
-    each = [_across_blocks(runtime, row, gives_order) for row in each]
+    each = [_across_blocks(runtime, row, sorters, gives_order) for row in each]
     result = joining.concatenate(each) if each[1:] else each[0]
     return fibers.restored(result if fibers.axis else views.transpose(result))
 
@@ -92,18 +93,21 @@ def _taken_within_blocks(row: Node, order: Node) -> Node:
     return by_block(routines.TakeAlong(1), row, [order], row.layout, row.dtype)[0]
 
 
-def _across_blocks(runtime: Runtime, row: Node, gives_order: bool) -> Node:
+def _across_blocks(runtime: Runtime, row: Node, sorters: int, gives_order: bool) -> Node:
     """For a matrix of one row. Each block is sorted, cut, and merged with the others' cuts."""
+    target, final = (
+        Layout(row.shape, 1, even_parts(row.size, n)) for n in (sorters, row.layout.n_blocks)
+    )
+    row = row if target is final else views.relayout(row, target)
     roots = [_within_blocks(row, 1, gives_order)]
     if gives_order:
         roots = [_taken_within_blocks(x, roots[0]) for x in (row, creation.positions(row.layout))]
     runs, *origins = evaluator.persist_all(runtime, roots)
-    target = Layout(row.shape, 1, even_parts(row.size, row.layout.n_blocks))
     cuts = _cuts(runtime, runs, target.offsets)
     result = _within_blocks(_exchanged(runs, cuts, target), 1, gives_order)
     if gives_order:
         result = _taken_within_blocks(_exchanged(origins[0], cuts, target), result)
-    return evaluator.persist(runtime, result)
+    return evaluator.persist(runtime, views.relayout(result, final))
 
 
 def _cuts(runtime: Runtime, runs: Node, offsets: Sequence[int]) -> HostArray:
