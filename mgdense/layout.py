@@ -153,6 +153,16 @@ def even_parts(length: int, count: int) -> tuple[int, ...]:
     return (size + 1,) * extra + (size,) * (count - extra)
 
 
+def power_at_least(count: int) -> int:
+    """Of two."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def power_at_most(count: int) -> int:
+    """Of two, or 0 for 0."""
+    return 1 << count.bit_length() >> 1
+
+
 def spans(length: int, most: int) -> list[range]:
     """Consecutive ranges of `most` indices, and a shorter last one, that cover `length`."""
     most = max(most, 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import compress
 
-from mgdense.layout import spans
+from mgdense.layout import power_at_most, spans
 
 
 def product_slabs(
@@ -21,7 +21,7 @@ def product_slabs(
         while bound is not None and sizes[dims[0]] * sizes[dims[1]] > max(bound, 1):
             longer = max(dims, key=sizes.__getitem__)
             # Powers of two keep every piece aligned.
-            sizes[longer] = 1 << ((sizes[longer] - 1).bit_length() - 1)
+            sizes[longer] = power_at_most(sizes[longer] - 1)
     for rows in spans(shape[0], sizes[0]):
         for cols in spans(shape[1], sizes[1]):
             yield rows, cols, spans(shape[2], sizes[2])

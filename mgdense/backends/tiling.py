@@ -12,7 +12,18 @@ import numpy as np
 from mgdense.expr import work
 from mgdense.expr.program import Elements, Fused, Multiplied
 from mgdense.expr.window import Window
-from mgdense.layout import Box, Order, Shape, flipped, replaced, resized, slabs, spans, whole
+from mgdense.layout import (
+    Box,
+    Order,
+    Shape,
+    flipped,
+    power_at_most,
+    replaced,
+    resized,
+    slabs,
+    spans,
+    whole,
+)
 
 _ASPECT = 16  # a tile is this much longer along the reduced axis, which leaves fewer states
 _FUSED_GAIN = 32  # a word for each 128 entries then takes half of what their tile would
@@ -23,8 +34,8 @@ def handler_for(spec: work.Work) -> Callable[..., Any] | None:
     if (handler := _HANDLERS.get(type(spec))) is None:
         return None
     programs: Any = spec
-    other = programs.flags if handler is _select else None
-    return handler if programs.values.products or (other and other.products) else None
+    reads = programs.values.products or (handler is _select and programs.flags.products)
+    return handler if reads else None
 
 
 def with_epilogue(backend: Any, spec: work.Multiply, inputs: Sequence[Any]) -> Any:
@@ -71,7 +82,7 @@ def tile_size(*programs: Fused) -> int:
     """How many elements a tile may have, so that those of all the products fit together."""
     products = {product for program in programs for product in program.products}
     nbytes = min(product.tile_bytes for product in products)
-    return 1 << (max(1, nbytes // sum(x.a.dtype.itemsize for x in products)).bit_length() - 1)
+    return power_at_most(max(1, nbytes // sum(x.a.dtype.itemsize for x in products)))
 
 
 def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:

@@ -17,7 +17,7 @@ from mgdense.expr.dtypes import FLOAT64, INT64, TYPES
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.layout import Layout
 from mgdense.ops import creation, gathering, joining, reshaping, sorting, views
-from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
+from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where
 from mgdense.ops.fibers import by_block, merged, ordered, partials, replicated
 from mgdense.ops.reductions import checked_count, reduction
 from mgdense.runtime.base import Runtime
@@ -54,8 +54,7 @@ def checked_labels(
     if TYPES[labels.dtype].is_real:
         raise TypeError(
             f"{name} needs integer labels, got {labels.dtype} (as uint64 becomes); "
-            "use astype(int), or "
-            "np.unique(labels, return_inverse=True) to number them"
+            "use astype(int), or np.unique(labels, return_inverse=True) to number them"
         )
     labels = ordered(labels)
     roots = [reduction("min", labels), reduction("max", labels), labels]
@@ -79,8 +78,8 @@ def sizes(runtime: Runtime, labels: Node, count: int) -> Node:
 
 def reduced(runtime: Runtime, node: Node, labels: Node, op: str, count: int) -> Node:
     """For labels that are in range."""
-    matrix, own = ordered(node if node.ndim == 2 else views.as_column(node)), workable(node).dtype
-    dtype = TYPES[own].real if op != "sum" or TYPES[own].is_real else INT64
+    matrix, own = ordered(node if node.ndim == 2 else views.as_column(node)), TYPES[node.dtype]
+    dtype = own.real if op != "sum" or own.is_real else INT64
     shape = (count, *node.shape[1:])
     if not matrix.size:
         return creation.constant(0 if op == "sum" else np.nan, dtype, Layout(shape))

@@ -30,7 +30,7 @@ def median(
     overwrite_input: bool = False,
     keepdims: bool = False,
 ) -> Node:
-    dtype = TYPES[workable(a).dtype].real
+    dtype = TYPES[a.dtype].real
     return _quantiles(a, np.array(0.5), axis, "median", dtype, skips_nan, keepdims, out)
 
 

@@ -13,7 +13,6 @@ from mgdense.evaluation import evaluator
 from mgdense.expr import routines
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node
-from mgdense.expr.window import Axis, Window
 from mgdense.layout import LARGE_BYTES, Layout, even_parts, resized
 from mgdense.ops import creation, gathering, joining, reshaping, views
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc
@@ -24,6 +23,7 @@ from mgdense.ops.fibers import (
     order_keys,
     ordered,
     partials,
+    replicated,
 )
 from mgdense.ops.ranks import at_ranks
 from mgdense.ops.reductions import checked_axis
@@ -117,8 +117,7 @@ def _cuts(runtime: Runtime, runs: Node, offsets: Sequence[int]) -> HostArray:
     result's blocks even.
     """
     wanted, keys = np.array([offsets[1:-1]]), order_keys(runs)
-    splitters = at_ranks(keys, 1, creation.local(np.minimum(wanted, runs.size - 1)))
-    splitters = views.relayout(splitters, Layout(splitters.shape))
+    splitters = replicated(at_ranks(keys, 1, creation.local(np.minimum(wanted, runs.size - 1))))
     below, equal = evaluator.compute(
         runtime,
         [
@@ -177,7 +176,6 @@ def _through_flat_index(node: Node, index: Node, axis: int) -> Node:
             _through_flat_index(views.transpose(node), views.transpose(index), 0)
         )
     width = node.shape[1]
-    columns = creation.positions(Layout((width,), 0, (width,)))
-    columns = views.view(columns, Window((1, width), (Axis(0, 1, 1),)))
+    columns = views.as_row(creation.positions(Layout((width,), 0, (width,))))
     flat = reshaping.ravel(ufunc("add", ufunc("multiply", index, width), columns))
     return reshaping.reshape(gathering.lookup(reshaping.ravel(node), flat, 0), index.shape)

@@ -17,7 +17,7 @@ from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.cpu.backend import CpuBackend
 from mgdense.errors import ContextError
 from mgdense.expr.program import Precision
-from mgdense.layout import MOST_PARTS
+from mgdense.layout import MOST_PARTS, power_at_most
 from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.steps import Limits, Plan, Value
 
@@ -117,7 +117,7 @@ class Runtime(ABC):
     def block_bytes(self) -> int:
         """The size of a block where a worker cannot hold them all, and so needs room for a few."""
         # A power of two, so that the parts do not follow small changes in free memory.
-        share = 1 << max((self.worker_memory // _BLOCKS_PER_MEMORY).bit_length() - 1, 0)
+        share = max(1, power_at_most(self.worker_memory // _BLOCKS_PER_MEMORY))
         return min(share, MOST_BLOCK_BYTES[self.device])
 
     def bounded_parts(self, nbytes: int, block_bytes: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mgdense.backends.base import Backend
 from mgdense.backends.probes import copies_on_host
+from mgdense.layout import power_at_most
 
 # Well beyond the caches, and long enough on the fastest link to outweigh a message's latency.
 _MOST_SAMPLE_BYTES = {"cuda": 256 << 20, "cpu": 32 << 20}
@@ -69,4 +70,4 @@ def probe_worker(
 def _sample_bytes(backend: Backend, host_limit: int | None) -> int:
     wanted = _SAMPLES_PER_ROOM * _MOST_SAMPLE_BYTES[backend.device]
     share = min(backend.room(wanted), host_limit or wanted, wanted) // _SAMPLES_PER_ROOM
-    return 1 << (max(share, _LEAST_SAMPLE_BYTES).bit_length() - 1)
+    return power_at_most(max(share, _LEAST_SAMPLE_BYTES))

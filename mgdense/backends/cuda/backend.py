@@ -40,7 +40,7 @@ from mgdense.errors import DeviceError
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, HALVES, TYPES, DType, held
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.program import Fused, Instruction, Program
+from mgdense.expr.program import Fused
 from mgdense.layout import Order, whole
 
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
@@ -52,9 +52,7 @@ def _converted(gpu: Gpu, array: Block, dtype: DType, order: Order) -> Block:
         return array.astype(dtype, order=order)
     source = array if array.dtype in TYPES else array.astype(FLOAT64)
     out = gpu.empty(source.shape, dtype, order)
-    read = Fused.reading(0, source.shape, source.dtype)
-    code = (*read.program.instructions, Instruction(CAST, (0,), dtype))
-    values = read._replace(program=Program(code, (1,)))
+    values = Fused.reading(0, source.shape, source.dtype).then(CAST, dtype)
     maps.evaluate_into(gpu, out, whole(out.shape), values, [source], order)
     return out
 

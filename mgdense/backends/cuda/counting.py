@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Space
 from mgdense.backends.cuda.codegen import THREADS, ceil_div
-from mgdense.backends.cuda.fiber_codegen import COUNTERS, constants, power_at_least, power_at_most
+from mgdense.backends.cuda.fiber_codegen import COUNTERS, constants
 from mgdense.backends.cuda.resources import Gpu, words
 from mgdense.expr.program import Fused
+from mgdense.layout import power_at_least, power_at_most
 
 _BLOCKS_PER_MULTIPROCESSOR = 16
 _LEAST_SEGMENT, _MOST_SEGMENT = 16 * THREADS, 1 << 31  # the counters have 32 bits

@@ -8,15 +8,6 @@ from mgdense.expr.routines import Combine
 COUNTERS = 12_288  # 48 KiB, which any card gives a thread block
 
 
-def power_at_least(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
-
-
-def power_at_most(count: int) -> int:
-    """0 for 0."""
-    return 1 << count.bit_length() >> 1
-
-
 def constants(axis: int | None, **others: int) -> str:
     values = {"AXIS": -1 if axis is None else axis, **others}
     return f"constexpr int {', '.join(f'{name} = {value:d}' for name, value in values.items())};"

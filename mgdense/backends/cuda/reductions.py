@@ -19,7 +19,7 @@ from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, INT64
 from mgdense.expr.program import OPERAND, Fused, Program
 from mgdense.expr.reducers import Reducer, Reduction
-from mgdense.layout import Shape
+from mgdense.layout import Shape, power_at_least
 from mgdense.reducers import find
 
 # Fills whole waves whether 1, 2, 3, 4, 6 or 8 thread blocks fit on a multiprocessor.
@@ -103,7 +103,7 @@ def _along_outer(space: Space, wanted: int, loads: int, span: int) -> _Launch:
 def _along_inner(space: Space, wanted: int, loads: int, span: int) -> _Launch:
     # Few enough threads to a row that each has 8 to 16 loads to overlap, or half as many packs.
     length, each = space.inner // span, 16 if span == 1 else 8
-    lanes = min(32, 1 << (max(1, ceil_div(length, each)) - 1).bit_length())
+    lanes = min(32, power_at_least(ceil_div(length, each)))
     if length >= 16 * THREADS:
         lanes = THREADS
     tiles = max(1, ceil_div(space.outer, THREADS // lanes))

@@ -17,7 +17,7 @@ from mgdense.expr.dtypes import FLOAT64, INT64
 from mgdense.expr.program import Fused
 from mgdense.expr.reducers import Reducer
 from mgdense.expr.window import Window
-from mgdense.layout import whole
+from mgdense.layout import power_at_least, whole
 from mgdense.reducers import Back, find
 
 _PER_LANE = 8
@@ -42,9 +42,9 @@ def _alone(gpu: Gpu, spec: work.RowPass, blocks: Sequence[Block], outputs: bytes
     span = load_span(program, Plane(spec.values.shape, "C", packs=False))
     bound = Bound(spec.values, blocks, Plane(spec.values.shape, "C", packs=span > 1))
     if width <= 32 * _MOST_PER_LANE:
-        lanes = min(32, _power_of_two(ceil_div(width, _PER_LANE * (2 if span > 1 else 1))))
+        lanes = min(32, power_at_least(ceil_div(width, _PER_LANE * (2 if span > 1 else 1))))
     else:
-        lanes = min(THREADS, _power_of_two(ceil_div(width, 2 * _PER_LANE)))
+        lanes = min(THREADS, power_at_least(ceil_div(width, 2 * _PER_LANE)))
     parts, segment = segments(height, _parts(gpu, height), THREADS // lanes)
     kernel = row_kernel((program, bound.accesses), spec.reducers, spec.scopes, width, lanes, span)
     states, destination = destination_for(gpu, spec.reducers, width, None)
@@ -52,10 +52,6 @@ def _alone(gpu: Gpu, spec: work.RowPass, blocks: Sequence[Block], outputs: bytes
     gpu.launch(kernel, (parts,), bound.parameters + outputs + scratch + words(segment))
     merge_partials(gpu, spec.reducers, None, partials, destination)
     return states
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _parts(gpu: Gpu, height: int) -> int:

@@ -10,12 +10,12 @@ import cupy
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Space
 from mgdense.backends.cuda.codegen import THREADS, ceil_div
-from mgdense.backends.cuda.fiber_codegen import combining, constants, power_at_least
+from mgdense.backends.cuda.fiber_codegen import combining, constants
 from mgdense.backends.cuda.resources import Gpu, words
 from mgdense.expr.dtypes import TYPES, DType
 from mgdense.expr.program import Fused
 from mgdense.expr.routines import Combine, identity
-from mgdense.layout import Shape, resized
+from mgdense.layout import Shape, power_at_least, resized
 
 _STEPS = 256  # the most values that one thread combines
 _FEW_COLUMNS = 8  # below it, a thread for each column would use a part of each sector

@@ -10,11 +10,11 @@ from mgdense.backends.base import Block
 from mgdense.backends.cuda import runs, sorting
 from mgdense.backends.cuda.binding import Space
 from mgdense.backends.cuda.codegen import THREADS, ceil_div
-from mgdense.backends.cuda.fiber_codegen import constants, power_at_least, power_at_most
+from mgdense.backends.cuda.fiber_codegen import constants
 from mgdense.backends.cuda.resources import Gpu, words
 from mgdense.backends.cuda.runs import Tile
 from mgdense.expr.dtypes import INT64
-from mgdense.layout import as_index, resized, whole
+from mgdense.layout import as_index, power_at_least, power_at_most, resized, whole
 
 _MOST_HELD = 1024  # 32 keys in each thread of a warp
 _KEYS_PER_THREAD = 16

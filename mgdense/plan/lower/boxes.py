@@ -42,6 +42,7 @@ from mgdense.layout import (
     as_slice,
     box_shape,
     part_of,
+    power_at_most,
     replaced,
     slabs,
     whole,
@@ -337,7 +338,7 @@ class Lowering(Ledger):
             holders.insert(0, self.block(node, 0))
         if not holders:
             return self.anchored(self._local(node, whole(node.shape)), slot, node.layout.order)
-        source = holders[len(holders) - (1 << len(holders).bit_length() - 1)]
+        source = holders[len(holders) - power_at_most(len(holders))]
         cut = self.step("cut", work.Keep(), [source], source.slot)
         return self.anchored(cut, slot, node.layout.order)
 

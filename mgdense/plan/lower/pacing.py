@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 
+from mgdense.layout import power_at_most
 from mgdense.plan.steps import Limits, Value
 
 PANELS_IN_FLIGHT = 3
@@ -23,7 +24,7 @@ def panel_bytes(memory: int | None = None) -> int:
     """
     limit = _PANEL_LIMIT
     if memory is not None:
-        limit = min(limit, 1 << max((memory // _LIMITS_PER_MEMORY).bit_length() - 1, 20))
+        limit = min(limit, max(power_at_most(memory // _LIMITS_PER_MEMORY), 1 << 20))
     return limit * 3 // 8
 
 
