@@ -5,7 +5,7 @@ import pytest
 
 from mgdense.backends.cuda.codegen import Access, Kernel
 from mgdense.backends.cuda.compiler import compile_kernel, kernel_files
-from mgdense.backends.cuda.fiber_codegen import COUNTERS, combining, constants
+from mgdense.backends.cuda.fiber_codegen import COUNTERS, combining, constants, counting
 from mgdense.backends.cuda.narrow_codegen import gemv_kernel, gram_kernel
 from mgdense.backends.cuda.row_codegen import row_kernel, thin_kernel
 from mgdense.backends.cuda.tensor_codegen import Ending, Form, product_kernel, split_kernel
@@ -31,7 +31,17 @@ DEFINITIONS = {
         combining("multiply", FLOAT64),
         f"{OUTPUT} typedef float Element;",
     ),
-    "count_bins": (constants(None, FIBERS=1, SLOTS=0, COUNTERS=1), "#define BINNER BetweenEdges"),
+    "scan_long": (
+        constants(1, ITEMS=16),
+        combining("add", FLOAT64),
+        f"{OUTPUT} typedef float Element;",
+    ),
+    "count_bins": (
+        constants(None, FIBERS=1, SLOTS=0, COUNTERS=1),
+        counting(INT64),
+        "typedef i64 Bin;\n#define BINNER BetweenEdges",
+    ),
+    "choose_digits": (counting(INT32),),
 }
 ACCESSES = (
     Access("Memory", FLOAT32, "FLAT", aligned=True),
@@ -69,7 +79,7 @@ def on_keys(template, *definitions):
 
 
 SPECIALIZED = {
-    "least_keys": lambda: on_keys("least_keys", constants(1, LANES=16, ITEMS=16)),
+    "least_keys": lambda: on_keys("least_keys", constants(1, LANES=16, GROUPS=16)),
     "row_pass": lambda: row_kernel(
         (Program(IN_ROWS, (6, 3, 6)), UNSTAGED), (BEST.reducer,), ("columns",), 3000, 256, 1
     ),
@@ -105,10 +115,14 @@ def test_the_tensor_product_on_each_generation(architecture, stages):
     assert compiles(kernel, architecture.removesuffix("a"))
 
 
-@pytest.mark.parametrize("binner", ["OwnValue", "BetweenEdges", "InWindows<0>", "InWindows<6>"])
+@pytest.mark.parametrize(
+    "binner", ["OwnValue", "BetweenEdges", "InWindows<0, 1>", "InWindows<6, 0>"]
+)
 def test_each_way_to_find_a_bin(binner):
     fixed = constants(0, FIBERS=4, SLOTS=8, COUNTERS=COUNTERS)
-    assert compiles(on_keys("count_bins", fixed, f"#define BINNER {binner}"))
+    assert compiles(
+        on_keys("count_bins", fixed, counting(INT32), f"typedef int Bin;\n#define BINNER {binner}")
+    )
 
 
 @pytest.mark.parametrize("half", HALVES)

@@ -71,15 +71,26 @@ HARD = {
 def test_any_data_takes_the_same_passes_and_is_exact(embedded, name):
     x = embedded.asarray(a := HARD[name], parts=2)
     found = np.quantile(x, Q, method="lower")
-    assert passes_of(found) == 8 + (a.dtype.kind == "f")
+    assert passes_of(found) == 8
     check(found, np.quantile(a, Q, method="lower"), exact=True)
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_nan_is_told_from_the_largest_values(embedded, parts, dtype, way):
+    a = np.tile([[2.0**127, np.inf, 1, -1]], (50, 1))
+    a[7, :2], a[9, 2] = np.nan, np.inf
+    x = embedded.asarray(a, dtype=dtype, parts=parts)
+    for q in ([0, 1], np.linspace(0, 1, 11)):
+        found = np.quantile(x, q, 0, method="lower").astype(np.float64)
+        check(found, np.quantile(a, q, 0, method="lower"), exact=True)
 
 
 def test_many_quantiles_of_many_columns_share_their_passes(embedded, monkeypatch):
     monkeypatch.setattr("mgdense.ops.ranks._LEAST_PER_COUNT", 0)
     x, q = embedded.asarray(a := sample((900, 37), np.float32), parts=2), np.linspace(0, 1, 30)
     found = np.quantile(x, q, axis=0)
-    assert passes_of(found) == 5
+    assert passes_of(found) == 4
     check(found, np.quantile(a, q, axis=0))
 
 
@@ -89,8 +100,9 @@ def test_every_pass_sees_the_same_bits_of_a_product(embedded):
     check(np.quantile(product, 1.0, axis=0), np.full(2001, 2, np.float32))
 
 
-def test_counts_that_miss_a_rank_are_an_error(cpu):
-    x = cpu.asarray(sample(9000))
+@pytest.mark.parametrize("parts", [1, 2])
+def test_counts_that_miss_a_rank_are_an_error(embedded, parts):
+    x = embedded.asarray(sample(9000), parts=parts)
     with pytest.raises(mg.InvalidDataError, match="changed between the passes"):
         x._like(at_ranks(x._node, 0, local(np.array([[9000]])))).compute()
 
@@ -106,7 +118,7 @@ def test_long_columns_stay_where_they_are(cpu):
     assert max(step.output.nbytes for step in plan.steps) < 1 << 20
 
 
-@pytest.mark.parametrize(("half", "passes"), [("float16", 4), ("bfloat16", 3)])
+@pytest.mark.parametrize(("half", "passes"), [("float16", 3), ("bfloat16", 2)])
 def test_half_precision_takes_fewer_passes(embedded, half, passes):
     x = embedded.asarray(sample((9000, 2)) * [1, 1e-6], dtype=half, parts=2)
     found = np.median(x, axis=0)

@@ -42,6 +42,11 @@ def test_long_float32_sums_lose_nothing(embedded, shape, axis):
     mg.testing.assert_allclose(np.cumsum(x, axis), expected, rtol=2**-23)
 
 
+def test_a_scan_of_thousands_of_tiles_is_exact(embedded):
+    x = embedded.arange(n := 4_300_001)
+    assert (np.cumsum(x) == x * (x + 1) // 2).sum() == n
+
+
 def test_a_block_is_read_once_for_its_total(cpu):
     x = cpu.asarray(sample(), parts=3)
     assert (passes_of(x.cumsum(0)), passes_of(x.cumsum(1))) == (2, 1)

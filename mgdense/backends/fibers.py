@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from mgdense.expr.dtypes import INT64
+from mgdense.expr.dtypes import DType
 from mgdense.expr.program import Fused
-from mgdense.expr.routines import Combine
+from mgdense.expr.routines import Combine, Digit
 
 Tile = Any
 """Part of a block's values, in whichever form the back end reads best."""
@@ -29,9 +29,17 @@ class FiberKernels(ABC):
 
     @abstractmethod
     def count_digits(
-        self, tile: Tile, axis: int | None, lows: Any, shift: int, counts: Any
+        self, tile: Tile, axis: int | None, lows: Any, digit: Digit, counts: Any
     ) -> None:
-        """Adds to `counts`, by fiber, low and digit. Of equal lows, which ascend, to the first."""
+        """Adds to `counts`, as `CountDigits` says."""
+
+    @abstractmethod
+    def choose_digits(self, digit: Digit, counts: Any, lows: Any, ranks: Any) -> tuple[Any, Any]:
+        """As `ChooseDigit` says. A rank that the counts do not reach becomes -1, and stays so."""
+
+    def best_gain(self, length: int, k: int, dtype: DType) -> int:
+        """How many elements `best` reads for each one of scratch that it takes."""
+        return 1
 
     @abstractmethod
     def sort(self, tile: Tile, axis: int) -> Any:
@@ -59,13 +67,3 @@ class FiberKernels(ABC):
 
         With a row of `centres` for each run, the squared distances from it are.
         """
-
-
-def first_at_least(xp: Any, ascending: Any, values: Any, rows: Any) -> Any:
-    """For each value, the first position in its row that is not below it, or else the last."""
-    found, length = xp.zeros(values.shape, INT64), ascending.shape[1]
-    while length > 1:
-        half = length // 2
-        found += half * (ascending[rows, found + (half - 1)] < values)
-        length -= half
-    return found

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.backends.fibers import FiberKernels, Tile, first_at_least
+from mgdense.backends.fibers import FiberKernels, Tile
 from mgdense.backends.tiling import tile_size, with_products
 from mgdense.errors import InvalidDataError
 from mgdense.expr import routines, work
-from mgdense.expr.dtypes import INT64
+from mgdense.expr.dtypes import INT64, DType
 from mgdense.expr.program import Fused
-from mgdense.expr.routines import DIGITS, identity
+from mgdense.expr.routines import DIGITS, FIRST_LOW, Digit, identity
 from mgdense.layout import Box, as_index, as_slice, replaced, spans, whole
 from mgdense.reducers import find
 
@@ -102,39 +102,58 @@ def _count_bins(block: _Block, routine: routines.CountBins, edges: Any = None) -
     return counts
 
 
-def _count_digits(block: _Block, routine: routines.CountDigits, lows: Any) -> Any:
-    xp, axis, (fibers, width) = block.xp, routine.axis, lows.shape
-    counts, ascending = xp.zeros((fibers, width, DIGITS), INT64), xp.sort(lows, axis=1)
+def _digit_counts(block: _Block, axis: int | None, digit: Digit, lows: Any, dtype: DType) -> Any:
+    counts = block.xp.zeros((*lows.shape, DIGITS), dtype)
     # Every pass takes the same tiles, since a product's last bits depend on them.
     for box in block.tiles(1 if axis is None else axis, DIGITS, _ANY):
         own = slice(1) if axis is None else as_slice(box[1 - axis])
-        tile = block.tile(box)
-        block.kernels.count_digits(tile, axis, ascending[own], routine.shift, counts[own])
-    if width > 1:
-        first = first_at_least(xp, ascending, lows, xp.arange(fibers)[:, None])
-        counts = counts[xp.arange(fibers)[:, None], first]
-    return counts.reshape(block.spec.shape)
+        block.kernels.count_digits(block.tile(box), axis, lows[own], digit, counts[own])
+    return counts
 
 
-def _choose_digit(block: _Block, routine: routines.ChooseDigit, lows: Any, ranks: Any) -> Any:
-    counts = block.stored(whole(block.shape)).reshape(len(lows), -1, DIGITS)
-    passed = block.xp.cumsum(counts, axis=2) <= ranks[:, :, None]
-    if passed[:, :, -1].any():
+def _check_reached(ranks: Any) -> None:
+    if ranks.min() < 0:
         raise InvalidDataError(
             "the values changed between the passes of a quantile, as those of a function with "
             "random results do; persist() the array first"
         )
-    return lows + passed.sum(axis=2), ranks - (counts * passed).sum(axis=2)
+
+
+def _count_digits(block: _Block, routine: routines.CountDigits, lows: Any) -> Any:
+    counts = _digit_counts(block, routine.axis, routine.digit, lows, routine.counter)
+    return counts.view(INT64).reshape(block.spec.shape)
+
+
+def _choose_digit(block: _Block, routine: routines.ChooseDigit, lows: Any, ranks: Any) -> Any:
+    counts = block.xp.ascontiguousarray(block.stored(whole(block.shape))).view(routine.counter)
+    lows, ranks = block.kernels.choose_digits(routine.digit, counts, lows, ranks)
+    _check_reached(ranks)
+    return lows, ranks
+
+
+def _at_ranks(block: _Block, routine: routines.AtRanks, ranks: Any) -> Any:
+    lows = block.xp.full((len(ranks), 1), FIRST_LOW, INT64)
+    for digit in routine.digits:
+        counts = _digit_counts(block, routine.axis, digit, lows, INT64)
+        lows, ranks = block.kernels.choose_digits(digit, counts, lows, ranks)
+    _check_reached(ranks)
+    return lows
 
 
 def _sort(block: _Block, routine: routines.Sort, ranks: Any = None) -> Any:
+    xp, axis = block.xp, routine.axis
+
     def ordered(box: Box) -> Any:
-        values = block.kernels.sort(block.tile(box), routine.axis)
+        values = block.kernels.sort(block.tile(box), axis)
         if ranks is None:
             return values
-        return block.xp.take_along_axis(values, _fibers_of(ranks, box, routine.axis), routine.axis)
+        own = _fibers_of(ranks, box, axis)
+        if routine.spreads_nan:
+            last = values[:, -1:] if axis else values[-1:]
+            own = xp.where(xp.isnan(last), values.shape[axis] - 1, own)
+        return xp.take_along_axis(values, own, axis)
 
-    return block.by_fibers(routine.axis, ordered)
+    return block.by_fibers(axis, ordered)
 
 
 def _argsort(block: _Block, routine: routines.Argsort) -> Any:
@@ -162,11 +181,13 @@ def _top(block: _Block, routine: routines.Top) -> Any:
         order = kernels.best(tile, axis, min(k, length), largest)
         return kernels.take(tile, axis, order), order
 
-    for strip in block.strips(axis, 4 * k, math.isqrt(block.shape[axis] // k)):
+    gain = kernels.best_gain(block.shape[axis], k, block.spec.values.dtype)
+    for strip in block.strips(axis, 4 * k, gain):
         so_far: Sequence[Any] = ()
         for box in strip:
             values, positions = best(block.tile(box), len(box[axis]))
-            positions = positions + (block.spec.box[axis].start + box[axis].start)
+            if start := block.spec.box[axis].start + box[axis].start:
+                positions = positions + start
             if so_far:  # the earlier come first, and so win ties
                 pairs = zip(so_far, (values, positions), strict=True)
                 values, positions = (xp.concatenate(pair, axis) for pair in pairs)
@@ -245,6 +266,7 @@ _RUNNERS: dict[type[routines.Routine], Callable[..., Any]] = {
     routines.CountBins: _count_bins,
     routines.CountDigits: _count_digits,
     routines.ChooseDigit: _choose_digit,
+    routines.AtRanks: _at_ranks,
     routines.Sort: _sort,
     routines.Argsort: _argsort,
     routines.TakeAlong: _take_along,

@@ -7,7 +7,7 @@ along the fibers. Results keep the matrix's orientation, but for partial ones, w
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from mgdense.expr.dtypes import DType
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS
+FIRST_LOW = -DIGITS // 2  # keys are signed
 
 Combine = Literal["add", "multiply", "minimum", "maximum"]
 Side = Literal["left", "right", "equal"]
@@ -41,23 +42,49 @@ class CountBins(Routine):
     """
 
 
+class Digit(NamedTuple):
+    """One pass of a search by rank, which finds the bits of a key from `shift` up."""
+
+    shift: int
+    gap: int
+    """From there down to the next pass's shift, or after the last to bit 0."""
+    nan: int | None = None
+    """NaN's key, if it is not counted. A fiber with fewer counts than `length` then has a NaN, and
+    all its ranks become the last."""
+    length: int = 0
+
+
 @dataclass(frozen=True)
 class CountDigits(Routine):
     """For each fiber and each `low` in its row of the table, the counts of `(key >> shift) - low`.
 
-    Only those from 0 to `DIGITS` count. With no axis, the whole block is one fiber.
+    Only those from 0 to `DIGITS` count, in a *window* whose number is how many lows are smaller.
+    With no axis, the whole block is one fiber.
     """
 
     axis: int | None
-    shift: int
+    digit: Digit
+    counter: DType
+    """Two int32 counts share each int64 of the result, which halves what is merged."""
 
 
 @dataclass(frozen=True)
 class ChooseDigit(Routine):
     """For those counts, and tables of the lows and of ranks within them: the digit at each rank.
 
-    It gives that digit plus its low, and the rank among the keys that have it.
+    It gives the next pass's lows, or after the last the keys, and the ranks among those.
     """
+
+    digit: Digit
+    counter: DType
+
+
+@dataclass(frozen=True)
+class AtRanks(Routine):
+    """The keys at the table's ranks: all the passes of those two, for fibers that are whole."""
+
+    axis: int | None
+    digits: tuple[Digit, ...]
 
 
 @dataclass(frozen=True)
@@ -65,6 +92,8 @@ class Sort(Routine):
     """Each fiber in order, or with a table of ranks only the values that have them."""
 
     axis: int
+    spreads_nan: bool = False
+    """Whether a fiber with a NaN has it at every rank."""
 
 
 @dataclass(frozen=True)

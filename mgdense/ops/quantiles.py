@@ -90,17 +90,29 @@ def _quantiles(
         )
     if not (node.size and q.size):
         return creation.constant(np.nan if TYPES[dtype].is_real else 0, dtype, Layout(shape))
-    count = node.size // length
-    missing = creation.constant(0, INT64, Layout((count, 1)))
-    if TYPES[node.dtype].is_real:
-        missing = reshaping.reshape(reduction("sum", ufunc("isnan", node), axis), (count, 1))
-    last = creation.constant(length - 1, INT64, missing.layout)
-    if skips_nan:  # NaN ranks last, and is the answer where there is nothing else
-        last = ufunc("maximum", ufunc("subtract", last, missing), 0)
-    found = _between_ranks(node, axis, ufunc("multiply", last, q.reshape(1, -1)), method, dtype)
-    if TYPES[node.dtype].is_real and not skips_nan:
-        found = where(ufunc("greater", missing, 0), np.nan, found)
-    return reshaping.reshape(views.transpose(found), shape)
+    is_real, last = TYPES[node.dtype].is_real, np.array(length - 1)
+    if skips_nan and is_real:  # NaN ranks last, and is the answer where there is nothing else
+        missing = reshaping.reshape(reduction("sum", ufunc("isnan", node), axis), (-1, 1))
+        last = _early("maximum", _early("subtract", last, missing), 0)
+    places, count = _early("multiply", last, q.reshape(1, -1)), node.size // length
+
+    def rounded(*ways: str) -> Node:
+        ranks = [_early(way, places) for way in ways]
+        joined = joining.concatenate(ranks, 1) if isinstance(places, Node) else np.hstack(ranks)
+        table = views.broadcast(cast(as_node(joined), INT64), (count, joined.shape[1]))
+        return at_ranks(node, axis, table, is_real and not skips_nan)
+
+    if method in _ROUNDINGS:
+        found = rounded(_ROUNDINGS[method])
+    else:
+        found = _between(rounded("floor", "ceil"), places, method, dtype)
+    return reshaping.reshape(views.transpose(cast(found, dtype)), shape)
+
+
+def _early(name: str, *operands: Any) -> Any:
+    """A ufunc that NumPy does at the call if it can, since each node costs a call time."""
+    is_lazy = any(isinstance(x, Node) for x in operands)
+    return ufunc(name, *operands) if is_lazy else getattr(np, name)(*operands)
 
 
 def _result_shape(node: Node, q: HostArray, axis: int | None, keepdims: bool) -> Shape:
@@ -114,29 +126,20 @@ def _result_shape(node: Node, q: HostArray, axis: int | None, keepdims: bool) ->
     return shape
 
 
-def _between_ranks(node: Node, axis: int | None, places: Node, method: str, dtype: DType) -> Node:
-    """`places` has a row for each fiber, of ranks that need not be whole."""
-
-    def rank(rounding: str) -> Node:
-        return cast(ufunc(rounding, places), INT64)
-
-    if method in _ROUNDINGS:
-        return cast(at_ranks(node, axis, rank(_ROUNDINGS[method])), dtype)
-    width = places.shape[1]
-    both = at_ranks(node, axis, joining.concatenate([rank("floor"), rank("ceil")], 1))
-    both = cast(both, TYPES[both.dtype].real)
+def _between(both: Node, places: Any, method: str, dtype: DType) -> Node:
+    """`places` are ranks that need not be whole, and `both` the values below and above them."""
+    both, width = cast(both, TYPES[both.dtype].real), places.shape[1]
     low, high = views.part(both, 1, range(width)), views.part(both, 1, range(width, 2 * width))
-    share = ufunc("subtract", places, ufunc("floor", places)) if method == "linear" else 0.5
-    rest, share = (as_node(x, dtype) for x in (ufunc("subtract", 1, share), share))
+    share = _early("subtract", places, _early("floor", places)) if method == "linear" else 0.5
+    rest, share = (as_node(x, dtype) for x in (_early("subtract", 1, share), share))
+    unbounded = ufunc("add", ufunc("multiply", low, rest), ufunc("multiply", high, share))
     if method == "median":
         usual = ufunc("multiply", ufunc("add", low, high), share)
-    else:  # NumPy's steps, for its bits
-        gap = ufunc("subtract", high, low)
-        usual = where(
-            ufunc("less", share, 0.5),
-            ufunc("add", low, ufunc("multiply", gap, share)),
-            ufunc("subtract", high, ufunc("multiply", gap, rest)),
-        )
-    unbounded = ufunc("add", ufunc("multiply", low, rest), ufunc("multiply", high, share))
-    between = where(ufunc("isfinite", usual), usual, unbounded)
-    return cast(where(ufunc("equal", low, high), low, between), dtype)
+        return where(ufunc("isfinite", usual), usual, unbounded)
+    gap = ufunc("subtract", high, low)
+    usual = where(  # NumPy's steps, for its bits
+        ufunc("less", share, 0.5),
+        ufunc("add", low, ufunc("multiply", gap, share)),
+        ufunc("subtract", high, ufunc("multiply", gap, rest)),
+    )
+    return where(ufunc("equal", low, high), low, where(ufunc("isfinite", usual), usual, unbounded))

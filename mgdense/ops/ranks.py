@@ -10,12 +10,12 @@ import ml_dtypes
 import numpy as np
 
 from mgdense.expr import routines
-from mgdense.expr.dtypes import HALVES, INT64, DType
+from mgdense.expr.dtypes import HALVES, INT32, INT64, DType
+from mgdense.expr.keys import order_key
 from mgdense.expr.nodes import Node
-from mgdense.expr.routines import DIGIT_BITS, DIGITS
+from mgdense.expr.routines import DIGIT_BITS, DIGITS, FIRST_LOW, Digit
 from mgdense.layout import Layout
 from mgdense.ops import creation, views
-from mgdense.ops.elementwise import ufunc
 from mgdense.ops.fibers import (
     Fibers,
     by_block,
@@ -33,47 +33,57 @@ _LEAST_PER_COUNT = 8
 """Values of a fiber for each count that is kept of it. With fewer, it is sorted."""
 
 
-def at_ranks(node: Node, axis: int | None, ranks: Node) -> Node:
-    """`ranks` and the result have a row for each fiber. With no axis, there is one."""
+def at_ranks(node: Node, axis: int | None, ranks: Node, spreads_nan: bool = False) -> Node:
+    """`ranks` and the result have a row for each fiber. With no axis, there is one.
+
+    With `spreads_nan`, a fiber that has a NaN gives it for every rank.
+    """
     values, width = ordered(node), ranks.shape[1]
     is_flat = axis is None and node.ndim == 2
     fibers = elements_of(values) if axis is None else fibers_of(values, axis)
     sharers = node.layout.n_blocks if is_flat or fibers.are_split else 1
-    if (node.size if is_flat else fibers.length) < _LEAST_PER_COUNT * DIGITS * width * sharers:
-        return _by_sorting(fibers_of(values, axis).made_whole(), ranks)
-    keys = _by_counting(fibers.like(order_keys(fibers.matrix)), is_flat, ranks, node.dtype)
-    return keyed_values(keys, values.dtype)
+    length = node.size if is_flat else fibers.length
+    if length < _LEAST_PER_COUNT * DIGITS * width * sharers:
+        return _by_sorting(fibers_of(values, axis).made_whole(), ranks, spreads_nan)
+    keys, along = order_keys(fibers.matrix), None if is_flat else fibers.axis
+    digits = _digits(values.dtype, node.dtype, length if spreads_nan else 0)
+    if sharers > 1:
+        return keyed_values(_across_blocks(keys, along, ranks, digits, length), values.dtype)
+    ranks = replicated(ranks) if is_flat else fibers.beside(ranks, 0)
+    (found,) = by_block(routines.AtRanks(along, digits), keys, [ranks], ranks.layout, INT64)
+    return keyed_values(found, values.dtype)
 
 
-def _by_sorting(fibers: Fibers, ranks: Node) -> Node:
+def _by_sorting(fibers: Fibers, ranks: Node, spreads_nan: bool) -> Node:
     matrix, axis, layout = fibers.matrix, fibers.axis, fibers.layout(ranks.shape[1])
     table = fibers.beside(ranks if axis else views.transpose(ranks), 1 - axis)
-    (found,) = by_block(routines.Sort(axis), matrix, [table], layout, matrix.dtype)
+    (found,) = by_block(routines.Sort(axis, spreads_nan), matrix, [table], layout, matrix.dtype)
     return found if axis else views.transpose(found)
 
 
-def _by_counting(keys: Fibers, is_flat: bool, ranks: Node, stored: DType) -> Node:
-    matrix, count = keys.matrix, ranks.shape[0]
-    are_dealt_out = not is_flat and matrix.layout.axis == 1 - keys.axis
-
-    def laid_out(width: int) -> Layout:
-        return Layout((count, width), *((0, matrix.layout.parts) if are_dealt_out else ()))
-
-    ranks, bits = views.relayout(ranks, laid_out(ranks.shape[1])), 8 * matrix.dtype.itemsize
-    lows = creation.constant(-DIGITS // 2, INT64, laid_out(1))
-    for shift in range(bits - DIGIT_BITS, _zero_bits(stored) - DIGIT_BITS, -DIGIT_BITS):
-        routine = routines.CountDigits(None if is_flat else keys.axis, shift)
-        layout = laid_out(lows.shape[1] * DIGITS)
-        if are_dealt_out:
-            (counts,) = by_block(routine, matrix, [lows], layout, INT64)
-        else:
-            shares = partials(routine, matrix, [lows], count * layout.shape[1], INT64)
-            counts = replicated(merged(shares, layout.shape))
-        tops, ranks = by_block(
-            routines.ChooseDigit(), counts, [lows, ranks], ranks.layout, INT64, INT64
+def _across_blocks(
+    keys: Node, axis: int | None, ranks: Node, digits: tuple[Digit, ...], length: int
+) -> Node:
+    ranks, count = replicated(ranks), ranks.shape[0]
+    counter = INT32 if length <= np.iinfo(INT32).max else INT64
+    lows = creation.constant(FIRST_LOW, INT64, Layout((count, 1)))
+    for digit in digits:
+        size = lows.size * DIGITS * counter.itemsize // INT64.itemsize
+        shares = partials(routines.CountDigits(axis, digit, counter), keys, [lows], size, INT64)
+        counts = views.as_row(replicated(merged(shares, (size,))))
+        lows, ranks = by_block(
+            routines.ChooseDigit(digit, counter), counts, [lows, ranks], ranks.layout, INT64, INT64
         )
-        lows = ufunc("multiply", tops, DIGITS)
-    return ufunc("left_shift", tops, shift)
+    return lows
+
+
+def _digits(dtype: DType, stored: DType, length: int) -> tuple[Digit, ...]:
+    """With the fibers' `length`, the first pass looks for NaN."""
+    shifts = range(8 * dtype.itemsize - DIGIT_BITS, _zero_bits(stored) - DIGIT_BITS, -DIGIT_BITS)
+    first, *rest = (Digit(x, x if x == shifts[-1] else DIGIT_BITS) for x in shifts)
+    if length:
+        first = first._replace(nan=int(order_key(np.array([np.nan], dtype))[0]), length=length)
+    return first, *rest
 
 
 def _zero_bits(stored: DType) -> int:

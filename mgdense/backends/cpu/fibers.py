@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from mgdense.backends.cpu import tiles
-from mgdense.backends.fibers import FiberKernels, first_at_least
-from mgdense.expr.dtypes import TYPES, HostArray
+from mgdense.backends.fibers import FiberKernels
+from mgdense.expr.dtypes import INT64, TYPES, HostArray
 from mgdense.expr.keys import order_key
 from mgdense.expr.program import Fused
-from mgdense.expr.routines import DIGITS, Combine
+from mgdense.expr.routines import DIGITS, Combine, Digit
 
 
 class CpuFibers(FiberKernels):
@@ -30,15 +30,35 @@ class CpuFibers(FiberKernels):
             counts += np.diff(np.searchsorted(ascending, edges), prepend=0, append=len(ascending))
 
     def count_digits(
-        self, tile: HostArray, axis: int | None, lows: HostArray, shift: int, counts: HostArray
+        self, tile: HostArray, axis: int | None, lows: HostArray, digit: Digit, counts: HostArray
     ) -> None:
-        tops = (tile.reshape(1, -1) if axis is None else tile if axis else tile.T) >> shift
+        keys = tile.reshape(1, -1) if axis is None else tile if axis else tile.T
+        tops, lows = keys >> digit.shift, np.sort(lows, axis=1)
         near = (tops >= lows[:, :1]) & (tops <= lows[:, -1:] + (DIGITS - 1))
+        if digit.nan is not None:
+            near &= keys != digit.nan
         fibers, tops = np.nonzero(near)[0], tops[near]
-        places = first_at_least(np, lows + (DIGITS - 1), tops, fibers)
+        places = _first_at_least(lows + (DIGITS - 1), tops, fibers)
         starts = lows[fibers, places]
         cells = (fibers * lows.shape[1] + places) * DIGITS + (tops - starts)
-        np.add.at(counts.reshape(-1), cells[tops >= starts], 1)
+        np.add.at(counts.reshape(-1), cells[tops >= starts], counts.dtype.type(1))
+
+    def choose_digits(
+        self, digit: Digit, counts: HostArray, lows: HostArray, ranks: HostArray
+    ) -> tuple[HostArray, HostArray]:
+        fibers = np.arange(len(lows))[:, None]
+        windows = fibers * lows.shape[1] + _first_at_least(np.sort(lows, axis=1), lows, fibers)
+        # One running sum through all the windows lets one search serve every rank.
+        reached = np.zeros(counts.size + 1, INT64)
+        np.cumsum(counts.ravel(), dtype=INT64, out=reached[1:])
+        first, end = windows * DIGITS, (windows + 1) * DIGITS
+        total, wanted = reached[end] - reached[first], reached[first] + ranks
+        cells = np.clip(np.searchsorted(reached, wanted, "right") - 1, first, end - 1)
+        left = np.where((ranks < 0) | (ranks >= total), -1, wanted - reached[cells])
+        if (has_nan := total < digit.length).any():
+            cells = np.where(has_nan, end - 1, cells)
+            left = np.where(has_nan, digit.length - 1 - (reached[end - 1] - reached[first]), left)
+        return (lows + (cells - first)) << digit.gap, left
 
     def sort(self, tile: HostArray, axis: int) -> HostArray:
         # Only the order of the two zeros could show that the much faster sort is not stable.
@@ -84,3 +104,13 @@ class CpuFibers(FiberKernels):
         if centres is not None:
             rows = np.square(rows - np.repeat(centres, np.diff(starts, append=len(rows)), axis=0))
         return getattr(np, combine).reduceat(rows, starts)
+
+
+def _first_at_least(ascending: HostArray, values: HostArray, rows: HostArray) -> HostArray:
+    """For each value, the first position in its row that is not below it, or else the last."""
+    found, length = np.zeros(values.shape, INT64), ascending.shape[1]
+    while length > 1:
+        half = length // 2
+        found += half * (ascending[rows, found + (half - 1)] < values)
+        length -= half
+    return found

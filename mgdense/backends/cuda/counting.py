@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Space
-from mgdense.backends.cuda.codegen import THREADS, ceil_div
-from mgdense.backends.cuda.fiber_codegen import COUNTERS, constants
+from mgdense.backends.cuda.codegen import THREADS, Kernel, ceil_div
+from mgdense.backends.cuda.fiber_codegen import COUNTERS, constants, counting
 from mgdense.backends.cuda.resources import Gpu, words
 from mgdense.expr.program import Fused
+from mgdense.expr.routines import Digit
 from mgdense.layout import power_at_least, power_at_most
 
 _BLOCKS_PER_MULTIPROCESSOR = 16
@@ -24,8 +25,9 @@ def count(
     axis: int | None,
     binner: str,
     table: Block | None,
-    shift: int,
     counts: Block,
+    shift: int = 0,
+    skipped: int = 0,
 ) -> None:
     """Adds to `counts`, which has a row for each fiber. `binner` names a struct of `bins.cuh`."""
     space, (fibers, bins) = Space(values.shape, "C", packs=False), counts.shape
@@ -38,8 +40,20 @@ def count(
     kernel = bound.kernel(
         "count_bins",
         constants(axis, FIBERS=together, SLOTS=slots, COUNTERS=COUNTERS),
-        f"#define BINNER {binner}",
+        counting(counts.dtype),
+        f"typedef {'int' if slots else 'i64'} Bin;\n#define BINNER {binner}",
     )
     entries = (0, 0) if table is None else (table.data.ptr, table.shape[-1])
-    rest = words(*entries, shift, bins, segments, segment, counts.data.ptr)
+    rest = words(*entries, shift, skipped, bins, segments, segment, counts.data.ptr)
     gpu.launch(kernel, (groups * segments,), bound.parameters + rest)
+
+
+def choose(gpu: Gpu, digit: Digit, counts: Block, lows: Block, ranks: Block) -> tuple[Block, Block]:
+    found = gpu.empty(ranks.shape, ranks.dtype), gpu.empty(ranks.shape, ranks.dtype)
+    sizes = ranks.size, lows.shape[1], ranks.shape[1], digit.gap, digit.length
+    gpu.launch(
+        Kernel("choose_digits", definitions=(counting(counts.dtype),)),
+        (ceil_div(ranks.size * 32, THREADS),),
+        words(*sizes, *(x.data.ptr for x in (counts, lows, ranks, *found))),
+    )
+    return found

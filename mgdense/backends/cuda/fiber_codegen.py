@@ -15,3 +15,8 @@ def constants(axis: int | None, **others: int) -> str:
 
 def combining(combine: Combine, total: DType) -> str:
     return f"typedef {TYPES[total].c_name} Total;\n#define COMBINE mg_{combine}<Total>"
+
+
+def counting(dtype: DType) -> str:
+    """Atomic additions are unsigned."""
+    return f"typedef Bits<{TYPES[dtype].c_name}> Count;"

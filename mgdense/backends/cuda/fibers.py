@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+
+import cupy
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda import counting, runs, selection, sorting
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.backends.cuda.runs import Tile
 from mgdense.backends.fibers import FiberKernels
+from mgdense.expr.dtypes import DType
 from mgdense.expr.keys import ORDER_KEY, key_type
 from mgdense.expr.program import Fused
-from mgdense.expr.routines import Combine
+from mgdense.expr.routines import Combine, Digit
 
 _MOST_HELD_WINDOWS = 8
 
@@ -28,13 +32,23 @@ class CudaFibers(FiberKernels):
 
     def count_bins(self, tile: Tile, edges: Block | None, counts: Block) -> None:
         binner = "OwnValue" if edges is None else "BetweenEdges"
-        counting.count(self._gpu, *tile, None, binner, edges, 0, counts[None])
+        counting.count(self._gpu, *tile, None, binner, edges, counts[None])
 
     def count_digits(
-        self, tile: Tile, axis: int | None, lows: Block, shift: int, counts: Block
+        self, tile: Tile, axis: int | None, lows: Block, digit: Digit, counts: Block
     ) -> None:
-        binner = f"InWindows<{lows.shape[1] * (lows.shape[1] <= _MOST_HELD_WINDOWS)}>"
-        counting.count(self._gpu, *tile, axis, binner, lows, shift, counts.reshape(len(lows), -1))
+        held = lows.shape[1] * (lows.shape[1] <= _MOST_HELD_WINDOWS)
+        binner = f"InWindows<{held}, {digit.nan is not None:d}>"
+        lows, counts = lows if held else cupy.sort(lows, axis=1), counts.reshape(len(lows), -1)
+        counting.count(self._gpu, *tile, axis, binner, lows, counts, digit.shift, digit.nan or 0)
+
+    def choose_digits(
+        self, digit: Digit, counts: Block, lows: Block, ranks: Block
+    ) -> tuple[Block, Block]:
+        return counting.choose(self._gpu, digit, counts, lows, ranks)
+
+    def best_gain(self, length: int, k: int, dtype: DType) -> int:
+        return length if selection.is_held(length, dtype) else math.isqrt(length // k)
 
     def sort(self, tile: Tile, axis: int) -> Block:
         return sorting.sort(self._gpu, tile, axis)

@@ -12,7 +12,7 @@ from mgdense.backends.cuda.binding import Bound, Space
 from mgdense.backends.cuda.codegen import THREADS, ceil_div
 from mgdense.backends.cuda.fiber_codegen import combining, constants
 from mgdense.backends.cuda.resources import Gpu, words
-from mgdense.expr.dtypes import TYPES, DType
+from mgdense.expr.dtypes import INT64, TYPES, DType
 from mgdense.expr.program import Fused
 from mgdense.expr.routines import Combine, identity
 from mgdense.layout import Shape, power_at_least, resized
@@ -20,6 +20,7 @@ from mgdense.layout import Shape, power_at_least, resized
 _STEPS = 256  # the most values that one thread combines
 _FEW_COLUMNS = 8  # below it, a thread for each column would use a part of each sector
 _ENOUGH_THREADS = 1 << 18
+_LONG_TILE = 16 * THREADS
 
 
 class Tile(NamedTuple):
@@ -93,7 +94,8 @@ def fold_rows(
     dtype = TYPES[tile.values.dtype].accumulator if centres is None else centres.dtype
     length = tile.shape[0]
     most = _STEPS * _lanes(tile.shape, 0, length // len(starts))
-    if length <= most or int(cupy.diff(starts, append=length).max()) <= most:
+    may_be_short = length <= most * len(starts)  # looking waits for the GPU
+    if length <= most or (may_be_short and int(cupy.diff(starts, append=length).max()) <= most):
         return fold(gpu, tile, 0, combine, dtype, starts, picks, centres)
     # A cut that repeats a start makes an empty part, which gives the identity.
     cuts = cupy.sort(cupy.concatenate([starts, cupy.arange(most, length, most)]))
@@ -104,6 +106,28 @@ def fold_rows(
 
 
 def scan(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block, out: Block) -> Block:
+    bound, last = tile.bound(), gpu.empty(carry.shape, carry.dtype)
+    strides = tuple(stride // out.itemsize for stride in out.strides)
+    output, target = Space(tile.shape, "C", packs=False).memory(out, 0, strides)
+    types = f"typedef {output} Output; typedef {TYPES[out.dtype].c_name} Element;"
+    is_long = axis == 1 and tile.shape[1] >= _LONG_TILE
+    way = (_in_one_pass if is_long else _by_runs)(gpu, tile, axis, combine, carry)
+    kernel = bound.kernel(way.template, way.constants, combining(combine, carry.dtype), types)
+    parameters = bound.parameters + _identity(combine, carry.dtype) + way.parameters
+    gpu.launch(kernel, (way.blocks,), parameters + words(*map(_address, (carry, last))) + target)
+    return last
+
+
+class _Scan(NamedTuple):
+    template: str
+    constants: str
+    blocks: int
+    parameters: bytes
+    scratch: Block | None
+    """It must not be freed before the launch."""
+
+
+def _by_runs(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) -> _Scan:
     """Folds each run, scans those totals, and then scans each run from its own."""
     length, dtype = tile.shape[axis], carry.dtype
     lanes = _lanes(tile.shape, axis, length)
@@ -112,17 +136,17 @@ def scan(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block, out: B
     if count > 1:
         totals = fold(gpu, tile, axis, combine, dtype, size)
         scan(gpu, Tile.of(totals), axis, combine, carry, reached := gpu.empty(totals.shape, dtype))
-    bound, last = tile.bound(), gpu.empty(carry.shape, dtype)
-    strides = tuple(stride // out.itemsize for stride in out.strides)
-    output, target = Space(tile.shape, "C", packs=False).memory(out, 0, strides)
-    types = f"typedef {output} Output; typedef {TYPES[out.dtype].c_name} Element;"
-    gpu.launch(
-        bound.kernel("scan_runs", constants(axis, LANES=lanes), combining(combine, dtype), types),
-        (ceil_div(len(carry) * count * lanes, THREADS),),
-        bound.parameters
-        + words(count, size, 0)
-        + _identity(combine, dtype)
-        + words(*map(_address, (carry, reached, last)))
-        + target,
-    )
-    return last
+    blocks = ceil_div(len(carry) * count * lanes, THREADS)
+    parameters = words(count, size, 0, _address(reached))
+    return _Scan("scan_runs", constants(axis, LANES=lanes), blocks, parameters, reached)
+
+
+def _in_one_pass(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) -> _Scan:
+    tiles = count = ceil_div(tile.shape[axis], _LONG_TILE)
+    posts = 0
+    while count > 1:
+        posts, count = posts + count, ceil_div(count, 32)
+    board = cupy.zeros((1 + len(carry) * posts, 2), INT64)  # the tickets come first
+    parameters = words(tiles, posts, _address(board), _address(board) + board.strides[0])
+    fixed = constants(axis, ITEMS=_LONG_TILE // THREADS)
+    return _Scan("scan_long", fixed, len(carry) * tiles, parameters, board)

@@ -9,41 +9,38 @@ struct Params {
   Program program;
   Table table;
   i64 bins, segments, segment;
-  u64* counts;
+  Count* counts;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) count_bins(const Params p) {
-  constexpr int STEP = THREADS / FIBERS;
   __shared__ unsigned counters[SLOTS ? COUNTERS : 1];
   for (int n = threadIdx.x; n < p.bins * SLOTS; n += THREADS) counters[n] = 0;
   __syncthreads();
   const i64 groups = gridDim.x / p.segments, leftmost = blockIdx.x % groups * FIBERS;
   const i64 fiber = leftmost + threadIdx.x % FIBERS;
   if (fiber < fiber_count(p.space)) {
-    const BINNER bin_of(p.table, fiber);
+    const BINNER bin_of(p.table, fiber, p.bins);
     const i64 start = blockIdx.x / groups * p.segment, stop = mg_minimum(start + p.segment, fiber_length(p.space));
-    for (i64 first = start + threadIdx.x / FIBERS; first < stop; first += STEP * LOADS_IN_FLIGHT) {
-      Program::Loaded x[LOADS_IN_FLIGHT];
-      load_batch(x, p.program, first, STEP, stop, [&](i64 at) { return along(p.space, fiber, at); });
-#pragma unroll
-      for (int n = 0; n < LOADS_IN_FLIGHT; ++n) {
-        const i64 bin = bin_of(Program::compute(x[n]).out0);
-        if (first + n * STEP >= stop || u64(bin) >= u64(p.bins)) continue;
-        if constexpr (SLOTS > 0) atomicAdd(&counters[int(bin) * SLOTS + threadIdx.x % SLOTS], 1u);
-        else {  // one addition for all of a warp's threads that agree, or skewed data would queue up
-          const u64 cell = fiber * p.bins + bin;
-          const unsigned agreeing = __match_any_sync(__activemask(), cell);
-          if (__ffs(agreeing) - 1 == threadIdx.x % 32) atomicAdd(p.counts + cell, u64(__popc(agreeing)));
-        }
+    unsigned* const slot = counters + threadIdx.x % (SLOTS ? SLOTS : 1);
+    const auto locate = [&](i64 at) { return along(p.space, fiber, at); };
+    each_value(p.program, start + threadIdx.x / FIBERS, THREADS / FIBERS, stop, locate, [&](Value value) {
+      const auto bin = bin_of(value);
+      if (bin < 0) return;
+      if constexpr (SLOTS > 0) atomicAdd(slot + int(bin) * SLOTS, 1u);
+      else {  // one addition for all of a warp's threads that agree, or skewed data would queue up
+        const u64 cell = fiber * p.bins + bin;
+        const unsigned agreeing = __match_any_sync(__activemask(), cell);
+        if (__ffs(agreeing) - 1 == threadIdx.x % 32) atomicAdd(p.counts + cell, Count(__popc(agreeing)));
       }
-    }
+    });
   }
   __syncthreads();
   if constexpr (SLOTS > 0)
     for (int n = threadIdx.x; n < p.bins * FIBERS; n += THREADS) {
       const int bin = n / FIBERS, own = n % FIBERS;
-      u64 total = 0;
-      for (int slot = own; slot < SLOTS; slot += FIBERS) total += counters[bin * SLOTS + slot];
+      Count total = 0;
+      for (int step = 0; step < SLOTS; step += FIBERS)  // each bin starts in another bank
+        total += counters[bin * SLOTS + (own + step + bin * FIBERS) % SLOTS];
       if (total) atomicAdd(p.counts + (leftmost + own) * p.bins + bin, total);
     }
 }

@@ -1,4 +1,7 @@
-// The positions of a short fiber's k least keys. A team holds it in registers, and takes one a round.
+// The positions of a short fiber's k least keys, by a tournament within a team.
+//
+// The fiber is cut into GROUPS groups of LANES keys. Lane g knows the least key left in group g, and
+// lane j holds key j of every group. So a round looks at one key of each group, and then at one group.
 #include "fibers.cuh"
 
 typedef Team<LANES> Lanes;
@@ -12,31 +15,35 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) least_keys(const Params p) {
-  const i64 fiber = Lanes::item(), fibers = fiber_count(p.space);
-  if (fiber >= fibers) return;
+  constexpr Key MOST = ~Bits<Key>(0) >> 1;
+  __shared__ Key held[GROUPS][THREADS + 1];
+  const i64 fibers = fiber_count(p.space), fiber = min(Lanes::item(), fibers - 1);
   const int lane = Lanes::lane(), length = fiber_length(p.space);
-  Key keys[ITEMS];
   unsigned left = 0;
 #pragma unroll
-  for (int n = 0; n < ITEMS; ++n) {
-    keys[n] = Program::compute(p.program.load(along(p.space, fiber, min(n * LANES + lane, length - 1)))).out0;
-    left |= unsigned(n * LANES + lane < length) << n;
+  for (int group = 0; group < GROUPS; ++group) {
+    const int at = group * LANES + lane;
+    const Key key = Program::compute(p.program.load(along(p.space, fiber, min(at, length - 1)))).out0;
+    held[group][threadIdx.x] = at < length ? key : MOST;
+    left |= unsigned(at < length) << group;
   }
-  for (int round = 0; round < p.k; ++round) {
-    Key least = Key(~Bits<Key>(0) >> 1);
-    int place = LANES * ITEMS;
+  __syncwarp();
+  bool has_keys = lane * LANES < length;
+  Key head = MOST;
+  if (has_keys)
 #pragma unroll
-    for (int n = ITEMS - 1; n >= 0; --n)
-      if ((left >> n & 1) && keys[n] <= least) least = keys[n], place = n * LANES + lane;
-#pragma unroll
-    for (int distance = LANES / 2; distance; distance /= 2) {
-      const Key other = __shfl_xor_sync(Lanes::mask(), least, distance, LANES);
-      const int its_place = __shfl_xor_sync(Lanes::mask(), place, distance, LANES);
-      if (other < least || (other == least && its_place < place)) least = other, place = its_place;
+    for (int n = 0; n < LANES; ++n) head = min(head, held[lane][threadIdx.x - lane + n]);
+  i64* out = p.out + (AXIS ? fiber * p.k : fiber);
+  for (int round = p.k; round; --round, out += AXIS ? 1 : fibers) {
+    const Key least = Lanes::least(head);
+    const int group = __ffs(Lanes::votes(has_keys && head == least)) - 1;
+    const Key key = held[group][threadIdx.x];
+    if (__ffs(Lanes::votes((left >> group & 1) && key == least)) - 1 == lane) {
+      left ^= 1u << group;
+      if (Lanes::item() < fibers) *out = group * LANES + lane;
     }
-    if (place % LANES == lane) {
-      left ^= 1u << place / LANES;
-      p.out[AXIS ? fiber * p.k + round : round * fibers + fiber] = place;
-    }
+    const bool stays = left >> group & 1, any_stays = Lanes::votes(stays);
+    const Key next = Lanes::least(stays ? key : MOST);
+    if (lane == group) head = next, has_keys = any_stays;
   }
 }

@@ -4,10 +4,10 @@
 struct Params {
   Space space;
   Program program;
-  Runs runs;
   Uniform<Total> identity;
-  const Total* carry;    // where each fiber starts
+  Runs runs;
   const Total* reached;  // where each run ends, by item
+  const Total* carry;    // where each fiber starts
   Total* carry_out;
   Output out;
 };
