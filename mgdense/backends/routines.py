@@ -4,105 +4,46 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mgdense.backends.fibers import FiberKernels, Tile
-from mgdense.backends.tiling import tile_size, with_products
+from mgdense.backends.block_tiles import BlockTiles
+from mgdense.backends.fibers import Tile
 from mgdense.errors import InvalidDataError
 from mgdense.expr import routines, work
 from mgdense.expr.dtypes import INT64, DType
 from mgdense.expr.program import Fused
 from mgdense.expr.routines import DIGITS, FIRST_LOW, Digit, identity
-from mgdense.layout import Box, as_index, as_slice, replaced, spans, whole
+from mgdense.layout import Box, as_index, as_slice, replaced, whole
 from mgdense.reducers import find
 
-_LEAST_ROWS = 64  # so that a tile of a wide matrix outweighs what is kept for each column
 _ANY = sys.maxsize
 
 
 def run_routine(backend: Any, spec: work.RunRoutine, inputs: Sequence[Any]) -> Any:
     inputs = backend.resident(inputs)
     with backend.library() as xp:
-        block = _Block(backend, xp, spec, inputs)
+        block = BlockTiles(backend, xp, spec, inputs)
         tables = [block.evaluated(table, inputs) for table in spec.tables]
         return _RUNNERS[type(spec.routine)](block, spec.routine, *tables)
-
-
-class _Block:
-    def __init__(self, backend: Any, xp: Any, spec: work.RunRoutine, inputs: Sequence[Any]) -> None:
-        self.backend, self.xp, self.spec, self.inputs = backend, xp, spec, inputs
-        self.kernels: FiberKernels = backend.fiber_kernels()
-        self.shape = spec.values.shape
-
-    def evaluated(self, values: Fused, inputs: Sequence[Any]) -> Any:
-        """It may be a view of an input, and so must not be changed."""
-        pieces = ((values, whole(values.shape)),) if all(values.shape) else ()
-        spec = work.Assemble(values.shape, values.dtype, "C", pieces, in_transit=True)
-        return self.backend.run(spec, inputs)
-
-    def stored(self, box: Box) -> Any:
-        return self.evaluated(*self._part(box))
-
-    def tile(self, box: Box) -> Tile:
-        return self.kernels.tile(*self._part(box))
-
-    def _part(self, box: Box) -> tuple[Fused, Sequence[Any]]:
-        part = self.spec.values.part(box)
-        (values,), inputs = with_products(self.backend, [part], self.inputs, "C")
-        return values, inputs
-
-    def strips(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[list[Box]]:
-        """The tiles of some fibers at a time, each `least` long or more unless it is their last.
-
-        A kernel that streams reads `gain` elements for each one of scratch that it takes.
-        """
-        if not all(self.shape):
-            return
-        most = self.kernels.scratch * (gain if self.kernels.streams else 1)
-        if self.spec.values.products:
-            most = min(most, tile_size(self.spec.values))
-        length, count = self.shape[axis], self.shape[1 - axis]
-        fibers = min(count, max(1, most // min(length, max(least, most if axis else _LEAST_ROWS))))
-        for strip in spans(count, fibers):
-            along = spans(length, max(least, most // fibers))
-            yield [(strip, span) if axis else (span, strip) for span in along]
-
-    def tiles(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Box]:
-        return chain.from_iterable(self.strips(axis, least, gain))
-
-    def put(self, out: Any, box: Box, values: Any, result: int = 0) -> Any:
-        """A result, which starts as `None`, with a box filled. One that fills it is not copied."""
-        dtype, shape = self.spec.dtypes[result], self.spec.shape
-        if values.shape == shape:
-            return self.xp.ascontiguousarray(values, dtype)
-        out = self.xp.empty(shape, dtype) if out is None else out
-        out[as_index(box)] = values
-        return out
-
-    def by_fibers(self, axis: int, make: Callable[[Box], Any], gain: int = 1) -> Any:
-        """A result made from whole fibers, and laid out like them."""
-        out, everything = None, range(self.spec.shape[axis])
-        for box in self.tiles(axis, self.shape[axis], gain):
-            out = self.put(out, replaced(box, axis, everything), make(box))
-        return out
 
 
 def _fibers_of(table: Any, box: Box, axis: int) -> Any:
     return table[as_index(replaced(box, axis, range(table.shape[axis])))]
 
 
-def _count_bins(block: _Block, routine: routines.CountBins, edges: Any = None) -> Any:
+def _count_bins(block: BlockTiles, routine: routines.CountBins, edges: Any = None) -> Any:
     counts = block.xp.zeros(block.spec.shape, INT64)
     for box in block.tiles(1, gain=_ANY):
         block.kernels.count_bins(block.tile(box), edges, counts[0])
     return counts
 
 
-def _digit_counts(block: _Block, axis: int | None, digit: Digit, lows: Any, dtype: DType) -> Any:
+def _digit_counts(
+    block: BlockTiles, axis: int | None, digit: Digit, lows: Any, dtype: DType
+) -> Any:
     counts = block.xp.zeros((*lows.shape, DIGITS), dtype)
     # Every pass takes the same tiles, since a product's last bits depend on them.
     for box in block.tiles(1 if axis is None else axis, DIGITS, _ANY):
@@ -119,19 +60,19 @@ def _check_reached(ranks: Any) -> None:
         )
 
 
-def _count_digits(block: _Block, routine: routines.CountDigits, lows: Any) -> Any:
+def _count_digits(block: BlockTiles, routine: routines.CountDigits, lows: Any) -> Any:
     counts = _digit_counts(block, routine.axis, routine.digit, lows, routine.counter)
     return counts.view(INT64).reshape(block.spec.shape)
 
 
-def _choose_digit(block: _Block, routine: routines.ChooseDigit, lows: Any, ranks: Any) -> Any:
+def _choose_digit(block: BlockTiles, routine: routines.ChooseDigit, lows: Any, ranks: Any) -> Any:
     counts = block.xp.ascontiguousarray(block.stored(whole(block.shape))).view(routine.counter)
     lows, ranks = block.kernels.choose_digits(routine.digit, counts, lows, ranks)
     _check_reached(ranks)
     return lows, ranks
 
 
-def _at_ranks(block: _Block, routine: routines.AtRanks, ranks: Any) -> Any:
+def _at_ranks(block: BlockTiles, routine: routines.AtRanks, ranks: Any) -> Any:
     lows = block.xp.full((len(ranks), 1), FIRST_LOW, INT64)
     for digit in routine.digits:
         counts = _digit_counts(block, routine.axis, digit, lows, INT64)
@@ -140,7 +81,7 @@ def _at_ranks(block: _Block, routine: routines.AtRanks, ranks: Any) -> Any:
     return lows
 
 
-def _sort(block: _Block, routine: routines.Sort, ranks: Any = None) -> Any:
+def _sort(block: BlockTiles, routine: routines.Sort, ranks: Any = None) -> Any:
     xp, axis = block.xp, routine.axis
 
     def ordered(box: Box) -> Any:
@@ -156,14 +97,14 @@ def _sort(block: _Block, routine: routines.Sort, ranks: Any = None) -> Any:
     return block.by_fibers(axis, ordered)
 
 
-def _argsort(block: _Block, routine: routines.Argsort) -> Any:
+def _argsort(block: BlockTiles, routine: routines.Argsort) -> Any:
     def order(box: Box) -> Any:
         return block.kernels.argsort(block.tile(box), routine.axis)
 
     return block.by_fibers(routine.axis, order)
 
 
-def _take_along(block: _Block, routine: routines.TakeAlong, positions: Any) -> Any:
+def _take_along(block: BlockTiles, routine: routines.TakeAlong, positions: Any) -> Any:
     def taken(box: Box) -> Any:
         own = _fibers_of(positions, box, routine.axis)
         if routine.from_start:
@@ -173,7 +114,7 @@ def _take_along(block: _Block, routine: routines.TakeAlong, positions: Any) -> A
     return block.by_fibers(routine.axis, taken, _ANY)
 
 
-def _top(block: _Block, routine: routines.Top) -> Any:
+def _top(block: BlockTiles, routine: routines.Top) -> Any:
     xp, kernels, axis, largest = block.xp, block.kernels, routine.axis, routine.largest
     k, results = block.spec.shape[axis], [None, None]
 
@@ -206,21 +147,21 @@ def _counted(xp: Any, ascending: Any, keys: Any, side: routines.Side) -> Any:
     return xp.searchsorted(ascending, keys, "right") - xp.searchsorted(ascending, keys, "left")
 
 
-def _search(block: _Block, routine: routines.Search, ascending: Any) -> Any:
+def _search(block: BlockTiles, routine: routines.Search, ascending: Any) -> Any:
     out = None
     for box in block.tiles(1):
         out = block.put(out, box, _counted(block.xp, ascending, block.stored(box), routine.side))
     return out
 
 
-def _locate(block: _Block, routine: routines.Locate, keys: Any) -> Any:
+def _locate(block: BlockTiles, routine: routines.Locate, keys: Any) -> Any:
     counts = block.xp.zeros(block.spec.shape, INT64)
     for box in block.tiles(1, keys.size):
         counts += _counted(block.xp, block.stored(box).ravel(), keys, routine.side)
     return counts
 
 
-def _total(block: _Block, routine: routines.Total) -> Any:
+def _total(block: BlockTiles, routine: routines.Total) -> Any:
     spec, (dtype,) = block.spec, block.spec.dtypes
     if not all(block.shape):
         return block.xp.full(spec.shape, identity(routine.combine, dtype))
@@ -230,7 +171,7 @@ def _total(block: _Block, routine: routines.Total) -> Any:
     return block.backend.run(reduce, block.inputs).reshape(spec.shape)
 
 
-def _scan(block: _Block, routine: routines.Scan, starts: Any) -> Any:
+def _scan(block: BlockTiles, routine: routines.Scan, starts: Any) -> Any:
     axis, out = routine.axis, block.xp.empty(block.shape, block.spec.dtypes[0])
     for strip in block.strips(axis, gain=_ANY):
         carry = starts.ravel()[as_slice(strip[0][1 - axis])]
@@ -241,7 +182,7 @@ def _scan(block: _Block, routine: routines.Scan, starts: Any) -> Any:
 
 
 def _fold_groups(
-    block: _Block, routine: routines.FoldGroups, labels: Any, first: Any, centres: Any = None
+    block: BlockTiles, routine: routines.FoldGroups, labels: Any, first: Any, centres: Any = None
 ) -> Any:
     xp, combine, (dtype,) = block.xp, routine.combine, block.spec.dtypes
     totals = xp.full(block.spec.shape, identity(combine, dtype)).reshape(-1, block.shape[1])
@@ -255,7 +196,7 @@ def _fold_groups(
         picks = xp.argsort(own, kind="stable")
         own, is_first = own[picks], xp.ones(len(own), bool)
         is_first[1:] = own[1:] != own[:-1]
-        met = own[starts := xp.flatnonzero(is_first)].astype(INT64), cols
+        met = own[starts := block.flagged(is_first)].astype(INT64), cols
         around = None if centres is None else centres[met]
         folded = block.kernels.fold_rows(block.tile(box), combine, picks, starts, around)
         totals[met] = getattr(xp, combine)(totals[met], folded)

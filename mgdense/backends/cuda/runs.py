@@ -110,8 +110,10 @@ def scan(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block, out: B
     strides = tuple(stride // out.itemsize for stride in out.strides)
     output, target = Space(tile.shape, "C", packs=False).memory(out, 0, strides)
     types = f"typedef {output} Output; typedef {TYPES[out.dtype].c_name} Element;"
-    is_long = axis == 1 and tile.shape[1] >= _LONG_TILE
-    way = (_in_one_pass if is_long else _by_runs)(gpu, tile, axis, combine, carry)
+    if axis == 1 and tile.shape[1] >= _LONG_TILE:
+        way = _in_one_pass(tile, axis, carry, out.dtype)
+    else:
+        way = _by_runs(gpu, tile, axis, combine, carry)
     kernel = bound.kernel(way.template, way.constants, combining(combine, carry.dtype), types)
     parameters = bound.parameters + _identity(combine, carry.dtype) + way.parameters
     gpu.launch(kernel, (way.blocks,), parameters + words(*map(_address, (carry, last))) + target)
@@ -141,12 +143,15 @@ def _by_runs(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) ->
     return _Scan("scan_runs", constants(axis, LANES=lanes), blocks, parameters, reached)
 
 
-def _in_one_pass(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) -> _Scan:
-    tiles = count = ceil_div(tile.shape[axis], _LONG_TILE)
+def _in_one_pass(tile: Tile, axis: int, carry: Block, made: DType) -> _Scan:
+    """Tiles are as large as shared memory allows, since each waits for those before it."""
+    widest = max(tile.values.dtype.itemsize, made.itemsize)
+    items = _LONG_TILE // THREADS * (2 if widest <= 4 and tile.shape[axis] > 8 * _LONG_TILE else 1)
+    tiles = count = ceil_div(tile.shape[axis], items * THREADS)
     posts = 0
     while count > 1:
         posts, count = posts + count, ceil_div(count, 32)
     board = cupy.zeros((1 + len(carry) * posts, 2), INT64)  # the tickets come first
     parameters = words(tiles, posts, _address(board), _address(board) + board.strides[0])
-    fixed = constants(axis, ITEMS=_LONG_TILE // THREADS)
+    fixed = constants(axis, ITEMS=items)
     return _Scan("scan_long", fixed, len(carry) * tiles, parameters, board)

@@ -22,7 +22,6 @@ struct OwnValue {
 // `slack` of n. So a value whose place is further than that from any integer needs no edge at all.
 struct BetweenEdges {
   static constexpr int MOST_CHECKED = 4096;
-  static constexpr bool IS_REAL = Value(0.5) != 0;  // a difference of integers could wrap
   const Value* edges;
   i64 count;
   Value first;
@@ -37,7 +36,7 @@ struct BetweenEdges {
     for (int n = threadIdx.x % 32; n < count; n += 32) worst = fmaxf(worst, fminf(fabsf(place(edges[n]) - n), 1));  // 1 for NaN
     slack = -Team<32>::least(-worst), end = count - 1;
   }
-  float distance(Value value) const { return IS_REAL ? float(value - first) : float(value) - float(first); }
+  float distance(Value value) const { return is_real<Value> ? float(value - first) : float(value) - float(first); }  // integers could wrap
   float place(Value value) const { return distance(value) * scale; }
 
   auto operator()(Value value) const {

@@ -4,7 +4,7 @@
 // that its number's digits name, so the order, and with it the bits, owe nothing to timing.
 #include "fibers.cuh"
 
-constexpr int TILE = THREADS * ITEMS;
+constexpr int TILE = THREADS * ITEMS, WARPS = THREADS / 32;
 
 // Each word holds half of the bits and a flag, so no fence is needed between value and flag.
 struct Posted {
@@ -45,29 +45,33 @@ inline Total scanned_in_warp(Total value) {
   return value;
 }
 
-// One warp posts a tile's total, and any that it completes, and returns that of the earlier tiles.
-inline Total look_back(Posted* level, unsigned tile, unsigned count, Total total, Total identity) {
-  const int lane = threadIdx.x;
-  Total before = identity;
-  for (bool completes = true; count > 1; level += count, count = (count + 31) / 32, tile /= 32) {
-    if (completes && !lane) level[tile].post(total);
+// What the earlier ones of its 32 come to, for the tile or its group at one level. A warp takes each
+// level, and posts the total there if this tile completes it.
+inline Total look_back(int level, Posted* posted, unsigned tile, unsigned count, Total total, Total identity) {
+  const int lane = threadIdx.x % 32;
+  const auto earlier = [&] {
     const int digit = tile % 32;
-    const Total part = __shfl_sync(WARP, scanned_in_warp(lane < digit ? level[tile - digit + lane].awaited() : identity), 31);
-    before = COMBINE(part, before), total = COMBINE(part, total), completes &= digit == 31;
-  }
-  return before;
+    return __shfl_sync(WARP, scanned_in_warp(lane < digit ? posted[tile - digit + lane].awaited() : identity), 31);
+  };
+  const bool completes = (tile + 1) % (1ull << 5 * level) == 0;
+  for (; level && count > 1; --level, posted += count, count = (count + 31) / 32, tile /= 32)
+    if (completes) total = COMBINE(earlier(), total);
+  if (count == 1) return identity;
+  if (completes && !lane) posted[tile].post(total);
+  return earlier();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) scan_long(const Params p) {
   // Values pass through here, from the threads that load neighbours to one that scans them, and back.
   __shared__ union { Program::Result given; Element made; } staged[TILE + THREADS];
-  __shared__ Total by_warp[THREADS / 32];
+  __shared__ Total by_warp[WARPS], by_level[WARPS];
   __shared__ unsigned ticket;
   if (!threadIdx.x) ticket = atomicAdd(p.tickets, 1u);  // so every tile that this one awaits has started
   __syncthreads();
   const unsigned fiber = ticket / unsigned(p.tiles), tile = ticket % unsigned(p.tiles);
   const i64 start = i64(tile) * TILE;
   const int size = min(i64(TILE), p.space.inner - start), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const Total carry = p.carry[fiber];
   const auto padded = [](int at) { return at + at / ITEMS; };
 #pragma unroll
   for (int n = 0; n < ITEMS; ++n) {
@@ -86,13 +90,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_long(const Params p) 
   if (lane == 31) by_warp[warp] = total;
   const Total in_warp = __shfl_up_sync(WARP, total, 1);
   __syncthreads();
-  if (!warp) {
-    const Total reached = scanned_in_warp(lane < THREADS / 32 ? by_warp[lane] : identity), earlier = __shfl_up_sync(WARP, reached, 1);
-    const Total before = look_back(p.posted + fiber * p.posts, tile, p.tiles, __shfl_sync(WARP, reached, 31), identity);
-    if (lane < THREADS / 32) by_warp[lane] = COMBINE(COMBINE(p.carry[fiber], before), lane ? earlier : identity);
-  }
+  const Total reached = scanned_in_warp(lane < WARPS ? by_warp[lane] : identity);
+  const Total part = look_back(warp, p.posted + fiber * p.posts, tile, p.tiles, __shfl_sync(WARP, reached, 31), identity);
+  if (!lane) by_level[warp] = part;
   __syncthreads();
-  Total so_far = COMBINE(by_warp[warp], lane ? in_warp : identity);
+  Total so_far = carry;
+#pragma unroll
+  for (int level = WARPS - 1; level >= 0; --level) so_far = COMBINE(so_far, by_level[level]);
+  const Total in_tile = __shfl_sync(WARP, reached, max(warp - 1, 0));
+  so_far = COMBINE(COMBINE(so_far, warp ? in_tile : identity), lane ? in_warp : identity);
 #pragma unroll
   for (int n = 0; n < ITEMS; ++n)
     if (n < owned) so_far = COMBINE(so_far, Total(own[n].given)), own[n].made = mg_convert<Element>(so_far);
