@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mgdense import testing
 from mgdense.array import Array
 from mgdense.context import Context, gpus
+from mgdense.distances import cdist, duplicated, neighbors, pairs_within
 from mgdense.errors import (
     ContextError,
     DataLostError,
@@ -70,12 +71,14 @@ __all__ = [
     "all_finite",
     "all_of",
     "any_of",
+    "cdist",
     "compress",
     "compute",
     "concatenate",
     "copy_if",
     "dot",
     "drop_nonfinite",
+    "duplicated",
     "explain",
     "flatnonzero",
     "gemm",
@@ -84,10 +87,12 @@ __all__ = [
     "gram",
     "group_reduce",
     "map_reduce",
+    "neighbors",
     "none_of",
     "nrm1",
     "nrm2",
     "nrm_max",
+    "pairs_within",
     "remove_if",
     "shuffle",
     "sigmoid",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
@@ -23,6 +23,20 @@ def step_counter(title: str, shown: bool, verbose: bool = False) -> Any:
     bar = import_module("tqdm.auto" if shown else "tqdm").tqdm  # the first is slow to import
     options = {"disable": None} if verbose else {"delay": DELAY_SECONDS, "disable": not shown}
     return bar(desc=title, unit=" steps", leave=False, **options)
+
+
+def counted(spans: Sequence[range], title: str, unit: str, shown: bool) -> Iterator[range]:
+    """The spans in turn, with a bar of their items once they have taken a while."""
+    if not shown:
+        yield from spans
+        return
+    from tqdm.auto import tqdm
+
+    total = sum(map(len, spans))
+    with tqdm(desc=title, total=total, unit=unit, leave=False, delay=DELAY_SECONDS) as bar:
+        for span in spans:
+            yield span
+            bar.update(len(span))
 
 
 @contextmanager

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
+from mgdense.backends.cuda import screen_codegen
 from mgdense.backends.cuda.codegen import Access, Kernel
 from mgdense.backends.cuda.compiler import compile_kernel, kernel_files
 from mgdense.backends.cuda.fiber_codegen import COUNTERS, combining, constants, counting
 from mgdense.backends.cuda.narrow_codegen import gemv_kernel, gram_kernel
 from mgdense.backends.cuda.row_codegen import row_kernel, thin_kernel
+from mgdense.backends.cuda.screen_codegen import screen_kernel
 from mgdense.backends.cuda.tensor_codegen import Ending, Form, product_kernel, split_kernel
-from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, widened
+from mgdense.expr.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, widened
 from mgdense.expr.elementwise import FUNCTIONS, UFUNC_NAMES
 from mgdense.expr.program import OPERAND, Instruction, Program
 from mgdense.expr.reducers import Reducer, Reduction
@@ -61,6 +63,7 @@ BEST = find("argmax", FLOAT32, INT64)
 UNSTAGED = tuple(access._replace(crossed=False) for access in ACCESSES)
 VALUES = Program(CODE, (5,)), UNSTAGED
 IN_ROWS = (*CODE, Instruction(find("row_dot", FLOAT32, FLOAT32), (5, 0, 2), FLOAT32))
+POINTS = screen_codegen.Form("cosine", FLOAT16, 8, FLOAT64, 1)
 SIDE = Form(*VALUES, deep=True, whole_packs=True, ahead=True)
 
 
@@ -89,6 +92,12 @@ SPECIALIZED = {
     ),
     "narrow_gemv": lambda: gemv_kernel((*VALUES, 7, "C"), *VALUES, FLOAT32),
     "narrow_gram": lambda: gram_kernel((*VALUES, 7, "C"), (*VALUES, 20, "F"), False, FLOAT32)[0],
+    "choose_frame": lambda: POINTS.kernel("choose_frame"),
+    "make_images": lambda: POINTS.kernel("make_images", SIDE=1),
+    "screen_few": lambda: POINTS.kernel("screen_few", GROUPS=2),
+    "screen_many": lambda: screen_kernel(nearest=True, wgmma=False),
+    "decide": lambda: POINTS.kernel("decide", GOAL=0, BLOCK=64),
+    "decide_nearest": lambda: POINTS.kernel("decide_nearest"),
     "split": lambda: split_kernel(SIDE),
     "tensor_product": tensor_kernel,
 }
@@ -98,7 +107,7 @@ SPECIALIZED = {
 @pytest.mark.parametrize("file", sorted(name for name in kernel_files() if name.endswith(".cu")))
 def test_template(file, architecture):
     template = file.removesuffix(".cu")
-    if template in ("split", "tensor_product"):
+    if template in ("split", "tensor_product", "screen_many"):
         architecture = max(architecture, "80")
     definitions = DEFINITIONS.get(template, ())
     kernel = Kernel(
@@ -112,6 +121,12 @@ def test_template(file, architecture):
 )
 def test_the_tensor_product_on_each_generation(architecture, stages):
     kernel = tensor_kernel(stages, wgmma=architecture == "90a", reduces=True)
+    assert compiles(kernel, architecture.removesuffix("a"))
+
+
+@pytest.mark.parametrize("architecture", ["86", "90a", "120"])
+def test_the_screen_on_each_generation(architecture):
+    kernel = screen_kernel(nearest=False, wgmma=architecture == "90a")
     assert compiles(kernel, architecture.removesuffix("a"))
 
 

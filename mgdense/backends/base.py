@@ -14,6 +14,7 @@ import numpy as np
 
 from mgdense.backends import routines, routing, tiling
 from mgdense.backends.fibers import FiberKernels
+from mgdense.backends.pairs import PairKernels
 from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import BFLOAT16, INT64, DType, HostArray, as_type
@@ -104,6 +105,9 @@ class Backend(ABC):
 
     @abstractmethod
     def fiber_kernels(self) -> FiberKernels: ...
+
+    @abstractmethod
+    def pair_kernels(self) -> PairKernels: ...
 
     @abstractmethod
     def info(self) -> WorkerInfo: ...

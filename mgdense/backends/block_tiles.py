@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from mgdense.backends.fibers import FiberKernels, Tile
+from mgdense.backends.space import addressing
 from mgdense.backends.tiling import tile_size, with_products
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
@@ -21,6 +22,16 @@ class BlockTiles:
         self.backend, self.xp, self.spec, self.inputs = backend, xp, spec, inputs
         self.kernels: FiberKernels = backend.fiber_kernels()
         self.shape = spec.values.shape
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether `stored` gives whole rows with no copy."""
+        if (read := self.spec.values.plain) is None:
+            return False
+        block = self.inputs[read.input]
+        if not isinstance(block, self.xp.ndarray):
+            return False
+        return addressing(read, block, 2)[1] == (self.shape[1], 1)
 
     def evaluated(self, values: Fused, inputs: Sequence[Any]) -> Any:
         """It may be a view of an input, and so must not be changed."""

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.backends import searches
 from mgdense.backends.block_tiles import BlockTiles
 from mgdense.backends.fibers import Tile
 from mgdense.errors import InvalidDataError
-from mgdense.expr import routines, work
+from mgdense.expr import distances, routines, work
 from mgdense.expr.dtypes import INT64, DType
 from mgdense.expr.program import Fused
 from mgdense.expr.routines import DIGITS, FIRST_LOW, Digit, identity
@@ -217,4 +218,7 @@ _RUNNERS: dict[type[routines.Routine], Callable[..., Any]] = {
     routines.Total: _total,
     routines.Scan: _scan,
     routines.FoldGroups: _fold_groups,
+    distances.Nearest: searches.nearest,
+    distances.CountWithin: searches.count_within,
+    distances.ListWithin: searches.list_within,
 }

@@ -29,25 +29,30 @@ def topk(runtime: Runtime, node: Node, k: Any, axis: Any, largest: Any) -> tuple
     fibers = fibers_of(ordered(node), axis)
     if fibers.are_split and k * _FAN_IN > fibers.length and node.nbytes > LARGE_BYTES:
         return _by_sorting(runtime, node, k, axis, bool(largest))
-    values, positions = _merged(fibers, k, bool(largest))
+    values, positions = _best(fibers, k, bool(largest))
+    values, positions = merged(fibers.like(values), positions, k, bool(largest))
     return cast(fibers.restored(values), node.dtype), fibers.restored(positions)
 
 
-def _merged(fibers: Fibers, k: int, largest: bool) -> tuple[Node, Node]:
-    axis, routine = fibers.axis, routines.Top(fibers.axis, largest)
-    values, origins = fibers.matrix, None
-    while True:
-        layout = values.layout
-        if layout.axis == axis:
-            parts = tuple(min(k, size) for size in layout.parts)
-            layout = Layout(resized(values.shape, axis, sum(parts)), axis, parts)
-        else:
-            layout = fibers.like(values).layout(k)
-        values, positions = by_block(routine, values, [], layout, values.dtype, INT64)
-        origins = positions if origins is None else _traced(origins, positions, axis)
-        if not fibers.like(values).are_split:
-            return values, origins
+def _best(fibers: Fibers, k: int, largest: bool) -> list[Node]:
+    """Each block's best values, and their positions."""
+    axis, matrix = fibers.axis, fibers.matrix
+    if matrix.layout.axis != axis:
+        layout = fibers.layout(k)
+    else:
+        parts = tuple(min(k, size) for size in matrix.layout.parts)
+        layout = Layout(resized(matrix.shape, axis, sum(parts)), axis, parts)
+    return by_block(routines.Top(axis, largest), matrix, [], layout, matrix.dtype, INT64)
+
+
+def merged(candidates: Fibers, origins: Node, k: int, largest: bool) -> tuple[Node, Node]:
+    """The best of all the blocks' sorted candidates, and where those came from."""
+    axis, values = candidates.axis, candidates.matrix
+    while candidates.like(values).are_split:
         values, origins = (views.relayout(x, _in_groups(x, axis)) for x in (values, origins))
+        values, positions = _best(candidates.like(values), k, largest)
+        origins = _traced(origins, positions, axis)
+    return values, origins
 
 
 def _in_groups(candidates: Node, axis: int) -> Layout:

@@ -22,6 +22,7 @@ from mgdense.backends.base import (
     is_contiguous,
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
+from mgdense.backends.cpu.distances import CpuPairs
 from mgdense.backends.cpu.fibers import CpuFibers
 from mgdense.backends.cpu.unread import Unread
 from mgdense.expr import work
@@ -123,6 +124,9 @@ class CpuBackend(Backend):
 
     def fiber_kernels(self) -> CpuFibers:
         return CpuFibers()
+
+    def pair_kernels(self) -> CpuPairs:
+        return CpuPairs()
 
     def info(self) -> WorkerInfo:
         return WorkerInfo(f"{platform.machine()} CPU", psutil.virtual_memory().available)

@@ -34,6 +34,7 @@ from mgdense.backends.cuda import (
     transfer,
 )
 from mgdense.backends.cuda.binding import on_device
+from mgdense.backends.cuda.distances import CudaPairs
 from mgdense.backends.cuda.fibers import CudaFibers
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
@@ -149,6 +150,9 @@ class CudaBackend(residence.Residence, Backend):
 
     def fiber_kernels(self) -> CudaFibers:
         return CudaFibers(self)
+
+    def pair_kernels(self) -> CudaPairs:
+        return CudaPairs(self)
 
     def imported(self, array: Any) -> Block:
         is_cupy = isinstance(array, cupy.ndarray)

@@ -1,7 +1,7 @@
 // Splits float32 values for the tensor cores, as scale * (hi + lo) with hi and lo in float16.
 // The unit is an image: TILE lines (rows of A, or columns of B) by a RUN of the inner dimension.
 #pragma once
-#include "operands.cuh"
+#include "mma.cuh"
 
 constexpr int TILE = 128, RUN = 64;
 
@@ -27,20 +27,6 @@ static_assert(sizeof(PlainImage) == sizeof(Image));
 // Lines are stored in an order that leaves each thread of a product four neighbouring columns.
 inline int stored_line(int line) { return (line & 96) + (line & 3) * 8 + (line >> 1 & 6) + (line >> 4 & 1); }
 inline int line_stored_at(int at) { return (at & 96) + (at & 1) * 16 + (at & 6) * 2 + (at >> 3 & 3); }
-
-inline unsigned to_float16_pair(float first, float second) {
-  unsigned pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-  return pair;
-}
-
-inline float2 from_float16_pair(unsigned pair) {
-  float2 values;
-  asm("{ .reg .b16 first, second; mov.b32 {first, second}, %2;\n"
-      "cvt.f32.f16 %0, first; cvt.f32.f16 %1, second; }"
-      : "=f"(values.x), "=f"(values.y) : "r"(pair));
-  return values;
-}
 
 // Bits whose high half is at least each magnitude's, or else NaN's.
 inline unsigned upper_bound(const float (&x)[8]) {

@@ -1,0 +1,203 @@
+"""Searches in NumPy: a float64 product screens each tile, and what it leaves is computed again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mgdense.backends.pairs import Listing, PairKernels, Rows, check_finite
+from mgdense.expr.distances import Ball, Metric
+from mgdense.expr.dtypes import FLOAT64, INT64, HostArray
+from mgdense.layout import as_slice, power_at_least, spans
+
+_TILE, _LEAST_QUERIES = 1 << 18, 256
+_LANES, _PACK = 8, 4
+
+
+def _total(terms: HostArray) -> Any:
+    """Each row's sum, in the order of `kernels/points.cuh`."""
+    count, width = terms.shape
+    sums = np.zeros((count, min(_LANES * _PACK, max(_PACK, power_at_least(width)))))
+    for first in range(0, width, _LANES * _PACK):
+        piece = terms[:, first : first + _LANES * _PACK]
+        sums[:, : piece.shape[1]] += piece
+    sums = (sums[:, 0::4] + sums[:, 1::4]) + (sums[:, 2::4] + sums[:, 3::4])
+    while half := sums.shape[1] // 2:
+        sums = sums[:, :half] + sums[:, half:]
+    return sums[:, 0]
+
+
+def _exact(metric: Metric, a: HostArray, b: HostArray) -> Any:
+    if metric == "euclidean":
+        return np.sqrt(_total(np.square(a - b)))
+    if metric == "inner":
+        return 0 - _total(a * b)
+    ours, theirs = _total(a * a), _total(b * b)
+    check_finite(np.isfinite(ours).all() and np.isfinite(theirs).all())
+    both = ours * theirs
+    lengths = np.where(
+        (both > 1e-300) & (both < np.inf), np.sqrt(both), np.sqrt(ours) * np.sqrt(theirs)
+    )
+    return np.where((ours == 0) | (theirs == 0), 1, np.clip(1 - _total(a * b) / lengths, 0, 2))
+
+
+class _Side(NamedTuple):
+    values: HostArray
+    moved: HostArray
+    """Centred or normalized."""
+    squares: HostArray
+
+    @staticmethod
+    def of(metric: Metric, given: HostArray, centre: HostArray) -> _Side:
+        moved = values = given.astype(FLOAT64)
+        if metric == "euclidean":
+            moved = values - centre
+        squares = np.einsum("ij,ij->i", moved, moved)
+        if metric == "cosine":  # a NaN leaves the row's pairs in doubt
+            is_safe = (squares > 1e-250) & (squares < 1e250)
+            factors = np.where(is_safe, squares**-0.5, np.where(squares == 0, 0, np.nan))
+            moved, squares = values * factors[:, None], np.ones(len(values))
+        return _Side(values, moved, squares)
+
+
+class _Tile:
+    """A score is the distance, or for the Euclidean metric half its square."""
+
+    def __init__(self, metric: Metric, queries: _Side, rows: _Side) -> None:
+        self._metric, self._queries, self._rows = metric, queries, rows
+        ours, theirs = np.sqrt(queries.squares), np.sqrt(rows.squares.max())
+        size = (
+            (ours + theirs) ** 2 if metric == "euclidean" else (ours + 1e-150) * (theirs + 1e-150)
+        )
+        self.error = (queries.values.shape[1] + 16) * 2.0**-50 * size + 1e-300
+        self._shared = queries.squares / 2 if metric == "euclidean" else float(metric == "cosine")
+
+    @cached_property
+    def _scores(self) -> Any:
+        """Less what all of a query's scores share."""
+        scores = -self._queries.moved @ self._rows.moved.T
+        if self._metric == "euclidean":
+            scores += self._rows.squares / 2
+        return scores
+
+    def in_doubt(self, distances: Any) -> HostArray:
+        """The pairs that may be within each query's distance."""
+        score = np.square(distances) / 2 if self._metric == "euclidean" else distances
+        return self._within(score + abs(score) * 2.0**-50 - self._shared + self.error)
+
+    def among_best(self, k: int) -> HostArray:
+        """The pairs that may be among the tile's best for each query."""
+        scores = self._scores
+        last = scores.min(axis=1) if k == 1 else np.partition(scores, k - 1)[:, k - 1]
+        return self._within(last + 2 * self.error)
+
+    def _within(self, limits: HostArray) -> HostArray:
+        return np.asarray(~(self._scores > limits[:, None]))
+
+    def decided(self, doubts: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+        """Each pair's query, row and distance, in that order."""
+        queries, rows = np.divmod(np.flatnonzero(doubts), doubts.shape[1])
+        found, (ours, theirs) = np.empty(len(rows)), (self._queries.values, self._rows.values)
+        for own in map(as_slice, spans(len(rows), max(1, _TILE // 4 // ours.shape[1]))):
+            found[own] = _exact(self._metric, ours[queries[own]], theirs[rows[own]])
+        check_finite(np.isfinite(found).all())
+        return queries, rows, found
+
+
+def _tiles(metric: Metric, queries: HostArray, rows: Rows) -> Iterator[tuple[slice, int, _Tile]]:
+    """Each with its queries' positions and its first row's index. A query meets rows in order."""
+    count, most = len(rows.values), max(_LEAST_QUERIES, 4 * _TILE // queries.shape[1])
+    length = min(count, most, _TILE // min(len(queries), _LEAST_QUERIES))
+    centre = np.median(rows.values[:: -(-count // 64)].astype(FLOAT64), axis=0)
+    for own in map(as_slice, spans(len(queries), max(most, _LEAST_QUERIES))):
+        ours = _Side.of(metric, queries[own], centre)
+        for span in spans(count, length):
+            theirs = _Side.of(metric, rows.values[as_slice(span)], centre)
+            for part in spans(len(ours.values), _TILE // length):
+                some = _Side(*(x[as_slice(part)] for x in ours))
+                positions = slice(own.start + part.start, own.start + part.stop)
+                yield positions, rows.first + span.start, _Tile(metric, some, theirs)
+
+
+def _merge(
+    distances: HostArray, indices: HostArray, queries: HostArray, rows: HostArray, found: HostArray
+) -> None:
+    """Adds pairs, which are in order, to the lists of their queries."""
+    met, starts, counts = np.unique(queries, return_index=True, return_counts=True)
+    k, slots = distances.shape[1], np.repeat(np.arange(len(met)), counts)
+    wide = np.full((len(met), k + counts.max()), np.inf)
+    origins = np.zeros(wide.shape, INT64)
+    wide[:, :k], origins[:, :k] = distances[met], indices[met]
+    places = slots, k + np.arange(len(rows)) - starts[slots]
+    wide[places], origins[places] = found, rows
+    order = np.argsort(wide, kind="stable")[:, :k]
+    distances[met], indices[met] = (np.take_along_axis(x, order, 1) for x in (wide, origins))
+
+
+class CpuPairs(PairKernels):
+    scratch_bytes = 1 << 26
+
+    def improve(
+        self,
+        metric: Metric,
+        queries: HostArray,
+        rows: Rows,
+        distances: HostArray,
+        indices: HostArray,
+    ) -> None:
+        k = distances.shape[1]
+        for own, first, tile in _tiles(metric, queries, rows):
+            doubts = tile.in_doubt(last := distances[own, -1])
+            if doubts.shape[1] > k and np.count_nonzero(doubts) > 2 * k * len(doubts):
+                doubts &= tile.among_best(k)
+            asking, met, found = tile.decided(doubts)
+            if (better := found < last[asking]).any():
+                pairs = asking[better], first + met[better], found[better]
+                _merge(distances[own], indices[own], *pairs)
+
+    def assign(self, metric: Metric, queries: HostArray, rows: Rows, indices: HostArray) -> None:
+        self.improve(metric, queries, rows, np.full(indices.shape, np.inf), indices)
+
+    def count(
+        self,
+        ball: Ball,
+        queries: HostArray,
+        ids: HostArray,
+        rows: Rows,
+        counts: HostArray,
+        stops_at_one: bool,
+    ) -> None:
+        for own, asking, _, _ in _within(
+            ball, queries, ids, rows, counts if stops_at_one else None
+        ):
+            counts[own] += np.bincount(asking, minlength=own.stop - own.start)
+
+    def list(
+        self, ball: Ball, queries: HostArray, ids: HostArray, rows: Rows, listing: Listing
+    ) -> None:
+        for own, asking, met, found in _within(ball, queries, ids, rows, None):
+            start = listing.count[0]
+            listing.count[0] = stop = start + len(met)
+            if stop <= len(listing.ids):
+                for column, values in zip(listing, (ids[own][asking], met, found), strict=False):
+                    column[start:stop] = values
+
+
+def _within(
+    ball: Ball, queries: HostArray, ids: HostArray, rows: Rows, done: HostArray | None
+) -> Iterator[tuple[slice, HostArray, HostArray, HostArray]]:
+    for own, first, tile in _tiles(ball.metric, queries, rows):
+        if done is not None and done[own].all():
+            continue
+        doubts = tile.in_doubt(np.float64(ball.radius))
+        if ball.side:
+            on_side = np.greater if ball.side > 0 else np.less
+            doubts &= on_side(first + np.arange(doubts.shape[1]), ids[own, None])
+        if done is not None:
+            doubts[done[own] > 0] = False
+        asking, met, found = tile.decided(doubts)
+        inside = found <= ball.radius
+        yield own, asking[inside], first + met[inside], found[inside]

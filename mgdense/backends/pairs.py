@@ -1,0 +1,55 @@
+"""What searches need of a back end: work on some queries and some rows, both in C order."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from mgdense.expr.distances import Ball, DistanceNotFinite, Metric
+
+
+class Rows(NamedTuple):
+    values: Any
+    first: int
+    """The first one's index in the whole matrix."""
+
+
+class Listing(NamedTuple):
+    """Room for pairs, and in `count` how many have been found, whether or not they fitted."""
+
+    ids: Any
+    indices: Any
+    distances: Any
+    count: Any
+
+
+class PairKernels(ABC):
+    """Each raises `DistanceNotFinite` if it meets one."""
+
+    scratch_bytes: int
+    """The most that a copy of some rows should take."""
+
+    @abstractmethod
+    def improve(
+        self, metric: Metric, queries: Any, rows: Rows, distances: Any, indices: Any
+    ) -> None:
+        """Merges the rows into each query's sorted list, whose indices so far are all lower."""
+
+    @abstractmethod
+    def assign(self, metric: Metric, queries: Any, rows: Rows, indices: Any) -> None:
+        """Sets each query's nearest row."""
+
+    @abstractmethod
+    def count(
+        self, ball: Ball, queries: Any, ids: Any, rows: Rows, counts: Any, stops_at_one: bool
+    ) -> None:
+        """Adds to `counts`."""
+
+    @abstractmethod
+    def list(self, ball: Ball, queries: Any, ids: Any, rows: Rows, listing: Listing) -> None:
+        """Appends, in any order."""
+
+
+def check_finite(is_finite: Any) -> None:
+    if not is_finite:
+        raise DistanceNotFinite("a distance is NaN or infinite; mg.validate finds such values")

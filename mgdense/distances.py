@@ -1,0 +1,64 @@
+"""The public functions of distances between rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mgdense.array import Array
+from mgdense.expr.distances import Metric
+from mgdense.handle import eagerly
+from mgdense.ops import distance_matrix, nearest, within
+
+
+def neighbors(
+    X: Any, Q: Any = None, *, k: int, metric: Metric = "euclidean"
+) -> tuple[Array, Array]:
+    """`distances, indices` of the `k` rows of `X` that are nearest to each row of `Q`.
+
+    Both have shape `(len(Q), k)`, nearest first. With no `Q`, they are each row's neighbours among
+    the other rows. `metric` is "euclidean", "cosine" (one minus the cosine) or "inner" (minus the
+    dot product). The rows are those that float64 brute force finds, with ties to the lower index.
+
+    It runs at the call, and stores no matrix of distances. Only the smaller side moves.
+
+    >>> distances, rows = mg.compute(*mg.neighbors(X, queries, k=10, metric="cosine"))
+    """
+    found: tuple[Array, Array] = eagerly(nearest.neighbors, X, Q, k, metric)
+    return found
+
+
+def pairs_within(
+    X: Any, radius: float, *, metric: Metric = "euclidean", Q: Any = None
+) -> tuple[Array, Array, Array]:
+    """Vectors `i, j, distance` of every pair of rows with `i < j` and `distance <= radius`.
+
+    They are exact, and ordered by `i` and then `j`. With `Q`, `i` is a row of that and `j` any row
+    of `X`. It runs at the call, and counts the pairs first: too many are an `OutOfMemoryError`.
+
+    >>> i, j, distance = mg.pairs_within(X, 0.02, metric="cosine")
+    """
+    found: tuple[Array, Array, Array] = eagerly(within.pairs_within, X, Q, radius, metric)
+    return found
+
+
+def duplicated(X: Array, radius: float = 0.0, *, metric: Metric = "euclidean") -> Array:
+    """For each row, whether an earlier one lies within `radius`, exactly.
+
+    It runs at the call. It lists no pairs, so any number of copies is safe.
+
+    >>> distinct = X[~mg.duplicated(X, 0.02, metric="cosine")]
+    """
+    found: Array = eagerly(within.duplicated, X, radius, metric)
+    return found
+
+
+def cdist(A: Any, B: Any, *, metric: Metric = "euclidean") -> Array:
+    """The distance from each row of `A` to each row of `B`, as a lazy matrix.
+
+    The call checks and centres both, in a few passes. A reduction or a thin product that reads the
+    result makes it in tiles, and never stores it.
+
+    >>> smoothed = np.exp(-mg.cdist(X, X) ** 2) @ y
+    """
+    found: Array = eagerly(distance_matrix.cdist, A, B, metric)
+    return found
