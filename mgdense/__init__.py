@@ -48,7 +48,7 @@ from mgdense.functions import (
     validate,
     vdot,
 )
-from mgdense.io.files import write
+from mgdense.io.writing import write
 from mgdense.ops.validity import ValidityReport
 from mgdense.version import __version__
 

@@ -192,10 +192,11 @@ class Array(Operators, HandOver):
         return result
 
     def __getitem__(self, key: Any) -> Array:
-        node, key = self._beside((self, key))
+        node, key = self._beside((self, names.as_positions(self._columns, key)))
         return self._named(*indexing.getitem(self._runtime, node, self._names, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        key = names.as_positions(self._columns, key)
         runtime, nodes = unwrapped((self, key, value))
         self._rebind(updates.setitem(runtime, *nodes))
         if indexing.is_everything(key):

@@ -448,6 +448,7 @@ class Context:
         partition: Partition = "rows",
         order: Order | None = None,
         parts: Parts | None = None,
+        widen: bool = True,
     ) -> Array:
         """Opens a file, or a folder or glob of parts, of which each worker reads its share.
 
@@ -455,9 +456,11 @@ class Context:
         `columns` and `exclude` take names or numbers; one column that is not in a list gives a
         vector. `format` says what the suffix does not. `dataset` picks an array in a container,
         and `decode=False` leaves its stored values unscaled and unmasked. The next seven settle
-        how a text file is written, where its first lines do not.
+        how a text file is written, where its first lines do not. With `widen=False` and no `dtype`,
+        a file in half precision stays so.
         """
         self._runtime.check_open()
+        _check_flag("widen", widen)
         options = {
             "format": format,
             "dataset": dataset,
@@ -479,6 +482,7 @@ class Context:
             lambda shape, kind, own: self._layout(
                 shape, kind, partition, order or own, parts, of_file=True
             ),
+            widen,
         )
         return _as_type(array, dtype)
 

@@ -8,9 +8,11 @@ from mgdense.backends.cuda import (
     compiler,
     narrow_products,
     resources,
+    screening,
     tensor_kernels,
     tensor_products,
 )
+from tests.distances import check_neighbors
 from tests.helpers import check, sample
 
 compaction._LEAST_SIFTED, compaction._SAMPLES = 10_000, 8
@@ -62,8 +64,13 @@ with mg.Context(device="cuda") as ctx:
     for uses_wgmma in (tensor_kernels.uses_wgmma, lambda gpu: False):
         tensor_kernels.uses_wgmma = uses_wgmma
         product(ctx.asarray(a) @ b, a, b)
+        for queries, k in ((b.T[:3], 5), (b.T[:70], 5), (b.T[:70], 1)):
+            check_neighbors(mg.neighbors(ctx.asarray(a), queries, k=k), a, queries, k, "euclidean")
+    assert len(mg.pairs_within(ctx.asarray(a), 2, metric="cosine")[0]) == 131 * 130 // 2
+    assert mg.duplicated(ctx.asarray(a), 2, metric="cosine").sum() == 130
     gpu = ctx._runtime.backend
     absent = set() if tensor_products.has_cores(gpu) else {"split.cu", "tensor_product.cu"}
+    absent |= set() if screening.has_pipeline(gpu) else {"screen_many.cu", "decide_nearest.cu"}
 
 launched = {f"{kernel.template}.cu" for _, kernel in resources._functions}
 assert launched == {name for name in compiler.kernel_files() if name.endswith(".cu")} - absent

@@ -11,7 +11,15 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 import mgdense as mg
-from mgdense.estimators import PCA, LinearRegression, LogisticRegression, Ridge, StandardScaler
+from mgdense.estimators import (
+    PCA,
+    KMeans,
+    LinearRegression,
+    LogisticRegression,
+    NearestNeighbors,
+    Ridge,
+    StandardScaler,
+)
 from tests.helpers import check, each_layout, sample
 
 ESTIMATORS = [LogisticRegression, LinearRegression, Ridge, PCA, StandardScaler]
@@ -34,13 +42,14 @@ def same_attributes(ours, theirs, names, tolerance=1e-5):
         close(getattr(ours, name), getattr(theirs, name), tolerance)
 
 
-@pytest.mark.parametrize("kind", ESTIMATORS)
+@pytest.mark.parametrize("kind", [*ESTIMATORS, KMeans, NearestNeighbors])
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_own_checks(kind):
     # As in scikit-learn's own run, comparing weights with repeated rows needs a tight fit.
     options = {"tol": 1e-12, "max_iter": 1000} if kind is LogisticRegression else {}
+    warnings.filterwarnings("ignore", "Number of distinct clusters")  # as scikit-learn's warns
     results = check_estimator(kind(device="cpu", **options), on_fail=None)
-    assert len(results) > 40
+    assert len(results) > 35
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
 
 

@@ -208,3 +208,15 @@ def test_swapped_columns_are_saved_and_refused_as_such(cpu, tmp_path):
     for features in (swapped - 1, np.where(np.isnan(swapped), x.mean(axis=0), swapped)):
         with pytest.raises(mg.InvalidDataError, match="'c' where the fit had 'a'"):
             model.predict(features)
+
+
+def test_columns_are_read_and_set_by_name(cpu):
+    x = cpu.asarray(a := np.arange(12.0).reshape(4, 3), parts=2).with_columns(["a", "b", "c"])
+    assert x["b"].compute().tolist() == a[:, 1].tolist()
+    assert x[["c", "a"]].columns == ("c", "a") and x[2, ["c", "a"]].compute().tolist() == [8, 6]
+    x["a"] = x["b"] + x["c"]
+    assert x[1:, "a"].compute().tolist() == [9, 15, 21] and x.columns == ("a", "b", "c")
+    with pytest.raises(KeyError, match="no columns are named 'd', among 'a', 'b', 'c'"):
+        x[["a", "d"]]
+    with pytest.raises(KeyError, match="no names; with_columns"):
+        x.with_columns(None)["a"]

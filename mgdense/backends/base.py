@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import sys
 from abc import ABC, abstractmethod
@@ -18,7 +19,7 @@ from mgdense.backends.pairs import PairKernels
 from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import BFLOAT16, INT64, DType, HostArray, as_type
-from mgdense.layout import Order, part_of
+from mgdense.layout import Box, Order, part_of
 
 Block = Any
 """A bare NumPy or CuPy array."""
@@ -177,15 +178,18 @@ def is_contiguous(block: Block, order: Order) -> bool:
 
 
 def _store(backend: Backend, spec: work.Store, inputs: Sequence[Block]) -> None:
-    most, sink = HOST_SLAB_BYTES // spec.values.dtype.itemsize, spec.sink
-    pieces = (
-        (
-            part_of(spec.box, piece),
-            backend.run(work.Fetch(spec.values.part(piece), sink.order), inputs),
-        )
-        for piece in (sink.pieces(spec.box, most) if all(spec.box) else ())
-    )
-    sink.write(spec.block, pieces)
+    members, sink = (spec.values, *spec.beside), spec.sink
+
+    def fetched(piece: Box) -> Any:
+        if not spec.beside:
+            return backend.run(work.Fetch(spec.values.part(piece), sink.order), inputs)
+        parts = (x.part((piece[0], range(x.shape[1]))) for x in members)
+        return [backend.run(work.Fetch(part, sink.order), inputs) for part in parts]
+
+    nbytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in members)
+    most = HOST_SLAB_BYTES * math.prod(spec.values.shape) // max(nbytes, 1)
+    cuts = sink.pieces(spec.box, max(most, 1)) if all(spec.box) else ()
+    sink.write(spec.block, ((part_of(spec.box, piece), fetched(piece)) for piece in cuts))
 
 
 def _reshape(backend: Backend, spec: work.Reshape, inputs: Sequence[Block]) -> Block:

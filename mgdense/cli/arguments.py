@@ -17,6 +17,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >> 32:
+        raise argparse.ArgumentTypeError(f"needs an integer from 0 to 2**32 - 1, got {text!r}")
+    return int(text)
+
+
 def _number(text: str, low: float = 0, high: float = 1e300) -> float:
     if not low <= float(text) <= high:
         raise argparse.ArgumentTypeError(f"needs a number from {low:g} to {high:g}, got {text!r}")
@@ -29,6 +35,10 @@ def _character(text: str) -> str:
 
 def amount(text: str) -> float:
     return _number(text)
+
+
+def real(text: str) -> float:
+    return _number(text, -1e300)
 
 
 def share(text: str) -> float:
@@ -76,7 +86,7 @@ def _add_reading(command: argparse.ArgumentParser, title: str = "how to read the
     group.add_argument(
         "--dtype",
         choices=("float16", "bfloat16", "float32", "float64"),
-        help="default: the file's own, or float32 for half precision",
+        help="default: the file's own; half precision widens, but for kmeans, neighbors and dedup",
     )
     group.add_argument(
         "--format", metavar="NAME", help="such as csv or hdf5; default: by the suffix"
@@ -169,15 +179,16 @@ def parser() -> argparse.ArgumentParser:
     check.add_argument("file", type=Path, metavar="FILE")
     _add_reading(check)
 
-    for name, about in (
-        ("clean", "copy the rows with no NaN or inf"),
-        ("convert", "copy to another format"),
-    ):
+    def copying(name: str, about: str) -> argparse.ArgumentParser:
         copy = command(name, about)
         copy.add_argument("file", type=Path, metavar="IN")
         copy.add_argument("out", type=Path, metavar="OUT")
         copy.add_argument("--overwrite", action="store_true", help="replace OUT, which may be IN")
         _add_reading(copy)
+        return copy
+
+    copying("clean", "copy the rows with no NaN or inf")
+    copying("convert", "copy to another format")
 
     gemm = command("gemm", "write alpha * op(A) @ op(B) to OUT")
     for name in ("a", "b", "out"):
@@ -215,6 +226,32 @@ def parser() -> argparse.ArgumentParser:
     pca = command("pca", "find the principal components")
     _add_model(pca, "the explained variance")
     pca.add_argument("-k", type=_count, required=True, help="how many")
+
+    kmeans = command("kmeans", "cluster the rows")
+    _add_model(kmeans, "the inertia and the clusters' sizes")
+    kmeans.add_argument("-k", type=_count, required=True, help="how many clusters")
+    kmeans.add_argument("--seed", type=_seed, default=0, help="default: 0")
+    kmeans.add_argument("--n-init", type=_count, default=1, help="starts to try; default: 1")
+    kmeans.add_argument("--max-iter", type=_count, default=300, help="default: 300")
+    kmeans.add_argument("--tol", type=amount, default=1e-4, help="default: 1e-4")
+
+    neighbors = copying("neighbors", "write each query's nearest rows, exactly")
+    neighbors.add_argument("-k", type=_count, required=True, help="how many for each query")
+    neighbors.add_argument(
+        "--queries", type=Path, metavar="FILE", help="default: each row of IN, among the others"
+    )
+    _add_second_reading(neighbors, "--queries-options", "the queries")
+
+    dedup = copying("dedup", "copy the rows with no earlier row within a radius")
+    dedup.add_argument("--radius", type=real, required=True, metavar="R", help="0 for equal rows")
+    for search in (neighbors, dedup):
+        search.add_argument(
+            "--metric",
+            choices=("euclidean", "cosine", "inner"),
+            default="euclidean",
+            help="cosine is 1 - cos, and inner is minus the dot product; default: euclidean",
+        )
+        search.set_defaults(shows_progress=True)
     return top
 
 

@@ -1,4 +1,4 @@
-"""What `fit` and `pca` share: clean rows going in, and a saved model coming out."""
+"""What `fit`, `pca` and `kmeans` share: clean rows going in, and a saved model coming out."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ def as_report(result: dict[str, Any]) -> bytes:
 
 
 @contextmanager
-def rewriting(args: argparse.Namespace, steps: Steps) -> Iterator[mg.Array]:
+def rewriting(args: argparse.Namespace, steps: Steps, **reading: Any) -> Iterator[mg.Array]:
     """The input of a command that writes IN to OUT, in an open context."""
     inputs.check_exist(args.file)
     check_file(args.out, args.overwrite)
@@ -106,18 +106,23 @@ def rewriting(args: argparse.Namespace, steps: Steps) -> Iterator[mg.Array]:
             with hidden_folder(args.out.parent, args.out) as hidden, naming(args.out, hidden):
                 mg.write(ctx.asarray([[0.0]]), hidden / args.out.name)
         with steps.step("open"):
-            x = inputs.read(ctx, args.file, args)
+            x = inputs.read(ctx, args.file, args, **reading)
         yield x
 
 
-def written(x: mg.Array, args: argparse.Namespace, steps: Steps) -> dict[str, Any]:
+def written(
+    x: mg.Array | Mapping[str, mg.Array], args: argparse.Namespace, steps: Steps
+) -> dict[str, Any]:
+    """`x` may be a table of vectors."""
     with steps.step("write"):
         mg.write(x, args.out, overwrite=args.overwrite)
+    members = [x] if isinstance(x, mg.Array) else list(x.values())
+    types = ("float32" if y.dtype.name == "bfloat16" else str(y.dtype) for y in members)
     return {
         "out": str(args.out),
-        "shape": x.shape,
-        "dtype": "float32" if x.dtype.name == "bfloat16" else str(x.dtype),
-        "ran_on": place_of(mg.Context.of(x)),
+        "shape": x.shape if isinstance(x, mg.Array) else (len(members[0]), len(members)),
+        "dtype": ", ".join(types),
+        "ran_on": place_of(mg.Context.of(members[0])),
         "seconds": sum(steps.values()),
     }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from typing import Any
 
 import mgdense as mg
@@ -12,6 +13,7 @@ def open_context(args: argparse.Namespace) -> mg.Context:
     common: dict[str, Any] = {
         "device": args.device,
         "precision": getattr(args, "precision", "auto"),
+        "progress": getattr(args, "shows_progress", False) and sys.stderr.isatty(),
     }
     tls = {name: getattr(args, name) for name in ("tls_ca_file", "tls_cert", "tls_key")}
     if args.scheduler or args.scheduler_file:

@@ -38,18 +38,21 @@ def check(path: Path | None, overwrite: bool, coming_folder: Path | None) -> Non
 
 
 @contextmanager
-def _axes(path: Path, **labels: str) -> Iterator[Any]:
+def _figure(path: Path, width: float = 7) -> Iterator[Any]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure((7, 4.5), 130, layout="constrained")
-        axes = figure.subplots()
-        axes.set(**labels, axisbelow=True)
-        yield axes
+        yield (figure := Figure((width, 4.5), 130, layout="constrained"))
         figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower())
     outputs.save(path.parent, {path.name: picture.getvalue()})
+
+
+@contextmanager
+def _axes(path: Path, **labels: str) -> Iterator[Any]:
+    with _figure(path) as figure:
+        yield figure.add_subplot(**labels, axisbelow=True)
 
 
 def convergence(path: Path, objective: list[float]) -> None:
@@ -81,3 +84,19 @@ def explained_variance(path: Path, shares: list[float]) -> None:
         axes.set_ylim(0, 102)
         axes.grid(axis="y", alpha=0.3)
         axes.legend()
+
+
+def clusters(path: Path, inertia: list[float], sizes: list[int]) -> None:
+    with _figure(path, 10) as figure:
+        steps, rows = figure.subplots(1, 2, subplot_kw={"axisbelow": True})
+        steps.set(title="Inertia", xlabel="Steps taken", ylabel="Sum of squared distances")
+        steps.plot(inertia, marker=".")
+        rows.set(title="Cluster sizes", xlabel="Clusters, largest first", ylabel="Rows")
+        if len(sizes) <= _MOST_BARS:
+            order = np.argsort(np.negative(sizes), kind="stable")
+            rows.bar(range(len(sizes)), np.take(sizes, order), tick_label=order)
+        else:
+            rows.stairs(sorted(sizes, reverse=True), fill=True)
+        steps.locator_params(axis="x", integer=True)
+        for axes in (steps, rows):
+            axes.grid(axis="y", alpha=0.3)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
@@ -50,5 +50,5 @@ class Sink(Protocol):
     def pieces(self, box: Box, most: int) -> list[Box]:
         """Positions in a block's `box` to write at a time."""
 
-    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+    def write(self, block: int, pieces: Iterable[tuple[Box, Any]]) -> None:
         """Writes one block, from the start: after a worker's death it is written again."""

@@ -273,6 +273,8 @@ class Compress(Action):
 
 @dataclass(frozen=True, eq=False)
 class Write(Action):
+    """Its argument, or several side by side as a table."""
+
     sink: Sink
 
 

@@ -95,6 +95,8 @@ class Store(Work):
     sink: Sink
     box: Box
     block: int
+    beside: tuple[Fused, ...] = ()
+    """More matrices of the same rows, for a table."""
 
 
 @dataclass(frozen=True)

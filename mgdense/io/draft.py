@@ -31,6 +31,8 @@ class Request(NamedTuple):
     layout: Layout
     dtype: DType
     columns: tuple[str, ...] | None
+    types: tuple[DType, ...] = ()
+    """Each column's, if they come from several matrices. A piece is then a list of those."""
 
 
 class Prepared(NamedTuple):

@@ -1,31 +1,28 @@
-"""Reading and writing, in whichever format a path has."""
+"""Reading, in whichever format a path has."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from operator import call
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mgdense.array import Array, checked
+from mgdense.array import Array
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import BFLOAT16, FLOAT64, DType, HostArray, widened
+from mgdense.expr.dtypes import FLOAT64, DType, HostArray, held, widened
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Read, Write
+from mgdense.expr.operations import Read
 from mgdense.handle import unwrapped
-from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
-from mgdense.io.formats import HDF5, NPY, NPZ, PARQUET, TEXT, to_write
+from mgdense.io.formats import HDF5, NPY, NPZ, PARQUET, TEXT
 from mgdense.io.parts.listing import Found, find
 from mgdense.io.selection import Selection, numbered
 from mgdense.io.source import FileSource, Stamp
 from mgdense.layout import Layout, Order, Shape, resized
 from mgdense.ops import creation, views
-from mgdense.ops.elementwise import workable
 from mgdense.runtime.base import Runtime
 
 PathLike = str | os.PathLike[str]
@@ -34,12 +31,12 @@ _LOADED_SHARE = 0.25
 """A text file is parsed at the call, and kept, if it takes no more of the workers' memory."""
 
 
-def _absolute(path: PathLike) -> Path:
+def absolute(path: PathLike) -> Path:
     """Workers have working directories of their own."""
     return Path(path).expanduser().absolute()
 
 
-def _given(path: Path, allowed: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+def given_options(path: Path, allowed: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     given.pop("format", None)
     if odd := given.keys() - {*allowed}:
@@ -55,7 +52,7 @@ def _opened(
     options: dict[str, Any],
     as_labels: bool = False,
 ) -> FileSource:
-    given = _given(found.path, found.format.options, options)
+    given = given_options(found.path, found.format.options, options)
     if found.parts:
         from mgdense.io.parts.opening import open_parts
 
@@ -79,10 +76,11 @@ def read(
     dtype: DType | None,
     options: dict[str, Any],
     place: Callable[[Shape, DType, Order], Layout],
+    widen: bool,
 ) -> Array:
-    found = find(full := _absolute(path), options.get("format"))
+    found = find(full := absolute(path), options.get("format"))
     source, kind = _opened(runtime, found, selection, dtype, options), found.format
-    wanted = widened(source.dtype) if dtype is None else dtype
+    wanted = (widened if widen else held)(source.dtype) if dtype is None else dtype
     creation.check_fits(source.dtype, wanted, full)
     if found.parts or kind in (PARQUET, TEXT) or source.selected or selection.everything:
         node = Node(place(source.shape, wanted, source.order), wanted, Read((), source))
@@ -115,7 +113,7 @@ def read_labels(
 ) -> tuple[Array, HostArray]:
     from mgdense.io.labels import coded
 
-    found = find(full := _absolute(path), options.get("format"))
+    found = find(full := absolute(path), options.get("format"))
     if found.format not in (PARQUET, TEXT):
         raise InvalidDataError(f"{full}: labels are read from CSV and Parquet; use read()")
     table = _opened(runtime, found, selection, FLOAT64, options, as_labels=True)
@@ -129,26 +127,3 @@ def read_labels(
     source, labels = coded(table, runtime, frozenset([marks] if isinstance(marks, str) else marks))
     node = Node(place(source.shape, source.dtype), source.dtype, Read((), source))
     return Array(runtime, evaluator.persist(runtime, node)), np.array(labels, str)
-
-
-def write(x: Array, path: PathLike, *, overwrite: bool = False, dataset: str | None = None) -> None:
-    """Saves `x` in the format of the suffix, with each worker writing its own blocks.
-
-    It runs at the call. The output appears only once it is complete, so a failed write leaves an
-    old one whole, and `x` may be read from the same path. `dataset` names the array in HDF5.
-    No format has a type for bfloat16, so that is written as float32, exactly.
-    """
-    runtime, node = unwrapped(checked(x))
-    if node.dtype == BFLOAT16:
-        node = workable(node)
-    kind = to_write(full := _absolute(path))
-    given = _given(full, kind.options * (kind.module == "hdf5"), {"dataset": dataset})
-    check_target(target := full.resolve(), overwrite)
-    with draft(target, overwrite) as unfinished:
-        request = Request(unfinished, full, node.layout, node.dtype, x.columns)
-        prepared: Prepared = import_module(f"mgdense.io.{kind.module}").prepare(request, **given)
-        sink = SeenSink(prepared.sink, unfinished.parent)
-        written = Write((views.relayout(node, prepared.layout),), sink)
-        evaluator.blocks(runtime, Node(prepared.layout, node.dtype, written))
-        if prepared.finish is not None:
-            runtime.map(call, [prepared.finish])

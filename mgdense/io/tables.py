@@ -61,6 +61,7 @@ class TableSource(FileSource):
             matrix[as_slice(part)] = tensor.to_numpy()[:: rows.step]
 
 
-def as_table(values: HostArray, schema: pa.Schema) -> pa.Table:
-    columns = values.T if values.ndim == 2 else values.reshape(1, -1)
+def as_table(values: HostArray | list[HostArray], schema: pa.Schema) -> pa.Table:
+    members = values if isinstance(values, list) else [values]
+    columns = (y for x in members for y in (x.T if x.ndim == 2 else x.reshape(1, -1)))
     return pa.Table.from_arrays(list(map(pa.array, columns)), names=schema.names).cast(schema)

@@ -19,6 +19,7 @@ SECTIONS = (
     "tall",
     "tiles",
     "ordering",
+    "distances",
     "shared_card",
     "scaling",
     "model",

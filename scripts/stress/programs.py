@@ -9,6 +9,8 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from scipy.spatial.distance import cdist
+from sklearn.cluster import KMeans
 
 import mgdense as mg
 
@@ -84,6 +86,15 @@ def question(rng: random.Random, folder: Path) -> Call:
             return mg.group_reduce(x, labels, n_groups=3)
         return np.eye(3)[labels].T @ x
 
+    def nearest(x: Any) -> Any:
+        if isinstance(x, mg.Array):
+            return mg.neighbors(x, x[:80] + 0.1, k=3)[0]
+        return np.sort(cdist(x[:80] + 0.1, x))[:, :3]
+
+    def clustered(x: Any) -> Any:
+        kind = mg.estimators.KMeans if isinstance(x, mg.Array) else KMeans
+        return kind(3, init=0.1 * MIXING[:3], n_init=1, max_iter=4).fit(x).cluster_centers_
+
     def written(x: Any) -> Any:
         if not isinstance(x, mg.Array):
             return x
@@ -103,6 +114,8 @@ def question(rng: random.Random, folder: Path) -> Call:
             lambda x: np.sort(np.concatenate([x.ravel()] * 30))[::997],  # sorted across blocks
             largest,
             by_group,
+            nearest,
+            clustered,
             solved,
             written,
         ]

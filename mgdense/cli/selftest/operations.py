@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn import linear_model
+from scipy.spatial import distance
+from sklearn import cluster, linear_model
 
 import mgdense as mg
 from mgdense import estimators
@@ -169,6 +170,25 @@ def _groups(d: Operands) -> Any:
     return np.stack([d.x[labels == label].var(axis=0) for label in range(4)])
 
 
+def _nearest(d: Operands) -> Any:
+    if isinstance(d.x, mg.Array):
+        return tuple(mg.neighbors(d.x, d.y[:count], k=3)[1] for count in (5, 99))
+    order = np.argsort(distance.cdist(d.y[:99], d.x))[:, :3]
+    return order[:5], order
+
+
+def _close_pairs(d: Operands) -> Any:
+    radius = 0.9 * len(d.w) ** 0.5
+    if isinstance(d.x, mg.Array):
+        return *mg.pairs_within(d.x[::16], radius)[:2], mg.duplicated(d.x[::16], radius)
+    inside = np.triu(distance.cdist(d.x[::16], d.x[::16]) <= radius, 1)
+    return *np.nonzero(inside), inside.any(axis=0)
+
+
+def _clusters(kind: Any, d: Operands) -> Any:
+    return kind(4, init=d.x[:4], n_init=1, max_iter=1).fit(d.x).cluster_centers_
+
+
 def _qr(d: Operands) -> Any:
     q, r = mg.linalg.qr(d.x)
     return r, q @ r
@@ -255,6 +275,12 @@ OPERATIONS: dict[str, list[Operation]] = {
         Operation("group_reduce", ROUNDED, _groups),
         Operation("cumsum", ROUNDED, lambda d: (d.x.cumsum(axis=0), d.x.cumsum(axis=1))),
     ],
+    "distances": [
+        Operation("neighbors", EXACT, _nearest),
+        Operation("pairs_within", EXACT, _close_pairs),
+        Operation("cdist", ROUNDED, lambda d: mg.cdist(d.x, d.y[:9]),
+                  lambda d: distance.cdist(d.x, d.y[:9])),
+    ],
     "indexing and updates": [
         Operation("slices", EXACT, lambda d: d.x[::-3, 1::2]),
         Operation("listed rows", EXACT, _listed_rows),
@@ -314,6 +340,8 @@ OPERATIONS: dict[str, list[Operation]] = {
                   lambda d: linear_model.Ridge().fit(d.x, d.v).coef_),
         Operation("PCA", SOLVED, lambda d: estimators.PCA(3).fit(d.x).explained_variance_,
                   lambda d: np.linalg.eigvalsh(np.cov(d.x.T))[:-4:-1]),
+        Operation("KMeans", ROUNDED, partial(_clusters, estimators.KMeans),
+                  partial(_clusters, cluster.KMeans)),
         Operation("LogisticRegression", ITERATED,
                   partial(_logistic, estimators.LogisticRegression, tol=1e-6),
                   partial(_logistic, linear_model.LogisticRegression, tol=1e-9,

@@ -74,7 +74,7 @@ def open_source(
     source = ParquetSource(
         stamp,
         (edges[-1], sum(len(band.columns) for band in bands))[:ndim],
-        widened(common) if common.kind == "f" and common != dtype else common,
+        widened(common) if common.kind == "f" and dtype is not None and common != dtype else common,
         "C",
         spread_names(names, lengths) if named else None,
         edges,

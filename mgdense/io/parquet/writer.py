@@ -81,9 +81,11 @@ def prepare(request: Request) -> Prepared:
         raise ShapeError(
             f"Parquet needs columns with distinct names, got {names}; use with_columns"
         )
-    kind = pa.from_numpy_dtype(request.dtype)
+    kinds = map(pa.from_numpy_dtype, request.types or [request.dtype] * len(names))
     metadata = {NDIM: str(len(layout.shape))} if len(layout.shape) < 2 else None
-    schema = pa.schema([pa.field(name, kind, nullable=False) for name in names], metadata)
+    schema = pa.schema(
+        [pa.field(*x, nullable=False) for x in zip(names, kinds, strict=True)], metadata
+    )
     if in_parts := layout.n_blocks > 1 or target.is_dir():
         request.path.mkdir()
     return Prepared(ParquetSink(request.path, schema, in_parts), layout)

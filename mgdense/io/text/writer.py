@@ -10,7 +10,6 @@ import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,14 +20,14 @@ import pyarrow.compute as pc
 
 from mgdense.backends.loading import reader_count
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import TYPES, DType, HostArray
+from mgdense.expr.dtypes import TYPES, HostArray
 from mgdense.io.draft import Prepared, Request
 from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
 from mgdense.io.text.axis import TELLING_ROWS, may_be_names
 from mgdense.io.text.cells import escaped
 from mgdense.io.text.packing import is_tsv
-from mgdense.layout import Box, Order, by_rows
+from mgdense.layout import Box, Order, as_slice, by_rows, spans
 
 _BATCH = 1 << 16  # values that become text together
 
@@ -37,7 +36,6 @@ _BATCH = 1 << 16  # values that become text together
 class TextSink:
     path: Path
     names: tuple[str, ...]
-    dtype: DType
     delimiter: str
     header: bool
     n_blocks: int
@@ -52,17 +50,24 @@ class TextSink:
             ThreadPoolExecutor(reader_count(None)) as pool,
         ):
             for _, values in pieces:
-                flat = np.ravel(values)
-                starts = range(0, flat.size, _BATCH)
-                file.writelines(pool.map(partial(self._text, flat), starts))
+                members = (
+                    values if isinstance(values, list) else [values.reshape(-1, len(self.names))]
+                )
+                rows = spans(len(members[0]), _BATCH // len(self.names))
+                batches = ([x[as_slice(span)] for x in members] for span in rows)
+                file.writelines(pool.map(self._text, batches))
 
-    def _text(self, flat: HostArray, start: int) -> Any:
+    def _text(self, members: list[HostArray]) -> Any:
+        lines = pc.binary_join_element_wise(*map(self._cells, members), self.delimiter)
+        lines = pc.binary_join_element_wise(lines, "", "\n")
+        return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()
+
+    def _cells(self, matrix: HostArray) -> Any:
         """From one long column, since PyArrow spends kilobytes on each column of a table."""
-        values = flat[start : start + _BATCH].astype(self.dtype, copy=False)
-        ends_row = np.arange(start + 1, start + 1 + len(values)) % len(self.names) == 0
-        marks = pc.if_else(pa.array(ends_row), "\n", self.delimiter)
-        cells = pc.binary_join_element_wise(pa.array(values).cast(pa.string()), marks, "")
-        return pc.binary_join(pa.ListArray.from_arrays([0, len(cells)], cells), "")[0].as_buffer()
+        # In 64 bits, since the shortest text for a float32 is another value when read as float64.
+        texts = pa.array(matrix.ravel().astype(TYPES[matrix.dtype].accumulator)).cast(pa.string())
+        starts = np.arange(0, matrix.size + 1, matrix.shape[1], dtype=np.int32)
+        return pc.binary_join(pa.ListArray.from_arrays(starts, texts), self.delimiter)
 
     def join(self) -> None:
         parts = list(map(self._part, range(self.n_blocks)))
@@ -89,15 +94,12 @@ def prepare(request: Request) -> Prepared:
     plain = numbered((*layout.shape, 1, 1)[1])
     if not plain:
         raise ShapeError(f"a text table needs a column, got shape {layout.shape}; use .npy")
-    # In 64 bits, since the shortest text for a float32 is another value when read as float64.
-    dtype = TYPES[request.dtype].accumulator
     names = request.columns or plain
     if names == plain and not all(layout.shape):  # with no rows, only a header gives the width
         names = tuple(f"x{j}" for j in plain)
     sink = TextSink(
         request.path,
         tuple(map(escaped, names)),
-        dtype,
         "\t" if is_tsv(request.target) else ",",
         names != plain,
         layout.n_blocks,

@@ -13,7 +13,8 @@ from mgdense.plan.steps import CLIENT, Slot, Value
 
 def acted(lowering: Lowering, root: Node) -> list[Value]:
     op, source = root.op, root.op.args[-1]
-    on_client = source.placement is ops.ON_CLIENT
+    deciding = op.args if type(op) is ops.Write else [source]
+    on_client = all(x.placement is ops.ON_CLIENT for x in deciding)
     if type(op) is ops.Rehome:
         return [
             lowering.step("move", work.Keep(), [lowering.block(source, n)], n) for n in op.slots
@@ -28,8 +29,8 @@ def acted(lowering: Lowering, root: Node) -> list[Value]:
 def _block(lowering: Lowering, op: ops.Op, index: int, slot: Slot) -> list[Value]:
     source, inputs = op.args[-1], Inputs()
     if type(op) is ops.Write:
-        box = source.layout.box(index)
-        store = work.Store(lowering.values([source], box, slot, inputs), op.sink, box, index)
+        first, *rest = (lowering.values([x], x.layout.box(index), slot, inputs) for x in op.args)
+        store = work.Store(first, op.sink, op.args[0].layout.box(index), index, tuple(rest))
         return [lowering.step("write", store, inputs, slot, fetch=True)]
     axis = op.axis if type(op) is ops.Compress else None
     kept = compacted(lowering, op.args[0], source, axis, index, slot)

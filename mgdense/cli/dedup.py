@@ -1,0 +1,25 @@
+"""`mgdense dedup`: a file's rows that have no earlier row within a radius."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import mgdense as mg
+from mgdense.cli import inputs, outputs
+from mgdense.cli.progress import Steps
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    if args.radius < 0 and args.metric != "inner":
+        raise argparse.ArgumentTypeError(
+            f"--radius must be 0 or more for the {args.metric} metric, got {args.radius:g}"
+        )
+    with outputs.rewriting(args, steps := Steps(3), widen=False) as x:
+        with steps.step("search"):
+            kept = x[~mg.duplicated(inputs.as_matrix(x), args.radius, metric=args.metric)]
+        counts = {"rows_kept": len(kept), "rows_dropped": len(x) - len(kept)}
+        return {**outputs.written(kept, args, steps), **counts}
+
+
+describe = outputs.describe_written

@@ -1,0 +1,194 @@
+"""k-means clustering."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from mgdense.array import Array
+from mgdense.context import Context, DeviceChoice
+from mgdense.distances import cdist, neighbors
+from mgdense.errors import ShapeError
+from mgdense.estimators import lloyd, seeding
+from mgdense.estimators.base import (
+    Estimator,
+    Transformer,
+    check_number,
+    column_moments,
+    row_weights,
+)
+from mgdense.functions import compute
+from mgdense.linalg.inputs import require_finite, resident
+from mgdense.linalg.triangle import Small
+from mgdense.progress import step_counter
+
+_SEEDINGS = {"k-means++": seeding.plus_plus, "random": seeding.at_random}
+_RANDOM_STARTS = 10
+
+
+class _Run(NamedTuple):
+    inertia: float
+    centres: Small
+    labels: Array
+    steps: int
+    history: list[float]
+
+
+class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimator):  # type: ignore[misc]
+    """Lloyd's k-means, in which every row goes to its nearest centre exactly.
+
+    `init` is "k-means++", which takes seven passes, "random", an array of centres, or a function of
+    `(X, n_clusters, random_state=)`. A step takes two passes. With `verbose`, it shows progress and
+    records each step's inertia in `inertia_curve_`, which is slower. `copy_x` and `algorithm` have
+    no effect. After a fit on an Array, `labels_` is an Array, which a pickle leaves out.
+    """
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        n_init: int | str = "auto",
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        verbose: int = 0,
+        random_state: Any = None,
+        copy_x: bool = True,
+        algorithm: str = "lloyd",
+        device: DeviceChoice = "auto",
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.verbose = verbose
+        self.random_state = random_state
+        self.copy_x = copy_x
+        self.algorithm = algorithm
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        with self._fitting(X, sample_weight) as given:
+            self._check(given)
+            x = resident(given)
+            weights, random = row_weights(x, sample_weight), check_random_state(self.random_state)
+            if self.tol:
+                least_shift = self.tol * column_moments(x, None).variance.mean()
+            else:
+                least_shift = 0
+                require_finite(x, "X")
+            runs = (
+                self._run(x, weights, self._first_centres(x, weights, random), least_shift)
+                for _ in range(self._starts())
+            )
+            # Runs that differ by rounding alone are the same clustering, so the first stays.
+            best = min(runs, key=lambda run: np.float32(np.log(run.inertia + 1e-300)))
+            sizes: Any = np.bincount(best.labels, minlength=self.n_clusters)
+            self.cluster_sizes_ = sizes.compute()
+            self.labels_ = best.labels if isinstance(X, Array) else best.labels.compute()
+        self.cluster_centers_, self.inertia_, self.n_iter_ = best.centres, best.inertia, best.steps
+        self.inertia_curve_ = np.array([*best.history, best.inertia])
+        if (found := np.count_nonzero(self.cluster_sizes_)) < self.n_clusters:
+            warnings.warn(
+                f"Number of distinct clusters ({found}) found smaller than n_clusters "
+                f"({self.n_clusters}); X may have too few distinct rows",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def _check(self, x: Array) -> None:
+        check_number("n_clusters", self.n_clusters, 1, whole=True)
+        check_number("max_iter", self.max_iter, 1, whole=True)
+        check_number("tol", self.tol, 0)
+        if not (isinstance(self.n_init, str) and self.n_init == "auto"):
+            check_number("n_init, unless it is 'auto',", self.n_init, 1, whole=True)
+        if self.algorithm not in ("lloyd", "elkan"):
+            raise ValueError(f"algorithm must be 'lloyd' or 'elkan', got {self.algorithm!r}")
+        if isinstance(self.init, str) and self.init not in _SEEDINGS:
+            raise ValueError(
+                f"init must be 'k-means++', 'random', an array or a function, got {self.init!r}"
+            )
+        if len(x) < self.n_clusters:
+            raise ShapeError(f"n_samples={len(x)} should be >= n_clusters={self.n_clusters}")
+
+    def _starts(self) -> int:
+        if not (isinstance(self.init, str) or callable(self.init)):
+            return 1
+        if self.n_init == "auto":
+            return 1 if self.init == "k-means++" else _RANDOM_STARTS
+        return int(self.n_init)
+
+    def _first_centres(self, x: Array, weights: Array | None, random: Any) -> Small:
+        if isinstance(given := self.init, str):
+            return _SEEDINGS[given](x, weights, self.n_clusters, random)
+        if callable(given):
+            given = given(x, self.n_clusters, random_state=random)
+        centres: Small = check_array(*compute(given), dtype=lloyd.centre_type(x), input_name="init")
+        if centres.shape != (self.n_clusters, x.shape[1]):
+            raise ShapeError(
+                f"init has shape {centres.shape}, and needs a row for each cluster and a column "
+                f"for each feature: {self.n_clusters, x.shape[1]}"
+            )
+        return np.ascontiguousarray(centres)
+
+    def _run(self, x: Array, weights: Array | None, centres: Small, least_shift: float) -> _Run:
+        steps, history = 0, []
+        with step_counter("Clustering", Context.of(x).progress, bool(self.verbose)) as bar:
+            while steps < self.max_iter:
+                if not self.verbose:
+                    labels = lloyd.labels_of(x, centres).persist()
+                else:
+                    labels, inertia = lloyd.assigned(x, weights, centres)
+                    history.append(inertia)
+                    bar.set_postfix(inertia=inertia, refresh=False)
+                before, centres = centres, lloyd.moved(x, weights, centres, labels)
+                steps += 1
+                bar.update()
+                if np.square(centres - before).sum(dtype=np.float64) <= least_shift:
+                    break
+        labels, inertia = lloyd.assigned(x, weights, centres)
+        return _Run(inertia, centres, labels, steps, history)
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        return self.fit(X, sample_weight=sample_weight).labels_
+
+    def predict(self, X: Any) -> Any:
+        """The number of each row's nearest centre. For an Array too, it runs at the call."""
+        return self._applied(lambda x: neighbors(self.cluster_centers_, x, k=1)[1][:, 0], X)
+
+    def transform(self, X: Any) -> Any:
+        """Each row's distance to each centre."""
+        return self._applied(
+            lambda x: cdist(x, self.cluster_centers_).astype(lloyd.centre_type(x)), X
+        )
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the inertia of these rows."""
+        check_is_fitted(self)
+        with self._fitting(X, sample_weight, reset=False) as x:
+            require_finite(x, "X")
+            return -lloyd.assigned(x, row_weights(x, sample_weight), self.cluster_centers_)[1]
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: x
+            for name, x in super().__getstate__().items()
+            if name != "labels_" or not isinstance(x, Array)
+        }
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

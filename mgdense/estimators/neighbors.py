@@ -1,0 +1,150 @@
+"""Nearest neighbours, behind scikit-learn's interface."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+from sklearn.utils.validation import check_is_fitted
+
+from mgdense.array import Array
+from mgdense.context import DeviceChoice
+from mgdense.distances import neighbors, pairs_within
+from mgdense.estimators.base import Estimator, check_number
+from mgdense.functions import compute
+from mgdense.linalg.inputs import require_finite
+
+_METRICS = {"euclidean": "euclidean", "l2": "euclidean", "cosine": "cosine", "inner": "inner"}
+
+
+class NearestNeighbors(Estimator):
+    """Exact neighbours among the rows that were fitted, which an Array keeps where they lie.
+
+    `metric` is "euclidean" (or "minkowski" with `p=2`), "cosine" or "inner". `algorithm`,
+    `leaf_size` and `n_jobs` have no effect. `kneighbors` gives Arrays if its queries are one, or
+    with none the fitted rows. Other results are NumPy's and SciPy's. A pickle holds all the rows.
+    """
+
+    def __init__(
+        self,
+        *,
+        n_neighbors: int = 5,
+        radius: float = 1.0,
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        metric: str = "minkowski",
+        p: float = 2,
+        metric_params: Any = None,
+        n_jobs: int | None = None,
+        device: DeviceChoice = "auto",
+    ) -> None:
+        self.n_neighbors = n_neighbors
+        self.radius = radius
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        with self._fitting(X) as x:
+            check_number("n_neighbors", self.n_neighbors, 1, whole=True)
+            name = "euclidean" if self.metric == "minkowski" and self.p == 2 else self.metric
+            if not isinstance(name, str) or name not in _METRICS or self.metric_params:
+                raise ValueError(
+                    "metric must be 'euclidean', 'cosine', 'inner', or 'minkowski' with p=2, and "
+                    f"takes no metric_params; got {self.metric!r}, p={self.p!r} and "
+                    f"{self.metric_params!r}"
+                )
+            require_finite(x, "X")
+            self._rows = x.copy() if isinstance(X, Array) else x.compute()
+        self.effective_metric_: Any = _METRICS[name]
+        self.effective_metric_params_: dict[str, Any] = {}
+        self.n_samples_fit_ = len(self._rows)
+        return self
+
+    @contextmanager
+    def _sides(self, X: Any) -> Iterator[tuple[Any, Array | None]]:
+        """The fitted rows and any queries, of which one is an Array."""
+        check_is_fitted(self)
+        if X is None:
+            if isinstance(self._rows, Array):
+                yield self._rows, None
+                return
+            with self._embedded(self._rows) as rows:
+                yield rows, None
+            return
+        with self._fitting(X, self._rows, reset=False) as queries:
+            yield self._rows, queries
+
+    def kneighbors(
+        self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
+    ) -> Any:
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        with self._sides(X) as (rows, queries):
+            found: Any = neighbors(rows, queries, k=k, metric=self.effective_metric_)
+            if not isinstance(self._rows if X is None else X, Array):
+                found = compute(*found)
+        return found if return_distance else found[1]
+
+    def _pairs(self, X: Any, radius: float | None, by_distance: bool) -> tuple[Any, Any, Any]:
+        """The distances, the rows, and where each query's start among them."""
+        radius, metric = self.radius if radius is None else radius, self.effective_metric_
+        with self._sides(X) as (rows, queries):
+            i, j, distances = compute(*pairs_within(rows, radius, metric=metric, Q=queries))
+            count = len(rows if queries is None else queries)
+        if X is None:
+            i, j, distances = np.append(i, j), np.append(j, i), np.tile(distances, 2)
+        order = np.lexsort((j, distances, i) if by_distance else (j, i))
+        return distances[order], j[order], np.searchsorted(i[order], np.arange(count + 1))
+
+    def radius_neighbors(
+        self,
+        X: Any = None,
+        radius: float | None = None,
+        return_distance: bool = True,
+        sort_results: bool = False,
+    ) -> Any:
+        check_is_fitted(self)
+        *columns, starts = self._pairs(X, radius, sort_results)
+        found = [np.fromiter(np.split(x, starts[1:-1]), object, len(starts) - 1) for x in columns]
+        return tuple(found) if return_distance else found[1]
+
+    def kneighbors_graph(
+        self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
+    ) -> Any:
+        _check_mode(mode)
+        distances, rows = compute(*self.kneighbors(X, n_neighbors))
+        starts = np.arange(len(rows) + 1) * rows.shape[1]
+        return self._graph(mode, distances.ravel(), rows.ravel(), starts)
+
+    def radius_neighbors_graph(
+        self,
+        X: Any = None,
+        radius: float | None = None,
+        mode: str = "connectivity",
+        sort_results: bool = False,
+    ) -> Any:
+        check_is_fitted(self)
+        _check_mode(mode)
+        return self._graph(mode, *self._pairs(X, radius, sort_results))
+
+    def _graph(self, mode: str, distances: Any, rows: Any, starts: Any) -> Any:
+        values = distances if mode == "distance" else np.ones(len(rows))
+        return scipy.sparse.csr_matrix(
+            (values, rows, starts), (len(starts) - 1, self.n_samples_fit_)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = dict(super().__getstate__())
+        return state | ({"_rows": compute(state["_rows"])[0]} if "_rows" in state else {})
+
+
+def _check_mode(mode: str) -> None:
+    if mode not in ("connectivity", "distance"):
+        raise ValueError(f"mode must be 'connectivity' or 'distance', got {mode!r}")
