@@ -37,7 +37,7 @@ class PairKernels(ABC):
 
     @abstractmethod
     def assign(self, metric: Metric, queries: Any, rows: Rows, indices: Any) -> None:
-        """Sets each query's nearest row."""
+        """Sets each query's nearest row. It need not check, or wait."""
 
     @abstractmethod
     def count(

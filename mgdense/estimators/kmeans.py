@@ -6,6 +6,7 @@ import warnings
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import scipy.linalg
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array, check_random_state
@@ -80,7 +81,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
             x = resident(given)
             weights, random = row_weights(x, sample_weight), check_random_state(self.random_state)
             if self.tol:
-                least_shift = self.tol * column_moments(x, None).variance.mean()
+                least_shift = np.sqrt(self.tol * column_moments(x, None).variance.mean())
             else:
                 least_shift = 0
                 require_finite(x, "X")
@@ -144,7 +145,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         with step_counter("Clustering", Context.of(x).progress, bool(self.verbose)) as bar:
             while steps < self.max_iter:
                 if not self.verbose:
-                    labels = lloyd.labels_of(x, centres).persist()
+                    labels = lloyd.labels_of(x, centres)
                 else:
                     labels, inertia = lloyd.assigned(x, weights, centres)
                     history.append(inertia)
@@ -152,7 +153,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
                 before, centres = centres, lloyd.moved(x, weights, centres, labels)
                 steps += 1
                 bar.update()
-                if np.square(centres - before).sum(dtype=np.float64) <= least_shift:
+                if scipy.linalg.norm((centres - before).ravel(), check_finite=False) <= least_shift:
                     break
         labels, inertia = lloyd.assigned(x, weights, centres)
         return _Run(inertia, centres, labels, steps, history)

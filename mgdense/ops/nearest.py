@@ -69,8 +69,10 @@ def _nearest(runtime: Runtime, rows: Node, queries: Node, k: int, metric: Metric
 def _of_panel(rows: Node, queries: Node, k: int, metric: Metric) -> list[Node]:
     """Each block gives its own best, and those merge as a top-k's do."""
     blocks, count = rows.layout.n_blocks, queries.shape[0]
-    layout = Layout((count, k * blocks), *((1, (k,) * blocks) if blocks > 1 else ()))
     routine = Nearest(metric, holds_queries=False)
+    if blocks == queries.layout.n_blocks == 1:  # they lie together already
+        return by_block(routine, rows, [queries], _one_row_each(queries, k), FLOAT64, INT64)
+    layout = Layout((count, k * blocks), *((1, (k,) * blocks) if blocks > 1 else ()))
     found, indices = by_block(routine, rows, [replicated(queries)], layout, FLOAT64, INT64)
     return [*top.merged(Fibers(found, 1, lambda result: result), indices, k, False)]
 

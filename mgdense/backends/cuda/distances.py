@@ -34,11 +34,11 @@ class CudaPairs(PairKernels):
         self._gpu, self.scratch_bytes = gpu, screening.scratch_bytes(gpu)
 
     @contextmanager
-    def _checking(self, rows: Rows) -> Iterator[bytes]:
+    def _checking(self, rows: Rows, waits: bool = True) -> Iterator[bytes]:
         """The arguments that every deciding kernel has after those of the screen."""
         is_bad = cupy.zeros(1, INT32)
         yield words(rows.first, is_bad.data.ptr)
-        check_finite(not self._gpu.download(is_bad)[0])
+        check_finite(not (waits and self._gpu.download(is_bad)[0]))
 
     def _groups(self, queries: Block) -> Iterator[tuple[int, Block]]:
         for span in spans(len(queries), screening.most_queries(self._gpu, queries.shape[1])):
@@ -78,7 +78,7 @@ class CudaPairs(PairKernels):
     def _nearest(
         self, metric: Metric, queries: Block, rows: Rows, distances: Block | None, indices: Block
     ) -> None:
-        with self._checking(rows) as shared:
+        with self._checking(rows, waits=distances is not None) as shared:
             for start, group in self._groups(queries):
                 screen = Screen(self._gpu, metric, group, rows.values, None)
                 for span, parameters in screen.screened_for_nearest():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 from mgdense.backends.cuda.codegen import THREADS, Kernel
@@ -29,6 +30,7 @@ class Form(NamedTuple):
         is_single = self.metric != "cosine" and FLOAT64 not in (self.row_type, self.query_type)
         return FLOAT32 if is_single else FLOAT64
 
+    @cache  # noqa: B019 (there are few forms)
     def kernel(self, template: str, threads: int = THREADS, **constants: int) -> Kernel:
         constants |= {
             "METRIC": _METRICS.index(self.metric),
@@ -48,6 +50,7 @@ def query_images(wgmma: bool) -> int:
     return 2 if wgmma else 1
 
 
+@cache
 def screen_kernel(nearest: bool, wgmma: bool) -> Kernel:
     """It reads only images, so one serves every metric and type."""
     stages = (4 if wgmma else 3) * (query_images(wgmma) + 1) * IMAGE_BYTES

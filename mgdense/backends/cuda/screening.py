@@ -117,9 +117,11 @@ class Screen:
         while math.gcd(stride, self.tiles) > 1:
             stride += 1
         # Few queries wait for launches, and many for float64 work, which short steps lessen.
-        first, growth = 0, 15 if len(self._queries) <= FEW_QUERIES else 3
+        first, (least, growth) = 0, (4, 24) if len(self._queries) <= FEW_QUERIES else (1, 3)
         while first < self.tiles:
-            wanted = most if first_rows is None else first * growth or ceil_div(first_rows, TILE)
+            wanted = most
+            if first_rows is not None:
+                wanted = first * growth or max(ceil_div(first_rows, TILE), least)
             tiles = max(min(wanted, most, self.tiles - first), 1)
             yield Slab(first, tiles, stride, self.tiles)
             first += tiles
@@ -148,7 +150,7 @@ class Screen:
             bits = self._scratch(self.tiles * (padded := self._padded(len(span))) * DOUBT_BYTES)
             first_tiles, doubts = self._scratch(8 * padded), words(bits.data.ptr, padded)
             self._screen_many(images, self.tiles, span, doubts, first_tiles.data.ptr)
-            place = doubts + words(first_tiles.data.ptr, self._terms_of(span))
+            place = doubts + words(first_tiles.data.ptr)
             yield Screened(span, points(self._rows) + points(self._queries, span) + place)
 
     def _terms_of(self, span: range) -> int:

@@ -7,7 +7,6 @@ struct Params {
   Queries queries;
   Doubts doubts;
   const ushort4* first_tiles;
-  const QueryTerms* terms;
   i64 first_index;
   int* is_bad;
   double* distances;  // the best so far, or null
@@ -29,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decide_nearest(const Param
     if (const int count = __popc(bits.x) + __popc(bits.y) + __popc(bits.z) + __popc(bits.w)) left += count, tile = n;
   }
   if (own > query) left = 0;
-  const bool is_sure = !p.distances && left == 1 && p.terms[query].own.radius < INF;
+  const bool is_sure = !p.distances && left == 1;
   u64 low = 0, high = 0;
   const auto next_row = [&] {
     if (!left) return -1;
@@ -51,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decide_nearest(const Param
     const double distance = exact_distance(p.queries, __shfl_sync(WARP, query, served), p.rows, __shfl_sync(WARP, row, served));
     if (lane != served || row < 0) continue;
     if (!(fabs(distance) < INF)) *p.is_bad = 1;
-    if (distance < least) least = distance, best = row;  // rows ascend, so the lower wins a tie
+    if (distance < least || (!p.distances && best < 0)) least = distance, best = row;  // rows ascend, so the lower wins a tie
     row = next_row();
   }
   if (best < 0) return;
