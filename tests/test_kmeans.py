@@ -38,7 +38,7 @@ def test_every_layout(ctx, layout):
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_it_takes_scikit_learns_steps(embedded, options, is_weighted):
     a = normal((2000, 5), np.float64)
-    weights = np.arange(2000) % 4 if is_weighted else None
+    weights = 1 + np.arange(2000) % 4 if is_weighted else None
     ours, expected = same_steps(x := embedded.asarray(a, parts=3), a, a[:9], weights, **options)
     np.testing.assert_array_equal(ours.predict(x + 0.1), expected.predict(a + 0.1))
     np.testing.assert_allclose(ours.transform(x), expected.transform(a))

@@ -10,7 +10,7 @@ from mgdense.array import Array, checked
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import TYPES, widened
-from mgdense.functions import validate
+from mgdense.functions import all_finite, validate
 from mgdense.ops.conversion import unwidened
 from mgdense.ops.frames import is_dask
 
@@ -55,7 +55,7 @@ def resident(x: Array) -> Array:
 
 
 def require_finite(x: Array, name: str) -> None:
-    if (report := validate(x)).first is not None:
+    if not all_finite(x) and (report := validate(x)).first is not None:
         place = ", column ".join(map(str, report.first))
         if x.ndim == 2 and x.columns:
             place += f" ({x.columns[report.first[1]]!r})"
