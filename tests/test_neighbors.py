@@ -75,6 +75,15 @@ def test_a_row_is_not_its_own_neighbour_but_its_copy_is(embedded, metric):
         assert (distances[100] == 1).all() and indices[100].compute().tolist() == [0, 1, 2, 3]
 
 
+def test_the_cosine_ignores_any_scale(embedded):
+    a = normal((40, 3), np.float64)
+    x = embedded.asarray(np.ldexp(a, np.arange(-1000, 1000, 50)[:, None]), parts=2)
+    check_neighbors(mg.neighbors(x, k=3, metric="cosine"), a, None, 3, "cosine")
+    expected = brute_force(a, a, "cosine")
+    np.testing.assert_allclose(mg.cdist(x, x, metric="cosine"), expected, atol=1e-14)
+    assert len(mg.pairs_within(x, 0.1, metric="cosine")[0]) == np.triu(expected <= 0.1, 1).sum()
+
+
 def test_queries_travel_in_panels(ctx, thresholds):
     thresholds(ctx, panel=8 << 10, large=1 << 10, small=1 << 10)
     x = ctx.asarray(a := normal((330, 9)), parts=(100, 0, 2, 228))

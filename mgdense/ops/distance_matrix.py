@@ -17,6 +17,7 @@ from mgdense.runtime.base import Runtime
 
 def cdist(runtime: Runtime, a: Operand, b: Operand, metric: Any) -> Node:
     metric, sides = points.checked_metric(metric), points.as_points("cdist", A=a, B=b)
+    sides = points.in_range(runtime, metric, sides)
     dtype, wide = points.distance_type(*sides), [cast(x, FLOAT64) for x in sides]
     squares = evaluator.persist_all(runtime, [norms.squared_norm(x, 1) for x in wide])
     if not all(

@@ -20,7 +20,8 @@ from mgdense.runtime.base import Runtime
 
 def neighbors(runtime: Runtime, x: Operand, q: Operand, k: Any, metric: Any) -> tuple[Node, Node]:
     metric, is_own = points.checked_metric(metric), q is None
-    rows, *given = points.as_points("neighbors", X=x, **({} if is_own else {"Q": q}))
+    sides = points.as_points("neighbors", X=x, **({} if is_own else {"Q": q}))
+    rows, *given = points.in_range(runtime, metric, sides)
     queries, count = given[0] if given else rows, rows.shape[0]
     if not 1 <= (k := checked_count(evaluator.known_values(runtime, k), "k")) <= count - is_own:
         raise ShapeError(

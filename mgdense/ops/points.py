@@ -12,12 +12,14 @@ from mgdense.expr.distances import DistanceNotFinite, Metric
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, TYPES, DType
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, by_rows, even_parts, spans
-from mgdense.ops import joining, views
+from mgdense.ops import joining, norms, views
 from mgdense.ops.conversion import unwidened
-from mgdense.ops.elementwise import Operand, as_node, cast
+from mgdense.ops.elementwise import Operand, as_node, cast, frexp, ufunc
 from mgdense.ops.validity import validate
 from mgdense.progress import counted
 from mgdense.runtime.base import Runtime
+
+_MOST_EXPONENT = 240
 
 
 def checked_metric(metric: Any) -> Metric:
@@ -41,6 +43,20 @@ def as_points(function: str, **operands: Operand) -> list[Node]:
         raise ShapeError(f"{function} needs equally many columns, but {widths}")
     real = (x if TYPES[x.dtype].is_real else cast(x, FLOAT64) for x in nodes.values())
     return [views.relayout(node, by_rows(node.layout)) for node in real]
+
+
+def in_range(runtime: Runtime, metric: Metric, nodes: list[Node]) -> list[Node]:
+    """For the cosine, rows whose squares would leave float64 are scaled by a power of two."""
+
+    def scaled(node: Node) -> Node:
+        exponents = frexp(norms.nrm_max(node, 1))[1]
+        (most,) = evaluator.compute(runtime, [norms.nrm_max(exponents, None)])
+        if most <= _MOST_EXPONENT:
+            return node
+        exponents = evaluator.persist(runtime, ufunc("negative", exponents))
+        return ufunc("ldexp", node, views.as_column(exponents))
+
+    return [scaled(x) if metric == "cosine" and x.dtype == FLOAT64 else x for x in nodes]
 
 
 def distance_type(*nodes: Node) -> DType:

@@ -13,7 +13,7 @@ from mgdense.expr.distances import Ball, Metric
 from mgdense.expr.dtypes import FLOAT64, INT64, HostArray
 from mgdense.layout import as_slice, power_at_least, spans
 
-_TILE, _LEAST_QUERIES = 1 << 18, 256
+_TILE, _LEAST_QUERIES, _LEAST_ROWS = 1 << 18, 256, 32
 _LANES, _PACK = 8, 4
 
 
@@ -109,10 +109,10 @@ class _Tile:
 
 def _tiles(metric: Metric, queries: HostArray, rows: Rows) -> Iterator[tuple[slice, int, _Tile]]:
     """Each with its queries' positions and its first row's index. A query meets rows in order."""
-    count, most = len(rows.values), max(_LEAST_QUERIES, 4 * _TILE // queries.shape[1])
+    count, most = len(rows.values), max(_LEAST_ROWS, 4 * _TILE // queries.shape[1])
     length = min(count, most, _TILE // min(len(queries), _LEAST_QUERIES))
     centre = np.median(rows.values[:: -(-count // 64)].astype(FLOAT64), axis=0)
-    for own in map(as_slice, spans(len(queries), max(most, _LEAST_QUERIES))):
+    for own in map(as_slice, spans(len(queries), most)):
         ours = _Side.of(metric, queries[own], centre)
         for span in spans(count, length):
             theirs = _Side.of(metric, rows.values[as_slice(span)], centre)

@@ -31,6 +31,14 @@ struct Neighbor {
   bool operator<(const Neighbor& other) const { return distance < other.distance || (distance == other.distance && index < other.index); }
 };
 
+template <class Index, class At> Index count_before(Neighbor own, Index length, At at) {
+  Index before = 0;
+  while (length)
+    if (const Index half = length / 2; at(before + half) < own) before += half + 1, length -= half + 1;
+    else length = half;
+  return before;
+}
+
 // Each thread may bring one. The order is total, so the result owes nothing to their order.
 inline void merge_into(double* distances, i64* indices, i64 k, Neighbor own, bool has_one) {
   __shared__ Neighbor arrivals[BLOCK];
@@ -42,22 +50,16 @@ inline void merge_into(double* distances, i64* indices, i64 k, Neighbor own, boo
   if (!count) return;
   if (has_one) arrivals[atomicAdd(&seats, 1)] = own;
   __syncthreads();
-  const auto arrivals_before = [&](Neighbor other) {
-    int before = 0;
-    for (int n = 0; n < count; ++n) before += arrivals[n] < other;
-    return before;
-  };
-  i64 place = has_one ? 0 : k;
-  if (has_one) {
-    for (i64 length = k; length;)
-      if (const i64 half = length / 2; at(place + half) < own) place += half + 1, length -= half + 1;
-      else length = half;
-    place += arrivals_before(own);
-  }
+  int rank = 0;
+  for (int n = 0; has_one && n < count; ++n) rank += arrivals[n] < own;
+  __syncthreads();
+  if (has_one) arrivals[rank] = own;
+  __syncthreads();
+  const i64 place = has_one ? rank + count_before(own, k, at) : k;
   for (i64 stop = k; stop > 0; stop -= BLOCK) {  // from the end, since they move that way
     const i64 from = stop - 1 - threadIdx.x;
     const Neighbor moving = at(max(from, 0ll));
-    const int by = from < 0 ? 0 : arrivals_before(moving);
+    const int by = from < 0 ? 0 : count_before(moving, count, [&](int n) { return arrivals[n]; });
     if (!__syncthreads_or(by)) break;
     if (by && from + by < k) distances[from + by] = moving.distance, indices[from + by] = moving.index;
   }
