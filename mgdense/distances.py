@@ -5,9 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from mgdense.array import Array
+from mgdense.errors import InvalidDataError
 from mgdense.expr.distances import Metric
 from mgdense.handle import eagerly
-from mgdense.ops import distance_matrix, nearest, within
+from mgdense.ops import distance_matrix, names, nearest, within
+
+
+def _check_order(function: str, a: Any, b: Any) -> None:
+    ours, theirs = (found.labels if (found := names.of(x)) else () for x in (a, b))
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        mine, other = next(pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1])
+        raise InvalidDataError(
+            f"{function}: one side has the column {other!r} where the other has {mine!r}; put "
+            "them in one order, as in Q[list(X.columns)]"
+        )
 
 
 def neighbors(
@@ -23,6 +34,7 @@ def neighbors(
 
     >>> distances, rows = mg.compute(*mg.neighbors(X, queries, k=10, metric="cosine"))
     """
+    _check_order("neighbors", X, Q)
     found: tuple[Array, Array] = eagerly(nearest.neighbors, X, Q, k, metric)
     return found
 
@@ -37,6 +49,7 @@ def pairs_within(
 
     >>> i, j, distance = mg.pairs_within(X, 0.02, metric="cosine")
     """
+    _check_order("pairs_within", X, Q)
     found: tuple[Array, Array, Array] = eagerly(within.pairs_within, X, Q, radius, metric)
     return found
 
@@ -60,5 +73,6 @@ def cdist(A: Any, B: Any, *, metric: Metric = "euclidean") -> Array:
 
     >>> smoothed = np.exp(-mg.cdist(X, X) ** 2) @ y
     """
+    _check_order("cdist", A, B)
     found: Array = eagerly(distance_matrix.cdist, A, B, metric)
     return found

@@ -97,10 +97,10 @@ def test_dedup_finds_planted_copies_in_lists_on_several_workers(place, capsys, f
     [
         ("kmeans X.npy -k 9", "at most the number of rows, 4, got 9"),
         ("neighbors X.npy o.csv -k 4", "other rows, 3, got 4"),
-        ("neighbors bad.npy o.csv -k 1", "X holds 1 NaN"),
+        ("neighbors bad.npy o.csv -k 1", "bad.npy: 1 NaN"),
         ("neighbors X.npy o.csv -k 1 --queries none.npy", "none.npy"),
         ("dedup X.npy o.csv --radius -1", "0 or more"),
-        ("dedup bad.npy o.csv --radius 1", "the first at (1, 0)"),
+        ("dedup bad.npy o.csv --radius 1", "row 1, column 0; `mgdense clean`"),
     ],
 )
 def test_wrong_input_writes_nothing(capsys, folder, command, words):

@@ -61,6 +61,13 @@ def test_too_few_distinct_rows_warn(embedded, count):
     assert model.inertia_ == 0 and np.isfinite(model.cluster_centers_).all()
 
 
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.filterwarnings("ignore:Number of distinct")
+def test_a_mean_that_rounds_starts_no_cycle(cpu, seed):
+    a = np.repeat(normal((4, 3), np.float64, seed), 700, 0)
+    assert KMeans(7, init=a[::400]).fit(cpu.asarray(a)).n_iter_ <= 2
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_each_assignment_is_exact_far_from_the_origin(embedded, dtype):
     x = embedded.asarray(normal((4000, 24)) + 30, dtype=dtype)

@@ -214,9 +214,12 @@ def test_columns_are_read_and_set_by_name(cpu):
     x = cpu.asarray(a := np.arange(12.0).reshape(4, 3), parts=2).with_columns(["a", "b", "c"])
     assert x["b"].compute().tolist() == a[:, 1].tolist()
     assert x[["c", "a"]].columns == ("c", "a") and x[2, ["c", "a"]].compute().tolist() == [8, 6]
+    assert x[x.columns[1:]].columns == x[pd.Index(["b", "c"])].columns == ("b", "c")
+    with pytest.raises((TypeError, IndexError)):
+        x[None, "b"]
     x["a"] = x["b"] + x["c"]
     assert x[1:, "a"].compute().tolist() == [9, 15, 21] and x.columns == ("a", "b", "c")
     with pytest.raises(KeyError, match="no columns are named 'd', among 'a', 'b', 'c'"):
         x[["a", "d"]]
-    with pytest.raises(KeyError, match="no names; with_columns"):
+    with pytest.raises(KeyError, match="with_columns"):
         x.with_columns(None)["a"]

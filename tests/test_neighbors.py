@@ -181,6 +181,20 @@ def test_cdist_keeps_its_digits_far_from_the_origin(embedded, metric, dtype, off
     np.testing.assert_allclose(found, brute_force(a, a, metric), 3e-7)
 
 
+@pytest.mark.parametrize("outlier", [1e10, 1e37])
+def test_an_outlier_spoils_no_other_distance(cpu, outlier):
+    a, b = normal((100, 8)), normal((100, 8), seed=1)
+    a[7, 2] = b[50, 1] = outlier
+    np.testing.assert_allclose(mg.cdist(cpu.asarray(a), b), brute_force(a, b, "euclidean"), 3e-7)
+
+
+@pytest.mark.parametrize("call", [mg.cdist, lambda x, q: mg.neighbors(x, q, k=1)])
+def test_columns_in_another_order_are_refused(cpu, call):
+    x = cpu.asarray(normal((5, 2))).with_columns(["a", "b"])
+    with pytest.raises(mg.InvalidDataError, match="'b' where the other has 'a'"):
+        call(x, x[["b", "a"]])
+
+
 def test_cdist_of_zeros_and_of_nothing(cpu):
     x = cpu.asarray([[0.0, 0], [3, 4], [-3, -4]])
     expected = [[1, 1, 1], [1, 0, 2], [1, 2, 0]]

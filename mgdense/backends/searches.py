@@ -22,9 +22,9 @@ _QUERIES_BESIDE_DIAGONAL = 1 << 15
 def _row_chunks(block: BlockTiles, kernels: PairKernels, span: range) -> Iterator[Rows]:
     width, itemsize = block.shape[1], block.spec.values.dtype.itemsize
     most = len(span) if block.is_in_place else kernels.scratch_bytes // (width * itemsize)
-    for part in spans(len(span), max(most, 1)):
-        if own := span[as_slice(part)]:
-            yield Rows(block.stored((own, range(width))), block.spec.box[0].start + own.start)
+    for part in spans(len(span), most):
+        own = span[as_slice(part)]
+        yield Rows(block.stored((own, range(width))), block.spec.box[0].start + own.start)
 
 
 def nearest(block: BlockTiles, routine: distances.Nearest, table: Any) -> Any:

@@ -16,8 +16,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             f"--radius must be 0 or more for the {args.metric} metric, got {args.radius:g}"
         )
     with outputs.rewriting(args, steps := Steps(3), widen=False) as x:
-        with steps.step("search"):
-            kept = x[~mg.duplicated(inputs.as_matrix(x), args.radius, metric=args.metric)]
+        rows = inputs.as_matrix(x)
+        with steps.step("search"), inputs.naming_bad_values({args.file: rows}):
+            kept = x[~mg.duplicated(rows, args.radius, metric=args.metric)]
         counts = {"rows_kept": len(kept), "rows_dropped": len(x) - len(kept)}
         return {**outputs.written(kept, args, steps), **counts}
 

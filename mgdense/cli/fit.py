@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import sys
 import time
-import warnings
 from typing import Any
 
 import numpy as np
@@ -43,13 +41,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             raise mg.InvalidDataError(
                 f"the target has only one class, {str(labels[least])!r}; a fit needs at least 2"
             )
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("always", ConvergenceWarning)
+        with models.telling_warnings() as warned:
             model = models.fitted(args, estimator, x, y)
-        for warning in warned:
-            print(
-                "mgdense:", str(warning.message).replace("max_iter", "--max-iter"), file=sys.stderr
-            )
         result = {
             "model": args.model,
             "shape": x.shape,

@@ -102,6 +102,28 @@ def options_in(flag: str) -> Iterator[None]:
         raise mg.InvalidDataError(f"{error}. For this file, options go in {flag}='...'") from None
 
 
+@contextmanager
+def naming_bad_values(files: dict[Path, mg.Array]) -> Iterator[None]:
+    """For work whose own error knows no file, and advises a function."""
+    try:
+        yield
+    except mg.InvalidDataError:
+        for path, x in files.items():
+            if (report := mg.validate(x)).first:
+                raise mg.InvalidDataError(
+                    f"{path}: {bad_values(report, x)}; `mgdense clean` drops such rows"
+                ) from None
+        raise
+
+
+def bad_values(report: mg.ValidityReport, x: mg.Array) -> str:
+    assert report.first
+    return (
+        f"{report.nan:,} NaN and {report.posinf + report.neginf:,} infinite values, the first at "
+        f"row {report.first[0]}, column {names_of(x)[report.first[1]]}"
+    )
+
+
 def listed(given: list[str] | None) -> list[str] | None:
     """Names split at commas, except between double quotes."""
     return given and [name for row in csv.reader(given, skipinitialspace=True) for name in row]

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             raise mg.ShapeError(f"-k can be at most the number of rows, {len(x):,}, got {args.k}")
         options = {name: getattr(args, name) for name in ("n_init", "max_iter", "tol")}
         kmeans = KMeans(args.k, random_state=args.seed, verbose=1, **options)
-        with steps.step("cluster"):
+        with steps.step("cluster"), models.telling_warnings():
             model = models.fitted(args, kmeans, x)
         result = {
             "shape": x.shape,

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import argparse
 import pickle
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
 import mgdense as mg
@@ -25,13 +30,11 @@ def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]
     fits = mg.Context.of(matrices[0]).can_hold(nbytes)
     arrays = [matrix.persist() if fits else matrix for matrix in matrices]
     for array in arrays:
-        if (first := (report := mg.validate(array)).first) is None:
+        if (report := mg.validate(array)).ok:
             continue
         if not args.drop_nonfinite:
             raise mg.InvalidDataError(
-                f"{report.nan:,} NaN and {report.posinf + report.neginf:,} infinite values, the "
-                f"first at row {first[0]}, column {inputs.names_of(array)[first[1]]}; "
-                "--drop-nonfinite skips such rows"
+                f"{inputs.bad_values(report, array)}; --drop-nonfinite skips such rows"
             )
         kept = mg.drop_nonfinite(*arrays)
         arrays = list(kept) if isinstance(kept, tuple) else [kept]
@@ -41,6 +44,16 @@ def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]
             )
         break
     return arrays
+
+
+@contextmanager
+def telling_warnings() -> Iterator[list[warnings.WarningMessage]]:
+    """As one line each, with no source code."""
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", ConvergenceWarning)
+        yield warned
+    for warning in warned:
+        print("mgdense:", str(warning.message).replace("max_iter", "--max-iter"), file=sys.stderr)
 
 
 def fitted(args: argparse.Namespace, estimator: Any, x: mg.Array, y: mg.Array | None = None) -> Any:

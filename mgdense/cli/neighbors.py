@@ -19,7 +19,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     with outputs.rewriting(args, steps := Steps(3), widen=False) as given:
         x, ctx = inputs.as_matrix(given), mg.Context.of(given)
         queries = None if args.queries is None else _queries(ctx, args, x)
-        with steps.step("search"):
+        files = {args.file: x} | ({} if queries is None else {args.queries: queries})
+        with steps.step("search"), inputs.naming_bad_values(files):
             distances, indices = mg.neighbors(x, queries, k=args.k, metric=args.metric)
         found = {
             "query": ctx.arange(indices.size) // args.k,

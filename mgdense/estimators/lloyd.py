@@ -62,7 +62,8 @@ def _fill_empty(x: Array, weights: Array | None, centres: Small, sums: Small, si
     """Each empty cluster takes one of the rows that are farthest from their centres."""
     empty = np.flatnonzero(sizes == 0)
     farthest, picks = compute(*topk(nearest(x, centres)[0], len(empty)))
-    if not farthest[0]:
+    # The mean of equal rows may miss them by the rounding of their sum.
+    if farthest[0] <= np.finfo(np.float64).eps * len(x) ** 0.5 * np.abs(centres).sum(axis=1).max():
         return
     rows = x[picks].persist()
     values, old = compute(rows.astype(np.float64), labels_of(rows, centres))

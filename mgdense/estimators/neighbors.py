@@ -31,7 +31,7 @@ class NearestNeighbors(Estimator):
     def __init__(
         self,
         *,
-        n_neighbors: int = 5,
+        n_neighbors: int | None = 5,
         radius: float = 1.0,
         algorithm: str = "auto",
         leaf_size: int = 30,
@@ -53,7 +53,8 @@ class NearestNeighbors(Estimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         with self._fitting(X) as x:
-            check_number("n_neighbors", self.n_neighbors, 1, whole=True)
+            if self.n_neighbors is not None:
+                check_number("n_neighbors", self.n_neighbors, 1, whole=True)
             name = "euclidean" if self.metric == "minkowski" and self.p == 2 else self.metric
             if not isinstance(name, str) or name not in _METRICS or self.metric_params:
                 raise ValueError(
@@ -85,7 +86,7 @@ class NearestNeighbors(Estimator):
     def kneighbors(
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> Any:
-        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        k: Any = self.n_neighbors if n_neighbors is None else n_neighbors
         with self._sides(X) as (rows, queries):
             found: Any = neighbors(rows, queries, k=k, metric=self.effective_metric_)
             if not isinstance(self._rows if X is None else X, Array):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from importlib import import_module
 from operator import call
@@ -88,4 +89,6 @@ def _table(table: Mapping[str, Any]) -> tuple[Runtime, list[Node], tuple[str, ..
         columns += [name] if node.ndim == 1 else [f"{name}[{j}]" for j in range(node.shape[1])]
         node = views.as_column(node) if node.ndim == 1 else node
         members.append(views.relayout(node, by_rows(node.layout)))
+    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
+        raise ShapeError(f"a table needs distinct names, got {repeated[0]!r} twice; rename one")
     return runtime, members, tuple(columns)

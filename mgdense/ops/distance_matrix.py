@@ -14,6 +14,8 @@ from mgdense.ops.elementwise import Operand, cast, ufunc, where
 from mgdense.ops.reductions import reduction
 from mgdense.runtime.base import Runtime
 
+_SAMPLED = 101
+
 
 def cdist(runtime: Runtime, a: Operand, b: Operand, metric: Any) -> Node:
     metric, sides = points.checked_metric(metric), points.as_points("cdist", A=a, B=b)
@@ -40,8 +42,9 @@ def cdist(runtime: Runtime, a: Operand, b: Operand, metric: Any) -> Node:
 
 
 def _squared_distances(runtime: Runtime, a: Node, b: Node) -> Node:
-    """In float64 and about A's mean, since the terms cancel for rows that are close."""
-    centre = evaluator.persist(runtime, reduction("mean", a, 0))
+    """In float64 and about B's middle, since the terms cancel for rows that are close."""
+    sample = views.part(b, 0, range(0, b.shape[0], -(-b.shape[0] // _SAMPLED)))
+    centre = np.median(evaluator.compute(runtime, [sample])[0], axis=0)
     a, b = (ufunc("subtract", x, centre) for x in (a, b))
     ours, theirs = evaluator.persist_all(runtime, [norms.squared_norm(x, 1) for x in (a, b)])
     both = ufunc("add", views.as_column(ours), views.as_row(theirs))

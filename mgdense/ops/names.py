@@ -232,17 +232,21 @@ RULES: dict[Any, Rule] = {
 
 def as_positions(columns: Sequence[str] | None, key: Any) -> Any:
     """An index in which a name, or a list of names, stands for those columns of all the rows."""
-    rows, wanted = key if type(key) is tuple and len(key) == 2 else (slice(None), key)
+    rows, wanted = slice(None), key
+    if type(key) is tuple and len(key) == 2 and not isinstance(key[0], str | None):
+        rows, wanted = key
     if isinstance(wanted, str):
         return rows, _position(columns, wanted)
-    if type(wanted) is list and wanted and all(isinstance(name, str) for name in wanted):
+    is_text = getattr(getattr(wanted, "dtype", None), "kind", "") in ("O", "U", "T")
+    is_listed = (is_text or type(wanted) in (list, tuple)) and len(wanted)
+    if is_listed and all(isinstance(name, str) for name in wanted):
         return rows, [_position(columns, name) for name in wanted]
     return key
 
 
 def _position(columns: Sequence[str] | None, name: str) -> int:
     if columns is None:
-        raise KeyError(f"no column {name!r}: this array has no names; with_columns gives them")
+        raise KeyError(f"no column {name!r}: only a matrix with names has one; see with_columns")
     if (count := columns.count(name)) != 1:
         shown = ", ".join(map(repr, columns[:20])) + ", ..." * (len(columns) > 20)
         raise KeyError(f"{count or 'no'} columns are named {name!r}, among {shown}")

@@ -84,7 +84,7 @@ def naming_bad_values(runtime: Runtime, function: str, **nodes: Node) -> Iterato
 def panels(runtime: Runtime, queries: Node, result_bytes: int) -> list[range]:
     """Spans of queries that, like their results of so many bytes each, fit a panel."""
     largest = max(queries.shape[1] * queries.dtype.itemsize, result_bytes)
-    return list(spans(queries.shape[0], max(runtime.panel_bytes // largest, 1)))
+    return spans(queries.shape[0], runtime.panel_bytes // largest)
 
 
 def in_turn(runtime: Runtime, title: str, cuts: list[range]) -> Iterator[range]:

@@ -87,6 +87,7 @@ def set_up(worker: Any, device: str) -> None:
     if "mgdense_run" not in worker.handlers:
         Station(worker, worker_backend)
         Vault(worker)
+        logging.getLogger("distributed.worker").addFilter(_is_news)
         if worker.nanny and threading.current_thread() is threading.main_thread():
             _leave_stopping_to_the_nanny(worker)
     if device == "cuda":
@@ -97,6 +98,11 @@ def set_up(worker: Any, device: str) -> None:
         if Tiers.suit(worker.data) and "mgdense-tiers" not in worker.extensions:
             Tiers(worker, cast(Any, gpu))
         PeerPools.keep_for(worker)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A search's bad value is the caller's to hear of, and Dask would log each task's traceback."""
+    return record.levelno < logging.WARNING or "DistanceNotFinite(" not in record.getMessage()
 
 
 def _leave_stopping_to_the_nanny(worker: Any) -> None:

@@ -68,40 +68,48 @@ class _Tile:
 
     def __init__(self, metric: Metric, queries: _Side, rows: _Side) -> None:
         self._metric, self._queries, self._rows = metric, queries, rows
-        ours, theirs = np.sqrt(queries.squares), np.sqrt(rows.squares.max())
-        size = (
-            (ours + theirs) ** 2 if metric == "euclidean" else (ours + 1e-150) * (theirs + 1e-150)
-        )
-        self.error = (queries.values.shape[1] + 16) * 2.0**-50 * size + 1e-300
         self._shared = queries.squares / 2 if metric == "euclidean" else float(metric == "cosine")
+        self._error = (queries.values.shape[1] + 16) * 2.0**-50
 
     @cached_property
-    def _scores(self) -> Any:
-        """Less what all of a query's scores share."""
-        scores = -self._queries.moved @ self._rows.moved.T
-        if self._metric == "euclidean":
-            scores += self._rows.squares / 2
-        return scores
+    def _bounds(self) -> tuple[Any, Any, Any]:
+        """Each pair's least score, less `_shared`, and the rest of its error, by query and by row.
+
+        Each row has its own, so that an outlier leaves the other pairs in no doubt.
+        """
+        ours, theirs = self._queries, self._rows
+        scores = -ours.moved @ theirs.moved.T
+        # Two norms' product is at most half the sum of their squares, scaled by any ratio.
+        ratio = 1.0
+        if self._metric == "inner":
+            ratio = np.sqrt(
+                (np.median(ours.squares) + 1e-150) / (np.median(theirs.squares) + 1e-150)
+            )
+        by_query = self._error * (ours.squares + 1e-300) / ratio + 1e-300
+        by_row = self._error * (theirs.squares + 1e-300) * ratio
+        scores += (theirs.squares / 2 if self._metric == "euclidean" else 0) - by_row
+        return scores, by_query, by_row
 
     def in_doubt(self, distances: Any) -> HostArray:
         """The pairs that may be within each query's distance."""
         score = np.square(distances) / 2 if self._metric == "euclidean" else distances
-        return self._within(score + abs(score) * 2.0**-50 - self._shared + self.error)
+        return self._within(score + abs(score) * 2.0**-50 - self._shared + self._bounds[1])
 
     def among_best(self, k: int) -> HostArray:
         """The pairs that may be among the tile's best for each query."""
-        scores = self._scores
-        last = scores.min(axis=1) if k == 1 else np.partition(scores, k - 1)[:, k - 1]
-        return self._within(last + 2 * self.error)
+        scores, by_query, by_row = self._bounds
+        most = scores + 2 * by_row
+        last = most.min(axis=1) if k == 1 else np.partition(most, k - 1)[:, k - 1]
+        return self._within(last + 2 * by_query)
 
     def _within(self, limits: HostArray) -> HostArray:
-        return np.asarray(~(self._scores > limits[:, None]))
+        return np.asarray(~(self._bounds[0] > limits[:, None]))
 
     def decided(self, doubts: HostArray) -> tuple[HostArray, HostArray, HostArray]:
         """Each pair's query, row and distance, in that order."""
         queries, rows = np.divmod(np.flatnonzero(doubts), doubts.shape[1])
         found, (ours, theirs) = np.empty(len(rows)), (self._queries.values, self._rows.values)
-        for own in map(as_slice, spans(len(rows), max(1, _TILE // 4 // ours.shape[1]))):
+        for own in map(as_slice, spans(len(rows), _TILE // 4 // ours.shape[1])):
             found[own] = _exact(self._metric, ours[queries[own]], theirs[rows[own]])
         check_finite(np.isfinite(found).all())
         return queries, rows, found

@@ -101,7 +101,7 @@ def prepare(request: Request) -> Prepared:
         request.path,
         tuple(map(escaped, names)),
         "\t" if is_tsv(request.target) else ",",
-        names != plain,
+        names != plain or bool(request.types),
         layout.n_blocks,
     )
     return Prepared(sink, layout, sink.join)
