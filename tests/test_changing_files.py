@@ -90,8 +90,9 @@ def test_a_change_between_blocks_leaves_those_that_were_read(embedded, tmp_path)
             sums.append(float(block.sum()))
         return block
 
+    # A GPU reads one block ahead, so the second may be whole before the change, but not the third.
     with pytest.raises(mg.InvalidDataError, match="has changed"):
-        embedded.read(path, parts=(2398, 2)).map_blocks(truncate).sum().compute()
+        embedded.read(path, parts=(2398, 1, 1)).map_blocks(truncate).sum().compute()
     assert sums == [2398 * 1000]
 
 
