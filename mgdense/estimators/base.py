@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mgdense.array import Array
@@ -71,7 +71,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         with self._matrix(X, reset=False) as x:
             if isinstance(X, Array):
                 return function(x)
-            require_finite(x, "X")
+            self._check_values(x)
             return function(x).compute()
 
     def _inverted(self, function: Callable[[Array], Array], X: Any, width: int) -> Any:
@@ -80,10 +80,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if not isinstance(X, Array):
             warn_of_gather(X=X)
             with self._embedded(check_array(X, dtype=_FLOATS, ensure_all_finite=False)) as x:
-                require_finite(x, "X")
+                self._check_values(x)
                 return self._inverted(function, x, width).compute()
         self._check_width(x := real_matrix(X, "inverse_transform"), width)
         return function(x)
+
+    def _check_values(self, x: Array) -> None:
+        require_finite(x, "X")
 
     def _record_features(self, x: Array) -> None:
         if not x.size:
@@ -127,6 +130,31 @@ class Transformer(TransformerMixin):  # type: ignore[misc]
         if made_up and len(input_features) == len(getattr(self, "feature_names_in_", ())):
             input_features = None
         return super().get_feature_names_out(input_features)
+
+
+class SkipsNan(Transformer, OneToOneFeatureMixin, Estimator):  # type: ignore[misc]
+    """A transformer of columns, to which NaN is a missing value."""
+
+    def _check_values(self, x: Array) -> None:
+        refuse_infinite(x)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def refuse_infinite(x: Array) -> None:
+    is_infinite: Any = np.isinf(x)
+    count, first = compute(is_infinite.sum(), is_infinite.argmax()) if x.size else (0, 0)
+    if count:
+        row, column = divmod(int(first), x.shape[1])
+        name = f" ({x.columns[column]!r})" if x.columns else ""
+        raise InvalidDataError(
+            f"X holds {count} infinite values, the first at row {row}, column {column}{name}; "
+            "np.where(np.isinf(X), np.nan, X) marks them as missing"
+        )
 
 
 def check_number(
@@ -178,15 +206,16 @@ class Moments(NamedTuple):
     variance: Small
 
 
+def lazy_moments(x: Array, weights: Array | None) -> tuple[Array, Array]:
+    mean = weighted_mean(x, weights)
+    if weights is None:
+        return mean, x.astype(np.float64).var(axis=0)
+    return mean, weighted_mean((x - mean) ** 2, weights)
+
+
 def column_moments(x: Array, weights: Array | None) -> Moments:
     """It also finds bad values, since they reach the mean."""
-    mean = weighted_mean(x, weights)
-    spread = (
-        x.astype(np.float64).var(axis=0)
-        if weights is None
-        else weighted_mean((x - mean) ** 2, weights)
-    )
-    return Moments(*checked_statistics(x, mean, spread))
+    return Moments(*checked_statistics(x, *lazy_moments(x, weights)))
 
 
 def checked_statistics(x: Array, *statistics: Array) -> tuple[Any, ...]:

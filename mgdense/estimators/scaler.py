@@ -1,24 +1,66 @@
-"""Standardized columns."""
+"""Scaled columns. A fit skips NaN, and a transform passes it on.
+
+`StandardScaler` stays in this module, which its pickles name.
+"""
 
 from __future__ import annotations
 
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import OneToOneFeatureMixin
+import scipy.stats
 
 from mgdense.array import Array
 from mgdense.context import DeviceChoice
-from mgdense.estimators.base import Estimator, Moments, Transformer, column_moments, row_weights
+from mgdense.estimators.base import Moments, SkipsNan, refuse_infinite, row_weights
+from mgdense.estimators.missing import present_moments
 from mgdense.functions import compute
+from mgdense.linalg.inputs import resident
+from mgdense.linalg.triangle import Small
 
 _ROUNDING = 10 * np.finfo(np.float64).eps
 
 
-class StandardScaler(Transformer, OneToOneFeatureMixin, Estimator):  # type: ignore[misc]
+class _Centring(SkipsNan):
+    """Subtracts a centre and divides by a scale, either of which may be None."""
+
+    scale_: Small | None
+
+    def _centre(self) -> Small | None:
+        raise NotImplementedError
+
+    def transform(self, X: Any, copy: bool | None = None) -> Any:
+        def scaled(x: Array) -> Array:
+            z = x.with_columns(None)  # as for NumPy, or a pipeline's next step would ask for names
+            if (centre := self._centre()) is not None:
+                z -= np.asarray(centre, x.dtype)
+            if self.scale_ is not None:
+                z /= np.asarray(self.scale_, x.dtype)
+            return z
+
+        return self._applied(scaled, X)
+
+    def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
+        def restored(z: Array) -> Array:
+            x = z.copy()
+            if self.scale_ is not None:
+                x *= np.asarray(self.scale_, z.dtype)
+            if (centre := self._centre()) is not None:
+                x += np.asarray(centre, z.dtype)
+            return x
+
+        return self._inverted(restored, X, getattr(self, "n_features_in_", 0))
+
+
+class StandardScaler(_Centring):
     """Centres each column and scales it to variance 1. A constant column becomes zeros.
 
-    Transforming an Array is lazy and copies nothing. `copy` is accepted and has no effect.
+    `with_mean` and `with_std` switch either step off, and `copy` has no effect. A fit takes one
+    pass, or three if there is a NaN. Transforming an Array is lazy and copies nothing.
+
+    >>> X = ctx.asarray([[1.0], [np.nan], [3.0]])
+    >>> print(mg.estimators.StandardScaler().fit_transform(X).ravel())
+    [-1. nan  1.]
     """
 
     def __init__(
@@ -35,57 +77,159 @@ class StandardScaler(Transformer, OneToOneFeatureMixin, Estimator):  # type: ign
         self.device = device
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        return self._with_rows(X, sample_weight, seen=0)
+        return self._with_rows(X, sample_weight, None)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Adds these rows to those already seen."""
-        return self._with_rows(X, sample_weight, getattr(self, "n_samples_seen_", 0))
+        return self._with_rows(X, sample_weight, getattr(self, "n_samples_seen_", None))
 
-    def _with_rows(self, X: Any, sample_weight: Any, seen: float) -> Self:
-        with self._fitting(X, sample_weight, reset=not seen) as x:
-            weights = row_weights(x, sample_weight)
-            mean, variance = column_moments(x, weights)
-            count = len(x) if weights is None else float(weights.sum())
+    def _with_rows(self, X: Any, sample_weight: Any, seen: Any) -> Self:
+        with self._fitting(X, sample_weight, reset=seen is None) as x:
+            (mean, variance), count = present_moments(x, row_weights(x, sample_weight))
             # The mean of equal values, added up and divided, may miss them by a rounding.
             if (variance <= (_ROUNDING * count * mean) ** 2).any():
-                least, most = compute(x.min(axis=0), x.max(axis=0))
+                least, most = compute(np.nanmin(x, axis=0), np.nanmax(x, axis=0))
                 mean[least == most], variance[least == most] = least[least == most], 0
-        if seen:
-            share, shift = count / (seen + count), mean - self._moments.mean
-            variance = (1 - share) * (self._moments.variance + share * shift**2) + share * variance
-            mean = self._moments.mean + share * shift
+        if seen is not None:
+            mean, variance = _pooled(self._moments, seen, Moments(mean, variance), count)
+            count = seen + count
         self._moments: Moments = Moments(mean, variance)
-        self.n_samples_seen_ = seen + count
+        self.n_samples_seen_ = count if np.ptp(count) else np.ravel(count)[0].item()
         self.mean_ = mean if self.with_mean or self.with_std else None
         self.var_ = variance if self.with_std else None
         deviation = np.sqrt(variance)
-        scale = np.where(deviation > _ROUNDING * np.abs(mean), deviation, 1.0)
+        scale = np.where(deviation <= _ROUNDING * np.abs(mean), 1.0, deviation)
         self.scale_ = scale if self.with_std else None
         return self
 
-    def transform(self, X: Any, copy: bool | None = None) -> Any:
-        def standardized(x: Array) -> Array:
-            z = x.with_columns(None)  # as for NumPy, or a pipeline's next step would ask for names
-            if self.with_mean:
-                z -= np.asarray(self.mean_, x.dtype)
-            if self.with_std:
-                z /= np.asarray(self.scale_, x.dtype)
-            return z
+    def _centre(self) -> Small | None:
+        return self.mean_ if self.with_mean else None
 
-        return self._applied(standardized, X)
 
-    def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
-        def restored(z: Array) -> Array:
-            x = z.copy()
-            if self.with_std:
-                x *= np.asarray(self.scale_, z.dtype)
-            if self.with_mean:
-                x += np.asarray(self.mean_, z.dtype)
-            return x
+def _pooled(old: Moments, seen: Any, new: Moments, count: Any) -> Moments:
+    """A column with no values on one side takes the other's moments."""
+    old, new = Moments(*np.where(seen, old, new)), Moments(*np.where(count, new, old))
+    share, shift = count / np.where(seen + count, seen + count, 1), new.mean - old.mean
+    variance = (1 - share) * (old.variance + share * shift**2) + share * new.variance
+    return Moments(old.mean + share * shift, variance)
+
+
+def _nonzero(widths: Small) -> Small:
+    """A constant column is not scaled."""
+    return np.where(widths < 10 * np.finfo(widths.dtype).eps, 1, widths)
+
+
+def _checked_range(name: str, ends: Any, least: float, most: float) -> tuple[float, float]:
+    if np.shape(ends) != (2,) or not least <= ends[0] <= ends[1] <= most:
+        within = f" from {least:g} to {most:g}" * (most < np.inf)
+        raise ValueError(f"{name} must be two numbers{within}, the lower first, got {ends!r}")
+    return float(ends[0]), float(ends[1])
+
+
+class RobustScaler(_Centring):
+    """Centres each column on its median, and scales it by the range between two percentiles.
+
+    `quantile_range` gives those, and `unit_variance` rescales so that normal values get variance 1.
+    `with_centering` and `with_scaling` switch either step off, and `copy` has no effect. The
+    quantiles are exact, and take six passes in float32 with no sort. Transforming an Array is lazy.
+
+    >>> X = ctx.asarray([[1.0], [2.0], [3.0], [4.0], [900.0]])
+    >>> print(mg.estimators.RobustScaler().fit_transform(X)[:4, 0])
+    [-1.  -0.5  0.   0.5]
+    """
+
+    def __init__(
+        self,
+        *,
+        with_centering: bool = True,
+        with_scaling: bool = True,
+        quantile_range: tuple[float, float] = (25.0, 75.0),
+        copy: bool = True,
+        unit_variance: bool = False,
+        device: DeviceChoice = "auto",
+    ) -> None:
+        self.with_centering = with_centering
+        self.with_scaling = with_scaling
+        self.quantile_range = quantile_range
+        self.copy = copy
+        self.unit_variance = unit_variance
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        ends = _checked_range("quantile_range", self.quantile_range, 0, 100)
+        with self._fitting(X) as given:
+            refuse_infinite(x := resident(given))
+            ((median, low, high),) = compute(np.nanpercentile(x, [50, *ends], axis=0))
+        scale = _nonzero(high - low)
+        if self.unit_variance:
+            scale = scale / np.diff(scipy.stats.norm.ppf(np.divide(ends, 100)))
+        self.center_ = median.astype(x.dtype) if self.with_centering else None
+        self.scale_ = scale if self.with_scaling else None
+        return self
+
+    def _centre(self) -> Small | None:
+        return self.center_
+
+
+class MinMaxScaler(SkipsNan):
+    """Maps each column's least and greatest value to the ends of `feature_range`.
+
+    With `clip`, a transform stays within that range. `copy` has no effect. A fit takes one pass.
+    Transforming an Array is lazy and copies nothing.
+
+    >>> X = ctx.asarray([[2.0], [3.0], [6.0]])
+    >>> print(mg.estimators.MinMaxScaler().fit_transform(X).ravel())
+    [0.   0.25 1.  ]
+    """
+
+    def __init__(
+        self,
+        feature_range: tuple[float, float] = (0, 1),
+        *,
+        copy: bool = True,
+        clip: bool = False,
+        device: DeviceChoice = "auto",
+    ) -> None:
+        self.feature_range = feature_range
+        self.copy = copy
+        self.clip = clip
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        return self._with_rows(X, 0)
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Adds these rows to those already seen."""
+        return self._with_rows(X, getattr(self, "n_samples_seen_", 0))
+
+    def _with_rows(self, X: Any, seen: int) -> Self:
+        low, high = _checked_range("feature_range", self.feature_range, -np.inf, np.inf)
+        if low == high:
+            raise ValueError(f"feature_range must have two ends, got {self.feature_range!r}")
+        with self._fitting(X, reset=not seen) as x:
+            least, most = compute(np.nanmin(x, axis=0), np.nanmax(x, axis=0))
+            if np.isinf([least, most]).any():
+                refuse_infinite(x)
+        self.data_min_: Small = np.fmin(least, self.data_min_) if seen else least
+        self.data_max_: Small = np.fmax(most, self.data_max_) if seen else most
+        self.data_range_, self.n_samples_seen_ = self.data_max_ - self.data_min_, seen + len(x)
+        self.scale_ = (high - low) / _nonzero(self.data_range_)
+        self.min_ = low - self.data_min_ * self.scale_
+        return self
+
+    def transform(self, X: Any) -> Any:
+        def scaled(x: Array) -> Any:
+            # The least is taken off first, which keeps the digits of values far from the origin.
+            moved = x.with_columns(None) - self.data_min_.astype(x.dtype)
+            low, high = map(float, self.feature_range)
+            z = moved * self.scale_.astype(x.dtype) + low
+            return z.clip(low, high) if self.clip else z
+
+        return self._applied(scaled, X)
+
+    def inverse_transform(self, X: Any) -> Any:
+        def restored(z: Array) -> Any:
+            moved = (z - float(self.feature_range[0])) / self.scale_.astype(z.dtype)
+            return moved + self.data_min_.astype(z.dtype)
 
         return self._inverted(restored, X, getattr(self, "n_features_in_", 0))
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags

@@ -1,0 +1,156 @@
+"""Missing values, filled in from their columns."""
+
+from __future__ import annotations
+
+import warnings
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.impute import MissingIndicator
+from sklearn.utils.validation import check_is_fitted
+
+from mgdense.array import Array
+from mgdense.context import DeviceChoice
+from mgdense.estimators.base import SkipsNan, refuse_infinite
+from mgdense.functions import compute, concatenate
+from mgdense.linalg.inputs import require_finite, resident
+from mgdense.linalg.triangle import Small
+
+_STRATEGIES = ("mean", "median", "most_frequent", "constant")
+
+
+class SimpleImputer(SkipsNan):
+    """Replaces each `missing_values` by a statistic of its column.
+
+    `strategy` is "mean", which takes one pass, "median", which is exact and takes six in float32,
+    "most_frequent", which counts each column in turn, or "constant", for `fill_value` or 0.
+    `add_indicator` appends a column of 0 and 1 for each that had a gap in the fit. A column with no
+    value is dropped, unless `keep_empty_features`. `copy` has no effect. Transforming an Array is
+    lazy and copies nothing.
+
+    >>> X = ctx.asarray([[1.0], [np.nan], [2.0], [9.0]])
+    >>> print(mg.estimators.SimpleImputer(strategy="median").fit_transform(X).ravel())
+    [1. 2. 2. 9.]
+    """
+
+    def __init__(
+        self,
+        *,
+        missing_values: float = np.nan,
+        strategy: str = "mean",
+        fill_value: float | None = None,
+        copy: bool = True,
+        add_indicator: bool = False,
+        keep_empty_features: bool = False,
+        device: DeviceChoice = "auto",
+    ) -> None:
+        self.missing_values = missing_values
+        self.strategy = strategy
+        self.fill_value = fill_value
+        self.copy = copy
+        self.add_indicator = add_indicator
+        self.keep_empty_features = keep_empty_features
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self._check()
+        with self._fitting(X) as given:
+            x = given if self.strategy in ("mean", "constant") else resident(given)
+            gaps = self._gaps(x)
+            values: Any = np.where(gaps, np.nan, x)
+            mean = np.nanmean(values.astype(np.float64), axis=0)
+            mean, missing, is_bad = compute(
+                mean, gaps.sum(axis=0), (~(np.isfinite(x) | gaps)).any()
+            )
+            if is_bad:
+                self._check_values(x)
+            statistics = mean if self.strategy == "mean" else self._statistics(values)
+        fill = self.fill_value or 0 if self.strategy == "constant" else 0
+        self.statistics_ = np.where(
+            missing == len(x), fill if self.keep_empty_features else np.nan, statistics
+        )
+        self._kept = np.flatnonzero((missing < len(x)) | self.keep_empty_features)
+        self.indicator_ = None
+        if self.add_indicator:
+            row = np.where(missing, self.missing_values, 1 if self.missing_values == 0 else 0)
+            indicator = MissingIndicator(missing_values=self.missing_values, error_on_new=False)
+            self.indicator_ = indicator.fit(row[None])
+        return self
+
+    def _check(self) -> None:
+        if not isinstance(self.strategy, str) or self.strategy not in _STRATEGIES:
+            raise ValueError(f"strategy must be one of {_STRATEGIES}, got {self.strategy!r}")
+        if not isinstance(self.missing_values, Real):
+            raise ValueError(f"missing_values must be a number or NaN, got {self.missing_values!r}")
+        if self.strategy == "constant" and not isinstance(self.fill_value, Real | None):
+            raise ValueError(f"fill_value must be a number or None, got {self.fill_value!r}")
+
+    def _gaps(self, x: Array) -> Any:
+        return np.isnan(x) if np.isnan(self.missing_values) else x == float(self.missing_values)
+
+    def _check_values(self, x: Array) -> None:
+        if np.isnan(self.missing_values):
+            refuse_infinite(x)
+        else:
+            require_finite(np.where(self._gaps(x), 0, x), "X")  # type: ignore[arg-type]
+
+    def _statistics(self, values: Array) -> Small:
+        if self.strategy == "constant":
+            return np.full(values.shape[1], self.fill_value or 0, np.float64)
+        if self.strategy == "median":
+            return np.asarray(np.nanmedian(values, axis=0), np.float64)
+        return np.array([_most_frequent(values[:, j]) for j in range(values.shape[1])])
+
+    def _flagged(self) -> Small:
+        return (
+            np.zeros(0, int) if self.indicator_ is None else np.asarray(self.indicator_.features_)
+        )
+
+    def transform(self, X: Any) -> Any:
+        def filled(x: Array) -> Any:
+            gaps = self._gaps(x := x.with_columns(None))
+            z: Any = np.where(gaps, self.statistics_.astype(x.dtype), x)
+            if len(self._kept) < x.shape[1]:
+                empty = np.delete(self._names_in(), self._kept).tolist()
+                warnings.warn(
+                    f"Skipping features without any observed values: {empty}", stacklevel=2
+                )
+                z = z[:, self._kept]
+            if len(flagged := self._flagged()):
+                z = concatenate([z, gaps[:, flagged].astype(x.dtype)], axis=1)
+            return z
+
+        return self._applied(filled, X)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Puts the gaps back, which takes `add_indicator=True`."""
+        check_is_fitted(self)
+        if not self.add_indicator:
+            raise ValueError("inverse_transform needs a fit with add_indicator=True")
+        flagged, kept, width = self._flagged(), self._kept, self.n_features_in_
+
+        def restored(z: Array) -> Any:
+            values, flags = np.zeros((2, width), int)
+            values[kept], flags[flagged] = range(len(kept)), len(kept) + np.arange(len(flagged))
+            is_gap = (z[:, flags] != 0) & np.isin(range(width), flagged)
+            is_gap |= ~np.isin(range(width), kept)
+            return np.where(is_gap, float(self.missing_values), z[:, values])
+
+        return self._inverted(restored, X, len(kept) + len(flagged))
+
+    def _names_in(self, input_features: Any = None) -> Any:
+        return super().get_feature_names_out(input_features)
+
+    def get_feature_names_out(self, input_features: Any = None) -> Any:
+        names = self._names_in(input_features)
+        flags = [f"missingindicator_{name}" for name in names[self._flagged()]]
+        return np.array([*names[self._kept], *flags], object)
+
+
+def _most_frequent(column: Array) -> float:
+    """The least of those that tie."""
+    if not len(present := column[~np.isnan(column)]):
+        return np.nan
+    found: Any = np.unique(present, return_counts=True)
+    return float(found[0][int(found[1].argmax())])
