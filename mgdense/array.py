@@ -80,14 +80,25 @@ class Array(Operators, HandOver):
         return inspection.corners(self._runtime, self._node)
 
     def _repr_html_(self) -> str:
-        return drawing.html(self._node, self._runtime.device, self._columns)
+        return drawing.html(self._runtime, self._node, self._columns)
 
     def explain(self) -> str:
-        """How `persist()` would be placed, fused and lowered, and its costs. Runs nothing."""
+        """The plan by which `persist()` would evaluate this, with its passes and bytes. It runs
+        nothing.
+
+        >>> "Passes: 1" in ctx.asarray(np.ones((4, 2))).sum().explain()
+        True
+        """
         return explained([self], "persist")
 
     def compute(self) -> Any:
-        """Evaluates to a NumPy array, or to a NumPy scalar where there are no dimensions."""
+        """Evaluates to a NumPy array, or to a NumPy scalar where there are no dimensions.
+
+        All the values come to the client.
+
+        >>> ctx.arange(3).compute()
+        array([0, 1, 2])
+        """
         return self.__array__()[()]
 
     def persist(self, where: Literal["auto", "gpu", "host"] = "auto") -> Array:
@@ -95,6 +106,10 @@ class Array(Operators, HandOver):
 
         "auto" keeps in pinned host memory what the GPUs cannot hold. "gpu" and "host" insist on
         that memory, and copy stored blocks that lie in the other. On the CPU they are all alike.
+
+        >>> X = ctx.random((1000, 8), seed=0).persist()
+        >>> X.shape
+        (1000, 8)
         """
         return self._like(evaluator.persist(self._runtime, self._node, where))
 
@@ -104,7 +119,11 @@ class Array(Operators, HandOver):
         return np.asarray(computed([self])[0], dtype)
 
     def item(self) -> Any:
-        """The only element, as a Python value."""
+        """Evaluates the only element, to a Python value.
+
+        >>> ctx.arange(4).sum().item()
+        6
+        """
         if self.size != 1:
             raise TypeError(
                 f"only an array of one element is a scalar, got shape {self.shape}; "
@@ -171,14 +190,25 @@ class Array(Operators, HandOver):
         return result
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
-        """As NumPy's method, lazily. Rows that stay whole stay in their blocks."""
+        """The same elements in a `shape` of at most two dimensions, read in `order`, "C" or "F".
+
+        It is lazy, and only elements that cross the edge of a block move. `copy` has no effect.
+
+        >>> ctx.arange(6).reshape(-1, 2).shape
+        (3, 2)
+        """
         result: Array = lazily(
             reshaping.reshape, self, shape[0] if len(shape) == 1 else shape, order
         )
         return result
 
     def ravel(self, order: str = "C") -> Array:
-        """The elements as a vector, lazily. Unlike NumPy's, it never follows this array."""
+        """The elements as a vector, read in `order`, lazily. Later updates of this array do not
+        show in it.
+
+        >>> print(ctx.eye(2).ravel())
+        [1. 0. 0. 1.]
+        """
         result: Array = lazily(reshaping.ravel, self, order)
         return result
 
@@ -187,7 +217,13 @@ class Array(Operators, HandOver):
     def take(
         self, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise"
     ) -> Array:
-        """As `np.take`. Indices that are an Array are checked now, and stay on the workers."""
+        """The rows or columns at `indices` along `axis`, as `np.take`. It is a lazy copy.
+
+        Indices that are an Array are checked at the call, and stay on the workers.
+
+        >>> print(ctx.arange(10, 15).take([4, 0]))
+        [14 10]
+        """
         result: Array = self.__array_function__(np.take, (), (self, indices, axis, out, mode), {})
         return result
 
@@ -203,23 +239,56 @@ class Array(Operators, HandOver):
             self._take_names(value)
 
     def col_ref(self, j: int) -> Array:
-        """Column `j` as a vector that follows this matrix. Updating it updates the matrix."""
+        """Column `j` as a vector that shows later updates of this matrix, and whose own updates
+        change it.
+
+        It copies nothing.
+
+        >>> X = ctx.zeros((1, 2))
+        >>> X.col_ref(1).fill(7)
+        >>> print(X)
+        [[0. 7.]]
+        """
         return self._column_view(operator.index(j), None)
 
     def col_slice(self, start: int, stop: int) -> Array:
-        """Columns `start` to `stop` as a matrix that follows this one, and writes through."""
+        """Columns `start` to `stop` as a matrix that is tied to this one, as by `col_ref`.
+
+        >>> X = ctx.zeros((1, 3))
+        >>> X.col_slice(0, 2).fill(7)
+        >>> print(X)
+        [[7. 7. 0.]]
+        """
         return self._column_view(operator.index(start), operator.index(stop))
 
     def ax(self, a: Any, x: Any) -> None:
-        """Becomes `a * x`, lazily. As in every update, shape, dtype and layout stay."""
+        """Becomes the number `a` times the array `x`, lazily. Its shape, type and layout stay.
+
+        >>> z = ctx.zeros(2)
+        >>> z.ax(3, ctx.arange(2))
+        >>> print(z)
+        [0. 3.]
+        """
         self._update("ax", self._scaled(a, x))
 
     def axpy(self, a: Any, x: Any, y: Any) -> None:
-        """Becomes `a * x + y`, lazily."""
+        """Becomes `a * x + y`, for a number `a`, lazily. Its shape, type and layout stay.
+
+        >>> z = ctx.zeros(2)
+        >>> z.axpy(3, ctx.arange(2), z + 1)
+        >>> print(z)
+        [1. 4.]
+        """
         self._update("axpy", self._scaled(a, x) + y)
 
     def assign(self, f: Callable[..., Any], *xs: Any) -> None:
-        """Becomes `f(*xs)`, lazily. `f` gets the operands as they are, and may get this array."""
+        """Becomes `f(*xs)`, lazily. `f` gets the operands as they are, and may get this array.
+
+        >>> z = ctx.zeros(2)
+        >>> z.assign(np.exp, z)
+        >>> print(z)
+        [1. 1.]
+        """
         if not callable(f):
             raise TypeError(f"assign takes a function first, got {type(f).__name__}; see copy_from")
         if (value := f(*xs)) is None:
@@ -227,11 +296,23 @@ class Array(Operators, HandOver):
         self._update("assign", value)
 
     def fill(self, value: Any) -> None:
-        """Becomes one value everywhere, lazily, without reading the old values."""
+        """Becomes `value` everywhere, lazily, without reading the old values.
+
+        >>> z = ctx.zeros(2)
+        >>> z.fill(7)
+        >>> print(z)
+        [7. 7.]
+        """
         self._rebind(updates.filled(self._node, self._beside(value)))
 
     def copy_from(self, x: Any) -> None:
-        """Takes `x`'s values, lazily."""
+        """Takes the values of `x`, lazily. Its shape, type and layout stay.
+
+        >>> z = ctx.zeros(2)
+        >>> z.copy_from(np.array([1, 2]))
+        >>> print(z)
+        [1. 2.]
+        """
         self._update("copy_from", x)
 
     def assign_gemm(
@@ -245,7 +326,13 @@ class Array(Operators, HandOver):
         trans_b: bool = False,
         precision: Precision | None = None,
     ) -> None:
-        """Becomes `alpha * op(A) @ op(B) + beta * self`, lazily. See `mg.gemm`."""
+        """Becomes `alpha * A @ B + beta * self`, lazily. The rest is as for `mg.gemm`.
+
+        >>> C = ctx.ones((1, 1))
+        >>> C.assign_gemm(ctx.ones((1, 4)), ctx.ones((4, 1)), beta=1)
+        >>> print(C)
+        [[5.]]
+        """
         product = multiplied(products.gemm, precision, A, B, self, alpha, beta, trans_a, trans_b)
         self._update("assign_gemm", product)
         if A is self or B is self:
@@ -254,7 +341,13 @@ class Array(Operators, HandOver):
     def assign_gemv(
         self, A: Any, x: Any, *, alpha: Any = 1, beta: Any = 0, trans: bool = False
     ) -> None:
-        """Becomes `alpha * op(A) @ x + beta * self`, lazily."""
+        """Becomes `alpha * A @ x + beta * self`, lazily. The rest is as for `mg.gemv`.
+
+        >>> z = ctx.zeros(2)
+        >>> z.assign_gemv(ctx.ones((2, 4)), np.ones(4))
+        >>> print(z)
+        [4. 4.]
+        """
         self._update("assign_gemv", multiplied(products.gemv, None, A, x, self, alpha, beta, trans))
 
     def _scaled(self, a: Any, x: Any) -> Array:
@@ -270,7 +363,13 @@ class Array(Operators, HandOver):
         subok: bool = True,
         copy: bool | None = True,
     ) -> Array:
-        """The values that NumPy's `astype` gives, lazily. Narrow integers then widen."""
+        """The values as `dtype`, converted as in NumPy, lazily and with no pass of its own.
+
+        Integers narrower than int32 are then held in a wider type. The other arguments are NumPy's.
+
+        >>> ctx.ones(3).astype("bfloat16").nbytes
+        6
+        """
         node = conversion.converted(self._operand(), dtype)
         if casting and casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(
@@ -283,13 +382,24 @@ class Array(Operators, HandOver):
         return result.repartition(order=order)
 
     def copy(self) -> Array:
-        """A separate handle to the same values. It costs nothing, since blocks never change."""
+        """A separate handle to the same values. It costs nothing, since blocks never change.
+
+        >>> x = ctx.ones(2)
+        >>> y = x.copy()
+        >>> y += 1
+        >>> print(x, y)
+        [1. 1.] [2. 2.]
+        """
         return self._like(views.detached(self._node))
 
     __copy__ = copy
 
     def with_columns(self, names: Sequence[str] | None) -> Array:
-        """The same matrix with these column names, or with none."""
+        """The same matrix with these column `names`, or with none for None. It costs nothing.
+
+        >>> print(ctx.eye(2).with_columns(["age", "dose"])["dose"])
+        [0. 1.]
+        """
         if names is not None and (isinstance(names, str) or (len(names),) != self.shape[1:]):
             raise ShapeError(
                 f"with_columns needs a name for each column of shape {self.shape}, got {names!r}"
@@ -305,10 +415,14 @@ class Array(Operators, HandOver):
         parts: Parts | None = None,
         order: Order | None = None,
     ) -> Array:
-        """The same values in another layout, lazily.
+        """The same values in another layout, lazily. What changes its worker moves.
 
-        With no arguments it evens the blocks out, over any new workers too. With `order` alone it
-        keeps them.
+        `partition` is "rows", "cols" or "replicated", `parts` a number of blocks or their sizes,
+        and `order` "C" or "F". With no arguments it evens the blocks out, over any new workers too.
+        With `order` alone it keeps them.
+
+        >>> ctx.ones((4, 6)).repartition("cols", 2).parts
+        (3, 3)
         """
         if partition is None and parts is None and order is not None:
             parts = self._node.layout.parts or None
@@ -326,9 +440,12 @@ class Array(Operators, HandOver):
         """Lazily applies `fn` to each block that has elements.
 
         `fn` gets a CuPy or NumPy block, under the context's stream. It must not change the block,
-        and returns one of the same shape, and of the same dtype unless `dtype` is given.
-        It is called on every evaluation, and again for a block that is lost. It may move columns,
-        so the result has no names.
+        and returns one of the same shape, and of the same dtype unless `dtype` is given. It is
+        called on every evaluation, and again for a block that is lost. It may move columns, so the
+        result has no names.
+
+        >>> print(ctx.arange(3).map_blocks(lambda block: block**2))
+        [0 1 4]
         """
         kept = None if dtype is None else held(dtype)
         result: Array = lazily(mapping.map_blocks, self, fn, kept)
@@ -348,8 +465,8 @@ class Array(Operators, HandOver):
         dtype unless `dtype` is given. It is called as by `map_blocks`. Operands that are split by
         columns, or into other rows, are moved first.
 
-        >>> X.map_rows(lambda x, y: x.max(axis=1) - y, y)
-        >>> X.map_rows(lambda x: x.cumsum(axis=1), width=X.shape[1])
+        >>> print(ctx.eye(2).map_rows(lambda x, y: x.max(axis=1) - y, ctx.arange(2.0)))
+        [1. 0.]
         """
         kept = None if dtype is None else held(dtype)
         result: Array = lazily(mapping.map_rows, self, fn, others, width, kept)
@@ -374,14 +491,29 @@ class Array(Operators, HandOver):
     nonzero = _method(np.nonzero)
 
     def dot(self, other: Any) -> Array:
+        """`self @ other`, or the elementwise product if either is a number, lazily.
+
+        >>> int(ctx.arange(3).dot(ctx.arange(3)))
+        5
+        """
         result: Array = self.__array_function__(np.dot, (), (self, other), {})
         return result
 
     def clip(self, min: Any = None, max: Any = None) -> Array:
+        """The values held between `min` and `max`, lazily and with no pass of its own.
+
+        >>> print(ctx.arange(4).clip(1, 2))
+        [1 1 2 2]
+        """
         result: Array = by_element(elementwise.clip, self, min, max)
         return result
 
     def round(self, decimals: int = 0) -> Array:
+        """The values rounded to `decimals` places, lazily and with no pass of its own.
+
+        >>> print(ctx.asarray([0.126]).round(2))
+        [0.13]
+        """
         result: Array = by_element(elementwise.round_, self, decimals)
         return result
 

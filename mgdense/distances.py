@@ -32,7 +32,10 @@ def neighbors(
 
     It runs at the call, and stores no matrix of distances. Only the smaller side moves.
 
-    >>> distances, rows = mg.compute(*mg.neighbors(X, queries, k=10, metric="cosine"))
+    >>> X = ctx.asarray([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]])
+    >>> distances, rows = mg.neighbors(X, k=1)
+    >>> print(distances.ravel(), rows.ravel())
+    [5. 1. 1.] [1 2 1]
     """
     _check_order("neighbors", X, Q)
     found: tuple[Array, Array] = eagerly(nearest.neighbors, X, Q, k, metric)
@@ -47,7 +50,11 @@ def pairs_within(
     They are exact, and ordered by `i` and then `j`. With `Q`, `i` is a row of that and `j` any row
     of `X`. It runs at the call, and counts the pairs first: too many are an `OutOfMemoryError`.
 
-    >>> i, j, distance = mg.pairs_within(X, 0.02, metric="cosine")
+    `metric` is as for `neighbors`.
+
+    >>> X = ctx.asarray([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]])
+    >>> print(*mg.pairs_within(X, 5))
+    [0 1] [1 2] [5. 1.]
     """
     _check_order("pairs_within", X, Q)
     found: tuple[Array, Array, Array] = eagerly(within.pairs_within, X, Q, radius, metric)
@@ -59,7 +66,11 @@ def duplicated(X: Array, radius: float = 0.0, *, metric: Metric = "euclidean") -
 
     It runs at the call. It lists no pairs, so any number of copies is safe.
 
-    >>> distinct = X[~mg.duplicated(X, 0.02, metric="cosine")]
+    `metric` is as for `neighbors`.
+
+    >>> X = ctx.asarray([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]])
+    >>> len(X[~mg.duplicated(X, 1.5)])
+    2
     """
     found: Array = eagerly(within.duplicated, X, radius, metric)
     return found
@@ -71,7 +82,11 @@ def cdist(A: Any, B: Any, *, metric: Metric = "euclidean") -> Array:
     The call checks and centres both, in a few passes. A reduction or a thin product that reads the
     result makes it in tiles, and never stores it.
 
-    >>> smoothed = np.exp(-mg.cdist(X, X) ** 2) @ y
+    `metric` is as for `neighbors`.
+
+    >>> X = ctx.asarray([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]])
+    >>> print(mg.cdist(X[:2], X[:2]).round(6).ravel())
+    [0. 5. 5. 0.]
     """
     _check_order("cdist", A, B)
     found: Array = eagerly(distance_matrix.cdist, A, B, metric)

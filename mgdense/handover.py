@@ -23,6 +23,9 @@ class HandOver(Handle):
         """A `dask.array` with a chunk for each block. It evaluates, and moves nothing.
 
         On a cluster the chunks stay on the workers, so it is for that cluster's client to compute.
+
+        >>> ctx.ones((4, 2), parts=2).to_dask().chunks
+        ((2, 2), (2,))
         """
         return exporting.to_dask(self._runtime, self._node)
 
@@ -37,7 +40,10 @@ class HandOver(Handle):
         raise AttributeError("an Array has no chunks; X.parts gives its blocks' sizes")
 
     def to_cupy(self) -> Any:
-        """A CuPy array on this process's GPU. It is a finished copy, and outlives the context."""
+        """A CuPy array on this process's GPU. It is a finished copy, and outlives the context.
+
+        >>> torch.from_dlpack(X.to_cupy())  # doctest: +SKIP
+        """
         return exporting.to_cupy(self._runtime, self._node)
 
     def __dlpack_device__(self) -> tuple[int, int]:

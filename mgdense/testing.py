@@ -29,6 +29,10 @@ def assert_allclose(
     Each `Array` given is also checked against itself: every block must have the shape, dtype and
     order that the array declares. `rtol` is a half-precision Array's epsilon, or 1e-5 if either
     side is float32, and otherwise 1e-7. `desired` may be one number.
+
+    It brings both to the client.
+
+    >>> mg.testing.assert_allclose(ctx.ones(3) * 2, np.full(3, 2.0))
     """
     __tracebackhide__ = True
     found, wanted = (_checked_values(side, err_msg) for side in (actual, desired))

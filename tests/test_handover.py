@@ -79,7 +79,7 @@ def test_dlpack_to_numpy(ctx):
         x.__dlpack__(copy=False)
 
 
-def test_the_picture_computes_nothing_and_keeps_names_as_text(cpu):
+def test_the_picture_survives_errors_and_keeps_names_as_text(cpu):
     pd = pytest.importorskip("pandas")
     x = cpu.asarray(pd.DataFrame({"<script>": [1.0, 2, 3]}), parts=(1, 0, 2))
     page = x._repr_html_()
@@ -87,6 +87,16 @@ def test_the_picture_computes_nothing_and_keeps_names_as_text(cpu):
     for shape in ((), (0,), (10**12, 5)):
         failing = cpu.ones(shape, parts=1000 if shape else None).map_blocks(lambda block: 1 / 0)
         assert len(failing._repr_html_()) < 10_000 and len(repr(failing)) < 250
+
+
+def test_a_notebook_shows_the_corners_of_what_is_small_or_stored(cpu):
+    lazy = cpu.arange(2_000_000).reshape(-1, 10)
+    assert "print(X)" in lazy._repr_html_() and "<td>0<" not in lazy._repr_html_()
+    page = lazy.persist()._repr_html_()
+    assert "<th>199,999</th><td>1999990</td>" in page and "<td>1999999</td></tr></table>" in page
+    assert page.count("<tr><th>") == 8 and "<td>3</td>" not in page
+    assert "<td>33</td><td>34</td>" in lazy[:7, :7]._repr_html_()
+    assert "<td>0.5</td>" in (lazy[0] / 2)._repr_html_() and "<p>9</p>" in lazy[0, 9]._repr_html_()
 
 
 @pytest.mark.gpu

@@ -48,6 +48,10 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
     `(X, n_clusters, random_state=)`. A step takes two passes. With `verbose`, it shows progress and
     records each step's inertia in `inertia_curve_`, which is slower. `copy_x` and `algorithm` have
     no effect. After a fit on an Array, `labels_` is an Array, which a pickle leaves out.
+
+    >>> X = ctx.asarray([[0.0], [1.0], [10.0], [11.0]])
+    >>> mg.estimators.KMeans(2, random_state=0).fit(X).inertia_
+    1.0
     """
 
     def __init__(

@@ -99,6 +99,12 @@ class LinearRegression(_Regression):
     """Ordinary least squares. Dependent columns get the coefficients of least norm.
 
     Parameters that steer scikit-learn's solvers have no effect.
+
+    The parameters are scikit-learn's. A fit takes a few passes, and copies nothing.
+
+    >>> X, y = ctx.asarray([[0.0], [1.0], [2.0], [3.0]]), np.array([1.0, 3.0, 5.0, 7.0])
+    >>> print(mg.estimators.LinearRegression().fit(X, y).coef_.round(6))
+    [2.]
     """
 
     def __init__(
@@ -131,8 +137,14 @@ class LinearRegression(_Regression):
 class Ridge(_Regression):
     """Least squares plus `alpha` times the squared norm of the coefficients, solved directly.
 
-    `alpha` is one number, or one for each target. Parameters that steer scikit-learn's solvers
-    have no effect.
+    `alpha` is one number, or one for each target. Parameters that steer scikit-learn's solvers have
+    no effect.
+
+    The parameters are scikit-learn's. A fit takes a few passes, and copies nothing.
+
+    >>> X, y = ctx.asarray([[0.0], [1.0], [2.0], [3.0]]), np.array([1.0, 3.0, 5.0, 7.0])
+    >>> print(mg.estimators.Ridge(alpha=5).fit(X, y).coef_.round(6))
+    [1.]
     """
 
     def __init__(

@@ -36,8 +36,12 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     `l1_ratio` moves the penalty from L2 at 0 to L1 at 1, unless `penalty` is "l2" or "l1".
     `penalty=None` or `C=np.inf` means no penalty, and the intercept has none. The fit stops when no
-    gradient exceeds `tol`, once the columns are standardized. `verbose` shows progress.
-    Parameters that steer scikit-learn's solvers have no effect.
+    gradient exceeds `tol`, once the columns are standardized. `verbose` shows progress. Parameters
+    that steer scikit-learn's solvers have no effect.
+
+    >>> X, y = ctx.asarray([[0.0], [1.0], [2.0], [3.0]]), np.array([1.0, 3.0, 5.0, 7.0])
+    >>> mg.estimators.LogisticRegression().fit(X, y > 4).score(X, y > 4)
+    1.0
     """
 
     multi_class = "deprecated"  # for a pickle that lacks it

@@ -26,6 +26,10 @@ class NearestNeighbors(Estimator):
     `metric` is "euclidean" (or "minkowski" with `p=2`), "cosine" or "inner". `algorithm`,
     `leaf_size` and `n_jobs` have no effect. `kneighbors` gives Arrays if its queries are one, or
     with none the fitted rows. Other results are NumPy's and SciPy's. A pickle holds all the rows.
+
+    >>> model = mg.estimators.NearestNeighbors(n_neighbors=1).fit(ctx.asarray([[0.0], [10.0]]))
+    >>> model.kneighbors([[8.0]])
+    (array([[2.]]), array([[1]]))
     """
 
     def __init__(

@@ -1,20 +1,25 @@
-"""An array's blocks as a picture for notebooks. It computes nothing."""
+"""An array for notebooks: its facts, a picture of its blocks, and its corner values."""
 
 from __future__ import annotations
 
 from html import escape
 from itertools import pairwise
 
+import numpy as np
+
 from mgdense.expr.nodes import Node
+from mgdense.ops import inspection
+from mgdense.runtime.base import Runtime
 
 _LONG_SIDE, _SHORT_SIDE, _MARGIN = 160, 18, 22
-_MOST_DRAWN, _MOST_LISTED = 48, 8
+_MOST_DRAWN, _MOST_LISTED, _EDGE = 48, 8, 3
+_GAP = "\N{HORIZONTAL ELLIPSIS}"
 _LEFT = 'style="text-align:left"'
 _LABEL = 'text-anchor="middle" font-size="12" fill="currentColor"'
 _FILLS = ("#76b900", "#b4dc6e")
 
 
-def html(node: Node, device: str, columns: tuple[str, ...] | None) -> str:
+def html(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> str:
     layout = node.layout
     facts = {
         "Shape": " \N{MULTIPLICATION SIGN} ".join(f"{size:,}" for size in node.shape) or "scalar",
@@ -23,7 +28,7 @@ def html(node: Node, device: str, columns: tuple[str, ...] | None) -> str:
         "Partition": layout.partition,
         "Parts": _listed([f"{size:,}" for size in layout.parts]),
         "Columns": _listed(list(columns or ())),
-        "Device": device,
+        "Device": runtime.device,
     }
     rows = "".join(
         f"<tr><th {_LEFT}>{name}</th><td {_LEFT}>{escape(text)}</td></tr>"
@@ -32,7 +37,38 @@ def html(node: Node, device: str, columns: tuple[str, ...] | None) -> str:
     )
     table = f"<table><caption {_LEFT}>mgdense.Array</caption>{rows}</table>"
     picture = _picture(node) if node.ndim else ""
-    return f'<div style="display:flex;gap:2em;align-items:center">{table}{picture}</div>'
+    parts = table + picture + _values(runtime, node, columns)
+    return f'<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:center">{parts}</div>'
+
+
+def _values(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> str:
+    if not inspection.is_shown(node):
+        return "<p>Not computed yet. <code>print(X)</code> shows the corner values.</p>"
+    try:
+        values = inspection.corner_values(runtime, node, _EDGE)
+    except Exception as error:  # the facts are still worth showing
+        return f"<p>No values: {escape(f'{type(error).__name__}: {error}')}</p>"
+    if not node.ndim:
+        return f"<p>{values}</p>"
+    rows, across = (_shown(size) for size in (*node.shape, 1)[:2])
+    heads = [_GAP if j is None else columns[j] if columns else str(j) for j in across]
+    lines = ["".join(f"<th>{escape(x)}</th>" for x in ("", *heads))] * (node.ndim == 2)
+    for i, found in zip(rows, values.reshape(len(rows), len(across)), strict=True):
+        texts = (_GAP if None in (i, j) else _text(x) for j, x in zip(across, found, strict=True))
+        cells = "".join(f"<td>{text}</td>" for text in texts)
+        lines.append(f"<th>{_GAP if i is None else f'{i:,}'}</th>{cells}")
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+def _shown(size: int) -> list[int | None]:
+    """The positions along one axis, with None for those that are left out."""
+    if size <= 2 * _EDGE + 1:
+        return [*range(size)]
+    return [*range(_EDGE), None, *range(size - _EDGE, size)]
+
+
+def _text(value: np.generic) -> str:
+    return str(value) if value.dtype.kind in "bi" else f"{float(value):.6g}"
 
 
 def _listed(items: list[str]) -> str:

@@ -8,9 +8,9 @@ import numpy as np
 
 from mgdense.evaluation import evaluator
 from mgdense.evaluation.checkpoints import leaves
-from mgdense.expr.dtypes import BFLOAT16, DType
-from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Describe, Product, Read
+from mgdense.expr.dtypes import BFLOAT16, DType, HostArray
+from mgdense.expr.nodes import Node, behind_views, fits_client
+from mgdense.expr.operations import Describe, Local, Product, Read, Stored
 from mgdense.expr.window import Window
 from mgdense.layout import Shape, replaced, whole
 from mgdense.ops import joining, products, views
@@ -20,14 +20,23 @@ from mgdense.runtime.base import Runtime
 def corners(runtime: Runtime, node: Node) -> str:
     """The text that NumPy would print, from the values that it would show."""
     options = np.get_printoptions()
-    edge, abridged = options["edgeitems"], node.size > options["threshold"]
-    if abridged and isinstance(op := node.op, Product):
+    if node.size <= options["threshold"]:
+        return str(evaluator.compute(runtime, [node])[0])
+    return np.array2string(corner_values(runtime, node, options["edgeitems"]), threshold=0)
+
+
+def corner_values(runtime: Runtime, node: Node, edge: int) -> HostArray:
+    if isinstance(op := node.op, Product):
         node = products.matmul(_ends(op.args[0], 0, edge), _ends(op.args[1], 1, edge), op.precision)
-    elif abridged:
+    else:
         for axis in range(node.ndim):
             node = _ends(node, axis, edge)
-    (values,) = evaluator.compute(runtime, [node])
-    return np.array2string(values, threshold=0) if abridged else str(values)
+    return evaluator.compute(runtime, [node])[0]
+
+
+def is_shown(node: Node) -> bool:
+    """Whether a notebook shows its values unasked."""
+    return fits_client(node.nbytes) or type(behind_views(node).op) in (Stored, Local)
 
 
 def _ends(node: Node, axis: int, edge: int) -> Node:
