@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -117,6 +118,9 @@ class Operators(Handle):
         return target
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in numpy_api.SOLVER_FUNCTIONS:
+            # The solvers are a layer above arrays, and load with SciPy on first use.
+            return import_module("mgdense.linalg.numpy_api").call(func, args, kwargs)
         if func is np.clip and isinstance(target := kwargs.get("out"), Handle | np.ndarray):
             clipped = eagerly(numpy_api.call_function, func, args, {**kwargs, "out": None})
             with_names(clipped, names.of_operands, *args)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -9,24 +10,36 @@ import numpy as np
 import scipy.linalg
 from sklearn import decomposition
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
+from sklearn.exceptions import ConvergenceWarning
 
 from mgdense.array import Array
 from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
 from mgdense.estimators.base import Estimator, Transformer, checked_statistics, weighted_mean
 from mgdense.functions import gram, squared_norm
+from mgdense.linalg import krylov
 from mgdense.linalg.factorizations import leading_signs, small_svd
-from mgdense.linalg.triangle import Small, check_size, reduced
+from mgdense.linalg.inputs import streamed
+from mgdense.linalg.triangle import MOST_COLUMNS, Small, reduced
 
 # Above this share of the largest, a float64 Gram matrix gives a variance to float32's precision.
 _LEAST_SHARE = 1e-8
 
 
 class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ignore[misc]
-    """Exact principal components, from the triangular factor of the lazily centred matrix.
+    """Principal components of a matrix, which is centred lazily and never copied.
 
-    `n_components` is a count, a share of the variance between 0 and 1, or `None` for all.
-    Parameters that steer scikit-learn's solvers have no effect.
+    `n_components` is a count, a share of the variance between 0 and 1, or `None` for all. `whiten`
+    scales the transformed columns to variance 1. `device` is where NumPy input is fitted.
+
+    With at most 8,192 rows or columns the fit is exact, and takes a few passes over X. Beyond that
+    it needs a count of at most 2,048, and iterates as `mg.linalg.svd` does, to `tol` if that is
+    above 0. It gives a `ConvergenceWarning` if 300 passes are too few. The other parameters steer
+    scikit-learn's solvers, and have no effect.
+
+    >>> from mgdense.estimators import PCA
+    >>> PCA(2).fit_transform(ctx.random((1000, 8), seed=0)).shape
+    (1000, 2)
     """
 
     def __init__(
@@ -57,20 +70,42 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
     def fit(self, X: Any, y: Any = None) -> Self:
         with self._fitting(X) as x:
             self._check(x)
-            (mean,) = checked_statistics(x, weighted_mean(x, None))
-            centred, tall = x - mean, len(x) >= x.shape[1]
-            s, vt, total = self._spectrum(centred if tall else centred.T, x.dtype)
-            variance, shares = s**2 / (len(x) - 1), s**2 / (total or 1)
-            kept = self._count(shares)
-            components = vt[:kept] if tall else _orthonormal((vt[:kept] @ centred).compute())
+            method = self._iterated if min(x.shape) > MOST_COLUMNS else self._factored
+            mean, s, components, total = method(x)
+        variance, shares, kept = s**2 / (len(x) - 1), s**2 / (total or 1), len(components)
         self.n_samples_, self.n_components_ = len(x), kept
         self.mean_, self.components_ = mean.astype(x.dtype), components.astype(x.dtype)
         self.singular_values_ = s[:kept].astype(x.dtype)
         self.explained_variance_ = variance[:kept].astype(x.dtype)
         self.explained_variance_ratio_ = shares[:kept].astype(x.dtype)
-        rest = (s[kept:] ** 2).sum() if len(s) == min(x.shape) else total - (s**2).sum()
+        rest = (s[kept:] ** 2).sum() if len(s) == min(x.shape) else max(total - (s**2).sum(), 0)
         self.noise_variance_ = float(rest / (len(x) - 1) / max(min(x.shape) - kept, 1))
         return self
+
+    def _factored(self, x: Array) -> tuple[Small, Small, Small, float]:
+        """The mean, leading singular values, the components, and the sum of all values' squares."""
+        (mean,) = checked_statistics(x, weighted_mean(x, None))
+        centred, tall = x - mean, len(x) >= x.shape[1]
+        s, vt, total = self._spectrum(centred if tall else centred.T, x.dtype)
+        kept = self._count(s**2 / (total or 1))
+        components = vt[:kept] if tall else _orthonormal((vt[:kept] @ centred).compute())
+        return mean, s, components, total
+
+    def _iterated(self, x: Array) -> tuple[Small, Small, Small, float]:
+        """The same where both sides are long."""
+        count = krylov.checked_count(x, self.n_components, "PCA", "n_components")
+        krylov.check_options(self.tol, None, 0)
+        wide = (x := streamed(x)).astype(np.float64)
+        mean, variances = checked_statistics(x, wide.mean(axis=0), wide.var(axis=0))
+        # In two parts, so that float32 data keeps its fast products and loses none of the mean.
+        centred = x - (rounded := mean.astype(x.dtype))
+        if x.dtype != mean.dtype:
+            centred -= (mean - rounded).astype(x.dtype)
+        found = krylov.largest_triplets(centred, count, self.tol or None)
+        if not found.converged:
+            warnings.warn(f"{found.shortfall('PCA')}; raise tol", ConvergenceWarning, 3)
+        rows = found.right.T.compute()
+        return mean, found.values, rows * leading_signs(rows)[:, None], variances.sum() * len(x)
 
     def _spectrum(self, tall: Array, precision: Any) -> tuple[Small, Small, float]:
         """Enough leading singular values and right vectors, and the sum of all values' squares."""
@@ -137,7 +172,6 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         return np.maximum(np.sqrt(self.explained_variance_), floor) if self.whiten else 1
 
     def _check(self, x: Array) -> None:
-        check_size(x, "PCA")
         if len(x) < 2:
             raise ShapeError(f"PCA needs at least 2 rows, got 1 sample of shape {x.shape}")
         wanted: Any = self.n_components

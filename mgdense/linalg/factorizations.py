@@ -1,8 +1,9 @@
-"""QR and SVD, both from the triangular factor of the tall side."""
+"""QR and SVD, from the triangular factor of the tall side wherever that fits."""
 
 from __future__ import annotations
 
 import operator
+import warnings
 
 import numpy as np
 import scipy.linalg
@@ -11,8 +12,16 @@ from mgdense.array import Array
 from mgdense.context import Context
 from mgdense.errors import ShapeError
 from mgdense.functions import concatenate
-from mgdense.linalg.inputs import real_matrix, replicated, require_finite
-from mgdense.linalg.triangle import Small, check_size, column_norms, condition, reduced
+from mgdense.linalg import krylov
+from mgdense.linalg.inputs import real_matrix, replicated, require_finite, streamed
+from mgdense.linalg.triangle import (
+    MOST_COLUMNS,
+    Small,
+    check_size,
+    column_norms,
+    condition,
+    reduced,
+)
 
 _EPS = np.finfo(np.float64).eps
 # One product with R's inverse leaves Q orthonormal to the condition number times a rounding.
@@ -24,11 +33,17 @@ _SEED = 0x5EED_F111  # unlike one that the data came from
 
 
 def qr(X: Array) -> tuple[Array, Array]:
-    """The reduced `Q, R`, with no negative value on R's diagonal. Runs at the call.
+    """The reduced `Q, R`, with no negative value on R's diagonal.
 
-    For a tall matrix, Q is persisted in blocks of rows and R is replicated.
+    `X` is a matrix of any rank whose short side is at most 8,192. If it is tall, Q is persisted in
+    blocks of rows and R is replicated.
+
+    It runs at the call, in two passes over X. An ill-conditioned X takes several more, and a
+    float64 copy.
 
     >>> Q, R = mg.linalg.qr(ctx.random((1000, 8), seed=0))
+    >>> Q.shape, R.shape
+    ((1000, 8), (8, 8))
     """
     x = real_matrix(X, "qr")
     check_size(x, "qr")
@@ -41,16 +56,34 @@ def qr(X: Array) -> tuple[Array, Array]:
     return _product(basis, to_q, x), replicated(x, r)
 
 
-def svd(X: Array, k: int | None = None) -> tuple[Array, Array, Array]:
-    """The reduced `U, s, Vt`, or their first `k` triplets. Runs at the call.
+def svd(
+    X: Array,
+    k: int | None = None,
+    *,
+    tol: float | None = None,
+    maxiter: int | None = None,
+    seed: int = 0,
+) -> tuple[Array, Array, Array]:
+    """The reduced `U, s, Vt` of the matrix `X`, or its `k` largest values and their vectors.
 
     The long side's vectors are persisted in blocks, and the rest is replicated. The largest entry
     of each vector of the short side is positive.
 
+    It runs at the call. If the short side is at most 8,192, it is exact and costs what `qr` does.
+    Beyond that it needs a `k` of at most 2,048, and iterates from a random start that `seed` fixes.
+    It stops once the residual of each triplet is within `tol` times the largest value, and ten
+    times `tol` times its own. `tol` is 1e-4 for float32 and 1e-8 for float64 by default. That
+    takes about ten passes over X if the values decay, and tens if they are nearly equal. After
+    `maxiter` passes, 300 by default, it returns what it has with a `RuntimeWarning`.
+
     >>> U, s, Vt = mg.linalg.svd(ctx.random((1000, 8), seed=0), k=2)
+    >>> U.shape, s.shape, Vt.shape
+    ((1000, 2), (2,), (2, 8))
     """
     x = real_matrix(X, "svd")
-    check_size(x, "svd")
+    krylov.check_options(tol, maxiter, seed)
+    if min(x.shape) > MOST_COLUMNS:
+        return _truncated(x, krylov.checked_count(x, k, "svd", "k"), tol, maxiter, seed)
     if k is not None and not 1 <= operator.index(k) <= min(x.shape):
         raise ShapeError(f"svd: k must be from 1 to {min(x.shape)} for shape {x.shape}, got {k}")
     if fat := len(x) < x.shape[1]:
@@ -60,6 +93,21 @@ def svd(X: Array, k: int | None = None) -> tuple[Array, Array, Array]:
     u, s, vt = small_svd(r)
     long, short = _product(basis, to_q @ u[:, :k], x), replicated(x, vt[:k])
     values = replicated(x, s[:k])
+    return (short.T, values, long.T) if fat else (long, values, short)
+
+
+def _truncated(
+    x: Array, k: int, tol: float | None, maxiter: int | None, seed: int
+) -> tuple[Array, Array, Array]:
+    found = krylov.largest_triplets(streamed(x), k, tol, maxiter, seed)
+    if not found.converged:
+        warnings.warn(f"{found.shortfall('svd')}; raise maxiter or tol", RuntimeWarning, 3)
+    fat = len(x) < x.shape[1]
+    long, short = (found.right, found.left) if fat else (found.left, found.right)
+    rows = short.astype(x.dtype).T.compute()
+    signs = leading_signs(rows).astype(x.dtype)
+    long, short = (long.astype(x.dtype) * signs).persist(), replicated(x, rows * signs[:, None])
+    values = replicated(x, found.values)
     return (short.T, values, long.T) if fat else (long, values, short)
 
 

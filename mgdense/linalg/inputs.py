@@ -9,7 +9,9 @@ import numpy as np
 from mgdense.array import Array, checked
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.evaluation.checkpoints import leaves
 from mgdense.expr.dtypes import TYPES, widened
+from mgdense.expr.operations import Read
 from mgdense.functions import all_finite, validate
 from mgdense.ops.conversion import unwidened
 from mgdense.ops.frames import is_dask
@@ -52,6 +54,12 @@ def resident(x: Array) -> Array:
         return x
     stored = x._like(unwidened(x._node))
     return stored.persist().astype(x.dtype) if Context.of(x).can_hold(stored.nbytes) else x
+
+
+def streamed(x: Array) -> Array:
+    """The same, but a matrix that is larger than its files, as a kernel matrix is, stays lazy."""
+    read = sum(leaf.size for leaf in leaves(x._node) if type(leaf.op) is Read)
+    return resident(x) if x.size <= read else x
 
 
 def require_finite(x: Array, name: str) -> None:

@@ -30,6 +30,8 @@ _ESTIMATE_MARGIN = 10
 
 
 class LstsqResult(NamedTuple):
+    """What `lstsq` returns."""
+
     x: Array
     residual_norm: Any
     """A float, or a NumPy vector with one norm for each right-hand side."""
@@ -44,10 +46,14 @@ class Solution(NamedTuple):
 
 
 def lstsq(X: Array, y: Any, *, rcond: float | None = None) -> LstsqResult:
-    """The `x` of least norm among those that minimize `X @ x - y`. Runs at the call.
+    """The `x` of least norm among those that minimize the norm of `X @ x - y`.
 
-    `y` is a vector or a matrix of right-hand sides, and `x` is replicated. With each column of X
-    scaled to norm 1, singular values under `rcond` times the largest count as zero.
+    `X` is a matrix whose short side is at most 8,192, and `y` a vector or a matrix of right-hand
+    sides. With each column of X scaled to norm 1, singular values under `rcond` times the largest
+    count as zero; the default lies just above rounding. The result holds `x`, which is replicated,
+    `residual_norm` and `rank`.
+
+    It runs at the call, in a few passes over X and more if X is ill-conditioned or wide.
 
     >>> X = ctx.random((1000, 8), seed=0)
     >>> mg.linalg.lstsq(X, X @ np.ones(8)).rank

@@ -13,28 +13,37 @@ import scipy.sparse.linalg
 
 from mgdense.array import Array
 from mgdense.context import Context
-from mgdense.errors import ShapeError
-from mgdense.linalg.inputs import beside_rows, real_matrix, replicated, require_finite, resident
+from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.expr.dtypes import widened
+from mgdense.handle import unwrapped
+from mgdense.linalg.inputs import real, real_matrix, require_finite, streamed
 from mgdense.linalg.triangle import Small
+from mgdense.ops.creation import host_array
 from mgdense.progress import step_counter
 
 
 class CgResult(NamedTuple):
-    x: Array
+    """What `cg` returns."""
+
+    x: Any
+    """A replicated Array, or a NumPy vector if no argument was an Array."""
     converged: bool
     n_iter: int
     residual_norm: float
 
 
 def aslinearoperator(X: Array) -> scipy.sparse.linalg.LinearOperator:
-    """X for SciPy's iterative solvers. Each product is one pass, in X's precision.
+    """The matrix `X` as a `LinearOperator`, for SciPy's iterative solvers.
 
-    Vectors are NumPy arrays on the client. A lazily read file is loaded first.
+    Vectors are NumPy arrays on the client. Each product is one pass over X, in X's precision. A
+    lazily read file that fits is loaded first, and any other lazy matrix is never stored.
 
+    >>> from scipy.sparse.linalg import svds
     >>> A = mg.linalg.aslinearoperator(ctx.random((1000, 8), seed=0))
-    >>> s = scipy.sparse.linalg.svds(A, k=2, return_singular_vectors=False)
+    >>> svds(A, k=2, return_singular_vectors=False).shape
+    (2,)
     """
-    x = resident(real_matrix(X, "aslinearoperator").copy())
+    x = streamed(real_matrix(X, "aslinearoperator").copy())
 
     def times(matrix: Array, v: Small) -> Any:
         if np.iscomplexobj(v):
@@ -51,52 +60,121 @@ def aslinearoperator(X: Array) -> scipy.sparse.linalg.LinearOperator:
     )
 
 
-def cg(A: Array, b: Any, *, rtol: float = 1e-5, maxiter: int | None = None) -> CgResult:
-    """Solves `A @ x = b` for a symmetric positive definite A. Runs at the call, a pass a step.
+def cg(
+    A: Any,
+    b: Any,
+    *,
+    M: Any = None,
+    x0: Any = None,
+    rtol: float = 1e-5,
+    atol: float = 0.0,
+    maxiter: int | None = None,
+) -> CgResult:
+    """Solves `A @ x = b` for a symmetric positive definite A, by conjugate gradients.
 
-    It has converged if the true residual is at most `rtol` times the norm of `b`. `maxiter` is ten
-    times the size by default. `x` is replicated.
+    `A` is an Array, or whatever SciPy takes for an operator. So is the preconditioner `M`, which
+    approximates the inverse of A; a vector stands for a diagonal matrix. `x0` is the start, or else
+    zero. It has converged if the true residual's norm is at most `rtol` times that of `b`, or
+    `atol`. `maxiter` bounds the steps, at ten times the size by default.
 
-    >>> X = ctx.random((1000, 8), seed=0)
-    >>> mg.linalg.cg(mg.gram(X).persist(), np.ones(8)).converged
+    It runs at the call. Each step is one pass over A and one over M, and a lazy matrix is made
+    again in each, never stored.
+
+    >>> X = ctx.random((200, 3), seed=0)
+    >>> K = np.exp(-mg.cdist(X, X) ** 2) + 0.1 * ctx.eye(200)
+    >>> mg.linalg.cg(K, np.ones(200), M=1 / np.diag(K)).converged
     True
     """
-    a = real_matrix(A, "cg")
-    if len(a) != a.shape[1] or np.ndim(b) != 1:
-        raise ShapeError(f"cg takes a square matrix and a vector, got {a.shape} and {np.shape(b)}")
-    if not rtol >= 0 or (maxiter is not None and operator.index(maxiter) < 0):
-        raise ValueError(f"rtol and maxiter must be 0 or more, got {rtol!r} and {maxiter!r}")
-    a, side = resident(a), beside_rows(a, b, "b")
-    require_finite(a, "A")
-    require_finite(side, "b")
-    matrix, target = aslinearoperator(a), side.compute().astype(np.float64)
+    shape = _shape(A)
+    if len(shape) != 2 or shape[0] != shape[1] or np.ndim(b) != 1:
+        raise ShapeError(f"cg takes a square matrix and a vector, got {shape} and {np.shape(b)}")
+    if not (rtol >= 0 and atol >= 0) or (maxiter is not None and operator.index(maxiter) < 0):
+        raise ValueError(
+            f"rtol, atol and maxiter must be 0 or more, got {rtol!r}, {atol!r} and {maxiter!r}"
+        )
+    if M is not None and _shape(M) not in (shape, shape[:1]):
+        raise ShapeError(f"M has shape {_shape(M)} and A {shape}; it needs {shape} or {shape[:1]}")
+    arrays = [given for given in (A, b, M, x0) if isinstance(given, Array)]
+    if arrays:
+        unwrapped(arrays)  # refuses arrays of different contexts
+    target, start = _vector(b, "b", shape), None if x0 is None else _vector(x0, "x0", shape)
+    matrix, inverse = _operator(A, "A"), None if M is None else _operator(M, "M")
     size = scipy.linalg.norm(target) or 1.0
     x, residual, steps = np.zeros_like(target), target / size, 0
-    most = 10 * len(a) if maxiter is None else maxiter
+    if start is not None and target.any():
+        x, residual = start / size, residual - matrix @ (start / size)
+    most, goal = 10 * shape[0] if maxiter is None else maxiter, max(rtol, atol / size)
     # The recurrence drifts from the true residual, so it starts again for as long as that helps.
-    with step_counter("Solving", Context.of(a).progress) as bar:
-        while (left := np.linalg.norm(residual)) > rtol and steps < most:
-            change, taken = _descend(matrix, residual, rtol / left, most - steps, bar.update)
-            steps, after = steps + taken, target / size - matrix @ (x + change)
-            if (remaining := np.linalg.norm(after)) < left or not x.any():
+    with step_counter("Solving", any(Context.of(v).progress for v in arrays)) as bar:
+        while (left := np.linalg.norm(residual)) > goal and steps < most:
+            change, taken = _descend(
+                matrix, inverse, residual, goal / left, most - steps, bar.update
+            )
+            after = target / size - matrix @ (x + change)
+            if (remaining := np.linalg.norm(after)) < left or not steps:
                 x, residual = x + change, after
+            steps += taken
             if not remaining < left / 2:
                 break
-    left = np.linalg.norm(residual)
-    return CgResult(replicated(a, x * size), bool(left <= rtol), steps, float(left * size))
+    left, dtype = np.linalg.norm(residual), np.float32 if matrix.dtype == np.float32 else np.float64
+    found: Any = (x * size).astype(dtype)
+    if arrays:
+        found = Context.of(arrays[0]).asarray(found, partition="replicated")
+    return CgResult(found, bool(left <= goal), steps, float(left * size))
+
+
+def _shape(matrix: Any) -> tuple[int, ...]:
+    if callable(matrix) and not hasattr(matrix, "shape"):
+        raise TypeError(
+            f"cg takes matrices and operators, got the function {matrix!r}; wrap it in "
+            "scipy.sparse.linalg.LinearOperator(shape, matvec=function)"
+        )
+    return tuple(np.shape(matrix))
+
+
+def _vector(values: Any, name: str, shape: tuple[int, ...]) -> Small:
+    vector = values if isinstance(values, Array) else host_array(values)
+    if vector.shape != shape[:1]:
+        raise ShapeError(
+            f"{name} has shape {vector.shape} and the matrix {shape}; it needs one entry for each "
+            "row"
+        )
+    widened(vector.dtype)
+    found = np.asarray(vector, np.float64)
+    if len(bad := np.flatnonzero(~np.isfinite(found))):
+        raise InvalidDataError(
+            f"{name} holds {len(bad)} NaN or infinite values, the first at row {bad[0]}; "
+            "np.nan_to_num replaces them"
+        )
+    return found
+
+
+def _operator(matrix: Any, name: str) -> scipy.sparse.linalg.LinearOperator:
+    if len(shape := _shape(matrix)) == 1:
+        matrix = scipy.sparse.diags_array(_vector(matrix, name, shape * 2))
+    elif isinstance(matrix, Array):
+        require_finite(matrix := streamed(real(matrix)), name)
+        return aslinearoperator(matrix)
+    elif not (hasattr(matrix, "matvec") or scipy.sparse.issparse(matrix)):
+        matrix = host_array(matrix)
+    if (found := scipy.sparse.linalg.aslinearoperator(matrix)).dtype.kind == "c":
+        raise TypeError(f"cg takes real values, and {name} holds {found.dtype}; use SciPy's cg")
+    return found
 
 
 def _descend(
-    matrix: Any, b: Small, rtol: float, most: int, on_step: Callable[[], Any]
+    matrix: Any, inverse: Any, b: Small, rtol: float, most: int, on_step: Callable[[], Any]
 ) -> tuple[Small, int]:
     """SciPy's last iterate, or the last one before a division by zero, and the steps to it."""
     last, steps = np.zeros_like(b), 0
 
     def record(x: Small) -> None:
         nonlocal steps
+        if not np.isfinite(x).all():  # an operator gave NaN, which no later step can mend
+            raise FloatingPointError
         last[:], steps = x, steps + 1
         on_step()
 
     with contextlib.suppress(FloatingPointError), np.errstate(divide="raise", invalid="raise"):
-        scipy.sparse.linalg.cg(matrix, b, rtol=rtol, maxiter=most, callback=record)
+        scipy.sparse.linalg.cg(matrix, b, rtol=rtol, maxiter=most, M=inverse, callback=record)
     return last, steps

@@ -20,7 +20,9 @@ from mgdense.ops import (
     compaction,
     conversion,
     counting,
+    covariance,
     creation,
+    diagonals,
     distinct,
     elementwise,
     indexing,
@@ -123,6 +125,12 @@ def _transpose(a: Node, axes: Any = None) -> Node:
     return views.transpose(a) if list(order) == [1, 0] else a
 
 
+def _trace(
+    a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None
+) -> Node:
+    return _accumulating("sum", diagonals.diagonal(a, offset, axis1, axis2), None, dtype, out)
+
+
 def _nan_to_num(
     x: Node, copy: bool = True, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
 ) -> Node:
@@ -218,6 +226,12 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.result_type: elementwise.joint_type,
     np.vdot: lambda a, b: norms.vdot(a, b),
     np.transpose: _transpose,
+    np.diag: diagonals.diag,
+    np.diagonal: diagonals.diagonal,
+    np.trace: _trace,
+    np.triu: diagonals.triu,
+    np.tril: diagonals.tril,
+    np.outer: diagonals.outer,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
@@ -242,6 +256,8 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.bincount: counting.bincount,
     np.histogram: counting.histogram,
     np.average: averaging.average,
+    np.cov: covariance.cov,
+    np.corrcoef: covariance.corrcoef,
     np.take: indexing.take,
     np.roll: _roll,
     np.dot: _dot,
@@ -252,6 +268,10 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.shares_memory: partial(sharing.overlap, np.shares_memory),
 }
 
+_SOLVERS = "qr svd svdvals lstsq solve inv cholesky eigh eigvalsh slogdet det"
+SOLVER_FUNCTIONS = frozenset(getattr(np.linalg, name) for name in _SOLVERS.split())
+"""These are in `linalg/numpy_api.py`, since they are built on arrays and not on expressions."""
+
 _COMPOUND_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.divmod: elementwise.divmod_,
     np.modf: elementwise.modf,
@@ -260,20 +280,28 @@ _COMPOUND_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
 
 
 def call_function(runtime: Runtime, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = f"{function.__module__}.{function.__name__}"
     if function in EAGER_FUNCTIONS:
         ours: Callable[..., Any] = partial(EAGER_FUNCTIONS[function], runtime)
     elif function in LAZY_FUNCTIONS:
         ours = LAZY_FUNCTIONS[function]
     else:
-        raise unsupported(name)
+        raise unsupported(_name(function))
+    return called(function, ours, args, kwargs)
+
+
+def _name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}"
+
+
+def called(function: Any, ours: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls our form of a NumPy function, and names any argument that it does not take."""
     try:
         return ours(*args, **kwargs)
     except TypeError:  # only now, since a signature takes longer than the call
         try:
             inspect.signature(ours).bind(*args, **kwargs)
         except TypeError as error:
-            raise unsupported(f"this form of {name} ({error})") from None
+            raise unsupported(f"this form of {_name(function)} ({error})") from None
         raise
 
 

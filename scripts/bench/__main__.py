@@ -24,6 +24,7 @@ SECTIONS = (
     "scaling",
     "model",
     "solvers",
+    "truncated",
     "files",
     "beyond_pool",
     "beyond_card",

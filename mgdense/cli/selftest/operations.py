@@ -199,6 +199,15 @@ def _cg(d: Operands) -> Any:
     return mg.linalg.cg(a, d.w, rtol=SOLVED[d.layout.dtype] / 20).x
 
 
+def _diagonals(d: Operands) -> Any:
+    return np.diag(d.x, -5), np.triu(d.x, -99), np.diag(d.v[:99], 1), np.outer(d.v, d.w)
+
+
+def _square_problems(d: Operands) -> Any:
+    a = d.x.T @ d.x
+    return np.linalg.solve(a, d.w), np.linalg.cholesky(a), np.linalg.eigh(a).eigenvalues
+
+
 def _logistic(kind: Any, d: Operands, **options: Any) -> Any:
     return kind(**options).fit(d.x, d.v > 1).coef_
 
@@ -244,6 +253,7 @@ OPERATIONS: dict[str, list[Operation]] = {
         Operation("arange and eye", EXACT,
                   lambda d: d.ctx.eye(len(d.x), len(d.w), 1, **d.like_x) * d.ctx.arange(len(d.w)),
                   lambda d: np.eye(len(d.x), len(d.w), 1) * np.arange(len(d.w))),
+        Operation("diagonals and outer", ROUNDED, _diagonals),
         Operation("roll and stack", EXACT, lambda d: np.stack([np.roll(d.x, 99)[:, 1], d.v], 1)),
         Operation("map_rows", EXACT, lambda d: d.x.map_rows(_larger, d.y, width=1),
                   lambda d: _larger(d.x, d.y)),
@@ -330,6 +340,8 @@ OPERATIONS: dict[str, list[Operation]] = {
                   lambda d: np.linalg.svd(d.x, compute_uv=False)),
         Operation("lstsq", SOLVED, lambda d: mg.linalg.lstsq(d.x, d.v).x,
                   lambda d: np.linalg.lstsq(d.x, d.v)[0]),
+        Operation("np.linalg", SOLVED, _square_problems),
+        Operation("cov and corrcoef", ROUNDED, lambda d: (np.cov(d.x.T), np.corrcoef(d.x.T))),
         Operation("cg", SOLVED, _cg, lambda d: np.linalg.solve(d.x.T @ d.x, d.w)),
     ],
     "estimators": [

@@ -1,0 +1,183 @@
+"""The largest singular triplets of a matrix with two long sides, by block Lanczos.
+
+Each pass multiplies the newest block of one side's basis by the matrix, and the product extends the
+other side's (Golub and Kahan's bidiagonalization). Both stay on the workers. The client holds the
+matrix projected onto them. Its triplets are the estimates, and its last block gives the residuals.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from mgdense.array import Array
+from mgdense.context import Context
+from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.functions import nrm_max
+from mgdense.linalg.bases import joined, next_block
+from mgdense.linalg.inputs import require_finite
+from mgdense.linalg.triangle import MOST_COLUMNS, Small
+from mgdense.progress import step_counter
+
+_MOST_TRIPLETS = 2048
+_LEAST_PASSES, _MOST_PASSES = 3, 300
+_TOLERANCE = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
+# A residual this small beside the largest value is the products' own rounding.
+_ROUNDING = {np.dtype(np.float32): 5e-7, np.dtype(np.float64): 1e-13}
+# Above this share of the largest, squares give singular values to the data's precision.
+_LEAST_SHARE = {np.dtype(np.float32): 1e-8, np.dtype(np.float64): 1e-3}
+# A value's error is near the square of its residual, so smaller values need not meet `tol` itself.
+_SLACK = 10
+_WIDTH_UNIT = 64
+_MOST_BLOCKS = 6
+_SEED = 0x5EED_1A2C  # unlike one that the data came from
+
+
+class Triplets(NamedTuple):
+    left: Array
+    """Lazy float64 columns, as are `right`'s."""
+    values: Small
+    right: Array
+    passes: int
+    converged: bool
+    residual: float
+    """The largest of those that miss the tolerance, as a share of its singular value."""
+
+    def shortfall(self, name: str) -> str:
+        return (
+            f"{name} has not converged in {self.passes} passes over the matrix: a residual is "
+            f"still {self.residual:.1e} of its singular value"
+        )
+
+
+def check_options(tol: float | None, maxiter: int | None, seed: int) -> None:
+    if tol is not None and not (isinstance(tol, Real) and 0 <= tol < math.inf):
+        raise ValueError(f"tol must be a number of 0 or more, or None, got {tol!r}")
+    if maxiter is not None and not (isinstance(maxiter, Integral) and maxiter >= _LEAST_PASSES):
+        raise ValueError(
+            f"maxiter must be an integer of {_LEAST_PASSES} or more, or None, got {maxiter!r}"
+        )
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be an integer of 0 or more, got {seed!r}")
+
+
+def checked_count(x: Array, k: Any, function: str, name: str) -> int:
+    if not hasattr(k, "__index__") or not 1 <= operator.index(k) <= _MOST_TRIPLETS:
+        raise ShapeError(
+            f"{function} of a matrix with over {MOST_COLUMNS:,} rows and columns finds only the "
+            f"largest values, got shape {x.shape} and {name}={k!r}; give {name} from 1 to "
+            f"{_MOST_TRIPLETS:,}, or use scipy.sparse.linalg.svds on mg.linalg.aslinearoperator(X)"
+        )
+    return operator.index(k)
+
+
+def largest_triplets(
+    x: Array, k: int, tol: float | None = None, maxiter: int | None = None, seed: int = 0
+) -> Triplets:
+    """See `svd` for the arguments. Both sides must be as long as three blocks are wide."""
+    tol = _TOLERANCE[x.dtype] if tol is None else tol
+    last = _MOST_PASSES if maxiter is None else maxiter
+    # Spare columns widen the gap that sets the rate, and cost little until they fill another tile.
+    width = -(-(k + min(max(k // 2, 32), 512)) // _WIDTH_UNIT) * _WIDTH_UNIT
+    room = min(_MOST_BLOCKS, min(*x.shape, MOST_COLUMNS) // width - 1)
+    bases, checks = _Bases(x, width, seed), _Checks()
+    with step_counter("Factoring", Context.of(x).progress) as bar:
+        while True:
+            bases.extend()
+            bar.update()
+            is_full = len(bases.projected) >= room * width
+            if not (is_full or bases.passes >= min(checks.due, last)):
+                continue
+            count = room // 2 * width if is_full else k
+            a, s, b = _leading(bases.projected, count, _LEAST_SHARE[x.dtype])
+            residuals = np.linalg.norm(bases.remainder @ b[-width:, :k], axis=0)
+            allowed = tol * np.minimum(s[0], _SLACK * s[:k]) + _ROUNDING[x.dtype] * max(s[0], 1)
+            if not (missed := residuals > allowed).any() or bases.passes >= last:
+                break
+            checks.record(bases.passes, (residuals / allowed).max())
+            if is_full:
+                bases.restart(a, s, b)
+    left, right = bases.combined(a[:, :k], b[:, :k])
+    worst = (residuals[missed] / np.maximum(s[:k], allowed)[missed]).max(initial=0)
+    return Triplets(left, s[:k] * bases.unit, right, bases.passes, not missed.any(), float(worst))
+
+
+class _Bases:
+    """After a pass, `matrix @ source = unit * target @ [projected, [0, remainder]]`, by rows.
+
+    `matrix` is X and its transpose by turns, and the two bases change places with it.
+    """
+
+    def __init__(self, x: Array, width: int, seed: int) -> None:
+        self._flipped = len(x) < x.shape[1]
+        self._matrix = x.T if self._flipped else x
+        short, self.passes = min(x.shape), 1
+        start = Context.of(x).random((short, width), seed=_SEED + int(seed), partition="replicated")
+        product = self._times(start / math.sqrt(short))
+        # In this unit the largest singular value is at least about 1, and no square overflows.
+        self.unit = float(nrm_max(product))
+        if not math.isfinite(self.unit):
+            require_finite(x, "X")
+            raise InvalidDataError(f"X's values are too large to add up in {x.dtype}; scale them")
+        # The random block holds next to nothing of the answer, so it joins no basis.
+        self._source: list[Array] = []
+        self._target = [self._orthonormal([], product)[0]]
+        self.projected, self.remainder = np.zeros((0, 0)), np.zeros((0, 0))
+
+    def extend(self) -> None:
+        self._matrix, self._flipped = self._matrix.T, not self._flipped
+        self._source, self._target = self._target, self._source
+        self.passes += 1
+        block, coefficients = self._orthonormal(self._target, self._times(self._source[-1]))
+        self._target.append(block)
+        along, self.remainder = np.split(coefficients, [self.projected.shape[1]])
+        self.projected = np.hstack((self.projected.T, along))
+
+    def restart(self, a: Small, s: Small, b: Small) -> None:
+        """Keeps only these triplets of the projected matrix, and the block to multiply next."""
+        self._target = [(joined(self._target[:-1]) @ a).persist(), self._target[-1]]
+        self._source = [(joined(self._source) @ b).persist()]
+        self.projected = np.diag(s)
+
+    def combined(self, a: Small, b: Small) -> tuple[Array, Array]:
+        """X's left and right vectors, from the projected matrix's."""
+        u, v = joined(self._target[:-1]) @ a, joined(self._source) @ b
+        return (v, u) if self._flipped else (u, v)
+
+    def _times(self, block: Array) -> Array:
+        return (self._matrix @ block.astype(self._matrix.dtype).persist()).persist()
+
+    def _orthonormal(self, basis: list[Array], product: Array) -> tuple[Array, Small]:
+        scaled = product.astype(np.float64) / (self.unit or 1)
+        return next_block(basis, scaled, product.dtype, self.passes)
+
+
+class _Checks:
+    """When to factor the projected matrix next, which can take the client as long as a pass."""
+
+    def __init__(self) -> None:
+        self.due = _LEAST_PASSES
+        self._before: tuple[int, float] | None = None
+
+    def record(self, passes: int, excess: float) -> None:
+        """`excess` is the factor by which the worst residual is too large."""
+        wait, gap = 1, math.log(excess)
+        if self._before and (rate := (self._before[1] - gap) / (passes - self._before[0])) > 0:
+            wait = max(1, min(int(0.75 * gap / rate), passes))  # early, since the rate improves
+        self.due, self._before = passes + wait, (passes, gap)
+
+
+def _leading(matrix: Small, count: int, least_share: float) -> tuple[Small, Small, Small]:
+    """The first triplets of a small matrix that is no taller than wide, with vectors as columns."""
+    size = len(matrix)
+    squares, a = scipy.linalg.eigh(matrix @ matrix.T, subset_by_index=(size - count, size - 1))
+    if len(squares) == count and squares[0] > least_share * squares[-1]:
+        a, s = a[:, ::-1], np.sqrt(squares[::-1])
+        return a, s, matrix.T @ a / s
+    a, s, bt = np.linalg.svd(matrix, full_matrices=False)
+    return a[:, :count], s[:count], bt[:count].T
