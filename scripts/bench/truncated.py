@@ -22,13 +22,14 @@ def matrix(ctx: mg.Context, copies: int) -> mg.Array:
     """Dense, with exactly `VALUES`: both sides' vectors are cosine bases with random signs."""
     rows, k = copies * COLUMNS, ctx.arange(COLUMNS, partition="replicated")
 
-    def cosines(length: int, seed: int) -> Any:
+    def cosines(length: int) -> Any:
         angles = (ctx.arange(length)[:, None] + 0.5) * (k + 0.5) * (np.pi / length)
-        signs = np.sign(ctx.random(length, seed=seed))[:, None]
-        return np.cos(angles) * signs * np.sqrt(2 / length)
+        return np.cos(angles) * np.sqrt(2 / length)
 
-    left = (cosines(rows, 1) * VALUES).astype(np.float32).persist()
-    return (left @ cosines(COLUMNS, 2).astype(np.float32).persist().T).persist()
+    # With equal signs the two bases would cancel away from the diagonal.
+    signs = np.random.default_rng(0).choice([-1, 1], COLUMNS)
+    left = (cosines(rows) * (signs * VALUES)).astype(np.float32).persist()
+    return (left @ cosines(COLUMNS).astype(np.float32).persist().T).persist()
 
 
 def error(values: Any) -> float:
