@@ -48,6 +48,7 @@ from mgdense.functions import (
     validate,
     vdot,
 )
+from mgdense.io.keys.public import Keys
 from mgdense.io.writing import write
 from mgdense.ops.validity import ValidityReport
 from mgdense.version import __version__
@@ -63,6 +64,7 @@ __all__ = [
     "DataLostError",
     "DeviceError",
     "InvalidDataError",
+    "Keys",
     "MgdenseError",
     "OutOfMemoryError",
     "ShapeError",

@@ -20,6 +20,7 @@ from mgdense.expr.dtypes import HALVES, INT64, DType, HostArray, held, is_narrow
 from mgdense.expr.program import Precision
 from mgdense.interrupts import interrupt_deferred
 from mgdense.io import files
+from mgdense.io.keys.public import Keys
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
 from mgdense.ops import conversion, creation, frames, importing, products, ranges, views
@@ -192,10 +193,10 @@ class Context:
         return context
 
     @classmethod
-    def of(cls, x: Array) -> Self:
+    def of(cls, x: Array | Keys) -> Self:
         """The context that an array belongs to."""
         context = cls.__new__(cls)
-        context._runtime = checked(x)._runtime
+        context._runtime = checked(x._rows if isinstance(x, Keys) else x)._runtime
         return context
 
     def __eq__(self, other: object) -> bool:
@@ -512,6 +513,39 @@ class Context:
             options,
             lambda shape, kind: self._layout(shape, kind, "rows", "C", parts),
         )
+
+    def read_keys(self, path: files.PathLike, columns: Columns, **options: Any) -> Keys:
+        """Opens columns of any type in a CSV or Parquet file or folder, for `mg.write` to carry.
+
+        `columns` are names or numbers. `options` are `format` and those of `read` for a text file,
+        and the same ones give the same rows. A text file's rows are counted now, and its cells
+        stay text. The values are read when they are written, so the file must not change.
+
+        >>> from pathlib import Path
+        >>> _ = Path("people.csv").write_text("id,age\\n007,41\\n008,\\n009,29\\n")
+        >>> keys, age = ctx.read_keys("people.csv", "id"), ctx.read("people.csv", columns="age")
+        >>> known = np.isfinite(age)
+        >>> mg.write({"id": keys[known], "age": age[known]}, "known.csv", overwrite=True)
+        >>> Path("known.csv").read_text().split()
+        ['"id","age"', '"007",41', '"009",29']
+        """
+        self._runtime.check_open()
+        table = files.read_keys(self._runtime, path, columns, options)
+        return Keys(table, self.arange(table.height))
+
+    def askeys(self, values: Any) -> Keys:
+        """`Keys` from a small frame or dict of columns, such as the names of classes.
+
+        `values` is whatever `pyarrow.table` takes. All of it goes to each block that is written.
+
+        >>> names = ctx.askeys({"kind": ["ash", "birch"]})
+        >>> names[ctx.asarray([1, 0, 1])].compute()["kind"].to_pylist()
+        ['birch', 'ash', 'birch']
+        """
+        from mgdense.io.keys.opening import held_table
+
+        table = held_table(values)
+        return Keys(table, self.arange(table.height))
 
     def _layout(
         self,

@@ -45,6 +45,12 @@ def share(text: str) -> float:
     return _number(text, high=1)
 
 
+def fraction(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a number between 0 and 1, as in 0.2, got {text!r}")
+    return float(text)
+
+
 def positive(text: str) -> float:
     return _number(text, 1e-300, float("inf"))
 
@@ -113,7 +119,25 @@ def _add_reading(command: argparse.ArgumentParser, title: str = "how to read the
     group.add_argument("--empty-rows", choices=("skip", "nan"), help="text: rows with no value")
 
 
-def _add_second_reading(command: argparse.ArgumentParser, flag: str, name: str) -> None:
+def _add_keep(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--keep",
+        action="append",
+        metavar="A,B",
+        help="carry these columns, of any type, unchanged to a Parquet or CSV output, and leave "
+        "them out of the matrix",
+    )
+
+
+def _add_impute(command: argparse.ArgumentParser, about: str) -> None:
+    command.add_argument(
+        "--impute", choices=("mean", "median"), help=f"fill each NaN from its column{about}"
+    )
+
+
+def _add_second_reading(
+    command: argparse.ArgumentParser, flag: str, name: str
+) -> argparse.ArgumentParser:
     _add_reading(own := argparse.ArgumentParser(prog=flag, add_help=False, usage=argparse.SUPPRESS))
     command.add_argument(
         flag,
@@ -123,6 +147,7 @@ def _add_second_reading(command: argparse.ArgumentParser, flag: str, name: str) 
         metavar="OPTIONS",
         help=f"how to read {name}, as in {flag}='--dataset y'",
     )
+    return own
 
 
 def _add_results(command: argparse.ArgumentParser, saved: str) -> None:
@@ -135,6 +160,7 @@ def _add_model(command: argparse.ArgumentParser, plotted: str) -> None:
     command.add_argument("--drop-nonfinite", action="store_true", help="skip rows with NaN or inf")
     command.add_argument("--standardize", action="store_true", help="scale columns to variance 1")
     command.add_argument("--plot", type=Path, metavar="FILE.png", help=f"draw {plotted}")
+    command.set_defaults(impute=None, test_size=None)
     _add_results(command, "the model")
     _add_reading(command, "how to read X")
 
@@ -181,13 +207,22 @@ def parser() -> argparse.ArgumentParser:
 
     def copying(name: str, about: str) -> argparse.ArgumentParser:
         copy = command(name, about)
+        if name == "predict":
+            copy.add_argument(
+                "model",
+                type=Path,
+                metavar="MODEL",
+                help="a folder from --out of fit, pca or kmeans. A model is a pickle, which can "
+                "run any code: load one only from a source that you trust",
+            )
         copy.add_argument("file", type=Path, metavar="IN")
         copy.add_argument("out", type=Path, metavar="OUT")
         copy.add_argument("--overwrite", action="store_true", help="replace OUT, which may be IN")
         _add_reading(copy)
         return copy
 
-    copying("clean", "copy the rows with no NaN or inf")
+    clean = copying("clean", "copy the rows with no NaN or inf")
+    _add_impute(clean, ", and drop only the rows with inf")
     copying("convert", "copy to another format")
 
     gemm = command("gemm", "write alpha * op(A) @ op(B) to OUT")
@@ -210,6 +245,11 @@ def parser() -> argparse.ArgumentParser:
         "--target", required=True, metavar="COLUMN-OR-FILE", help="a name, a number or a file"
     )
     _add_second_reading(fit, "--target-options", "a target file")
+    _add_impute(fit, "; the model saves the values")
+    fit.add_argument(
+        "--test-size", type=fraction, metavar="F", help="hold out this share of the rows, to score"
+    )
+    fit.add_argument("--seed", type=_seed, help="picks the rows to hold out; default: 0")
     fit.add_argument("--no-intercept", action="store_true")
     fit.add_argument("--alpha", type=amount, help="ridge: the penalty; default: 1")
     fit.add_argument("-C", "--C", type=positive, help="logistic: inverse penalty; default: 1")
@@ -219,6 +259,8 @@ def parser() -> argparse.ArgumentParser:
         action="store_true",
         help="logistic: every text in the target names a class, even 2, NA or ?",
     )
+    # This abbreviation is older than --test-size.
+    fit.add_argument("--te", dest="text_labels", action="store_true", help=argparse.SUPPRESS)
     fit.add_argument("--class-weight", choices=("balanced",), help="logistic")
     fit.add_argument("--tol", type=amount, help="logistic; default: 1e-4")
     fit.add_argument("--max-iter", type=_count, help="logistic; default: 1000")
@@ -235,12 +277,14 @@ def parser() -> argparse.ArgumentParser:
     kmeans.add_argument("--max-iter", type=_count, default=300, help="default: 300")
     kmeans.add_argument("--tol", type=amount, default=1e-4, help="default: 1e-4")
 
+    predict = copying("predict", "write what a saved model gives for each row")
+
     neighbors = copying("neighbors", "write each query's nearest rows, exactly")
     neighbors.add_argument("-k", type=_count, required=True, help="how many for each query")
     neighbors.add_argument(
         "--queries", type=Path, metavar="FILE", help="default: each row of IN, among the others"
     )
-    _add_second_reading(neighbors, "--queries-options", "the queries")
+    _add_keep(_add_second_reading(neighbors, "--queries-options", "the queries"))
 
     dedup = copying("dedup", "copy the rows with no earlier row within a radius")
     dedup.add_argument("--radius", type=real, required=True, metavar="R", help="0 for equal rows")
@@ -252,6 +296,8 @@ def parser() -> argparse.ArgumentParser:
             help="cosine is 1 - cos, and inner is minus the dot product; default: euclidean",
         )
         search.set_defaults(shows_progress=True)
+    for keyed in (clean, predict, neighbors, dedup):
+        _add_keep(keyed)
     return top
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 import mgdense as mg
-from mgdense.cli import inputs, models, plots
+from mgdense.cli import held_out, imputing, inputs, models, plots
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import listing, table
@@ -37,22 +37,30 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             features, target, labels = split(ctx, args)
             x, y = models.finite_rows(args, features, target)
             y = y[:, 0] if y.shape[1] == 1 else y
+        dropped, test, extra = len(features) - len(x), None, dict[str, Any]()
+        if args.test_size:
+            (x, y), test = held_out.split(args, x, y)
+        if args.impute:
+            gaps = imputing.count_gaps(args, x, "row that is fitted")
+            extra |= {"imputed": args.impute, "values_imputed": gaps}
         if labels is not None and (least := int(y.min())) == int(y.max()):
             raise mg.InvalidDataError(
                 f"the target has only one class, {str(labels[least])!r}; a fit needs at least 2"
             )
         with models.telling_warnings() as warned:
             model = models.fitted(args, estimator, x, y)
+            extra |= held_out.scores(args, model, *test) if test else {}
         result = {
             "model": args.model,
             "shape": x.shape,
-            "rows_dropped": len(features) - len(x),
+            "rows_dropped": dropped,
             "standardized": args.standardize,
             "ran_on": place_of(ctx),
             "columns": features.columns,
             "coef": estimator.coef_.tolist(),
             "intercept": (estimator.intercept_ + 0.0).tolist(),
             "score": model.score(x, y),
+            **extra,
             "seconds": time.perf_counter() - start,
         }
     if labels is not None:
@@ -77,6 +85,8 @@ def _estimator(args: argparse.Namespace) -> Any:
         raise argparse.ArgumentTypeError(
             f"--text-labels is for `fit logistic`, not `fit {args.model}`"
         )
+    if args.seed is not None and not args.test_size:
+        raise argparse.ArgumentTypeError("--seed picks the rows of --test-size; give that too")
     kind, defaults = _MODELS[args.model]
     given = {name: value for name in _OWNERS if (value := getattr(args, name)) is not None}
     for name in given:
@@ -90,6 +100,8 @@ def _estimator(args: argparse.Namespace) -> Any:
 def describe(result: dict[str, Any]) -> str:
     facts, heads = models.common_facts(result), ["Coefficient"]
     coef = np.atleast_2d(result["coef"])
+    if "imputed" in result:
+        facts.append(("Gaps filled", f"{result['values_imputed']:,}, by the {result['imputed']}"))
     if result["model"] == "logistic":
         state = "converged" if result["converged"] else "NOT converged"
         facts += [("Steps", f"{result['n_iter']}, {state}"), ("Accuracy", result["score"])]
@@ -98,6 +110,12 @@ def describe(result: dict[str, Any]) -> str:
     else:
         facts.append(("R squared", result["score"]))
         heads = heads if len(coef) == 1 else [f"Target {j}" for j in range(len(coef))]
+    if "test_rows" in result:
+        score = "accuracy" if result["model"] == "logistic" else "R squared"
+        facts.append(("Held-out rows", f"{result['test_rows']:,}"))
+        facts.append((f"Held-out {score}", result["test_score"]))
+    if "test_auc" in result:
+        facts.append(("Held-out AUC", result["test_auc"]))
     rows = [("Intercept", *np.atleast_1d(result["intercept"]).tolist())]
     rows += zip(result["columns"], *coef.tolist(), strict=True)
     return f"{table(facts)}\n\n{listing(('Column', *heads), rows)}"

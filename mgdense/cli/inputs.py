@@ -59,7 +59,12 @@ def read_named(ctx: mg.Context, args: argparse.Namespace, **changes: Any) -> mg.
     """The first input as a matrix, whose columns have their names or their numbers in the file."""
     if (x := as_matrix(read(ctx, args.file, args, **changes))).columns:
         return x
-    left_out = {*map(int, changes.get("exclude") or listed(args.exclude) or ())}
+    unwanted = changes.get("exclude") or listed(args.exclude) or ()
+    if not all(
+        name.removeprefix("-").isdecimal() for name in (*unwanted, *(listed(args.columns) or ()))
+    ):
+        return x.with_columns(names_of(x))  # the values of one list, in a file that has names
+    left_out = {*map(int, unwanted)}
     if not args.columns:
         width = _width(ctx, args, x.shape[1], left_out)
         return x.with_columns([str(n) for n in range(width) if not {n, n - width} & left_out])

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
 import mgdense as mg
-from mgdense.cli import inputs, outputs, plots
+from mgdense.cli import imputing, inputs, outputs, plots
 from mgdense.estimators import StandardScaler
 
 
@@ -26,17 +27,24 @@ def check_outputs(args: argparse.Namespace, arrays: tuple[str, ...]) -> None:
 
 def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]:
     """Loads the matrices if they fit, and drops their bad rows if that is allowed."""
-    nbytes = (1 + args.drop_nonfinite) * sum(matrix.nbytes for matrix in matrices)
+    nbytes = (1 + args.drop_nonfinite + bool(args.test_size)) * sum(
+        matrix.nbytes for matrix in matrices
+    )
     fits = mg.Context.of(matrices[0]).can_hold(nbytes)
     arrays = [matrix.persist() if fits else matrix for matrix in matrices]
-    for array in arrays:
+    checked = [imputing.without_gaps(arrays[0]), *arrays[1:]] if args.impute else arrays
+    for array in checked:
         if (report := mg.validate(array)).ok:
             continue
         if not args.drop_nonfinite:
             raise mg.InvalidDataError(
                 f"{inputs.bad_values(report, array)}; --drop-nonfinite skips such rows"
             )
-        kept = mg.drop_nonfinite(*arrays)
+        if args.impute:
+            flags: Any = [np.isfinite(x) for x in checked]
+            kept = mg.compress(flags[0].all(axis=1) & flags[1].all(axis=1), *arrays)
+        else:
+            kept = mg.drop_nonfinite(*arrays)
         arrays = list(kept) if isinstance(kept, tuple) else [kept]
         if not len(arrays[0]):
             raise mg.InvalidDataError(
@@ -57,10 +65,16 @@ def telling_warnings() -> Iterator[list[warnings.WarningMessage]]:
 
 
 def fitted(args: argparse.Namespace, estimator: Any, x: mg.Array, y: mg.Array | None = None) -> Any:
-    model = make_pipeline(StandardScaler(), estimator) if args.standardize else estimator
+    before = [imputing.imputer(args)] if args.impute else []
+    before += [StandardScaler()] * args.standardize
+    model = make_pipeline(*before, estimator) if before else estimator
     # Numbers that stand in for names would make the saved model ask for a DataFrame.
     named = not all(name.lstrip("-").isdecimal() for name in inputs.names_of(x))
     return model.fit(x if named else x.with_columns(None), y)
+
+
+def class_name(label: str | float) -> str:
+    return label if isinstance(label, str) else str(label).removesuffix(".0")
 
 
 def save(

@@ -15,11 +15,17 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli import inputs
+from mgdense.cli import inputs, keeping
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import as_json, table
 from mgdense.interrupts import interrupt_deferred
+
+_COUNTS = {
+    "rows_dropped": "Rows dropped",
+    "values_imputed": "Gaps filled",
+    "bad_rows": "Bad rows, left empty",
+}
 
 
 def check_file(path: Path, overwrite: bool) -> None:
@@ -96,33 +102,74 @@ def as_report(result: dict[str, Any]) -> bytes:
 
 
 @contextmanager
-def rewriting(args: argparse.Namespace, steps: Steps, **reading: Any) -> Iterator[mg.Array]:
-    """The input of a command that writes IN to OUT, in an open context."""
+def opening(args: argparse.Namespace) -> Iterator[mg.Context]:
+    """The context of a command that writes IN to OUT."""
     inputs.check_exist(args.file)
     check_file(args.out, args.overwrite)
     with open_context(args) as ctx:
-        if not args.out.is_dir():
-            # A trial finds a format or a folder that cannot be written, before the work.
-            with hidden_folder(args.out.parent, args.out) as hidden, naming(args.out, hidden):
-                mg.write(ctx.asarray([[0.0]]), hidden / args.out.name)
+        _try_writing(ctx.asarray([[0.0]]), args.out)
+        yield ctx
+
+
+def _try_writing(sample: mg.Array | mg.Keys, out: Path) -> None:
+    """Finds a format, a folder or a type that cannot be written, before the work."""
+    if not out.is_dir():
+        with hidden_folder(out.parent, out) as hidden, naming(out, hidden):
+            mg.write(sample, hidden / out.name)
+
+
+def checked_keys(ctx: mg.Context, args: argparse.Namespace) -> mg.Keys | None:
+    if (keys := keeping.keys_of(ctx, args.file, args)) is not None:
+        _try_writing(keys[:0], args.out)
+    return keys
+
+
+@contextmanager
+def rewriting(args: argparse.Namespace, steps: Steps) -> Iterator[mg.Array]:
+    """The input of such a command, in an open context."""
+    with opening(args) as ctx:
         with steps.step("open"):
-            x = inputs.read(ctx, args.file, args, **reading)
+            x = inputs.read(ctx, args.file, args)
         yield x
 
 
+@contextmanager
+def keyed(
+    args: argparse.Namespace, steps: Steps, **reading: Any
+) -> Iterator[tuple[mg.Array, mg.Keys | None]]:
+    """The same, with the columns of `--keep` apart."""
+    keeping.check_output(args)
+    with opening(args) as ctx:
+        with steps.step("open"):
+            keys = checked_keys(ctx, args)
+            x = keeping.matrix(ctx, args, **reading)
+        yield x, keys
+
+
+def names_in(name: str | None, member: mg.Array | mg.Keys) -> tuple[str, ...]:
+    """The columns that a vector, a named matrix or keys give a table."""
+    return (name,) if name is not None and len(member.columns or ()) < 2 else member.columns or ()
+
+
 def written(
-    x: mg.Array | Mapping[str, mg.Array], args: argparse.Namespace, steps: Steps
+    x: mg.Array | Mapping[str | None, Any],
+    args: argparse.Namespace,
+    steps: Steps,
+    nulls: bool = False,
 ) -> dict[str, Any]:
-    """`x` may be a table of vectors."""
+    """`x` may be a table."""
     with steps.step("write"):
-        mg.write(x, args.out, overwrite=args.overwrite)
-    members = [x] if isinstance(x, mg.Array) else list(x.values())
-    types = ("float32" if y.dtype.name == "bfloat16" else str(y.dtype) for y in members)
+        mg.write(x, args.out, overwrite=args.overwrite, nulls=nulls)
+    members = {None: x} if isinstance(x, mg.Array) else x
+    first = next(iter(members.values()))
+    width = sum(len(names_in(*member)) for member in members.items())
+    arrays = [y for y in members.values() if isinstance(y, mg.Array)]
+    types = ("float32" if y.dtype.name == "bfloat16" else str(y.dtype) for y in arrays)
     return {
         "out": str(args.out),
-        "shape": x.shape if isinstance(x, mg.Array) else (len(members[0]), len(members)),
+        "shape": x.shape if isinstance(x, mg.Array) else (len(first), width),
         "dtype": ", ".join(types),
-        "ran_on": place_of(mg.Context.of(members[0])),
+        "ran_on": place_of(mg.Context.of(first)),
         "seconds": sum(steps.values()),
     }
 
@@ -132,11 +179,7 @@ def describe_written(result: dict[str, Any]) -> str:
     return table(
         [
             ("Wrote", f"{result['out']}, {shape} {result['dtype']}"),
-            *(
-                [("Rows dropped", f"{result['rows_dropped']:,}")]
-                if "rows_dropped" in result
-                else []
-            ),
+            *((label, f"{result[key]:,}") for key, label in _COUNTS.items() if key in result),
             ("Ran on", result["ran_on"]),
             ("Took", f"{result['seconds']:.2f} s"),
         ]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mgdense.errors import InvalidDataError, MgdenseError
 from mgdense.expr.dtypes import DType, HostArray
@@ -31,8 +31,13 @@ class Request(NamedTuple):
     layout: Layout
     dtype: DType
     columns: tuple[str, ...] | None
-    types: tuple[DType, ...] = ()
-    """Each column's, if they come from several matrices. A piece is then a list of those."""
+    types: tuple[Any, ...] = ()
+    """Each column's, if they come from several matrices. A piece is then a list of those.
+
+    A column of keys has an Arrow field here, and is an Arrow array in a piece.
+    """
+    nulls: bool = False
+    """Whether NaN is written as a missing value."""
 
 
 class Prepared(NamedTuple):

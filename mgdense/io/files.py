@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,11 +19,14 @@ from mgdense.expr.operations import Read
 from mgdense.handle import unwrapped
 from mgdense.io.formats import HDF5, NPY, NPZ, PARQUET, TEXT
 from mgdense.io.parts.listing import Found, find
-from mgdense.io.selection import Selection, numbered
+from mgdense.io.selection import Columns, Selection, numbered
 from mgdense.io.source import FileSource, Stamp
 from mgdense.layout import Layout, Order, Shape, resized
 from mgdense.ops import creation, views
 from mgdense.runtime.base import Runtime
+
+if TYPE_CHECKING:
+    from mgdense.io.keys.table import KeyTable
 
 PathLike = str | os.PathLike[str]
 
@@ -50,22 +53,21 @@ def _opened(
     selection: Selection,
     dtype: DType | None,
     options: dict[str, Any],
-    as_labels: bool = False,
+    entry: str = "open_source",
 ) -> FileSource:
     given = given_options(found.path, found.format.options, options)
     if found.parts:
         from mgdense.io.parts.opening import open_parts
 
-        return open_parts(runtime, found, selection, dtype, given, as_labels)
+        return open_parts(runtime, found, selection, dtype, given, entry)
     if found.format in (PARQUET, TEXT, HDF5):
-        given |= {"selection": selection} | ({} if as_labels else {"dtype": dtype})
+        given |= {"selection": selection} | ({"dtype": dtype} if entry == "open_source" else {})
     if found.format in (NPY, NPZ):
         given["dtype"] = dtype
     if found.format is TEXT:
         given["runtime"] = runtime
     module = import_module(f"mgdense.io.{found.format.module}")
-    opener = module.open_labels if as_labels else module.open_source
-    source: FileSource = opener(Stamp.of(found.path), **given)
+    source: FileSource = getattr(module, entry)(Stamp.of(found.path), **given)
     return source
 
 
@@ -116,7 +118,7 @@ def read_labels(
     found = find(full := absolute(path), options.get("format"))
     if found.format not in (PARQUET, TEXT):
         raise InvalidDataError(f"{full}: labels are read from CSV and Parquet; use read()")
-    table = _opened(runtime, found, selection, FLOAT64, options, as_labels=True)
+    table = _opened(runtime, found, selection, FLOAT64, options, "open_labels")
     if table.shape[1:] not in ((), (1,)):
         raise InvalidDataError(
             f"{full} gives {table.shape[1]} columns, and labels are one; name it (--columns), or "
@@ -127,3 +129,18 @@ def read_labels(
     source, labels = coded(table, runtime, frozenset([marks] if isinstance(marks, str) else marks))
     node = Node(place(source.shape, source.dtype), source.dtype, Read((), source))
     return Array(runtime, evaluator.persist(runtime, node)), np.array(labels, str)
+
+
+def read_keys(
+    runtime: Runtime, path: PathLike, columns: Columns, options: dict[str, Any]
+) -> KeyTable:
+    from mgdense.io.keys.opening import file_table
+
+    wanted: Any = columns if np.ndim(columns) else [columns]
+    if columns is None or not len(wanted):
+        raise InvalidDataError(f"read_keys needs the names or numbers of columns, got {columns!r}")
+    found = find(full := absolute(path), options.get("format"))
+    if found.format not in (PARQUET, TEXT):
+        raise InvalidDataError(f"{full}: keys are read only from CSV and Parquet; convert it")
+    selection = Selection(wanted, None)
+    return file_table(full, _opened(runtime, found, selection, FLOAT64, options, "open_keys"))

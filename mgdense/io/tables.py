@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -61,7 +62,13 @@ class TableSource(FileSource):
             matrix[as_slice(part)] = tensor.to_numpy()[:: rows.step]
 
 
-def as_table(values: HostArray | list[HostArray], schema: pa.Schema) -> pa.Table:
-    members = values if isinstance(values, list) else [values]
-    columns = (y for x in members for y in (x.T if x.ndim == 2 else x.reshape(1, -1)))
-    return pa.Table.from_arrays(list(map(pa.array, columns)), names=schema.names).cast(schema)
+def as_table(values: HostArray | list[Any], schema: pa.Schema, nulls: bool = False) -> pa.Table:
+    """From matrices and Arrow columns. With `nulls`, a matrix's NaN is null."""
+    columns = []
+    for x in values if isinstance(values, list) else [values]:
+        if isinstance(x, pa.ChunkedArray):
+            columns.append(x)
+        else:
+            own = x.T if x.ndim == 2 else x.reshape(1, -1)
+            columns += (pa.array(y, from_pandas=nulls) for y in own)
+    return pa.Table.from_arrays(columns, names=schema.names).cast(schema)

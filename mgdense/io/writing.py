@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from importlib import import_module
 from operator import call
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from mgdense.array import Array, checked
 from mgdense.errors import InvalidDataError, ShapeError
@@ -18,64 +20,100 @@ from mgdense.handle import unwrapped
 from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
 from mgdense.io.files import PathLike, absolute, given_options
 from mgdense.io.formats import PARQUET, TEXT, to_write
+from mgdense.io.keys.public import Keys
+from mgdense.io.selection import numbered
 from mgdense.layout import Layout, by_rows
 from mgdense.ops import views
 from mgdense.ops.elementwise import as_node, workable
 from mgdense.runtime.base import Runtime
 
+if TYPE_CHECKING:
+    from mgdense.io.keys.table import KeyTable
+
 
 def write(
-    x: Array | Mapping[str, Any],
+    x: Array | Keys | Mapping[Any, Any],
     path: PathLike,
     *,
     overwrite: bool = False,
     dataset: str | None = None,
+    nulls: bool = False,
 ) -> None:
-    """Saves `x` in the format of the suffix, with each worker writing its own blocks.
+    """Saves `x` at `path`, in the format of its suffix. `overwrite` allows replacing what is there.
 
-    It runs at the call. The output appears only once it is complete, so a failed write leaves an
-    old one whole, and `x` may be read from the same path. `dataset` names the array in HDF5.
-    No format has a type for bfloat16, so that is written as float32, exactly.
+    It runs at the call, in one pass, with each worker writing its own blocks. The output appears
+    only once it is complete, so a failed write leaves an old one whole, and `x` may be read from
+    the same path. `dataset` names the array in HDF5. With `nulls`, NaN is a null in Parquet and an
+    empty cell in text. No format has a type for bfloat16, so that is written as float32, exactly.
 
-    A dict of vectors and matrices with equally many rows is a table, for Parquet or text, in which
-    each keeps its type. A matrix under "p" gives the columns "p[0]", "p[1]", and so on.
+    A dict of vectors, matrices and `Keys` with equally many rows is a table, for Parquet or text,
+    in which each keeps its type. A matrix under "p" gives the columns "p[0]", "p[1]", and so on,
+    and one under `None` keeps its own names. So do `Keys` of several columns.
 
-    >>> mg.write({"id": ids, "score": X @ w}, "scores.parquet")
+    >>> ids, X = ctx.askeys({"id": ["007", "008"]}), ctx.asarray([[1.0, 2.0], [3.0, 4.0]])
+    >>> mg.write({"id": ids, "total": X.sum(axis=1)}, "totals.csv", overwrite=True)
+    >>> ctx.read_keys("totals.csv", ["id", "total"]).compute().to_pydict()
+    {'id': ['007', '008'], 'total': ['3', '7']}
     """
     kind = to_write(full := absolute(path))
+    x = {None: x} if isinstance(x, Keys) else x
+    if not isinstance(nulls, bool | np.bool_):
+        raise TypeError(f"nulls must be True or False, got {nulls!r}")
+    if nulls and kind not in (PARQUET, TEXT):
+        raise InvalidDataError(f"{full}: only Parquet and text have nulls; leave nulls= out")
     if isinstance(x, Mapping):
         if kind not in (PARQUET, TEXT):
             raise InvalidDataError(
                 f"{full}: only Parquet and text hold columns of several types; "
                 "use .parquet or .csv, or join the columns into one matrix"
             )
-        runtime, members, columns = _table(x)
-        height, blocks = members[0].shape[0], max(members, key=lambda y: y.nbytes).layout
+        runtime, members, keys, columns = _table(x)
+        height, blocks = members[0].shape[0], _leading(members, keys).layout
         layout = Layout((height, len(columns)), *((0, blocks.parts) if blocks.axis == 0 else ()))
     else:
-        runtime, node = unwrapped(checked(x))
+        (runtime, node), keys = unwrapped(checked(x)), [None]
         members, layout, columns = [node], node.layout, x.columns  # type: ignore[assignment]
     members = [workable(y) if y.dtype == BFLOAT16 else y for y in members]
     given = given_options(full, kind.options * (kind.module == "hdf5"), {"dataset": dataset})
     check_target(target := full.resolve(), overwrite)
     with draft(target, overwrite) as unfinished:
-        types = tuple(y.dtype for y in members for _ in range(y.shape[1])) if members[1:] else ()
-        request = Request(unfinished, full, layout, members[0].dtype, columns, types)
+        types = _types(members, keys) if members[1:] or any(keys) else ()
+        request = Request(unfinished, full, layout, members[0].dtype, columns, types, bool(nulls))
         prepared: Prepared = import_module(f"mgdense.io.{kind.module}").prepare(request, **given)
-        own = prepared.layout
+        own, sink = prepared.layout, prepared.sink
+        if any(keys):
+            from mgdense.io.keys.sink import KeyedSink
+
+            sink = KeyedSink(sink, tuple(keys), kind is TEXT)
         args = (views.relayout(y, Layout(y.shape, own.axis, own.parts, own.order)) for y in members)
-        written = Write(tuple(args), SeenSink(prepared.sink, unfinished.parent))
+        written = Write(tuple(args), SeenSink(sink, unfinished.parent))
         evaluator.blocks(runtime, Node(own, members[0].dtype, written))
         if prepared.finish is not None:
             runtime.map(call, [prepared.finish])
 
 
-def _table(table: Mapping[str, Any]) -> tuple[Runtime, list[Node], tuple[str, ...]]:
-    """Its members as matrices by rows, and the names of all their columns."""
-    runtime, given = unwrapped(list(table.values()))
-    members, columns = list[Node](), list[str]()
-    for name, node in zip(table, map(as_node, given), strict=True):
-        if not isinstance(name, str):
+def _leading(members: list[Node], keys: list[KeyTable | None]) -> Node:
+    """The member whose blocks the others take. Row numbers are the cheapest to move."""
+    if numeric := [y for y, own in zip(members, keys, strict=True) if own is None]:
+        return max(numeric, key=lambda y: y.nbytes)
+    return max(members, key=lambda y: y.layout.n_blocks)
+
+
+def _types(members: list[Node], keys: list[KeyTable | None]) -> tuple[Any, ...]:
+    each = (
+        own.schema if own else [y.dtype] * y.shape[1] for y, own in zip(members, keys, strict=True)
+    )
+    return tuple(kind for kinds in each for kind in kinds)
+
+
+def _table(
+    table: Mapping[Any, Any],
+) -> tuple[Runtime, list[Node], list[KeyTable | None], tuple[str, ...]]:
+    """Its members as matrices by rows, the keys that any of them number, and all the names."""
+    runtime, given = unwrapped([y._rows if isinstance(y, Keys) else y for y in table.values()])
+    members, keys, columns = list[Node](), list["KeyTable | None"](), list[str]()
+    for (name, value), node in zip(table.items(), map(as_node, given), strict=True):
+        if not isinstance(name, str | None):
             raise TypeError(f"a table's names must be text, got {name!r}")
         if (
             not node.ndim
@@ -86,9 +124,18 @@ def _table(table: Mapping[str, Any]) -> tuple[Runtime, list[Node], tuple[str, ..
             raise ShapeError(
                 f"a table needs vectors or matrices with equally many rows, got {shapes}"
             )
-        columns += [name] if node.ndim == 1 else [f"{name}[{j}]" for j in range(node.shape[1])]
+        columns += (names := _names(name, value, node))
+        keys.append(value._table.renamed(names) if isinstance(value, Keys) else None)
         node = views.as_column(node) if node.ndim == 1 else node
         members.append(views.relayout(node, by_rows(node.layout)))
     if repeated := [name for name, count in Counter(columns).items() if count > 1]:
         raise ShapeError(f"a table needs distinct names, got {repeated[0]!r} twice; rename one")
-    return runtime, members, tuple(columns)
+    return runtime, members, keys, tuple(columns)
+
+
+def _names(name: str | None, value: Any, node: Node) -> tuple[str, ...]:
+    if isinstance(value, Keys) and value.columns[1:]:
+        return value.columns
+    if name is None:
+        return getattr(value, "columns", None) or numbered((*node.shape, 1)[1])
+    return (name,) if node.ndim == 1 else tuple(f"{name}[{j}]" for j in range(node.shape[1]))

@@ -50,7 +50,7 @@ def footer_of(stamp: Stamp) -> Footer:
     metadata = pq.read_metadata(stamp.path)
     schema = metadata.schema.to_arrow_schema()
     kinds = [getattr(kind, "storage_type", kind) for kind in schema.types]
-    leaves = accumulate(map(_leaf_count, kinds), initial=0)
+    leaves = accumulate(map(leaf_count, kinds), initial=0)
     columns = list(map(Column, schema.names, kinds, leaves))
     index = index_of(schema)
     columns += [Column(name, pa.int64(), span) for name, span in index.items() if span is not None]
@@ -71,9 +71,9 @@ def index_of(schema: pa.Schema) -> dict[str, range | None]:
     return index
 
 
-def _leaf_count(kind: pa.DataType) -> int:
+def leaf_count(kind: pa.DataType) -> int:
     kind = getattr(kind, "storage_type", kind)
-    return sum(_leaf_count(kind.field(j).type) for j in range(kind.num_fields)) or 1
+    return sum(leaf_count(kind.field(j).type) for j in range(kind.num_fields)) or 1
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -31,16 +31,22 @@ def heading(stamp: Stamp) -> Heading:
     )
 
 
-def open_labels(stamp: Stamp, selection: Selection) -> ParquetSource:
+def open_keys(stamp: Stamp, selection: Selection) -> ParquetSource:
+    """Only to say where columns of any type lie."""
     own, footer = heading(stamp), footer_of(stamp)
     picks = selection.among(own.names, stamp.path, own.index)
-    for name, kind, _ in (footer.columns[number] for number in picks):
+    shape, bands = (footer.edges[-1], len(picks)), _bands(own.names, picks, {})
+    return ParquetSource(stamp, shape, FLOAT64, "C", None, footer.edges, bands)
+
+
+def open_labels(stamp: Stamp, selection: Selection) -> ParquetSource:
+    source, columns = open_keys(stamp, selection), footer_of(stamp).columns
+    for name, kind, _ in (columns[number] for band in source.bands for number in band.fields):
         if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
             raise InvalidDataError(
                 f"{stamp.path}: the column {name!r} holds {kind}, not text; name a column of labels"
             )
-    shape, bands = (footer.edges[-1], len(picks)), _bands(own.names, picks, {})
-    return ParquetSource(stamp, shape, FLOAT64, "C", None, footer.edges, bands)
+    return source
 
 
 def open_source(

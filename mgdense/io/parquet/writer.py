@@ -34,6 +34,7 @@ class ParquetSink:
     path: Path
     schema: pa.Schema
     in_parts: bool
+    nulls: bool
     order: Order = "F"
 
     def pieces(self, box: Box, most: int) -> list[Box]:
@@ -43,9 +44,10 @@ class ParquetSink:
         with open(
             self.path / f"part-{block:05}.parquet" if self.in_parts else self.path, "wb"
         ) as file:
-            with pq.ParquetWriter(file, self.schema, use_dictionary=False) as writer:
+            coded = [x.name for x in self.schema if pa.types.is_dictionary(x.type)]
+            with pq.ParquetWriter(file, self.schema, use_dictionary=coded or False) as writer:
                 for _, values in pieces:
-                    writer.write_table(as_table(values, self.schema))
+                    writer.write_table(as_table(values, self.schema, self.nulls))
             file.flush()
             os.fsync(file.fileno())
 
@@ -81,11 +83,14 @@ def prepare(request: Request) -> Prepared:
         raise ShapeError(
             f"Parquet needs columns with distinct names, got {names}; use with_columns"
         )
-    kinds = map(pa.from_numpy_dtype, request.types or [request.dtype] * len(names))
-    metadata = {NDIM: str(len(layout.shape))} if len(layout.shape) < 2 else None
-    schema = pa.schema(
-        [pa.field(*x, nullable=False) for x in zip(names, kinds, strict=True)], metadata
+    fields = (
+        kind.with_name(name)
+        if isinstance(kind, pa.Field)
+        else pa.field(name, pa.from_numpy_dtype(kind), nullable=request.nulls)
+        for name, kind in zip(names, request.types or [request.dtype] * len(names), strict=True)
     )
+    metadata = {NDIM: str(len(layout.shape))} if len(layout.shape) < 2 else None
+    schema = pa.schema(fields, metadata)
     if in_parts := layout.n_blocks > 1 or target.is_dir():
         request.path.mkdir()
-    return Prepared(ParquetSink(request.path, schema, in_parts), layout)
+    return Prepared(ParquetSink(request.path, schema, in_parts, request.nulls), layout)

@@ -65,12 +65,13 @@ def open_parts(
     selection: Selection,
     dtype: DType | None,
     given: dict[str, Any],
-    as_labels: bool = False,
+    entry: str = "open_source",
 ) -> FileSource:
-    """With `as_labels`, the parts and the constants are columns of text."""
+    """`entry` names the format's opener. For labels and keys, the constants stay text."""
+    numeric = entry == "open_source"
     module = import_module(f"mgdense.io.{found.format.module}")
-    opener = partial(module.open_labels if as_labels else module.open_source, **given)
-    if found.format in (PARQUET, TEXT, HDF5, NPY, NPZ) and not as_labels:
+    opener = partial(getattr(module, entry), **given)
+    if found.format in (PARQUET, TEXT, HDF5, NPY, NPZ) and numeric:
         opener = partial(opener, dtype=dtype)
     if found.format is HDF5:
         opener = partial(opener, selection=selection)
@@ -97,7 +98,7 @@ def open_parts(
     _check_all_have(found.path, wanted, places, keys, named)
 
     lengths: dict[str, int] = {}
-    if found.format is PARQUET and not as_labels:
+    if found.format is PARQUET and numeric:
         lengths = parquet.list_lengths(list(headings), [name for name, _ in wanted])
         opener = partial(opener, lengths=lengths)
     widths = [lengths.get(name, 1) for name, _ in wanted]
@@ -108,15 +109,13 @@ def open_parts(
             others = np.ravel(
                 np.array([] if selection.exclude is None else selection.exclude, object)
             )
-            return open_parts(
-                runtime, found, Selection(None, [*others, name]), dtype, given, as_labels
-            )
+            return open_parts(runtime, found, Selection(None, [*others, name]), dtype, given, entry)
         picks = {stamp: _renumbered(own, widths) for stamp, own in picks.items()}
 
     parts, constants = [], {}
     for stamp, firsts in picks.items():
         values: list[Any] = [keys[stamp].get(name) for name, _ in wanted]
-        for j in (j for j, first in enumerate(firsts) if first is None and not as_labels):
+        for j in (j for j, first in enumerate(firsts) if first is None and numeric):
             values[j], kind = typed(found.path, wanted[j][0], values[j])
             constants[wanted[j][0], values[j]] = kind
         parts.append(Part(sources[stamp], _runs(widths, firsts, values)))

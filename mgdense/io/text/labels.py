@@ -20,6 +20,19 @@ from mgdense.runtime.base import Runtime
 MISSING_LABELS = (*(cell for cell in MISSING if cell != "None"), "nan", "NaN")
 
 
+def open_keys(stamp: Stamp, selection: Selection, runtime: Runtime, **given: Any) -> TextSource:
+    """With the rows that `open_source` finds, whatever the file holds, so that the two line up."""
+    return _opened(stamp, selection, runtime, given)[0]
+
+
+def _opened(
+    stamp: Stamp, selection: Selection, runtime: Runtime, given: dict[str, Any]
+) -> tuple[TextSource, list[Row]]:
+    # No number is read, so the decimal mark is in no doubt.
+    given = given | {"decimal": Options(**given).decimal_mark or "."}
+    return source_and_sample(stamp, selection, runtime, FLOAT64, given)
+
+
 def open_labels(stamp: Stamp, selection: Selection, runtime: Runtime, **given: Any) -> TextSource:
     with library_errors(stamp.path, TextSource.kind):
         dialect, rows = examine(stamp.path, Options(**given))
@@ -28,9 +41,7 @@ def open_labels(stamp: Stamp, selection: Selection, runtime: Runtime, **given: A
             raise _doubt(stamp, "has no column of numbers")
         # Nothing tells a title from a label, nor spaces in a label from delimiters.
         given = {"skip_rows": 0} | ({"delimiter": "\t"} if dialect.delimiter == " " else {}) | given
-    # No number is read, so the decimal mark is in no doubt.
-    given = given | {"decimal": Options(**given).decimal_mark or "."}
-    source, rows = source_and_sample(stamp, selection, runtime, FLOAT64, given)
+    source, rows = _opened(stamp, selection, runtime, given)
     if "header" not in given and rows and not source.dialect.headed:
         for j in source.fields[:1]:
             first, *later = ("".join(row.cells[j : j + 1]).strip() for row in rows)

@@ -87,6 +87,12 @@ class TextSource(TableSource):
             cells = self._cells(group, text, [self.fields[0]]).cast(pa.string())
         return pa.chunked_array([pc.utf8_trim_whitespace(cells)])
 
+    def verbatim(self, group: int, columns: list[int]) -> pa.Table:
+        """Columns of the file as they are written. Only an empty cell with no quotes is null."""
+        with self._text(group, []) as text:
+            table = self._parsed(group, text, dict.fromkeys(columns, pa.string()), verbatim=True)
+        return table.select([str(j) for j in columns])
+
     def loose_cells(self, group: int, columns: list[int]) -> pa.Array:
         """As text, row after row, from columns that may be in any encoding."""
         with self._text(group, []) as text:
@@ -127,9 +133,11 @@ class TextSource(TableSource):
             raise pa.ArrowInvalid("a row has a value beyond the last column")
         return cells.take((rows * count + wanted).ravel())
 
-    def _parsed(self, group: int, text: bytes, kinds: dict[int, pa.DataType]) -> pa.Table:
+    def _parsed(
+        self, group: int, text: bytes, kinds: dict[int, pa.DataType], verbatim: bool = False
+    ) -> pa.Table:
         dialect = self.dialect
-        types = {str(j): pa.null() for j in range(self.width, len(dialect.names))}
+        types = {str(j): pa.null() for j in range(self.width, len(dialect.names)) if not verbatim}
         types |= {str(j): kind for j, kind in kinds.items()}
         table = pyarrow.csv.read_csv(
             pa.BufferReader(text),
@@ -142,7 +150,9 @@ class TextSource(TableSource):
             pyarrow.csv.ConvertOptions(
                 column_types=types,
                 include_columns=list(types),
-                null_values=_PADDED_MISSING,
+                null_values=[""] if verbatim else _PADDED_MISSING,
+                strings_can_be_null=verbatim,
+                quoted_strings_can_be_null=not verbatim,
                 true_values=[*TRUE, "1"],
                 false_values=[*FALSE, "0"],
                 decimal_point=self.notation.decimal,

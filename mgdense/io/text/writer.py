@@ -22,6 +22,7 @@ from mgdense.backends.loading import reader_count
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import TYPES, HostArray
 from mgdense.io.draft import Prepared, Request
+from mgdense.io.keys.spelling import check_spellable
 from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
 from mgdense.io.text.axis import TELLING_ROWS, may_be_names
@@ -39,6 +40,9 @@ class TextSink:
     delimiter: str
     header: bool
     n_blocks: int
+    nulls: bool
+    has_gaps: bool
+    """Whether a cell may be empty."""
     order: Order = "C"
 
     def pieces(self, box: Box, most: int) -> list[Box]:
@@ -59,22 +63,27 @@ class TextSink:
 
     def _text(self, members: list[HostArray]) -> Any:
         lines = pc.binary_join_element_wise(*map(self._cells, members), self.delimiter)
+        if self.has_gaps:  # readers would skip a row of nothing but delimiters
+            is_blank = pc.equal(lines, blank := self.delimiter * (len(self.names) - 1))
+            lines = pc.if_else(is_blank, f'""{blank}', lines)
         lines = pc.binary_join_element_wise(lines, "", "\n")
         return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()
 
-    def _cells(self, matrix: HostArray) -> Any:
+    def _cells(self, matrix: Any) -> Any:
         """From one long column, since PyArrow spends kilobytes on each column of a table."""
+        if isinstance(matrix, pa.Array):  # keys, which are cells already
+            return matrix
         # In 64 bits, since the shortest text for a float32 is another value when read as float64.
-        texts = pa.array(matrix.ravel().astype(TYPES[matrix.dtype].accumulator)).cast(pa.string())
+        wide = matrix.ravel().astype(TYPES[matrix.dtype].accumulator)
+        texts = pa.array(wide, from_pandas=self.nulls).cast(pa.string())
+        texts = texts.fill_null("") if self.nulls else texts
         starts = np.arange(0, matrix.size + 1, matrix.shape[1], dtype=np.int32)
         return pc.binary_join(pa.ListArray.from_arrays(starts, texts), self.delimiter)
 
     def join(self) -> None:
         parts = list(map(self._part, range(self.n_blocks)))
-        with fileinput.FileInput(parts, encoding="ascii") as lines:
-            rows = [line.strip().split(self.delimiter) for line in islice(lines, 1 + TELLING_ROWS)]
         header = io.StringIO()
-        if self.header or may_be_names(rows[0], rows[1:]):
+        if self.header or self._starts_like_names(parts):
             style: Any = {"lineterminator": "\n", "quoting": csv.QUOTE_ALL}
             csv.writer(header, delimiter=self.delimiter, **style).writerow(self.names)
         with self.path.open("wb") as whole:
@@ -84,6 +93,11 @@ class TextSink:
                     shutil.copyfileobj(part, whole, 1 << 22)
             whole.flush()
             os.fsync(whole.fileno())
+
+    def _starts_like_names(self, parts: list[Path]) -> bool:
+        with fileinput.FileInput(parts, encoding="ascii") as lines:
+            rows = [line.strip().split(self.delimiter) for line in islice(lines, 1 + TELLING_ROWS)]
+        return may_be_names(rows[0], rows[1:])
 
     def _part(self, block: int) -> Path:
         return self.path.with_name(f"part-{block}")
@@ -97,11 +111,16 @@ def prepare(request: Request) -> Prepared:
     names = request.columns or plain
     if names == plain and not all(layout.shape):  # with no rows, only a header gives the width
         names = tuple(f"x{j}" for j in plain)
+    keys = [kind for kind in request.types if isinstance(kind, pa.Field)]
+    for field in keys:
+        check_spellable(field)
     sink = TextSink(
         request.path,
         tuple(map(escaped, names)),
         "\t" if is_tsv(request.target) else ",",
-        names != plain or bool(request.types),
+        names != plain or bool(request.types) or request.nulls,
         layout.n_blocks,
+        request.nulls,
+        request.nulls or bool(keys),
     )
     return Prepared(sink, layout, sink.join)

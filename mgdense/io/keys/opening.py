@@ -1,0 +1,100 @@
+"""Makes one table of keys from an opened file, a folder of parts, or values in memory."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from mgdense.errors import InvalidDataError
+from mgdense.io.keys.stores import FileStore, ParquetStore, Place, TextStore
+from mgdense.io.keys.table import Held, KeyTable, plain
+from mgdense.io.parquet import ParquetSource
+from mgdense.io.parts.stack import Part, Run, StackSource
+from mgdense.io.source import FileSource
+from mgdense.io.text.reader import TextSource
+
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def held_table(values: Any) -> KeyTable:
+    try:
+        table = pa.table(values)
+    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
+        raise InvalidDataError(
+            "askeys takes a frame, or a dict of equally long columns of one type each, as in "
+            f"{{'id': ids}}; got {type(values).__name__}: {error}"
+        ) from None
+    if not table.num_columns:
+        raise InvalidDataError("askeys needs a column, got none")
+    schema = pa.schema(x.with_type(plain(x.type)) for x in table.schema)
+    return KeyTable((Held(table.cast(schema)),), schema, tuple(range(len(schema))))
+
+
+def file_table(path: Path, opened: FileSource) -> KeyTable:
+    width = opened.shape[1]
+    is_stack = isinstance(opened, StackSource)
+    parts = getattr(opened, "parts", (Part(opened, (Run(range(width), 0),)),))
+    is_text = isinstance(parts[0].source, TextSource)
+    places = [*map(_places, parts)]
+    for j in range(width):
+        _type_constants(places, j, is_text)
+    stores = [_store(part.source, tuple(own)) for part, own in zip(parts, places, strict=True)]
+    names = opened.columns if is_stack else None
+    fields = [_field(path, stores, j, names[j] if names else None) for j in range(width)]
+    return KeyTable(tuple(stores), pa.schema(fields), tuple(range(width)), is_text)
+
+
+def _places(part: Part) -> list[Any]:
+    if isinstance(source := part.source, ParquetSource):
+        numbers = [number for band in source.bands for number in band.fields]
+    else:
+        assert isinstance(source, TextSource)
+        numbers = [*source.fields]
+    return [
+        run.constant if run.first is None else numbers[run.first + j]
+        for run in part.runs
+        for j in range(len(run.columns))
+    ]
+
+
+def _type_constants(places: list[list[Any]], j: int, is_text: bool) -> None:
+    """A Parquet folder's `key=value` is an integer if that changes no value's spelling."""
+    unstored = [own for own in places if not isinstance(own[j], int)]
+    texts = (own[j] for own in unstored if own[j] is not None)
+    is_whole = not is_text and all(map(_PLAIN_INTEGER.fullmatch, texts))
+    for own in unstored:
+        own[j] = pa.scalar(own[j], pa.string()).cast(pa.int64() if is_whole else pa.string())
+
+
+def _store(source: FileSource, places: tuple[Place, ...]) -> FileStore:
+    if isinstance(source, TextSource):
+        return TextStore(source.stamp, source.shape[0], places, source)
+    return ParquetStore(source.stamp, source.shape[0], places)
+
+
+def _field(path: Path, stores: list[FileStore], j: int, name: str | None) -> pa.Field:
+    """With a type that holds every part's values exactly."""
+    fields = [
+        store.field(place)
+        if isinstance(place := store.places[j], int)
+        else pa.field("", place.type)
+        for store in stores
+    ]
+    name = name or fields[0].name
+    kinds = [*dict.fromkeys(field.type for field in fields if field.type != pa.null())]
+    if len(kinds) < 2:
+        return fields[0].with_name(name).with_type(kinds[0] if kinds else pa.null())
+    mixed = InvalidDataError(
+        f"the files of {path} give the column {name!r} the types {', '.join(map(str, kinds))}; "
+        "give it one type, or name fewer files with a glob"
+    )
+    if len({*map(pa.types.is_floating, kinds)}) > 1:
+        raise mixed
+    try:
+        schemas = [pa.schema([(name, kind)]) for kind in kinds]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0)
+    except pa.ArrowException:
+        raise mixed from None

@@ -1,0 +1,54 @@
+"""Puts keys in place of their row numbers, on the way to a Parquet or text file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mgdense.expr.dtypes import HostArray
+from mgdense.expr.files import Sink
+from mgdense.io.keys.spelling import spelled
+from mgdense.io.keys.table import KeyTable
+from mgdense.layout import Box, Order
+
+_FIRST_ROWS, _HELD_BYTES = 1 << 16, 64 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class KeyedSink:
+    sink: Sink
+    tables: tuple[KeyTable | None, ...]
+    """For each member of the table that is written, the keys whose row numbers it holds."""
+    as_text: bool
+
+    @property
+    def order(self) -> Order:
+        return self.sink.order
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        return self.sink.pieces(box, most)
+
+    def write(self, block: int, pieces: Iterable[tuple[Box, Any]]) -> None:
+        self.sink.write(block, self._looked_up(pieces))
+
+    def _looked_up(self, pieces: Iterable[tuple[Box, Any]]) -> Iterator[tuple[Box, list[Any]]]:
+        """Rows out of order cost a reading of the keys for each batch, so batches are large."""
+        height = _FIRST_ROWS
+        for (rows, *rest), values in pieces:
+            members, top = values if isinstance(values, list) else [values], 0
+            while batch := rows[top : top + height]:
+                cut = (x[top : top + height] for x in members)
+                columns = [
+                    y for pair in zip(self.tables, cut, strict=True) for y in self._of(*pair)
+                ]
+                yield (batch, *rest), columns
+                top += len(batch)
+                height = max(1, _HELD_BYTES * len(batch) // max(sum(x.nbytes for x in columns), 1))
+
+    def _of(self, table: KeyTable | None, values: HostArray) -> list[Any]:
+        if table is None:
+            return [values]
+        if self.as_text:
+            return [spelled(x, table.from_text) for x in table.cells(values[:, 0])]
+        return list(table.values(values[:, 0]).columns)
