@@ -33,7 +33,11 @@ ShapeLike = int | Sequence[int]
 
 
 def gpus() -> Gpus:
-    """The GPUs that this process sees, and what, if anything, keeps mgdense from using them."""
+    """The GPUs that this process sees, and what, if anything, keeps mgdense from using them.
+
+    >>> isinstance(mg.gpus().names, tuple)
+    True
+    """
     return detect_gpus()
 
 
@@ -57,6 +61,10 @@ class Context:
     `precision` is that of every product that names none. "auto" lets float32 products use tensor
     cores where they stay as accurate, "highest" is plain float32, and "tf32" lets a GPU round
     float32 operands to 11 bits.
+
+    >>> with mg.Context(device="cpu") as own:
+    ...     float(own.ones((3, 2)).sum())
+    6.0
     """
 
     def __init__(
@@ -131,6 +139,13 @@ class Context:
         than GPUs share them. `rmm_pool_size` is each GPU worker's pool: bytes, a size such as
         "8GB", or a fraction of its own device. `CUDA_VISIBLE_DEVICES=` picks the GPUs, in place of
         the environment's. Other keywords go to the cluster.
+
+        `protocol` is "tcp" or "ucx", and the other parameters are those of `Context`. Starting the
+        workers takes some seconds.
+
+        >>> with mg.Context.local(2) as cluster:  # doctest: +SKIP
+        ...     len(cluster.workers())
+        2
         """
         from mgdense.runtime import local_cluster
 
@@ -170,6 +185,11 @@ class Context:
 
         It waits until there are `n_workers`, for up to `timeout` seconds for each next one. The TLS
         files are the authority's certificate, and the client's certificate and key.
+
+        Give the scheduler's `address` or its `scheduler_file`. The other parameters are those of
+        `Context`.
+
+        >>> cluster = mg.Context.connect("tcp://scheduler:8786", n_workers=8)  # doctest: +SKIP
         """
         from mgdense.runtime import connection
 
@@ -194,7 +214,11 @@ class Context:
 
     @classmethod
     def of(cls, x: Array | Keys) -> Self:
-        """The context that an array belongs to."""
+        """The context that `x`, an Array or `Keys`, belongs to. It runs nothing.
+
+        >>> mg.Context.of(ctx.ones(3)) == ctx
+        True
+        """
         context = cls.__new__(cls)
         context._runtime = checked(x._rows if isinstance(x, Keys) else x)._runtime
         return context
@@ -207,21 +231,38 @@ class Context:
 
     @property
     def device(self) -> Device:
+        """Where the work runs: "cuda" or "cpu".
+
+        >>> ctx.device
+        'cpu'
+        """
         return self._runtime.device
 
     @property
     def client(self) -> Any:
-        """The `distributed.Client`, or `None` when embedded."""
+        """The `distributed.Client`, or `None` when embedded.
+
+        >>> ctx.client is None
+        True
+        """
         return self._runtime.client
 
     @property
     def precision(self) -> Precision:
-        """That of every product that names none."""
+        """The precision of every product that names none, as given to `Context`.
+
+        >>> ctx.precision
+        'auto'
+        """
         return self._runtime.precision
 
     @property
     def progress(self) -> bool:
-        """Whether a long call shows a bar. It can be set at any time."""
+        """Whether a long call shows a bar. It can be set at any time.
+
+        >>> ctx.progress
+        False
+        """
         return self._runtime.progress
 
     @progress.setter
@@ -230,12 +271,20 @@ class Context:
         self._runtime.progress = bool(shown)
 
     def workers(self) -> tuple[WorkerInfo, ...]:
-        """Each worker's processor and memory. An embedded context is one worker."""
+        """Each worker's processor and memory. An embedded context is one worker.
+
+        On a cluster it takes one round trip.
+
+        >>> len(ctx.workers())
+        1
+        """
         self._runtime.check_open()
         return self._runtime.workers()
 
     def can_hold(self, nbytes: int) -> bool:
         """Whether this many bytes could be persisted, with room left to work and nothing on disk.
+
+        `nbytes` is a count such as `X.nbytes`. On a cluster it takes one round trip.
 
         >>> ctx.can_hold(ctx.ones((1000, 8)).nbytes)
         True
@@ -246,7 +295,13 @@ class Context:
         return self._runtime.can_hold(int(nbytes))
 
     def probe(self) -> Machine:
-        """Measures each worker's copy rates and the links between workers, as `selftest` does."""
+        """Measures each worker's copy rates and the links between workers, as `selftest` does.
+
+        It copies up to 256 MiB for each rate, which takes some seconds on a cluster.
+
+        >>> len(ctx.probe().workers)
+        1
+        """
         self._runtime.check_open()
         if self.client is None:
             return probe_embedded(self._runtime)
@@ -255,7 +310,15 @@ class Context:
         return probe_cluster(self._runtime)
 
     def close(self) -> None:
-        """Releases what the context owns. Its arrays cannot be evaluated afterwards."""
+        """Releases what the context owns. Its arrays cannot be evaluated afterwards.
+
+        It waits for any workers that it started to end. Leaving a `with` block calls it.
+
+        >>> own = mg.Context(device="cpu")
+        >>> own.close()
+        >>> own
+        <mgdense.Context cpu, embedded, closed>
+        """
         if not self._runtime.closed:
             with interrupt_deferred():
                 self._runtime.close()
@@ -288,6 +351,14 @@ class Context:
 
         It keeps `a`'s storage order unless `order` is given. With `copy=False`, an embedded context
         borrows `a`'s memory, which must then stay unchanged; if it cannot, that is an error.
+
+        `partition` is "rows", "cols" or "replicated". `parts` is the number of blocks, or their
+        sizes. `order` is "C" or "F". The copy is made at the call, and on a cluster it passes
+        through the client, unless `a` is Dask's.
+
+        >>> X = ctx.asarray([[1, 2], [3, 4], [5, 6]], dtype="float32", parts=2)
+        >>> X.shape, X.parts
+        ((3, 2), (2, 1))
         """
         if dtype is not None and is_narrow(dtype) and copy is not False:
             wide = self.asarray(a, partition=partition, order=order, parts=parts)
@@ -328,7 +399,14 @@ class Context:
         order: Order = "C",
         parts: Parts | None = None,
     ) -> Array:
-        """One value everywhere. Lazy: it takes no memory until it is persisted."""
+        """One value everywhere. Lazy: it takes no memory until it is persisted.
+
+        `shape` has at most two sizes, and `dtype` defaults to that of `value`. `partition`, `order`
+        and `parts` say how it is cut into blocks, as in `asarray`.
+
+        >>> ctx.full((2, 2), 7).compute().tolist()
+        [[7, 7], [7, 7]]
+        """
         if np.ndim(value):
             raise ShapeError(f"full takes one value, got shape {np.shape(value)}; use asarray")
         own = widened(np.asarray(value).dtype)
@@ -346,6 +424,11 @@ class Context:
         order: Order = "C",
         parts: Parts | None = None,
     ) -> Array:
+        """`full(shape, 0.0)`, with the same options. Lazy: it takes no memory until persisted.
+
+        >>> ctx.zeros(3).compute().tolist()
+        [0.0, 0.0, 0.0]
+        """
         return self.full(shape, 0.0, dtype=dtype, partition=partition, order=order, parts=parts)
 
     def ones(
@@ -357,6 +440,11 @@ class Context:
         order: Order = "C",
         parts: Parts | None = None,
     ) -> Array:
+        """`full(shape, 1.0)`, with the same options. Lazy: it takes no memory until persisted.
+
+        >>> ctx.ones((1, 2), dtype=int).compute().tolist()
+        [[1, 1]]
+        """
         return self.full(shape, 1.0, dtype=dtype, partition=partition, order=order, parts=parts)
 
     def arange(
@@ -369,7 +457,14 @@ class Context:
         partition: Partition = "rows",
         parts: Parts | None = None,
     ) -> Array:
-        """As `np.arange`. Lazy: each value is made where it is read."""
+        """As `np.arange`. Lazy: each value is made where it is read.
+
+        The values go from `start` by `step`, and end before `stop`. `partition` and `parts` are as
+        in `asarray`.
+
+        >>> ctx.arange(2, 10, 3).compute().tolist()
+        [2, 5, 8]
+        """
         start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
         start, stop, step = map(ranges.number, (start, stop, step))
         length = ranges.arange_length(start, stop, step)
@@ -385,6 +480,11 @@ class Context:
         """The integers below `n` in a random order, which depends on `n` and the seed alone.
 
         Lazy: each value is made where it is read.
+
+        `partition` and `parts` are as in `asarray`.
+
+        >>> sorted(ctx.permutation(4, seed=0).compute().tolist())
+        [0, 1, 2, 3]
         """
         if not hasattr(n, "__index__") or np.ndim(n):
             raise TypeError(f"permutation takes a count, got {n!r}; mg.shuffle reorders an array")
@@ -402,7 +502,14 @@ class Context:
         order: Order = "C",
         parts: Parts | None = None,
     ) -> Array:
-        """As `np.eye`. Lazy: it takes no memory until it is persisted."""
+        """As `np.eye`. Lazy: it takes no memory until it is persisted.
+
+        It has `N` rows and `M` columns, with ones on the diagonal that is `k` above the main one.
+        `partition`, `order` and `parts` say how it is cut into blocks, as in `asarray`.
+
+        >>> ctx.eye(2, 3, k=1, dtype=int).compute().tolist()
+        [[0, 1, 0], [0, 0, 1]]
+        """
         wanted = held(np.float64 if dtype is None else dtype)
         layout = self._layout((N, N if M is None else M), wanted, partition, order, parts)
         return Array(self._runtime, ranges.eye(k, wanted, layout))
@@ -421,6 +528,14 @@ class Context:
         """Standard normal values, or uniform ones in [0, 1), lazily.
 
         Each depends on the seed and its position alone, not on the layout.
+
+        `dist` is "normal" or "uniform", and `dtype` a real type, float64 by default. `partition`,
+        `order` and `parts` say how it is cut into blocks, as in `asarray`. The values are made
+        again at each use, until `persist()`.
+
+        >>> A, B = (ctx.random((100, 3), seed=1, parts=n) for n in (1, 4))
+        >>> bool((A == B).all())
+        True
         """
         wanted = held(np.float64 if dtype is None else dtype)
         layout = self._layout(shape, wanted, partition, order, parts)
@@ -459,6 +574,12 @@ class Context:
         and `decode=False` leaves its stored values unscaled and unmasked. The next seven settle
         how a text file is written, where its first lines do not. With `widen=False` and no `dtype`,
         a file in half precision stays so.
+
+        `partition`, `order` and `parts` say how it is cut into blocks, as in `asarray`.
+
+        >>> mg.write(ctx.eye(3).with_columns(["a", "b", "c"]), "table.parquet", overwrite=True)
+        >>> ctx.read("table.parquet", exclude="b").columns
+        ('a', 'c')
         """
         self._runtime.check_open()
         _check_flag("widen", widen)
@@ -503,6 +624,13 @@ class Context:
         in it, with NaN where the label is missing. `column` and `exclude` must leave one column.
         `missing` replaces the texts that stand for no label, such as NA. `options` are those of
         `read` for a text file.
+
+        It reads the column twice, and stores `codes` in `parts` blocks.
+
+        >>> mg.write(ctx.askeys({"tree": ["oak", "ash", None]}), "trees.parquet", overwrite=True)
+        >>> codes, labels = ctx.read_labels("trees.parquet", "tree")
+        >>> codes.compute().tolist(), labels.tolist()
+        ([1.0, 0.0, nan], ['ash', 'oak'])
         """
         self._runtime.check_open()
         return files.read_labels(
