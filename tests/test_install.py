@@ -92,6 +92,8 @@ def test_an_install_runs_outside_the_checkout(source, offline, request, tmp_path
     np.save(tmp_path / "X.npy", [[3.0, 0.0], [np.nan, 1.0], [0.0, 4.0]])
     summary = report("summarize", "X.npy")
     assert (summary["rows_kept"], summary["nrm2"], summary["mean"]) == (2, 5, [1.5, 2])
+    shutil.copy(ROOT / "docs/examples/keyed_predictions.py", tmp_path)
+    assert "First to call" in run(sys.executable, "keyed_predictions.py", **outside)
 
 
 @pytest.mark.parametrize("version", [None, "0.0.1"])

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 _OURS = {
-    "linalg.qr": "mg.linalg.qr",
-    "linalg.svd linalg.svdvals linalg.cond": "mg.linalg.svd",
-    "linalg.lstsq linalg.pinv linalg.matrix_rank": "mg.linalg.lstsq",
-    "linalg.solve linalg.inv": "mg.linalg.lstsq or mg.linalg.cg",
+    "linalg.cond": "np.linalg.svdvals",
+    "linalg.pinv linalg.matrix_rank": "mg.linalg.lstsq",
     "linalg.vector_norm linalg.matrix_norm": "np.linalg.norm",
     "linalg.matmul linalg.multi_dot linalg.tensordot tensordot matvec vecmat": "@ or mg.gemm",
     "inner vecdot linalg.vecdot": "mg.dot",
-    "outer linalg.outer multiply.outer": "u[:, None] * v",
-    "cov corrcoef": "mg.gram of the centred matrix",
+    "linalg.outer multiply.outer": "np.outer",
     "partition argpartition": "mg.topk or np.quantile",
     "unique_values unique_counts unique_inverse unique_all": "np.unique",
     "add.accumulate cumulative_sum": "np.cumsum",

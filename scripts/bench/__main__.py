@@ -4,8 +4,10 @@ import argparse
 import subprocess
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import mgdense as mg
+from scripts.bench import chart
 
 SECTIONS = (
     "core",
@@ -39,7 +41,13 @@ def main() -> int:
     parser.add_argument(
         "--no-dask", action="store_true", help="leave out dask.array, which is slow"
     )
+    parser.add_argument(
+        "--chart", nargs=2, type=Path, metavar=("TABLES.md", "OUT.png"), help="only draw these"
+    )
     args = parser.parse_args()
+    if args.chart:
+        chart.draw(*args.chart)
+        return 0
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
     gpus = mg.gpus()
