@@ -296,3 +296,17 @@ def test_reports_are_described_and_wrong_splits_refused(run, capsys):
     assert "leaves none" in run(f"{fit} --test-size 0.999", 2)
     assert "give that too" in run(f"{fit} --seed 1", 2)
     assert parse([*fit.split(), "--te"]).text_labels
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["m/model.pkl new.parquet o.csv", "m new.parquet o.csv --columns 2021,2020 --keep 2020"],
+)
+def test_years_are_names_however_the_model_is_given(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    table = pd.DataFrame({"2020": [1.0, 0, 2, 5], "2021": [0.0, 1, 7, 3]})
+    table.assign(t=table["2020"] - 3 * table["2021"]).to_parquet("old.parquet")
+    table[["2021", "2020"]].to_parquet("new.parquet")
+    assert main(["fit", "linear", "old.parquet", "--target=t", "--out=m", "--device=cpu"]) == 0
+    assert main(["predict", *command.split(), "--device=cpu"]) == 0
+    np.testing.assert_allclose(pd.read_csv("o.csv")["prediction"], [1, -3, -19, -4])

@@ -166,3 +166,18 @@ def test_wrong_calls_say_what_to_do(cpu):
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        np.arange(3, dtype="u8") + 2**63,
+        pd.Series([2**60 + 1, None, 2**60 + 2], dtype="Int64"),
+        np.array(["007", "a", "b"]),
+        [2**60 + 1, 2**60 + 2, 5],
+    ],
+    ids=["uint64", "nullable", "text", "list"],
+)
+def test_a_column_from_the_host_never_passes_through_a_float(cpu, tmp_path, ids):
+    mg.write({"id": ids, "x": cpu.ones(3, parts=2)}, path := tmp_path / "t.parquet")
+    assert pq.read_table(path)["id"].to_pylist() == pa.array(ids).to_pylist()

@@ -49,7 +49,7 @@ def load(given: Path) -> Saved:
         return Saved(transformers, last, model.n_features_in_, tuple(names), False)
     # Names that are all numbers, such as years, are only in the report.
     report = path.with_name(f"{_COMMANDS[type(last)]}.json")
-    if given.is_dir() and report.exists():
+    if path.name == "model.pkl" and report.exists():
         try:
             names = tuple(json.loads(report.read_bytes())["columns"])
         except (ValueError, KeyError, TypeError) as error:
@@ -61,7 +61,10 @@ def features(ctx: mg.Context, args: argparse.Namespace, model: Saved) -> mg.Arra
     """By name, or by position where the model or the file has no names."""
     if model.names and not args.columns and (named := _by_name(ctx, args, model)) is not None:
         return named
-    x = inputs.read(ctx, args.file, args, exclude=keeping.left_out(args) or None)
+    # A kept column that is listed too is both a key and a feature.
+    listed = set(inputs.listed(args.columns) or ()) & set(inputs.listed(args.keep) or ())
+    left_out = [name for name in keeping.left_out(args) if name not in listed]
+    x = inputs.read(ctx, args.file, args, exclude=left_out or None)
     x = x if x.ndim == 2 else x[:, None] if model.width == 1 else x[None]
     if x.columns and model.names:
         if not (missing := [name for name in model.names if name not in x.columns]):

@@ -79,6 +79,7 @@ def how_to_exclude(*names: str) -> str:
 
 def too_many_digits(path: Path, name: str, value: object) -> InvalidDataError:
     return InvalidDataError(
-        f"{path}: the column {name!r} holds {value}, which float64 would round; accept that with "
-        f"dtype='float64' (--dtype float64), or {how_to_exclude(name)}"
+        f"{path}: the column {name!r} holds {value}, which float64 would round; carry it as a key "
+        f"with read_keys (--keep), accept that with dtype='float64' (--dtype float64), or "
+        f"{how_to_exclude(name)}"
     )

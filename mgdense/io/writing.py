@@ -23,7 +23,7 @@ from mgdense.io.formats import PARQUET, TEXT, to_write
 from mgdense.io.keys.public import Keys
 from mgdense.io.selection import numbered
 from mgdense.layout import Layout, by_rows
-from mgdense.ops import views
+from mgdense.ops import creation, views
 from mgdense.ops.elementwise import as_node, workable
 from mgdense.runtime.base import Runtime
 
@@ -110,7 +110,9 @@ def _table(
     table: Mapping[Any, Any],
 ) -> tuple[Runtime, list[Node], list[KeyTable | None], tuple[str, ...]]:
     """Its members as matrices by rows, the keys that any of them number, and all the names."""
-    runtime, given = unwrapped([y._rows if isinstance(y, Keys) else y for y in table.values()])
+    runtime, _ = unwrapped([y._rows if isinstance(y, Keys) else y for y in table.values()])
+    table = {name: _unrounded(runtime, name, value) for name, value in table.items()}
+    _, given = unwrapped([y._rows if isinstance(y, Keys) else y for y in table.values()])
     members, keys, columns = list[Node](), list["KeyTable | None"](), list[str]()
     for (name, value), node in zip(table.items(), map(as_node, given), strict=True):
         if not isinstance(name, str | None):
@@ -131,6 +133,23 @@ def _table(
     if repeated := [name for name, count in Counter(columns).items() if count > 1]:
         raise ShapeError(f"a table needs distinct names, got {repeated[0]!r} twice; rename one")
     return runtime, members, keys, tuple(columns)
+
+
+def _unrounded(runtime: Runtime, name: str | None, value: Any) -> Any:
+    """A column from the host as keys, if an array might not hold it: text, nulls or uint64."""
+    if isinstance(value, Array | Keys):
+        return value
+    kind = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else None
+    if kind is not None and kind.kind in "biufV" and kind != np.uint64:
+        return value
+    if np.ndim(value) != 1:
+        if kind == np.uint64:
+            raise TypeError(f"{name!r} is a uint64 matrix, which would round; give each column")
+        return value
+    from mgdense.io.keys.opening import held_table
+
+    held = held_table({name if isinstance(name, str) else "0": value})
+    return Keys(held, Array(runtime, creation.positions(Layout((held.height,)))))
 
 
 def _names(name: str | None, value: Any, node: Node) -> tuple[str, ...]:

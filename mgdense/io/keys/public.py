@@ -50,7 +50,10 @@ class Keys:
         raise TypeError("Keys cannot be iterated; keys.compute() gives a PyArrow table")
 
     def __array__(self, *args: Any, **options: Any) -> Any:
-        raise TypeError("Keys are not an array; give them to mg.write, or use keys.compute()")
+        raise TypeError(
+            "Keys are not an array; pick their rows with the mask or indices that pick the "
+            "array's, as in keys[mask], give them to mg.write, or use keys.compute()"
+        )
 
     def __getitem__(self, key: Any) -> Keys:
         names = [key] if isinstance(key, str) else key
@@ -62,7 +65,8 @@ class Keys:
             got = f"shape {key.shape}" if hasattr(key, "shape") else repr(key)
             raise IndexError(
                 f"Keys take names, a slice, or a vector of flags or of row numbers, got {got}; "
-                "use a list for one row, and ravel() for a matrix"
+                "use a list for one row, and ravel() for a matrix. To split or shuffle keys, do "
+                "that to ctx.arange(len(keys)), and index them with the result"
             )
         return Keys(self._table, self._beside(key)[key])
 
