@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-import numpy as np
-
 import mgdense as mg
 from mgdense.cli import digits, imputing, inputs, keeping, outputs
 from mgdense.cli.progress import Steps
@@ -15,9 +13,7 @@ from mgdense.cli.progress import Steps
 def run(args: argparse.Namespace) -> dict[str, Any]:
     with outputs.keyed(args, steps := Steps(3 + bool(args.impute))) as (x, keys):
         with steps.step("drop bad rows"):
-            rows = inputs.as_matrix(x)
-            sound: Any = ~np.isinf(rows) if args.impute else np.isfinite(rows)
-            sound = sound.all(axis=1)
+            sound = inputs.is_finite_row(imputing.without_gaps(x) if args.impute else x)
             sound = sound if keys is None else sound.persist()
             kept = mg.compress(sound, x) if args.impute or args.keep else mg.drop_nonfinite(x)
         counts = {"rows_kept": len(kept), "rows_dropped": len(x) - len(kept)}

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import mgdense as mg
 
 _LABEL_OPTIONS = (
@@ -136,6 +138,12 @@ def listed(given: list[str] | None) -> list[str] | None:
 
 def as_matrix(x: mg.Array) -> mg.Array:
     return x if x.ndim == 2 else x[:, None]
+
+
+def is_finite_row(x: mg.Array) -> mg.Array:
+    finite: Any = np.isfinite(as_matrix(x))
+    rows: mg.Array = finite.all(axis=1)
+    return rows
 
 
 def names_of(x: mg.Array) -> list[str]:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
@@ -41,8 +40,8 @@ def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]
                 f"{inputs.bad_values(report, array)}; --drop-nonfinite skips such rows"
             )
         if args.impute:
-            flags: Any = [np.isfinite(x) for x in checked]
-            kept = mg.compress(flags[0].all(axis=1) & flags[1].all(axis=1), *arrays)
+            features, target = map(inputs.is_finite_row, checked)
+            kept = mg.compress(features & target, *arrays)
         else:
             kept = mg.drop_nonfinite(*arrays)
         arrays = list(kept) if isinstance(kept, tuple) else [kept]

@@ -57,14 +57,15 @@ def _predicted(estimator: Any, x: mg.Array, args: argparse.Namespace) -> tuple[T
     if isinstance(estimator, LogisticRegression):
         scores = estimator.decision_function(x)
         best = scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(np.int64)
-        codes = _where(_finite_rows(x) & _finite_rows(scores), best, -1).persist()
+        sound = inputs.is_finite_row(x) & inputs.is_finite_row(scores)
+        codes = _where(sound, best, -1).persist()
         names = [f"probability_{models.class_name(c)}" for c in estimator.classes_.tolist()]
         chances = _where(codes[:, None] >= 0, estimator.predict_proba(x), np.nan)
         prediction = _labels(estimator.classes_, codes, args)
         return {"prediction": prediction, None: chances.with_columns(names)}, codes >= 0
     is_pca = isinstance(estimator, PCA)
     values = inputs.as_matrix(estimator.transform(x) if is_pca else estimator.predict(x))
-    sound = (_finite_rows(x) & _finite_rows(values)).persist()
+    sound = (inputs.is_finite_row(x) & inputs.is_finite_row(values)).persist()
     width = values.shape[1]
     names = [f"component_{j + 1}" if is_pca else f"prediction_{j}" for j in range(width)]
     names = ["prediction"] if width == 1 and not is_pca else names
@@ -79,7 +80,7 @@ def _clusters(kmeans: KMeans, x: mg.Array) -> mg.Array:
     found = []
     for top, bottom in pairwise(dict.fromkeys(edges)):
         rows = x[top:bottom].persist() if x.reads_files else x
-        sound = _finite_rows(rows)
+        sound = inputs.is_finite_row(rows)
         found.append(_where(sound, kmeans.predict(_where(sound[:, None], rows, 0)), -1).persist())
     joined: mg.Array = mg.concatenate(found)
     return joined
@@ -94,12 +95,6 @@ def _labels(classes: Any, codes: mg.Array, args: argparse.Namespace) -> Any:
     is_whole = classes.dtype.kind == "f" and all(c.is_integer() and abs(c) < 2**53 for c in classes)
     values = classes.astype(np.int64) if is_whole else classes
     return ctx.askeys({"class": [*values.tolist(), None]})[codes]
-
-
-def _finite_rows(x: mg.Array) -> mg.Array:
-    finite: Any = np.isfinite(inputs.as_matrix(x))
-    rows: mg.Array = finite.all(axis=1)
-    return rows
 
 
 def _where(*operands: Any) -> mg.Array:
