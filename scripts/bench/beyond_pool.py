@@ -108,7 +108,7 @@ def stored(name: str, ctx: mg.Context, pool: int, link: float) -> None:
 def from_a_file(path: Path, pool: int) -> None:
     with mg.Context(device="cuda") as ctx:
         mg.write(matrix(ctx, 4 * pool, parts=16), path)
-        loading = milliseconds(lambda: ctx.read(path, parts=1).persist(), 1)
+        loading = milliseconds(lambda: ctx.read(path, parts=1).persist(), 3)
         expected = float(mg.nrm2(matrix(ctx, 4 * pool)))
     del ctx
     print(f"\nWith no limit, `persist()` of {4 * pool / 1e9:.0f} GB takes {loading:.0f} ms.\n")
@@ -118,7 +118,7 @@ def from_a_file(path: Path, pool: int) -> None:
             x = ctx.read(path)
             agree("the file's norm", float(mg.nrm2(x)), expected)
             for work, call in (("`nrm2`", mg.nrm2), ("`gram`", mg.gram)):
-                taken = milliseconds(lambda call=call, x=x: call(x).compute(), 1)
+                taken = milliseconds(lambda call=call, x=x: call(x).compute(), 3)
                 row(name, work, taken, taken / loading, verdict(taken / loading, 1.3))
 
 
