@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import mgdense as mg
 from mgdense.estimators import PCA
+from mgdense.linalg import krylov
 from tests.helpers import check, each_float, sample
 from tests.test_linalg import check_orthonormal, positive_definite
 from tests.test_numpy_linalg import peak_bytes
@@ -34,14 +35,14 @@ def with_spectrum(values, dtype=np.float64):
 
 def check_triplets(x, a, k):
     u, s, vt = mg.compute(*mg.linalg.svd(x, k))
-    tol, rounding = (1e-4, 2e-6) if a.dtype == np.float32 else (1e-8, 1e-12)
+    tol, rounding = (2e-4, 2e-6) if a.dtype == np.float32 else (1e-8, 1e-12)
     assert (u.shape, vt.shape, s.dtype) == ((len(a), k), (k, a.shape[1]), a.dtype)
     expected = np.linalg.svdvals(a.astype(np.float64))[:k]
-    np.testing.assert_allclose(s, expected, rtol=tol, atol=rounding * expected[0])
+    np.testing.assert_allclose(s, expected, rtol=tol / 2, atol=rounding * expected[0])
     unit = s[0] or 1
     for residual in (a @ vt.T - u * s, a.T @ u - vt.T * s):
         norms = np.linalg.norm(residual / unit, axis=0)
-        assert (norms <= tol * np.minimum(1, 10 * s / unit) + rounding).all()
+        assert (norms <= np.minimum(tol, np.sqrt(tol) * s / unit) + rounding).all()
     check(u.T @ u, np.eye(k, dtype=a.dtype), scale=100)
     check(vt @ vt.T, np.eye(k, dtype=a.dtype), scale=100)
     return u, s, vt
@@ -111,6 +112,16 @@ def test_a_matrix_beyond_the_exact_methods_size(embedded):
     np.testing.assert_allclose(found[1], values[:10], rtol=1e-5)
     np.testing.assert_allclose(abs(found[2] @ v[:, :10]), np.eye(10), atol=1e-3)
     assert (found[0].parts, found[2].partition) == (left.parts, "replicated")
+
+
+def test_decaying_values_take_few_passes_and_each_pass_reads_the_matrix_once(cpu):
+    values, calls = 1 / np.arange(1, 1001), []
+    u, v = (np.linalg.qr(sample((size, 1000), seed=size)).Q for size in (1500, 1100))
+    stored = cpu.asarray(u * values @ v.T, dtype=np.float32, parts=1)
+    x = stored.map_rows(lambda rows: calls.append(len(rows)) or rows, width=1100, dtype=np.float32)
+    found = krylov.largest_triplets(x, 50)
+    np.testing.assert_allclose(found.values, values[:50], rtol=1e-5)
+    assert found.converged and found.passes == sum(calls) // len(x) == 6
 
 
 def test_it_says_when_it_has_not_converged(cpu, iterating, monkeypatch):

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import operator
+from contextlib import AbstractContextManager, suppress
+from functools import reduce
+from typing import NamedTuple
+
 import numpy as np
-import scipy.linalg
-from numpy.typing import DTypeLike
 
 from mgdense.array import Array
+from mgdense.backends.cpu.products import blas_threads
 from mgdense.context import Context
-from mgdense.functions import concatenate
+from mgdense.evaluation import evaluator
+from mgdense.expr.dtypes import DType
+from mgdense.functions import compute
+from mgdense.handle import eagerly
 from mgdense.linalg.triangle import Small
 
 _EPS = float(np.finfo(np.float64).eps)
@@ -19,53 +26,78 @@ _MOST_ERROR = {np.dtype(np.float32): 1e-9, np.dtype(np.float64): 8 * _EPS}
 _MOST_GROWTH = {np.dtype(np.float32): 1e5, np.dtype(np.float64): 30.0}
 _LEAST_SQUARE = 1e-14
 _SAFE_GROWTH, _DEPENDENT_GROWTH = 2.0, 1e6
+_LEAST_THREADED = 1024
 _SEED = 0xBA5E_F111  # unlike one that the data came from
 
 
-def joined(blocks: list[Array]) -> Array:
-    return concatenate(blocks, axis=1) if len(blocks) > 1 else blocks[0]
+class Extension(NamedTuple):
+    block: Array
+    rounded: Array
+    """The same in the data's type."""
+    coefficients: Small
+    """Of the given columns, in the basis and the block."""
 
 
-def next_block(
-    basis: list[Array], block: Array, precision: DTypeLike, step: int
-) -> tuple[Array, Small]:
-    """Orthonormal columns `new`, orthogonal to the basis, and `c` with `[*basis, new] @ c = block`.
+def client_algebra(size: int) -> AbstractContextManager[None]:
+    """For matrices with so many rows. On small ones, waking BLAS's threads costs more than all.
 
-    Each round is Gram-Schmidt against the basis and within the block at once, from one product, so
-    the client sees only the coefficients. Values far below 1 count as rounding.
+    Only NumPy is used within: SciPy brings its own threads, which spin against NumPy's.
     """
-    width, dtype = block.shape[1], np.dtype(precision)
-    known = sum(part.shape[1] for part in basis)
+    return blas_threads(None if size >= _LEAST_THREADED else 1)
+
+
+def combination(blocks: list[Array], coefficients: Small) -> Array:
+    """The blocks side by side, times the coefficients, with no joined copy."""
+    ends = np.cumsum([block.shape[1] for block in blocks])
+    terms = map(operator.matmul, blocks, np.split(coefficients, ends[:-1]))
+    total: Array = reduce(operator.add, terms)
+    return total
+
+
+def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Extension:
+    """Orthonormal columns that extend the basis to span the lazy block, for data of that type.
+
+    Each round is Gram-Schmidt against the basis and within the block at once, in one call, and the
+    client sees only the coefficients. Values far below 1 count as rounding.
+    """
+    width, known = block.shape[1], sum(part.shape[1] for part in basis)
     identity = np.eye(known + width, width, -known)
     coefficients = identity.copy()
+    inner, (block,) = _measured(basis, block)
     for turn in range(_MOST_ROUNDS):
-        both = joined([*basis, block])
-        inner = (both.T @ block).compute()
-        if turn and np.abs(inner - identity).max() <= _MOST_ERROR[dtype]:
-            break
         along, squares = inner[:known], inner[known:]
         norms = np.sqrt(np.where(np.diag(squares) > 0, np.diag(squares), 1))
-        rest = (squares - along.T @ along) / norms / norms[:, None]
-        factor, inverse, growth = _root(rest, _MOST_GROWTH[dtype])
-        if not turn and growth > _DEPENDENT_GROWTH:
+        with client_algebra(width):
+            rest = (squares - along.T @ along) / norms / norms[:, None]
+            factor, inverse, growth = _root(rest, _MOST_GROWTH[dtype])
+            if not (is_dependent := not turn and growth > _DEPENDENT_GROWTH):
+                inverse /= norms[:, None]
+                weights = np.vstack((-along @ inverse, inverse))
+                coefficients[:known] += along @ coefficients[known:]
+                coefficients[known:] = factor * norms @ coefficients[known:]
+        if is_dependent:
             # Noise as small as rounding gives a direction to columns that have none of their own.
             size = 8 * _EPS * max(norms.max(), 1) / np.sqrt(len(block))
-            block = (block + _noise(block, step) * size).persist()
+            inner, (block,) = _measured(basis, block + _noise(block, step) * size)
             continue
-        inverse /= norms[:, None]
-        block = (both @ np.vstack((-along @ inverse, inverse))).persist()
-        coefficients[:known] += along @ coefficients[known:]
-        coefficients[known:] = factor * norms @ coefficients[known:]
-        if growth < _SAFE_GROWTH:
+        block = combination([*basis, block], weights)
+        inner, (block, rounded) = _measured(basis, block, block.astype(dtype))
+        if growth < _SAFE_GROWTH or np.abs(inner - identity).max() <= _MOST_ERROR[dtype]:
             break
-    return block.persist(), coefficients
+    return Extension(block, rounded, coefficients)
+
+
+def _measured(basis: list[Array], block: Array, *more: Array) -> tuple[Small, list[Array]]:
+    """The block's inner products with the basis and itself, and the arrays stored, in one call."""
+    arrays = [block, *more]
+    stored = eagerly(evaluator.persist_all, arrays + [part.T @ block for part in (*basis, block)])
+    return np.vstack(compute(*stored[len(arrays) :])), stored[: len(arrays)]
 
 
 def _root(squares: Small, most_growth: float) -> tuple[Small, Small, float]:
     """`r` with `r.T @ r` near `squares`, its inverse, and a bound on the inverse's norm."""
-    r, failed = scipy.linalg.lapack.dpotrf(squares)
-    if not failed:
-        inverse = scipy.linalg.lapack.dtrtri(r)[0]
+    with suppress(np.linalg.LinAlgError):
+        inverse = np.linalg.inv(r := np.linalg.cholesky(squares).T)
         growth = np.sqrt(np.linalg.norm(inverse, 1) * np.linalg.norm(inverse, np.inf))
         if growth <= most_growth:
             return r, inverse, growth

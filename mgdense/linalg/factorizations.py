@@ -71,10 +71,10 @@ def svd(
 
     It runs at the call. If the short side is at most 8,192, it is exact and costs what `qr` does.
     Beyond that it needs a `k` of at most 2,048, and iterates from a random start that `seed` fixes.
-    It stops once the residual of each triplet is within `tol` times the largest value, and ten
-    times `tol` times its own. `tol` is 1e-4 for float32 and 1e-8 for float64 by default. That
-    takes about ten passes over X if the values decay, and tens if they are nearly equal. After
-    `maxiter` passes, 300 by default, it returns what it has with a `RuntimeWarning`.
+    It stops once each triplet's residual is within `tol` times the largest value, and each value's
+    estimated error within `tol` times itself. `tol` is 2e-4 for float32 and 1e-8 for float64 by
+    default. That takes five to ten passes over X if the values decay, and tens if they are nearly
+    equal. After `maxiter` passes, 300 by default, it returns what it has with a `RuntimeWarning`.
 
     >>> U, s, Vt = mg.linalg.svd(ctx.random((1000, 8), seed=0), k=2)
     >>> U.shape, s.shape, Vt.shape

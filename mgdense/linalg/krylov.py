@@ -13,26 +13,23 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
 
 from mgdense.array import Array
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.functions import nrm_max
-from mgdense.linalg.bases import joined, next_block
+from mgdense.linalg.bases import Extension, client_algebra, combination, next_block
 from mgdense.linalg.inputs import require_finite
 from mgdense.linalg.triangle import MOST_COLUMNS, Small
 from mgdense.progress import step_counter
 
 _MOST_TRIPLETS = 2048
 _LEAST_PASSES, _MOST_PASSES = 3, 300
-_TOLERANCE = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
+_TOLERANCE = {np.dtype(np.float32): 2e-4, np.dtype(np.float64): 1e-8}
 # A residual this small beside the largest value is the products' own rounding.
 _ROUNDING = {np.dtype(np.float32): 5e-7, np.dtype(np.float64): 1e-13}
 # Above this share of the largest, squares give singular values to the data's precision.
 _LEAST_SHARE = {np.dtype(np.float32): 1e-8, np.dtype(np.float64): 1e-3}
-# A value's error is near the square of its residual, so smaller values need not meet `tol` itself.
-_SLACK = 10
 _WIDTH_UNIT = 64
 _MOST_BLOCKS = 6
 _SEED = 0x5EED_1A2C  # unlike one that the data came from
@@ -94,17 +91,30 @@ def largest_triplets(
             if not (is_full or bases.passes >= min(checks.due, last)):
                 continue
             count = room // 2 * width if is_full else k
-            a, s, b = _leading(bases.projected, count, _LEAST_SHARE[x.dtype])
-            residuals = np.linalg.norm(bases.remainder @ b[-width:, :k], axis=0)
-            allowed = tol * np.minimum(s[0], _SLACK * s[:k]) + _ROUNDING[x.dtype] * max(s[0], 1)
+            with client_algebra(len(bases.projected)):
+                a, s, b = _leading(bases.projected, count, _LEAST_SHARE[x.dtype])
+                residuals = np.linalg.norm(bases.remainder @ b[-width:, :k], axis=0)
+            allowed = _allowed(s[:width], tol)[:k] + _ROUNDING[x.dtype] * max(s[0], 1)
             if not (missed := residuals > allowed).any() or bases.passes >= last:
                 break
             checks.record(bases.passes, (residuals / allowed).max())
             if is_full:
-                bases.restart(a, s, b)
+                bases.restart(a, s[:count], b)
     left, right = bases.combined(a[:, :k], b[:, :k])
     worst = (residuals[missed] / np.maximum(s[:k], allowed)[missed]).max(initial=0)
-    return Triplets(left, s[:k] * bases.unit, right, bases.passes, not missed.any(), float(worst))
+    # The norms of the vectors' products with the matrix are half a step better than `s`.
+    values = -np.sort(-np.hypot(s[:k], residuals)) * bases.unit
+    return Triplets(left, values, right, bases.passes, not missed.any(), float(worst))
+
+
+def _allowed(s: Small, tol: float) -> Small:
+    """The residuals within `tol` of the largest value that leave each within `tol` of itself.
+
+    A value is off by its residual at most, and by about half its square over the gap to the values
+    that the block has no room for.
+    """
+    allowed: Small = np.minimum(tol * s[0], np.maximum(tol * s, np.sqrt(tol * s * (s - s[-1]))))
+    return allowed
 
 
 class _Bases:
@@ -118,7 +128,7 @@ class _Bases:
         self._matrix = x.T if self._flipped else x
         short, self.passes = min(x.shape), 1
         start = Context.of(x).random((short, width), seed=_SEED + int(seed), partition="replicated")
-        product = self._times(start / math.sqrt(short))
+        product = (self._matrix @ (start / math.sqrt(short)).astype(x.dtype).persist()).persist()
         # In this unit the largest singular value is at least about 1, and no square overflows.
         self.unit = float(nrm_max(product))
         if not math.isfinite(self.unit):
@@ -126,33 +136,31 @@ class _Bases:
             raise InvalidDataError(f"X's values are too large to add up in {x.dtype}; scale them")
         # The random block holds next to nothing of the answer, so it joins no basis.
         self._source: list[Array] = []
-        self._target = [self._orthonormal([], product)[0]]
+        self._newest = self._orthonormal([], product)
+        self._target = [self._newest.block]
         self.projected, self.remainder = np.zeros((0, 0)), np.zeros((0, 0))
 
     def extend(self) -> None:
         self._matrix, self._flipped = self._matrix.T, not self._flipped
         self._source, self._target = self._target, self._source
         self.passes += 1
-        block, coefficients = self._orthonormal(self._target, self._times(self._source[-1]))
-        self._target.append(block)
-        along, self.remainder = np.split(coefficients, [self.projected.shape[1]])
+        self._newest = self._orthonormal(self._target, self._matrix @ self._newest.rounded)
+        self._target.append(self._newest.block)
+        along, self.remainder = np.split(self._newest.coefficients, [self.projected.shape[1]])
         self.projected = np.hstack((self.projected.T, along))
 
     def restart(self, a: Small, s: Small, b: Small) -> None:
         """Keeps only these triplets of the projected matrix, and the block to multiply next."""
-        self._target = [(joined(self._target[:-1]) @ a).persist(), self._target[-1]]
-        self._source = [(joined(self._source) @ b).persist()]
+        self._target = [combination(self._target[:-1], a).persist(), self._target[-1]]
+        self._source = [combination(self._source, b).persist()]
         self.projected = np.diag(s)
 
     def combined(self, a: Small, b: Small) -> tuple[Array, Array]:
         """X's left and right vectors, from the projected matrix's."""
-        u, v = joined(self._target[:-1]) @ a, joined(self._source) @ b
+        u, v = combination(self._target[:-1], a), combination(self._source, b)
         return (v, u) if self._flipped else (u, v)
 
-    def _times(self, block: Array) -> Array:
-        return (self._matrix @ block.astype(self._matrix.dtype).persist()).persist()
-
-    def _orthonormal(self, basis: list[Array], product: Array) -> tuple[Array, Small]:
+    def _orthonormal(self, basis: list[Array], product: Array) -> Extension:
         scaled = product.astype(np.float64) / (self.unit or 1)
         return next_block(basis, scaled, product.dtype, self.passes)
 
@@ -168,16 +176,15 @@ class _Checks:
         """`excess` is the factor by which the worst residual is too large."""
         wait, gap = 1, math.log(excess)
         if self._before and (rate := (self._before[1] - gap) / (passes - self._before[0])) > 0:
-            wait = max(1, min(int(0.75 * gap / rate), passes))  # early, since the rate improves
+            wait = max(1, min(round(0.75 * gap / rate), passes))  # early, since the rate improves
         self.due, self._before = passes + wait, (passes, gap)
 
 
 def _leading(matrix: Small, count: int, least_share: float) -> tuple[Small, Small, Small]:
-    """The first triplets of a small matrix that is no taller than wide, with vectors as columns."""
-    size = len(matrix)
-    squares, a = scipy.linalg.eigh(matrix @ matrix.T, subset_by_index=(size - count, size - 1))
-    if len(squares) == count and squares[0] > least_share * squares[-1]:
-        a, s = a[:, ::-1], np.sqrt(squares[::-1])
-        return a, s, matrix.T @ a / s
+    """All the values of a small matrix that is no taller than wide, and the first vectors."""
+    squares, a = np.linalg.eigh(matrix @ matrix.T)
+    if squares[-count] > least_share * squares[-1]:
+        a, s = a[:, ::-1][:, :count], np.sqrt(np.maximum(squares[::-1], 0))
+        return a, s, matrix.T @ a / s[:count]
     a, s, bt = np.linalg.svd(matrix, full_matrices=False)
-    return a[:, :count], s[:count], bt[:count].T
+    return a[:, :count], s, bt[:count].T
