@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import r2_score, roc_auc_score
 
-from mgdense.cli.arguments import parse, parser
+from mgdense.cli.arguments import parser
 from mgdense.cli.held_out import auc
 from mgdense.cli.main import main
 from tests.conftest import setups
@@ -174,6 +174,40 @@ def test_no_rows_give_no_predictions(run, fit):
     assert pd.read_csv("out.csv").columns[0] == "id"
 
 
+def test_a_fault_in_a_named_column_is_not_taken_for_a_missing_one(run):
+    customers().to_csv("in.csv", index=False)
+    run("fit linear in.csv --target c --columns a,b --out m")
+    Path("word.csv").write_text("note,b,a\nx,1,2\ny,1, has no column \n")
+    error = run("predict m word.csv no.csv", 2)
+    assert "is not a number" in error and "add it" not in error
+    Path("short.csv").write_text("0,note,b\n1,x,1\n")
+    assert "no column 'a'" in run("predict m short.csv no.csv --header", 2)
+
+    expected = loaded().intercept_ + loaded().coef_ @ [1, 2]
+    Path("bare.csv").write_text("x,1,2\ny,1,2\n")
+    np.save("row.npy", [1.0, 2.0])
+    for given in ("bare.csv out.csv --keep 0", "row.npy out.csv"):
+        run(f"predict m {given} --overwrite")
+        np.testing.assert_allclose(pd.read_csv("out.csv").prediction, expected)
+
+
+def test_the_report_counts_the_columns_of_each_type(run, capsys):
+    customers().to_parquet("in.parquet")
+    run("fit logistic in.parquet --target kind --columns a,b --out m")
+    for line, said in [
+        ("predict m in.parquet o.csv --keep id", "200 x 4 (1 int64, 1 text, 2 float64)"),
+        ("predict m in.parquet o.csv --keep name", "200 x 4 (2 text, 2 float64)"),
+        ("neighbors in.parquet o.csv -k 2 --columns a", "400 x 3 (2 int64, 1 float64)"),
+        ("convert in.parquet o.csv --columns a,b --keep c", "200 x 3 float64"),
+        ("convert in.parquet o.npy --columns a,b --dtype bfloat16", "200 x 2 float32"),
+    ]:
+        assert main([*line.split(), "--overwrite", "--device=cpu"]) == 0
+        assert capsys.readouterr().out.splitlines()[0].endswith(f", {said}")
+    found = run("neighbors in.parquet pairs.csv -k 2 --columns a --keep name")
+    assert found["column_types"] == {"int64": 2, "float64": 1, "text": 2}
+    assert (found["shape"], found["dtype"]) == ([400, 5], "int64, int64, float64")
+
+
 def test_the_help_warns_of_pickles(capsys):
     with pytest.raises(SystemExit):
         parser().parse_args(["predict", "--help"])
@@ -212,16 +246,29 @@ def test_keep_works_in_place_and_by_number(run):
     assert Path("in.csv").read_text() == '"1","0","2"\n"007",1.5,2\n"009",2.5,4\n'
 
 
+def test_convert_carries_keys_and_gaps_into_a_folder_of_parts(run):
+    Path("in.csv").write_text("x,id\n1.5,007\n,008\n")
+    Path("parts").mkdir()
+    pd.DataFrame({"old": [1.0]}).to_parquet("parts/part-0.parquet")
+    run("convert in.csv parts --keep id --overwrite")
+    expected = pd.DataFrame({"id": ["007", "008"], "x": [1.5, np.nan]})
+    pd.testing.assert_frame_equal(pd.read_parquet("parts"), expected)
+
+
 def test_keep_refuses_what_cannot_carry_keys(run):
     customers().to_csv("in.csv", index=False)
     np.save("X.npy", np.eye(2))
     assert "Parquet or CSV output" in run("clean in.csv out.npy --keep id", 2)
+    run("convert X.npy X.h5")
+    for line in ("convert in.csv X.h5", "neighbors X.npy X.h5 -k 1 --queries in.csv"):
+        keep = "--queries-options=--keep=id" if "-k" in line else "--keep id"
+        assert "Parquet or CSV output" in run(f"{line} {keep} --overwrite", 2)
     assert "no column 'key'" in run("clean in.csv out.csv --keep key", 2)
     assert "CSV and Parquet" in run("clean X.npy out.csv --keep 0", 2)
 
 
 @pytest.mark.parametrize("name", ["in.csv", "in.parquet"])
-@pytest.mark.parametrize("command", ["clean", "dedup --radius 0"])
+@pytest.mark.parametrize("command", ["clean", "convert", "dedup --radius 0"])
 def test_large_ids_are_never_merged_unasked(run, name, command):
     ids = [*range(500), 2**53, 2**53 + 1]
     frame = pd.DataFrame({"id": ids, "x": np.arange(502) / 7 * 1e20})
@@ -233,7 +280,42 @@ def test_large_ids_are_never_merged_unasked(run, name, command):
     assert str(2**53 + 1) in error and "--keep 'id'" in error
     run(f"{command} {name} out.csv --keep id")
     assert pd.read_csv("out.csv").id.tolist() == ids
-    assert run(f"{command} {name} rounded.csv --dtype float64")["rows_kept"] == 502
+    assert run(f"{command} {name} rounded.csv --dtype float64")["shape"] == [502, 2]
+
+
+@pytest.mark.parametrize("command", ["convert", "clean --impute mean"])
+@pytest.mark.parametrize(
+    ("head", "row", "odd", "late"),
+    [
+        ("id,x", "1,0.5", ",0.5", "{},0.5"),
+        ("id,x", "1,0.5", "inf,0.5", "-{},0.5"),
+        ("id;x", "1;0,5", "2;0,5", "{},0;0,5"),
+        ("x,x", "1,0.5", "2,0.5", "1,{}"),
+        ("1,0.5", "1,0.5", "2,0.5", "1,{}"),
+        ("id", "1", "2", "{}"),
+    ],
+)
+def test_a_late_id_is_found_among_anything(run, command, head, row, odd, late):
+    Path("in.csv").write_text("\n".join([head, *[row] * 500, odd, late.format(2**60 + 1), ""]))
+    assert str(2**60 + 1) in run(f"{command} in.csv out.csv", 2)
+    assert not Path("out.csv").exists()
+
+
+@pytest.mark.parametrize("command", ["convert", "clean", "dedup --radius 0"])
+def test_ids_that_cannot_be_looked_up_get_a_warning(capsys, command):
+    ids = [[2**60 + 1, 1], [2, 3]]
+    np.save("ids.npy", np.array(ids, np.uint64))
+    np.save("reals.npy", np.array(ids, np.float64))
+    lists = pa.table({"a": [0.5, 1], "e": pa.array(ids, pa.list_(pa.uint64()))})
+    pq.write_table(lists, "lists.parquet", write_statistics=False)
+    for given, warns in [
+        ("ids.npy", True),
+        ("lists.parquet", True),
+        ("lists.parquet --columns e", True),
+        ("reals.npy", False),
+    ]:
+        assert main(f"{command} {given} out.csv --overwrite --device cpu".split()) == 0
+        assert ("float64 has rounded them" in capsys.readouterr().err) == warns, given
 
 
 def test_held_out_scores_are_those_of_unseen_rows(anywhere, cpu):
@@ -295,7 +377,6 @@ def test_reports_are_described_and_wrong_splits_refused(run, capsys):
     assert "Held-out rows 14 " in words and "Held-out AUC" in words and "left empty 0" in words
     assert "leaves none" in run(f"{fit} --test-size 0.999", 2)
     assert "give that too" in run(f"{fit} --seed 1", 2)
-    assert parse([*fit.split(), "--te"]).text_labels
 
 
 @pytest.mark.parametrize(

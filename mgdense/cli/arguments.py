@@ -9,6 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import mgdense as mg
+from mgdense.cli.abbreviations import Parser
+
+_INPUT = "a file, a folder of parts, or a pattern in quotes"
+_OUTPUT = "its suffix, such as .parquet, .csv or .npy, sets the format"
 
 
 def _count(text: str) -> int:
@@ -55,68 +59,113 @@ def positive(text: str) -> float:
     return _number(text, 1e-300, float("inf"))
 
 
-def _common() -> argparse.ArgumentParser:
-    common = argparse.ArgumentParser(add_help=False)
+def _common() -> Parser:
+    common = Parser(add_help=False)
     common.add_argument("--json", action="store_true", help="print one JSON object")
     where = common.add_argument_group("where to run (default: in this process)")
     where.add_argument(
-        "--device", choices=("auto", "cuda", "cpu"), default="auto", help="default: auto"
+        "--device",
+        choices=("auto", "cuda", "cpu"),
+        default="auto",
+        help="auto, the default, takes the GPU if there is one",
     )
     place = where.add_mutually_exclusive_group()
-    place.add_argument("--workers", type=_count, metavar="N", help="start a local cluster")
+    place.add_argument(
+        "--workers", type=_count, metavar="N", help="start N workers on this machine"
+    )
     place.add_argument("--scheduler", metavar="ADDRESS", help="use a running cluster")
-    place.add_argument("--scheduler-file", type=Path, metavar="F", help="the same, by its file")
-    where.add_argument("--wait-for-workers", type=_count, metavar="N", help="of a running cluster")
+    place.add_argument(
+        "--scheduler-file", type=Path, metavar="F", help="use the cluster that F describes"
+    )
+    where.add_argument(
+        "--wait-for-workers",
+        type=_count,
+        metavar="N",
+        help="wait until a running cluster has N workers",
+    )
     where.add_argument(
         "--timeout",
         type=positive,
         default=60,
         metavar="SECONDS",
-        help="to wait for a silent worker, or for the next to join; default: 60",
+        help="how long to wait for a silent worker, or for the next to join; default: 60",
     )
     for name, about in (
         ("ca-file", "the authority's certificate"),
-        ("cert", "this client's"),
-        ("key", "its key"),
+        ("cert", "this client's certificate"),
+        ("key", "this client's private key"),
     ):
-        where.add_argument(f"--tls-{name}", type=Path, metavar="PEM", help=about)
+        where.add_argument(
+            f"--tls-{name}", type=Path, metavar="PEM", help=f"for a tls:// scheduler: {about}"
+        )
     return common
 
 
-def _add_reading(command: argparse.ArgumentParser, title: str = "how to read the input") -> None:
+def _add_reading(
+    command: argparse.ArgumentParser, title: str = "how to read the input", widens: bool = True
+) -> None:
     group = command.add_argument_group(title)
-    for name, about in (("columns", "read only these"), ("exclude", "leave these out")):
+    for name, about in (
+        ("columns", "read only these columns"),
+        ("exclude", "leave these columns out"),
+    ):
         group.add_argument(
-            f"--{name}", action="append", metavar="A,B", help=f"{about}: names or numbers"
+            f"--{name}",
+            action="append",
+            metavar="A,B",
+            help=f"{about}, by name or by number from 0",
         )
     group.add_argument(
         "--dtype",
         choices=("float16", "bfloat16", "float32", "float64"),
-        help="default: the file's own; half precision widens, but for kmeans, neighbors and dedup",
+        help="convert the values to this type as they are read; default: the file's own type"
+        + ", but float32 for a file in float16" * widens,
     )
     group.add_argument(
-        "--format", metavar="NAME", help="such as csv or hdf5; default: by the suffix"
+        "--format",
+        metavar="NAME",
+        help="the file's format, such as csv or hdf5; default: by the suffix",
     )
-    group.add_argument("--dataset", metavar="NAME", help="HDF5, Zarr, .npz: which array")
+    group.add_argument("--dataset", metavar="NAME", help="HDF5, Zarr, .npz: the array to read")
     group.add_argument(
         "--no-decode",
         action="store_true",
         default=None,
-        help="HDF5, Zarr: the stored values, with no scale, offset or fill value applied",
+        help="HDF5, Zarr: read the stored values, with no scale, offset or fill value applied",
     )
     group.add_argument(
-        "--delimiter", type=_character, metavar="CHAR", help="text: such as ';' or tab"
+        "--delimiter",
+        type=_character,
+        metavar="CHAR",
+        help="text files: what separates cells, such as ';' or tab",
     )
-    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="text: . or ,")
     group.add_argument(
-        "--thousands", type=_character, metavar="MARK", help="text: such as , or . or space"
+        "--decimal", choices=(".", ","), metavar="MARK", help="text files: the decimal mark, . or ,"
     )
     group.add_argument(
-        "--header", action=argparse.BooleanOptionalAction, help="text: names come first"
+        "--thousands",
+        type=_character,
+        metavar="MARK",
+        help="text files: the mark between groups of digits, such as , or . or space",
     )
-    group.add_argument("--skip-rows", type=int, metavar="N", help="text: lines above the table")
-    group.add_argument("--encoding", metavar="NAME", help="text; default: utf-8")
-    group.add_argument("--empty-rows", choices=("skip", "nan"), help="text: rows with no value")
+    group.add_argument(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="text files: whether the first row holds the columns' names",
+    )
+    group.add_argument(
+        "--skip-rows", type=int, metavar="N", help="text files: skip N lines above the table"
+    )
+    group.add_argument(
+        "--encoding",
+        metavar="NAME",
+        help="text files: the encoding, such as cp1252; default: utf-8",
+    )
+    group.add_argument(
+        "--empty-rows",
+        choices=("skip", "nan"),
+        help="text files: skip the rows that have no value, or read them as NaN",
+    )
 
 
 def _add_keep(command: argparse.ArgumentParser) -> None:
@@ -138,7 +187,7 @@ def _add_impute(command: argparse.ArgumentParser, about: str) -> None:
 def _add_second_reading(
     command: argparse.ArgumentParser, flag: str, name: str
 ) -> argparse.ArgumentParser:
-    _add_reading(own := argparse.ArgumentParser(prog=flag, add_help=False, usage=argparse.SUPPRESS))
+    _add_reading(own := Parser(prog=flag, add_help=False, usage=argparse.SUPPRESS))
     command.add_argument(
         flag,
         dest="second",
@@ -151,18 +200,20 @@ def _add_second_reading(
 
 
 def _add_results(command: argparse.ArgumentParser, saved: str) -> None:
-    command.add_argument("--out", type=Path, metavar="DIR", help=f"save {saved}")
+    command.add_argument("--out", type=Path, metavar="DIR", help=f"save {saved} in this folder")
     command.add_argument("--overwrite", action="store_true", help="replace earlier results")
 
 
-def _add_model(command: argparse.ArgumentParser, plotted: str) -> None:
-    command.add_argument("file", type=Path, metavar="X", help="the matrix")
+def _add_model(command: argparse.ArgumentParser, plotted: str, widens: bool = True) -> None:
+    command.add_argument(
+        "file", type=Path, metavar="X", help=f"the matrix, with a row for each sample: {_INPUT}"
+    )
     command.add_argument("--drop-nonfinite", action="store_true", help="skip rows with NaN or inf")
     command.add_argument("--standardize", action="store_true", help="scale columns to variance 1")
     command.add_argument("--plot", type=Path, metavar="FILE.png", help=f"draw {plotted}")
     command.set_defaults(impute=None, test_size=None)
     _add_results(command, "the model")
-    _add_reading(command, "how to read X")
+    _add_reading(command, "how to read X", widens)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -172,7 +223,7 @@ def parser() -> argparse.ArgumentParser:
     )
     top.add_argument("--version", action="version", version=f"mgdense {mg.__version__}")
     commands, common = (
-        top.add_subparsers(title="commands", required=True, metavar="COMMAND"),
+        top.add_subparsers(title="commands", required=True, metavar="COMMAND", parser_class=Parser),
         _common(),
     )
 
@@ -192,20 +243,25 @@ def parser() -> argparse.ArgumentParser:
     )
 
     demo = command("demo", "summarize a generated matrix and time each step")
-    demo.add_argument("--rows", type=_count, help="default: sized to the machine")
-    demo.add_argument("--cols", type=_count, default=256, help="default: 256")
+    demo.add_argument(
+        "--rows", type=_count, metavar="N", help="the matrix's rows; default: sized to the machine"
+    )
+    demo.add_argument(
+        "--cols", type=_count, default=256, metavar="N", help="the matrix's columns; default: 256"
+    )
 
     summarize = command("summarize", "validate a matrix, drop its bad rows, describe the rest")
-    summarize.add_argument("file", type=Path, metavar="FILE")
+    summarize.add_argument("file", type=Path, metavar="FILE", help=f"the matrix: {_INPUT}")
     _add_results(summarize, "the Gram matrix and statistics")
-
     _add_reading(summarize)
 
     check = command("check", "look for NaN and inf; exit with 1 if there are any")
-    check.add_argument("file", type=Path, metavar="FILE")
+    check.add_argument("file", type=Path, metavar="FILE", help=f"the matrix: {_INPUT}")
     _add_reading(check)
 
-    def copying(name: str, about: str) -> argparse.ArgumentParser:
+    def copying(
+        name: str, about: str, given: str, written: str, widens: bool = True
+    ) -> argparse.ArgumentParser:
         copy = command(name, about)
         if name == "predict":
             copy.add_argument(
@@ -215,34 +271,57 @@ def parser() -> argparse.ArgumentParser:
                 help="a folder from --out of fit, pca or kmeans. A model is a pickle, which can "
                 "run any code: load one only from a source that you trust",
             )
-        copy.add_argument("file", type=Path, metavar="IN")
-        copy.add_argument("out", type=Path, metavar="OUT")
+        copy.add_argument("file", type=Path, metavar="IN", help=f"{given}: {_INPUT}")
+        copy.add_argument(
+            "out", type=Path, metavar="OUT", help=f"where to write {written}; {_OUTPUT}"
+        )
         copy.add_argument("--overwrite", action="store_true", help="replace OUT, which may be IN")
-        _add_reading(copy)
+        _add_reading(copy, widens=widens)
+        _add_keep(copy)
         return copy
 
-    clean = copying("clean", "copy the rows with no NaN or inf")
+    clean = copying(
+        "clean", "copy the rows with no NaN or inf", "the rows to clean", "the good rows"
+    )
     _add_impute(clean, ", and drop only the rows with inf")
-    copying("convert", "copy to another format")
+    copying("convert", "copy to another format", "the matrix to copy", "the copy")
 
-    gemm = command("gemm", "write alpha * op(A) @ op(B) to OUT")
-    for name in ("a", "b", "out"):
-        gemm.add_argument(name, type=Path, metavar=name.upper())
-    gemm.add_argument("--alpha", type=float, default=1.0, help="default: 1")
+    gemm = command("gemm", "multiply two matrices, and write alpha * A @ B")
+    gemm.add_argument("a", type=Path, metavar="A", help=f"the left matrix: {_INPUT}")
+    gemm.add_argument("b", type=Path, metavar="B", help="the right matrix, or a vector")
+    gemm.add_argument(
+        "out", type=Path, metavar="OUT", help=f"where to write the product; {_OUTPUT}"
+    )
+    gemm.add_argument(
+        "--alpha", type=float, default=1.0, help="multiply the product by this; default: 1"
+    )
     gemm.add_argument("--trans-a", action="store_true", help="transpose A")
     gemm.add_argument("--trans-b", action="store_true", help="transpose B")
     gemm.add_argument(
-        "--precision", choices=("auto", "highest", "tf32"), default="auto", help="default: auto"
+        "--precision",
+        choices=("auto", "highest", "tf32"),
+        default="auto",
+        help="how a GPU multiplies float32: auto, the default, uses tensor cores where they are "
+        "about as accurate as float32; highest never uses them; tf32 is the fastest, and keeps "
+        "about 3 digits",
     )
-    gemm.add_argument("--overwrite", action="store_true", help="replace OUT")
+    gemm.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
     _add_reading(gemm, "how to read A")
     _add_second_reading(gemm, "--b-options", "B")
 
     fit = command("fit", "fit a logistic, linear or ridge regression")
-    fit.add_argument("model", choices=("logistic", "linear", "ridge"))
+    fit.add_argument(
+        "model",
+        choices=("logistic", "linear", "ridge"),
+        help="logistic predicts a class; linear predicts a number by least squares, "
+        "and ridge does so with an L2 penalty",
+    )
     _add_model(fit, "a logistic fit's convergence, or else the coefficients")
     fit.add_argument(
-        "--target", required=True, metavar="COLUMN-OR-FILE", help="a name, a number or a file"
+        "--target",
+        required=True,
+        metavar="COLUMN-OR-FILE",
+        help="what to predict: a column of X, by name or by number from 0, or a file",
     )
     _add_second_reading(fit, "--target-options", "a target file")
     _add_impute(fit, "; the model saves the values")
@@ -250,54 +329,109 @@ def parser() -> argparse.ArgumentParser:
         "--test-size", type=fraction, metavar="F", help="hold out this share of the rows, to score"
     )
     fit.add_argument("--seed", type=_seed, help="picks the rows to hold out; default: 0")
-    fit.add_argument("--no-intercept", action="store_true")
-    fit.add_argument("--alpha", type=amount, help="ridge: the penalty; default: 1")
-    fit.add_argument("-C", "--C", type=positive, help="logistic: inverse penalty; default: 1")
-    fit.add_argument("--l1-ratio", type=share, help="logistic: 0 is L2, the default, and 1 is L1")
+    fit.add_argument("--no-intercept", action="store_true", help="fit no constant term")
+    fit.add_argument("--alpha", type=amount, help="ridge: the penalty's strength; default: 1")
+    fit.add_argument(
+        "-C",
+        "--C",
+        type=positive,
+        help="logistic: smaller values penalize the coefficients more; default: 1",
+    )
+    fit.add_argument(
+        "--l1-ratio",
+        type=share,
+        help="logistic: the share of the penalty that is L1, with the rest L2; default: 0",
+    )
     fit.add_argument(
         "--text-labels",
         action="store_true",
         help="logistic: every text in the target names a class, even 2, NA or ?",
     )
-    # This abbreviation is older than --test-size.
-    fit.add_argument("--te", dest="text_labels", action="store_true", help=argparse.SUPPRESS)
-    fit.add_argument("--class-weight", choices=("balanced",), help="logistic")
-    fit.add_argument("--tol", type=amount, help="logistic; default: 1e-4")
-    fit.add_argument("--max-iter", type=_count, help="logistic; default: 1000")
+    fit.add_argument(
+        "--class-weight",
+        choices=("balanced",),
+        help="logistic: weight the rows so that each class counts equally",
+    )
+    fit.add_argument(
+        "--tol", type=amount, help="logistic: stop once the gradient is this small; default: 1e-4"
+    )
+    fit.add_argument(
+        "--max-iter", type=_count, help="logistic: the most steps to take; default: 1000"
+    )
 
     pca = command("pca", "find the principal components")
     _add_model(pca, "the explained variance")
-    pca.add_argument("-k", type=_count, required=True, help="how many")
+    pca.add_argument("-k", type=_count, required=True, help="how many components")
 
     kmeans = command("kmeans", "cluster the rows")
-    _add_model(kmeans, "the inertia and the clusters' sizes")
+    _add_model(kmeans, "the inertia and the clusters' sizes", widens=False)
     kmeans.add_argument("-k", type=_count, required=True, help="how many clusters")
-    kmeans.add_argument("--seed", type=_seed, default=0, help="default: 0")
-    kmeans.add_argument("--n-init", type=_count, default=1, help="starts to try; default: 1")
-    kmeans.add_argument("--max-iter", type=_count, default=300, help="default: 300")
-    kmeans.add_argument("--tol", type=amount, default=1e-4, help="default: 1e-4")
+    kmeans.add_argument("--seed", type=_seed, default=0, help="picks the first centres; default: 0")
+    kmeans.add_argument(
+        "--n-init",
+        type=_count,
+        default=1,
+        help="how many starts to try, keeping the best; default: 1",
+    )
+    kmeans.add_argument(
+        "--max-iter", type=_count, default=300, help="the most steps from each start; default: 300"
+    )
+    kmeans.add_argument(
+        "--tol",
+        type=amount,
+        default=1e-4,
+        help="stop once the centres move this little, relative to the columns' variance; "
+        "default: 1e-4",
+    )
 
-    predict = copying("predict", "write what a saved model gives for each row")
+    copying(
+        "predict",
+        "write what a saved model gives for each row",
+        "the rows to score",
+        "a row for each of them",
+    )
 
-    neighbors = copying("neighbors", "write each query's nearest rows, exactly")
-    neighbors.add_argument("-k", type=_count, required=True, help="how many for each query")
+    neighbors = copying(
+        "neighbors",
+        "write each query's nearest rows, exactly",
+        "the rows to search",
+        "a row for each query and neighbour",
+        widens=False,
+    )
     neighbors.add_argument(
-        "--queries", type=Path, metavar="FILE", help="default: each row of IN, among the others"
+        "-k", type=_count, required=True, help="how many neighbours for each query"
+    )
+    neighbors.add_argument(
+        "--queries",
+        type=Path,
+        metavar="FILE",
+        help="the rows to find neighbours for; default: each row of IN, among the others",
     )
     _add_keep(_add_second_reading(neighbors, "--queries-options", "the queries"))
 
-    dedup = copying("dedup", "copy the rows with no earlier row within a radius")
-    dedup.add_argument("--radius", type=real, required=True, metavar="R", help="0 for equal rows")
+    dedup = copying(
+        "dedup",
+        "copy the rows with no earlier row within a radius",
+        "the rows to deduplicate",
+        "the rows that are left",
+        widens=False,
+    )
+    dedup.add_argument(
+        "--radius",
+        type=real,
+        required=True,
+        metavar="R",
+        help="the largest distance at which a row is a copy; 0 drops only equal rows",
+    )
     for search in (neighbors, dedup):
         search.add_argument(
             "--metric",
             choices=("euclidean", "cosine", "inner"),
             default="euclidean",
-            help="cosine is 1 - cos, and inner is minus the dot product; default: euclidean",
+            help="the distance: cosine is one minus the cosine, and inner is minus the dot "
+            "product; default: euclidean",
         )
         search.set_defaults(shows_progress=True)
-    for keyed in (clean, predict, neighbors, dedup):
-        _add_keep(keyed)
     return top
 
 

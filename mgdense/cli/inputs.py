@@ -6,7 +6,8 @@ import argparse
 import csv
 import glob
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ _LABEL_OPTIONS = (
     "encoding",
     "empty_rows",
 )
+_ADVICE_TO_KEEP = re.compile(r"(?<=; )[^;,]*\(--keep\), ")
 
 
 def is_there(path: Path) -> bool:
@@ -45,10 +47,17 @@ def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) 
     options |= {"decode": False} if args.no_decode else {}
     options |= {name: listed(getattr(args, name)) for name in ("columns", "exclude")}
     options |= changes
-    if not (x := ctx.read(path, **options)).ndim:
+    try:
+        x = ctx.read(path, **options)
+    except mg.InvalidDataError as error:
+        if "keep" not in args:  # the library advises it, whichever command is reading
+            error.args = (_ADVICE_TO_KEEP.sub("", str(error)),)
+        raise
+    if not x.ndim:
         raise mg.ShapeError(f"{path} holds a single number, not a matrix or a vector")
     if x.shape[1:] == (0,) and options["exclude"] and options["columns"] != []:
-        raise mg.ShapeError(f"no column of {path} is left; exclude fewer")
+        fewer = "keep or exclude" if getattr(args, "keep", None) else "exclude"
+        raise mg.ShapeError(f"no column of {path} is left; {fewer} fewer")
     return x
 
 
@@ -91,6 +100,28 @@ def _width(ctx: mg.Context, args: argparse.Namespace, kept: int, left_out: set[i
             read(ctx, args.file, args, columns=[], exclude=[width - 1])
             return width
     return least
+
+
+def has_names(ctx: mg.Context, args: argparse.Namespace) -> bool:
+    """Whether the first input names its columns. It reads no value."""
+    return read(ctx, args.file, args, columns=[], exclude=None).columns is not None
+
+
+def has_columns(ctx: mg.Context, args: argparse.Namespace, names: list[str]) -> bool:
+    """Whether the first input has them all, of whatever type. It reads no value."""
+    try:
+        read(ctx, args.file, args, columns=[], exclude=names)
+    except (mg.InvalidDataError, mg.ShapeError):
+        return False
+    return True
+
+
+def by_name(x: mg.Array, names: Sequence[str], path: Path, reason: str) -> mg.Array:
+    """Those columns, in that order. `reason` ends the error for one that `path` does not give."""
+    own = set(x.columns or ())
+    if missing := [name for name in names if name not in own]:
+        raise mg.InvalidDataError(f"{path} gives no column {missing[0]!r}, which {reason}")
+    return x if x.columns == tuple(names) else x[list(names)]
 
 
 def read_second(

@@ -9,19 +9,6 @@ from typing import Any
 import mgdense as mg
 from mgdense.cli import inputs
 
-_OF_ONE_TYPE = (".npy", ".h5", ".hdf5", ".zarr")
-
-
-def holds_one_type(out: Path) -> bool:
-    return out.suffix.lower() in _OF_ONE_TYPE
-
-
-def check_output(args: argparse.Namespace) -> None:
-    if args.keep and holds_one_type(args.out):
-        raise argparse.ArgumentTypeError(
-            f"--keep needs a Parquet or CSV output, got {args.out}; name a .parquet or .csv file"
-        )
-
 
 def keys_of(ctx: mg.Context, path: Path, args: argparse.Namespace) -> mg.Keys | None:
     if not args.keep:
@@ -48,6 +35,6 @@ def member(keys: mg.Keys | None, rows: Any = None) -> dict[str | None, Any]:
     return {} if keys is None else {keys.columns[0]: keys if rows is None else keys[rows]}
 
 
-def beside(keys: mg.Keys | None, rows: mg.Array, kept: mg.Array) -> Any:
-    """What to write for the rows that a mask has `kept`."""
+def beside(keys: mg.Keys | None, rows: mg.Array | None, kept: mg.Array) -> Any:
+    """What to write for the rows that a mask has `kept`, or with no mask, for all."""
     return kept if keys is None else member(keys, rows) | {None: kept}

@@ -7,6 +7,7 @@ import io
 import os
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli import inputs, keeping
+from mgdense.cli import inputs, keeping, written_types
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import as_json, table
@@ -114,31 +115,48 @@ def opening(args: argparse.Namespace) -> Iterator[mg.Context]:
 def _try_writing(sample: mg.Array | mg.Keys, out: Path) -> None:
     """Finds a format, a folder or a type that cannot be written, before the work."""
     if not out.is_dir():
-        with hidden_folder(out.parent, out) as hidden, naming(out, hidden):
-            mg.write(sample, hidden / out.name)
+        _write_draft(sample, out)
+
+
+def _write_draft(sample: Any, out: Path) -> None:
+    with hidden_folder(out.parent, out) as hidden, naming(out, hidden):
+        mg.write(sample, hidden / out.name)
+
+
+def holds_one_type(ctx: mg.Context, out: Path) -> bool:
+    """Whether the library writes a matrix in this format, but no table of several types."""
+
+    def takes(sample: Any) -> bool:
+        try:
+            _write_draft(sample, out.absolute())
+        except mg.InvalidDataError:
+            return False
+        return True
+
+    # A folder of Parquet parts needs no suffix, and a draft of that name then takes neither.
+    return not takes({"a": (sample := ctx.asarray([0.0]))}) and takes(sample)
+
+
+def check_holds_keys(ctx: mg.Context, out: Path) -> None:
+    if holds_one_type(ctx, out):
+        raise argparse.ArgumentTypeError(
+            f"--keep needs a Parquet or CSV output, got {out}; name a .parquet or .csv file"
+        )
 
 
 def checked_keys(ctx: mg.Context, args: argparse.Namespace) -> mg.Keys | None:
+    if args.keep:
+        check_holds_keys(ctx, args.out)
     if (keys := keeping.keys_of(ctx, args.file, args)) is not None:
         _try_writing(keys[:0], args.out)
     return keys
 
 
 @contextmanager
-def rewriting(args: argparse.Namespace, steps: Steps) -> Iterator[mg.Array]:
-    """The input of such a command, in an open context."""
-    with opening(args) as ctx:
-        with steps.step("open"):
-            x = inputs.read(ctx, args.file, args)
-        yield x
-
-
-@contextmanager
 def keyed(
     args: argparse.Namespace, steps: Steps, **reading: Any
 ) -> Iterator[tuple[mg.Array, mg.Keys | None]]:
-    """The same, with the columns of `--keep` apart."""
-    keeping.check_output(args)
+    """The input of such a command, in an open context, with the columns of `--keep` apart."""
     with opening(args) as ctx:
         with steps.step("open"):
             keys = checked_keys(ctx, args)
@@ -162,13 +180,13 @@ def written(
         mg.write(x, args.out, overwrite=args.overwrite, nulls=nulls)
     members = {None: x} if isinstance(x, mg.Array) else x
     first = next(iter(members.values()))
-    width = sum(len(names_in(*member)) for member in members.items())
-    arrays = [y for y in members.values() if isinstance(y, mg.Array)]
-    types = ("float32" if y.dtype.name == "bfloat16" else str(y.dtype) for y in arrays)
+    types = Counter(name for y in members.values() for name in written_types.of_columns(y))
+    arrays = (y for y in members.values() if isinstance(y, mg.Array))
     return {
         "out": str(args.out),
-        "shape": x.shape if isinstance(x, mg.Array) else (len(first), width),
-        "dtype": ", ".join(types),
+        "shape": x.shape if isinstance(x, mg.Array) else (len(first), types.total()),
+        "dtype": ", ".join(map(written_types.of_array, arrays)),
+        "column_types": dict(types),
         "ran_on": place_of(mg.Context.of(first)),
         "seconds": sum(steps.values()),
     }
@@ -176,9 +194,14 @@ def written(
 
 def describe_written(result: dict[str, Any]) -> str:
     shape = " x ".join(f"{size:,}" for size in result["shape"])
+    counts = result["column_types"]
+    if len(counts) > 1:
+        types = f"({', '.join(f'{count:,} {name}' for name, count in counts.items())})"
+    else:
+        types = next(iter(counts), result["dtype"])
     return table(
         [
-            ("Wrote", f"{result['out']}, {shape} {result['dtype']}"),
+            ("Wrote", f"{result['out']}, {shape} {types}"),
             *((label, f"{result[key]:,}") for key, label in _COUNTS.items() if key in result),
             ("Ran on", result["ran_on"]),
             ("Took", f"{result['seconds']:.2f} s"),

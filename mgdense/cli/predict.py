@@ -19,13 +19,13 @@ Table = dict[str | None, Any]
 def run(args: argparse.Namespace) -> dict[str, Any]:
     with models.telling_warnings():
         model = saved.load(args.model)
-    if _has_text(model.estimator) and keeping.holds_one_type(args.out):
-        raise argparse.ArgumentTypeError(
-            f"the model's classes are text, which {args.out} cannot hold; "
-            "name a .parquet or .csv file"
-        )
-    keeping.check_output(args)
     with outputs.opening(args) as ctx:
+        one_type = outputs.holds_one_type(ctx, args.out)
+        if one_type and _has_text(model.estimator):
+            raise argparse.ArgumentTypeError(
+                f"the model's classes are text, which {args.out} cannot hold; "
+                "name a .parquet or .csv file"
+            )
         with (steps := Steps(3)).step("open"):
             keys = outputs.checked_keys(ctx, args)
             x = saved.features(ctx, args, model).with_columns(None)
@@ -35,9 +35,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with steps.step("predict"):
             for transformer in model.transformers:
                 x = transformer.transform(x)
-            table, sound = _predicted(model.estimator, x, args)
+            table, sound = _predicted(model.estimator, x, one_type)
             counts = {"rows": len(x), "bad_rows": len(x) - int(sound.sum())}
-        if keeping.holds_one_type(args.out):
+        if one_type:
             return outputs.written(_one_matrix(table), args, steps) | counts
         if keys is not None:
             _check_names(keys, table)
@@ -48,12 +48,12 @@ def _has_text(estimator: Any) -> bool:
     return hasattr(estimator, "classes_") and estimator.classes_.dtype.kind not in "biuf"
 
 
-def _predicted(estimator: Any, x: mg.Array, args: argparse.Namespace) -> tuple[Table, mg.Array]:
+def _predicted(estimator: Any, x: mg.Array, one_type: bool) -> tuple[Table, mg.Array]:
     """The columns to write, and which rows have a prediction."""
     if isinstance(estimator, KMeans):
         codes = _clusters(estimator, x)
         clusters = np.arange(len(estimator.cluster_centers_))
-        return {"cluster": _labels(clusters, codes, args)}, codes >= 0
+        return {"cluster": _labels(clusters, codes, one_type)}, codes >= 0
     if isinstance(estimator, LogisticRegression):
         scores = estimator.decision_function(x)
         best = scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(np.int64)
@@ -61,7 +61,7 @@ def _predicted(estimator: Any, x: mg.Array, args: argparse.Namespace) -> tuple[T
         codes = _where(sound, best, -1).persist()
         names = [f"probability_{models.class_name(c)}" for c in estimator.classes_.tolist()]
         chances = _where(codes[:, None] >= 0, estimator.predict_proba(x), np.nan)
-        prediction = _labels(estimator.classes_, codes, args)
+        prediction = _labels(estimator.classes_, codes, one_type)
         return {"prediction": prediction, None: chances.with_columns(names)}, codes >= 0
     is_pca = isinstance(estimator, PCA)
     values = inputs.as_matrix(estimator.transform(x) if is_pca else estimator.predict(x))
@@ -86,10 +86,10 @@ def _clusters(kmeans: KMeans, x: mg.Array) -> mg.Array:
     return joined
 
 
-def _labels(classes: Any, codes: mg.Array, args: argparse.Namespace) -> Any:
+def _labels(classes: Any, codes: mg.Array, one_type: bool) -> Any:
     """Each code's class. The last, which -1 picks, is none."""
     ctx = mg.Context.of(codes)
-    if keeping.holds_one_type(args.out):
+    if one_type:
         return ctx.asarray(np.append(classes.astype(np.float64), np.nan))[codes]
     # A text file's whole numbers are read as floats.
     is_whole = classes.dtype.kind == "f" and all(c.is_integer() and abs(c) < 2**53 for c in classes)

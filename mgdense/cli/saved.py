@@ -21,6 +21,7 @@ _COMMANDS = {
     KMeans: "kmeans",
 }
 _PLACE_IN_LIST = re.compile(r"\[\d+\]$")
+_WHY_NEEDED = "the model takes; add it or rename one"
 
 
 class Saved(NamedTuple):
@@ -67,10 +68,9 @@ def features(ctx: mg.Context, args: argparse.Namespace, model: Saved) -> mg.Arra
     x = inputs.read(ctx, args.file, args, exclude=left_out or None)
     x = x if x.ndim == 2 else x[:, None] if model.width == 1 else x[None]
     if x.columns and model.names:
-        if not (missing := [name for name in model.names if name not in x.columns]):
-            return x[list(model.names)]
-        if not model.are_numbers or all(name.isdecimal() for name in x.columns):
-            raise _lacks(args, missing)
+        is_numbered = all(name.isdecimal() for name in x.columns)
+        if not model.are_numbers or is_numbered or {*model.names} <= {*x.columns}:
+            return inputs.by_name(x, model.names, args.file, _WHY_NEEDED)
     if x.shape[1] != model.width:
         raise mg.ShapeError(
             f"{args.file} gives {x.shape[1]} columns and the model takes {model.width}, and with "
@@ -87,26 +87,16 @@ def _by_name(ctx: mg.Context, args: argparse.Namespace, model: Saved) -> mg.Arra
     for wanted in [names] if lists == names else [names, lists]:
         try:
             x = inputs.read(ctx, args.file, args, columns=wanted, exclude=None)
+        except mg.ShapeError:  # a vector
+            return None
         except mg.InvalidDataError as error:
-            if model.are_numbers:
+            if model.are_numbers or not inputs.has_names(ctx, args):
                 return None
-            if " has no column " not in str(error):
+            if inputs.has_columns(ctx, args, wanted):
                 raise
             if wanted is names and lists != names:
                 continue
-            if "are '0'" in str(error):
-                return None
             raise mg.InvalidDataError(f"{error}. The model takes that column; add it") from None
-        if x.columns == model.names:
-            return x
-        if x.columns and not model.are_numbers:
-            if missing := [name for name in names if name not in x.columns]:
-                raise _lacks(args, missing)
-            return x[list(model.names)]
+        if x.columns == model.names or (x.columns and not model.are_numbers):
+            return inputs.by_name(x, model.names, args.file, _WHY_NEEDED)
     return None
-
-
-def _lacks(args: argparse.Namespace, missing: list[str]) -> mg.InvalidDataError:
-    return mg.InvalidDataError(
-        f"{args.file} gives no column {missing[0]!r}, which the model takes; add it or rename one"
-    )

@@ -40,11 +40,7 @@ def _is_file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> bool:
         return False
     if (path.suffix and path.exists()) or _has_own_options(args):
         return True
-    try:
-        inputs.read(ctx, args.file, args, columns=[], exclude=[args.target])
-    except (mg.InvalidDataError, mg.ShapeError):
-        return True
-    return False
+    return not inputs.has_columns(ctx, args, [args.target])
 
 
 def _has_own_options(args: argparse.Namespace) -> bool:
