@@ -11,13 +11,34 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import LocalCluster
 
 import mgdense as mg
 from mgdense.cli.main import main
+from tests.test_docs import SESSIONS
 
 ROOT = Path(__file__).parent.parent
+# One process for all the scripts, since imports take longer than their work.
+RUN_EACH = """
+import contextlib, io, json, runpy, sys
+
+printed = []
+for sys.argv in json.loads(sys.argv[1]):
+    with contextlib.redirect_stdout(out := io.StringIO()):
+        try:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        except SystemExit as end:
+            assert not end.code, sys.argv
+    printed.append(out.getvalue())
+print(json.dumps([sys.modules["mgdense"].__file__, printed]))
+"""
+JOB = [
+    "clean raw.csv train.parquet --keep id",
+    "fit logistic train.parquet --target churned --exclude id --standardize --out model",
+    "predict model new.csv scores.csv --keep id",
+]
 
 
 def run(*command, **options):
@@ -80,20 +101,29 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
 def test_an_install_runs_outside_the_checkout(source, offline, request, tmp_path):
     target = tmp_path / "site"
     pip("install", *offline, "--no-compile", "--target", target, request.getfixturevalue(source))
-    outside = {"cwd": tmp_path, "env": first_on_path(target)}
-    found = run(sys.executable, "-c", "import mgdense; print(mgdense.__file__)", **outside)
-    assert Path(found.strip()).is_relative_to(target)
-
-    def report(*args):
-        return json.loads(run(target / "bin/mgdense", *args, "--json", "--device=cpu", **outside))
-
-    demo = report("demo", "--rows=2000", "--cols=8")
-    assert demo["shape"] == [2000, 8] and 0 < demo["rows_kept"] <= 2000
+    # The examples take a GPU if they see one, and test_docs runs them there.
+    outside = {"cwd": tmp_path, "env": first_on_path(target) | {"CUDA_VISIBLE_DEVICES": ""}}
+    command = str(target / "bin/mgdense")
     np.save(tmp_path / "X.npy", [[3.0, 0.0], [np.nan, 1.0], [0.0, 4.0]])
-    summary = report("summarize", "X.npy")
+    summary = json.loads(run(command, "summarize", "X.npy", "--json", **outside))
     assert (summary["rows_kept"], summary["nrm2"], summary["mean"]) == (2, 5, [1.5, 2])
-    shutil.copy(ROOT / "docs/examples/keyed_predictions.py", tmp_path)
-    assert "First to call" in run(sys.executable, "keyed_predictions.py", **outside)
+
+    raw = pd.DataFrame({"id": 2**60 + np.arange(40), "spend": np.r_[0:20, 80:100] + 0.5})
+    raw["churned"] = (raw.spend < 50).astype(int)
+    raw.loc[7, "spend"] = np.nan
+    raw.to_csv(tmp_path / "raw.csv", index=False)
+    raw[["spend", "id"]][::-1].to_csv(tmp_path / "new.csv", index=False)
+    examples = sorted((ROOT / "docs/examples").glob("*.py"))
+    scripts = [[str(shutil.copy(example, tmp_path))] for example in examples]
+    scripts += [[command, *line.split(), "--json"] for line in ["demo --rows=2000 --cols=8", *JOB]]
+    found, printed = json.loads(run(sys.executable, "-c", RUN_EACH, json.dumps(scripts), **outside))
+    assert Path(found).is_relative_to(target)
+
+    *shown, demo, _, _, _ = printed
+    assert len(shown) >= 4 and shown == [SESSIONS[f"docs/examples/{x.name}"] for x in examples]
+    assert json.loads(demo)["shape"] == [2000, 8]
+    joined = raw.merge(pd.read_csv(tmp_path / "scores.csv"), on="id", validate="1:1")
+    np.testing.assert_array_equal(joined.prediction, raw.churned.where(raw.spend.notna()))
 
 
 @pytest.mark.parametrize("version", [None, "0.0.1"])
