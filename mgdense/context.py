@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, cast
 
@@ -15,6 +14,7 @@ from numpy.typing import DTypeLike
 from mgdense.array import Array, checked
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.detect import Gpus, choose_device, detect_gpus
+from mgdense.callers import warn
 from mgdense.errors import ContextError, ShapeError
 from mgdense.expr.dtypes import HALVES, INT64, DType, HostArray, held, is_narrow, widened
 from mgdense.expr.program import Precision
@@ -111,11 +111,10 @@ class Context:
         self._runtime.precision = precision
         self._runtime.backup, self._runtime.progress = bool(backup), bool(progress)
         if backup and self.client is not None and self._runtime.n_workers < 2:
-            warnings.warn(
+            warn(
                 "backup=True needs a second worker, and the cluster has one; "
                 "nothing is backed up until another joins",
                 RuntimeWarning,
-                stacklevel=3,
             )
 
     @classmethod

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+from mgdense import callers
 from mgdense.errors import ContextError
 from mgdense.evaluation import evaluator
+from mgdense.evaluation.checkpoints import reads_files
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.nodes import MOST_WEIGHT, Node
 from mgdense.expr.program import Precision
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
 from mgdense.ops import (
-    callers,
     chains,
     indexing,
-    inspection,
     names,
     products,
     updates,
@@ -121,7 +121,7 @@ class Handle:
     @property
     def reads_files(self) -> bool:
         """Whether each evaluation reads a file, which `persist()` would do once."""
-        return inspection.reads_files(self._node)
+        return reads_files(self._node)
 
     def _like(self, node: Node) -> Self:
         return self._named(node, self._names)

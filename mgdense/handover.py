@@ -5,9 +5,10 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from mgdense import callers
 from mgdense.evaluation import evaluator
 from mgdense.handle import Handle
-from mgdense.ops import callers, dlpack, exporting
+from mgdense.ops import dlpack, exporting
 
 if TYPE_CHECKING:
     from mgdense.expr.nodes import Node

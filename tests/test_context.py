@@ -86,6 +86,17 @@ def test_cuda_never_falls_back_and_auto_warns():
         assert choose_device("auto", [absent]) == "cpu"
 
 
+def test_the_warning_of_an_unusable_gpu_names_the_users_line(monkeypatch):
+    unusable = Gpus(("H100",), "13.0", present=True, problem="cupy not installed")
+    monkeypatch.setattr("mgdense.context.detect_gpus", lambda: unusable)
+    for start in (lambda: mg.Context().close(), lambda: mg.estimators.PCA().fit(sample())):
+        with pytest.warns(RuntimeWarning, match="runs on the CPU") as caught:
+            start()
+        assert [(x.filename, x.lineno) for x in caught] == [
+            (__file__, start.__code__.co_firstlineno)
+        ]
+
+
 def test_threads_govern_blas_during_the_call_alone():
     def blas_threads():
         return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]

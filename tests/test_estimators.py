@@ -111,8 +111,9 @@ def test_raw_float32_columns_converge(embedded):
 
 def test_it_warns_when_it_stops_early_and_can_go_on(cpu):
     a, b = standardized("breast_cancer")
-    with pytest.warns(ConvergenceWarning, match="after 3 steps.*raise max_iter"):
+    with pytest.warns(ConvergenceWarning, match="after 3 steps.*raise max_iter") as caught:
         model = LogisticRegression(max_iter=3, warm_start=True).fit(cpu.asarray(a), b)
+    assert caught[0].filename == __file__
     reached = model.loss_curve_[-1]
     assert model.set_params(max_iter=100).fit(cpu.asarray(a), b).loss_curve_[0] < reached
 

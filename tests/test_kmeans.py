@@ -56,8 +56,11 @@ def test_an_empty_cluster_takes_the_farthest_row(embedded, weights):
 @pytest.mark.parametrize("count", [40, 4000])
 def test_too_few_distinct_rows_warn(embedded, count):
     x = embedded.asarray(normal((3, 4))[np.arange(count) % 3])
-    with pytest.warns(ConvergenceWarning, match=r"\(3\) found smaller than n_clusters \(5\)"):
+    with pytest.warns(
+        ConvergenceWarning, match=r"\(3\) found smaller than n_clusters \(5\)"
+    ) as caught:
         model = KMeans(5, random_state=0).fit(x)
+    assert caught[0].filename == __file__
     assert model.inertia_ == 0 and np.isfinite(model.cluster_centers_).all()
 
 

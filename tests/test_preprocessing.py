@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from sklearn import impute, preprocessing
+from sklearn.pipeline import make_union
 from sklearn.utils.estimator_checks import check_estimator
 
 import mgdense as mg
@@ -114,3 +115,16 @@ def test_an_infinity_is_no_gap(cpu, name):
 def test_bad_parameters(name, options, words):
     with pytest.raises(ValueError, match=words):
         both(name, **options)[0].fit(sample())
+
+
+def test_the_warning_of_an_empty_column_names_the_users_line(cpu):
+    imputer = estimators.SimpleImputer(device="cpu").fit(a := with_gaps())
+    for call in (
+        lambda: imputer.transform(a),
+        lambda: imputer.fit_transform(cpu.asarray(a)),
+        lambda: make_union(imputer).fit_transform(a),
+    ):
+        with pytest.warns(UserWarning, match=r"Skipping features.*\['x2'\]") as caught:
+            call()
+        places = [(x.filename, x.lineno) for x in caught if x.category is UserWarning]
+        assert places == [(__file__, call.__code__.co_firstlineno)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import multiprocessing
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +13,7 @@ from importlib.util import find_spec
 
 from mgdense.backends import driver
 from mgdense.backends.base import Device
+from mgdense.callers import warn
 from mgdense.errors import DeviceError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -100,9 +100,8 @@ def choose_device(requested: str, found: Sequence[Gpus]) -> Device:
     if requested == "cuda":
         raise DeviceError(f"device='cuda' cannot be used: {problem}. device='cpu' runs on NumPy")
     if any(gpus.present for gpus in found):
-        warnings.warn(
+        warn(
             f"mgdense sees a GPU but runs on the CPU: {problem}. Pass device='cpu' if you mean to",
             RuntimeWarning,
-            stacklevel=4,
         )
     return "cpu"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from numbers import Real
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ from sklearn.impute import MissingIndicator
 from sklearn.utils.validation import check_is_fitted
 
 from mgdense.array import Array
+from mgdense.callers import warn
 from mgdense.context import DeviceChoice
 from mgdense.estimators.base import SkipsNan, refuse_infinite
 from mgdense.functions import compute, concatenate
@@ -113,9 +113,7 @@ class SimpleImputer(SkipsNan):
             z: Any = np.where(gaps, self.statistics_.astype(x.dtype), x)
             if len(self._kept) < x.shape[1]:
                 empty = np.delete(self._names_in(), self._kept).tolist()
-                warnings.warn(
-                    f"Skipping features without any observed values: {empty}", stacklevel=2
-                )
+                warn(f"Skipping features without any observed values: {empty}")
                 z = z[:, self._kept]
             if len(flagged := self._flagged()):
                 z = concatenate([z, gaps[:, flagged].astype(x.dtype)], axis=1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from mgdense.array import Array
+from mgdense.callers import warn
 from mgdense.context import Context, DeviceChoice
 from mgdense.distances import cdist, neighbors
 from mgdense.errors import ShapeError
@@ -101,11 +101,10 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         self.cluster_centers_, self.inertia_, self.n_iter_ = best.centres, best.inertia, best.steps
         self.inertia_curve_ = np.array([*best.history, best.inertia])
         if (found := np.count_nonzero(self.cluster_sizes_)) < self.n_clusters:
-            warnings.warn(
+            warn(
                 f"Number of distinct clusters ({found}) found smaller than n_clusters "
                 f"({self.n_clusters}); X may have too few distinct rows",
                 ConvergenceWarning,
-                stacklevel=2,
             )
         return self
 

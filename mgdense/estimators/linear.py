@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +11,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import UndefinedMetricWarning
 
 from mgdense.array import Array
+from mgdense.callers import warn
 from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
 from mgdense.estimators.base import (
@@ -70,7 +70,7 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
         if found.shape != wanted.shape:
             raise ShapeError(f"y has shape {wanted.shape} and the predictions {found.shape}")
         if len(X) == 1:
-            warnings.warn("R² is not defined for one row", UndefinedMetricWarning, stacklevel=2)
+            warn("R² is not defined for one row", UndefinedMetricWarning)
             return np.nan
         squares = ((wanted - found) ** 2, (wanted - weighted_mean(wanted, weights)) ** 2)
         error, spread = checked_statistics(X, *(weighted_mean(v, weights) for v in squares))

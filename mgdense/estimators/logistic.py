@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +9,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 
 from mgdense.array import Array
+from mgdense.callers import warn
 from mgdense.context import Context, DeviceChoice
 from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import (
@@ -112,10 +112,9 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         if self.l1_ratio is not None or self.penalty == "elasticnet":
             check_number("l1_ratio", self.l1_ratio, 0, 1)
         if self.l1_ratio and self.l1_ratio != self._l1_share():
-            warnings.warn(
+            warn(
                 f"l1_ratio={self.l1_ratio} has no effect with penalty={self.penalty!r}; "
-                "leave one out",
-                stacklevel=3,
+                "leave one out"
             )
 
     def _check_multi_class(self, count: int) -> None:
@@ -167,11 +166,10 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             advice = (
                 "raise max_iter" if found.n_iter >= self.max_iter else "rounding allows no less"
             )
-            warnings.warn(
+            warn(
                 f"the fit has not converged: after {found.n_iter} steps the gradient is "
                 f"{found.gradient_size:.2g} and tol is {self.tol:g}; {advice}",
                 ConvergenceWarning,
-                stacklevel=3,
             )
         w, b = axes.model(found.x.reshape(-1, loss.width))
         w = w.astype(x.dtype).astype(np.float64)  # so that the intercept makes up for the rounding

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -13,6 +12,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from sklearn.exceptions import ConvergenceWarning
 
 from mgdense.array import Array
+from mgdense.callers import warn
 from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
 from mgdense.estimators.base import Estimator, Transformer, checked_statistics, weighted_mean
@@ -103,7 +103,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
             centred -= (mean - rounded).astype(x.dtype)
         found = krylov.largest_triplets(centred, count, self.tol or None)
         if not found.converged:
-            warnings.warn(f"{found.shortfall('PCA')}; raise tol", ConvergenceWarning, 3)
+            warn(f"{found.shortfall('PCA')}; raise tol", ConvergenceWarning)
         rows = found.right.T.compute()
         return mean, found.values, rows * leading_signs(rows)[:, None], variances.sum() * len(x)
 

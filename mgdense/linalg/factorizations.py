@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-import warnings
 
 import numpy as np
 import scipy.linalg
 
 from mgdense.array import Array
+from mgdense.callers import warn
 from mgdense.context import Context
 from mgdense.errors import ShapeError
 from mgdense.functions import concatenate
@@ -101,7 +101,7 @@ def _truncated(
 ) -> tuple[Array, Array, Array]:
     found = krylov.largest_triplets(streamed(x), k, tol, maxiter, seed)
     if not found.converged:
-        warnings.warn(f"{found.shortfall('svd')}; raise maxiter or tol", RuntimeWarning, 3)
+        warn(f"{found.shortfall('svd')}; raise maxiter or tol", RuntimeWarning)
     fat = len(x) < x.shape[1]
     long, short = (found.right, found.left) if fat else (found.left, found.right)
     rows = short.astype(x.dtype).T.compute()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 
+from mgdense.callers import warn
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import FLOAT64
@@ -51,11 +51,7 @@ def cov(
         centred = ufunc("multiply", ufunc("subtract", x, mean), ufunc("sqrt", weights))
         freedom = total - ddof * lost / total
     if freedom <= 0:
-        warnings.warn(
-            f"Degrees of freedom <= 0: {x.shape[0]} observations with ddof={ddof}",
-            RuntimeWarning,
-            stacklevel=6,
-        )
+        warn(f"Degrees of freedom <= 0: {x.shape[0]} observations with ddof={ddof}", RuntimeWarning)
     squares = products.gram(centred, runtime.precision)
     return _finished(ufunc("divide", squares, max(freedom, 0.0)), dtype)
 

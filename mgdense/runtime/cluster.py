@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 import weakref
 from collections import ChainMap
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from distributed import Client
 
 from mgdense.backends.base import HELD_SHARE, WorkerInfo
 from mgdense.backends.detect import choose_device, detect_gpus
+from mgdense.callers import warn
 from mgdense.errors import TransferLost
 from mgdense.plan.costs import traffic
 from mgdense.plan.lower.pacing import panel_bytes
@@ -233,9 +233,8 @@ class Cluster(Runtime):
         if moved >= _MUCH_TRAFFIC:
             self._links_checked = True
             if slow := links.slowness(self._link.on_workers(links.link_end, self.device).values()):
-                warnings.warn(
+                warn(
                     f"this call moves {moved / 1e9:.1f} GB between workers {slow}. "
                     "explain() shows what moves",
                     RuntimeWarning,
-                    stacklevel=6,
                 )

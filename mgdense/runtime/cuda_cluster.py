@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -15,6 +14,7 @@ from dask_cuda.utils import get_cpu_affinity
 
 from mgdense.backends import driver
 from mgdense.backends.detect import VISIBLE
+from mgdense.callers import warn
 from mgdense.errors import DeviceError
 from mgdense.runtime.assignments import (
     Assignment,
@@ -43,11 +43,10 @@ def equip(worker_options: dict[str, Any], assignment: Assignment) -> None:
 
 def warn_of_shortages(assignments: Sequence[Assignment]) -> None:
     if found := shortages(assignments):
-        warnings.warn(
+        warn(
             f"{'; '.join(found)}. Blocks are dealt out evenly, so the smallest pool sets what fits "
             f"without spilling; {VISIBLE} picks other GPUs",
             RuntimeWarning,
-            stacklevel=5,
         )
 
 

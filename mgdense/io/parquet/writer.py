@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from mgdense.callers import warn
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import HostArray
 from mgdense.io.draft import Prepared, Request, check_only_holds
@@ -22,7 +23,6 @@ from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
 from mgdense.io.tables import as_table
 from mgdense.layout import Box, Order, by_rows
-from mgdense.ops.callers import warn
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _MARKER = re.compile(r".*\.crc|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+")
