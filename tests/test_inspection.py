@@ -91,3 +91,8 @@ def test_assert_allclose_checks_blocks(spoil, fact):
         held.block = spoil(held.block)
         with pytest.raises(AssertionError, match=f"block 1 has {fact}"):
             assert_allclose(x, np.ones((6, 4)))
+
+
+def test_explain_counts_a_pass_over_reshaped_blocks(cpu):
+    x = cpu.asarray(np.ones((600, 4)), parts=3)
+    assert "Passes: 1" in np.median(x).explain()

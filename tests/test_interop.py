@@ -309,3 +309,9 @@ def test_sparse_pandas_columns_are_read(cpu):
     x = cpu.asarray(pd.DataFrame(a, columns=["a", "b"]).astype(pd.SparseDtype(float, 0.0)))
     check(x, a)
     assert x.columns == ("a", "b")
+
+
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list, pa.list_view, pa.large_list_view])
+def test_each_kind_of_arrow_list_is_a_matrix(cpu, kind):
+    table = pa.table({"v": pa.array([[0.5, 1], None, [2, 3]], kind(pa.float64()))})
+    check(cpu.asarray(table), np.array([[0.5, 1], [np.nan, np.nan], [2, 3]]))

@@ -223,3 +223,9 @@ def test_columns_are_read_and_set_by_name(cpu):
         x[["a", "d"]]
     with pytest.raises(KeyError, match="with_columns"):
         x.with_columns(None)["a"]
+
+
+def test_axes_may_be_listed(cpu):
+    a = np.arange(12.0).reshape(4, 3)
+    medians = np.median(cpu.asarray(a).with_columns(list("abc")), axis=[0], keepdims=True)
+    assert (medians.compute().tolist(), [*medians.columns]) == ([[4.5, 5.5, 6.5]], list("abc"))

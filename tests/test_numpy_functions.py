@@ -90,3 +90,8 @@ def test_unsupported_keywords_are_refused(cpu):
         with pytest.raises(TypeError, match="not supported"):
             call()
     check(a, np.ones(3))
+
+
+def test_rounding_to_more_places_than_a_float_has(cpu):
+    with np.errstate(all="ignore"):
+        check(cpu.asarray([1.5, 0.0]).round(400), np.array([1.5, 0.0]).round(400))

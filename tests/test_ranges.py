@@ -78,6 +78,7 @@ def test_names_follow_their_columns(cpu):
         (lambda ctx: ctx.arange("5"), TypeError, "'5'"),
         (lambda ctx: ctx.arange(2**31 + 1, dtype=np.int32), mg.InvalidDataError, "2147483648"),
         (lambda ctx: ctx.eye(-1), mg.ShapeError, "negative"),
+        (lambda ctx: ctx.eye(3, k=1.5), TypeError, "k must be an integer, got 1.5"),
         (lambda ctx: np.roll(ctx.ones(3), 1, 1), mg.ShapeError, "axis 1"),
         (lambda ctx: np.roll(ctx.ones(3), 0.5), TypeError, "float"),
         (lambda ctx: np.stack([ctx.ones(3), ctx.ones(4)]), mg.ShapeError, r"\(3,\), \(4,\)"),
@@ -101,3 +102,11 @@ def test_numbers_may_be_narrow_or_arrays_of_no_dimensions(cpu):
     x = cpu.asarray(a := sample((7, 5))).with_columns(list("abcde"))
     check(np.roll(x, (four, 1), (0, 1)), np.roll(a, (4, 1), (0, 1)))
     assert np.roll(x, four, 1).columns == tuple("bcdea")
+
+
+@pytest.mark.parametrize("stack", [np.hstack, np.vstack, np.column_stack])
+def test_single_values_stack(cpu, stack):
+    a = np.arange(6.0).reshape(2, 3)
+    x = cpu.asarray(a).with_columns(list("abc"))
+    check(stack([x[0, 1], x.sum(), 7.0]), stack([a[0, 1], a.sum(), 7.0]))
+    check(stack([x[1, :1], 7.0]), stack([a[1, :1], 7.0]))

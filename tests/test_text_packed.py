@@ -53,3 +53,11 @@ def test_format_settles_another_suffix(cpu, tmp_path):
     with pytest.raises(mg.InvalidDataError, match="format="):
         cpu.read(path)
     check(cpu.read(path, format="csv"), VALUES, exact=True)
+
+
+@pytest.mark.parametrize("suffix", [*CODECS, "GZ"])
+def test_an_empty_part_is_passed_over(cpu, tmp_path, suffix):
+    for name, text in (("a", b""), ("b", b"x,y\n1,2\n")):
+        with pa.output_stream(tmp_path / f"{name}.csv.{suffix}", CODECS[suffix.lower()]) as file:
+            file.write(text)
+    assert cpu.read(tmp_path / f"*.csv.{suffix}").compute().tolist() == [[1, 2]]

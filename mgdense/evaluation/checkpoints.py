@@ -22,6 +22,7 @@ from mgdense.runtime.base import Runtime
 
 _MOST_BOXES = 64
 _MOST_FUSED_LEVELS = 16
+_MOST_LOCAL_NODES = 4
 _MOST_HOARDED = 4
 """In multiples of a cut's own size. One array counts for half at most, since it may be in use."""
 _LEAST_COUNTED = 1 / 1024
@@ -55,6 +56,10 @@ def marked(runtime: Runtime, node: Node) -> Node:
     checkpoint = Node(node.layout, node.dtype, Checkpoint((), Cell(node)))
     cache_of(runtime).unreviewed.append(ref(checkpoint))
     return checkpoint
+
+
+def reads_files(node: Node) -> bool:
+    return any(isinstance(leaf.op, ops.Read) for leaf in leaves(node))
 
 
 def leaves(root: Node) -> Iterator[Node]:
@@ -214,6 +219,6 @@ def overdue(cache: Cache) -> Iterator[Node]:
         # So is a long one on the client, which each later call would otherwise work through.
         is_local = segment.reusable and all(x.placement is ON_CLIENT for x in segment.nodes)
         if sum(hoard.values()) >= _MOST_HOARDED or (
-            is_local and len(segment.nodes) > _MOST_HOARDED
+            is_local and len(segment.nodes) > _MOST_LOCAL_NODES
         ):
             yield node

@@ -35,7 +35,7 @@ _SUFFIXES = {
     **dict.fromkeys(("nc", "nc4", "mat", "hdf", "he5"), HDF5),
 }
 _NAMES = {**_SUFFIXES, "text": TEXT, "netcdf": HDF5, "matlab": HDF5}
-_PACKED = (".gz", ".bz2", ".zst", ".lz4", ".br")
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".br": "brotli"}
 _HOW_TO_NAME = "format= (--format), one of csv, parquet, npy, npz, hdf5, netcdf, mat or zarr"
 
 
@@ -45,9 +45,13 @@ def by_name(name: str) -> Format:
     return found
 
 
+def codec_of(path: Path) -> str | None:
+    return _CODECS.get(path.suffix.lower())
+
+
 def unpacked(path: Path) -> Path:
     """The path without any suffix of compression."""
-    return path.with_suffix("") if path.suffix.lower() in _PACKED else path
+    return path.with_suffix("") if codec_of(path) else path
 
 
 def by_suffix(path: Path) -> Format | None:

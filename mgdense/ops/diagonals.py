@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import operator
-from typing import Any
-
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Apply
 from mgdense.expr.window import FIRST, Axis, Window, viewed_layout
 from mgdense.layout import Layout, merged_layout, spans
 from mgdense.ops import joining, reshaping, views
-from mgdense.ops.creation import constant, positions
+from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, apply, as_node, cast, ufunc, where, workable
+from mgdense.ops.ranges import checked_offset, diagonal_flags
 from mgdense.ops.reductions import checked_axis, reduction
 from mgdense.ops.refusals import no_out
 
@@ -27,7 +23,7 @@ def diag(v: Node, k: int = 0) -> Node:
         return diagonal(v, k)
     if not v.ndim:
         raise ShapeError("diag takes a vector or a matrix, got an array of 0 dimensions")
-    if k := _offset(k, "k"):
+    if k := checked_offset(k, "k"):
         padding = constant(0, v.dtype, Layout((abs(k),)))
         padded = joining.concatenate([v, padding] if k > 0 else [padding, v])
         parts = [*v.layout.parts]
@@ -43,7 +39,7 @@ def diagonal(a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
         raise ShapeError(f"a diagonal needs a matrix, got shape {a.shape}; np.diag(v) makes one")
     if (first := checked_axis(a, axis1)) == checked_axis(a, axis2):
         raise ShapeError(f"axis1 and axis2 must differ, got {axis1} and {axis2}")
-    k = _offset(offset, "offset") * (-1 if first else 1)
+    k = checked_offset(offset, "offset") * (-1 if first else 1)
     top, left = max(-k, 0), max(k, 0)
     if (length := min(a.shape[0] - top, a.shape[1] - left)) <= 0:
         return constant(0, a.dtype, Layout((0,)))
@@ -74,13 +70,6 @@ def outer(a: Operand, b: Operand, out: None = None) -> Node:
     return views.relayout(product, merged_layout(product.shape, product.dtype.itemsize, 1))
 
 
-def _offset(value: Any, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
-
-
 def _square_layout(vector: Node, axis: int) -> Layout:
     """For a square matrix that has the vector's entries along `axis`."""
     shape = (vector.size, vector.size)
@@ -93,23 +82,11 @@ def _triangle(comparison: str, m: Node, k: int) -> Node:
     if not m.ndim:
         raise ShapeError("triu and tril take a matrix or a vector, got an array of 0 dimensions")
     layout = m.layout if m.ndim == 2 else _square_layout(m, 1)
-    return _masked(comparison, _offset(k, "k"), m, layout)
-
-
-def _flags(comparison: str, k: int, layout: Layout) -> Node:
-    """Each entry's row plus `k`, compared with its column."""
-    longest = max(layout.shape)
-    k = max(-longest, min(k, longest))
-    counting = positions(Layout((2 * longest,), 0, (2 * longest,)))
-    sides = tuple(
-        views.view(counting, Window(layout.shape, (Axis(max(start, 0), 1, dim),)))
-        for dim, start in enumerate((k, -k))
-    )
-    return Node(layout, BOOL, Apply(sides, comparison))
+    return _masked(comparison, checked_offset(k, "k"), m, layout)
 
 
 def _masked(comparison: str, k: int, values: Node, layout: Layout) -> Node:
-    flags = _flags(comparison, k, layout)
+    flags = diagonal_flags(comparison, k, layout)
     return apply("where", values.dtype, flags, values, constant(0, values.dtype))
 
 
@@ -118,5 +95,5 @@ def _main_diagonal(square: Node) -> Node:
     square = workable(square)
     kind = square.dtype.kind
     lowest = -np.inf if kind == "f" else np.iinfo(square.dtype).min if kind == "i" else False
-    alone = where(_flags("equal", 0, square.layout), square, constant(lowest, square.dtype))
+    alone = where(diagonal_flags("equal", 0, square.layout), square, constant(lowest, square.dtype))
     return reduction("max", alone, 0 if square.layout.axis else 1)

@@ -237,5 +237,5 @@ def round_(x: Node, decimals: int) -> Node:
     if operator.index(decimals) >= 0 and not TYPES[x.dtype].is_real:
         return x
     there, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
-    scale = 10.0 ** abs(decimals)
+    scale = float(f"1e{abs(decimals)}")  # which may be inf, as NumPy's is
     return cast(ufunc(back, ufunc("rint", ufunc(there, x, scale)), scale), widened(x.dtype))

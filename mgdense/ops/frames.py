@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mgdense import callers
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
-from mgdense.ops import callers
 
 
 class Labelled(NamedTuple):
@@ -109,6 +109,14 @@ def _from_arrow(values: Any) -> Labelled:
     return _side_by_side(len(whole), columns)
 
 
+def is_list(kind: Any) -> bool:
+    """Of an Arrow type."""
+    import pyarrow as pa
+
+    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+    return isinstance(kind, (*lists, pa.ListViewType, pa.LargeListViewType))
+
+
 def _arrow_column(name: str | None, column: Any) -> HostArray:
     """A vector, or a matrix for a column of lists. A null is NaN."""
     import pyarrow as pa
@@ -120,7 +128,7 @@ def _arrow_column(name: str | None, column: Any) -> HostArray:
     if types.is_dictionary(kind):
         _arrow_column(name, pa.chunked_array([], kind.value_type))
         return _arrow_column(name, column.cast(kind.value_type))
-    if types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind):
+    if is_list(kind):
         return _arrow_lists(name, column)
     if types.is_decimal(kind):  # a direct cast is not always the nearest float
         column = column.cast(pa.string()).cast(pa.float64())

@@ -9,10 +9,10 @@ import numpy as np
 
 from mgdense.errors import BoundsError, ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.evaluation.checkpoints import leaves
+from mgdense.evaluation.checkpoints import reads_files
 from mgdense.expr.dtypes import INT64, DType, HostArray
 from mgdense.expr.nodes import Node, behind_views, fits_client
-from mgdense.expr.operations import ON_CLIENT, Local, Lookup, Read, Stored, Take
+from mgdense.expr.operations import ON_CLIENT, Local, Lookup, Stored, Take
 from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast, clip, ufunc, where
@@ -80,7 +80,7 @@ def gather(runtime: Runtime, node: Node, index: Node, axis: int) -> Node:
     if is_with_client(index) and not uploads:
         return take(node, checked_picks(listed(runtime, index), node, axis), axis)
     stored, span = checked_index(runtime, index, node, axis)
-    if _reads_files(node):
+    if reads_files(node):
         node, stored = views.part(node, axis, span), ufunc("subtract", stored, span.start)
     if is_with_client(index) and node.layout.axis is None:
         layout = replace(node.layout, shape=resized(node.shape, axis, index.size))
@@ -97,7 +97,7 @@ def take(node: Node, picks: HostArray, axis: int) -> Node:
             wanted, picks = np.unique(picks, return_inverse=True)
             node = take(node, wanted, axis)
         return lookup(node, creation.local(picks), axis)
-    if not (is_short or _is_split(node, axis) or _reads_files(node)):
+    if not (is_short or _is_split(node, axis) or reads_files(node)):
         return lookup(node, creation.local(picks), axis)
     if source.axis == axis:  # each pick stays in its block
         cuts = np.searchsorted(picks, source.offsets[1:-1])
@@ -136,7 +136,3 @@ def _is_split(node: Node, axis: int) -> bool:
 
 def _ascends(picks: HostArray) -> bool:
     return bool((picks[1:] >= picks[:-1]).all())
-
-
-def _reads_files(node: Node) -> bool:
-    return any(type(leaf.op) is Read for leaf in leaves(node))

@@ -18,6 +18,7 @@ from mgdense.ops.elementwise import as_node, cast, clip, ufunc
 from mgdense.ops.gathering import check_index
 from mgdense.ops.names import Names
 from mgdense.ops.reductions import checked_axis
+from mgdense.ops.refusals import no_out
 from mgdense.runtime.base import Runtime
 
 
@@ -66,8 +67,7 @@ def take(
     runtime: Runtime, a: Node, indices: Any, axis: Any = None, out: None = None, mode: str = "raise"
 ) -> Node:
     """As `np.take`."""
-    if out is not None:
-        raise TypeError("out= is not supported here; assign the result instead")
+    no_out(out)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', got {mode!r}")
     a, axis = (reshaping.ravel(a), 0) if axis is None else (a, checked_axis(a, axis))

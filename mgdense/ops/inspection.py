@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mgdense.evaluation import evaluator
-from mgdense.evaluation.checkpoints import leaves
 from mgdense.expr.dtypes import BFLOAT16, DType, HostArray
 from mgdense.expr.nodes import Node, behind_views, fits_client
-from mgdense.expr.operations import Describe, Local, Product, Read, Stored
+from mgdense.expr.operations import Describe, Local, Product, Stored
 from mgdense.expr.window import Window
 from mgdense.layout import Shape, replaced, whole
 from mgdense.ops import joining, products, views
@@ -46,10 +45,6 @@ def _ends(node: Node, axis: int, edge: int) -> Node:
     ends = (range(edge + 1), range(length - edge, length))
     windows = [Window.onto(replaced(whole(node.shape), axis, end)) for end in ends]
     return joining.concatenate([views.view(node, window) for window in windows], axis)
-
-
-def reads_files(node: Node) -> bool:
-    return any(isinstance(leaf.op, Read) for leaf in leaves(node))
 
 
 class BlockFacts(NamedTuple):

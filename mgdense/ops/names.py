@@ -131,7 +131,7 @@ def _stacked(axis: int) -> Rule:
 def _reduced(shape: Shape, a: Any, axis: Any = None, *_: Any, **__: Any) -> Names | None:
     if axis is None or (names := of(a)) is None or len(a.shape) < 2:
         return None
-    if names.axis in [int(each) % 2 - 2 for each in (axis if isinstance(axis, tuple) else [axis])]:
+    if names.axis in [int(each) % 2 - 2 for each in np.ravel(axis)]:
         return None
     return names if len(shape) == 2 else Names(names.labels)
 

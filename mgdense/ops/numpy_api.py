@@ -158,6 +158,7 @@ def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., 
     def stack(tup: Any) -> Node:
         half = kind if (kind := elementwise.joint_type(*tup)) in HALVES else None
         nodes = [as_node(operand, half) for operand in tup]
+        nodes = [node if node.ndim else reshaping.reshape(node, 1) for node in nodes]
         nodes = [widen(node) if widen and node.ndim == 1 else node for node in nodes]
         return joining.concatenate(nodes, min(axis, nodes[0].ndim - 1))
 

@@ -54,12 +54,24 @@ def arange(start: Any, step: Any, dtype: DType, layout: Layout) -> Node:
     return cast(ufunc("add", ufunc("multiply", positions(layout), delta), first), dtype)
 
 
-def eye(diagonal: int, dtype: DType, layout: Layout) -> Node:
-    diagonal, longest = operator.index(diagonal), max(layout.shape)
-    diagonal = max(-longest, min(diagonal, longest))
+def eye(k: Any, dtype: DType, layout: Layout) -> Node:
+    return cast(diagonal_flags("equal", checked_offset(k, "k"), layout), dtype)
+
+
+def checked_offset(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+
+
+def diagonal_flags(comparison: str, k: int, layout: Layout) -> Node:
+    """Each entry's row plus `k`, compared with its column."""
+    longest = max(layout.shape)
+    k = max(-longest, min(k, longest))
     counting = positions(Layout((2 * longest,), 0, (2 * longest,)))
-    rows, cols = (
+    sides = tuple(
         views.view(counting, Window(layout.shape, (Axis(max(start, 0), 1, dim),)))
-        for dim, start in enumerate((diagonal, -diagonal))
+        for dim, start in enumerate((k, -k))
     )
-    return cast(Node(layout, BOOL, Apply((rows, cols), "equal")), dtype)
+    return Node(layout, BOOL, Apply(sides, comparison))

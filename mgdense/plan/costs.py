@@ -72,8 +72,12 @@ def passes(plan: Plan) -> int:
         if isinstance(step.work, work.Load)
     }
     read: Counter[Value] = Counter()
+    reshaped: dict[Value, Value] = {}
     for step in plan.steps:
-        for source, count in _elements_read(step).items():
+        if isinstance(step.work, work.Reshape):
+            reshaped[step.output] = reshaped.get(step.inputs[0], step.inputs[0])
+        for value, count in _elements_read(step).items():
+            source = reshaped.get(value, value)
             if not source.on_host and (source in plan.given or source in loads):
                 read[loads.get(source, source)] += count
     ndim = max((len(x.shape) for x in read), default=0)  # a vector counts if there is no matrix

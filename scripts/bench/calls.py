@@ -22,7 +22,7 @@ def ways(ctx: mg.Context, rows: int) -> dict[str, Callable[[], Any]]:
     dirty[::100, 7] = np.nan
     dirty = dirty.persist()
     agree("nrm2", mg.nrm2(x), x.size**0.5, 1e-3)
-    agree("drop_nonfinite", len(mg.drop_nonfinite(dirty)), rows * 0.99, 0)
+    agree("drop_nonfinite", len(mg.drop_nonfinite(dirty)), rows - len(x[::100]), 0)
     return {
         "A tiny sum": lambda: float(v.sum()),
         "`nrm2(X)`": lambda: float(mg.nrm2(x)),

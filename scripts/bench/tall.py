@@ -16,12 +16,14 @@ from scripts.bench.core import logistic
 from scripts.bench.tensor_cores import by_slabs, compared, stored
 from scripts.bench.timing import agree, copy_rate, heading, milliseconds, row, verdict
 
+CLASSES = 10
 
-def softmax_gradient(ctx: mg.Context, rows: int, classes: int = 10) -> None:
-    (x, same), (w, weights) = stored(ctx, (rows, 256), 1), stored(ctx, (256, classes), 2)
-    labels = ctx.arange(rows) % classes
+
+def softmax_gradient(ctx: mg.Context, rows: int) -> None:
+    (x, same), (w, weights) = stored(ctx, (rows, 256), 1), stored(ctx, (256, CLASSES), 2)
+    labels = ctx.arange(rows) % CLASSES
     chosen, w, weights = (
-        (labels[:, None] == np.arange(classes)).persist(),
+        (labels[:, None] == np.arange(CLASSES)).persist(),
         w.compute() / 16,
         weights / 16,
     )
@@ -37,7 +39,7 @@ def softmax_gradient(ctx: mg.Context, rows: int, classes: int = 10) -> None:
         return (values.T @ (logs.exp() - targets)).cpu()
 
     exact = by_slabs(lambda at: peer(same[at].double(), hot[at]), rows)
-    compared(f"Softmax gradient, {classes} classes", ours, partial(peer, same, hot), exact, 0.45)
+    compared(f"Softmax gradient, {CLASSES} classes", ours, partial(peer, same, hot), exact, 0.45)
 
 
 def logistic_gradient(ctx: mg.Context, elements: int, columns: int) -> None:

@@ -76,11 +76,6 @@ def leaf_count(kind: pa.DataType) -> int:
     return sum(leaf_count(kind.field(j).type) for j in range(kind.num_fields)) or 1
 
 
-def is_list(kind: pa.DataType) -> bool:
-    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-    return isinstance(kind, (*lists, pa.ListViewType, pa.LargeListViewType))
-
-
 @contextmanager
 def reader_of(stamp: Stamp, buffer_size: int = 0) -> Iterator[Any]:
     # ParquetFile would index every column again for each piece, holding the GIL.

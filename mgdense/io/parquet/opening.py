@@ -13,10 +13,11 @@ import pyarrow.parquet as pq
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64, DType, widened
 from mgdense.io.parquet import lists
-from mgdense.io.parquet.footer import NDIM, Column, Footer, footer_of, is_list
+from mgdense.io.parquet.footer import NDIM, Column, Footer, footer_of
 from mgdense.io.parquet.reader import Band, ParquetSource
 from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered, too_many_digits
 from mgdense.io.source import Stamp, library_errors
+from mgdense.ops.frames import is_list
 
 MISSING_LABELS = ("",)
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from mgdense.errors import InvalidDataError, MgdenseError
 from mgdense.expr.dtypes import FLOAT64, DType, widened
 from mgdense.io import parquet
-from mgdense.io.formats import HDF5, NPY, NPZ, PARQUET, TEXT, unpacked
+from mgdense.io.formats import HDF5, NPY, NPZ, PARQUET, TEXT
 from mgdense.io.parts.keys import keys_of, typed
 from mgdense.io.parts.listing import Found
 from mgdense.io.parts.stack import Part, Run, StackSource
 from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered, too_many_digits
 from mgdense.io.source import FileSource, Stamp, library_errors
+from mgdense.io.text.packing import unpacking
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.jobs import run_each
 
@@ -165,8 +165,7 @@ def _text_headings(
 
 def _text_names(opener: Opener, inquiry: _Inquiry, stamp: Stamp) -> tuple[str, ...] | None:
     """`None` for an empty part."""
-    packed = "detect" if unpacked(stamp.path) != stamp.path else None
-    with library_errors(stamp.path, "a text table"), pa.input_stream(stamp.path, packed) as file:
+    with library_errors(stamp.path, "a text table"), unpacking(stamp.path) as file:
         if not file.read(16).strip() and not file.read(1):
             return None
     try:

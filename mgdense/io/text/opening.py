@@ -13,6 +13,7 @@ import numpy as np
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64, DType, HostArray
+from mgdense.io.formats import codec_of
 from mgdense.io.selection import Selection, too_many_digits
 from mgdense.io.source import Stamp, library_errors
 from mgdense.io.text import records, totals
@@ -20,7 +21,6 @@ from mgdense.io.text.cells import Row, is_value
 from mgdense.io.text.dialect import Dialect, examine
 from mgdense.io.text.numbers import notation_of, rounded_integer
 from mgdense.io.text.options import Options
-from mgdense.io.text.packing import codec_of
 from mgdense.io.text.reader import Piece, TextSource
 from mgdense.runtime.base import Runtime
 

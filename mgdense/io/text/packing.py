@@ -9,15 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from mgdense.io.formats import codec_of
 from mgdense.io.source import Stamp
 
-CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".br": "brotli"}
 _SKIPPED_BYTES = 4 << 20
 _thread = threading.local()
-
-
-def codec_of(path: Path) -> str | None:
-    return CODECS.get(path.suffix.lower())
 
 
 def is_tsv(path: Path) -> bool:

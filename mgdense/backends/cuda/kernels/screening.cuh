@@ -1,4 +1,4 @@
-// Rows as float16, and the bound on what that costs. docs/distances.md derives it, in these names.
+// Rows as float16, and the bound on what that costs, which docs/internals.md derives.
 #pragma once
 #include "program.cuh"
 #include "mma.cuh"
