@@ -185,7 +185,8 @@ class Array(Operators, HandOver):
 
     def transpose(self, *axes: Any) -> Array:
         """As NumPy's method, which xarray calls."""
-        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
+        is_whole = len(axes) == 1 and (axes[0] is None or np.iterable(axes[0]))
+        order = axes[0] if is_whole else axes or None
         result: Array = self.__array_function__(np.transpose, (), (self, order), {})
         return result
 

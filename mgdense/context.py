@@ -150,6 +150,7 @@ class Context:
 
         _check_options(device, threads, timeout, backup, progress, precision)
         _check_count("n_workers", n_workers)
+        _pool_size(rmm_pool_size)
         if "stream" in cluster_options:
             raise ValueError("stream= is for an embedded context; each worker owns its stream")
         options = {"protocol": protocol, **cluster_options}
@@ -171,7 +172,7 @@ class Context:
         device: DeviceChoice = "auto",
         threads: int | None = None,
         timeout: float = 60,
-        n_workers: int = 1,
+        n_workers: int | None = 1,
         tls_ca_file: files.PathLike | None = None,
         tls_cert: files.PathLike | None = None,
         tls_key: files.PathLike | None = None,
@@ -182,8 +183,9 @@ class Context:
     ) -> Self:
         """Connects to a running scheduler, with a client that the context owns.
 
-        It waits until there are `n_workers`, for up to `timeout` seconds for each next one. The TLS
-        files are the authority's certificate, and the client's certificate and key.
+        It waits until there are `n_workers` (one for None), for up to `timeout` seconds for each
+        next one. `tls_ca_file` is the authority's certificate, and `tls_cert` and `tls_key` are the
+        client's certificate and key.
 
         Give the scheduler's `address` or its `scheduler_file`. The other parameters are those of
         `Context`.
@@ -204,7 +206,7 @@ class Context:
             device,
             threads,
             timeout,
-            n_workers,
+            n_workers or 1,
             (tls_ca_file, tls_cert, tls_key),
         )
         context._check_pools(rmm_pool_size)

@@ -6,6 +6,7 @@ import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -183,3 +184,38 @@ def test_a_cluster_with_no_workers_is_an_error():
         pytest.raises(mg.DeviceError, match="no workers"),
     ):
         mg.Context(client, timeout=0.5)
+
+
+def test_connecting_with_no_count_of_workers_waits_for_one():
+    with cpu_cluster(0) as cluster:
+        address = cluster.scheduler_address
+        with pytest.raises(mg.DeviceError, match="0 of 1 workers"):
+            mg.Context.connect(address, n_workers=None, device="cpu", timeout=2)
+        cluster.scale(1)
+        with mg.Context.connect(address, n_workers=None, device="cpu") as ctx:
+            assert len(ctx.workers()) == 1 and float(ctx.ones(5).sum()) == 5
+
+
+@pytest.mark.parametrize("size", ["junk", 0, -1, float("nan")])
+def test_a_local_cluster_refuses_a_bad_pool_size_on_the_cpu_too(size):
+    with pytest.raises(ValueError, match="rmm_pool_size must be"):
+        mg.Context.local(1, device="cpu", rmm_pool_size=size)
+
+
+@pytest.mark.parametrize(
+    "size", [10**9, np.int64(1 << 30), 1e9, "1e9", "8GB", "8 GiB", "5000M", 0.5, "0.5", 1.0, None]
+)
+def test_a_local_cluster_takes_every_form_of_pool_size_that_dask_cuda_does(size, monkeypatch):
+    start = Mock()
+    monkeypatch.setattr("mgdense.runtime.local_cluster.start", start)
+    mg.Context.local(1, device="cpu", rmm_pool_size=size)
+    assert start.call_args.args[5] is size
+
+
+def test_transpose_takes_axes_as_numpy_does(cpu):
+    for a, choices in (
+        (np.arange(3), [(), (None,), (0,), (np.int64(0),), (np.array(-1),), ([0],)]),
+        (sample(), [(None,), (np.int64(1), np.int64(0)), (np.array([0, 1]),), ((1, 0),)]),
+    ):
+        for axes in choices:
+            assert np.array_equal(cpu.asarray(a).transpose(*axes).compute(), a.transpose(*axes))
