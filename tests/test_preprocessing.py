@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from sklearn import impute, preprocessing
 from sklearn.pipeline import make_union
+from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import check_estimator
 
 import mgdense as mg
@@ -128,3 +129,9 @@ def test_the_warning_of_an_empty_column_names_the_users_line(cpu):
             call()
         places = [(x.filename, x.lineno) for x in caught if x.category is UserWarning]
         assert places == [(__file__, call.__code__.co_firstlineno)]
+
+
+@pytest.mark.parametrize("name", [*NAMES, "PCA", "KMeans"])
+def test_every_transformer_declares_that_it_keeps_float32(name):
+    tags = get_tags(getattr(estimators, name)())
+    assert tags.transformer_tags.preserves_dtype == ["float64", "float32"]

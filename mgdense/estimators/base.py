@@ -131,6 +131,11 @@ class Transformer(TransformerMixin):  # type: ignore[misc]
             input_features = None
         return super().get_feature_names_out(input_features)
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
 
 class SkipsNan(Transformer, OneToOneFeatureMixin, Estimator):  # type: ignore[misc]
     """A transformer of columns, to which NaN is a missing value."""
@@ -141,7 +146,6 @@ class SkipsNan(Transformer, OneToOneFeatureMixin, Estimator):  # type: ignore[mi
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
 

@@ -191,8 +191,3 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
             for name, x in super().__getstate__().items()
             if name != "labels_" or not isinstance(x, Array)
         }
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags

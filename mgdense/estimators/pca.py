@@ -192,11 +192,6 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
     def _n_features_out(self) -> int:
         return self.n_components_
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
 
 def _orthonormal(rows: Small) -> Small:
     """Normalizes nearly orthogonal rows, and completes those that are only rounding."""
