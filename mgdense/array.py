@@ -104,8 +104,9 @@ class Array(Operators, HandOver):
     def persist(self, where: Literal["auto", "gpu", "host"] = "auto") -> Array:
         """Evaluates, waits, and returns an array whose blocks stay on the workers.
 
-        "auto" keeps in pinned host memory what the GPUs cannot hold. "gpu" and "host" insist on
-        that memory, and copy stored blocks that lie in the other. On the CPU they are all alike.
+        `where="auto"` keeps in pinned host memory what the GPUs cannot hold. "gpu" and "host"
+        insist on that memory, and copy stored blocks that lie in the other. On the CPU, `where` has
+        no effect.
 
         >>> X = ctx.random((1000, 8), seed=0).persist()
         >>> X.shape
@@ -174,17 +175,25 @@ class Array(Operators, HandOver):
         node = views.transpose(self._operand())
         return self._named(node, names.transposed(self._names, self.ndim))
 
+    # xarray gathers a result that lacks `real` or `imag`.
     @property
     def real(self) -> Array:
-        """The same values. xarray gathers a result that lacks this or `imag`."""
+        """A new Array of the same values, since no type is complex. It costs nothing."""
         return self.copy()
 
     @property
     def imag(self) -> Array:
+        """Lazy zeros of the same shape and type, since no type is complex."""
         return self._like(updates.filled(self._node, 0))
 
     def transpose(self, *axes: Any) -> Array:
-        """As NumPy's method, which xarray calls."""
+        """The array with its axes in the order `axes`, by default reversed as in `T`.
+
+        `axes` is one sequence or separate integers. It is lazy, and moves nothing.
+
+        >>> ctx.ones((4, 2)).transpose(1, 0).shape
+        (2, 4)
+        """
         is_whole = len(axes) == 1 and (axes[0] is None or np.iterable(axes[0]))
         order = axes[0] if is_whole else axes or None
         result: Array = self.__array_function__(np.transpose, (), (self, order), {})
@@ -220,7 +229,9 @@ class Array(Operators, HandOver):
     ) -> Array:
         """The rows or columns at `indices` along `axis`, as `np.take`. It is a lazy copy.
 
-        Indices that are an Array are checked at the call, and stay on the workers.
+        With no `axis`, it takes from the flattened array. `mode` is "raise", "wrap" or "clip", for
+        indices that are out of range. `out` must be None. Indices that are an Array are checked at
+        the call, and stay on the workers.
 
         >>> print(ctx.arange(10, 15).take([4, 0]))
         [14 10]

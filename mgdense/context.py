@@ -571,10 +571,14 @@ class Context:
 
         A text file is parsed now. Any other is read whenever it is needed, until `persist()`.
         `columns` and `exclude` take names or numbers; one column that is not in a list gives a
-        vector. `format` says what the suffix does not. `dataset` picks an array in a container,
-        and `decode=False` leaves its stored values unscaled and unmasked. The next seven settle
-        how a text file is written, where its first lines do not. With `widen=False` and no `dtype`,
-        a file in half precision stays so.
+        vector. `format` says what the suffix does not. `dataset` picks an array in a container, and
+        `decode=False` leaves its stored values unscaled and unmasked. With `widen=False` and no
+        `dtype`, a file in half precision stays so.
+
+        A text file's first lines usually show how it is written. Where they do not, give
+        `delimiter` (such as ";"), `decimal` ("." or ","), `thousands` (",", ".", " " or "'"),
+        `header` (whether the first row holds names), `skip_rows` (the number of lines above the
+        table), `encoding` (such as "cp1252"; UTF-8 by default) or `empty_rows` ("skip" or "nan").
 
         `partition`, `order` and `parts` say how it is cut into blocks, as in `asarray`.
 

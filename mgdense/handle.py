@@ -64,26 +64,32 @@ class Handle:
 
     @property
     def shape(self) -> Shape:
+        """The length of each dimension. Reading it runs nothing."""
         return self._node.shape
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions: 0, 1 or 2."""
         return self._node.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._node.size
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of the elements."""
         return self._node.dtype
 
     @property
     def nbytes(self) -> int:
+        """The bytes that one copy of the values takes, whether or not they are stored."""
         return self._node.nbytes
 
     @property
     def partition(self) -> Partition:
+        """How it is cut into blocks: by "rows", by "cols", or "replicated" on every worker."""
         return self._node.layout.partition
 
     @property
@@ -93,6 +99,7 @@ class Handle:
 
     @property
     def order(self) -> Order:
+        """The memory order within each block: "C" for row-major, or "F" for column-major."""
         return self._node.layout.order
 
     @property
@@ -272,7 +279,7 @@ def multiplied(build: Callable[..., Node], precision: Precision | None, *args: A
 
 
 def eagerly(run: Callable[..., Any], *args: Any) -> Any:
-    """The same for a function that takes the runtime first, because it may evaluate."""
+    """`lazily` for a function that may evaluate, and so takes the runtime first."""
     met: list[Handle] = []
     nodes, like = _nodes_of(args, met), _of_one_context(met)
     return _wrapped(like, run(like._runtime, *nodes))

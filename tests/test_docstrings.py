@@ -1,4 +1,4 @@
-"""Every public function has an example, and it runs."""
+"""Everything public has a docstring, and every function has an example that runs."""
 
 import doctest
 import inspect
@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import mgdense as mg
+from mgdense.runtime.probes import Machine
 
-AS_IN_NUMPY = ("As `np.", "As NumPy's")
+AS_IN_NUMPY = "As `np."
 
 
 def public():
@@ -34,3 +35,22 @@ def test_the_example_runs(name, function, tmp_path, monkeypatch):
         )
         assert test.examples, "it has no example"
         assert not doctest.DocTestRunner().run(test).failed
+
+
+def public_classes():
+    found = [getattr(m, name) for m in (mg, mg.linalg, mg.estimators) for name in m.__all__]
+    return [*filter(inspect.isclass, found), Machine]
+
+
+@pytest.mark.parametrize("kind", public_classes())
+def test_a_class_and_its_methods_and_properties_have_docstrings(kind):
+    # A dataclass or named tuple with none gets its signature.
+    assert kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}(")
+    members = inspect.getmembers(kind, lambda x: inspect.isroutine(x) or isinstance(x, property))
+    # Not `inspect.getdoc`, which would take scikit-learn's text for a method that we override.
+    assert [name for name, found in members if name[0] != "_" and not found.__doc__] == []
+
+
+@pytest.mark.parametrize("name", mg.estimators.__all__)
+def test_an_estimator_explains_its_device(name):
+    assert "`device`" in getattr(mg.estimators, name).__doc__

@@ -123,7 +123,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
 class Transformer(TransformerMixin):  # type: ignore[misc]
     def get_feature_names_out(self, input_features: Any = None) -> Any:
-        """A `ColumnTransformer` does not see an Array's names, and offers x0, x1, ... for them."""
+        """The names of the transformed columns, from `input_features` or else the fit's names."""
+        # A `ColumnTransformer` does not see an Array's names, and offers x0, x1, ... for them.
         made_up = input_features is not None and all(
             re.fullmatch(r"x\d+", str(name)) for name in input_features
         )

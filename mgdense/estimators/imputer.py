@@ -29,6 +29,8 @@ class SimpleImputer(SkipsNan):
     value is dropped, unless `keep_empty_features`. `copy` has no effect. Transforming an Array is
     lazy and copies nothing.
 
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
+
     >>> X = ctx.asarray([[1.0], [np.nan], [2.0], [9.0]])
     >>> print(mg.estimators.SimpleImputer(strategy="median").fit_transform(X).ravel())
     [1. 2. 2. 9.]
@@ -54,6 +56,7 @@ class SimpleImputer(SkipsNan):
         self.device = device
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Finds each column's `statistics_` now, in the passes of `strategy`. Returns self."""
         self._check()
         with self._fitting(X) as given:
             x = given if self.strategy in ("mean", "constant") else resident(given)
@@ -108,6 +111,11 @@ class SimpleImputer(SkipsNan):
         )
 
     def transform(self, X: Any) -> Any:
+        """`X` with its gaps filled, followed by any indicator columns.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
+
         def filled(x: Array) -> Any:
             gaps = self._gaps(x := x.with_columns(None))
             z: Any = np.where(gaps, self.statistics_.astype(x.dtype), x)
@@ -122,7 +130,10 @@ class SimpleImputer(SkipsNan):
         return self._applied(filled, X)
 
     def inverse_transform(self, X: Any) -> Any:
-        """Puts the gaps back, which takes `add_indicator=True`."""
+        """The transformed `X` with its gaps put back, which needs `add_indicator=True`.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
         check_is_fitted(self)
         if not self.add_indicator:
             raise ValueError("inverse_transform needs a fit with add_indicator=True")
@@ -141,6 +152,7 @@ class SimpleImputer(SkipsNan):
         return super().get_feature_names_out(input_features)
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
+        """The kept columns' names, and then "missingindicator_<name>" for each indicator."""
         names = self._names_in(input_features)
         flags = [f"missingindicator_{name}" for name in names[self._flagged()]]
         return np.array([*names[self._kept], *flags], object)

@@ -42,12 +42,18 @@ class _Run(NamedTuple):
 
 
 class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimator):  # type: ignore[misc]
-    """Lloyd's k-means, in which every row goes to its nearest centre exactly.
+    """Lloyd's k-means with `n_clusters` centres. Every row goes to its nearest centre exactly.
 
     `init` is "k-means++", which takes seven passes, "random", an array of centres, or a function of
-    `(X, n_clusters, random_state=)`. A step takes two passes. With `verbose`, it shows progress and
+    `(X, n_clusters, random_state=)`. `random_state` seeds it. The best of `n_init` runs is kept:
+    "auto" is one for "k-means++" and ten otherwise, and an array of centres always gets one.
+
+    A step takes two passes. A run ends after `max_iter` steps, or once the centres' squared shifts
+    add up to at most `tol` times the columns' mean variance. With `verbose`, it shows progress and
     records each step's inertia in `inertia_curve_`, which is slower. `copy_x` and `algorithm` have
     no effect. After a fit on an Array, `labels_` is an Array, which a pickle leaves out.
+
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
     >>> X = ctx.asarray([[0.0], [1.0], [10.0], [11.0]])
     >>> mg.estimators.KMeans(2, random_state=0).fit(X).inertia_
@@ -80,6 +86,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         self.device = device
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Clusters the rows of `X` now, weighted by any `sample_weight`. Returns self."""
         with self._fitting(X, sample_weight) as given:
             self._check(given)
             x = resident(given)
@@ -162,20 +169,27 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         return _Run(inertia, centres, labels, steps, history)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Fits, and returns `labels_`: each row's cluster, as an Array if `X` is one."""
         return self.fit(X, sample_weight=sample_weight).labels_
 
     def predict(self, X: Any) -> Any:
-        """The number of each row's nearest centre. For an Array too, it runs at the call."""
+        """The number of the nearest centre to each row of `X`.
+
+        It runs at the call. An Array gives an Array, and other input gives NumPy.
+        """
         return self._applied(lambda x: neighbors(self.cluster_centers_, x, k=1)[1][:, 0], X)
 
     def transform(self, X: Any) -> Any:
-        """Each row's distance to each centre."""
+        """The distance from each row of `X` to each centre. The call checks `X` in a few passes.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
         return self._applied(
             lambda x: cdist(x, self.cluster_centers_).astype(lloyd.centre_type(x)), X
         )
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Minus the inertia of these rows."""
+        """Minus the inertia of `X`, weighted by any `sample_weight`. It runs at the call."""
         check_is_fitted(self)
         with self._fitting(X, sample_weight, reset=False) as x:
             require_finite(x, "X")

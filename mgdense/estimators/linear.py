@@ -31,7 +31,10 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
     positive: bool
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """X is centred and weighted lazily, and reduced to a small triangular problem."""
+        """Fits `y`, a vector or a column for each target, now and in a few passes. Returns self.
+
+        `sample_weight` has a weight for each row of `X`.
+        """
         self._require_target(y)
         with self._fitting(X, y, sample_weight) as x:
             check_size(x, type(self).__name__)
@@ -53,13 +56,17 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
         raise NotImplementedError
 
     def predict(self, X: Any) -> Any:
+        """The predicted targets for each row of `X`.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
         return self._applied(self._predicted, X)
 
     def _predicted(self, x: Array) -> Array:
         return x @ self.coef_.T.astype(x.dtype) + np.asarray(self.intercept_, x.dtype)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², averaged over the targets."""
+        """R² of the predictions for `X` against `y`, averaged over targets. It runs at the call."""
         if not isinstance(X, Array):
             warn_of_gather(y=y, sample_weight=sample_weight)
             return float(super().score(X, y, sample_weight))
@@ -98,9 +105,10 @@ def _not_negative(
 class LinearRegression(_Regression):
     """Ordinary least squares. Dependent columns get the coefficients of least norm.
 
-    Parameters that steer scikit-learn's solvers have no effect.
+    `fit_intercept=False` fixes the intercept at 0, and `positive` allows no negative coefficient.
+    `copy_X`, `n_jobs` and `tol` have no effect. A fit takes a few passes, and copies nothing.
 
-    The parameters are scikit-learn's. A fit takes a few passes, and copies nothing.
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
     >>> X, y = ctx.asarray([[0.0], [1.0], [2.0], [3.0]]), np.array([1.0, 3.0, 5.0, 7.0])
     >>> print(mg.estimators.LinearRegression().fit(X, y).coef_.round(6))
@@ -137,10 +145,11 @@ class LinearRegression(_Regression):
 class Ridge(_Regression):
     """Least squares plus `alpha` times the squared norm of the coefficients, solved directly.
 
-    `alpha` is one number, or one for each target. Parameters that steer scikit-learn's solvers have
-    no effect.
+    `alpha` is one number, or one for each target. `fit_intercept=False` fixes the intercept at 0,
+    and `positive` allows no negative coefficient. The other parameters steer scikit-learn's
+    solvers, and have no effect. A fit takes a few passes, and copies nothing.
 
-    The parameters are scikit-learn's. A fit takes a few passes, and copies nothing.
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
     >>> X, y = ctx.asarray([[0.0], [1.0], [2.0], [3.0]]), np.array([1.0, 3.0, 5.0, 7.0])
     >>> print(mg.estimators.Ridge(alpha=5).fit(X, y).coef_.round(6))

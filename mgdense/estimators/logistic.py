@@ -34,10 +34,17 @@ from mgdense.progress import step_counter
 class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
     """Binary or multinomial logistic regression, with scikit-learn's objective, by L-BFGS.
 
-    `l1_ratio` moves the penalty from L2 at 0 to L1 at 1, unless `penalty` is "l2" or "l1".
-    `penalty=None` or `C=np.inf` means no penalty, and the intercept has none. The fit stops when no
-    gradient exceeds `tol`, once the columns are standardized. `verbose` shows progress. Parameters
-    that steer scikit-learn's solvers have no effect.
+    `C` is the inverse of the penalty's strength. `l1_ratio` moves the penalty from L2 at 0 to L1 at
+    1, unless `penalty` is "l2" or "l1". `penalty=None` or `C=np.inf` means no penalty. The
+    intercept has none, and `fit_intercept=False` fixes it at 0. `class_weight` is a dict from label
+    to weight, or "balanced" to give each class the same total weight.
+
+    A step takes about one pass over X, or two for many classes. The fit stops when no gradient
+    exceeds `tol`, once the columns are standardized, or after `max_iter` steps with a
+    `ConvergenceWarning`. `warm_start` starts from the last fit's coefficients, and `verbose` shows
+    progress. Parameters that steer scikit-learn's solvers have no effect.
+
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
     >>> X, y = ctx.asarray([[0.0], [1.0], [2.0], [3.0]]), np.array([1.0, 3.0, 5.0, 7.0])
     >>> mg.estimators.LogisticRegression().fit(X, y > 4).score(X, y > 4)
@@ -84,6 +91,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         self.device = device
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fits the labels `y` of the rows of `X` now, with any `sample_weight`. Returns self."""
         self._check_parameters()
         self._require_target(y)
         with self._fitting(X, y, sample_weight) as given:
@@ -176,9 +184,18 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         return w, b - shift @ w
 
     def decision_function(self, X: Any) -> Any:
+        """The scores of the rows of `X`: a vector for two classes, or else a column for each.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
         return self._applied(self._scores, X)
 
     def predict_proba(self, X: Any) -> Any:
+        """The probabilities for each row of `X`, with a column for each of `classes_`.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
+
         def probabilities(x: Array) -> Any:
             scores = self._scores(x)
             return np.exp(log_softmax(scores)) if scores.ndim == 2 else sigmoid(_both_ways(scores))
@@ -186,6 +203,11 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         return self._applied(probabilities, X)
 
     def predict_log_proba(self, X: Any) -> Any:
+        """The logarithms of `predict_proba(X)`, computed so that small ones do not underflow.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
+
         def logarithms(x: Array) -> Any:
             scores = self._scores(x)
             return (
@@ -195,9 +217,9 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         return self._applied(logarithms, X)
 
     def predict(self, X: Any) -> Any:
-        """Runs at the call, and refuses a row with NaN or infinity.
+        """The label of each row of `X`. It runs at the call, and refuses NaN and infinity.
 
-        An Array cannot hold text, so such labels come back as NumPy.
+        An Array gives an Array, unless the labels are text. Otherwise the result is NumPy.
         """
         codes = self._applied(self._codes, X)
         if not isinstance(codes, Array) or self.classes_.dtype.kind not in "biuf":
@@ -206,7 +228,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         return labels.sum(axis=1).astype(labels.dtype)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows that are labelled rightly."""
+        """The share of rows of `X` whose predicted label is that in `y`. It runs at the call."""
         if not isinstance(X, Array):
             warn_of_gather(y=y, sample_weight=sample_weight)
             return float(super().score(X, y, sample_weight))

@@ -23,9 +23,12 @@ _METRICS = {"euclidean": "euclidean", "l2": "euclidean", "cosine": "cosine", "in
 class NearestNeighbors(Estimator):
     """Exact neighbours among the rows that were fitted, which an Array keeps where they lie.
 
-    `metric` is "euclidean" (or "minkowski" with `p=2`), "cosine" or "inner". `algorithm`,
-    `leaf_size` and `n_jobs` have no effect. `kneighbors` gives Arrays if its queries are one, or
-    with none the fitted rows. Other results are NumPy's and SciPy's. A pickle holds all the rows.
+    `n_neighbors` and `radius` are the searches' defaults. `metric` is "euclidean" (or "minkowski"
+    with `p=2`), "cosine" or "inner". `algorithm`, `leaf_size` and `n_jobs` have no effect. A search
+    runs at the call, and costs what `mg.neighbors` or `mg.pairs_within` does. A pickle holds all
+    the rows.
+
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
     >>> model = mg.estimators.NearestNeighbors(n_neighbors=1).fit(ctx.asarray([[0.0], [10.0]]))
     >>> model.kneighbors([[8.0]])
@@ -56,6 +59,7 @@ class NearestNeighbors(Estimator):
         self.device = device
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Keeps the rows of `X`, after one pass to check that they are finite. Returns self."""
         with self._fitting(X) as x:
             if self.n_neighbors is not None:
                 check_number("n_neighbors", self.n_neighbors, 1, whole=True)
@@ -90,6 +94,12 @@ class NearestNeighbors(Estimator):
     def kneighbors(
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> Any:
+        """`distances, indices` of the `n_neighbors` fitted rows nearest to each row of `X`.
+
+        With no `X`, each fitted row is a query, and is not its own neighbour. The results are
+        Arrays if the queries are, and otherwise NumPy. `return_distance=False` gives the indices
+        alone.
+        """
         k: Any = self.n_neighbors if n_neighbors is None else n_neighbors
         with self._sides(X) as (rows, queries):
             found: Any = neighbors(rows, queries, k=k, metric=self.effective_metric_)
@@ -115,6 +125,11 @@ class NearestNeighbors(Estimator):
         return_distance: bool = True,
         sort_results: bool = False,
     ) -> Any:
+        """`distances, indices` of the fitted rows within `radius` of each row of `X`.
+
+        Each is a NumPy array that holds a vector for each query, ordered by row, or by distance
+        with `sort_results`. `X` and `return_distance` are as for `kneighbors`.
+        """
         check_is_fitted(self)
         *columns, starts = self._pairs(X, radius, sort_results)
         found = [np.fromiter(np.split(x, starts[1:-1]), object, len(starts) - 1) for x in columns]
@@ -123,6 +138,10 @@ class NearestNeighbors(Estimator):
     def kneighbors_graph(
         self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> Any:
+        """`kneighbors` as a SciPy CSR matrix of queries by fitted rows.
+
+        Its entries are ones for `mode="connectivity"`, and distances for "distance".
+        """
         _check_mode(mode)
         distances, rows = compute(*self.kneighbors(X, n_neighbors))
         starts = np.arange(len(rows) + 1) * rows.shape[1]
@@ -135,6 +154,10 @@ class NearestNeighbors(Estimator):
         mode: str = "connectivity",
         sort_results: bool = False,
     ) -> Any:
+        """`radius_neighbors` as a SciPy CSR matrix of queries by fitted rows.
+
+        Its entries are ones for `mode="connectivity"`, and distances for "distance".
+        """
         check_is_fitted(self)
         _check_mode(mode)
         return self._graph(mode, *self._pairs(X, radius, sort_results))

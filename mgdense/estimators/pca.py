@@ -30,12 +30,14 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
     """Principal components of a matrix, which is centred lazily and never copied.
 
     `n_components` is a count, a share of the variance between 0 and 1, or `None` for all. `whiten`
-    scales the transformed columns to variance 1. `device` is where NumPy input is fitted.
+    scales the transformed columns to variance 1.
 
     With at most 8,192 rows or columns the fit is exact, and takes a few passes over X. Beyond that
     it needs a count of at most 2,048, and iterates as `mg.linalg.svd` does, to `tol` if that is
     above 0. It gives a `ConvergenceWarning` if 300 passes are too few. The other parameters steer
     scikit-learn's solvers, and have no effect.
+
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
     >>> from mgdense.estimators import PCA
     >>> PCA(2).fit_transform(ctx.random((1000, 8), seed=0)).shape
@@ -68,6 +70,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         self.device = device
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Finds the components of `X` now, in a few passes unless it iterates. Returns self."""
         with self._fitting(X) as x:
             self._check(x)
             method = self._iterated if min(x.shape) > MOST_COLUMNS else self._factored
@@ -122,6 +125,11 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         return s, vt, (s**2).sum()
 
     def transform(self, X: Any) -> Any:
+        """Each row of `X`, centred and projected on the components.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
+
         def projected(x: Array) -> Any:
             axes = (self.components_.T / self._spread()).astype(x.dtype)
             return (x - self.mean_.astype(x.dtype)) @ axes
@@ -129,6 +137,11 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         return self._applied(projected, X)
 
     def inverse_transform(self, X: Any) -> Any:
+        """The rows in the original columns, for the projections `X`.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
+
         def restored(z: Array) -> Any:
             axes = (self.components_.T * self._spread()).T.astype(z.dtype)
             return z @ axes + self.mean_.astype(z.dtype)
@@ -139,11 +152,14 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
     get_precision = decomposition.PCA.get_precision
 
     def score_samples(self, X: Any) -> Any:
-        """Each row's log-likelihood under the probabilistic model."""
+        """The log-likelihood of each row of `X` under the probabilistic model.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
         return self._applied(self._likelihoods, X)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """The rows' mean log-likelihood."""
+        """The mean log-likelihood of the rows of `X`, as a float. It runs at the call."""
 
         def mean(x: Array) -> Array:
             return weighted_mean(self._likelihoods(x), None)

@@ -30,6 +30,11 @@ class _Centring(SkipsNan):
         raise NotImplementedError
 
     def transform(self, X: Any, copy: bool | None = None) -> Any:
+        """`X` with each column centred and scaled. `copy` has no effect.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
+
         def scaled(x: Array) -> Array:
             z = x.with_columns(None)  # as for NumPy, or a pipeline's next step would ask for names
             if (centre := self._centre()) is not None:
@@ -41,6 +46,11 @@ class _Centring(SkipsNan):
         return self._applied(scaled, X)
 
     def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
+        """The scaled `X` in its original units. `copy` has no effect.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
+
         def restored(z: Array) -> Array:
             x = z.copy()
             if self.scale_ is not None:
@@ -57,6 +67,8 @@ class StandardScaler(_Centring):
 
     `with_mean` and `with_std` switch either step off, and `copy` has no effect. A fit takes one
     pass, or three if there is a NaN. Transforming an Array is lazy and copies nothing.
+
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
     >>> X = ctx.asarray([[1.0], [np.nan], [3.0]])
     >>> print(mg.estimators.StandardScaler().fit_transform(X).ravel())
@@ -77,10 +89,11 @@ class StandardScaler(_Centring):
         self.device = device
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Finds each column's mean and variance now, with any `sample_weight`. Returns self."""
         return self._with_rows(X, sample_weight, None)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Adds these rows to those already seen."""
+        """As `fit`, but adds the rows of `X` to those already seen."""
         return self._with_rows(X, sample_weight, getattr(self, "n_samples_seen_", None))
 
     def _with_rows(self, X: Any, sample_weight: Any, seen: Any) -> Self:
@@ -133,6 +146,8 @@ class RobustScaler(_Centring):
     `with_centering` and `with_scaling` switch either step off, and `copy` has no effect. The
     quantiles are exact, and take six passes in float32 with no sort. Transforming an Array is lazy.
 
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
+
     >>> X = ctx.asarray([[1.0], [2.0], [3.0], [4.0], [900.0]])
     >>> print(mg.estimators.RobustScaler().fit_transform(X)[:4, 0])
     [-1.  -0.5  0.   0.5]
@@ -156,6 +171,7 @@ class RobustScaler(_Centring):
         self.device = device
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Finds the median and the percentiles of each column of `X` now. Returns self."""
         ends = _checked_range("quantile_range", self.quantile_range, 0, 100)
         with self._fitting(X) as given:
             refuse_infinite(x := resident(given))
@@ -177,6 +193,8 @@ class MinMaxScaler(SkipsNan):
     With `clip`, a transform stays within that range. `copy` has no effect. A fit takes one pass.
     Transforming an Array is lazy and copies nothing.
 
+    `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
+
     >>> X = ctx.asarray([[2.0], [3.0], [6.0]])
     >>> print(mg.estimators.MinMaxScaler().fit_transform(X).ravel())
     [0.   0.25 1.  ]
@@ -196,10 +214,11 @@ class MinMaxScaler(SkipsNan):
         self.device = device
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Finds each column's least and greatest value now, in one pass. Returns self."""
         return self._with_rows(X, 0)
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Adds these rows to those already seen."""
+        """As `fit`, but adds the rows of `X` to those already seen."""
         return self._with_rows(X, getattr(self, "n_samples_seen_", 0))
 
     def _with_rows(self, X: Any, seen: int) -> Self:
@@ -218,6 +237,11 @@ class MinMaxScaler(SkipsNan):
         return self
 
     def transform(self, X: Any) -> Any:
+        """`X` with each column's fitted range mapped to `feature_range`.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
+
         def scaled(x: Array) -> Any:
             # The least is taken off first, which keeps the digits of values far from the origin.
             moved = x.with_columns(None) - self.data_min_.astype(x.dtype)
@@ -228,6 +252,11 @@ class MinMaxScaler(SkipsNan):
         return self._applied(scaled, X)
 
     def inverse_transform(self, X: Any) -> Any:
+        """The scaled `X` in its original units.
+
+        An Array gives a lazy Array, and other input gives NumPy.
+        """
+
         def restored(z: Array) -> Any:
             moved = (z - float(self.feature_range[0])) / self.scale_.astype(z.dtype)
             return moved + self.data_min_.astype(z.dtype)

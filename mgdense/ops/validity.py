@@ -27,6 +27,7 @@ class ValidityReport:
 
     @property
     def ok(self) -> bool:
+        """Whether every value is finite. It is also the report's truth value."""
         return self.first is None
 
     def __bool__(self) -> bool:
@@ -38,6 +39,7 @@ class ValidityReport:
         return f"{self.nan} NaN, {self.posinf} +inf, {self.neginf} -inf; the first at {self.first}"
 
     def raise_if_invalid(self) -> None:
+        """Raises `InvalidDataError`, with the counts and the first index, unless `ok`."""
         if not self.ok:
             raise InvalidDataError(f"the array holds {self}; mg.drop_nonfinite drops such rows")
 

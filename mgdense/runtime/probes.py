@@ -43,6 +43,11 @@ class ProbedLink:
 
 @dataclass(frozen=True)
 class Machine:
+    """What `Context.probe` measured: each worker's copy rates, and the links between workers.
+
+    `transport` is the workers' protocol, such as "tcp" or "ucx", and `None` when embedded.
+    """
+
     transport: str | None
     workers: tuple[ProbedWorker, ...]
     links: tuple[ProbedLink, ...]
