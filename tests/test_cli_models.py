@@ -113,6 +113,12 @@ def test_pca(wine, device, capsys):
     np.testing.assert_allclose(found["explained_variance"], theirs.explained_variance_)
 
 
+def test_pca_takes_the_tolerance_that_its_warning_names(wine, capsys):
+    report(capsys, "pca", "X.npy", "-k", "1", "--tol", "0.01", "--out", "pca", "--device", "cpu")
+    with open("pca/model.pkl", "rb") as file:
+        assert pickle.load(file).tol == 0.01
+
+
 @pytest.mark.parametrize(
     "call", ["fit logistic Xy.npy --target 2", "fit ridge X.npy --target 0", "pca X.npy -k 4"]
 )

@@ -95,3 +95,7 @@ def test_unsupported_keywords_are_refused(cpu):
 def test_rounding_to_more_places_than_a_float_has(cpu):
     with np.errstate(all="ignore"):
         check(cpu.asarray([1.5, 0.0]).round(400), np.array([1.5, 0.0]).round(400))
+
+
+def test_a_vector_is_transposed_by_its_one_axis(cpu):
+    check(np.transpose(cpu.arange(3), 0), np.arange(3))

@@ -362,6 +362,12 @@ def parser() -> argparse.ArgumentParser:
     pca = command("pca", "find the principal components")
     _add_model(pca, "the explained variance")
     pca.add_argument("-k", type=_count, required=True, help="how many components")
+    pca.add_argument(
+        "--tol",
+        type=amount,
+        default=0.0,
+        help="with over 8,192 rows and columns, when to stop iterating; default: 2e-4 for float32",
+    )
 
     kmeans = command("kmeans", "cluster the rows")
     _add_model(kmeans, "the inertia and the clusters' sizes", widens=False)

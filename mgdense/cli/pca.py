@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with (steps := Steps(2)).step("read"):
             (x,) = models.finite_rows(args, given)
         with steps.step("factor"):
-            model = models.fitted(args, pca := PCA(args.k), x)
+            model = models.fitted(args, pca := PCA(args.k, tol=args.tol), x)
         result = {
             "shape": x.shape,
             "rows_dropped": len(given) - len(x),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -104,9 +105,9 @@ def _truncated(
         warn(f"{found.shortfall('svd')}; raise maxiter or tol", RuntimeWarning)
     fat = len(x) < x.shape[1]
     long, short = (found.right, found.left) if fat else (found.left, found.right)
-    rows = short.astype(x.dtype).T.compute()
+    rows = short.astype(x.dtype).T.repartition("replicated").persist()
     signs = leading_signs(rows).astype(x.dtype)
-    long, short = (long.astype(x.dtype) * signs).persist(), replicated(x, rows * signs[:, None])
+    long, short = (long.astype(x.dtype) * signs).persist(), (rows * signs[:, None]).persist()
     values = replicated(x, found.values)
     return (short.T, values, long.T) if fat else (long, values, short)
 
@@ -117,13 +118,14 @@ def small_svd(r: Small) -> tuple[Small, Small, Small]:
     return u * signs, s, vt * signs[:, None]
 
 
-def leading_signs(rows: Small) -> Small:
+def leading_signs(rows: Any) -> Small:
     """The sign of each row's largest entry. Rounding does not decide between near equals."""
     sizes = np.abs(rows)
     if not sizes.size:
         return np.ones(len(rows))
     first = (sizes >= (1 - _TIE) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
-    return np.where(rows[np.arange(len(rows)), first] < 0, -1.0, 1.0)
+    leading = np.take_along_axis(rows, np.asarray(first)[:, None], 1)
+    return np.where(np.asarray(leading)[:, 0] < 0, -1.0, 1.0)
 
 
 def _small_qr(a: Small) -> tuple[Small, Small]:

@@ -176,7 +176,7 @@ class _Checks:
         """`excess` is the factor by which the worst residual is too large."""
         wait, gap = 1, math.log(excess)
         if self._before and (rate := (self._before[1] - gap) / (passes - self._before[0])) > 0:
-            wait = max(1, min(round(0.75 * gap / rate), passes))  # early, since the rate improves
+            wait = min(math.ceil(0.75 * gap / rate), passes)  # early, since the rate improves
         self.due, self._before = passes + wait, (passes, gap)
 
 

@@ -158,7 +158,7 @@ def _where(shape: Shape, condition: Any, *choices: Any) -> Names | None:
 
 
 def _transpose(shape: Shape, a: Any, axes: Any = None) -> Names | None:
-    same = axes is not None and [int(axis) % 2 for axis in axes] == [0, 1]
+    same = axes is not None and [int(axis) % 2 for axis in np.ravel(axes)] == [0, 1]
     return of(a) if same else transposed(of(a), len(shape))
 
 

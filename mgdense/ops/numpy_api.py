@@ -119,7 +119,7 @@ def _dot(runtime: Runtime, a: Operand, b: Operand, out: None = None) -> Node:
 
 
 def _transpose(a: Node, axes: Any = None) -> Node:
-    order = range(a.ndim)[::-1] if axes is None else [checked_axis(a, axis) for axis in axes]
+    order = range(a.ndim)[::-1] if axes is None else [checked_axis(a, x) for x in np.ravel(axes)]
     if sorted(order) != list(range(a.ndim)):
         raise ShapeError(f"axes={axes} must name each axis of shape {a.shape} once")
     return views.transpose(a) if list(order) == [1, 0] else a
