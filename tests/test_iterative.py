@@ -124,6 +124,20 @@ def test_decaying_values_take_few_passes_and_each_pass_reads_the_matrix_once(cpu
     assert found.converged and found.passes == sum(calls) // len(x) == 6
 
 
+@pytest.mark.parametrize("leading", [[1e5, 1.2], [1.001]])
+def test_a_value_just_above_a_wide_cluster_is_found(cpu, leading):
+    diagonal = np.r_[leading, np.ones(8300 - len(leading))].astype(np.float32)
+    values = mg.linalg.svd(cpu.eye(8300, dtype=np.float32) * diagonal, len(leading))[1]
+    np.testing.assert_allclose(values, leading, rtol=1e-4)
+
+
+def test_one_huge_column_does_not_hide_the_other_values(cpu, iterating):
+    a = sample((1200, 1000), np.float32)
+    a[:, 7] *= 3e5
+    expected = np.linalg.svdvals(a.astype(np.float64))[:5]
+    np.testing.assert_allclose(mg.linalg.svd(cpu.asarray(a), 5)[1], expected, rtol=2e-4)
+
+
 def test_it_says_when_it_has_not_converged(cpu, iterating, monkeypatch):
     x = cpu.asarray(with_spectrum(SPECTRA["nearly flat"]))
     with pytest.warns(RuntimeWarning, match="not converged in 4 passes.*maxiter") as caught:

@@ -26,8 +26,9 @@ from mgdense.progress import step_counter
 _MOST_TRIPLETS = 2048
 _LEAST_PASSES, _MOST_PASSES = 3, 300
 _TOLERANCE = {np.dtype(np.float32): 2e-4, np.dtype(np.float64): 1e-8}
-# A residual this small beside the largest value is the products' own rounding.
+# A value this small beside the largest may be the products' own rounding.
 _ROUNDING = {np.dtype(np.float32): 5e-7, np.dtype(np.float64): 1e-13}
+_CLIENT_ROUNDING = 1e-14
 # Above this share of the largest, squares give singular values to the data's precision.
 _LEAST_SHARE = {np.dtype(np.float32): 1e-8, np.dtype(np.float64): 1e-3}
 _WIDTH_UNIT = 64
@@ -94,7 +95,7 @@ def largest_triplets(
             with client_algebra(len(bases.projected)):
                 a, s, b = _leading(bases.projected, count, _LEAST_SHARE[x.dtype])
                 residuals = np.linalg.norm(bases.remainder @ b[-width:, :k], axis=0)
-            allowed = _allowed(s[:width], tol)[:k] + _ROUNDING[x.dtype] * max(s[0], 1)
+            allowed = (_within(s[:width], tol) + _rounding(s[:width], _ROUNDING[x.dtype]))[:k]
             if not (missed := residuals > allowed).any() or bases.passes >= last:
                 break
             checks.record(bases.passes, (residuals / allowed).max())
@@ -107,14 +108,21 @@ def largest_triplets(
     return Triplets(left, values, right, bases.passes, not missed.any(), float(worst))
 
 
-def _allowed(s: Small, tol: float) -> Small:
+def _within(s: Small, tol: float) -> Small:
     """The residuals within `tol` of the largest value that leave each within `tol` of itself.
 
-    A value is off by its residual at most, and by about half its square over the gap to the values
-    that the block has no room for.
+    A value is off by about half its residual's square, over the gap to the values that the block
+    has no room for.
     """
-    allowed: Small = np.minimum(tol * s[0], np.maximum(tol * s, np.sqrt(tol * s * (s - s[-1]))))
+    allowed: Small = np.minimum(tol * s[0], np.sqrt(tol * s * (s - s[-1])))
     return allowed
+
+
+def _rounding(s: Small, share: float) -> Small:
+    """The residuals that rounding leaves. Above its level, they fall as its square over a value."""
+    level = share * max(s[0], 1)
+    above = share * s + (level / 4) ** 2 / np.maximum(s, level) + _CLIENT_ROUNDING * s[0]
+    return np.where(s <= level, level, above)
 
 
 class _Bases:
