@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from mgdense.array import Array
 from mgdense.backends.cpu.products import blas_threads
@@ -39,9 +40,9 @@ class Extension(NamedTuple):
 
 
 def client_algebra(size: int) -> AbstractContextManager[None]:
-    """For matrices with so many rows. On small ones, waking BLAS's threads costs more than all.
+    """For matrices with so many rows. Small ones take one thread.
 
-    Only NumPy is used within: SciPy brings its own threads, which spin against NumPy's.
+    NumPy and SciPy each bring their own, which spin against each other for longer than that work.
     """
     return blas_threads(None if size >= _LEAST_THREADED else 1)
 
@@ -61,8 +62,7 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
     client sees only the coefficients. Values far below 1 count as rounding.
     """
     width, known = block.shape[1], sum(part.shape[1] for part in basis)
-    identity = np.eye(known + width, width, -known)
-    coefficients = identity.copy()
+    coefficients: Small | None = None
     inner, (block,) = _measured(basis, block)
     for turn in range(_MOST_ROUNDS):
         along, squares = inner[:known], inner[known:]
@@ -73,8 +73,7 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
             if not (is_dependent := not turn and growth > _DEPENDENT_GROWTH):
                 inverse /= norms[:, None]
                 weights = np.vstack((-along @ inverse, inverse))
-                coefficients[:known] += along @ coefficients[known:]
-                coefficients[known:] = factor * norms @ coefficients[known:]
+                coefficients = _composed(np.vstack((along, factor * norms)), coefficients)
         if is_dependent:
             # Noise as small as rounding gives a direction to columns that have none of their own.
             size = 8 * _EPS * max(norms.max(), 1) / np.sqrt(len(block))
@@ -82,9 +81,21 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
             continue
         block = combination([*basis, block], weights)
         inner, (block, rounded) = _measured(basis, block, block.astype(dtype))
-        if growth < _SAFE_GROWTH or np.abs(inner - identity).max() <= _MOST_ERROR[dtype]:
+        error = np.abs(inner - np.eye(known + width, width, -known)).max()
+        if growth < _SAFE_GROWTH or error <= _MOST_ERROR[dtype]:
             break
+    assert coefficients is not None
     return Extension(block, rounded, coefficients)
+
+
+def _composed(latest: Small, earlier: Small | None) -> Small:
+    """The coefficients after two rounds, from those of each."""
+    if earlier is None:
+        return latest
+    width = latest.shape[1]
+    both: Small = latest @ earlier[-width:]
+    both[:-width] += earlier[:-width]
+    return both
 
 
 def _measured(basis: list[Array], block: Array, *more: Array) -> tuple[Small, list[Array]]:
@@ -96,8 +107,9 @@ def _measured(basis: list[Array], block: Array, *more: Array) -> tuple[Small, li
 
 def _root(squares: Small, most_growth: float) -> tuple[Small, Small, float]:
     """`r` with `r.T @ r` near `squares`, its inverse, and a bound on the inverse's norm."""
-    with suppress(np.linalg.LinAlgError):
-        inverse = np.linalg.inv(r := np.linalg.cholesky(squares).T)
+    r, failed = scipy.linalg.lapack.dpotrf(squares)
+    if not failed:
+        inverse = scipy.linalg.lapack.dtrtri(r)[0]
         growth = np.sqrt(np.linalg.norm(inverse, 1) * np.linalg.norm(inverse, np.inf))
         if growth <= most_growth:
             return r, inverse, growth

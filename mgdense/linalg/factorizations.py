@@ -105,9 +105,11 @@ def _truncated(
         warn(f"{found.shortfall('svd')}; raise maxiter or tol", RuntimeWarning)
     fat = len(x) < x.shape[1]
     long, short = (found.right, found.left) if fat else (found.left, found.right)
-    rows = short.astype(x.dtype).T.repartition("replicated").persist()
+    # In blocks, so that the workers find the signs.
+    rows = short.astype(x.dtype).repartition("rows", parts=1).persist().T
     signs = leading_signs(rows).astype(x.dtype)
-    long, short = (long.astype(x.dtype) * signs).persist(), (rows * signs[:, None]).persist()
+    long, short = long.astype(x.dtype) * signs, (rows * signs[:, None]).repartition("replicated")
+    long, short = long.persist(), short.persist()
     values = replicated(x, found.values)
     return (short.T, values, long.T) if fat else (long, values, short)
 

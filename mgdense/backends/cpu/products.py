@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,7 +34,8 @@ class HasThreads(Protocol):
 
 
 @cache
-def _controller() -> Any:
+def _controller(has_scipy: bool) -> Any:
+    """It knows the libraries that are loaded when it is made. SciPy brings its own BLAS."""
     return ThreadpoolController()
 
 
@@ -42,7 +44,10 @@ def blas_threads(threads: int | None) -> Iterator[None]:
     if threads is None:
         yield
         return
-    with _blas_lock, _controller().limit(limits=threads, user_api="blas"):
+    with (
+        _blas_lock,
+        _controller("scipy.linalg" in sys.modules).limit(limits=threads, user_api="blas"),
+    ):
         yield
 
 
