@@ -1,0 +1,158 @@
+"""The rule for values that change type as they are decoded or copied in.
+
+An integer is never rounded unless the user asked for a real type. Whatever was asked for, no value
+wraps around, and no finite one becomes infinite. `astype` and arithmetic keep NumPy's meaning.
+
+In each function, `holder` is a file's path or a description of the values, and `columns` names the
+columns of a matrix, or the one column that a vector is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import BFLOAT16, BOOL, FLOAT64, INT64, DType, HostArray, as_type
+
+EXACT = 2**53
+"""float64 holds every integer of up to this size."""
+
+Names = Sequence[Any] | None
+
+
+def common_type(dtypes: Iterable[DType]) -> DType:
+    """The type of columns or parts side by side. Unlike NumPy's, it keeps integers integers."""
+    own = set(dtypes)
+    common: DType = np.result_type(BOOL, *own) if own else FLOAT64
+    return INT64 if common.kind == "f" and all(x.kind in "biu" for x in own) else common
+
+
+def converted(
+    values: HostArray, dtype: DType, holder: object, columns: Names = None, *, asked: bool
+) -> HostArray:
+    """`values` as `dtype`, which the user `asked` for or which was chosen for them."""
+    if dtype.kind in "iu":
+        check_range(values, dtype, holder, columns)
+    elif not asked:
+        check_exact(values, holder, columns)
+    with np.errstate(over="ignore"):
+        result = as_type(values, dtype)
+    if _is_real(dtype) and can_fail(values.dtype, dtype, asked=True):
+        infinite = np.isinf(result)
+        if infinite.any() and (infinite := infinite & np.isfinite(values)).any():
+            raise out_of_range(holder, *_first(values, infinite, columns), dtype)
+    return result
+
+
+def can_fail(own: DType, dtype: DType, *, asked: bool) -> bool:
+    """Whether `converted` refuses any value of the type `own`."""
+    if own.kind == "b" or dtype.kind == "b":
+        return False
+    if dtype.kind in "iu":
+        return not np.can_cast(own, dtype)
+    return _largest(own) > _largest(dtype) or (not asked and _has_long_integers(own))
+
+
+def check_exact(values: HostArray, holder: object, columns: Names = None) -> None:
+    """Refuses integers that float64 would round."""
+    if not _has_long_integers(values.dtype) or not values.size:
+        return
+    if values.min() < -EXACT or values.max() > EXACT:
+        reals = values.astype(FLOAT64)
+        inside = reals < float(np.iinfo(values.dtype).max)  # which itself rounds up
+        if (changed := np.where(inside, reals, 0).astype(values.dtype) != values).any():
+            raise would_round(holder, *_first(values, changed, columns))
+
+
+def check_range(values: HostArray, dtype: DType, holder: object, columns: Names = None) -> None:
+    """Refuses values that the integer type `dtype` cannot hold, NaN included."""
+    if not values.size or np.can_cast(values.dtype, dtype):
+        return
+    limits = np.iinfo(dtype)
+    for extreme in (values.min(), values.max()):
+        if not (np.isfinite(extreme) and limits.min <= int(extreme) <= limits.max):
+            cells = np.isnan(values) if np.isnan(extreme) else values == extreme
+            raise out_of_range(holder, *_first(values, cells, columns), dtype)
+
+
+def suspects(reals: HostArray) -> HostArray | None:
+    """Flags the float64 values that may be rounded integers, or is None if there are none.
+
+    It is for what was parsed or converted elsewhere: only those need `is_rounded` of the original.
+    """
+    if not reals.size or not (
+        np.fmax.reduce(reals, None) >= EXACT or np.fmin.reduce(reals, None) <= -EXACT
+    ):
+        return None
+    flags: HostArray = np.abs(reals) >= EXACT
+    return flags
+
+
+def is_rounded(number: int | Decimal | str) -> bool:
+    """Whether float64 would change a number's digits before the point."""
+    exact = Decimal(number)
+    return exact.copy_abs() > EXACT and exact != Decimal(float(exact))
+
+
+def would_round(holder: object, column: Any, value: object) -> InvalidDataError:
+    return InvalidDataError(
+        f"{_place(holder, column)} holds {value}, which float64 would round; "
+        f"{_remedies(holder, column)}"
+    )
+
+
+def out_of_range(holder: object, column: Any, value: Any, dtype: DType) -> InvalidDataError:
+    remedy = "use a wider dtype"
+    if dtype.kind in "iu" and not np.isfinite(float(value)):
+        remedy = "use a real dtype, such as float64"
+    elif dtype == INT64:
+        remedy = _remedies(holder, column)
+    return InvalidDataError(
+        f"{_place(holder, column)} holds {value}, which does not fit {dtype}; {remedy}"
+    )
+
+
+def _place(holder: object, column: Any) -> str:
+    if column is None:
+        return str(holder)
+    if isinstance(holder, Path):
+        return f"{holder}: the column {column!r}"
+    return f"the column {column!r} of {holder}"
+
+
+def _remedies(holder: object, column: Any) -> str:
+    if not isinstance(holder, Path):
+        apart = ", or take that column on its own" * (column is not None)
+        return f"accept rounding with ctx.asarray(..., dtype='float64'){apart}"
+    accept = "accept rounding with dtype='float64' (--dtype float64)"
+    if column is None:
+        return accept
+    return (
+        f"{accept}, carry the column as a key with read_keys (--keep), or leave it out with "
+        f"exclude={[column]!r} (--exclude {column!r})"
+    )
+
+
+def _first(values: HostArray, cells: HostArray, columns: Names) -> tuple[Any, Any]:
+    """The column and the value of the first flagged cell."""
+    index = np.unravel_index(np.argmax(cells), cells.shape)
+    column = columns[index[1] if values.ndim == 2 else 0] if columns else None
+    return column, values[index]
+
+
+def _is_real(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def _has_long_integers(dtype: DType) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize == 8
+
+
+def _largest(dtype: DType) -> float:
+    return float((np.iinfo(dtype) if dtype.kind in "iu" else ml_dtypes.finfo(dtype.type)).max)
