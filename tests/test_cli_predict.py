@@ -16,7 +16,7 @@ from mgdense.cli.held_out import auc
 from mgdense.cli.main import main
 from tests.conftest import setups
 from tests.release.samples import NAMES, X
-from tests.test_release import STORED, recorded
+from tests.test_release import RELEASE, recorded
 
 N = 200
 IDS = 2**60 + np.arange(N)
@@ -84,13 +84,15 @@ def test_a_job_is_joined_back_by_key(anywhere, suffix):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-@pytest.mark.parametrize("name", sorted(recorded("models").keys() - {"StandardScaler.pkl"}))
+@pytest.mark.parametrize(
+    "name", sorted(recorded("format-1/models").keys() - {"StandardScaler.pkl"})
+)
 def test_released_models_predict_what_they_did(run, name):
     pd.DataFrame(X, columns=NAMES).iloc[:, ::-1].assign(note="x").to_parquet("in.parquet")
     Path("m").mkdir()
-    Path("m/model.pkl").write_bytes((STORED / "models" / name).read_bytes())
+    Path("m/model.pkl").write_bytes((RELEASE / "format-1" / "models" / name).read_bytes())
     run("predict m in.parquet out.parquet")
-    found, expected = pd.read_parquet("out.parquet"), recorded("models")[name]
+    found, expected = pd.read_parquet("out.parquet"), recorded("format-1/models")[name]
     if "predict_proba" in expected:
         assert found.pop("prediction").tolist() == expected["predict"]
     values = next(expected[x] for x in ("predict_proba", "predict", "transform") if x in expected)

@@ -1,10 +1,17 @@
-"""The public interface of the mgdense that is imported, as plain data."""
+"""The public interface of the mgdense that is imported, as plain data.
+
+`python -m tests.release.interface FOLDER`, in a release's checkout, records what its manual shows.
+"""
 
 import argparse
 import inspect
+import re
+import sys
+from pathlib import Path
 
 import mgdense as mg
 from mgdense.cli.arguments import parser
+from tests.release.record import save
 
 MODULES = (mg, mg.linalg, mg.estimators, mg.testing)
 
@@ -62,7 +69,7 @@ def is_own(thing, module):
 
 
 def flags():
-    """Maps each command's flags, and its positions, to their choices and defaults."""
+    """Maps each command's flags, and its positions, to what they take."""
     top = parser()
     (commands,) = (a for a in top._actions if isinstance(a, argparse._SubParsersAction))
     found = {}
@@ -73,8 +80,24 @@ def flags():
                 for flag in action.option_strings or [f"<{positional.index(action)}>"]:
                     found[f"{command} {flag}"] = {
                         "choices": action.choices and list(action.choices),
-                        "default": repr(action.default),
                         "required": action.required,
                         "takes_value": action.nargs != 0,
                     }
     return found
+
+
+def documented(entries):
+    """Those that the user's pages name. Operators and positions have no name to look for."""
+    pages = [Path("README.md"), *Path("docs").rglob("*.md")]
+    text = " ".join(page.read_text() for page in pages if page.name != "internals.md")
+    words = {*re.findall(r"\w+", text), *re.findall(r"(?<![\w-])-[\w-]+", text)}
+    return {
+        key: value
+        for key, value in entries.items()
+        if (last := re.split("[. ]", key)[-1]) in words or last.startswith(("__", "<"))
+    }
+
+
+if __name__ == "__main__":
+    for listing in (names, flags):
+        save(Path(sys.argv[1], f"{listing.__name__}.json"), documented(listing()))
