@@ -1,4 +1,4 @@
-"""The flags: their help, their abbreviations, and the messages that recommend them."""
+"""The flags: their help, their spelling, and the messages that recommend them."""
 
 import argparse
 import os
@@ -10,7 +10,6 @@ import pytest
 import mgdense as mg
 from mgdense.cli.arguments import parse, parser
 from mgdense.cli.main import main
-from tests.test_release import recorded
 
 (COMMANDS,) = (x.choices for x in parser()._actions if isinstance(x, argparse._SubParsersAction))
 CALLS = {
@@ -25,7 +24,6 @@ CALLS = {
     "neighbors": "in.csv out.csv -k 1",
     "dedup": "in.csv out.csv --radius 0",
 }
-RELEASED = recorded("flags")
 
 
 def flags_of(command):
@@ -43,39 +41,20 @@ def test_every_argument_says_more_than_its_default(command):
     assert COMMANDS[command].format_help().startswith(f"usage: mgdense {command}")
 
 
-def abbreviations(flags):
-    for flag in flags:
-        for short in (flag[:end] for end in range(3, len(flag))):
-            if [other for other in flags if other.startswith(short)] == [flag]:
-                yield short, flag
-
-
-@pytest.mark.parametrize("command", sorted({x.split()[0] for x in RELEASED} - {"mgdense"}))
-def test_every_released_abbreviation_means_what_it_did(command, capsys):
-    def outcome(word, flag):
-        known = RELEASED[f"{command} {flag}"]
-        value = "" if flag.endswith("-options") else (known["choices"] or ["1"])[-1]
-        words = [*CALLS.get(command, "").split(), word, *[value] * known["takes_value"]]
-        try:
-            return COMMANDS[command].parse_args(words)
-        except SystemExit as end:
-            assert (end.code, flag) == (0, "--help"), capsys.readouterr().err
-            return capsys.readouterr().out
-
-    flags = [x.split()[1] for x in RELEASED if x.startswith(f"{command} --")]
-    pairs = [*abbreviations(flags)]
-    assert ("--js", "--json") in pairs
-    for short, flag in pairs:
-        assert outcome(short, flag) == outcome(flag, flag), short
-
-
-def test_abbreviations_reach_a_second_input_and_leave_the_rest_alone(capsys):
-    assert parse(["gemm", "a", "b", "c", "--b-options=--no"]).second.header is False
-    assert parse(["check", "x", "--no-d"]).no_decode
-    assert parse(["check", "--", "--no"]).file == Path("--no")
-    with pytest.raises(SystemExit):
-        parse(["fit", "linear", "x", "--target=y", "--no"])
-    assert "could match" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--vers",
+        *(f"{command} {CALLS[command]} --js" for command in CALLS),
+        "gemm a b c --b-options=--no-head",
+        "fit linear x --target y --target-options=--head",
+        "neighbors a b -k 1 --queries-options=--kee=id",
+    ],
+)
+def test_an_abbreviated_flag_is_refused(line):
+    with pytest.raises(SystemExit) as end:
+        parse(line.split())
+    assert end.value.code == 2
 
 
 @pytest.mark.parametrize("command", CALLS)

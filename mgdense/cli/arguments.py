@@ -6,13 +6,14 @@ import argparse
 import os
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import mgdense as mg
-from mgdense.cli.abbreviations import Parser
 
 _INPUT = "a file, a folder of parts, or a pattern in quotes"
 _OUTPUT = "its suffix, such as .parquet, .csv or .npy, sets the format"
+_Parser = partial(argparse.ArgumentParser, allow_abbrev=False)
 
 
 def _count(text: str) -> int:
@@ -59,8 +60,8 @@ def positive(text: str) -> float:
     return _number(text, 1e-300, float("inf"))
 
 
-def _common() -> Parser:
-    common = Parser(add_help=False)
+def _common() -> argparse.ArgumentParser:
+    common = _Parser(add_help=False)
     common.add_argument("--json", action="store_true", help="print one JSON object")
     where = common.add_argument_group("where to run (default: in this process)")
     where.add_argument(
@@ -187,7 +188,7 @@ def _add_impute(command: argparse.ArgumentParser, about: str) -> None:
 def _add_second_reading(
     command: argparse.ArgumentParser, flag: str, name: str
 ) -> argparse.ArgumentParser:
-    _add_reading(own := Parser(prog=flag, add_help=False, usage=argparse.SUPPRESS))
+    _add_reading(own := _Parser(prog=flag, add_help=False, usage=argparse.SUPPRESS))
     command.add_argument(
         flag,
         dest="second",
@@ -218,17 +219,17 @@ def _add_model(command: argparse.ArgumentParser, plotted: str, widens: bool = Tr
 
 def parser() -> argparse.ArgumentParser:
     """Each command sets `command` to the name of its module."""
-    top = argparse.ArgumentParser(
-        prog="mgdense", description="Dense matrices across the GPUs of a Dask cluster."
-    )
+    top = _Parser(prog="mgdense", description="Dense matrices across the GPUs of a Dask cluster.")
     top.add_argument("--version", action="version", version=f"mgdense {mg.__version__}")
     commands, common = (
-        top.add_subparsers(title="commands", required=True, metavar="COMMAND", parser_class=Parser),
+        top.add_subparsers(title="commands", required=True, metavar="COMMAND"),
         _common(),
     )
 
     def command(name: str, about: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, parents=[common], help=about, description=about)
+        added = commands.add_parser(
+            name, parents=[common], help=about, description=about, allow_abbrev=False
+        )
         added.set_defaults(command=name)
         return added
 
