@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,8 @@ def file_table(path: Path, opened: FileSource) -> KeyTable:
         _type_constants(places, j, is_text)
     stores = [_store(part.source, tuple(own)) for part, own in zip(parts, places, strict=True)]
     names = opened.columns if is_stack else None
-    fields = [_field(path, stores, j, names[j] if names else None) for j in range(width)]
+    each = zip(*map(_fields, stores), strict=True)
+    fields = [_common(path, own, names[j] if names else None) for j, own in enumerate(each)]
     return KeyTable(tuple(stores), pa.schema(fields), tuple(range(width)), is_text)
 
 
@@ -75,14 +77,12 @@ def _store(source: FileSource, places: tuple[Place, ...]) -> FileStore:
     return ParquetStore(source.stamp, source.shape[0], places)
 
 
-def _field(path: Path, stores: list[FileStore], j: int, name: str | None) -> pa.Field:
+def _fields(store: FileStore) -> list[pa.Field]:
+    return [store.field(x) if isinstance(x, int) else pa.field("", x.type) for x in store.places]
+
+
+def _common(path: Path, fields: Sequence[pa.Field], name: str | None) -> pa.Field:
     """With a type that holds every part's values exactly."""
-    fields = [
-        store.field(place)
-        if isinstance(place := store.places[j], int)
-        else pa.field("", place.type)
-        for store in stores
-    ]
     name = name or fields[0].name
     kinds = [*dict.fromkeys(field.type for field in fields if field.type != pa.null())]
     if len(kinds) < 2:

@@ -97,4 +97,4 @@ class Keys:
         >>> ctx.askeys({"id": ["a", "b"]})[[1, 1, 0]].compute()["id"].to_pylist()
         ['b', 'b', 'a']
         """
-        return self._table.values(self._rows.compute())
+        return self._table.values(self._rows.compute(), {})

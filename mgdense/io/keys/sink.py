@@ -9,7 +9,7 @@ from typing import Any
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import Sink
 from mgdense.io.keys.spelling import spelled
-from mgdense.io.keys.table import KeyTable
+from mgdense.io.keys.table import Cursors, KeyTable
 from mgdense.layout import Box, Order
 
 _FIRST_ROWS, _HELD_BYTES = 1 << 16, 64 << 20
@@ -34,21 +34,20 @@ class KeyedSink:
 
     def _looked_up(self, pieces: Iterable[tuple[Box, Any]]) -> Iterator[tuple[Box, list[Any]]]:
         """Rows out of order cost a reading of the keys for each batch, so batches are large."""
-        height = _FIRST_ROWS
+        height, cursors = _FIRST_ROWS, [Cursors() for _ in self.tables]
         for (rows, *rest), values in pieces:
             members, top = values if isinstance(values, list) else [values], 0
             while batch := rows[top : top + height]:
                 cut = (x[top : top + height] for x in members)
-                columns = [
-                    y for pair in zip(self.tables, cut, strict=True) for y in self._of(*pair)
-                ]
+                each = zip(self.tables, cut, cursors, strict=True)
+                columns = [y for member in each for y in self._of(*member)]
                 yield (batch, *rest), columns
                 top += len(batch)
                 height = max(1, _HELD_BYTES * len(batch) // max(sum(x.nbytes for x in columns), 1))
 
-    def _of(self, table: KeyTable | None, values: HostArray) -> list[Any]:
+    def _of(self, table: KeyTable | None, values: HostArray, cursors: Cursors) -> list[Any]:
         if table is None:
             return [values]
         if self.as_text:
-            return [spelled(x, table.from_text) for x in table.cells(values[:, 0])]
-        return list(table.values(values[:, 0]).columns)
+            return [spelled(x, table.from_text) for x in table.cells(values[:, 0], cursors)]
+        return list(table.values(values[:, 0], cursors).columns)

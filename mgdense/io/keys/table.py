@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.io.keys.spelling import unescaped
+
+Cursors: TypeAlias = dict[Any, Any]
+"""Where a store stopped reading, so that later rows are not decoded from the start again."""
 
 
 class Store(Protocol):
@@ -19,7 +22,9 @@ class Store(Protocol):
     @property
     def height(self) -> int: ...
 
-    def take(self, rows: HostArray, columns: Sequence[int]) -> list[list[pa.Array]]:
+    def take(
+        self, rows: HostArray, columns: Sequence[int], cursors: Cursors
+    ) -> list[list[pa.Array]]:
         """The pieces of each column, at these ascending rows."""
 
 
@@ -33,7 +38,9 @@ class Held:
     def height(self) -> int:
         return len(self.table)
 
-    def take(self, rows: HostArray, columns: Sequence[int]) -> list[list[pa.Array]]:
+    def take(
+        self, rows: HostArray, columns: Sequence[int], cursors: Cursors
+    ) -> list[list[pa.Array]]:
         return [self.table[j].take(rows).chunks for j in columns]
 
 
@@ -58,21 +65,21 @@ class KeyTable:
         fields = (field.with_name(name) for field, name in zip(self.schema, names, strict=True))
         return replace(self, schema=pa.schema(fields))
 
-    def cells(self, rows: HostArray) -> list[pa.ChunkedArray]:
+    def cells(self, rows: HostArray, cursors: Cursors) -> list[pa.ChunkedArray]:
         """Each column at these rows, in any order. No part of a file is read twice."""
         is_ascending = bool((rows[1:] > rows[:-1]).all())
         distinct, places = (rows, None) if is_ascending else np.unique(rows, return_inverse=True)
         edges = np.cumsum([0, *(store.height for store in self.stores)])
         pieces: list[list[pa.Array]] = [[] for _ in self.picks]
         for number, own in dealt(distinct, edges):
-            found = self.stores[number].take(own, self.picks)
+            found = self.stores[number].take(own, self.picks, cursors)
             for column, more, kind in zip(pieces, found, self.schema.types, strict=True):
                 column += (x if x.type == kind else x.cast(kind) for x in more)
         columns = map(pa.chunked_array, pieces, self.schema.types)
         return [x if places is None else x.take(places) for x in columns]
 
-    def values(self, rows: HostArray) -> pa.Table:
-        columns = [unescaped(x) if self.from_text else x for x in self.cells(rows)]
+    def values(self, rows: HostArray, cursors: Cursors) -> pa.Table:
+        columns = [unescaped(x) if self.from_text else x for x in self.cells(rows, cursors)]
         return pa.Table.from_arrays(columns, schema=self.schema)
 
 

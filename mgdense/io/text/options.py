@@ -19,6 +19,7 @@ class Options:
     encoding: str | None = None
     empty_rows: str | None = None
     thousands: str | None = None
+    totals: str | None = None
 
     @property
     def decimal_mark(self) -> str | None:
@@ -28,6 +29,7 @@ class Options:
         allowed = {
             "decimal": (".", ","),
             "empty_rows": ("skip", "nan"),
+            "totals": ("skip", "keep"),
             "thousands": (*SEPARATORS,),
         }
         for name, values in allowed.items():
