@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
+from weakref import ref
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,11 +14,12 @@ from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import HostArray, held
 from mgdense.expr.program import Precision
-from mgdense.handle import by_element, computed, explained, lazily, multiplied, unwrapped
+from mgdense.handle import by_element, computed, explained, lazily, multiplied
 from mgdense.handover import HandOver
 from mgdense.layout import Order, Partition, Parts, checked_layout
 from mgdense.operators import Operators
 from mgdense.ops import (
+    aliasing,
     conversion,
     drawing,
     elementwise,
@@ -158,7 +160,9 @@ class Array(Operators, HandOver):
         return format(self.item(), spec) if spec else str(self)
 
     def __iter__(self) -> Iterator[Array]:
-        return (self[index] for index in range(len(self)))
+        # With no place, since no assignment follows `row *= 2`.
+        rows = (self[index] for index in range(len(self)))
+        return map(self._as_view, rows) if self.ndim == 2 else rows
 
     def __contains__(self, value: Any) -> bool:
         return bool(self.__eq__(value).any())
@@ -173,13 +177,13 @@ class Array(Operators, HandOver):
     def T(self) -> Array:
         """The transpose. It moves nothing: rows become columns, and C order becomes F."""
         node = views.transpose(self._operand())
-        return self._named(node, names.transposed(self._names, self.ndim))
+        return self._as_view(self._named(node, names.transposed(self._names, self.ndim)))
 
     # xarray gathers a result that lacks `real` or `imag`.
     @property
     def real(self) -> Array:
         """A new Array of the same values, since no type is complex. It costs nothing."""
-        return self.copy()
+        return self._as_view(self.copy())
 
     @property
     def imag(self) -> Array:
@@ -202,7 +206,8 @@ class Array(Operators, HandOver):
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
         """The same elements in a `shape` of at most two dimensions, read in `order`, "C" or "F".
 
-        It is lazy, and only elements that cross the edge of a block move. `copy` has no effect.
+        It is lazy, and only elements that cross the edge of a block move. As of any slice, an
+        update of the result is an error, unless `copy` is true.
 
         >>> ctx.arange(6).reshape(-1, 2).shape
         (3, 2)
@@ -210,7 +215,7 @@ class Array(Operators, HandOver):
         result: Array = lazily(
             reshaping.reshape, self, shape[0] if len(shape) == 1 else shape, order
         )
-        return result
+        return result if copy else self._as_view(result)
 
     def ravel(self, order: str = "C") -> Array:
         """The elements as a vector, read in `order`, lazily. Later updates of this array do not
@@ -219,10 +224,16 @@ class Array(Operators, HandOver):
         >>> print(ctx.eye(2).ravel())
         [1. 0. 0. 1.]
         """
+        return self._as_view(self.flatten(order))
+
+    def flatten(self, order: str = "C") -> Array:
+        """As `ravel`, but a copy, which may be updated.
+
+        >>> print(ctx.eye(2).flatten())
+        [1. 0. 0. 1.]
+        """
         result: Array = lazily(reshaping.ravel, self, order)
         return result
-
-    flatten = ravel
 
     def take(
         self, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise"
@@ -240,15 +251,23 @@ class Array(Operators, HandOver):
         return result
 
     def __getitem__(self, key: Any) -> Array:
-        node, key = self._beside((self, names.as_positions(self._columns, key)))
-        return self._named(*indexing.getitem(self._runtime, node, self._names, key))
+        node, index = self._operand(), self._index(key)
+        result = self._named(*indexing.getitem(self._runtime, node, self._names, index))
+        if index.is_basic and (result.ndim or indexing.has_ellipsis(key)):
+            self._as_view(result, aliasing.Place(ref(self), index.window))
+        return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        key = names.as_positions(self._columns, key)
-        runtime, nodes = unwrapped((self, key, value))
-        self._rebind(updates.setitem(runtime, *nodes))
+        if (index := self._index(key)).is_basic:
+            aliasing.close(self._owner._unassigned, self, index.window)
+        values = self._beside(value)
+        self._change("an assignment", lambda x: updates.setitem(self._runtime, x, index, values))
         if indexing.is_everything(key):
             self._take_names(value)
+
+    def _index(self, key: Any) -> indexing.Index:
+        positions = self._beside(names.as_positions(self._columns, key))
+        return indexing.resolved(self._runtime, self._own, positions)
 
     def col_ref(self, j: int) -> Array:
         """Column `j` as a vector that shows later updates of this matrix, and whose own updates
@@ -315,7 +334,8 @@ class Array(Operators, HandOver):
         >>> print(z)
         [7. 7.]
         """
-        self._rebind(updates.filled(self._node, self._beside(value)))
+        number = self._beside(value)
+        self._change("fill", lambda old: updates.filled(old, number))
 
     def copy_from(self, x: Any) -> None:
         """Takes the values of `x`, lazily. Its shape, type and layout stay.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
+from weakref import ref
 
 from mgdense import callers
 from mgdense.errors import ContextError
@@ -15,6 +17,7 @@ from mgdense.expr.program import Precision
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
 from mgdense.ops import (
+    aliasing,
     chains,
     indexing,
     names,
@@ -28,6 +31,9 @@ from mgdense.runtime.base import Runtime
 
 _WANT_FRAMES = ("sklearn.preprocessing.", "sklearn.utils._indexing.")
 _PLAIN = (str, int, float)  # an operation's name, or a number
+_changing = threading.RLock()
+
+Same = TypeVar("Same", bound="Handle")
 
 
 class _Followed(NamedTuple):
@@ -39,6 +45,10 @@ class _Followed(NamedTuple):
 
 
 class Handle:
+    _source: aliasing.Source | None = None
+    _place: aliasing.Place | None = None
+    _unassigned: Sequence[aliasing.Unassigned] = ()
+
     def __init__(
         self, runtime: Runtime, node: Node, columns: tuple[str, ...] | None = None
     ) -> None:
@@ -53,6 +63,8 @@ class Handle:
     def _node(self) -> Node:
         if self._runtime.forked:
             self._runtime.check_open()
+        if self._unassigned:
+            self._check_assigned()
         if self._follows is not None:
             base, window, seen = self._follows
             if (current := base._node) is not seen:
@@ -65,42 +77,42 @@ class Handle:
     @property
     def shape(self) -> Shape:
         """The length of each dimension. Reading it runs nothing."""
-        return self._node.shape
+        return self._own.shape
 
     @property
     def ndim(self) -> int:
         """The number of dimensions: 0, 1 or 2."""
-        return self._node.ndim
+        return self._own.ndim
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        return self._node.size
+        return self._own.size
 
     @property
     def dtype(self) -> DType:
         """The NumPy type of the elements."""
-        return self._node.dtype
+        return self._own.dtype
 
     @property
     def nbytes(self) -> int:
         """The bytes that one copy of the values takes, whether or not they are stored."""
-        return self._node.nbytes
+        return self._own.nbytes
 
     @property
     def partition(self) -> Partition:
         """How it is cut into blocks: by "rows", by "cols", or "replicated" on every worker."""
-        return self._node.layout.partition
+        return self._own.layout.partition
 
     @property
     def parts(self) -> tuple[int, ...]:
         """Each block's size along the partitioned axis. A replicated array is one block of rows."""
-        return self._node.layout.parts or self.shape[:1]
+        return self._own.layout.parts or self.shape[:1]
 
     @property
     def order(self) -> Order:
         """The memory order within each block: "C" for row-major, or "F" for column-major."""
-        return self._node.layout.order
+        return self._own.layout.order
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -143,23 +155,62 @@ class Handle:
         if self._follows is not None:
             self._follows.base._operand()
         elif (own := self._own).depth > chains.CLIENT_DEPTH or own.weight > MOST_WEIGHT:
-            self._own = chains.bounded(self._runtime, own)
+            self._swap(own, chains.bounded(self._runtime, own))
         return self._node
 
     def _evaluated(self, node: Node) -> None:
         """After `node` was computed: a value on the client need not keep its sources alive."""
         if node is self._own and self._follows is None:
-            self._own = evaluator.known(self._runtime, node)
+            self._swap(node, evaluator.known(self._runtime, node))
 
-    def _rebind(self, node: Node) -> None:
-        if self._follows is None:
-            self._own = node
-        else:
-            base, window, _ = self._follows
-            base._rebind(updates.patched(base._operand(), window, node))
+    def _swap(self, old: Node, new: Node) -> bool:
+        """False if another thread has replaced `old` in the meantime."""
+        with _changing:
+            if is_current := self._own is old:
+                self._own = new
+        return is_current
 
-    def _update(self, name: str, value: Any) -> None:
-        self._rebind(updates.conformed(self._node, self._beside(value), name))
+    @property
+    def _owner(self) -> Handle:
+        """The array that our updates change."""
+        return self if self._follows is None else self._follows.base
+
+    def _change(self, name: str, build: Callable[[Node], Node], *, operator: bool = False) -> None:
+        """Becomes what `build` makes of our expression. `name` may be an in-place `operator`."""
+        owner, place = self._owner, self._place if operator else None
+        if owner._source is not None and place is None:
+            aliasing.check_writable(owner._source, name)
+        while True:
+            old = owner._operand()
+            if self._follows is None:
+                new = build(old)
+            else:
+                window = self._follows.window
+                new = updates.patched(old, window, build(views.view(old, window)))
+            if owner._swap(old, new):
+                break
+        if place is not None:
+            update = aliasing.unassigned(place, self, name)
+            with _changing:
+                for source in aliasing.living(self._source):
+                    source._unassigned = [*source._unassigned, update]
+
+    def _check_assigned(self) -> None:
+        with _changing:
+            self._unassigned = waiting = [x for x in self._unassigned if x.is_open]
+        if update := aliasing.lost(waiting):
+            raise aliasing.reported(update, self.shape)
+
+    def _as_view(self, result: Same, place: aliasing.Place | None = None) -> Same:
+        """Marks `result` as what NumPy would make a view of this array."""
+        owner = self._owner
+        result._source = aliasing.Source(ref(owner), aliasing.first_living(owner._source))
+        result._place = place
+        return result
+
+    def _update(self, name: str, value: Any, *, operator: bool = False) -> None:
+        values = self._beside(value)
+        self._change(name, lambda old: updates.conformed(old, values, name), operator=operator)
         if name in updates.PRODUCTS:
             self._own_names = None
         else:
@@ -175,10 +226,12 @@ class Handle:
         return unwrapped(values, self)[1]
 
     def _column_view(self, start: int, stop: int | None) -> Self:
-        node = self._operand()
-        window = indexing.column_window(node, start, stop)
+        window = indexing.column_window(self._own, start, stop)
+        if self._follows is not None:
+            window = window.through(self._follows.window.axes)
+        node = self._owner._operand()
         view = type(self)(self._runtime, views.view(node, window))
-        view._follows = _Followed(self, window, node)
+        view._follows = _Followed(self._owner, window, node)
         return view
 
 

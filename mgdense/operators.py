@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
-from mgdense.handle import Handle, by_element, eagerly, lazily, multiplied, with_names
+from mgdense.handle import Handle, Same, by_element, eagerly, lazily, multiplied, with_names
 from mgdense.ops import (
     elementwise,
     names,
@@ -17,8 +17,6 @@ from mgdense.ops import (
     numpy_targets,
     products,
 )
-
-Same = TypeVar("Same", bound=Handle)
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Same, Any], Same]:
@@ -32,7 +30,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Same, Any], Same]:
 
 def _in_place(name: str, symbol: str) -> Callable[[Same, Any], Same]:
     def method(self: Same, other: Any) -> Same:
-        self._update(symbol, by_element(elementwise.ufunc, name, self, other))
+        self._update(symbol, by_element(elementwise.ufunc, name, self, other), operator=True)
         return self
 
     return method
@@ -78,7 +76,7 @@ class Operators(Handle):
     __ilshift__, __irshift__ = _in_place("left_shift", "<<="), _in_place("right_shift", ">>=")
 
     def __imatmul__(self, other: Any) -> Self:
-        self._update("@=", self @ other)
+        self._update("@=", self @ other, operator=True)
         return self
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
@@ -129,5 +127,7 @@ class Operators(Handle):
             target._update("clip", clipped)
             return target
         result = eagerly(numpy_api.call_function, func, args, kwargs)
+        if (array := numpy_api.viewed_argument(func, args, kwargs)) is not None:
+            array._as_view(result)
         rule = names.RULES.get(func)
         return result if rule is None else with_names(result, rule, *args, **kwargs)

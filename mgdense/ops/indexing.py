@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,14 +22,32 @@ from mgdense.ops.refusals import no_out
 from mgdense.runtime.base import Runtime
 
 
+class Index(NamedTuple):
+    """A key, as a view and then a list or mask along one of its axes, or as a matrix of flags."""
+
+    window: Window | None
+    listed: tuple[int, Node] | None
+    flags: Node | None = None
+
+    @property
+    def is_basic(self) -> bool:
+        return self.listed is None and self.flags is None
+
+
+def resolved(runtime: Runtime, node: Node, key: Any) -> Index:
+    items = _normalized(runtime, node, key)
+    if len(items) == 1 and isinstance(items[0], Node) and items[0].ndim == 2:
+        return Index(None, None, items[0])
+    return _index(node, items)
+
+
 def getitem(
-    runtime: Runtime, node: Node, named: Names | None, key: Any
+    runtime: Runtime, node: Node, named: Names | None, key: Index
 ) -> tuple[Node, Names | None]:
     """`node[key]`, and what is left of its names."""
-    items = normalized(runtime, node, key)
-    if (flags := element_mask(items)) is not None:
+    window, listed, flags = key
+    if flags is not None:
         return compaction.select(runtime, flags, node, "X[mask]"), None
-    window, listed = basic_window(node, items)
     result, named = (
         node if window is None else narrowing.sliced(node, window),
         names.viewed(named, window),
@@ -53,14 +71,16 @@ def is_everything(key: Any) -> bool:
     """Whether the key is `:`, `...` or a tuple of those."""
     return all(
         item is ... or (isinstance(item, slice) and item.start is item.stop is item.step is None)
-        for item in (key if isinstance(key, tuple) else (key,))
+        for item in _entries(key)
     )
 
 
-def element_mask(items: list[Any]) -> Node | None:
-    """The key's matrix of flags, if that is what it is."""
-    alone = len(items) == 1 and isinstance(items[0], Node) and items[0].ndim == 2
-    return items[0] if alone else None
+def has_ellipsis(key: Any) -> bool:
+    return any(item is ... for item in _entries(key))
+
+
+def _entries(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
 
 
 def take(
@@ -79,7 +99,7 @@ def take(
     if len(shape) > 2:
         raise ShapeError(f"take would give shape {shape}; arrays have at most 2 dimensions")
     listed = reshaping.ravel(index) if isinstance(item, Node) else index
-    taken = getitem(runtime, a, None, (*[slice(None)] * axis, listed))[0]
+    taken = getitem(runtime, a, None, resolved(runtime, a, (*[slice(None)] * axis, listed)))[0]
     return reshaping.reshape(taken, shape)
 
 
@@ -100,9 +120,9 @@ def column_window(node: Node, start: int, stop: int | None) -> Window:
     return Window.onto((range(rows), range(first, last)))
 
 
-def normalized(runtime: Runtime, node: Node, key: Any) -> list[Any]:
+def _normalized(runtime: Runtime, node: Node, key: Any) -> list[Any]:
     """The key as integers, slices, `None` and nodes, with one entry for each axis."""
-    items = [_item(runtime, item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [_item(runtime, item) for item in _entries(key)]
     if any(isinstance(x, Node) and x.ndim == 2 and x.dtype.kind == "i" for x in items):
         raise IndexError("a list of positions must have 1 dimension, got 2; flatten it")
     if len(items) == 1 and isinstance(items[0], Node) and items[0].ndim == node.ndim == 2:
@@ -136,8 +156,7 @@ def _item(runtime: Runtime, item: Any) -> Any:
     return operator.index(item)
 
 
-def basic_window(node: Node, items: list[Any]) -> tuple[Window | None, tuple[int, Node] | None]:
-    """The view that the integers and slices ask for, and the one list or mask with its axis."""
+def _index(node: Node, items: list[Any]) -> Index:
     shape: list[int] = []
     axes: list[Axis] = []
     listed = None
@@ -166,4 +185,4 @@ def basic_window(node: Node, items: list[Any]) -> tuple[Window | None, tuple[int
     identity = tuple(shape) == node.shape and all(
         axis == (0, 1, dim) for dim, axis in enumerate(axes)
     )
-    return None if identity else Window(tuple(shape), tuple(axes)), listed
+    return Index(None if identity else Window(tuple(shape), tuple(axes)), listed)

@@ -273,6 +273,8 @@ _SOLVERS = "qr svd svdvals lstsq solve inv cholesky eigh eigvalsh slogdet det"
 SOLVER_FUNCTIONS = frozenset(getattr(np.linalg, name) for name in _SOLVERS.split())
 """These are in `linalg/numpy_api.py`, since they are built on arrays and not on expressions."""
 
+_VIEWS = {np.transpose, np.reshape, np.ravel, np.diagonal, np.diag, np.astype}
+
 _COMPOUND_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.divmod: elementwise.divmod_,
     np.modf: elementwise.modf,
@@ -288,6 +290,16 @@ def call_function(runtime: Runtime, function: Any, args: Any, kwargs: dict[str, 
     else:
         raise unsupported(_name(function))
     return called(function, ours, args, kwargs)
+
+
+def viewed_argument(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The argument that NumPy's own `function` would give a view of, or None."""
+    if function not in _VIEWS or kwargs.get("copy", function is np.astype):
+        return None
+    array = args[0] if args else kwargs.get("a", kwargs.get("v"))
+    if function is np.astype:
+        return array if np.dtype(args[1]) == array.dtype else None
+    return None if function is np.diag and array.ndim == 1 else array
 
 
 def _name(function: Any) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from mgdense.errors import ShapeError
@@ -78,9 +76,9 @@ def patched(target: Node, window: Window | None, values: Node) -> Node:
     return Node(target.layout, target.dtype, Exchange((target, tile), (whole(target.shape), box)))
 
 
-def setitem(runtime: Runtime, target: Node, key: Any, value: Operand) -> Node:
-    values, items = as_node(value, target.dtype), indexing.normalized(runtime, target, key)
-    if (flags := indexing.element_mask(items)) is not None:
+def setitem(runtime: Runtime, target: Node, key: indexing.Index, value: Operand) -> Node:
+    values, (window, listed, flags) = as_node(value, target.dtype), key
+    if flags is not None:
         compaction.check_flags(flags, target, "X[mask] = value")
         if values.size != 1:
             raise ShapeError(
@@ -88,7 +86,6 @@ def setitem(runtime: Runtime, target: Node, key: Any, value: Operand) -> Node:
                 "use X.copy_from(np.where(mask, values, X))"
             )
         return conformed(target, where(flags, values, target), "X[mask] = value")
-    window, listed = indexing.basic_window(target, items)
     part = target if window is None else views.view(target, window)
     if listed is not None:
         values = _scattered(runtime, part, *listed, values)

@@ -1,0 +1,99 @@
+"""Refuses the writes that NumPy would pass through a view to another array.
+
+A slice, a transpose or a reshape is a snapshot, so such a write would not reach its source. Once no
+source is left, nothing can tell the snapshot from a view, and it takes writes as any array does.
+
+`v += 1` and `X[a:b] += 1` make the same call on a slice, and only the second goes on to assign it.
+So that call is noted on each source, and is an error if a source is used before the assignment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Any, NamedTuple
+from weakref import ref
+
+from mgdense.expr.window import Window
+
+_REMEDY = (
+    "To change that array, write X[...] = values with one index, as in X[0, 1] = 5 or X[i] *= 2. "
+    "To change the slice alone, take it with .copy(), as in row = X[0].copy()"
+)
+
+
+class Place(NamedTuple):
+    """What an index took: `window` of `array`, or with None all of it."""
+
+    array: ref[Any]
+    window: Window | None
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    """An array that NumPy would share memory with, and then that array's own source."""
+
+    array: ref[Any]
+    further: Source | None
+
+
+@dataclass(eq=False, slots=True)
+class Unassigned:
+    """An in-place operator on a slice, which is harmless if the slice's place is assigned next."""
+
+    place: Place
+    slice: ref[Any]
+    statement: str
+    thread: int
+    is_open: bool = True
+
+
+def first_living(source: Source | None) -> Source | None:
+    while source is not None and source.array() is None:
+        source = source.further
+    return source
+
+
+def living(source: Source | None) -> Iterator[Any]:
+    while source is not None:
+        if (array := source.array()) is not None:
+            yield array
+        source = source.further
+
+
+def check_writable(source: Source | None, name: str) -> None:
+    for array in living(source):
+        raise ValueError(
+            f"{name} would change a slice, transpose or reshape, and not the array of shape "
+            f"{array.shape} that it came from. {_REMEDY}"
+        )
+
+
+def unassigned(place: Place, part: Any, symbol: str) -> Unassigned:
+    statement = f"{symbol} changed a slice of shape {part.shape}"
+    return Unassigned(place, ref(part), statement, get_ident())
+
+
+def close(updates: Iterable[Unassigned], array: Any, window: Window | None) -> None:
+    """Before that window of `array` is assigned."""
+    for update in updates:
+        if update.place.array() is array and update.place.window == window:
+            update.is_open = False
+
+
+def lost(updates: Iterable[Unassigned]) -> Unassigned | None:
+    """An open update, unless it is another thread's, which may be about to assign its slice."""
+    for update in updates:
+        if (update.thread == get_ident() or update.slice() is None) and update.is_open:
+            return update
+    return None
+
+
+def reported(update: Unassigned, shape: tuple[int, ...]) -> ValueError:
+    """It is raised once, so that the array's values stay within reach."""
+    update.is_open = False
+    return ValueError(
+        f"an earlier {update.statement}, and not this array of shape {shape} that it came from. "
+        f"{_REMEDY}"
+    )
