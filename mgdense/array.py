@@ -26,6 +26,7 @@ from mgdense.ops import (
     indexing,
     inspection,
     mapping,
+    mixups,
     names,
     products,
     reshaping,
@@ -260,14 +261,20 @@ class Array(Operators, HandOver):
     def __setitem__(self, key: Any, value: Any) -> None:
         if (index := self._index(key)).is_basic:
             aliasing.close(self._owner._unassigned, self, index.window)
-        values = self._beside(value)
-        self._change("an assignment", lambda x: updates.setitem(self._runtime, x, index, values))
+        runtime, values, named = self._runtime, self._beside(value), self._names
         if indexing.is_everything(key):
-            self._take_names(value)
+            named = self._names_after(value)
+        elif named and (theirs := mixups.claimed(value)):
+            mixups.check_names(indexing.names_left(runtime, self._own, named, index), theirs)
+        self._change("an assignment", lambda old: updates.setitem(runtime, old, index, values))
+        self._own_names = named
 
     def _index(self, key: Any) -> indexing.Index:
         positions = self._beside(names.as_positions(self._columns, key))
-        return indexing.resolved(self._runtime, self._own, positions)
+        index = indexing.resolved(self._runtime, self._own, positions)
+        if not index.is_basic and self._names:
+            indexing.check_mask_names(self._own, self._names, index, key)
+        return index
 
     def col_ref(self, j: int) -> Array:
         """Column `j` as a vector that shows later updates of this matrix, and whose own updates
@@ -366,6 +373,7 @@ class Array(Operators, HandOver):
         [[5.]]
         """
         product = multiplied(products.gemm, precision, A, B, self, alpha, beta, trans_a, trans_b)
+        mixups.check_product(A, B, trans_a, trans_b)
         self._update("assign_gemm", product)
         if A is self or B is self:
             self._own_names = None
@@ -380,7 +388,9 @@ class Array(Operators, HandOver):
         >>> print(z)
         [4. 4.]
         """
-        self._update("assign_gemv", multiplied(products.gemv, None, A, x, self, alpha, beta, trans))
+        product = multiplied(products.gemv, None, A, x, self, alpha, beta, trans)
+        mixups.check_product(A, x, trans)
+        self._update("assign_gemv", product)
 
     def _scaled(self, a: Any, x: Any) -> Array:
         factor, values = self._beside((a, x))

@@ -23,6 +23,7 @@ from mgdense.ops import (
     gathering,
     groups,
     joining,
+    mixups,
     names,
     norms,
     products,
@@ -83,6 +84,7 @@ def dot(u: Any, v: Any) -> Array:
     >>> float(mg.dot(v, v))
     169.0
     """
+    mixups.check_elementwise(u, v)
     return _lazy(lambda a, b: norms.dot(as_node(a), as_node(b)), u, v)
 
 
@@ -93,6 +95,7 @@ def vdot(x: Any, y: Any) -> Array:
     >>> float(mg.vdot(X, X))
     169.0
     """
+    mixups.check_elementwise(x, y)
     return _lazy(norms.vdot, x, y)
 
 
@@ -184,6 +187,7 @@ def gemm(
     [[125.0, -48.0], [-48.0, 244.0]]
     """
     result: Array = multiplied(products.gemm, precision, A, B, C, alpha, beta, trans_a, trans_b)
+    mixups.check_product(A, B, trans_a, trans_b)
     return result
 
 
@@ -199,6 +203,7 @@ def gemv(
     [-2. 24.]
     """
     result: Array = multiplied(products.gemv, None, A, x, y, alpha, beta, trans)
+    mixups.check_product(A, x, trans)
     return result
 
 
@@ -213,6 +218,7 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
     (3, 2)
     """
     result = _lazy(joining.concatenate, arrays, axis)
+    mixups.check_joined(arrays, axis)
     return result._named(result._node, names.joined(arrays, axis, result.shape))
 
 

@@ -20,6 +20,7 @@ from mgdense.ops import (
     aliasing,
     chains,
     indexing,
+    mixups,
     names,
     products,
     updates,
@@ -210,16 +211,17 @@ class Handle:
 
     def _update(self, name: str, value: Any, *, operator: bool = False) -> None:
         values = self._beside(value)
+        named = None if name in updates.PRODUCTS else self._names_after(value)
         self._change(name, lambda old: updates.conformed(old, values, name), operator=operator)
-        if name in updates.PRODUCTS:
-            self._own_names = None
-        else:
-            self._take_names(value)
+        self._own_names = named
 
-    def _take_names(self, value: Any) -> None:
-        """After `value` has replaced all of our values."""
+    def _names_after(self, value: Any) -> Names | None:
+        """Ours, once `value` has replaced all of our values."""
+        named = self._names
         if self._follows is None:
-            self._own_names = names.updated(self._names, names.elementwise([value], self.shape))
+            named = names.updated(named, names.elementwise([value], self.shape))
+        mixups.check_names(named, mixups.claimed(value))
+        return named
 
     def _beside(self, values: Any) -> Any:
         """`values` unwrapped, once it is known that any arrays among them share our context."""
@@ -309,6 +311,7 @@ def by_element(build: Callable[..., Any], *args: Any) -> Any:
     built = build(*nodes)
     if type(built) is Node and _share_names(args, named := like._names, built.shape):
         return like._named(built, named)
+    mixups.check_elementwise(*args)
     return with_names(_wrapped(like, built), names.of_operands, *args)
 
 

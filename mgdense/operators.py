@@ -12,6 +12,7 @@ import numpy as np
 from mgdense.handle import Handle, Same, by_element, eagerly, lazily, multiplied, with_names
 from mgdense.ops import (
     elementwise,
+    mixups,
     names,
     numpy_api,
     numpy_targets,
@@ -87,15 +88,19 @@ class Operators(Handle):
 
     def __matmul__(self, other: Any) -> Self:
         result: Self = multiplied(products.matmul, None, self, other)
+        mixups.check_product(self, other)
         return result
 
     def __rmatmul__(self, other: Any) -> Self:
         result: Self = multiplied(products.matmul, None, other, self)
+        mixups.check_product(other, self)
         return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs and ufunc.signature is None:
             return by_element(partial(_call, ufunc), *inputs)
+        if method == "__call__":
+            (mixups.check_product if ufunc is np.matmul else mixups.check_elementwise)(*inputs)
         if numpy_targets.is_written(method, inputs, kwargs):
             return eagerly(numpy_targets.call_ufunc, ufunc, method, inputs, kwargs)
         target, *others = kwargs.get("out", (None,))
@@ -121,12 +126,15 @@ class Operators(Handle):
             return import_module("mgdense.linalg.numpy_api").call(func, args, kwargs)
         if func is np.clip and isinstance(target := kwargs.get("out"), Handle | np.ndarray):
             clipped = eagerly(numpy_api.call_function, func, args, {**kwargs, "out": None})
+            mixups.check_elementwise(*args, **{**kwargs, "out": None})
             with_names(clipped, names.of_operands, *args)
             if isinstance(target, np.ndarray):
                 return eagerly(numpy_targets.assigned, "clip", target, clipped)
             target._update("clip", clipped)
             return target
         result = eagerly(numpy_api.call_function, func, args, kwargs)
+        if check := mixups.CHECKS.get(func):
+            check(*args, **kwargs)
         if (array := numpy_api.viewed_argument(func, args, kwargs)) is not None:
             array._as_view(result)
         rule = names.RULES.get(func)

@@ -89,7 +89,7 @@ def test_transposes_rows_and_single_columns(cpu):
 
 def test_work_that_keeps_columns(cpu):
     x, plain = named(cpu)[:, ::-1], cpu.asarray(VALUES)
-    means = named(cpu).mean(axis=0)
+    means = x.with_columns(list("xyz")).mean(axis=0)
     for kept in [
         x - 1,
         2**x,
@@ -107,7 +107,7 @@ def test_work_that_keeps_columns(cpu):
         *divmod(x, 2),
         *np.modf(x),
         np.where(np.isnan(x), means, x),
-        np.where(named(cpu) > 0, x, 0),
+        np.where(x.with_columns(list("xyz")) > 0, x, 0),
         np.where(x > 0, 1, 0),
         np.clip(x, 0, 1),
         x.clip(max=means),
@@ -132,8 +132,8 @@ def test_work_that_keeps_columns(cpu):
 def test_work_that_mixes_columns_gives_no_names(cpu):
     x = named(cpu)
     for mixed in [
-        x + x[:, ::-1],
-        x - pd.DataFrame(VALUES, columns=CBA),
+        x[:, 1:] - x[:, :-1],
+        x - pd.DataFrame(VALUES, columns=list("xyz")),
         np.where(x > 1, x, x.with_columns(list("xyz"))),
         x[:, :1] + VALUES,
         VALUES - x.mean(axis=0),
@@ -161,7 +161,7 @@ def test_joins(cpu):
     ]:
         check_follow(joined)
     for doubtful in [
-        mg.concatenate([x, x[:, ::-1]]),
+        mg.concatenate([x, x.with_columns(list("abz"))]),
         mg.concatenate([x, VALUES], axis=1),
         np.hstack([x, x**2]),
         np.hstack([x, x.T]),
@@ -176,11 +176,11 @@ def test_updates(cpu):
     other = named(cpu).with_columns(list("xyz"))
     for update, expected in [
         (lambda x: x.__iadd__(1), ABC),
-        (lambda x: x.__isub__(x[:, ::-1]), ABC),
+        (lambda x: x.__isub__(other), ABC),
         (lambda x: x.fill(0), ABC),
         (lambda x: x.copy_from(other), ABC),
         (lambda x: x.__setitem__(s[:, 0], x[:, 1]), ABC),
-        (lambda x: x.col_slice(0, 2).copy_from(x[:, 1::-1]), ABC),
+        (lambda x: x.col_slice(0, 2).copy_from(x[:, 1:]), ABC),
         (lambda x: np.exp(VALUES, out=x), ABC),
         (lambda x: x.copy_from(x[:, ::-1]), CBA),
         (lambda x: x.__setitem__(s[:], x[:, ::-1]), CBA),
@@ -205,7 +205,7 @@ def test_swapped_columns_are_saved_and_refused_as_such(cpu, tmp_path):
     model, swapped = LinearRegression().fit(x, a[:, 0]), x[:, ::-1, ...]
     mg.write(swapped, tmp_path / "x.parquet")
     np.testing.assert_array_equal(pd.read_parquet(tmp_path / "x.parquet")["a"], a[:, 0])
-    for features in (swapped - 1, np.where(np.isnan(swapped), x.mean(axis=0), swapped)):
+    for features in (swapped - 1, np.where(np.isnan(swapped), swapped.mean(axis=0), swapped)):
         with pytest.raises(mg.InvalidDataError, match="'c' where the fit had 'a'"):
             model.predict(features)
 

@@ -12,7 +12,7 @@ from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import BOOL, INT32, INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Axis, Window
-from mgdense.ops import compaction, gathering, names, narrowing, reshaping
+from mgdense.ops import compaction, gathering, mixups, names, narrowing, reshaping, views
 from mgdense.ops.creation import local
 from mgdense.ops.elementwise import as_node, cast, clip, ufunc
 from mgdense.ops.gathering import check_index
@@ -65,6 +65,34 @@ def getitem(
         (mask,) = compute(runtime, [index])  # once, for the names and the values alike
         index, named = local(mask), names.picked(named, mask, dim, result.ndim)
     return compaction.compress(runtime, index, [result], dim, "X[mask]")[0], named
+
+
+def names_left(runtime: Runtime, node: Node, named: Names, key: Index) -> Names | None:
+    """The names of `node[key]`, which is not made."""
+    left = None if key.flags else names.viewed(named, key.window)
+    if key.listed is None or not _picks_names(node, left, key):
+        return left
+    part, (dim, index) = views.view(node, key.window) if key.window else node, key.listed
+    picks = gathering.listed(runtime, index)
+    if index.dtype == BOOL:
+        compaction.check_mask_length(index, part, dim, "X[mask]")
+    else:
+        picks = gathering.checked_picks(picks, part, dim)
+    return names.picked(left, picks, dim, part.ndim)
+
+
+def check_mask_names(node: Node, named: Names, key: Index, given: Any) -> None:
+    """For a mask that was made from another table, as in `X[:, Y.std(axis=0) > 0]`."""
+    for mask in (x for x in _entries(given) if getattr(x, "dtype", None) is BOOL):
+        if key.flags:
+            mixups.check_names(named, mixups.claimed(mask))
+        elif (left := names.viewed(named, key.window)) and _picks_names(node, left, key):
+            mixups.check_names(Names(left.labels), mixups.claimed(mask))
+
+
+def _picks_names(node: Node, left: Names | None, key: Index) -> bool:
+    ndim = len((key.window or node).shape)
+    return key.listed is not None and names.lie_along(left, key.listed[0], ndim)
 
 
 def is_everything(key: Any) -> bool:

@@ -248,6 +248,9 @@ def _position(columns: Sequence[str] | None, name: str) -> int:
     if columns is None:
         raise KeyError(f"no column {name!r}: only a matrix with names has one; see with_columns")
     if (count := columns.count(name)) != 1:
-        shown = ", ".join(map(repr, columns[:20])) + ", ..." * (len(columns) > 20)
-        raise KeyError(f"{count or 'no'} columns are named {name!r}, among {shown}")
+        raise KeyError(f"{count or 'no'} columns are named {name!r}, among {shown(columns)}")
     return columns.index(name)
+
+
+def shown(labels: Sequence[str]) -> str:
+    return ", ".join(map(repr, labels[:20])) + ", ..." * (len(labels) > 20)
