@@ -75,7 +75,8 @@ def test_every_documented_flag_takes_the_values_that_it_took():
 
 @each_stored("files")
 def test_a_stored_file_opens_with_its_values_and_names(embedded, path, expected):
-    assert described(x := embedded.read(path)) == expected
+    x = embedded.read(path)
+    assert described(x) == expected
     values = ARRAYS[path.stem][0].reshape(expected["shape"])
     np.testing.assert_array_equal(x.compute().astype(values.dtype), values)
 
@@ -85,7 +86,8 @@ def test_half_precision_and_large_values_open_exactly(embedded, path, expected):
     values, dtype = TYPED[path.stem]
     # pandas writes the same bytes for a table whose header is 0,1,2.
     options = {"header": False} if path.name == "counted.csv" else {}
-    assert described(x := embedded.read(path, dtype=dtype, **options)) == expected
+    x = embedded.read(path, dtype=dtype, **options)
+    assert described(x) == expected
     np.testing.assert_array_equal(x.compute().astype(values.dtype), values)
     if path.name != "times.csv":  # text is float64 by default, which cannot hold these
         found = embedded.read(path, **options).compute()
