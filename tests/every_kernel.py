@@ -12,7 +12,7 @@ from mgdense.backends.cuda import (
     tensor_kernels,
     tensor_products,
 )
-from tests.distances import check_neighbors
+from tests.distances import brute_force, check_neighbors
 from tests.helpers import check, sample
 
 compaction._LEAST_SIFTED, compaction._SAMPLES = 10_000, 8
@@ -68,6 +68,7 @@ with mg.Context(device="cuda") as ctx:
             check_neighbors(mg.neighbors(ctx.asarray(a), queries, k=k), a, queries, k, "euclidean")
     assert len(mg.pairs_within(ctx.asarray(a), 2, metric="cosine")[0]) == 131 * 130 // 2
     assert mg.duplicated(ctx.asarray(a), 2, metric="cosine").sum() == 130
+    check(mg.cdist(ctx.asarray(a), a[:9]), brute_force(a, a[:9], "euclidean").astype(np.float32))
     gpu = ctx._runtime.backend
     absent = set() if tensor_products.has_cores(gpu) else {"split.cu", "tensor_product.cu"}
     absent |= set() if screening.has_pipeline(gpu) else {"screen_many.cu", "decide_nearest.cu"}

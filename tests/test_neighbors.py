@@ -127,7 +127,7 @@ def test_a_bad_value_is_named(ctx, metric, value):
         (lambda x: mg.neighbors(x, x[:, :2], k=1), mg.ShapeError, "X has 3 and Q has 2"),
         (lambda x: mg.neighbors(x, x[0], k=1), mg.ShapeError, r"\(3,\); v\[None\]"),
         (lambda x: mg.neighbors(x, k=1, metric="l1"), ValueError, "'inner', got 'l1'"),
-        (lambda x: mg.neighbors(x * 1e200, k=1), mg.InvalidDataError, "overflows"),
+        (lambda x: mg.neighbors(np.sign(x) * 1e308, k=4), mg.InvalidDataError, "overflows"),
         (lambda x: mg.cdist(x, x[:, :2]), mg.ShapeError, "A has 3 and B has 2"),
         (lambda x: mg.cdist(x, x / 0), mg.InvalidDataError, "B holds"),
     ],

@@ -1,4 +1,4 @@
-"""What searches need of a back end: work on some queries and some rows, both in C order."""
+"""What distances need of a back end: work on some queries and some rows, both in C order."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from mgdense.expr.distances import Ball, DistanceNotFinite, Metric
+from mgdense.expr.dtypes import HostArray
 
 
 class Rows(NamedTuple):
@@ -23,11 +24,35 @@ class Listing(NamedTuple):
     count: Any
 
 
+class Centred(NamedTuple):
+    values: Any
+    moved: Any
+    """In float64, and for the cosine normalized first. A row that cannot be is NaN."""
+    squares: Any
+    """The squared norms of `moved`."""
+
+
+class Doubt(NamedTuple):
+    """A square from a product is kept if it is finite and over `share * (|a|² + |b|²) + floor`."""
+
+    share: float
+    floor: float
+
+
 class PairKernels(ABC):
-    """Each raises `DistanceNotFinite` if it meets one."""
+    """Each search raises `DistanceNotFinite` if it meets one."""
 
     scratch_bytes: int
     """The most that a copy of some rows should take."""
+
+    @abstractmethod
+    def centred(self, metric: Metric, values: Any, centre: HostArray) -> Centred: ...
+
+    @abstractmethod
+    def measure(
+        self, metric: Metric, queries: Centred, rows: Centred, doubt: Doubt, out: Any
+    ) -> None:
+        """Writes every pair's distance to `out`, each of whose rows is contiguous."""
 
     @abstractmethod
     def improve(

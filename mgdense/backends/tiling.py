@@ -57,13 +57,12 @@ def with_products(
 
     def made(product: Multiplied, shape: Shape) -> Elements:
         window, inner = Window(shape, product.axes), range(product.a.shape[1])
-        if (key := (product.a, product.b, window.box())) not in numbers:
+        if (key := (product.a, product.b, product.distance, window.box())) not in numbers:
             rows, cols = window.box()
             a, b = product.a.part((rows, inner)), product.b.part((inner, cols))
             own = flipped(order) if product.axes[0].dim == 1 else order
-            spec = work.Multiply(
-                a, b, None, a.dtype, own, False, product.precision, product.tile_bytes // 4
-            )
+            how = own, False, product.precision, product.tile_bytes // 4
+            spec = work.Multiply(a, b, None, a.dtype, *how, distance=product.distance)
             numbers[key] = len(blocks)
             blocks.append(backend.run(spec, inputs))
         return Elements(numbers[key], window.within_box())

@@ -1,8 +1,8 @@
-"""Routines that compare a block's rows with a table of others, by exact float64 distances."""
+"""Distances between rows: as a matrix, and as routines that compare a block with a table."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mgdense.errors import InvalidDataError
@@ -13,6 +13,18 @@ Metric = Literal["euclidean", "cosine", "inner"]
 
 class DistanceNotFinite(InvalidDataError):
     """Only the client can say which value caused it."""
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Makes entry `i, j` of a product the distance between row `i` of A and column `j` of B.
+
+    Such a product is never divided along its inner dimension.
+    """
+
+    metric: Literal["euclidean", "cosine"]
+    centre: bytes = field(repr=False)
+    """A float64 point near most rows. Any meets the bound, and a good one does so sooner."""
 
 
 @dataclass(frozen=True)

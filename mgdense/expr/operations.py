@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.files import Sink, Source
 from mgdense.expr.program import Precision
@@ -100,6 +101,7 @@ class Tiles(Op):
     """A product that is never stored: each reader makes the part that it needs."""
 
     precision: Precision
+    distance: Distance | None
 
 
 class Blockwise(Op):
@@ -237,6 +239,7 @@ class Variant(NamedTuple):
 class Product(Blockwise):
     symmetric: bool
     precision: Precision
+    distance: Distance | None = None
     variant: Variant | None = None
     """Set by the planner."""
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import TYPES, DType
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.reducers import Reduction
@@ -61,6 +62,7 @@ class Multiplied(NamedTuple):
     axes: tuple[Axis, ...]
     precision: Precision
     tile_bytes: int
+    distance: Distance | None = None
 
 
 Operand = Elements | Uniform | Ramp | Multiplied

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import Sink, Source
 from mgdense.expr.program import Fused, Precision
@@ -298,6 +299,7 @@ class Multiply(Work):
     """Whether the result may take the memory of `start`. The bits are the same."""
     epilogue: Fused | None = None
     """If there is one, its values are the result. It reads the product as one further input."""
+    distance: Distance | None = None
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def corners(runtime: Runtime, node: Node) -> str:
 
 
 def corner_values(runtime: Runtime, node: Node, edge: int) -> HostArray:
-    if isinstance(op := node.op, Product):
+    if isinstance(op := node.op, Product) and not op.distance:
         node = products.matmul(_ends(op.args[0], 0, edge), _ends(op.args[1], 1, edge), op.precision)
     else:
         for axis in range(node.ndim):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from mgdense.errors import ShapeError
+from mgdense.errors import OutOfMemoryError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.distances import Metric, Nearest
 from mgdense.expr.dtypes import FLOAT64, INT64
@@ -17,17 +17,23 @@ from mgdense.ops.fibers import Fibers, by_block, replicated
 from mgdense.ops.reductions import checked_count
 from mgdense.runtime.base import Runtime
 
+MOST_NEIGHBORS = 100_000
+"""Keeping a query's list in order takes a time that grows with the square of its length."""
+_BYTES_PER_NEIGHBOR = 16
+
 
 def neighbors(runtime: Runtime, x: Operand, q: Operand, k: Any, metric: Any) -> tuple[Node, Node]:
     metric, is_own = points.checked_metric(metric), q is None
     sides = points.as_points("neighbors", X=x, **({} if is_own else {"Q": q}))
-    rows, *given = points.in_range(runtime, metric, sides)
-    queries, count = given[0] if given else rows, rows.shape[0]
+    count = sides[0].shape[0]
     if not 1 <= (k := checked_count(evaluator.known_values(runtime, k), "k")) <= count - is_own:
         raise ShapeError(
             f"k must be from 1 to the number of X's {'other ' * is_own}rows, "
             f"{max(count - is_own, 0)}, got {k}"
         )
+    _check_size(runtime, sides[-1].shape[0], k)
+    rows, *given = points.as_reals(runtime, "neighbors", metric, sides)
+    queries = given[0] if given else rows
     dtype = points.distance_type(rows, queries)
     with points.naming_bad_values(runtime, "neighbors", X=rows, Q=queries):
         found, indices = _nearest(runtime, rows, queries, k + is_own, metric)
@@ -37,8 +43,22 @@ def neighbors(runtime: Runtime, x: Operand, q: Operand, k: Any, metric: Any) -> 
     return found, indices
 
 
+def _check_size(runtime: Runtime, queries: int, k: int) -> None:
+    if k > MOST_NEIGHBORS:
+        raise ShapeError(
+            f"k can be at most {MOST_NEIGHBORS:,}, got {k:,}; use mg.pairs_within for the rows "
+            "within a radius, or np.argsort(mg.cdist(Q, X), axis=1) to rank them all"
+        )
+    needed = queries * k * _BYTES_PER_NEIGHBOR
+    if needed > runtime.panel_bytes and needed > (room := runtime.memory()):
+        raise OutOfMemoryError(
+            f"{k:,} neighbours for each of {queries:,} queries take {needed:,} bytes, and the "
+            f"workers have {room:,}; use a smaller k, or search for some of the queries at a time"
+        )
+
+
 def nearest_centres(rows: Node, centres: Node, with_distances: bool) -> list[Node]:
-    """Lazy vectors, for finite matrices: any float64 distances, and the indices."""
+    """Lazy vectors, for finite real matrices: any float64 distances, and the indices."""
     rows, centres = points.as_points("KMeans", X=rows, centres=centres)
     dtypes = (FLOAT64, INT64) if with_distances else (INT64,)
     layout, routine = _one_row_each(rows, 1), Nearest("euclidean", holds_queries=True)

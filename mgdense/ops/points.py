@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, get_args
@@ -15,6 +16,7 @@ from mgdense.layout import Layout, by_rows, even_parts, spans
 from mgdense.ops import joining, norms, views
 from mgdense.ops.conversion import unwidened
 from mgdense.ops.elementwise import Operand, as_node, cast, frexp, ufunc
+from mgdense.ops.integer_points import exact_reals
 from mgdense.ops.validity import validate
 from mgdense.progress import counted
 from mgdense.runtime.base import Runtime
@@ -29,7 +31,7 @@ def checked_metric(metric: Any) -> Metric:
 
 
 def as_points(function: str, **operands: Operand) -> list[Node]:
-    """Real matrices of one width, each with whole rows in its blocks."""
+    """Matrices of one width, each with whole rows in its blocks."""
     nodes = {name: unwidened(as_node(operand)) for name, operand in operands.items()}
     for name, node in nodes.items():
         if node.ndim != 2 or not node.shape[1]:
@@ -41,12 +43,19 @@ def as_points(function: str, **operands: Operand) -> list[Node]:
     if len({node.shape[1] for node in nodes.values()}) > 1:
         widths = " and ".join(f"{name} has {node.shape[1]}" for name, node in nodes.items())
         raise ShapeError(f"{function} needs equally many columns, but {widths}")
-    real = (x if TYPES[x.dtype].is_real else cast(x, FLOAT64) for x in nodes.values())
-    return [views.relayout(node, by_rows(node.layout)) for node in real]
+    return [views.relayout(node, by_rows(node.layout)) for node in nodes.values()]
 
 
-def in_range(runtime: Runtime, metric: Metric, nodes: list[Node]) -> list[Node]:
-    """For the cosine, rows whose squares would leave float64 are scaled by a power of two."""
+def as_reals(
+    runtime: Runtime, function: str, metric: Metric, nodes: list[Node], radius: float = math.inf
+) -> list[Node]:
+    """Real points that are the same distances apart, for any distance up to `radius`.
+
+    For the cosine, rows whose squares would leave float64 are scaled by a power of two.
+    """
+    shifts = metric == "euclidean"
+    nodes = exact_reals(runtime, function, nodes, may_shift=shifts, equality=shifts and radius < 1)
+    nodes = [x if TYPES[x.dtype].is_real else cast(x, FLOAT64) for x in nodes]
 
     def scaled(node: Node) -> Node:
         exponents = frexp(norms.nrm_max(node, 1))[1]

@@ -42,7 +42,9 @@ def _checked(
     for name, node in zip(operands, nodes, strict=True):  # a search may not meet every row
         if not validate(runtime, node).ok:
             raise points.bad_values(runtime, function, **{name: node})
-    return Ball(metric, float(given), side), points.in_range(runtime, metric, nodes)
+    return Ball(metric, float(given), side), points.as_reals(
+        runtime, function, metric, nodes, float(given)
+    )
 
 
 def _counts(routine: CountWithin, rows: Node, queries: Node, ids: Node) -> Node:

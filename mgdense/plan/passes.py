@@ -119,7 +119,7 @@ def as_member(node: Node) -> Member | None:
         arguments = tuple((arg, tuple(range(source.ndim))) for arg in op.args)
         scope = "rows" if source.ndim == 1 else scope
         return Member(op.reduction, op.parameter, scope, arguments, source.layout)
-    if type(op) is not Product or not TYPES[node.dtype].is_real:
+    if type(op) is not Product or op.distance or not TYPES[node.dtype].is_real:
         return None
     (a, b), dot = op.args, find("dot", node.dtype, node.dtype)
     beside_rows = (node.layout.axis, node.layout.parts) == (0, a.layout.parts)
@@ -154,7 +154,7 @@ def _as_back(node: Node, a: Node, b: Node) -> Member | None:
 
 def is_thin_product(node: Node, frame: Layout) -> bool:
     """Whether a pass by the rows of `frame` can make the node on the way."""
-    if type(op := node.op) is not Product or node.layout is not frame:
+    if type(op := node.op) is not Product or op.distance or node.layout is not frame:
         return False
     a, b = op.args
     return b.placement is ON_CLIENT and is_tall(a.layout) and a.layout.parts == frame.parts

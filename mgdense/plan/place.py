@@ -167,6 +167,8 @@ class _Placer:
         return self._moved(merged, REPLICATED) if direct else merged
 
     def _product(self, node: Node, op: Product, args: list[Node]) -> Node:
+        if op.distance:  # declared with whole rows, which no variant divides
+            args = [*map(self.as_declared, op.args)]
         (a, b), target, itemsize = args, self._target(node), node.dtype.itemsize
         if node in self._tiled:
             layout = target if target is not None and target.axis is not None else node.layout
@@ -184,7 +186,8 @@ class _Placer:
             )
         )
         if node in self._tiled:
-            self._fed.add(tiles := Node(variant.layout, node.dtype, Tiles(operands, op.precision)))
+            made = Tiles(operands, op.precision, op.distance)
+            self._fed.add(tiles := Node(variant.layout, node.dtype, made))
             return self._new(tiles)
         op = replace(op, args=operands, variant=variant)
         return self._result(variant.layout, node, op, sum(map(bool, variant.inner_parts)) > 1)

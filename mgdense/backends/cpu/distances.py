@@ -1,4 +1,4 @@
-"""Searches in NumPy: a float64 product screens each tile, and what it leaves is computed again."""
+"""Distances in NumPy: a float64 product screens each tile, and what it leaves is computed again."""
 
 from __future__ import annotations
 
@@ -8,40 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgdense.backends.pairs import Listing, PairKernels, Rows, check_finite
+from mgdense.backends.cpu.exact_distances import of_pairs
+from mgdense.backends.pairs import Centred, Doubt, Listing, PairKernels, Rows, check_finite
 from mgdense.expr.distances import Ball, Metric
 from mgdense.expr.dtypes import FLOAT64, INT64, HostArray
-from mgdense.layout import as_slice, power_at_least, spans
+from mgdense.layout import as_slice, spans
 
 _TILE, _LEAST_QUERIES, _LEAST_ROWS = 1 << 18, 256, 32
-_LANES, _PACK = 8, 4
-
-
-def _total(terms: HostArray) -> Any:
-    """Each row's sum, in the order of `kernels/points.cuh`."""
-    count, width = terms.shape
-    sums = np.zeros((count, min(_LANES * _PACK, max(_PACK, power_at_least(width)))))
-    for first in range(0, width, _LANES * _PACK):
-        piece = terms[:, first : first + _LANES * _PACK]
-        sums[:, : piece.shape[1]] += piece
-    sums = (sums[:, 0::4] + sums[:, 1::4]) + (sums[:, 2::4] + sums[:, 3::4])
-    while half := sums.shape[1] // 2:
-        sums = sums[:, :half] + sums[:, half:]
-    return sums[:, 0]
-
-
-def _exact(metric: Metric, a: HostArray, b: HostArray) -> Any:
-    if metric == "euclidean":
-        return np.sqrt(_total(np.square(a - b)))
-    if metric == "inner":
-        return 0 - _total(a * b)
-    ours, theirs = _total(a * a), _total(b * b)
-    check_finite(np.isfinite(ours).all() and np.isfinite(theirs).all())
-    both = ours * theirs
-    lengths = np.where(
-        (both > 1e-300) & (both < np.inf), np.sqrt(both), np.sqrt(ours) * np.sqrt(theirs)
-    )
-    return np.where((ours == 0) | (theirs == 0), 1, np.clip(1 - _total(a * b) / lengths, 0, 2))
+_IN_CACHE = 1 << 15
 
 
 class _Side(NamedTuple):
@@ -108,9 +82,7 @@ class _Tile:
     def decided(self, doubts: HostArray) -> tuple[HostArray, HostArray, HostArray]:
         """Each pair's query, row and distance, in that order."""
         queries, rows = np.divmod(np.flatnonzero(doubts), doubts.shape[1])
-        found, (ours, theirs) = np.empty(len(rows)), (self._queries.values, self._rows.values)
-        for own in map(as_slice, spans(len(rows), _TILE // 4 // ours.shape[1])):
-            found[own] = _exact(self._metric, ours[queries[own]], theirs[rows[own]])
+        found = of_pairs(self._metric, self._queries.values, self._rows.values, queries, rows)
         check_finite(np.isfinite(found).all())
         return queries, rows, found
 
@@ -147,6 +119,27 @@ def _merge(
 
 class CpuPairs(PairKernels):
     scratch_bytes = 1 << 26
+
+    def centred(self, metric: Metric, values: HostArray, centre: HostArray) -> Centred:
+        given = values
+        if metric == "cosine":
+            _, given, _ = _Side.of(metric, values, centre)
+            given[~values.any(axis=1)] = np.nan
+        return Centred(*_Side.of("euclidean", given, centre))._replace(values=values)
+
+    def measure(
+        self, metric: Metric, queries: Centred, rows: Centred, doubt: Doubt, out: HostArray
+    ) -> None:
+        products, doubts = (-2 * queries.moved) @ rows.moved.T, np.empty(out.shape, bool)
+        for own in map(as_slice, spans(len(out), _IN_CACHE // out.shape[1])):
+            squares, both = products[own], queries.squares[own, None] + rows.squares
+            squares += both
+            both *= doubt.share
+            both += doubt.floor
+            doubts[own] = ~(squares > both) | (squares == np.inf)
+            out[own] = np.sqrt(squares) if metric == "euclidean" else np.minimum(squares / 2, 2)
+        pairs = np.divmod(np.flatnonzero(doubts), out.shape[1])
+        out[pairs] = of_pairs(metric, queries.values, rows.values, *pairs)
 
     def improve(
         self,

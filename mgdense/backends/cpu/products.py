@@ -13,6 +13,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from mgdense.backends.cpu.tiles import evaluate, strided
+from mgdense.backends.distance_blocks import distance_block
 from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import natural_order
 from mgdense.backends.tiling import with_epilogue, with_products
@@ -52,6 +53,9 @@ def blas_threads(threads: int | None) -> Iterator[None]:
 
 
 def multiply(backend: HasThreads, spec: work.Multiply, inputs: Sequence[HostArray]) -> HostArray:
+    if spec.distance:
+        with blas_threads(backend.threads):
+            return np.asarray(distance_block(backend, np.empty, spec, inputs))
     if spec.epilogue is not None:
         finished: HostArray = with_epilogue(backend, spec, inputs)
         return finished

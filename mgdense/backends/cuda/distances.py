@@ -1,4 +1,4 @@
-"""Searches on a GPU: `screening.py` leaves a bit for each pair in doubt, and these decide them."""
+"""Distances on a GPU. In a search, these decide the pairs that `screening.py` leaves in doubt."""
 
 from __future__ import annotations
 
@@ -11,18 +11,22 @@ import numpy as np
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda import screening
+from mgdense.backends.cuda.binding import Space
 from mgdense.backends.cuda.codegen import THREADS, ceil_div
+from mgdense.backends.cuda.cublas import Matrix
 from mgdense.backends.cuda.resources import Gpu, words
 from mgdense.backends.cuda.screen_codegen import TILE
-from mgdense.backends.cuda.screening import FEW_QUERIES, Screen, Screened
-from mgdense.backends.pairs import Listing, PairKernels, Rows, check_finite
+from mgdense.backends.cuda.screening import FEW_QUERIES, Screen, Screened, form_of, points
+from mgdense.backends.pairs import Centred, Doubt, Listing, PairKernels, Rows, check_finite
 from mgdense.expr.distances import Ball, Metric
-from mgdense.expr.dtypes import INT32
+from mgdense.expr.dtypes import FLOAT64, INT32, HostArray
 from mgdense.layout import as_slice, spans
 
 _BEST, _COUNT, _ANY, _LIST = range(4)
 _MOST_ROWS_AT_ONCE = 256 * TILE
 """For one neighbour among so few, thresholds come from the screen itself."""
+_TEAM, _ENTRIES = 8, 8
+"""The threads that centre a row, and the distances that one thread finishes."""
 
 
 def _at(array: Block | None, row: int) -> int:
@@ -32,6 +36,31 @@ def _at(array: Block | None, row: int) -> int:
 class CudaPairs(PairKernels):
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self.scratch_bytes = gpu, screening.scratch_bytes(gpu)
+
+    def centred(self, metric: Metric, values: Block, centre: HostArray) -> Centred:
+        gpu, kernel = self._gpu, form_of(metric, values, values).kernel("centre_rows")
+        moved, squares = gpu.empty(values.shape, FLOAT64), gpu.empty((len(values),), FLOAT64)
+        arrays = gpu.upload(centre, "C"), moved, squares
+        parameters = points(values) + words(*(x.data.ptr for x in arrays))
+        gpu.launch(kernel, (ceil_div(len(values) * _TEAM, THREADS),), parameters)
+        return Centred(values, moved, squares)
+
+    def measure(
+        self, metric: Metric, queries: Centred, rows: Centred, doubt: Doubt, out: Block
+    ) -> None:
+        gpu, products = self._gpu, self._gpu.empty(out.shape, FLOAT64)
+        a, b = Matrix.of(queries.moved), Matrix.of(rows.moved).T
+        gpu.cublas.gemm(a, b, Matrix.of(products), False, False)
+        form = form_of(metric, queries.values, rows.values)
+        arrays = products, rows.squares, queries.squares, out
+        gpu.launch(
+            form.kernel("finish_distances", ENTRIES=_ENTRIES),
+            (ceil_div(out.size, THREADS * _ENTRIES),),
+            Space(out.shape, "C", packs=False).packed()
+            + (points(rows.values) + points(queries.values))
+            + words(*(x.data.ptr for x in arrays), Matrix.of(out).row_stride)
+            + struct.pack("<2d", *doubt),
+        )
 
     @contextmanager
     def _checking(self, rows: Rows, waits: bool = True) -> Iterator[bytes]:

@@ -11,6 +11,7 @@ from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.blas_products import BlasProduct
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.backends.cuda.tensor_products import TensorProduct
+from mgdense.backends.distance_blocks import distance_block
 from mgdense.backends.tiling import with_epilogue
 from mgdense.expr import work
 from mgdense.expr.dtypes import BOOL, INT64
@@ -19,6 +20,8 @@ from mgdense.layout import Order, whole
 
 
 def multiply(gpu: Gpu, spec: work.Multiply, inputs: Sequence[Block]) -> Block:
+    if spec.distance:
+        return distance_block(gpu, gpu.empty, spec, inputs)
     (m, k), (_, n) = spec.a.shape, spec.b.shape
     blocks, adds = on_device(gpu, inputs), spec.start is not None
     narrow, tensor, symmetric = narrow_products.choice(gpu, spec, blocks), None, spec.symmetric

@@ -68,6 +68,8 @@ def fuses_forward(gpu: Gpu, spec: work.RowPass) -> bool:
     if spec.matrix is None or len(products := spec.values.products) != 1:
         return False
     (product,) = products
+    if product.distance:
+        return False
     is_whole = product.axes == Window.onto(whole(spec.values.shape)).axes
     fits = _staged_rows(gpu, spec, forward=True) is not None
     return is_whole and product.a == spec.matrix and not product.b.products and fits

@@ -71,13 +71,17 @@ def _grain(array: Block) -> int:
     return math.gcd(16, array.data.ptr, array.shape[1] * array.itemsize) // int(array.itemsize)
 
 
+def form_of(metric: Metric, queries: Block, rows: Block) -> Form:
+    return Form(metric, rows.dtype, _grain(rows), queries.dtype, _grain(queries))
+
+
 class Screen:
     def __init__(
         self, gpu: Gpu, metric: Metric, queries: Block, rows: Block, bounds: tuple[int, int] | None
     ) -> None:
         """`bounds` has the address and stride of each query's distance. None is for the nearest."""
         self._gpu, self._queries, self._rows = gpu, queries, rows
-        self.form = Form(metric, rows.dtype, _grain(rows), queries.dtype, _grain(queries))
+        self.form = form_of(metric, queries, rows)
         self.tiles, self._runs = ceil_div(len(rows), TILE), ceil_div(rows.shape[1], RUN)
         self.is_direct = bool(bounds) and (len(queries) <= FEW_QUERIES or not has_pipeline(gpu))
         self._frame = self._scratch(_FRAME_BYTES + 2 * self._runs * RUN * self.form.wide.itemsize)

@@ -23,7 +23,7 @@ _WARPS = THREADS // 32
 def suits(gpu: Gpu, spec: work.ReduceBlock) -> bool:
     if len(products := spec.values.products) != 1 or len(spec.values.shape) != 2:
         return False
-    if {axis.dim for axis in products[0].axes} != {0, 1}:
+    if products[0].distance or {axis.dim for axis in products[0].axes} != {0, 1}:
         return False
     a, b = _operands(spec.values)
     fills_gpu = ceil_div(a.shape[0], TILE) * ceil_div(b.shape[1], TILE) >= gpu.multiprocessors

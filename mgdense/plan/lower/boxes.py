@@ -219,7 +219,8 @@ class Lowering(Ledger):
         (rows, cols), inner = window.box(), range(op.args[0].shape[1])
         a = self.values(op.args[:1], (rows, inner), slot, inputs)
         b = self.values(op.args[1:], (inner, cols), slot, inputs)
-        return Multiplied(a, b, window.within_box(), op.precision, self.limits.tile_bytes)
+        axes, tile_bytes = window.within_box(), self.limits.tile_bytes
+        return Multiplied(a, b, axes, op.precision, tile_bytes, op.distance)
 
     def _homes(self, node: Node, box: Box, slot: Slot) -> list[tuple[int, Box]] | None:
         """The slots that must make `box`, each with its positions. `None` if `slot` itself can."""

@@ -35,7 +35,8 @@ def product_block(lowering: Lowering, node: Node, op: Product, index: int) -> Va
 
 def product_box(lowering: Lowering, node: Node, op: Tiles, box: Box, slot: int) -> Value:
     """For a reader that cannot make tiles itself."""
-    return _Product(lowering, node, Product(op.args, False, op.precision)).box(box, slot)
+    product = Product(op.args, False, op.precision, op.distance)
+    return _Product(lowering, node, product).box(box, slot)
 
 
 class _Product:
@@ -53,7 +54,7 @@ class _Product:
             if self._on_host and a.placement is b.placement is ON_CLIENT:
                 place = CLIENT
             inner = range(a.shape[1])
-            if place is None or len(pieces := self._strips(box)) == 1:
+            if place is None or len(pieces := self._strips(box, place)) == 1:
                 return self._streamed(box, inner, place, node.dtype, self._on_host)
 
             def strip(part: Box) -> Value:
@@ -69,13 +70,26 @@ class _Product:
         totals = [(strip, self._summed_in_a_ring(strip, slot)) for strip in strips(box, axis, most)]
         return self._assembled(box, totals, slot)
 
-    def _strips(self, box: Box) -> list[Box]:
+    def _strips(self, box: Box, slot: int) -> list[Box]:
         """Cuts the result where an operand that must be copied is longer than it is deep."""
+        if self._op.distance:
+            return self._of_whole_rows(box, slot)
         a, pieced = self._op.args[0], self._lowering.fusion.pieced
         for axis, operand in enumerate(self._op.args):
             if operand in pieced and len(box[axis]) >= a.shape[1] > 0 and not self._op.symmetric:
                 return strips(box, axis, self._panel // (a.shape[1] * a.dtype.itemsize))
         return [box]
+
+    def _of_whole_rows(self, box: Box, slot: int) -> list[Box]:
+        """Cuts a box of distances so that each operand that is copied takes at most a panel."""
+        pieces, a = [box], self._op.args[0]
+        for axis, operand in enumerate(self._op.args):
+            layout, part = operand.layout, replaced(box, 1 - axis, range(a.shape[1]))
+            travels = layout.axis is not None and away(layout, part, slot)
+            if travels or operand in self._lowering.fusion.pieced:
+                most = self._panel // (a.shape[1] * a.dtype.itemsize)
+                pieces = [strip for piece in pieces for strip in strips(piece, axis, most)]
+        return pieces
 
     def from_triangle(self, index: int) -> Value:
         """A block of a symmetric product. Each tile is made once, and serves its mirror image."""
@@ -153,6 +167,8 @@ class _Product:
         """The product over `inner`, made at `slot` and added up panel by panel."""
         lowering, moving = self._lowering, []
         multiplied = partial(self._multiplied, slot, dtype)
+        if self._op.distance:
+            return multiplied(box, inner, fetch, None, after)
 
         def summed(part: Box, panels: list[tuple[range, int]], slot: int) -> Value:
             # Each sum holds its block twice, so a worker finishes one before it starts the next.
@@ -220,8 +236,9 @@ class _Product:
         values = partial(lowering.values, slot=slot, inputs=inputs, tiles=True)
         b = values(op.args[1:], (inner, cols))
         a = b.T if symmetric else values(op.args[:1], (rows, inner))
-        spec = work.Multiply(a, b, first, dtype, self._order, symmetric, op.precision, self._panel)
-        label = "gram" if op.symmetric else "gemm"
+        how = self._order, symmetric, op.precision, self._panel
+        spec = work.Multiply(a, b, first, dtype, *how, distance=op.distance)
+        label = "distances" if op.distance else "gram" if op.symmetric else "gemm"
         return lowering.step(label, spec, inputs, slot, fetch=fetch, after=after)
 
 

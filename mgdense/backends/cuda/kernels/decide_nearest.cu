@@ -15,7 +15,7 @@ struct Params {
 
 extern "C" __global__ void __launch_bounds__(THREADS) decide_nearest(const Params p) {
   const i64 own = i64(blockIdx.x) * THREADS + threadIdx.x, query = min(own, p.queries.count - 1);
-  const int lane = threadIdx.x % 32, team = lane - lane % TEAM, rows = p.rows.count, tiles = (rows + TILE - 1) / TILE;
+  const int lane = threadIdx.x % 32, rows = p.rows.count, tiles = (rows + TILE - 1) / TILE;
   const ushort4 first = p.first_tiles[query];
   const auto live_bits = [&](int tile) {
     const uint4 bits = p.doubts.at(tile, query);
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decide_nearest(const Param
   double least = p.distances ? p.distances[query] : INF;
   if (is_sure) row = -1;
   while (const unsigned waiting = __ballot_sync(WARP, row >= 0)) {
-    const int served = team + max(__ffs(waiting >> team & 0xff) - 1, 0);
+    const int served = next_served(waiting);
     const double distance = exact_distance(p.queries, __shfl_sync(WARP, query, served), p.rows, __shfl_sync(WARP, row, served));
     if (lane != served || row < 0) continue;
     if (!(fabs(distance) < INF)) *p.is_bad = 1;

@@ -2,7 +2,7 @@
 #pragma once
 #include "program.cuh"
 #include "mma.cuh"
-#include "points.cuh"
+#include "exact_distance.cuh"
 
 constexpr int TILE = 128, RUN = 64, CHUNK = 8;
 constexpr float EPSILON = 0x1p-12f;
