@@ -11,6 +11,8 @@ from mgdense.estimators import KMeans, NearestNeighbors
 from tests.distances import brute_force, normal
 from tests.helpers import check, each_layout
 
+stops_early = pytest.mark.filterwarnings("ignore:KMeans did not converge")
+
 
 def blobs(count=3000, centres=6):
     return datasets.make_blobs(count, 12, centers=centres, random_state=0)
@@ -34,6 +36,7 @@ def test_every_layout(ctx, layout):
     same_steps(ctx.asarray(a, **layout), a, a[:3])
 
 
+@stops_early
 @pytest.mark.parametrize("options", [{}, {"tol": 0}, {"tol": 0.01}, {"max_iter": 3}])
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_it_takes_scikit_learns_steps(embedded, options, is_weighted):
@@ -46,6 +49,7 @@ def test_it_takes_scikit_learns_steps(embedded, options, is_weighted):
 
 
 @pytest.mark.parametrize("weights", [None, 1 + np.arange(500) % 3])
+@stops_early
 def test_an_empty_cluster_takes_the_farthest_row(embedded, weights):
     a = normal((500, 5), np.float64)
     init = np.concatenate([a[:3], np.full((1, 5), 99)])
@@ -72,6 +76,7 @@ def test_a_mean_that_rounds_starts_no_cycle(cpu, seed):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@stops_early
 def test_each_assignment_is_exact_far_from_the_origin(embedded, dtype):
     x = embedded.asarray(normal((4000, 24)) + 30, dtype=dtype)
     model = KMeans(150, max_iter=2, init="random", n_init=1, random_state=0).fit(x)
@@ -90,6 +95,7 @@ def test_seeding_finds_small_far_clusters(embedded):
 
 
 @pytest.mark.parametrize("init", ["k-means++", "random"])
+@stops_early
 def test_a_seed_gives_one_model_on_any_workers(ctx, cpu, init):
     a = normal((2500, 6))
     models = [
@@ -162,3 +168,96 @@ def test_nearest_neighbors_agree_with_scikit_learns(embedded, metric, fitted_on)
                 pairs.append([graph.toarray() for graph in graphs])
             for found, right in pairs:
                 np.testing.assert_allclose(found, right, 1e-9)
+
+
+def with_outlier(a, value):
+    return np.r_[a, np.full((1, a.shape[1]), value)]
+
+
+@pytest.mark.parametrize("kind", ["an outlier", "two dates", "one date", "tiny"])
+def test_no_scale_stops_it_early(embedded, kind):
+    a = datasets.make_blobs(1500, 2, centers=5, cluster_std=1.5, random_state=1)[0]
+    expected = theirs.KMeans(5, init=a[:5], n_init=1, tol=0).fit(a)
+    values, starts = {
+        "an outlier": (with_outlier(a, 1e7), [*range(5), -1]),
+        "two dates": (
+            np.c_[np.r_[a, a], np.repeat([0, 1.7e9], 1500)],
+            [*range(5), *range(1500, 1505)],
+        ),
+        "one date": (np.c_[a, np.full(1500, 1.7123456789e18)], range(5)),
+        "tiny": (a * 1e-200, range(5)),
+    }[kind]
+    model = KMeans(len(starts), init=values[starts]).fit(embedded.asarray(values, parts=2))
+    assert expected.n_iter_ > 5
+    assert (model.labels_.compute()[:1500] != expected.labels_).mean() < 0.005
+
+
+@pytest.mark.parametrize("most_greedy", [4096, 0])
+@pytest.mark.parametrize("kind", ["an outlier", "far groups", "tiny"])
+def test_seeding_finds_each_cluster_at_any_scale(embedded, monkeypatch, kind, most_greedy):
+    monkeypatch.setattr("mgdense.estimators.seeding._MOST_GREEDY", most_greedy)
+    labels = np.arange(2000) % 16
+    a = np.c_[labels % 4, labels // 4] + 1e-3 * normal((2000, 2), np.float64)
+    values = {
+        "an outlier": with_outlier(a, 1e15),
+        "far groups": a + 1.7e12 * (labels[:, None] >= 8),
+        "tiny": a * 1e-200,
+    }[kind]
+    model = KMeans(16 + len(values) - 2000, random_state=0).fit(embedded.asarray(values))
+    assert sorted(model.cluster_sizes_)[-16:] == [125] * 16
+    assert len({*zip(model.labels_.compute(), labels, strict=False)}) == 16
+
+
+def test_an_outlier_leaves_no_cluster_empty(cpu):
+    a = with_outlier(normal((300, 2), np.float64), 1e20)
+    model = KMeans(3, init=[[0, 0], [99, 99], a[-1]]).fit(cpu.asarray(a))
+    assert model.cluster_sizes_.all()
+
+
+def test_reaching_max_iter_is_told(cpu, recwarn):
+    x = cpu.asarray(a := normal((500, 2)))
+    steps = KMeans(4, init=a[:4]).fit(x).n_iter_
+    KMeans(4, init=a[:4], max_iter=steps).fit(x)
+    assert not recwarn
+    with pytest.warns(ConvergenceWarning, match=f"max_iter={steps - 1} steps; raise"):
+        KMeans(4, init=a[:4], max_iter=steps - 1).fit(x)
+
+
+@pytest.mark.parametrize("init", ["k-means++", "random"])
+def test_a_million_centres_are_refused(cpu, init):
+    with pytest.raises(mg.ShapeError, match="at most 100,000, got 1,000,000; use fewer"):
+        KMeans(1_000_000, init=init).fit(cpu.zeros((10**10, 2)))
+
+
+def test_thousands_of_centres_are_seeded_in_batches(embedded):
+    grid = np.stack(np.divmod(np.arange(4200), 70), axis=1).astype(np.float32)
+    model = KMeans(4200, random_state=0).fit(embedded.asarray(np.tile(grid, (2, 1)), parts=2))
+    assert model.inertia_ == 0 and (model.cluster_sizes_ == 2).all()
+
+
+TIMES = 1_750_000_000_000_000_000 + np.array([[0], [40], [70]])
+each_form = pytest.mark.parametrize("form", ["array", "numpy", "list", "frame"])
+
+
+def in_form(ctx, form, a):
+    if form == "frame":
+        return pytest.importorskip("pandas").DataFrame(a, columns=["time"])
+    return {"array": ctx.asarray(a), "numpy": a, "list": a.tolist()}[form]
+
+
+@each_form
+def test_centres_that_would_round_integers_are_refused(cpu, form):
+    with pytest.raises(mg.InvalidDataError, match=f"KMeans: column 0 holds {TIMES[1, 0]}"):
+        KMeans(2, device="cpu").fit(in_form(cpu, form, TIMES))
+    model = KMeans(2, device="cpu").fit(in_form(cpu, form, TIMES - TIMES[0]))
+    assert sorted(model.cluster_centers_.ravel()) in ([0, 55], [20, 70])
+
+
+@each_form
+def test_nearest_neighbors_of_long_integers_are_exact(cpu, form):
+    model = NearestNeighbors(n_neighbors=1, device="cpu").fit(in_form(cpu, form, TIMES))
+    for ours in (model, pickle.loads(pickle.dumps(model))):
+        assert np.ravel(mg.compute(*ours.kneighbors())).tolist() == [40, 30, 30, 1, 2, 1]
+        found = ours.kneighbors(in_form(cpu, form, TIMES + 16))
+        assert np.ravel(mg.compute(*found)).tolist() == [16, 14, 16, 0, 2, 2]
+        assert ours.radius_neighbors(radius=30)[1][1].tolist() == [2]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import scipy.linalg
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array, check_random_state
@@ -21,37 +22,45 @@ from mgdense.estimators.base import (
     Estimator,
     Transformer,
     check_number,
-    column_moments,
+    checked_statistics,
     row_weights,
 )
+from mgdense.estimators.neighbors import unrounded
 from mgdense.functions import compute
+from mgdense.handle import eagerly
 from mgdense.linalg.inputs import require_finite, resident
 from mgdense.linalg.triangle import Small
+from mgdense.ops.integer_points import exact_reals
 from mgdense.progress import step_counter
 
 _SEEDINGS = {"k-means++": seeding.plus_plus, "random": seeding.at_random}
 _RANDOM_STARTS = 10
+MOST_CLUSTERS = 100_000
+_SAME_NORM = 1 - 1e-7
+"""Runs that differ by rounding alone are the same clustering, so the first stays."""
 
 
 class _Run(NamedTuple):
-    inertia: float
+    found: lloyd.Assignment
     centres: Small
-    labels: Array
+    has_settled: bool
     steps: int
     history: list[float]
 
 
 class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimator):  # type: ignore[misc]
-    """Lloyd's k-means with `n_clusters` centres. Every row goes to its nearest centre exactly.
+    """Lloyd's k-means with up to 100,000 centres. Every row goes to its nearest centre exactly.
 
-    `init` is "k-means++", which takes seven passes, "random", an array of centres, or a function of
-    `(X, n_clusters, random_state=)`. `random_state` seeds it. The best of `n_init` runs is kept:
-    "auto" is one for "k-means++" and ten otherwise, and an array of centres always gets one.
+    `init` gives the `n_clusters` first centres. It is "k-means++", "random", an array, or a
+    function of `(X, n_clusters, random_state=)`. `random_state` seeds it. The best of `n_init` runs
+    is kept: "auto" is one for "k-means++" and ten otherwise, and an array always gets one.
 
-    A step takes two passes. A run ends after `max_iter` steps, or once the centres' squared shifts
-    add up to at most `tol` times the columns' mean variance. With `verbose`, it shows progress and
-    records each step's inertia in `inertia_curve_`, which is slower. `copy_x` and `algorithm` have
-    no effect. After a fit on an Array, `labels_` is an Array, which a pickle leaves out.
+    A step takes two passes. A run has converged once the centres' squared shifts add up to at most
+    `tol` times the columns' mean variance, and none exceeds `tol` times the square of half its
+    distance to the nearest other centre. If `max_iter` steps end the best run first, that is a
+    `ConvergenceWarning`. With `verbose`, it shows progress and records each step's inertia in
+    `inertia_curve_`, which is slower. `copy_x` and `algorithm` have no effect. After a fit on an
+    Array, `labels_` is an Array, which a pickle leaves out.
 
     `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
@@ -91,22 +100,26 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
             self._check(given)
             x = resident(given)
             weights, random = row_weights(x, sample_weight), check_random_state(self.random_state)
-            if self.tol:
-                least_shift = np.sqrt(self.tol * column_moments(x, None).variance.mean())
-            else:
-                least_shift = 0
-                require_finite(x, "X")
-            runs = (
-                self._run(x, weights, self._first_centres(x, weights, random), least_shift)
-                for _ in range(self._starts())
-            )
-            # Runs that differ by rounding alone are the same clustering, so the first stays.
-            best = min(runs, key=lambda run: np.float32(np.log(run.inertia + 1e-300)))
-            sizes: Any = np.bincount(best.labels, minlength=self.n_clusters)
+            spread = [x.astype(np.float64).var(axis=0).mean()] if self.tol else []
+            least, most, *variance = checked_statistics(x, x.min(axis=0), x.max(axis=0), *spread)
+            origin, best = lloyd.origin_for(least, most), None
+            for _ in range(self._starts()):
+                first = self._first_centres(x, weights, random)
+                run = self._run(x, weights, first, origin, sum(variance))
+                if best is None or run.found.norm < _SAME_NORM * best.found.norm:
+                    best = run
+            assert best is not None
+            labels, inertia, _ = best.found
+            sizes: Any = np.bincount(labels, minlength=self.n_clusters)
             self.cluster_sizes_ = sizes.compute()
-            self.labels_ = best.labels if isinstance(X, Array) else best.labels.compute()
-        self.cluster_centers_, self.inertia_, self.n_iter_ = best.centres, best.inertia, best.steps
-        self.inertia_curve_ = np.array([*best.history, best.inertia])
+            self.labels_ = labels if isinstance(X, Array) else labels.compute()
+        self.cluster_centers_, self.inertia_, self.n_iter_ = best.centres, inertia, best.steps
+        self.inertia_curve_ = np.array([*best.history, inertia])
+        if not best.has_settled:
+            warn(
+                f"KMeans did not converge in max_iter={self.max_iter} steps; raise max_iter or tol",
+                ConvergenceWarning,
+            )
         if (found := np.count_nonzero(self.cluster_sizes_)) < self.n_clusters:
             warn(
                 f"Number of distinct clusters ({found}) found smaller than n_clusters "
@@ -115,8 +128,20 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
             )
         return self
 
+    @contextmanager
+    def _matrix(self, X: Any, *, reset: bool) -> Iterator[Array]:
+        with super()._matrix(X, reset=reset) as x:
+            if (given := unrounded(X, x)) is not x:  # the centres could not hold longer integers
+                eagerly(exact_reals, "KMeans", [given], False)
+            yield x
+
     def _check(self, x: Array) -> None:
         check_number("n_clusters", self.n_clusters, 1, whole=True)
+        if self.n_clusters > MOST_CLUSTERS:
+            raise ShapeError(
+                f"n_clusters can be at most {MOST_CLUSTERS:,}, got {self.n_clusters:,}; use fewer, "
+                "or find coarse clusters first and then cluster the rows of each"
+            )
         check_number("max_iter", self.max_iter, 1, whole=True)
         check_number("tol", self.tol, 0)
         if not (isinstance(self.n_init, str) and self.n_init == "auto"):
@@ -150,23 +175,23 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
             )
         return np.ascontiguousarray(centres)
 
-    def _run(self, x: Array, weights: Array | None, centres: Small, least_shift: float) -> _Run:
-        steps, history = 0, []
+    def _run(
+        self, x: Array, weights: Array | None, centres: Small, origin: Small, variance: float
+    ) -> _Run:
+        steps, history, has_settled = 0, [], False
         with step_counter("Clustering", Context.of(x).progress, bool(self.verbose)) as bar:
-            while steps < self.max_iter:
+            while steps < self.max_iter and not has_settled:
                 if not self.verbose:
                     labels = lloyd.labels_of(x, centres)
                 else:
-                    labels, inertia = lloyd.assigned(x, weights, centres)
+                    labels, inertia, _ = lloyd.assigned(x, weights, centres)
                     history.append(inertia)
                     bar.set_postfix(inertia=inertia, refresh=False)
-                before, centres = centres, lloyd.moved(x, weights, centres, labels)
+                before, centres = centres, lloyd.moved(x, weights, centres, labels, origin)
+                has_settled = lloyd.has_settled(x, before, centres, self.tol, variance)
                 steps += 1
                 bar.update()
-                if scipy.linalg.norm((centres - before).ravel(), check_finite=False) <= least_shift:
-                    break
-        labels, inertia = lloyd.assigned(x, weights, centres)
-        return _Run(inertia, centres, labels, steps, history)
+        return _Run(lloyd.assigned(x, weights, centres), centres, has_settled, steps, history)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fits, and returns `labels_`: each row's cluster, as an Array if `X` is one."""
@@ -180,7 +205,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         return self._applied(lambda x: neighbors(self.cluster_centers_, x, k=1)[1][:, 0], X)
 
     def transform(self, X: Any) -> Any:
-        """The distance from each row of `X` to each centre. The call checks `X` in a few passes.
+        """The distance from each row of `X` to each centre. The call checks `X` in a pass.
 
         An Array gives a lazy Array, and other input gives NumPy.
         """
@@ -193,7 +218,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         check_is_fitted(self)
         with self._fitting(X, sample_weight, reset=False) as x:
             require_finite(x, "X")
-            return -lloyd.assigned(x, row_weights(x, sample_weight), self.cluster_centers_)[1]
+            return -lloyd.assigned(x, row_weights(x, sample_weight), self.cluster_centers_).inertia
 
     @property
     def _n_features_out(self) -> int:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from mgdense.array import Array
+from mgdense.distances import neighbors
 from mgdense.evaluation import evaluator
-from mgdense.functions import compute, topk
+from mgdense.functions import compute, nrm2, topk
 from mgdense.handle import eagerly, lazily
+from mgdense.linalg.inputs import replicated
 from mgdense.linalg.triangle import Small
 from mgdense.ops import groups
 from mgdense.ops.nearest import nearest_centres
@@ -31,17 +34,34 @@ def labels_of(x: Array, centres: Small) -> Array:
     return labels  # type: ignore[no-any-return]
 
 
-def assigned(x: Array, weights: Array | None, centres: Small) -> tuple[Array, float]:
-    """The stored labels, and the inertia."""
+class Assignment(NamedTuple):
+    labels: Array
+    """Stored."""
+    inertia: float
+    norm: float
+    """The inertia's square root, which does not underflow where that does."""
+
+
+def assigned(x: Array, weights: Array | None, centres: Small) -> Assignment:
     distances, labels = nearest(x, centres)
     total = (distances**2 if weights is None else weights * distances**2).sum()
-    labels, total = eagerly(evaluator.persist_all, [labels, total])
-    return labels, float(total)
+    norm = nrm2(distances if weights is None else weights**0.5 * distances)
+    labels, *totals = eagerly(evaluator.persist_all, [labels, total, norm])
+    return Assignment(labels, *map(float, compute(*totals)))
 
 
-def moved(x: Array, weights: Array | None, centres: Small, labels: Array) -> Small:
+def origin_for(least: Small, most: Small) -> Small:
+    """For each column, an offset that subtracts exactly from all its values, or else 0.
+
+    The mean of a column of timestamps would otherwise be off by more than other columns vary.
+    """
+    origin = np.clip(0, least, most)
+    return np.where((most - least <= abs(origin)) & (least.dtype == np.float64), origin, 0)
+
+
+def moved(x: Array, weights: Array | None, centres: Small, labels: Array, origin: Small) -> Small:
     """The mean of each centre's rows."""
-    count, rows = len(centres), x.astype(np.float64)
+    count, rows = len(centres), x - origin if origin.any() else x.astype(np.float64)
     if weights is None:
         sizes = eagerly(groups.sizes, labels, count)
     else:
@@ -50,24 +70,42 @@ def moved(x: Array, weights: Array | None, centres: Small, labels: Array) -> Sma
     sums, sizes = compute(eagerly(groups.reduced, rows, labels, "sum", count), sizes)
     if not sizes.all():
         sizes = sizes.astype(np.float64)
-        _fill_empty(x, weights, centres, sums, sizes)
+        _fill_empty(x, weights, centres, origin, sums, sizes)
         # As in scikit-learn, a cluster that is still empty joins the largest.
         sums[sizes <= 0], sizes[sizes <= 0] = sums[sizes.argmax()], sizes.max()
     means = np.empty_like(centres)
     np.divide(sums, sizes[:, None], out=means)
-    return means
+    return np.add(means, origin, out=means) if origin.any() else means
 
 
-def _fill_empty(x: Array, weights: Array | None, centres: Small, sums: Small, sizes: Small) -> None:
+def _fill_empty(
+    x: Array, weights: Array | None, centres: Small, origin: Small, sums: Small, sizes: Small
+) -> None:
     """Each empty cluster takes one of the rows that are farthest from their centres."""
     empty = np.flatnonzero(sizes == 0)
-    farthest, picks = compute(*topk(nearest(x, centres)[0], len(empty)))
-    # The mean of equal rows may miss them by the rounding of their sum.
-    if farthest[0] <= np.finfo(np.float64).eps * len(x) ** 0.5 * np.abs(centres).sum(axis=1).max():
-        return
+    picks = topk(nearest(x, centres)[0], len(empty))[1].compute()
     rows = x[picks].persist()
     values, old = compute(rows.astype(np.float64), labels_of(rows, centres))
+    # The mean of equal rows may miss them by the rounding of their sum.
+    rounding = np.finfo(np.float64).eps * len(x) ** 0.5 * abs(values - origin)
+    if (abs(values - centres[old]) <= rounding).all():
+        return
     shares = np.ones(len(picks)) if weights is None else weights[picks].compute()
-    sums[empty], sizes[empty] = values * shares[:, None], shares
+    sums[empty], sizes[empty] = (values - origin) * shares[:, None], shares
     np.subtract.at(sums, old, sums[empty])
     np.subtract.at(sizes, old, shares)
+
+
+def has_settled(x: Array, before: Small, centres: Small, tol: float, variance: float) -> bool:
+    """scikit-learn's test, and that each centre moved little of the way to its cluster's edge.
+
+    One outlier can make the variance, and so what the first test allows, as large as it likes.
+    """
+    shifts = centres - before
+    if not scipy.linalg.norm(shifts.ravel(), check_finite=False) <= np.sqrt(tol * variance):
+        return False
+    if len(centres) == 1 or not (has_moved := shifts.any(axis=1)).any():
+        return True
+    gaps = neighbors(replicated(x, centres), centres[has_moved], k=2)[0].compute()[:, 1]
+    lengths = np.hypot.reduce(abs(shifts[has_moved]), axis=1)
+    return bool((lengths <= np.sqrt(tol) * gaps / 2).all())

@@ -5,25 +5,60 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from sklearn.cluster import kmeans_plusplus
 
 from mgdense.array import Array
+from mgdense.backends.cpu.distances import CpuPairs
+from mgdense.backends.distance_blocks import doubt_for
 from mgdense.context import Context
 from mgdense.estimators.lloyd import centre_type, labels_of, nearest
+from mgdense.expr.dtypes import FLOAT32
 from mgdense.functions import compute, topk
 from mgdense.linalg.triangle import Small
+from mgdense.ops.distance_matrix import middle
 
 _ROUNDS, _LEAST_DRAWN = 5, 200
 """Of k-means||, each of which draws as many candidates as there are centres, or this many."""
+_MOST_GREEDY = 4096
+"""The client's greedy choice takes a time that grows with the square of the centres."""
+_BATCH = 1024
+
+Random = np.random.RandomState
 
 
-def _drawn(x: Array, odds: Array | None, count: int, random: np.random.RandomState) -> Small:
-    """Rows without repeats, by a race in which each runs at its odds. Those at 0 stay out."""
+class _Candidates:
+    """Rows on the client. scikit-learn's distances between them would cancel for close pairs."""
+
+    def __init__(self, rows: Small) -> None:
+        centre = middle(rows[:: len(rows) // 100 + 1], "euclidean")
+        with np.errstate(all="ignore"):
+            self._rows = CpuPairs().centred("euclidean", rows, centre)
+        self._doubt = doubt_for("euclidean", rows.shape[1], FLOAT32)
+
+    def distances_from(self, picks: Any) -> Small:
+        rows, out = self._rows, np.empty((len(picks), len(self._rows.values)))
+        with np.errstate(all="ignore"):
+            picked = rows._make(x[picks] for x in rows)
+            CpuPairs().measure("euclidean", picked, rows, self._doubt, out)
+        return out
+
+
+def _drawn(x: Array, weights: Array | None, distances: Any, count: int, random: Random) -> Small:
+    """Row numbers without repeats, with odds of the weight times any squared distance.
+
+    It is a race in which each row runs at its odds. Those at 0 stay out.
+    """
     seed, blocks = random.randint(2**31), x.parts if x.partition == "rows" else None
     times: Any = -np.log1p(-Context.of(x).random(len(x), seed=seed, dist="uniform", parts=blocks))
-    times = times if odds is None else np.where(odds > 0, times / odds, np.inf)
+    if weights is not None:
+        times = np.where(weights > 0, times / weights, np.inf)
+    if distances is not None:  # by roots, since a squared distance may underflow
+        times = np.where(distances > 0, np.sqrt(times) / distances, np.inf)
     first, rows = compute(*topk(times, min(count, len(x)), largest=False))
-    return np.asarray(x[rows[first < np.inf]].compute(), centre_type(x))
+    return np.asarray(rows[first < np.inf])
+
+
+def _rows(x: Array, picks: Small) -> Small:
+    return np.asarray(x[picks].compute(), centre_type(x))
 
 
 def _repeated(centres: Small, count: int) -> Small:
@@ -31,12 +66,14 @@ def _repeated(centres: Small, count: int) -> Small:
     return centres[np.arange(count) % len(centres)]
 
 
-def at_random(x: Array, weights: Array | None, count: int, random: np.random.RandomState) -> Small:
-    return _repeated(_drawn(x, weights, count, random), count)
+def at_random(x: Array, weights: Array | None, count: int, random: Random) -> Small:
+    return _repeated(_rows(x, _drawn(x, weights, None, count, random)), count)
 
 
-def plus_plus(x: Array, weights: Array | None, count: int, random: np.random.RandomState) -> Small:
-    """k-means++ on candidates, each weighted by the rows that it stands for."""
+def plus_plus(x: Array, weights: Array | None, count: int, random: Random) -> Small:
+    """Greedy k-means++ on candidates, each weighted by the rows that it stands for."""
+    if count > _MOST_GREEDY:
+        return _repeated(_in_batches(x, weights, count, random), count)
     if len(x) <= _ROUNDS * (each := max(count, _LEAST_DRAWN)):
         candidates = np.asarray(x.compute(), centre_type(x))
         shares = np.ones(len(x)) if weights is None else weights.compute()
@@ -46,23 +83,55 @@ def plus_plus(x: Array, weights: Array | None, count: int, random: np.random.Ran
     candidates, places = np.unique(candidates[shares > 0], axis=0, return_inverse=True)
     if len(candidates) <= count:
         return _repeated(candidates, count)
-    shares, moved = np.bincount(places.ravel(), shares[shares > 0]), candidates.astype(np.float64)
-    moved -= moved.mean(axis=0)  # scikit-learn's distances cancel far from the origin
-    _, chosen = kmeans_plusplus(moved, count, sample_weight=shares, random_state=random)
-    return np.asarray(candidates[chosen])
+    shares = np.bincount(places.ravel(), shares[shares > 0])
+    return np.asarray(candidates[_greedy(_Candidates(candidates), shares, count, random)])
 
 
-def _candidates(
-    x: Array, weights: Array | None, each: int, random: np.random.RandomState
-) -> tuple[Small, Small]:
+def _candidates(x: Array, weights: Array | None, each: int, random: Random) -> tuple[Small, Small]:
     """Each round favours the rows that are far from all the candidates so far."""
-    candidates = _drawn(x, weights, 1, random)
+    candidates = at_random(x, weights, 1, random)
     distances: Any = nearest(x, candidates)[0].persist()
     for _ in range(_ROUNDS):
-        odds = distances**2 if weights is None else weights * distances**2
-        if not len(more := _drawn(x, odds, each, random)):
+        if not len(more := _rows(x, _drawn(x, weights, distances, each, random))):
             break
         candidates = np.concatenate([candidates, more])
         distances = np.minimum(distances, nearest(x, more)[0]).persist()
     shares: Any = np.bincount(labels_of(x, candidates), weights, len(candidates))
     return candidates, shares.compute()
+
+
+def _greedy(candidates: _Candidates, shares: Small, count: int, random: Random) -> list[int]:
+    """Each pick is the best of a few draws, which are those that scikit-learn would make."""
+    chosen = [random.choice(len(shares), p=shares / shares.sum())]
+    (closest,) = candidates.distances_from(chosen)
+    while len(chosen) < count:
+        unit = closest.max()  # in which no square overflows
+        odds = np.cumsum(shares * (closest / unit) ** 2)
+        draws = np.searchsorted(odds, random.uniform(size=2 + int(np.log(count))) * odds[-1])
+        after = np.minimum(candidates.distances_from(draws), closest)
+        best = np.argmin(np.square(after / unit) @ shares)
+        chosen.append(draws[best])
+        closest = after[best]
+    return chosen
+
+
+def _in_batches(x: Array, weights: Array | None, count: int, random: Random) -> Small:
+    """Plain k-means++ on all the rows, with a pass for each batch of draws.
+
+    A draw's odds ignore the centres of its own batch, so it is kept with the share of its odds that
+    those leave.
+    """
+    chosen, left = [at_random(x, weights, 1, random)], count - 1
+    distances: Any = np.inf
+    while left:
+        distances = np.minimum(distances, nearest(x, chosen[-1])[0]).persist()
+        if not len(picks := _drawn(x, weights, distances, _BATCH, random)):
+            break
+        rows, is_kept = _rows(x, picks), np.ones(len(picks), bool)
+        least = distances[picks].compute() * np.sqrt(random.uniform(size=len(picks)))
+        for number, apart in enumerate(_Candidates(rows).distances_from(np.arange(len(picks)))):
+            if is_kept[number]:
+                is_kept[number + 1 :] &= (apart > least)[number + 1 :]
+        chosen.append(rows[is_kept][:left])
+        left -= len(chosen[-1])
+    return np.concatenate(chosen)
