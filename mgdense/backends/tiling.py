@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -97,24 +97,24 @@ def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
             return fused(backend, replace(unfinished, values=spec.values.part(tile)), inputs)
         return _on_part(backend, unfinished, tile, inputs, spec.order)
 
-    def folded(tiles: Sequence[Box]) -> Any:
-        total = states(tiles[0])
-        for tile in tiles[1:]:
+    def folded(tiles: Iterator[Box]) -> Any:
+        total = states(next(tiles))
+        for tile in tiles:
             total = backend.run(merge, [total, states(tile)])
         return total
 
     if len(shape) < 2:
-        total = folded([(span,) for span in spans(shape[0], most)] if shape else [()])
+        total = folded(((span,) for span in spans(shape[0], most)) if shape else iter([()]))
     else:
         axis = int(spec.order == "C") if spec.axis is None else spec.axis
         across = 1 << max(0, (most // _ASPECT).bit_length() // 2)
         kept = min(shape[1 - axis], max(across, most // shape[axis]))
-        grid = [
-            [(strip, part) if axis else (part, strip) for part in spans(shape[axis], most // kept)]
+        grid = (
+            ((strip, part) if axis else (part, strip) for part in spans(shape[axis], most // kept))
             for strip in spans(shape[1 - axis], kept)
-        ]
+        )
         if spec.axis is None:
-            total = folded([tile for strip in grid for tile in strip])
+            total = folded(tile for strip in grid for tile in strip)
         else:
             total = joined(backend, [*map(folded, grid)], 1, "C")
     return backend.run(replace(merge, finish=spec.finish), [total]) if spec.finish else total

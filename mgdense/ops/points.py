@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, get_args
 
@@ -90,13 +90,13 @@ def naming_bad_values(runtime: Runtime, function: str, **nodes: Node) -> Iterato
         raise bad_values(runtime, function, **nodes) from None
 
 
-def panels(runtime: Runtime, queries: Node, result_bytes: int) -> list[range]:
+def panels(runtime: Runtime, queries: Node, result_bytes: int) -> Sequence[range]:
     """Spans of queries that, like their results of so many bytes each, fit a panel."""
     largest = max(queries.shape[1] * queries.dtype.itemsize, result_bytes)
     return spans(queries.shape[0], runtime.panel_bytes // largest)
 
 
-def in_turn(runtime: Runtime, title: str, cuts: list[range]) -> Iterator[range]:
+def in_turn(runtime: Runtime, title: str, cuts: Sequence[range]) -> Iterator[range]:
     return counted(cuts, title, " rows", runtime.progress and len(cuts) > 1)
 
 

@@ -67,7 +67,9 @@ def multiply(backend: HasThreads, spec: work.Multiply, inputs: Sequence[HostArra
     run = _FLOAT32_RUN if spec.a.dtype == FLOAT32 else k
     direct = k <= run and spec.dtype == spec.a.dtype and not any(lazy)
 
-    def pieces(rows: range, cols: range, inners: list[range]) -> Iterator[tuple[HostArray, ...]]:
+    def pieces(
+        rows: range, cols: range, inners: Sequence[range]
+    ) -> Iterator[tuple[HostArray, ...]]:
         for inner in inners:
             b = for_blas(backend, spec.b.part((inner, cols)), inputs)
             mirrored = spec.symmetric and rows == cols

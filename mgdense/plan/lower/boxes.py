@@ -272,11 +272,20 @@ class Lowering(Ledger):
         self, node: Node, box: Box, target: Box, slot: Slot, inputs: Inputs
     ) -> Iterator[tuple[Fused, Box]]:
         """Programs for `slot` that write a box of `node` to the positions `target`."""
-        op = node.op
-        if type(op) is Exchange and (slot is CLIENT or op.to or node.placement is not ON_CLIENT):
-            for tile, positions, inside in tiles_meeting(op, box):
-                yield from self._pieces(tile, inside, part_of(target, positions), slot, inputs)
-        elif (homes := self._homes(node, box, slot)) is None:
+        stack = [(node, box, target)]
+        while stack:
+            node, box, target = stack.pop()
+            op, stays = node.op, slot is not CLIENT and node.placement is ON_CLIENT
+            if type(op) is Exchange and (op.to or not stays):
+                tiles = reversed(tiles_meeting(op, box))
+                stack += [(tile, inside, part_of(target, at)) for tile, at, inside in tiles]
+            else:
+                yield from self._pieces_of_tile(node, box, target, slot, inputs)
+
+    def _pieces_of_tile(
+        self, node: Node, box: Box, target: Box, slot: Slot, inputs: Inputs
+    ) -> Iterator[tuple[Fused, Box]]:
+        if (homes := self._homes(node, box, slot)) is None:
             yield self.values([node], box, slot, inputs), target
         else:
             self.count_pieces(len(homes))
