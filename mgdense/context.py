@@ -16,14 +16,15 @@ from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.detect import Gpus, choose_device, detect_gpus
 from mgdense.callers import warn
 from mgdense.errors import ContextError, ShapeError
-from mgdense.expr.dtypes import HALVES, INT64, DType, HostArray, held, is_narrow, widened
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import HALVES, INT64, DType, HostArray, held, widened
 from mgdense.expr.program import Precision
 from mgdense.interrupts import interrupt_deferred
 from mgdense.io import files
 from mgdense.io.keys.public import Keys
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
-from mgdense.ops import conversion, creation, frames, importing, products, ranges, views
+from mgdense.ops import creation, frames, importing, products, ranges, views
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 from mgdense.runtime.probes import Machine, probe_embedded
@@ -347,8 +348,9 @@ class Context:
         """Copies an array or a frame of another library, or nested lists, to the workers.
 
         It takes whatever has NumPy's, Arrow's or DLPack's protocol, and Dask's arrays and frames.
-        Column names are kept, and a null becomes NaN. Half precision becomes float32, unless
-        `dtype` names it.
+        Column names are kept, and a null or a masked cell becomes NaN. Half precision becomes
+        float32, unless `dtype` names it. An integer is rounded only if `dtype` is a real type, and
+        a value beyond the range of `dtype` is an error.
 
         It keeps `a`'s storage order unless `order` is given. With `copy=False`, an embedded context
         borrows `a`'s memory, which must then stay unchanged; if it cannot, that is an error.
@@ -361,10 +363,9 @@ class Context:
         >>> X.shape, X.parts
         ((3, 2), (2, 1))
         """
-        if dtype is not None and is_narrow(dtype) and copy is not False:
-            wide = self.asarray(a, partition=partition, order=order, parts=parts)
-            return wide.astype(dtype).persist()
-        values, names = (found := frames.labelled(a)).values, found.names
+        asked = None if dtype is None else np.dtype(dtype)
+        found = frames.labelled(a, rounding.accepts_rounding(asked))
+        values, names = found.values, found.names
         if isinstance(values, Array):
             given: Array = values if names is None else values.with_columns(names)
             if given._runtime is not self._runtime:
@@ -376,7 +377,7 @@ class Context:
             layout = self._layout(given.shape, same.dtype, partition, order or given.order, parts)
             return same._like(views.relayout(same._operand(), layout))
         self._runtime.check_open()
-        array = importing.readable(self._runtime, values)
+        array = importing.readable(self._runtime, values, asked)
         if dtype is None or array.dtype.kind != "f":
             widened(array.dtype)
         wanted = widened(array.dtype) if dtype is None else held(dtype)
@@ -387,7 +388,8 @@ class Context:
         if copy is False:
             node = importing.borrowed(self._runtime, a, array, wanted, layout)
         else:
-            node = importing.imported(self._runtime, array, wanted, layout)
+            final = wanted if asked is None else asked
+            node = importing.imported(self._runtime, array, final, layout, names)
         return Array(self._runtime, node, names)
 
     def full(
@@ -410,11 +412,12 @@ class Context:
         """
         if np.ndim(value):
             raise ShapeError(f"full takes one value, got shape {np.shape(value)}; use asarray")
-        own = widened(np.asarray(value).dtype)
-        wanted = own if dtype is None else held(dtype)
-        layout = self._layout(shape, wanted, partition, order, parts)
-        value = value if dtype is None else conversion.narrowed(value, dtype)
-        return Array(self._runtime, creation.constant(value, wanted, layout))
+        asked = None if dtype is None else np.dtype(dtype)
+        given = creation.host_array(value, rounding.accepts_rounding(asked))
+        own = widened(given.dtype)
+        fill = rounding.converted(given, own if asked is None else asked, "the value", asked=True)
+        layout = self._layout(shape, fill.dtype, partition, order, parts)
+        return Array(self._runtime, creation.constant(fill[()], fill.dtype, layout))
 
     def zeros(
         self,
@@ -472,8 +475,8 @@ class Context:
         own = np.result_type(np.int64, start, stop, step)
         wanted = held(own if dtype is None else dtype)
         layout = self._layout(length, wanted, partition, "C", parts)
-        node = ranges.arange(start, step, widened(wanted), layout)
-        return _as_type(Array(self._runtime, node), dtype)
+        values = ranges.arange(start, step, own if dtype is None else np.dtype(dtype), layout)
+        return Array(self._runtime, values)
 
     def permutation(
         self, n: int, *, seed: int, partition: Partition = "rows", parts: Parts | None = None
@@ -543,7 +546,7 @@ class Context:
         values = Array(self._runtime, creation.random(layout, widened(wanted), seed, dist))
         if dist == "uniform" and wanted in HALVES:  # which would round the largest up to 1
             values = values.clip(max=1 - float(ml_dtypes.finfo(wanted).epsneg))
-        return _as_type(values, dtype)
+        return values.astype(wanted, copy=False)
 
     def read(
         self,
@@ -561,6 +564,7 @@ class Context:
         skip_rows: int | None = None,
         encoding: str | None = None,
         empty_rows: Literal["skip", "nan"] | None = None,
+        totals: Literal["skip", "keep"] | None = None,
         dtype: DTypeLike | None = None,
         partition: Partition = "rows",
         order: Order | None = None,
@@ -578,7 +582,8 @@ class Context:
         A text file's first lines usually show how it is written. Where they do not, give
         `delimiter` (such as ";"), `decimal` ("." or ","), `thousands` (",", ".", " " or "'"),
         `header` (whether the first row holds names), `skip_rows` (the number of lines above the
-        table), `encoding` (such as "cp1252"; UTF-8 by default) or `empty_rows` ("skip" or "nan").
+        table), `encoding` (such as "cp1252"; UTF-8 by default), `empty_rows` ("skip" or "nan") or
+        `totals` ("skip" or "keep", for rows that may sum up the others).
 
         `partition`, `order` and `parts` say how it is cut into blocks, as in `asarray`.
 
@@ -599,19 +604,19 @@ class Context:
             "skip_rows": skip_rows,
             "encoding": encoding,
             "empty_rows": empty_rows,
+            "totals": totals,
         }
-        array = files.read(
+        return files.read(
             self._runtime,
             path,
             Selection(columns, exclude),
-            None if dtype is None else held(dtype),
+            None if dtype is None else np.dtype(dtype),
             options,
             lambda shape, kind, own: self._layout(
                 shape, kind, partition, order or own, parts, of_file=True
             ),
             widen,
         )
-        return _as_type(array, dtype)
 
     def read_labels(
         self,
@@ -666,6 +671,31 @@ class Context:
         table = files.read_keys(self._runtime, path, columns, options)
         return Keys(table, self.arange(table.height))
 
+    def read_stored(
+        self,
+        path: files.PathLike,
+        *,
+        columns: Columns | None = None,
+        exclude: Columns | None = None,
+        **options: Any,
+    ) -> tuple[Keys | None, Keys | None]:
+        """Opens what `read` does not keep of a table, as `index, stored`.
+
+        `index` is the pandas index or R's row names, unless `exclude` names it or `columns` is
+        given. `mg.write` writes it as an index again. `stored` is the Parquet columns that `read`
+        gives, each in its own type. Either is None if there is none. `options` are as in
+        `read_keys`.
+
+        >>> mg.write({"n": ctx.arange(2), "x": ctx.ones(2)}, "mixed.parquet", overwrite=True)
+        >>> index, stored = ctx.read_stored("mixed.parquet")
+        >>> index, stored.compute().to_pydict()
+        (None, {'n': [0, 1], 'x': [1.0, 1.0]})
+        """
+        self._runtime.check_open()
+        tables = files.read_stored(self._runtime, path, Selection(columns, exclude), options)
+        index, stored = (None if x is None else Keys(x, self.arange(x.height)) for x in tables)
+        return index, stored
+
     def askeys(self, values: Any) -> Keys:
         """`Keys` from a small frame or dict of columns, such as the names of classes.
 
@@ -696,11 +726,6 @@ class Context:
         default = self._runtime.file_parts if of_file else self._runtime.default_parts
         count = default(math.prod(sizes) * dtype.itemsize)
         return checked_layout(sizes, partition, parts, order, count)
-
-
-def _as_type(array: Array, dtype: DTypeLike | None) -> Array:
-    """For values that were made in a wider type than was asked for."""
-    return array if dtype is None else array.astype(dtype, copy=False)
 
 
 def _pool_size(size: int | float | str | None) -> Callable[[int], int | None]:

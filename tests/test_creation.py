@@ -50,7 +50,7 @@ def test_large_arrays_travel_whole(ctx):
 
 @pytest.mark.parametrize(
     ("given", "widened"),
-    [("f2", "f4"), (">f8", "f8"), ("i1", "i4"), ("u2", "i4"), ("u4", "i8"), ("u8", "f8")],
+    [("f2", "f4"), (">f8", "f8"), ("i1", "i4"), ("u2", "i4"), ("u4", "i8"), ("u8", "i8")],
 )
 def test_other_types_widen(embedded, given, widened):
     a = np.arange(6, dtype=given).reshape(3, 2)
@@ -76,7 +76,7 @@ def test_a_dask_array_is_computed_on_the_contexts_cluster(cluster):
 
 @pytest.mark.parametrize("value", [2**40, np.nan])
 def test_a_value_that_does_not_fit_the_dtype_is_refused(cpu, value):
-    with pytest.raises(mg.InvalidDataError, match=f"{value} does not fit int32"):
+    with pytest.raises(mg.InvalidDataError, match=f"{value}, which does not fit int32"):
         cpu.asarray([1, value], dtype=np.int32)
 
 
@@ -86,7 +86,6 @@ def test_a_value_that_does_not_fit_the_dtype_is_refused(cpu, value):
         (np.zeros((2, 2, 2)), mg.ShapeError, r"\(2, 2, 2\)"),
         (np.zeros(2, complex), TypeError, "complex128"),
         (["a"], TypeError, "U1"),
-        (np.ma.array([1.0], mask=[True]), mg.InvalidDataError, "filled"),
         (pd.DataFrame({"city": ["x"]}), TypeError, "'city'"),
     ],
 )

@@ -215,7 +215,7 @@ def test_parquet_values_that_a_float_could_change(cpu, tmp_path):
         pa.table({"id": [2**60 + 1], "price": [Decimal("1.15")]}), path := tmp_path / "x.parquet"
     )
     with pytest.raises(mg.InvalidDataError, match=f"'id' holds {2**60 + 1}"):
-        cpu.read(path)
+        cpu.read(path).compute()
     check(cpu.read(path, dtype=float), [[2.0**60, 1.15]], exact=True)
     check(cpu.read(path, columns="id"), [2**60 + 1], exact=True)
 
@@ -260,10 +260,10 @@ def test_overwriting_parquet_loses_no_other_table_and_no_row_labels(cpu, tmp_pat
     with pytest.raises(mg.InvalidDataError, match=r"with it .*train\.parquet"):
         mg.write(cpu.ones(3), tmp_path, overwrite=True)
     table.set_index(pd.date_range("2020", periods=2)).to_parquet(path := tmp_path / "t.parquet")
-    with pytest.raises(mg.InvalidDataError, match="index of timestamp"):
+    with pytest.raises(mg.InvalidDataError, match="has a pandas index"):
         mg.write(cpu.read(path), path, overwrite=True)
     (spark := tmp_path / "spark").mkdir()
-    table.set_index(pd.Index([7, 3])).to_parquet(spark / "part-00000-ab.snappy.parquet")
+    table.to_parquet(spark / "part-00000-ab.snappy.parquet")
     (spark / "_committed_12").touch()
     mg.write(cpu.read(spark) * 2, spark, overwrite=True)
     check(cpu.read(spark), [[1.0], [3]], exact=True)

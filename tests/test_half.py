@@ -78,16 +78,17 @@ def near_ties(half, source):
 @pytest.mark.parametrize("source", [np.float32, np.float64])
 def test_every_way_in_rounds_once_and_to_even(embedded, tmp_path, half, source):
     given, wanted = near_ties(half, source)
-    np.save(tmp_path / "a.npy", given)
     x = embedded.asarray(given)
+    for rounded in (x.astype(half), x.map_blocks(lambda block: block, dtype=half)):
+        same(rounded, wanted)
+    fits = np.isinf(given) == np.isinf(wanted)
+    np.save(tmp_path / "a.npy", given := given[fits])
     for rounded in (
-        x.astype(half),
-        x.map_blocks(lambda block: block, dtype=half),
         embedded.asarray(given, dtype=half.name),
         embedded.asarray(da.from_array(given), dtype=half),
         embedded.read(tmp_path / "a.npy", dtype=half),
     ):
-        same(rounded, wanted)
+        same(rounded, wanted[fits])
     same(embedded.asarray(wanted, dtype=half).astype(source), wanted.astype(source))
 
 

@@ -248,7 +248,7 @@ def test_a_table_of_fields(ctx, tmp_path, options):
 def test_a_field_that_float64_would_round(cpu, tmp_path):
     path = save_hdf5(tmp_path / "x.h5", np.array([(2**53 + 1, 0.5)], [("id", "i8"), ("a", "f8")]))
     with pytest.raises(mg.InvalidDataError, match=r"'id'.*would round"):
-        cpu.read(path)
+        cpu.read(path).compute()
     same(cpu.read(path, columns="id"), [2**53 + 1], np.int64)
     same(cpu.read(path, dtype="float64"), [[2**53, 0.5]])
 

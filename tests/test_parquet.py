@@ -133,7 +133,7 @@ def test_lists_of_other_things_are_named(cpu, path, cells):
 
 def test_integers_in_lists_that_a_float_would_round(cpu, path):
     with pytest.raises(mg.InvalidDataError, match="would round"):
-        cpu.read(save(path, e=[[1, 2**60 + 1]], a=[0.5]))
+        cpu.read(save(path, e=[[1, 2**60 + 1]], a=[0.5])).compute()
 
 
 def test_a_block_takes_only_its_row_groups_along(path):
@@ -186,8 +186,37 @@ def test_an_unnamed_index_is_left_out_when_the_metadata_is_gone(cpu, path):
     assert cpu.read(save(path, a=[1.0], __index_level_0__=[7])).columns == ("a",)
 
 
-def test_replacing_a_named_index_warns(cpu, path):
-    pd.DataFrame({"a": [1.0, 2, 3]}, INDEXES["integers"]).to_parquet(path)
-    with pytest.warns(UserWarning, match="index of int64, 'id'"):
-        mg.write(cpu.read(path, exclude="id") * 2, path, overwrite=True)
-    check(cpu.read(path), [[2.0], [4], [6]], exact=True)
+UNNAMED = {"ids": pd.Index([7, 3, 9]), "years": pd.RangeIndex(2000, 2003)}
+
+
+@pytest.mark.parametrize("name", [*INDEXES, *UNNAMED])
+@pytest.mark.parametrize("in_folder", [False, True])
+def test_replacing_a_table_keeps_its_index_or_is_refused(cpu, path, name, in_folder):
+    frame = pd.DataFrame({"a": [1.0, 2, 3]}, (INDEXES | UNNAMED)[name])
+    if in_folder:
+        path.mkdir()
+    frame.to_parquet(path / "part-0.parquet" if in_folder else path)
+    with pytest.raises(mg.InvalidDataError, match=r"pandas index.*would lose"):
+        mg.write(cpu.read(path) * 2, path, overwrite=True)
+    pd.testing.assert_frame_equal(pd.read_parquet(path), frame, check_freq=False)
+    index, _ = cpu.read_stored(path)
+    mg.write({index.columns[0]: index, None: cpu.read(path) * 2}, path, overwrite=True)
+    pd.testing.assert_frame_equal(pd.read_parquet(path), frame * 2, check_freq=False)
+
+
+@pytest.mark.parametrize("stored", [None, True])
+def test_an_index_that_only_counts_rows_may_be_replaced(cpu, path, stored):
+    path.mkdir()
+    frame = pd.DataFrame({"a": [1.0, 2, 3, 4]})
+    for number in (0, 2):
+        frame[number : number + 2].to_parquet(path / f"part-{number}.parquet", index=stored)
+    mg.write(cpu.read(path) * 2, path, overwrite=True)
+    pd.testing.assert_frame_equal(pd.read_parquet(path), frame * 2)
+
+
+def test_an_index_in_a_later_part_is_noticed(cpu, path):
+    path.mkdir()
+    save(path / "part-0.parquet", a=[1.0])
+    pd.DataFrame({"a": [1.0, 2, 3]}, INDEXES["text"]).to_parquet(path / "part-1.parquet")
+    with pytest.raises(mg.InvalidDataError, match="pandas index, 'id'"):
+        mg.write(cpu.read(path), path, overwrite=True)

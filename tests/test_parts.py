@@ -191,7 +191,7 @@ def test_columns_are_matched_by_name_and_take_a_common_type(cpu, tmp_path):
     check(cpu.read(tmp_path), [[1, 1], [2.5, np.nan]], exact=True)
     save(tmp_path / "2.parquet", a=[2**60 + 1], b=[0])
     with pytest.raises(mg.InvalidDataError, match="would round"):
-        cpu.read(tmp_path)
+        cpu.read(tmp_path).compute()
 
 
 def save_hdf5(path, values):

@@ -120,8 +120,11 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def imported(self, array: Any) -> Block:
-        """A GPU array of another library as one of ours, ordered after the work that fills it."""
+    def imported(self, array: Any, wanted: DType | None = None) -> Block:
+        """A GPU array of another library as one of ours, ordered after the work that fills it.
+
+        Its values must fit the type that is `wanted` of them, or else the one that holds its own.
+        """
         raise NotImplementedError
 
     def exported(self, block: Block) -> Block:

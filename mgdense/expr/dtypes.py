@@ -14,6 +14,8 @@ HostArray = NDArray[Any]
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+UINT64: DType = np.dtype(np.uint64)
+"""Held as int64, which must be checked to fit."""
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 """Its `kind` is "V", not "f"."""
@@ -42,11 +44,11 @@ TYPES = {
     for record in (
         ElementType(BOOL, INT64, INT64, FLOAT64, False, "bool", ("b1",)),
         ElementType(INT32, INT32, INT64, FLOAT64, False, "int", ("i1", "i2", "i4", "u1", "u2")),
-        ElementType(INT64, INT64, INT64, FLOAT64, False, "i64", ("i8", "u4")),
+        ElementType(INT64, INT64, INT64, FLOAT64, False, "i64", ("i8", "u4", "u8")),
         ElementType(FLOAT16, FLOAT32, FLOAT64, FLOAT32, True, "Half", ()),
         ElementType(BFLOAT16, FLOAT32, FLOAT64, FLOAT32, True, "BFloat16", ()),
         ElementType(FLOAT32, FLOAT32, FLOAT64, FLOAT32, True, "float", ("f2", "bfloat16", "f4")),
-        ElementType(FLOAT64, FLOAT64, FLOAT64, FLOAT64, True, "double", ("f8", "u8")),
+        ElementType(FLOAT64, FLOAT64, FLOAT64, FLOAT64, True, "double", ("f8",)),
     )
 }
 _WIDENED = {code: record.storage for record in TYPES.values() for code in record.holds}

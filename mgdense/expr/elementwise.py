@@ -90,7 +90,6 @@ _NARROW_INTEGERS = {
     "uint8": "unsigned char",
     "uint16": "unsigned short",
     "uint32": "unsigned",
-    "uint64": "u64",
 }
 
 FUNCTIONS: dict[str, Function] = {

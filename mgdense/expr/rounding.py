@@ -9,7 +9,7 @@ columns of a matrix, or the one column that a vector is.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,18 @@ import ml_dtypes
 import numpy as np
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import BFLOAT16, BOOL, FLOAT64, INT64, DType, HostArray, as_type
+from mgdense.expr.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT64,
+    UINT64,
+    DType,
+    HostArray,
+    as_type,
+    held,
+)
 
 EXACT = 2**53
 """float64 holds every integer of up to this size."""
@@ -26,23 +37,31 @@ EXACT = 2**53
 Names = Sequence[Any] | None
 
 
-def common_type(dtypes: Iterable[DType]) -> DType:
-    """The type of columns or parts side by side. Unlike NumPy's, it keeps integers integers."""
+def accepts_rounding(wanted: DType | None) -> bool:
+    """Whether a user's `dtype=` asks for integers to be rounded."""
+    return wanted is not None and wanted.kind not in "iu"
+
+
+def common_type(dtypes: Iterable[DType], may_round: bool = False) -> DType:
+    """The type of columns or parts side by side. NumPy's is float64 for int64 with uint64."""
     own = set(dtypes)
     common: DType = np.result_type(BOOL, *own) if own else FLOAT64
-    return INT64 if common.kind == "f" and all(x.kind in "biu" for x in own) else common
+    are_whole = bool(own) and all(x.kind in "biu" for x in own)
+    return INT64 if common.kind == "f" and are_whole and not may_round else common
 
 
 def converted(
     values: HostArray, dtype: DType, holder: object, columns: Names = None, *, asked: bool
 ) -> HostArray:
-    """`values` as `dtype`, which the user `asked` for or which was chosen for them."""
+    """`values` as an array of `dtype` holds them. The user `asked` for that type, or did not."""
     if dtype.kind in "iu":
         check_range(values, dtype, holder, columns)
+        if dtype == UINT64:
+            check_range(values, INT64, holder, columns)
     elif not asked:
         check_exact(values, holder, columns)
     with np.errstate(over="ignore"):
-        result = as_type(values, dtype)
+        result = as_type(values, held(dtype))
     if _is_real(dtype) and can_fail(values.dtype, dtype, asked=True):
         infinite = np.isinf(result)
         if infinite.any() and (infinite := infinite & np.isfinite(values)).any():
@@ -55,8 +74,28 @@ def can_fail(own: DType, dtype: DType, *, asked: bool) -> bool:
     if own.kind == "b" or dtype.kind == "b":
         return False
     if dtype.kind in "iu":
-        return not np.can_cast(own, dtype)
+        return not (np.can_cast(own, dtype) and np.can_cast(own, held(dtype)))
     return _largest(own) > _largest(dtype) or (not asked and _has_long_integers(own))
+
+
+def check_fits(array: Any, dtype: DType, holder: object) -> None:
+    """As `converted` checks for a type that was asked for, with `array` left on its device."""
+    if not array.size or not can_fail(array.dtype, dtype, asked=True):
+        return
+    array = array.astype(FLOAT32) if array.dtype in HALVES else array
+    extremes = np.array([array.min().item(), array.max().item()], array.dtype)
+    if _is_real(dtype) and not np.isfinite(extremes).all():
+        check_fits(np.where(np.isfinite(array), array, 0), dtype, holder)
+    else:
+        converted(extremes, dtype, holder, asked=True)
+
+
+def check_whole(own: DType, dtype: DType, holder: object) -> None:
+    """Refuses at the call to read reals as integers, where the client does not see them."""
+    if dtype.kind in "iu" and own.kind not in "biu":
+        raise InvalidDataError(
+            f"{holder} holds {own}, which dtype={dtype} may not fit; leave it out, and use astype"
+        )
 
 
 def check_exact(values: HostArray, holder: object, columns: Names = None) -> None:
@@ -94,6 +133,16 @@ def suspects(reals: HostArray) -> HostArray | None:
     return flags
 
 
+def check_originals(
+    reals: HostArray, originals: Callable[[HostArray], Iterable[Any]], holder: object, column: Any
+) -> None:
+    """Refuses `reals` if they round any of the numbers that `originals` gives for some flags."""
+    if (flags := suspects(reals)) is not None:
+        for number in originals(flags):
+            if is_rounded(number):
+                raise would_round(holder, column, number)
+
+
 def is_rounded(number: int | Decimal | str) -> bool:
     """Whether float64 would change a number's digits before the point."""
     exact = Decimal(number)
@@ -109,7 +158,7 @@ def would_round(holder: object, column: Any, value: object) -> InvalidDataError:
 
 def out_of_range(holder: object, column: Any, value: Any, dtype: DType) -> InvalidDataError:
     remedy = "use a wider dtype"
-    if dtype.kind in "iu" and not np.isfinite(float(value)):
+    if dtype.kind in "iu" and not Decimal(str(value)).is_finite():
         remedy = "use a real dtype, such as float64"
     elif dtype == INT64:
         remedy = _remedies(holder, column)
@@ -143,11 +192,11 @@ def _first(values: HostArray, cells: HostArray, columns: Names) -> tuple[Any, An
     """The column and the value of the first flagged cell."""
     index = np.unravel_index(np.argmax(cells), cells.shape)
     column = columns[index[1] if values.ndim == 2 else 0] if columns else None
-    return column, values[index]
+    return column, values[index].item()
 
 
 def _is_real(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or dtype in HALVES
 
 
 def _has_long_integers(dtype: DType) -> bool:

@@ -6,108 +6,125 @@ import base64
 import math
 import posixpath
 import struct
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, DType, HostArray
-from mgdense.io.source import FileSource
-from mgdense.layout import Box, Order
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, HostArray
+from mgdense.io.converting import ConvertedSource
+from mgdense.io.source import DerivedSource, FileSource, values_in
+from mgdense.layout import Box
 
 Attributes = Mapping[str, Any]
 
 _PACKING = ("scale_factor", "add_offset")
 _MARKS = ("_FillValue", "missing_value")
 NAMING_OTHERS = ("coordinates", "bounds", "climatology", "grid_mapping")
-DECODED_BY = (*_PACKING, *_MARKS, "_Unsigned", "dtype")
+DECODED_BY = (*_PACKING, *_MARKS, "_Unsigned", "dtype", "units")
+VALID_RANGE = ("valid_range", "valid_min", "valid_max")
+DEFAULT_FILL = "netCDF's default fill value"
+"""Among the attributes, a mark that holds although the array does not declare it."""
 
 
 @dataclass(frozen=True)
-class DecodedSource(FileSource):
-    stored: FileSource
+class DecodedSource(DerivedSource):
     meant: DType
     """The stored type, with the sign that `_Unsigned` gives it."""
-    marks: tuple[Any, ...] = ()
-    scale: float = 1
-    offset: float = 0
-
-    @property
-    def piece_order(self) -> Order:
-        return self.stored.piece_order
-
-    @property
-    def seekable(self) -> bool:
-        return self.stored.seekable
-
-    @property
-    def selected(self) -> bool:
-        return self.stored.selected
-
-    def within(self, box: Box) -> DecodedSource:
-        return replace(self, stored=self.stored.within(box))
-
-    def check(self, box: Box) -> None:
-        self.stored.check(box)
-
-    def reading(self, box: Box) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self.stored.reading(box)
-
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return self.stored.pieces(box, most)
+    marks: tuple[Any, ...]
+    valid: tuple[Any, Any]
+    """The least and the greatest value that is not missing, each None if there is no bound."""
+    scale: float
+    offset: float
 
     def fill(self, box: Box, out: HostArray) -> None:
-        stored = np.empty(out.shape, self.stored.dtype.newbyteorder("="), self.piece_order)
-        self.stored.read_into(box, stored)
-        stored = stored.view(self.meant)
-        missing = [stored == mark for mark in self.marks]
+        stored = values_in(self.stored, box).view(self.meant)
+        if (missing := self._missing(stored)) is not None:
+            if self.dtype.kind != "f":
+                raise InvalidDataError(
+                    f"{self.stamp.path} holds {stored[missing][0]}, which marks a missing cell, "
+                    f"and {self.meant} has no NaN; read such cells as NaN with dtype='float64' "
+                    "(--dtype float64), or as stored with decode=False (--no-decode)"
+                )
+            stored[missing] = 0  # a mark may be too long for a real, or overflow when it is scaled
+        if self.dtype.kind == "f" and not self.may_round:
+            rounding.check_exact(stored, self.stamp.path)
         values = stored.astype(self.dtype, copy=False)
-        for cells in missing:  # first, since a mark may overflow when it is scaled
-            np.copyto(values, np.nan, where=cells)
+        if missing is not None:
+            np.copyto(values, np.nan, where=missing)
         if self.scale != 1:
             values *= self.scale
         if self.offset:
             values += self.offset
         out[...] = values
 
+    def _missing(self, stored: HostArray) -> HostArray | None:
+        tests = [(np.equal, mark) for mark in self.marks]
+        tests += zip((np.less, np.greater), self.valid, strict=True)  # type: ignore[arg-type]
+        flags = [test(stored, value) for test, value in tests if value is not None]
+        found = [cells for cells in flags if cells.any()]
+        return reduce(np.logical_or, found) if found else None
 
-def decoded(source: FileSource, attributes: Attributes) -> FileSource:
-    """`source` as its attributes mean it, in the type that xarray gives unless that would round."""
+
+def decoded(source: FileSource, attributes: Attributes, wanted: DType | None) -> FileSource:
+    """`source` as its attributes mean it, in the type that xarray gives unless that would round.
+
+    So integers stay integers unless they are packed or declare a mark, or a real type is `wanted`.
+    """
     stored = meant = source.dtype.newbyteorder("=")
     if stored.kind == "b":
         return source
     if text(attributes.get("dtype")) == "bool":
-        return converted(source, BOOL)
+        return ConvertedSource.of(source, BOOL, may_round=True)
     sign = {"true": "u", "false": "i"}.get(text(attributes.get("_Unsigned")).lower())
     if sign and stored.kind in "iu":
         meant = np.dtype(f"{sign}{stored.itemsize}")
-    given = [x for name in _MARKS for x in _numbers(attributes.get(name, ()))]
-    marks = {held for mark in given if (held := _as_held(mark, stored, meant)) is not None}
+
+    def cells(*names: str) -> list[Any]:
+        given = (x for name in names for x in _numbers(attributes.get(name, ())))
+        return [_as_held(value, stored, meant) for value in given]
+
     packing = {name: _factor(source, name, attributes) for name in _PACKING if name in attributes}
-    if not marks and not packing:
-        return source if meant == stored else DecodedSource(*_facts(source, meant), source, meant)
-    single = not packing or (
-        "scale_factor" in packing and all(x.dtype == FLOAT32 for x in packing.values())
+    declared = {*cells(*_MARKS)} - {None}
+    marks = {*declared, *cells(DEFAULT_FILL), _no_time(attributes, meant)} - {None}
+    valid = (None, None) if packing and _is_unpacked(attributes, stored) else _valid(cells)
+    if meant == stored and not marks and not packing and all(x is None for x in valid):
+        return source
+    dtype, may_round = meant, rounding.accepts_rounding(wanted)
+    if packing or may_round or stored.kind == "f" or (declared and wanted is None):
+        single = not packing or (
+            "scale_factor" in packing and all(x.dtype == FLOAT32 for x in packing.values())
+        )
+        dtype = FLOAT32 if single and np.can_cast(meant, FLOAT32) else FLOAT64
+    scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
+    return DecodedSource.of(
+        source, dtype, meant, tuple(marks), valid, scale, offset, may_round=may_round
     )
-    return DecodedSource(
-        *_facts(source, FLOAT32 if single and np.can_cast(meant, FLOAT32) else FLOAT64),
-        source,
-        meant,
-        tuple(marks),
-        float(packing.get("scale_factor", 1)),
-        float(packing.get("add_offset", 0)),
-    )
 
 
-def converted(source: FileSource, dtype: DType) -> DecodedSource:
-    return DecodedSource(*_facts(source, dtype), source, source.dtype.newbyteorder("="))
+def _valid(cells: Callable[[str], list[Any]]) -> tuple[Any, Any]:
+    """As in netCDF4, a bound that the stored type cannot hold is ignored."""
+    both, *each = map(cells, VALID_RANGE)
+    if len(both) != 2 or any(x is None for x in both):
+        both = [found[0] if len(found) == 1 else None for found in each]
+    return both[0], both[1]
 
 
-def _facts(source: FileSource, dtype: DType) -> tuple[Any, Any, DType, Order, Any]:
-    return source.stamp, source.shape, dtype, source.order, source.columns
+def _is_unpacked(attributes: Attributes, stored: DType) -> bool:
+    """Whether the valid range of packed integers is in reals, and so not one of stored values."""
+    bounds = (x for name in VALID_RANGE for x in _numbers(attributes.get(name, ())))
+    return stored.kind != "f" and any(x.dtype.kind == "f" for x in bounds)
+
+
+def _no_time(attributes: Attributes, meant: DType) -> Any:
+    """NumPy's NaT, which xarray writes with no `_FillValue`."""
+    is_time = " since " in text(attributes.get("units")) or "time" in text(attributes.get("dtype"))
+    return INT64.type(np.iinfo(INT64).min) if is_time and meant == INT64 else None
 
 
 def text(attribute: Any) -> str:

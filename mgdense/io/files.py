@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,12 +19,13 @@ from mgdense.expr.dtypes import FLOAT64, DType, HostArray, held, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Read
 from mgdense.handle import unwrapped
-from mgdense.io.formats import HDF5, NPY, NPZ, PARQUET, TEXT
+from mgdense.io.converting import as_wanted
+from mgdense.io.formats import HDF5, PARQUET, TEXT
 from mgdense.io.parts.listing import Found, find
 from mgdense.io.selection import Columns, Selection, numbered
 from mgdense.io.source import FileSource, Stamp
 from mgdense.layout import Layout, Order, Shape, resized
-from mgdense.ops import creation, views
+from mgdense.ops import views
 from mgdense.runtime.base import Runtime
 
 if TYPE_CHECKING:
@@ -61,8 +64,8 @@ def _opened(
 
         return open_parts(runtime, found, selection, dtype, given, entry)
     if found.format in (PARQUET, TEXT, HDF5):
-        given |= {"selection": selection} | ({"dtype": dtype} if entry == "open_source" else {})
-    if found.format in (NPY, NPZ):
+        given["selection"] = selection
+    if entry == "open_source":
         given["dtype"] = dtype
     if found.format is TEXT:
         given["runtime"] = runtime
@@ -81,11 +84,14 @@ def read(
     widen: bool,
 ) -> Array:
     found = find(full := absolute(path), options.get("format"))
-    source, kind = _opened(runtime, found, selection, dtype, options), found.format
-    wanted = (widened if widen else held)(source.dtype) if dtype is None else dtype
-    creation.check_fits(source.dtype, wanted, full)
+    kept, kind = None if dtype is None else held(dtype), found.format
+    source = _opened(runtime, found, selection, kept, options)
+    if count := source.rows_left_out:
+        logging.getLogger("mgdense.read").info("%s: %d rows are left out", full, count)
+    wanted = (widened if widen else held)(source.dtype) if kept is None else kept
+    values = partial(as_wanted, source, wanted if dtype is None else dtype, dtype is not None)
     if found.parts or kind in (PARQUET, TEXT) or source.selected or selection.everything:
-        node = Node(place(source.shape, wanted, source.order), wanted, Read((), source))
+        node = Node(place(source.shape, wanted, source.order), wanted, Read((), values()))
         if kind is TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
             node = evaluator.persist(runtime, node)
         return Array(runtime, node, source.columns)
@@ -98,7 +104,7 @@ def read(
     rows = layout.parts if layout.axis == 0 else source.shape[:1]
     whole = Array(
         runtime,
-        Node(Layout(source.shape, 0, rows, source.order), wanted, Read((), source)),
+        Node(Layout(source.shape, 0, rows, source.order), wanted, Read((), values(picks))),
         source.columns,
     )
     picked = whole[:, picks[0] if selection.vector else picks]
@@ -134,13 +140,28 @@ def read_labels(
 def read_keys(
     runtime: Runtime, path: PathLike, columns: Columns, options: dict[str, Any]
 ) -> KeyTable:
-    from mgdense.io.keys.opening import file_table
-
     wanted: Any = columns if np.ndim(columns) else [columns]
     if columns is None or not len(wanted):
         raise InvalidDataError(f"read_keys needs the names or numbers of columns, got {columns!r}")
     found = find(full := absolute(path), options.get("format"))
     if found.format not in (PARQUET, TEXT):
         raise InvalidDataError(f"{full}: keys are read only from CSV and Parquet; convert it")
-    selection = Selection(wanted, None)
-    return file_table(full, _opened(runtime, found, selection, FLOAT64, options, "open_keys"))
+    return _keys(runtime, found, options, Selection(wanted, None))
+
+
+def _keys(
+    runtime: Runtime, found: Found, options: dict[str, Any], selection: Selection
+) -> KeyTable:
+    from mgdense.io.keys.opening import file_table
+
+    return file_table(found.path, _opened(runtime, found, selection, FLOAT64, options, "open_keys"))
+
+
+def read_stored(
+    runtime: Runtime, path: PathLike, selection: Selection, options: dict[str, Any]
+) -> tuple[KeyTable | None, KeyTable | None]:
+    from mgdense.io.keys.stored import stored_tables
+
+    found = find(absolute(path), options.get("format"))
+    given = given_options(found.path, found.format.options, options)
+    return stored_tables(found, selection, given, partial(_keys, runtime, found, options))

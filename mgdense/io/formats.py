@@ -15,7 +15,17 @@ class Format(NamedTuple):
 
 
 TEXT = Format(
-    "text", ("delimiter", "decimal", "thousands", "header", "skip_rows", "encoding", "empty_rows")
+    "text",
+    (
+        "delimiter",
+        "decimal",
+        "thousands",
+        "header",
+        "skip_rows",
+        "encoding",
+        "empty_rows",
+        "totals",
+    ),
 )
 NPY = Format("npy")
 NPZ = Format("npz", ("dataset",))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,9 +15,11 @@ import numpy as np
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import BOOL, DType
 from mgdense.io import matlab
-from mgdense.io.conventions import DECODED_BY, converted, decoded, text
+from mgdense.io.conventions import DECODED_BY, DEFAULT_FILL, VALID_RANGE, decoded, text
+from mgdense.io.converting import ConvertedSource
 from mgdense.io.draft import Prepared, Request
-from mgdense.io.hdf5_access import check_can_follow_links, flushed_members, is_being_written, using
+from mgdense.io.hdf5_access import flushed_members, is_being_written, using
+from mgdense.io.hdf5_links import Links, links_of
 from mgdense.io.hdf5_members import attribute, chosen, netcdf_shape
 from mgdense.io.hdf5_sources import Hdf5Source, PaddedSource, open_table
 from mgdense.io.raw import RawSink, RawSource
@@ -28,8 +29,12 @@ from mgdense.io.stamp import Stamp
 from mgdense.layout import Order, by_rows
 
 _EVERYTHING = Selection(None, None)
-_NETCDF_UNWRITTEN = 9.969209968386869e36
-"""What netCDF leaves in a real variable that has no `_FillValue`."""
+_NETCDF_FILLS = {
+    **dict.fromkeys(("f4", "f8"), 9.969209968386869e36),
+    **{"i2": -32767, "i4": -2147483647, "i8": -9223372036854775806},
+    **{"u2": 65535, "u4": 4294967295, "u8": 18446744073709551614},
+}
+"""What netCDF writes for a missing cell of a variable with no `_FillValue`. Bytes have none."""
 _OTHER_FORMATS = {
     b"CDF": "is netCDF-3, and only netCDF-4 is read; convert it with `nccopy -k nc4 OLD NEW`",
     b"\x0e\x03\x13\x01": "is HDF4, and only HDF5 is read; convert it with `h4toh5 OLD NEW`",
@@ -55,7 +60,7 @@ def open_source(
 
     def source_in(file: Any) -> FileSource:
         name, found = chosen(path, file, dataset)
-        linked = _linked(path, name, file, found)
+        linked = links_of(path, name, file, found)
         flushed = Stamp.of(path)
         if decode and (from_matlab or "MATLAB_class" in found.attrs):
             return _matlab_array(flushed, name, found, linked)
@@ -66,7 +71,7 @@ def open_source(
             if found.dtype.names
             else _array(flushed, name, found, linked, "C")
         )
-        return decoded(source, _conventions(found)) if decode else source
+        return decoded(source, _conventions(path, found), dtype) if decode else source
 
     with library_errors(path, Hdf5Source.kind), _writer_blamed(path):
         return using(path, source_in)
@@ -85,44 +90,40 @@ def _writer_blamed(path: Path) -> Iterator[None]:
         raise
 
 
-def _conventions(found: Any) -> dict[str, Any]:
-    known = {name: value for name in DECODED_BY if (value := attribute(found, name)) is not None}
-    if found.dtype.kind == "f" and float(found.fillvalue) == _NETCDF_UNWRITTEN:
-        known.setdefault("_FillValue", _NETCDF_UNWRITTEN)
+def _conventions(path: Path, found: Any) -> dict[str, Any]:
+    names = (*DECODED_BY, *VALID_RANGE)
+    known = {name: value for name in names if (value := attribute(found, name)) is not None}
+    if "_FillValue" not in known and (fill := _default_fill(path, found)) is not None:
+        known[DEFAULT_FILL] = fill
     return known
 
 
-def _linked(path: Path, name: str, file: Any, found: Any) -> tuple[Stamp, ...]:
-    """The other files that hold a dataset's values, flushed."""
-    home = Path(os.fsdecode(found.file.filename)).absolute() if found.file != file else path
-    others = {home}
-    if isinstance(found, h5py.Dataset) and found.is_virtual:
-        others |= {home.parent / x.file_name for x in found.virtual_sources() if x.file_name != "."}
-    for other in (others := others - {path}):
-        check_can_follow_links(path, file)
-        if not other.exists():
-            raise InvalidDataError(f"{path}: {name!r} needs the missing file {other}")
-        using(other, flushed_members)
-    # HDF5 looks for a dataset's raw files from the working directory.
-    raw = {Path(name).absolute() for name, *_ in getattr(found, "external", None) or ()}
-    return tuple(map(Stamp.of, sorted(others | set(filter(Path.exists, raw)))))
+def _default_fill(path: Path, found: Any) -> float | None:
+    if (fill := _NETCDF_FILLS.get(found.dtype.str[1:])) is None:
+        return None
+    is_netcdf = "_NCProperties" in found.file.attrs or path.suffix.lower() in (".nc", ".nc4")
+    is_filled = found.fillvalue.item() == fill  # the only sign that an old version leaves
+    has_sign = is_filled and (found.dtype.kind == "f" or "DIMENSION_LIST" in found.attrs)
+    return fill if is_netcdf or has_sign else None
 
 
-def _array(
-    stamp: Stamp, name: str, found: Any, linked: tuple[Stamp, ...], order: Order
-) -> FileSource:
+def _array(stamp: Stamp, name: str, found: Any, linked: Links, order: Order) -> FileSource:
     shape = found.shape[::-1] if order == "F" else netcdf_shape(found)
     facts = (stamp, shape, found.dtype, order, stored_names(found.attrs.get("columns"), shape))
     if order == "C" and shape != found.shape:
         return PaddedSource(*facts, name, found.chunks, linked, found.fillvalue)
     # Behind a user block, a dataset that was never written has an offset all the same.
     offset = found.id.get_offset() if found.id.get_storage_size() and not found.external else None
-    if offset is not None and not linked and found.id.get_type() == h5py.h5t.py_create(found.dtype):
+    if (
+        offset is not None
+        and not linked.stamps
+        and found.id.get_type() == h5py.h5t.py_create(found.dtype)
+    ):
         return RawSource(*facts, offset)
     return Hdf5Source(*facts, name, found.chunks, linked)
 
 
-def _matlab_array(stamp: Stamp, name: str, found: Any, linked: tuple[Stamp, ...]) -> FileSource:
+def _matlab_array(stamp: Stamp, name: str, found: Any, linked: Links) -> FileSource:
     matlab_class = text(attribute(found, "MATLAB_class")) or "double"
     if isinstance(found, h5py.Group):
         matlab_class = "sparse"
@@ -133,7 +134,7 @@ def _matlab_array(stamp: Stamp, name: str, found: Any, linked: tuple[Stamp, ...]
         shape = tuple(found[()].ravel().tolist())
         return Hdf5Source(stamp, shape, dtype, "F", None, name, None, linked)
     source = _array(stamp, name, found, linked, "F")
-    return converted(source, BOOL) if dtype == BOOL else source
+    return ConvertedSource.of(source, BOOL, may_round=True) if dtype == BOOL else source
 
 
 def prepare(request: Request, dataset: str | None = None) -> Prepared:

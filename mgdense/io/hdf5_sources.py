@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.expr.dtypes import FLOAT64, DType, HostArray, widened
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import DType, HostArray
 from mgdense.io.hdf5_access import check_can_follow_links, using
-from mgdense.io.selection import Selection, how_to_exclude, too_many_digits
+from mgdense.io.hdf5_links import Links
+from mgdense.io.selection import Selection, how_to_exclude
 from mgdense.io.source import FileSource, chunk_pieces, row_strips
 from mgdense.io.stamp import Stamp
 from mgdense.layout import Box, Shape, as_slice
-
-_SAMPLED_ROWS = 400
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Hdf5Source(FileSource):
     dataset: str
     chunks: Shape | None
     """As in the dataset."""
-    linked: tuple[Stamp, ...]
+    linked: Links
     """The other files that hold its values."""
 
     kind = "an HDF5 file"
 
     def stamps(self, box: Box) -> Sequence[Stamp]:
-        return [self.stamp, *self.linked]
+        return [self.stamp, *self.linked.stamps]
 
     def pieces(self, box: Box, most: int) -> list[Box]:
         if not self.chunks:
@@ -48,9 +48,9 @@ class Hdf5Source(FileSource):
 
     def _read(self, index: tuple[slice, ...], fields: list[str] | None = None) -> Any:
         def read(file: Any) -> Any:
-            if self.linked:
+            if self.linked.stamps:
                 check_can_follow_links(self.stamp.path, file)
-            found = file[self.dataset]
+            found = self.linked.opened(file, self.dataset)
             found.file.flush()  # so that a later write by this process shows in the stamp
             return (found.fields(fields) if fields else found)[index]
 
@@ -105,7 +105,9 @@ class FieldSource(Hdf5Source):
         picks, matrix = [self.picks[j] for j in cols], out if out.ndim == 2 else out[:, None]
         records = self._read((as_slice(rows),), list({pick.steps[0]: None for pick in picks}))
         for number, pick in enumerate(picks):
-            matrix[:, number] = pick.of(records)
+            matrix[:, number] = rounding.converted(
+                pick.of(records), self.dtype, self.stamp.path, [pick.name], asked=self.may_round
+            )
 
 
 def _columns(dtype: DType, name: str = "", steps: tuple[Any, ...] = ()) -> Iterator[_Column]:
@@ -134,7 +136,7 @@ def open_table(
     stamp: Stamp,
     name: str,
     found: Any,
-    linked: tuple[Stamp, ...],
+    linked: Links,
     selection: Selection,
     dtype: DType | None,
 ) -> FieldSource:
@@ -153,12 +155,8 @@ def open_table(
             f"{path}: the column {odd[0].name!r} holds {odd[0].dtype}, not real numbers; "
             + how_to_exclude(*(x.name for x in odd))
         )
-    common = np.result_type(*{x.dtype for x in picks} or [FLOAT64]).newbyteorder("=")
-    if dtype is None and widened(common).kind == "f":
-        for pick in (x for x in picks if x.dtype.kind in "iu" and x.dtype.itemsize == 8):
-            for value in pick.of(found.fields([pick.steps[0]])[:_SAMPLED_ROWS]).tolist():
-                if value != float(value):
-                    raise too_many_digits(path, pick.name, value)
+    may_round = rounding.accepts_rounding(dtype)
+    common = rounding.common_type((x.dtype for x in picks), may_round).newbyteorder("=")
     return FieldSource(
         stamp,
         (len(found), len(picks))[: 2 - selection.vector],
@@ -170,4 +168,5 @@ def open_table(
         linked,
         tuple(picks),
         found.dtype.itemsize,
+        may_round=may_round,
     )

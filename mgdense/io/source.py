@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from mgdense.errors import InvalidDataError, MgdenseError, ShapeError
-from mgdense.expr.dtypes import HALVES, DType, HostArray, as_type, widened
+from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.expr.files import SourceUnseen
 from mgdense.io.stamp import Stamp as Stamp
 from mgdense.io.stamp import unchanged
@@ -38,6 +38,8 @@ class FileSource:
     dtype: DType
     order: Order
     columns: tuple[str, ...] | None
+    may_round: bool = field(default=False, kw_only=True)
+    """Whether the user asked for a real type, and so accepts that integers are rounded."""
 
     kind: ClassVar[str]
 
@@ -70,6 +72,11 @@ class FileSource:
         """Whether an HDF5 dataset's source holds only the columns that were asked for."""
         return False
 
+    @property
+    def rows_left_out(self) -> int:
+        """The file's totals and empty rows that are not read."""
+        return 0
+
     def within(self, box: Box) -> FileSource:
         return self
 
@@ -92,15 +99,54 @@ class FileSource:
     def read_into(self, box: Box, out: HostArray) -> None:
         flips: Any = (*(slice(None, None, 1 if span.step > 0 else -1) for span in box), ...)
         ascending = tuple(span[flip] for span, flip in zip(box, flips, strict=False))
-        if out.dtype in HALVES and out.dtype != self.dtype:  # rounded here, a piece at a time
-            self.fill(ascending, stored := np.empty(out.shape, self.dtype, self.piece_order))
-            out[flips] = as_type(stored, out.dtype)
-        else:
-            self.fill(ascending, out[flips])
+        self.fill(ascending, out[flips])
 
     def fill(self, box: Box, out: HostArray) -> None:
         """As `read_into`, for a box with no negative step."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class DerivedSource(FileSource):
+    """Values that follow from another source's, cell by cell."""
+
+    stored: FileSource
+
+    @classmethod
+    def of(cls, stored: FileSource, dtype: DType, *own: Any, **named: Any) -> Self:
+        facts = stored.stamp, stored.shape, dtype, stored.order, stored.columns
+        return cls(*facts, stored, *own, **named)
+
+    @property
+    def piece_order(self) -> Order:
+        return self.stored.piece_order
+
+    @property
+    def seekable(self) -> bool:
+        return self.stored.seekable
+
+    @property
+    def selected(self) -> bool:
+        return self.stored.selected
+
+    def within(self, box: Box) -> Self:
+        return replace(self, stored=self.stored.within(box))
+
+    def check(self, box: Box) -> None:
+        self.stored.check(box)
+
+    def reading(self, box: Box) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self.stored.reading(box)
+
+    def pieces(self, box: Box, most: int) -> list[Box]:
+        return self.stored.pieces(box, most)
+
+
+def values_in(source: FileSource, box: Box) -> HostArray:
+    """In the source's own type."""
+    values = np.empty(box_shape(box), source.dtype.newbyteorder("="), source.piece_order)
+    source.read_into(box, values)
+    return values
 
 
 def cut_at(span: range, edges: Sequence[int]) -> list[range]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from mgdense.expr.dtypes import HostArray, widened
 from mgdense.io.source import FileSource, cut_at
 from mgdense.layout import Box, Order, as_slice, box_shape, spans
+from mgdense.ops.frames import arrow_as
 
 _TRANSPOSED = 1 << 17  # elements that stay in cache
 
@@ -43,14 +44,12 @@ class TableSource(FileSource):
         real = self.dtype.kind == "f"
         own = widened(self.dtype) if real else self.dtype  # Arrow has no NaN for a float16 null
         kind = pa.from_numpy_dtype(own) if own.kind != "b" else pa.uint8()
-        if set(table.schema.types) != {kind}:
-            # A direct cast of a decimal is not always the nearest float.
+        if set(table.schema.types) != {kind} or not real:
             columns = [
-                x.cast(pa.string()) if pa.types.is_decimal(x.type) else x for x in table.columns
+                arrow_as(column, kind, self.stamp.path, name, self.may_round)
+                for name, column in zip(table.column_names, table.columns, strict=True)
             ]
-            table = pa.Table.from_arrays(columns, table.column_names).cast(
-                pa.schema([(name, kind) for name in table.column_names]), safe=False
-            )
+            table = pa.Table.from_arrays(columns, table.column_names)
         (batch,) = table.combine_chunks().to_batches()
         matrix = out[(..., *[None] * (2 - out.ndim))]
         by_rows = abs(matrix.strides[0]) > abs(matrix.strides[1])

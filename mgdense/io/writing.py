@@ -140,11 +140,14 @@ def _unrounded(runtime: Runtime, name: str | None, value: Any) -> Any:
     if isinstance(value, Array | Keys):
         return value
     kind = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else None
-    if kind is not None and kind.kind in "biufV" and kind != np.uint64:
+    if (
+        kind is not None
+        and kind.kind in "biufV"
+        and kind != np.uint64
+        and not np.ma.is_masked(value)
+    ):
         return value
     if np.ndim(value) != 1:
-        if kind == np.uint64:
-            raise TypeError(f"{name!r} is a uint64 matrix, which would round; give each column")
         return value
     from mgdense.io.keys.opening import held_table
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,8 +19,8 @@ from zarr.abc.store import Store
 from zarr.storage import LocalStore
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import HostArray
-from mgdense.io.conventions import coordinates_of, decoded
+from mgdense.expr.dtypes import DType, HostArray
+from mgdense.io.conventions import DECODED_BY, coordinates_of, decoded
 from mgdense.io.draft import Prepared, Request, check_only_holds
 from mgdense.io.source import (
     FileSource,
@@ -80,8 +81,11 @@ def _cells(span: range, size: int) -> Sequence[int]:
     return range(low // size, high // size + 1)
 
 
-def open_source(stamp: Stamp, dataset: str | None = None, decode: bool = True) -> FileSource:
+def open_source(
+    stamp: Stamp, dataset: str | None = None, decode: bool = True, dtype: DType | None = None
+) -> FileSource:
     with library_errors(folder := stamp.path, ZarrSource.kind):
+        _check_regular(folder / (dataset or "").strip("/"))
         # Consolidated metadata is a copy, which may be stale.
         found: Any = zarr.open(folder, mode="r", use_consolidated=False)
         if isinstance(found, zarr.Group):
@@ -98,11 +102,26 @@ def open_source(stamp: Stamp, dataset: str | None = None, decode: bool = True) -
             found,
             files,
         )
-        attributes = dict(found.attrs)
+        attributes = {name: found.attrs[name] for name in DECODED_BY if name in found.attrs}
     # In version 2, xarray keeps _FillValue as the fill value, which elsewhere marks nothing.
-    if found.metadata.zarr_format == 2 and _DIMENSIONS in attributes:
+    if found.metadata.zarr_format == 2 and _DIMENSIONS in found.attrs:
         attributes.setdefault("_FillValue", found.fill_value)
-    return decoded(source, attributes) if decode else source
+    return decoded(source, attributes, dtype) if decode else source
+
+
+def _check_regular(folder: Path) -> None:
+    """Of an array, or of each in a group. Only some versions of Zarr know other grids."""
+    if not (file := folder / "zarr.json").is_file():
+        return
+    metadata = json.loads(file.read_bytes())
+    if metadata.get("node_type") == "group":
+        for member in folder.iterdir():
+            _check_regular(member)
+    elif (grid := metadata["chunk_grid"]["name"]) != "regular":
+        raise InvalidDataError(
+            f"{folder} has {grid} chunks, and only chunks of one shape are read; copy it into an "
+            "array with such chunks, or pass its values to ctx.asarray"
+        )
 
 
 def _chosen(path: Path, group: Any, wanted: str | None) -> str:

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgdense.expr.dtypes import FLOAT32, HALVES, INT64, TYPES, DType, held, is_narrow, widened
+from mgdense.errors import InvalidDataError
+from mgdense.expr.dtypes import (
+    FLOAT32,
+    HALVES,
+    INT64,
+    TYPES,
+    UINT64,
+    DType,
+    held,
+    is_narrow,
+    widened,
+)
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Apply
+from mgdense.expr.operations import Apply, MapBlocks
 from mgdense.ops.elementwise import Operand, apply, cast, ufunc, where
 
 
@@ -16,7 +29,20 @@ def converted(node: Node, dtype: DTypeLike) -> Node:
     wanted, kept = np.dtype(dtype), held(dtype)
     if wanted == kept or not is_narrow(wanted) or node.dtype.kind == "b":
         return cast(node, kept)
-    return apply(f"as_{wanted.name}", kept, low_bits(node, wanted))
+    bits = low_bits(node, wanted)
+    if wanted.name == UINT64.name:
+        return Node(bits.layout, INT64, MapBlocks((bits,), _below_sign_bit, False, None))
+    return apply(f"as_{wanted.name}", kept, bits)
+
+
+def _below_sign_bit(bits: Any) -> Any:
+    """A block of uint64 values, whose bits mean the same as int64."""
+    if bits.size and (lowest := int(bits.min())) < 0:
+        raise InvalidDataError(
+            f"converting to uint64 gives {lowest + 2**64}, which does not fit int64, the type that "
+            "holds it; convert to int64, or accept rounding with astype('float64')"
+        )
+    return bits
 
 
 def low_bits(node: Node, dtype: DType) -> Node:

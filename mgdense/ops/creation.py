@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr import random as generators
+from mgdense.expr import rounding
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, HALVES, INT64, DType, HostArray, as_type, widened
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
@@ -18,9 +20,13 @@ from mgdense.layout import Layout, Order
 from mgdense.ops import dlpack, frames, views
 
 SCALAR = Layout(())
+GIVEN = "the array"
+"""What an error calls a user's values."""
 
 
 def constant(value: Any, dtype: DType, layout: Layout = SCALAR) -> Node:
+    if isinstance(value, np.uint64) and dtype == INT64:
+        rounding.check_range(np.asarray(value), dtype, GIVEN)
     scalar: Any = (
         as_type(np.array(float(value)), dtype)[()] if dtype in HALVES else dtype.type(value)
     )
@@ -31,37 +37,39 @@ def positions(layout: Layout) -> Node:
     return Node(layout, INT64, Position(()))
 
 
-def host_array(values: Any) -> HostArray:
+def host_array(values: Any, may_round: bool = False) -> HostArray:
     """Anything that NumPy can read as an array, in its own type."""
     if type(values) is np.ndarray and values.dtype.kind in "biuf":
         return values
     frames.warn_of_gather(operand=values)
     if str(getattr(values, "dtype", "")) == "torch.bfloat16":  # which PyTorch does not give NumPy
         return dlpack.to_numpy(values)
-    array = np.asarray(frames.labelled(values).values)
-    if array.dtype == object and any(isinstance(item, Node) for item in array.flat):
-        raise TypeError("a list of mgdense arrays is not an array; join them with mg.concatenate")
+    if np.ma.is_masked(values):  # as a condition or an index, NaN would mean something else
+        raise InvalidDataError("a masked array's mask would be lost; pass a.filled(np.nan)")
+    values = frames.labelled(values, may_round).values
+    return np.asarray(values) if hasattr(values, "dtype") else _from_numbers(values, may_round)
+
+
+def _from_numbers(values: Any, may_round: bool) -> HostArray:
+    """Of nested lists, in which NumPy would drop masks and round integers beside reals."""
+    if isinstance(values, list | tuple) and np.ma.MaskedArray in set(map(type, values)):
+        values = [frames.unmasked(row, may_round) for row in values]
+    array = np.asarray(values)
+    if array.dtype == object:
+        if any(isinstance(item, Node) for item in array.flat):
+            raise TypeError(
+                "a list of mgdense arrays is not an array; join them with mg.concatenate"
+            )
+        if all(isinstance(item, Real) for item in array.flat):  # some are beyond 64 bits
+            array = array.astype(FLOAT64)
+
+    def integers(flags: HostArray) -> list[int]:
+        given = np.array(values, object)[flags]
+        return [int(x) for x in given if isinstance(x, int | np.integer)]
+
+    if array.dtype == FLOAT64 and not may_round:
+        rounding.check_originals(array, integers, GIVEN, None)
     return array
-
-
-def converted(array: HostArray, dtype: DType) -> HostArray:
-    """`array` as `dtype`, unless a value would turn into another."""
-    if dtype.kind == "i" and array.size and not np.can_cast(array.dtype, dtype):
-        limits = np.iinfo(dtype)
-        for extreme in (array.min().item(), array.max().item()):
-            if not limits.min <= extreme <= limits.max:
-                raise InvalidDataError(
-                    f"the value {extreme} does not fit {dtype}; use a wider dtype"
-                )
-    return as_type(array, dtype)
-
-
-def check_fits(own: DType, wanted: DType, holder: object) -> None:
-    """For values that the client never sees."""
-    if wanted.kind == "i" and not np.can_cast(own, wanted):
-        raise InvalidDataError(
-            f"{holder} holds {own}, which dtype={wanted} may not fit; leave it out, and use astype"
-        )
 
 
 def order_of(array: Any) -> Order:
@@ -79,7 +87,9 @@ def snapshot(values: Any, dtype: DType | None = None) -> Node:
     """A replicated copy of a user's array."""
     array = host_array(values)
     own = widened(array.dtype)
-    return local(np.array(converted(array, dtype or own)))
+    if (dtype := dtype or own).kind == "i":
+        rounding.check_range(array, dtype, GIVEN)
+    return local(np.array(as_type(array, dtype)))
 
 
 def _keys(seed: int) -> list[Node]:

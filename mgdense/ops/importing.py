@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import HALVES, DType
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import FLOAT64, HALVES, DType, held
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Adopt, Blocks, Stored
 from mgdense.layout import Layout, as_index
-from mgdense.ops import creation, dlpack, views
+from mgdense.ops import creation, dlpack, frames, views
 from mgdense.ops.elementwise import cast
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 
+_DASK = "the Dask array"
 _MOST_KEPT_CHUNKS = 64
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
@@ -26,30 +29,48 @@ def _on_gpu(values: Any) -> bool:
     )
 
 
-def readable(runtime: Runtime, values: Any) -> Any:
-    """`values` as a NumPy or Dask array or, where it can stay on the GPU, as a CuPy array."""
+def readable(runtime: Runtime, values: Any, dtype: DType | None) -> Any:
+    """`values` as a NumPy or Dask array or, where it can stay on the GPU, as a CuPy array.
+
+    `dtype` is the type that the user asked for.
+    """
+    may_round = rounding.accepts_rounding(dtype)
     if hasattr(values, "__dask_graph__"):
         from mgdense.runtime.dask_arrays import sized
 
-        return sized(values, runtime.client)
+        return sized(_as_dask_array(values, dtype), runtime.client)
     if _on_gpu(values):
         if isinstance(runtime, Embedded) and runtime.device == "cuda":
-            return runtime.backend.imported(values)
+            return runtime.backend.imported(values, dtype)
         if hasattr(values, "get"):
             return values.get(order="A")
         return dlpack.to_numpy(values, device="cpu")
     if hasattr(values, "__dlpack__") and not hasattr(values, "__array__"):
         return dlpack.to_numpy(values)
-    return creation.host_array(values)
+    return creation.host_array(values, may_round)
 
 
-def imported(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
-    """A copy of what `readable` gave, in `layout`."""
+def _as_dask_array(values: Any, dtype: DType | None) -> Any:
+    """A Dask frame of pandas partitions, each converted as a pandas frame is."""
+    meta = getattr(values, "_meta", None)
+    if not hasattr(meta, "isna") or hasattr(meta, "to_cupy"):
+        return values
+    common = frames.pandas_type(meta, may_round := rounding.accepts_rounding(dtype))
+    if common.kind != "f" and frames.is_nullable(meta) and (dtype is None or may_round):
+        common = FLOAT64  # whether it has a null is not known yet
+    convert = partial(frames.from_pandas, may_round=may_round, common=common)
+    return values.map_partitions(convert, meta=convert(meta), enforce_metadata=False)
+
+
+def imported(
+    runtime: Runtime, array: Any, dtype: DType, layout: Layout, columns: rounding.Names
+) -> Node:
+    """A copy of what `readable` gave, in `layout`. No value may lie beyond the range of `dtype`."""
     if hasattr(array, "__dask_graph__"):
         return _from_dask(runtime, array, dtype, layout)
     if not isinstance(array, np.ndarray):
-        return _copied_on_gpu(runtime, array, dtype, layout)
-    array = creation.converted(array, dtype)
+        return _copied_on_gpu(runtime, array, held(dtype), layout)
+    array = rounding.converted(array, dtype, creation.GIVEN, columns, asked=True)
     node = views.relayout(creation.local(array), layout)
     if node.placement is ON_CLIENT or (layout.axis is None and not isinstance(runtime, Embedded)):
         return creation.local(np.array(array, order=layout.order), layout.order)
@@ -67,12 +88,21 @@ def own_parts(array: Any, partition: str) -> tuple[int, ...] | None:
 def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
     from mgdense.runtime.dask_arrays import parts_of
 
-    creation.check_fits(array.dtype, dtype, "the Dask array")
+    rounding.check_whole(array.dtype, dtype, _DASK)
+    if rounding.can_fail(array.dtype, dtype, asked=True) or np.ma.isMaskedArray(array._meta):
+        array = array.map_blocks(_checked_chunk, dtype, meta=array._meta)
     boxes = [layout.box(index) for index in range(layout.n_blocks)]
     parts = parts_of(array, boxes, runtime.client)
     if isinstance(runtime, Embedded):
         parts = [runtime.hold(part) for part in parts]
-    return evaluator.persist(runtime, Node(layout, dtype, Adopt((), tuple(parts))))
+    return evaluator.persist(runtime, Node(layout, held(dtype), Adopt((), tuple(parts))))
+
+
+def _checked_chunk(chunk: Any, dtype: DType) -> Any:
+    if np.ma.isMaskedArray(chunk):
+        chunk = frames.unmasked(chunk, may_round=True)  # and so fits only a real type
+    rounding.check_fits(chunk, dtype, _DASK)
+    return chunk
 
 
 def _copied_on_gpu(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import BOOL, TYPES, DType
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import BOOL, TYPES, DType, held, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Apply
 from mgdense.expr.window import Axis, Window
 from mgdense.layout import Layout
 from mgdense.ops import views
-from mgdense.ops.creation import positions
+from mgdense.ops.creation import host_array, positions
 from mgdense.ops.elementwise import cast, ufunc
 
 
@@ -40,18 +40,20 @@ def arange_length(start: Any, stop: Any, step: Any) -> int:
 
 def arange(start: Any, step: Any, dtype: DType, layout: Layout) -> Node:
     """As in NumPy, the step is the difference of the first two values in their own type."""
-    if TYPES[dtype].is_real:
-        first = dtype.type(start)
-        delta = dtype.type(start + step if layout.shape[0] > 1 else start) - first
-        return ufunc("add", ufunc("multiply", cast(positions(layout), dtype), delta), first)
     if dtype == BOOL:
         raise TypeError("arange gives numbers, got dtype=bool; compare them, as in x > 0")
-    first, length, limits = int(start), layout.shape[0], np.iinfo(dtype)
-    delta = int(start + step) - first if length > 1 else 0
-    for end in (first, first + delta * (length - 1)) if length else ():
-        if not limits.min <= end <= limits.max:
-            raise InvalidDataError(f"the value {end} does not fit {dtype}; use a wider dtype")
-    return cast(ufunc("add", ufunc("multiply", positions(layout), delta), first), dtype)
+    wide, length = widened(dtype), layout.shape[0]
+    if not TYPES[wide].is_real:
+        start, step = int(start), int(start + step) - int(start) if length > 1 else 0
+    for end in (start, start + step * (length - 1)) if length else ():
+        rounding.converted(host_array(end, may_round=True), dtype, "the range", asked=True)
+    if TYPES[wide].is_real:
+        first = wide.type(start)
+        delta = wide.type(start + step if length > 1 else start) - first
+        values = ufunc("add", ufunc("multiply", cast(positions(layout), wide), delta), first)
+    else:
+        values = ufunc("add", ufunc("multiply", positions(layout), step), start)
+    return cast(values, held(dtype))
 
 
 def eye(k: Any, dtype: DType, layout: Layout) -> Node:

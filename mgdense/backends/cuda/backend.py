@@ -38,8 +38,8 @@ from mgdense.backends.cuda.distances import CudaPairs
 from mgdense.backends.cuda.fibers import CudaFibers
 from mgdense.backends.cuda.resources import Gpu
 from mgdense.errors import DeviceError
-from mgdense.expr import work
-from mgdense.expr.dtypes import FLOAT64, HALVES, TYPES, DType, held
+from mgdense.expr import rounding, work
+from mgdense.expr.dtypes import FLOAT64, HALVES, TYPES, UINT64, DType, held
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.program import Fused
 from mgdense.layout import Order, whole
@@ -71,7 +71,7 @@ def _adopt(gpu: CudaBackend, spec: work.Adopt, inputs: Sequence[Block]) -> Block
     check_adopted(array := inputs[0], spec)
     if not isinstance(array, cupy.ndarray):
         return transfer.send(gpu, as_storable(array, spec.dtype), spec.dtype, spec.order)
-    array = gpu.imported(array)
+    array = gpu.imported(array, spec.dtype)
     with gpu.current():
         return _converted(gpu, array, spec.dtype, spec.order)
 
@@ -154,7 +154,7 @@ class CudaBackend(residence.Residence, Backend):
     def pair_kernels(self) -> CudaPairs:
         return CudaPairs(self)
 
-    def imported(self, array: Any) -> Block:
+    def imported(self, array: Any, wanted: DType | None = None) -> Block:
         is_cupy = isinstance(array, cupy.ndarray)
         if not is_cupy:
             with self.current():
@@ -167,7 +167,12 @@ class CudaBackend(residence.Residence, Backend):
             with self.selected():
                 # CuPy arrays carry no stream; by convention the caller's current one fills them.
                 self.stream.wait_event(cupy.cuda.get_current_stream().record())
-        if array.dtype != (own := held(array.dtype)):
+        is_rounded = array.dtype == UINT64 and rounding.accepts_rounding(wanted)
+        own = FLOAT64 if is_rounded else held(array.dtype)
+        if rounding.can_fail(array.dtype, final := own if wanted is None else wanted, asked=True):
+            with self.current():
+                rounding.check_fits(array, final, "the array")
+        if array.dtype != own:
             with self.current():
                 converted = array.astype(own)
             self.wait()  # the caller may free or change the original

@@ -2,7 +2,6 @@
 
 from mgdense.io.parquet.opening import (
     MISSING_LABELS,
-    check_digits,
     heading,
     list_lengths,
     open_keys,
@@ -16,7 +15,6 @@ from mgdense.io.parquet.writer import prepare
 __all__ = [
     "MISSING_LABELS",
     "ParquetSource",
-    "check_digits",
     "heading",
     "list_lengths",
     "open_keys",

@@ -52,12 +52,12 @@ def footer_of(stamp: Stamp) -> Footer:
     kinds = [getattr(kind, "storage_type", kind) for kind in schema.types]
     leaves = accumulate(map(leaf_count, kinds), initial=0)
     columns = list(map(Column, schema.names, kinds, leaves))
-    index = index_of(schema)
+    index = _index_of(schema, metadata.num_rows)
     columns += [Column(name, pa.int64(), span) for name, span in index.items() if span is not None]
     return Footer(metadata, tuple(sorted(columns, key=lambda x: x.name in index)), frozenset(index))
 
 
-def index_of(schema: pa.Schema) -> dict[str, range | None]:
+def _index_of(schema: pa.Schema, height: int) -> dict[str, range | None]:
     """The names of a pandas frame's index, each with its values if no column holds them."""
     if (noted := schema.pandas_metadata) is None:
         # A tool that rewrites a file drops the metadata, and leaves pandas's reserved names.
@@ -66,8 +66,13 @@ def index_of(schema: pa.Schema) -> dict[str, range | None]:
     for level in noted.get("index_columns", ()):
         if isinstance(level, str):
             index[level] = None
-        elif level["name"] is not None and str(level["name"]) not in schema.names:
-            index[str(level["name"])] = range(level["start"], level["stop"], level["step"])
+            continue
+        span = range(level["start"], level["stop"], level["step"])
+        name = "__index_level_0__" if level["name"] is None else str(level["name"])
+        # With no name, it is an index only if it says more than the rows' own numbers do.
+        counts_rows = level["name"] is None and (span == range(height) or len(span) != height)
+        if name not in schema.names and not counts_rows:
+            index[name] = span
     return index
 
 

@@ -10,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.dtypes import HostArray
+from mgdense.expr.rounding import out_of_range
 from mgdense.io.parquet.footer import reader_of
-from mgdense.io.source import Stamp
+from mgdense.io.source import FileSource, Stamp
+from mgdense.ops.frames import arrow_as
 
 BATCH_VALUES = 1 << 20
 _BUFFER_BYTES = 1 << 20  # without a buffer, PyArrow holds a row group's whole column
@@ -40,14 +42,14 @@ def check_lengths(path: Path, name: str, cells: pa.Array, length: int, first_row
         )
 
 
-def as_matrix(cells: pa.Array, length: int, dtype: DType) -> HostArray:
-    """A view of the values, if they have that type and no nulls. A null list is a row of NaN."""
+def as_matrix(source: FileSource, name: str, cells: pa.Array, length: int) -> HostArray:
+    """A view of the values, if they have its type and no nulls. A null list is a row of NaN."""
+    path, dtype = source.stamp.path, source.dtype
+    if cells.null_count and dtype.kind != "f":
+        raise out_of_range(path, name, np.nan, dtype)
     if cells.null_count == len(cells):
         return np.full((len(cells), length), np.nan)
-    flat = cells.flatten()
-    if pa.types.is_decimal(flat.type):
-        flat = flat.cast(pa.string())  # a direct cast is not always the nearest float
-    flat = flat.cast(pa.from_numpy_dtype(dtype), safe=False)
+    flat = arrow_as(cells.flatten(), pa.from_numpy_dtype(dtype), path, name, source.may_round)
     values: HostArray = flat.to_numpy(zero_copy_only=False).reshape(-1, length)
     if not cells.null_count:
         return values

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import FLOAT64, DType, widened
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import FLOAT64, INT64, DType, widened
 from mgdense.io.parquet import lists
 from mgdense.io.parquet.footer import NDIM, Column, Footer, footer_of
 from mgdense.io.parquet.reader import Band, ParquetSource
-from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered, too_many_digits
+from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered
 from mgdense.io.source import Stamp, library_errors
 from mgdense.ops.frames import is_list
 
@@ -67,8 +67,8 @@ def open_source(
     with library_errors(stamp.path, ParquetSource.kind):
         for column in columns:
             _check_extent(stamp, footer, column, lengths.get(column.name))
-        types = {_type(footer, column, lengths.get(column.name, 1)) for column in columns}
-    common = np.result_type(*types or [FLOAT64])
+        types = {_type(footer, column, lengths.get(column.name, 1), dtype) for column in columns}
+    common = rounding.common_type(types, may_round := rounding.accepts_rounding(dtype))
     bands = _bands(own.names, picks, lengths)
     ndim = 1 if selection.vector else 2
     if any(band.is_list for band in bands):
@@ -78,7 +78,7 @@ def open_source(
         ndim = {b"1": 1, b"0": 0 if edges[-1] == 1 else 1}.get(marked, 2)
     data = tuple(name for name in own.names if name not in own.index)
     named = ndim == 2 and (data != numbered(len(data)) or not own.index.isdisjoint(names))
-    source = ParquetSource(
+    return ParquetSource(
         stamp,
         (edges[-1], sum(len(band.columns) for band in bands))[:ndim],
         widened(common) if common.kind == "f" and dtype is not None and common != dtype else common,
@@ -86,10 +86,8 @@ def open_source(
         spread_names(names, lengths) if named else None,
         edges,
         bands,
+        may_round=may_round,
     )
-    if dtype is None and widened(common).kind == "f":
-        check_digits(source)
-    return source
 
 
 def spread_names(names: Sequence[str], lengths: Mapping[str, int]) -> tuple[str, ...] | None:
@@ -193,13 +191,15 @@ def _check_numeric(stamp: Stamp, columns: list[Column]) -> None:
         )
 
 
-def _type(footer: Footer, column: Column, length: int) -> DType:
-    """The type that a column needs. With nulls, that is a real one."""
-    kind = _element(column.kind)
-    if pa.types.is_floating(kind) or (_is_whole(kind) and _is_complete(footer, column, length)):
+def _type(footer: Footer, column: Column, length: int, wanted: DType | None) -> DType:
+    """The type that a column needs. If it may hold nulls, that is a real one by default."""
+    kind, as_integers = _element(column.kind), wanted is not None and wanted.kind == "i"
+    if pa.types.is_floating(kind) or (
+        _is_whole(kind) and (as_integers or _is_complete(footer, column, length))
+    ):
         own: DType = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
         return own
-    return FLOAT64
+    return INT64 if as_integers and pa.types.is_decimal(kind) and kind.scale <= 0 else FLOAT64
 
 
 def _is_complete(footer: Footer, column: Column, length: int) -> bool:
@@ -211,18 +211,3 @@ def _is_complete(footer: Footer, column: Column, length: int) -> bool:
     chunks = footer.chunks(column.leaf)
     all_there = sum(x.num_values for x in chunks) == footer.metadata.num_rows * length
     return all_there and not any(map(_most_nulls, chunks))
-
-
-def check_digits(source: ParquetSource) -> None:
-    """Refuses integers that float64 would round."""
-    footer = footer_of(source.stamp)
-    for name, kind, leaf in (footer.columns[n] for band in source.bands for n in band.fields):
-        if _element(kind) not in (pa.int64(), pa.uint64()):
-            continue
-        if isinstance(leaf, range):
-            bounds = [*leaf[:1], *leaf[-1:]]
-        else:
-            known = [chunk.statistics for chunk in footer.chunks(leaf)]
-            bounds = [bound for x in known if x and x.has_min_max for bound in (x.min, x.max)]
-        if abs(value := max(bounds, key=abs, default=0)) > 2**53:
-            raise too_many_digits(source.stamp.path, name, value)

@@ -93,7 +93,7 @@ class ParquetSource(StreamedSource, TableSource):
                 )
                 name = footer_of(self.stamp).columns[band.fields[0]].name
                 lists.check_lengths(self.stamp.path, name, cells, len(band.columns), start)
-                values = lists.as_matrix(cells, len(band.columns), self.dtype)
+                values = lists.as_matrix(self, name, cells, len(band.columns))
                 out[as_slice(down)] = values[rows[down[0]] - start :: rows.step, across][
                     : len(down)
                 ]

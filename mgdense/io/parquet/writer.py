@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from mgdense.callers import warn
-from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HostArray
 from mgdense.io.draft import Prepared, Request, check_only_holds
-from mgdense.io.parquet.footer import NDIM, UNNAMED_INDEX, index_of
+from mgdense.io.keys.index import with_pandas_index
+from mgdense.io.parquet.footer import NDIM
+from mgdense.io.parquet.index import check_index_is_kept
 from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
 from mgdense.io.tables import as_table
@@ -60,25 +59,13 @@ def _belongs_to_table(folder: Path, inside: Path) -> bool:
     return bool(is_ours) and all("=" in key for key in keys)
 
 
-def _check_no_labels_are_lost(target: Path, written: Sequence[str]) -> None:
-    """Reading leaves an index out unasked, so writing in place must not erase it unsaid."""
-    with suppress(OSError, pa.ArrowException):
-        schema = ds.dataset(target, format="parquet").schema
-        for name in index_of(schema).keys() - set(written):
-            kind = schema.field(name).type if name in schema.names else pa.int64()
-            lost = f"{target} has a pandas index of {kind}, {name!r}, which replacing it"
-            if not UNNAMED_INDEX.fullmatch(name):
-                # Only a warning, since the caller may have left it out by name.
-                warn(f"{lost} loses; to keep it, read it too with columns=")
-            elif not pa.types.is_integer(kind):
-                raise InvalidDataError(f"{lost} would lose; name another file, or remove this one")
-
-
 def prepare(request: Request) -> Prepared:
     layout, target = by_rows(request.layout), request.target
     check_only_holds(target, partial(_belongs_to_table, target))
     names = request.columns or numbered((*layout.shape, 1, 1)[1])
-    _check_no_labels_are_lost(target, names)
+    files = target.rglob("*") if target.is_dir() else [target]
+    parts = [x for x in files if x.is_file() and not _MARKER.fullmatch(x.name)]
+    check_index_is_kept(target, parts, names)
     if not names or len(set(names)) < len(names):
         raise ShapeError(
             f"Parquet needs columns with distinct names, got {names}; use with_columns"
@@ -90,7 +77,7 @@ def prepare(request: Request) -> Prepared:
         for name, kind in zip(names, request.types or [request.dtype] * len(names), strict=True)
     )
     metadata = {NDIM: str(len(layout.shape))} if len(layout.shape) < 2 else None
-    schema = pa.schema(fields, metadata)
+    schema = with_pandas_index(pa.schema(fields, metadata))
     if in_parts := layout.n_blocks > 1 or target.is_dir():
         request.path.mkdir()
     return Prepared(ParquetSink(request.path, schema, in_parts, request.nulls), layout)

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import InvalidDataError, MgdenseError
-from mgdense.expr.dtypes import FLOAT64, DType, widened
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import DType
 from mgdense.io import parquet
-from mgdense.io.formats import HDF5, NPY, NPZ, PARQUET, TEXT
+from mgdense.io.formats import HDF5, PARQUET, TEXT
 from mgdense.io.parts.keys import keys_of, typed
 from mgdense.io.parts.listing import Found
 from mgdense.io.parts.stack import Part, Run, StackSource
-from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered, too_many_digits
+from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered
 from mgdense.io.source import FileSource, Stamp, library_errors
 from mgdense.io.text.packing import unpacking
 from mgdense.runtime.base import Runtime
@@ -71,7 +72,7 @@ def open_parts(
     numeric = entry == "open_source"
     module = import_module(f"mgdense.io.{found.format.module}")
     opener = partial(getattr(module, entry), **given)
-    if found.format in (PARQUET, TEXT, HDF5, NPY, NPZ) and numeric:
+    if numeric:
         opener = partial(opener, dtype=dtype)
     if found.format is HDF5:
         opener = partial(opener, selection=selection)
@@ -121,9 +122,11 @@ def open_parts(
         parts.append(Part(sources[stamp], _runs(widths, firsts, values)))
     parts = [part for part in parts if _height(part.source)] or parts[:1]
     stored = [part.source for part in parts if any(run.first is not None for run in part.runs)]
-    common = np.result_type(*{x.dtype for x in stored}.union(constants.values()) or [FLOAT64])
-    if dtype is None and widened(common).kind == "f":
-        _check_digits(found, stored, constants)
+    may_round = rounding.accepts_rounding(dtype)
+    common = rounding.common_type([*(x.dtype for x in stored), *constants.values()], may_round)
+    for name, value in constants if common.kind == "f" and not may_round else ():
+        if isinstance(value, int) and rounding.is_rounded(value):
+            raise rounding.would_round(found.path, name, value)
 
     edges = tuple(accumulate((_height(part.source) for part in parts), initial=0))
     are_vectors = selection.everything and all(len(x.source.shape) < 2 for x in parts)
@@ -139,6 +142,7 @@ def open_parts(
         names if named and ndim == 2 else None,
         tuple(parts),
         edges,
+        may_round=may_round,
     )
 
 
@@ -275,15 +279,3 @@ def _runs(widths: list[int], firsts: list[int | None], values: list[Any]) -> tup
         else:
             runs.append(Run(range(stop - width, stop), first, value if first is None else None))
     return tuple(runs)
-
-
-def _check_digits(
-    found: Found, sources: list[FileSource], constants: Collection[tuple[str, float]]
-) -> None:
-    """Integers that one part could hold may be rounded in the type that all of them need."""
-    for name, value in constants:
-        if isinstance(value, int) and abs(value) > 2**53:
-            raise too_many_digits(found.path, name, value)
-    for source in sources:
-        if isinstance(source, parquet.ParquetSource) and source.dtype.kind != "f":
-            parquet.check_digits(source)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import SourceChanged, SourceUnseen
+from mgdense.io.converting import as_wanted
 from mgdense.io.source import FileSource, library_errors
 from mgdense.io.streams import StreamedSource, in_turns
 from mgdense.layout import Box, Order, as_slice, positions_between, slabs
@@ -50,6 +51,10 @@ class StackSource(FileSource):
     @property
     def piece_order(self) -> Order:
         return self.parts[0].source.piece_order if self.parts else self.order
+
+    @property
+    def rows_left_out(self) -> int:
+        return sum(part.source.rows_left_out for part in self.parts)
 
     def within(self, box: Box) -> StackSource:
         met = self._met(box[0])
@@ -123,7 +128,8 @@ class StackSource(FileSource):
                 target[...] = run.constant
                 continue
             with library_errors(source.stamp.path, source.kind):
-                source.read_into(own, target.squeeze(tuple(range(len(own), 2))))
+                common = as_wanted(source, self.dtype, self.may_round)
+                common.read_into(own, target.squeeze(tuple(range(len(own), 2))))
 
 
 def _moved(span: range, by: int) -> range:
