@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-import psutil
-
+from mgdense.backends import host
 from mgdense.errors import OutOfMemoryError
 from mgdense.expr import work
+from mgdense.plan.costs import sure_bytes, working_bytes
 from mgdense.plan.routes import one_job
-from mgdense.plan.steps import Plan, Step, Value
+from mgdense.plan.spilling import for_spilling
+from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Runtime
+from mgdense.runtime.host_memory import step_refusal
 
 _ALWAYS_FITS = 64 << 20
 
@@ -27,27 +29,10 @@ class Needs(NamedTuple):
     """What one worker must keep in a certain memory."""
 
 
-def _sure_bytes(step: Step, sizes: dict[Value, int]) -> int:
-    if step.output.on_host:
-        return 0
-    match step.work:
-        case work.Load(lasting=False) | work.Select(count=None):
-            return 0
-        case work.Gather(ascending=True, picks=picks) if not sizes.get(step.inputs[picks]):
-            return 0
-        case work.Item() | work.Collect() | work.Join():
-            return 0
-        case work.Keep() | work.Reshape() | work.Pick() | work.Assemble(in_transit=True):
-            return 0
-        case work.House():
-            return sizes.get(step.inputs[0], 0)
-    return step.output.nbytes
-
-
 def _needs(plan: Plan) -> Needs:
     sizes: dict[Value, int] = {}
     for step in plan.steps:
-        sizes[step.output] = _sure_bytes(step, sizes)
+        sizes[step.output] = sure_bytes(step, sizes)
     largest, kept = max(sizes.values(), default=0), sum(sizes.get(x, 0) for x in plan.outputs)
     held = at_once = 0
     if any(isinstance(step.work, work.Load) for step in plan.steps):
@@ -68,6 +53,10 @@ def _needs(plan: Plan) -> Needs:
     return Needs(largest, kept, at_once, insisted)
 
 
+def _in_a_step(plan: Plan) -> int:
+    return working_bytes(plan.derived(for_spilling))
+
+
 def check_workers(runtime: Runtime, plan: Plan) -> None:
     largest, kept, at_once, insisted = plan.derived(_needs)
     for where, needed in insisted.items():
@@ -76,6 +65,8 @@ def check_workers(runtime: Runtime, plan: Plan) -> None:
                 f"where={where!r} needs {needed:,} bytes of one worker's {where} memory, which "
                 f"holds {most:,}; leave where= out to use both kinds, or add workers"
             )
+    if (room := plan.limits.room_bytes) is not None and (needed := plan.derived(_in_a_step)) > room:
+        raise step_refusal(needed, room)
     if (needed := max(kept, at_once, largest)) <= _ALWAYS_FITS:
         return
     memory = "GPU and host memory" if runtime.device == "cuda" else "memory"
@@ -87,9 +78,9 @@ def check_workers(runtime: Runtime, plan: Plan) -> None:
         raise _refusal(
             needed, memory if runtime.client is None else "memory and disk", free, remedy
         )
-    if largest > (free := runtime.room(largest)) and largest > (host := runtime.host_room()):
+    if largest > (free := runtime.room(largest)) and largest > (in_host := runtime.host_room()):
         raise _refusal(
-            largest, f"one worker's {memory} in one block", max(free, host), "use more parts"
+            largest, f"one worker's {memory} in one block", max(free, in_host), "use more parts"
         )
 
 
@@ -101,7 +92,7 @@ def _refusal(needed: int, memory: str, free: int, remedy: str) -> OutOfMemoryErr
 
 
 def check_client(nbytes: int) -> None:
-    if nbytes > _ALWAYS_FITS and nbytes > (free := psutil.virtual_memory().available):
+    if nbytes > _ALWAYS_FITS and nbytes > (free := host.available_bytes()):
         raise OutOfMemoryError(
             f"bringing this to the client needs {nbytes:,} bytes, and {free:,} are free; "
             "reduce or slice it first, or save it with mg.write"

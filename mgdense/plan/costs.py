@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mgdense.expr import work
+from mgdense.expr import routines, work
 from mgdense.expr.program import Fused
 from mgdense.expr.window import Window
 from mgdense.layout import box_shape
@@ -21,6 +21,13 @@ _ROUTE_SCRATCH = 2
 class Traffic(NamedTuple):
     between_workers: int
     with_client: int
+
+
+class Footprint(NamedTuple):
+    """Bounds on the bytes that work allocates at once, beyond its inputs."""
+
+    least: int
+    most: int
 
 
 def traffic(plan: Plan) -> Traffic:
@@ -57,9 +64,65 @@ def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
     return max((peak[w] + min(crossing[w], ahead) for w in peak if w is not CLIENT), default=0)
 
 
+def sure_bytes(step: Step, sizes: dict[Value, int]) -> int:
+    """A lower bound on what a step allocates for its result, given that of earlier steps."""
+    if step.output.on_host:
+        return 0
+    match step.work:
+        case work.Load(lasting=False) | work.Select(count=None):
+            return 0
+        case work.Gather(ascending=True, picks=picks) if not sizes.get(step.inputs[picks]):
+            return 0
+        case work.Item() | work.Collect() | work.Join():
+            return 0
+        case work.Keep() | work.Reshape() | work.Pick() | work.Assemble(in_transit=True):
+            return 0
+        case work.House():
+            return sizes.get(step.inputs[0], 0)
+    return step.output.nbytes
+
+
+def _allocated(step: Step) -> Footprint:
+    """On the CPU. A lookup's pieces count as evenly spread."""
+    spec, scratch = step.work, _made_on_the_way(step)
+    if isinstance(spec, work.Keep | work.Reshape | work.Pick | work.Item):
+        return Footprint(0, 0)
+    is_piece = isinstance(spec, work.Collect) or (isinstance(spec, work.Join) and step.inputs[1:])
+    least = step.output.nbytes if is_piece else sure_bytes(step, {})
+    return Footprint(least + scratch, step.output.nbytes + scratch)
+
+
+def footprint(steps: Sequence[Step]) -> Footprint:
+    """Of a chain, in which each step reads the result of the one before."""
+    least = most = 0
+    held = Footprint(0, 0)
+    for step in steps:
+        made, scratch = _allocated(step), _made_on_the_way(step)
+        least, most = max(least, held.least + made.least), max(most, held.most + made.most)
+        held = Footprint(made.least - scratch, made.most - scratch) if made.most else held
+    return Footprint(least, most)
+
+
+def working_bytes(plan: Plan) -> int:
+    """A lower bound on the most that one step of a CPU worker holds, with its inputs."""
+    sizes, most = {value: value.nbytes for value in plan.given}, 0
+    for step in plan.steps:
+        if step.slot is not CLIENT:
+            made = _allocated(step).least
+            most = max(most, made + sum(sizes.get(x, 0) for x in set(step.inputs)))
+            sizes[step.output] = made - _made_on_the_way(step)
+    return most
+
+
 def _made_on_the_way(step: Step) -> int:
     if isinstance(spec := step.work, work.Multiply) and spec.epilogue:  # if it cannot be fused
         return math.prod(spec.epilogue.shape) * spec.dtype.itemsize
+    if isinstance(spec, work.RunRoutine) and isinstance(
+        routine := spec.routine, routines.Sort | routines.Argsort
+    ):
+        length = spec.values.shape[routine.axis]
+        is_the_result = type(routine) is routines.Sort and math.prod(spec.shape) == length
+        return 0 if is_the_result else length * spec.values.dtype.itemsize  # one whole fiber
     return _ROUTE_SCRATCH * step.output.nbytes * isinstance(spec, work.Route)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mgdense.expr import work
 from mgdense.plan.costs import scanned
+from mgdense.plan.spilling import for_spilling
 from mgdense.plan.steps import CLIENT, Plan, Step, Value
 
 
@@ -114,6 +115,7 @@ class GraphParts(NamedTuple):
 
 def graph_parts(plan: Plan) -> GraphParts:
     """Client work between two workers' steps joins the graph, which saves a round trip."""
+    plan = plan.derived(for_spilling)
     waits: set[Value] = set()
     for step in plan.steps:
         if step.slot is not CLIENT or any(x in waits for x in step.inputs):

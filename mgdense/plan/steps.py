@@ -30,6 +30,8 @@ class Limits(NamedTuple):
     tile_bytes: int
     loaded_bytes: int = sys.maxsize
     """How much of its files a worker may hold at once."""
+    room_bytes: int | None = None
+    """What a CPU worker of a cluster can hold at once, with all else on disk."""
 
     def worker(self, slot: Slot) -> Slot:
         return CLIENT if slot is None else slot % self.n_workers

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mgdense.expr import work
-from mgdense.plan.costs import peak_bytes
+from mgdense.plan.costs import peak_bytes, sure_bytes
 from mgdense.plan.lower.sweeps import is_swept
 from mgdense.plan.routes import Job, Name, job_of, names
 from mgdense.plan.steps import CLIENT, Plan, Step, Value
@@ -138,6 +138,11 @@ def _merges_on_client(plan: Plan) -> bool:
     return sum(max(x.nbytes, _PARTIAL_BYTES) for x in partials) <= MOST_MERGED_BYTES
 
 
+def _makes_blocks(plan: Plan) -> bool:
+    made = (sure_bytes(step, {}) for step in plan.steps)
+    return plan.limits.room_bytes is not None and max(made, default=0) > plan.limits.panel_bytes
+
+
 def _legs(
     plan: Plan, groups: dict[Stop, list[Step]], stops: dict[Value, Stop], wanted: set[Value]
 ) -> list[Leg]:
@@ -158,7 +163,9 @@ def _legs(
         return any(cut.urgent and stops.keys().isdisjoint(cut.awaited) for cut in cuts)
 
     legs, peak = [], 0
-    if readers or any(x in stops and not x.on_host for x in plan.outputs):
+    keeps = any(x in stops and not x.on_host for x in plan.outputs)
+    # A pass that makes whole blocks on its way could take a CPU worker past its limit.
+    if readers or keeps or _makes_blocks(plan):
         peak = peak_bytes(plan, sorted(plan.steps, key=lambda x: stops.get(x.output, (0,))[0]))
     for stop, steps in groups.items():
         outputs = [step.output for step in steps if step.output in wanted]

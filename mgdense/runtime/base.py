@@ -28,7 +28,8 @@ _CPU_TILE_BYTES = 4 << 20
 _PANELS_IN_A_TILE = 4
 MOST_BLOCK_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
 """Blocks are few, since each costs a task, yet small enough to spill."""
-_BLOCKS_PER_MEMORY = 7
+_BLOCKS_PER_MEMORY = {"cuda": 7, "cpu": 14}
+"""A CPU worker's memory also holds the interpreter, and blocks on their way to disk."""
 _ELSEWHERE = (
     "use threads, or pass X.compute() or a file from mg.write, and open a new Context there"
 )
@@ -85,6 +86,8 @@ class Runtime(ABC):
     """What the smallest worker had when the context opened."""
     host_memory: int
     """What it could keep in host memory beside its GPU."""
+    room_bytes: int | None = None
+    """What the smallest CPU worker of a cluster can hold at once, with all else on disk."""
 
     def __init__(self, device: Device, threads: int | None, n_workers: int) -> None:
         self.device = device
@@ -106,6 +109,7 @@ class Runtime(ABC):
             self.panel_bytes,
             tile if self.device == "cuda" else min(tile, _CPU_TILE_BYTES),
             self.loaded_bytes,
+            self.room_bytes,
         )
 
     @property
@@ -117,7 +121,7 @@ class Runtime(ABC):
     def block_bytes(self) -> int:
         """The size of a block where a worker cannot hold them all, and so needs room for a few."""
         # A power of two, so that the parts do not follow small changes in free memory.
-        share = max(1, power_at_most(self.worker_memory // _BLOCKS_PER_MEMORY))
+        share = max(1, power_at_most(self.worker_memory // _BLOCKS_PER_MEMORY[self.device]))
         return min(share, MOST_BLOCK_BYTES[self.device])
 
     def bounded_parts(self, nbytes: int, block_bytes: int) -> int:

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, cast
 
+from mgdense.backends import host
 from mgdense.backends.base import HELD_SHARE, Allowance, Backend, Block, Device, WorkerInfo
 from mgdense.backends.detect import importing_main
 from mgdense.backends.factory import make_backend
@@ -19,7 +20,7 @@ from mgdense.plan.routes import Job, one_job
 from mgdense.plan.steps import Plan, Value
 from mgdense.progress import tracked
 from mgdense.runtime import host_memory
-from mgdense.runtime.base import IN_HOST, MOST_BLOCK_BYTES, ON_GPU, Item, Runtime, Tier
+from mgdense.runtime.base import IN_HOST, ON_GPU, Item, Runtime, Tier
 from mgdense.runtime.jobs import run_each, run_job
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Embedded(Runtime):
 
     @cached_property
     def host_memory(self) -> int:  # type: ignore[override]
-        return host_memory.machine_bytes() if self.device == "cuda" else 0
+        return host.total_bytes() if self.device == "cuda" else 0
 
     def hold(self, block: Block, made: int | None = None) -> Held:
         held = Held(block, made)
@@ -162,20 +163,12 @@ class Embedded(Runtime):
         return room if room >= needed else room + self.host_room()
 
     def can_hold(self, nbytes: int) -> bool:
-        self._heed_container(nbytes)
         needed = int(nbytes / _ROOMY_SHARE)
         room = min(self.worker_memory, self.room(needed))
-        if self.device == "cpu" and nbytes > MOST_BLOCK_BYTES["cpu"]:
-            room = min(room, host_memory.machine_bytes() - host_memory.resident_bytes())
         return needed <= room or needed <= room + self.host_room()
 
     def would_store(self, nbytes: int, scratch: int) -> bool:
         return self.can_hold(nbytes + scratch)
-
-    def _heed_container(self, nbytes: int) -> None:
-        """Only a large array is worth the time that it takes to ask for the limit."""
-        if self.device == "cpu" and nbytes > MOST_BLOCK_BYTES["cpu"]:
-            self.worker_memory = min(self.worker_memory, host_memory.machine_bytes())
 
     def whereabouts(self, handles: Sequence[Held]) -> list[Tier | None]:
         return [IN_HOST if self._gpu.in_host(held.block) else ON_GPU for held in handles]
@@ -191,7 +184,6 @@ class Embedded(Runtime):
         return self.bounded_parts(nbytes, self.block_bytes) if could_be_stored else 1
 
     def file_parts(self, nbytes: int) -> int:
-        self._heed_container(nbytes)
         parts = super().file_parts(nbytes)
         # One block is fastest, and host memory can take a filtered copy of it.
         fits = parts > 1 and nbytes <= min(_WHOLE_SHARE * self.worker_memory, self.host_memory / 2)

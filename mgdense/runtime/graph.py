@@ -13,7 +13,7 @@ from dask.task_spec import Task
 from distributed import Future, KilledWorker
 
 from mgdense.backends.base import Device
-from mgdense.errors import DeviceError, TransferLost
+from mgdense.errors import DeviceError, MgdenseError, OutOfMemoryError, TransferLost
 from mgdense.expr.nodes import fits_client
 from mgdense.layout import as_slice, spans
 from mgdense.plan.routes import GraphParts, Name, Tasks
@@ -85,11 +85,31 @@ class GraphRoute:
                 raise _lost() from None
             if isinstance(error, KilledWorker):
                 self._link.await_workers()  # which finds a worker with another mgdense
-                raise DeviceError(
-                    "every worker that ran a step died or fell silent (if a step can hold the GIL "
-                    f"for {self._link.timeout:g} s, raise timeout=): {error}"
-                ) from error
+                raise self._death(error) from error
             raise
+
+    def _death(self, killed: KilledWorker) -> MgdenseError:
+        """Names the cause, if the scheduler knows it."""
+        address, link = killed.last_worker.address, self._link
+
+        def events(topic: str) -> list[dict[str, Any]]:
+            logged = link.bounded(lambda: link.client.scheduler.events(topic=topic))
+            return [event for _, event in logged if isinstance(event, dict)]
+
+        for event in events("worker-restart-memory"):
+            if event["worker"] == address:
+                return OutOfMemoryError(
+                    f"a step took the worker {address} to {event['rss']:,} bytes, and Dask killed "
+                    "it for that; use more parts, or raise the workers' memory_limit"
+                )
+        if any(str(event.get("stimulus_id")).startswith("silent") for event in events(address)):
+            return DeviceError(
+                "every worker that ran a step fell silent (if a step can hold the GIL for "
+                f"{link.timeout:g} s, raise timeout=): {killed}"
+            )
+        return DeviceError(
+            f"every worker that ran a step died, as from a crash or a host out of memory: {killed}"
+        )
 
     def _await(self, pending: list[Future[Any]]) -> None:
         while pending:

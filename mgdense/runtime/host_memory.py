@@ -6,17 +6,13 @@ from typing import Any
 
 import psutil
 
+from mgdense.backends import host
+from mgdense.errors import OutOfMemoryError
+
 _RESERVE = 0.1
 """Of the machine, for everything else: pinned pages can be neither swapped nor reclaimed."""
 WORKER_SHARE = 0.6
 """Of a worker's memory limit, which is where Dask by default stops once it spills to disk."""
-
-
-def machine_bytes() -> int:
-    """With a container's limit, which psutil does not see. The first call is slow."""
-    from distributed.system import MEMORY_LIMIT
-
-    return int(MEMORY_LIMIT)
 
 
 def resident_bytes() -> int:
@@ -25,9 +21,16 @@ def resident_bytes() -> int:
 
 def room(limit: float | None = None) -> int:
     """Negative once the process is past `limit`, or the machine into its reserve."""
-    reserve = _RESERVE * machine_bytes()
-    own = min(limit or machine_bytes(), machine_bytes() - reserve)
-    return int(min(own - resident_bytes(), psutil.virtual_memory().available - reserve))
+    reserve = _RESERVE * (total := host.total_bytes())
+    own = min(limit or total, total - reserve) - resident_bytes()
+    return int(min(own, psutil.virtual_memory().available - reserve, host.allowed_bytes()))
+
+
+def step_refusal(needed: int, room: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"one step of this needs {needed:,} bytes of a worker's memory at once, and {room:,} are "
+        "free with all else on disk; use more parts, or raise the workers' memory_limit"
+    )
 
 
 def worker_room(worker: Any) -> int:

@@ -6,8 +6,9 @@ import shutil
 from dataclasses import replace
 from typing import Any, cast
 
+from mgdense.backends import host
 from mgdense.backends.base import Device, WorkerInfo
-from mgdense.runtime import host_memory
+from mgdense.runtime import headroom, host_memory
 from mgdense.runtime.base import IN_HOST, ON_DISK, ON_GPU, Tier
 from mgdense.runtime.keys import Key
 from mgdense.runtime.worker import worker_backend
@@ -32,6 +33,11 @@ def host_room(dask_worker: Any) -> int:
     return max(0, host_memory.worker_room(dask_worker) + pinned)
 
 
+def step_room(dask_worker: Any) -> int:
+    """What one step of a CPU worker could hold, with all else on disk."""
+    return int(dask_worker.extensions[headroom.NAME].room())
+
+
 def pool_and_gpu_bytes() -> tuple[int, int]:
     gpu = cast(Any, worker_backend("cuda", None))
     return gpu.limit, gpu.total
@@ -39,7 +45,7 @@ def pool_and_gpu_bytes() -> tuple[int, int]:
 
 def spill_room(dask_worker: Any) -> int:
     """The most that a worker could put in its host memory and on its disk."""
-    limit = dask_worker.memory_manager.memory_limit or host_memory.machine_bytes()
+    limit = dask_worker.memory_manager.memory_limit or host.total_bytes()
     return int(limit + shutil.disk_usage(dask_worker.local_directory).free)
 
 

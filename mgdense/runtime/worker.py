@@ -6,9 +6,11 @@ import asyncio
 import logging
 import signal
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, cast
 
+from dask.sizeof import sizeof
 from distributed import get_worker
 
 from mgdense.backends.base import Allowance, Backend, Block, Device
@@ -16,8 +18,9 @@ from mgdense.backends.detect import check_assigned_gpu
 from mgdense.backends.factory import make_backend
 from mgdense.errors import MgdenseError
 from mgdense.expr.work import Upload
+from mgdense.plan.costs import footprint
 from mgdense.plan.routes import Job
-from mgdense.runtime import host_memory
+from mgdense.runtime import headroom, host_memory
 from mgdense.runtime.jobs import run_job
 from mgdense.runtime.keys import Key, forget_old_keys
 from mgdense.runtime.peer_pools import PeerPools
@@ -50,11 +53,18 @@ def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **aw
         backends = worker_backend(device, threads), worker_backend("cpu", threads)
         if device == "cuda" and cast(Any, backends[0]).uses_host:
             inputs = _recalled(job, inputs)
-        return run_job(job, inputs, *backends)[0]
+        with _room_for(job, inputs) if device == "cpu" else nullcontext():
+            return run_job(job, inputs, *backends)[0]
     except MgdenseError as error:
         # If a library's own exception behind it cannot be pickled, Dask drops our type too.
         error.__cause__ = error.__context__ = None
         raise
+
+
+def _room_for(job: Job, inputs: tuple[Block, ...]) -> AbstractContextManager[None]:
+    """A worker that has only just joined may get a task before it is set up."""
+    room: headroom.Headroom | None = get_worker().extensions.get(headroom.NAME)
+    return room.made_for(footprint(job.steps), sum(map(sizeof, inputs))) if room else nullcontext()
 
 
 def _recalled(job: Job, inputs: tuple[Block, ...]) -> tuple[Block, ...]:
@@ -90,6 +100,8 @@ def set_up(worker: Any, device: str) -> None:
         logging.getLogger("distributed.worker").addFilter(_is_news)
         if worker.nanny and threading.current_thread() is threading.main_thread():
             _leave_stopping_to_the_nanny(worker)
+    if device == "cpu" and headroom.NAME not in worker.extensions:
+        headroom.Headroom(worker)
     if device == "cuda":
         # It puts RMM behind CuPy before the first block arrives.
         gpu = worker_backend("cuda", None, worker)
