@@ -5,7 +5,7 @@ import pytest
 
 from mgdense.backends.cuda import screen_codegen
 from mgdense.backends.cuda.codegen import Access, Kernel
-from mgdense.backends.cuda.compiler import compile_kernel, kernel_files
+from mgdense.backends.cuda.compiler import compile_kernel, kernel_files, nvrtc
 from mgdense.backends.cuda.fiber_codegen import COUNTERS, combining, constants, counting
 from mgdense.backends.cuda.narrow_codegen import gemv_kernel, gram_kernel
 from mgdense.backends.cuda.row_codegen import row_kernel, thin_kernel
@@ -98,6 +98,8 @@ SPECIALIZED = {
     "screen_many": lambda: screen_kernel(nearest=True, wgmma=False),
     "decide": lambda: POINTS.kernel("decide", GOAL=0, BLOCK=64),
     "decide_nearest": lambda: POINTS.kernel("decide_nearest"),
+    "centre_rows": lambda: POINTS.kernel("centre_rows"),
+    "finish_distances": lambda: POINTS.kernel("finish_distances", ENTRIES=8),
     "split": lambda: split_kernel(SIDE),
     "tensor_product": tensor_kernel,
 }
@@ -122,6 +124,14 @@ def test_template(file, architecture):
 def test_the_tensor_product_on_each_generation(architecture, stages):
     kernel = tensor_kernel(stages, wgmma=architecture == "90a", reduces=True)
     assert compiles(kernel, architecture.removesuffix("a"))
+
+
+@pytest.mark.parametrize("template", ["row_pass", "tensor_product", "screen_many"])
+def test_a_gpu_newer_than_nvrtc_gets_ptx_for_its_driver_to_compile(template):
+    newest = max(nvrtc.nvrtcGetSupportedArchs()[1])
+    ptx = compile_kernel(SPECIALIZED[template](), str(newest + 10))
+    assert f".target sm_{newest}\n".encode() in ptx and f".entry {template}(".encode() in ptx
+    assert ptx.endswith(b"\0")  # as the driver needs
 
 
 @pytest.mark.parametrize("architecture", ["86", "90a", "120"])

@@ -18,6 +18,7 @@ from mgdense.errors import DeviceError
 # With contraction off, a * b + c rounds twice, as in NumPy.
 _OPTIONS = (b"--std=c++17", b"--device-as-default-execution-space", b"--fmad=false")
 _DIGEST = sha256().digest_size
+_OLDEST_FOR_CUDA_12 = 50
 
 
 @cache
@@ -36,15 +37,27 @@ def cached_kernel(kernel: Kernel, architecture: str) -> bytes:
         stored = (folder / name).read_bytes()
         if sha256(stored[_DIGEST:]).digest() == stored[:_DIGEST]:  # it may be half written
             return stored[_DIGEST:]
-    cubin = compile_kernel(kernel, architecture)
+    code = compile_kernel(kernel, architecture)
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        (folder / name).write_bytes(sha256(cubin).digest() + cubin)
-    return cubin
+        (folder / name).write_bytes(sha256(code).digest() + code)
+    return code
 
 
 def _target(kernel: Kernel, architecture: str) -> str:
-    return f"sm_{architecture}{'a' * kernel.specific}"
+    """A GPU that NVRTC does not know gets PTX for an earlier one, which its driver compiles."""
+    wanted, known = int(architecture), _checked(nvrtc.nvrtcGetSupportedArchs())
+    if wanted < min(known):
+        remedy = "install the cu12 extra in place of cu13"
+        if wanted < _OLDEST_FOR_CUDA_12:
+            remedy = "not even the cu12 extra supports it, so use another GPU or device='cpu'"
+        raise DeviceError(
+            f"this GPU has compute capability {wanted / 10}, and the installed CUDA compiles for "
+            f"{min(known) / 10} and later; {remedy}"
+        )
+    if wanted in known:
+        return f"sm_{wanted}{'a' * kernel.specific}"
+    return f"compute_{max(x for x in known if x < wanted)}"
 
 
 @cache
@@ -53,12 +66,8 @@ def _sources_digest() -> bytes:
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
-    """The cubin for a compute capability such as "90"."""
-    if int(architecture) < (oldest := min(_checked(nvrtc.nvrtcGetSupportedArchs()))):
-        raise DeviceError(
-            f"this GPU has compute capability {int(architecture) / 10}, and the installed CUDA "
-            f"compiles for {oldest / 10} and later; install the cu12 extra in place of cu13"
-        )
+    """The cubin, or else the PTX, for a compute capability such as "90"."""
+    target = _target(kernel, architecture)
     name = f"{kernel.template}.cu"
     headers = {file: text for file, text in kernel_files().items() if file.endswith(".cuh")}
     headers["program.cuh"] = header(kernel).encode()
@@ -66,15 +75,17 @@ def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
     source = kernel_files()[name]
     program = _checked(nvrtc.nvrtcCreateProgram(source, name.encode(), len(texts), texts, names))
     try:
-        options = [*_OPTIONS, f"--gpu-architecture={_target(kernel, architecture)}".encode()]
+        options = [*_OPTIONS, f"--gpu-architecture={target}".encode()]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise DeviceError(f"NVRTC could not compile {name}: {log[:-1].decode()}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(cubin)
+        size_of, copy = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+        if target.startswith("compute_"):
+            size_of, copy = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+        _checked(copy(program, code := bytearray(_checked(size_of(program)))))
+        return bytes(code)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
