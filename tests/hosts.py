@@ -1,6 +1,9 @@
 """Hosts that we do not have: their inventories, and a stand-in for NVML that describes them."""
 
+import os
 from types import SimpleNamespace
+
+from distributed.diagnostics import nvml
 
 from mgdense.runtime.assignments import Card
 
@@ -20,11 +23,16 @@ UNIFIED = (Card("GPU-0a-c", 0, "GB10", None, None),)
 
 
 def describe(monkeypatch, pynvml, cards):
-    """Makes NVML answer for these cards. GPU n is near the core n."""
+    """Makes NVML answer for these cards. GPU n is near the core n.
+
+    Like the real one, it refuses to give the memory of a GPU that is in MIG mode.
+    """
     slices = [x for x in cards if x.uuid.startswith("MIG-")]
     whole = [x for x in cards if x not in slices] or [card(0)]
 
     def memory(handle):
+        if slices and handle not in slices:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
         if handle.total is None:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return SimpleNamespace(total=handle.total, free=handle.free, used=0)
@@ -34,10 +42,21 @@ def describe(monkeypatch, pynvml, cards):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         return slices[number]
 
+    def utilization(handle):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    def by_uuid(uuid):
+        return next(x for x in cards if x.uuid.encode() == uuid)
+
+    # Dask's monitor then asks the stand-in too, and registers nothing that outlasts it.
+    monkeypatch.setattr(nvml, "NVML_STATE", nvml.NVMLState.INITIALIZED)
+    monkeypatch.setattr(nvml, "NVML_OWNER_PID", os.getpid())
     for name, answer in {
         "Init": lambda: None,
         "DeviceGetCount": lambda: len(whole),
         "DeviceGetHandleByIndex": whole.__getitem__,
+        "DeviceGetHandleByUUID": by_uuid,
+        "DeviceGetUtilizationRates": utilization,
         "DeviceGetMigMode": lambda handle: [bool(slices)] * 2,
         "DeviceGetMaxMigDeviceCount": lambda handle: 7,
         "DeviceGetMigDeviceHandleByIndex": slice_at,

@@ -139,8 +139,6 @@ def dask_cuda(monkeypatch):
     if not find_spec("rmm"):
         monkeypatch.setitem(sys.modules, "rmm", ModuleType("rmm"))  # it checks that this imports
     monkeypatch.setattr(module.LocalCUDACluster, "_correct_state", lambda _: asyncio.sleep(0))
-    # Dask's monitor asks NVML for more than the stand-in describes.
-    monkeypatch.setattr("distributed.diagnostics.nvml.device_get_count", lambda: 0)
     with dask.config.set({"distributed-ucxx": dask.config.get("distributed-ucxx", {})}):
         yield module
 
@@ -181,14 +179,30 @@ def test_a_local_cluster_equips_each_worker_for_its_own_card(host, dask_cuda):
             cluster.scale(4)
 
 
-def test_a_local_cluster_on_slices(host, dask_cuda):
+@pytest.mark.parametrize("visible", [None, "0,1", ",".join(x.uuid for x in SLICES)])
+def test_a_local_cluster_on_slices(host, dask_cuda, visible):
     host(SLICES)
+    if visible:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
     with local_cluster(None, pool=0.5) as cluster:
         assert [*equipped(cluster).values()] == [expected(SLICES[0], 5), expected(SLICES[1], 10)]
 
 
-@pytest.mark.parametrize("visible", [None, "3,1"])
-def test_a_hosts_workers_each_get_their_own_cores_and_fractions(host, dask_cuda, visible):
+def test_cpu_workers_start_on_a_host_with_slices(host):
+    host(SLICES)
+    with mg.Context.local(1, device="cpu") as ctx:
+        assert float(ctx.ones(1 << 18).persist().sum()) == 1 << 18
+        monitored = ctx.client.run(dask.config.get, "distributed.diagnostics.nvml")
+        assert [*monitored.values()] == [False]
+
+
+@pytest.mark.parametrize(
+    ("present", "visible", "cards"),
+    [(MIXED, None, MIXED), (MIXED, "3,1", [MIXED[3], MIXED[1]]), (SLICES, None, SLICES)],
+)
+def test_a_hosts_workers_each_get_their_own_cores_and_fractions(
+    host, dask_cuda, present, visible, cards
+):
     from mgdense.runtime.cuda_workers import assigned_workers
 
     async def prepared():
@@ -197,10 +211,9 @@ def test_a_hosts_workers_each_get_their_own_cores_and_fractions(host, dask_cuda,
         await workers.close()
         return [equipment(nanny.env, nanny.worker_kwargs) for nanny in workers.nannies]
 
-    host(MIXED)
+    host(present)
     if visible:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
-    cards = [MIXED[3], MIXED[1]] if visible else MIXED
     assert asyncio.run(prepared()) == [expected(x, x.total / GIB / 2) for x in cards]
 
 
@@ -235,10 +248,16 @@ def test_cuda_13_is_a_problem_where_no_card_can_use_it():
     assert detect.judged(survey(13000, 90, 61), True, cu13).problem is None
 
 
-def test_a_kernel_for_too_old_a_card_names_the_extra():
+@pytest.mark.parametrize(
+    ("architecture", "message"),
+    [("35", r"3\.5.*not even the cu12 extra.*'cpu'"), ("70", r"7\.0.*install the cu12 extra")],
+)
+def test_a_kernel_for_too_old_a_card_names_the_remedy(architecture, message):
     compiler = pytest.importorskip("mgdense.backends.cuda.compiler")
-    with pytest.raises(mg.DeviceError, match=r"capability 3\.5.*cu12 extra"):
-        compiler.compile_kernel(None, "35")
+    if int(architecture) in compiler.nvrtc.nvrtcGetSupportedArchs()[1]:
+        pytest.skip("this NVRTC compiles for that card")
+    with pytest.raises(mg.DeviceError, match=message):
+        compiler.compile_kernel(None, architecture)
 
 
 def test_the_survey_is_the_same_in_another_process():

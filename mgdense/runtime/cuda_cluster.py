@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from importlib.util import find_spec
 from itertools import cycle
 from typing import Any
+from unittest.mock import patch
 
-from dask_cuda import LocalCUDACluster
+from dask_cuda import LocalCUDACluster, worker_common
 from dask_cuda.plugins import CPUAffinity, RMMSetup
 from dask_cuda.utils import get_cpu_affinity
 
@@ -16,6 +17,7 @@ from mgdense.backends import driver
 from mgdense.backends.detect import VISIBLE
 from mgdense.callers import warn
 from mgdense.errors import DeviceError
+from mgdense.runtime import gpu_monitor
 from mgdense.runtime.assignments import (
     Assignment,
     Size,
@@ -39,6 +41,12 @@ def equip(worker_options: dict[str, Any], assignment: Assignment) -> None:
     if isinstance(store := worker_options.get("data"), tuple):
         limit = {"device_memory_limit": assignment.spill_limit}
         worker_options["data"] = (store[0], store[1] | limit)
+
+
+def described_by(assignments: Sequence[Assignment]) -> AbstractContextManager[Any]:
+    """Answers for NVML, which dask-cuda would ask about a slice's parent and be refused."""
+    has_memory = {x.card.index: x.card.total is not None for x in assignments}
+    return patch.object(worker_common, "has_device_memory_resource", has_memory.__getitem__)
 
 
 def warn_of_shortages(assignments: Sequence[Assignment]) -> None:
@@ -69,7 +77,8 @@ class AssignedCluster(LocalCUDACluster):  # type: ignore[misc]
         name, assignment = next(x for x in self._places() if x[0] not in self.worker_spec)
         # dask-cuda asks NVML about the first of these that is no worker's name, as no text is.
         self.cuda_visible_devices = [str(assignment.card.index)]
-        (spec,) = super().new_worker_spec().values()
+        with described_by([assignment]):
+            (spec,) = super().new_worker_spec().values()
         options = spec["options"] | self._nanny["options"]
         options["env"] = {**self.new_spec["options"].get("env", {}), VISIBLE: assignment.visible}
         equip(options, assignment)
@@ -87,6 +96,7 @@ class AssignedCluster(LocalCUDACluster):  # type: ignore[misc]
 def cuda_cluster(
     visible: str | None, n_workers: int | None, rmm_pool_size: Size | None, options: dict[str, Any]
 ) -> Any:
+    gpu_monitor.stop_if_refused()
     driver.survey()  # this process keeps its own GPUs, whatever is set while workers spawn
     sizes = Sizes(
         rmm_pool_size,
@@ -97,8 +107,9 @@ def cuda_cluster(
     assignments = assign(inventory := take_inventory(visible), n_workers, sizes)
     if rmm_pool_size is None:
         warn_of_shortages(assignments)
-    # UCX is not encrypted, so asking for TLS rules it out.
-    may_use_ucx = len(assignments) > 1 and not options.get("security")
+    # UCX is not encrypted, so asking for TLS rules it out. A slice has no peer access.
+    on_slices = any(x.card.uuid.startswith("MIG-") for x in assignments)
+    may_use_ucx = len(assignments) > 1 and not (on_slices or options.get("security"))
     if options["protocol"] is None and may_use_ucx and find_spec("distributed_ucxx"):
         options["protocol"] = "ucx"
     if options["protocol"] == "ucx":

@@ -14,8 +14,9 @@ from dask_cuda import CUDAWorker, cli
 
 from mgdense.backends.detect import VISIBLE
 from mgdense.errors import DeviceError
+from mgdense.runtime import gpu_monitor
 from mgdense.runtime.assignments import Sizes, assign
-from mgdense.runtime.cuda_cluster import equip
+from mgdense.runtime.cuda_cluster import described_by, equip
 from mgdense.runtime.early_environment import environment
 from mgdense.runtime.inventory import take_inventory
 
@@ -33,7 +34,9 @@ def assigned_workers(*args: Any, **kwargs: Any) -> Any:
         zip(_SIZES, (first.pool, first.maximum_pool, first.spill_limit), strict=True)
     )
     os.environ[VISIBLE] = first.visible
-    with environment({VISIBLE: ",".join(str(x.card.index) for x in assignments)}):
+    indices = ",".join(str(x.card.index) for x in assignments)
+    with environment({VISIBLE: indices}), described_by(assignments):
+        gpu_monitor.stop_if_refused()
         workers = CUDAWorker(*call.args, **call.kwargs)
     for nanny, assignment in zip(workers.nannies, assignments, strict=True):
         nanny.env[VISIBLE] = assignment.visible
