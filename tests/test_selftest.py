@@ -69,7 +69,7 @@ def test_it_passes_on_a_cluster_and_leaves_nothing_behind(capsys, cluster, tmp_p
     assert cluster.client.scheduler.address.startswith(f"{found['transport']}://")
     assert not any(tmp_path.iterdir()) and not any(cluster.client.run(sample_handlers).values())
     if cluster.device == "cuda" and found["transport"] == "tcp":
-        assert any("-ucx extra" in text for text in found["warnings"])
+        assert any("protocol ucx" in text for text in found["warnings"])
 
 
 @pytest.mark.gpu
@@ -224,7 +224,7 @@ def machine(transport="ucx", rate=1e11, **second):
         (machine(), None),
         (machine(name="L4", copy_rate=1.2e11), None),
         (machine(uuid="GPU-1"), "Workers 0, 1 share one GPU, GPU-1"),
-        (machine("tcp", 5e8), "cu13-ucx extra and use protocol ucx"),
+        (machine("tcp", 5e8), "use protocol ucx"),
         (machine("tls", 5e8, host="b"), "--interface"),
         (machine(rate=3e8), "no peer access"),
         (machine(rate=3e8, host="b"), "RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true"),

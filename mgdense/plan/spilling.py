@@ -88,4 +88,5 @@ def _by_source(steps: list[Step]) -> list[Step]:
             awaited.update(step.awaited)
             for source in (x for x in step.awaited if x in turns):
                 turns[source] = min(turns[source], turns[step.output])
-    return sorted(kept[::-1], key=lambda step: turns[step.output])
+    kept.reverse()  # so that steps with the same turn keep their order
+    return sorted(kept, key=lambda step: turns[step.output])

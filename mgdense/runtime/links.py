@@ -37,8 +37,8 @@ def slowness(ends: Collection[LinkEnd]) -> str | None:
     if not all(end.protocol.startswith("ucx") for end in ends):
         on_gpus = any(end.uuid for end in ends)
         return "over TCP" + on_gpus * (
-            "; between the GPUs of one host, UCX (the cu12-ucx or cu13-ucx extra) is about 100 "
-            "times faster"
+            "; between the GPUs of one host, UCX (protocol ucx, which is not encrypted) is about "
+            "100 times faster"
         )
     if len({end.host for end in ends}) > 1 and not all(end.has_infiniband for end in ends):
         return (

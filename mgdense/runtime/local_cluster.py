@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import dask
@@ -15,11 +16,14 @@ import numpy as np
 from dask.system import CPU_COUNT
 from distributed import LocalCluster, Status
 from distributed.deploy.cluster import Cluster as AnyCluster
+from distributed.system import MEMORY_LIMIT
 
+from mgdense.backends import host
 from mgdense.backends.base import Device
 from mgdense.backends.detect import importing_main
 from mgdense.errors import DeviceError
 from mgdense.interrupts import interrupt_deferred
+from mgdense.runtime import gpu_monitor
 from mgdense.runtime.cluster import Cluster
 from mgdense.runtime.connection import new_client
 from mgdense.runtime.early_environment import environment
@@ -68,7 +72,8 @@ def start(
         **options,
     }
     with ExitStack() as owned:
-        with interrupt_deferred(), _start_environment(options), _start_failures():
+        with interrupt_deferred(), _start_environment(), _start_failures():
+            _confine_ucx(options)
             if device == "cuda":
                 from mgdense.runtime.cuda_cluster import cuda_cluster
 
@@ -86,6 +91,16 @@ def start(
         runtime = Cluster(client, device, threads, timeout, on_close=lambda: closing.close())
         closing = owned.pop_all()
     return runtime
+
+
+def _confine_ucx(options: dict[str, Any]) -> None:
+    """In this process, and in every worker that the cluster will ever start."""
+    if find_spec("distributed_ucxx"):
+        from mgdense.runtime import ucx_loopback
+
+        given = options.get("preload") or dask.config.get("distributed.worker.preload")
+        given = [given] if isinstance(given, str) else given
+        options["preload"] = [*given, ucx_loopback.__name__]
 
 
 def _close(cluster: Any) -> None:
@@ -106,6 +121,11 @@ def _cpu_cluster(n_workers: int, options: dict[str, Any]) -> LocalCluster:
     if not options.setdefault("processes", True) and not options.get("security"):
         # Dask's choice for workers in this process, inproc, cannot listen on an address.
         options["protocol"] = options["protocol"] or "tcp"
+    gpu_monitor.stop_if_refused()
+    if options["processes"]:
+        options["config"] = {**gpu_monitor.UNMONITORED, **options.get("config", {})}
+    if host.total_bytes() < MEMORY_LIMIT:  # Dask sees a container's cgroup, and not a batch job's
+        options.setdefault("memory_limit", host.total_bytes() // n_workers)
     return LocalCluster(n_workers=n_workers, **options)
 
 
@@ -132,16 +152,12 @@ def _cause(error: BaseException) -> str:
 
 
 @contextmanager
-def _start_environment(options: dict[str, Any]) -> Iterator[None]:
+def _start_environment() -> Iterator[None]:
     """Sets what UCX needs, and undoes what Dask sets here for its workers: OMP_NUM_THREADS=1."""
     ucx = {
         "UCX_WARN_UNUSED_ENV_VARS": "n",
         "UCX_LOG_FILE": os.environ.get("UCX_LOG_FILE", "stderr"),
     }
-    if options["host"] in (_LOOPBACK, "localhost"):
-        # UCX binds every interface, but turns away connections from devices that it was not
-        # given. So a site's choice of network would lock out our own workers.
-        ucx["UCX_NET_DEVICES"] = "lo"
     variables = {**dask.config.get(_WORKER_VARIABLES), **_MALLOC, **ucx}
     # Here too, since UCX's log would otherwise go to standard output.
     with (
