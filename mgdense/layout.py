@@ -25,6 +25,7 @@ Partition = Literal["rows", "cols", "replicated"]
 Parts = int | Sequence[int] | NDArray[np.integer[Any]]
 
 MOST_PARTS = 10_000
+MOST_ELEMENTS = 2**48
 
 SMALL_BYTES = 1 << 20
 """A replicated array up to this size is computed on the client and sent with each call."""
@@ -54,6 +55,7 @@ class Layout:
     ) -> Layout:
         if (layout := _layouts.get(fields := (shape, axis, parts, order))) is not None:
             return layout
+        check_size(shape)
         _check_count(len(parts))
         layout = super().__new__(cls)
         vars(layout).update(shape=shape, axis=axis, parts=parts, order=order)
@@ -91,6 +93,14 @@ class Layout:
             positions = positions_between(span, offsets[block], offsets[block + 1])
             if positions:
                 yield block, positions
+
+
+def check_size(shape: Shape) -> None:
+    if max((math.prod(shape), *shape)) > MOST_ELEMENTS:
+        raise ShapeError(
+            f"an array has at most 2**48 elements, rows or columns, even a lazy one, got shape "
+            f"{shape}; check the sizes and what broadcasts, or work on a part at a time"
+        )
 
 
 def _check_count(count: int) -> None:
@@ -163,10 +173,31 @@ def power_at_most(count: int) -> int:
     return 1 << count.bit_length() >> 1
 
 
-def spans(length: int, most: int) -> list[range]:
+class _Spans(Sequence[range]):
+    """Each is made as it is read, since a lazy array may have more tiles than a list could hold."""
+
+    def __init__(self, starts: range, most: int, length: int) -> None:
+        self._starts, self._most, self._length = starts, most, length
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _Spans(self._starts[index], self._most, self._length)
+        return self._from(self._starts[index])
+
+    def __iter__(self) -> Iterator[range]:
+        return map(self._from, self._starts)
+
+    def _from(self, start: int) -> range:
+        return range(start, min(start + self._most, self._length))
+
+
+def spans(length: int, most: int) -> Sequence[range]:
     """Consecutive ranges of `most` indices, and a shorter last one, that cover `length`."""
     most = max(most, 1)
-    return [range(start, min(start + most, length)) for start in range(0, length, most)]
+    return _Spans(range(0, length, most), most, length)
 
 
 def part_of(box: Box, positions: Box) -> Box:
@@ -224,6 +255,7 @@ def checked_shape(shape: SupportsIndex | Sequence[SupportsIndex]) -> Shape:
         )
     if any(size < 0 for size in sizes):
         raise ShapeError(f"sizes cannot be negative, got shape {sizes}")
+    check_size(sizes)
     return sizes
 
 

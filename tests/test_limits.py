@@ -1,6 +1,7 @@
 """More than fits: spilling where that helps, and a quick refusal where it does not."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from distributed.core import error_message
 
 import mgdense as mg
 from mgdense.estimators import LogisticRegression, Ridge
+from mgdense.layout import slabs
 
 
 def test_too_many_blocks_or_pieces(cpu):
@@ -17,6 +19,44 @@ def test_too_many_blocks_or_pieces(cpu):
         mg.concatenate([cpu.ones(6000, parts=6000)] * 2)
     with pytest.raises(mg.ShapeError, match="over 250,000 pieces"):
         cpu.ones((900, 900), parts=900).persist().repartition("cols", 900).persist()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda c: c.zeros((2**40, 2**40)).sum(),
+        lambda c: c.ones(2**48 + 1),
+        lambda c: c.full((2**70, 0), 3),
+        lambda c: c.random((2**30, 2**30), seed=0, partition="replicated"),
+        lambda c: c.eye(2**40),
+        lambda c: c.arange(2**62),
+        lambda c: c.arange(1e30),
+        lambda c: c.permutation(2**60, seed=0),
+        lambda c: c.ones((2**30, 1)) + c.ones(2**30),
+        lambda c: c.ones((2**30, 2)) @ c.ones((2, 2**30)),
+        lambda c: mg.gram(c.ones((2, 2**30))),
+        lambda c: np.outer(c.ones(2**30), c.ones(2**30)),
+        lambda c: np.diag(c.ones(2**30)),
+        lambda c: np.vstack([c.ones(2**48)] * 2),
+        lambda c: c.ones(0).reshape(2**60, 0),
+        lambda c: np.bincount(c.asarray([2**60])),
+        lambda c: np.histogram(c.ones(3), 2**60),
+        lambda c: mg.group_reduce(c.ones(1), [0], n_groups=2**60),
+    ],
+)
+def test_too_many_elements(cpu, make):
+    with pytest.raises(mg.ShapeError, match=r"at most 2\*\*48 elements"):
+        make(cpu)
+
+
+def test_the_tiles_of_the_largest_array_are_never_listed():
+    tracemalloc.start()
+    try:
+        tiles = [next(slabs(shape, "C", 1 << 16)) for shape in ((2**24, 2**24), (2**48,))]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert tiles == [(range(1), range(1 << 16)), (range(1 << 16),)] and peak < 1 << 20
 
 
 def test_what_cannot_fit_is_refused_before_it_starts(ctx, tmp_path):

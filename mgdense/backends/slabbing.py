@@ -10,7 +10,7 @@ from mgdense.layout import power_at_most, spans
 
 def product_slabs(
     shape: tuple[int, int, int], lazy: Sequence[bool], most: int, most_result: int | None
-) -> Iterator[tuple[range, range, list[range]]]:
+) -> Iterator[tuple[range, range, Sequence[range]]]:
     """Tiles of an (m, n, k) product's result, each with the pieces of k to add up.
 
     A lazy operand's part in one piece has at most `most` elements, and a tile `most_result`.

@@ -8,6 +8,7 @@ from weakref import ref
 from mgdense.evaluation import checkpoints
 from mgdense.evaluation.cache import cache_of
 from mgdense.expr.nodes import MOST_WEIGHT, Node
+from mgdense.expr.recursion import Recursion, each, unwound
 from mgdense.ops import small_vectors, views
 from mgdense.runtime.base import Runtime
 
@@ -31,7 +32,7 @@ def _with_shared_history_cut(runtime: Runtime, root: Node) -> Node:
     """Cuts at what an earlier cut reads too, or each term of a sum would compute that again."""
     cuts, rebuilt = cache_of(runtime).cuts, dict[Node, Node]()
 
-    def visit(node: Node) -> Node:
+    def visit(node: Node) -> Recursion[Node]:
         if 2 * node.weight <= MOST_WEIGHT:
             return node
         if node not in rebuilt:
@@ -39,13 +40,13 @@ def _with_shared_history_cut(runtime: Runtime, root: Node) -> Node:
                 if (cut := known() if (known := cuts[node]) else None) is None:
                     cuts[node] = ref(cut := checkpoints.marked(runtime, views.detached(node)))
                 rebuilt[node] = cut
-            elif (args := tuple(map(visit, node.op.args))) == node.op.args:
+            elif (args := (yield from each(map(visit, node.op.args)))) == node.op.args:
                 rebuilt[node] = node
             else:
                 rebuilt[node] = Node(node.layout, node.dtype, replace(node.op, args=args))
         return rebuilt[node]
 
-    result = visit(root)
+    result = unwound(visit(root))
     if result.weight > MOST_WEIGHT:
         for node in rebuilt:
             cuts.setdefault(node, None)

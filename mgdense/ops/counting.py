@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from mgdense.evaluation import evaluator
 from mgdense.expr import routines
 from mgdense.expr.dtypes import FLOAT64, INT64, TYPES, HostArray, widened
 from mgdense.expr.nodes import Node
+from mgdense.layout import check_size
 from mgdense.ops import creation, groups, reshaping, views
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
 from mgdense.ops.fibers import elements_of, merged, ordered, partials
@@ -77,6 +79,8 @@ def _edges(runtime: Runtime, values: Node, bins: Any, span: Any) -> HostArray:
     """NumPy makes and checks them, from the extremes alone."""
     if isinstance(bins, str):
         raise TypeError(f"bins={bins!r} is not supported; give a number of bins, or their edges")
+    if isinstance(bins, Integral):
+        check_size((int(bins),))
     extremes = np.empty(0, values.dtype)
     if span is None and not np.ndim(bins) and values.size:
         ends = [reduction("min", values), reduction("max", values)]

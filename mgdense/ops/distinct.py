@@ -124,4 +124,4 @@ class _Sorted:
 
     def counts(self) -> Node:
         starts = compaction.flatnonzero(self._runtime, self._is_first)
-        return diff(starts, append=self._is_first.size)
+        return diff(self._runtime, starts, append=self._is_first.size)

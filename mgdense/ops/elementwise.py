@@ -145,7 +145,7 @@ def ufunc(name: str, *operands: Operand) -> Node:
 
 
 def _compared_as_integers(name: str, operands: Sequence[Operand], dtype: DType) -> Node:
-    """Exact for Python integers of any size, and for uint64, which float64 would round."""
+    """Exact for Python integers of any size, and for uint64 beyond int64."""
     if not any(isinstance(x, Node) for x in operands):
         return as_node(getattr(np, name)(*operands))
     sides = [x.item() if isinstance(x, np.uint64) else x for x in operands]

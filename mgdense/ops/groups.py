@@ -53,7 +53,7 @@ def checked_labels(
         return cast(labels, INT64), count or 0
     if TYPES[labels.dtype].is_real:
         raise TypeError(
-            f"{name} needs integer labels, got {labels.dtype} (as uint64 becomes); "
+            f"{name} needs integer labels, got {labels.dtype}; "
             "use astype(int), or np.unique(labels, return_inverse=True) to number them"
         )
     labels = ordered(labels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -86,11 +87,13 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Node:
 
 def roll(a: Node, shift: Any, axis: Any = None) -> Node:
     """In the layout of `a`."""
-    result = a
+    result, totals = a, Counter[int | None]()
     for count, along in np.broadcast(np.asarray(shift, object), np.asarray(axis, object)):
-        count = operator.index(count)
-        if along is not None or a.ndim == 1:
-            result = _rolled(result, count, checked_axis(a, along or 0))
+        is_flat = along is None and a.ndim != 1
+        totals[None if is_flat else checked_axis(a, along or 0)] += operator.index(count)
+    for along, count in totals.items():
+        if along is not None:
+            result = _rolled(result, count, along)
         elif a.ndim and a.size:  # in row-major order, so the last columns wrap to the next row
             rows, cols = divmod(count, width := a.shape[1])
             tail, head = _cut_at(result, width - cols, 1)[::-1]

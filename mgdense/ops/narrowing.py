@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Lookup, Reshaped
+from mgdense.expr.recursion import Recursion, unwound
 from mgdense.expr.window import Window, viewed_layout
 from mgdense.layout import Layout, replaced, whole
 from mgdense.ops import views
@@ -13,6 +14,12 @@ from mgdense.ops import views
 
 def sliced(node: Node, window: Window) -> Node:
     """As `views.view`, with the same layout."""
+    if isinstance(node.op, Lookup | Reshaped):
+        return unwound(_sliced(node, window))
+    return views.view(node, window)
+
+
+def _sliced(node: Node, window: Window) -> Recursion[Node]:
     op, axes = node.op, [*window.axes]
     if not (
         isinstance(op, Lookup | Reshaped) and node.layout.axis is not None and all(window.shape)
@@ -22,21 +29,21 @@ def sliced(node: Node, window: Window) -> Node:
     if len(span := window.box()[axis]) == node.shape[axis]:
         return views.view(node, window)
     if isinstance(op, Lookup):
-        node, axes[axis] = _lookup(node, op, span), window.within_box()[axis]
+        node, axes[axis] = (yield _lookup(node, op, span)), window.within_box()[axis]
     else:
         low, high = sorted((span[0], span[-1]))
-        node, first = _reshaped(node, op, range(low, high + 1))
+        node, first = yield _reshaped(node, op, range(low, high + 1))
         axes[0] = axes[0]._replace(start=axes[0].start - first)
     return views.view(node, Window(window.shape, tuple(axes)))
 
 
-def _lookup(node: Node, op: Lookup, span: range) -> Node:
+def _lookup(node: Node, op: Lookup, span: range) -> Recursion[Node]:
     source, index = op.args
-    arguments = (source, sliced(index, Window.onto((span,))))
+    arguments = (source, (yield _sliced(index, Window.onto((span,)))))
     return Node(_layout(node, op.axis, span), node.dtype, replace(op, args=arguments))
 
 
-def _reshaped(node: Node, op: Reshaped, span: range) -> tuple[Node, int]:
+def _reshaped(node: Node, op: Reshaped, span: range) -> Recursion[tuple[Node, int]]:
     """The whole rows that hold `span`, and the position at which they start."""
     (source,) = op.args
     if node.ndim == 1:
@@ -45,7 +52,7 @@ def _reshaped(node: Node, op: Reshaped, span: range) -> tuple[Node, int]:
         span = range(taken.start * width, taken.stop * width)
     else:
         taken = range(span.start * node.shape[1], span.stop * node.shape[1])
-    part = sliced(source, _window(source, 0, taken))
+    part = yield _sliced(source, _window(source, 0, taken))
     return Node(_layout(node, 0, span), node.dtype, Reshaped((part,))), span.start
 
 

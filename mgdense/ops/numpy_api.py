@@ -174,12 +174,12 @@ def _allclose(runtime: Runtime, *args: Any, **kwargs: Any) -> bool:
 
 
 def _array_equal(runtime: Runtime, a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:
-    # As a node, a uint64 would be rounded to float64.
+    # A uint64 beyond int64 cannot be a node.
     x, y = (a if isinstance(a, Node) else creation.host_array(a) for a in (a1, a2))
     if x.shape != y.shape:
         return False
     same = elementwise.ufunc("equal", x, y)
-    if equal_nan:
+    if equal_nan and all(a.dtype.kind not in "biu" for a in (x, y)):
         same = elementwise.where(elementwise.ufunc("isnan", x), elementwise.ufunc("isnan", y), same)
     return bool(compute(runtime, [reduction("all", same)])[0])
 
@@ -204,7 +204,6 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.nancumsum: partial(scans.cumulative, "add", True),
     np.cumprod: partial(scans.cumulative, "multiply", False),
     np.nancumprod: partial(scans.cumulative, "multiply", True),
-    np.diff: scans.diff,
     np.clip: _clip,
     np.nan_to_num: _nan_to_num,
     **dict.fromkeys((np.round, np.around), lambda a, decimals=0: elementwise.round_(a, decimals)),
@@ -247,6 +246,7 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.nanquantile: partial(quantiles.quantile, True, 1),
     np.percentile: partial(quantiles.quantile, False, 100),
     np.nanpercentile: partial(quantiles.quantile, True, 100),
+    np.diff: scans.diff,
     np.sort: sorting.sort,
     np.argsort: sorting.argsort,
     np.take_along_axis: sorting.take_along_axis,
@@ -296,7 +296,7 @@ def viewed_argument(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The argument that NumPy's own `function` would give a view of, or None."""
     if function not in _VIEWS or kwargs.get("copy", function is np.astype):
         return None
-    array = args[0] if args else kwargs.get("a", kwargs.get("v"))
+    array: Any = args[0] if args else kwargs.get("a", kwargs.get("v"))
     if function is np.astype:
         return array if np.dtype(args[1]) == array.dtype else None
     return None if function is np.diag and array.ndim == 1 else array

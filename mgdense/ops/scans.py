@@ -10,12 +10,13 @@ from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, TYPES, DType
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.expr.routines import Combine, identity
 from mgdense.layout import Layout, resized
-from mgdense.ops import creation, joining, reshaping, views
+from mgdense.ops import chains, creation, joining, reshaping, views
 from mgdense.ops.conversion import converted
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
 from mgdense.ops.fibers import Fibers, by_block, fibers_of, ordered, partials, replicated
 from mgdense.ops.reductions import checked_axis, checked_count
 from mgdense.ops.refusals import no_out
+from mgdense.runtime.base import Runtime
 
 
 def cumulative(
@@ -62,13 +63,19 @@ def _products(fibers: Fibers) -> Node:
     logarithms = ufunc("log2", ufunc("absolute", values))
     logarithms = where(ufunc("isfinite", logarithms), logarithms, 0.0)
     exponents = _scanned(fibers.like(logarithms), "add", INT64)
-    steps = views.relayout(diff(exponents, 1, axis, 0), values.layout)
+    steps = _differences(_extended(exponents, axis, 0, None), axis)
+    steps = views.relayout(steps, values.layout)
     scaled = ufunc("ldexp", values, ufunc("negative", steps))
     return ufunc("ldexp", _scanned(fibers.like(scaled), "multiply", FLOAT64), exponents)
 
 
 def diff(
-    a: Operand, n: Any = 1, axis: Any = -1, prepend: Operand = None, append: Operand = None
+    runtime: Runtime,
+    a: Operand,
+    n: Any = 1,
+    axis: Any = -1,
+    prepend: Operand = None,
+    append: Operand = None,
 ) -> Node:
     node, n = as_node(a), checked_count(n, "n")
     if not n:
@@ -76,18 +83,21 @@ def diff(
     if not node.ndim:
         raise ShapeError("diff needs a vector or a matrix, got an array of 0 dimensions")
     axis = checked_axis(node, axis)
-    if prepend is not None or append is not None:
-        edge = resized(node.shape, axis, 1)
-        pieces = [as_node(x) for x in (prepend, node, append) if x is not None]
-        node = joining.concatenate(
-            [x if x.ndim else views.broadcast(x, edge) for x in pieces], axis
-        )
-    node = workable(node)
+    node = workable(_extended(node, axis, prepend, append))
     for _ in range(min(n, node.shape[axis])):
-        length = node.shape[axis]
-        later, earlier = (
-            views.part(node, axis, range(1, length)),
-            views.part(node, axis, range(length - 1)),
-        )
-        node = ufunc("not_equal" if node.dtype == BOOL else "subtract", later, earlier)
+        node = _differences(chains.bounded(runtime, node), axis)
     return node
+
+
+def _extended(node: Node, axis: int, prepend: Operand, append: Operand) -> Node:
+    if prepend is None and append is None:
+        return node
+    edge = resized(node.shape, axis, 1)
+    pieces = [as_node(x) for x in (prepend, node, append) if x is not None]
+    return joining.concatenate([x if x.ndim else views.broadcast(x, edge) for x in pieces], axis)
+
+
+def _differences(node: Node, axis: int) -> Node:
+    length = node.shape[axis]
+    later, earlier = (views.part(node, axis, x) for x in (range(1, length), range(length - 1)))
+    return ufunc("not_equal" if node.dtype == BOOL else "subtract", later, earlier)

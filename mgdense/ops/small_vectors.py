@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from mgdense.expr.nodes import Node, behind_views, fits_client
 from mgdense.expr.operations import ON_CLIENT, Apply, Blockwise, Exchange, Once
+from mgdense.expr.recursion import Recursion, each, unwound
 from mgdense.layout import Layout
 from mgdense.plan.passes import is_row_result
 
@@ -54,17 +55,19 @@ def beside_rows(vector: Node, matrix: Layout) -> Node:
     if (local := on_client(vector)) is None or type(local.op) not in (Apply, Once):
         return vector
     piped = list[Node]()
-    result = _on_workers(local, Layout(vector.shape, 0, matrix.parts), {}, piped)
+    result = unwound(_on_workers(local, Layout(vector.shape, 0, matrix.parts), {}, piped))
     return result if piped else vector
 
 
-def _on_workers(node: Node, rows: Layout, rebuilt: dict[Node, Node], piped: list[Node]) -> Node:
+def _on_workers(
+    node: Node, rows: Layout, rebuilt: dict[Node, Node], piped: list[Node]
+) -> Recursion[Node]:
     # As a closure it would be in a cycle with itself, and keep the blocks until a collection.
     if node not in rebuilt:
         rebuilt[node], op = node, node.op
         if node.shape == rows.shape and node.placement is ON_CLIENT:
             if type(op) is Apply:
-                args = tuple(_on_workers(arg, rows, rebuilt, piped) for arg in op.args)
+                args = yield from each(_on_workers(arg, rows, rebuilt, piped) for arg in op.args)
                 if args != op.args:
                     rebuilt[node] = Node(rows, node.dtype, replace(op, args=args))
             elif type(op) is Once:

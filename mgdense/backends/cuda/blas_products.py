@@ -109,7 +109,7 @@ class BlasProduct:
                 gpu, self._partials(a, b, runs[as_slice(group)], triangle), shape
             )
 
-    def _partials(self, a: Matrix, b: Matrix, runs: list[range], triangle: bool) -> Block:
+    def _partials(self, a: Matrix, b: Matrix, runs: Sequence[range], triangle: bool) -> Block:
         """An array with one run's product in each row."""
         dtype, m, n = self._dtype, a.rows, b.cols
         partials = self._gpu.empty((len(runs), m * n), dtype)

@@ -131,7 +131,7 @@ def _most_resplits(side: Fused, blocks: Sequence[Block]) -> int:
     return _MOST_RESPLITS if not side.shape[is_deep] % PACK else 1 if is_deep else 2
 
 
-def _even_spans(length: int, most: int, unit: int) -> list[range]:
+def _even_spans(length: int, most: int, unit: int) -> Sequence[range]:
     return spans(length, ceil_div(length, ceil_div(length, most) * unit) * unit)
 
 

@@ -8,6 +8,7 @@ from mgdense.expr.dtypes import DType
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Position
 from mgdense.expr.program import OPERAND, Elements, Fused, Instruction, Operand, Program, Ramp
+from mgdense.expr.recursion import Recursion, nested, unwound
 from mgdense.expr.window import Axis, Window, linear
 from mgdense.layout import Shape
 from mgdense.plan.fuse import Kernel
@@ -33,28 +34,36 @@ class Binder:
     def fused(self, outputs: list[int], shape: Shape) -> Fused:
         return Fused(Program(tuple(self._code), tuple(outputs)), tuple(self._operands), shape)
 
+    # A supply may lower other steps, each with a binder of its own, so these two are `nested`.
     def kernel(self, kernel: Kernel, window: Window) -> list[int]:
+        return nested(unwound, self._kernel(kernel, window))
+
+    def node(self, node: Node, window: Window) -> int:
+        number: int = nested(unwound, self._node(node, window))
+        return number
+
+    def _kernel(self, kernel: Kernel, window: Window) -> Recursion[list[int]]:
         numbers: list[int] = []
         for name, args, dtype in kernel.program.instructions:
             if name == OPERAND:
                 node, axes = kernel.reads[args[0]]
-                numbers.append(self.node(node, window.through(axes)))
+                numbers.append((yield self._node(node, window.through(axes))))
             else:
                 numbers.append(
                     self._emit(Instruction(name, tuple(numbers[n] for n in args), dtype))
                 )
         return [numbers[n] for n in kernel.program.outputs]
 
-    def node(self, node: Node, window: Window) -> int:
+    def _node(self, node: Node, window: Window) -> Recursion[int]:
         if (node, window) not in self._bound:
-            self._bound[node, window] = self._bind(node, window)
+            self._bound[node, window] = yield from self._bind(node, window)
         return self._bound[node, window]
 
     def operand(self, operand: Operand, dtype: DType) -> int:
         self._operands.append(operand)
         return self._emit(Instruction(OPERAND, (len(self._operands) - 1,), dtype))
 
-    def _bind(self, node: Node, window: Window) -> int:
+    def _bind(self, node: Node, window: Window) -> Recursion[int]:
         if type(node.op) is Position:
             row_major = (*node.shape[1:], 1)[: node.ndim]
             return self.operand(
@@ -62,9 +71,10 @@ class Binder:
             )
         match supplied := self._supply(node, window):
             case (Node() as other, Window() as through):
-                return self.node(other, through)
+                number: int = yield self._node(other, through)
+                return number
             case (Kernel() as kernel, Window() as through):
-                return self.kernel(kernel, through)[0]
+                return (yield from self._kernel(kernel, through))[0]
             case (Value() as value, axes):
                 if (read := Elements(self._inputs.number(value), axes)) not in self._reads:
                     self._reads[read] = self.operand(read, value.dtype)

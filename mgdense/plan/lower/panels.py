@@ -56,10 +56,12 @@ def is_stored(operand: Node) -> bool:
 
 
 def _tiles_in(lowering: Lowering, node: Node, window: Window) -> Iterator[tuple[Node, Window]]:
-    if type(node.op) is Tiles:
-        yield node, window
-    elif node in lowering.fusion.fed and (kernel := lowering.fusion.kernels.get(node)):
-        for read, axes in kernel.reads:
-            yield from _tiles_in(lowering, read, window.through(axes))
-    elif node in lowering.fusion.fed and len(node.op.args) == 1:
-        yield from _tiles_in(lowering, node.op.args[0], window)
+    stack = [(node, window)]
+    while stack:
+        node, window = stack.pop()
+        if type(node.op) is Tiles:
+            yield node, window
+        elif node in lowering.fusion.fed and (kernel := lowering.fusion.kernels.get(node)):
+            stack += [(read, window.through(axes)) for read, axes in kernel.reads]
+        elif node in lowering.fusion.fed and len(node.op.args) == 1:
+            stack.append((node.op.args[0], window))

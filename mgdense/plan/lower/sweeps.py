@@ -10,6 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from mgdense.expr import work
+from mgdense.expr.recursion import Recursion, each, unwound
 from mgdense.plan.lower.ledger import Ledger
 from mgdense.plan.steps import Limits, Step, Value
 
@@ -73,12 +74,12 @@ class _Sweeps:
         elif reads:
             (sweep, reached), slot = self.turns[last] if last else (0, 0), step.slot or 0
             self.turns[step.output] = turn = _Turn(sweep + (slot < reached), slot)
-            inputs = tuple(self._in_turn(x, turn, last) for x in step.inputs)
+            inputs = tuple(unwound(self._in_turn(x, turn, last)) for x in step.inputs)
             self._ledger.steps[step.output] = step._replace(inputs=inputs)
         elif last:
             self.turns[step.output] = self.turns[last]
 
-    def _in_turn(self, value: Value, turn: _Turn, last: Value | None) -> Value:
+    def _in_turn(self, value: Value, turn: _Turn, last: Value | None) -> Recursion[Value]:
         """A transient value, made again for each turn that reads it."""
         if value not in self._transient:
             return value
@@ -89,7 +90,7 @@ class _Sweeps:
             # Or a worker that waits for the others would load its whole next sweep meanwhile.
             waits = (last,) if last and turn.sweep and not step.inputs else ()
             self._ledger.steps[output] = step._replace(
-                inputs=tuple(self._in_turn(x, turn, last) for x in step.inputs),
+                inputs=(yield from each(self._in_turn(x, turn, last) for x in step.inputs)),
                 output=output,
                 after=(*step.after, *waits),
             )
