@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
-import psutil
 
+from mgdense.backends import host
 from mgdense.backends.base import (
     SHARED_HANDLERS,
     Backend,
@@ -129,10 +129,10 @@ class CpuBackend(Backend):
         return CpuPairs()
 
     def info(self) -> WorkerInfo:
-        return WorkerInfo(f"{platform.machine()} CPU", psutil.virtual_memory().available)
+        return WorkerInfo(f"{platform.machine()} CPU", host.available_bytes())
 
     def room(self, needed: int) -> int:
-        return int(psutil.virtual_memory().available)
+        return host.available_bytes()
 
     def close(self) -> None:
         """There is nothing to release."""
