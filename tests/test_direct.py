@@ -11,6 +11,7 @@ import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, Worker
@@ -21,6 +22,7 @@ from mgdense.expr import work
 from mgdense.plan import costs
 from mgdense.plan.waves import direct_waves
 from mgdense.runtime.base import Recent
+from mgdense.runtime.doors import Doors
 from tests.helpers import (
     check,
     eventually,
@@ -38,6 +40,10 @@ def tasks_made(ctx):
     """How many the scheduler has sent to workers."""
     ctx._runtime._journal.settle()
     return ctx.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+
+
+def doors_of(ctx):
+    return ctx._runtime._direct._doors._doors.values()
 
 
 def read_only(x):
@@ -158,10 +164,8 @@ def test_threads_that_dial_during_a_stall_all_get_their_answers_and_later_lines(
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(4, os.kill, (pid, signal.SIGCONT)).start()
         assert [*pool.map(lambda _: float(x.sum()), range(4))] == [10] * 4
-        (door,) = ctx._runtime._direct._doors.values()
-        door.idle.clear()
-        door.shut_until = 0
-        assert float(x.sum()) == 10 and door.idle
+        assert eventually(lambda: ctx._runtime._direct._doors.line_ports.are_open)
+        assert eventually(lambda: float(x.sum()) == 10 and any(door.idle for door in doors_of(ctx)))
 
 
 @pytest.mark.parametrize("exchanges", [False, True])
@@ -188,29 +192,36 @@ def test_it_works_over_tls():
         assert float(x.sum()) == 10 and tasks_made(ctx) == before
 
 
-def test_a_client_that_reaches_only_the_scheduler_finds_out_once_and_heeds_a_late_answer():
+def test_a_client_that_reaches_only_the_scheduler_of_56_workers_waits_once(monkeypatch):
+    """From 50 workers on, Dask's heartbeats are too rare to tell a firewall from a stall."""
+
     class Firewalled(Worker):
         """Does not answer the first thing that a client asks it, as if its packets were dropped."""
 
         async def identity(self):
-            asked.append(self.address)
             while not is_open.is_set():
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(0.5)
 
-    asked, is_open = [], threading.Event()
+    def knock(doors, addresses, plain=Doors._knock):
+        callers.append(threading.current_thread())
+        return plain(doors, addresses)
+
+    callers, is_open = [], threading.Event()
+    monkeypatch.setattr(Doors, "_knock", knock)
     options = {"protocol": "tcp", "dashboard_address": "127.0.0.1:0", "worker_class": Firewalled}
     with (
-        LocalCluster(n_workers=1, processes=False, **options) as cluster,
+        dask.config.set({"distributed.worker.profile.enabled": False}),
+        LocalCluster(n_workers=56, processes=False, memory_limit=0, **options) as cluster,
         Client(cluster, set_as_default=False, direct_to_workers=False) as client,
         mg.Context(client, device="cpu") as ctx,
     ):
-        x = ctx.ones(10).persist()
-        assert [float(x.sum()) for _ in range(3)] == [10, 10, 10]
-        assert len(asked) == 1 and round_trips(x.sum()) is None
+        x = ctx.ones(560).persist()
+        assert len(x.parts) == 56 and [float(x.sum()) for _ in range(3)] == [560] * 3
+        assert callers.count(threading.current_thread()) == 1 and round_trips(x.sum()) is None
         is_open.set()
         assert eventually(lambda: round_trips(x.sum()) == 1)
         before = tasks_made(ctx)
-        assert float(x.sum()) == 10 and tasks_made(ctx) == before
+        assert float(x.sum()) == 560 and tasks_made(ctx) == before
 
 
 def descend(x, y, w, steps):

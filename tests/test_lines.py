@@ -19,7 +19,7 @@ from distributed import Security
 import mgdense as mg
 from mgdense.runtime.lines import Line, Listener, dial
 from tests.helpers import check, eventually, sample
-from tests.test_direct import tasks_made
+from tests.test_direct import doors_of, tasks_made
 
 
 class Touch:
@@ -34,7 +34,7 @@ class Touch:
 
 def door_of(ctx):
     assert float(ctx.ones(10).persist().sum()) == 10
-    door = next(iter(ctx._runtime._direct._doors.values()))
+    door = next(iter(doors_of(ctx)))
     return door.port, door.secret
 
 
@@ -84,7 +84,7 @@ def test_on_a_tls_cluster_the_secret_is_not_enough():
                 dial("127.0.0.1", port, secret, tls)
         a = sample((900, 300))
         check(ctx.asarray(a).repartition("cols").persist(), a, exact=True)
-        lines = [line for door in ctx._runtime._direct._doors.values() for line in door.idle]
+        lines = [line for door in doors_of(ctx) for line in door.idle]
         assert len(lines) == 2 and all(line.socket.getpeercert() for line in lines)
         assert tasks_made(ctx) == 0
 
@@ -115,7 +115,21 @@ def test_with_no_line_the_handler_serves(caplog):
         ctx.client.run(block_lines)
         x = ctx.asarray(a := sample((900, 300)))
         check(mg.shuffle(x, seed=0).repartition("cols").persist().max(), a.max())
+        check(x[-1], a[-1], exact=True)  # on the other worker alone
         assert tasks_made(ctx) == 0 and caplog.text.count("no line reaches it") == 1
+
+
+def test_both_ends_of_a_line_probe_an_idle_peer_and_give_a_silent_one_up():
+    def options(line):
+        tcp = partial(line.socket.getsockopt, socket.IPPROTO_TCP)
+        is_on = line.socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        return is_on, tcp(socket.TCP_KEEPIDLE), tcp(socket.TCP_USER_TIMEOUT)
+
+    with closing(Listener("127.0.0.1", None, lambda x: x)) as listener:
+        lines = [dial("127.0.0.1", listener.port, listener.secret, None, x) for x in (0.5, 20, 60)]
+        assert [*map(options, lines)] == [(1, 1, 500), (1, 5, 20_000), (1, 7, 30_000)]
+        assert eventually(lambda: len(listener._lines) == 3)
+        assert {*map(options, listener._lines)} == {(1, 7, 30_000)}
 
 
 def test_it_works_under_a_running_event_loop(cluster):

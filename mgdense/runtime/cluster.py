@@ -22,7 +22,7 @@ from mgdense.plan.routes import graph_parts
 from mgdense.plan.steps import Plan, Value
 from mgdense.plan.waves import Wave, direct_waves
 from mgdense.runtime import host_memory, inquiries, links, versions
-from mgdense.runtime.base import MOST_BLOCK_BYTES, Item, Runtime, Tier, logger
+from mgdense.runtime.base import Item, Runtime, Tier, logger
 from mgdense.runtime.direct import OUT_OF_REACH, Detour, DirectRoute
 from mgdense.runtime.graph import GraphRoute
 from mgdense.runtime.jobs import run_on_client
@@ -36,6 +36,8 @@ _MUCH_TRAFFIC = 10**9
 
 
 class Cluster(Runtime):
+    _is_open = False
+
     def __init__(
         self,
         client: Client,
@@ -43,7 +45,9 @@ class Cluster(Runtime):
         threads: int | None,
         timeout: float,
         on_close: Callable[[], None] | None = None,
+        n_workers: int = 1,
     ) -> None:
+        """Waits until the cluster has `n_workers`."""
         if not isinstance(client, Client) or client.asynchronous:
             raise TypeError(
                 f"client must be a synchronous distributed.Client, got {client!r}; "
@@ -54,30 +58,52 @@ class Cluster(Runtime):
         self._held: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._guarded: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._links_checked = False
-        self._link = link = SchedulerLink(client, timeout)
-        versions.check(
-            "the scheduler", link.bounded(lambda: client.run_on_scheduler(versions.probe()))
-        )
-        link.bounded(lambda: client.register_plugin(Placement()))
-        roster = link.await_workers()
+        self._link = link = SchedulerLink(client, timeout, weakref.WeakMethod(self._rejoin))
+        self._set_up_scheduler()
+        roster = link.await_workers(n_workers)
         found = [] if device == "cpu" else [*link.on_workers(detect_gpus).values()]
         chosen = "cpu" if device == "cpu" else choose_device(device, found)
         super().__init__(chosen, threads, roster.workers)
         self.epoch = roster.epoch
-        link.watched(lambda: client.register_plugin(versions.worker_setup(chosen)))
         self._tokens = Tokens(client.id)
         self._journal = Journal(link, (chosen, threads), weakref.WeakMethod(self._moved))
         self._direct = DirectRoute(link, self._journal, chosen, threads)
         self._graph = GraphRoute(link, chosen, threads)
-        self._block_bytes = MOST_BLOCK_BYTES[chosen]
+        self._is_open = True
+        self._set_up_workers()
         self.worker_memory = memory = min((x.memory for x in self.workers()), default=sys.maxsize)
         self.host_memory = 0
+        self._block_bytes = max(self.block_bytes, _LEAST_BLOCK_BYTES)
         if chosen == "cuda":
             self.panel_bytes = panel_bytes(memory)
-            self._block_bytes = max(self.block_bytes, _LEAST_BLOCK_BYTES)
             self.host_memory = min(link.on_workers(inquiries.host_room).values(), default=0)
+        else:
+            self.panel_bytes = min(self.panel_bytes, 3 * self._block_bytes // 4)
+            self.room_bytes = min(link.on_workers(inquiries.step_room).values(), default=None)
+
+    def _set_up_scheduler(self) -> None:
+        link, client = self._link, self.client
+        versions.check(
+            "the scheduler", link.bounded(lambda: client.run_on_scheduler(versions.probe()))
+        )
+        link.bounded(lambda: client.register_plugin(Placement()))
+
+    def _set_up_workers(self) -> None:
+        self._link.watched(lambda: self.client.register_plugin(versions.worker_setup(self.device)))
+
+    def _rejoin(self) -> None:
+        """The client has reconnected, perhaps to a new scheduler, or the cluster has restarted."""
+        self._set_up_scheduler()
+        if self._is_open:
+            self._set_up_workers()
+            self._direct.forget_workers()
+            self._journal.settle()
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
+        with self._link.demand.of(self.n_workers):
+            self._run(plan, values)
+
+    def _run(self, plan: Plan, values: dict[Value, Any]) -> None:
         self._warn_of_slow_links(plan)
         if isinstance(waves := self._waves(plan), str):
             self._run_as_graph(plan, values, waves)
@@ -90,7 +116,10 @@ class Cluster(Runtime):
                 cause = ""
             if cause:
                 self._run_as_graph(plan, values, cause)
-        self._held.update(values[x] for x in plan.outputs if not x.on_host)
+        handles = [values[x] for x in plan.outputs if not x.on_host]
+        if any(map(self.lost, handles)):  # a plan may hand on blocks that no step reads
+            raise TransferLost("the call's blocks were lost as it ended; run it again")
+        self._held.update(handles)
         for suspects in plan.derived(perishable) if self.backup else ():
             if not self._guard([values[x] for x in suspects], cut=False):
                 raise TransferLost(
@@ -142,7 +171,8 @@ class Cluster(Runtime):
         run_on_client(parts.after, values, self.cpu)
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
-        return self._graph.map(function, items, self.n_workers, self.progress)
+        with self._link.demand.of(self.n_workers):
+            return self._graph.map(function, items, self.n_workers, self.progress)
 
     def route(self, plan: Plan) -> str:
         if isinstance(waves := self._waves(plan), str):

@@ -50,8 +50,7 @@ def connect(
         raise DeviceError(f"cannot reach the scheduler {address}: {reason}") from error
     with ExitStack() as on_failure:
         on_failure.callback(client.close)
-        _await(client, n_workers, timeout)
-        runtime = Cluster(client, device, threads, timeout, on_close=client.close)
+        runtime = Cluster(client, device, threads, timeout, client.close, n_workers)
         on_failure.pop_all()
     return runtime
 
@@ -88,17 +87,6 @@ def _security(address: str, ca_file: Any, cert: Any, key: Any) -> Security:
                 f"the TLS files are not a PEM certificate and its key: {error}"
             ) from None
     return security
-
-
-def _await(client: Client, n_workers: int, timeout: float) -> None:
-    while (count := len(client.nthreads())) < n_workers:
-        try:
-            client.wait_for_workers(count + 1, timeout)
-        except TimeoutError:
-            raise DeviceError(
-                f"the cluster has {count} of {n_workers} workers, and none has joined for "
-                f"{timeout:g} s; start more, or raise the timeout"
-            ) from None
 
 
 def _address_in(path: Path, patience: float) -> str:

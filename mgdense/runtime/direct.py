@@ -8,24 +8,18 @@ from __future__ import annotations
 import asyncio
 import pickle
 import select
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
-from itertools import takewhile
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
-
-from distributed.comm.addressing import get_address_host
 
 from mgdense.backends.base import Device
 from mgdense.plan.steps import Value
 from mgdense.plan.waves import Leg
 from mgdense.progress import tracked
-from mgdense.runtime.base import logger
+from mgdense.runtime.doors import Doors
 from mgdense.runtime.journal import Journal
-from mgdense.runtime.lines import GREETING_SECONDS, Line, dial
+from mgdense.runtime.lines import Line
 from mgdense.runtime.scheduler_link import SchedulerLink
 from mgdense.runtime.station import UNKNOWN_LEG, Reply, Request
 
@@ -39,18 +33,6 @@ class Detour(Exception):
     """Says why the graph must do it."""
 
 
-@dataclass
-class _Door:
-    """The lines to a worker that has answered. One that takes none has no port."""
-
-    port: int = 0
-    secret: bytes = b""
-    idle: list[Line] = field(default_factory=list)
-    shut_until: float = 0.0
-    wait: float = 30.0
-    """Seconds from a failed dial to the next. A stall passes, and a firewall does not."""
-
-
 class DirectRoute:
     def __init__(
         self, link: SchedulerLink, journal: Journal, device: Device, threads: int | None
@@ -58,18 +40,25 @@ class DirectRoute:
         self._link, self._journal = link, journal
         self._settings = (device, threads)
         self._homes: list[str] = []
-        self._doors: dict[str, _Door] = {}
+        self._doors = Doors(link)
         self._known_at: WeakKeyDictionary[Leg, set[str]] = WeakKeyDictionary()
         """The workers that have a leg already, and need only its name."""
-        self.usable = True
-        """False while a live worker seems to be out of the client's reach."""
+
+    @property
+    def usable(self) -> bool:
+        """False while a worker is out of the client's reach."""
+        return self._doors.dask_ports.are_open
+
+    @usable.setter
+    def usable(self, is_usable: bool) -> None:
+        self._doors.dask_ports.are_open = is_usable
 
     def homes(self, count: int) -> list[str]:
         """The address of each of `count` workers."""
         self._link.check_connected()
-        if len(homes := self._homes) < count:
+        if len(homes := self._homes) < count or not self._doors.knows(homes):
             homes = self._link.homes(count)
-            if not (homes and self._reach(homes)):
+            if not (homes and self._doors.reach(homes)):
                 raise Detour("a worker is missing or silent" if self.usable else OUT_OF_REACH)
             self._homes = homes
         return homes
@@ -77,8 +66,12 @@ class DirectRoute:
     def forget_homes(self) -> None:
         self._homes = []
 
+    def forget_workers(self) -> None:
+        self.forget_homes()
+        self._doors.forget()
+
     def close(self) -> None:
-        self._doors = {}
+        self._doors.close()
 
     def run(
         self, legs: Sequence[Leg], values: dict[Value, Any], token: str, homes: list[str]
@@ -99,20 +92,19 @@ class DirectRoute:
                 self._journal.dropped(address),
             )
 
+        addresses = [homes[leg.stop.worker] for leg in legs]
         try:
-            # A firewall costs one wait, and not one for each worker.
-            lines: list[Any] = [*takewhile(bool, (self._line(homes[x.stop.worker]) for x in legs))]
-            if len(lines) == len(legs):
+            if lines := self._doors.take(addresses):
                 replies = self._over_lines(legs, lines, request, homes)
+                self._doors.give_back(addresses, lines)
             else:
                 replies = self._over_handlers(legs, request, homes)
-        except (Detour, OSError) as error:
+        except Detour as detour:
             self.forget_homes()
-            cause = error if isinstance(error, Detour) else f"a worker was cut off ({error})"
-            raise Detour(str(cause)) from None
-        for leg, line in zip(legs, lines, strict=False):
-            if door := self._doors.get(homes[leg.stop.worker]):
-                door.idle.append(line)
+            raise Detour(str(detour)) from None
+        except OSError as error:
+            self.forget_workers()
+            raise Detour(f"a worker was cut off ({error!r})") from None
         for leg in legs:
             values.update(zip(leg.returned, replies[leg], strict=True))
 
@@ -127,60 +119,6 @@ class DirectRoute:
 
         labels = (step.label for leg in legs for step in leg.job.steps)
         return tracked(labels, lambda: self._link.bounded(steps_left))
-
-    def _reach(self, homes: list[str]) -> bool:
-        def reopen(knocks: Future[Any]) -> None:
-            self.usable = self.usable or bool(_answers(knocks))
-
-        knocks = self._knock([*set(homes).difference(self._doors)])
-        if (doors := _answers(knocks)) is None:
-            # If the scheduler still hears the same workers, it is the network, not a stall.
-            stalled = self._link.ask("longest_silence") > GREETING_SECONDS / 2
-            self.usable = stalled or self._link.homes(len(homes)) != homes
-            knocks.add_done_callback(reopen)
-            return False
-        if None in doors.values():  # a worker that has only just joined
-            return False
-        known = self._doors | {address: _Door(*door) for address, door in doors.items()}
-        self._doors = {address: known[address] for address in homes if address in known}
-        return len(self._doors) == len(set(homes))
-
-    def _knock(self, addresses: list[str]) -> Future[dict[str, Any]]:
-        """Asks for each worker's port and secret. Slow ones may answer after it has returned."""
-        rpc = self._link.client.rpc
-
-        async def knock(address: str) -> tuple[str, Any]:
-            await rpc(address).identity()
-            return address, await rpc(address).mgdense_line()
-
-        async def knock_all() -> dict[str, Any]:
-            return dict(await asyncio.gather(*map(knock, addresses)))
-
-        wait([knocks := self._link.start(knock_all)], GREETING_SECONDS)
-        return knocks
-
-    def _line(self, address: str) -> Line | None:
-        """One that no other call is using."""
-        if (door := self._doors.get(address)) is None or not door.port:
-            return None
-        with suppress(IndexError):
-            return door.idle.pop()
-        if time.monotonic() < door.shut_until:
-            return None
-        is_secure = address.startswith("tls://")
-        tls = self._link.client.connection_args["ssl_context"] if is_secure else None
-        try:
-            line = dial(get_address_host(address), door.port, door.secret, tls)
-        except OSError as error:
-            answers = _answers(self._knock([address])) or {}
-            if tuple(answers.get(address) or ()) != (door.port, door.secret):
-                self._doors.pop(address, None)  # it is silent, or another process by now
-                raise
-            logger.info("calling %s through Dask, since no line reaches it: %s", address, error)
-            door.shut_until, door.wait = time.monotonic() + door.wait, 2 * door.wait
-            return None
-        line.socket.settimeout(self._link.poll)
-        return line
 
     def _over_lines(
         self, legs: Sequence[Leg], lines: list[Line], request: Asking, homes: list[str]
@@ -217,9 +155,14 @@ class DirectRoute:
         self, legs: Sequence[Leg], request: Asking, homes: list[str]
     ) -> dict[Leg, list[Any]]:
         async def call(leg: Leg) -> list[Any]:
-            send = self._link.client.rpc(address := homes[leg.stop.worker]).mgdense_run
+            rpc, address = self._link.client.rpc, homes[leg.stop.worker]
+            async with asyncio.timeout(self._link.timeout):  # Dask's own wait may be longer
+                rpc.reuse(address, await rpc.connect(address))
             for whole in (False, True):
-                reply = pickle.loads(await send(request=pickle.dumps(request(leg, whole), 5)))
+                sent = await rpc(address).mgdense_run(request=pickle.dumps(request(leg, whole), 5))
+                if sent is None:
+                    raise ConnectionError(f"{address} has restarted")
+                reply = pickle.loads(sent)
                 if reply != UNKNOWN_LEG:
                     break
             return _checked(reply, address)
@@ -237,14 +180,10 @@ class DirectRoute:
             pending.cancel()
 
     def _watch(self, homes: list[str]) -> None:
+        self._link.limit_silence()
         self._link.roster()
         if not self._link.bounded(self._link.client.nthreads).keys() >= set(homes):
             raise Detour("a worker left during the call")
-
-
-def _answers(knocks: Future[dict[str, Any]]) -> dict[str, Any] | None:
-    is_answered = knocks.done() and not (knocks.cancelled() or knocks.exception())
-    return knocks.result() if is_answered else None
 
 
 def _checked(reply: Reply, address: str) -> list[Any]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import pickle
 import threading
+import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from mgdense.runtime.keys import Key, task_key
 from mgdense.runtime.scheduler_link import SchedulerLink
 
 _DELAY_SECONDS, _DELAY_PER_WORKER = 0.1, 0.005
+_ATTEMPTS = 3
 
 
 class Remote:
@@ -54,6 +56,7 @@ class _Entry(NamedTuple):
     pinned: list[Future[Any]]
     """What the scheduler must not forget before it knows what was made from it."""
     blocks: dict[Key, tuple[ref[Remote], list[int] | None]]
+    session: object = None
 
 
 def _pickled_tasks(plan: Plan) -> bytes:
@@ -96,7 +99,7 @@ class Journal:
                 values[value] = Remote(key, None, self._dropped[homes[name.worker]])
                 blocks[key] = ref(values[value]), behind
             pinned = [values[x].future for x in inputs if not x.on_host]
-            self._add(_Entry(plan, token, homes, given, pinned, blocks))
+            self._add(_Entry(plan, token, homes, given, pinned, blocks, self._link.session))
 
     def give_up(self, plan: Plan, token: str, homes: list[str]) -> None:
         """Has the workers stop a call, and free what it has made."""
@@ -124,9 +127,7 @@ class Journal:
 
     async def _release(self, handles: list[Remote]) -> None:
         async with self._telling:  # or a batch that is on its way would claim them again
-            for handle in handles:
-                if handle.future:
-                    handle.future.release()
+            _let_go(handles)
 
     def _add(self, entry: _Entry) -> None:
         self._entries.append(entry)
@@ -142,32 +143,53 @@ class Journal:
         client = self._link.client
         async with self._telling:
             with self._lock:
-                entries, self._entries, cuts, self._cuts = self._entries, [], self._cuts, []
                 self._is_due = False
-                self._dropped.clear()  # the batch frees those too
-                alive = [x for entry in entries for x, _ in entry.blocks.values()]
-                handles = [handle for x in alive if (handle := x()) is not None]
-                if client.status != "running" or not (entries or cuts):
+                if client.status != "running":  # a client that reconnects settles what is left
                     return
-                for handle in handles:
-                    handle.future = Future(handle.key, client)
-            batch = _batch(self._settings, entries, {handle.key for handle in handles}, cuts)
-            try:
-                epoch = await client.scheduler.mgdense_adopt(
-                    client=client.id, batch=pickle.dumps(batch, 5)
-                )
-            except (OSError, RuntimeError) as error:  # the next call that needs it says so
-                logger.info("could not tell the scheduler of new blocks: %r", error)
+                entries, self._entries, cuts, self._cuts = self._entries, [], self._cuts, []
+                self._dropped.clear()  # the batch frees those too
+                session, handles = self._link.session, list[Remote]()
+                for n, entry in enumerate(entries):
+                    alive = [handle for x, _ in entry.blocks.values() if (handle := x())]
+                    for handle in alive:
+                        handle.future = Future(handle.key, client)
+                    if entry.session == session:
+                        handles += alive
+                    else:  # lost, like the blocks that Dask knew of
+                        entries[n] = entry._replace(blocks={})
+                        _let_go(alive)
+            if not (entries or cuts):
                 return
-            if epoch is not None and (on_move := self._on_move()):
-                on_move(epoch)
+            batch = _batch(self._settings, entries, {handle.key for handle in handles}, cuts)
+            if (reply := await self._send(batch, session)) is None:
+                _let_go(handles)  # or their futures would never finish
+            elif reply["epoch"] is not None and (on_move := self._on_move()):
+                on_move(reply["epoch"])
+
+    async def _send(self, batch: Batch, session: object) -> Any:
+        client, name, pickled = self._link.client, uuid.uuid4().hex, pickle.dumps(batch, 5)
+        for _ in range(_ATTEMPTS):
+            try:
+                if client.status == "running" and self._link.session == session:
+                    adopt = client.scheduler.mgdense_adopt
+                    return await adopt(client=client.id, name=name, batch=pickled)
+            except (OSError, RuntimeError) as error:
+                logger.info("could not tell the scheduler of new blocks: %r", error)
+        return None
+
+
+def _let_go(handles: list[Remote]) -> None:
+    """Dask cancels a future that is released."""
+    for handle in handles:
+        if handle.future:
+            handle.future.release()
 
 
 def _batch(
     settings: tuple[Device, int | None], entries: list[_Entry], alive: set[Key], cuts: list[Any]
 ) -> Batch:
     needed, batch = set(alive), Batch([], defaultdict(list), defaultdict(list), cuts)
-    for plan, token, homes, inputs, _, blocks in reversed(entries):
+    for plan, token, homes, inputs, _, blocks, _ in reversed(entries):
         for address in set(homes):
             batch.tokens[address].append(token)
         if sources := {key: behind for key, (_, behind) in blocks.items() if key in needed}:

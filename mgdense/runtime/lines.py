@@ -7,6 +7,7 @@ secret which came over Dask's own channel, and only then is anything unpickled.
 
 from __future__ import annotations
 
+import math
 import pickle
 import secrets
 import socket
@@ -22,6 +23,8 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.runtime.keepalive import keep_alive
+
 GREETING_SECONDS = 3.0
 _PAUSE_SECONDS = 0.1
 _LENGTH = struct.Struct("<Q")
@@ -35,8 +38,15 @@ def _give_up() -> None:
     raise TimeoutError("the peer does not answer")
 
 
+def _wait_on(error: TimeoutError, watch: Watch) -> None:
+    if error.errno:  # the kernel has given the connection up
+        raise error
+    watch()
+
+
 class Line:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, timeout: float = math.inf) -> None:
+        keep_alive(connection, timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self.socket = connection
         self.close = weakref.finalize(self, connection.close)
@@ -82,15 +92,15 @@ class Line:
         while data:
             try:
                 data = data[self.socket.send(data) :]
-            except TimeoutError:
-                watch()
+            except TimeoutError as error:
+                _wait_on(error, watch)
 
     def _read(self, into: memoryview, watch: Watch) -> None:
         while into:
             try:
                 count = self.socket.recv_into(into)
-            except TimeoutError:
-                watch()
+            except TimeoutError as error:
+                _wait_on(error, watch)
                 continue
             if not count:
                 raise ConnectionError("the peer has hung up")
@@ -107,9 +117,12 @@ def _greeted(line: Line, secret: bytes, *challenges: Callable[[Any, bytes], None
     return line
 
 
-def dial(host: str, port: int, secret: bytes, tls: ssl.SSLContext | None) -> Line:
+def dial(
+    host: str, port: int, secret: bytes, tls: ssl.SSLContext | None, timeout: float = math.inf
+) -> Line:
+    """The line fails once its packets have been dropped for `timeout` seconds, or for Dask's."""
     connection = socket.create_connection((host, port), GREETING_SECONDS)
-    line = Line(tls.wrap_socket(connection) if tls else connection)
+    line = Line(tls.wrap_socket(connection) if tls else connection, timeout)
     return _greeted(line, secret, answer_challenge, deliver_challenge)
 
 
@@ -144,8 +157,6 @@ class Listener:
             self._lines.add(_greeted(line, self.secret, deliver_challenge, answer_challenge))
             with line.socket:
                 line.socket.settimeout(None)
-                # A client's host may vanish with no word.
-                line.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
                 while True:
                     line.send(self._answer(line.receive()))
 

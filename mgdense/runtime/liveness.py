@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from distributed import Status
+from distributed import Status, rpc
+from distributed.protocol.pickle import dumps
+from distributed.scheduler import heartbeat_interval
 from tornado.ioloop import PeriodicCallback
 
 _TICK_SECONDS, _GAP_SECONDS = 0.5, 2.5
+_BUSY_PERCENT = 5
+"""Of a core. Threads that only wait for the GIL use less."""
+
+
+def _cpu_probe() -> Callable[[Any], Any]:
+    """Its result travels by value, so that a nanny need not import mgdense."""
+
+    async def cpu_percent(dask_worker: Any) -> float:
+        import psutil
+
+        with suppress(psutil.Error):
+            if pid := dask_worker.pid:
+                return await asyncio.to_thread(psutil.Process(pid).cpu_percent, _TICK_SECONDS)
+        return 0
+
+    return cpu_percent
 
 
 class Liveness:
@@ -17,6 +37,9 @@ class Liveness:
         self._scheduler = scheduler
         self._ticked = self._awake_since = time.time()
         self._paused_since: dict[str, float] = {}
+        self._busy_at: dict[str, float] = {}
+        """When each silent worker's nanny last found it computing."""
+        self._asking: dict[str, asyncio.Task[None]] = {}
         scheduler.periodic_callbacks["mgdense"] = ticking = PeriodicCallback(
             self._tick, 1e3 * _TICK_SECONDS
         )
@@ -28,13 +51,29 @@ class Liveness:
             self._awake_since = now
         paused = (w.address for w in self._scheduler.workers.values() if w.status == Status.paused)
         self._paused_since = {address: self._paused_since.get(address, now) for address in paused}
-        self._ticked = now
+        self._ticked, workers = now, self._scheduler.workers
+        self._busy_at = {address: at for address, at in self._busy_at.items() if address in workers}
+        self._asking = {address: task for address, task in self._asking.items() if not task.done()}
+        due = now - heartbeat_interval(len(workers)) - _TICK_SECONDS
+        for address, worker in workers.items():
+            if worker.last_seen < due and worker.nanny and address not in self._asking:
+                self._asking[address] = asyncio.create_task(self._ask_nanny(address, worker.nanny))
+
+    async def _ask_nanny(self, address: str, nanny: str) -> None:
+        """A step that holds the GIL stops the heartbeats, but its process goes on using the CPU."""
+        with suppress(OSError, RuntimeError):
+            # The scheduler's own connections leave their replies serialized.
+            async with rpc(nanny, connection_args=self._scheduler.connection_args) as remote:
+                reply = await remote.run(function=dumps(_cpu_probe()))
+            if reply.get("result", 0) >= _BUSY_PERCENT:
+                self._busy_at[address] = time.time()
 
     async def give_up_silent(self, timeout: float) -> None:
         self._tick()
         scheduler, now = self._scheduler, self._ticked
         for worker in list(scheduler.workers.values()):
-            if now - max(worker.last_seen, self._awake_since) > timeout:
+            heard = max(worker.last_seen, self._awake_since, self._busy_at.get(worker.address, 0))
+            if now - heard > timeout + heartbeat_interval(len(scheduler.workers)):
                 await scheduler.remove_worker(
                     worker.address, close=not worker.nanny, stimulus_id=f"silent-{now}"
                 )

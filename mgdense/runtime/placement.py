@@ -6,6 +6,8 @@ worker. So tasks name a slot in their key, and this plugin keeps their strict re
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 import pickle
 import time
 from collections import Counter
@@ -18,18 +20,19 @@ from distributed import SchedulerPlugin
 
 from mgdense.runtime.adoption import Adoption, is_folded
 from mgdense.runtime.backups import Backups
-from mgdense.runtime.base import logger
+from mgdense.runtime.base import Recent, logger
+from mgdense.runtime.demand import Leases
 from mgdense.runtime.keys import forget_old_keys, slot_of, token_of
 from mgdense.runtime.liveness import Liveness
 
 _SPAN = "mgdense"
 _OUR_SPAN = {"name": (_SPAN,), "ids": (_SPAN,)}
 _HANDLERS = (
+    "ask",
     "homes",
     "roster",
     "spread",
     "misplaced",
-    "longest_silence",
     "clients",
     "adopt",
     "tasks_left",
@@ -52,6 +55,8 @@ class Placement(SchedulerPlugin):
         self._homes: dict[int, str] = {}
         self._epoch = 0
         self._liveness = Liveness(scheduler)
+        self._batches: Recent[asyncio.Task[int | None]] = Recent(256)
+        Leases(scheduler)
         self._adoption = Adoption(scheduler, self._enlist)
         self._backups = backups = Backups(scheduler, self._replace_task)
         scheduler.handlers.update(
@@ -61,6 +66,11 @@ class Placement(SchedulerPlugin):
         )
         for name in _HANDLERS:
             scheduler.handlers[f"mgdense_{name}"] = getattr(self, name)
+
+    async def ask(self, question: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Wraps a handler's answer, since a scheduler without this plugin answers None."""
+        answer = self._scheduler.handlers[f"mgdense_{question}"](**arguments)
+        return {"answer": await answer if inspect.isawaitable(answer) else answer}
 
     def homes(self, count: int) -> list[str]:
         """The addresses of the first `count` slots' workers."""
@@ -88,9 +98,6 @@ class Placement(SchedulerPlugin):
             n for n, held in enumerate(holders) if held and self._home(n % n_workers) not in held
         ]
 
-    def longest_silence(self) -> float:
-        return max((time.time() - w.last_seen for w in self._scheduler.workers.values()), default=0)
-
     def clients(self) -> list[str]:
         return list(self._scheduler.clients)
 
@@ -103,8 +110,16 @@ class Placement(SchedulerPlugin):
         states = [task.state for task in ours if token_of(task.key) == token]
         return sum(state not in ("memory", "released") for state in states) if states else None
 
-    async def adopt(self, client: str, batch: bytes) -> int | None:
-        """Takes over the blocks of direct calls. A new epoch says that some must move."""
+    async def adopt(self, client: str, name: str, batch: bytes) -> dict[str, int | None]:
+        """Takes over the blocks of direct calls, once for each `name`, since a reply may be lost.
+
+        A new epoch says that some blocks must move.
+        """
+        if (adopting := self._batches.get(name)) is None:
+            self._batches.put(name, adopting := asyncio.create_task(self._adopt(client, batch)))
+        return {"epoch": await asyncio.shield(adopting)}
+
+    async def _adopt(self, client: str, batch: bytes) -> int | None:
         held = await self._adoption.adopt(client, pickle.loads(batch))
         # A slot that seemed to hold nothing may have been given to another worker meanwhile.
         if all(self._home(key[1]) == address for key, address in held.items()):

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
+from weakref import WeakMethod
+
+from distributed.comm import CommClosedError
 
 from mgdense.errors import DeviceError, OutOfMemoryError
 from mgdense.runtime import versions
+from mgdense.runtime.demand import Demand
+from mgdense.runtime.keepalive import keep_alive
 
 POLL_SECONDS = 1.0
+_PAUSE_SECONDS = 0.1
+_ATTEMPTS = 3
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -29,19 +37,54 @@ class Roster(NamedTuple):
 
 
 class SchedulerLink:
-    def __init__(self, client: Any, timeout: float) -> None:
+    def __init__(self, client: Any, timeout: float, rejoin: WeakMethod[Callable[[], None]]) -> None:
+        """`rejoin` is called before the first use of each session after this one."""
         self.client = client
         self.timeout = timeout
         self.poll = min(POLL_SECONDS, timeout)
+        self.demand = Demand(client)
         self._checked_epoch: int | None = None
+        self._rejoin, self._joined = rejoin, self.session
+        self._joining, self._is_joining = threading.RLock(), False
         logging.getLogger("tornado.application").addFilter(_is_worth_logging)
 
-    def check_connected(self) -> None:
+    @property
+    def session(self) -> object:
+        """Changes when Dask drops all of the client's futures: at a reconnection or a restart."""
+        return self.client.scheduler_comm, self.client.generation
+
+    def check_connected(self, deadline: float | None = None) -> None:
+        """Waits for a client that is reconnecting, and sets up the scheduler that it has found."""
         if self.client.status != "running":
+            self._await_connection(deadline or time.monotonic() + self.timeout)
+        if self._joined != self.session:
+            self._join()
+
+    def _await_connection(self, deadline: float) -> None:
+        while (status := self.client.status) == "connecting":
+            if time.monotonic() > deadline:
+                raise DeviceError(
+                    "the Dask client has lost its scheduler, and did not reconnect within "
+                    f"{self.timeout:g} s; start the scheduler again, or raise timeout="
+                )
+            time.sleep(_PAUSE_SECONDS)
+        if status != "running":
             raise DeviceError(
-                f"the Dask client is {self.client.status}, not connected to a scheduler; "
+                f"the Dask client is {status}, not connected to a scheduler; "
                 "make a new Client and a new Context"
             )
+
+    def _join(self) -> None:
+        with self._joining:
+            if self._is_joining or self._joined == (session := self.session):
+                return
+            self._is_joining, self._checked_epoch = True, None
+            try:
+                if rejoin := self._rejoin():
+                    rejoin()
+                self._joined = session
+            finally:
+                self._is_joining = False
 
     def start(self, call: Callable[[], Awaitable[Any]]) -> Future[Any]:
         async def started() -> Any:
@@ -51,33 +94,52 @@ class SchedulerLink:
         return asyncio.run_coroutine_threadsafe(started(), self.client.loop.asyncio_loop)
 
     def bounded(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        """The answer to a call that needs the scheduler alone."""
-        pending = self.start(call)
-        try:
-            return pending.result(self.timeout)
-        except TimeoutError:
-            raise DeviceError(f"the scheduler did not answer within {self.timeout:g} s") from None
-        except OSError as error:
-            raise DeviceError(f"the scheduler cannot be reached: {error}") from error
-        finally:
-            pending.cancel()
+        """The answer to a call that needs the scheduler alone. It may be made more than once."""
+        self.check_connected()
+        deadline = time.monotonic() + self.timeout
+        while True:
+            pending = self.start(call)
+            try:
+                if not wait([pending], deadline - time.monotonic()).done:
+                    raise DeviceError(f"the scheduler did not answer within {self.timeout:g} s")
+                return pending.result()
+            except OSError as error:  # a new connection may work, or a new scheduler
+                if time.monotonic() + self.poll > deadline:
+                    raise DeviceError(f"the scheduler cannot be reached: {error}") from error
+            finally:
+                pending.cancel()
+            time.sleep(_PAUSE_SECONDS)
+            self.check_connected(deadline)
 
-    def ask(self, handler: str, **arguments: Any) -> Any:
-        return self.bounded(
-            lambda: getattr(self.client.scheduler, f"mgdense_{handler}")(**arguments)
-        )
+    def ask(self, question: str, **arguments: Any) -> Any:
+        async def answer() -> Any:
+            reply = await self.client.scheduler.mgdense_ask(question=question, arguments=arguments)
+            if reply is None:  # Dask's reply where there is no handler
+                raise ConnectionError("it has restarted, and the Dask client has not noticed")
+            return reply["answer"]
+
+        return self.bounded(answer)
 
     def watched(self, call: Callable[[], Awaitable[Any]], needs: str | None = None) -> Any:
-        """The answer to a call that needs workers, or the one at `needs`, while they live."""
-        pending = self.start(call)
-        try:
-            while not wait([pending], self.poll).done:
-                self.keep_watch()
-                if needs is not None and needs not in self.bounded(self.client.nthreads):
-                    raise ConnectionError(f"the worker {needs} has left")
-            return pending.result()
-        finally:
-            pending.cancel()
+        """The answer to a call that needs workers, or the one at `needs`, while they live.
+
+        Without `needs`, it is made again if its connection to the scheduler is cut.
+        """
+        for _ in range(_ATTEMPTS):
+            pending = self.start(call)
+            try:
+                while not wait([pending], self.poll).done:
+                    self.keep_watch()
+                    if needs is not None and needs not in self.bounded(self.client.nthreads):
+                        raise ConnectionError(f"the worker {needs} has left")
+                return pending.result()
+            except CommClosedError as error:
+                if needs is not None:
+                    raise
+                cause = str(error)
+            finally:
+                pending.cancel()
+        raise DeviceError(f"the connection to the scheduler was cut {_ATTEMPTS} times: {cause}")
 
     def on_workers(self, function: Callable[..., Any], *args: Any) -> dict[str, Any]:
         """Each live worker's answer."""
@@ -94,19 +156,32 @@ class SchedulerLink:
             self.check_versions(roster.epoch)
         return roster
 
-    def await_workers(self) -> Roster:
-        deadline = time.monotonic() + self.timeout
-        while not (roster := self.roster()).workers:
-            if time.monotonic() > deadline:
-                raise DeviceError(
-                    f"the cluster has had no workers for {self.timeout:g} s, and any that was "
-                    "silent for as long was given up; start some, or raise timeout="
-                )
-            time.sleep(0.1)
+    def await_workers(self, count: int = 1) -> Roster:
+        """Asks an adaptive cluster for `count`, and waits up to the timeout for each next one."""
+        most, deadline = 0, time.monotonic() + self.timeout
+        with self.demand.of(count):
+            while (roster := self.roster()).workers < count:
+                if roster.workers > most:
+                    most, deadline = roster.workers, time.monotonic() + self.timeout
+                if time.monotonic() > deadline:
+                    raise DeviceError(_too_few(roster.workers, count, self.timeout))
+                time.sleep(_PAUSE_SECONDS)
         return roster
+
+    def limit_silence(self) -> None:
+        """Applies the timeout to the connections of Dask's own on which calls are waiting."""
+
+        async def limit() -> None:
+            for comms in self.client.rpc.occupied.values():
+                for stream in (getattr(comm, "stream", None) for comm in comms):  # UCX has none
+                    if stream and not stream.closed():
+                        keep_alive(stream.socket, self.timeout)
+
+        self.start(limit)
 
     def keep_watch(self) -> None:
         """For a call that is still waiting: raises if it would wait for ever."""
+        self.limit_silence()
         if stuck := self.await_workers().stuck:
             raise OutOfMemoryError(
                 f"Dask has paused the worker {stuck[0]} for {self.timeout:g} s, because its host "
@@ -126,3 +201,15 @@ class SchedulerLink:
     def homes(self, count: int) -> list[str]:
         """The addresses of the first `count` slots' workers, or none if there is no worker."""
         return list(self.ask("homes", count=count)) if self.roster().workers else []
+
+
+def _too_few(found: int, wanted: int, timeout: float) -> str:
+    if wanted > 1:
+        return (
+            f"the cluster has {found} of {wanted} workers, and none has joined for {timeout:g} s; "
+            "start more, or raise the timeout"
+        )
+    return (
+        f"the cluster has had no workers for {timeout:g} s, and any that was silent for as long "
+        "was given up; start some, or raise timeout="
+    )

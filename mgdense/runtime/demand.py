@@ -1,0 +1,76 @@
+"""Tells the scheduler that a context is busy, and how many workers it uses.
+
+Dask judges by its tasks alone, and direct calls have none. An adaptive cluster would retire their
+workers, and a scheduler with an idle timeout would close.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+_RENEWAL_SECONDS, LEASE_SECONDS = 0.5, 5.0
+
+
+class Demand:
+    """The client's end. It reports in the background, so a call pays for no round trip."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._lock = threading.Lock()
+        self._running: list[int] = []
+        self._recent = 0
+        """The most that any call has wanted since the last report."""
+        self._is_due = False
+
+    @contextmanager
+    def of(self, workers: int) -> Iterator[None]:
+        with self._lock:
+            self._running.append(workers)
+            self._recent = max(self._recent, workers)
+            self._schedule()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running.remove(workers)
+
+    def _schedule(self) -> None:
+        if not self._is_due and self._client.status in ("running", "connecting"):
+            self._is_due, loop = True, self._client.loop
+            loop.add_callback(loop.call_later, _RENEWAL_SECONDS, self._report)
+
+    async def _report(self) -> None:
+        with self._lock:
+            workers, self._recent = self._recent, max(self._running, default=0)
+            self._is_due = False
+            if self._running:
+                self._schedule()
+        if self._client.status == "running":
+            with suppress(OSError, RuntimeError):  # the call itself reports a failed cluster
+                async with asyncio.timeout(LEASE_SECONDS):
+                    await self._client.scheduler.mgdense_demand(workers=workers)
+
+
+class Leases:
+    """The scheduler's end. It raises the adaptive target, to which a cluster applies its limits."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self._dasks_target = scheduler, scheduler.adaptive_target
+        self._ends: dict[int, float] = {}
+        # Most clusters ask over the network, but Dask Gateway calls the method.
+        scheduler.adaptive_target = self._target
+        scheduler.handlers.update(adaptive_target=self._target, mgdense_demand=self._renew)
+
+    def _renew(self, workers: int) -> None:
+        self._ends[workers] = time.monotonic() + LEASE_SECONDS
+        self._scheduler.idle_since = None
+
+    def _target(self, target_duration: Any = None) -> int:
+        now = time.monotonic()
+        wanted = [workers for workers, end in self._ends.items() if end > now]
+        return max([int(self._dasks_target(target_duration)), *wanted])

@@ -1,0 +1,64 @@
+"""Clusters that size themselves, or close when idle, and see no task of a direct call."""
+
+import time
+from contextlib import contextmanager
+
+from distributed import Client, LocalCluster
+
+import mgdense as mg
+from tests.helpers import eventually
+from tests.test_direct import tasks_made
+
+
+@contextmanager
+def small_cluster(n_workers, **options):
+    where = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(
+        n_workers=n_workers, threads_per_worker=1, processes=False, **where, **options
+    ) as cluster:
+        yield cluster
+
+
+def call_for(seconds, x):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        assert float(x.sum()) == x.size
+
+
+def test_a_busy_context_keeps_its_workers_and_gets_them_back_after_a_pause():
+    with (
+        small_cluster(3) as cluster,
+        Client(cluster, set_as_default=False) as client,
+        mg.Context(client, device="cpu") as ctx,
+    ):
+        x, workers = ctx.ones(30).persist(), client.nthreads()
+        call_for(1, x)
+        cluster.adapt(minimum=1, maximum=3, interval="100ms")
+        call_for(6, x)  # which outlasts a lease
+        assert client.nthreads() == workers and tasks_made(ctx) == 0
+        assert eventually(lambda: len(client.nthreads()) == 1)
+        assert eventually(lambda: float(x.sum()) == 30 and len(client.nthreads()) == 3)
+
+
+def test_a_new_context_asks_for_workers_within_the_maximum():
+    with small_cluster(0) as cluster:
+        cluster.adapt(minimum=0, maximum=2, interval="100ms")
+        with Client(cluster, set_as_default=False) as client:
+            assert float(mg.Context(client, device="cpu").ones(4).persist().sum()) == 4
+        with mg.Context.connect(cluster.scheduler_address, device="cpu", n_workers=2) as ctx:
+            assert len((x := ctx.ones(4).persist()).parts) == 2
+            cluster.adapt(minimum=0, maximum=1, interval="100ms")
+            assert eventually(lambda: float(x.sum()) == 4 and len(ctx.client.nthreads()) == 1)
+
+
+def test_a_scheduler_with_an_idle_timeout_stays_open_under_direct_calls():
+    with (
+        small_cluster(1, scheduler_kwargs={"idle_timeout": 1}) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        cluster.scheduler.idle_timeout = None  # a slow start must not end it
+        x = mg.Context(client, device="cpu").ones(4).persist()
+        call_for(1, x)
+        cluster.scheduler.idle_timeout = 3
+        call_for(4, x)
+        assert cluster.scheduler.status.name == "running"
