@@ -422,8 +422,8 @@ def group_reduce(
     """`op` over the rows of `x` that share a label: a row for each label from 0.
 
     `labels` holds an integer for each row, and is checked at the call. `n_groups` is one more than
-    the largest unless it is given. An empty group's sum and count are 0, and the rest NaN. The
-    result is lazy, and takes one pass, or two for "var".
+    the largest unless it is given. An empty group's sum and count are 0, and the rest NaN. "min"
+    and "max" of int64 are exact. The result is lazy, and takes one pass, or two for "var".
 
     >>> print(mg.group_reduce(ctx.asarray([1.0, 10.0, 3.0]), np.array([0, 1, 0]), "mean"))
     [ 2. 10.]

@@ -25,7 +25,7 @@ Partition = Literal["rows", "cols", "replicated"]
 Parts = int | Sequence[int] | NDArray[np.integer[Any]]
 
 MOST_PARTS = 10_000
-MOST_ELEMENTS = 2**48
+_TOO_MANY_ELEMENTS = 2**60  # whose bytes int64 could not count
 
 SMALL_BYTES = 1 << 20
 """A replicated array up to this size is computed on the client and sent with each call."""
@@ -96,9 +96,9 @@ class Layout:
 
 
 def check_size(shape: Shape) -> None:
-    if max((math.prod(shape), *shape)) > MOST_ELEMENTS:
+    if max((math.prod(shape), *shape)) >= _TOO_MANY_ELEMENTS:
         raise ShapeError(
-            f"an array has at most 2**48 elements, rows or columns, even a lazy one, got shape "
+            f"an array has under 2**60 elements, rows or columns, even a lazy one, got shape "
             f"{shape}; check the sizes and what broadcasts, or work on a part at a time"
         )
 

@@ -118,3 +118,20 @@ def test_bad_indices(cpu):
         x[1.5]
     with pytest.raises(mg.ShapeError, match="at most 2"):
         x[None]
+
+
+def test_a_list_that_is_parted_from_an_integer_comes_first(cpu):
+    x, s = cpu.asarray(a := sample((4, 5)), parts=2), np.s_
+    mask = np.arange(5) % 2 == 0
+    for key in [
+        s[1, None, [2, 0, 4]],
+        s[1, None, mask],
+        s[[2, 0, 3], None, 1],
+        s[None, 1, ..., [2, 0, 4]],
+        s[None, [2, 0, 3], ..., 1],
+        s[None, 1, [2, 0, 4]],
+        s[..., 1, [2, 0, 4], None],
+    ]:
+        check(x[key], a[key])
+        x[key] = a[key] = np.arange(3.0).reshape(a[key].shape)
+        check(x, a)

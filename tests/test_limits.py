@@ -25,7 +25,7 @@ def test_too_many_blocks_or_pieces(cpu):
     "make",
     [
         lambda c: c.zeros((2**40, 2**40)).sum(),
-        lambda c: c.ones(2**48 + 1),
+        lambda c: c.ones(2**60),
         lambda c: c.full((2**70, 0), 3),
         lambda c: c.random((2**30, 2**30), seed=0, partition="replicated"),
         lambda c: c.eye(2**40),
@@ -37,7 +37,7 @@ def test_too_many_blocks_or_pieces(cpu):
         lambda c: mg.gram(c.ones((2, 2**30))),
         lambda c: np.outer(c.ones(2**30), c.ones(2**30)),
         lambda c: np.diag(c.ones(2**30)),
-        lambda c: np.vstack([c.ones(2**48)] * 2),
+        lambda c: np.vstack([c.ones(2**59)] * 2),
         lambda c: c.ones(0).reshape(2**60, 0),
         lambda c: np.bincount(c.asarray([2**60])),
         lambda c: np.histogram(c.ones(3), 2**60),
@@ -45,8 +45,28 @@ def test_too_many_blocks_or_pieces(cpu):
     ],
 )
 def test_too_many_elements(cpu, make):
-    with pytest.raises(mg.ShapeError, match=r"at most 2\*\*48 elements"):
+    with pytest.raises(mg.ShapeError, match=r"under 2\*\*60 elements"):
         make(cpu)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.sum(),
+        lambda x: x.max(axis=0),
+        lambda x: x @ x[0],
+        lambda x: (x[:, :2] @ x[:2]).sum(),
+        lambda x: np.cumsum(x, axis=0),
+        lambda x: np.median(x),
+        lambda x: mg.topk(x, 1),
+        lambda x: x[x > 0],
+        mg.validate,
+        mg.drop_nonfinite,
+    ],
+)
+def test_a_pass_over_too_many_elements(cpu, read):
+    with pytest.raises(mg.ShapeError, match=r"at most 2\*\*48 elements"):
+        read(cpu.zeros((2**25, 2**24)))
 
 
 def test_the_tiles_of_the_largest_array_are_never_listed():

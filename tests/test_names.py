@@ -48,7 +48,7 @@ def test_every_index_form(ctx, partition):
         s[:, x[0].argmax() :],
         s[1, None],
         s[None, 1, ::-1],
-        s[1, None, [2, 1]],
+        s[None, 1, [2, 1]],
         s[:, 2, None],
         s[:, None, 1],
     ]:

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import DType
 from mgdense.expr.operations import (
     ANYWHERE,
@@ -14,13 +15,18 @@ from mgdense.expr.operations import (
     PARTIAL,
     REPLICATED,
     SPLIT,
+    Action,
     Apply,
     Blockwise,
+    ByBlock,
     Exchange,
     Merge,
     Op,
     Placement,
+    Product,
+    Reduce,
     Tiles,
+    Triangle,
     View,
 )
 from mgdense.layout import SMALL_BYTES, Box, Layout, Shape, box_shape, intersection
@@ -28,6 +34,10 @@ from mgdense.layout import SMALL_BYTES, Box, Layout, Shape, box_shape, intersect
 MOST_WEIGHT = 96
 """A heavier operand gets a checkpoint, which bounds kernel size and planning depth."""
 
+_MOST_READ = 2**48
+"""Elements in one pass. Of a larger lazy array, only parts can be used."""
+
+_READ_ALL = (Reduce, Product, ByBlock, Triangle, Action)
 _UNFUSED_WEIGHT = 4
 _REPLICATED = Layout(())
 
@@ -58,6 +68,11 @@ class Node:
             weight += arg.weight
             if arg.depth > depth:
                 depth = arg.depth
+            if arg.size > _MOST_READ and isinstance(op, _READ_ALL):
+                raise ShapeError(
+                    f"a pass reads at most 2**48 elements, got shape {arg.shape}; check the sizes "
+                    "and what broadcasts, or work on a part at a time"
+                )
         if placement is ON_CLIENT or not op.args:
             weight = 1
         else:

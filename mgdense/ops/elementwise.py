@@ -11,16 +11,30 @@ import ml_dtypes
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, TYPES, DType, widened
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import (
+    BOOL,
+    FLOAT32,
+    HALVES,
+    INT32,
+    INT64,
+    TYPES,
+    UINT64,
+    DType,
+    as_type,
+    widened,
+)
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Apply
 from mgdense.layout import Layout, Shape, checked_shape
-from mgdense.ops import small_vectors, views
-from mgdense.ops.creation import constant, host_array, snapshot
+from mgdense.ops import small_vectors, value_checks, views
+from mgdense.ops.creation import GIVEN, constant, host_array, snapshot
 
 Operand = Any
 """A node, a Python or NumPy scalar, or anything that NumPy can read as an array."""
+
+_MOST_DIGITS = 18  # of a power of ten in int64
 
 _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     "equal": operator.eq,
@@ -40,6 +54,8 @@ def as_node(operand: Operand, dtype: DType | None = None) -> Node:
         if isinstance(operand, np.generic):
             widened(operand.dtype)
             if dtype is not None and dtype.kind == "i":
+                if isinstance(operand, np.uint64):
+                    rounding.check_range(np.asarray(operand), dtype, GIVEN)
                 operand = operand.item()  # NumPy checks a Python number's range, and not its own
         return constant(operand, dtype or widened(np.result_type(operand)))
     node = snapshot(operand, dtype)
@@ -116,7 +132,10 @@ def _typed(operand: Operand) -> Operand:
     return array
 
 
-def _not_half(kind: Any) -> Any:
+def _promoting(kind: Any) -> Any:
+    """What a type counts as in NumPy's promotion, which makes float64 of uint64 beside int64."""
+    if isinstance(kind, np.dtype) and kind.name == UINT64.name:
+        return INT64
     return FLOAT32 if kind in HALVES else kind
 
 
@@ -124,7 +143,7 @@ def _not_half(kind: Any) -> Any:
 def _loop(name: str, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
     """The argument and result types of the loop that NumPy would pick."""
     function: np.ufunc = getattr(np, name)
-    given = (*map(_not_half, kinds), *[None] * function.nout)
+    given = (*map(_promoting, kinds), *[None] * function.nout)
     return tuple(map(widened, function.resolve_dtypes(given)))
 
 
@@ -134,14 +153,33 @@ def ufunc(name: str, *operands: Operand) -> Node:
     *loop, result = _loop(name, kinds)
     if name in _COMPARISONS and all(np.dtype(kind).kind in "biu" for kind in kinds):
         return _compared_as_integers(name, typed, loop[0])
-    if name == "power" and isinstance(exponent := typed[1], int | float | np.integer | np.floating):
-        if result.kind == "i" and exponent < 0:
-            raise ValueError(
-                f"integers cannot be raised to the negative power {exponent}; use astype(float)"
-            )
-        if exponent == 2 or (exponent == 0.5 and result.kind == "f"):
-            return apply("square" if exponent == 2 else "sqrt", result, as_node(typed[0], result))
+    if name in _COMPARISONS:
+        typed = [_as_compared(*typed), _as_compared(*typed[::-1])]
+    elif name == "power":
+        return _power(typed[0], typed[1], result)
     return apply(name, result, *(as_node(x, dtype) for x, dtype in zip(typed, loop, strict=True)))
+
+
+def _as_compared(operand: Operand, other: Operand) -> Operand:
+    """As in NumPy, 0.1 equals the 0.1 of a half type. A float that it would lose stays as it is."""
+    if type(operand) is not float or getattr(other, "dtype", None) not in HALVES:
+        return operand
+    rounded = float(as_type(np.array(operand), other.dtype))
+    return rounded if 0 < abs(rounded) < np.inf else operand
+
+
+def _power(base: Operand, exponent: Operand, dtype: DType) -> Node:
+    if isinstance(exponent, int | float | np.integer | np.floating):
+        if dtype.kind == "i" and exponent < 0:
+            raise value_checks.negative_power(exponent)
+        if exponent == 2 or (exponent == 0.5 and dtype.kind == "f"):
+            return apply("square" if exponent == 2 else "sqrt", dtype, as_node(base, dtype))
+    elif dtype.kind == exponent.dtype.kind == "i" and exponent.size:
+        if isinstance(exponent, Node):
+            exponent = value_checks.checked(exponent, value_checks.as_exponents)
+        else:
+            value_checks.as_exponents(exponent)
+    return apply("power", dtype, as_node(base, dtype), as_node(exponent, dtype))
 
 
 def _compared_as_integers(name: str, operands: Sequence[Operand], dtype: DType) -> Node:
@@ -149,7 +187,7 @@ def _compared_as_integers(name: str, operands: Sequence[Operand], dtype: DType) 
     if not any(isinstance(x, Node) for x in operands):
         return as_node(getattr(np, name)(*operands))
     sides = [x.item() if isinstance(x, np.uint64) else x for x in operands]
-    if dtype.kind == "f" or any(type(x) is int and not -(2**31) <= x < 2**31 for x in sides):
+    if any(type(x) is int and not -(2**31) <= x < 2**31 for x in sides):
         dtype = INT64
     for side, x in enumerate(sides):
         other = sides[1 - side]
@@ -167,7 +205,7 @@ def _compared_as_integers(name: str, operands: Sequence[Operand], dtype: DType) 
 def common_type(*operands: Operand) -> DType:
     """The type of arithmetic on the operands."""
     typed = map(_typed, operands)
-    return widened(np.result_type(*(_not_half(getattr(x, "dtype", x)) for x in typed)))
+    return widened(np.result_type(*(_promoting(getattr(x, "dtype", x)) for x in typed)))
 
 
 def joint_type(*operands: Operand) -> DType:
@@ -236,6 +274,15 @@ def nan_to_num(x: Node, nan: Operand, posinf: Operand | None, neginf: Operand | 
 def round_(x: Node, decimals: int) -> Node:
     if operator.index(decimals) >= 0 and not TYPES[x.dtype].is_real:
         return x
+    if x.dtype == INT64 and decimals >= -_MOST_DIGITS:
+        return _rounded_to_multiple(x, 10 ** -operator.index(decimals))
     there, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
     scale = float(f"1e{abs(decimals)}")  # which may be inf, as NumPy's is
     return cast(ufunc(back, ufunc("rint", ufunc(there, x, scale)), scale), widened(x.dtype))
+
+
+def _rounded_to_multiple(x: Node, unit: int) -> Node:
+    """Half to even, and in integers, since float64 would round the multiple itself."""
+    count, rest = divmod_(x, unit)
+    is_up = ufunc("greater", ufunc("add", rest, ufunc("bitwise_and", count, 1)), unit // 2)
+    return ufunc("multiply", ufunc("add", count, is_up), unit)

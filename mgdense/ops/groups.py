@@ -16,7 +16,7 @@ from mgdense.expr import routines
 from mgdense.expr.dtypes import FLOAT64, INT64, TYPES
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.layout import Layout
-from mgdense.ops import creation, gathering, joining, reshaping, sorting, views
+from mgdense.ops import creation, gathering, joining, reshaping, sorting, value_checks, views
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where
 from mgdense.ops.fibers import by_block, merged, ordered, partials, replicated
 from mgdense.ops.reductions import checked_count, reduction
@@ -89,11 +89,27 @@ def reduced(runtime: Runtime, node: Node, labels: Node, op: str, count: int) -> 
         result = ufunc("divide", groups.folded(rows, "sum"), members)
         if op == "var":
             result = ufunc("divide", groups.folded(rows, "sum", result), members)
+    elif op == "sum":
+        result = groups.folded(groups.rows, op)
     else:
-        result = cast(groups.folded(groups.rows, op), dtype)
-        if op != "sum":
-            result = where(ufunc("greater", groups.sizes(), 0), result, np.nan)
+        result, has_rows = groups.folded(groups.rows, op), ufunc("greater", groups.sizes(), 0)
+        if node.dtype == INT64:
+            if evaluator.compute(runtime, [reduction("all", has_rows)])[0]:
+                return reshaping.reshape(result, shape)
+            result = value_checks.checked(where(has_rows, result, 0), _exact_as_reals)
+        result = where(has_rows, cast(result, dtype), np.nan)
     return reshaping.reshape(cast(result, dtype), shape)
+
+
+def _exact_as_reals(extremes: Any) -> Any:
+    reals = extremes.astype(FLOAT64).clip(None, np.nextafter(2.0**63, 0))
+    if (changed := extremes[reals.astype(INT64) != extremes]).size:
+        raise InvalidDataError(
+            f"group_reduce: an empty group's NaN needs float64, which would round {changed[0]}; "
+            "number the groups with np.unique(labels, return_inverse=True), so that none is "
+            "empty, or accept rounding with X.astype('float64')"
+        )
+    return extremes
 
 
 def _grouped(runtime: Runtime, matrix: Node, labels: Node, count: int) -> _Everywhere | _InRanges:

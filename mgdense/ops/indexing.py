@@ -159,6 +159,11 @@ def _normalized(runtime: Runtime, node: Node, key: Any) -> list[Any]:
     ellipses = [place for place, item in enumerate(items) if item is ...]
     if used > node.ndim or len(ellipses) > 1:
         raise IndexError(f"too many indices for an array of shape {node.shape}: {used}")
+    picking = [place for place, item in enumerate(items) if isinstance(item, int | Node)]
+    is_listed = any(isinstance(item, Node) for item in items)
+    if is_listed and picking[-1] - picking[0] >= len(picking):
+        # NumPy puts the list's axis first if anything parts it from an integer.
+        return [items[place] for place in picking] + [item for item in items if item is None]
     place = ellipses[0] if ellipses else len(items)
     items[place : place + 1] = [slice(None)] * (node.ndim - used)
     return items

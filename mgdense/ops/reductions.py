@@ -8,9 +8,9 @@ from typing import Any
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, INT64, TYPES, DType, is_narrow, widened
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import MapBlocks, Reduce
+from mgdense.expr.operations import Reduce
 from mgdense.layout import Layout, merged_layout
-from mgdense.ops import small_vectors, views
+from mgdense.ops import small_vectors, value_checks, views
 from mgdense.ops.conversion import converted, low_bits
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc, where, workable
@@ -152,7 +152,7 @@ def _reduction(name: str, node: Node, axis: int | None, dtype: DType | None, ddo
     result = reduce(name, node, axis, INT64 if "arg" in name else node.dtype)
     if not name.startswith("nanarg"):
         return result
-    return Node(result.layout, INT64, MapBlocks((result,), _reject_all_nan, False, None))
+    return value_checks.checked(result, _reject_all_nan)
 
 
 def _reject_all_nan(found: Any) -> Any:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, widened
+from mgdense.expr.dtypes import BOOL, TYPES, DType, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Shape, box_shape, resized, whole
-from mgdense.ops import compaction, gathering, indexing, scattering, views
+from mgdense.ops import compaction, gathering, indexing, scattering, value_checks, views
 from mgdense.ops.creation import constant
-from mgdense.ops.elementwise import Operand, as_node, cast, where
+from mgdense.ops.elementwise import Operand, as_node, cast, where, workable
 from mgdense.runtime.base import Runtime
 
 PRODUCTS = ("@=", "matmul")
@@ -37,12 +37,19 @@ def conformed(target: Node, value: Operand, name: str) -> Node:
 
 
 def filled(target: Node, value: Operand) -> Node:
-    node = scalar(as_node(value, target.dtype), "fill's value")
+    node = scalar(_assignable(value, target.dtype), "fill's value")
     if isinstance(value, Node):
         return conformed(target, node, "fill")
     return constant(
         value.item() if isinstance(value, np.generic) else value, target.dtype, target.layout
     )
+
+
+def _assignable(value: Operand, dtype: DType) -> Node:
+    """Reals are truncated, as in NumPy, but none that an integer cannot hold becomes one."""
+    if isinstance(value, Node) and dtype.kind == "i" and TYPES[value.dtype].is_real:
+        value = value_checks.checked(workable(value), value_checks.WITHIN[dtype])
+    return as_node(value, dtype)
 
 
 def scalar(value: Operand, name: str) -> Operand:
@@ -77,7 +84,7 @@ def patched(target: Node, window: Window | None, values: Node) -> Node:
 
 
 def setitem(runtime: Runtime, target: Node, key: indexing.Index, value: Operand) -> Node:
-    values, (window, listed, flags) = as_node(value, target.dtype), key
+    values, (window, listed, flags) = _assignable(value, target.dtype), key
     if flags is not None:
         compaction.check_flags(flags, target, "X[mask] = value")
         if values.size != 1:

@@ -1,0 +1,41 @@
+"""Checks that run on each block as it is evaluated, since a kernel cannot raise an error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import INT32, INT64, DType
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import MapBlocks
+
+
+def checked(node: Node, check: Callable[[Any], Any]) -> Node:
+    """`check` gets each CuPy or NumPy block that has elements, and returns it or raises."""
+    return Node(node.layout, node.dtype, MapBlocks((node,), check, False, None))
+
+
+def as_exponents(block: Any) -> Any:
+    if (lowest := int(block.min())) < 0:
+        raise negative_power(lowest)
+    return block
+
+
+def negative_power(exponent: Any) -> ValueError:
+    return ValueError(
+        f"integers cannot be raised to the negative power {exponent}; use astype(float)"
+    )
+
+
+def _within(dtype: DType, block: Any) -> Any:
+    extremes = np.array([float(block.min()), float(block.max())])
+    rounding.check_range(extremes, dtype, "the assigned array")
+    return block
+
+
+WITHIN = {dtype: partial(_within, dtype) for dtype in (INT32, INT64)}
+"""For reals that become integers. A plan is found again only if its check is the same object."""
