@@ -5,20 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from mgdense.array import Array
-from mgdense.errors import InvalidDataError
 from mgdense.expr.distances import Metric
 from mgdense.handle import eagerly
-from mgdense.ops import distance_matrix, names, nearest, within
-
-
-def _check_order(function: str, a: Any, b: Any) -> None:
-    ours, theirs = (found.labels if (found := names.of(x)) else () for x in (a, b))
-    if ours != theirs and sorted(ours) == sorted(theirs):
-        mine, other = next(pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1])
-        raise InvalidDataError(
-            f"{function}: one side has the column {other!r} where the other has {mine!r}; put "
-            "them in one order, as in Q[list(X.columns)]"
-        )
+from mgdense.ops import distance_matrix, mixups, nearest, within
 
 
 def neighbors(
@@ -38,7 +27,7 @@ def neighbors(
     >>> print(distances.ravel(), rows.ravel())
     [5. 1. 1.] [1 2 1]
     """
-    _check_order("neighbors", X, Q)
+    mixups.check_product(X, Q, trans_b=True)
     found: tuple[Array, Array] = eagerly(nearest.neighbors, X, Q, k, metric)
     return found
 
@@ -57,7 +46,7 @@ def pairs_within(
     >>> print(*mg.pairs_within(X, 5))
     [0 1] [1 2] [5. 1.]
     """
-    _check_order("pairs_within", X, Q)
+    mixups.check_product(X, Q, trans_b=True)
     found: tuple[Array, Array, Array] = eagerly(within.pairs_within, X, Q, radius, metric)
     return found
 
@@ -90,6 +79,6 @@ def cdist(A: Any, B: Any, *, metric: Metric = "euclidean") -> Array:
     >>> print(mg.cdist(X[:2], X[:2]).round(6).ravel())
     [0. 5. 5. 0.]
     """
-    _check_order("cdist", A, B)
+    mixups.check_product(A, B, trans_b=True)
     found: Array = eagerly(distance_matrix.cdist, A, B, metric)
     return found

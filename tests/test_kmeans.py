@@ -261,3 +261,10 @@ def test_nearest_neighbors_of_long_integers_are_exact(cpu, form):
         found = ours.kneighbors(in_form(cpu, form, TIMES + 16))
         assert np.ravel(mg.compute(*found)).tolist() == [16, 14, 16, 0, 2, 2]
         assert ours.radius_neighbors(radius=30)[1][1].tolist() == [2]
+
+
+@pytest.mark.parametrize("model", [KMeans(2, device="cpu"), NearestNeighbors(device="cpu")])
+def test_long_integers_beside_reals_are_refused(model):
+    frame = pytest.importorskip("pandas").DataFrame({"time": TIMES[:, 0], "size": [0.5, 1, 2]})
+    with pytest.raises(mg.InvalidDataError, match=f"{TIMES[1, 0]}, which float64 would round"):
+        model.fit(frame)

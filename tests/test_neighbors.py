@@ -191,7 +191,7 @@ def test_an_outlier_spoils_no_other_distance(cpu, outlier):
 @pytest.mark.parametrize("call", [mg.cdist, lambda x, q: mg.neighbors(x, q, k=1)])
 def test_columns_in_another_order_are_refused(cpu, call):
     x = cpu.asarray(normal((5, 2))).with_columns(["a", "b"])
-    with pytest.raises(mg.InvalidDataError, match="'b' where the other has 'a'"):
+    with pytest.raises(mg.InvalidDataError, match="'a' would be paired with 'b'"):
         call(x, x[["b", "a"]])
 
 

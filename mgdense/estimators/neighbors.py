@@ -28,7 +28,7 @@ def unrounded(X: Any, reals: Array) -> Array:
         if is_real or not EXACT <= float(abs(reals).max()) < np.inf:
             return reals
         X = Context.of(reals).asarray(X).with_columns(reals.columns)
-    return X if X.dtype == np.int64 else reals  # type: ignore[no-any-return]
+    return X if X.dtype == np.int64 else reals
 
 
 class NearestNeighbors(Estimator):

@@ -9,6 +9,7 @@ import numpy as np
 from mgdense.array import Array
 from mgdense.backends.cpu.distances import CpuPairs
 from mgdense.backends.distance_blocks import doubt_for
+from mgdense.backends.pairs import Centred
 from mgdense.context import Context
 from mgdense.estimators.lloyd import centre_type, labels_of, nearest
 from mgdense.expr.dtypes import FLOAT32
@@ -37,7 +38,7 @@ class _Candidates:
     def distances_from(self, picks: Any) -> Small:
         rows, out = self._rows, np.empty((len(picks), len(self._rows.values)))
         with np.errstate(all="ignore"):
-            picked = rows._make(x[picks] for x in rows)
+            picked = Centred(*(x[picks] for x in rows))
             CpuPairs().measure("euclidean", picked, rows, self._doubt, out)
         return out
 

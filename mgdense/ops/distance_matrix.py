@@ -11,6 +11,7 @@ from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import FLOAT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Product
+from mgdense.layout import check_size
 from mgdense.ops import norms, points, products, views
 from mgdense.ops.elementwise import Operand, cast, ufunc
 from mgdense.ops.reductions import reduction
@@ -22,6 +23,7 @@ _SAMPLED = 101
 
 def cdist(runtime: Runtime, a: Operand, b: Operand, metric: Any) -> Node:
     metric, sides = points.checked_metric(metric), points.as_points("cdist", A=a, B=b)
+    check_size(tuple(x.shape[0] for x in sides))
     sides = points.as_reals(runtime, "cdist", metric, sides)
     checked = [norms.squared_norm(cast(x, FLOAT64), 1) if metric == "inner" else x for x in sides]
     if not all(
