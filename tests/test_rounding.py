@@ -96,6 +96,8 @@ def test_arrow_tables(cpu, name):
         (pd.DataFrame({"x": HALVES, "id": IDS}), "id"),
         (pd.Series([None, ODD], dtype="Int64", name="id"), "id"),
         (pd.DataFrame({"id": pd.array([None, ODD], "uint64[pyarrow]")}), "id"),
+        (pd.array([None, ODD], "Int64"), None),
+        (pd.Index([None, ODD], "Int64"), None),
         (RECORDS, "id"),
         (WITH_NULL, None),
         (np.ma.masked_equal(IDS, 3), None),
@@ -285,3 +287,12 @@ def test_nothing_is_rounded_on_the_way_out(embedded, tmp_path, suffix, nulls):
         [2**63, 2**63 + 2],
         [2**62 + 1, 2**62 + 2],
     ]
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (3,), (600, 500)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_converted_file_of_any_shape_and_slice(embedded, tmp_path, shape, order):
+    values = np.arange(np.prod(shape), dtype="u8").reshape(shape, order=order)
+    path, index = save(tmp_path / "x.npy", values), (slice(None, None, -2),) * len(shape)
+    check(embedded.read(path)[index], values.astype(np.int64)[index])
+    check(embedded.read(path, dtype="bfloat16"), values.astype(np.float32).astype("bfloat16"))

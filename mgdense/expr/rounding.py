@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -62,16 +63,18 @@ def converted(
         check_exact(values, holder, columns)
     with np.errstate(over="ignore"):
         result = as_type(values, held(dtype))
-    if _is_real(dtype) and can_fail(values.dtype, dtype, asked=True):
-        infinite = np.isinf(result)
-        if infinite.any() and (infinite := infinite & np.isfinite(values)).any():
+    is_narrowed = _is_real(dtype) and can_fail(values.dtype, dtype, asked=True)
+    # NumPy is slow to compare half types.
+    if is_narrowed and _reaches(values if dtype in HALVES else result, _largest(dtype)):
+        infinite = np.isinf(result) & np.isfinite(values)
+        if infinite.any():
             raise out_of_range(holder, *_first(values, infinite, columns), dtype)
     return result
 
 
 def can_fail(own: DType, dtype: DType, *, asked: bool) -> bool:
     """Whether `converted` refuses any value of the type `own`."""
-    if own.kind == "b" or dtype.kind == "b":
+    if "b" in (own.kind, dtype.kind):
         return False
     if dtype.kind in "iu":
         return not (np.can_cast(own, dtype) and np.can_cast(own, held(dtype)))
@@ -125,12 +128,7 @@ def suspects(reals: HostArray) -> HostArray | None:
 
     It is for what was parsed or converted elsewhere: only those need `is_rounded` of the original.
     """
-    if not reals.size or not (
-        np.fmax.reduce(reals, None) >= EXACT or np.fmin.reduce(reals, None) <= -EXACT
-    ):
-        return None
-    flags: HostArray = np.abs(reals) >= EXACT
-    return flags
+    return np.abs(reals) >= EXACT if _reaches(reals, EXACT) else None
 
 
 def check_originals(
@@ -191,8 +189,14 @@ def _remedies(holder: object, column: Any) -> str:
 def _first(values: HostArray, cells: HostArray, columns: Names) -> tuple[Any, Any]:
     """The column and the value of the first flagged cell."""
     index = np.unravel_index(np.argmax(cells), cells.shape)
-    column = columns[index[1] if values.ndim == 2 else 0] if columns else None
+    column = columns[int(index[1]) if values.ndim == 2 else 0] if columns else None
     return column, values[index].item()
+
+
+def _reaches(values: HostArray, size: float) -> bool:
+    """Whether any value is that large. It allocates nothing."""
+    ends = (np.fmax.reduce(values, None), np.fmin.reduce(values, None)) if values.size else ()
+    return any(abs(float(end)) >= size for end in ends)
 
 
 def _is_real(dtype: DType) -> bool:
@@ -203,5 +207,6 @@ def _has_long_integers(dtype: DType) -> bool:
     return dtype.kind in "iu" and dtype.itemsize == 8
 
 
+@cache
 def _largest(dtype: DType) -> float:
     return float((np.iinfo(dtype) if dtype.kind in "iu" else ml_dtypes.finfo(dtype.type)).max)

@@ -43,7 +43,9 @@ class DecodedSource(DerivedSource):
     offset: float
 
     def fill(self, box: Box, out: HostArray) -> None:
-        stored = values_in(self.stored, box).view(self.meant)
+        if in_place := out.dtype == self.dtype == self.meant == self.stored.dtype:
+            self.stored.read_into(box, out)
+        stored = out if in_place else values_in(self.stored, box).view(self.meant)
         if (missing := self._missing(stored)) is not None:
             if self.dtype.kind != "f":
                 raise InvalidDataError(
@@ -61,7 +63,8 @@ class DecodedSource(DerivedSource):
             values *= self.scale
         if self.offset:
             values += self.offset
-        out[...] = values
+        if not in_place:
+            out[...] = values
 
     def _missing(self, stored: HostArray) -> HostArray | None:
         tests = [(np.equal, mark) for mark in self.marks]

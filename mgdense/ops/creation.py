@@ -47,11 +47,12 @@ def host_array(values: Any, may_round: bool = False) -> HostArray:
     if np.ma.is_masked(values):  # as a condition or an index, NaN would mean something else
         raise InvalidDataError("a masked array's mask would be lost; pass a.filled(np.nan)")
     values = frames.labelled(values, may_round).values
-    return np.asarray(values) if hasattr(values, "dtype") else _from_numbers(values, may_round)
+    is_typed = hasattr(values, "dtype") and not hasattr(values, "isna")
+    return np.asarray(values) if is_typed else _from_numbers(values, may_round)
 
 
 def _from_numbers(values: Any, may_round: bool) -> HostArray:
-    """Of nested lists, in which NumPy would drop masks and round integers beside reals."""
+    """Of lists and pandas's arrays, whose masks NumPy would drop and whose integers round."""
     if isinstance(values, list | tuple) and np.ma.MaskedArray in set(map(type, values)):
         values = [frames.unmasked(row, may_round) for row in values]
     array = np.asarray(values)
@@ -87,9 +88,9 @@ def snapshot(values: Any, dtype: DType | None = None) -> Node:
     """A replicated copy of a user's array."""
     array = host_array(values)
     own = widened(array.dtype)
-    if (dtype := dtype or own).kind == "i":
-        rounding.check_range(array, dtype, GIVEN)
-    return local(np.array(as_type(array, dtype)))
+    if (wanted := dtype or own).kind == "i":
+        rounding.check_range(array, wanted, GIVEN)
+    return local(np.array(as_type(array, wanted)))
 
 
 def _keys(seed: int) -> list[Node]:

@@ -84,7 +84,7 @@ def unmasked(values: HostArray, may_round: bool, column: str | None = None) -> H
     real = values.dtype if values.dtype.kind == "f" else FLOAT64
     if not may_round:
         rounding.check_exact(values.filled(0), "the masked array", [column])
-    return np.asarray(values.astype(real).filled(np.nan))
+    return np.asarray(np.ma.filled(values.astype(real), np.nan))
 
 
 def pandas_type(table: Any, may_round: bool) -> DType:

@@ -34,7 +34,7 @@ def arange_length(start: Any, stop: Any, step: Any) -> int:
     if not step or not all(map(math.isfinite, (start, stop, step))):
         raise ValueError(f"arange needs finite numbers and a step that is not 0, {given}")
     if all(isinstance(x, Integral) for x in (start, stop, step)):
-        return len(range(start, stop, step))
+        return max(0, int(-((start - stop) // step)))
     return max(0, math.ceil((stop - start) / step))
 
 
