@@ -44,7 +44,8 @@ def host_array(values: Any, may_round: bool = False) -> HostArray:
     frames.warn_of_gather(operand=values)
     if str(getattr(values, "dtype", "")) == "torch.bfloat16":  # which PyTorch does not give NumPy
         return dlpack.to_numpy(values)
-    if np.ma.is_masked(values):  # as a condition or an index, NaN would mean something else
+    # As a condition or an index, NaN would mean something else.
+    if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
         raise InvalidDataError("a masked array's mask would be lost; pass a.filled(np.nan)")
     values = frames.labelled(values, may_round).values
     is_typed = hasattr(values, "dtype") and not hasattr(values, "isna")
