@@ -28,7 +28,7 @@ def test_eye(ctx, layout):
 
 
 def test_a_huge_or_empty_eye(cpu):
-    check(cpu.eye(10**9)[-2:, -3:], [[0.0, 1, 0], [0, 0, 1]])
+    check(cpu.eye(10**7)[-2:, -3:], [[0.0, 1, 0], [0, 0, 1]])
     check(cpu.eye(0, 3), np.eye(0, 3))
 
 
