@@ -31,9 +31,7 @@ def saved(tmp_path):
         "合计,12,90",
         "All,12,90",
         ",12,90",
-        "Total,,90",
         "Total,12,91",
-        "Total,12,33.3",
         "Mean,4,30",
         "Total,12,90\nAverage,4,30\nMax,8,40",
         ",,\nTotal,12,90\n,,\n,,",
@@ -78,17 +76,87 @@ def test_every_reading_of_a_file_leaves_out_the_same_rows(ctx, tmp_path, monkeyp
         ("firm,a,b\nShell,1,2\nBP,3,5\nTotal,7,1\n", 3),
         (f"name,a,b\n{BODY}w,12,90\n", 4),
         ("name,a,b\nTotal Recall,1,2\nAlien,3,5\nJaws,7,1\n", 3),
-        ("word,a,b,c,d\nsea,1,0,2,1\nsky,1,3,0,1\nson,0,1,1,4\nsum,2,0,1,1\n", 4),
         ("smokes,age\nY,40\nN,44\nY,41\nY,43\nN,42\n", 5),
         ("grade,age\nGood,40\nAverage,44\nPoor,41\nGood,43\nAverage,42\n", 5),
         ("sex,a,b\nMen,1,2\nTotal,1,2\nTotal,2,4\n", 3),
         (f"name,a,b\n{BODY},4,30\n", 4),
         ("1,1,1\n2,1,1\n3,1,1\n,3,3\n", 4),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_data_that_looks_like_totals_is_kept(cpu, saved, text, height):
     assert cpu.read(saved(text), exclude=0).shape[0] == height
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Shell,3\nBP,2\nTotal,5\n",
+        "firm,a\nShell,3\nBP,2\nEni,4\nTotal,9\n",
+        "firm,a,b\nTotal,5,30\nShell,3,10\nBP,2,20\n",
+        "firm,a\nShell,3\nBP,2\nAll,5\n",
+        "firm,a\nShell,3\nBP,2\n,5\n",
+        "firm,a\nShell,4\nBP,2\nMean,3\n",
+        f"name,a,b\n{BODY}Total,,90\n",
+        f"name,a,b\n{BODY}Total,12,33.3\n",
+        f'"name","a","b"\n{BODY}"Total",12,90\n',
+        "word,a,b,c,d\nsea,1,0,2,1\nsky,1,3,0,1\nson,0,1,1,4\nsum,2,0,1,1\n",
+    ],
+    ids=range(10),
+)
+def test_totals_that_few_values_back_need_the_totals_option(cpu, saved, text):
+    path, height = saved(text), sum(line[-1].isdigit() for line in text.splitlines())
+    with pytest.raises(mg.InvalidDataError, match="totals='skip' or 'keep'"):
+        cpu.read(path, exclude=0)
+    for choice, rows in (("keep", height), ("skip", height - 1)):
+        assert len(cpu.read(path, exclude=0, totals=choice)) == rows
+        assert len(cpu.read_keys(path, 0, totals=choice)) == rows
+
+
+def test_rows_that_are_left_out_are_logged(cpu, tmp_path, caplog):
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text(f"name,a,b\n{BODY},,\nTotal,12,90\n")
+    with caplog.at_level("INFO", "mgdense.read"):
+        assert len(cpu.read(tmp_path, exclude=0)) == 6
+    assert [record.args for record in caplog.records] == [(tmp_path, 4)]
+
+
+@pytest.mark.parametrize("labels", [[0], [0, 1], [0, 1, 2], [0, 1, 2, 3, 0]])
+@pytest.mark.parametrize("height", [0, 1, 5])
+def test_the_header_of_an_unnamed_frame_is_never_a_row(cpu, tmp_path, labels, height):
+    a = np.random.default_rng(0).integers(0, 3, (height, len(labels)))
+    pd.DataFrame(a, columns=labels).to_csv(path := tmp_path / "x.csv", index=False)
+    with pytest.raises(mg.InvalidDataError, match="header=True or False"):
+        cpu.read(path)
+    check(cpu.read(path, header=True), a.astype(float), exact=True)
+    assert len(cpu.read(path, header=False)) == height + 1
+
+
+@pytest.mark.parametrize("piece", range(2, 8))
+def test_no_null_of_a_single_column_is_lost_where_a_piece_ends(cpu, saved, monkeypatch, piece):
+    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", piece)
+    x = cpu.read(saved("a\n1\n\n2\n\n\n3\n\n"), columns="a", empty_rows="nan")
+    check(x, [1, np.nan, 2, np.nan, np.nan, 3, np.nan], exact=True)
+
+
+def test_an_empty_row_has_no_key(cpu, saved):
+    keys = cpu.read_keys(saved("id,a\nx,1\n,\n"), "id", empty_rows="nan")
+    assert keys.compute()["id"].to_pylist() == ["x", None]
+
+
+def test_whatever_is_written_reads_back_with_no_option(cpu, tmp_path):
+    random, path = np.random.default_rng(0), tmp_path / "x.csv"
+    firsts = [[0, 1, 2, 3], [1, 2, 3, 4], [2019, 2020, 2021, 2022], [900, 800, 700, 600]]
+    for _ in range(200):
+        height, width = random.integers(1, 7), random.integers(1, 5)
+        a = random.integers(0, 4, (height, width)) / random.choice([1, 7])
+        a[0] = firsts[random.integers(4)][:width]
+        a[random.random(height) < 0.3] = np.nan
+        mg.write(cpu.asarray(a), path, overwrite=True, nulls=random.random() < 0.5)
+        check(x := cpu.read(path), a, exact=True)
+        assert x.columns is None
+    mg.write({"id": ["a", "b", None], "n": cpu.asarray([1, 2, 3])}, path, overwrite=True)
+    check(cpu.read(path, columns="n"), [1.0, 2, 3], exact=True)
 
 
 def test_subtotals_are_refused(cpu, saved):
@@ -116,8 +184,10 @@ def test_subtotals_are_refused(cpu, saved):
         "2019,2019,2020,2020\n3,4,5,1\n",
         "201901,201902,201903\n3,4,5\n5,6,1\n",
         "450,532,650\n0.1,0.2,0.3\n0.3,0.4,0.1\n",
+        "control,1.5,2.5\nt1,1,3\nt2,2,2\n",
+        "1,2,3\n" + "0.5,0.1,0.2\n" * 4,
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_numbers_that_may_be_names_need_the_header_option(cpu, saved, text):
     path, rows = saved(text), [line.split(",")[1:] for line in text.splitlines()]
@@ -138,7 +208,7 @@ def test_numbers_that_may_be_names_need_the_header_option(cpu, saved, text):
         "100,200,300\n10,20,30\n1,2,3\n",
         "a,1,2\nb,3,4\n",
         "s1,0.1,0.2\ns2,0.3,0.4\ns3,0.5,0.6\n",
-        "control,1.5,2.5\nt1,1,3\nt2,2,2\n",
+        "1,2,3\n0.5,1.5,2.5\n",
         "M,0.455,0.365,15\nF,0.53,0.42,9\nM,0.44,0.365,10\n",
     ],
     ids=range(9),
@@ -167,7 +237,7 @@ def test_random_tables_with_no_header_are_seldom_refused_and_never_misread(cpu, 
             refused += 1
             assert "header=" in str(error)
             check(cpu.read(path, header=False), a, exact=True)
-    assert refused <= 3
+    assert refused <= 15
 
 
 @pytest.mark.parametrize("first", [[2010, 2020], [2020, 2019, 2020], [450, 532, 650]])

@@ -1,4 +1,4 @@
-"""What NumPy, R, Spark and Excel write by default is read with no option."""
+"""What NumPy, R, Spark and Excel write by default."""
 
 import numpy as np
 import pytest
@@ -128,9 +128,11 @@ def test_quotes_may_be_escaped_with_a_backslash(read, note):
     ],
     ids=range(4),
 )
-def test_excels_empty_rows_below_a_table(read, monkeypatch, text, piece):
+def test_empty_rows_below_a_table_may_be_excels_or_missing_values(read, monkeypatch, text, piece):
     monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", piece)
-    check(read(text), [[1.0, 2], [3, 4]], exact=True)
+    with pytest.raises(mg.InvalidDataError, match="empty_rows='skip' or 'nan'"):
+        read(text)
+    check(read(text, empty_rows="skip"), [[1.0, 2], [3, 4]], exact=True)
     assert read(text, empty_rows="nan").shape[0] == len(text.splitlines()) - ("a" in text)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import Sink
+from mgdense.io.keys.index import is_unnamed
 from mgdense.io.keys.spelling import spelled
 from mgdense.io.keys.table import Cursors, KeyTable
 from mgdense.layout import Box, Order
@@ -49,5 +50,8 @@ class KeyedSink:
         if table is None:
             return [values]
         if self.as_text:
-            return [spelled(x, table.from_text) for x in table.cells(values[:, 0], cursors)]
+            # In quotes, as R writes them, row labels stay out of the matrix when they are read.
+            each = zip(table.cells(values[:, 0], cursors), table.schema, strict=True)
+            columns = (x.cast("string") if is_unnamed(field) else x for x, field in each)
+            return [spelled(x, table.from_text) for x in columns]
         return list(table.values(values[:, 0], cursors).columns)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from mgdense.errors import InvalidDataError
-from mgdense.io import parquet
 from mgdense.io.formats import PARQUET, TEXT
 from mgdense.io.keys.index import marked
 from mgdense.io.keys.table import KeyTable
 from mgdense.io.parquet.footer import UNNAMED_INDEX
+from mgdense.io.parquet.index import index_names
 from mgdense.io.parts.listing import Found
 from mgdense.io.selection import Selection
 from mgdense.io.source import Stamp, library_errors
@@ -44,13 +43,7 @@ def stored_tables(
 def _index(found: Found, options: dict[str, Any]) -> list[str | int]:
     paths = found.parts or [found.path]
     if found.format is PARQUET:
-        headings = [parquet.heading(Stamp.of(path, len(paths))) for path in paths]
-        headings = [own for own in headings if own.has_rows] or headings
-        counts = Counter(name for own in headings for name in own.names if name in own.index)
-        # A part that stores no unnamed index has plain row numbers.
-        return [
-            x for x, n in counts.items() if n == len(headings) or not UNNAMED_INDEX.fullmatch(x)
-        ]
+        return [*index_names([Stamp.of(path, len(paths)) for path in paths])]
     if found.format is TEXT:
         # R writes no empty part, and `read` reports any other fault.
         with suppress(InvalidDataError), library_errors(paths[0], "a text table"):

@@ -11,8 +11,7 @@ from mgdense.errors import InvalidDataError
 from mgdense.io.text.axis import (
     INTEGER,
     TELLING_ROWS,
-    is_ordered,
-    is_outside,
+    counts_from_zero,
     looks_like_axis,
     looks_numbered,
 )
@@ -75,8 +74,10 @@ def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
     words, numbers = [*filter(is_word, telling)], [*filter(is_figure, telling)]
     gaps = [x for x in telling if (x and x in MISSING) or _SPREADSHEET_ERROR.fullmatch(x)]
     needs_quotes = any("," in number for number in numbers)
-    if first.quoted and not needs_quotes and not (second and second.quoted) and (second or words):
-        return True
+    if first.quoted and not needs_quotes and not (second and second.quoted):
+        if second or words or counts_from_zero(first.cells):
+            return True
+        raise doubt(path, first.line, "is in quotes, with no value below it")
     if first.quoted and not first.cells[0] and not numbers and any(below[:1]):
         return True  # R, with its row names
     if not numbers and not gaps and not all(_LIKE_A_VALUE.fullmatch(x.strip()) for x in words):
@@ -88,7 +89,7 @@ def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
     if first.cells[1:] and first.cells == ["", *map(str, range(len(first.cells) - 1))]:
         return True  # pandas, with its index
     if words:
-        raise _doubt(path, first, f"holds {words[0]!r} among values")
+        raise doubt(path, first.line, f"holds {words[0]!r} among values")
     _check_is_data(path, first, rest, texts, corner)
     return False
 
@@ -99,18 +100,18 @@ def _check_is_data(path: Path, first: Row, rest: list[Row], texts: list[int], co
     numbers = [*filter(is_number, telling)]
     indexed = not first.cells[0] and all(map(INTEGER.fullmatch, numbers))
     if indexed and top and [row.cells[0] for row in top] == list(map(str, range(len(top)))):
-        raise _doubt(path, first, "is empty above row numbers")
+        raise doubt(path, first.line, "is empty above row numbers")
     if looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in top]):
-        raise _doubt(path, first, "counts upwards")
+        raise doubt(path, first.line, "counts upwards")
     labelled, below = bool(texts) or not first.cells[0], [row.cells for row in rest]
     if (
         corner
-        or (0 in texts and not first.cells[0] and is_ordered(telling))
+        or (0 in texts and not first.cells[0])
         or looks_like_axis(first.cells, below, labelled=labelled)
-        or (any(_is_odd_label(first, rest, j) for j in texts) and is_outside(first.cells, below))
+        or any(_is_odd_label(first, rest, j) for j in texts)
     ):
         label = f"{first.cells[texts[0]][:60]!r} and " if texts else ""
-        raise _doubt(path, first, f"holds {label}numbers such as years or wavelengths")
+        raise doubt(path, first.line, f"holds {label}numbers such as years or wavelengths")
 
 
 def _has_corner(first: Row, rest: list[Row], texts: list[int]) -> bool:
@@ -141,8 +142,8 @@ def _without(cells: list[str], columns: list[int]) -> list[str]:
     return [cell for j, cell in enumerate(cells) if j not in unwanted]
 
 
-def _doubt(path: Path, row: Row, why: str) -> InvalidDataError:
+def doubt(path: Path, line: int, why: str) -> InvalidDataError:
     return InvalidDataError(
-        f"{path}: line {row.line + 1} {why}, so it may be names or data; "
+        f"{path}: line {line + 1} {why}, so it may be names or data; "
         "settle it with header=True or False (--header, --no-header)"
     )

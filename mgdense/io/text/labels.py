@@ -5,12 +5,12 @@ from __future__ import annotations
 from itertools import zip_longest
 from typing import Any
 
-from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64
 from mgdense.io.selection import Selection
 from mgdense.io.source import Stamp, library_errors
 from mgdense.io.text.cells import MISSING, Row, is_word
 from mgdense.io.text.dialect import examine
+from mgdense.io.text.heading import doubt
 from mgdense.io.text.opening import source_and_sample
 from mgdense.io.text.options import Options
 from mgdense.io.text.reader import TextSource
@@ -38,7 +38,7 @@ def open_labels(stamp: Stamp, selection: Selection, runtime: Runtime, **given: A
         dialect, rows = examine(stamp.path, Options(**given))
     if not _has_column_of_values(rows):
         if "header" not in given:
-            raise _doubt(stamp, "has no column of numbers")
+            raise doubt(stamp.path, 0, "starts a table with no column of numbers")
         # Nothing tells a title from a label, nor spaces in a label from delimiters.
         given = {"skip_rows": 0} | ({"delimiter": "\t"} if dialect.delimiter == " " else {}) | given
     source, rows = _opened(stamp, selection, runtime, given)
@@ -46,7 +46,7 @@ def open_labels(stamp: Stamp, selection: Selection, runtime: Runtime, **given: A
         for j in source.fields[:1]:
             first, *later = ("".join(row.cells[j : j + 1]).strip() for row in rows)
             if later and is_word(first) and first not in later:
-                raise _doubt(stamp, f"starts with {first[:60]!r}, which does not come again")
+                raise doubt(stamp.path, rows[0].line, f"holds the only {first[:60]!r}")
     return source
 
 
@@ -54,11 +54,4 @@ def _has_column_of_values(rows: list[Row]) -> bool:
     return any(
         not any(map(is_word, cells)) and any(cell.strip() not in MISSING for cell in cells)
         for cells in zip_longest(*(row.cells for row in rows), fillvalue="")
-    )
-
-
-def _doubt(stamp: Stamp, why: str) -> InvalidDataError:
-    return InvalidDataError(
-        f"{stamp.path} {why}, so its first line may be names or data; "
-        "settle it with header=True or False (--header, --no-header)"
     )

@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.dtypes import FLOAT64, INT64, DType, HostArray
+from mgdense.expr.rounding import is_rounded
 from mgdense.io.text.cells import (
     FALSE,
     MISSING,
@@ -28,7 +29,7 @@ from mgdense.io.text.cells import (
 from mgdense.io.text.dialect import Dialect
 from mgdense.io.text.options import Options
 
-_LONG_INTEGER = re.compile(r"-?[0-9]{16,}")
+_INTEGER = re.compile(r"-?[0-9]{1,19}")
 _ONE_GROUP = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -70,16 +71,28 @@ def _decimal_mark(
     return mark
 
 
-def rounded_integer(
-    rows: list[Row], columns: list[int], thousands: str | None
-) -> tuple[int, str] | None:
-    """A column and its cell with more digits than float64 keeps, such as an identifier's."""
-    for _, j, cell in _cells(rows, columns, thousands):
-        if _LONG_INTEGER.fullmatch(cell) and Decimal(cell) not in (
-            Decimal(float(cell)),
-            Decimal(repr(float(cell))),
-        ):
-            return j, cell
+def type_of(rows: list[Row], columns: list[int], notation: Notation, asked: DType | None) -> DType:
+    """With none asked for, int64 if these rows hold only integers and float64 would round one."""
+    if asked is not None:
+        return asked if asked.kind == "i" else FLOAT64
+    cells = [cell for _, _, cell in _cells(rows, columns, notation.thousands)]
+    is_long = any(len(x) > 15 and fits(x, INT64) and is_rounded(x) for x in cells)
+    return INT64 if is_long and all(fits(x, INT64) for x in cells) else FLOAT64
+
+
+def fits(cell: str, dtype: DType) -> bool:
+    limits = np.iinfo(dtype)
+    return bool(_INTEGER.fullmatch(cell)) and limits.min <= int(cell) <= limits.max
+
+
+def first_rounded(column: pa.Array, notation: Notation) -> str | None:
+    """A column's first integer that float64 rounds."""
+    text = _bare(column, notation)
+    has_reals = pc.any(pc.match_substring_regex(text, r"\.|\d[eE]")).as_py()
+    for cell in text.filter(pc.match_substring_regex(text, r"^[-+]?\d{16,}(\.0*)?$")).to_pylist():
+        is_padded = Decimal(cell) == Decimal(repr(float(cell)))  # as some programs print a float
+        if is_rounded(cell) and not (is_padded and (has_reals or abs(float(cell)) > 2**64)):
+            return str(cell)
     return None
 
 
@@ -92,21 +105,26 @@ def _cells(
                 yield row.line, j, ungrouped(row.cells[j].strip(), thousands)
 
 
-def converted(cells: pa.Array, columns: list[int], notation: Notation, dtype: DType) -> HostArray:
-    """The matrix whose rows `cells` holds one after another. A bad cell is an ArrowInvalid."""
+def _bare(cells: pa.Array, notation: Notation) -> pa.Array:
     text = pc.ascii_trim(cells.cast(pa.string()), " \t")
     text = pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
     if notation.thousands:
         # Only between groups of digits, so that 1,5 does not become 15.
-        fits = pc.match_substring_regex(text, f"^{grouped(notation.thousands).pattern}$")
+        is_grouped = pc.match_substring_regex(text, f"^{grouped(notation.thousands).pattern}$")
         bare = text
         for mark in SEPARATORS[notation.thousands]:
             bare = pc.replace_substring(bare, mark, "")
-        text = pc.if_else(fits, bare, text)
+        text = pc.if_else(is_grouped, bare, text)
     if notation.decimal != ".":
         if pc.any(pc.match_substring(text, ".")).as_py():
             raise pa.ArrowInvalid("a number has the other decimal mark")
         text = pc.replace_substring(text, notation.decimal, ".")
+    return text
+
+
+def converted(cells: pa.Array, columns: list[int], notation: Notation, dtype: DType) -> HostArray:
+    """The matrix whose rows `cells` holds one after another. A bad cell is an ArrowInvalid."""
+    text = _bare(cells, notation)
     if notation.truths:
         truth = np.tile([j in notation.truths for j in columns], len(text) // len(columns))
         for words, digit in ((TRUE, "1"), (FALSE, "0")):

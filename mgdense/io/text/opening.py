@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import FLOAT64, DType, HostArray
+from mgdense.expr.dtypes import DType, HostArray
 from mgdense.io.formats import codec_of
-from mgdense.io.selection import Selection, too_many_digits
+from mgdense.io.selection import Selection
 from mgdense.io.source import Stamp, library_errors
 from mgdense.io.text import records, totals
 from mgdense.io.text.cells import Row, is_value
 from mgdense.io.text.dialect import Dialect, examine
-from mgdense.io.text.numbers import notation_of, rounded_integer
+from mgdense.io.text.numbers import notation_of, type_of
 from mgdense.io.text.options import Options
 from mgdense.io.text.reader import Piece, TextSource
 from mgdense.runtime.base import Runtime
@@ -53,8 +53,6 @@ def source_and_sample(
             break
         width -= 1
     fields = _fields(path, dialect, selection, width)
-    if dtype is None and (found := rounded_integer(rows, fields, options.thousands)):
-        raise too_many_digits(path, names[found[0]], found[1])
     notation = notation_of(path, rows, fields, dialect, options)
     extents, counts = _counted(stamp, dialect, runtime)
     lines = list(accumulate((count.lines for count in counts), initial=dialect.preamble))
@@ -67,7 +65,7 @@ def source_and_sample(
     source = TextSource(
         stamp,
         (sum(heights), len(fields))[: 2 - selection.vector],
-        dtype if dtype is not None and dtype.kind == "i" else FLOAT64,
+        type_of(rows, fields, notation, dtype),
         "C",
         tuple(names[j] for j in fields) if dialect.named and not selection.vector else None,
         tuple(accumulate(heights, initial=0)),
@@ -75,15 +73,17 @@ def source_and_sample(
         notation,
         tuple(fields),
         width,
-        (dialect.delimiter.join(['""'] * len(names)) + "\n").encode() * keeps,
+        ((dialect.delimiter * (len(names) - 1) or '""') + "\n").encode() * keeps,
         pieces,
+        dtype is None,
+        sum(count.rows for count in counts) - sum(heights),
     )
     last = _last_rows(dialect, lines, counts)
     tally = partial(_tally, source, runtime)
-    summaries = totals.summary_lines(path, rows, last, tally, headed=dialect.headed)
+    summaries = totals.summary_lines(path, rows, last, tally, dialect, options.totals)
     if options.empty_rows is None:
         end = max((row.line for row in last if row.line not in summaries), default=-1)
-        _check_no_gap(path, lines, counts, end)
+        _check_no_gap(path, lines, counts, end if summaries else lines[-1])
     return _without(source, summaries, lines), [row for row in rows if row.line not in summaries]
 
 
@@ -141,9 +141,9 @@ def _tally_piece(source: TextSource, columns: list[int], group: int) -> HostArra
 
 
 def _check_no_gap(path: Path, lines: list[int], counts: list[records.Census], end: int) -> None:
-    """Spreadsheets leave empty rows below a table, but a part of one ends anywhere."""
+    """Below `end`, empty rows only set the totals apart."""
     for line, count in zip(lines, counts, strict=False):
-        if count.empty and (line + count.first_empty < end or path.name.startswith("part-")):
+        if count.empty and line + count.first_empty < end:
             raise InvalidDataError(
                 f"{path}, line {line + count.first_empty + 1} has no value, so it may be a gap "
                 "or missing values; settle it with empty_rows='skip' or 'nan' (--empty-rows)"
@@ -159,4 +159,5 @@ def _without(source: TextSource, summaries: frozenset[int], lines: list[int]) ->
     )
     gone = accumulate((len(piece.left_out) for piece in pieces), initial=0)
     edges = tuple(edge - count for edge, count in zip(source.edges, gone, strict=True))
-    return replace(source, shape=(edges[-1], *source.shape[1:]), edges=edges, pieces_at=pieces)
+    shape, count = (edges[-1], *source.shape[1:]), source.rows_left_out + len(summaries)
+    return replace(source, shape=shape, edges=edges, pieces_at=pieces, rows_left_out=count)

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,13 @@ import pyarrow.csv
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
+from mgdense.expr.rounding import suspects, would_round
 from mgdense.io.selection import how_to_exclude, numbered
 from mgdense.io.tables import TableSource
 from mgdense.io.text import records, wide
 from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number, separator_in, ungrouped
 from mgdense.io.text.dialect import COMMENT, Dialect, undecodable
-from mgdense.io.text.numbers import Notation, converted
+from mgdense.io.text.numbers import Notation, converted, first_rounded, fits
 from mgdense.layout import Box
 
 _PADDED_MISSING = [
@@ -51,6 +53,9 @@ class TextSource(TableSource):
     """The columns before any that only delimiters at the ends of lines make."""
     empty_row: bytes
     pieces_at: tuple[Piece, ...]
+    exact: bool
+    """Whether no integer may be rounded, since no type was asked for."""
+    rows_left_out: int = 0
 
     kind = "a text table"
 
@@ -58,23 +63,29 @@ class TextSource(TableSource):
     def _is_wide(self) -> bool:
         return len(self.dialect.names) >= wide.LEAST_COLUMNS
 
-    @property
-    def _is_parsed_as_text(self) -> bool:
-        return self._is_wide or self.notation.thousands is not None
-
     def fill(self, box: Box, out: HostArray) -> None:
-        if not self._is_parsed_as_text:
-            super().fill(box, out)
-            return
         rows, columns = (*box, range(1))[:2]
-        group = bisect_right(self.edges, rows[0]) - 1
-        values = self._matrix(group, [self.fields[j] for j in columns])
-        out[...] = values[rows[0] - self.edges[group] :: rows.step][: len(rows)].reshape(out.shape)
+        group, wanted = bisect_right(self.edges, rows[0]) - 1, [self.fields[j] for j in columns]
+        if self._is_wide or self.notation.thousands:
+            values = self._matrix(group, wanted)[rows[0] - self.edges[group] :: rows.step]
+            out[...] = values[: len(rows)].reshape(out.shape)
+        else:
+            super().fill(box, out)
+        if self.exact and self.dtype.kind == "f" and (flags := suspects(out)) is not None:
+            large = np.ravel((flags & np.isfinite(out)).any(axis=0))
+            self._check_exact(group, [*compress(wanted, large)])
+
+    def _check_exact(self, group: int, columns: list[int]) -> None:
+        cells = self.loose_cells(group, columns) if columns else []
+        for place, j in enumerate(columns):
+            if cell := first_rounded(cells[place :: len(columns)], self.notation):
+                raise InvalidDataError(
+                    f"{would_round(self.stamp.path, self.dialect.names[j], cell)}. "
+                    "Columns of only integers are exact with dtype='int64' (--dtype int64)"
+                )
 
     def decode(self, group: int, columns: range) -> pa.Table:
         wanted, own = [self.fields[j] for j in columns], pa.from_numpy_dtype(self.dtype)
-        if self._is_parsed_as_text:
-            return pa.table(list(self._matrix(group, wanted).T), names=list(map(str, wanted)))
         kinds = {j: pa.bool_() if j in self.notation.truths else own for j in wanted}
         with self._text(group, wanted) as text:
             table = self._parsed(group, text, kinds).select([str(j) for j in wanted])
@@ -195,11 +206,9 @@ class TextSource(TableSource):
         if column in self.notation.truths:
             return cell in (*TRUE, *FALSE, "0", "1")
         cell = ungrouped(cell, self.notation.thousands)
-        return (
-            is_number(cell, self.notation.decimal)
-            if self.dtype.kind == "f"
-            else cell.strip().lstrip("-").isdecimal()
-        )
+        if self.dtype.kind != "f":
+            return fits(cell.strip(), self.dtype)
+        return is_number(cell, self.notation.decimal)
 
     def _advice(self, cell: str, bad: list[int]) -> str:
         decimal, thousands, _ = self.notation
@@ -207,7 +216,7 @@ class TextSource(TableSource):
             other = f", or decimal={mark!r} (--decimal)" * is_number(cell)
             return f"has groups of digits; give thousands={mark!r} (--thousands){other}"
         if self.dtype.kind != "f":
-            return f"does not fit {self.dtype}; leave dtype= out"
+            return f"does not fit {self.dtype}; give dtype='float64' (--dtype float64), or mend it"
         if is_number(cell) and not is_number(cell, decimal):
             return f"lacks the decimal mark {decimal!r}; mend it, or give decimal= (--decimal)"
         if self.width == 1:

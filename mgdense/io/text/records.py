@@ -137,11 +137,8 @@ class Records:
         suspects = np.isin(codes[starts], list(filler))
         for start, end in zip(starts[suspects].tolist(), ends[suspects].tolist(), strict=True):
             if not (line := text[start:end]).strip(filler):
-                (self.empty if line.strip(spaces) else self.blank).append((start, end + 1))
-        if single:  # where a missing value is a blank line, unless nothing follows
-            last = len(text.rstrip())
-            self.empty = [span for span in self.blank if span[0] < last]
-            self.blank = [span for span in self.blank if span[0] >= last]
+                is_row = single or line.strip(spaces)  # a single column's null is a blank line
+                (self.empty if is_row else self.blank).append((start, end + 1))
         for row in np.flatnonzero(codes[starts] == ord("#")).tolist() if dialect.comments else ():
             if COMMENT.match(text[starts[row] : ends[row]].decode("latin-1")):
                 self.blank.append((int(starts[row]), int(ends[row]) + 1))

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
 from mgdense.io.text.cells import Row, is_figure, is_word
+from mgdense.io.text.dialect import Dialect
 
 _SUM = re.compile(
     r"(\b|_)((sub)?total(s|e|es|i|t)?|totaal|sums?|summe|summa|somme|somma|suma|soma|(ins)?gesamt\w*"
@@ -29,8 +30,7 @@ _MEAN = re.compile(
 # These cannot be checked, so they go only with a sum or a mean beside them.
 _STATISTIC = re.compile(r"^\W*(median|std|stdev|sd|min|max|minimum|maximum|count|n)\W*$", re.I)
 _MOST_COLUMNS = 64
-_LEAST_CELLS = 4  # fewer may add up by chance
-_LEAST_UNITS = 20  # of its last digit; a smaller sum may match by chance
+_LEAST_VALUES = 6  # fewer may add up by chance
 # Every reading of a file must leave out the same rows, so both are tried whatever the options.
 _DECIMAL_MARKS = ".,"
 
@@ -40,7 +40,8 @@ Tally = Callable[[list[int]], HostArray]
 
 class _Match(NamedTuple):
     columns: int
-    doubled: bool
+    sure: bool = False
+    doubled: bool = False
 
 
 def tallied(cells: pa.Array, width: int) -> HostArray:
@@ -55,14 +56,19 @@ def tallied(cells: pa.Array, width: int) -> HostArray:
 
 
 def summary_lines(
-    path: Path, sample: list[Row], last: list[Row], tally: Tally, *, headed: bool
+    path: Path,
+    sample: list[Row],
+    last: list[Row],
+    tally: Tally,
+    dialect: Dialect,
+    choice: str | None,
 ) -> frozenset[int]:
     """Which of the first row and the `last` few are no data."""
-    if len(last) < 2 or not sample:
+    if len(last) < 2 or not sample or choice == "keep":
         return frozenset()
     inner = [row for row in sample[1:] if row.line < last[-1].line]
     firsts = [row.cells[0].strip() for row in (sample[0], *inner)]
-    named = all(firsts) if headed else all(map(is_word, firsts))
+    named = not dialect.verbatim and all(firsts if dialect.headed else map(is_word, firsts))
     seen = {row.line: row for row in (*sample, *last)}.values()
 
     def has(label: re.Pattern[str], row: Row) -> bool:
@@ -89,11 +95,11 @@ def summary_lines(
     columns = sorted(figures & set(range(len(sample[0].cells))))[:_MOST_COLUMNS]
     if not columns:
         return frozenset()
-    whole, best, most = tally(columns), list[Row](), 0
+    whole, best, most = tally(columns), list[Row](), (0, False)
     for block in blocks:
         cells = [["".join(row.cells[j : j + 1]) for j in columns] for row in block]
         others = whole - tallied(pa.array([x for row in cells for x in row]), len(columns))
-        count = 0
+        count, sure = 0, False
         for row, own in zip(block, cells, strict=True):
             if not may_sum(row):
                 continue
@@ -104,11 +110,18 @@ def summary_lines(
             if match.doubled and any(_says_sum(x) for x in seen if x.line != row.line):
                 raise InvalidDataError(
                     f"{path}: line {row.line + 1} holds totals, and the other rows add up to twice "
-                    "as much, so some are subtotals; save the table without them"
+                    "as much, so some are subtotals; save the table without them, or read all as "
+                    "data with totals='keep' (--totals)"
                 )
             count += match.columns * (has(_SUM, row) or not _says_sum(row))
-        if count > most:
-            best, most = block, count
+            sure |= match.sure
+        if count > most[0]:
+            best, most = block, (count, sure and not dialect.verbatim)
+    if best and not (most[1] or choice):
+        raise InvalidDataError(
+            f"{path}: line {best[0].line + 1} may hold totals, or data that adds up by chance; "
+            "settle it with totals='skip' or 'keep' (--totals)"
+        )
     return frozenset(row.line for row in best)
 
 
@@ -119,10 +132,10 @@ def _says_sum(row: Row) -> bool:
 def _match(
     cells: Sequence[str], mark: str, others: HostArray, is_sum: bool, is_mean: bool
 ) -> _Match:
-    """In how many columns a row holds the sum or mean of the others, if that is no chance."""
+    """In how many columns a row holds the sum or mean of the others."""
     values = _values(pa.array(cells), mark)
     if not (used := np.flatnonzero(np.isfinite(values) & (others[2] > 0))).size:
-        return _Match(0, doubled=False)
+        return _Match(0)
     values, (sums, sizes, counts, nonzeros) = values[used], others[:, used]
     texts = _plain(pa.array(cells), mark).take(used).to_pylist()
     rounding = 10.0 ** np.clip([int(Decimal(x).as_tuple().exponent) for x in texts], -300, 300) / 2
@@ -134,15 +147,14 @@ def _match(
         return np.asarray(abs(values - expected) <= slack)
 
     summed, mean = near(sums, counts), near(sums / counts, 1)
-    if is_sum:
-        # Rates do not add up, so one column will do. Among many small counts, one may by chance.
-        sure, long = summed & (nonzeros > 1), abs(values) > _LEAST_UNITS * 2 * rounding
-        holds = summed.all() or (sure & long).any() or 3 * sure.sum() >= max(1, (sizes > 0).sum())
+    if is_sum:  # rates do not add up, so one column will do
+        holds = summed.all() or (summed & (nonzeros > 1)).any()
     else:
-        fits = summed.all() or (is_mean and mean.all())
-        holds = fits and counts.min() > 1 and nonzeros.sum() >= _LEAST_CELLS
+        holds = (summed.all() or (is_mean and mean.all())) and counts.min() > 1 and nonzeros.any()
     if holds:
-        return _Match(int((summed | mean).sum()), doubled=False)
+        # Among many small counts, a few add up by chance.
+        count, backing = int((summed | mean).sum()), nonzeros[summed | mean].sum()
+        return _Match(count, backing >= _LEAST_VALUES and 3 * count >= len(used))
     return _Match(0, doubled=is_sum and bool((near(sums / 2, counts) & (nonzeros > 2)).any()))
 
 

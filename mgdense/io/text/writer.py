@@ -22,6 +22,7 @@ from mgdense.backends.loading import reader_count
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import TYPES, HostArray
 from mgdense.io.draft import Prepared, Request
+from mgdense.io.keys.index import is_unnamed
 from mgdense.io.keys.spelling import check_spellable
 from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
@@ -111,6 +112,8 @@ def prepare(request: Request) -> Prepared:
     names = request.columns or plain
     if names == plain and not all(layout.shape):  # with no rows, only a header gives the width
         names = tuple(f"x{j}" for j in plain)
+    if any(map(is_unnamed, request.types[:1])):
+        names = ("", *names[1:])
     keys = [kind for kind in request.types if isinstance(kind, pa.Field)]
     for field in keys:
         check_spellable(field)
