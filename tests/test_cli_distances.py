@@ -89,7 +89,9 @@ def test_dedup_finds_planted_copies_in_lists_on_several_workers(place, capsys, f
     found = report(capsys, *f"dedup in out.parquet {options}".split())
     assert (found["rows_dropped"], found["dtype"]) == (len(copies), "float16")
     assert "2 workers" in found["ran_on"]
-    assert np.array_equal(pd.read_parquet("out.parquet").to_numpy(), np.delete(a, copies, 0))
+    assert np.array_equal(
+        np.stack(pd.read_parquet("out.parquet").embedding), np.delete(a, copies, 0)
+    )
 
 
 @pytest.mark.parametrize(

@@ -279,7 +279,7 @@ def test_large_ids_are_never_merged_unasked(run, name, command):
     else:
         frame.to_parquet(name, write_statistics=False)
     error = run(f"{command} {name} out.csv", 2)
-    assert str(2**53 + 1) in error and "--keep 'id'" in error
+    assert str(2**53 + 1) in error and "--keep" in error
     run(f"{command} {name} out.csv --keep id")
     assert pd.read_csv("out.csv").id.tolist() == ids
     assert run(f"{command} {name} rounded.csv --dtype float64")["shape"] == [502, 2]
@@ -304,20 +304,15 @@ def test_a_late_id_is_found_among_anything(run, command, head, row, odd, late):
 
 
 @pytest.mark.parametrize("command", ["convert", "clean", "dedup --radius 0"])
-def test_ids_that_cannot_be_looked_up_get_a_warning(capsys, command):
+def test_ids_in_any_format_are_exact_or_refused(run, command):
     ids = [[2**60 + 1, 1], [2, 3]]
     np.save("ids.npy", np.array(ids, np.uint64))
-    np.save("reals.npy", np.array(ids, np.float64))
     lists = pa.table({"a": [0.5, 1], "e": pa.array(ids, pa.list_(pa.uint64()))})
-    pq.write_table(lists, "lists.parquet", write_statistics=False)
-    for given, warns in [
-        ("ids.npy", True),
-        ("lists.parquet", True),
-        ("lists.parquet --columns e", True),
-        ("reals.npy", False),
-    ]:
-        assert main(f"{command} {given} out.csv --overwrite --device cpu".split()) == 0
-        assert ("float64 has rounded them" in capsys.readouterr().err) == warns, given
+    pq.write_table(lists, "lists.parquet")
+    for given in ("ids.npy", "lists.parquet --columns e"):
+        run(f"{command} {given} out.npy --overwrite")
+        assert np.load("out.npy").tolist() == ids
+    assert str(2**60 + 1) in run(f"{command} lists.parquet out.csv", 2)
 
 
 def test_held_out_scores_are_those_of_unseen_rows(anywhere, cpu):

@@ -118,7 +118,7 @@ def _add_reading(
         )
     group.add_argument(
         "--dtype",
-        choices=("float16", "bfloat16", "float32", "float64"),
+        choices=("float16", "bfloat16", "float32", "float64", "int64"),
         help="convert the values to this type as they are read; default: the file's own type"
         + ", but float32 for a file in float16" * widens,
     )
@@ -166,6 +166,11 @@ def _add_reading(
         "--empty-rows",
         choices=("skip", "nan"),
         help="text files: skip the rows that have no value, or read them as NaN",
+    )
+    group.add_argument(
+        "--totals",
+        choices=("skip", "keep"),
+        help="text files: skip a first or last row that sums up the others, or keep it as data",
     )
 
 
@@ -357,7 +362,9 @@ def parser() -> argparse.ArgumentParser:
         "--tol", type=amount, help="logistic: stop once the gradient is this small; default: 1e-4"
     )
     fit.add_argument(
-        "--max-iter", type=_count, help="logistic: the most steps to take; default: 1000"
+        "--max-iter",
+        type=_count,
+        help="logistic: stop after this many steps, converged or not; default: fail after 1000",
     )
 
     pca = command("pca", "find the principal components")
@@ -387,8 +394,8 @@ def parser() -> argparse.ArgumentParser:
         "--tol",
         type=amount,
         default=1e-4,
-        help="stop once the centres move this little, relative to the columns' variance; "
-        "default: 1e-4",
+        help="stop once the centres move this little, relative to the columns' variance, "
+        "and each has settled beside its nearest other centre; default: 1e-4",
     )
 
     copying(

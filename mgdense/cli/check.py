@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import inputs
+from mgdense.cli import inputs, left_out
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import bad_values, matrix_facts, table
@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with steps.step("validate"):
             report = mg.validate(x)
         facts = {"file": str(args.file), "ran_on": place_of(ctx), **inputs.facts_of(x)}
-    return {"ok": report.ok, **facts, **bad_values(report)}
+    return {"ok": report.ok, **facts, **left_out.count(args), **bad_values(report)}
 
 
 def describe(result: dict[str, Any]) -> str:

@@ -6,30 +6,31 @@ import argparse
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import digits, imputing, inputs, keeping, outputs
+from mgdense.cli import copying, imputing, inputs, outputs
 from mgdense.cli.progress import Steps
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    with outputs.keyed(args, steps := Steps(3 + bool(args.impute))) as (x, keys):
+    with copying.opened(args, steps := Steps(3 + bool(args.impute))) as copy:
+        x, gaps = copy.x, dict[str, int]()
         with steps.step("drop bad rows"):
             sound = inputs.is_finite_row(imputing.without_gaps(x) if args.impute else x)
-            sound = sound if keys is None else sound.persist()
-            kept = mg.compress(sound, x) if args.impute or args.keep else mg.drop_nonfinite(x)
+            sound = sound.persist() if copy.needs_mask else sound
+            kept = mg.compress(sound, x) if args.impute or copy.needs_mask else mg.drop_nonfinite(x)
         counts = {"rows_kept": len(kept), "rows_dropped": len(x) - len(kept)}
         if args.impute:
             with steps.step("fill gaps"):
-                kept, counts["values_imputed"] = _filled(args, kept)
-        digits.check(args, x, kept)
-        return {**outputs.written(keeping.beside(keys, sound, kept), args, steps), **counts}
+                kept, gaps = _filled(args, kept)
+            counts["values_imputed"] = sum(gaps.values())
+        return copy.write(sound, kept, gaps) | counts
 
 
-def _filled(args: argparse.Namespace, x: mg.Array) -> tuple[mg.Array, int]:
+def _filled(args: argparse.Namespace, x: mg.Array) -> tuple[mg.Array, dict[str, int]]:
     rows = inputs.as_matrix(x)
-    if not x.size or not (count := imputing.count_gaps(args, rows)):
-        return x, 0
+    if not x.size or not (gaps := imputing.count_gaps(args, rows)):
+        return x, {}
     filled = imputing.imputer(args).fit_transform(rows).astype(x.dtype)
-    return (filled.with_columns(x.columns) if x.ndim == 2 else filled[:, 0]), count
+    return (filled.with_columns(x.columns) if x.ndim == 2 else filled[:, 0]), gaps
 
 
 describe = outputs.describe_written

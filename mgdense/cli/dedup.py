@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import digits, inputs, keeping, outputs
+from mgdense.cli import copying, inputs, outputs
 from mgdense.cli.progress import Steps
 
 
@@ -15,13 +15,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(
             f"--radius must be 0 or more for the {args.metric} metric, got {args.radius:g}"
         )
-    with outputs.keyed(args, steps := Steps(3), widen=False) as (x, keys):
-        rows = inputs.as_matrix(x)
+    with copying.opened(args, steps := Steps(3), widen=False) as copy:
+        rows = inputs.as_matrix(x := copy.x)
         with steps.step("search"), inputs.naming_bad_values({args.file: rows}):
             kept = x[is_first := ~mg.duplicated(rows, args.radius, metric=args.metric)]
-        digits.check(args, x, kept)
         counts = {"rows_kept": len(kept), "rows_dropped": len(x) - len(kept)}
-        return {**outputs.written(keeping.beside(keys, is_first, kept), args, steps), **counts}
+        return copy.write(is_first, kept) | counts
 
 
 describe = outputs.describe_written

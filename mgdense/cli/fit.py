@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 import mgdense as mg
-from mgdense.cli import held_out, imputing, inputs, models, plots
+from mgdense.cli import held_out, imputing, inputs, left_out, models, plots
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import listing, table
@@ -36,13 +36,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with Steps(1).step("read"):
             features, target, labels = split(ctx, args)
             x, y = models.finite_rows(args, features, target)
+            if args.model != "logistic":
+                inputs.check_unrounded(y, Path(args.target))
             y = y[:, 0] if y.shape[1] == 1 else y
         dropped, test, extra = len(features) - len(x), None, dict[str, Any]()
         if args.test_size:
             (x, y), test = held_out.split(args, x, y)
         if args.impute:
             gaps = imputing.count_gaps(args, x, "row that is fitted")
-            extra |= {"imputed": args.impute, "values_imputed": gaps}
+            extra |= {"imputed": args.impute, "values_imputed": gaps.total()}
         if labels is not None and (least := int(y.min())) == int(y.max()):
             raise mg.InvalidDataError(
                 f"the target has only one class, {str(labels[least])!r}; a fit needs at least 2"
@@ -50,10 +52,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with models.telling_warnings() as warned:
             model = models.fitted(args, estimator, x, y)
             extra |= held_out.scores(args, model, *test) if test else {}
+        converged = models.has_converged(warned, args)
         result = {
             "model": args.model,
             "shape": x.shape,
             "rows_dropped": dropped,
+            **left_out.count(args),
             "standardized": args.standardize,
             "ran_on": place_of(ctx),
             "columns": features.columns,
@@ -69,7 +73,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         result |= {
             "classes": estimator.classes_.tolist(),
             "n_iter": int(estimator.n_iter_[0]),
-            "converged": not any(w.category is ConvergenceWarning for w in warned),
+            "converged": converged,
             "objective": estimator.loss_curve_.tolist(),
         }
     models.save(args, model, result, {"coef": estimator.coef_, "intercept": estimator.intercept_})
@@ -105,8 +109,7 @@ def describe(result: dict[str, Any]) -> str:
     if result["model"] == "logistic":
         state = "converged" if result["converged"] else "NOT converged"
         facts += [("Steps", f"{result['n_iter']}, {state}"), ("Accuracy", result["score"])]
-        shown = (x if isinstance(x, str) else f"{x:.17g}" for x in result["classes"][-len(coef) :])
-        heads = [f"Class {label}" for label in shown]
+        heads = [f"Class {models.class_name(x)}" for x in result["classes"][-len(coef) :]]
     else:
         facts.append(("R squared", result["score"]))
         heads = heads if len(coef) == 1 else [f"Target {j}" for j in range(len(coef))]

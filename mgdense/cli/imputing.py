@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ def without_gaps(x: mg.Array) -> mg.Array:
     return named
 
 
-def count_gaps(args: argparse.Namespace, x: mg.Array, rows: str = "row") -> int:
-    """Refuses a column with nothing to learn from, which the imputer would drop."""
+def count_gaps(args: argparse.Namespace, x: mg.Array, rows: str = "row") -> Counter[str]:
+    """By column. It refuses one with nothing to learn from, which the imputer would drop."""
     is_gap: Any = np.isnan(x)
     gaps = is_gap.sum(axis=0).compute()
     if len(empty := np.flatnonzero(gaps == len(x))):
@@ -28,7 +29,10 @@ def count_gaps(args: argparse.Namespace, x: mg.Array, rows: str = "row") -> int:
             f"{args.file}: the column {name!r} has a value in no {rows}, and so no {args.impute}; "
             f"leave it out with --exclude {name!r}"
         )
-    return int(gaps.sum())
+    counts = Counter[str]()
+    for name, count in zip(inputs.names_of(x), gaps.tolist(), strict=True):
+        counts[name] += count
+    return +counts
 
 
 def imputer(args: argparse.Namespace) -> Any:

@@ -7,10 +7,10 @@ import csv
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,8 +25,10 @@ _LABEL_OPTIONS = (
     "skip_rows",
     "encoding",
     "empty_rows",
+    "totals",
 )
-_ADVICE_TO_KEEP = re.compile(r"(?<=; )[^;,]*\(--keep\), ")
+_ADVICE_TO_KEEP = re.compile(r"(?<=[;,] )[^;,]*\(--keep\), ")
+T = TypeVar("T")
 
 
 def is_there(path: Path) -> bool:
@@ -43,12 +45,12 @@ def check_exist(*paths: Path) -> None:
 
 
 def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) -> mg.Array:
-    options = label_options(args) | {"dataset": args.dataset, "dtype": args.dtype}
+    options: dict[str, Any] = {"dataset": args.dataset, "dtype": args.dtype}
     options |= {"decode": False} if args.no_decode else {}
     options |= {name: listed(getattr(args, name)) for name in ("columns", "exclude")}
     options |= changes
     try:
-        x = ctx.read(path, **options)
+        x = call(ctx.read, path, args, **options)
     except mg.InvalidDataError as error:
         if "keep" not in args:  # the library advises it, whichever command is reading
             error.args = (_ADVICE_TO_KEEP.sub("", str(error)),)
@@ -61,9 +63,22 @@ def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) 
     return x
 
 
-def label_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The options that apply to a column of text as well as to numbers."""
-    return {name: value for name in _LABEL_OPTIONS if (value := getattr(args, name)) is not None}
+def call(reader: Callable[..., T], path: Path, args: argparse.Namespace, **options: Any) -> T:
+    """One of the context's readers, with the options that apply to text as well as to numbers."""
+    given = {name: value for name in _LABEL_OPTIONS if (value := getattr(args, name)) is not None}
+    try:
+        return reader(path, **given | options)
+    except mg.InvalidDataError as error:
+        if not (str(error).endswith("(--empty-rows)") and _counts_bad_rows(args)):
+            raise
+    args.empty_rows = "nan"
+    return call(reader, path, args, **options)
+
+
+def _counts_bad_rows(args: argparse.Namespace) -> bool:
+    """Such a command need not ask what an empty row is, since it takes no value from one."""
+    counts = getattr(args, "command", None) in ("summarize", "clean", "predict")
+    return (counts or getattr(args, "drop_nonfinite", False)) and not getattr(args, "impute", None)
 
 
 def read_named(ctx: mg.Context, args: argparse.Namespace, **changes: Any) -> mg.Array:
@@ -152,6 +167,20 @@ def naming_bad_values(files: dict[Path, mg.Array]) -> Iterator[None]:
                     f"{path}: {bad_values(report, x)}; `mgdense clean` drops such rows"
                 ) from None
         raise
+
+
+def check_unrounded(x: mg.Array, path: Path) -> None:
+    """Before work that is done in float64. It takes a pass, over int64 only."""
+    if x.dtype != np.int64 or not x.size:
+        return
+    reals = (x := as_matrix(x)).astype(np.float64)
+    rounded = (reals >= 2.0**63) | (reals.astype(np.int64) != x)
+    if len(columns := np.flatnonzero(rounded.any(axis=0).compute())):
+        value = int(x[int(rounded[:, (j := int(columns[0]))].argmax()), j])
+        raise mg.InvalidDataError(
+            f"{path}: the column {names_of(x)[j]!r} holds {value}, which float64 would round; "
+            "accept rounding with --dtype float64, or leave the column out with --exclude"
+        )
 
 
 def bad_values(report: mg.ValidityReport, x: mg.Array) -> str:

@@ -14,7 +14,7 @@ def keys_of(ctx: mg.Context, path: Path, args: argparse.Namespace) -> mg.Keys | 
     if not args.keep:
         return None
     names = [*dict.fromkeys(inputs.listed(args.keep) or ())]
-    return ctx.read_keys(path, names, **inputs.label_options(args))
+    return inputs.call(ctx.read_keys, path, args, columns=names)
 
 
 def left_out(args: argparse.Namespace) -> list[str]:
@@ -33,8 +33,3 @@ def matrix(
 def member(keys: mg.Keys | None, rows: Any = None) -> dict[str | None, Any]:
     """The first entry of a table for `mg.write`, if there are keys."""
     return {} if keys is None else {keys.columns[0]: keys if rows is None else keys[rows]}
-
-
-def beside(keys: mg.Keys | None, rows: mg.Array | None, kept: mg.Array) -> Any:
-    """What to write for the rows that a mask has `kept`, or with no mask, for all."""
-    return kept if keys is None else member(keys, rows) | {None: kept}

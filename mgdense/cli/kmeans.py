@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import inputs, models, plots
+from mgdense.cli import inputs, left_out, models, plots
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import listing, table
@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             "shape": x.shape,
             "dtype": str(x.dtype),
             "rows_dropped": len(given) - len(x),
+            **left_out.count(args),
             "standardized": args.standardize,
             "ran_on": place_of(ctx),
             "columns": inputs.names_of(given),

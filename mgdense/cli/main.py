@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 
 import mgdense as mg
+from mgdense.cli import left_out
 from mgdense.cli.arguments import parse
 from mgdense.cli.report import as_json, printable
 from mgdense.cli.streams import forgiving_streams
@@ -35,7 +36,8 @@ def _run(args: argparse.Namespace) -> int:
     outer = {number: signal.signal(number, _terminate) for number in ending}
     try:
         command = import_module(f"mgdense.cli.{args.command}")
-        with redirect_stdout(sys.stderr):  # standard output is for the report alone
+        # Standard output is for the report alone.
+        with redirect_stdout(sys.stderr), left_out.counting(args):
             result = command.run(args)
         print(as_json(result) if args.json else command.describe(result), flush=True)
     except (mg.InvalidDataError, mg.ShapeError, argparse.ArgumentTypeError) as error:

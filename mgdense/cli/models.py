@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
 import mgdense as mg
-from mgdense.cli import imputing, inputs, outputs, plots
+from mgdense.cli import imputing, inputs, left_out, outputs, plots
 from mgdense.estimators import StandardScaler
 
 
@@ -31,6 +31,7 @@ def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]
     )
     fits = mg.Context.of(matrices[0]).can_hold(nbytes)
     arrays = [matrix.persist() if fits else matrix for matrix in matrices]
+    inputs.check_unrounded(arrays[0], args.file)
     checked = [imputing.without_gaps(arrays[0]), *arrays[1:]] if args.impute else arrays
     for array in checked:
         if (report := mg.validate(array)).ok:
@@ -61,6 +62,18 @@ def telling_warnings() -> Iterator[list[warnings.WarningMessage]]:
         yield warned
     for warning in warned:
         print("mgdense:", str(warning.message).replace("max_iter", "--max-iter"), file=sys.stderr)
+
+
+def has_converged(warned: list[warnings.WarningMessage], args: argparse.Namespace) -> bool:
+    """A fit may stop short only at a number of steps that the user chose."""
+    converged = not any(issubclass(w.category, ConvergenceWarning) for w in warned)
+    if not converged and getattr(args, "max_iter", None) is None:
+        steps = ", or give --max-iter, which saves the fit as it is after that many steps"
+        raise RuntimeError(
+            "the fit has not converged, so nothing is saved; try --standardize or a larger --tol"
+            + steps * (getattr(args, "model", None) == "logistic")
+        )
+    return converged
 
 
 def fitted(args: argparse.Namespace, estimator: Any, x: mg.Array, y: mg.Array | None = None) -> Any:
@@ -94,6 +107,7 @@ def common_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
     dropped = f", without {result['rows_dropped']:,} bad rows" * bool(result["rows_dropped"])
     return [
         ("Matrix", f"{rows:,} x {cols:,}{dropped}{', standardized' * result['standardized']}"),
+        *left_out.facts(result),
         ("Ran on", result["ran_on"]),
         *([("Saved in", result["out"])] if "out" in result else []),
     ]

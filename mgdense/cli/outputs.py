@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli import inputs, keeping, written_types
+from mgdense.cli import inputs, keeping, left_out, written_types
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import as_json, table
@@ -187,6 +187,7 @@ def written(
         "shape": x.shape if isinstance(x, mg.Array) else (len(first), types.total()),
         "dtype": ", ".join(map(written_types.of_array, arrays)),
         "column_types": dict(types),
+        **left_out.count(args),
         "ran_on": place_of(mg.Context.of(first)),
         "seconds": sum(steps.values()),
     }
@@ -203,6 +204,7 @@ def describe_written(result: dict[str, Any]) -> str:
         [
             ("Wrote", f"{result['out']}, {shape} {types}"),
             *((label, f"{result[key]:,}") for key, label in _COUNTS.items() if key in result),
+            *left_out.facts(result),
             ("Ran on", result["ran_on"]),
             ("Took", f"{result['seconds']:.2f} s"),
         ]

@@ -8,7 +8,7 @@ from itertools import accumulate, count
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import inputs, models, plots
+from mgdense.cli import inputs, left_out, models, plots
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import listing, table
@@ -28,11 +28,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             )
         with (steps := Steps(2)).step("read"):
             (x,) = models.finite_rows(args, given)
-        with steps.step("factor"):
+        with steps.step("factor"), models.telling_warnings() as warned:
             model = models.fitted(args, pca := PCA(args.k, tol=args.tol), x)
+        models.has_converged(warned, args)
         result = {
             "shape": x.shape,
             "rows_dropped": len(given) - len(x),
+            **left_out.count(args),
             "standardized": args.standardize,
             "ran_on": place_of(ctx),
             "columns": inputs.names_of(given),

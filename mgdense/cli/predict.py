@@ -21,9 +21,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         model = saved.load(args.model)
     with outputs.opening(args) as ctx:
         one_type = outputs.holds_one_type(ctx, args.out)
-        if one_type and _has_text(model.estimator):
+        if one_type and (kind := _unlike_floats(model.estimator)):
             raise argparse.ArgumentTypeError(
-                f"the model's classes are text, which {args.out} cannot hold; "
+                f"the model's classes are {kind}, which {args.out} cannot hold; "
                 "name a .parquet or .csv file"
             )
         with (steps := Steps(3)).step("open"):
@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             if keys is not None and len(keys) != len(x):
                 raise mg.ShapeError(f"{args.file} gives one vector, which has no keys; drop --keep")
             x = x.persist() if ctx.can_hold(2 * x.nbytes) else x
+            inputs.check_unrounded(x, args.file)
         with steps.step("predict"):
             for transformer in model.transformers:
                 x = transformer.transform(x)
@@ -44,8 +45,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         return outputs.written(keeping.member(keys) | table, args, steps, nulls=True) | counts
 
 
-def _has_text(estimator: Any) -> bool:
-    return hasattr(estimator, "classes_") and estimator.classes_.dtype.kind not in "biuf"
+def _unlike_floats(estimator: Any) -> str | None:
+    """What the classes are, if float64 cannot hold them."""
+    classes = np.asarray(getattr(estimator, "classes_", ()))
+    if classes.dtype.kind not in "biuf":
+        return "text"
+    return "integers above 2**53" if any(float(c) != c for c in classes.tolist()) else None
 
 
 def _predicted(estimator: Any, x: mg.Array, one_type: bool) -> tuple[Table, mg.Array]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mgdense import ValidityReport
+from mgdense.cli import left_out
 
 _MOST_SHOWN = 16
 
@@ -69,6 +70,7 @@ def matrix_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
         bad += f"the first at row {row}, column {result['columns'][column]}"
     return [
         ("Matrix", f"{rows:,} x {cols:,} {result['dtype']}"),
+        *left_out.facts(result),
         ("Ran on", result["ran_on"]),
         ("Bad values", bad),
     ]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli import inputs, outputs
+from mgdense.cli import inputs, left_out, outputs
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import bad_values, listing, matrix_facts, table
@@ -27,8 +27,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with (steps := Steps(STEPS)).step("read"):
             x = inputs.read_named(ctx, args)
             x = x.persist() if ctx.can_hold(2 * x.nbytes) else x  # beside its kept rows
+            inputs.check_unrounded(x, args.file)
         summary, gram = summarize(x, steps, need_gram=bool(args.out))
         summary = {"file": str(args.file), "ran_on": place_of(ctx), **summary}
+        summary |= left_out.count(args)
         if args.out and gram is not None:
             summary["out"] = str(args.out)
             mean, std = (outputs.as_npy(summary[name]) for name in ("mean", "std"))

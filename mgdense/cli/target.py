@@ -28,7 +28,16 @@ def split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array
         others = [*(inputs.listed(args.exclude) or ()), args.target]
         return inputs.read_named(ctx, args, exclude=others), y, labels
     x = inputs.read_named(ctx, args)
-    y, labels = _file(ctx, path, args)
+    try:
+        y, labels = _file(ctx, path, args)
+    except mg.InvalidDataError as error:
+        if "counts upwards" not in str(error):
+            raise
+        # A first 0 is a class or pandas's header, and only one of those gives X's number of rows.
+        for args.second.header in (False, True):
+            y, labels = _file(ctx, path, args)
+            if len(y) == len(x):
+                break
     if len(y) != len(x):
         raise mg.ShapeError(f"{path} has {len(y):,} rows and {args.file} has {len(x):,}")
     return x, y.with_columns([f"{name} of {path}" for name in inputs.names_of(y)]), labels
@@ -38,9 +47,14 @@ def _is_file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> bool:
     """A column comes before a folder, a bare name or a pattern that happens to be there too."""
     if not inputs.is_there(path):
         return False
-    if (path.suffix and path.exists()) or _has_own_options(args):
+    if _has_own_options(args) or not inputs.has_columns(ctx, args, [args.target]):
         return True
-    return not inputs.has_columns(ctx, args, [args.target])
+    if path.suffix and path.exists():
+        raise argparse.ArgumentTypeError(
+            f"--target {args.target} is both a column and a file; give the column's number, or "
+            f"./{path} for the file"
+        )
+    return False
 
 
 def _has_own_options(args: argparse.Namespace) -> bool:
@@ -49,7 +63,8 @@ def _has_own_options(args: argparse.Namespace) -> bool:
 
 def _dtype(args: argparse.Namespace) -> str | None:
     """Half precision would save nothing on a target, and would merge classes."""
-    return "float32" if args.dtype in ("float16", "bfloat16") else args.dtype
+    own = {"float16": "float32", "bfloat16": "float32", "int64": None}
+    return own.get(args.dtype, args.dtype)
 
 
 def _column(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, Labels]:
@@ -63,7 +78,7 @@ def _column(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, Labels
             lambda: inputs.read(
                 ctx, args.file, args, columns=[args.target], exclude=None, dtype=_dtype(args)
             ),
-            partial(ctx.read_labels, args.file, args.target, **inputs.label_options(args)),
+            partial(inputs.call, ctx.read_labels, args.file, args, column=args.target),
         )
     except mg.InvalidDataError as error:
         if f"no column {args.target!r}" in str(error) and Path(args.target).suffix:
@@ -79,7 +94,7 @@ def _file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> tuple[mg.Arr
         return _numbers_or_labels(
             args,
             lambda: inputs.read_second(ctx, path, args, _dtype(args)),
-            partial(ctx.read_labels, path, columns, exclude=exclude, **inputs.label_options(own)),
+            partial(inputs.call, ctx.read_labels, path, own, column=columns, exclude=exclude),
         )
 
 
