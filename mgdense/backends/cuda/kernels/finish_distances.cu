@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish_distances(const Par
     if (first + n * THREADS > last) break;
     const At at = p.space.locate(first + n * THREADS);
     const double both = __ldg(p.query_squares + at.outer) + __ldg(p.row_squares + at.inner), square = fma(-2.0, products[n], both);
-    if (square > fma(p.share, both, p.floor) && square < INF) p.out[at.outer * p.out_stride + at.inner] = METRIC == COSINE ? fmin(square / 2, 2.0) : sqrt(square);
+    if (square > fma(p.share, both, p.floor) && square < INF) p.out[at.outer * p.out_stride + at.inner] = mg_convert<RowElement>(METRIC == COSINE ? fmin(square / 2, 2.0) : sqrt(square));
     else doubts |= 1u << n;
   }
   while (const unsigned waiting = __ballot_sync(WARP, doubts)) {
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish_distances(const Par
     const int served = next_served(waiting);
     const double distance = exact_distance(p.queries, __shfl_sync(WARP, at.outer, served), p.rows, __shfl_sync(WARP, at.inner, served));
     if (threadIdx.x % 32 != served || !doubts) continue;
-    p.out[at.outer * p.out_stride + at.inner] = distance;
+    p.out[at.outer * p.out_stride + at.inner] = mg_convert<RowElement>(distance);
     doubts &= doubts - 1;
   }
 }
