@@ -311,7 +311,8 @@ def by_element(build: Callable[..., Any], *args: Any) -> Any:
     built = build(*nodes)
     if type(built) is Node and _share_names(args, named := like._names, built.shape):
         return like._named(built, named)
-    mixups.check_elementwise(*args)
+    if any(handle._names for handle in met):
+        mixups.check_elementwise(*args)
     return with_names(_wrapped(like, built), names.of_operands, *args)
 
 

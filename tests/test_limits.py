@@ -19,6 +19,8 @@ def test_too_many_blocks_or_pieces(cpu):
         mg.concatenate([cpu.ones(6000, parts=6000)] * 2)
     with pytest.raises(mg.ShapeError, match="over 250,000 pieces"):
         cpu.ones((900, 900), parts=900).persist().repartition("cols", 900).persist()
+    with pytest.raises(mg.ShapeError, match="over 250,000 pieces"):
+        np.vstack([cpu.zeros((2**23, 2**24))] * 2).sum().compute()
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def test_too_many_blocks_or_pieces(cpu):
         lambda c: c.arange(2**62),
         lambda c: c.arange(1e30),
         lambda c: c.permutation(2**60, seed=0),
-        lambda c: c.ones((2**30, 1)) + c.ones(2**30),
+        lambda c: c.ones((2**40, 1)) + c.ones(2**40),
         lambda c: c.ones((2**30, 2)) @ c.ones((2, 2**30)),
         lambda c: mg.gram(c.ones((2, 2**30))),
         lambda c: np.outer(c.ones(2**30), c.ones(2**30)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 from mgdense.backends.fibers import FiberKernels, Tile
@@ -57,7 +57,7 @@ class BlockTiles:
         positions = Fused(program, (Ramp(0, (1,)),), flags.shape)
         return self.backend.run(work.Select(read, positions), [flags])
 
-    def strips(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[list[Box]]:
+    def strips(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Iterator[Box]]:
         """The tiles of some fibers at a time, each `least` long or more unless it is their last.
 
         A kernel that streams reads `gain` elements for each one of scratch that it takes.
@@ -70,8 +70,8 @@ class BlockTiles:
         length, count = self.shape[axis], self.shape[1 - axis]
         fibers = min(count, max(1, most // min(length, max(least, most if axis else _LEAST_ROWS))))
         for strip in spans(count, fibers):
-            along = spans(length, max(least, most // fibers))
-            yield [(strip, span) if axis else (span, strip) for span in along]
+            along, beside = spans(length, max(least, most // fibers)), repeat(strip)
+            yield zip(beside, along, strict=False) if axis else zip(along, beside, strict=False)
 
     def tiles(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Box]:
         return chain.from_iterable(self.strips(axis, least, gain))

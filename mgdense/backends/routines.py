@@ -137,7 +137,7 @@ def _top(block: BlockTiles, routine: routines.Top) -> Any:
                 values, order = best(both, values.shape[axis])
                 positions = xp.take_along_axis(positions, order, axis)
             so_far = values, positions
-        target = replaced(strip[0], axis, range(k))
+        target = replaced(box, axis, range(k))
         results = [block.put(results[n], target, so_far[n], n) for n in range(2)]
     return tuple(results)
 
@@ -175,8 +175,10 @@ def _total(block: BlockTiles, routine: routines.Total) -> Any:
 def _scan(block: BlockTiles, routine: routines.Scan, starts: Any) -> Any:
     axis, out = routine.axis, block.xp.empty(block.shape, block.spec.dtypes[0])
     for strip in block.strips(axis, gain=_ANY):
-        carry = starts.ravel()[as_slice(strip[0][1 - axis])]
+        carry = None
         for box in strip:
+            if carry is None:
+                carry = starts.ravel()[as_slice(box[1 - axis])]
             target = out[as_index(box)]
             carry = block.kernels.scan(block.tile(box), axis, routine.combine, carry, target)
     return out

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 
 import ml_dtypes
@@ -114,13 +115,14 @@ def result_layout(name: str, args: Sequence[Node]) -> Layout:
 def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
+    # Not NumPy's, which gives the same error for a result that is too large.
+    sizes = [{*each} - {1} or {1} for each in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(each) > 1 for each in sizes):
         raise ShapeError(
             f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast; matched from the "
             "right, sizes must be equal or 1 (v[:, None] makes a vector a column)"
-        ) from None
+        )
+    return tuple(each.pop() for each in reversed(sizes))
 
 
 def _typed(operand: Operand) -> Operand:

@@ -131,7 +131,8 @@ class Ledger:
         if self._n_pieces + expected > MOST_PIECES:
             raise ShapeError(
                 f"this call would cut its operands into over {MOST_PIECES:,} pieces, the limit, "
-                "since each block needs a part of many others; use fewer, larger parts"
+                "since each block needs a part of many others, or is very large; use fewer, larger "
+                "parts, or work on some of the array at a time"
             )
 
 

@@ -83,7 +83,9 @@ class _Pass:
         return lowering.step(self._label, spec, inputs, slot, fetch=self._on_host)
 
     def _grid(self, slot: Slot, box: Box) -> list[Box]:
-        return [*product(*cuts(self._lowering, self._arguments, box, slot or 0))]
+        spans = cuts(self._lowering, self._arguments, box, slot or 0)
+        self._lowering.count_pieces(0, math.prod(map(len, spans)))
+        return [*product(*spans)]
 
     def _states(self, slot: Slot, box: Box) -> Value:
         lowering, axis, by_strip = self._lowering, self._shared.axis, dict[object, list[Value]]()
@@ -133,6 +135,8 @@ class _Pass:
         axis, pieced = self._shared.frame.axis, self._lowering.fusion.pieced
         if axis is None or self.written or not all(box) or pieced.isdisjoint(self._arguments):
             return [box]
+        n_panels = 8 * math.prod(self._shared.frame.shape) // self._lowering.panel_bytes
+        self._lowering.count_pieces(0, min(n_panels, self._shared.frame.shape[axis]))
         most = self._lowering.panel_bytes * len(box[axis]) // (8 * math.prod(box_shape(box)))
         return strips(box, axis, most)
 
