@@ -1,22 +1,12 @@
 """Clusters that size themselves, or close when idle, and see no task of a direct call."""
 
 import time
-from contextlib import contextmanager
 
-from distributed import Client, LocalCluster
+from distributed import Client
 
 import mgdense as mg
 from tests.helpers import eventually
-from tests.test_direct import tasks_made
-
-
-@contextmanager
-def small_cluster(n_workers, **options):
-    where = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(
-        n_workers=n_workers, threads_per_worker=1, processes=False, **where, **options
-    ) as cluster:
-        yield cluster
+from tests.test_direct import small_cluster, tasks_made
 
 
 def call_for(seconds, x):

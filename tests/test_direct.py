@@ -10,6 +10,7 @@ import time
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import dask
 import numpy as np
@@ -34,6 +35,16 @@ from tests.helpers import (
     sample,
     steps_of,
 )
+
+
+@contextmanager
+def small_cluster(n_workers, **options):
+    """A user's own, with workers in this process."""
+    where = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(
+        n_workers=n_workers, threads_per_worker=1, processes=False, **where, **options
+    ) as cluster:
+        yield cluster
 
 
 def tasks_made(ctx):
@@ -208,10 +219,9 @@ def test_a_client_that_reaches_only_the_scheduler_of_56_workers_waits_once(monke
 
     callers, is_open = [], threading.Event()
     monkeypatch.setattr(Doors, "_knock", knock)
-    options = {"protocol": "tcp", "dashboard_address": "127.0.0.1:0", "worker_class": Firewalled}
     with (
         dask.config.set({"distributed.worker.profile.enabled": False}),
-        LocalCluster(n_workers=56, processes=False, memory_limit=0, **options) as cluster,
+        small_cluster(56, memory_limit=0, worker_class=Firewalled) as cluster,
         Client(cluster, set_as_default=False, direct_to_workers=False) as client,
         mg.Context(client, device="cpu") as ctx,
     ):
@@ -312,6 +322,27 @@ def test_graph_after_graph_leaves_no_record_that_grows(context_for):
         futures_of(ctx.ones(4).persist()), ctx.ones(4).map_blocks(abs).persist()
         time.sleep(0.03)  # so that the cluster falls idle
     assert records() < before + 10
+
+
+def test_a_users_cluster_keeps_few_arguments_of_finished_tasks():
+    def held_after(calls):
+        for seed in range(calls):
+            float((x * sample(50_000, seed=seed)).map_blocks(abs).sum())
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    with (
+        small_cluster(1) as cluster,
+        Client(cluster, set_as_default=False) as client,
+        mg.Context(client, device="cpu") as ctx,
+    ):
+        x = ctx.ones((2, 50_000)).persist()
+        tracemalloc.start()
+        try:
+            before = held_after(12)
+            assert held_after(30) - before < 15 * 400_000  # Dask's own logs would keep 60
+        finally:
+            tracemalloc.stop()
 
 
 def test_lineage_is_cut_and_a_loss_past_the_cut_is_an_error():

@@ -13,8 +13,7 @@ from distributed import Client
 
 import mgdense as mg
 from tests.helpers import check, eventually, sample
-from tests.test_adaptive import small_cluster
-from tests.test_direct import tasks_made
+from tests.test_direct import small_cluster, tasks_made
 
 A = sample((2000, 200))
 USES = (

@@ -28,6 +28,7 @@ from mgdense.runtime.graph import GraphRoute
 from mgdense.runtime.jobs import run_on_client
 from mgdense.runtime.journal import Journal, Remote
 from mgdense.runtime.keys import Tokens
+from mgdense.runtime.message_logs import shorten_log
 from mgdense.runtime.placement import Placement
 from mgdense.runtime.scheduler_link import SchedulerLink
 
@@ -87,6 +88,7 @@ class Cluster(Runtime):
             "the scheduler", link.bounded(lambda: client.run_on_scheduler(versions.probe()))
         )
         link.bounded(lambda: client.register_plugin(Placement()))
+        shorten_log(client.scheduler_comm)
 
     def _set_up_workers(self) -> None:
         self._link.watched(lambda: self.client.register_plugin(versions.worker_setup(self.device)))

@@ -24,6 +24,7 @@ from mgdense.runtime.base import Recent, logger
 from mgdense.runtime.demand import Leases
 from mgdense.runtime.keys import forget_old_keys, slot_of, token_of
 from mgdense.runtime.liveness import Liveness
+from mgdense.runtime.message_logs import shorten_log
 
 _SPAN = "mgdense"
 _OUR_SPAN = {"name": (_SPAN,), "ids": (_SPAN,)}
@@ -64,6 +65,8 @@ class Placement(SchedulerPlugin):
             mgdense_backups=backups.places,
             mgdense_exposed=backups.exposed,
         )
+        for stream in scheduler.stream_comms.values():
+            shorten_log(stream)
         for name in _HANDLERS:
             scheduler.handlers[f"mgdense_{name}"] = getattr(self, name)
 
@@ -174,6 +177,7 @@ class Placement(SchedulerPlugin):
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self._epoch += 1
+        shorten_log(scheduler.stream_comms.get(worker))
         if len(scheduler.workers) == 1:
             self._restrict(scheduler.tasks.values())
 
