@@ -119,6 +119,22 @@ def cut_off(protocol):
     os._exit(0)  # the cluster's own parts cannot say goodbye to each other
 
 
+def parted(protocol):
+    """The client and the scheduler have their connections, and no new one reaches a worker."""
+    reusing = {"distributed.scheduler.reuse-broadcast-comm": True}
+    dask.config.set({"distributed.comm.timeouts.connect": DASKS_LIMIT, **reusing})
+    x = (ctx := open_context(protocol, 3)).ones((1000, 300)).persist()
+    tasks_made(ctx)
+    ports = ", ".join(address.rpartition(":")[2] for address in ctx.client.nthreads())
+    drop(f"tcp dport {{ {ports} }} ct state new")
+    for source in (x, x.map_blocks(abs)):  # directly, and as a graph
+        with pytest.raises(mg.DeviceError, match="could not connect to the worker"):
+            source.repartition("cols").persist()
+    nft("flush chain inet firewall arrivals")
+    assert float(x.sum()) == x.size
+    os._exit(0)  # Dask's attempts to connect are still under way
+
+
 if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "needs a namespace of its own"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

@@ -39,5 +39,9 @@ def test_a_call_whose_packets_are_dropped_goes_on_after_the_timeout(play, protoc
     play("dropping", protocol)
 
 
+def test_workers_that_cannot_reach_each_other_are_an_error(play):
+    play("parted", "tcp")
+
+
 def test_a_client_that_is_cut_off_in_a_call_gets_an_error(play):
     play("cut_off", "tcp")

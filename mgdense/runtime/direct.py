@@ -180,8 +180,7 @@ class DirectRoute:
             pending.cancel()
 
     def _watch(self, homes: list[str]) -> None:
-        self._link.limit_silence()
-        self._link.roster()
+        self._link.watch_network(self._link.roster())
         if not self._link.bounded(self._link.client.nthreads).keys() >= set(homes):
             raise Detour("a worker left during the call")
 

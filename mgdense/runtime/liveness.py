@@ -1,4 +1,4 @@
-"""The scheduler's judgement of workers that have stopped answering, or stopped working."""
+"""The scheduler's judgement of workers that are silent, paused, or cut off from each other."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from distributed.scheduler import heartbeat_interval
 from tornado.ioloop import PeriodicCallback
 
 _TICK_SECONDS, _GAP_SECONDS = 0.5, 2.5
+_LAPSE_SECONDS = 5.0
+"""Longer than Dask pauses between two attempts to reach a peer."""
 _BUSY_PERCENT = 5
 """Of a core. Threads that only wait for the GIL use less."""
 
@@ -40,6 +42,9 @@ class Liveness:
         self._busy_at: dict[str, float] = {}
         """When each silent worker's nanny last found it computing."""
         self._asking: dict[str, asyncio.Task[None]] = {}
+        self._unreached: dict[tuple[str, str], tuple[float, float]] = {}
+        """When a worker first and last said that it was trying to connect to a peer."""
+        scheduler.handlers["mgdense_unreached"] = self._note_unreached
         scheduler.periodic_callbacks["mgdense"] = ticking = PeriodicCallback(
             self._tick, 1e3 * _TICK_SECONDS
         )
@@ -51,13 +56,29 @@ class Liveness:
             self._awake_since = now
         paused = (w.address for w in self._scheduler.workers.values() if w.status == Status.paused)
         self._paused_since = {address: self._paused_since.get(address, now) for address in paused}
-        self._ticked, workers = now, self._scheduler.workers
+        passed, self._ticked, workers = now - self._ticked, now, self._scheduler.workers
         self._busy_at = {address: at for address, at in self._busy_at.items() if address in workers}
         self._asking = {address: task for address, task in self._asking.items() if not task.done()}
         due = now - heartbeat_interval(len(workers)) - _TICK_SECONDS
-        for address, worker in workers.items():
-            if worker.last_seen < due and worker.nanny and address not in self._asking:
-                self._asking[address] = asyncio.create_task(self._ask_nanny(address, worker.nanny))
+        late = {address: x.nanny for address, x in workers.items() if x.last_seen < due}
+        for address, nanny in late.items():
+            if nanny and address not in self._asking:
+                self._asking[address] = asyncio.create_task(self._ask_nanny(address, nanny))
+        # The time does not count while a peer is late, since it may be frozen or hold the GIL.
+        self._unreached = {
+            pair: (first + passed * (pair[1] in late), last)
+            for pair, (first, last) in self._unreached.items()
+            if now - last < _LAPSE_SECONDS and all(x in workers for x in pair)
+        }
+
+    def _note_unreached(self, address: str, peers: list[str]) -> None:
+        now = time.time()
+        for pair in ((address, peer) for peer in peers):
+            self._unreached[pair] = self._unreached.get(pair, (now,))[0], now
+
+    def cut_off(self, timeout: float) -> list[tuple[str, str]]:
+        """The pairs of live workers of which the first has not reached the second in `timeout`."""
+        return [pair for pair, (first, last) in self._unreached.items() if last - first > timeout]
 
     async def _ask_nanny(self, address: str, nanny: str) -> None:
         """A step that holds the GIL stops the heartbeats, but its process goes on using the CPU."""

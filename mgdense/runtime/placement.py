@@ -85,11 +85,11 @@ class Placement(SchedulerPlugin):
         self._rebalance(self._scheduler.tasks)
         return len(self._scheduler.running), self._epoch
 
-    async def roster(self, timeout: float) -> tuple[int, int, list[str]]:
+    async def roster(self, timeout: float) -> tuple[int, int, list[str], list[Any]]:
         """Gives up the workers silent for `timeout` seconds, and describes the rest."""
         await self._liveness.give_up_silent(timeout)
         stuck = [home for home in self._liveness.stuck(timeout) if home in self._homes.values()]
-        return len(self._scheduler.workers), self._epoch, stuck
+        return len(self._scheduler.workers), self._epoch, stuck, self._liveness.cut_off(timeout)
 
     def misplaced(self, keys: list[Any], n_workers: int) -> list[int]:
         """Which of an array's blocks lie on another worker than their slot's."""

@@ -34,6 +34,7 @@ class Roster(NamedTuple):
     epoch: int
     """Changes whenever a worker joins or leaves."""
     stuck: list[str]
+    cut_off: list[tuple[str, str]]
 
 
 class SchedulerLink:
@@ -98,10 +99,13 @@ class SchedulerLink:
         self.check_connected()
         deadline = time.monotonic() + self.timeout
         while True:
-            pending = self.start(call)
+            session, pending = self.session, self.start(call)
             try:
-                if not wait([pending], deadline - time.monotonic()).done:
-                    raise DeviceError(f"the scheduler did not answer within {self.timeout:g} s")
+                while not wait([pending], self.poll).done:
+                    if time.monotonic() > deadline:
+                        raise DeviceError(f"the scheduler did not answer within {self.timeout:g} s")
+                    if self.session != session:
+                        raise ConnectionError("the Dask client has lost its connection")
                 return pending.result()
             except OSError as error:  # a new connection may work, or a new scheduler
                 if time.monotonic() + self.poll > deadline:
@@ -168,8 +172,13 @@ class SchedulerLink:
                 time.sleep(_PAUSE_SECONDS)
         return roster
 
-    def limit_silence(self) -> None:
-        """Applies the timeout to the connections of Dask's own on which calls are waiting."""
+    def watch_network(self, roster: Roster) -> None:
+        """For a call that is still waiting: applies the timeout to Dask's own connections."""
+        for worker, peer in roster.cut_off:
+            raise DeviceError(
+                f"the worker {worker} could not connect to the worker {peer} for "
+                f"{self.timeout:g} s; let the workers reach each other's ports through any firewall"
+            )
 
         async def limit() -> None:
             for comms in self.client.rpc.occupied.values():
@@ -181,8 +190,8 @@ class SchedulerLink:
 
     def keep_watch(self) -> None:
         """For a call that is still waiting: raises if it would wait for ever."""
-        self.limit_silence()
-        if stuck := self.await_workers().stuck:
+        self.watch_network(roster := self.await_workers())
+        if stuck := roster.stuck:
             raise OutOfMemoryError(
                 f"Dask has paused the worker {stuck[0]} for {self.timeout:g} s, because its host "
                 "memory is nearly full; drop persisted arrays, or raise its memory_limit"

@@ -75,9 +75,9 @@ class Station:
         worker.handlers.update(
             mgdense_line=self._line, mgdense_run=self._handle, mgdense_settle=self._settle
         )
-        sweeping = PeriodicCallback(self._sweep, 1e3 * _SWEEP_SECONDS)
-        worker.periodic_callbacks["mgdense"] = sweeping
-        sweeping.start()
+        for name, chore in {"mgdense": self._sweep, "mgdense-peers": self._report_peers}.items():
+            worker.periodic_callbacks[name] = PeriodicCallback(chore, 1e3 * _SWEEP_SECONDS)
+            worker.periodic_callbacks[name].start()
 
     def close(self) -> None:
         self._post.end(self._post.tokens())
@@ -188,6 +188,14 @@ class Station:
             unwanted = [key for key in self._waiting if token_of(key) in tokens]
         self._drop(unwanted)
         return [(key, sizes[key], typename(type(block))) for key, block in blocks.items()]
+
+    async def _report_peers(self) -> None:
+        """Names the workers that it has yet to connect to. Dask would try for ever."""
+        worker, pool = self._worker, self._worker.rpc
+        peers = [x for x in pool._connecting if not (pool.available.get(x) or pool.occupied.get(x))]
+        if peers and not pool.semaphore.locked():
+            with suppress(OSError, RuntimeError):  # the worker is closing
+                await worker.scheduler.mgdense_unreached(address=worker.address, peers=peers)
 
     async def _sweep(self) -> None:
         """Frees what a client has left that has gone."""
