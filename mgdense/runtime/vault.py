@@ -21,6 +21,22 @@ class Vault:
         self._worker = worker
         worker.extensions["mgdense-vault"] = self
         worker.handlers.update(mgdense_lend=self._lend, mgdense_keep=self._keep)
+        self._compute = worker.stream_handlers["compute-task"]
+        worker.stream_handlers["compute-task"] = self._compute_afresh
+
+    def _compute_afresh(self, **task: Any) -> None:
+        """A worker that once made a block remembers its inputs, and would wait for them for ever.
+
+        The task that restores the block has the same key, and needs none.
+        """
+        state = self._worker.state
+        if known := state.tasks.get(task["key"]):
+            for source in [x for x in known.dependencies if x.key not in task["who_has"]]:
+                known.dependencies.remove(source)
+                source.dependents.discard(known)
+                if source.state == "released" and not source.dependents:
+                    state._transitions({source: "forgotten"}, stimulus_id=task["stimulus_id"])
+        self._compute(**task)
 
     async def recovered(self, key: Key) -> HostArray:
         """A block's values from any of its backups. The scheduler lists those on live workers."""
