@@ -221,7 +221,7 @@ def test_errors_come_at_the_call(cpu):
         x + 1j
 
 
-def test_each_map_blocks_call_runs(ctx):
+def test_each_map_blocks_call_runs_once(ctx):
     def add_noise(block):
         return block + np.random.default_rng().random()
 
@@ -229,5 +229,5 @@ def test_each_map_blocks_call_runs(ctx):
     first, second = x.map_blocks(add_noise), x.map_blocks(add_noise)
     draws = [*mg.compute(first, second), *mg.compute(first, second)]
     draws += [ctx.asarray(noisy.to_dask()).compute() for noisy in (first, second)]
-    assert len(np.unique(draws)) == 2 * len(draws)
+    assert len(np.unique(draws)) == 4 and np.array_equal(draws, draws[:2] * 3)
     assert (first != second).all() and (first == first).all()

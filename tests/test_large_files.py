@@ -154,7 +154,7 @@ def test_filter_then_write(small, tmp_path, suffix):
     check(small.read(path), centred(A[A[:, 0] > 0]))
 
 
-def test_a_lazy_filter_sees_a_changed_file_or_function(small, tmp_path):
+def test_a_lazy_filter_keeps_its_mask_and_sees_a_changed_file(small, tmp_path):
     def fickle(block, marker=tmp_path / "marker"):
         return block > (1 if marker.exists() else 0)
 
@@ -162,8 +162,7 @@ def test_a_lazy_filter_sees_a_changed_file_or_function(small, tmp_path):
     rows, cells = x[x[:, 0].map_blocks(fickle, dtype=bool)], x[x.map_blocks(fickle, dtype=bool)]
     (tmp_path / "marker").touch()
     check(rows, A[A[:, 0] > 0], exact=True)
-    with pytest.raises(mg.InvalidDataError, match="must give the same answer each time"):
-        cells.sum().compute()
+    check(cells, A[A > 0], exact=True)
     np.save(tmp_path / "x.npy", A + 1)
     with pytest.raises(mg.InvalidDataError, match="read it again"):
         rows.sum().compute()

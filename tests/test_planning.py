@@ -243,7 +243,13 @@ def test_the_logger_gives_the_cause_of_each_fall_to_the_graph(caplog):
         ctx.client.run(lambda dask_worker: dask_worker.data.fast and dask_worker.data.evict())
         float(x.max())
     ours = [record.message for record in caplog.records if record.name == "mgdense"]
-    for message, cause in zip(ours, ["map_blocks", "ValueError('All-NaN", "spilled"], strict=True):
+    causes = [
+        "runs a map_blocks",
+        "that a map_blocks function gave",
+        "ValueError('All-NaN",
+        "spilled",
+    ]
+    for message, cause in zip(ours, causes, strict=True):
         assert cause in message
 
 

@@ -17,7 +17,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.values: dict[ref[Node], Node] = {}
-        """A leaf with the values of each evaluated node on the client, and of some vectors."""
+        """A leaf with the values of each evaluated node on the client, and of some others."""
         self.evaluations: dict[ref[Node], int] = {}
         """How often each vector that could be stored has been computed."""
         self.copies: dict[ref[Node], dict[int, Any]] = {}

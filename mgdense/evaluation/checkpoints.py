@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 from weakref import ref
 
 from mgdense.evaluation.cache import Cache, cache_of
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr import operations as ops
-from mgdense.expr.nodes import Node, own_weight, tiles_meeting, walk
+from mgdense.expr.nodes import MOST_WEIGHT, Node, own_weight, tiles_meeting, walk
 from mgdense.expr.operations import ON_CLIENT, Checkpoint, Exchange
 from mgdense.expr.window import Window, viewed_layout
 from mgdense.layout import Box, box_shape, intersection, replaced, whole
@@ -41,6 +41,8 @@ class Cell:
     hoard: dict[int, float] = field(default_factory=dict)
     """What the arrays that the expression keeps alive count for, by their ids."""
     serial: int = field(default_factory=lambda: next(_serials))
+    is_function: ClassVar[bool] = False
+    """Whether the expression is the call of a user's function, and no part of a long chain."""
 
     def fill(self, value: Node) -> None:
         self.value, self.expression, self.parts, self.hoard = value, value, [], {}
@@ -64,6 +66,10 @@ def reads_files(node: Node) -> bool:
 
 def leaves(root: Node) -> Iterator[Node]:
     """What an expression reads, behind its checkpoints too."""
+    return (node for node in leaves_and_cuts(root) if type(node.op) is not Checkpoint)
+
+
+def leaves_and_cuts(root: Node) -> Iterator[Node]:
     stack, seen = [root], set[Node]()
     while stack:
         for node in walk([stack.pop()]):
@@ -71,8 +77,7 @@ def leaves(root: Node) -> Iterator[Node]:
                 seen.add(node)
                 if type(node.op) is Checkpoint:
                     stack.append(cell_of(node).expression)
-                else:
-                    yield node
+                yield node
 
 
 class Stage(NamedTuple):
@@ -110,17 +115,21 @@ def schedule(
     stages, stand_ins = list[Stage](), dict[Node, Node]()
     asked, levels = defaultdict[Node, list[Box]](list), dict[Node, int]()
     needed_until: dict[Node, int] = {}  # the stage that reads it last, or -1 for the call itself
+    weights: dict[Node, int] = {}  # of the functions' expressions that read it, in one plan
     queue: list[tuple[int, Node]] = []  # newest first, since a cut reads only older ones
 
-    def note(reader: Snapshot, boxes: list[Box] | None, level: int, stage: int) -> None:
+    def note(
+        reader: Snapshot, boxes: list[Box] | None, level: int, stage: int, weight: int
+    ) -> None:
         for checkpoint, wanted in _asked_of_checkpoints(reader, boxes):
             if checkpoint not in levels:
                 heapq.heappush(queue, (-cell_of(checkpoint).serial, checkpoint))
             needed_until[checkpoint] = min(stage, needed_until.get(checkpoint, stage))
             levels[checkpoint] = max(level, levels.get(checkpoint, 0))
+            weights[checkpoint] = max(weight, weights.get(checkpoint, 0))
             asked[checkpoint] += wanted
 
-    note(Snapshot(roots, cache, {}), None, 1, -1)
+    note(Snapshot(roots, cache, {}), None, 1, -1, 0)
     while queue:
         node = heapq.heappop(queue)[1]
         cell, boxes, level = cell_of(node), _few(asked.pop(node)), levels[node]
@@ -129,6 +138,13 @@ def schedule(
             stages[last].frees.append(node)
         if not boxes:
             stand_ins[node] = Node(node.layout, node.dtype, ops.Constant((), node.dtype.type(0)))
+            continue
+        if cell.is_function:  # it runs within its reader's plan, unless that would grow too deep
+            stand_ins[node], weight = expression, weights[node]
+            if weight > MOST_WEIGHT:
+                last, level, weight = len(stages), level + 1, 0
+                stages.append(Stage(node, node, [whole(node.shape)], []))
+            note(Snapshot([expression], cache, {}), None, level, last, weight + expression.weight)
             continue
         if all(any(_covers(held, box) for held, _ in parts) for box in boxes):
             stand_ins[node] = in_parts(node, parts)
@@ -145,7 +161,7 @@ def schedule(
         else:
             last = len(stages)
             stages.append(Stage(node, expression, boxes, []))
-        note(segment, boxes, level + 1, last)
+        note(segment, boxes, level + 1, last, 0)
     return stages, stand_ins
 
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, cast
 from weakref import ref
 
 import numpy as np
 
 from mgdense.errors import TransferLost
-from mgdense.evaluation import capacity, checkpoints, losses
-from mgdense.evaluation.cache import Cache, cache_of
+from mgdense.evaluation import capacity, checkpoints, losses, user_functions
+from mgdense.evaluation.cache import Cache, cache_of, put
 from mgdense.evaluation.running import Run
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node, fits_client
-from mgdense.expr.operations import ON_CLIENT, Blocks, Housed, Local, Rehome, Stored
+from mgdense.expr.operations import ON_CLIENT, Blocks, Housed, Local, MapBlocks, Rehome, Stored
 from mgdense.expr.work import Where
 from mgdense.layout import box_shape
 from mgdense.plan.explain import explanation
@@ -67,6 +68,15 @@ def persist_all(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
     return [run.leaf(x.layout, x.dtype, data) for x, data in zip(nodes, outputs, strict=True)]
 
 
+def fixed(runtime: Runtime, mask: Node) -> Node:
+    """A mask that is about to filter. It stays stored if a function behind it cannot."""
+    if user_functions.reads_unkept(runtime, mask) and user_functions.has_room(runtime, mask.nbytes):
+        stored = persist(runtime, mask)
+        put(cache_of(runtime).values, mask, stored)
+        return stored
+    return mask
+
+
 def known_values(runtime: Runtime, argument: Any) -> Any:
     """A call's small argument with NumPy values in place of nodes, in a list or tuple too."""
     if isinstance(argument, list | tuple):
@@ -102,10 +112,13 @@ def _evaluated(
     if (snapshot := Snapshot(roots, cache, None)).pending:
         del snapshot
         stages, stand_ins = checkpoints.schedule(runtime, cache, roots)
-        while stages:  # each is dropped once done, and with it the one before
-            _store(runtime, cache, stages.pop(), stand_ins)
-        snapshot = Snapshot(roots, cache, stand_ins)
-    run, results = _run(runtime, cache, snapshot, goal)
+        stored = chain(() if goal == "fetch" else roots, (x.checkpoint for x in stages))
+        with user_functions.prepare(runtime, stand_ins, set(stored)):
+            while stages:  # each is dropped once done, and with it the one before
+                _store(runtime, cache, stages.pop(), stand_ins)
+            run, results = _run(runtime, cache, Snapshot(roots, cache, stand_ins), goal)
+    else:
+        run, results = _run(runtime, cache, snapshot, goal)
     if fills is not None and not checkpoints.cell_of(fills).value:
         checkpoints.cell_of(fills).fill(run.leaf(fills.layout, fills.dtype, results[0]))
     return run, results
@@ -126,6 +139,8 @@ def _store(
     for older in stage.frees:
         checkpoints.cell_of(older).parts = []
         stand_ins.pop(older, None)
+    for filled in [x for x in stand_ins if checkpoints.cell_of(x).value]:
+        del stand_ins[filled]  # or a chain of functions would hold all of their results
     if node.placement is not ON_CLIENT:
         nbytes = sum(part.nbytes for part in made)
         logger.info("stored %d bytes of %s, to cut a long chain", nbytes, losses.named(node))
@@ -186,6 +201,8 @@ def explain(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> str:
         notes.append(
             f"Before: {len(stages)} cut(s) of a long chain are stored, of up to {nbytes:,} bytes"
         )
+    if any(type(x.op) is MapBlocks and x.op.caller for x in planned.placed.nodes):
+        notes.append("After: each function's result stays stored, if there is room")
     if stored := [x for x in planned.plan.results.values() if not x[0].on_host]:
         notes.append(f"After: {len(stored)} vector(s) that a third call computes stay stored")
     if runtime.device == "cuda":

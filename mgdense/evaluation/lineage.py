@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from mgdense.errors import TransferLost
 from mgdense.evaluation import losses
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.operations import ON_CLIENT, Blocks, Local, Stored
@@ -12,6 +13,13 @@ from mgdense.runtime.base import Runtime, logger
 
 LINEAGE_DEPTH = 32
 """After this many generations of stored blocks, the record of how they were made is dropped."""
+
+
+def back_up(runtime: Runtime, handles: Sequence[Any]) -> None:
+    """Has new blocks come back from backups, and never from the functions that made them."""
+    runtime.cut_lineage(handles)
+    if not all(map(runtime.holds, handles)):
+        raise TransferLost("a function's result was lost with a worker before it was backed up")
 
 
 def stored(runtime: Runtime, snapshot: Snapshot, handles: Sequence[Any]) -> Stored:

@@ -10,14 +10,24 @@ import numpy as np
 from mgdense.errors import DeviceError, TransferLost
 from mgdense.evaluation import capacity, lineage, losses, sources
 from mgdense.evaluation.cache import Cache, put
+from mgdense.evaluation.checkpoints import cell_of
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import SourceChanged, SourceUnseen
 from mgdense.expr.nodes import Node, walk
-from mgdense.expr.operations import ON_CLIENT, Constant, Local, Product, Reduce
+from mgdense.expr.operations import (
+    ON_CLIENT,
+    Checkpoint,
+    Constant,
+    Local,
+    MapBlocks,
+    Product,
+    Reduce,
+)
 from mgdense.layout import Layout
 from mgdense.plan.passes import is_row_result
 from mgdense.plan.planner import Planned, planned
+from mgdense.plan.recipes import unrepeatable
 from mgdense.plan.steps import Given, Goal, Plan, Value
 from mgdense.runtime.base import Runtime, logger
 
@@ -70,6 +80,8 @@ class Run:
             runtime.run(plan, values)
             if runtime.client is not None:
                 sources.check_on_client(plan)
+            if runtime.backup and (blocks := plan.derived(unrepeatable)):
+                lineage.back_up(runtime, [values[x] for x in blocks])
         except (SourceChanged, SourceUnseen) as error:
             raise sources.explained(error, runtime, snapshot, plan) from None
         except (TransferLost, DeviceError):
@@ -98,18 +110,24 @@ class Run:
             node = snapshot.nodes[number]
             leaves[number] = self.leaf(node.layout, node.dtype, [values[value] for value in made])
             if node.placement is not ON_CLIENT:
-                logger.info(
-                    "stored the %s vector of %d that a third call computed", node.dtype, node.size
-                )
+                logger.info(_stored_unasked(node))
         for node, number in snapshot.numbers.items() if leaves else ():
             if number in leaves and node.op.args:
                 put(cache.values, node, leaves[number])
+            elif number in leaves and type(node.op) is Checkpoint and cell_of(node).is_function:
+                cell_of(node).fill(leaves[number])
 
     def leaf(self, layout: Layout, dtype: DType, data: list[Any]) -> Node:
         """A node for what this run made: one NumPy array, or a handle to each block."""
         if isinstance(data[0], np.ndarray):
             return Node(layout, dtype, Local((), data[0]))
         return Node(layout, dtype, lineage.stored(self.runtime, self.snapshot, data))
+
+
+def _stored_unasked(node: Node) -> str:
+    if type(node.op) is MapBlocks:
+        return f"stored {losses.named(node)} that a {node.op.caller} function gave"
+    return f"stored the {node.dtype} vector of {node.size} that a third call computed"
 
 
 def _may_be_stored(vector: Node) -> bool:

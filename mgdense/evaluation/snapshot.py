@@ -9,6 +9,7 @@ from weakref import ref
 
 from mgdense.evaluation.cache import Cache
 from mgdense.expr import operations as ops
+from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Checkpoint, Constant, Local, Stored
 from mgdense.plan.graph import Graph
@@ -56,10 +57,13 @@ class Snapshot:
                         and stand_ins is None
                         and node.placement is ON_CLIENT
                         and may_pass
+                        and not op.cell.is_function
                     ):
                         source, may_pass = op.cell.expression, may_pass - 1
                         cache.unreviewed.append(ref(node))
-                elif op.args and (node.placement is ON_CLIENT or type(op) in _KEPT):
+                elif op.args and (
+                    node.placement is ON_CLIENT or type(op) in _KEPT or node.dtype is BOOL
+                ):
                     source = cached(ref(node))
                 if source is not None:
                     stack += ((node, source), (source, None))
@@ -107,6 +111,7 @@ class Snapshot:
                 self.vectors.append(node)
         elif type(op) is Checkpoint:
             self.pending.append(node)
+            self.reusable &= not op.cell.is_function
             return facts, op
         elif type(op) is ops.Take and op.picks.nbytes <= _MOST_COMPARED_BYTES:
             return (*facts, op.axis, op.picks.tobytes()), None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mgdense.errors import ShapeError
+from mgdense.evaluation import user_functions
 from mgdense.expr.dtypes import DType
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import MapBlocks
@@ -19,7 +20,7 @@ def map_blocks(node: Node, function: Callable[[Any], Any], dtype: DType | None) 
     if not callable(function):
         raise TypeError(f"map_blocks takes a function of one block, got {function!r}")
     op = MapBlocks((node,), function, dtype is not None, "map_blocks")
-    return Node(node.layout, node.dtype if dtype is None else dtype, op)
+    return user_functions.marked(Node(node.layout, node.dtype if dtype is None else dtype, op))
 
 
 def map_rows(
@@ -46,8 +47,5 @@ def map_rows(
     )
     shape = node.shape[:1] if width is None else (node.shape[0], width.__index__())
     op = MapBlocks(args, function, dtype is not None, "map_rows")
-    return Node(
-        replace(rows, shape=shape, order=node.layout.order),
-        node.dtype if dtype is None else dtype,
-        op,
-    )
+    layout = replace(rows, shape=shape, order=node.layout.order)
+    return user_functions.marked(Node(layout, node.dtype if dtype is None else dtype, op))

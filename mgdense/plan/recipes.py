@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from mgdense.expr.calls import call_of
 from mgdense.expr.nodes import fits_client
 from mgdense.expr.work import Adopt
 from mgdense.plan.routes import Name
@@ -47,6 +48,16 @@ def recipe(plan: Plan) -> Recipe:
     sources = {name: sorted(behind[x]) if x in behind else None for x, name in kept.items()}
     has_only_copy = not spoiled.isdisjoint(x for root in plan.roots for x in root if x in kept)
     return Recipe(steps, inputs, sources, list(kept), has_only_copy)
+
+
+def unrepeatable(plan: Plan) -> list[Value]:
+    """The stored blocks that only a user's code could make again, perhaps with other values."""
+    stored, found = {x for x in plan.outputs if not x.on_host}, set[Value]()
+    for step in plan.steps:
+        call = call_of(step.work)
+        if (call and call.needs_backup) or any(x in found and x not in stored for x in step.inputs):
+            found.add(step.output)
+    return [x for x in plan.outputs if x in found and x in stored]
 
 
 def perishable(plan: Plan) -> tuple[list[Value], ...]:

@@ -9,9 +9,11 @@ from typing import Any, cast
 import numpy as np
 
 from mgdense.backends.base import Backend, Block
+from mgdense.backends.checksums import checksum
 from mgdense.backends.loading import readers
 from mgdense.errors import DataLostError, InvalidDataError
-from mgdense.expr.work import Select
+from mgdense.expr.calls import call_of
+from mgdense.expr.work import Select, UserFunction
 from mgdense.plan.routes import Job
 from mgdense.plan.steps import Step, Value
 from mgdense.runtime.base import Item
@@ -62,6 +64,8 @@ def checked_inputs(job: Job, given: Sequence[Value], inputs: Sequence[Block]) ->
 def run_step(step: Step, values: Mapping[Value, Any], backend: Backend, cpu: Backend) -> Any:
     _, work, sources, output, on_host, _ = step
     made = (cpu if on_host else backend).run(work, [values[x] for x in sources])
+    if type(work) is UserFunction and (call := call_of(work)) and call.witness:
+        call.witness(call.index, checksum(backend, made))
     if type(work) is Select and work.count not in (None, len(made)):
         raise InvalidDataError(
             f"a mask that kept {work.count:,} entries of a block now keeps {len(made):,}; a "

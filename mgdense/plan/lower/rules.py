@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from mgdense.expr import operations as ops
 from mgdense.expr import work
+from mgdense.expr.calls import call_of
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT
 from mgdense.layout import box_shape
@@ -26,15 +27,19 @@ from mgdense.plan.steps import CLIENT, Given, Goal, Limits, Plan, Value
 
 def lower(graph: Graph, fusion: Fusion, goal: Goal, limits: Limits) -> Plan:
     lowering = Lowering(graph, fusion, limits, _RULES)
+    kept: dict[int, list[Value]] = {}
     for node in graph.nodes:  # in order, so that a loop's history takes no recursion
         blockwise = isinstance(node.op, ops.Blockwise) and not isinstance(node.op, ops.Action)
         if blockwise and node.placement is ON_CLIENT:
             lowering.fetched(node)
+        if (call := call_of(node.op)) and call.is_kept:
+            kept[graph.numbers[node]] = _root(lowering, node, "persist")
     roots = [_root(lowering, root, goal) for root in graph.roots]
-    outputs = [value for values in roots for value in values]
+    outputs = [value for values in (*roots, *kept.values()) for value in values]
     steps, numbers = lowering.depth_first(outputs), graph.numbers
     made = {step.output for step in steps}
     results = {numbers[x]: [v] for x, v in lowering.on_client.items() if x in numbers and v in made}
+    results |= kept
     for node, number in numbers.items():
         if number in graph.to_store:
             blocks = [lowering.memo.get(("block", node, n)) for n in range(node.layout.n_blocks)]
@@ -85,7 +90,8 @@ def _housed(lowering: Lowering, node: Node, op: ops.Housed, index: int) -> Value
 
 def _called(lowering: Lowering, node: Node, op: ops.MapBlocks, index: int) -> Value:
     facts = (box_shape(node.layout.box(index)), node.dtype, node.layout.order)
-    spec = work.UserFunction(op.function, op.caller, *facts, op.cast)
+    function = call.of_block(index) if (call := call_of(op)) else op.function
+    spec = work.UserFunction(function, op.caller, *facts, op.cast)
     if op.caller is None and node.placement is ON_CLIENT:
         return lowering.step("check", spec, map(lowering.fetched, op.args), CLIENT)
     inputs = [

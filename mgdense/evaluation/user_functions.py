@@ -1,0 +1,123 @@
+"""Gives the result of a user's function one value, though the function may be random.
+
+The result lies behind a checkpoint, which its first evaluation fills. One that is too large for
+that is computed for each use, and its blocks' checksums are compared with those of the first.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from mgdense.evaluation.checkpoints import Cell, cell_of, leaves_and_cuts
+from mgdense.expr.calls import Call, Function
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import ON_CLIENT, Checkpoint, MapBlocks
+from mgdense.runtime.base import Runtime
+from mgdense.runtime.witnesses import Checksums
+
+
+@dataclass(eq=False)
+class FunctionCell(Cell):
+    is_function = True
+
+    def __post_init__(self) -> None:
+        self.lock = threading.RLock()
+        self._begun: tuple[Callable[[int], Function], Checksums] | None = None
+
+    def fill(self, value: Node) -> None:
+        super().fill(value)
+        self._begun = None
+
+    def prepared(self, runtime: Runtime, keep: bool) -> Node:
+        """The expression, for one evaluation."""
+        node, op = self.expression, self.expression.op
+        assert type(op) is MapBlocks and op.caller
+        if self._begun is None:
+            name = getattr(op.function, "__name__", type(op.function).__name__)
+            source = f"the {op.caller} function {name}"
+            self._begun = (
+                self._by_block(runtime, op.function, op.caller),
+                Checksums(runtime, source),
+            )
+        function_for, checksums = self._begun
+        witness = checksums.of_recoveries() if keep else checksums.of_evaluations()
+        call = Call(function_for, witness, is_kept=keep, needs_backup=runtime.backup)
+        return Node(node.layout, node.dtype, replace(op, function=call))
+
+    def _by_block(
+        self, runtime: Runtime, function: Function, caller: str
+    ) -> Callable[[int], Function]:
+        if runtime.client is None:  # the blocks draw from the user's own generators in turn
+            return partial(_for_any_block, function)
+        from mgdense.runtime.generators import seeded_by_block
+
+        return seeded_by_block(function, caller, self.serial)
+
+
+def _for_any_block(function: Function, index: int) -> Function:
+    return function
+
+
+def _itself(block: Any) -> Any:
+    return block
+
+
+def marked(result: Node) -> Node:
+    return Node(result.layout, result.dtype, Checkpoint((), FunctionCell(result)))
+
+
+def adopted(runtime: Runtime, node: Node, dask_array: Any) -> Node:
+    """The copy of a Dask array, whose tasks may be as random as a function."""
+    if runtime.client is None or node.placement is ON_CLIENT:
+        return node
+    from mgdense.runtime.pickling import is_pure
+
+    call = Call(
+        partial(_for_any_block, _itself),
+        Checksums(runtime, "the Dask array's graph").of_recoveries(),
+        needs_backup=runtime.backup and not is_pure(dask_array.__dask_graph__()),
+    )
+    return Node(node.layout, node.dtype, MapBlocks((node,), call, False, None))
+
+
+def prepare(runtime: Runtime, stand_ins: dict[Node, Node], stored: Collection[Node]) -> ExitStack:
+    """Prepares the functions among `stand_ins`. `stored` are nodes that the call stores anyway.
+
+    Other threads wait for their results until what is returned is closed.
+    """
+    cells = {x: cell for x in stand_ins if isinstance(cell := cell_of(x), FunctionCell)}
+    oldest_first = sorted(cells, key=lambda x: cells[x].serial)
+    with ExitStack() as locks:
+        for node in oldest_first:
+            locks.enter_context(cells[node].lock)
+        due = [x for x in oldest_first if not cells[x].value and stand_ins[x].op.args]
+        kept = {*to_keep(runtime, [x for x in due if x not in stored]), *stored}
+        for node in due:
+            stand_ins[node] = cells[node].prepared(runtime, node in kept)
+        return locks.pop_all()
+
+
+def to_keep(runtime: Runtime, results: Collection[Node]) -> list[Node]:
+    """As many as leave room to work: the smallest first, and then the latest."""
+    kept, total = list[Node](), 0
+    for node in sorted(results, key=lambda x: (x.nbytes, -cell_of(x).serial)):
+        if node.placement is ON_CLIENT or has_room(runtime, total := total + node.nbytes):
+            kept.append(node)
+    return kept
+
+
+def has_room(runtime: Runtime, nbytes: int) -> bool:
+    most = runtime.n_workers * runtime.loaded_bytes
+    return nbytes <= most and runtime.would_store(nbytes, nbytes)
+
+
+def reads_unkept(runtime: Runtime, root: Node) -> bool:
+    """Whether an evaluation would run a function whose result is too large to keep."""
+    cuts = (x for x in leaves_and_cuts(root) if type(x.op) is Checkpoint)
+    due = [x for x in cuts if cell_of(x).is_function and not cell_of(x).value]
+    return len(to_keep(runtime, due)) < len(due)
