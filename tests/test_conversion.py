@@ -5,6 +5,7 @@ import operator
 import numpy as np
 import pytest
 
+import mgdense as mg
 from mgdense.expr import dtypes
 from tests.helpers import DTYPES, check, check_all
 
@@ -95,7 +96,7 @@ def test_huge_integers_elsewhere_are_exact_or_refused(cpu):
         lambda: x.clip(2**63),
         lambda: x.fill(np.uint64(2**63)),
     ):
-        with pytest.raises(OverflowError):
+        with pytest.raises((OverflowError, mg.InvalidDataError)):
             call()
     with pytest.raises(IndexError, match=str(2**64 - 1)):
         x[np.array([2**64 - 1], np.uint64)]

@@ -33,10 +33,7 @@ def _power(base: HostArray, exponent: HostArray) -> Any:
     if base.dtype.kind == "f":
         # NumPy takes a square root for a broadcast 0.5, which differs from pow at -0 and -inf.
         return np.power(*map(np.ascontiguousarray, np.broadcast_arrays(base, exponent)))
-    # A kernel cannot raise as NumPy does, so a negative power is truncated on both back ends.
-    negative = exponent < 0
-    power = np.power(base, np.where(negative, exponent & 1, exponent))
-    return np.where(negative & (base != 1) & (base != -1), 0, power)
+    return np.power(base, exponent)
 
 
 _SAME_NAME = "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh fabs rint"

@@ -21,8 +21,9 @@ from mgdense.expr.dtypes import (
 )
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Apply, MapBlocks
+from mgdense.expr.operations import Apply
 from mgdense.ops.elementwise import Operand, apply, cast, ufunc, where
+from mgdense.ops.value_checks import checked
 
 
 def converted(node: Node, dtype: DTypeLike) -> Node:
@@ -31,13 +32,13 @@ def converted(node: Node, dtype: DTypeLike) -> Node:
         return cast(node, kept)
     bits = low_bits(node, wanted)
     if wanted.name == UINT64.name:
-        return Node(bits.layout, INT64, MapBlocks((bits,), _below_sign_bit, False, None))
+        return checked(bits, _below_sign_bit)
     return apply(f"as_{wanted.name}", kept, bits)
 
 
 def _below_sign_bit(bits: Any) -> Any:
     """A block of uint64 values, whose bits mean the same as int64."""
-    if bits.size and (lowest := int(bits.min())) < 0:
+    if (lowest := int(bits.min())) < 0:
         raise InvalidDataError(
             f"converting to uint64 gives {lowest + 2**64}, which does not fit int64, the type that "
             "holds it; convert to int64, or accept rounding with astype('float64')"
