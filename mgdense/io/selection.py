@@ -75,11 +75,3 @@ def numbered(count: int) -> tuple[str, ...]:
 def how_to_exclude(*names: str) -> str:
     options = " ".join(f"--exclude {name!r}" for name in names)
     return f"leave it out with exclude={list(names)!r} ({options}), or list the others in columns="
-
-
-def too_many_digits(path: Path, name: str, value: object) -> InvalidDataError:
-    return InvalidDataError(
-        f"{path}: the column {name!r} holds {value}, which float64 would round; carry it as a key "
-        f"with read_keys (--keep), accept that with dtype='float64' (--dtype float64), or "
-        f"{how_to_exclude(name)}"
-    )
