@@ -100,9 +100,10 @@ def test_data_that_looks_like_totals_is_kept(cpu, saved, text, height):
         f"name,a,b\n{BODY}Total,,90\n",
         f"name,a,b\n{BODY}Total,12,33.3\n",
         f'"name","a","b"\n{BODY}"Total",12,90\n',
+        f'"name","a","b"\n{BODY},12,90\n',
         "word,a,b,c,d\nsea,1,0,2,1\nsky,1,3,0,1\nson,0,1,1,4\nsum,2,0,1,1\n",
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_totals_that_few_values_back_need_the_totals_option(cpu, saved, text):
     path, height = saved(text), sum(line[-1].isdigit() for line in text.splitlines())
@@ -237,7 +238,7 @@ def test_random_tables_with_no_header_are_seldom_refused_and_never_misread(cpu, 
             refused += 1
             assert "header=" in str(error)
             check(cpu.read(path, header=False), a, exact=True)
-    assert refused <= 15
+    assert refused <= 3
 
 
 @pytest.mark.parametrize("first", [[2010, 2020], [2020, 2019, 2020], [450, 532, 650]])

@@ -14,8 +14,8 @@ _LAGGING_SHARE = 0.5
 _MOST_NAMED = 8
 
 _USE_UCX = (
-    "install the cu12-ucx or cu13-ucx extra and use protocol ucx, which --workers then does by "
-    "itself; give your own scheduler and workers --protocol ucx. UCX is not encrypted"
+    "use protocol ucx, which --workers does by itself if the cu12 or cu13 extra is installed; "
+    "give your own scheduler and workers --protocol ucx. UCX is not encrypted"
 )
 _FULL_UCX = (
     "the UCX wheels have no InfiniBand, so install a full UCX and start the workers with "

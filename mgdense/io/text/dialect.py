@@ -48,8 +48,8 @@ class Dialect:
     """Whether the first column is certain to be row labels: R puts them in quotes."""
     comments: bool
     """Whether a line that starts with "# " cannot be a row."""
-    verbatim: bool
-    """Whether the header is as `mg.write` makes it, so that every row may be data."""
+    quoted: bool
+    """Whether the header is in quotes, as `mg.write` puts it above rows that are all data."""
 
 
 def undecodable(path: Path, error: UnicodeError) -> InvalidDataError:
@@ -104,7 +104,7 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
         named,
         short or (indexed and quoted_labels),
         not any(is_word(row.cells[0]) for row in data),
-        named and first.quoted and not indexed,
+        named and first.quoted,
     )
     return dialect, data
 

@@ -68,7 +68,7 @@ def summary_lines(
         return frozenset()
     inner = [row for row in sample[1:] if row.line < last[-1].line]
     firsts = [row.cells[0].strip() for row in (sample[0], *inner)]
-    named = not dialect.verbatim and all(firsts if dialect.headed else map(is_word, firsts))
+    named = all(firsts if dialect.headed else map(is_word, firsts))
     seen = {row.line: row for row in (*sample, *last)}.values()
 
     def has(label: re.Pattern[str], row: Row) -> bool:
@@ -115,8 +115,8 @@ def summary_lines(
                 )
             count += match.columns * (has(_SUM, row) or not _says_sum(row))
             sure |= match.sure
-        if count > most[0]:
-            best, most = block, (count, sure and not dialect.verbatim)
+        if count > most[0] and (sure or not dialect.quoted or block[0].cells[0].strip()):
+            best, most = block, (count, sure and not dialect.quoted)
     if best and not (most[1] or choice):
         raise InvalidDataError(
             f"{path}: line {best[0].line + 1} may hold totals, or data that adds up by chance; "
