@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial import distance
 from sklearn import cluster, linear_model
+from sklearn.exceptions import ConvergenceWarning
 
 import mgdense as mg
 from mgdense import estimators
@@ -186,7 +188,8 @@ def _close_pairs(d: Operands) -> Any:
 
 
 def _clusters(kind: Any, d: Operands) -> Any:
-    return kind(4, init=d.x[:4], n_init=1, max_iter=1).fit(d.x).cluster_centers_
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # one step is meant
+        return kind(4, init=d.x[:4], n_init=1, max_iter=1).fit(d.x).cluster_centers_
 
 
 def _qr(d: Operands) -> Any:
