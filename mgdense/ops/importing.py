@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.evaluation import evaluator
+from mgdense.evaluation import evaluator, user_functions
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import FLOAT64, HALVES, DType, held
 from mgdense.expr.nodes import Node
@@ -95,7 +95,8 @@ def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> No
     parts = parts_of(array, boxes, runtime.client)
     if isinstance(runtime, Embedded):
         parts = [runtime.hold(part) for part in parts]
-    return evaluator.persist(runtime, Node(layout, held(dtype), Adopt((), tuple(parts))))
+    node = Node(layout, held(dtype), Adopt((), tuple(parts)))
+    return evaluator.persist(runtime, user_functions.adopted(runtime, node, array))
 
 
 def _checked_chunk(chunk: Any, dtype: DType) -> Any:

@@ -38,7 +38,8 @@ def sized(array: Any, client: Any) -> Any:
         raise TypeError(f"a {type(array).__name__} is no array; make a dask.array of it first")
     if any(math.isnan(size) for size in array.shape):
         with dask.config.set({"scheduler": client} if client else {}):
-            return array.copy().compute_chunk_sizes()
+            # Its tasks may be random, so the chunks that are measured must be those that are used.
+            return array.persist().compute_chunk_sizes()
     return array
 
 
