@@ -10,15 +10,20 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import dask
+import numpy as np
+from dask.sizeof import sizeof
 
 from mgdense.backends import host
+from mgdense.backends.base import Block
 from mgdense.plan.costs import Footprint
 from mgdense.runtime.host_memory import resident_bytes, step_refusal
+from mgdense.runtime.keys import Key
 
 NAME = "mgdense-headroom"
 _SPILL_SHARE = 0.7
@@ -40,39 +45,55 @@ class Headroom:
             # Dask's target leaves out the interpreter's own memory, and knows of no ulimit.
             most = self._weight() + self._free(_SPILL_SHARE)
             self._store.n = max(0, min(self._store.n, most))
+        if hasattr(worker.data, "slow_to_fast"):
+            worker.data.slow_to_fast = partial(self._unspill, worker.data.slow_to_fast)
 
     def room(self) -> int:
-        """What one step could hold, with all else on disk."""
-        return self._weight() + self._free(self._fatal_share)
+        """What one step could hold, with all else on disk and no other step running."""
+        idle = min([resident := resident_bytes(), *self._worker.monitor.quantities["memory"]])
+        return resident - idle + self._free(self._fatal_share)
 
     @contextmanager
-    def made_for(self, footprint: Footprint, inputs: int) -> Iterator[None]:
-        """Spills until a job fits beside its `inputs` bytes, or raises if it cannot."""
-        if footprint.most < _NEGLIGIBLE_BYTES:
+    def made_for(self, footprint: Footprint, inputs: Sequence[Block]) -> Iterator[None]:
+        """Spills until a job fits beside its inputs, or raises if it cannot."""
+        # What comes from disk or from a peer may start at any byte, and the job then copies it.
+        copied = sum(x.nbytes for x in inputs if isinstance(x, np.ndarray) and not x.flags.aligned)
+        least, most = (copied + nbytes for nbytes in footprint)
+        if most < _NEGLIGIBLE_BYTES:
             yield
             return
+        held = sum(map(sizeof, inputs))
         with self._lock:
-            self._reserved += footprint.most
+            self._reserved += most
         try:
-            if self._store is not None and self._reserved > self._free(_SPILL_SHARE):
+            if self._reserved > self._free(_SPILL_SHARE):
                 loop = self._worker.loop.asyncio_loop
-                asyncio.run_coroutine_threadsafe(self._spill(inputs), loop).result()
+                asyncio.run_coroutine_threadsafe(self._spill(held), loop).result()
             deadline = time.monotonic() + _PATIENCE_SECONDS
-            while footprint.least > (free := self._free(self._fatal_share)):
+            while least > (free := self._free(self._fatal_share)):
                 if time.monotonic() > deadline:
-                    raise step_refusal(inputs + footprint.least, inputs + max(free, 0))
+                    raise step_refusal(held + least, held + max(free, 0))
                 time.sleep(_POLL_SECONDS)
             yield
         finally:
             with self._lock:
-                self._reserved -= footprint.most
+                self._reserved -= most
 
-    async def _spill(self, inputs: int) -> None:
-        """On the event loop, as Dask does it. The inputs were used last, and so stay."""
-        while self._weight() > inputs and self._reserved > self._free(_SPILL_SHARE):
-            if self._worker.data.evict() < 0:  # the disk is full
-                return
+    async def _spill(self, held: int) -> None:
+        """On the event loop, as Dask does it. A job's inputs were used last, and so stay."""
+        while self._weight() > held and self._spilled_one(self._reserved):
             await asyncio.sleep(0)
+
+    def _unspill(self, read: Callable[[Key], Block], key: Key) -> Block:
+        """Dask would spill only after it has read the block."""
+        task = self._worker.state.tasks.get(key)
+        while task and self._weight() > 0 and self._spilled_one(task.get_nbytes()):
+            pass
+        return read(key)
+
+    def _spilled_one(self, needed: int) -> bool:
+        """False if there is room already, or the disk is full."""
+        return needed > self._free(_SPILL_SHARE) and self._worker.data.evict() >= 0
 
     def _weight(self) -> int:
         return int(getattr(self._store, "total_weight", 0))
