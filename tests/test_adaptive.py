@@ -52,3 +52,14 @@ def test_a_scheduler_with_an_idle_timeout_stays_open_under_direct_calls():
         cluster.scheduler.idle_timeout = 3
         call_for(4, x)
         assert cluster.scheduler.status.name == "running"
+
+
+def test_one_brief_call_starts_no_worker():
+    with small_cluster(1) as cluster:
+        scheduler, handlers = cluster.scheduler, cluster.scheduler.handlers
+        with mg.Context.connect(cluster.scheduler_address, device="cpu"):
+            handlers["mgdense_demand"](workers=3)
+            assert scheduler.adaptive_target() == 1
+            assert eventually(
+                lambda: handlers["mgdense_demand"](workers=3) or scheduler.adaptive_target() == 3
+            )

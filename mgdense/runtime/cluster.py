@@ -203,6 +203,7 @@ class Cluster(Runtime):
         return [handle.future for handle in handles]
 
     def spread(self) -> None:
+        self.check_open()
         workers, epoch = self._link.ask("spread")
         if epoch != self.epoch or workers > self.n_workers:
             self._link.check_versions(epoch)

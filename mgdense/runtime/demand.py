@@ -13,7 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-_RENEWAL_SECONDS, LEASE_SECONDS = 0.5, 5.0
+_RENEWAL_SECONDS, _LEASE_SECONDS = 0.5, 5.0
+_BRIEF_SECONDS = 1.0
+"""Work that ends sooner keeps the workers that are there, but would be over before others came."""
 
 
 class Demand:
@@ -52,7 +54,7 @@ class Demand:
                 self._schedule()
         if self._client.status == "running":
             with suppress(OSError, RuntimeError):  # the call itself reports a failed cluster
-                async with asyncio.timeout(LEASE_SECONDS):
+                async with asyncio.timeout(_LEASE_SECONDS):
                     await self._client.scheduler.mgdense_demand(workers=workers)
 
 
@@ -61,16 +63,23 @@ class Leases:
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._dasks_target = scheduler, scheduler.adaptive_target
-        self._ends: dict[int, float] = {}
+        self._reports: dict[int, tuple[float, float]] = {}
+        """For each number of workers, the first and last of a run of reports."""
         # Most clusters ask over the network, but Dask Gateway calls the method.
         scheduler.adaptive_target = self._target
         scheduler.handlers.update(adaptive_target=self._target, mgdense_demand=self._renew)
 
     def _renew(self, workers: int) -> None:
-        self._ends[workers] = time.monotonic() + LEASE_SECONDS
+        now = time.monotonic()
+        first, last = self._reports.get(workers, (now, now))
+        self._reports[workers] = first if now - last < _LEASE_SECONDS else now, now
         self._scheduler.idle_since = None
 
     def _target(self, target_duration: Any = None) -> int:
-        now = time.monotonic()
-        wanted = [workers for workers, end in self._ends.items() if end > now]
+        now, present = time.monotonic(), max(1, len(self._scheduler.workers))
+        wanted = [
+            workers if last - first > _BRIEF_SECONDS else min(workers, present)
+            for workers, (first, last) in self._reports.items()
+            if now - last < _LEASE_SECONDS
+        ]
         return max([int(self._dasks_target(target_duration)), *wanted])

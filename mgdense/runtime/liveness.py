@@ -28,7 +28,8 @@ def _cpu_probe() -> Callable[[Any], Any]:
 
         with suppress(psutil.Error):
             if pid := dask_worker.pid:
-                return await asyncio.to_thread(psutil.Process(pid).cpu_percent, _TICK_SECONDS)
+                measure = psutil.Process(pid).cpu_percent
+                return float(await asyncio.to_thread(measure, _TICK_SECONDS))
         return 0
 
     return cpu_percent

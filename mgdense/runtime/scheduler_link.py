@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 from weakref import WeakMethod
 
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 from mgdense.errors import DeviceError, OutOfMemoryError
 from mgdense.runtime import versions
