@@ -158,7 +158,7 @@ def test_lost_data_is_named_and_a_changed_source_is_an_error(tmp_path):
             derived.persist()
         with pytest.raises(mg.InvalidDataError, match="has changed"):
             read.compute()
-        with pytest.raises(mg.DataLostError, match=r"\(2,\) was lost, and came back as \(3,\)"):
+        with pytest.raises(mg.DataLostError, match=r"function once gave other values"):
             kept.sum().compute()
         check(x @ w, expected, exact=True)
 

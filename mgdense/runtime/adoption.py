@@ -102,7 +102,7 @@ class Adoption:
                 scheduler.report_on_key(key=key, client=client)
         self._let_go(reversed(new))
         if not lost:
-            self._cut(batch.cuts)
+            self.cut(batch.cuts)
         return {key: block.address for key, block in held.items()}
 
     async def _settle(self, address: str, batch: Batch) -> Any:
@@ -149,7 +149,7 @@ class Adoption:
         task.run_spec, task.has_lost_dependencies = spec, False
         self._let_go(_detach(task))
 
-    def _cut(self, keys: list[Key]) -> None:
+    def cut(self, keys: list[Key]) -> None:
         """Turns tasks into plain data, and forgets what only they depended on."""
         for key in keys:
             if (task := self._scheduler.tasks.get(key)) and task.state in ("memory", "released"):

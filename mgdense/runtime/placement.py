@@ -171,6 +171,10 @@ class Placement(SchedulerPlugin):
             self._scheduler.tasks[key].suspicious = 0  # it was not what killed earlier workers
         elif finish == "no-worker" and is_folded(self._scheduler.tasks[key]):
             self._scheduler.loop.add_callback(self._adoption.unfold, key)
+        elif finish == "erred":  # Dask's next graph would also fail the blocks that survive it
+            held = (x.key for x in self._scheduler.tasks[key].dependents if x.state == "memory")
+            if survivors := [x for x in held if slot_of(x) is not None]:
+                self._scheduler.loop.add_callback(self._adoption.cut, survivors)
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         self._backups.review_all()  # now, or a cluster that closes next would log them as lost
