@@ -482,9 +482,9 @@ class Array(Operators, HandOver):
         """Lazily applies `fn` to each block that has elements.
 
         `fn` gets a CuPy or NumPy block, under the context's stream. It must not change the block,
-        and returns one of the same shape, and of the same dtype unless `dtype` is given. It is
-        called on every evaluation, and again for a block that is lost. It may move columns, so the
-        result has no names.
+        and returns one of the same shape, and of the same dtype unless `dtype` is given. It may be
+        random: the result is kept at its first use if there is room, and must otherwise come out
+        the same each time. It may move columns, so the result has no names.
 
         >>> print(ctx.arange(3).map_blocks(lambda block: block**2))
         [0 1 4]
