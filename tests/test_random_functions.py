@@ -1,7 +1,10 @@
 """A user's function may be random: its result has one value, and each block its own noise."""
 
 import gc
+import os
 import random
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -158,6 +161,34 @@ def test_a_result_that_does_not_fit_streams_and_must_repeat(small, tmp_path):  #
     check(noisy.persist(), noisy.compute(), exact=True)
 
 
+def test_a_failed_first_evaluation_binds_no_later_one(small, tmp_path):  # noqa: F811
+    def fail_once(block, flag=tmp_path / "failed"):
+        if not flag.exists():
+            flag.touch()
+            raise LookupError
+        return block
+
+    noisy = opened(small, tmp_path, parts=4).map_blocks(uniform).map_blocks(fail_once)
+    with pytest.raises(LookupError):
+        float(noisy.sum())
+    assert 0 < float(noisy.mean()) < 1
+
+
+def test_a_kept_result_goes_with_its_array_and_lets_go_of_its_source(cpu):
+    gc.disable()
+    try:
+        x = cpu.ones(4).persist()
+        source, y = weakref.ref(x._node), x.map_blocks(abs)
+        del x
+        assert source() and float(y.sum()) == 4 and not source()
+        result = weakref.ref(y.persist()._node.op.blocks[0])
+        assert result()
+        del y
+        assert not result()
+    finally:
+        gc.enable()
+
+
 def test_the_scheduler_forgets_checksums_with_their_array(context_for, tmp_path, monkeypatch):
     ctx = context_for("cpu-cluster")
     monkeypatch.setattr(ctx._runtime, "worker_memory", 50_000)
@@ -220,6 +251,36 @@ def test_workers_that_were_seeded_alike_give_other_noise(cluster):
     cluster.client.run(np.random.seed, 0)
     noise = cluster.zeros(20, parts=4).map_blocks(lambda b: draw(b, np.random.random))
     assert len(np.unique(noise.compute())) == 20
+
+
+SCRIPT = """
+import random
+import numpy as np
+import mgdense as mg
+from distributed import Client
+
+np.random.seed(0), random.seed(0)
+rng = np.random.default_rng(0)
+
+def drawn(size):
+    return rng.random(size)
+
+if __name__ == "__main__":
+    with Client(n_workers=2, threads_per_worker=2, processes={}, host="127.0.0.1",
+                protocol="tcp", dashboard_address="127.0.0.1:0") as client:
+        x = mg.Context(client, device="cpu").zeros(8, parts=8)
+        sources = drawn, np.random.random, lambda n: np.random.rand(n), lambda n: random.random()
+        noise = [x.map_blocks(lambda b, f=f: b + f(1)).compute() for f in 2 * sources]
+        print(len(np.unique(noise)))
+"""
+
+
+@pytest.mark.parametrize("processes", [True, False])
+def test_the_generators_of_a_script_give_other_noise(tmp_path, processes):
+    (tmp_path / "script.py").write_text(SCRIPT.format(processes))
+    line, path = [sys.executable, tmp_path / "script.py"], os.pathsep.join(sys.path)
+    found = subprocess.check_output(line, env=os.environ | {"PYTHONPATH": path}, timeout=240)
+    assert int(found) == 64
 
 
 def test_a_seeded_generator_gives_the_same_noise_in_each_run(ctx):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 from weakref import ref
 
@@ -24,7 +23,8 @@ from mgdense.layout import box_shape
 from mgdense.plan.explain import explanation
 from mgdense.plan.planner import Planned
 from mgdense.plan.steps import Goal
-from mgdense.runtime.base import Runtime, Tier, logger
+from mgdense.runtime.base import Item, Runtime, Tier, logger
+from mgdense.runtime.witnesses import BlockChanged
 
 _RETRIES = 3
 
@@ -97,7 +97,8 @@ def known(runtime: Runtime, node: Node) -> Node:
 def evaluate(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> tuple[Run, list[list[Any]]]:
     """The run, which makes leaves, and for each root its NumPy arrays and its blocks' handles."""
     runtime.check_open()
-    found = _evaluated(runtime, cache := cache_of(runtime), roots, goal)
+    cache = cache_of(runtime)
+    found = _retried(BlockChanged, _evaluated, runtime, cache, roots, goal)
     for checkpoint in checkpoints.overdue(cache) if cache.unreviewed else ():
         try:
             _evaluated(runtime, cache, [checkpoint], "persist", fills=checkpoint)
@@ -112,8 +113,7 @@ def _evaluated(
     if (snapshot := Snapshot(roots, cache, None)).pending:
         del snapshot
         stages, stand_ins = checkpoints.schedule(runtime, cache, roots)
-        stored = chain(() if goal == "fetch" else roots, (x.checkpoint for x in stages))
-        with user_functions.prepare(runtime, stand_ins, set(stored)):
+        with user_functions.prepare(runtime, stand_ins, stages, () if goal == "fetch" else roots):
             while stages:  # each is dropped once done, and with it the one before
                 _store(runtime, cache, stages.pop(), stand_ins)
             run, results = _run(runtime, cache, Snapshot(roots, cache, stand_ins), goal)
@@ -150,13 +150,23 @@ def _run(
     runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal
 ) -> tuple[Run, list[list[Any]]]:
     """Plans and runs again if all that was lost is a copy of something that the client has."""
+    return _retried(TransferLost, _run_once, runtime, cache, snapshot, goal)
+
+
+def _run_once(
+    runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal
+) -> tuple[Run, list[list[Any]]]:
+    if runtime.epoch and type(snapshot.nodes[-1].op) is not Rehome:
+        _rehome(runtime, cache, snapshot.stored)
+    return (run := Run(runtime, cache, snapshot, goal)), run.results()
+
+
+def _retried(loss: type[Exception], call: Callable[..., Item], *args: Any) -> Item:
     retries = _RETRIES
     while True:
         try:
-            if runtime.epoch and type(snapshot.nodes[-1].op) is not Rehome:
-                _rehome(runtime, cache, snapshot.stored)
-            return (run := Run(runtime, cache, snapshot, goal)), run.results()
-        except TransferLost:
+            return call(*args)
+        except loss:
             if (retries := retries - 1) < 0:
                 raise
 

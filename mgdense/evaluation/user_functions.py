@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from mgdense.evaluation.checkpoints import Cell, cell_of, leaves_and_cuts
+from mgdense.evaluation.checkpoints import Cell, Stage, cell_of, leaves_and_cuts
 from mgdense.expr.calls import Call, Function
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Checkpoint, MapBlocks
@@ -27,24 +27,29 @@ class FunctionCell(Cell):
 
     def __post_init__(self) -> None:
         self.lock = threading.RLock()
-        self._begun: tuple[Callable[[int], Function], Checksums] | None = None
+        self.begun: tuple[Callable[[int], Function], Checksums] | None = None
 
     def fill(self, value: Node) -> None:
         super().fill(value)
-        self._begun = None
+        self.begun = None
+
+    def forget_if_failed(self, error: object, *_: object) -> None:
+        """Nobody has seen the values of a first evaluation that failed, so the next may differ."""
+        if error:
+            self.begun = None
 
     def prepared(self, runtime: Runtime, keep: bool) -> Node:
         """The expression, for one evaluation."""
         node, op = self.expression, self.expression.op
         assert type(op) is MapBlocks and op.caller
-        if self._begun is None:
+        if self.begun is None:
             name = getattr(op.function, "__name__", type(op.function).__name__)
             source = f"the {op.caller} function {name}"
-            self._begun = (
+            self.begun = (
                 self._by_block(runtime, op.function, op.caller),
                 Checksums(runtime, source),
             )
-        function_for, checksums = self._begun
+        function_for, checksums = self.begun
         witness = checksums.of_recoveries() if keep else checksums.of_evaluations()
         call = Call(function_for, witness, is_kept=keep, needs_backup=runtime.backup)
         return Node(node.layout, node.dtype, replace(op, function=call))
@@ -85,21 +90,26 @@ def adopted(runtime: Runtime, node: Node, dask_array: Any) -> Node:
     return Node(node.layout, node.dtype, MapBlocks((node,), call, False, None))
 
 
-def prepare(runtime: Runtime, stand_ins: dict[Node, Node], stored: Collection[Node]) -> ExitStack:
-    """Prepares the functions among `stand_ins`. `stored` are nodes that the call stores anyway.
+def prepare(
+    runtime: Runtime, stand_ins: dict[Node, Node], stages: list[Stage], stored: Collection[Node]
+) -> ExitStack:
+    """Prepares the functions among `stand_ins`, for a call that stores these stages and nodes.
 
     Other threads wait for their results until what is returned is closed.
     """
     cells = {x: cell for x in stand_ins if isinstance(cell := cell_of(x), FunctionCell)}
     oldest_first = sorted(cells, key=lambda x: cells[x].serial)
-    with ExitStack() as locks:
+    with ExitStack() as stack:
         for node in oldest_first:
-            locks.enter_context(cells[node].lock)
+            stack.enter_context(cells[node].lock)
         due = [x for x in oldest_first if not cells[x].value and stand_ins[x].op.args]
-        kept = {*to_keep(runtime, [x for x in due if x not in stored]), *stored}
+        kept = {*stored, *(stage.checkpoint for stage in stages)}
+        kept.update(to_keep(runtime, [x for x in due if x not in kept]))
         for node in due:
+            if not (cells[node].begun or stages):
+                stack.push(cells[node].forget_if_failed)
             stand_ins[node] = cells[node].prepared(runtime, node in kept)
-        return locks.pop_all()
+        return stack.pop_all()
 
 
 def to_keep(runtime: Runtime, results: Collection[Node]) -> list[Node]:

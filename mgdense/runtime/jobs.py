@@ -56,7 +56,7 @@ def checked_inputs(job: Job, given: Sequence[Value], inputs: Sequence[Block]) ->
         if values[block].shape != block.shape:
             raise DataLostError(
                 f"a block of shape {block.shape} was lost, and came back as {values[block].shape} "
-                "when it was recomputed: its mask is not the same each time; make the array again"
+                "when it was recomputed, so its source has changed; make the array again"
             )
     return values
 
@@ -69,8 +69,8 @@ def run_step(step: Step, values: Mapping[Value, Any], backend: Backend, cpu: Bac
     if type(work) is Select and work.count not in (None, len(made)):
         raise InvalidDataError(
             f"a mask that kept {work.count:,} entries of a block now keeps {len(made):,}; a "
-            "filter on a file that is too large to store runs again for each pass, so its "
-            "function must give the same answer each time"
+            "filter on a file that is too large to store runs again for each pass, so the "
+            "file must stay as it is; read it again"
         )
     return backend.on_host(made) if output.on_host and not on_host else made
 

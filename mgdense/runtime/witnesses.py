@@ -11,12 +11,12 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from mgdense.errors import InvalidDataError, MgdenseError, TransferLost
+from mgdense.errors import DataLostError, InvalidDataError, MgdenseError
 from mgdense.expr.calls import Witness
 from mgdense.runtime.base import Runtime
 
 
-class BlockChanged(TransferLost):
+class BlockChanged(DataLostError):
     """A lost block came back with other values. If it was this call's own, a retry succeeds."""
 
 
