@@ -180,7 +180,9 @@ def test_a_kept_result_goes_with_its_array_and_lets_go_of_its_source(cpu):
         x = cpu.ones(4).persist()
         source, y = weakref.ref(x._node), x.map_blocks(abs)
         del x
-        assert source() and float(y.sum()) == 4 and not source()
+        assert source()
+        check(y, np.ones(4))
+        assert not source()
         result = weakref.ref(y.persist()._node.op.blocks[0])
         assert result()
         del y
