@@ -302,10 +302,13 @@ def test_a_constant_column_gets_no_positive_coefficient(cpu):
 
 @pytest.mark.parametrize("whiten", [False, True])
 def test_the_likelihood_of_principal_components(cpu, whiten):
-    x, theirs = cpu.asarray(a := sample()), decomposition.PCA(3, whiten=whiten).fit(sample())
+    x, theirs = cpu.asarray(a := sample()), decomposition.PCA(3).fit(sample())
     ours = PCA(3, whiten=whiten, device="cpu").fit(x)
     close(ours.score_samples(x), theirs.score_samples(a), 1e-9)
     close([ours.score(x), ours.score(a)], [theirs.score(a)] * 2, 1e-9)
+    close(ours.get_covariance(), theirs.get_covariance(), 1e-12)
+    close(ours.get_precision(), theirs.get_precision(), 1e-12)
+    close(PCA(whiten=whiten).fit(cpu.asarray([[-3], [0], [3]])).get_covariance(), [[9]], 1e-12)
     raw = datasets.load_breast_cancer().data
     for options in ({"n_components": 10}, {"n_components": 15}, {}):
         expected = decomposition.PCA(**options, svd_solver="full").fit(a := raw[:, :20]).score(a)

@@ -70,7 +70,13 @@ def test_matrices_with_exact_structure_or_extreme_sizes(cpu, iterating, dtype):
     corner, decaying = np.zeros(SHAPE), with_spectrum(SPECTRA["slow decay"])
     corner[:2, :2] = [[1, 2], [3, 4]]
     extreme = 1e25 if dtype == np.float32 else 1e200
-    for a in (0 * corner, corner * 0 + 1, corner, np.eye(*SHAPE)):
+    for a in (
+        0 * corner,
+        corner * 0 + 1,
+        corner,
+        np.eye(*SHAPE),
+        np.pad(np.diag([1e15, 1]), ((0, 498), (0, 258))),
+    ):
         check_triplets(cpu.asarray(a, dtype=dtype), a.astype(dtype), 4)
     for a in (decaying * extreme, decaying / extreme):
         check_triplets(cpu.asarray(a, dtype=dtype), a.astype(dtype), 4)
@@ -114,7 +120,8 @@ def test_a_matrix_beyond_the_exact_methods_size(embedded):
     assert (found[0].parts, found[2].partition) == (left.parts, "replicated")
 
 
-def test_decaying_values_take_few_passes_and_each_pass_reads_the_matrix_once(cpu):
+def test_decaying_values_take_few_passes_and_each_pass_reads_the_matrix_once(cpu, monkeypatch):
+    monkeypatch.setattr("mgdense.evaluation.user_functions.has_room", lambda *_: False)
     values, calls = 1 / np.arange(1, 1001), []
     u, v = (np.linalg.qr(sample((size, 1000), seed=size)).Q for size in (1500, 1100))
     stored = cpu.asarray(u * values @ v.T, dtype=np.float32, parts=1)

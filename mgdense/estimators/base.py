@@ -16,8 +16,10 @@ from mgdense.array import Array
 from mgdense.context import Context, DeviceChoice
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.functions import compute
+from mgdense.handle import lazily
 from mgdense.linalg.inputs import beside_rows, real_matrix, require_finite
 from mgdense.linalg.triangle import Small
+from mgdense.ops.covariance import within_range
 from mgdense.ops.frames import labelled, warn_of_gather
 
 _FLOATS = [np.float64, np.float32]
@@ -162,6 +164,11 @@ def refuse_infinite(x: Array) -> None:
         )
 
 
+def is_null(value: Any) -> bool:
+    """None, NaN or `pd.NA`, with no import of pandas."""
+    return repr(value) in ("None", "nan", "<NA>")
+
+
 def check_number(
     name: str, value: Any, low: float, high: float = np.inf, whole: bool = False
 ) -> None:
@@ -206,15 +213,25 @@ def weighted_mean(values: Array, weights: Array | None) -> Array:
     return (wide * (weights[:, None] if wide.ndim == 2 else weights)).sum(axis=0) / weights.sum()
 
 
+def centre_of(x: Array, weights: Array | None) -> Array:
+    """The mean of each column, which for a constant one is that value with no rounding."""
+    mean = weighted_mean(x, weights)
+    if x.dtype == np.float32 and weights is None:  # equal values add up exactly
+        return mean
+    counted = x if weights is None else np.where(weights[:, None] > 0, x, np.nan)
+    centre: Array = lazily(within_range, mean, counted)
+    return centre
+
+
 class Moments(NamedTuple):
     mean: Small
     variance: Small
 
 
 def lazy_moments(x: Array, weights: Array | None) -> tuple[Array, Array]:
-    mean = weighted_mean(x, weights)
     if weights is None:
-        return mean, x.astype(np.float64).var(axis=0)
+        return weighted_mean(x, None), x.astype(np.float64).var(axis=0)
+    mean = centre_of(x, weights)
     return mean, weighted_mean((x - mean) ** 2, weights)
 
 

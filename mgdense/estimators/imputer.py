@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from mgdense.array import Array
 from mgdense.callers import warn
 from mgdense.context import DeviceChoice
-from mgdense.estimators.base import SkipsNan, refuse_infinite
+from mgdense.estimators.base import SkipsNan, is_null, refuse_infinite
 from mgdense.functions import compute, concatenate
 from mgdense.linalg.inputs import require_finite, resident
 from mgdense.linalg.triangle import Small
@@ -39,7 +39,7 @@ class SimpleImputer(SkipsNan):
     def __init__(
         self,
         *,
-        missing_values: float = np.nan,
+        missing_values: Any = np.nan,
         strategy: str = "mean",
         fill_value: float | None = None,
         copy: bool = True,
@@ -76,24 +76,31 @@ class SimpleImputer(SkipsNan):
         self._kept = np.flatnonzero((missing < len(x)) | self.keep_empty_features)
         self.indicator_ = None
         if self.add_indicator:
-            row = np.where(missing, self.missing_values, 1 if self.missing_values == 0 else 0)
-            indicator = MissingIndicator(missing_values=self.missing_values, error_on_new=False)
+            row = np.where(missing, self._mark, 1 if self._mark == 0 else 0)
+            indicator = MissingIndicator(missing_values=self._mark, error_on_new=False)
             self.indicator_ = indicator.fit(row[None])
         return self
 
     def _check(self) -> None:
         if not isinstance(self.strategy, str) or self.strategy not in _STRATEGIES:
             raise ValueError(f"strategy must be one of {_STRATEGIES}, got {self.strategy!r}")
-        if not isinstance(self.missing_values, Real):
-            raise ValueError(f"missing_values must be a number or NaN, got {self.missing_values!r}")
+        if not (isinstance(self.missing_values, Real) or is_null(self.missing_values)):
+            raise ValueError(
+                f"missing_values must be a number, NaN, None or pd.NA, got {self.missing_values!r}"
+            )
         if self.strategy == "constant" and not isinstance(self.fill_value, Real | None):
             raise ValueError(f"fill_value must be a number or None, got {self.fill_value!r}")
 
+    @property
+    def _mark(self) -> float:
+        """A null of any kind is NaN in a matrix."""
+        return np.nan if is_null(self.missing_values) else float(self.missing_values)
+
     def _gaps(self, x: Array) -> Any:
-        return np.isnan(x) if np.isnan(self.missing_values) else x == float(self.missing_values)
+        return np.isnan(x) if np.isnan(self._mark) else x == self._mark
 
     def _check_values(self, x: Array) -> None:
-        if np.isnan(self.missing_values):
+        if np.isnan(self._mark):
             refuse_infinite(x)
         else:
             require_finite(np.where(self._gaps(x), 0, x), "X")  # type: ignore[arg-type]
@@ -144,7 +151,7 @@ class SimpleImputer(SkipsNan):
             values[kept], flags[flagged] = range(len(kept)), len(kept) + np.arange(len(flagged))
             is_gap = (z[:, flags] != 0) & np.isin(range(width), flagged)
             is_gap |= ~np.isin(range(width), kept)
-            return np.where(is_gap, float(self.missing_values), z[:, values])
+            return np.where(is_gap, self._mark, z[:, values])
 
         return self._inverted(restored, X, len(kept) + len(flagged))
 

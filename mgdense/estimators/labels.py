@@ -10,12 +10,13 @@ from sklearn.utils.validation import column_or_1d
 
 from mgdense.array import Array
 from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.estimators.base import is_null
 from mgdense.functions import compute
 from mgdense.linalg.inputs import beside_rows, require_finite
 from mgdense.linalg.triangle import Small
 from mgdense.ops.frames import warn_of_gather
 
-MOST_CLASSES = 1000
+MOST_CLASSES = 10_000
 
 
 class Labels(NamedTuple):
@@ -23,6 +24,8 @@ class Labels(NamedTuple):
     values: Array
     codes: Small
     """What `values` holds for each class."""
+    totals: Small
+    """The weight of each class's rows."""
 
     def one_hot(self) -> Array:
         flags: Array = self.values[:, None] == self.codes
@@ -32,10 +35,12 @@ class Labels(NamedTuple):
 def labels_of(x: Array, y: Any) -> Labels:
     if not isinstance(y, Array):
         classes, codes = encoded(y)
-        return Labels(classes, beside_rows(x, codes, "y"), np.arange(len(classes), dtype=np.int32))
+        _check_count(len(classes))
+        places = np.arange(len(classes), dtype=np.int32)
+        return Labels(classes, beside_rows(x, codes, "y"), places, np.bincount(codes))
     values = label_vector(x, y).persist()
-    classes = _distinct(values)
-    return Labels(classes, values, classes)
+    classes, counts = _distinct(values)
+    return Labels(classes, values, classes, counts)
 
 
 def label_vector(x: Array, y: Array) -> Array:
@@ -49,7 +54,7 @@ def encoded(y: Any) -> tuple[Small, Small]:
     labels = column_or_1d(y, warn=True)
     missing = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(labels), bool)
     if labels.dtype == object:
-        missing = np.array([repr(label) in ("None", "nan", "<NA>") for label in labels])
+        missing = np.array([is_null(label) for label in labels])
     if missing.any():
         raise InvalidDataError(
             f"y holds {missing.sum()} NaN, infinite or missing labels, the first at row "
@@ -60,8 +65,8 @@ def encoded(y: Any) -> tuple[Small, Small]:
     return classes, codes.astype(np.int32)
 
 
-def _distinct(y: Array) -> Small:
-    """One cheap pass over `y` for each class."""
+def _distinct(y: Array) -> tuple[Small, Small]:
+    """The classes and their counts."""
     whole = (y == y.round()).all() if y.dtype.kind == "f" else True
     least, most, whole = compute(y.min(), y.max(), whole)
     if not np.isfinite([least, most]).all():
@@ -72,35 +77,49 @@ def _distinct(y: Array) -> Small:
             f"Unknown label type: continuous. y is {float(y[row]):g} at row {row}; "
             "labels must be whole numbers"
         )
-    found = [least]
-    while found[-1] != most:
-        if len(found) == MOST_CLASSES:
-            raise InvalidDataError(
-                f"y has over {MOST_CLASSES:,} classes; is it a regression's target?"
-            )
-        later: Any = np.where(y > found[-1], y, most)
-        found.append(later.min().compute())
-    return np.array(found)
+    counts = np.array(compute((y == least).sum(), (y == most).sum()))
+    if least < most and counts.sum() == len(y):
+        return np.array([least, most]), counts
+    found: Any = np.unique(y, return_counts=True)
+    _check_count(len(found[0]))
+    classes, counts = compute(*found)
+    return classes, counts
 
 
-def class_weighted(labels: Labels, weights: Array | None, class_weight: Any) -> Array | None:
-    """The rows' weights times their classes'."""
-    if class_weight is None:
-        return weights
-    if isinstance(class_weight, dict):
-        classes = labels.classes.tolist()
-        if (unknown := [x for x in class_weight if x not in classes]) and set(classes) - set(
-            class_weight
-        ):
-            raise ValueError(f"class_weight names {unknown[0]!r}, but the classes are {classes}")
-        factors = np.array([class_weight.get(label, 1) for label in classes], np.float64)
-        if not (np.isfinite(factors) & (factors >= 0)).all():
-            raise ValueError(f"class weights must be finite and not negative, got {class_weight}")
-    elif isinstance(class_weight, str) and class_weight == "balanced":
-        shares = labels.one_hot() * (1.0 if weights is None else weights[:, None])
-        totals = shares.sum(axis=0).compute()
-        factors = totals.sum() / (len(totals) * np.where(totals > 0, totals, np.inf))
-    else:
+def _check_count(count: int) -> None:
+    if count > MOST_CLASSES:
+        raise InvalidDataError(
+            f"y has {count:,} classes, and a fit takes at most {MOST_CLASSES:,}; merge the rare "
+            "ones, or fit a regression if y is a quantity"
+        )
+
+
+def weighted(
+    labels: Labels, weights: Array | None, class_weight: Any
+) -> tuple[Labels, Array | None]:
+    """The labels with their new totals, and the rows' weights times their classes'."""
+    totals = labels.totals
+    if weights is not None:
+        totals = (labels.one_hot() * weights[:, None]).sum(axis=0).compute()
+    if class_weight is not None:
+        factors = _class_factors(labels.classes.tolist(), totals, class_weight)
+        by_row, totals = (labels.one_hot() * factors).sum(axis=1), totals * factors
+        weights = by_row if weights is None else by_row * weights
+    if not totals.any():
+        raise InvalidDataError("the sample and class weights are zero in every row")
+    return labels._replace(totals=totals), weights
+
+
+def _class_factors(classes: list[Any], totals: Small, class_weight: Any) -> Small:
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        even: Small = totals.sum() / (len(totals) * np.where(totals > 0, totals, np.inf))
+        return even
+    if not isinstance(class_weight, dict):
         raise ValueError(f"class_weight must be a dict, 'balanced' or None, got {class_weight!r}")
-    by_row = (labels.one_hot() * factors).sum(axis=1)
-    return by_row if weights is None else by_row * weights
+    unknown = [label for label in class_weight if label not in classes]
+    if unknown and set(classes) - set(class_weight):
+        raise ValueError(f"class_weight names {unknown[0]!r}, but the classes are {classes}")
+    factors = np.array([class_weight.get(label, 1) for label in classes], np.float64)
+    if not (np.isfinite(factors) & (factors >= 0)).all():
+        raise ValueError(f"class weights must be finite and not negative, got {class_weight}")
+    return factors

@@ -16,11 +16,15 @@ from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
 from mgdense.estimators.base import (
     Estimator,
+    centre_of,
+    check_number,
     checked_statistics,
     numeric_rows,
     row_weights,
     weighted_mean,
 )
+from mgdense.functions import compute
+from mgdense.linalg.inputs import stored
 from mgdense.linalg.least_squares import default_rcond, solve, solve_ridge
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, column_norms, reduced
 from mgdense.ops.frames import warn_of_gather
@@ -47,7 +51,9 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
                 roots: Any = np.sqrt(weights)
                 a, b, total = a * roots[:, None], b * roots[:, None], float(weights.sum())
             found = self._solve(a, b, x.dtype, np.sqrt(total) * np.abs(x_mean))
-        coef, intercept = found.T.astype(x.dtype), (y_mean - x_mean @ found).astype(x.dtype)
+            coef = stored(found.T, x.dtype, "coefficient")
+            # From the rounded coefficients, whose error it then makes up for.
+            intercept = stored(y_mean - coef @ x_mean, x.dtype, "intercept")
         self.coef_ = coef if target.ndim == 2 else coef[0]
         self.intercept_ = intercept if target.ndim == 2 and self.fit_intercept else intercept[0]
         return self
@@ -63,7 +69,8 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
         return self._applied(self._predicted, X)
 
     def _predicted(self, x: Array) -> Array:
-        return x @ self.coef_.T.astype(x.dtype) + np.asarray(self.intercept_, x.dtype)
+        targets: Array = x @ self.coef_.T.astype(x.dtype) + np.asarray(self.intercept_, x.dtype)
+        return targets
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² of the predictions for `X` against `y`, averaged over targets. It runs at the call."""
@@ -79,7 +86,7 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
         if len(X) == 1:
             warn("R² is not defined for one row", UndefinedMetricWarning)
             return np.nan
-        squares = ((wanted - found) ** 2, (wanted - weighted_mean(wanted, weights)) ** 2)
+        squares = ((wanted - found) ** 2, (wanted - centre_of(wanted, weights)) ** 2)
         error, spread = checked_statistics(X, *(weighted_mean(v, weights) for v in squares))
         return float(1 - np.divide(error, spread, out=1.0 * (error > 0), where=spread > 0).mean())
 
@@ -106,7 +113,9 @@ class LinearRegression(_Regression):
     """Ordinary least squares. Dependent columns get the coefficients of least norm.
 
     `fit_intercept=False` fixes the intercept at 0, and `positive` allows no negative coefficient.
-    `copy_X`, `n_jobs` and `tol` have no effect. A fit takes a few passes, and copies nothing.
+    With `tol`, singular values under that share of the largest count as zero, as in scikit-learn.
+    By default only rounding does, whatever the columns' units. `copy_X` and `n_jobs` have no
+    effect. A fit takes a few passes, and copies nothing.
 
     `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
@@ -122,7 +131,7 @@ class LinearRegression(_Regression):
         copy_X: bool = True,
         n_jobs: int | None = None,
         positive: bool = False,
-        tol: float = 1e-6,
+        tol: float | None = None,
         device: DeviceChoice = "auto",
     ) -> None:
         self.fit_intercept = fit_intercept
@@ -136,6 +145,11 @@ class LinearRegression(_Regression):
         if self.positive:
             found, r = _not_negative(a, b, precision, np.zeros(b.shape[1]), offsets)
             rank = int(np.linalg.matrix_rank(r))
+        elif self.tol is not None:
+            check_number("tol", self.tol, 0, 1 - 1e-9)
+            solved, _, rank, self.singular_ = compute(*np.linalg.lstsq(a, b, self.tol))
+            self.rank_ = int(rank)
+            return np.asarray(solved)
         else:
             found, rank, r = solve(a, b, precision, default_rcond(a.shape, precision), offsets)
         self.rank_, self.singular_ = rank, scipy.linalg.svdvals(r)[: min(a.shape)]

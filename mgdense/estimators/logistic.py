@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,10 +21,12 @@ from mgdense.estimators.base import (
     row_weights,
     weighted_mean,
 )
-from mgdense.estimators.coordinates import Coordinates, far_means
-from mgdense.estimators.labels import Labels, class_weighted, encoded, label_vector, labels_of
-from mgdense.estimators.log_loss import LogLoss, log_softmax
-from mgdense.estimators.minimize import minimize
+from mgdense.estimators.fitting.coordinates import far_means
+from mgdense.estimators.fitting.log_loss import LogLoss, log_softmax, scores_of
+from mgdense.estimators.fitting.newton import StepLog
+from mgdense.estimators.fitting.objective import Objective
+from mgdense.estimators.fitting.optimum import optimum, rounded
+from mgdense.estimators.labels import Labels, encoded, label_vector, labels_of, weighted
 from mgdense.functions import sigmoid
 from mgdense.linalg.inputs import beside_rows, require_finite, resident
 from mgdense.linalg.triangle import Small
@@ -32,17 +35,18 @@ from mgdense.progress import step_counter
 
 
 class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
-    """Binary or multinomial logistic regression, with scikit-learn's objective, by L-BFGS.
+    """Binary or multinomial logistic regression, with scikit-learn's objective.
 
-    `C` is the inverse of the penalty's strength. `l1_ratio` moves the penalty from L2 at 0 to L1 at
-    1, unless `penalty` is "l2" or "l1". `penalty=None` or `C=np.inf` means no penalty. The
-    intercept has none, and `fit_intercept=False` fixes it at 0. `class_weight` is a dict from label
-    to weight, or "balanced" to give each class the same total weight.
+    `alpha` is the penalty's strength, or `C` its inverse. `l1_ratio` moves the penalty from L2 at 0
+    to L1 at 1, unless `penalty` is "l2" or "l1". `penalty=None` or `alpha=0` means no penalty. The
+    intercept has none, but for `solver="liblinear"`, and `fit_intercept=False` fixes it at 0.
+    `class_weight` is a dict from label to weight, or "balanced" to give each class the same total.
 
-    A step takes about one pass over X, or two for many classes. The fit stops when no gradient
-    exceeds `tol`, once the columns are standardized, or after `max_iter` steps with a
-    `ConvergenceWarning`. `warm_start` starts from the last fit's coefficients, and `verbose` shows
-    progress. Parameters that steer scikit-learn's solvers have no effect.
+    It takes steps of L-BFGS, each about one pass over X. Newton's method finishes the fit where
+    outliers or nearly equal columns could mislead those. It stops within `tol` of the optimum, by a
+    measure that has no units, or after `max_iter` steps with a `ConvergenceWarning`. `warm_start`
+    starts from the last fit's coefficients, and `verbose` shows progress. Other parameters that
+    steer scikit-learn's solvers have no effect.
 
     `device` is where NumPy input is processed: "auto", "cuda" or "cpu". An Array uses its context.
 
@@ -51,13 +55,15 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
     1.0
     """
 
-    multi_class = "deprecated"  # for a pickle that lacks it
+    # For a stored model that lacks them.
+    multi_class, alpha, _needs_float64 = "deprecated", 1.0, False
 
     def __init__(
         self,
         penalty: str | None = "deprecated",
         *,
-        C: float = 1.0,
+        alpha: float = 1.0,
+        C: float | str = 1.0,
         l1_ratio: float | None = 0.0,
         tol: float = 1e-4,
         fit_intercept: bool = True,
@@ -69,11 +75,12 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         warm_start: bool = False,
         n_jobs: int | None = None,
         dual: bool = False,
-        intercept_scaling: float = 1,
+        intercept_scaling: float | str = 1,
         multi_class: str = "deprecated",
         device: DeviceChoice = "auto",
     ) -> None:
         self.penalty = penalty
+        self.alpha = alpha
         self.C = C
         self.l1_ratio = l1_ratio
         self.tol = tol
@@ -102,11 +109,12 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                     f"y has only one class, {labels.classes.tolist()[0]!r}; a fit needs at least 2"
                 )
             self._check_multi_class(len(labels.classes))
-            weights = class_weighted(labels, row_weights(x, sample_weight), self.class_weight)
-            w, b = self._minimized(x, labels, weights)
+            labels, weights = weighted(labels, row_weights(x, sample_weight), self.class_weight)
+            model = self._minimized(x, labels, weights)
         self.classes_ = labels.classes
-        self.coef_: Small = w.T.astype(x.dtype)
-        self.intercept_: Small = (b - b.mean() * (len(b) > 1)).astype(x.dtype)
+        self.coef_: Small = model[:-1].T.copy()
+        self.intercept_: Small = model[-1]
+        self._needs_float64 = model.dtype != x.dtype
         return self
 
     def _check_parameters(self) -> None:
@@ -114,7 +122,15 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             raise ValueError(
                 f"penalty must be 'l2', 'l1', 'elasticnet' or None, got {self.penalty!r}"
             )
-        check_number("C", self.C, 1e-300)
+        check_number("alpha", self.alpha, 0, 1e300)
+        if self.C not in (1, "deprecated"):
+            check_number("C", self.C, 1e-300)
+            if self.alpha != 1:
+                raise ValueError(
+                    f"alpha is the inverse of C; give one, not alpha={self.alpha} and C={self.C}"
+                )
+        if self.solver == "liblinear" and self.intercept_scaling != "deprecated":
+            check_number("intercept_scaling", self.intercept_scaling, 1e-100, 1e100)
         check_number("tol", self.tol, 0)
         check_number("max_iter", self.max_iter, 1, whole=True)
         if self.l1_ratio is not None or self.penalty == "elasticnet":
@@ -131,57 +147,53 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                 f"multi_class={self.multi_class!r} is not supported for {count} classes; leave it "
                 "out, or use sklearn.multiclass.OneVsRestClassifier for one model a class"
             )
+        if self.solver == "liblinear" and count > 2:
+            raise ValueError(
+                f"solver='liblinear' fits two classes, and y has {count}; leave it out, or use "
+                "sklearn.multiclass.OneVsRestClassifier for one model a class"
+            )
 
     def _l1_share(self) -> float:
         return {"l2": 0.0, "l1": 1.0}.get(self.penalty or "", self.l1_ratio or 0.0)
 
-    def _minimized(self, x: Array, labels: Labels, weights: Array | None) -> tuple[Small, Small]:
-        if weights is not None and not weights.any():
-            raise InvalidDataError("the sample and class weights are zero in every row")
+    def _penalties(self, columns: int, total_weight: float) -> tuple[Small, Small]:
+        """The L2 and L1 strengths of each coefficient and of the intercept."""
+        alpha = self.alpha if isinstance(self.C, str) else self.alpha / self.C
+        strength, ratio = 0 if self.penalty is None else alpha / total_weight, self._l1_share()
+        shares = np.append(np.ones(columns), 0)[:, None]
+        if self.solver == "liblinear":  # its intercept is the coefficient of a constant column
+            shares[-1] = (
+                1 if isinstance(self.intercept_scaling, str) else 1 / self.intercept_scaling
+            )
+        return strength * (1 - ratio) * shares**2, strength * ratio * shares
+
+    def _minimized(self, x: Array, labels: Labels, weights: Array | None) -> Small:
+        total, loss = labels.totals.sum(), LogLoss.of(x, labels, weights)
+        l2, l1 = self._penalties(x.shape[1], total)
+        objective = Objective(loss, l2, l1, bool(self.fit_intercept), labels.totals / total)
         shift, moments = np.zeros(x.shape[1], x.dtype), column_moments(x, weights)
-        if self.fit_intercept:
+        if objective.can_centre:
             shift, moments = far_means(x, moments)
-        x = x - shift if shift.any() else x
-        loss = LogLoss(x, labels, weights)
-        strength = 0 if self.penalty is None else 1 / (self.C * loss.total)
-        ratio = self._l1_share()
-        l2 = strength * (1 - ratio)
-        # An L1 term needs each coefficient to keep an axis of its own.
-        axes = Coordinates(x, moments, bool(self.fit_intercept), l2, whiten=not strength * ratio)
-
-        def objective(point: Small) -> tuple[float, Small]:
-            w, b = axes.model(point.reshape(-1, loss.width))
-            value, by_w, by_b = loss(w, b)
-            return value + l2 * np.vdot(w, w) / 2, axes.gradient(by_w + l2 * w, by_b)
-
-        start = np.zeros((x.shape[1] + 1, loss.width))
-        if self.warm_start and np.shape(getattr(self, "coef_", ())) == start[:-1].T.shape:
-            start = axes.point(
-                self.coef_.T, self.intercept_ + self.coef_.astype(np.float64) @ shift
-            )
-        l1 = np.append(strength * ratio / axes.scale, 0).repeat(loss.width)
-        curve: list[float] = []
+        if shift.any():
+            objective = objective._replace(loss=replace(loss, x=x - shift))
+        start = None
+        if self.warm_start and np.shape(getattr(self, "coef_", ())) == (loss.width, x.shape[1]):
+            w = self.coef_.T.astype(np.float64)
+            start = np.vstack((w, (self.intercept_ + shift @ w) * objective.has_intercept))
         with step_counter("Fitting", Context.of(x).progress, bool(self.verbose)) as bar:
-
-            def on_step(value: float) -> None:
-                curve.append(float(value))
-                bar.set_postfix(objective=f"{value:.8g}", refresh=False)
-                bar.update()
-
-            found = minimize(objective, start.ravel(), l1, self.tol, self.max_iter, on_step)
-        self.n_iter_, self.loss_curve_ = np.array([found.n_iter], np.int32), np.array(curve)
-        if not found.gradient_size <= self.tol:
-            advice = (
-                "raise max_iter" if found.n_iter >= self.max_iter else "rounding allows no less"
-            )
+            curve = StepLog(bar)
+            found = optimum(objective, moments, start, self.tol, self.max_iter, curve)
+        self.n_iter_, self.loss_curve_ = np.array([len(curve)], np.int32), np.array(curve)
+        if not found.converged:
+            advice = "rounding allows no less"
+            if len(curve) >= self.max_iter:
+                advice = "raise max_iter, or look in X for codes such as 1e30 that mark gaps"
             warn(
-                f"the fit has not converged: after {found.n_iter} steps the gradient is "
-                f"{found.gradient_size:.2g} and tol is {self.tol:g}; {advice}",
+                f"the fit has not converged: after {len(curve)} steps a log-probability still "
+                f"changes by {found.change:.2g}, and tol is {self.tol:g}; {advice}",
                 ConvergenceWarning,
             )
-        w, b = axes.model(found.x.reshape(-1, loss.width))
-        w = w.astype(x.dtype).astype(np.float64)  # so that the intercept makes up for the rounding
-        return w, b - shift @ w
+        return rounded(objective, found, shift)
 
     def decision_function(self, X: Any) -> Any:
         """The scores of the rows of `X`: a vector for two classes, or else a column for each.
@@ -253,8 +265,8 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             )
 
     def _scores(self, x: Array) -> Array:
-        w, b = self.coef_.T.astype(x.dtype), self.intercept_.astype(x.dtype)
-        return x @ w + b if len(b) > 1 else x @ w[:, 0] + b[0]
+        wide = x.astype(np.float64) if self._needs_float64 else x
+        return scores_of(wide, np.vstack((self.coef_.T, self.intercept_))).astype(x.dtype)
 
     def _codes(self, x: Array) -> Array:
         """Each row's class, evaluated now: no label could stand for a row that has none."""

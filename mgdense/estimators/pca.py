@@ -7,23 +7,31 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.linalg
-from sklearn import decomposition
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
 
 from mgdense.array import Array
 from mgdense.callers import warn
 from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
-from mgdense.estimators.base import Estimator, Transformer, checked_statistics, weighted_mean
+from mgdense.estimators.base import (
+    Estimator,
+    Transformer,
+    centre_of,
+    checked_statistics,
+    weighted_mean,
+)
 from mgdense.functions import gram, squared_norm
 from mgdense.linalg import krylov
-from mgdense.linalg.factorizations import leading_signs, small_svd
-from mgdense.linalg.inputs import streamed
+from mgdense.linalg.factorizations import leading_signs, refuse_hidden_values, small_svd
+from mgdense.linalg.inputs import stored, streamed
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, reduced
 
 # Above this share of the largest, a float64 Gram matrix gives a variance to float32's precision.
 _LEAST_SHARE = 1e-8
+# Below this share, the variance that is left would be lost in the error of that which is kept.
+_LEAST_REST = 1e-2
 
 
 class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ignore[misc]
@@ -74,32 +82,33 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         with self._fitting(X) as x:
             self._check(x)
             method = self._iterated if min(x.shape) > MOST_COLUMNS else self._factored
-            mean, s, components, total = method(x)
-        variance, shares, kept = s**2 / (len(x) - 1), s**2 / (total or 1), len(components)
-        self.n_samples_, self.n_components_ = len(x), kept
+            mean, s, components, rest = method(x)
+            variance = s**2 / (len(x) - 1)
+            self.explained_variance_ = stored(variance, x.dtype, "variance")
+        self.n_samples_, self.n_components_ = len(x), len(s)
         self.mean_, self.components_ = mean.astype(x.dtype), components.astype(x.dtype)
-        self.singular_values_ = s[:kept].astype(x.dtype)
-        self.explained_variance_ = variance[:kept].astype(x.dtype)
-        self.explained_variance_ratio_ = shares[:kept].astype(x.dtype)
-        rest = (s[kept:] ** 2).sum() if len(s) == min(x.shape) else max(total - (s**2).sum(), 0)
-        self.noise_variance_ = float(rest / (len(x) - 1) / max(min(x.shape) - kept, 1))
+        self.singular_values_ = s.astype(x.dtype)
+        self.explained_variance_ratio_ = (s**2 / ((s**2).sum() + rest or 1)).astype(x.dtype)
+        self.noise_variance_ = float(rest / (len(x) - 1) / max(min(x.shape) - len(s), 1))
         return self
 
     def _factored(self, x: Array) -> tuple[Small, Small, Small, float]:
-        """The mean, leading singular values, the components, and the sum of all values' squares."""
-        (mean,) = checked_statistics(x, weighted_mean(x, None))
+        """The mean, the singular values and components that are kept, and the others' squares."""
+        (mean,) = checked_statistics(x, centre_of(x, None))
         centred, tall = x - mean, len(x) >= x.shape[1]
-        s, vt, total = self._spectrum(centred if tall else centred.T, x.dtype)
-        kept = self._count(s**2 / (total or 1))
+        s, vt, rest = self._spectrum(centred if tall else centred.T, x.dtype)
+        kept = self._count(s**2 / ((s**2).sum() + rest or 1))
+        if not tall:
+            refuse_hidden_values(centred, s[:kept])
         components = vt[:kept] if tall else _orthonormal((vt[:kept] @ centred).compute())
-        return mean, s, components, total
+        return mean, s[:kept], components, rest + (s[kept:] ** 2).sum()
 
     def _iterated(self, x: Array) -> tuple[Small, Small, Small, float]:
         """The same where both sides are long."""
         count = krylov.checked_count(x, self.n_components, "PCA", "n_components")
         krylov.check_options(self.tol, None, 0)
         wide = (x := streamed(x)).astype(np.float64)
-        mean, variances = checked_statistics(x, wide.mean(axis=0), wide.var(axis=0))
+        mean, variances = checked_statistics(x, centre_of(x, None), wide.var(axis=0))
         # In two parts, so that float32 data keeps its fast products and loses none of the mean.
         centred = x - (rounded := mean.astype(x.dtype))
         if x.dtype != mean.dtype:
@@ -108,21 +117,27 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         if not found.converged:
             warn(f"{found.shortfall('PCA')}; raise tol", ConvergenceWarning)
         rows = found.right.T.compute()
-        return mean, found.values, rows * leading_signs(rows)[:, None], variances.sum() * len(x)
+        total = variances.sum() * len(x)
+        if (rest := total - (found.values**2).sum()) < _LEAST_REST * total:
+            residual = wide - mean
+            for _ in range(2):  # the second round removes the first one's rounding
+                residual = residual - (residual @ rows.T).persist() @ rows
+            rest = float(squared_norm(residual))
+        return mean, found.values, rows * leading_signs(rows)[:, None], rest
 
     def _spectrum(self, tall: Array, precision: Any) -> tuple[Small, Small, float]:
-        """Enough leading singular values and right vectors, and the sum of all values' squares."""
+        """Enough leading singular values and right vectors, and the sum of the others' squares."""
         width, wanted = tall.shape[1], self.n_components or 0
         if precision == np.float32 and 1 <= wanted < width:
             squares = gram(tall).compute()
             values, vectors = scipy.linalg.eigh(
                 squares, subset_by_index=(width - int(wanted), width - 1)
             )
-            if min(values[0], squares.trace() - values.sum()) > _LEAST_SHARE * values[-1]:
+            if min(values[0], rest := squares.trace() - values.sum()) > _LEAST_SHARE * values[-1]:
                 vt = vectors.T[::-1]
-                return np.sqrt(values[::-1]), vt * leading_signs(vt)[:, None], squares.trace()
+                return np.sqrt(values[::-1]), vt * leading_signs(vt)[:, None], rest
         _, s, vt = small_svd(reduced(tall, None, precision)[0])
-        return s, vt, (s**2).sum()
+        return s, vt, 0.0
 
     def transform(self, X: Any) -> Any:
         """Each row of `X`, centred and projected on the components.
@@ -148,8 +163,28 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
 
         return self._inverted(restored, X, getattr(self, "n_components_", 0))
 
-    get_covariance = decomposition.PCA.get_covariance
-    get_precision = decomposition.PCA.get_precision
+    def get_covariance(self) -> Small:
+        """The covariance of X's columns under the probabilistic model, whatever `whiten` is."""
+        return self._covariance_to_the(1)
+
+    def get_precision(self) -> Small:
+        """The inverse of `get_covariance()`."""
+        return self._covariance_to_the(-1)
+
+    def _covariance_to_the(self, power: int) -> Small:
+        check_is_fitted(self)
+        axes, variances = self._model()
+        noise = self.noise_variance_ if len(axes) < axes.shape[1] else None
+        if power < 0 and (noise == 0 or not variances.all()):
+            raise np.linalg.LinAlgError("the covariance is singular; keep fewer components")
+        outside = 0 if noise is None else noise**power
+        matrix = axes.T * (variances**power - outside) @ axes + outside * np.eye(axes.shape[1])
+        return np.asarray(matrix, self.components_.dtype)
+
+    def _model(self) -> tuple[Small, Small]:
+        """The components and the variances along them, in float64."""
+        variances = self.singular_values_.astype(np.float64) ** 2 / (self.n_samples_ - 1)
+        return self.components_.astype(np.float64), np.maximum(variances, self.noise_variance_)
 
     def score_samples(self, X: Any) -> Any:
         """The log-likelihood of each row of `X` under the probabilistic model.
@@ -169,12 +204,8 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
 
     def _likelihoods(self, x: Array) -> Array:
         """In float64, from projections and the residual: the precision matrix would cancel."""
-        axes, variances = (
-            v.astype(np.float64) for v in (self.components_, self.explained_variance_)
-        )
+        axes, variances = self._model()
         noise, rest = self.noise_variance_, x.shape[1] - len(axes)
-        # With `whiten`, this follows scikit-learn's `get_covariance`.
-        variances = noise + np.maximum(variances - noise, 0) * (variances if self.whiten else 1)
         centred = x - self.mean_.astype(np.float64)
         along = centred @ axes.T
         total: Array = (along**2 / variances).sum(axis=1) + np.log(2 * np.pi * variances).sum()
@@ -184,8 +215,13 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         return (total / -2).astype(x.dtype)
 
     def _spread(self) -> Any:
-        floor = np.finfo(self.explained_variance_.dtype).eps
-        return np.maximum(np.sqrt(self.explained_variance_), floor) if self.whiten else 1
+        if not self.whiten:
+            return 1
+        # Whitening must not blow up a component that holds only its columns' rounding.
+        axes, variances = self._model()
+        sizes = np.abs(self.mean_) + np.sqrt(variances @ axes**2)
+        spread = np.maximum(np.sqrt(variances), np.abs(axes) @ sizes * np.finfo(np.float64).eps)
+        return np.where(spread > 0, spread, 1)
 
     def _check(self, x: Array) -> None:
         if len(x) < 2:

@@ -12,13 +12,14 @@ import scipy.stats
 
 from mgdense.array import Array
 from mgdense.context import DeviceChoice
+from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import Moments, SkipsNan, refuse_infinite, row_weights
 from mgdense.estimators.missing import present_moments
 from mgdense.functions import compute
-from mgdense.linalg.inputs import resident
+from mgdense.linalg.inputs import resident, stored
 from mgdense.linalg.triangle import Small
 
-_ROUNDING = 10 * np.finfo(np.float64).eps
+_ROUNDING, _TINY = 10 * np.finfo(np.float64).eps, np.finfo(np.float64).tiny
 
 
 class _Centring(SkipsNan):
@@ -38,7 +39,12 @@ class _Centring(SkipsNan):
         def scaled(x: Array) -> Array:
             z = x.with_columns(None)  # as for NumPy, or a pipeline's next step would ask for names
             if (centre := self._centre()) is not None:
-                z -= np.asarray(centre, x.dtype)
+                z -= (rounded := np.asarray(centre, x.dtype))
+                # float32 may not hold the centre of values that lie far from the origin.
+                if (
+                    np.abs(centre - rounded) > 1e-6 * (0 if self.scale_ is None else self.scale_)
+                ).any():
+                    z -= np.asarray(centre - rounded, x.dtype)
             if self.scale_ is not None:
                 z /= np.asarray(self.scale_, x.dtype)
             return z
@@ -98,11 +104,16 @@ class StandardScaler(_Centring):
 
     def _with_rows(self, X: Any, sample_weight: Any, seen: Any) -> Self:
         with self._fitting(X, sample_weight, reset=seen is None) as x:
-            (mean, variance), count = present_moments(x, row_weights(x, sample_weight))
+            (mean, variance), count = present_moments(x, weights := row_weights(x, sample_weight))
             # The mean of equal values, added up and divided, may miss them by a rounding.
             if (variance <= (_ROUNDING * count * mean) ** 2).any():
                 least, most = compute(np.nanmin(x, axis=0), np.nanmax(x, axis=0))
                 mean[least == most], variance[least == most] = least[least == most], 0
+                if weights is None and (is_lost := (least < most) & (variance < _TINY)).any():
+                    raise InvalidDataError(
+                        f"the values of column {is_lost.argmax()} are too small to square in "
+                        "float64; scale them up"
+                    )
         if seen is not None:
             mean, variance = _pooled(self._moments, seen, Moments(mean, variance), count)
             count = seen + count
@@ -110,9 +121,7 @@ class StandardScaler(_Centring):
         self.n_samples_seen_ = count if np.ptp(count) else np.ravel(count)[0].item()
         self.mean_ = mean if self.with_mean or self.with_std else None
         self.var_ = variance if self.with_std else None
-        deviation = np.sqrt(variance)
-        scale = np.where(deviation <= _ROUNDING * np.abs(mean), 1.0, deviation)
-        self.scale_ = scale if self.with_std else None
+        self.scale_ = _nonzero(np.sqrt(variance), mean) if self.with_std else None
         return self
 
     def _centre(self) -> Small | None:
@@ -127,9 +136,9 @@ def _pooled(old: Moments, seen: Any, new: Moments, count: Any) -> Moments:
     return Moments(old.mean + share * shift, variance)
 
 
-def _nonzero(widths: Small) -> Small:
-    """A constant column is not scaled."""
-    return np.where(widths < 10 * np.finfo(widths.dtype).eps, 1, widths)
+def _nonzero(widths: Small, values: Small) -> Small:
+    """A column is not scaled if its width is no more than float64's rounding of its values."""
+    return np.where(widths <= _ROUNDING * np.abs(values, dtype=np.float64), 1, widths)
 
 
 def _checked_range(name: str, ends: Any, least: float, most: float) -> tuple[float, float]:
@@ -176,7 +185,7 @@ class RobustScaler(_Centring):
         with self._fitting(X) as given:
             refuse_infinite(x := resident(given))
             ((median, low, high),) = compute(np.nanpercentile(x, [50, *ends], axis=0))
-        scale = _nonzero(high - low)
+        scale = _nonzero(high - low, median)
         if self.unit_variance:
             scale = scale / np.diff(scipy.stats.norm.ppf(np.divide(ends, 100)))
         self.center_ = median.astype(x.dtype) if self.with_centering else None
@@ -229,10 +238,14 @@ class MinMaxScaler(SkipsNan):
             least, most = compute(np.nanmin(x, axis=0), np.nanmax(x, axis=0))
             if np.isinf([least, most]).any():
                 refuse_infinite(x)
-        self.data_min_: Small = np.fmin(least, self.data_min_) if seen else least
-        self.data_max_: Small = np.fmax(most, self.data_max_) if seen else most
-        self.data_range_, self.n_samples_seen_ = self.data_max_ - self.data_min_, seen + len(x)
-        self.scale_ = (high - low) / _nonzero(self.data_range_)
+            if seen:
+                least, most = np.fmin(least, self.data_min_), np.fmax(most, self.data_max_)
+            widths = stored(most.astype(np.float64) - least, least.dtype, "column's range")
+            scale = (high - low) / _nonzero(widths, least).astype(np.float64)
+            self.scale_ = stored(scale, least.dtype, "column's scale")
+        self.data_min_: Small = least
+        self.data_max_: Small = most
+        self.data_range_, self.n_samples_seen_ = widths, seen + len(x)
         self.min_ = low - self.data_min_ * self.scale_
         return self
 

@@ -15,7 +15,7 @@ from mgdense.backends.cpu.products import blas_threads
 from mgdense.context import Context
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import DType
-from mgdense.functions import compute
+from mgdense.functions import compute, concatenate
 from mgdense.handle import eagerly
 from mgdense.linalg.triangle import Small
 
@@ -86,6 +86,15 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
             break
     assert coefficients is not None
     return Extension(block, rounded, coefficients)
+
+
+def completed(basis: Array, width: int) -> Array:
+    """Orthonormal float64 columns, with random ones added until they are so many."""
+    if basis.shape[1] == width:
+        return basis
+    basis = basis.persist()
+    noise = Context.of(basis).random((len(basis), width - basis.shape[1]), seed=_SEED, parts=1)
+    return concatenate([basis, next_block([basis], noise, basis.dtype, 1).block], axis=1)
 
 
 def _composed(latest: Small, earlier: Small | None) -> Small:

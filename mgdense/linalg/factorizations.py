@@ -11,8 +11,8 @@ import scipy.linalg
 from mgdense.array import Array
 from mgdense.callers import warn
 from mgdense.context import Context
-from mgdense.errors import ShapeError
-from mgdense.functions import concatenate
+from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.functions import concatenate, nrm2
 from mgdense.linalg import krylov
 from mgdense.linalg.inputs import real_matrix, replicated, require_finite, streamed
 from mgdense.linalg.triangle import (
@@ -29,6 +29,7 @@ _EPS = np.finfo(np.float64).eps
 _ONE_PRODUCT_CONDITION = {np.dtype(np.float32): 1e7, np.dtype(np.float64): 16.0}
 _OWN_TYPE_CONDITION = 4.0
 _TIE = 1e-4
+_LEAST_WIDE_SHARE = 1e-12
 _MOST_ROUNDS = 4
 _SEED = 0x5EED_F111  # unlike one that the data came from
 
@@ -92,6 +93,8 @@ def svd(
         x = x.T
     basis, to_q, r = _orthonormal_form(x, reduced(x, None, x.dtype)[0])
     u, s, vt = small_svd(r)
+    if fat and s.size:
+        refuse_hidden_values(x.T, s[:k])
     long, short = _product(basis, to_q @ u[:, :k], x), replicated(x, vt[:k])
     values = replicated(x, s[:k])
     return (short.T, values, long.T) if fat else (long, values, short)
@@ -115,9 +118,33 @@ def _truncated(
 
 
 def small_svd(r: Small) -> tuple[Small, Small, Small]:
-    u, s, vt = np.linalg.svd(r)
+    u, s, vt = _graded_svd(r)
     signs = leading_signs(vt)
     return u * signs, s, vt * signs[:, None]
+
+
+def _graded_svd(r: Small) -> tuple[Small, Small, Small]:
+    """LAPACK's errors are in proportion to the largest value, which one column's units may set."""
+    u, s, vt = np.linalg.svd(r)
+    norms, large = column_norms(r)[r.any(axis=0)], int((s > 1e-6 * s.max(initial=0)).sum())
+    if large and s[-1] < 1e-10 * s[0] and norms.min() < 1e-6 * s[0]:
+        inner_u, s[large:], inner_vt = _graded_svd(u[:, large:].T @ (r @ vt[large:].T))
+        u[:, large:], vt[large:] = u[:, large:] @ inner_u, inner_vt @ vt[large:]
+        # The small vectors' tiny entries in the large columns are needed to all digits too.
+        vt[large:] -= (vt[large:] @ r.T @ u[:, :large] / s[:large]) @ vt[:large]
+    return u, s, vt
+
+
+def refuse_hidden_values(x: Array, s: Small) -> None:
+    """For the leading values of a wide matrix, whose factor R mixes its columns."""
+    if s[-1] < _LEAST_WIDE_SHARE * s[0]:
+        norms = nrm2(x, axis=0).compute()
+        if (usual := np.median(norms[norms > 0])) < _LEAST_WIDE_SHARE * norms.max():
+            raise InvalidDataError(
+                f"column {norms.argmax()} has a norm of {norms.max():.2g}, and most have about "
+                f"{usual:.2g}. In a matrix that is wider than tall, its rounding would hide the "
+                "other values; scale that column down, or leave it out"
+            )
 
 
 def leading_signs(rows: Any) -> Small:

@@ -71,3 +71,16 @@ def require_finite(x: Array, name: str) -> None:
             f"{name} holds {report.nan} NaN and {report.posinf + report.neginf} infinite values, "
             f"the first at row {place}; mg.drop_nonfinite drops such rows"
         )
+
+
+def stored(values: Any, dtype: Any, what: str) -> Any:
+    """A solver's float64 results in the data's type, which must be able to hold them."""
+    with np.errstate(over="ignore"):
+        rounded = np.asarray(values).astype(dtype)
+    if (is_lost := np.isinf(rounded)).any():
+        wider = "" if dtype == np.float64 else "use float64, or "
+        raise InvalidDataError(
+            f"one {what} is {np.asarray(values)[is_lost][0]:.3g}, which {np.dtype(dtype)} cannot "
+            f"hold; {wider}change the data's units"
+        )
+    return rounded

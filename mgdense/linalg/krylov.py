@@ -18,7 +18,8 @@ from mgdense.array import Array
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.functions import nrm_max
-from mgdense.linalg.bases import Extension, client_algebra, combination, next_block
+from mgdense.linalg.bases import Extension, client_algebra, combination, completed, next_block
+from mgdense.linalg.deflation import Deflated, whole
 from mgdense.linalg.inputs import require_finite
 from mgdense.linalg.triangle import MOST_COLUMNS, Small
 from mgdense.progress import step_counter
@@ -29,6 +30,9 @@ _TOLERANCE = {np.dtype(np.float32): 2e-4, np.dtype(np.float64): 1e-8}
 # A value this small beside the largest may be the products' own rounding.
 _ROUNDING = {np.dtype(np.float32): 5e-7, np.dtype(np.float64): 1e-13}
 _CLIENT_ROUNDING = 1e-14
+# Above this share of the largest, that rounding costs a value less than the default tolerance.
+_RESOLVED = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
+_LOCKED = 1e-4
 # Above this share of the largest, squares give singular values to the data's precision.
 _LEAST_SHARE = {np.dtype(np.float32): 1e-8, np.dtype(np.float64): 1e-3}
 _WIDTH_UNIT = 64
@@ -80,11 +84,39 @@ def largest_triplets(
     """See `svd` for the arguments. Both sides must be as long as three blocks are wide."""
     tol = _TOLERANCE[x.dtype] if tol is None else tol
     last = _MOST_PASSES if maxiter is None else maxiter
+    found = _lanczos(x, k, tol, last, seed)
+    if x.dtype == np.float32 and found.values[-1] < _RESOLVED[x.dtype] * found.values[0]:
+        again = _lanczos(x := x.astype(np.float64), k, tol, last, seed)
+        found = again._replace(passes=found.passes + again.passes)
+    # In float64 too, a few columns or rows in other units can hide the values of the rest.
+    rest, latest, values = Deflated(x), found, np.zeros(0)
+    while latest.values[-1] < _RESOLVED[x.dtype] * latest.values[0]:
+        large = latest.values[latest.values > _LOCKED * latest.values[0]]
+        rest, values = rest.without(latest.left[:, : len(large)], large), np.append(values, large)
+        if (size := rest.rounding_size()) > _LOCKED * large[0]:
+            break
+        latest = _lanczos(rest, k - len(values), tol, last, seed, size)
+        # The rest may have a lower rank, and the vectors of its rounding could point anywhere.
+        rank = int((latest.values > _ROUNDING[x.dtype] * size).sum())
+        sides = rest.with_vectors(latest.left[:, :rank], latest.right[:, :rank])
+        left, right = (completed(side, k) for side in sides)
+        passes, converged = found.passes + latest.passes, found.converged and latest.converged
+        worst = max(found.residual, latest.residual)
+        found = Triplets(left, np.append(values, latest.values), right, passes, converged, worst)
+        if not rank:
+            break
+    return found
+
+
+def _lanczos(
+    x: Array | Deflated, k: int, tol: float, last: int, seed: int, reference: float = 0
+) -> Triplets:
+    """The products' rounding is in proportion to the largest value, or to a larger `reference`."""
     # Spare columns widen the gap that sets the rate, and cost little until they fill another tile.
     width = -(-(k + min(max(k // 2, 32), 512)) // _WIDTH_UNIT) * _WIDTH_UNIT
     room = min(_MOST_BLOCKS, min(*x.shape, MOST_COLUMNS) // width - 1)
     bases, checks = _Bases(x, width, seed), _Checks()
-    with step_counter("Factoring", Context.of(x).progress) as bar:
+    with step_counter("Factoring", Context.of(whole(x)).progress) as bar:
         while True:
             bases.extend()
             bar.update()
@@ -95,7 +127,8 @@ def largest_triplets(
             with client_algebra(len(bases.projected)):
                 a, s, b = _leading(bases.projected, count, _LEAST_SHARE[x.dtype])
                 residuals = np.linalg.norm(bases.remainder @ b[-width:, :k], axis=0)
-            allowed = (_within(s[:width], tol) + _rounding(s[:width], _ROUNDING[x.dtype]))[:k]
+            rounding = _rounding(s[:width], _ROUNDING[x.dtype], reference / (bases.unit or 1))
+            allowed = (_within(s[:width], tol) + rounding)[:k]
             if not (missed := residuals > allowed).any() or bases.passes >= last:
                 break
             checks.record(bases.passes, (residuals / allowed).max())
@@ -118,9 +151,9 @@ def _within(s: Small, tol: float) -> Small:
     return allowed
 
 
-def _rounding(s: Small, share: float) -> Small:
+def _rounding(s: Small, share: float, reference: float) -> Small:
     """The residuals that rounding leaves. Above its level, they fall as its square over a value."""
-    level = share * max(s[0], 1)
+    level = share * max(s[0], 1, reference)
     above = share * s + (level / 4) ** 2 / np.maximum(s, level) + _CLIENT_ROUNDING * s[0]
     return np.where(s <= level, level, above)
 
@@ -131,16 +164,18 @@ class _Bases:
     `matrix` is X and its transpose by turns, and the two bases change places with it.
     """
 
-    def __init__(self, x: Array, width: int, seed: int) -> None:
-        self._flipped = len(x) < x.shape[1]
+    def __init__(self, x: Array | Deflated, width: int, seed: int) -> None:
+        self._flipped = x.shape[0] < x.shape[1]
         self._matrix = x.T if self._flipped else x
         short, self.passes = min(x.shape), 1
-        start = Context.of(x).random((short, width), seed=_SEED + int(seed), partition="replicated")
+        start = Context.of(whole(x)).random(
+            (short, width), seed=_SEED + int(seed), partition="replicated"
+        )
         product = (self._matrix @ (start / math.sqrt(short)).astype(x.dtype).persist()).persist()
         # In this unit the largest singular value is at least about 1, and no square overflows.
         self.unit = float(nrm_max(product))
         if not math.isfinite(self.unit):
-            require_finite(x, "X")
+            require_finite(whole(x), "X")
             raise InvalidDataError(f"X's values are too large to add up in {x.dtype}; scale them")
         # The random block holds next to nothing of the answer, so it joins no basis.
         self._source: list[Array] = []

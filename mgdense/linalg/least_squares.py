@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from mgdense.array import Array
 from mgdense.functions import compute, nrm2
 from mgdense.linalg.factorizations import qr
-from mgdense.linalg.inputs import beside_rows, real_matrix, replicated, require_finite
+from mgdense.linalg.inputs import beside_rows, real_matrix, replicated, require_finite, stored
 from mgdense.linalg.triangle import (
     Small,
     check_size,
@@ -67,7 +67,7 @@ def lstsq(X: Array, y: Any, *, rcond: float | None = None) -> LstsqResult:
     dtype = np.result_type(x.dtype, b.dtype if b.dtype.kind == "f" else x.dtype)
     wide, sides = x.astype(np.float64), (b if b.ndim == 2 else b[:, None]).astype(np.float64)
     found, rank, r = solve(wide, sides, dtype, default_rcond(x.shape, x.dtype), rcond=rcond)
-    found = found.astype(dtype).astype(np.float64)
+    found = stored(found, dtype, "coefficient").astype(np.float64)
     residual = sides - wide @ found
     norms = (nrm2(residual[:, 0]) if b.ndim == 1 else nrm2(residual, axis=0)).compute()
     if dtype == np.float64 and rank == x.shape[1] > 0 and condition(r) < _MOST_REFINED_CONDITION:

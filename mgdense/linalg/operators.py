@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,8 +73,9 @@ def cg(
 
     `A` is an Array, or whatever SciPy takes for an operator. So is the preconditioner `M`, which
     approximates the inverse of A; a vector stands for a diagonal matrix. `x0` is the start, or else
-    zero. It has converged if the true residual's norm is at most `rtol` times that of `b`, or
-    `atol`. `maxiter` bounds the steps, at ten times the size by default.
+    zero. It has converged if the residual of the `x` that it returns is at most `rtol` times `b`
+    in norm, also with A scaled to a diagonal of ones, or at most `atol`. `maxiter` bounds
+    the steps, at ten times the size by default.
 
     It runs at the call. Each step is one pass over A and one over M, and a lazy matrix is made
     again in each, never stored.
@@ -99,28 +99,59 @@ def cg(
         unwrapped(arrays)  # refuses arrays of different contexts
     target, start = _vector(b, "b", shape), None if x0 is None else _vector(x0, "x0", shape)
     matrix, inverse = _operator(A, "A"), None if M is None else _operator(M, "M")
-    size = scipy.linalg.norm(target) or 1.0
-    x, residual, steps = np.zeros_like(target), target / size, 0
+    # A power of two keeps the vectors in range, and changes no rounding.
+    size = np.ldexp(1.0, np.frexp(np.abs(target).max(initial=0))[1] - 1)
+    target, units = target / size, _units(A)
+    dtype = np.float32 if matrix.dtype == np.float32 else np.float64
+
+    def as_returned(x: Small) -> tuple[Small, Small]:
+        """`x` as its type will hold it, and the residual of that."""
+        with np.errstate(all="ignore"):
+            x = (x * size).astype(dtype).astype(np.float64) / size
+            return x, target - matrix @ x if np.isfinite(x).all() else np.full(len(x), np.inf)
+
+    def excess(residual: Small) -> float:
+        """The factor by which the residual is too large."""
+        shares = [_ratio(_norm(residual / u), rtol * _norm(target / u)) for u in (1, units)]
+        return min(max(shares), _ratio(_norm(residual), atol / size))
+
+    x, residual, steps = np.zeros_like(target), target, 0
     if start is not None and target.any():
-        x, residual = start / size, residual - matrix @ (start / size)
-    most, goal = 10 * shape[0] if maxiter is None else maxiter, max(rtol, atol / size)
+        x, residual = as_returned(start / size)
+    most, scale = 10 * shape[0] if maxiter is None else maxiter, np.ones_like(units)
     # The recurrence drifts from the true residual, so it starts again for as long as that helps.
     with step_counter("Solving", any(Context.of(v).progress for v in arrays)) as bar:
-        while (left := np.linalg.norm(residual)) > goal and steps < most:
-            change, taken = _descend(
-                matrix, inverse, residual, goal / left, most - steps, bar.update
-            )
-            after = target / size - matrix @ (x + change)
-            if (remaining := np.linalg.norm(after)) < left or not steps:
-                x, residual = x + change, after
-            steps += taken
-            if not remaining < left / 2:
+        while (left := excess(residual)) > 1 and steps < most:
+            goal = min(1 / left, 0.25) if steps else 1 / left
+            change, taken = _descend(matrix, inverse, residual, scale, goal, most - steps, bar)
+            trial, after = as_returned(x + change)
+            progress = _ratio(_norm(after / units), _norm(residual / units)) if steps else 0
+            if progress < 1 or excess(after) < left:
+                x, residual = trial, after
+            steps, scale = steps + taken, units
+            if not (taken and progress < 0.5 and np.isfinite(residual).all()):
                 break
-    left, dtype = np.linalg.norm(residual), np.float32 if matrix.dtype == np.float32 else np.float64
     found: Any = (x * size).astype(dtype)
     if arrays:
         found = Context.of(arrays[0]).asarray(found, partition="replicated")
-    return CgResult(found, bool(left <= goal), steps, float(left * size))
+    return CgResult(found, excess(residual) <= 1, steps, _norm(residual) * float(size))
+
+
+def _norm(vector: Small) -> float:
+    return float(scipy.linalg.norm(vector, check_finite=False))
+
+
+def _ratio(size: float, limit: float) -> float:
+    return 0.0 if size == 0 else size / limit if limit and size < np.inf else np.inf
+
+
+def _units(matrix: Any) -> Small:
+    """The roots of the diagonal, which carry the unknowns' units. An operator shows none."""
+    if hasattr(matrix, "matvec"):
+        return np.ones(matrix.shape[0])
+    diagonal: Any = matrix.diagonal() if scipy.sparse.issparse(matrix) else np.diag(matrix)
+    diagonal = np.asarray(diagonal, np.float64)
+    return np.sqrt(np.where(diagonal > 0, diagonal, 1))
 
 
 def _shape(matrix: Any) -> tuple[int, ...]:
@@ -163,18 +194,29 @@ def _operator(matrix: Any, name: str) -> scipy.sparse.linalg.LinearOperator:
 
 
 def _descend(
-    matrix: Any, inverse: Any, b: Small, rtol: float, most: int, on_step: Callable[[], Any]
+    matrix: Any, inverse: Any, b: Small, scale: Small, rtol: float, most: int, bar: Any
 ) -> tuple[Small, int]:
-    """SciPy's last iterate, or the last one before a division by zero, and the steps to it."""
+    """SciPy's last iterate, or the last one before a division by zero, and the steps to it.
+
+    It works on the matrix with its rows and columns divided by `scale`.
+    """
     last, steps = np.zeros_like(b), 0
+
+    def scaled(operator: Any, by: Small) -> Any:
+        return scipy.sparse.linalg.LinearOperator(
+            operator.shape, lambda v: by * (operator @ (by * v)), dtype=np.float64
+        )
 
     def record(x: Small) -> None:
         nonlocal steps
         if not np.isfinite(x).all():  # an operator gave NaN, which no later step can mend
             raise FloatingPointError
-        last[:], steps = x, steps + 1
-        on_step()
+        last[:], steps = x / scale, steps + 1
+        bar.update()
 
+    matrix, inverse = scaled(matrix, 1 / scale), inverse and scaled(inverse, scale)
     with contextlib.suppress(FloatingPointError), np.errstate(divide="raise", invalid="raise"):
-        scipy.sparse.linalg.cg(matrix, b, rtol=rtol, maxiter=most, M=inverse, callback=record)
+        scipy.sparse.linalg.cg(
+            matrix, b / scale, rtol=rtol, maxiter=most, M=inverse, callback=record
+        )
     return last, steps

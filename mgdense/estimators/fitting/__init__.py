@@ -1,0 +1,1 @@
+"""The logistic fit's objective and optimizers."""

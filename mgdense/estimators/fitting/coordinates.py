@@ -1,0 +1,165 @@
+"""Coordinates in which the loss is nearly round, so that L-BFGS needs few passes.
+
+A gradient in them measures the distance to the optimum only while the loss is indeed round. An
+outlier, or two columns that nearly coincide, can hide a direction, so a sample of rows checks it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.spatial
+
+from mgdense.array import Array
+from mgdense.estimators.base import Moments
+from mgdense.estimators.fitting.curvature import row_curvatures
+from mgdense.estimators.fitting.log_loss import sums_over_rows
+from mgdense.estimators.fitting.objective import Objective
+from mgdense.functions import compute, gram
+from mgdense.linalg.triangle import Small
+
+_MOST_WHITENED_COLUMNS = 1024
+_SAMPLED_ROWS_PER_COLUMN = 64
+_FAR = 100
+_SHRINKAGE = 1e-4  # above the rounding of float32 correlations
+_OUTLYING = 64  # the square of a standardized value
+_LEAST_RATIO = 1 / 16  # of a variance that is found to the one that was assumed
+_SKETCH_ROWS = 16
+
+
+def far_means(x: Array, moments: Moments) -> tuple[Small, Moments]:
+    """The means that dwarf their columns' spread, 0 for the rest, and the moments without them.
+
+    Left in X, they would cancel against the intercept and take the gradient's digits with them.
+    """
+    mean, variance = moments
+    if x.dtype == np.float64 and not variance.all():  # the mean may miss a constant by a rounding
+        first = x[0].compute()
+        mean = np.where((variance == 0) & np.isclose(first, mean, 1e-12, 0), first, mean)
+    shift = np.where(np.abs(mean) > _FAR * np.sqrt(variance), mean, 0).astype(x.dtype)
+    return shift, Moments(mean - shift, variance)
+
+
+class Coordinates:
+    """The coefficients of centred columns of variance 1 and, where possible, no correlation."""
+
+    def __init__(self, objective: Objective, moments: Moments) -> None:
+        self._objective, shares, x = objective, objective.shares, objective.loss.x
+        self._centre = moments.mean * objective.can_centre
+        squares = np.append(moments.variance + (moments.mean - self._centre) ** 2, 1)[:, None]
+        # The loss curves by up to a quarter of a column's mean square, and less for a rare class.
+        balance = np.array([4 * shares.prod()]) if len(shares) == 2 else len(shares) * shares
+        self._balance = np.where(balance > 0, balance, 1)
+        penalty, self._level = 4 * objective.l2 / self._balance.mean(), self._balance.mean()
+        self.scale = _root(squares * self._balance / self._level + penalty)
+
+        self._unit = _root(squares + penalty)[:-1, 0]
+        self._shares = squares[:-1, 0] / self._unit**2  # the penalty has the rest
+        self._sample = objective.loss.sample(max(1, len(x) // _sample_size(objective)))
+        centred = self._sample.x - self._centre.astype(x.dtype)
+        self._columns = (centred / self._unit).astype(x.dtype)
+        self._inverse: Small | None = None
+        self.are_round = self._decorrelate() and objective.can_centre == objective.has_intercept
+
+    def model(self, point: Small) -> Small:
+        model = self._mixed(self._inverse, point) / self.scale
+        model[-1] -= self._centre @ model[:-1]
+        return self._objective.balanced(model)
+
+    def point(self, model: Small) -> Small:
+        point: Small = np.vstack((model[:-1], model[-1] + self._centre @ model[:-1])) * self.scale
+        if self._inverse is not None:
+            point[:-1] = scipy.linalg.solve_triangular(self._inverse, point[:-1])
+        return point
+
+    def gradient(self, by_model: Small) -> Small:
+        by_model = self._objective.balanced(by_model)
+        scaled = (by_model - np.outer(np.append(self._centre, 0), by_model[-1])) / self.scale
+        return self._mixed(None if self._inverse is None else self._inverse.T, scaled)
+
+    def gradient_units(self, model: Small | None = None) -> Small | None:
+        """For each class, the gradient whose relative Newton decrement is 1, near `model`.
+
+        None if the rows that give a column its variance no longer give it curvature.
+        """
+        if model is None:
+            return np.asarray(np.sqrt(self._level * self._balance))
+        sample, u = self._sample, self._columns
+        h = sample.weighted(row_curvatures(sample.scores(model))).persist()
+        firsts, seconds = sums_over_rows(u, h, (u * u).T @ h)
+        with np.errstate(all="ignore"):
+            centres = firsts[:-1] / firsts[-1] * self._objective.can_centre
+            variances = seconds.reshape(centres.shape) / firsts[-1] - centres**2
+            level, l2 = firsts[-1] / len(u), self._objective.l2[:-1] / self._unit[:, None] ** 2
+            found, assumed = level * variances + l2, level * self._shares[:, None] + l2
+        if not ((found >= _LEAST_RATIO * assumed) | (self._shares == 0)[:, None]).all():
+            return None
+        units: Small = np.sqrt(4 * level * self._level)
+        return units
+
+    def _decorrelate(self) -> bool:
+        """Returns whether the sample shows no outlier and no columns that nearly coincide."""
+        u, weights = self._columns, self._sample.weights
+        rows: Any = u if weights is None else u * np.sqrt(weights)[:, None]
+        is_narrow = u.shape[1] <= _MOST_WHITENED_COLUMNS
+        squares = rows * rows
+        more = (
+            (gram(rows, precision="auto"),) if is_narrow else (_sketch(rows), squares.sum(axis=0))
+        )
+        usual, products, *sums = compute(np.minimum(squares, _OUTLYING).sum(axis=0), *more)
+        if not np.isfinite(totals := np.diag(products) if is_narrow else sums[0]).all():
+            return False
+        is_even = (usual / len(u) + (1 - self._shares) >= _LEAST_RATIO).all()
+        weight = np.sqrt(self._shares / np.where(totals > 0, totals, np.inf))
+        if not is_narrow:
+            return bool(is_even) and not _have_twins(products * weight, self._shares)
+        correlations = products * np.outer(weight, (1 - _SHRINKAGE) * weight)
+        np.fill_diagonal(correlations, 1)
+        factor, failed = scipy.linalg.lapack.dpotrf(correlations.T, overwrite_a=True)
+        if failed:
+            return False
+        inverse = scipy.linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
+        if not self._objective.l1.any():  # that needs each coefficient to keep an axis of its own
+            self._inverse = inverse
+        return bool(is_even) and _squared_norm(inverse) < 1 / (2 * _SHRINKAGE)
+
+    @staticmethod
+    def _mixed(matrix: Small | None, values: Small) -> Small:
+        return values if matrix is None else np.vstack((matrix @ values[:-1], values[-1]))
+
+
+def _root(squares: Small) -> Small:
+    return np.sqrt(np.where(squares > 0, squares, 1))
+
+
+def _sample_size(objective: Objective) -> int:
+    rows, columns = objective.loss.x.shape
+    whitened = columns if columns <= _MOST_WHITENED_COLUMNS else 0
+    needed = _SAMPLED_ROWS_PER_COLUMN * max(whitened, objective.loss.width)
+    return max(needed, min(max(rows // 16, 2048), 16384))
+
+
+def _squared_norm(matrix: Small) -> float:
+    """By a few steps of power iteration."""
+    v = np.random.default_rng(0).standard_normal(len(matrix))
+    for _ in range(4):
+        v = matrix @ (matrix.T @ (v / np.linalg.norm(v)))
+    return float(np.linalg.norm(v))
+
+
+def _sketch(rows: Array) -> Array:
+    """Random sums of the rows, which roughly keep the distances between columns."""
+    signs = np.random.default_rng(0).standard_normal((_SKETCH_ROWS, len(rows)), np.float32)
+    sums: Array = (signs / np.sqrt(_SKETCH_ROWS)).astype(rows.dtype) @ rows
+    return sums
+
+
+def _have_twins(sketch: Small, shares: Small) -> bool:
+    """Whether two columns nearly coincide, with too little penalty to tell them apart."""
+    points = sketch[:, shares > 1 - _SHRINKAGE].T
+    points = points * np.sign(points[:, :1])
+    reach = np.sqrt(2 * _SHRINKAGE)
+    distances = scipy.spatial.KDTree(points).query(points, 2, distance_upper_bound=reach)[0]
+    return bool(np.isfinite(distances[:, 1]).any())

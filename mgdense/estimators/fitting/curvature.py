@@ -1,0 +1,178 @@
+"""The objective's Hessian at one model, from all rows and in float64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse.linalg
+
+from mgdense.array import Array
+from mgdense.context import Context
+from mgdense.errors import InvalidDataError
+from mgdense.estimators.fitting.log_loss import log_softmax, others, scores_of, sums_over_rows
+from mgdense.estimators.fitting.objective import Objective
+from mgdense.functions import concatenate, gram, sigmoid
+from mgdense.linalg.triangle import Small
+
+_MOST_FACTORED = 2048  # a larger Gram matrix costs more than the passes of conjugate gradients
+_DAMPING = 1e-14  # of the diagonal, for directions that only rounding gives any curvature
+_CG_RTOL, _MOST_CG_STEPS = 1e-3, 300
+_SHRINKAGE = 1e-6
+
+
+def row_curvatures(scores: Array) -> Any:
+    """The loss's second derivative by each score."""
+    if scores.ndim == 1:
+        return sigmoid(scores) * sigmoid(-scores)
+    chances = np.exp(log_softmax(scores))
+    is_likely = chances > 0.75
+    return chances * np.where(is_likely, others(chances, is_likely), 1 - chances)
+
+
+def hessian(objective: Objective, model: Small) -> Hessian:
+    return (_Dense if model.size <= _MOST_FACTORED else _Implicit)(objective, model)
+
+
+class Hessian:
+    """For the columns of X less `centre`, their mean as the curvature weights the rows."""
+
+    def __init__(self, objective: Objective, model: Small) -> None:
+        self._objective, self._loss = objective, objective.loss
+        x, scores = self._loss.x, self._loss.scores(model)
+        self._scores = scores.persist() if Context.of(x).can_hold(2 * scores.nbytes) else scores
+        self._h = self._loss.weighted(row_curvatures(self._scores))
+        self._row_totals = self._h if self._h.ndim == 1 else self._h.sum(axis=1)
+        self.centre = np.zeros(x.shape[1])
+        if objective.can_centre:
+            sums = sums_over_rows(x, self._row_totals)[0][:, 0]
+            self.centre = sums[:-1] / (sums[-1] or 1)
+        self._x = x - self.centre
+        self._prepare()
+
+    def times(self, step: Small) -> Small:
+        raise NotImplementedError
+
+    def solve(self, free: Small, target: Small) -> tuple[Small, bool]:
+        """The step in the `free` entries whose product is `target` there, and whether it is."""
+        raise NotImplementedError
+
+    def largest_change(self, step: Small) -> float:
+        """The most that `step` changes any row's log-probability of any class.
+
+        Far below -100 that counts in proportion, since such a probability is 0 either way.
+        """
+        moved = scores_of(self._x, step)
+        if moved.ndim == 1:
+            depth = abs(self._scores)
+        else:
+            logs = log_softmax(self._scores)
+            moved, depth = moved - (np.exp(logs) * moved).sum(axis=1, keepdims=True), -logs
+        changes = abs(moved) / (1 + depth / 100)
+        if (weights := self._loss.weights) is not None:
+            changes = np.where((weights[:, None] if moved.ndim == 2 else weights) > 0, changes, 0)
+        return float(changes.max())
+
+    def _prepare(self) -> None:
+        raise NotImplementedError
+
+    def _gram(self, factors: list[Array]) -> Small:
+        """Of `[x, 1]` times each of the factors, side by side."""
+        parts = [part for f in factors for part in (self._x * f[:, None], f[:, None])]
+        return _finite(gram(concatenate(parts, axis=1)).compute() / len(self._x))
+
+
+class _Dense(Hessian):
+    def _prepare(self) -> None:
+        rows, width = self._x.shape[1] + 1, self._loss.width
+        if width == 1:
+            self._matrix = self._gram([self._h**0.5])
+        else:
+            chances, weights = np.exp(log_softmax(self._scores)), self._loss.weights
+            chances = chances if weights is None else chances * weights[:, None] ** 0.5
+            if Context.of(chances).can_hold(2 * chances.nbytes):
+                chances = chances.persist()
+            blocks = -self._gram([chances[:, k] for k in range(width)])
+            blocks, own = blocks.reshape(width, rows, width, rows), np.arange(width)
+            # A class's own block is minus the sum of its others, in which nothing cancels.
+            blocks[own, :, own] = 0
+            blocks[own, :, own] = -blocks.sum(axis=2)
+            self._matrix = blocks.transpose(1, 0, 3, 2).reshape(rows * width, -1)
+        self._matrix[np.diag_indices(rows * width)] += self._objective.l2.repeat(width)
+
+    def times(self, step: Small) -> Small:
+        product: Small = (self._matrix @ step.ravel()).reshape(step.shape)
+        return product
+
+    def solve(self, free: Small, target: Small) -> tuple[Small, bool]:
+        step: Small = np.zeros(target.shape)
+        places = np.flatnonzero(free)
+        sizes, factor = _scaled_factor(self._matrix[np.ix_(places, places)], _DAMPING)
+        step[free] = scipy.linalg.cho_solve((factor, False), target[free] / sizes) / sizes
+        return step, True
+
+
+class _Implicit(Hessian):
+    """Each product is a pass over X."""
+
+    def _prepare(self) -> None:
+        x, l2 = self._x, self._objective.l2
+        diagonal = _finite(sums_over_rows(x * x, self._h)[0]) / len(x) + l2
+        self._sizes, self._factor = np.sqrt(np.where(diagonal > 0, diagonal, 1)), None
+        if len(diagonal) <= _MOST_FACTORED:  # the classes share their columns' correlations
+            shared = self._gram([self._row_totals**0.5]) / self._loss.width + np.diag(l2[:, 0])
+            self._factor = _scaled_factor(shared, _SHRINKAGE)[1]
+
+    def times(self, step: Small) -> Small:
+        moved = scores_of(self._x, step)
+        if moved.ndim == 1:
+            response = self._h * moved
+        else:
+            chances = np.exp(log_softmax(self._scores))
+            # Measured from a likely class, so that the small chances' share is not rounded away.
+            moved = moved - np.where(chances > 0.75, moved, 0).sum(axis=1, keepdims=True)
+            mean = (chances * moved).sum(axis=1, keepdims=True)
+            response = self._loss.weighted(chances * (moved - mean))
+        product: Small = sums_over_rows(self._x, response)[0] / len(self._x)
+        return product + self._objective.l2 * step
+
+    def solve(self, free: Small, target: Small) -> tuple[Small, bool]:
+        units = free / self._sizes
+
+        def times(v: Small) -> Any:
+            return (units * self.times(units * v.reshape(free.shape))).ravel() + _DAMPING * v
+
+        def decorrelated(v: Small) -> Any:
+            if self._factor is None:
+                return v
+            return (
+                free * scipy.linalg.cho_solve((self._factor, False), v.reshape(free.shape))
+            ).ravel()
+
+        matrix, inverse = (
+            scipy.sparse.linalg.LinearOperator((free.size,) * 2, f, dtype=np.float64)
+            for f in (times, decorrelated)
+        )
+        step, unmet = scipy.sparse.linalg.cg(
+            matrix, (units * target).ravel(), rtol=_CG_RTOL, maxiter=_MOST_CG_STEPS, M=inverse
+        )
+        return units * step.reshape(free.shape), not unmet
+
+
+def _finite(sums: Small) -> Small:
+    if not np.isfinite(sums).all():
+        raise InvalidDataError("X's values are too large to add up in float64; scale them down")
+    return sums
+
+
+def _scaled_factor(matrix: Small, damping: float) -> tuple[Small, Small]:
+    """The roots of the diagonal, and Cholesky's factor of the matrix scaled by them and damped."""
+    sizes = np.sqrt(np.where(np.diag(matrix) > 0, np.diag(matrix), 1))
+    scaled = matrix / sizes / sizes[:, None]
+    while True:
+        np.fill_diagonal(scaled, 1 + damping)
+        factor, failed = scipy.linalg.lapack.dpotrf(scaled)
+        if not failed:
+            return sizes, factor
+        damping *= 10

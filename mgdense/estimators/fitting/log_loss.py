@@ -1,0 +1,115 @@
+"""The logistic loss and its gradient, each evaluation one round trip.
+
+A *model* is a matrix with a row of coefficients for each column of X and a last row of intercepts.
+It has a column for each class, or one column for two classes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from mgdense.array import Array
+from mgdense.estimators.labels import Labels
+from mgdense.functions import compute, sigmoid
+from mgdense.linalg.inputs import resident
+from mgdense.linalg.triangle import Small
+
+
+def log_softmax(scores: Array) -> Any:
+    shifted: Any = scores - scores.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def scores_of(x: Array, model: Small) -> Array:
+    """A vector for two classes, and otherwise a column for each class."""
+    model = model.astype(x.dtype)
+    columns = model if model.shape[1] > 1 else model[:, 0]
+    scores: Array = x @ columns[:-1] + columns[-1]
+    return scores
+
+
+def sums_over_rows(x: Array, values: Array, *more: Array) -> tuple[Any, ...]:
+    """`[x, 1].T @ values` in the shape of a model, and the values of `more` from the same pass."""
+    by_column, total, *rest = compute(x.T @ values, values.sum(axis=0), *more)
+    width = values.shape[1] if values.ndim == 2 else 1
+    return np.append(by_column, total).astype(np.float64).reshape(-1, width), *rest
+
+
+@dataclass(frozen=True, eq=False)
+class LogLoss:
+    """The weighted mean loss of a model."""
+
+    x: Array
+    chosen: Array
+    """For two classes, whether a row has the second. Otherwise a flag for each class."""
+    weights: Array | None
+    """Their mean is 1."""
+    excluded: Array | None = None
+    """In the shape of the scores: the wrong classes that are taken to have no chance."""
+    is_precise: bool = False
+    """Whether a row's error keeps its digits however small it is, which takes more work."""
+
+    @classmethod
+    def of(cls, x: Array, labels: Labels, weights: Array | None) -> Self:
+        chosen = labels.values == labels.codes[1] if len(labels.codes) == 2 else labels.one_hot()
+        if weights is not None:
+            weights = (weights * (len(x) / labels.totals.sum())).astype(x.dtype).persist()
+        return cls(x, chosen, weights)
+
+    @property
+    def width(self) -> int:
+        return self.chosen.shape[1] if self.chosen.ndim == 2 else 1
+
+    def precise(self) -> Self:
+        return replace(self, x=self.x.astype(np.float64), is_precise=True)
+
+    def sample(self, step: int) -> Self:
+        """The loss of every so many rows."""
+        weights = None if self.weights is None else self.weights[::step]
+        return type(self)(resident(self.x[::step]), self.chosen[::step], weights)
+
+    def scores(self, model: Small) -> Any:
+        scores = scores_of(self.x, model)
+        if self.excluded is None:
+            return scores
+        return np.where(self.excluded, np.where(self.chosen, np.inf, -np.inf), scores)
+
+    def without_falling(self, moved: Array) -> Self | None:
+        """Excludes the wrong classes whose odds clearly fall when the scores move by so much."""
+        if self.width == 1:
+            odds: Any = np.where(self.chosen, -moved, moved)
+        else:
+            odds = moved - np.where(self.chosen, moved, 0).sum(axis=1, keepdims=True)
+        before = False if self.excluded is None else self.excluded
+        excluded = ((odds < -0.1) | before).persist()
+        return replace(self, excluded=excluded) if (excluded != before).any() else None
+
+    def weighted(self, values: Any) -> Any:
+        if self.weights is None:
+            return values
+        return values * (self.weights[:, None] if values.ndim == 2 else self.weights)
+
+    def __call__(self, model: Small) -> tuple[float, Small]:
+        """The loss and its gradient."""
+        scores, chosen = self.scores(model), self.chosen
+        if self.width == 1:
+            against: Any = np.where(chosen, -scores, scores)
+            losses, wrong = np.logaddexp(0, against), sigmoid(against)
+            errors = np.where(chosen, -wrong, wrong)
+        else:
+            logs = log_softmax(scores)
+            losses, chances = np.where(chosen, -logs, 0), np.exp(logs)
+            errors = chances - chosen
+            if self.is_precise:
+                errors = np.where(chosen, -others(chances, chosen), chances)
+        total = self.weighted(losses).sum(dtype=np.float64)
+        gradient, loss = sums_over_rows(self.x, self.weighted(errors), total)
+        return float(loss) / len(self.x), gradient / len(self.x)
+
+
+def others(chances: Any, picked: Any) -> Any:
+    """1 minus the chance of each row's picked class, with its digits however small it is."""
+    return np.where(picked, 0, chances).sum(axis=1, keepdims=True)

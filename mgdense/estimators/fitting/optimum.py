@@ -1,0 +1,83 @@
+"""Finds the best model: by L-BFGS, and by Newton's method where that cannot be trusted."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mgdense.estimators.base import Moments
+from mgdense.estimators.fitting.coordinates import Coordinates
+from mgdense.estimators.fitting.lbfgs import lbfgs
+from mgdense.estimators.fitting.newton import Outcome, StepLog, newton
+from mgdense.estimators.fitting.objective import Objective
+from mgdense.linalg.triangle import Small
+
+_HANDOVER = 1e-3  # a decrement from which Newton's method needs one Hessian
+_MOST_ROUNDING = 1e-6
+
+
+def optimum(
+    objective: Objective,
+    moments: Moments,
+    start: Small | None,
+    tol: float,
+    max_steps: int,
+    log: StepLog,
+) -> Outcome:
+    """`moments` are those of X's columns."""
+    axes = Coordinates(objective, moments)
+    start = _constant_model(objective) if start is None else start
+    # Newton's steps cost more, by a factor that grows with the model.
+    budget = min(3 * max_steps // 4, 20 + start.size // 8)
+    goal = tol if axes.are_round else max(tol, _HANDOVER)
+    units, is_measured, decrement = axes.gradient_units(), False, np.inf
+
+    def function(point: Small) -> tuple[float, Small]:
+        value, gradient = objective.smooth(axes.model(point))
+        return value, axes.gradient(gradient)
+
+    def should_stop(point: Small, value: float, gradient: Small) -> bool:
+        nonlocal units, is_measured, decrement
+        log.append(value)
+        if axes.are_round and not is_measured and (gradient / units).max() <= goal:
+            units, is_measured = axes.gradient_units(axes.model(point)), True
+        if units is None:
+            return True
+        decrement = (gradient / units).max()
+        return bool(decrement <= goal and is_measured == axes.are_round)
+
+    if budget:
+        l1 = objective.l1 / axes.scale
+        start = axes.model(lbfgs(function, axes.point(start), l1, budget, should_stop))
+    if is_measured and units is not None and decrement <= tol:
+        return Outcome(start, decrement, True, by_newton=False)
+    return newton(objective, start, tol, max_steps, log)
+
+
+def rounded(objective: Objective, found: Outcome, shift: Small) -> Small:
+    """The model for X plus `shift`, in X's type unless it would then be no optimum."""
+
+    def moved(model: Small, by: Small) -> Small:
+        return np.vstack((model[:-1], model[-1] - by @ model[:-1]))
+
+    best = objective.least_penalised(found.model)
+    exact = objective.balanced(moved(best, shift))
+    if (dtype := objective.loss.x.dtype) == np.float64:
+        return exact
+    with np.errstate(all="ignore"):
+        # The coefficients first, so that the intercept makes up for their rounding.
+        model = moved(np.vstack((best[:-1].astype(dtype), best[-1])), shift)
+        model = objective.balanced(model).astype(dtype)
+        if found.by_newton:  # large terms may cancel
+            loss = objective.loss.precise()
+            after, before = (loss(moved(m, -shift.astype(float)))[0] for m in (model, exact))
+            model = model if after <= before * (1 + _MOST_ROUNDING) else exact
+    return model if np.isfinite(model).all() else exact
+
+
+def _constant_model(objective: Objective) -> Small:
+    """The best model that ignores X."""
+    model = np.zeros((len(objective.l2), objective.loss.width))
+    if objective.can_centre and objective.shares.all():
+        logs = np.log(objective.shares)
+        model[-1] = logs[1] - logs[0] if len(logs) == 2 else logs - logs.mean()
+    return model
