@@ -181,10 +181,8 @@ def test_every_function_in_every_loop():
         signatures |= {("order_key", (real, key)), ("keyed_value", (key, real))}
     signatures |= {("where", (BOOL, t, t, t)) for t in TYPES}
     signatures |= {("cast", (source, target)) for source in TYPES for target in TYPES}
-    for name in ("int8", "int16", "uint8", "uint16", "uint32", "uint64"):
-        signatures.add(
-            (f"as_{name}", (INT64 if name == "uint64" else widened(name), widened(name)))
-        )
+    for name in ("int8", "int16", "uint8", "uint16", "uint32"):
+        signatures.add((f"as_{name}", (widened(name), widened(name))))
     signatures |= {(name, (INT64,) * 3 + (FLOAT64,)) for name in FUNCTIONS if "random" in name}
     signatures.add(("permuted", (INT64,) * 5))
     assert {name for name, _ in signatures} == set(FUNCTIONS)

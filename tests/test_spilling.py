@@ -52,6 +52,12 @@ def test_a_shuffle_spills(tight, cpu):
     np.testing.assert_array_equal(x[:, 7].compute(), COLUMNS * order + 7)
 
 
+def test_an_operand_in_another_order_spills(tight):
+    x = numbered(tight)
+    y = (x[::-1] + x).persist()
+    np.testing.assert_array_equal(y[:, 0].compute(), COLUMNS * (ROWS - 1))
+
+
 def test_a_sort_spills(tight):
     x = np.sort((-numbered(tight)).persist(), axis=0).persist()
     np.testing.assert_array_equal(x[:, 7].compute(), -(COLUMNS * np.arange(ROWS)[::-1] + 7))
@@ -62,9 +68,10 @@ def test_a_sort_spills(tight):
     [lambda x: x.repartition("cols", 2), lambda x: mg.shuffle(x, seed=0), lambda x: x[::-1] + x],
     ids=["repartition", "shuffle", "reversal"],
 )
-def test_blocks_too_large_to_exchange_are_refused_with_the_bytes_and_the_fix(tight, exchange):
-    x = numbered(tight, parts=2)
-    with pytest.raises(mg.OutOfMemoryError, match=r"needs [\d,]{11} bytes.*use more parts"):
+@pytest.mark.parametrize("parts", [2, 4])
+def test_blocks_too_large_to_exchange_are_refused_with_the_bytes_and_fix(tight, exchange, parts):
+    x = numbered(tight, parts=parts)
+    with pytest.raises(mg.OutOfMemoryError, match=r"needs [\d,]{11,} bytes.*use more parts"):
         exchange(x).persist()
     assert float(tight.ones(1 << 20).persist().sum()) == 1 << 20
 

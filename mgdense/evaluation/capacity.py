@@ -8,9 +8,9 @@ from typing import NamedTuple
 from mgdense.backends import host
 from mgdense.errors import OutOfMemoryError
 from mgdense.expr import work
-from mgdense.plan.costs import sure_bytes, working_bytes
+from mgdense.plan.costs import sure_bytes
 from mgdense.plan.routes import one_job
-from mgdense.plan.spilling import for_spilling
+from mgdense.plan.spilling import step_bytes
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.host_memory import step_refusal
@@ -53,10 +53,6 @@ def _needs(plan: Plan) -> Needs:
     return Needs(largest, kept, at_once, insisted)
 
 
-def _in_a_step(plan: Plan) -> int:
-    return working_bytes(plan.derived(for_spilling))
-
-
 def check_workers(runtime: Runtime, plan: Plan) -> None:
     largest, kept, at_once, insisted = plan.derived(_needs)
     for where, needed in insisted.items():
@@ -65,7 +61,7 @@ def check_workers(runtime: Runtime, plan: Plan) -> None:
                 f"where={where!r} needs {needed:,} bytes of one worker's {where} memory, which "
                 f"holds {most:,}; leave where= out to use both kinds, or add workers"
             )
-    if (room := plan.limits.room_bytes) is not None and (needed := plan.derived(_in_a_step)) > room:
+    if (room := plan.limits.room_bytes) is not None and (needed := plan.derived(step_bytes)) > room:
         raise step_refusal(needed, room)
     if (needed := max(kept, at_once, largest)) <= _ALWAYS_FITS:
         return

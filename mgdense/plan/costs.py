@@ -103,14 +103,15 @@ def footprint(steps: Sequence[Step]) -> Footprint:
     return Footprint(least, most)
 
 
-def working_bytes(plan: Plan) -> int:
-    """A lower bound on the most that one step of a CPU worker holds, with its inputs."""
+def working_bytes(plan: Plan, copies: int = 1) -> int:
+    """The most that one step of a CPU worker holds, with this many copies of its inputs."""
     sizes, most = {value: value.nbytes for value in plan.given}, 0
     for step in plan.steps:
         if step.slot is not CLIENT:
             made = _allocated(step).least
-            most = max(most, made + sum(sizes.get(x, 0) for x in set(step.inputs)))
-            sizes[step.output] = made - _made_on_the_way(step)
+            most = max(most, made + copies * sum(sizes.get(x, 0) for x in set(step.inputs)))
+            is_piece = step.label in ("cut", "receive")  # which may be a view where it is made
+            sizes[step.output] = step.output.nbytes if is_piece else made - _made_on_the_way(step)
     return most
 
 

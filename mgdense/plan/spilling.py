@@ -12,14 +12,28 @@ from dataclasses import replace
 from mgdense.expr import work
 from mgdense.expr.program import Elements, Fused
 from mgdense.layout import whole
-from mgdense.plan.costs import peak_bytes
+from mgdense.plan.costs import peak_bytes, working_bytes
 from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.pacing import PANELS_IN_FLIGHT
 from mgdense.plan.steps import CLIENT, Plan, Step, Value
 
 _HELD_SHARE = 0.6
 """Of a worker's room, past which Dask spills."""
 _INPUT_SHARE = 0.2
 """Of a worker's room. Dask holds all of a task's inputs in memory at once."""
+
+
+def step_bytes(plan: Plan) -> int:
+    """The room that a worker needs for the largest step."""
+    if (spilled := plan.derived(for_spilling)) is plan or not (piece := _largest_piece(plan)):
+        return working_bytes(spilled)
+    # A block from disk or from a peer is copied to align it, while further pieces come and go.
+    in_flight = min(PANELS_IN_FLIGHT * piece, _INPUT_SHARE * (plan.limits.room_bytes or 0))
+    return working_bytes(spilled, copies=2) + int(in_flight)
+
+
+def _largest_piece(plan: Plan) -> int:
+    return max((x.value.nbytes for pieces in plan.exchanges.values() for x in pieces), default=0)
 
 
 def for_spilling(plan: Plan) -> Plan:

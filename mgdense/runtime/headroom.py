@@ -7,6 +7,7 @@ much more than the rest of the limit in that time, so room is made before it sta
 from __future__ import annotations
 
 import asyncio
+import gc
 import sys
 import threading
 import time
@@ -29,7 +30,7 @@ NAME = "mgdense-headroom"
 _SPILL_SHARE = 0.7
 """Of the limit. It is Dask's default, and leaves the rest to transfers."""
 _NEGLIGIBLE_BYTES = 1 << 20
-_PATIENCE_SECONDS, _POLL_SECONDS = 2.0, 0.05
+_PATIENCE_SECONDS, _POLL_SECONDS = 2.0, 0.25
 """For transfers and other threads' steps to give their memory back."""
 
 
@@ -43,7 +44,7 @@ class Headroom:
         worker.extensions[NAME] = self
         if hasattr(self._store, "n"):
             # Dask's target leaves out the interpreter's own memory, and knows of no ulimit.
-            most = self._weight() + self._free(_SPILL_SHARE)
+            most = self._store.total_weight + self._free(_SPILL_SHARE)
             self._store.n = max(0, min(self._store.n, most))
         if hasattr(worker.data, "slow_to_fast"):
             worker.data.slow_to_fast = partial(self._unspill, worker.data.slow_to_fast)
@@ -62,41 +63,40 @@ class Headroom:
         if most < _NEGLIGIBLE_BYTES:
             yield
             return
-        held = sum(map(sizeof, inputs))
         with self._lock:
             self._reserved += most
         try:
             if self._reserved > self._free(_SPILL_SHARE):
                 loop = self._worker.loop.asyncio_loop
-                asyncio.run_coroutine_threadsafe(self._spill(held), loop).result()
+                asyncio.run_coroutine_threadsafe(self._spill(), loop).result()
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while least > (free := self._free(self._fatal_share)):
                 if time.monotonic() > deadline:
+                    held = sum(map(sizeof, inputs))
                     raise step_refusal(held + least, held + max(free, 0))
+                gc.collect()  # the traceback of a task that failed holds its inputs in a cycle
                 time.sleep(_POLL_SECONDS)
             yield
         finally:
             with self._lock:
                 self._reserved -= most
 
-    async def _spill(self, held: int) -> None:
-        """On the event loop, as Dask does it. A job's inputs were used last, and so stay."""
-        while self._weight() > held and self._spilled_one(self._reserved):
+    async def _spill(self) -> None:
+        """On the event loop, as Dask does it."""
+        while self._spilled_one(self._reserved):
             await asyncio.sleep(0)
 
     def _unspill(self, read: Callable[[Key], Block], key: Key) -> Block:
         """Dask would spill only after it has read the block."""
         task = self._worker.state.tasks.get(key)
-        while task and self._weight() > 0 and self._spilled_one(task.get_nbytes()):
+        while task and self._spilled_one(task.get_nbytes()):
             pass
         return read(key)
 
     def _spilled_one(self, needed: int) -> bool:
-        """False if there is room already, or the disk is full."""
-        return needed > self._free(_SPILL_SHARE) and self._worker.data.evict() >= 0
-
-    def _weight(self) -> int:
-        return int(getattr(self._store, "total_weight", 0))
+        """False if there is room already, nothing is left to spill, or the disk is full."""
+        is_short = bool(self._store) and needed > self._free(_SPILL_SHARE)
+        return is_short and self._worker.data.evict() >= 0
 
     def _free(self, share: float) -> int:
         """The bytes until the process has this share of what it may have."""
