@@ -168,7 +168,11 @@ class SchedulerLink:
                 if roster.workers > most:
                     most, deadline = roster.workers, time.monotonic() + self.timeout
                 if time.monotonic() > deadline:
-                    raise DeviceError(_too_few(roster.workers, count, self.timeout))
+                    raise DeviceError(
+                        f"the cluster has {roster.workers} of {count} workers, and has gained no "
+                        f"workers for {self.timeout:g} s (any that was silent for as long was "
+                        "given up); start more, or raise the timeout"
+                    )
                 time.sleep(_PAUSE_SECONDS)
         return roster
 
@@ -210,15 +214,3 @@ class SchedulerLink:
     def homes(self, count: int) -> list[str]:
         """The addresses of the first `count` slots' workers, or none if there is no worker."""
         return list(self.ask("homes", count=count)) if self.roster().workers else []
-
-
-def _too_few(found: int, wanted: int, timeout: float) -> str:
-    if wanted > 1:
-        return (
-            f"the cluster has {found} of {wanted} workers, and none has joined for {timeout:g} s; "
-            "start more, or raise the timeout"
-        )
-    return (
-        f"the cluster has had no workers for {timeout:g} s, and any that was silent for as long "
-        "was given up; start some, or raise timeout="
-    )
