@@ -79,8 +79,8 @@ def test_blocks_too_large_to_exchange_are_refused_with_the_bytes_and_fix(tight, 
 def test_memory_that_a_worker_has_lost_since_the_context_opened_counts(tight):
     tight.client.run(lambda dask_worker: setattr(dask_worker, "ballast", np.ones(25_000_000)))
     try:
-        with pytest.raises(mg.OutOfMemoryError, match="one step of this needs 280,000,"):
-            tight.ones(70_000_000, parts=2).persist()
+        with pytest.raises(mg.OutOfMemoryError, match="one step of this needs 250,000,"):
+            tight.ones(62_500_000, parts=2).persist()
     finally:
         tight.client.run(lambda dask_worker: delattr(dask_worker, "ballast"))
 

@@ -7,6 +7,7 @@ much more than the rest of the limit in that time, so room is made before it sta
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import gc
 import sys
 import threading
@@ -32,6 +33,8 @@ _SPILL_SHARE = 0.7
 _NEGLIGIBLE_BYTES = 1 << 20
 _PATIENCE_SECONDS, _POLL_SECONDS = 2.0, 0.25
 """For transfers and other threads' steps to give their memory back."""
+# glibc keeps the memory of freed pieces, which after an exchange can be a third of the limit.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class Headroom:
@@ -54,6 +57,12 @@ class Headroom:
         idle = min([resident := resident_bytes(), *self._worker.monitor.quantities["memory"]])
         return resident - idle + self._free(self._fatal_share)
 
+    def fits(self, needed: int) -> bool:
+        """Whether this much could be allocated with no spilling."""
+        if needed < _NEGLIGIBLE_BYTES or not self._is_short(needed):
+            return True
+        return needed <= self._free(self._fatal_share)
+
     @contextmanager
     def made_for(self, footprint: Footprint, inputs: Sequence[Block]) -> Iterator[None]:
         """Spills until a job fits beside its inputs, or raises if it cannot."""
@@ -66,7 +75,7 @@ class Headroom:
         with self._lock:
             self._reserved += most
         try:
-            if self._reserved > self._free(_SPILL_SHARE):
+            if self._is_short(self._reserved):
                 loop = self._worker.loop.asyncio_loop
                 asyncio.run_coroutine_threadsafe(self._spill(), loop).result()
             deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -76,6 +85,7 @@ class Headroom:
                     raise step_refusal(held + least, held + max(free, 0))
                 gc.collect()  # the traceback of a task that failed holds its inputs in a cycle
                 time.sleep(_POLL_SECONDS)
+                _malloc_trim(0)
             yield
         finally:
             with self._lock:
@@ -95,8 +105,13 @@ class Headroom:
 
     def _spilled_one(self, needed: int) -> bool:
         """False if there is room already, nothing is left to spill, or the disk is full."""
-        is_short = bool(self._store) and needed > self._free(_SPILL_SHARE)
-        return is_short and self._worker.data.evict() >= 0
+        return self._is_short(needed) and bool(self._store) and self._worker.data.evict() >= 0
+
+    def _is_short(self, needed: int) -> bool:
+        """Of room below the share at which to spill, even with freed memory given back."""
+        if needed > self._free(_SPILL_SHARE):
+            _malloc_trim(0)
+        return needed > self._free(_SPILL_SHARE)
 
     def _free(self, share: float) -> int:
         """The bytes until the process has this share of what it may have."""
