@@ -4,6 +4,7 @@ import numpy as np
 
 import mgdense as mg
 from mgdense.backends.cuda import (
+    checksums,
     compaction,
     compiler,
     narrow_products,
@@ -70,6 +71,10 @@ with mg.Context(device="cuda") as ctx:
     assert mg.duplicated(ctx.asarray(a), 2, metric="cosine").sum() == 130
     check(mg.cdist(ctx.asarray(a), a[:9]), brute_force(a, a[:9], "euclidean").astype(np.float32))
     gpu = ctx._runtime.backend
+    with gpu.active():
+        for dtype in (np.bool_, np.float16, np.float32, np.float64):
+            blocks = [gpu.upload(sample((8203, 7), dtype, seed), "C") for seed in (0, 0, 1)]
+            assert len({checksums.checksum(gpu, block) for block in blocks}) == 2
     absent = set() if tensor_products.has_cores(gpu) else {"split.cu", "tensor_product.cu"}
     absent |= set() if screening.has_pipeline(gpu) else {"screen_many.cu", "decide_nearest.cu"}
 

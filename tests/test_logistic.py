@@ -68,14 +68,15 @@ def test_newtons_method_on_workers(cluster, classes):
 
 
 @each_flaw
-def test_a_flaw_that_a_sample_of_rows_may_miss(cpu, flaw):
-    check_optimum(cpu, *flawed([flaw], 2, rows=40_000, columns=3))
+def test_a_flaw_that_a_sample_of_rows_may_miss(embedded, flaw, monkeypatch):
+    monkeypatch.setattr("mgdense.estimators.fitting.sample._CLIENT_BYTES", 0)
+    check_optimum(embedded, *flawed([flaw], 2, rows=40_000, columns=3))
 
 
 @each_flaw
 def test_a_model_too_large_for_a_dense_hessian(embedded, flaw, monkeypatch):
     monkeypatch.setattr("mgdense.estimators.fitting.curvature._MOST_FACTORED", 6)
-    monkeypatch.setattr("mgdense.estimators.fitting.coordinates._MOST_WHITENED_COLUMNS", 4)
+    monkeypatch.setattr("mgdense.estimators.fitting.sample.MOST_WHITENED_COLUMNS", 4)
     check_optimum(embedded, *flawed([flaw], 4, rows=1000, classes=3))
     check_optimum(embedded, *flawed([flaw], 6, rows=1000, columns=8))
 

@@ -16,10 +16,8 @@ from mgdense.array import Array
 from mgdense.context import Context, DeviceChoice
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.functions import compute
-from mgdense.handle import lazily
 from mgdense.linalg.inputs import beside_rows, real_matrix, require_finite
 from mgdense.linalg.triangle import Small
-from mgdense.ops.covariance import within_range
 from mgdense.ops.frames import labelled, warn_of_gather
 
 _FLOATS = [np.float64, np.float32]
@@ -215,11 +213,10 @@ def weighted_mean(values: Array, weights: Array | None) -> Array:
 
 def centre_of(x: Array, weights: Array | None) -> Array:
     """The mean of each column, which for a constant one is that value with no rounding."""
-    mean = weighted_mean(x, weights)
-    if x.dtype == np.float32 and weights is None:  # equal values add up exactly
-        return mean
-    counted = x if weights is None else np.where(weights[:, None] > 0, x, np.nan)
-    centre: Array = lazily(within_range, mean, counted)
+    if not len(x) or (x.dtype == np.float32 and weights is None):  # equal values add up exactly
+        return weighted_mean(x, weights)
+    row = x[0 if weights is None else int(weights.argmax())].compute().astype(np.float64)
+    centre: Array = weighted_mean(x - row, weights) + row
     return centre
 
 

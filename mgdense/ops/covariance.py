@@ -48,7 +48,7 @@ def cov(
             raise ZeroDivisionError("the weights add up to 0, so there is no covariance")
         mean = ufunc("divide", reduction("sum", ufunc("multiply", x, weights), 0), total)
         # The root on both sides keeps the product symmetric.
-        centred = ufunc("subtract", x, within_range(mean, x))
+        centred = ufunc("subtract", x, _within_range(mean, x))
         centred = ufunc("multiply", centred, ufunc("sqrt", weights))
         freedom = total - ddof * lost / total
     if freedom <= 0:
@@ -90,12 +90,12 @@ def _observations(m: Operand, y: Operand, rowvar: bool) -> Node:
 
 
 def _centred(x: Node) -> Node:
-    return ufunc("subtract", x, within_range(reduction("mean", x, 0), x))
+    return ufunc("subtract", x, _within_range(reduction("mean", x, 0), x))
 
 
-def within_range(mean: Node, x: Node) -> Node:
+def _within_range(mean: Node, x: Node) -> Node:
     """Rounding can put the mean of equal values beside them, which would give them a variance."""
-    return clip(mean, reduction("nanmin", x, 0), reduction("nanmax", x, 0)) if x.shape[0] else mean
+    return clip(mean, reduction("min", x, 0), reduction("max", x, 0)) if x.shape[0] else mean
 
 
 def _weights(runtime: Runtime, given: Operand, name: str, x: Node) -> Node | None:

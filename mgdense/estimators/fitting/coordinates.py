@@ -6,27 +6,18 @@ outlier, or two columns that nearly coincide, can hide a direction, so a sample 
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import scipy.linalg
-import scipy.spatial
 
 from mgdense.array import Array
 from mgdense.estimators.base import Moments
-from mgdense.estimators.fitting.curvature import row_curvatures
-from mgdense.estimators.fitting.log_loss import sums_over_rows
 from mgdense.estimators.fitting.objective import Objective
-from mgdense.functions import compute, gram
+from mgdense.estimators.fitting.sample import Sample, has_twins
 from mgdense.linalg.triangle import Small
 
-_MOST_WHITENED_COLUMNS = 1024
-_SAMPLED_ROWS_PER_COLUMN = 64
 _FAR = 100
 _SHRINKAGE = 1e-4  # above the rounding of float32 correlations
-_OUTLYING = 64  # the square of a standardized value
 _LEAST_RATIO = 1 / 16  # of a variance that is found to the one that was assumed
-_SKETCH_ROWS = 16
 
 
 def far_means(x: Array, moments: Moments) -> tuple[Small, Moments]:
@@ -46,7 +37,7 @@ class Coordinates:
     """The coefficients of centred columns of variance 1 and, where possible, no correlation."""
 
     def __init__(self, objective: Objective, moments: Moments) -> None:
-        self._objective, shares, x = objective, objective.shares, objective.loss.x
+        self._objective, shares = objective, objective.shares
         self._centre = moments.mean * objective.can_centre
         squares = np.append(moments.variance + (moments.mean - self._centre) ** 2, 1)[:, None]
         # The loss curves by up to a quarter of a column's mean square, and less for a rare class.
@@ -57,11 +48,10 @@ class Coordinates:
 
         self._unit = _root(squares + penalty)[:-1, 0]
         self._shares = squares[:-1, 0] / self._unit**2  # the penalty has the rest
-        self._sample = objective.loss.sample(max(1, len(x) // _sample_size(objective)))
-        centred = self._sample.x - self._centre.astype(x.dtype)
-        self._columns = (centred / self._unit).astype(x.dtype)
         self._inverse: Small | None = None
-        self.are_round = self._decorrelate() and objective.can_centre == objective.has_intercept
+        with np.errstate(all="ignore"):  # what overflows fails the checks
+            self._sample = Sample(objective.loss, self._centre, self._unit)
+            self.are_round = self._decorrelate() and objective.can_centre == objective.has_intercept
 
     def model(self, point: Small) -> Small:
         model = self._mixed(self._inverse, point) / self.scale
@@ -86,13 +76,10 @@ class Coordinates:
         """
         if model is None:
             return np.asarray(np.sqrt(self._level * self._balance))
-        sample, u = self._sample, self._columns
-        h = sample.weighted(row_curvatures(sample.scores(model))).persist()
-        firsts, seconds = sums_over_rows(u, h, (u * u).T @ h)
         with np.errstate(all="ignore"):
-            centres = firsts[:-1] / firsts[-1] * self._objective.can_centre
-            variances = seconds.reshape(centres.shape) / firsts[-1] - centres**2
-            level, l2 = firsts[-1] / len(u), self._objective.l2[:-1] / self._unit[:, None] ** 2
+            level, means, squares = self._sample.curvature(model)
+            variances = squares - means**2 * self._objective.can_centre
+            l2 = self._objective.l2[:-1] / self._unit[:, None] ** 2
             found, assumed = level * variances + l2, level * self._shares[:, None] + l2
         if not ((found >= _LEAST_RATIO * assumed) | (self._shares == 0)[:, None]).all():
             return None
@@ -101,20 +88,14 @@ class Coordinates:
 
     def _decorrelate(self) -> bool:
         """Returns whether the sample shows no outlier and no columns that nearly coincide."""
-        u, weights = self._columns, self._sample.weights
-        rows: Any = u if weights is None else u * np.sqrt(weights)[:, None]
-        is_narrow = u.shape[1] <= _MOST_WHITENED_COLUMNS
-        squares = rows * rows
-        more = (
-            (gram(rows, precision="auto"),) if is_narrow else (_sketch(rows), squares.sum(axis=0))
-        )
-        usual, products, *sums = compute(np.minimum(squares, _OUTLYING).sum(axis=0), *more)
-        if not np.isfinite(totals := np.diag(products) if is_narrow else sums[0]).all():
+        squares, usual, products = self._sample.products()
+        if not np.isfinite(squares).all():
             return False
-        is_even = (usual / len(u) + (1 - self._shares) >= _LEAST_RATIO).all()
-        weight = np.sqrt(self._shares / np.where(totals > 0, totals, np.inf))
-        if not is_narrow:
-            return bool(is_even) and not _have_twins(products * weight, self._shares)
+        is_even = bool((usual + (1 - self._shares) >= _LEAST_RATIO).all())
+        weight = np.sqrt(self._shares / np.where(squares > 0, squares, np.inf))
+        if not self._sample.is_narrow:
+            sketch = (products * weight)[:, self._shares > 1 - _SHRINKAGE]
+            return is_even and not has_twins(sketch, np.sqrt(2 * _SHRINKAGE))
         correlations = products * np.outer(weight, (1 - _SHRINKAGE) * weight)
         np.fill_diagonal(correlations, 1)
         factor, failed = scipy.linalg.lapack.dpotrf(correlations.T, overwrite_a=True)
@@ -123,7 +104,7 @@ class Coordinates:
         inverse = scipy.linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
         if not self._objective.l1.any():  # that needs each coefficient to keep an axis of its own
             self._inverse = inverse
-        return bool(is_even) and _squared_norm(inverse) < 1 / (2 * _SHRINKAGE)
+        return is_even and _squared_norm(inverse) < 1 / (2 * _SHRINKAGE)
 
     @staticmethod
     def _mixed(matrix: Small | None, values: Small) -> Small:
@@ -134,32 +115,9 @@ def _root(squares: Small) -> Small:
     return np.sqrt(np.where(squares > 0, squares, 1))
 
 
-def _sample_size(objective: Objective) -> int:
-    rows, columns = objective.loss.x.shape
-    whitened = columns if columns <= _MOST_WHITENED_COLUMNS else 0
-    needed = _SAMPLED_ROWS_PER_COLUMN * max(whitened, objective.loss.width)
-    return max(needed, min(max(rows // 16, 2048), 16384))
-
-
 def _squared_norm(matrix: Small) -> float:
     """By a few steps of power iteration."""
     v = np.random.default_rng(0).standard_normal(len(matrix))
     for _ in range(4):
         v = matrix @ (matrix.T @ (v / np.linalg.norm(v)))
     return float(np.linalg.norm(v))
-
-
-def _sketch(rows: Array) -> Array:
-    """Random sums of the rows, which roughly keep the distances between columns."""
-    signs = np.random.default_rng(0).standard_normal((_SKETCH_ROWS, len(rows)), np.float32)
-    sums: Array = (signs / np.sqrt(_SKETCH_ROWS)).astype(rows.dtype) @ rows
-    return sums
-
-
-def _have_twins(sketch: Small, shares: Small) -> bool:
-    """Whether two columns nearly coincide, with too little penalty to tell them apart."""
-    points = sketch[:, shares > 1 - _SHRINKAGE].T
-    points = points * np.sign(points[:, :1])
-    reach = np.sqrt(2 * _SHRINKAGE)
-    distances = scipy.spatial.KDTree(points).query(points, 2, distance_upper_bound=reach)[0]
-    return bool(np.isfinite(distances[:, 1]).any())

@@ -22,7 +22,7 @@ _CG_RTOL, _MOST_CG_STEPS = 1e-3, 300
 _SHRINKAGE = 1e-6
 
 
-def row_curvatures(scores: Array) -> Any:
+def _row_curvatures(scores: Array) -> Any:
     """The loss's second derivative by each score."""
     if scores.ndim == 1:
         return sigmoid(scores) * sigmoid(-scores)
@@ -42,7 +42,7 @@ class Hessian:
         self._objective, self._loss = objective, objective.loss
         x, scores = self._loss.x, self._loss.scores(model)
         self._scores = scores.persist() if Context.of(x).can_hold(2 * scores.nbytes) else scores
-        self._h = self._loss.weighted(row_curvatures(self._scores))
+        self._h = self._loss.weighted(_row_curvatures(self._scores))
         self._row_totals = self._h if self._h.ndim == 1 else self._h.sum(axis=1)
         self.centre = np.zeros(x.shape[1])
         if objective.can_centre:
@@ -79,6 +79,10 @@ class Hessian:
 
     def _gram(self, factors: list[Array]) -> Small:
         """Of `[x, 1]` times each of the factors, side by side."""
+        if len(factors) == 1:  # with no joined copy
+            squares = factors[0] ** 2
+            sums, inner = sums_over_rows(self._x, squares, gram(self._x * factors[0][:, None]))
+            return _finite(np.block([[inner, sums[:-1]], [sums.T]]) / len(self._x))
         parts = [part for f in factors for part in (self._x * f[:, None], f[:, None])]
         return _finite(gram(concatenate(parts, axis=1)).compute() / len(self._x))
 

@@ -14,7 +14,6 @@ import numpy as np
 from mgdense.array import Array
 from mgdense.estimators.labels import Labels
 from mgdense.functions import compute, sigmoid
-from mgdense.linalg.inputs import resident
 from mgdense.linalg.triangle import Small
 
 
@@ -65,11 +64,6 @@ class LogLoss:
 
     def precise(self) -> Self:
         return replace(self, x=self.x.astype(np.float64), is_precise=True)
-
-    def sample(self, step: int) -> Self:
-        """The loss of every so many rows."""
-        weights = None if self.weights is None else self.weights[::step]
-        return type(self)(resident(self.x[::step]), self.chosen[::step], weights)
 
     def scores(self, model: Small) -> Any:
         scores = scores_of(self.x, model)
