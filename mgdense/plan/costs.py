@@ -45,7 +45,7 @@ def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
     steps = [step for step in order or plan.steps if step.label != "token"]  # these hold nothing
     uses = Counter([*plan.outputs, *(source for step in steps for source in step.inputs)])
     held: Counter[int | None] = Counter()
-    peak, crossing = held.copy(), held.copy()
+    peak, crossing, sent = held.copy(), held.copy(), set[tuple[Value, int | None]]()
     for step in steps:
         worker = limits.worker(step.slot)
         held[worker] += step.output.nbytes
@@ -54,7 +54,8 @@ def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
         passing = min(tiles, limits.tile_bytes) + _made_on_the_way(step)
         peak[worker] = max(peak[worker], held[worker] + passing)
         for source in step.inputs:
-            if (home := limits.worker(source.slot)) != worker:
+            if (home := limits.worker(source.slot)) != worker and (source, worker) not in sent:
+                sent.add((source, worker))
                 crossing.update({home: source.nbytes, worker: source.nbytes})
             uses[source] -= 1
             if not uses[source] and source not in plan.given:

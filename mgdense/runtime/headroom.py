@@ -45,7 +45,7 @@ class Headroom:
         self._store: Any = getattr(worker.data, "fast", None)
         self._fatal_share = dask.config.get("distributed.worker.memory.terminate") or 1
         worker.extensions[NAME] = self
-        if hasattr(self._store, "n"):
+        if self._store is not None and hasattr(self._store, "n"):
             # Dask's target leaves out the interpreter's own memory, and knows of no ulimit.
             most = self._store.total_weight + self._free(_SPILL_SHARE)
             self._store.n = max(0, min(self._store.n, most))

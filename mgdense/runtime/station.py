@@ -17,6 +17,7 @@ from tornado.ioloop import PeriodicCallback
 
 from mgdense.backends.base import Backend, Block, Device
 from mgdense.plan.waves import Leg
+from mgdense.runtime import headroom
 from mgdense.runtime.base import Recent
 from mgdense.runtime.jobs import run_job
 from mgdense.runtime.keys import Key, client_of, task_key, token_of
@@ -129,6 +130,9 @@ class Station:
         data, needed = self._worker.data, leg.peak_bytes
         if needed and self._worker.status is not Status.running:
             raise _Refusal(f"is {self._worker.status.name}")
+        room = self._worker.extensions.get(headroom.NAME) if device == "cpu" else None
+        if room and not room.fits(needed):
+            raise _Refusal("is short of memory")
         store = getattr(data, "device_buffer" if device == "cuda" else "host_buffer", data)
         with self._lock:
             is_bounded = needed and hasattr(store, "n")
