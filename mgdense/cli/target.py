@@ -31,7 +31,7 @@ def split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array
     try:
         y, labels = _file(ctx, path, args)
     except mg.InvalidDataError as error:
-        if "counts upwards" not in str(error):
+        if "the numbers of columns" not in str(error):
             raise
         # A first 0 is a class or pandas's header, and only one of those gives X's number of rows.
         for args.second.header in (False, True):

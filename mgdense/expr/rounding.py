@@ -160,6 +160,8 @@ def out_of_range(holder: object, column: Any, value: Any, dtype: DType) -> Inval
         remedy = "use a real dtype, such as float64"
     elif dtype == INT64:
         remedy = _remedies(holder, column)
+    elif dtype == FLOAT64:
+        remedy = "no type is wider, so put inf in its place"
     return InvalidDataError(
         f"{_place(holder, column)} holds {value}, which does not fit {dtype}; {remedy}"
     )

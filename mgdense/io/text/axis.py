@@ -29,11 +29,27 @@ def counts_from_zero(first: Cells) -> bool:
 
 
 def looks_numbered(first: Cells, below: Sequence[Cells]) -> bool:
-    """Whether they count from 0, or are rising integers above rows that are not integers."""
+    """Whether they count from 0, or are even steps or rising integers unlike the rows below."""
+    axis, rows = _finite(first), [_finite(row) for row in below[:TELLING_ROWS]]
     whole = [bool(INTEGER.fullmatch(x)) for row in below[:TELLING_ROWS] for x in row if x]
-    rising = all(map(INTEGER.fullmatch, first)) and all(int(a) < int(b) for a, b in pairwise(first))
+    rising = all(map(INTEGER.fullmatch, first)) and all(a < b for a, b in pairwise(axis))
     unlike = len(below) >= TELLING_ROWS and 10 * sum(whole) < len(whole)
-    return counts_from_zero(first) or (rising and len(first) > 2 and unlike)
+    if counts_from_zero(first) or (rising and unlike and len(axis) > 2):
+        return True
+    step, are_years = _step(axis), rising and all(int(x) in _YEARS for x in axis)
+    # Short rows often step evenly by chance.
+    telling = len(axis) > 3 or axis == [1, 2, 3] or (are_years and (step == 1 or len(axis) > 2))
+    if not (step and telling and len(axis) == len(first) and any(rows)):
+        return False
+    goes_on = rows[0][:1] == [axis[-1] + step]  # as in 1,2,3 above 4,5,9
+    alike = (_step(row) and (len(row) > 2 or _step(row) == step) for row in rows)
+    return not goes_on and 2 * sum(map(bool, alike)) < len(rows)
+
+
+def _step(values: list[float]) -> float:
+    """The difference between neighbours, or 0 if it varies."""
+    steps = [b - a for a, b in pairwise(values)] or [0.0]
+    return steps[0] * all(math.isclose(step, steps[0], rel_tol=1e-6) for step in steps)
 
 
 def looks_like_axis(first: Cells, below: Sequence[Cells], *, labelled: bool) -> bool:

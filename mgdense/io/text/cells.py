@@ -9,7 +9,7 @@ from typing import NamedTuple
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "\\N")
 TRUE, FALSE = ("True", "true", "TRUE"), ("False", "false", "FALSE")
 _SPACES, _APOSTROPHES = " \u00a0\u202f", "'\u2019"
-SEPARATORS = {mark: alike for alike in (",", ".", _SPACES, _APOSTROPHES) for mark in alike}
+ALIKE = {mark: alike for alike in (",", ".", _SPACES, _APOSTROPHES) for mark in alike}
 """Each thousands separator, and those that look the same."""
 
 _NUMBER = r"[+-]?((\d+{0}?\d*|{0}\d+)(e[+-]?\d+)?|nan|inf|infinity)"
@@ -37,14 +37,14 @@ def is_number(cell: str, decimal: str = ".,") -> bool:
 @cache
 def grouped(thousands: str) -> re.Pattern[str]:
     """A number with its digits in threes or, as in India, in twos before the last three."""
-    mark, decimal = f"[{SEPARATORS[thousands]}]", f"[{'.,'.replace(thousands, '')}]"
+    mark, decimal = f"[{ALIKE[thousands]}]", f"[{'.,'.replace(thousands, '')}]"
     groups = rf"(\d{{0,2}}({mark}\d{{3}})+|\d?({mark}\d\d)+{mark}\d{{3}})"
     return re.compile(rf"[+-]?[1-9]{groups}({decimal}\d*)?", re.ASCII)
 
 
 def ungrouped(cell: str, thousands: str | None) -> str:
     if thousands and grouped(thousands).fullmatch(cell.strip(" \t")):
-        return re.sub(f"[{SEPARATORS[thousands]}]", "", cell)
+        return re.sub(f"[{ALIKE[thousands]}]", "", cell)
     return cell
 
 

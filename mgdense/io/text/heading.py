@@ -8,13 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from mgdense.errors import InvalidDataError
-from mgdense.io.text.axis import (
-    INTEGER,
-    TELLING_ROWS,
-    counts_from_zero,
-    looks_like_axis,
-    looks_numbered,
-)
+from mgdense.io.text import axis
+from mgdense.io.text.axis import INTEGER, TELLING_ROWS
 from mgdense.io.text.cells import MISSING, Row, is_figure, is_number, is_word
 
 _SPREADSHEET_ERROR = re.compile(r"#.*[!?]|\?")
@@ -75,7 +70,7 @@ def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
     gaps = [x for x in telling if (x and x in MISSING) or _SPREADSHEET_ERROR.fullmatch(x)]
     needs_quotes = any("," in number for number in numbers)
     if first.quoted and not needs_quotes and not (second and second.quoted):
-        if second or words or counts_from_zero(first.cells):
+        if second or words or axis.counts_from_zero(first.cells):
             return True
         raise doubt(path, first.line, "is in quotes, with no value below it")
     if first.quoted and not first.cells[0] and not numbers and any(below[:1]):
@@ -101,13 +96,13 @@ def _check_is_data(path: Path, first: Row, rest: list[Row], texts: list[int], co
     indexed = not first.cells[0] and all(map(INTEGER.fullmatch, numbers))
     if indexed and top and [row.cells[0] for row in top] == list(map(str, range(len(top)))):
         raise doubt(path, first.line, "is empty above row numbers")
-    if looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in top]):
-        raise doubt(path, first.line, "counts upwards")
+    if axis.looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in top]):
+        raise doubt(path, first.line, "looks like the numbers of columns")
     labelled, below = bool(texts) or not first.cells[0], [row.cells for row in rest]
     if (
         corner
         or (0 in texts and not first.cells[0])
-        or looks_like_axis(first.cells, below, labelled=labelled)
+        or axis.looks_like_axis(first.cells, below, labelled=labelled)
         or any(_is_odd_label(first, rest, j) for j in texts)
     ):
         label = f"{first.cells[texts[0]][:60]!r} and " if texts else ""

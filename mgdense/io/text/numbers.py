@@ -15,17 +15,8 @@ import pyarrow.compute as pc
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64, INT64, DType, HostArray
-from mgdense.expr.rounding import is_rounded
-from mgdense.io.text.cells import (
-    FALSE,
-    MISSING,
-    SEPARATORS,
-    TRUE,
-    Row,
-    grouped,
-    is_number,
-    ungrouped,
-)
+from mgdense.expr.rounding import is_rounded, out_of_range, would_round
+from mgdense.io.text.cells import ALIKE, FALSE, MISSING, TRUE, Row, grouped, is_number, ungrouped
 from mgdense.io.text.dialect import Dialect
 from mgdense.io.text.options import Options
 
@@ -85,15 +76,26 @@ def fits(cell: str, dtype: DType) -> bool:
     return bool(_INTEGER.fullmatch(cell)) and limits.min <= int(cell) <= limits.max
 
 
-def first_rounded(column: pa.Array, notation: Notation) -> str | None:
-    """A column's first integer that float64 rounds."""
-    text = _bare(column, notation)
+def may_be_changed(text: bytes, notation: Notation, delimiter: str) -> bool:
+    """Whether `check_large` may refuse a cell. It spares "inf" and "1e30" a second parse."""
+    long = rf"(^|[^\d{notation.decimal.replace(delimiter, '')}])\d{{16}}"
+    found = pc.match_substring_regex(pa.scalar(text), rf"{long}|[eE]\+?\d{{3}}")
+    return bool(notation.thousands or found.as_py())
+
+
+def check_large(cells: pa.Array, notation: Notation, path: Path, name: str, exact: bool) -> None:
+    """Refuses a number that float64 makes infinite and, if `exact`, an integer that it rounds."""
+    text = _bare(cells, notation)
+    for cell in text.filter(pc.match_substring_regex(text, r"[eE]\+?\d{3}|\d{200}")).to_pylist():
+        if np.isinf(float(cell)):
+            raise out_of_range(path, name, cell, FLOAT64)
     has_reals = pc.any(pc.match_substring_regex(text, r"\.|\d[eE]")).as_py()
-    for cell in text.filter(pc.match_substring_regex(text, r"^[-+]?\d{16,}(\.0*)?$")).to_pylist():
+    long = text.filter(pc.match_substring_regex(text, r"^[-+]?\d{16,}(\.0*)?$")) if exact else ()
+    for cell in map(str, long):
         is_padded = Decimal(cell) == Decimal(repr(float(cell)))  # as some programs print a float
         if is_rounded(cell) and not (is_padded and (has_reals or abs(float(cell)) > 2**64)):
-            return str(cell)
-    return None
+            as_integers = "Columns of only integers are exact with dtype='int64' (--dtype int64)"
+            raise InvalidDataError(f"{would_round(path, name, cell)}. {as_integers}")
 
 
 def _cells(
@@ -112,7 +114,7 @@ def _bare(cells: pa.Array, notation: Notation) -> pa.Array:
         # Only between groups of digits, so that 1,5 does not become 15.
         is_grouped = pc.match_substring_regex(text, f"^{grouped(notation.thousands).pattern}$")
         bare = text
-        for mark in SEPARATORS[notation.thousands]:
+        for mark in ALIKE[notation.thousands]:
             bare = pc.replace_substring(bare, mark, "")
         text = pc.if_else(is_grouped, bare, text)
     if notation.decimal != ".":
@@ -128,9 +130,7 @@ def converted(cells: pa.Array, columns: list[int], notation: Notation, dtype: DT
     if notation.truths:
         truth = np.tile([j in notation.truths for j in columns], len(text) // len(columns))
         for words, digit in ((TRUE, "1"), (FALSE, "0")):
-            text = pc.if_else(
-                pc.and_(pa.array(truth), pc.is_in(text, pa.array(words))), digit, text
-            )
+            text = pc.if_else(pc.and_(truth, pc.is_in(text, pa.array(words))), digit, text)
     if dtype.kind != "f" and text.null_count:
         raise pa.ArrowInvalid(f"{dtype} cannot hold a missing value")
     values = text.cast(pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)

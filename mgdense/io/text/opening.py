@@ -25,15 +25,14 @@ from mgdense.io.text.reader import Piece, TextSource
 from mgdense.runtime.base import Runtime
 
 _CHECKED_ROWS = 20
-_SPARK_PART = re.compile(r"part-\d{5}-")
+_SPARK_PART = re.compile(r"part-\d{5}-")  # an empty last column there holds nulls
 
 
 def open_source(
     stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, **given: Any
 ) -> TextSource:
     source, rows = source_and_sample(stamp, selection, runtime, dtype, given)
-    first = (row.cells for row in rows[:_CHECKED_ROWS])
-    cells = (row[j] for row in first for j in source.fields if j < len(row))
+    cells = (x.cells[j] for x in rows[:_CHECKED_ROWS] for j in source.fields if j < len(x.cells))
     if source.edges[-1] and not all(map(is_value, cells)):
         # Parsed here, a column of text fails at the call, and once instead of on every worker.
         row = np.empty((1, len(source.fields)), source.dtype)
@@ -48,7 +47,7 @@ def source_and_sample(
     with library_errors(path, TextSource.kind):
         dialect, rows = examine(path, options)
     names, width = dialect.names, len(dialect.names)
-    while rows and width > 1 and width - 1 in dialect.nameless and not _is_sparks(path):
+    while rows and width > 1 and width - 1 in dialect.nameless and not _SPARK_PART.match(path.name):
         if any("".join(row.cells[width - 1 :]).strip() for row in rows):
             break
         width -= 1
@@ -85,11 +84,6 @@ def source_and_sample(
         end = max((row.line for row in last if row.line not in summaries), default=-1)
         _check_no_gap(path, lines, counts, end if summaries else lines[-1])
     return _without(source, summaries, lines), [row for row in rows if row.line not in summaries]
-
-
-def _is_sparks(path: Path) -> bool:
-    """Spark writes a null as nothing, so an empty last column is part of its table."""
-    return bool(_SPARK_PART.match(path.name))
 
 
 def _fields(path: Path, dialect: Dialect, selection: Selection, width: int) -> list[int]:

@@ -7,7 +7,9 @@ import re
 from dataclasses import dataclass
 
 from mgdense.errors import InvalidDataError
-from mgdense.io.text.cells import SEPARATORS
+from mgdense.io.text.cells import ALIKE
+
+_DELIMITER = re.compile(r'[^\w".+\-\r\n\x80-\U0010ffff]')
 
 
 @dataclass(frozen=True)
@@ -30,27 +32,19 @@ class Options:
             "decimal": (".", ","),
             "empty_rows": ("skip", "nan"),
             "totals": ("skip", "keep"),
-            "thousands": (*SEPARATORS,),
+            "thousands": (*ALIKE,),
         }
         for name, values in allowed.items():
-            if getattr(self, name) not in (None, *values):
-                raise InvalidDataError(
-                    f"{name} must be one of {values}, got {getattr(self, name)!r}"
-                )
+            if (given := getattr(self, name)) not in (None, *values):
+                raise InvalidDataError(f"{name} must be one of {values}, got {given!r}")
         if self.thousands is not None and self.thousands == self.decimal:
             raise InvalidDataError(f"decimal and thousands must differ, got {self.decimal!r} twice")
         if not isinstance(self.header, bool | None):
             raise TypeError(f"header must be True or False, got {self.header!r}; see skip_rows")
-        if self.delimiter is not None and not re.fullmatch(
-            r'[^\w".+\-\r\n\x80-\U0010ffff]', self.delimiter
-        ):
-            raise InvalidDataError(
-                f"delimiter must be one character such as ';', got {self.delimiter!r}"
-            )
-        if self.skip_rows is not None and (
-            not hasattr(self.skip_rows, "__index__") or self.skip_rows < 0
-        ):
-            raise InvalidDataError(f"skip_rows must be a count of lines, got {self.skip_rows!r}")
+        if (mark := self.delimiter) is not None and not _DELIMITER.fullmatch(mark):
+            raise InvalidDataError(f"delimiter must be one character such as ';', got {mark!r}")
+        if (lines := self.skip_rows) is not None and (not hasattr(lines, "__index__") or lines < 0):
+            raise InvalidDataError(f"skip_rows must be a count of lines, got {lines!r}")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:

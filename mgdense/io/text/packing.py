@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -25,20 +24,22 @@ def unpacking(path: Path) -> Any:
     return pa.input_stream(path, compression=codec_of(path))
 
 
-@dataclass
-class _Cursor:
+class _Cursor(NamedTuple):
     stamp: Stamp
     stream: Any
-    position: int = 0
+    start: int = 0
+    text: bytes = b""
+    """The last piece, which a check of its values may ask for again."""
 
 
 def unpacked(stamp: Stamp, start: int, stop: int) -> bytes:
     """A thread asks for its pieces in order, so it goes on from where its last one ended."""
-    cursor, _thread.cursor = getattr(_thread, "cursor", None), None
-    if cursor is None or cursor.stamp is not stamp or cursor.position > start:
-        cursor = _Cursor(stamp, unpacking(stamp.path))
-    for position in range(cursor.position, start, _SKIPPED_BYTES):
-        cursor.stream.read(min(_SKIPPED_BYTES, start - position))
-    text: bytes = cursor.stream.read(stop - start)
-    cursor.position, _thread.cursor = stop, cursor
-    return text
+    last, _thread.cursor = getattr(_thread, "cursor", None), None
+    if last is None or last.stamp is not stamp or last.start > start:
+        last = _Cursor(stamp, unpacking(stamp.path))
+    for position in range(last.start + len(last.text), start, _SKIPPED_BYTES):
+        last.stream.read(min(_SKIPPED_BYTES, start - position))
+    text = last.text[start - last.start :]
+    text += last.stream.read(max(0, stop - start - len(text)))
+    _thread.cursor = _Cursor(stamp, last.stream, start, text)
+    return text[: stop - start]

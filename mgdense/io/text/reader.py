@@ -18,13 +18,13 @@ import pyarrow.csv
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.rounding import suspects, would_round
+from mgdense.expr.rounding import suspects
 from mgdense.io.selection import how_to_exclude, numbered
 from mgdense.io.tables import TableSource
 from mgdense.io.text import records, wide
 from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number, separator_in, ungrouped
 from mgdense.io.text.dialect import COMMENT, Dialect, undecodable
-from mgdense.io.text.numbers import Notation, converted, first_rounded, fits
+from mgdense.io.text.numbers import Notation, check_large, converted, fits, may_be_changed
 from mgdense.layout import Box
 
 _PADDED_MISSING = [
@@ -71,18 +71,19 @@ class TextSource(TableSource):
             out[...] = values[: len(rows)].reshape(out.shape)
         else:
             super().fill(box, out)
-        if self.exact and self.dtype.kind == "f" and (flags := suspects(out)) is not None:
-            large = np.ravel((flags & np.isfinite(out)).any(axis=0))
-            self._check_exact(group, [*compress(wanted, large)])
+        if self.dtype.kind == "f" and (large := suspects(out)) is not None:
+            flags = large if self.exact else np.isinf(out)
+            if doubtful := [*compress(wanted, np.ravel(flags.any(axis=0)))]:
+                self._check_large(group, doubtful)
 
-    def _check_exact(self, group: int, columns: list[int]) -> None:
-        cells = self.loose_cells(group, columns) if columns else []
+    def _check_large(self, group: int, columns: list[int]) -> None:
+        with self._text(group, []) as text:
+            if not may_be_changed(text, self.notation, self.dialect.delimiter):
+                return
+        cells, path = self.loose_cells(group, columns), self.stamp.path
         for place, j in enumerate(columns):
-            if cell := first_rounded(cells[place :: len(columns)], self.notation):
-                raise InvalidDataError(
-                    f"{would_round(self.stamp.path, self.dialect.names[j], cell)}. "
-                    "Columns of only integers are exact with dtype='int64' (--dtype int64)"
-                )
+            own = cells[place :: len(columns)]
+            check_large(own, self.notation, path, self.dialect.names[j], self.exact)
 
     def decode(self, group: int, columns: range) -> pa.Table:
         wanted, own = [self.fields[j] for j in columns], pa.from_numpy_dtype(self.dtype)
@@ -173,9 +174,7 @@ class TextSource(TableSource):
             raise pa.ArrowInvalid(_UNCLOSED)
         return table
 
-    def _fault(
-        self, text: bytes, piece: Piece, wanted: list[int], otherwise: str
-    ) -> InvalidDataError:
+    def _fault(self, text: bytes, piece: Piece, wanted: list[int], cause: str) -> InvalidDataError:
         """PyArrow does not say where, so the piece is read again slowly."""
         path, names, delimiter = self.stamp.path, self.dialect.names, self.dialect.delimiter
         lines = io.StringIO(text.decode(errors="replace"), newline="")
@@ -198,7 +197,7 @@ class TextSource(TableSource):
                     f"{place}, column {names[bad[0]]!r}: {cells[bad[0]][:60]!r} "
                     f"{self._advice(cells[bad[0]], bad)}{top * may_be_title}"
                 )
-        return InvalidDataError(f"{path}, after line {line}: {otherwise}")
+        return InvalidDataError(f"{path}, after line {line}: {cause}")
 
     def _readable(self, cell: str, column: int) -> bool:
         if cell in _PADDED_MISSING:

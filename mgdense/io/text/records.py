@@ -56,10 +56,8 @@ def extents(path: Path, dialect: Dialect) -> list[Extent]:
         for _ in range(dialect.preamble):
             start += len(file.readline())
     # The first piece holds the whole preamble.
-    return [
-        Extent(*pair)
-        for pair in pairwise([0, *range(start + PIECE_BYTES, size, PIECE_BYTES), size])
-    ]
+    cuts = range(start + PIECE_BYTES, size, PIECE_BYTES)
+    return [Extent(*pair) for pair in pairwise([0, *cuts, size])]
 
 
 def scan(stamp: Stamp, dialect: Dialect, size: int) -> tuple[list[Extent], list[Census]]:

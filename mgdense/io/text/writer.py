@@ -50,15 +50,11 @@ class TextSink:
         return row_strips(box, most)
 
     def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
-        with (
-            self._part(block).open("wb") as file,
-            ThreadPoolExecutor(reader_count(None)) as pool,
-        ):
+        with self._part(block).open("wb") as file, ThreadPoolExecutor(reader_count(None)) as pool:
             for _, values in pieces:
-                members = (
-                    values if isinstance(values, list) else [values.reshape(-1, len(self.names))]
-                )
-                rows = spans(len(members[0]), _BATCH // len(self.names))
+                width = len(self.names)
+                members = values if isinstance(values, list) else [values.reshape(-1, width)]
+                rows = spans(len(members[0]), _BATCH // width)
                 batches = ([x[as_slice(span)] for x in members] for span in rows)
                 file.writelines(pool.map(self._text, batches))
 
