@@ -350,7 +350,7 @@ class Context:
         It takes whatever has NumPy's, Arrow's or DLPack's protocol, and Dask's arrays and frames.
         Column names are kept, and a null or a masked cell becomes NaN. Half precision becomes
         float32, unless `dtype` names it. An integer is rounded only if `dtype` is a real type, and
-        a value beyond the range of `dtype` is an error.
+        a value beyond the range of `dtype` is an error. An Array is converted as by `astype`.
 
         It keeps `a`'s storage order unless `order` is given. With `copy=False`, an embedded context
         borrows `a`'s memory, which must then stay unchanged; if it cannot, that is an error.

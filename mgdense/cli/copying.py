@@ -30,7 +30,7 @@ class Copy:
     keys: list[mg.Keys]
     """The row labels, and the columns of `--keep`."""
     stored: mg.Keys | None
-    """The columns of `x`, if they go from Parquet to Parquet and have other types than `x`."""
+    """Parquet's columns, if `x` has lost their types or their nulls."""
 
     @property
     def needs_mask(self) -> bool:
@@ -80,6 +80,8 @@ def opened(args: argparse.Namespace, steps: Steps, **reading: Any) -> Iterator[C
         ctx, to_parquet = mg.Context.of(x), _is_parquet(args.out)
         picks = {"columns": inputs.listed(args.columns), "exclude": keeping.left_out(args) or None}
         index, stored = inputs.call(ctx.read_stored, args.file, args, **picks)
+        if args.columns and _is_in_place(args):
+            index = _unlisted_index(ctx, args, x)
         if index is not None:
             one_type = outputs.holds_one_type(ctx, args.out)
             changes_format = one_type or to_parquet == (stored is None)
@@ -91,16 +93,27 @@ def opened(args: argparse.Namespace, steps: Steps, **reading: Any) -> Iterator[C
                     f"{args.file} has row labels, which {args.out} cannot hold; name a .parquet or "
                     f".csv file, or leave them out with {flags}"
                 )
-        if stored is not None and (args.dtype or not to_parquet or _is_plain(stored, x)):
+        if stored is not None and (args.dtype or not _needs_own_types(ctx, args, stored, x)):
             stored = None
         carried = [own for own in (index, keys) if own is not None]
         yield Copy(args, steps, x, carried, stored)
 
 
+def _is_in_place(args: argparse.Namespace) -> bool:
+    given, out = (x.expanduser() for x in (args.file, args.out))
+    return bool(given.exists() and out.exists() and out.samefile(given))
+
+
+def _unlisted_index(ctx: mg.Context, args: argparse.Namespace, x: mg.Array) -> mg.Keys | None:
+    """The levels that are neither excluded nor in the matrix."""
+    index, _ = inputs.call(ctx.read_stored, args.file, args, exclude=keeping.left_out(args) or None)
+    names = [] if index is None else [y for y in index.columns if y not in (x.columns or ())]
+    return index[names] if index is not None and names else None
+
+
 def _check_no_row_is_erased(args: argparse.Namespace) -> None:
     rows, asked = left_out.count(args)["rows_left_out"], args.totals or args.empty_rows == "skip"
-    given, out = (x.expanduser() for x in (args.file, args.out))
-    if rows and not asked and given.exists() and out.exists() and out.samefile(given):
+    if rows and not asked and _is_in_place(args):
         raise mg.InvalidDataError(
             f"replacing {args.out} would erase its rows of totals; name another file, or give "
             "--totals skip to erase them or --totals keep to read them as data"
@@ -116,8 +129,19 @@ def _types(keys: mg.Keys) -> list[pa.DataType]:
     return list(keys[:0].compute().schema.types)
 
 
-def _is_plain(stored: mg.Keys, x: mg.Array) -> bool:
-    return {*_types(stored)} <= {pa.from_numpy_dtype(x.dtype)}
+def _needs_own_types(
+    ctx: mg.Context, args: argparse.Namespace, stored: mg.Keys, x: mg.Array
+) -> bool:
+    """Whether OUT can hold something of Parquet's columns that the matrix has lost."""
+    kinds = {*_types(stored)}
+    if not _is_parquet(args.out):
+        has_decimals = any(map(pa.types.is_decimal, kinds))
+        is_flat = all(pa.types.is_primitive(y) or pa.types.is_decimal(y) for y in kinds)
+        return has_decimals and is_flat and not outputs.holds_one_type(ctx, args.out)
+    if kinds - {pa.from_numpy_dtype(x.dtype)}:
+        return True
+    # Any NaN may be a null. The other commands write neither.
+    return args.command == "convert" and x.ndim == 2 and bool(np.isnan(x).any())
 
 
 def _are_row_numbers(index: mg.Keys) -> bool:

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,17 +17,8 @@ import numpy as np
 
 import mgdense as mg
 
-_LABEL_OPTIONS = (
-    "format",
-    "delimiter",
-    "decimal",
-    "thousands",
-    "header",
-    "skip_rows",
-    "encoding",
-    "empty_rows",
-    "totals",
-)
+# The flags that each of the context's readers takes under the same name.
+_SHARED = {*signature(mg.Context.read).parameters} - {"columns", "exclude", "dataset", "dtype"}
 _ADVICE_TO_KEEP = re.compile(r"(?<=[;,] )[^;,]*\(--keep\), ")
 T = TypeVar("T")
 
@@ -65,7 +57,7 @@ def read(ctx: mg.Context, path: Path, args: argparse.Namespace, **changes: Any) 
 
 def call(reader: Callable[..., T], path: Path, args: argparse.Namespace, **options: Any) -> T:
     """One of the context's readers, with the options that apply to text as well as to numbers."""
-    given = {name: value for name in _LABEL_OPTIONS if (value := getattr(args, name)) is not None}
+    given = {name: x for name, x in vars(args).items() if name in _SHARED and x is not None}
     try:
         return reader(path, **given | options)
     except mg.InvalidDataError as error:

@@ -177,7 +177,8 @@ def written(
 ) -> dict[str, Any]:
     """`x` may be a table."""
     with steps.step("write"):
-        mg.write(x, args.out, overwrite=args.overwrite, nulls=nulls)
+        # `copying` carries IN's index, unless the user left it out.
+        mg.write(x, args.out, overwrite=args.overwrite, nulls=nulls, drop_index=True)
     members = {None: x} if isinstance(x, mg.Array) else x
     first = next(iter(members.values()))
     types = Counter(name for y in members.values() for name in written_types.of_columns(y))

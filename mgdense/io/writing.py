@@ -38,6 +38,7 @@ def write(
     overwrite: bool = False,
     dataset: str | None = None,
     nulls: bool = False,
+    drop_index: bool = False,
 ) -> None:
     """Saves `x` at `path`, in the format of its suffix. `overwrite` allows replacing what is there.
 
@@ -45,6 +46,7 @@ def write(
     only once it is complete, so a failed write leaves an old one whole, and `x` may be read from
     the same path. `dataset` names the array in HDF5. With `nulls`, NaN is a null in Parquet and an
     empty cell in text. No format has a type for bfloat16, so that is written as float32, exactly.
+    `drop_index` allows replacing Parquet that has a pandas index with a table that lacks it.
 
     A dict of vectors, matrices and `Keys` with equally many rows is a table, for Parquet or text,
     in which each keeps its type. A matrix under "p" gives the columns "p[0]", "p[1]", and so on,
@@ -57,8 +59,9 @@ def write(
     """
     kind = to_write(full := absolute(path))
     x = {None: x} if isinstance(x, Keys) else x
-    if not isinstance(nulls, bool | np.bool_):
-        raise TypeError(f"nulls must be True or False, got {nulls!r}")
+    for name, flag in (("nulls", nulls), ("drop_index", drop_index)):
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
     if nulls and kind not in (PARQUET, TEXT):
         raise InvalidDataError(f"{full}: only Parquet and text have nulls; leave nulls= out")
     if isinstance(x, Mapping):
@@ -75,6 +78,7 @@ def write(
         members, layout, columns = [node], node.layout, x.columns  # type: ignore[assignment]
     members = [workable(y) if y.dtype == BFLOAT16 else y for y in members]
     given = given_options(full, kind.options * (kind.module == "hdf5"), {"dataset": dataset})
+    given |= {"drop_index": drop_index} if kind is PARQUET else {}
     check_target(target := full.resolve(), overwrite)
     with draft(target, overwrite) as unfinished:
         types = _types(members, keys) if members[1:] or any(keys) else ()

@@ -34,7 +34,7 @@ def check_index_is_kept(target: Path, parts: Sequence[Path], written: Collection
         if name not in written and _says_something(stamps, name):
             raise InvalidDataError(
                 f"{target} has a pandas index, {name!r}, which replacing it would lose; write it "
-                "too, from ctx.read_stored(path), or name another file, or remove this one"
+                "too, from ctx.read_stored(path), or give drop_index=True"
             )
 
 

@@ -59,13 +59,14 @@ def _belongs_to_table(folder: Path, inside: Path) -> bool:
     return bool(is_ours) and all("=" in key for key in keys)
 
 
-def prepare(request: Request) -> Prepared:
+def prepare(request: Request, drop_index: bool = False) -> Prepared:
     layout, target = by_rows(request.layout), request.target
     check_only_holds(target, partial(_belongs_to_table, target))
     names = request.columns or numbered((*layout.shape, 1, 1)[1])
-    files = target.rglob("*") if target.is_dir() else [target]
-    parts = [x for x in files if x.is_file() and not _MARKER.fullmatch(x.name)]
-    check_index_is_kept(target, parts, names)
+    if not drop_index:
+        files = target.rglob("*") if target.is_dir() else [target]
+        parts = [x for x in files if x.is_file() and not _MARKER.fullmatch(x.name)]
+        check_index_is_kept(target, parts, names)
     if not names or len(set(names)) < len(names):
         raise ShapeError(
             f"Parquet needs columns with distinct names, got {names}; use with_columns"
