@@ -121,3 +121,11 @@ def test_an_error_deep_in_a_nested_recursion_reaches_the_caller():
 
     with short_stack(), pytest.raises(ZeroDivisionError):
         descend(200)
+
+
+def test_a_nested_recursion_keeps_the_callers_context():
+    def descend(levels):
+        return nested(descend, levels - 1) if levels else np.geterr()["over"]
+
+    with np.errstate(over="raise"):
+        assert descend(200) == "raise"

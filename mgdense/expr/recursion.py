@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -68,5 +69,6 @@ def _on_new_stack(function: Callable[..., Result], args: tuple[Any, ...]) -> Res
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="mgdense-planning", daemon=True).start()
+    context = copy_context()  # which holds NumPy's error state
+    threading.Thread(target=context.run, args=[run], name="mgdense-planning", daemon=True).start()
     return outcome.result()
