@@ -30,6 +30,8 @@ PAIRINGS = {
     "clip method": lambda x, y: x.clip(y),
     "allclose": np.allclose,
     "average": lambda x, y: np.average(x, 1, y[0]),
+    "cov": np.cov,
+    "corrcoef": lambda x, y: np.corrcoef(x=x.T, y=y[0], rowvar=False),
     "product": lambda x, y: x @ y.T,
     "matmul": lambda x, y: np.matmul(x, y[0]),
     "dot": lambda x, y: x.dot(y.T),

@@ -100,6 +100,13 @@ def _check_average(a: Any, axis: Any = None, weights: Any = None, *_: Any, **__:
         check_elementwise(a, weights)
 
 
+def _check_variables(
+    m: Any = None, y: Any = None, rowvar: bool = True, *_: Any, x: Any = None, **__: Any
+) -> None:
+    """Of `np.cov` or `np.corrcoef`, which join their two operands."""
+    check_joined([m, x, y], 0 if rowvar else 1, stacks=True)
+
+
 def _stacking(axis: int) -> Callable[[Sequence[Any]], None]:
     return lambda tup: check_joined(tup, axis, stacks=True)
 
@@ -116,5 +123,7 @@ CHECKS: dict[Any, Callable[..., None]] = {
     np.dot: lambda a, b, out=None: check_product(a, b),
     np.diff: _check_diff,
     np.average: _check_average,
+    np.cov: _check_variables,
+    np.corrcoef: _check_variables,
 }
 """For NumPy's functions. Each takes arguments that the function has accepted."""
