@@ -14,7 +14,7 @@ from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import HostArray, held
 from mgdense.expr.program import Precision
-from mgdense.handle import by_element, computed, explained, lazily, multiplied
+from mgdense.handle import by_element, computed, eagerly, explained, lazily, multiplied
 from mgdense.handover import HandOver
 from mgdense.layout import Order, Partition, Parts, checked_layout
 from mgdense.operators import Operators
@@ -252,8 +252,13 @@ class Array(Operators, HandOver):
         return result
 
     def __getitem__(self, key: Any) -> Array:
-        node, index = self._operand(), self._index(key)
+        index, waiting = self._index(key), self._unassigned
+        # A slice takes over the error, since xarray slices again before it assigns.
+        is_deferred = waiting and index.is_basic and aliasing.may_be_assigned(waiting)
+        node = self._own if is_deferred else self._operand()
         result = self._named(*indexing.getitem(self._runtime, node, self._names, index))
+        if is_deferred:
+            result._unassigned = aliasing.within(waiting, self, index.window)
         if index.is_basic and (result.ndim or indexing.has_ellipsis(key)):
             self._as_view(result, aliasing.Place(ref(self), index.window))
         return result
@@ -490,7 +495,7 @@ class Array(Operators, HandOver):
         [0 1 4]
         """
         kept = None if dtype is None else held(dtype)
-        result: Array = lazily(mapping.map_blocks, self, fn, kept)
+        result: Array = eagerly(mapping.map_blocks, self, fn, kept)
         return result if dtype is None else result.astype(dtype)
 
     def map_rows(
@@ -511,7 +516,7 @@ class Array(Operators, HandOver):
         [1. 0.]
         """
         kept = None if dtype is None else held(dtype)
-        result: Array = lazily(mapping.map_rows, self, fn, others, width, kept)
+        result: Array = eagerly(mapping.map_rows, self, fn, others, width, kept)
         return result if dtype is None else result.astype(dtype)
 
     sum = _reduction(np.sum)

@@ -12,7 +12,7 @@ from mgdense.errors import ContextError
 from mgdense.evaluation import evaluator
 from mgdense.evaluation.checkpoints import reads_files
 from mgdense.expr.dtypes import DType, HostArray
-from mgdense.expr.nodes import MOST_WEIGHT, Node
+from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
 from mgdense.expr.program import Precision
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
@@ -64,11 +64,17 @@ class Handle:
     def _node(self) -> Node:
         if self._runtime.forked:
             self._runtime.check_open()
-        if self._unassigned:
-            self._check_assigned()
+        if self._follows is None and not self._unassigned:
+            return self._own
+        if self._owner._unassigned:
+            self._owner._check_assigned()
+        return self._unchecked()
+
+    def _unchecked(self) -> Node:
+        """Our expression, though an update of a slice may have missed it."""
         if self._follows is not None:
             base, window, seen = self._follows
-            if (current := base._node) is not seen:
+            if (current := base._own) is not seen:
                 self._own, self._follows = (
                     views.view(current, window),
                     _Followed(base, window, current),
@@ -155,7 +161,7 @@ class Handle:
         """Our expression, to build on. One that has grown long is marked for a cut."""
         if self._follows is not None:
             self._follows.base._operand()
-        elif (own := self._own).depth > chains.CLIENT_DEPTH or own.weight > MOST_WEIGHT:
+        elif (own := self._own).depth > CLIENT_DEPTH or own.weight > MOST_WEIGHT:
             self._swap(own, chains.bounded(self._runtime, own))
         return self._node
 
@@ -194,7 +200,7 @@ class Handle:
             update = aliasing.unassigned(place, self, name)
             with _changing:
                 for source in aliasing.living(self._source):
-                    source._unassigned = [*source._unassigned, update]
+                    source._unassigned = aliasing.with_latest(source._unassigned, update)
 
     def _check_assigned(self) -> None:
         with _changing:

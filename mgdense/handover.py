@@ -58,16 +58,17 @@ class HandOver(Handle):
             return dlpack.capsule(values, {**options, "stream": None})
         return exporting.to_gpu_capsule(self._runtime, self._node, options)
 
-    def _collection(self) -> Collection:
+    def _collection(self, node: Node | None = None) -> Collection:
         """The same one for as long as a graph holds it, so that blocks are made once."""
-        node, known = self._node, self._as_collection
+        node, known = node or self._node, self._as_collection
         if (collection := known[1]() if known and known[0] is node else None) is None:
             collection = exporting.collection(self._runtime, node)
             self._as_collection = node, weakref.ref(collection)
         return collection
 
     def __dask_graph__(self) -> Any:
-        return self._collection()
+        # xarray asks this to learn our kind. Whoever wants the values asks for the keys too.
+        return self._collection(self._unchecked())
 
     @property
     def dask(self) -> Any:

@@ -16,6 +16,7 @@ from scipy import stats
 
 import mgdense as mg
 from mgdense.backends.checksums import checksum
+from mgdense.evaluation import user_functions
 from tests.helpers import check, each_layout, eventually, passes_of, sample
 from tests.test_large_files import A, opened, readings, small  # noqa: F401
 
@@ -128,6 +129,32 @@ def test_a_long_chain_of_functions_holds_few_results(cpu, between):
     assert len(made) == length and most <= 25 and sum(x() is not None for x in made) == 1
 
 
+@pytest.mark.parametrize("term", [lambda y: y, lambda y: y.mean(axis=0)], ids=["whole", "reduced"])
+def test_a_loop_that_adds_up_large_results_holds_few(cpu, monkeypatch, term):
+    monkeypatch.setattr(user_functions, "_HELD_BYTES", 1)
+    made, x, total = [], cpu.zeros((6, 2)), 0
+
+    def step(block):
+        made.append(weakref.ref(result := block + 1))
+        return result
+
+    for count in range(1, 40):
+        total = total + (last := term(x.map_blocks(step)))
+        assert float(last.mean()) == 1 and len(made) == count
+        assert sum(result() is not None for result in made) <= 10
+    assert float(total.mean()) == len(made) == 39
+
+
+def test_a_number_that_was_compared_lets_go_of_a_large_result(cpu, monkeypatch):
+    monkeypatch.setattr(user_functions, "_HELD_BYTES", 1)
+    result = cpu.ones(4).map_blocks(abs)
+    loss = result.sum()
+    assert loss > 3
+    block = weakref.ref(result.persist()._node.op.blocks[0])
+    del result
+    assert block() is None and float(loss) == 4
+
+
 def test_keeping_a_result_takes_no_further_reading(small, tmp_path):  # noqa: F811
     x = opened(small, tmp_path, parts=4)
     weights = x.map_rows(first_column)
@@ -219,6 +246,23 @@ def from_the_module(block):
     return draw(block, SHARED.random)
 
 
+class Settings:
+    generator = np.random.default_rng(0)
+    sources = ({"noise": Noise()},)
+
+
+def from_a_class(block):
+    return draw(block, Settings.generator.random)
+
+
+def from_an_object(block):
+    return Settings.sources[0]["noise"].of(block)
+
+
+def from_a_default(block, source=np.random.default_rng(0).random):  # noqa: B008
+    return draw(block, source)
+
+
 def closing_over(generator, numbers):
     return lambda block: draw(block, partial(numbers, generator))
 
@@ -238,6 +282,9 @@ GENERATORS = {
     "scipy": lambda: partial(draw, source=partial(stats.norm().rvs, random_state=SHARED)),
     "imported": lambda: partial(draw, source=partial(normal, 0, 1)),
     "module": lambda: from_the_module,
+    "class attribute": lambda: from_a_class,
+    "module's object": lambda: lambda block: from_an_object(block),
+    "default argument": lambda: from_a_default,
 }
 
 

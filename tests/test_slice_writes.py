@@ -4,6 +4,7 @@ import operator
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import numpy as np
 import pytest
 
@@ -78,7 +79,8 @@ def test_every_write_to_a_view_is_refused(x, view):
 
 @each_view
 def test_an_operator_on_a_view_is_an_error_before_the_array_is_used_again(x, view):
-    for use in (np.asarray, operator.neg, lambda x: x[3], lambda x: x.col_ref(0), str):
+    uses = [np.asarray, operator.neg, str, dask.compute, lambda x: x.col_ref(0)]
+    for use in (*uses, lambda x: x[:, :2][::-1].sum(), lambda x: x[[0, 1]]):
         with refused():
             part = view(x)
             part += 1
@@ -93,6 +95,35 @@ def test_assigning_another_place_does_not_hide_the_lost_write(x, cpu):
     other[0] = row
     with refused():
         x[1] = row
+
+
+def test_elements_that_the_update_did_not_cover_may_be_read(x):
+    train = x[:3]
+    train -= 1
+    test = x[3:]
+    test -= train[0]
+    check(test, A[3:] - (A[0] - 1))
+    with refused():
+        float(x[2, 0])
+
+
+def test_a_loop_over_row_numbers_is_refused_within_the_loop(x):
+    with refused():
+        for i in range(4):
+            row = x[i]
+            row *= 2
+
+
+def test_augmented_assignment_through_xarray(x):
+    labelled = pytest.importorskip("xarray").DataArray(x, {"c": list("abcd")}, ("r", "c"))
+    expected = labelled.copy(data=A.copy())
+    for table in (labelled, expected):
+        table[1] += 1
+        table[0, 0] -= 1
+        table.loc[:, "b"] *= 2
+    check(x, expected.values)
+    with refused():
+        labelled[1][0] = 5
 
 
 def test_augmented_assignment_reaches_the_array(ctx):

@@ -41,6 +41,9 @@ class Cell:
     hoard: dict[int, float] = field(default_factory=dict)
     """What the arrays that the expression keeps alive count for, by their ids."""
     serial: int = field(default_factory=lambda: next(_serials))
+    weight: int = 1
+    depth: int = 0
+    """What the checkpoint adds to the expressions that read it. More has them cut sooner."""
     is_function: ClassVar[bool] = False
     """Whether the expression is the call of a user's function, and no part of a long chain."""
 
@@ -153,7 +156,9 @@ def schedule(
             boxes = [whole(node.shape)]
         segment = Snapshot([expression], cache, {})
         needed = 2 * sum(math.prod(box_shape(box)) for box in boxes) * node.dtype.itemsize
-        fuses = all(x.weight == 1 or own_weight(x.layout, x.op) == 1 for x in segment.nodes)
+        fuses = all(
+            x.weight == 1 or not x.op.args or own_weight(x.layout, x.op) == 1 for x in segment.nodes
+        )
         may_fuse = fuses and level <= _MOST_FUSED_LEVELS and node.placement is not ON_CLIENT
         # A longer kernel is slow to compile, but better than running out of memory.
         if may_fuse and needed > runtime.n_workers * runtime.room(needed):

@@ -15,10 +15,14 @@ from typing import Any
 
 from mgdense.evaluation.checkpoints import Cell, Stage, cell_of, leaves_and_cuts
 from mgdense.expr.calls import Call, Function
-from mgdense.expr.nodes import Node
+from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
 from mgdense.expr.operations import ON_CLIENT, Checkpoint, MapBlocks
 from mgdense.runtime.base import Runtime
-from mgdense.runtime.witnesses import Checksums
+from mgdense.runtime.checksums import Checksums
+
+_HELD_BYTES = 256 << 20
+"""About how much of the functions' results a loop's expression holds before it is cut."""
+_RESULTS_PER_CUT = 8  # at least, on the workers, where a cut stores an array
 
 
 @dataclass(eq=False)
@@ -50,8 +54,8 @@ class FunctionCell(Cell):
                 Checksums(runtime, source),
             )
         function_for, checksums = self.begun
-        witness = checksums.of_recoveries() if keep else checksums.of_evaluations()
-        call = Call(function_for, witness, is_kept=keep, needs_backup=runtime.backup)
+        verifier = checksums.of_recoveries() if keep else checksums.of_evaluations()
+        call = Call(function_for, verifier, is_kept=keep, needs_backup=runtime.backup)
         return Node(node.layout, node.dtype, replace(op, function=call))
 
     def _by_block(
@@ -72,8 +76,14 @@ def _itself(block: Any) -> Any:
     return block
 
 
-def marked(result: Node) -> Node:
-    return Node(result.layout, result.dtype, Checkpoint((), FunctionCell(result)))
+def marked(runtime: Runtime, result: Node) -> Node:
+    """A result stays stored while an expression reads it, so a large one has that cut sooner."""
+    cell = FunctionCell(result)
+    if 0 < result.nbytes <= _most_kept(runtime):
+        count = _HELD_BYTES // result.nbytes
+        cell.weight = max(1, MOST_WEIGHT // max(count, _RESULTS_PER_CUT))
+        cell.depth = max(0, CLIENT_DEPTH - count)
+    return Node(result.layout, result.dtype, Checkpoint((), cell))
 
 
 def adopted(runtime: Runtime, node: Node, dask_array: Any) -> Node:
@@ -121,9 +131,12 @@ def to_keep(runtime: Runtime, results: Collection[Node]) -> list[Node]:
     return kept
 
 
+def _most_kept(runtime: Runtime) -> int:
+    return runtime.n_workers * runtime.loaded_bytes
+
+
 def has_room(runtime: Runtime, nbytes: int) -> bool:
-    most = runtime.n_workers * runtime.loaded_bytes
-    return nbytes <= most and runtime.would_store(nbytes, nbytes)
+    return nbytes <= _most_kept(runtime) and runtime.would_store(nbytes, nbytes)
 
 
 def reads_unkept(runtime: Runtime, root: Node) -> bool:

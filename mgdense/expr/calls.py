@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 Function = Callable[..., Any]
-Witness = Callable[[int, int], None]
+Verifier = Callable[[int, int], None]
 """Takes a block's index and checksum, and raises if that block has had another checksum."""
 
 
@@ -15,7 +15,7 @@ Witness = Callable[[int, int], None]
 class Call:
     function_for: Callable[[int], Function]
     """The function for the block of an index."""
-    witness: Witness | None
+    verifier: Verifier | None
     """None if no block can be made a second time."""
     is_kept: bool = False
     """Whether the plan stores all blocks of the result."""

@@ -19,6 +19,7 @@ from mgdense.expr.operations import (
     Apply,
     Blockwise,
     ByBlock,
+    Checkpoint,
     Exchange,
     Merge,
     Op,
@@ -33,6 +34,9 @@ from mgdense.layout import SMALL_BYTES, Box, Layout, Shape, box_shape, intersect
 
 MOST_WEIGHT = 96
 """A heavier operand gets a checkpoint, which bounds kernel size and planning depth."""
+
+CLIENT_DEPTH = 48
+"""So does a deeper one on the client, where a cut costs nothing and lets a loop's history go."""
 
 _MOST_READ = 2**48
 """Elements in one pass. Of a larger lazy array, only parts can be used."""
@@ -73,7 +77,9 @@ class Node:
                     f"a pass reads at most 2**48 elements, got shape {arg.shape}; check the sizes "
                     "and what broadcasts, or work on a part at a time"
                 )
-        if placement is ON_CLIENT or not op.args:
+        if type(op) is Checkpoint:
+            weight, depth = op.cell.weight, op.cell.depth
+        elif placement is ON_CLIENT or not op.args:
             weight = 1
         else:
             if type(op) is Exchange:  # no program holds two of its arguments
@@ -113,6 +119,8 @@ def own_weight(layout: Layout, op: Op) -> int:
             if arg.layout is not layout and arg.layout.axis is not None:
                 return _UNFUSED_WEIGHT
         return 1
+    if type(op) is Checkpoint:
+        return int(op.cell.weight)
     return _UNFUSED_WEIGHT if op.args and type(op) is not View else 1
 
 

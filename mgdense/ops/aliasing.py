@@ -4,7 +4,7 @@ A slice, a transpose or a reshape is a snapshot, so such a write would not reach
 source is left, nothing can tell the snapshot from a view, and it takes writes as any array does.
 
 `v += 1` and `X[a:b] += 1` make the same call on a slice, and only the second goes on to assign it.
-So that call is noted on each source, and is an error if a source is used before the assignment.
+So that call is noted on each source, and using those elements before the assignment is an error.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from mgdense.expr.window import Window
+from mgdense.layout import intersection
 
 _REMEDY = (
     "To change that array, write X[...] = values with one index, as in X[0, 1] = 5 or X[i] *= 2. "
@@ -75,6 +76,27 @@ def unassigned(place: Place, part: Any, symbol: str) -> Unassigned:
     return Unassigned(place, ref(part), statement, get_ident())
 
 
+def with_latest(updates: Iterable[Unassigned], latest: Unassigned) -> list[Unassigned]:
+    """It stands for its slice's earlier updates, so that a loop of them leaves one."""
+    return [*(x for x in updates if x.place is not latest.place), latest]
+
+
+def may_be_assigned(updates: Iterable[Unassigned]) -> bool:
+    return all(update.slice() is not None for update in updates)
+
+
+def within(updates: Iterable[Unassigned], array: Any, window: Window | None) -> list[Unassigned]:
+    """Those that may have missed elements in that window of `array`."""
+
+    def is_apart(place: Place) -> bool:
+        if place.array() is not array or place.window is None or window is None:
+            return False
+        spans = zip(place.window.box(), window.box(), strict=True)
+        return not all(intersection(*pair)[0] for pair in spans)
+
+    return [update for update in updates if not is_apart(update.place)]
+
+
 def close(updates: Iterable[Unassigned], array: Any, window: Window | None) -> None:
     """Before that window of `array` is assigned."""
     for update in updates:
@@ -94,6 +116,6 @@ def reported(update: Unassigned, shape: tuple[int, ...]) -> ValueError:
     """It is raised once, so that the array's values stay within reach."""
     update.is_open = False
     return ValueError(
-        f"an earlier {update.statement}, and not this array of shape {shape} that it came from. "
-        f"{_REMEDY}"
+        f"an earlier {update.statement}, and not this array of shape {shape}, which shares "
+        f"elements with it. {_REMEDY}"
     )

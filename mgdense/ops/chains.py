@@ -7,13 +7,11 @@ from weakref import ref
 
 from mgdense.evaluation import checkpoints
 from mgdense.evaluation.cache import cache_of
-from mgdense.expr.nodes import MOST_WEIGHT, Node
+from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
 from mgdense.expr.recursion import Recursion, each, unwound
 from mgdense.ops import small_vectors, views
 from mgdense.runtime.base import Runtime
 
-CLIENT_DEPTH = 48
-"""A cut on the client costs nothing, and lets a loop's history go."""
 _MOST_DEPTH = 8 * MOST_WEIGHT  # for a loop whose values on the client the user never holds
 
 

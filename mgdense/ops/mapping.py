@@ -14,16 +14,22 @@ from mgdense.expr.operations import MapBlocks
 from mgdense.layout import by_rows
 from mgdense.ops import views
 from mgdense.ops.elementwise import Operand, as_node
+from mgdense.runtime.base import Runtime
 
 
-def map_blocks(node: Node, function: Callable[[Any], Any], dtype: DType | None) -> Node:
+def map_blocks(
+    runtime: Runtime, node: Node, function: Callable[[Any], Any], dtype: DType | None
+) -> Node:
     if not callable(function):
         raise TypeError(f"map_blocks takes a function of one block, got {function!r}")
     op = MapBlocks((node,), function, dtype is not None, "map_blocks")
-    return user_functions.marked(Node(node.layout, node.dtype if dtype is None else dtype, op))
+    return user_functions.marked(
+        runtime, Node(node.layout, node.dtype if dtype is None else dtype, op)
+    )
 
 
 def map_rows(
+    runtime: Runtime,
     node: Node,
     function: Callable[..., Any],
     others: Sequence[Operand],
@@ -48,4 +54,4 @@ def map_rows(
     shape = node.shape[:1] if width is None else (node.shape[0], width.__index__())
     op = MapBlocks(args, function, dtype is not None, "map_rows")
     layout = replace(rows, shape=shape, order=node.layout.order)
-    return user_functions.marked(Node(layout, node.dtype if dtype is None else dtype, op))
+    return user_functions.marked(runtime, Node(layout, node.dtype if dtype is None else dtype, op))

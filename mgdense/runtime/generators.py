@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import random
@@ -18,10 +19,11 @@ import numpy as np
 from numpy.random import BitGenerator, Generator, RandomState, SeedSequence
 
 from mgdense.expr.calls import Function
-from mgdense.runtime.pickling import contents, package_of
+from mgdense.runtime.pickling import PURE_PACKAGES, contents, package_of
 
 _KINDS = (Generator, BitGenerator, RandomState, SeedSequence, random.Random)
 _REFUSED = {("cupy", "Generator"), ("cupy", "RandomState"), ("torch", "Generator")}
+_UNSEARCHED = PURE_PACKAGES | sys.stdlib_module_names | {"__main__", "distributed"}
 _SEED_BYTES = 16
 _IMPORT = uuid.uuid4()
 
@@ -42,13 +44,16 @@ def seeded_by_block(function: Function, caller: str, number: int) -> Callable[[i
     generators = [item for item in held if issubclass(type(item), _KINDS)]
     seeds = [*map(_drawn, generators)]
     sent = cloudpickle.dumps((function, generators)) if generators else function
-    return _Seeded(sent, seeds, number, _process())
+    packages = frozenset(map(package_of, held)) - _UNSEARCHED
+    return _Seeded(sent, seeds, packages, number, _process())
 
 
 @dataclass(frozen=True)
 class _Seeded:
     sent: bytes | Function
     seeds: list[int]
+    packages: frozenset[str]
+    """Those that the function refers to, which a worker imports for itself."""
     number: int
     client: tuple[uuid.UUID, int]
 
@@ -58,8 +63,10 @@ class _Seeded:
         for generator, seed in zip(generators, self.seeds, strict=True):
             _reseed(generator, [seed, index])
         # A module that seeds a generator as it is imported does the same on every worker.
-        for generator in _of_modules(len(sys.modules)) if self.client != _process() else ():
-            _reseed(generator, [_drawn(generator), self.number, index])
+        if self.client != _process():
+            count = len(sys.modules)
+            for generator in {*_of_modules(count), *_of_packages(self.packages, count)}:
+                _reseed(generator, [_drawn(generator), self.number, index])
         result: Function = function
         return result
 
@@ -73,7 +80,24 @@ def _of_modules(n_modules: int) -> list[Any]:
     """The generators that are globals of a module. Those behind `np.random` and `random` are."""
     modules = [x for x in [*sys.modules.values()] if type(x) is ModuleType]
     found = (x for module in modules for x in [*vars(module).values()])
-    return [*{id(x): x for x in found if issubclass(type(x), _KINDS)}.values()]
+    return [x for x in found if issubclass(type(x), _KINDS)]
+
+
+@lru_cache(16)
+def _of_packages(packages: frozenset[str], n_modules: int) -> list[Any]:
+    """The generators anywhere in these packages' objects, classes, closures and containers."""
+    modules = {name: x for name, x in sys.modules.copy().items() if type(x) is ModuleType}
+    stack: list[Any] = [x for name, x in modules.items() if name.partition(".")[0] in packages]
+    skipped = [x for name, x in modules.items() if name.partition(".")[0] in _UNSEARCHED]
+    found, seen = [], {id(x): x for module in skipped for x in (module, vars(module))}
+    while stack:
+        if id(item := stack.pop()) not in seen:
+            seen[id(item)] = item
+            if issubclass(type(item), _KINDS):
+                found.append(item)
+            elif package_of(item) != "distributed":  # a worker holds other functions' generators
+                stack += filter(gc.is_tracked, gc.get_referents(item))
+    return found
 
 
 def _drawn(generator: Any) -> int:

@@ -64,8 +64,8 @@ def checked_inputs(job: Job, given: Sequence[Value], inputs: Sequence[Block]) ->
 def run_step(step: Step, values: Mapping[Value, Any], backend: Backend, cpu: Backend) -> Any:
     _, work, sources, output, on_host, _ = step
     made = (cpu if on_host else backend).run(work, [values[x] for x in sources])
-    if type(work) is UserFunction and (call := call_of(work)) and call.witness:
-        call.witness(call.index, checksum(backend, made))
+    if type(work) is UserFunction and (call := call_of(work)) and call.verifier:
+        call.verifier(call.index, checksum(backend, made))
     if type(work) is Select and work.count not in (None, len(made)):
         raise InvalidDataError(
             f"a mask that kept {work.count:,} entries of a block now keeps {len(made):,}; a "

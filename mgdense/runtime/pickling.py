@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from pickle import PickleBuffer
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 _PYTHON = ("builtins", "collections", "copyreg", "functools", "operator", "_operator", "types")
-_PURE_PACKAGES = frozenset(
-    ("dask", "numpy", "mgdense", "cloudpickle", "toolz", "cytoolz", *_PYTHON)
-)
+PURE_PACKAGES = frozenset(("dask", "numpy", "mgdense", "cloudpickle", "toolz", "cytoolz", *_PYTHON))
 
 
 class _Visitor(cloudpickle.Pickler):  # type: ignore[misc]
@@ -40,10 +38,13 @@ def contents(root: Any) -> list[Any]:
 
 
 def package_of(item: Any) -> str:
-    named = item if isinstance(item, type | FunctionType) else type(item)
-    return str(named.__module__).partition(".")[0]
+    if (kind := type(item)) is ModuleType:
+        name = getattr(item, "__name__", "")
+    else:
+        name = getattr(item if issubclass(kind, type | FunctionType) else kind, "__module__", "")
+    return str(name).partition(".")[0]
 
 
 def is_pure(graph: Any) -> bool:
     """Whether a Dask graph holds no user's code, and so would give the same values again."""
-    return _PURE_PACKAGES.issuperset(map(package_of, contents(graph)))
+    return PURE_PACKAGES.issuperset(map(package_of, contents(graph)))

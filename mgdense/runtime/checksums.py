@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mgdense.errors import DataLostError, InvalidDataError, MgdenseError
-from mgdense.expr.calls import Witness
+from mgdense.expr.calls import Verifier
 from mgdense.runtime.base import Runtime
 
 
@@ -27,15 +27,15 @@ class Checksums:
         """`source` names what makes the array, for errors."""
         self._source, self._client = source, runtime.client
         self._name = f"mgdense-checksums-{uuid.uuid4().hex}"
-        self._of_evaluations: Witness | None = None
+        self._of_evaluations: Verifier | None = None
 
-    def of_recoveries(self) -> Witness | None:
+    def of_recoveries(self) -> Verifier | None:
         """For an array that is evaluated once, and so made again only if a worker is lost."""
         if self._of_evaluations or self._client is None:
             return self._of_evaluations
         return _OnScheduler(self._source, self._name, across_calls=False)
 
-    def of_evaluations(self) -> Witness:
+    def of_evaluations(self) -> Verifier:
         """For one that each call computes anew."""
         if self._of_evaluations is None:
             if self._client is None:
