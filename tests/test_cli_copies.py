@@ -3,6 +3,7 @@
 from decimal import Decimal
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -63,3 +64,41 @@ def test_a_decimal_goes_to_text_with_all_its_digits(run, command):
     pq.write_table(pa.table({"p": [Decimal("0.12345678901234567891")], "n": [2]}), "f.parquet")
     run(f"{command} f.parquet f.csv")
     assert Path("f.csv").read_text() == '"p","n"\n0.12345678901234567891,2\n'
+
+
+@pytest.mark.parametrize(("head", "name"), [("v,zip\n", "zip"), ("", "1")])
+def test_leading_zeros_are_erased_only_if_asked(run, head, name):
+    Path("z.csv").write_text(text := head + "0.5,90210\n" * 500 + "0,00501\n")
+    assert f"--keep '{name}'" in run("clean z.csv z.csv --overwrite", 2)
+    assert Path("z.csv").read_text() == text
+    run(f"clean z.csv z.csv --overwrite --keep {name}")
+    assert Path("z.csv").read_text().endswith('"00501",0\n')
+    Path("z.csv").write_text(text)
+    run("clean z.csv z.csv --overwrite --dtype float64")
+    assert Path("z.csv").read_text().endswith("0,501\n")
+
+
+@pytest.mark.parametrize("text", ["a,a\n1,2\n", "1,2\n0,0.05\n", "a\n5\n", "a,b\n"])
+def test_other_text_is_replaced(run, text):
+    Path("z.csv").write_text(text)
+    run("clean z.csv z.csv --overwrite")
+    assert Path("z.csv").read_text().replace('"', "") == text
+
+
+@pytest.mark.parametrize("path", ["x.h5", "x.zarr"])
+def test_an_arrays_attributes_are_not_erased(run, cpu, path):
+    def save(**attributes):
+        mg.write(cpu.asarray([[2, 4]]).with_columns(["a", "b"]), path, overwrite=True)
+        if path == "x.zarr":
+            zarr.open(path).attrs.update(attributes)
+        else:
+            with h5py.File(path, "a") as file:
+                file["data"].attrs.update(attributes)
+
+    zarr = pytest.importorskip("zarr")
+    save(units="K")
+    assert "['units']" in run(f"clean {path} {path} --overwrite", 2)
+    save(scale_factor=0.5)
+    assert "['scale_factor']" in run(f"convert {path} {path} --overwrite --no-decode", 2)
+    run(f"convert {path} {path} --overwrite")
+    assert cpu.read(path).compute().tolist() == [[1, 2]]

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 import mgdense as mg
-from mgdense.cli import inputs, keeping, left_out, outputs, written_types
+from mgdense.cli import in_place, inputs, keeping, outputs, written_types
 from mgdense.cli.progress import Steps
 
 _NO_NAME = re.compile(r"__\w+__|(Unnamed: )?0")
@@ -76,11 +76,12 @@ class Copy:
 @contextmanager
 def opened(args: argparse.Namespace, steps: Steps, **reading: Any) -> Iterator[Copy]:
     with outputs.keyed(args, steps, **reading) as (x, keys):
-        _check_no_row_is_erased(args)
+        if replaces_input := in_place.is_asked(args):
+            in_place.check(args, x)
         ctx, to_parquet = mg.Context.of(x), _is_parquet(args.out)
         picks = {"columns": inputs.listed(args.columns), "exclude": keeping.left_out(args) or None}
         index, stored = inputs.call(ctx.read_stored, args.file, args, **picks)
-        if args.columns and _is_in_place(args):
+        if args.columns and replaces_input:
             index = _unlisted_index(ctx, args, x)
         if index is not None:
             one_type = outputs.holds_one_type(ctx, args.out)
@@ -99,25 +100,11 @@ def opened(args: argparse.Namespace, steps: Steps, **reading: Any) -> Iterator[C
         yield Copy(args, steps, x, carried, stored)
 
 
-def _is_in_place(args: argparse.Namespace) -> bool:
-    given, out = (x.expanduser() for x in (args.file, args.out))
-    return bool(given.exists() and out.exists() and out.samefile(given))
-
-
 def _unlisted_index(ctx: mg.Context, args: argparse.Namespace, x: mg.Array) -> mg.Keys | None:
     """The levels that are neither excluded nor in the matrix."""
     index, _ = inputs.call(ctx.read_stored, args.file, args, exclude=keeping.left_out(args) or None)
     names = [] if index is None else [y for y in index.columns if y not in (x.columns or ())]
     return index[names] if index is not None and names else None
-
-
-def _check_no_row_is_erased(args: argparse.Namespace) -> None:
-    rows, asked = left_out.count(args)["rows_left_out"], args.totals or args.empty_rows == "skip"
-    if rows and not asked and _is_in_place(args):
-        raise mg.InvalidDataError(
-            f"replacing {args.out} would erase its rows of totals; name another file, or give "
-            "--totals skip to erase them or --totals keep to read them as data"
-        )
 
 
 def _is_parquet(out: Path) -> bool:
