@@ -100,6 +100,18 @@ def test_an_l1_penalty(cpu, flaw, classes, ratio):
     assert (missed <= 1e-4 * (abs(a).T @ abs(errors) + l1)).all()
 
 
+@each_count
+@pytest.mark.parametrize(("rows", "wrong"), [(2000, 1), (2000, 200), (40_000, 5)])
+def test_wrong_end_times_do_not_hide_the_duration(embedded, rows, wrong, classes):
+    """Neither column has an outlier, but their difference does."""
+    a, y = flawed([], 0, rows=rows, columns=2, classes=classes)
+    a[:, 1] = np.random.default_rng(1).random(rows) * 1e7
+    y[: wrong * 8 : 8] = y[a[:, 0].argmax()]
+    a[: wrong * 8 : 8, 0] = 2e7
+    a[:, 0] += a[:, 1]
+    check_optimum(embedded, a, y)
+
+
 def test_weights_count_as_repeated_rows(embedded):
     a, y = flawed(FLAWS[:2], 5, rows=500)
     counts = np.arange(500) % 3
@@ -125,7 +137,8 @@ def test_ordinary_data_needs_no_hessian(embedded, monkeypatch):
     monkeypatch.delattr("mgdense.estimators.fitting.optimum.newton")
     for sizes in ({"columns": 40}, {"classes": 10}, {"columns": 1100}):
         a, y = flawed([], 0, np.float32, rows=10_000, **sizes)
-        assert LogisticRegression().fit(embedded.asarray(a), y).n_iter_[0] < 25
+        for unit in (1, 100):
+            assert LogisticRegression().fit(embedded.asarray(a * unit), y).n_iter_[0] < 25
 
 
 def test_alpha_is_the_inverse_of_c(cpu):

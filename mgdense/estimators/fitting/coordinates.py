@@ -12,12 +12,14 @@ import scipy.linalg
 from mgdense.array import Array
 from mgdense.estimators.base import Moments
 from mgdense.estimators.fitting.objective import Objective
-from mgdense.estimators.fitting.sample import Sample, has_twins
+from mgdense.estimators.fitting.sample import Sample, correlations_of, has_twins
 from mgdense.linalg.triangle import Small
 
 _FAR = 100
 _SHRINKAGE = 1e-4  # above the rounding of float32 correlations
 _LEAST_RATIO = 1 / 16  # of a variance that is found to the one that was assumed
+_LEAST_JOINT_RATIO = 1 / 512  # the same for a combination of columns, from far fewer rows
+_MOST_COMBINED = 128
 
 
 def far_means(x: Array, moments: Moments) -> tuple[Small, Moments]:
@@ -49,6 +51,10 @@ class Coordinates:
         self._unit = _root(squares + penalty)[:-1, 0]
         self._shares = squares[:-1, 0] / self._unit**2  # the penalty has the rest
         self._inverse: Small | None = None
+        # A combination can hide only where the penalty is too weak to give it curvature.
+        free = np.flatnonzero(self._shares > 1 - _SHRINKAGE)
+        self._widest = free[np.argsort(-self._unit[free])[:_MOST_COMBINED]]
+        self._assumed = np.eye(len(self._widest))  # their correlations
         with np.errstate(all="ignore"):  # what overflows fails the checks
             self._sample = Sample(objective.loss, self._centre, self._unit)
             self.are_round = self._decorrelate() and objective.can_centre == objective.has_intercept
@@ -72,7 +78,7 @@ class Coordinates:
     def gradient_units(self, model: Small | None = None) -> Small | None:
         """For each class, the gradient whose relative Newton decrement is 1, near `model`.
 
-        None if the rows that give a column its variance no longer give it curvature.
+        None if the rows that give a direction its variance no longer give it curvature.
         """
         if model is None:
             return np.asarray(np.sqrt(self._level * self._balance))
@@ -81,10 +87,24 @@ class Coordinates:
             variances = squares - means**2 * self._objective.can_centre
             l2 = self._objective.l2[:-1] / self._unit[:, None] ** 2
             found, assumed = level * variances + l2, level * self._shares[:, None] + l2
-        if not ((found >= _LEAST_RATIO * assumed) | (self._shares == 0)[:, None]).all():
-            return None
+            is_curved = (found >= _LEAST_RATIO * assumed) | (self._shares == 0)[:, None]
+            if not is_curved.all() or self._hides_a_combination(model, level):
+                return None
         units: Small = np.sqrt(4 * level * self._level)
         return units
+
+    def _hides_a_combination(self, model: Small, level: Small) -> bool:
+        """Whether columns nearly coincide but for outliers, as a start and a wrong end time do."""
+        if len(self._widest) < 2:
+            return False
+        for rows in self._sample.uncertain_rows(model, level, self._widest):
+            if len(rows) <= len(self._widest):
+                return True
+            found = correlations_of(rows, self._objective.can_centre)
+            np.fill_diagonal(found, 1)
+            if scipy.linalg.lapack.dpotrf(found - _LEAST_JOINT_RATIO * self._assumed)[1]:
+                return True
+        return False
 
     def _decorrelate(self) -> bool:
         """Returns whether the sample shows no outlier and no columns that nearly coincide."""
@@ -98,12 +118,13 @@ class Coordinates:
             return is_even and not has_twins(sketch, np.sqrt(2 * _SHRINKAGE))
         correlations = products * np.outer(weight, (1 - _SHRINKAGE) * weight)
         np.fill_diagonal(correlations, 1)
+        widest = correlations[np.ix_(self._widest, self._widest)]
         factor, failed = scipy.linalg.lapack.dpotrf(correlations.T, overwrite_a=True)
         if failed:
             return False
         inverse = scipy.linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
         if not self._objective.l1.any():  # that needs each coefficient to keep an axis of its own
-            self._inverse = inverse
+            self._inverse, self._assumed = inverse, widest
         return is_even and _squared_norm(inverse) < 1 / (2 * _SHRINKAGE)
 
     @staticmethod

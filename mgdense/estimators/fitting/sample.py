@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ _ROWS_PER_COLUMN = 64
 _CLIENT_BYTES = 2 << 20  # NumPy is done with so few before a GPU could start
 _OUTLYING = 64  # the square of a standardized value
 _SKETCH_ROWS = 8
+_UNCERTAIN = 1 / 8  # of the mean curvature
+_LEAST_CHANGES = 8
 
 
 class Sample:
@@ -57,15 +60,39 @@ class Sample:
 
     def curvature(self, model: Small) -> tuple[Small, Small, Small]:
         """For each class, the rows' mean curvature, and the columns' two moments weighted by it."""
-        u, w = self._rows, model[:-1]
+        u, h = self._rows, self._curvatures(self._rows, self._weights, model)
+        h = h.persist() if isinstance(h, Array) and h.ndim == 2 else h
+        firsts, seconds = sums_over_rows(u, h, (u * u).T @ h)
+        totals = firsts[-1]
+        return totals / len(u), firsts[:-1] / totals, seconds.reshape(u.shape[1], -1) / totals
+
+    def uncertain_rows(self, model: Small, levels: Small, columns: Small) -> Iterator[Small]:
+        """For each class, these columns of a few rows whose curvature is not far below `levels`."""
+        step = max(1, len(self._rows) // (8 * len(columns) + 128))
+        few = slice(step // 2, None, step)
+        rows, weights = compute(
+            self._rows[few], None if self._weights is None else self._weights[few]
+        )
+        h = self._curvatures(rows, weights, model).reshape(len(rows), -1)
+        rows = rows[:, columns].astype(np.float64)
+        return (rows[kept] for kept in (h >= _UNCERTAIN * levels).T)
+
+    def _curvatures(self, u: Any, weights: Any, model: Small) -> Any:
+        w = model[:-1]
         scores = scores_of(u, np.vstack((w * self._unit[:, None], model[-1] + self._centre @ w)))
         chances = 1 / (1 + np.exp(abs(scores))) if scores.ndim == 1 else np.exp(log_softmax(scores))
         h = chances * (1 - chances)
-        if self._weights is not None:
-            h = h * (self._weights if h.ndim == 1 else self._weights[:, None])
-        h = h.persist() if isinstance(h, Array) and h.ndim == 2 else h
-        firsts, seconds = sums_over_rows(u, h, (u * u).T @ h)
-        return firsts[-1] / len(u), firsts[:-1] / firsts[-1], seconds.reshape(w.shape) / firsts[-1]
+        return h if weights is None else h * (weights if h.ndim == 1 else weights[:, None])
+
+
+def correlations_of(rows: Small, centres: bool) -> Small:
+    """A column that seldom changes counts as independent, since two such may coincide by chance."""
+    varies = (rows[1:] != rows[:-1]).sum(axis=0) >= _LEAST_CHANGES
+    rows = rows - rows.mean(axis=0) if centres else rows
+    products = rows.T @ rows
+    weight = np.where(varies, np.diag(products) ** -0.5, 0)
+    scaled: Small = products * np.outer(weight, weight)
+    return scaled
 
 
 def has_twins(sketch: Small, reach: float) -> bool:
