@@ -112,6 +112,14 @@ def test_wrong_end_times_do_not_hide_the_duration(embedded, rows, wrong, classes
     check_optimum(embedded, a, y)
 
 
+def test_an_outlier_that_float64_cannot_fit_is_refused(cpu):
+    """Between two classes that it should leave equally likely, 30 digits would decide."""
+    a, y = flawed([], 0, rows=200, classes=3)
+    a[7, 0], y[7] = 1e30, np.argsort([a[y == k, 0].mean() for k in range(3)])[1]
+    with pytest.raises(mg.InvalidDataError, match=r"row 7 holds 1e\+30"):
+        LogisticRegression().fit(cpu.asarray(a), y)
+
+
 def test_weights_count_as_repeated_rows(embedded):
     a, y = flawed(FLAWS[:2], 5, rows=500)
     counts = np.arange(500) % 3

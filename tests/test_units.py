@@ -60,8 +60,55 @@ def test_a_wide_matrix_with_timestamps_is_right_or_refused(embedded):
     found = PCA(4).fit(embedded.asarray(a)).singular_values_
     np.testing.assert_allclose(found, expected.singular_values_, rtol=1e-5)
     for call in (PCA(4).fit, mg.linalg.svd):
-        with pytest.raises(mg.InvalidDataError, match=r"column 199 has a norm.*scale"):
+        with pytest.raises(mg.InvalidDataError, match=r"column 199 holds.*scale"):
             call(embedded.asarray(with_timestamps((30, 200), np.float64, 3e16)))
+
+
+@pytest.mark.parametrize("iterates", [False, True])
+def test_an_outlying_row_hides_no_component_or_is_refused(embedded, request, iterates):
+    if iterates:
+        request.getfixturevalue("iterating")
+    a = with_timestamps((500, 260), np.float32, 1)
+    a[77] = 3e10 * sample(260, seed=1)
+    expected = scipy.linalg.svdvals(a - a.mean(axis=0, dtype=np.float64))[:4]
+    np.testing.assert_allclose(PCA(4).fit(embedded.asarray(a)).singular_values_, expected, 2e-4)
+    a[77], a[:, 9] = a[77] * 1e6, 3e16 * sample(500, seed=2)
+    for call in (PCA(4).fit, lambda x: mg.linalg.svd(x, 4)):
+        with pytest.raises(mg.InvalidDataError, match=r"row 77 holds .* leave it out"):
+            call(embedded.asarray(a))
+
+
+@pytest.mark.parametrize("shape", [(300, 4), (6, 20)])
+@pytest.mark.parametrize("fit", [LinearRegression().fit, Ridge().fit, mg.linalg.lstsq])
+def test_a_code_in_several_columns_lowers_no_rank(embedded, fit, shape):
+    def solved(values):
+        found = fit(embedded.asarray(values), sample(len(a), seed=1))
+        return found.coef_ if hasattr(found, "coef_") else found.x.compute()
+
+    a, coded = sample(shape, np.float32), slice(2 if shape[1] == 4 else None)
+    a[3, coded] = 999_999_999
+    np.testing.assert_allclose(solved(a), solved(a.astype(np.float64)), atol=1e-6)
+    assert abs(solved(a)[:2]).min() > 1e-4
+    a[3, coded] = 1e20
+    with pytest.raises(mg.InvalidDataError, match=r"row 3 holds 1e\+20"):
+        solved(a)
+
+
+def test_the_least_norm_does_not_spoil_the_fit(cpu):
+    t = np.linspace(0, 100, 400)
+    x, y = cpu.asarray(t[:, None] ** np.arange(1, 20), dtype="float32"), t + sample(400)
+    model = LinearRegression().fit(x, y)
+    assert model.rank_ < 19 and model.score(x, y) > 0.99
+
+
+def test_a_low_rank_is_no_outlier(cpu):
+    t = np.linspace(0, 1, 400)[:, None]
+    kernel = np.exp(-(((t - t[::2].T) / 0.05) ** 2))
+    for a in (kernel, kernel[:, [5, 5, 90]], (100 * t) ** np.arange(20), np.zeros((5, 3))):
+        x = cpu.asarray(a)
+        assert mg.linalg.lstsq(x, a[:, 0]).residual_norm < 1e-6
+        np.testing.assert_allclose(mg.linalg.svd(x)[1][0], np.linalg.norm(a, 2))
+        assert PCA().fit(x).n_components_ == a.shape[1]
 
 
 @pytest.mark.parametrize(("a", "b"), [(1e-30, 1e30), (1e30, 1e-30)])

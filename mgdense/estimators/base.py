@@ -203,6 +203,11 @@ def row_weights(x: Array, sample_weight: Any) -> Array | None:
     return weights
 
 
+def counted_rows(x: Array, weights: Array | None) -> Array:
+    """With zeros in the rows that have no weight."""
+    return x if weights is None else x * (weights > 0)[:, None]
+
+
 def weighted_mean(values: Array, weights: Array | None) -> Array:
     """Over the rows, lazily and in float64."""
     wide = values.astype(np.float64)

@@ -19,13 +19,14 @@ from mgdense.estimators.base import (
     centre_of,
     check_number,
     checked_statistics,
+    counted_rows,
     numeric_rows,
     row_weights,
     weighted_mean,
 )
 from mgdense.functions import compute
 from mgdense.linalg.inputs import stored
-from mgdense.linalg.least_squares import default_rcond, solve, solve_ridge
+from mgdense.linalg.least_squares import Origin, default_rcond, solve, solve_ridge
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, column_norms, reduced
 from mgdense.ops.frames import warn_of_gather
 
@@ -50,7 +51,8 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
             if weights is not None:
                 roots: Any = np.sqrt(weights)
                 a, b, total = a * roots[:, None], b * roots[:, None], float(weights.sum())
-            found = self._solve(a, b, x.dtype, np.sqrt(total) * np.abs(x_mean))
+            offsets = np.sqrt(total) * np.abs(x_mean)
+            found = self._solve(a, b, Origin(counted_rows(x, weights), offsets))
             coef = stored(found.T, x.dtype, "coefficient")
             # From the rounded coefficients, whose error it then makes up for.
             intercept = stored(y_mean - coef @ x_mean, x.dtype, "intercept")
@@ -58,7 +60,7 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
         self.intercept_ = intercept if target.ndim == 2 and self.fit_intercept else intercept[0]
         return self
 
-    def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
+    def _solve(self, a: Array, b: Array, origin: Origin) -> Small:
         raise NotImplementedError
 
     def predict(self, X: Any) -> Any:
@@ -91,15 +93,13 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
         return float(1 - np.divide(error, spread, out=1.0 * (error > 0), where=spread > 0).mean())
 
 
-def _not_negative(
-    a: Array, b: Array, precision: Any, alpha: Small, offsets: Small
-) -> tuple[Small, Small]:
+def _not_negative(a: Array, b: Array, origin: Origin, alpha: Small) -> tuple[Small, Small]:
     """The solutions with no negative coefficient, and the triangular factor."""
     if a.shape[1] > MOST_COLUMNS:
         raise ShapeError(f"positive=True takes at most {MOST_COLUMNS:,} columns, got {a.shape}")
-    r, c = reduced(a, b, precision)
+    r, c = reduced(a, b, origin.x.dtype)
     # Of a constant column, centring leaves only rounding.
-    r = r * (column_norms(r) > default_rcond(a.shape, precision) * offsets)
+    r = r * (column_norms(r) > default_rcond(a.shape, origin.x.dtype) * origin.offsets)
     columns = [
         scipy.optimize.nnls(
             np.vstack((r, np.sqrt(value) * np.eye(len(r)))), np.pad(side, (0, len(r)))
@@ -141,9 +141,9 @@ class LinearRegression(_Regression):
         self.tol = tol
         self.device = device
 
-    def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
+    def _solve(self, a: Array, b: Array, origin: Origin) -> Small:
         if self.positive:
-            found, r = _not_negative(a, b, precision, np.zeros(b.shape[1]), offsets)
+            found, r = _not_negative(a, b, origin, np.zeros(b.shape[1]))
             rank = int(np.linalg.matrix_rank(r))
         elif self.tol is not None:
             check_number("tol", self.tol, 0, 1 - 1e-9)
@@ -151,7 +151,7 @@ class LinearRegression(_Regression):
             self.rank_ = int(rank)
             return np.asarray(solved)
         else:
-            found, rank, r = solve(a, b, precision, default_rcond(a.shape, precision), offsets)
+            found, rank, r = solve(a, b, origin.x.dtype, origin)
         self.rank_, self.singular_ = rank, scipy.linalg.svdvals(r)[: min(a.shape)]
         return found
 
@@ -193,7 +193,7 @@ class Ridge(_Regression):
         self.max_iter = max_iter
         self.device = device
 
-    def _solve(self, a: Array, b: Array, precision: Any, offsets: Small) -> Small:
+    def _solve(self, a: Array, b: Array, origin: Origin) -> Small:
         alpha, sides, self.n_iter_ = np.ravel(self.alpha), b.shape[1], np.ones(b.shape[1], np.int32)
         numbers = alpha.dtype.kind in "iuf" and alpha.size in (1, sides)
         if not numbers or not ((alpha >= 0) & (alpha < np.inf)).all():
@@ -201,14 +201,14 @@ class Ridge(_Regression):
                 f"alpha must be a number of 0 or more, or one for each of the {sides} targets, "
                 f"got {self.alpha!r}"
             )
-        alpha, rcond = np.broadcast_to(alpha, sides), default_rcond(a.shape, precision)
+        alpha = np.broadcast_to(alpha, sides)
         self.solver_ = "nnls" if self.positive else "qr"
         if self.positive:
-            return _not_negative(a, b, precision, alpha, offsets)[0]
+            return _not_negative(a, b, origin, alpha)[0]
         found = np.empty((a.shape[1], sides))
         if not alpha.all():
-            found = solve(a, b, precision, rcond, offsets).x
+            found = solve(a, b, origin.x.dtype, origin).x
         if alpha.any():
-            ridged = solve_ridge(a, b, precision, np.where(alpha > 0, alpha, 1))
+            ridged = solve_ridge(a, b, origin, np.where(alpha > 0, alpha, 1))
             found[:, alpha > 0] = ridged[:, alpha > 0]
         return found

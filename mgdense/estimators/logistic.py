@@ -18,6 +18,7 @@ from mgdense.estimators.base import (
     check_number,
     checked_statistics,
     column_moments,
+    counted_rows,
     row_weights,
     weighted_mean,
 )
@@ -29,6 +30,7 @@ from mgdense.estimators.fitting.optimum import optimum, rounded
 from mgdense.estimators.labels import Labels, encoded, label_vector, labels_of, weighted
 from mgdense.functions import sigmoid
 from mgdense.linalg.inputs import beside_rows, require_finite, resident
+from mgdense.linalg.outliers import MOST_DIRECTIONS, refuse_outlying
 from mgdense.linalg.triangle import Small
 from mgdense.ops.frames import warn_of_gather
 from mgdense.progress import step_counter
@@ -187,7 +189,9 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         if not found.converged:
             advice = "rounding allows no less"
             if len(curve) >= self.max_iter:
-                advice = "raise max_iter, or look in X for codes such as 1e30 that mark gaps"
+                widest = np.argsort(-moments.variance)[:MOST_DIRECTIONS]
+                refuse_outlying(counted_rows(x, weights), np.arange(x.shape[1])[:, None] == widest)
+                advice = "raise max_iter"
             warn(
                 f"the fit has not converged: after {len(curve)} steps a log-probability still "
                 f"changes by {found.change:.2g}, and tol is {self.tol:g}; {advice}",

@@ -24,8 +24,9 @@ from mgdense.estimators.base import (
 )
 from mgdense.functions import gram, squared_norm
 from mgdense.linalg import krylov
-from mgdense.linalg.factorizations import leading_signs, refuse_hidden_values, small_svd
+from mgdense.linalg.factorizations import leading_signs, small_svd
 from mgdense.linalg.inputs import stored, streamed
+from mgdense.linalg.outliers import refuse_hidden_values
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, reduced
 
 # Above this share of the largest, a float64 Gram matrix gives a variance to float32's precision.
@@ -83,6 +84,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
             self._check(x)
             method = self._iterated if min(x.shape) > MOST_COLUMNS else self._factored
             mean, s, components, rest = method(x)
+            refuse_hidden_values(x, s, components)  # before centring spreads an outlier over all
             variance = s**2 / (len(x) - 1)
             self.explained_variance_ = stored(variance, x.dtype, "variance")
         self.n_samples_, self.n_components_ = len(x), len(s)
@@ -99,7 +101,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         s, vt, rest = self._spectrum(centred if tall else centred.T, x.dtype)
         kept = self._count(s**2 / ((s**2).sum() + rest or 1))
         if not tall:
-            refuse_hidden_values(centred, s[:kept])
+            refuse_hidden_values(centred.T, s[:kept], vt[:kept], "column")
         components = vt[:kept] if tall else _orthonormal((vt[:kept] @ centred).compute())
         return mean, s[:kept], components, rest + (s[kept:] ** 2).sum()
 
@@ -113,7 +115,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         centred = x - (rounded := mean.astype(x.dtype))
         if x.dtype != mean.dtype:
             centred -= (mean - rounded).astype(x.dtype)
-        found = krylov.largest_triplets(centred, count, self.tol or None)
+        found = krylov.largest_triplets(centred, count, self.tol or None, precise=wide - mean)
         if not found.converged:
             warn(f"{found.shortfall('PCA')}; raise tol", ConvergenceWarning)
         rows = found.right.T.compute()

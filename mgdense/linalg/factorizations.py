@@ -11,10 +11,11 @@ import scipy.linalg
 from mgdense.array import Array
 from mgdense.callers import warn
 from mgdense.context import Context
-from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.functions import concatenate, nrm2
+from mgdense.errors import ShapeError
+from mgdense.functions import concatenate
 from mgdense.linalg import krylov
 from mgdense.linalg.inputs import real_matrix, replicated, require_finite, streamed
+from mgdense.linalg.outliers import refuse_hidden_values
 from mgdense.linalg.triangle import (
     MOST_COLUMNS,
     Small,
@@ -29,7 +30,6 @@ _EPS = np.finfo(np.float64).eps
 _ONE_PRODUCT_CONDITION = {np.dtype(np.float32): 1e7, np.dtype(np.float64): 16.0}
 _OWN_TYPE_CONDITION = 4.0
 _TIE = 1e-4
-_LEAST_WIDE_SHARE = 1e-12
 _MOST_ROUNDS = 4
 _SEED = 0x5EED_F111  # unlike one that the data came from
 
@@ -88,13 +88,18 @@ def svd(
         return _truncated(x, krylov.checked_count(x, k, "svd", "k"), tol, maxiter, seed)
     if k is not None and not 1 <= operator.index(k) <= min(x.shape):
         raise ShapeError(f"svd: k must be from 1 to {min(x.shape)} for shape {x.shape}, got {k}")
+    return exact_svd(x, k, checks=True)
+
+
+def exact_svd(x: Array, k: int | None = None, checks: bool = False) -> tuple[Array, Array, Array]:
+    """Without `checks`, values that rounding hides are returned as NumPy returns them."""
     if fat := len(x) < x.shape[1]:
         require_finite(x, "X")
         x = x.T
     basis, to_q, r = _orthonormal_form(x, reduced(x, None, x.dtype)[0])
     u, s, vt = small_svd(r)
-    if fat and s.size:
-        refuse_hidden_values(x.T, s[:k])
+    if checks:
+        refuse_hidden_values(x, s[:k], vt[:k], "column" if fat else "row")
     long, short = _product(basis, to_q @ u[:, :k], x), replicated(x, vt[:k])
     values = replicated(x, s[:k])
     return (short.T, values, long.T) if fat else (long, values, short)
@@ -133,18 +138,6 @@ def _graded_svd(r: Small) -> tuple[Small, Small, Small]:
         # The small vectors' tiny entries in the large columns are needed to all digits too.
         vt[large:] -= (vt[large:] @ r.T @ u[:, :large] / s[:large]) @ vt[:large]
     return u, s, vt
-
-
-def refuse_hidden_values(x: Array, s: Small) -> None:
-    """For the leading values of a wide matrix, whose factor R mixes its columns."""
-    if s[-1] < _LEAST_WIDE_SHARE * s[0]:
-        norms = nrm2(x, axis=0).compute()
-        if (usual := np.median(norms[norms > 0])) < _LEAST_WIDE_SHARE * norms.max():
-            raise InvalidDataError(
-                f"column {norms.argmax()} has a norm of {norms.max():.2g}, and most have about "
-                f"{usual:.2g}. In a matrix that is wider than tall, its rounding would hide the "
-                "other values; scale that column down, or leave it out"
-            )
 
 
 def leading_signs(rows: Any) -> Small:

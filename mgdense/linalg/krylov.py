@@ -17,10 +17,11 @@ import numpy as np
 from mgdense.array import Array
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.functions import nrm_max
+from mgdense.functions import compute, nrm_max
 from mgdense.linalg.bases import Extension, client_algebra, combination, completed, next_block
 from mgdense.linalg.deflation import Deflated, whole
 from mgdense.linalg.inputs import require_finite
+from mgdense.linalg.outliers import refuse_hidden_values
 from mgdense.linalg.triangle import MOST_COLUMNS, Small
 from mgdense.progress import step_counter
 
@@ -79,14 +80,23 @@ def checked_count(x: Array, k: Any, function: str, name: str) -> int:
 
 
 def largest_triplets(
-    x: Array, k: int, tol: float | None = None, maxiter: int | None = None, seed: int = 0
+    x: Array,
+    k: int,
+    tol: float | None = None,
+    maxiter: int | None = None,
+    seed: int = 0,
+    precise: Array | None = None,
 ) -> Triplets:
-    """See `svd` for the arguments. Both sides must be as long as three blocks are wide."""
+    """See `svd` for the arguments. Both sides must be as long as three blocks are wide.
+
+    `precise` is the matrix in float64, if `x` is a rounding of that.
+    """
     tol = _TOLERANCE[x.dtype] if tol is None else tol
     last = _MOST_PASSES if maxiter is None else maxiter
     found = _lanczos(x, k, tol, last, seed)
     if x.dtype == np.float32 and found.values[-1] < _RESOLVED[x.dtype] * found.values[0]:
-        again = _lanczos(x := x.astype(np.float64), k, tol, last, seed)
+        x = x.astype(np.float64) if precise is None else precise
+        again = _lanczos(x, k, tol, last, seed)
         found = again._replace(passes=found.passes + again.passes)
     # In float64 too, a few columns or rows in other units can hide the values of the rest.
     rest, latest, values = Deflated(x), found, np.zeros(0)
@@ -94,6 +104,9 @@ def largest_triplets(
         large = latest.values[latest.values > _LOCKED * latest.values[0]]
         rest, values = rest.without(latest.left[:, : len(large)], large), np.append(values, large)
         if (size := rest.rounding_size()) > _LOCKED * large[0]:
+            left, right = compute(found.left.T, found.right.T)
+            refuse_hidden_values(x, found.values, right)
+            refuse_hidden_values(x.T, found.values, left, "column")
             break
         latest = _lanczos(rest, k - len(values), tol, last, seed, size)
         # The rest may have a lower rank, and the vectors of its rounding could point anywhere.

@@ -13,6 +13,7 @@ from mgdense.array import Array
 from mgdense.functions import compute, nrm2
 from mgdense.linalg.factorizations import qr
 from mgdense.linalg.inputs import beside_rows, real_matrix, replicated, require_finite, stored
+from mgdense.linalg.outliers import HIDDEN_SHARE, outlying_row, refuse_outlying
 from mgdense.linalg.triangle import (
     Small,
     check_size,
@@ -27,6 +28,7 @@ _MOST_REFINED_CONDITION = 1e11
 _EXACT_BITS = 25
 _MOST_SEMINORMAL_CONDITION = 1e6
 _ESTIMATE_MARGIN = 10
+_FLOAT32_HIDDEN_SHARE = 1e-5
 
 
 class LstsqResult(NamedTuple):
@@ -36,6 +38,15 @@ class LstsqResult(NamedTuple):
     residual_norm: Any
     """A float, or a NumPy vector with one norm for each right-hand side."""
     rank: int
+
+
+class Origin(NamedTuple):
+    """The data that a matrix was made from."""
+
+    x: Array
+    """In its own type, and neither centred nor weighted."""
+    offsets: Any = None
+    """Any norms that centring took off the columns: their rounding is still there."""
 
 
 class Solution(NamedTuple):
@@ -66,7 +77,7 @@ def lstsq(X: Array, y: Any, *, rcond: float | None = None) -> LstsqResult:
     b = beside_rows(x, y, "y")
     dtype = np.result_type(x.dtype, b.dtype if b.dtype.kind == "f" else x.dtype)
     wide, sides = x.astype(np.float64), (b if b.ndim == 2 else b[:, None]).astype(np.float64)
-    found, rank, r = solve(wide, sides, dtype, default_rcond(x.shape, x.dtype), rcond=rcond)
+    found, rank, r = solve(wide, sides, dtype, Origin(x), rcond)
     found = stored(found, dtype, "coefficient").astype(np.float64)
     residual = sides - wide @ found
     norms = (nrm2(residual[:, 0]) if b.ndim == 1 else nrm2(residual, axis=0)).compute()
@@ -97,25 +108,21 @@ def default_rcond(shape: tuple[int, ...], precision: DTypeLike) -> float:
 
 
 def solve(
-    x: Array,
-    y: Array,
-    precision: DTypeLike,
-    rounding: float,
-    offsets: Small | None = None,
-    rcond: float | None = None,
+    x: Array, y: Array, precision: DTypeLike, origin: Origin, rcond: float | None = None
 ) -> Solution:
-    """`offsets` are norms that centring took off the columns: their rounding is still there."""
-    rcond = rounding if rcond is None else rcond
     if len(x) < x.shape[1]:
-        return _solve_wide(x, y, rcond, offsets)
+        return _solve_wide(x, y, origin, rcond)
+    offsets, rounding = origin.offsets, default_rcond(x.shape, origin.x.dtype)
     r, c = reduced(x, y, precision)
     norms = column_norms(r)
     scales = norms if offsets is None else np.hypot(norms, offsets)
     if not r.size:
         return Solution(c, 0, r)
-    if condition(r) * (scales / norms).max() * max(rcond, _EPS) * _ESTIMATE_MARGIN < 1:
+    least = max(rounding if rcond is None else rcond, _EPS)
+    if condition(r) * (scales / norms).max() * least * _ESTIMATE_MARGIN < 1:
         return Solution(scipy.linalg.solve_triangular(r, c), len(r), r)
     u, s, vt = np.linalg.svd(r / scales)
+    rcond = _cut_off(s, vt / scales, origin) if rcond is None else rcond
     rank = _rank(s, rcond, offsets)
     if rank == len(r) and np.diag(r).all():
         return Solution(scipy.linalg.solve_triangular(r, c), rank, r)
@@ -123,16 +130,26 @@ def solve(
     # Unscaled, the rounding in a null vector could outweigh its real entries.
     null = np.where(np.abs(vt[rank:]) > min(rcond, rounding), vt[rank:], 0).T / scales[:, None]
     basis = np.linalg.qr(null).Q
-    return Solution(found - basis @ (basis.T @ found), rank, r)
+    excess = basis @ (basis.T @ found)
+    # In mixed units the least norm may lie so far along a nearly null vector that the fit is lost.
+    harm, size = (np.abs(side).max(axis=0) for side in (r @ excess, c))
+    is_harmless = harm <= math.sqrt(max(rcond, rounding)) * size
+    return Solution(found - excess * is_harmless, rank, r)
 
 
-def solve_ridge(x: Array, y: Array, precision: DTypeLike, alpha: Small) -> Small:
+def solve_ridge(x: Array, y: Array, origin: Origin, alpha: Small) -> Small:
     """With `alpha[j]` times the squared norm added for column `j` of `y`."""
     wide = len(x) < x.shape[1]
-    r, c = _wide_factor(x, y) if wide else reduced(x, y, precision)
+    r, c = _wide_factor(x, y) if wide else reduced(x, y, origin.x.dtype)
     found, identity = np.empty((x.shape[1], len(alpha))), np.eye(len(r))
     for value in np.unique(alpha):
         q, triangle = np.linalg.qr(np.vstack((r, np.sqrt(value) * identity)))
+        if condition(triangle) * HIDDEN_SHARE > 1:
+            norms = column_norms(triangle)
+            weakest = (
+                np.ones(x.shape[1]) if wide else np.linalg.svd(triangle / norms).Vh[-1] / norms
+            )
+            refuse_outlying(origin.x, weakest[:, None])
         sides = c[:, alpha == value]
         found[:, alpha == value] = (
             _seminormal(x, sides, identity, triangle, value)
@@ -142,12 +159,14 @@ def solve_ridge(x: Array, y: Array, precision: DTypeLike, alpha: Small) -> Small
     return found
 
 
-def _solve_wide(x: Array, y: Array, rcond: float, offsets: Small | None) -> Solution:
+def _solve_wide(x: Array, y: Array, origin: Origin, rcond: float | None) -> Solution:
     """Keeps the combinations of rows that are independent, and solves those exactly."""
     r, b = _wide_factor(x, y)
-    norms = nrm2(x, axis=0).compute()
+    norms, offsets = nrm2(x, axis=0).compute(), origin.offsets
     scales = np.where(norms > 0, norms if offsets is None else np.hypot(norms, offsets), 1)
     _, s, vt = np.linalg.svd(reduced((x / scales).T, None, np.float64)[0])
+    if rcond is None:  # the factor has no directions among the columns, so all columns count
+        rcond = _cut_off(s, np.broadcast_to(1 / scales, x.shape), origin)
     rank = _rank(s, rcond, offsets)
     kept = np.eye(len(r)) if rank == len(r) else vt[:rank].T
     triangle = np.linalg.qr(r @ kept).R
@@ -176,6 +195,18 @@ def _seminormal(x: Array, b: Small, kept: Small, triangle: Small, alpha: float) 
         step = kept @ normal_solve(triangle / size, kept.T @ residual) / size
         found, a = found + (x.T @ step).compute() / size, a + step
     return found
+
+
+def _cut_off(s: Small, directions: Small, origin: Origin) -> float:
+    """The default `rcond`, for values that each have a row of `directions`."""
+    x, rcond = origin.x, default_rcond(origin.x.shape, origin.x.dtype)
+    if x.dtype == np.float32:
+        dropped = directions[_rank(s, rcond, origin.offsets) :]
+        if outlying_row(x, dropped.T, _FLOAT32_HIDDEN_SHARE) is None:
+            return rcond
+        rcond = default_rcond(x.shape, np.float64)  # the other rows are far less rounded
+    refuse_outlying(x, directions[_rank(s, max(rcond, HIDDEN_SHARE), origin.offsets) :].T)
+    return rcond
 
 
 def _rank(s: Small, rcond: float, offsets: Small | None) -> int:

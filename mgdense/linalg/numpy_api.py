@@ -67,7 +67,7 @@ def _svd(
     elif not _suits_client(x):
         with _as_linalg_errors():
             if compute_uv:
-                return _SvdResult(*factorizations.svd(x))
+                return _SvdResult(*factorizations.exact_svd(x))
             if wide := len(x) < x.shape[1]:
                 require_finite(x, "X")  # before its rows and columns change places
             r = reduced(x.T if wide else x, None, x.dtype)[0]
@@ -94,7 +94,7 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
             solved, _, rank, s = np.linalg.lstsq(*reduced(wide, sides, dtype), rcond)
             found = replicated(wide, solved)
         else:
-            left, singular, vt = factorizations.svd(wide)
+            left, singular, vt = factorizations.exact_svd(wide)
             u, s, c = compute(left, singular, sides)
             rank = np.int32(np.count_nonzero(kept := s > rcond * s[0]))
             found = vt.T @ (np.divide(u, s, out=np.zeros_like(u), where=kept).T @ c)

@@ -134,7 +134,7 @@ def cg(
     found: Any = (x * size).astype(dtype)
     if arrays:
         found = Context.of(arrays[0]).asarray(found, partition="replicated")
-    return CgResult(found, excess(residual) <= 1, steps, _norm(residual) * float(size))
+    return CgResult(found, bool(excess(residual) <= 1), steps, _norm(residual) * float(size))
 
 
 def _norm(vector: Small) -> float:

@@ -139,7 +139,8 @@ class _Implicit(Hessian):
             mean = (chances * moved).sum(axis=1, keepdims=True)
             response = self._loss.weighted(chances * (moved - mean))
         product: Small = sums_over_rows(self._x, response)[0] / len(self._x)
-        return product + self._objective.l2 * step
+        product += self._objective.l2 * step
+        return product
 
     def solve(self, free: Small, target: Small) -> tuple[Small, bool]:
         units = free / self._sizes
