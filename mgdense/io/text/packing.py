@@ -42,4 +42,4 @@ def unpacked(stamp: Stamp, start: int, stop: int) -> bytes:
     text = last.text[start - last.start :]
     text += last.stream.read(max(0, stop - start - len(text)))
     _thread.cursor = _Cursor(stamp, last.stream, start, text)
-    return text[: stop - start]
+    return bytes(text[: stop - start])
