@@ -122,3 +122,12 @@ def test_an_assigned_real_must_fit_the_integers(ctx, value):
     with pytest.raises(mg.InvalidDataError, match="does not fit int32"):
         x.fill(reals[2])
         x.compute()
+
+
+def test_an_assigned_array_does_not_wrap_around(ctx):
+    x, wide = ctx.zeros(2, dtype="int32", parts=2), ctx.asarray(np.array([7, BIG + 1]), parts=2)
+    x[:1] = wide[:1]
+    check(x, np.array([7, 0], "int32"), exact=True)
+    x[:] = wide
+    with pytest.raises(mg.InvalidDataError, match=str(BIG + 1)):
+        x.compute()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, TYPES, DType, widened
+from mgdense.expr.dtypes import BOOL, DType, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange
 from mgdense.expr.window import FIRST, Axis, Window
@@ -46,8 +46,8 @@ def filled(target: Node, value: Operand) -> Node:
 
 
 def _assignable(value: Operand, dtype: DType) -> Node:
-    """Reals are truncated, as in NumPy, but none that an integer cannot hold becomes one."""
-    if isinstance(value, Node) and dtype.kind == "i" and TYPES[value.dtype].is_real:
+    """Reals are truncated, as in NumPy, but a value that `dtype` cannot hold is refused."""
+    if isinstance(value, Node) and dtype.kind == "i" and not np.can_cast(value.dtype, dtype):
         value = value_checks.checked(workable(value), value_checks.WITHIN[dtype])
     return as_node(value, dtype)
 

@@ -32,10 +32,10 @@ def negative_power(exponent: Any) -> ValueError:
 
 
 def _within(dtype: DType, block: Any) -> Any:
-    extremes = np.array([float(block.min()), float(block.max())])
+    extremes = np.array([block.min().item(), block.max().item()])
     rounding.check_range(extremes, dtype, "the assigned array")
     return block
 
 
 WITHIN = {dtype: partial(_within, dtype) for dtype in (INT32, INT64)}
-"""For reals that become integers. A plan is found again only if its check is the same object."""
+"""For assignments to integers. A plan is found again only if its check is the same object."""
