@@ -170,6 +170,11 @@ def test_nearest_neighbors_agree_with_scikit_learns(embedded, metric, fitted_on)
                 np.testing.assert_allclose(found, right, 1e-9)
 
 
+def test_ordinary_data_takes_scikit_learns_steps(cpu):
+    a = np.random.default_rng(0).random((5000, 2))
+    same_steps(cpu.asarray(a), a, a[:30])
+
+
 def with_outlier(a, value):
     return np.r_[a, np.full((1, a.shape[1]), value)]
 

@@ -56,8 +56,8 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
     is kept: "auto" is one for "k-means++" and ten otherwise, and an array always gets one.
 
     A step takes two passes. A run has converged once the centres' squared shifts add up to at most
-    `tol` times the columns' mean variance, and none exceeds `tol` times the square of half its
-    distance to the nearest other centre. If `max_iter` steps end the best run first, that is a
+    `tol` times the columns' mean variance. Where that variance dwarfs the gap between two centres,
+    they are judged by that gap. If `max_iter` steps end the best run first, that is a
     `ConvergenceWarning`. With `verbose`, it shows progress and records each step's inertia in
     `inertia_curve_`, which is slower. `copy_x` and `algorithm` have no effect. After a fit on an
     Array, `labels_` is an Array, which a pickle leaves out.

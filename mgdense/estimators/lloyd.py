@@ -17,6 +17,8 @@ from mgdense.linalg.triangle import Small
 from mgdense.ops import groups
 from mgdense.ops.nearest import nearest_centres
 
+_MOST_GAPS = 10  # in a standard deviation, for the variance to be a fair measure of a step
+
 
 def centre_type(x: Array) -> Any:
     return np.float64 if x.dtype == np.float64 else np.float32
@@ -97,9 +99,9 @@ def _fill_empty(
 
 
 def has_settled(x: Array, before: Small, centres: Small, tol: float, variance: float) -> bool:
-    """scikit-learn's test, and that each centre moved little of the way to its cluster's edge.
+    """scikit-learn's test, and a stricter one for centres that lie close beside the data's spread.
 
-    One outlier can make the variance, and so what the first test allows, as large as it likes.
+    One outlier can make the variance, and so what the first test allows, arbitrarily large.
     """
     shifts = centres - before
     if not scipy.linalg.norm(shifts.ravel(), check_finite=False) <= np.sqrt(tol * variance):
@@ -108,4 +110,5 @@ def has_settled(x: Array, before: Small, centres: Small, tol: float, variance: f
         return True
     gaps = neighbors(replicated(x, centres), centres[has_moved], k=2)[0].compute()[:, 1]
     lengths = np.hypot.reduce(abs(shifts[has_moved]), axis=1)
-    return bool((lengths <= np.sqrt(tol) * gaps / 2).all())
+    is_spaced = np.sqrt(variance) <= _MOST_GAPS * gaps
+    return bool((is_spaced | (lengths <= np.sqrt(tol) * gaps / 2)).all())

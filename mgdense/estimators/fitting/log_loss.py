@@ -7,6 +7,7 @@ It has a column for each class, or one column for two classes.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -62,6 +63,12 @@ class LogLoss:
     def width(self) -> int:
         return self.chosen.shape[1] if self.chosen.ndim == 2 else 1
 
+    @cached_property
+    def _signs(self) -> Any:
+        """For two classes, what turns a score into the log-odds of the wrong one."""
+        one = self.x.dtype.type(1)
+        return np.where(self.chosen, -one, one)
+
     def precise(self) -> Self:
         return replace(self, x=self.x.astype(np.float64), is_precise=True)
 
@@ -74,7 +81,7 @@ class LogLoss:
     def without_falling(self, moved: Array) -> Self | None:
         """Excludes the wrong classes whose odds clearly fall when the scores move by so much."""
         if self.width == 1:
-            odds: Any = np.where(self.chosen, -moved, moved)
+            odds: Any = moved * self._signs
         else:
             odds = moved - np.where(self.chosen, moved, 0).sum(axis=1, keepdims=True)
         before = False if self.excluded is None else self.excluded
@@ -90,9 +97,8 @@ class LogLoss:
         """The loss and its gradient."""
         scores, chosen = self.scores(model), self.chosen
         if self.width == 1:
-            against: Any = np.where(chosen, -scores, scores)
-            losses, wrong = np.logaddexp(0, against), sigmoid(against)
-            errors = np.where(chosen, -wrong, wrong)
+            against = scores * self._signs
+            losses, errors = np.logaddexp(0, against), sigmoid(against) * self._signs
         else:
             logs = log_softmax(scores)
             losses, chances = np.where(chosen, -logs, 0), np.exp(logs)
