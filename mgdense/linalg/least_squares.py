@@ -62,7 +62,8 @@ def lstsq(X: Array, y: Any, *, rcond: float | None = None) -> LstsqResult:
     `X` is a matrix whose short side is at most 8,192, and `y` a vector or a matrix of right-hand
     sides. With each column of X scaled to norm 1, singular values under `rcond` times the largest
     count as zero; the default lies just above rounding. The result holds `x`, which is replicated,
-    `residual_norm` and `rank`.
+    `residual_norm` and `rank`. The norm is that of the scaled columns' coefficients where the
+    plain one would spoil the fit. A row whose rounding would hide the others is refused.
 
     It runs at the call, in a few passes over X and more if X is ill-conditioned or wide.
 

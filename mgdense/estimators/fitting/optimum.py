@@ -9,6 +9,7 @@ from mgdense.estimators.fitting.coordinates import Coordinates
 from mgdense.estimators.fitting.lbfgs import lbfgs
 from mgdense.estimators.fitting.newton import Outcome, StepLog, newton
 from mgdense.estimators.fitting.objective import Objective
+from mgdense.estimators.fitting.rotation import rotation_for
 from mgdense.linalg.triangle import Small
 
 _HANDOVER = 1e-3  # a decrement from which Newton's method needs one Hessian
@@ -50,7 +51,10 @@ def optimum(
         start = axes.model(lbfgs(function, axes.point(start), l1, budget, should_stop))
     if is_measured and units is not None and decrement <= tol:
         return Outcome(start, decrement, True, by_newton=False)
-    return newton(objective, start, tol, max_steps, log)
+    if (rotation := rotation_for(objective, moments)) is None:
+        return newton(objective, start, tol, max_steps, log)
+    found = newton(rotation.objective(objective), rotation.model(start), tol, max_steps, log)
+    return found._replace(model=rotation.model(found.model, back=True))
 
 
 def rounded(objective: Objective, found: Outcome, shift: Small) -> Small:

@@ -1,0 +1,63 @@
+"""Separates columns that nearly coincide, since a Hessian resolves only half of float64's digits.
+
+Start and end times are such columns, and so are any two that one outlying row dominates. Rotated
+to their principal axes they differ only in scale, and an L2 penalty stays the same.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mgdense.estimators.base import Moments, counted_rows
+from mgdense.estimators.fitting.objective import Objective
+from mgdense.linalg.factorizations import small_svd
+from mgdense.linalg.least_squares import default_rcond
+from mgdense.linalg.outliers import outlying_row
+from mgdense.linalg.triangle import Small, column_norms, condition, reduced
+
+_RESOLVED = 1e-5  # of the columns' size, and its square of their curvature
+_MOST_COLUMNS = 128
+
+
+class Rotation(NamedTuple):
+    columns: Small
+    axes: Small
+    """A column for each, or zeros where X has only rounding."""
+
+    def objective(self, objective: Objective) -> Objective:
+        x: Any = objective.loss.x.astype(np.float64)
+        spread = np.zeros((len(self.columns), x.shape[1]))
+        spread[:, self.columns] = self.axes
+        rotated = x * ~np.isin(range(x.shape[1]), self.columns) + x[:, self.columns] @ spread
+        return objective._replace(loss=replace(objective.loss, x=rotated))
+
+    def model(self, model: Small, back: bool = False) -> Small:
+        model = model.copy()
+        model[self.columns] = (self.axes if back else self.axes.T) @ model[self.columns]
+        return model
+
+
+def rotation_for(objective: Objective, moments: Moments) -> Rotation | None:
+    """None if Newton's method needs none, or an L1 term allows none."""
+    centre, weights = moments.mean * objective.can_centre, objective.loss.weights
+    squares = moments.variance + (moments.mean - centre) ** 2
+    free = np.flatnonzero(_RESOLVED**2 * squares > objective.l2[:-1, 0])
+    if len(free) < 2 or objective.l1.any():
+        return None
+    columns = np.sort(free[np.argsort(-squares[free])[:_MOST_COLUMNS]])
+    x = objective.loss.x[:, columns]
+    rows = x - centre[columns]
+    r = reduced(rows if weights is None else rows * weights[:, None] ** 0.5, None, np.float32)[0]
+    if condition(r) * _RESOLVED < 1:
+        return None
+    _, s, vt = small_svd(r)
+    norms = column_norms(r)
+    uncentred = np.hypot(norms, np.sqrt(len(x)) * centre[columns])
+    is_null = s <= default_rcond(x.shape, x.dtype) * (abs(vt) @ uncentred)
+    is_null &= outlying_row(counted_rows(x, weights), vt[is_null].T, _RESOLVED) is None
+    if (is_null | (s > _RESOLVED * (abs(vt) @ norms))).all():
+        return None
+    return Rotation(columns, vt.T * ~is_null)
