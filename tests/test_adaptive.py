@@ -1,10 +1,14 @@
 """Clusters that size themselves, or close when idle, and see no task of a direct call."""
 
+import signal
+import threading
 import time
 
+import pytest
 from distributed import Client
 
 import mgdense as mg
+from mgdense.backends.base import Backend
 from tests.helpers import eventually
 from tests.test_direct import small_cluster, tasks_made
 
@@ -63,3 +67,29 @@ def test_one_brief_call_starts_no_worker():
             assert eventually(
                 lambda: handlers["mgdense_demand"](workers=3) or scheduler.adaptive_target() == 3
             )
+
+
+def test_a_long_call_keeps_asking_for_workers_and_an_interrupted_one_stops(monkeypatch):
+    def stalled(backend, *arguments, plain=Backend.run):
+        if threading.current_thread() is not threading.main_thread():
+            is_released.wait(60)
+        return plain(backend, *arguments)
+
+    def interrupt(workers):
+        reports.append(workers)
+        if len(reports) == 4:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    reports, is_released = [], threading.Event()
+    with (
+        small_cluster(2) as cluster,
+        mg.Context.connect(cluster.scheduler_address, device="cpu") as ctx,
+    ):
+        x = ctx.ones(4).persist()
+        monkeypatch.setattr(Backend, "run", stalled)
+        with pytest.raises(KeyboardInterrupt):
+            cluster.scheduler.handlers["mgdense_demand"] = interrupt
+            float(x.sum())
+        is_released.set()
+        time.sleep(2)
+        assert reports[-1] == 2 and len(reports) <= 5

@@ -102,10 +102,7 @@ class Cluster(Runtime):
             self._journal.settle()
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
-        with self._link.demand.of(self.n_workers):
-            self._run(plan, values)
-
-    def _run(self, plan: Plan, values: dict[Value, Any]) -> None:
+        self._link.demand.renew(self.n_workers)
         self._warn_of_slow_links(plan)
         if isinstance(waves := self._waves(plan), str):
             self._run_as_graph(plan, values, waves)
@@ -173,8 +170,8 @@ class Cluster(Runtime):
         run_on_client(parts.after, values, self.cpu)
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
-        with self._link.demand.of(self.n_workers):
-            return self._graph.map(function, items, self.n_workers, self.progress)
+        self._link.demand.renew(self.n_workers)
+        return self._graph.map(function, items, self.n_workers, self.progress)
 
     def route(self, plan: Plan) -> str:
         if isinstance(waves := self._waves(plan), str):

@@ -7,10 +7,8 @@ workers, and a scheduler with an idle timeout would close.
 from __future__ import annotations
 
 import asyncio
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 _RENEWAL_SECONDS, _LEASE_SECONDS = 0.5, 5.0
@@ -23,39 +21,20 @@ class Demand:
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        self._lock = threading.Lock()
-        self._running: list[int] = []
-        self._recent = 0
-        """The most that any call has wanted since the last report."""
-        self._is_due = False
+        self._workers, self._next_report = 1, 0.0
 
-    @contextmanager
-    def of(self, workers: int) -> Iterator[None]:
-        with self._lock:
-            self._running.append(workers)
-            self._recent = max(self._recent, workers)
-            self._schedule()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._running.remove(workers)
-
-    def _schedule(self) -> None:
-        if not self._is_due and self._client.status in ("running", "connecting"):
-            self._is_due, loop = True, self._client.loop
+    def renew(self, workers: int = 1) -> None:
+        """For each call, and each time that one polls. The most workers ever named are wanted."""
+        self._workers = max(self._workers, workers)
+        if (now := time.monotonic()) > self._next_report and self._client.status == "running":
+            self._next_report, loop = now + _RENEWAL_SECONDS, self._client.loop
             loop.add_callback(loop.call_later, _RENEWAL_SECONDS, self._report)
 
     async def _report(self) -> None:
-        with self._lock:
-            workers, self._recent = self._recent, max(self._running, default=0)
-            self._is_due = False
-            if self._running:
-                self._schedule()
         if self._client.status == "running":
             with suppress(OSError, RuntimeError):  # the call itself reports a failed cluster
                 async with asyncio.timeout(_LEASE_SECONDS):
-                    await self._client.scheduler.mgdense_demand(workers=workers)
+                    await self._client.scheduler.mgdense_demand(workers=self._workers)
 
 
 class Leases:

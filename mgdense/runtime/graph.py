@@ -113,6 +113,7 @@ class GraphRoute:
 
     def _await(self, pending: list[Future[Any]]) -> None:
         while pending:
+            self._link.demand.renew()
             try:
                 pending[-1].exception(timeout=self._link.poll)
             except TimeoutError:

@@ -154,7 +154,8 @@ class SchedulerLink:
         return {address: x for address, x in answers.items() if not isinstance(x, OSError)}
 
     def roster(self) -> Roster:
-        """Gives up on silent workers, and describes the rest."""
+        """Gives up on silent workers, and describes the rest. Every wait polls this."""
+        self.demand.renew()
         roster = Roster(*self.ask("roster", timeout=self.timeout))
         if roster.workers:
             self.check_versions(roster.epoch)
@@ -163,17 +164,17 @@ class SchedulerLink:
     def await_workers(self, count: int = 1) -> Roster:
         """Asks an adaptive cluster for `count`, and waits up to the timeout for each next one."""
         most, deadline = 0, time.monotonic() + self.timeout
-        with self.demand.of(count):
-            while (roster := self.roster()).workers < count:
-                if roster.workers > most:
-                    most, deadline = roster.workers, time.monotonic() + self.timeout
-                if time.monotonic() > deadline:
-                    raise DeviceError(
-                        f"the cluster has {roster.workers} of {count} workers, and has gained no "
-                        f"workers for {self.timeout:g} s (any that was silent for as long was "
-                        "given up); start more, or raise the timeout"
-                    )
-                time.sleep(_PAUSE_SECONDS)
+        self.demand.renew(count)
+        while (roster := self.roster()).workers < count:
+            if roster.workers > most:
+                most, deadline = roster.workers, time.monotonic() + self.timeout
+            if time.monotonic() > deadline:
+                raise DeviceError(
+                    f"the cluster has {roster.workers} of {count} workers, and has gained no "
+                    f"workers for {self.timeout:g} s (any that was silent for as long was "
+                    "given up); start more, or raise the timeout"
+                )
+            time.sleep(_PAUSE_SECONDS)
         return roster
 
     def watch_network(self, roster: Roster) -> None:
