@@ -23,7 +23,7 @@ from mgdense.expr import work
 from mgdense.plan import costs
 from mgdense.plan.waves import direct_waves
 from mgdense.runtime.base import Recent
-from mgdense.runtime.doors import Doors
+from mgdense.runtime.endpoints import Endpoints
 from tests.helpers import (
     check,
     eventually,
@@ -38,11 +38,11 @@ from tests.helpers import (
 
 
 @contextmanager
-def small_cluster(n_workers, **options):
-    """A user's own, with workers in this process."""
+def small_cluster(n_workers, processes=False, **options):
+    """A user's own, by default with workers in this process."""
     where = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(
-        n_workers=n_workers, threads_per_worker=1, processes=False, **where, **options
+        n_workers=n_workers, threads_per_worker=1, processes=processes, **where, **options
     ) as cluster:
         yield cluster
 
@@ -53,8 +53,8 @@ def tasks_made(ctx):
     return ctx.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
 
 
-def doors_of(ctx):
-    return ctx._runtime._direct._doors._doors.values()
+def endpoints_of(ctx):
+    return ctx._runtime._direct._endpoints._endpoints.values()
 
 
 def read_only(x):
@@ -175,8 +175,10 @@ def test_threads_that_dial_during_a_stall_all_get_their_answers_and_later_lines(
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(4, os.kill, (pid, signal.SIGCONT)).start()
         assert [*pool.map(lambda _: float(x.sum()), range(4))] == [10] * 4
-        assert eventually(lambda: ctx._runtime._direct._doors.line_ports.are_open)
-        assert eventually(lambda: float(x.sum()) == 10 and any(door.idle for door in doors_of(ctx)))
+        assert eventually(lambda: ctx._runtime._direct._endpoints.line_ports.are_open)
+        assert eventually(
+            lambda: float(x.sum()) == 10 and any(endpoint.idle for endpoint in endpoints_of(ctx))
+        )
 
 
 @pytest.mark.parametrize("exchanges", [False, True])
@@ -213,12 +215,12 @@ def test_a_client_that_reaches_only_the_scheduler_of_56_workers_waits_once(monke
             while not is_open.is_set():
                 await asyncio.sleep(0.5)
 
-    def knock(doors, addresses, plain=Doors._knock):
+    def handshake(endpoints, addresses, plain=Endpoints._handshake):
         callers.append(threading.current_thread())
-        return plain(doors, addresses)
+        return plain(endpoints, addresses)
 
     callers, is_open = [], threading.Event()
-    monkeypatch.setattr(Doors, "_knock", knock)
+    monkeypatch.setattr(Endpoints, "_handshake", handshake)
     with (
         dask.config.set({"distributed.worker.profile.enabled": False}),
         small_cluster(56, memory_limit=0, worker_class=Firewalled) as cluster,

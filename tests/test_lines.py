@@ -19,7 +19,7 @@ from distributed import Security
 import mgdense as mg
 from mgdense.runtime.lines import Line, Listener, dial
 from tests.helpers import check, eventually, sample
-from tests.test_direct import doors_of, tasks_made
+from tests.test_direct import endpoints_of, tasks_made
 
 
 class Touch:
@@ -32,14 +32,14 @@ class Touch:
         return os.mkdir, (str(self.path),)
 
 
-def door_of(ctx):
+def endpoint_of(ctx):
     assert float(ctx.ones(10).persist().sum()) == 10
-    door = next(iter(doors_of(ctx)))
-    return door.port, door.secret
+    endpoint = next(iter(endpoints_of(ctx)))
+    return endpoint.port, endpoint.secret
 
 
 def test_a_peer_without_the_secret_is_refused_before_anything_is_unpickled(context_for, tmp_path):
-    port, secret = door_of(ctx := context_for("cpu-cluster"))
+    port, secret = endpoint_of(ctx := context_for("cpu-cluster"))
     with pytest.raises(ConnectionError, match="did not prove"):
         dial("127.0.0.1", port, bytes(len(secret)), None)
     for message in (Touch(tmp_path / "seen"), [Touch(tmp_path / "seen"), "long" * 999]):
@@ -51,7 +51,7 @@ def test_a_peer_without_the_secret_is_refused_before_anything_is_unpickled(conte
                     line.recv_bytes(256)
     assert not (tmp_path / "seen").exists()
     dial("127.0.0.1", port, secret, None).close()
-    assert door_of(ctx) == (port, secret)
+    assert endpoint_of(ctx) == (port, secret)
 
 
 def test_a_listener_without_the_secret_is_refused_too(tmp_path):
@@ -74,7 +74,7 @@ def test_a_listener_without_the_secret_is_refused_too(tmp_path):
 def test_on_a_tls_cluster_the_secret_is_not_enough():
     pytest.importorskip("cryptography")
     with mg.Context.local(2, device="cpu", security=True) as ctx:
-        port, secret = door_of(ctx)
+        port, secret = endpoint_of(ctx)
         anonymous, stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), Security.temporary()
         stranger = stranger.get_connection_args("client")["ssl_context"]
         for context in (anonymous, stranger):  # they trust the worker, so the refusal is its own
@@ -84,13 +84,13 @@ def test_on_a_tls_cluster_the_secret_is_not_enough():
                 dial("127.0.0.1", port, secret, tls)
         a = sample((900, 300))
         check(ctx.asarray(a).repartition("cols").persist(), a, exact=True)
-        lines = [line for door in doors_of(ctx) for line in door.idle]
+        lines = [line for endpoint in endpoints_of(ctx) for line in endpoint.idle]
         assert len(lines) == 2 and all(line.socket.getpeercert() for line in lines)
         assert tasks_made(ctx) == 0
 
 
 def test_it_listens_on_the_workers_own_interface_alone(context_for):
-    port, _ = door_of(ctx := context_for("cpu-cluster"))
+    port, _ = endpoint_of(ctx := context_for("cpu-cluster"))
     processes = map(psutil.Process, ctx.client.run(os.getpid).values())
     bound = [x.laddr for p in processes for x in p.net_connections() if x.status == "LISTEN"]
     assert [address.ip for address in bound if address.port == port] == ["127.0.0.1"]
@@ -108,8 +108,8 @@ def test_arrays_of_any_size_and_order_arrive_whole():
 def test_with_no_line_the_handler_serves(caplog):
     def block_lines(dask_worker):
         with socket.create_server(("127.0.0.1", 0)) as closed:
-            door = closed.getsockname()[1], b"secret"
-        dask_worker.handlers["mgdense_line"] = lambda: door
+            endpoint = closed.getsockname()[1], b"secret"
+        dask_worker.handlers["mgdense_line"] = lambda: endpoint
 
     with mg.Context.local(2, device="cpu") as ctx, caplog.at_level("INFO", "mgdense"):
         ctx.client.run(block_lines)

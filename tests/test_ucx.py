@@ -24,7 +24,7 @@ ip address add {HERE}/24 dev near; ip link set near up; ip link set lo up
 nsenter -t $other -n sh -c 'ip address add {ELSEWHERE}/24 dev far; ip link set far up'
 OTHER_HOST=$other "$@"
 """
-KNOCK = f"""
+CONNECT = f"""
 import socket, sys
 print([port for port in map(int, sys.argv[1:]) if not socket.socket().connect_ex(("{HERE}", port))])
 """
@@ -38,7 +38,7 @@ def listening():
     return {{x.laddr.port for y in processes for x in y.net_connections() if x.status == "LISTEN"}}
 
 def reached(ports):
-    elsewhere = ["nsenter", "-t", os.environ["OTHER_HOST"], "-n", sys.executable, "-c", {KNOCK!r}]
+    elsewhere = ["nsenter", "-t", os.environ["OTHER_HOST"], "-n", sys.executable, "-c", {CONNECT!r}]
     return json.loads(subprocess.check_output([*elsewhere, *map(str, ports)]))
 
 if __name__ == "__main__":

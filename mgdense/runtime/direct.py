@@ -17,7 +17,7 @@ from mgdense.backends.base import Device
 from mgdense.plan.steps import Value
 from mgdense.plan.waves import Leg
 from mgdense.progress import tracked
-from mgdense.runtime.doors import Doors
+from mgdense.runtime.endpoints import Endpoints
 from mgdense.runtime.journal import Journal
 from mgdense.runtime.lines import Line
 from mgdense.runtime.scheduler_link import SchedulerLink
@@ -40,25 +40,25 @@ class DirectRoute:
         self._link, self._journal = link, journal
         self._settings = (device, threads)
         self._homes: list[str] = []
-        self._doors = Doors(link)
+        self._endpoints = Endpoints(link)
         self._known_at: WeakKeyDictionary[Leg, set[str]] = WeakKeyDictionary()
         """The workers that have a leg already, and need only its name."""
 
     @property
     def usable(self) -> bool:
         """False while a worker is out of the client's reach."""
-        return self._doors.dask_ports.are_open
+        return self._endpoints.dask_ports.are_open
 
     @usable.setter
     def usable(self, is_usable: bool) -> None:
-        self._doors.dask_ports.are_open = is_usable
+        self._endpoints.dask_ports.are_open = is_usable
 
     def homes(self, count: int) -> list[str]:
         """The address of each of `count` workers."""
         self._link.check_connected()
-        if len(homes := self._homes) < count or not self._doors.knows(homes):
+        if len(homes := self._homes) < count or not self._endpoints.knows(homes):
             homes = self._link.homes(count)
-            if not (homes and self._doors.reach(homes)):
+            if not (homes and self._endpoints.reach(homes)):
                 raise Detour("a worker is missing or silent" if self.usable else OUT_OF_REACH)
             self._homes = homes
         return homes
@@ -68,10 +68,10 @@ class DirectRoute:
 
     def forget_workers(self) -> None:
         self.forget_homes()
-        self._doors.forget()
+        self._endpoints.forget()
 
     def close(self) -> None:
-        self._doors.close()
+        self._endpoints.close()
 
     def run(
         self, legs: Sequence[Leg], values: dict[Value, Any], token: str, homes: list[str]
@@ -94,9 +94,9 @@ class DirectRoute:
 
         addresses = [homes[leg.stop.worker] for leg in legs]
         try:
-            if lines := self._doors.take(addresses):
+            if lines := self._endpoints.take(addresses):
                 replies = self._over_lines(legs, lines, request, homes)
-                self._doors.give_back(addresses, lines)
+                self._endpoints.give_back(addresses, lines)
             else:
                 replies = self._over_handlers(legs, request, homes)
         except Detour as detour:

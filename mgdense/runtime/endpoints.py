@@ -15,7 +15,6 @@ from weakref import WeakMethod
 
 from distributed.comm.addressing import get_address_host
 
-from mgdense.errors import MgdenseError
 from mgdense.runtime.base import logger
 from mgdense.runtime.lines import GREETING_SECONDS, Line, dial
 from mgdense.runtime.scheduler_link import SchedulerLink
@@ -24,7 +23,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 300.0
 
 
 @dataclass
-class _Door:
+class _Endpoint:
     """The lines to a worker that has answered. One that takes none has no port."""
 
     port: int = 0
@@ -47,10 +46,10 @@ class Ports:
                 threading.Thread(target=self._retry, name="mgdense-retry", daemon=True).start()
 
     def _retry(self) -> None:
-        """A stall passes, and a firewall does not, so the attempts grow rarer."""
+        """A stalled worker soon answers, and a blocked one never does, so the attempts back off."""
         pause = _FIRST_PAUSE_SECONDS
         while not self._closed.wait(pause) and (attempt := self._attempt()):
-            with suppress(OSError, RuntimeError, MgdenseError):
+            with suppress(Exception):  # a client that closes or reconnects can raise anything
                 if attempt():
                     self.are_open = True
                     return
@@ -58,10 +57,10 @@ class Ports:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
-class Doors:
+class Endpoints:
     def __init__(self, link: SchedulerLink) -> None:
         self._link = link
-        self._doors: dict[str, _Door] = {}
+        self._endpoints: dict[str, _Endpoint] = {}
         self._closed = threading.Event()
         self.dask_ports = Ports(self._are_answering, self._closed)
         self.line_ports = Ports(self._have_lines, self._closed)
@@ -69,13 +68,13 @@ class Doors:
         """How many workers the calls use."""
 
     def knows(self, homes: Sequence[str]) -> bool:
-        return self._doors.keys() >= {*homes}
+        return self._endpoints.keys() >= {*homes}
 
     def reach(self, homes: Sequence[str]) -> bool:
         """Whether these workers, which are all that calls use, can be called."""
         self._count = len(homes)
-        self._doors = {x: door for x in homes if (door := self._doors.get(x))}
-        if self._knock({*homes}.difference(self._doors)):
+        self._endpoints = {x: endpoint for x in homes if (endpoint := self._endpoints.get(x))}
+        if self._handshake({*homes}.difference(self._endpoints)):
             self.dask_ports.found_blocked()
         return self.knows(homes)
 
@@ -91,68 +90,69 @@ class Doors:
 
     def give_back(self, addresses: Sequence[str], lines: Sequence[Line]) -> None:
         for address, line in zip(addresses, lines, strict=False):
-            if door := self._doors.get(address):
-                door.idle.append(line)
+            if endpoint := self._endpoints.get(address):
+                endpoint.idle.append(line)
 
     def forget(self) -> None:
         """What cut one connection may have cut the idle ones too, and each would cost a wait."""
-        self._doors = {}
+        self._endpoints = {}
 
     def close(self) -> None:
         self._closed.set()
         self.forget()
 
-    def _knock(self, addresses: Collection[str]) -> set[str]:
+    def _handshake(self, addresses: Collection[str]) -> set[str]:
         """Asks for each worker's port and secret. Returns those that do not answer."""
         rpc, silent = self._link.client.rpc, {*addresses}
 
-        async def knock(address: str) -> None:
+        async def handshake(address: str) -> None:
             with suppress(OSError):
                 await rpc(address).identity()
                 # A worker that has only just joined has no handler yet.
-                if (door := await rpc(address).mgdense_line()) is not None:
-                    self._doors[address] = _Door(*door)
+                if (endpoint := await rpc(address).mgdense_line()) is not None:
+                    self._endpoints[address] = _Endpoint(*endpoint)
                 silent.remove(address)
 
         if addresses:
-            knocks = self._link.start(lambda: asyncio.gather(*map(knock, addresses)))
+            handshakes = self._link.start(lambda: asyncio.gather(*map(handshake, addresses)))
             try:
-                wait([knocks], GREETING_SECONDS)
+                wait([handshakes], GREETING_SECONDS)
             finally:
-                knocks.cancel()  # or they would fill Dask's pool of connections
+                handshakes.cancel()  # or they would fill Dask's pool of connections
         return silent
 
     def _line(self, address: str) -> Line | None:
-        if (door := self._doors.get(address)) is None or not door.port:
+        if (endpoint := self._endpoints.get(address)) is None or not endpoint.port:
             return None
         with suppress(IndexError):
-            return door.idle.pop()
+            return endpoint.idle.pop()
         try:
-            return self._dial(address, door)
+            return self._dial(address, endpoint)
         except OSError as error:
-            if self._knock([address]):
+            if self._handshake([address]):
                 self.dask_ports.found_blocked()
                 raise
-            if self._doors.get(address, _Door()).secret != door.secret:  # it has restarted
-                raise
+            if self._endpoints.get(address, _Endpoint()).secret != endpoint.secret:
+                raise  # it has restarted
             logger.info("calling %s through Dask, since no line reaches it: %s", address, error)
             self.line_ports.found_blocked()
             return None
 
-    def _dial(self, address: str, door: _Door) -> Line:
+    def _dial(self, address: str, endpoint: _Endpoint) -> Line:
         is_secure = address.startswith("tls://")
         tls = self._link.client.connection_args["ssl_context"] if is_secure else None
-        line = dial(get_address_host(address), door.port, door.secret, tls, self._link.timeout)
+        host = get_address_host(address)
+        line = dial(host, endpoint.port, endpoint.secret, tls, self._link.timeout)
         line.socket.settimeout(self._link.poll)
         return line
 
     def _are_answering(self) -> bool:
         link = self._link
         homes = link.bounded(link.client.nthreads).keys() & link.ask("homes", count=self._count)
-        return bool(homes) and not self._knock(homes.difference(self._doors))
+        return bool(homes) and not self._handshake(homes.difference(self._endpoints))
 
     def _have_lines(self) -> bool:
-        for address, door in [*self._doors.items()]:
-            if door.port and not door.idle:
-                door.idle.append(self._dial(address, door))
-        return bool(self._doors)
+        for address, endpoint in [*self._endpoints.items()]:
+            if endpoint.port and not endpoint.idle:
+                endpoint.idle.append(self._dial(address, endpoint))
+        return bool(self._endpoints)
