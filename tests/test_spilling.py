@@ -8,10 +8,12 @@ from functools import partial
 import dask
 import numpy as np
 import pytest
+from distributed import Client
 
 import mgdense as mg
 from mgdense.plan.spilling import for_spilling
 from tests.helpers import eventually, sample
+from tests.test_direct import small_cluster
 
 ROWS, COLUMNS = 1_000_000, 80
 
@@ -83,6 +85,18 @@ def test_memory_that_a_worker_has_lost_since_the_context_opened_counts(tight):
             tight.ones(62_500_000, parts=2).persist()
     finally:
         tight.client.run(lambda dask_worker: delattr(dask_worker, "ballast"))
+
+
+def test_memory_that_other_work_held_when_the_context_opened_is_used_again(caplog):
+    with (
+        small_cluster(1, processes=True, memory_limit="600MB") as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        client.run(lambda dask_worker: setattr(dask_worker, "ballast", np.ones(40_000_000)))
+        with mg.Context(client, device="cpu") as ctx, caplog.at_level("INFO", "mgdense"):
+            client.run(lambda dask_worker: delattr(dask_worker, "ballast"))
+            assert float(ctx.ones(20_000_000).persist().sum()) == 20_000_000
+            assert "as a graph" not in caplog.text and not ctx.workers()[0].on_disk
 
 
 def test_work_that_fits_goes_directly_and_leaves_the_disk_alone(tight, caplog):

@@ -31,7 +31,7 @@ NAME = "mgdense-headroom"
 _SPILL_SHARE = 0.7
 """Of the limit. It is Dask's default, and leaves the rest to transfers."""
 _NEGLIGIBLE_BYTES = 1 << 20
-_PATIENCE_SECONDS, _POLL_SECONDS = 2.0, 0.25
+_WAIT_SECONDS, _POLL_SECONDS = 2.0, 0.25
 """For transfers and other threads' steps to give their memory back."""
 # glibc keeps the memory of freed pieces, which after an exchange can be a third of the limit.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
@@ -44,8 +44,9 @@ class Headroom:
         """For the steps that other threads are running."""
         self._store: Any = getattr(worker.data, "fast", None)
         self._fatal_share = dask.config.get("distributed.worker.memory.terminate") or 1
+        self._dasks_target = getattr(self._store, "n", 0)
         worker.extensions[NAME] = self
-        if self._store is not None and hasattr(self._store, "n"):
+        if self._dasks_target:
             # Dask's target leaves out the interpreter's own memory, and knows of no ulimit.
             most = self._store.total_weight + self._free(_SPILL_SHARE)
             self._store.n = max(0, min(self._store.n, most))
@@ -64,7 +65,7 @@ class Headroom:
         return needed <= self._free(self._fatal_share)
 
     @contextmanager
-    def made_for(self, footprint: Footprint, inputs: Sequence[Block]) -> Iterator[None]:
+    def reserved(self, footprint: Footprint, inputs: Sequence[Block]) -> Iterator[None]:
         """Spills until a job fits beside its inputs, or raises if it cannot."""
         # What comes from disk or from a peer may start at any byte, and the job then copies it.
         copied = sum(x.nbytes for x in inputs if isinstance(x, np.ndarray) and not x.flags.aligned)
@@ -78,7 +79,7 @@ class Headroom:
             if self._is_short(self._reserved):
                 loop = self._worker.loop.asyncio_loop
                 asyncio.run_coroutine_threadsafe(self._spill(), loop).result()
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + _WAIT_SECONDS
             while least > (free := self._free(self._fatal_share)):
                 if time.monotonic() > deadline:
                     held = sum(map(sizeof, inputs))
@@ -109,9 +110,12 @@ class Headroom:
 
     def _is_short(self, needed: int) -> bool:
         """Of room below the share at which to spill, even with freed memory given back."""
-        if needed > self._free(_SPILL_SHARE):
+        if needed > (free := self._free(_SPILL_SHARE)):
             _malloc_trim(0)
-        return needed > self._free(_SPILL_SHARE)
+            free = self._free(_SPILL_SHARE)
+        if self._dasks_target:  # what other work held when the target was lowered may be free again
+            self._store.n = max(self._store.n, min(self._dasks_target, free))
+        return needed > free
 
     def _free(self, share: float) -> int:
         """The bytes until the process has this share of what it may have."""

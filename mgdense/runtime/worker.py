@@ -63,7 +63,7 @@ def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **aw
 def _room_for(job: Job, inputs: tuple[Block, ...]) -> AbstractContextManager[None]:
     """A worker that has only just joined may get a task before it is set up."""
     room: headroom.Headroom | None = get_worker().extensions.get(headroom.NAME)
-    return room.made_for(footprint(job.steps), inputs) if room else nullcontext()
+    return room.reserved(footprint(job.steps), inputs) if room else nullcontext()
 
 
 def _recalled(job: Job, inputs: tuple[Block, ...]) -> tuple[Block, ...]:
