@@ -124,6 +124,12 @@ def test_columns_that_agree_to_ten_digits(ctx, classes, partition):
     close(LogisticRegression().fit(x, y).predict_proba(x), expected, 0.005)
 
 
+def test_a_rounded_total_needs_no_penalty(cpu):
+    a, y = flawed([], 0, np.float32)
+    a[:, 3] = a[:, 0] + a[:, 1]
+    assert LogisticRegression(alpha=0).fit(cpu.asarray(a), y).n_iter_[0] < 15
+
+
 def test_an_outlier_that_float64_cannot_fit_is_refused(cpu):
     """Between two classes that it should leave equally likely, 30 digits would decide."""
     a, y = flawed([], 0, rows=200, classes=3)

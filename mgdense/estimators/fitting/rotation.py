@@ -56,7 +56,7 @@ def rotation_for(objective: Objective, moments: Moments) -> Rotation | None:
     _, s, vt = small_svd(r)
     norms = column_norms(r)
     uncentred = np.hypot(norms, np.sqrt(len(x)) * centre[columns])
-    is_null = s <= default_rcond(x.shape, x.dtype) * (abs(vt) @ uncentred)
+    is_null = s <= default_rcond(x.shape, np.float64) * (abs(vt) @ uncentred)
     is_null &= outlying_row(counted_rows(x, weights), vt[is_null].T, _RESOLVED) is None
     if (is_null | (s > _RESOLVED * (abs(vt) @ norms))).all():
         return None
