@@ -197,3 +197,14 @@ def test_too_many_classes_are_refused(cpu):
     for labels in (y, cpu.asarray(y), y.astype(str)):
         with pytest.raises(mg.InvalidDataError, match=r"50,000 classes.*at most 10,000"):
             LogisticRegression().fit(x, labels)
+
+
+def test_an_l1_fit_of_nearly_equal_columns_is_right_or_refused(cpu):
+    a, y = flawed([], 0)
+    expected = LogisticRegression(l1_ratio=1).fit(cpu.asarray(a[:, 1:]), y).coef_[0]
+    start = np.random.default_rng(1).standard_normal(len(a))
+    a[:, 0], a[:, 1] = 1e6 * start, 1e6 * start + a[:, 1]
+    close(LogisticRegression(l1_ratio=1).fit(cpu.asarray(a), y).coef_[0, 1:], expected, 0.02)
+    a[:, :2] += 1e10 * start[:, None]
+    with pytest.raises(mg.InvalidDataError, match=r"columns 0 and 1 agree.*their difference"):
+        LogisticRegression(l1_ratio=1).fit(cpu.asarray(a), y)

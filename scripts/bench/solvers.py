@@ -77,6 +77,9 @@ def embedded(rows: int) -> None:
     with mg.Context(device="cuda") as ctx:
         x, labels, _ = problem(ctx, rows, 10)
         ours, goal = our_fit(x, labels)
+        spoilt = x.copy()
+        spoilt[0, 0] = 999_999 * (2 * labels[0] - 1) * np.sign(TRUTH[0])
+        with_outlier = our_fit(spoilt.persist(), labels)[0]
         theirs = np.nan
         if "PyTorch" in installed():
             import torch
@@ -94,6 +97,7 @@ def embedded(rows: int) -> None:
             theirs = milliseconds(lambda: peer_fit(loss, rows, goal), 9)
     heading("Embedded", "mgdense, ms", "PyTorch, ms", "Share", "Bar")
     row("Logistic fit", ours, theirs, ours / theirs, verdict(ours / theirs, 0.75))
+    row("The same with one outlier", with_outlier, None, None, None)
 
 
 def dask_times(client: Client, arrays: tuple[mg.Array, ...], goal: float | None) -> list[float]:

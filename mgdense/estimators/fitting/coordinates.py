@@ -45,8 +45,10 @@ class Coordinates:
         # The loss curves by up to a quarter of a column's mean square, and less for a rare class.
         balance = np.array([4 * shares.prod()]) if len(shares) == 2 else len(shares) * shares
         self._balance = np.where(balance > 0, balance, 1)
-        penalty, self._level = 4 * objective.l2 / self._balance.mean(), self._balance.mean()
-        self.scale = _root(squares * self._balance / self._level + penalty)
+        penalty = 4 * objective.l2 / self._balance.mean()
+        # Scaling every class by its share would couple them, and cost steps.
+        self._rarity = np.minimum(1, 4 * self._balance / self._balance.mean())
+        self.scale = _root(squares * self._rarity + penalty)
 
         self._unit = _root(squares + penalty)[:-1, 0]
         self._shares = squares[:-1, 0] / self._unit**2  # the penalty has the rest
@@ -81,7 +83,7 @@ class Coordinates:
         None if the rows that give a direction its variance no longer give it curvature.
         """
         if model is None:
-            return np.asarray(np.sqrt(self._level * self._balance))
+            return np.asarray(self._balance / np.sqrt(self._rarity))
         with np.errstate(all="ignore"):
             level, means, squares = self._sample.curvature(model)
             variances = squares - means**2 * self._objective.can_centre
@@ -90,7 +92,7 @@ class Coordinates:
             is_curved = (found >= _LEAST_RATIO * assumed) | (self._shares == 0)[:, None]
             if not is_curved.all() or self._hides_a_combination(model, level):
                 return None
-        units: Small = np.sqrt(4 * level * self._level)
+        units: Small = np.sqrt(4 * level * self._balance / self._rarity)
         return units
 
     def _hides_a_combination(self, model: Small, level: Small) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import Moments, counted_rows
 from mgdense.estimators.fitting.objective import Objective
 from mgdense.linalg.factorizations import small_svd
@@ -19,6 +20,7 @@ from mgdense.linalg.outliers import outlying_row
 from mgdense.linalg.triangle import Small, column_norms, condition, reduced
 
 _RESOLVED = 1e-5  # of the columns' size, and its square of their curvature
+_LEAST_UNROTATED = 1e-7
 _MOST_COLUMNS = 128
 
 
@@ -41,11 +43,11 @@ class Rotation(NamedTuple):
 
 
 def rotation_for(objective: Objective, moments: Moments) -> Rotation | None:
-    """None if Newton's method needs none, or an L1 term allows none."""
+    """None if Newton's method needs none. An L1 term allows none, so there it may refuse."""
     centre, weights = moments.mean * objective.can_centre, objective.loss.weights
     squares = moments.variance + (moments.mean - centre) ** 2
     free = np.flatnonzero(_RESOLVED**2 * squares > objective.l2[:-1, 0])
-    if len(free) < 2 or objective.l1.any():
+    if len(free) < 2:
         return None
     columns = np.sort(free[np.argsort(-squares[free])[:_MOST_COLUMNS]])
     x = objective.loss.x[:, columns]
@@ -56,6 +58,17 @@ def rotation_for(objective: Objective, moments: Moments) -> Rotation | None:
     _, s, vt = small_svd(r)
     norms = column_norms(r)
     uncentred = np.hypot(norms, np.sqrt(len(x)) * centre[columns])
+    if objective.l1.any():
+        is_data = s > default_rcond(x.shape, x.dtype) * (abs(vt) @ uncentred)
+        matters = s / np.sqrt(len(x)) > objective.l1[0, 0]
+        hidden = vt[is_data & matters & (s < _LEAST_UNROTATED * (abs(vt) @ norms))]
+        if len(hidden) and outlying_row(counted_rows(x, weights), hidden.T, _RESOLVED) is None:
+            first, second = np.sort(columns[np.argsort(-abs(hidden[0]) * norms)[:2]])
+            raise InvalidDataError(
+                f"columns {first} and {second} agree to over 7 digits, which a fit with an L1 "
+                "penalty cannot resolve; replace one by their difference, or use l1_ratio=0"
+            )
+        return None
     is_null = s <= default_rcond(x.shape, np.float64) * (abs(vt) @ uncentred)
     is_null &= outlying_row(counted_rows(x, weights), vt[is_null].T, _RESOLVED) is None
     if (is_null | (s > _RESOLVED * (abs(vt) @ norms))).all():
