@@ -99,6 +99,14 @@ def test_memory_that_other_work_held_when_the_context_opened_is_used_again(caplo
             assert "as a graph" not in caplog.text and not ctx.workers()[0].on_disk
 
 
+@pytest.mark.parametrize(("threads", "parts"), [(1, 10), (4, 40)])
+def test_the_threads_of_a_worker_share_its_memory_for_default_blocks(threads, parts):
+    """Each runs a step on blocks of its own, so larger ones would get the worker killed."""
+    options = {"memory_limit": "1GB", "threads_per_worker": threads}
+    with mg.Context.local(2, device="cpu", **options) as ctx:
+        assert len(ctx.zeros((ROWS, COLUMNS)).parts) == parts
+
+
 def test_work_that_fits_goes_directly_and_leaves_the_disk_alone(tight, caplog):
     with caplog.at_level("INFO", "mgdense"):
         x = tight.ones((100_000, COLUMNS)).persist().repartition("cols").persist()

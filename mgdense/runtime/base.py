@@ -88,6 +88,8 @@ class Runtime(ABC):
     """What it could keep in host memory beside its GPU."""
     room_bytes: int | None = None
     """What the smallest CPU worker of a cluster can hold at once, with all else on disk."""
+    tasks_at_once = 1
+    """The most Dask threads that a CPU worker has. They share its memory."""
 
     def __init__(self, device: Device, threads: int | None, n_workers: int) -> None:
         self.device = device
@@ -121,7 +123,8 @@ class Runtime(ABC):
     def block_bytes(self) -> int:
         """The size of a block where a worker cannot hold them all, and so needs room for a few."""
         # A power of two, so that the parts do not follow small changes in free memory.
-        share = max(1, power_at_most(self.worker_memory // _BLOCKS_PER_MEMORY[self.device]))
+        blocks = self.tasks_at_once * _BLOCKS_PER_MEMORY[self.device]
+        share = max(1, power_at_most(self.worker_memory // blocks))
         return min(share, MOST_BLOCK_BYTES[self.device])
 
     def bounded_parts(self, nbytes: int, block_bytes: int) -> int:

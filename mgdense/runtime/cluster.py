@@ -74,6 +74,8 @@ class Cluster(Runtime):
         self._set_up_workers()
         self.worker_memory = memory = min((x.memory for x in self.workers()), default=sys.maxsize)
         self.host_memory = 0
+        if chosen == "cpu":
+            self.tasks_at_once = max(link.bounded(client.nthreads).values(), default=1)
         self._block_bytes = max(self.block_bytes, _LEAST_BLOCK_BYTES)
         if chosen == "cuda":
             self.panel_bytes = panel_bytes(memory)

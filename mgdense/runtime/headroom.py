@@ -46,7 +46,7 @@ class Headroom:
         self._fatal_share = dask.config.get("distributed.worker.memory.terminate") or 1
         self._dasks_target = getattr(self._store, "n", 0)
         worker.extensions[NAME] = self
-        if self._dasks_target:
+        if self._store is not None and self._dasks_target:
             # Dask's target leaves out the interpreter's own memory, and knows of no ulimit.
             most = self._store.total_weight + self._free(_SPILL_SHARE)
             self._store.n = max(0, min(self._store.n, most))
