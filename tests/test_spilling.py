@@ -107,6 +107,18 @@ def test_the_threads_of_a_worker_share_its_memory_for_default_blocks(threads, pa
         assert len(ctx.zeros((ROWS, COLUMNS)).parts) == parts
 
 
+def test_workers_with_many_threads_run_fewer_tasks_at_once_while_they_spill():
+    def threads():
+        return {*ctx.client.run(lambda dask_worker: dask_worker.state.nthreads).values()}
+
+    with mg.Context.local(2, device="cpu", memory_limit="500MB", threads_per_worker=8) as ctx:
+        pids = ctx.client.run(os.getpid)
+        x = mg.shuffle(numbered(ctx), seed=0).persist()
+        assert min(threads()) < 8
+        assert float(x[:, 0].sum()) == COLUMNS * ROWS * (ROWS - 1) // 2
+        assert eventually(lambda: threads() == {8}) and ctx.client.run(os.getpid) == pids
+
+
 def test_work_that_fits_goes_directly_and_leaves_the_disk_alone(tight, caplog):
     with caplog.at_level("INFO", "mgdense"):
         x = tight.ones((100_000, COLUMNS)).persist().repartition("cols").persist()

@@ -33,6 +33,8 @@ _SPILL_SHARE = 0.7
 _NEGLIGIBLE_BYTES = 1 << 20
 _WAIT_SECONDS, _POLL_SECONDS = 2.0, 0.25
 """For transfers and other threads' steps to give their memory back."""
+_THROTTLE_SECONDS = 5.0
+"""After the last step that had to spill, all of a worker's threads run tasks again."""
 # glibc keeps the memory of freed pieces, which after an exchange can be a third of the limit.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
@@ -45,6 +47,8 @@ class Headroom:
         self._store: Any = getattr(worker.data, "fast", None)
         self._fatal_share = dask.config.get("distributed.worker.memory.terminate") or 1
         self._dasks_target = getattr(self._store, "n", 0)
+        self._threads = worker.state.nthreads
+        self._unthrottling: asyncio.TimerHandle | None = None
         worker.extensions[NAME] = self
         if self._store is not None and self._dasks_target:
             # Dask's target leaves out the interpreter's own memory, and knows of no ulimit.
@@ -73,16 +77,16 @@ class Headroom:
         if most < _NEGLIGIBLE_BYTES:
             yield
             return
+        held = sum(map(sizeof, inputs))
         with self._lock:
             self._reserved += most
         try:
             if self._is_short(self._reserved):
                 loop = self._worker.loop.asyncio_loop
-                asyncio.run_coroutine_threadsafe(self._spill(), loop).result()
+                asyncio.run_coroutine_threadsafe(self._spill(held + most), loop).result()
             deadline = time.monotonic() + _WAIT_SECONDS
             while least > (free := self._free(self._fatal_share)):
                 if time.monotonic() > deadline:
-                    held = sum(map(sizeof, inputs))
                     raise step_refusal(held + least, held + max(free, 0))
                 gc.collect()  # the traceback of a task that failed holds its inputs in a cycle
                 time.sleep(_POLL_SECONDS)
@@ -92,10 +96,21 @@ class Headroom:
             with self._lock:
                 self._reserved -= most
 
-    async def _spill(self) -> None:
+    async def _spill(self, step_bytes: int) -> None:
         """On the event loop, as Dask does it."""
+        self._throttle(step_bytes)
         while self._spilled_one(self._reserved):
             await asyncio.sleep(0)
+
+    def _throttle(self, step_bytes: int) -> None:
+        """Running tasks' inputs cannot spill, so only as many run as fit above the spill share."""
+        state, spare = self._worker.state, self._free(1) - self._free(_SPILL_SHARE)
+        state.nthreads = max(1, min(state.nthreads, spare // step_bytes))
+        if self._unthrottling:
+            self._unthrottling.cancel()
+        self._unthrottling = asyncio.get_running_loop().call_later(
+            _THROTTLE_SECONDS, setattr, state, "nthreads", self._threads
+        )
 
     def _unspill(self, read: Callable[[Key], Block], key: Key) -> Block:
         """Dask would spill only after it has read the block."""
