@@ -1,4 +1,4 @@
-"""A cluster behind a real firewall. `test_firewalls.py` runs each scene in a new network namespace.
+"""A cluster behind a real firewall. `test_firewalls.py` runs each scenario in a network namespace.
 
 The namespace has only its loopback device, and goes with this process, as do its rules.
 """
@@ -18,7 +18,7 @@ import pytest
 import mgdense as mg
 from mgdense.backends.base import Backend
 from tests.helpers import eventually
-from tests.test_direct import doors_of, tasks_made
+from tests.test_direct import endpoints_of, tasks_made
 
 FORGETS_AFTER, DASKS_LIMIT = 4, 600
 
@@ -46,7 +46,7 @@ def open_context(protocol, timeout):
 
 
 def lines_of(ctx):
-    return [line.socket for door in doors_of(ctx) for line in door.idle]
+    return [line.socket for endpoint in endpoints_of(ctx) for line in endpoint.idle]
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def in_the_next_step(event):
     assert first.locked()
 
 
-def forgetful(protocol):
+def idle_timeout(protocol):
     settings = Path("/proc/sys/net/netfilter")
     drop("ct state invalid")
     (settings / "nf_conntrack_tcp_loose").write_text("0")
@@ -105,7 +105,7 @@ def dropping(protocol):
             assert not is_direct()
         assert eventually(is_direct)
         if protocol == "tcp":  # with no lines, calls go over Dask's connections
-            ctx._runtime._direct._doors.line_ports.are_open = False
+            ctx._runtime._direct._endpoints.line_ports.are_open = False
             pool, workers = ctx.client.rpc, ctx.client.nthreads()
             drop_connections_of([c.stream.socket for at in workers for c in pool.available[at]])
             assert not is_direct() and eventually(is_direct)
@@ -119,7 +119,7 @@ def cut_off(protocol):
     os._exit(0)  # the cluster's own parts cannot say goodbye to each other
 
 
-def parted(protocol):
+def partitioned(protocol):
     """The client and the scheduler have their connections, and no new one reaches a worker."""
     reusing = {"distributed.scheduler.reuse-broadcast-comm": True}
     dask.config.set({"distributed.comm.timeouts.connect": DASKS_LIMIT, **reusing})
