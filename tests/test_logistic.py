@@ -114,13 +114,13 @@ def test_wrong_end_times_do_not_hide_the_duration(embedded, rows, wrong, classes
 
 @each_count
 @pytest.mark.parametrize("partition", ["rows", "cols"])
-def test_columns_that_agree_to_ten_digits(ctx, classes, partition):
+def test_columns_that_agree_to_ten_digits(embedded, classes, partition):
     a, y = flawed([], 0, rows=500, classes=classes)
     a[:, 1] *= 1e10
     best = full(reference(a, y))
     expected = softmax(a @ best[:-1] + best[-1], axis=1)
     a[:, 1:3] = a[:, 1:3] @ [[1, 1], [-1, 1]] / np.sqrt(2)  # a rotation keeps the penalty
-    x = ctx.asarray(a, partition=partition, parts=2)
+    x = embedded.asarray(a, partition=partition, parts=2)
     close(LogisticRegression().fit(x, y).predict_proba(x), expected, 0.005)
 
 

@@ -26,7 +26,7 @@ FORMS = {
     "np.dot": lambda x: np.dot(x, x),
     "dot": lambda x: x.dot(x),
     "gemv": lambda x: mg.gemv(x, x[0]),
-    "assign_gemv": lambda x: x[0].assign_gemv(x, x[1]),
+    "assign_gemv": lambda x: x[0].copy().assign_gemv(x, x[1]),
     "gemm": lambda x, **asked: mg.gemm(x, x, **asked),
     "gram": lambda x, **asked: mg.gram(x, **asked),
     "assign_gemm": lambda x, **asked: x.assign_gemm(x, x, **asked),
