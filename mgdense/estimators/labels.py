@@ -68,7 +68,8 @@ def encoded(y: Any) -> tuple[Small, Small]:
 def _distinct(y: Array) -> tuple[Small, Small]:
     """The classes and their counts."""
     whole = (y == y.round()).all() if y.dtype.kind == "f" else True
-    least, most, whole = compute(y.min(), y.max(), whole)
+    ends = y.min(), y.max()
+    least, most, whole, *counts = compute(*ends, whole, *((y == end).sum() for end in ends))
     if not np.isfinite([least, most]).all():
         require_finite(y, "y")
     if not whole:
@@ -77,13 +78,12 @@ def _distinct(y: Array) -> tuple[Small, Small]:
             f"Unknown label type: continuous. y is {float(y[row]):g} at row {row}; "
             "labels must be whole numbers"
         )
-    counts = np.array(compute((y == least).sum(), (y == most).sum()))
-    if least < most and counts.sum() == len(y):
-        return np.array([least, most]), counts
+    if least < most and sum(counts) == len(y):
+        return np.array([least, most]), np.array(counts)
     found: Any = np.unique(y, return_counts=True)
     _check_count(len(found[0]))
-    classes, counts = compute(*found)
-    return classes, counts
+    classes, sizes = compute(*found)
+    return classes, sizes
 
 
 def _check_count(count: int) -> None:

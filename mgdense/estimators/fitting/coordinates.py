@@ -10,9 +10,10 @@ import numpy as np
 import scipy.linalg
 
 from mgdense.array import Array
+from mgdense.backends.cpu.products import blas_threads
 from mgdense.estimators.base import Moments
 from mgdense.estimators.fitting.objective import Objective
-from mgdense.estimators.fitting.sample import Sample, correlations_of, has_twins
+from mgdense.estimators.fitting.sample import Curvature, Sample, correlations_of, has_twins
 from mgdense.linalg.triangle import Small
 
 _FAR = 100
@@ -20,6 +21,7 @@ _SHRINKAGE = 1e-4  # above the rounding of float32 correlations
 _LEAST_RATIO = 1 / 16  # of a variance that is found to the one that was assumed
 _LEAST_JOINT_RATIO = 1 / 512  # the same for a combination of columns, from far fewer rows
 _MOST_COMBINED = 128
+_UNCERTAIN = 1 / 8  # of the mean curvature
 
 
 def far_means(x: Array, moments: Moments) -> tuple[Small, Moments]:
@@ -55,11 +57,12 @@ class Coordinates:
         self._inverse: Small | None = None
         # A combination can hide only where the penalty is too weak to give it curvature.
         free = np.flatnonzero(self._shares > 1 - _SHRINKAGE)
-        self._widest = free[np.argsort(-self._unit[free])[:_MOST_COMBINED]]
+        self._widest = np.sort(free[np.argsort(-self._unit[free])[:_MOST_COMBINED]])
         self._assumed = np.eye(len(self._widest))  # their correlations
         with np.errstate(all="ignore"):  # what overflows fails the checks
             self._sample = Sample(objective.loss, self._centre, self._unit)
-            self.are_round = self._decorrelate() and objective.can_centre == objective.has_intercept
+            is_sound = self._decorrelate(*self._sample.products())
+        self.are_round = is_sound and objective.can_centre == objective.has_intercept
 
     def model(self, point: Small) -> Small:
         model = self._mixed(self._inverse, point) / self.scale
@@ -85,32 +88,39 @@ class Coordinates:
         if model is None:
             return np.asarray(self._balance / np.sqrt(self._rarity))
         with np.errstate(all="ignore"):
-            level, means, squares = self._sample.curvature(model)
+            curvature = self._sample.curvature(model, self._widest)
+            level, means, squares, *_ = curvature
             variances = squares - means**2 * self._objective.can_centre
             l2 = self._objective.l2[:-1] / self._unit[:, None] ** 2
             found, assumed = level * variances + l2, level * self._shares[:, None] + l2
             is_curved = (found >= _LEAST_RATIO * assumed) | (self._shares == 0)[:, None]
-            if not is_curved.all() or self._hides_a_combination(model, level):
+            if not is_curved.all() or self._hides_a_combination(curvature):
                 return None
         units: Small = np.sqrt(4 * level * self._balance / self._rarity)
         return units
 
-    def _hides_a_combination(self, model: Small, level: Small) -> bool:
+    @blas_threads(1)
+    def _hides_a_combination(self, curvature: Curvature) -> bool:
         """Whether columns nearly coincide but for outliers, as a start and a wrong end time do."""
-        if len(self._widest) < 2:
+        if (rows := curvature.rows) is None:
             return False
-        for rows in self._sample.uncertain_rows(model, level, self._widest):
-            if len(rows) <= len(self._widest):
-                return True
-            found = correlations_of(rows, self._objective.can_centre)
-            np.fill_diagonal(found, 1)
-            if scipy.linalg.lapack.dpotrf(found - _LEAST_JOINT_RATIO * self._assumed)[1]:
-                return True
-        return False
 
-    def _decorrelate(self) -> bool:
+        def is_flat(kept: Small) -> bool:
+            if kept.sum() <= len(self._widest):
+                return True
+            found = correlations_of(rows[kept], self._objective.can_centre)
+            np.fill_diagonal(found, 1)
+            return bool(scipy.linalg.lapack.dpotrf(found - _LEAST_JOINT_RATIO * self._assumed)[1])
+
+        shares = curvature.of_rows.reshape(len(rows), -1) / curvature.level
+        # Rows that give every class some curvature usually settle it for all of them at once.
+        if shares.shape[1] > 1 and not is_flat((shares >= _UNCERTAIN / 8).all(axis=1)):
+            return False
+        return any(map(is_flat, (shares >= _UNCERTAIN).T))
+
+    @blas_threads(1)
+    def _decorrelate(self, squares: Small, usual: Small, products: Small) -> bool:
         """Returns whether the sample shows no outlier and no columns that nearly coincide."""
-        squares, usual, products = self._sample.products()
         if not np.isfinite(squares).all():
             return False
         is_even = bool((usual + (1 - self._shares) >= _LEAST_RATIO).all())

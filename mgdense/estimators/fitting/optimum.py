@@ -10,6 +10,7 @@ from mgdense.estimators.fitting.lbfgs import lbfgs
 from mgdense.estimators.fitting.newton import Outcome, StepLog, newton
 from mgdense.estimators.fitting.objective import Objective
 from mgdense.estimators.fitting.rotation import rotation_for
+from mgdense.estimators.fitting.threads import OneThread
 from mgdense.linalg.triangle import Small
 
 _HANDOVER = 1e-3  # a decrement from which Newton's method needs one Hessian
@@ -33,14 +34,18 @@ def optimum(
     units, is_measured, decrement = axes.gradient_units(), False, np.inf
 
     def function(point: Small) -> tuple[float, Small]:
-        value, gradient = objective.smooth(axes.model(point))
+        model = axes.model(point)
+        with threads.paused():
+            value, gradient = objective.smooth(model)
         return value, axes.gradient(gradient)
 
     def should_stop(point: Small, value: float, gradient: Small) -> bool:
         nonlocal units, is_measured, decrement
         log.append(value)
         if axes.are_round and not is_measured and (gradient / units).max() <= goal:
-            units, is_measured = axes.gradient_units(axes.model(point)), True
+            model = axes.model(point)
+            with threads.paused():
+                units, is_measured = axes.gradient_units(model), True
         if units is None:
             return True
         decrement = (gradient / units).max()
@@ -48,7 +53,8 @@ def optimum(
 
     if budget:
         l1 = objective.l1 / axes.scale
-        start = axes.model(lbfgs(function, axes.point(start), l1, budget, should_stop))
+        with OneThread() as threads:
+            start = axes.model(lbfgs(function, axes.point(start), l1, budget, should_stop))
     if is_measured and units is not None and decrement <= tol:
         return Outcome(start, decrement, True, by_newton=False)
     if (rotation := rotation_for(objective, moments)) is None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.spatial
 
 from mgdense.array import Array
+from mgdense.backends.cpu.products import blas_threads
 from mgdense.context import Context
 from mgdense.estimators.fitting.log_loss import LogLoss, log_softmax, scores_of, sums_over_rows
 from mgdense.functions import compute, gram
@@ -19,8 +20,19 @@ _ROWS_PER_COLUMN = 64
 _CLIENT_BYTES = 2 << 20  # NumPy is done with so few before a GPU could start
 _OUTLYING = 64  # the square of a standardized value
 _SKETCH_ROWS = 8
-_UNCERTAIN = 1 / 8  # of the mean curvature
 _LEAST_CHANGES = 8
+
+
+class Curvature(NamedTuple):
+    """Each has a last axis for the classes, but for `rows`."""
+
+    level: Small
+    """The mean over the rows."""
+    means: Small
+    """Of the columns, with each row weighted by its curvature, as are their `squares`."""
+    squares: Small
+    rows: Any = None
+    of_rows: Any = None
 
 
 class Sample:
@@ -50,7 +62,8 @@ class Sample:
         squares = rows * rows
         usual = np.minimum(squares, _OUTLYING).sum(axis=0)
         if self.is_narrow:
-            both = gram(rows, precision="auto") if isinstance(rows, Array) else rows.T @ rows
+            with self._threads():
+                both = gram(rows, precision="auto") if isinstance(rows, Array) else rows.T @ rows
             usual, both = compute(usual, both)
             return np.diag(both) / count, usual / count, both / np.float64(count)
         # Random sums of the rows roughly keep the distances between columns.
@@ -58,31 +71,27 @@ class Sample:
         totals, usual, sketch = compute(squares.sum(axis=0), usual, mix @ rows)
         return totals / count, usual / count, sketch / np.sqrt(_SKETCH_ROWS * count)
 
-    def curvature(self, model: Small) -> tuple[Small, Small, Small]:
-        """For each class, the rows' mean curvature, and the columns' two moments weighted by it."""
-        u, h = self._rows, self._curvatures(self._rows, self._weights, model)
-        h = h.persist() if isinstance(h, Array) and h.ndim == 2 else h
-        firsts, seconds = sums_over_rows(u, h, (u * u).T @ h)
+    def curvature(self, model: Small, columns: Small) -> Curvature:
+        """At `model`. The few rows that come with it have only these columns."""
+        u, w = self._rows, model[:-1]
+        with self._threads():
+            scaled = np.vstack((w * self._unit[:, None], model[-1] + self._centre @ w))
+            z = scores_of(u, scaled)
+            chances = 1 / (1 + np.exp(abs(z))) if z.ndim == 1 else np.exp(log_softmax(z))
+            h = chances * (1 - chances)
+            if self._weights is not None:
+                h = h * (self._weights if h.ndim == 1 else self._weights[:, None])
+            h = h.persist() if isinstance(h, Array) else h
+            step = max(1, len(u) // (8 * len(columns) + 128))
+            few = slice(step // 2, None, step)
+            some = (u[few][:, columns], h[few]) if len(columns) > 1 else ()
+            firsts, seconds, *rows = sums_over_rows(u, h, (u * u).T @ h, *some)
         totals = firsts[-1]
-        return totals / len(u), firsts[:-1] / totals, seconds.reshape(u.shape[1], -1) / totals
+        squares = seconds.reshape(w.shape) / totals
+        return Curvature(totals / len(u), firsts[:-1] / totals, squares, *rows)
 
-    def uncertain_rows(self, model: Small, levels: Small, columns: Small) -> Iterator[Small]:
-        """For each class, these columns of a few rows whose curvature is not far below `levels`."""
-        step = max(1, len(self._rows) // (8 * len(columns) + 128))
-        few = slice(step // 2, None, step)
-        rows, weights = compute(
-            self._rows[few], None if self._weights is None else self._weights[few]
-        )
-        h = self._curvatures(rows, weights, model).reshape(len(rows), -1)
-        rows = rows[:, columns].astype(np.float64)
-        return (rows[kept] for kept in (h >= _UNCERTAIN * levels).T)
-
-    def _curvatures(self, u: Any, weights: Any, model: Small) -> Any:
-        w = model[:-1]
-        scores = scores_of(u, np.vstack((w * self._unit[:, None], model[-1] + self._centre @ w)))
-        chances = 1 / (1 + np.exp(abs(scores))) if scores.ndim == 1 else np.exp(log_softmax(scores))
-        h = chances * (1 - chances)
-        return h if weights is None else h * (weights if h.ndim == 1 else weights[:, None])
+    def _threads(self) -> AbstractContextManager[None]:
+        return blas_threads(None if isinstance(self._rows, Array) else 1)
 
 
 def correlations_of(rows: Small, centres: bool) -> Small:
