@@ -206,3 +206,16 @@ def test_the_imputer_takes_any_null_for_a_gap(cpu, mark):
     for given in (frame, cpu.asarray(frame)):
         imputer = SimpleImputer(missing_values=mark, add_indicator=True, device="cpu")
         check(imputer.fit_transform(given), [[1, 1.5, 0, 0], [2, 2.5, 1, 0], [3, 2, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [StandardScaler, MinMaxScaler, RobustScaler, SimpleImputer, PCA, Ridge, LogisticRegression],
+)
+def test_no_fit_rounds_integers_unasked(cpu, kind):
+    times, y = 1_750_000_000_000_000_000 + np.array([[0], [40], [80]]), [0, 1, 1]
+    for given in (times, cpu.asarray(times), pd.DataFrame({"t": times[:, 0], "v": [0.5, 1, 2]})):
+        with pytest.raises(mg.InvalidDataError, match=r"holds 1750000000000000040.*float64"):
+            kind(device="cpu").fit(given, y)
+    for given in (times - times[0], times.astype(np.float64)):
+        assert kind(device="cpu").fit(given, y).n_features_in_ == 1

@@ -15,10 +15,13 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from mgdense.array import Array
 from mgdense.context import Context, DeviceChoice
 from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.expr.rounding import EXACT
 from mgdense.functions import compute
+from mgdense.handle import eagerly
 from mgdense.linalg.inputs import beside_rows, real_matrix, require_finite
 from mgdense.linalg.triangle import Small
 from mgdense.ops.frames import labelled, warn_of_gather
+from mgdense.ops.integer_points import exact_reals
 
 _FLOATS = [np.float64, np.float32]
 
@@ -37,6 +40,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             X = X.with_columns(labels if named else None)  # as in scikit-learn, only text is a name
         try:
             with self._matrix(X, reset=reset) as x:
+                self._refuse_rounding(X, x)
                 yield x
         except BaseException:
             self.__dict__ = before
@@ -58,6 +62,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         else:
             self._compare_features(x)
         yield x
+
+    def _refuse_rounding(self, X: Any, x: Array) -> None:
+        """Of integers in the input `X`, if `x` holds them as reals."""
+        if x.dtype != np.int64 and (given := unrounded(X, x)) is not x:
+            eagerly(exact_reals, type(self).__name__, [given], False)
 
     @contextmanager
     def _embedded(self, values: Small) -> Iterator[Array]:
@@ -148,6 +157,16 @@ class SkipsNan(Transformer, OneToOneFeatureMixin, Estimator):  # type: ignore[mi
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+
+def unrounded(X: Any, reals: Array) -> Array:
+    """`reals`, which was made of the input `X`, or else its int64 values if they may differ."""
+    if not isinstance(X, Array):
+        is_real = isinstance(X, np.ndarray) and X.dtype.kind == "f"
+        if is_real or not EXACT <= float(np.nanmax(abs(reals))) < np.inf:
+            return reals
+        X = Context.of(reals).asarray(X).with_columns(reals.columns)
+    return X if X.dtype == np.int64 else reals
 
 
 def refuse_infinite(x: Array) -> None:

@@ -25,12 +25,9 @@ from mgdense.estimators.base import (
     checked_statistics,
     row_weights,
 )
-from mgdense.estimators.neighbors import unrounded
 from mgdense.functions import compute
-from mgdense.handle import eagerly
 from mgdense.linalg.inputs import require_finite, resident
 from mgdense.linalg.triangle import Small
-from mgdense.ops.integer_points import exact_reals
 from mgdense.progress import step_counter
 
 _SEEDINGS = {"k-means++": seeding.plus_plus, "random": seeding.at_random}
@@ -131,8 +128,8 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
     @contextmanager
     def _matrix(self, X: Any, *, reset: bool) -> Iterator[Array]:
         with super()._matrix(X, reset=reset) as x:
-            if (given := unrounded(X, x)) is not x:  # the centres could not hold longer integers
-                eagerly(exact_reals, "KMeans", [given], False)
+            if not reset:  # an assignment is exact too
+                self._refuse_rounding(X, x)
             yield x
 
     def _check(self, x: Array) -> None:

@@ -11,24 +11,13 @@ import scipy.sparse
 from sklearn.utils.validation import check_is_fitted
 
 from mgdense.array import Array
-from mgdense.context import Context, DeviceChoice
+from mgdense.context import DeviceChoice
 from mgdense.distances import neighbors, pairs_within
-from mgdense.estimators.base import Estimator, check_number
-from mgdense.expr.rounding import EXACT
+from mgdense.estimators.base import Estimator, check_number, unrounded
 from mgdense.functions import compute
 from mgdense.linalg.inputs import require_finite
 
 _METRICS = {"euclidean": "euclidean", "l2": "euclidean", "cosine": "cosine", "inner": "inner"}
-
-
-def unrounded(X: Any, reals: Array) -> Array:
-    """`reals`, which was made of the input `X`, or else its int64 values if they may differ."""
-    if not isinstance(X, Array):
-        is_real = isinstance(X, np.ndarray) and X.dtype.kind == "f"
-        if is_real or not EXACT <= float(abs(reals).max()) < np.inf:
-            return reals
-        X = Context.of(reals).asarray(X).with_columns(reals.columns)
-    return X if X.dtype == np.int64 else reals
 
 
 class NearestNeighbors(Estimator):
