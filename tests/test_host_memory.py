@@ -13,7 +13,7 @@ from distributed import Client
 
 import mgdense as mg
 from mgdense.cli.selftest import operands
-from mgdense.cli.selftest.operations import OPERATIONS
+from mgdense.cli.selftest.operations import CHECKS
 from mgdense.estimators import PCA, LogisticRegression
 from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.routes import one_job
@@ -277,7 +277,7 @@ def test_every_operation_gives_the_same_bits_from_host_memory(context_for, setup
     on_gpu = operands.on_workers(ctx, operands.in_numpy(ctx, layout, 2, None))
     moved = {x: getattr(on_gpu, x).persist(where="host") for x in ("x", "holes", "y", "b", "v")}
     in_host = replace(on_gpu, **moved)
-    for name, _, run, _ in (x for key, rows in OPERATIONS.items() if key != "files" for x in rows):
+    for name, _, run, *_ in (x for key, rows in CHECKS.items() if key != "files" for x in rows):
         found, expected = (
             mg.compute(*made) if isinstance(made := run(each), tuple) else mg.compute(made)
             for each in (in_host, on_gpu)

@@ -12,13 +12,13 @@ import pytest
 
 import mgdense as mg
 from mgdense.cli.main import main
-from mgdense.cli.selftest import advice, answers, describe, operands, operations
-from mgdense.cli.selftest.operations import OPERATIONS
+from mgdense.cli.selftest import advice, answers, describe, operands
+from mgdense.cli.selftest.operations import CHECKS, products
 from mgdense.expr import work
 from mgdense.runtime.cluster_probe import link_rounds
 from mgdense.runtime.worker import worker_backend
 
-CHECKS = 2 * sum(map(len, OPERATIONS.values()))
+N_CHECKS = 2 * sum(map(len, CHECKS.values()))
 
 
 def selftest(capsys, *options):
@@ -33,7 +33,7 @@ def on(cluster):
 
 
 def check_passed(status, found, n_workers):
-    assert (found["failures"], status, found["ok"], len(found["checks"])) == ([], 0, True, CHECKS)
+    assert (found["failures"], status, found["ok"], len(found["checks"])) == ([], 0, True, N_CHECKS)
     links = {(link["source"], link["target"]): link["rate"] for link in found["links"]}
     assert sorted(links) == list(permutations(range(n_workers), 2))
     assert len(found["workers"]) == n_workers and all(rate > 0 for rate in links.values())
@@ -50,7 +50,7 @@ def check_passed(status, found, n_workers):
 
 @pytest.fixture
 def products_only(monkeypatch):
-    monkeypatch.setattr(answers, "OPERATIONS", {"products": OPERATIONS["products"][:3]})
+    monkeypatch.setattr(answers, "CHECKS", {"products": CHECKS["products"][:3]})
 
 
 def test_it_passes_embedded(capsys, device):
@@ -172,10 +172,10 @@ def test_every_worker_gets_blocks_and_every_product_variant_runs(cpu, n_workers)
     for layout in operands.LAYOUTS:
         placed = operands.on_workers(cpu, operands.in_numpy(cpu, layout, n_workers, None))
         assert len(placed.x.parts) >= n_workers and all(placed.x.parts)
-        for operation in OPERATIONS["products"][:4]:
+        for operation in CHECKS["products"][:4]:
             found = re.findall(r"(\w) stays in place(, and)?", operation.ours(placed).explain())
             variants |= {"summed" if summed else name for name, summed in found}
-        strips = operations._long(placed) @ placed.w[: placed.like_y["parts"] + 1]
+        strips = products._long(placed) @ placed.w[: placed.like_y["parts"] + 1]
         assert "summed" in strips.explain() and strips.partition != "replicated"
     assert variants == {"A", "B", "C", "summed"}
 

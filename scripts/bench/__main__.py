@@ -35,7 +35,11 @@ SECTIONS = (
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="scripts/benchmark")
+    if sys.argv[1:2] == ["survey"]:
+        return import_module("scripts.bench.survey.command").main(sys.argv[2:])
+    parser = argparse.ArgumentParser(
+        prog="scripts/benchmark", epilog="`scripts/benchmark survey` times every public operation."
+    )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}")
     parser.add_argument("--rows", type=int, default=8_000_000, help="of the 256-column matrix")
     parser.add_argument(

@@ -13,12 +13,17 @@ import numpy as np
 def milliseconds(call: Callable[[], Any], repeats: int = 15, patience: float = 1.0) -> float:
     """The median wall time of `call`, which must wait for its own result, after one warm-up."""
     call()
+    return 1e3 * statistics.median(seconds_of(call, repeats, patience, least=3))
+
+
+def seconds_of(call: Callable[[], Any], repeats: int, patience: float, least: int) -> list[float]:
+    """The wall times of up to `repeats` calls, or as few as `least` if they outlast `patience`."""
     times: list[float] = []
-    while len(times) < repeats and (len(times) < 3 or sum(times) < patience):
+    while len(times) < repeats and (len(times) < least or sum(times) < patience):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+    return times
 
 
 def in_turns(*calls: Callable[[], Any]) -> list[float]:

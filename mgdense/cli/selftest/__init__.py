@@ -16,7 +16,7 @@ from mgdense.cli import outputs
 from mgdense.cli.place import open_context, place_of
 from mgdense.cli.progress import Steps
 from mgdense.cli.selftest import advice, answers
-from mgdense.cli.selftest.operations import MISSING_LIBRARIES
+from mgdense.cli.selftest.operations.files import MISSING_LIBRARIES
 from mgdense.cli.selftest.text import describe
 
 __all__ = ["describe", "run"]

@@ -11,14 +11,16 @@ import numpy as np
 import mgdense as mg
 from mgdense.cli.progress import Steps
 from mgdense.cli.selftest import operands
-from mgdense.cli.selftest.operations import FILES, OPERATIONS, Operation
+from mgdense.cli.selftest.operations import CHECKS
+from mgdense.cli.selftest.operations.files import FILES
+from mgdense.cli.selftest.operations.row import Operation
 
 
 def checked(
     ctx: mg.Context, n_workers: int, folder: Path | None, steps: Steps
 ) -> Iterator[dict[str, Any]]:
     """An entry for each check. They end early if a GPU or the cluster fails."""
-    families = {name: rows for name, rows in OPERATIONS.items() if folder or name != FILES}
+    families = {name: rows for name, rows in CHECKS.items() if folder or name != FILES}
     steps.expected += len(families) * len(operands.LAYOUTS)
     with mg.Context(device="cpu") as cpu:
         for layout in operands.LAYOUTS:
@@ -37,10 +39,7 @@ def checked(
 
 
 def _problem(operation: Operation, placed: operands.Operands, host: operands.Operands) -> Any:
-    found, wanted = (
-        _values(operation.ours(placed)),
-        _values((operation.numpy or operation.ours)(host)),
-    )
+    found, wanted = _values(operation.ours(placed)), _values(operation.reference(host))
     tolerance = operation.tolerance[host.layout.dtype]
     differences = (difference(*pair, tolerance) for pair in zip(found, wanted, strict=True))
     return next(filter(None, differences), None)

@@ -1,8 +1,10 @@
-"""The data that the self-test works on, once in NumPy and once in blocks on every worker."""
+"""The data that the operations work on, once in NumPy and once in blocks on every worker."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +28,29 @@ class Layout(NamedTuple):
 LAYOUTS = (Layout("rows", "C", "float32"), Layout("cols", "F", "float64"))
 
 
+def _derived(make: Callable[[Operands], Any]) -> cached_property[Any]:
+    """An operand that is made and stored at its first use, which the survey does not time."""
+    return cached_property(lambda d: x.persist() if isinstance(x := make(d), mg.Array) else x)
+
+
+def _scrambled(d: Operands, bound: int) -> Any:
+    return (abs(d.v) * 2**26).astype(np.int64) % 1_000_000_007 * 48_271 % 2_147_483_647 % bound
+
+
+def _positive_definite(d: Operands) -> Any:
+    """Its eigenvalues are near 1, so that its determinant stays in range."""
+    centred = d.x - 0.5
+    values = np.asarray(centred.T @ centred) / (8 * len(d.x))
+    return d.ctx.asarray(values + 0.875 * np.eye(len(values), dtype=values.dtype))
+
+
+def _conditioned(d: Operands) -> Any:
+    """The first two columns are so alike that the condition number is about `k`."""
+    mixing = np.eye(len(d.w), dtype=d.x.dtype)
+    mixing[:2, 1] = 1, 2 * d.k / (d.k**2 - 1)
+    return (d.x - 0.5) @ mixing
+
+
 @dataclass(frozen=True)
 class Operands:
     ctx: mg.Context
@@ -44,6 +69,31 @@ class Operands:
     """A value for each row of `x`, which depends on that row."""
     w: Any
     """A value for each column of `x`, always in NumPy."""
+    k: int = field(default=8, kw_only=True)
+    """A size that the shapes do not give, such as a count of results, queries or groups."""
+    _made: dict[str, Any] = field(default_factory=dict, init=False)
+
+    fractions = _derived(lambda d: abs(d.x) / 16 + 1 / 16)
+    same = _derived(lambda d: d.x + 0)
+    above_one = _derived(lambda d: abs(d.y) + 1)
+    near_one = _derived(lambda d: (d.x - 0.5) / 64 + 1)
+    integers = _derived(lambda d: (abs(d.y) * 2).astype(np.int32))
+    gaps = _derived(lambda d: np.where(np.isfinite(d.holes), d.holes, np.nan))
+    index = _derived(lambda d: _scrambled(d, len(d.x)))
+    labels = _derived(lambda d: _scrambled(d, d.k))
+    classes = _derived(lambda d: d.v > 1)
+    edges = _derived(lambda d: np.linspace(-4, 4, 1025, dtype=d.x.dtype))
+    square = _derived(_positive_definite)
+    conditioned = _derived(_conditioned)
+    graded = _derived(lambda d: (d.x - 0.5) / np.arange(1, len(d.w) + 1, dtype=d.x.dtype))
+    clustered = _derived(lambda d: d.x + 4 * d.labels.astype(d.x.dtype)[:, None])
+    twins = _derived(lambda d: np.concatenate([d.x, d.x[:99] + 0.01]))
+
+    def once(self, name: str, make: Callable[[], Any]) -> Any:
+        """What a row needs and should not be timed for, such as a fitted model or a file."""
+        if name not in self._made:
+            self._made[name] = make()
+        return self._made[name]
 
     @property
     def like_x(self) -> dict[str, Any]:

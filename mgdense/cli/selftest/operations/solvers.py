@@ -1,0 +1,79 @@
+"""Rows that factor matrices or solve systems."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import aslinearoperator
+
+import mgdense as mg
+from mgdense.cli.selftest.operands import Operands
+from mgdense.cli.selftest.operations.row import (
+    ROUNDED,
+    SOLVED,
+    Operation,
+    timed,
+)
+
+
+def _qr(d: Operands) -> Any:
+    q, r = mg.linalg.qr(d.x)
+    return r, q @ r
+
+
+def _cg(d: Operands) -> Any:
+    a = d.ctx.asarray(mg.gram(d.x).compute(), **d.like_x)
+    return mg.linalg.cg(a, d.w, rtol=SOLVED[d.layout.dtype] / 20).x
+
+
+def _square_problems(d: Operands) -> Any:
+    a = d.x.T @ d.x
+    return np.linalg.solve(a, d.w), np.linalg.cholesky(a), np.linalg.eigh(a).eigenvalues
+
+
+def _triangle(qr: Any, operand: str, d: Operands) -> Any:
+    """Q is made too. The signs of R's rows are a convention."""
+    return abs(qr(getattr(d, operand))[1])
+
+
+def _square(name: str, d: Operands) -> Any:
+    return getattr(np.linalg, name)(d.square)
+
+
+# fmt: off
+FAMILIES: dict[str, list[Operation]] = {
+    "solvers": [
+        Operation("qr", SOLVED, _qr, lambda d: (np.linalg.cholesky(d.x.T @ d.x).T, d.x)),
+        Operation("svd", SOLVED, lambda d: mg.linalg.svd(d.x)[1],
+                  lambda d: np.linalg.svd(d.x, compute_uv=False)),
+        Operation("lstsq", SOLVED, lambda d: mg.linalg.lstsq(d.x, d.v).x,
+                  lambda d: np.linalg.lstsq(d.x, d.v)[0], covers="linalg.lstsq np.linalg.lstsq"),
+        Operation("np.linalg", SOLVED, _square_problems),
+        Operation("cov and corrcoef", ROUNDED, lambda d: (np.cov(d.x.T), np.corrcoef(d.x.T))),
+        Operation("cg", SOLVED, _cg, lambda d: np.linalg.solve(d.x.T @ d.x, d.w)),
+        timed("linalg.qr np.linalg.qr", SOLVED, partial(_triangle, np.linalg.qr, "x")),
+        timed("linalg.qr", SOLVED, partial(_triangle, np.linalg.qr, "conditioned"),
+              detail="condition k"),
+        timed("linalg.svd np.linalg.svd", SOLVED,
+              lambda d: np.linalg.svd(d.x, full_matrices=False)[1]),
+        timed("linalg.svd", SOLVED, lambda d: mg.linalg.svd(d.graded, d.k)[1],
+              lambda d: np.linalg.svdvals(d.graded)[: d.k], "largest k"),
+        timed("np.linalg.svdvals", SOLVED, lambda d: np.linalg.svdvals(d.x)),
+        timed("linalg.cg", SOLVED,
+              lambda d: mg.linalg.cg(d.square, d.w, rtol=SOLVED[d.layout.dtype] / 99).x,
+              lambda d: np.linalg.solve(d.square, d.w)),
+        timed("linalg.aslinearoperator", ROUNDED, lambda d: mg.linalg.aslinearoperator(d.x) @ d.w,
+              lambda d: aslinearoperator(d.x) @ d.w),
+        timed("np.linalg.solve", SOLVED, lambda d: np.linalg.solve(d.square, d.w)),
+        timed("np.linalg.eigh", SOLVED, lambda d: np.linalg.eigh(d.square).eigenvalues),
+        *(
+            timed(f"np.linalg.{name}", SOLVED, partial(_square, name))
+            for name in ("inv", "cholesky", "eigvalsh", "slogdet", "det")
+        ),
+        timed("np.cov", ROUNDED, lambda d: np.cov(d.x.T)),
+        timed("np.corrcoef", ROUNDED, lambda d: np.corrcoef(d.x.T)),
+    ],
+}
+# fmt: on

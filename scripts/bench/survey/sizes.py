@@ -1,0 +1,159 @@
+"""The cases of the survey: a small and a large size of each row, and both sides of each limit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from math import isqrt
+from typing import NamedTuple
+
+from mgdense.cli.selftest.operations import OPERATIONS, TIMED
+from scripts.bench.survey.case import Case
+from scripts.bench.survey.peers import PEERS
+
+DTYPES = ("float32", "float64")
+SMALL = (1000, 16)
+# All but "tall" are capped for slow work: peers on the host, sorts, and factors on the client.
+LARGE = {
+    "cuda": {
+        "tall": (1 << 20, 256),
+        "medium": (1 << 17, 64),
+        "vector": (1 << 24, 1),
+        "square": (4096, 1024),
+        "pairs": (1 << 14, 64),
+    },
+    "cpu": {
+        "tall": (1 << 15, 64),
+        "medium": (1 << 14, 32),
+        "vector": (1 << 18, 1),
+        "square": (1024, 256),
+        "pairs": (2048, 32),
+    },
+}
+
+
+def cases(device: str) -> list[Case]:
+    """The ufuncs come last, and only large, since on a small array they all cost the same."""
+    ufuncs = [row.name for row in OPERATIONS["ufuncs"]]
+    rest = [name for name in TIMED if name not in ufuncs]
+    small = [Case(name, SMALL, dtype) for dtype in DTYPES for name in rest]
+    return [*small, *_large(rest, device), *_large(ufuncs, device)]
+
+
+def _large(names: list[str], device: str) -> list[Case]:
+    def case(name: str, dtype: str) -> Case:
+        rows, columns = LARGE[device][size := PEERS[name].size]
+        same_bytes = size == "tall" and dtype == "float64"  # so that every process fits the card
+        return Case(name, (rows // 2 if same_bytes else rows, columns), dtype)
+
+    return sorted((case(name, x) for x in DTYPES for name in names), key=lambda x: x[1:3])
+
+
+def for_compiling(case: Case) -> Case:
+    """A case that takes the same kernels and less memory."""
+    rows, columns = case.shape
+    is_tall = columns == LARGE["cuda"]["tall"][1]
+    return case._replace(shape=(min(rows, 1 << 18), columns)) if is_tall else case
+
+
+class Sweep(NamedTuple):
+    what: str
+    limit: str | int
+    """A constant of mgdense with its module, or the number where the source gives it no name."""
+    case: Callable[[int], Case]
+    scale: Callable[[int], int] = int
+    """From the constant to the largest size of the first method."""
+    margin: float = 1 / 64
+    device: str | None = None
+
+    def runs_on(self, device: str) -> bool:
+        return device == (self.device or ("cuda" if ".cuda." in str(self.limit) else device))
+
+    def sides(self) -> tuple[Case, Case]:
+        limit = self.limit
+        if isinstance(limit, str):
+            module, _, name = f"mgdense.{limit}".rpartition(".")
+            limit = getattr(import_module(module), name)
+        size = self.scale(limit)
+        step = int(size * self.margin)
+        return self.case(size - step), self.case(size + max(step, 1))
+
+
+_PRODUCT, _TOTAL, _THIN = "tall times small", "wide times tall", "np.matmul, thin pipeline"
+_QR, _LOGISTIC = "linalg.qr, condition k", "LogisticRegression.fit"
+_CUDA = "backends.cuda"
+
+# fmt: off
+SWEEPS = [
+    Sweep("A replicated result stays on the client", "layout.SMALL_BYTES",
+          lambda n: Case("np.sum, axis 0", (16, n // 4), parts=2)),
+    Sweep("A sum is replicated", "layout.LARGE_BYTES",
+          lambda n: Case("np.sum, axis 0", (4, n // 4), parts=2)),
+    Sweep("The client merges partial results", "plan.waves.MOST_MERGED_BYTES",
+          lambda n: Case("np.sum, axis 0", (1 << 16, 16), parts=n >> 15)),
+    Sweep("The graph route", "plan.waves.MOST_CARRIED_BYTES",
+          lambda n: Case("Array.compute", (n // 512, 128))),
+    Sweep("A plan with a list is cached", 4096,
+          lambda n: Case("Array.__getitem__, list", (1 << 14, 16), k=n)),
+    Sweep("A quantile sorts", "ops.ranks._LEAST_PER_COUNT",
+          lambda n: Case("np.median, axis 0", (n, 256), parts=1), lambda n: 512 * n),
+    Sweep("A top-k sorts", "ops.top._FAN_IN",
+          lambda n: Case("mg.topk", (1 << 16, 66), k=n, parts=2), lambda n: (1 << 16) // n),
+    Sweep("A sort across blocks", "layout.LARGE_BYTES",
+          lambda n: Case("np.sort, vector", (n // 4, 1), parts=4)),
+    Sweep("A product in tiles", "runtime.base._CPU_TILE_BYTES",
+          lambda n: Case("in tiles", (n // 1600, 64)), device="cpu"),
+    Sweep("A product in tiles", 768 << 20,
+          lambda n: Case("in tiles", (n // 1600, 64)), device="cuda"),
+    Sweep("A product before another is stored", "plan.tiling._THIN",
+          lambda n: Case("np.matmul, chained", (1 << 14, n))),
+    Sweep("A row pipeline", "plan.passes.MOST_ROW_COLUMNS",
+          lambda n: Case("row pipeline", (2048, n))),
+    Sweep("A warp holds a row", "plan.passes._WARP_COLUMNS",
+          lambda n: Case("row pipeline", (1 << 14, n))),
+    Sweep("A thin pipeline's factor", "plan.passes._MOST_THIN_COLUMNS",
+          lambda n: Case(_THIN, (1 << 16, 128), k=n)),
+    Sweep("A thin pipeline's matrix", "plan.passes._MOST_THIN_WIDTH",
+          lambda n: Case(_THIN, (1 << 14, n))),
+    Sweep("Runs of the inner dimension", 8192, lambda n: Case(_TOTAL, (n, 256)), device="cpu"),
+    Sweep("R from a Gram matrix, float64", "linalg.factorizations._OWN_TYPE_CONDITION",
+          lambda n: Case(_QR, (1 << 15, 64), "float64", k=n), margin=1 / 4),
+    Sweep("R from a Gram matrix, float32", 30_000,
+          lambda n: Case(_QR, (1 << 15, 64), k=n), margin=1 / 2),
+    *(Sweep(f"A Lanczos block widens at {k}", k,
+            lambda n: Case("linalg.svd, largest k", (8256, 8256), k=n), margin=0, device="cuda")
+      for k in (32, 85)),
+    Sweep("The logistic fit decorrelates", "estimators.fitting.sample.MOST_WHITENED_COLUMNS",
+          lambda n: Case(_LOGISTIC, (1 << 14, n), "float64"), device="cuda"),
+    Sweep("The logistic sample is on the client", "estimators.fitting.sample._CLIENT_BYTES",
+          lambda n: Case(_LOGISTIC, (1 << 15, n), "float64"), lambda n: isqrt(n // 512), 1 / 8),
+    Sweep("Tensor cores: the work", f"{_CUDA}.tensor_products.LEAST_WORK",
+          lambda n: Case(_PRODUCT, (n >> 16, 256), k=256)),
+    Sweep("Tensor cores: the result's columns", f"{_CUDA}.tensor_products._LEAST_LINES",
+          lambda n: Case(_PRODUCT, (1 << 19, 512), k=n), lambda n: n - 1),
+    Sweep("Tensor cores: the inner dimension", f"{_CUDA}.tensor_products._LEAST_DEPTH",
+          lambda n: Case(_PRODUCT, (1 << 15, n), k=1 << 14), lambda n: n - 1),
+    Sweep("Tensor cores: parts of the inner dimension", f"{_CUDA}.tensor_products.LONGEST_PART",
+          lambda n: Case(_TOTAL, (n, 2048))),
+    Sweep("cuBLAS: runs of the inner dimension", f"{_CUDA}.blas_products._LONGEST_RUN",
+          lambda n: Case(_TOTAL, (n, 40))),
+    Sweep("A narrow Gram matrix", f"{_CUDA}.narrow_products._MOST_GRAM_COLUMNS",
+          lambda n: Case("gram", (1 << 22, n))),
+    Sweep("A narrow matrix times a vector", f"{_CUDA}.narrow_products._MOST_GEMV_COLUMNS",
+          lambda n: Case("mg.gemv", (1 << 20, n)), margin=0),
+    Sweep("A narrow product's own kernel", f"{_CUDA}.narrow_products.LEAST_ELEMENTS",
+          lambda n: Case("gram", (n // 16, 16))),
+    Sweep("A reduction's kernel for its shape", f"{_CUDA}.reductions._TAILORED",
+          lambda n: Case("np.sum, axis 0", (n // 16, 16))),
+    Sweep("Compaction in one pass", f"{_CUDA}.compaction._LEAST_SIFTED",
+          lambda n: Case("copy_if", (n // 128, 128))),
+    Sweep("Each column is sorted alone", f"{_CUDA}.sorting._LEAST_SORTED_ALONE",
+          lambda n: Case("np.sort, axis 0", (n, 16))),
+    Sweep("A vector's top-k sorts", f"{_CUDA}.selection._SORTED_AT_ONCE",
+          lambda n: Case("mg.topk", (n, 1))),
+    Sweep("Householder reflections on the host", f"{_CUDA}.factoring._MOST_HOST_ELEMENTS",
+          lambda n: Case(_QR, (n // 16, 16), "float64", k=1000)),
+    Sweep("A search for few queries", f"{_CUDA}.screening.FEW_QUERIES",
+          lambda n: Case("mg.neighbors", (1 << 20, 128), k=n)),
+]
+# fmt: on
