@@ -150,6 +150,15 @@ def test_the_worst_lines_and_the_cliffs_come_first(capsys):
     assert str(missed) in left_out
 
 
+def test_a_slower_line_is_timed_again_in_new_processes(tmp_path):
+    case = Case("Ridge.fit", sizes.SMALL)
+    slower = Line(case, {"embedded": 2, "embedded before": 1})
+    same = Line(case._replace(k=9), {"embedded": 1, "embedded before": 1})
+    with closing(Process(Setup("cpu", tmp_path, is_peer=True))) as peer:
+        again, kept = measuring.confirmed({"peer": peer}, [slower, same], time.monotonic() + 120)
+    assert kept is same and (again.case, set(again.ms)) == (case, {"peer"})
+
+
 def test_a_failure_or_a_crash_costs_one_case(tmp_path):
     good, deadline = Case("mg.nrm_max", sizes.SMALL), time.monotonic() + 120
     with closing(Process(Setup("cpu", tmp_path))) as process:

@@ -14,10 +14,18 @@ import mgdense as mg
 from mgdense.cli.selftest.operations import OPERATIONS, TIMED
 from scripts.bench.survey import peers, report, sizes
 from scripts.bench.survey.case import Case
-from scripts.bench.survey.measuring import BEFORE, PEER, RUNTIMES, Line, compile_kernels, measured
+from scripts.bench.survey.measuring import (
+    BEFORE,
+    PEER,
+    RUNTIMES,
+    Line,
+    compile_kernels,
+    confirmed,
+    measured,
+)
 from scripts.bench.survey.process import ROOT, Process, Setup, with_our_table
 
-_COMPILING_SHARE = 0.35  # of the budget
+_COMPILING_SHARE, _CONFIRMING_SHARE = 0.35, 0.15  # of the budget
 _MOST_COMPILERS = 12
 _POOL, _PEER_POOL, _COMPILER_POOL = 0.15, 0.08, 0.06  # of the GPU's memory
 _FAMILIES = {row.name: name for name, rows in OPERATIONS.items() for row in rows if row.covers}
@@ -110,4 +118,6 @@ def _run(args: argparse.Namespace, cases: list[Case], start: float) -> list[Line
             processes |= {runtime + when: Process(setup, root) for when, root in roots.items()}
         for process in processes.values():
             stack.enter_context(closing(process)).start()
-        return measured(processes, cases, start + args.budget)
+        deadline = start + args.budget
+        reserve = args.budget * _CONFIRMING_SHARE if args.against else 0
+        return confirmed(processes, measured(processes, cases, deadline - reserve), deadline)

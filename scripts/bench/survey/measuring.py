@@ -23,7 +23,8 @@ from scripts.bench.survey.sizes import SMALL, for_compiling
 PEER, RUNTIMES, BEFORE = "peer", ("embedded", "cluster"), " before"
 SLOWER = 1.1
 """The ratio to an earlier time from which a line counts as slower."""
-_TURNS, _TURNS_IF_SLOWER = 3, 15
+_TURNS, _TURNS_IF_SLOWER = 3, 9
+_REPEATED_RUNS = 2
 _MOST_SECONDS_A_TURN = 0.005
 
 
@@ -66,6 +67,23 @@ def measured(processes: dict[str, Process], cases: list[Case], deadline: float) 
         line = _line(processes, case, share, deadline)
         if time.monotonic() < deadline:
             lines.append(line)
+    return lines
+
+
+def confirmed(processes: dict[str, Process], lines: list[Line], deadline: float) -> list[Line]:
+    """Times the slower lines again in new processes.
+
+    The state of a process's allocator can make one line three times as slow, at every turn.
+    """
+    for _ in range(_REPEATED_RUNS):
+        cases = [line.case for line in lines if line.slower() and not line.problems]
+        if not cases or time.monotonic() > deadline:
+            break
+        for process in processes.values():
+            process.close()
+            process.start()
+        again = {line.case: line for line in measured(processes, cases, deadline)}
+        lines = [again.get(line.case, line) for line in lines]
     return lines
 
 
