@@ -105,11 +105,16 @@ def check_exact(values: HostArray, holder: object, columns: Names = None) -> Non
     """Refuses integers that float64 would round."""
     if not _has_long_integers(values.dtype) or not values.size:
         return
-    if values.min() < -EXACT or values.max() > EXACT:
-        reals = values.astype(FLOAT64)
-        inside = reals < float(np.iinfo(values.dtype).max)  # which itself rounds up
-        if (changed := np.where(inside, reals, 0).astype(values.dtype) != values).any():
-            raise would_round(holder, *_first(values, changed, columns))
+    is_long = values.min() < -EXACT or values.max() > EXACT
+    if is_long and (changed := changed_as_reals(values)).any():
+        raise would_round(holder, *_first(values, changed, columns))
+
+
+def changed_as_reals(integers: Any) -> Any:
+    """Flags those that float64 would round, in a NumPy or CuPy array."""
+    reals = integers.astype(FLOAT64)
+    inside = reals < float(np.iinfo(integers.dtype).max)  # which itself rounds up
+    return np.where(inside, reals, 0).astype(integers.dtype) != integers
 
 
 def check_range(values: HostArray, dtype: DType, holder: object, columns: Names = None) -> None:

@@ -15,6 +15,7 @@ from mgdense.evaluation import evaluator
 from mgdense.expr import routines
 from mgdense.expr.dtypes import FLOAT64, INT64, TYPES
 from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.rounding import changed_as_reals
 from mgdense.layout import Layout
 from mgdense.ops import creation, gathering, joining, reshaping, sorting, value_checks, views
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where
@@ -102,8 +103,7 @@ def reduced(runtime: Runtime, node: Node, labels: Node, op: str, count: int) -> 
 
 
 def _exact_as_reals(extremes: Any) -> Any:
-    reals = extremes.astype(FLOAT64).clip(None, np.nextafter(2.0**63, 0))
-    if (changed := extremes[reals.astype(INT64) != extremes]).size:
+    if (changed := extremes[changed_as_reals(extremes)]).size:
         raise InvalidDataError(
             f"group_reduce: an empty group's NaN needs float64, which would round {changed[0]}; "
             "number the groups with np.unique(labels, return_inverse=True), so that none is "
