@@ -256,6 +256,9 @@ def test_centres_that_would_round_integers_are_refused(cpu, form):
         KMeans(2, device="cpu").fit(in_form(cpu, form, TIMES))
     model = KMeans(2, device="cpu").fit(in_form(cpu, form, TIMES - TIMES[0]))
     assert sorted(model.cluster_centers_.ravel()) in ([0, 55], [20, 70])
+    for call in (model.predict, model.transform, model.score):
+        with pytest.raises(mg.InvalidDataError, match=f"KMeans: column 0 holds {TIMES[1, 0]}"):
+            call(in_form(cpu, form, TIMES))
 
 
 @each_form

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -125,12 +124,12 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
             )
         return self
 
-    @contextmanager
-    def _matrix(self, X: Any, *, reset: bool) -> Iterator[Array]:
-        with super()._matrix(X, reset=reset) as x:
-            if not reset:  # an assignment is exact too
-                self._refuse_rounding(X, x)
-            yield x
+    def _applied(self, function: Callable[[Array], Any], X: Any) -> Any:
+        def exactly(x: Array) -> Any:
+            self._refuse_rounding(X, x)
+            return function(x)
+
+        return super()._applied(exactly, X)
 
     def _check(self, x: Array) -> None:
         check_number("n_clusters", self.n_clusters, 1, whole=True)
