@@ -7,19 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mgdense import testing
-from mgdense.array import Array
-from mgdense.context import Context, gpus
-from mgdense.distances import cdist, duplicated, neighbors, pairs_within
-from mgdense.errors import (
-    ContextError,
-    DataLostError,
-    DeviceError,
-    InvalidDataError,
-    MgdenseError,
-    OutOfMemoryError,
-    ShapeError,
-)
-from mgdense.functions import (
+from mgdense.arrays.array import Array
+from mgdense.arrays.distances import cdist, duplicated, neighbors, pairs_within
+from mgdense.arrays.functions import (
     all_finite,
     all_of,
     any_of,
@@ -48,9 +38,19 @@ from mgdense.functions import (
     validate,
     vdot,
 )
+from mgdense.context import Context, gpus
+from mgdense.eager.statistics.validity import ValidityReport
+from mgdense.errors import (
+    ContextError,
+    DataLostError,
+    DeviceError,
+    InvalidDataError,
+    MgdenseError,
+    OutOfMemoryError,
+    ShapeError,
+)
 from mgdense.io.keys.public import Keys
 from mgdense.io.writing import write
-from mgdense.ops.validity import ValidityReport
 from mgdense.version import __version__
 
 if TYPE_CHECKING:

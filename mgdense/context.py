@@ -11,10 +11,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgdense.array import Array, checked
+from mgdense.arrays.array import Array, checked
 from mgdense.backends.base import Device, WorkerInfo
-from mgdense.backends.detect import Gpus, choose_device, detect_gpus
+from mgdense.backends.machine.detect import Gpus, choose_device, detect_gpus
 from mgdense.callers import warn
+from mgdense.eager.interop import importing
 from mgdense.errors import ContextError, ShapeError
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import HALVES, INT64, DType, HostArray, held, widened
@@ -24,7 +25,10 @@ from mgdense.io import files
 from mgdense.io.keys.public import Keys
 from mgdense.io.selection import Columns, Selection
 from mgdense.layout import Layout, Order, Partition, Parts, checked_layout, checked_shape
-from mgdense.ops import creation, frames, importing, products, ranges, views
+from mgdense.ops import creation, views
+from mgdense.ops.algebra import products
+from mgdense.ops.interop import frames
+from mgdense.ops.shapes import ranges
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 from mgdense.runtime.probes import Machine, probe_embedded
@@ -91,7 +95,7 @@ class Context:
             chosen = "cpu" if device == "cpu" else choose_device(device, [detect_gpus()])
             self._runtime = Embedded(chosen, threads, stream, pool_size)
         else:
-            from mgdense.runtime.cluster import Cluster
+            from mgdense.runtime.client.cluster import Cluster
 
             self._runtime = Cluster(client, device, threads, timeout)
             self._check_pools(rmm_pool_size)
@@ -147,7 +151,7 @@ class Context:
         ...     len(cluster.workers())
         2
         """
-        from mgdense.runtime import local_cluster
+        from mgdense.runtime.launch import local_cluster
 
         _check_options(device, threads, timeout, backup, progress, precision)
         _check_count("n_workers", n_workers)
@@ -193,7 +197,7 @@ class Context:
 
         >>> cluster = mg.Context.connect("tcp://scheduler:8786", n_workers=8)  # doctest: +SKIP
         """
-        from mgdense.runtime import connection
+        from mgdense.runtime.launch import remote_cluster
 
         _check_options(device, threads, timeout, backup, progress, precision)
         _check_count("n_workers", n_workers)
@@ -201,7 +205,7 @@ class Context:
         if (address is None) == (scheduler_file is None):
             raise TypeError("connect takes an address or scheduler_file=, and not both")
         context = cls.__new__(cls)
-        context._runtime = connection.connect(
+        context._runtime = remote_cluster.connect(
             address,
             scheduler_file,
             device,
@@ -307,7 +311,7 @@ class Context:
         self._runtime.check_open()
         if self.client is None:
             return probe_embedded(self._runtime)
-        from mgdense.runtime.cluster_probe import probe_cluster
+        from mgdense.runtime.client.probe import probe_cluster
 
         return probe_cluster(self._runtime)
 
@@ -732,7 +736,7 @@ def _pool_size(size: int | float | str | None) -> Callable[[int], int | None]:
     """Its bytes on a GPU of a given size."""
     if size is None:
         return lambda total: None
-    from mgdense.runtime.assignments import pool_bytes
+    from mgdense.runtime.launch.assignments import pool_bytes
 
     pool_bytes(size, lambda: 1 << 40)  # so that a bad one is refused on the CPU too
     return lambda total: pool_bytes(size, lambda: total)

@@ -1,4 +1,4 @@
-"""Each reducer in NumPy, with the name of its struct in `backends/cuda/kernels/reducers.cuh`."""
+"""Each reducer in NumPy, with the name of its struct in `backends/cuda/jit/reducers.cuh`."""
 
 from __future__ import annotations
 

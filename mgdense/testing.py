@@ -7,11 +7,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.handle import unwrapped
+from mgdense.eager.display import inspection
 from mgdense.expr.dtypes import HALVES
-from mgdense.handle import unwrapped
 from mgdense.layout import box_shape, oriented
-from mgdense.ops import inspection
 
 __all__ = ["assert_allclose"]
 

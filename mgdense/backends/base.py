@@ -9,13 +9,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from mgdense.backends import routines, routing, tiling
-from mgdense.backends.fibers import FiberKernels
-from mgdense.backends.pairs import PairKernels
+from mgdense.backends import routing, tiling
+from mgdense.backends.block_primitives import ordering
+from mgdense.backends.block_primitives.ordering_kernels import FiberKernels
+from mgdense.backends.block_primitives.pair_kernels import PairKernels
 from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import BFLOAT16, INT64, DType, HostArray, as_type
@@ -64,6 +66,10 @@ class Backend(ABC):
 
     device: ClassVar[Device]
     handlers: ClassVar[Mapping[type[work.Work], Handler]]
+
+    def bind(self, spec: work.Work) -> Callable[[Sequence[Block]], Any]:
+        """A function of the inputs that starts this work. A program keeps it for every repeat."""
+        return partial(self.run, spec)
 
     def run(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
         """Starts one step. Call it inside `active()`."""
@@ -219,7 +225,7 @@ def _describe(backend: Backend, spec: work.Describe, inputs: Sequence[Block]) ->
 
 SHARED_HANDLERS: dict[type[work.Work], Handler] = {
     **routing.HANDLERS,
-    work.RunRoutine: routines.run_routine,
+    work.RunRoutine: ordering.run_routine,
     work.Store: _store,
     work.Keep: _keep,
     work.House: _keep,

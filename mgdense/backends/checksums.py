@@ -12,7 +12,7 @@ from mgdense.backends.base import Backend, Block
 
 def checksum(backend: Backend, block: Block) -> int:
     if backend.device == "cuda":
-        from mgdense.backends.cuda import checksums
+        from mgdense.backends.cuda.elementwise import checksums
 
         return checksums.checksum(cast(Any, backend), block)
     return zlib.crc32(block.ravel("K").view(np.uint8))

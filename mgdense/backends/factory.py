@@ -31,18 +31,18 @@ def make_backend(
 
 
 def cuda_exports() -> Any:
-    from mgdense.backends.cuda import exports
+    from mgdense.backends.cuda.transfers import exports
 
     return exports
 
 
 def cuda_ipc() -> Any:
-    from mgdense.backends.cuda import ipc
+    from mgdense.backends.cuda.device import ipc
 
     return ipc
 
 
 def spill_when_full(spill: Callable[[int], bool]) -> None:
-    from mgdense.backends.cuda import memory
+    from mgdense.backends.cuda.device import pools
 
-    memory.spillers.append(spill)
+    pools.spillers.append(spill)

@@ -12,16 +12,16 @@ import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute
+from mgdense.arrays.handle import eagerly
 from mgdense.context import Context, DeviceChoice
+from mgdense.eager.distances.integer_points import exact_reals
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.rounding import EXACT
-from mgdense.functions import compute
-from mgdense.handle import eagerly
 from mgdense.linalg.inputs import beside_rows, real_matrix, require_finite
 from mgdense.linalg.triangle import Small
-from mgdense.ops.frames import labelled, warn_of_gather
-from mgdense.ops.integer_points import exact_reals
+from mgdense.ops.interop.frames import labelled, warn_of_gather
 
 _FLOATS = [np.float64, np.float32]
 

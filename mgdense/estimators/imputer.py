@@ -9,11 +9,11 @@ import numpy as np
 from sklearn.impute import MissingIndicator
 from sklearn.utils.validation import check_is_fitted
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, concatenate
 from mgdense.callers import warn
 from mgdense.context import DeviceChoice
 from mgdense.estimators.base import SkipsNan, is_null, refuse_infinite
-from mgdense.functions import compute, concatenate
 from mgdense.linalg.inputs import require_finite, resident
 from mgdense.linalg.triangle import Small
 

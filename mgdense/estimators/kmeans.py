@@ -11,10 +11,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.distances import cdist, neighbors
+from mgdense.arrays.functions import compute
 from mgdense.callers import warn
 from mgdense.context import Context, DeviceChoice
-from mgdense.distances import cdist, neighbors
 from mgdense.errors import ShapeError
 from mgdense.estimators import lloyd, seeding
 from mgdense.estimators.base import (
@@ -24,7 +25,6 @@ from mgdense.estimators.base import (
     checked_statistics,
     row_weights,
 )
-from mgdense.functions import compute
 from mgdense.linalg.inputs import require_finite, resident
 from mgdense.linalg.triangle import Small
 from mgdense.progress import step_counter

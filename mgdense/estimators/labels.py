@@ -8,13 +8,13 @@ import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.estimators.base import is_null
-from mgdense.functions import compute
 from mgdense.linalg.inputs import beside_rows, require_finite
 from mgdense.linalg.triangle import Small
-from mgdense.ops.frames import warn_of_gather
+from mgdense.ops.interop.frames import warn_of_gather
 
 MOST_CLASSES = 10_000
 

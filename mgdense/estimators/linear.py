@@ -10,7 +10,8 @@ import scipy.optimize
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import UndefinedMetricWarning
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute
 from mgdense.callers import warn
 from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
@@ -24,11 +25,10 @@ from mgdense.estimators.base import (
     row_weights,
     weighted_mean,
 )
-from mgdense.functions import compute
 from mgdense.linalg.inputs import stored
 from mgdense.linalg.least_squares import Origin, default_rcond, solve, solve_ridge
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, column_norms, reduced
-from mgdense.ops.frames import warn_of_gather
+from mgdense.ops.interop.frames import warn_of_gather
 
 
 class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[misc]

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from mgdense.array import Array
-from mgdense.distances import neighbors
+from mgdense.arrays.array import Array
+from mgdense.arrays.distances import neighbors
+from mgdense.arrays.functions import compute, nrm2, topk
+from mgdense.arrays.handle import eagerly, lazily
+from mgdense.eager.distances.nearest import nearest_centres
+from mgdense.eager.ordering import groups
 from mgdense.evaluation import evaluator
-from mgdense.functions import compute, nrm2, topk
-from mgdense.handle import eagerly, lazily
 from mgdense.linalg.inputs import replicated
 from mgdense.linalg.triangle import Small
-from mgdense.ops import groups
-from mgdense.ops.nearest import nearest_centres
 
 _MOST_GAPS = 10  # in a standard deviation, for the variance to be a fair measure of a step
 

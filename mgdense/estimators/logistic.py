@@ -9,7 +9,8 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import sigmoid
 from mgdense.callers import warn
 from mgdense.context import Context, DeviceChoice
 from mgdense.errors import InvalidDataError
@@ -28,11 +29,10 @@ from mgdense.estimators.fitting.newton import StepLog
 from mgdense.estimators.fitting.objective import Objective
 from mgdense.estimators.fitting.optimum import optimum, rounded
 from mgdense.estimators.labels import Labels, encoded, label_vector, labels_of, weighted
-from mgdense.functions import sigmoid
 from mgdense.linalg.inputs import beside_rows, require_finite, resident
 from mgdense.linalg.outliers import MOST_DIRECTIONS, refuse_outlying
 from mgdense.linalg.triangle import Small
-from mgdense.ops.frames import warn_of_gather
+from mgdense.ops.interop.frames import warn_of_gather
 from mgdense.progress import step_counter
 
 

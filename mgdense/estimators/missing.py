@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute
 from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import Moments, lazy_moments, refuse_infinite
-from mgdense.functions import compute
 
 
 def present_moments(x: Array, weights: Array | None) -> tuple[Moments, Any]:

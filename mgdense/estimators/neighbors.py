@@ -10,11 +10,11 @@ import numpy as np
 import scipy.sparse
 from sklearn.utils.validation import check_is_fitted
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.distances import neighbors, pairs_within
+from mgdense.arrays.functions import compute
 from mgdense.context import DeviceChoice
-from mgdense.distances import neighbors, pairs_within
 from mgdense.estimators.base import Estimator, check_number, unrounded
-from mgdense.functions import compute
 from mgdense.linalg.inputs import require_finite
 
 _METRICS = {"euclidean": "euclidean", "l2": "euclidean", "cosine": "cosine", "inner": "inner"}

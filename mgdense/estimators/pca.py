@@ -11,7 +11,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import gram, squared_norm
 from mgdense.callers import warn
 from mgdense.context import DeviceChoice
 from mgdense.errors import ShapeError
@@ -22,7 +23,6 @@ from mgdense.estimators.base import (
     checked_statistics,
     weighted_mean,
 )
-from mgdense.functions import gram, squared_norm
 from mgdense.linalg import krylov
 from mgdense.linalg.factorizations import leading_signs, small_svd
 from mgdense.linalg.inputs import stored, streamed

@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 import scipy.stats
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute
 from mgdense.context import DeviceChoice
 from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import Moments, SkipsNan, refuse_infinite, row_weights
 from mgdense.estimators.missing import present_moments
-from mgdense.functions import compute
 from mgdense.linalg.inputs import resident, stored
 from mgdense.linalg.triangle import Small
 

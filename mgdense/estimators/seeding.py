@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, topk
+from mgdense.backends.block_primitives.distance_blocks import doubt_for
+from mgdense.backends.block_primitives.pair_kernels import Centred
 from mgdense.backends.cpu.distances import CpuPairs
-from mgdense.backends.distance_blocks import doubt_for
-from mgdense.backends.pairs import Centred
 from mgdense.context import Context
+from mgdense.eager.distances.distance_matrix import middle
 from mgdense.estimators.lloyd import centre_type, labels_of, nearest
 from mgdense.expr.dtypes import FLOAT32
-from mgdense.functions import compute, topk
 from mgdense.linalg.triangle import Small
-from mgdense.ops.distance_matrix import middle
 
 _ROUNDS, _LEAST_DRAWN = 5, 200
 """Of k-means||, each of which draws as many candidates as there are centres, or this many."""

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from mgdense.backends import host
+from mgdense.backends.machine import host
 from mgdense.errors import OutOfMemoryError
 from mgdense.expr import work
 from mgdense.plan.costs import sure_bytes
-from mgdense.plan.routes import one_job
-from mgdense.plan.spilling import step_bytes
+from mgdense.plan.programs.jobs import one_job
+from mgdense.plan.programs.spilling import step_bytes
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Runtime
-from mgdense.runtime.host_memory import step_refusal
+from mgdense.runtime.execution.host_memory import step_refusal
 
 _ALWAYS_FITS = 64 << 20
 

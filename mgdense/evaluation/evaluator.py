@@ -24,7 +24,7 @@ from mgdense.plan.explain import explanation
 from mgdense.plan.planner import Planned
 from mgdense.plan.steps import Goal
 from mgdense.runtime.base import Item, Runtime, Tier, logger
-from mgdense.runtime.checksums import BlockChanged
+from mgdense.runtime.interop.checksums import BlockChanged
 
 _RETRIES = 3
 

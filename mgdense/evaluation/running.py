@@ -27,7 +27,7 @@ from mgdense.expr.operations import (
 from mgdense.layout import Layout
 from mgdense.plan.passes import is_row_result
 from mgdense.plan.planner import Planned, planned
-from mgdense.plan.recipes import unrepeatable
+from mgdense.plan.programs.lineage import unrepeatable
 from mgdense.plan.steps import Given, Goal, Plan, Value
 from mgdense.runtime.base import Runtime, logger
 

@@ -18,7 +18,7 @@ from mgdense.expr.calls import Call, Function
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
 from mgdense.expr.operations import ON_CLIENT, Checkpoint, MapBlocks
 from mgdense.runtime.base import Runtime
-from mgdense.runtime.checksums import Checksums
+from mgdense.runtime.interop.checksums import Checksums
 
 _HELD_BYTES = 256 << 20
 """About how much of the functions' results a loop's expression holds before it is cut."""
@@ -63,7 +63,7 @@ class FunctionCell(Cell):
     ) -> Callable[[int], Function]:
         if runtime.client is None:  # the blocks draw from the user's own generators in turn
             return partial(_for_any_block, function)
-        from mgdense.runtime.generators import seeded_by_block
+        from mgdense.runtime.interop.generators import seeded_by_block
 
         return seeded_by_block(function, caller, self.serial)
 
@@ -90,7 +90,7 @@ def adopted(runtime: Runtime, node: Node, dask_array: Any) -> Node:
     """The copy of a Dask array, whose tasks may be as random as a function."""
     if runtime.client is None or node.placement is ON_CLIENT:
         return node
-    from mgdense.runtime.pickling import is_pure
+    from mgdense.runtime.interop.pickling import is_pure
 
     call = Call(
         partial(_for_any_block, _itself),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.routines import Routine
+from mgdense.expr.block_primitives import Routine
 
 Metric = Literal["euclidean", "cosine", "inner"]
 

@@ -17,7 +17,7 @@ CAST = "cast"
 class Function(NamedTuple):
     """`cuda` is a C++ expression of the arguments `{0}`, `{1}`, ... and the result type `{T}`.
 
-    Its helpers are in `kernels/math.cuh`. Arguments already have the types of NumPy's loop.
+    Its helpers are in `math.cuh`. Arguments already have the types of NumPy's loop.
     """
 
     numpy: Callable[..., Any]

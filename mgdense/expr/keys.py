@@ -1,4 +1,4 @@
-"""Integers that order as values do in `np.sort`. `kernels/math.cuh` takes the same steps.
+"""Integers that order as values do in `np.sort`. `math.cuh` takes the same steps.
 
 Both zeros share a key, and every NaN has the one after infinity's. A key ends in as many zero bits
 as its value does.

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from mgdense.expr.block_primitives import Routine
 from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.files import Sink, Source
 from mgdense.expr.program import Precision
 from mgdense.expr.reducers import Reduction
-from mgdense.expr.routines import Routine
 from mgdense.expr.window import Axis
 from mgdense.expr.work import Where
 from mgdense.layout import Box, Layout

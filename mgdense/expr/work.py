@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from mgdense.expr.block_primitives import Routine
 from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import Sink, Source
 from mgdense.expr.program import Fused, Precision
 from mgdense.expr.reducers import Reducer, Reduction
-from mgdense.expr.routines import Routine
 from mgdense.layout import Box, Order, Shape
 
 Where = Literal["gpu", "host"]

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.handle import unwrapped
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import FLOAT64, DType, HostArray, held, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Read
-from mgdense.handle import unwrapped
 from mgdense.io.converting import as_wanted
 from mgdense.io.formats import HDF5, PARQUET, TEXT
 from mgdense.io.parts.listing import Found, find

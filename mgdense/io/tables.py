@@ -11,7 +11,7 @@ import pyarrow as pa
 from mgdense.expr.dtypes import HostArray, widened
 from mgdense.io.source import FileSource, cut_at
 from mgdense.layout import Box, Order, as_slice, box_shape, spans
-from mgdense.ops.frames import arrow_as
+from mgdense.ops.interop.frames import arrow_as
 
 _TRANSPOSED = 1 << 17  # elements that stay in cache
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mgdense.array import Array, checked
+from mgdense.arrays.array import Array, checked
+from mgdense.arrays.handle import unwrapped
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BFLOAT16
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Write
-from mgdense.handle import unwrapped
 from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
 from mgdense.io.files import PathLike, absolute, given_options
 from mgdense.io.formats import PARQUET, TEXT, to_write

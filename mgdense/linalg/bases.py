@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, concatenate
+from mgdense.arrays.handle import eagerly
 from mgdense.backends.cpu.products import blas_threads
 from mgdense.context import Context
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import DType
-from mgdense.functions import compute, concatenate
-from mgdense.handle import eagerly
 from mgdense.linalg.triangle import Small
 
 _EPS = float(np.finfo(np.float64).eps)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, concatenate, nrm2, squared_norm
 from mgdense.expr.dtypes import DType
-from mgdense.functions import compute, concatenate, nrm2, squared_norm
 from mgdense.linalg.triangle import Small
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import concatenate
 from mgdense.callers import warn
 from mgdense.context import Context
 from mgdense.errors import ShapeError
-from mgdense.functions import concatenate
 from mgdense.linalg import krylov
 from mgdense.linalg.inputs import real_matrix, replicated, require_finite, streamed
 from mgdense.linalg.outliers import refuse_hidden_values

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.array import Array, checked
+from mgdense.arrays.array import Array, checked
+from mgdense.arrays.functions import all_finite, validate
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation.checkpoints import leaves
 from mgdense.expr.dtypes import TYPES, widened
 from mgdense.expr.operations import Read
-from mgdense.functions import all_finite, validate
 from mgdense.ops.conversion import unwidened
-from mgdense.ops.frames import is_dask
+from mgdense.ops.interop.frames import is_dask
 
 
 def real(x: Array) -> Array:

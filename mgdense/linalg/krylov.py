@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, nrm_max
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.functions import compute, nrm_max
 from mgdense.linalg.bases import Extension, client_algebra, combination, completed, next_block
 from mgdense.linalg.deflation import Deflated, whole
 from mgdense.linalg.inputs import require_finite

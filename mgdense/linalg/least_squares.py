@@ -9,8 +9,8 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import DTypeLike
 
-from mgdense.array import Array
-from mgdense.functions import compute, nrm2
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, nrm2
 from mgdense.linalg.factorizations import qr
 from mgdense.linalg.inputs import beside_rows, real_matrix, replicated, require_finite, stored
 from mgdense.linalg.outliers import HIDDEN_SHARE, outlying_row, refuse_outlying

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, squared_norm
+from mgdense.arrays.handle import unwrapped
 from mgdense.context import Context
+from mgdense.eager.numpy_api import called
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.nodes import fits_client
-from mgdense.functions import compute, squared_norm
-from mgdense.handle import unwrapped
 from mgdense.linalg import factorizations
 from mgdense.linalg.inputs import beside_rows, real, replicated, require_finite
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, reduced
-from mgdense.ops.numpy_api import called
 
 _EPS = float(np.finfo(np.float64).eps)
 # NumPy does not export its named tuples.

@@ -10,11 +10,11 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.handle import unwrapped
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import widened
-from mgdense.handle import unwrapped
 from mgdense.linalg.inputs import real, real_matrix, require_finite, streamed
 from mgdense.linalg.triangle import Small
 from mgdense.ops.creation import host_array

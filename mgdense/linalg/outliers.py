@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute
 from mgdense.errors import InvalidDataError
-from mgdense.functions import compute
 from mgdense.linalg.triangle import Small
 
 # Beside the largest value, one under this share keeps fewer than four digits in float64.

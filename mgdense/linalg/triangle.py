@@ -8,12 +8,12 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import DTypeLike, NDArray
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, gram
+from mgdense.arrays.handle import lazily
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.functions import compute, gram
-from mgdense.handle import lazily
 from mgdense.linalg.inputs import require_finite
-from mgdense.ops.factoring import triangle
+from mgdense.ops.algebra.factoring import triangle
 
 Small = NDArray[Any]
 

@@ -1,1 +1,1 @@
-"""Checks each call and builds its expression. The few that run at the call take a runtime."""
+"""Checks each call and builds its nodes. Nothing here evaluates."""

@@ -17,7 +17,8 @@ from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Apply, Constant, Local, Position
 from mgdense.expr.window import FIRST, Window
 from mgdense.layout import Layout, Order
-from mgdense.ops import dlpack, frames, views
+from mgdense.ops import views
+from mgdense.ops.interop import dlpack, frames
 
 SCALAR = Layout(())
 GIVEN = "the array"

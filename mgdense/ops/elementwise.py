@@ -64,6 +64,12 @@ def as_node(operand: Operand, dtype: DType | None = None) -> Node:
     return node
 
 
+def scalar(value: Operand, name: str) -> Operand:
+    if shape := (value.shape if isinstance(value, Node) else np.shape(value)):
+        raise ShapeError(f"{name} must be one number, got shape {shape}")
+    return value
+
+
 def cast(node: Node, dtype: DType) -> Node:
     if node.dtype == dtype:
         return node

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mgdense.expr import routines, work
+from mgdense.expr import block_primitives, work
 from mgdense.expr.program import Fused
 from mgdense.expr.window import Window
 from mgdense.layout import box_shape
@@ -120,10 +120,10 @@ def _made_on_the_way(step: Step) -> int:
     if isinstance(spec := step.work, work.Multiply) and spec.epilogue:  # if it cannot be fused
         return math.prod(spec.epilogue.shape) * spec.dtype.itemsize
     if isinstance(spec, work.RunRoutine) and isinstance(
-        routine := spec.routine, routines.Sort | routines.Argsort
+        routine := spec.routine, block_primitives.Sort | block_primitives.Argsort
     ):
         length = spec.values.shape[routine.axis]
-        is_the_result = type(routine) is routines.Sort and math.prod(spec.shape) == length
+        is_the_result = type(routine) is block_primitives.Sort and math.prod(spec.shape) == length
         return 0 if is_the_result else length * spec.values.dtype.itemsize  # one whole fiber
     return _ROUTE_SCRATCH * step.output.nbytes * isinstance(spec, work.Route)
 

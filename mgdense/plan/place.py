@@ -30,9 +30,9 @@ from mgdense.layout import Layout, whole
 from mgdense.plan import variants
 from mgdense.plan.graph import Graph
 from mgdense.plan.passes import is_row_result
+from mgdense.plan.programs.stages import MOST_MERGED_BYTES
 from mgdense.plan.steps import Goal, Limits
 from mgdense.plan.tiling import tiled_products
-from mgdense.plan.waves import MOST_MERGED_BYTES
 
 
 def place(graph: Graph, goal: Goal, limits: Limits) -> Graph:

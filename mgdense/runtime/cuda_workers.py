@@ -12,13 +12,13 @@ from typing import Any
 
 from dask_cuda import CUDAWorker, cli
 
-from mgdense.backends.detect import VISIBLE
+from mgdense.backends.machine.detect import VISIBLE
 from mgdense.errors import DeviceError
-from mgdense.runtime import gpu_monitor
-from mgdense.runtime.assignments import Sizes, assign
-from mgdense.runtime.cuda_cluster import described_by, equip
-from mgdense.runtime.early_environment import environment
-from mgdense.runtime.inventory import take_inventory
+from mgdense.runtime.dask_internals import gpu_monitor
+from mgdense.runtime.dask_internals.early_environment import environment
+from mgdense.runtime.launch.assignments import Sizes, assign
+from mgdense.runtime.launch.cuda_cluster import described_by, equip
+from mgdense.runtime.launch.inventory import take_inventory
 
 _SIZES = ("rmm_pool_size", "rmm_maximum_pool_size", "device_memory_limit")
 

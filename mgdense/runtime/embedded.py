@@ -9,19 +9,19 @@ from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, cast
 
-from mgdense.backends import host
 from mgdense.backends.base import HELD_SHARE, Allowance, Backend, Block, Device, WorkerInfo
-from mgdense.backends.detect import importing_main
 from mgdense.backends.factory import make_backend
+from mgdense.backends.machine import host
+from mgdense.backends.machine.detect import importing_main
 from mgdense.expr.work import House
 from mgdense.plan.costs import peak_bytes
 from mgdense.plan.lower.pacing import panel_bytes
-from mgdense.plan.routes import Job, one_job
+from mgdense.plan.programs.jobs import Job, one_job
 from mgdense.plan.steps import Plan, Value
 from mgdense.progress import tracked
-from mgdense.runtime import host_memory
 from mgdense.runtime.base import IN_HOST, ON_GPU, Item, Runtime, Tier
-from mgdense.runtime.jobs import run_each, run_job
+from mgdense.runtime.execution import host_memory
+from mgdense.runtime.execution.executor import run_each, run_job
 
 if TYPE_CHECKING:
     from mgdense.backends.cuda.backend import CudaBackend

@@ -63,7 +63,7 @@ def probe_worker(
     nbytes = _sample_bytes(backend, host_limit)
     with backend.active():
         if backend.device == "cuda":
-            from mgdense.backends.cuda.probes import copies_on_gpu
+            from mgdense.backends.cuda.transfers.probes import copies_on_gpu
 
             copies = copies_on_gpu(backend, nbytes)
         else:

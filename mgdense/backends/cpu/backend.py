@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mgdense.backends import host
 from mgdense.backends.base import (
     SHARED_HANDLERS,
     Backend,
@@ -23,8 +22,9 @@ from mgdense.backends.base import (
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
 from mgdense.backends.cpu.distances import CpuPairs
-from mgdense.backends.cpu.fibers import CpuFibers
+from mgdense.backends.cpu.ordering import CpuFibers
 from mgdense.backends.cpu.unread import Unread
+from mgdense.backends.machine import host
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray, as_type
 from mgdense.layout import as_index

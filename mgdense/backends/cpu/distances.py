@@ -8,8 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mgdense.backends.block_primitives.pair_kernels import (
+    Centred,
+    Doubt,
+    Listing,
+    PairKernels,
+    Rows,
+    check_finite,
+)
 from mgdense.backends.cpu.exact_distances import of_pairs
-from mgdense.backends.pairs import Centred, Doubt, Listing, PairKernels, Rows, check_finite
 from mgdense.expr.distances import Ball, Metric
 from mgdense.expr.dtypes import FLOAT64, INT64, HostArray
 from mgdense.layout import as_slice, spans

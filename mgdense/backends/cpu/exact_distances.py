@@ -1,4 +1,4 @@
-"""The float64 distances of listed pairs, with the bits of `kernels/exact_distance.cuh`."""
+"""The float64 distances of listed pairs, with the bits of `exact_distance.cuh`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.backends.pairs import check_finite
+from mgdense.backends.block_primitives.pair_kernels import check_finite
 from mgdense.expr.distances import Metric
 from mgdense.expr.dtypes import FLOAT64, HostArray
 from mgdense.layout import as_slice, power_at_least, spans

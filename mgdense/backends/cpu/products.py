@@ -12,8 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from mgdense.backends.block_primitives.distance_blocks import distance_block
 from mgdense.backends.cpu.tiles import evaluate, strided
-from mgdense.backends.distance_blocks import distance_block
 from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import natural_order
 from mgdense.backends.tiling import with_epilogue, with_products

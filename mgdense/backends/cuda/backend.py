@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import cupy
 
-from mgdense.backends import driver
 from mgdense.backends.base import (
     SHARED_HANDLERS,
     Backend,
@@ -21,22 +20,17 @@ from mgdense.backends.base import (
     check_returned,
     is_contiguous,
 )
-from mgdense.backends.cuda import (
-    compaction,
-    exports,
-    factoring,
-    maps,
-    products,
-    reductions,
-    residence,
-    row_passes,
-    tensor_reductions,
-    transfer,
-)
 from mgdense.backends.cuda.binding import on_device
-from mgdense.backends.cuda.distances import CudaPairs
-from mgdense.backends.cuda.fibers import CudaFibers
-from mgdense.backends.cuda.resources import Gpu
+from mgdense.backends.cuda.compaction import selection
+from mgdense.backends.cuda.device.gpu import Gpu
+from mgdense.backends.cuda.distances.pair_kernels import CudaPairs
+from mgdense.backends.cuda.elementwise import maps
+from mgdense.backends.cuda.ordering.ordering_kernels import CudaFibers
+from mgdense.backends.cuda.products import dispatch, factoring
+from mgdense.backends.cuda.reductions import row_passes, two_stage
+from mgdense.backends.cuda.tensor_cores import tensor_reductions
+from mgdense.backends.cuda.transfers import copies, exports, spill
+from mgdense.backends.machine import driver
 from mgdense.errors import DeviceError
 from mgdense.expr import rounding, work
 from mgdense.expr.dtypes import FLOAT64, HALVES, TYPES, UINT64, DType, held
@@ -70,7 +64,7 @@ def _call(gpu: Gpu, spec: work.UserFunction, inputs: Sequence[Block]) -> Block:
 def _adopt(gpu: CudaBackend, spec: work.Adopt, inputs: Sequence[Block]) -> Block:
     check_adopted(array := inputs[0], spec)
     if not isinstance(array, cupy.ndarray):
-        return transfer.send(gpu, as_storable(array, spec.dtype), spec.dtype, spec.order)
+        return copies.send(gpu, as_storable(array, spec.dtype), spec.dtype, spec.order)
     array = gpu.imported(array, spec.dtype)
     with gpu.current():
         return _converted(gpu, array, spec.dtype, spec.order)
@@ -97,23 +91,23 @@ class _Active:
             raise DeviceError(f"the GPU failed: {error}") from error
 
 
-class CudaBackend(residence.Residence, Backend):
+class CudaBackend(spill.Residence, Backend):
     device = "cuda"
     handlers: ClassVar[Mapping[type[work.Work], Handler]] = {
         **SHARED_HANDLERS,
         work.Assemble: maps.assemble,
-        work.Fetch: transfer.fetch,
-        work.Upload: transfer.upload,
+        work.Fetch: copies.fetch,
+        work.Upload: copies.upload,
         work.Adopt: _adopt,
-        work.Load: transfer.load,
-        work.House: residence.house,
+        work.Load: copies.load,
+        work.House: spill.house,
         work.UserFunction: _call,
-        work.ReduceBlock: reductions.reduce_block,
+        work.ReduceBlock: two_stage.reduce_block,
         work.RowPass: row_passes.row_pass,
         work.MergeStates: row_passes.merge_states,
-        work.Select: compaction.select,
+        work.Select: selection.select,
         work.Gather: maps.gather,
-        work.Multiply: products.multiply,
+        work.Multiply: dispatch.multiply,
         work.Factor: factoring.factor,
     }
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mgdense.backends.base import Block
-from mgdense.backends.cuda.codegen import PACK, Access, Kernel
-from mgdense.backends.cuda.resources import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.jit.codegen import PACK, Access, Kernel
 from mgdense.backends.space import addressing
 from mgdense.expr.dtypes import INT64, DType
 from mgdense.expr.program import OPERAND, Elements, Fused, Operand, Program, Ramp, Uniform

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 import scipy.linalg
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
 from mgdense.backends.cpu.products import blas_threads
 from mgdense.estimators.base import Moments
 from mgdense.estimators.fitting.objective import Objective

@@ -8,12 +8,12 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import concatenate, gram, sigmoid
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError
 from mgdense.estimators.fitting.log_loss import log_softmax, others, scores_of, sums_over_rows
 from mgdense.estimators.fitting.objective import Objective
-from mgdense.functions import concatenate, gram, sigmoid
 from mgdense.linalg.triangle import Small
 
 _MOST_FACTORED = 2048  # a larger Gram matrix costs more than the passes of conjugate gradients

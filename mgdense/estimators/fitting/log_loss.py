@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, sigmoid
 from mgdense.estimators.labels import Labels
-from mgdense.functions import compute, sigmoid
 from mgdense.linalg.triangle import Small
 
 

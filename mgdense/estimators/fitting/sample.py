@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.spatial
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.functions import compute, gram
 from mgdense.backends.cpu.products import blas_threads
 from mgdense.context import Context
 from mgdense.estimators.fitting.log_loss import LogLoss, log_softmax, scores_of, sums_over_rows
-from mgdense.functions import compute, gram
 from mgdense.linalg.triangle import Small
 
 MOST_WHITENED_COLUMNS = 1024

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mgdense.array import Array
+from mgdense.arrays.array import Array
+from mgdense.arrays.handle import unwrapped
 from mgdense.errors import ShapeError
-from mgdense.handle import unwrapped
 from mgdense.layout import Layout
 from mgdense.ops import views
 

@@ -14,7 +14,7 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.expr.rounding import out_of_range
 from mgdense.io.parquet.footer import reader_of
 from mgdense.io.source import FileSource, Stamp
-from mgdense.ops.frames import arrow_as
+from mgdense.ops.interop.frames import arrow_as
 
 BATCH_VALUES = 1 << 20
 _BUFFER_BYTES = 1 << 20  # without a buffer, PyArrow holds a row group's whole column

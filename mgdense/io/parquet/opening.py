@@ -17,7 +17,7 @@ from mgdense.io.parquet.footer import NDIM, Column, Footer, footer_of
 from mgdense.io.parquet.reader import Band, ParquetSource
 from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered
 from mgdense.io.source import Stamp, library_errors
-from mgdense.ops.frames import is_list
+from mgdense.ops.interop.frames import is_list
 
 MISSING_LABELS = ("",)
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())

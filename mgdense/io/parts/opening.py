@@ -25,7 +25,7 @@ from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered
 from mgdense.io.source import FileSource, Stamp, library_errors
 from mgdense.io.text.packing import unpacking
 from mgdense.runtime.base import Runtime
-from mgdense.runtime.jobs import run_each
+from mgdense.runtime.execution.executor import run_each
 
 Column = tuple[str, int]
 """A name, and how many columns before it have the same."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from mgdense.expr import operations as ops
 from mgdense.expr import work
 from mgdense.expr.nodes import Node
-from mgdense.plan.lower.boxes import Lowering
+from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.compaction import compacted
-from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.steps import CLIENT, Slot, Value
 
 

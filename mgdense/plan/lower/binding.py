@@ -12,7 +12,7 @@ from mgdense.expr.recursion import Recursion, nested, unwound
 from mgdense.expr.window import Axis, Window, linear
 from mgdense.layout import Shape
 from mgdense.plan.fuse import Kernel
-from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.steps import Value
 
 Supply = tuple[Value, tuple[Axis, ...]] | tuple[Node | Kernel, Window] | Operand

@@ -7,8 +7,8 @@ from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Filtered, Position
 from mgdense.layout import Layout, whole
-from mgdense.plan.lower.boxes import Lowering
-from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.builder import Inputs
+from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.steps import CLIENT, Slot, Value
 
 

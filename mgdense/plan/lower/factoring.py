@@ -10,8 +10,8 @@ from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Triangle
 from mgdense.expr.program import Fused
 from mgdense.layout import as_slice, by_rows, spans
-from mgdense.plan.lower.boxes import Lowering
-from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.builder import Inputs
+from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.steps import CLIENT, Slot, Value
 

@@ -14,8 +14,8 @@ from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, LastMention, Lookup
 from mgdense.expr.program import Fused
 from mgdense.layout import Layout, resized
-from mgdense.plan.lower.boxes import Lowering
-from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.builder import Inputs
+from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.steps import CLIENT, Piece, Value
 
 Batch = tuple[int, ...]

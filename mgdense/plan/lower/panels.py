@@ -10,7 +10,7 @@ from mgdense.expr.nodes import Node, behind_views
 from mgdense.expr.operations import Exchange, Stored, Tiles
 from mgdense.expr.window import Window
 from mgdense.layout import Box, replaced, whole
-from mgdense.plan.lower.boxes import Lowering
+from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.variants import away
 
 

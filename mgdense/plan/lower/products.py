@@ -13,9 +13,9 @@ from mgdense.expr.nodes import Node, placement_of
 from mgdense.expr.operations import ON_CLIENT, Product, Tiles
 from mgdense.expr.program import Fused
 from mgdense.layout import LARGE_BYTES, Box, as_slice, box_shape, replaced, spans, strips, whole
-from mgdense.plan.lower.boxes import Lowering
-from mgdense.plan.lower.ledger import Gate, Inputs
+from mgdense.plan.lower.builder import Gate, Inputs
 from mgdense.plan.lower.panels import cuts, is_stored
+from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.steps import CLIENT, Slot, Value
 from mgdense.plan.variants import away

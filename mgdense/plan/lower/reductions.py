@@ -12,9 +12,9 @@ from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Op
 from mgdense.layout import Box, box_shape, replaced, strips, whole
-from mgdense.plan.lower.boxes import Lowering
-from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.panels import cuts
+from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.passes import Pass
 from mgdense.plan.steps import CLIENT, Slot, Value

@@ -6,8 +6,8 @@ from mgdense.expr import work
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, ByBlock
 from mgdense.layout import box_shape
-from mgdense.plan.lower.boxes import Lowering
-from mgdense.plan.lower.ledger import Inputs
+from mgdense.plan.lower.builder import Inputs
+from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.steps import CLIENT, Value
 
 

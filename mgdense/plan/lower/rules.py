@@ -13,13 +13,13 @@ from mgdense.layout import box_shape
 from mgdense.plan.fuse import Fusion
 from mgdense.plan.graph import Graph
 from mgdense.plan.lower.actions import acted
-from mgdense.plan.lower.boxes import Lowering
 from mgdense.plan.lower.compaction import filtered_block
 from mgdense.plan.lower.epilogues import with_epilogues
 from mgdense.plan.lower.factoring import triangle_block
 from mgdense.plan.lower.lookups import last_mentions, lookup_block
 from mgdense.plan.lower.products import product_block, product_box
 from mgdense.plan.lower.reductions import reduced_block
+from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.lower.routines import routine_block
 from mgdense.plan.lower.sweeps import swept
 from mgdense.plan.steps import CLIENT, Given, Goal, Limits, Plan, Value

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mgdense.expr import work
 from mgdense.expr.recursion import Recursion, each, unwound
-from mgdense.plan.lower.ledger import Ledger
+from mgdense.plan.lower.builder import Ledger
 from mgdense.plan.steps import Limits, Step, Value
 
 _COPIES = (work.Assemble, work.Gather, work.Select, work.Keep, work.Reshape)

@@ -1,0 +1,1 @@
+"""The `Array` that users hold, and the public functions of arrays."""

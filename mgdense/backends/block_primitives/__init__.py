@@ -1,0 +1,1 @@
+"""Sorts, counts, scans and searches of one block, on either back end."""

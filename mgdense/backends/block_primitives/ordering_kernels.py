@@ -1,0 +1,69 @@
+"""What routines need of a back end: work on one tile, in the back end's own library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from mgdense.expr.block_primitives import Combine, Digit
+from mgdense.expr.dtypes import DType
+from mgdense.expr.program import Fused
+
+Tile = Any
+"""Part of a block's values, in whichever form the back end reads best."""
+
+
+class FiberKernels(ABC):
+    scratch: ClassVar[int]
+    """How many elements a temporary array should have at most."""
+    streams: ClassVar[bool]
+    """Whether it reads a tile without storing it."""
+
+    @abstractmethod
+    def tile(self, values: Fused, inputs: Sequence[Any]) -> Tile: ...
+
+    @abstractmethod
+    def count_bins(self, tile: Tile, edges: Any, counts: Any) -> None:
+        """Adds to `counts`, as `CountBins` says."""
+
+    @abstractmethod
+    def count_digits(
+        self, tile: Tile, axis: int | None, lows: Any, digit: Digit, counts: Any
+    ) -> None:
+        """Adds to `counts`, as `CountDigits` says."""
+
+    @abstractmethod
+    def choose_digits(self, digit: Digit, counts: Any, lows: Any, ranks: Any) -> tuple[Any, Any]:
+        """As `ChooseDigit` says. A rank that the counts do not reach becomes -1, and stays so."""
+
+    def best_gain(self, length: int, k: int, dtype: DType) -> int:
+        """How many elements `best` reads for each one of scratch that it takes."""
+        return 1
+
+    @abstractmethod
+    def sort(self, tile: Tile, axis: int) -> Any:
+        """Stably, with NaN last."""
+
+    @abstractmethod
+    def argsort(self, keys: Tile, axis: int) -> Any: ...
+
+    @abstractmethod
+    def best(self, tile: Tile, axis: int, k: int, largest: bool) -> Any:
+        """The positions of each fiber's `k` best, the lower first among equals."""
+
+    @abstractmethod
+    def take(self, tile: Tile, axis: int, positions: Any) -> Any: ...
+
+    @abstractmethod
+    def scan(self, tile: Tile, axis: int, combine: Combine, carry: Any, out: Any) -> Any:
+        """Fills `out`, working in the type of `carry`, and returns the carry for the next tile."""
+
+    @abstractmethod
+    def fold_rows(
+        self, tile: Tile, combine: Combine, picks: Any, starts: Any, centres: Any = None
+    ) -> Any:
+        """The listed rows, combined in 64 bits from each start to the next. No run is empty.
+
+        With a row of `centres` for each run, the squared distances from it are.
+        """

@@ -1,0 +1,93 @@
+"""The block that a routine runs on, as tiles of its fibers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, repeat
+from typing import Any
+
+from mgdense.backends.block_primitives.ordering_kernels import FiberKernels, Tile
+from mgdense.backends.space import addressing
+from mgdense.backends.tiling import tile_size, with_products
+from mgdense.expr import work
+from mgdense.expr.dtypes import INT64
+from mgdense.expr.program import Fused, Ramp
+from mgdense.layout import Box, as_index, replaced, spans, whole
+
+_LEAST_ROWS = 64  # so that a tile of a wide matrix outweighs what is kept for each column
+
+
+class BlockTiles:
+    def __init__(self, backend: Any, xp: Any, spec: work.RunRoutine, inputs: Sequence[Any]) -> None:
+        self.backend, self.xp, self.spec, self.inputs = backend, xp, spec, inputs
+        self.kernels: FiberKernels = backend.fiber_kernels()
+        self.shape = spec.values.shape
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether `stored` gives whole rows with no copy."""
+        if (read := self.spec.values.plain) is None:
+            return False
+        block = self.inputs[read.input]
+        if not isinstance(block, self.xp.ndarray):
+            return False
+        return addressing(read, block, 2)[1] == (self.shape[1], 1)
+
+    def evaluated(self, values: Fused, inputs: Sequence[Any]) -> Any:
+        """It may be a view of an input, and so must not be changed."""
+        pieces = ((values, whole(values.shape)),) if all(values.shape) else ()
+        spec = work.Assemble(values.shape, values.dtype, "C", pieces, in_transit=True)
+        return self.backend.run(spec, inputs)
+
+    def stored(self, box: Box) -> Any:
+        return self.evaluated(*self._part(box))
+
+    def tile(self, box: Box) -> Tile:
+        return self.kernels.tile(*self._part(box))
+
+    def _part(self, box: Box) -> tuple[Fused, Sequence[Any]]:
+        part = self.spec.values.part(box)
+        (values,), inputs = with_products(self.backend, [part], self.inputs, "C")
+        return values, inputs
+
+    def flagged(self, flags: Any) -> Any:
+        """A vector's true positions. The sanitizer finds a race in CuPy's own `nonzero`."""
+        read = Fused.reading(0, flags.shape, flags.dtype)
+        program = Fused.reading(0, flags.shape, INT64).program
+        positions = Fused(program, (Ramp(0, (1,)),), flags.shape)
+        return self.backend.run(work.Select(read, positions), [flags])
+
+    def strips(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Iterator[Box]]:
+        """The tiles of some fibers at a time, each `least` long or more unless it is their last.
+
+        A kernel that streams reads `gain` elements for each one of scratch that it takes.
+        """
+        if not all(self.shape):
+            return
+        most = self.kernels.scratch * (gain if self.kernels.streams else 1)
+        if self.spec.values.products:
+            most = min(most, tile_size(self.spec.values))
+        length, count = self.shape[axis], self.shape[1 - axis]
+        fibers = min(count, max(1, most // min(length, max(least, most if axis else _LEAST_ROWS))))
+        for strip in spans(count, fibers):
+            along, beside = spans(length, max(least, most // fibers)), repeat(strip)
+            yield zip(beside, along, strict=False) if axis else zip(along, beside, strict=False)
+
+    def tiles(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Box]:
+        return chain.from_iterable(self.strips(axis, least, gain))
+
+    def put(self, out: Any, box: Box, values: Any, result: int = 0) -> Any:
+        """A result, which starts as `None`, with a box filled. One that fills it is not copied."""
+        dtype, shape = self.spec.dtypes[result], self.spec.shape
+        if values.shape == shape:
+            return self.xp.ascontiguousarray(values, dtype)
+        out = self.xp.empty(shape, dtype) if out is None else out
+        out[as_index(box)] = values
+        return out
+
+    def by_fibers(self, axis: int, make: Callable[[Box], Any], gain: int = 1) -> Any:
+        """A result made from whole fibers, and laid out like them."""
+        out, everything = None, range(self.spec.shape[axis])
+        for box in self.tiles(axis, self.shape[axis], gain):
+            out = self.put(out, replaced(box, axis, everything), make(box))
+        return out

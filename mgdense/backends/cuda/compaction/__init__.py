@@ -1,0 +1,1 @@
+"""Kernels that keep the flagged elements, in order."""

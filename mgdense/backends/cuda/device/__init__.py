@@ -1,0 +1,1 @@
+"""One GPU's streams, memory and libraries."""

@@ -1,0 +1,1 @@
+"""Kernels that evaluate elementwise work into an array."""

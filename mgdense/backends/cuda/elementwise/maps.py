@@ -1,0 +1,108 @@
+"""Launches the kernels that evaluate a program into an array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mgdense.backends.base import Block, is_contiguous
+from mgdense.backends.cuda.binding import Bound, Space, on_device
+from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.jit.codegen import PACK, THREADS, ceil_div, packs_in_flight
+from mgdense.backends.space import addressing, reduces_outer
+from mgdense.expr import work
+from mgdense.expr.program import Elements, Fused
+from mgdense.expr.window import Window
+from mgdense.layout import Box, Order, box_shape, oriented, resized, whole
+
+_TILE = 32
+
+
+def assemble(gpu: Gpu, spec: work.Assemble, inputs: Sequence[Block]) -> Block:
+    blocks = on_device(gpu, inputs)
+    if spec.in_transit and len(spec.pieces) == 1 and (read := spec.pieces[0][0].plain) is not None:
+        offset, strides = addressing(read, block := blocks[read.input], len(spec.shape))
+        flat = (
+            Space(spec.shape, spec.order, packs=False).mode(*oriented(strides, spec.order, 0))
+            == "FLAT"
+        )
+        if flat and not isinstance(block, np.ndarray):
+            return gpu.view(block, offset, spec.shape, spec.order)
+    out = gpu.empty(spec.shape, spec.dtype, spec.order)
+    for piece, box in spec.pieces:
+        evaluate_into(gpu, out, box, piece, blocks, spec.order)
+    return out
+
+
+def gather(gpu: Gpu, spec: work.Gather, inputs: Sequence[Block]) -> Block:
+    values, blocks, picks = spec.values, on_device(gpu, inputs), inputs[spec.picks]
+    if spec.ascending and len(picks) == values.shape[spec.axis]:
+        return contiguous(gpu, values, blocks, spec.order)
+    shape = resized(values.shape, spec.axis, len(picks))
+    out = gpu.empty(shape, values.dtype, spec.order)
+    picks = blocks[spec.picks]
+    if isinstance(picks, np.ndarray):
+        picks = gpu.upload(picks, "C")
+    picked = 0 if len(shape) == 2 and reduces_outer(spec.axis, spec.order) else 1
+    _map(gpu, out, whole(shape), values, blocks, spec.order, picked, picks.data.ptr)
+    return out
+
+
+def contiguous(gpu: Gpu, values: Fused, blocks: Sequence[Block], order: Order) -> Block:
+    """The values as one array. It is an input itself, not a copy, if that is all they are."""
+    if (read := values.plain) is not None:
+        block = blocks[read.input]
+        same = block.shape == values.shape and read.axes == Window.onto(whole(block.shape)).axes
+        if same and block.size > 1 and is_contiguous(block, order):
+            return block
+    out = gpu.empty(values.shape, values.dtype, order)
+    evaluate_into(gpu, out, whole(values.shape), values, blocks, order)
+    return out
+
+
+def add_into(gpu: Gpu, out: Block, box: Box, terms: Sequence[Block], order: Order) -> None:
+    """Writes the terms' sum, in 64 bits, to a box. One of them may be that box."""
+    evaluate_into(gpu, out, box, Fused.total(terms, out.dtype), terms, order)
+
+
+def evaluate_into(
+    gpu: Gpu, out: Block, box: Box, values: Fused, blocks: Sequence[Block], order: Order
+) -> None:
+    space = Space(values.shape, order, packs=False)
+    if min(space.outer, space.inner) >= _TILE // 2:
+        bound = Bound(values, blocks, space, staged=True)
+        if any(access.crossed for access in bound.accesses):
+            output, target = _output(out, box, space)
+            grid = ceil_div(space.outer, _TILE) * ceil_div(space.inner, _TILE)
+            gpu.launch(bound.kernel("map_tiled", output), (grid,), bound.parameters + target)
+            return
+    _map(gpu, out, box, values, blocks, order)
+
+
+def _map(
+    gpu: Gpu,
+    out: Block,
+    box: Box,
+    values: Fused,
+    blocks: Sequence[Block],
+    order: Order,
+    picked: int | None = None,
+    picks: int = 0,
+) -> None:
+    space = Space(box_shape(box), order, packs=True)
+    if not space.size:
+        return
+    bound = Bound(values, blocks, Space(box_shape(box), order, packs=True, picked=picked))
+    output, target = _output(out, box, space)
+    picking = f"constexpr bool PICK_OUTER = {picked == 0:d}, PICK_INNER = {picked == 1:d};"
+    grid = ceil_div(space.size, THREADS * PACK * packs_in_flight(bound.accesses))
+    gpu.launch(
+        bound.kernel("map", output, picking), (grid,), bound.parameters + target + words(picks)
+    )
+
+
+def _output(out: Block, box: Box, space: Space) -> tuple[str, bytes]:
+    offset, strides = addressing(Elements(0, Window.onto(box).axes), out, len(box))
+    access, target = space.memory(out, offset, strides)
+    return f"typedef {access} Output;", target

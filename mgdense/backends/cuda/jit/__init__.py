@@ -1,0 +1,1 @@
+"""Generates and compiles kernels, with the headers that they all share."""

@@ -1,0 +1,1 @@
+"""Matrix products by cuBLAS and by kernels for narrow matrices."""

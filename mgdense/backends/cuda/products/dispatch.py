@@ -1,0 +1,111 @@
+"""Sends each matrix product to the kernel that suits its shape, its type and the card."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mgdense.backends.base import Block, is_contiguous
+from mgdense.backends.block_primitives.distance_blocks import distance_block
+from mgdense.backends.cuda.binding import on_device
+from mgdense.backends.cuda.device.gpu import Gpu
+from mgdense.backends.cuda.elementwise import maps
+from mgdense.backends.cuda.products import narrow as narrow_products
+from mgdense.backends.cuda.products.blas import BlasProduct
+from mgdense.backends.cuda.tensor_cores import tensor_products
+from mgdense.backends.cuda.tensor_cores.tensor_products import TensorProduct
+from mgdense.backends.tiling import with_epilogue
+from mgdense.expr import work
+from mgdense.expr.dtypes import BOOL, INT64
+from mgdense.expr.program import OPERAND, Elements, Fused, Instruction, Program, Ramp, Uniform
+from mgdense.layout import Order, whole
+
+
+def multiply(gpu: Gpu, spec: work.Multiply, inputs: Sequence[Block]) -> Block:
+    if spec.distance:
+        return distance_block(gpu, gpu.empty, spec, inputs)
+    (m, k), (_, n) = spec.a.shape, spec.b.shape
+    blocks, adds = on_device(gpu, inputs), spec.start is not None
+    narrow, tensor, symmetric = narrow_products.choice(gpu, spec, blocks), None, spec.symmetric
+    if narrow is None and tensor_products.suits(gpu, spec.a, spec.b, spec.precision):
+        symmetric = symmetric or (not adds and _is_weighted_gram(spec.a.T, spec.b))
+        tensor = TensorProduct(gpu, spec, blocks, symmetric)
+    if spec.epilogue is not None:
+        if tensor is None or adds or not tensor.ends_in_registers:
+            return with_epilogue(gpu, spec, blocks)
+        tensor.finish_into(out := gpu.empty((m, n), spec.epilogue.dtype, spec.order), spec.epilogue)
+        return out
+    if narrow is not None:
+        return _completed(gpu, spec, blocks, narrow())
+    out = _started(gpu, spec, blocks)
+    if tensor is not None:
+        tensor.write_into(out, adds)
+    elif m and n and k:
+        BlasProduct(gpu, spec, blocks, out).run()
+    elif not adds:
+        zeros = Fused.reading(0, (m, n), spec.dtype)._replace(
+            operands=(Uniform(spec.dtype.type(0)),)
+        )
+        maps.evaluate_into(gpu, out, whole((m, n)), zeros, [], spec.order)
+    if not (symmetric and m):
+        return out
+    # The tensor cores have made the upper triangle of the matrix as it is stored.
+    return _mirrored(gpu, out.T if tensor and spec.order == "F" else out, spec.order)
+
+
+def _started(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block]) -> Block:
+    """The result's block, which holds the start if there is one."""
+    shape, start = (spec.a.shape[0], spec.b.shape[1]), spec.start
+    if start is not None and spec.overwrites:
+        return blocks[start]
+    out = gpu.empty(shape, spec.dtype, spec.order)
+    if start is not None:
+        copy = Fused.reading(start, shape, spec.dtype)
+        maps.evaluate_into(gpu, out, whole(shape), copy, blocks, spec.order)
+    return out
+
+
+def _completed(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], product: Block) -> Block:
+    if spec.start is None and product.dtype == spec.dtype and is_contiguous(product, spec.order):
+        return product
+    terms = [product] if spec.start is None else [blocks[spec.start], product]
+    out = terms[0] if spec.overwrites else gpu.empty(product.shape, spec.dtype, spec.order)
+    maps.add_into(gpu, out, whole(out.shape), terms, spec.order)
+    return out
+
+
+def _is_weighted_gram(a: Fused, b: Fused) -> bool:
+    """Whether one is the other times a weight for each row, which makes `a.T @ b` symmetric."""
+    if a.shape != b.shape:
+        return False
+    both, terms = a.beside(b), dict[Any, int]()
+    numbers, by_row, factors = list[int](), dict[int, bool](), dict[int, tuple[int, ...]]()
+    for name, args, dtype in both.program.instructions:
+        operand = both.operands[args[0]] if name == OPERAND else None
+        inputs = () if name == OPERAND else tuple(numbers[arg] for arg in args)
+        numbers.append(number := terms.setdefault((name, operand, inputs, dtype), len(terms)))
+        if isinstance(operand, Elements):
+            by_row[number] = all(axis.dim != 1 for axis in operand.axes)
+        else:
+            by_row[number] = not isinstance(operand, Ramp) and all(map(by_row.get, inputs))
+        factors[number] = inputs if name == "multiply" else ()
+    left, right = (numbers[output] for output in both.program.outputs)
+    return any(
+        x == plain and by_row[weight]
+        for plain, weighted in ((left, right), (right, left))
+        for x, weight in zip(factors[weighted], factors[weighted][::-1], strict=True)
+    )
+
+
+def _mirrored(gpu: Gpu, upper: Block, order: Order) -> Block:
+    """The exactly symmetric matrix with this upper triangle."""
+    operands = (Ramp(0, (1, 0)), Ramp(0, (0, 1)))
+    reads = [Fused.reading(number, upper.shape, upper.dtype).operands[0] for number in (0, 1)]
+    dtypes = (INT64, INT64, upper.dtype, upper.dtype)
+    instructions = (
+        *(Instruction(OPERAND, (number,), dtype) for number, dtype in enumerate(dtypes)),
+        Instruction("less_equal", (0, 1), BOOL),
+        Instruction("where", (4, 2, 3), upper.dtype),
+    )
+    values = Fused(Program(instructions, (5,)), (*operands, *reads), upper.shape)
+    return maps.contiguous(gpu, values, [upper, upper.T], order)

@@ -1,0 +1,1 @@
+"""Kernels that reduce a block, along an axis or a row at a time."""

@@ -1,0 +1,1 @@
+"""float32 products on float16 tensor cores."""

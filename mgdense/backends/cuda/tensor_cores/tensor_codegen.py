@@ -1,0 +1,93 @@
+"""Specializes `split.cu` and `tensor_product.cu` for their operands and epilogue."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from mgdense.backends.cuda.jit.codegen import THREADS, Access, Kernel, ceil_div, in_namespace
+from mgdense.expr.elementwise import CAST
+from mgdense.expr.program import Fused, Program
+from mgdense.expr.reducers import Reducer
+
+TILE, RUN, SHALLOW = 128, 64, 16
+_PLANE_BYTES, _SCALES_BYTES = 2 * TILE * RUN, 8 * TILE
+_STAGE_BYTES = 2 * (2 * _PLANE_BYTES + _SCALES_BYTES)
+_GUARD_BYTES = 4096  # and the barriers
+_MOST_STAGES = 3
+
+
+def stages_in(shared_bytes: int) -> int:
+    return min(_MOST_STAGES, (shared_bytes - _GUARD_BYTES) // _STAGE_BYTES)
+
+
+def planes(program: Program) -> int:
+    """One float16 holds a value that was half-precision or bool."""
+    name, args, _ = program.instructions[program.outputs[0]]
+    return 1 if name == CAST and program.instructions[args[0]].dtype.itemsize <= 2 else 2
+
+
+def image_bytes(values: Fused, lines: int, depth: int) -> int:
+    images = ceil_div(lines, TILE) * ceil_div(depth, RUN)
+    return images * (planes(values.program) * _PLANE_BYTES + _SCALES_BYTES)
+
+
+class Form(NamedTuple):
+    """What a kernel knows of an operand: the arguments of `Side` in `split.cuh`."""
+
+    program: Program
+    accesses: tuple[Access, ...]
+    deep: bool
+    whole_packs: bool
+    ahead: bool
+    """Whether `split.cu` has made its images."""
+
+    def definition(self, name: str) -> str:
+        (code, (output,)), program = self.program, self.program
+        if divides := code[output].name == "divide":
+            program = Program(code, (output, *code[output].args))
+        arguments = f"{self.deep:d}, {self.whole_packs:d}, {planes(program)}, {divides:d}"
+        side = f"typedef Side<{name}::Program, {arguments}> {name.title()};"
+        return "\n".join(('#include "split.cuh"', in_namespace(name, program, self.accesses), side))
+
+
+class Ending(NamedTuple):
+    """What a kernel knows of an epilogue. It stores to `output`, or else reduces."""
+
+    program: Program
+    accesses: tuple[Access, ...]
+    whole_packs: bool
+    output: Access | None
+    reducers: tuple[Reducer, ...] = ()
+    by_rows: bool = False
+
+
+@lru_cache(maxsize=256)
+def split_kernel(form: Form) -> Kernel:
+    return Kernel("split", definitions=(form.definition("left"),))
+
+
+@lru_cache(maxsize=256)
+def product_kernel(
+    left: Form, right: Form, mirrored: bool, shallow: bool, ending: Ending, stages: int, wgmma: bool
+) -> Kernel:
+    """`mirrored` sides are the same lines. `shallow` ones fill only two steps of a run."""
+    definitions = (
+        left.definition("left"),
+        right.definition("right"),
+        f"#define REDUCES {ending.output is None:d}",
+        f"typedef {ending.output or 'void'} Output;",
+        f"constexpr bool WHOLE_PACKS = {ending.whole_packs:d}, BY_ROWS = {ending.by_rows:d};",
+        f"constexpr bool AHEAD_LEFT = {left.ahead:d}, AHEAD_RIGHT = {right.ahead:d};",
+        f"constexpr int STAGES = {stages}, MIRRORED = {mirrored:d}, STEPS = {2 if shallow else 4};",
+    )
+    return Kernel(
+        "tensor_product",
+        ending.program,
+        ending.accesses,
+        ending.reducers,
+        definitions,
+        threads=2 * THREADS,
+        shared_bytes=stages * _STAGE_BYTES + _GUARD_BYTES,
+        specific=wgmma,
+    )

@@ -1,0 +1,234 @@
+"""Decides which products run on tensor cores, and cuts them so that their scratch is bounded.
+
+The inner dimension's cuts, which fix the bits, follow from the shapes and the card. Whether an
+operand is split ahead, and how the result is cut, changes no bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import compress, product
+
+from mgdense.backends.base import Block
+from mgdense.backends.cuda.binding import Bound, Plane
+from mgdense.backends.cuda.device import pinned
+from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.elementwise import maps
+from mgdense.backends.cuda.jit.codegen import PACK, ceil_div
+from mgdense.backends.cuda.reductions import two_stage
+from mgdense.backends.cuda.tensor_cores import tensor_kernels
+from mgdense.backends.cuda.tensor_cores.tensor_codegen import (
+    RUN,
+    TILE,
+    Ending,
+    image_bytes,
+    stages_in,
+)
+from mgdense.backends.cuda.tensor_cores.tensor_kernels import Epilogue, Side
+from mgdense.backends.space import addressing, natural_order
+from mgdense.expr import work
+from mgdense.expr.dtypes import FLOAT32, FLOAT64, DType
+from mgdense.expr.elementwise import CAST
+from mgdense.expr.program import Elements, Fused, Precision
+from mgdense.expr.window import Window
+from mgdense.layout import Box, spans, whole
+
+LONGEST_PART = 256 * RUN
+"""Of the inner dimension, that is added up in float32."""
+LEAST_WORK = 1 << 33
+"""Multiplications. With fewer, our launches take longer than they gain."""
+_LEAST_LINES, _LEAST_DEPTH = 33, 16
+_SHORTEST_SLAB = 16 * RUN
+_MOST_RESPLITS = 6
+"""An operand that no more tiles than this read is split by each of them, and never stored."""
+_MOST_LINES = 1 << 24
+_MOST_FLOAT32_SLABS = 8
+# In the time of one run: an item's start and end, and a partial tile's way through memory.
+_ITEM_COST, _PARTIAL_COST = 3, 5
+
+
+def has_cores(gpu: Gpu) -> bool:
+    """Cards with room for only one stage multiply float16 at most four times as fast as float32."""
+    return gpu.architecture >= 80 and stages_in(gpu.shared_bytes) > 1
+
+
+def suits(gpu: Gpu, a: Fused, b: Fused, precision: Precision) -> bool:
+    (m, k), (_, n) = a.shape, b.shape
+    if precision != "auto" or a.dtype != FLOAT32 or a.products or b.products or not has_cores(gpu):
+        return False
+    # cuBLAS would need a lazy operand written out, which costs more than a tile's unused columns.
+    is_lazy = (a if m > n else b).plain is None
+    least = TILE + 1 if k % PACK and k < max(m, n) else _LEAST_LINES
+    if min(m, n) < (2 if is_lazy else least) or k < _LEAST_DEPTH:
+        return False
+    return (max(m, TILE) * max(n, TILE) if is_lazy else m * n) * k >= LEAST_WORK
+
+
+class Operands:
+    """The rows of A and the columns of B, both as lines by the inner dimension."""
+
+    def __init__(
+        self, gpu: Gpu, a: Fused, b: Fused, blocks: Sequence[Block], room: int, triangle: bool
+    ) -> None:
+        self._gpu, self._blocks, self._room, self.triangle = gpu, blocks, room, triangle
+        self._sides = (a, b.T)
+        self._mirrored = triangle and a == b.T
+        self.shape, self.depth = (a.shape[0], b.shape[1]), a.shape[1]
+        self._readers = [ceil_div(lines, TILE) for lines in self.shape[::-1]]
+        self._ahead = [
+            readers > _most_resplits(side, blocks)
+            for side, readers in zip(self._sides, self._readers, strict=True)
+        ]
+        self.is_wide = any(self._ahead)
+
+    def deepest(self) -> int:
+        """The longest inner slab for which no operand has to be split twice."""
+        sizes = [image_bytes(x, x.shape[0], RUN) for x in compress(self._sides, self._ahead)]
+        room = self._room if self._mirrored else self._room // 2
+        return max(_SHORTEST_SLAB, room // min(sizes) * RUN) if sizes else 1 << 30
+
+    def multiply(self, inner: range, epilogue: Callable[[Box], Epilogue], parts: int = 1) -> None:
+        held: dict[int, tuple[range, Side]] = {}
+        ahead = [self._splits_ahead(number, len(inner)) for number in (0, 1)]
+        for box in self._slabs(len(inner), ahead):
+            diagonal = self.triangle and box[0] == box[1]
+            for number, lines in enumerate(box):
+                if number not in held or held[number][0] != lines:
+                    held.pop(number, None)  # before the next takes its room
+                    if number and diagonal and self._mirrored:
+                        held[1] = held[0]
+                    else:
+                        values = self._sides[number].part((lines, inner))
+                        held[number] = lines, Side(self._gpu, values, self._blocks, ahead[number])
+            tensor_kernels.multiply(
+                self._gpu, held[0][1], held[1][1], epilogue(box), parts, diagonal
+            )
+
+    def _splits_ahead(self, number: int, depth: int) -> bool:
+        side, readers = self._sides[number], self._readers[number]
+        in_host = any(pinned.lease_of(self._blocks[read.input]) for read in side.reads)
+        crosses_again = in_host and readers > 1 and 2 * image_bytes(side, TILE, depth) <= self._room
+        return self._ahead[number] or crosses_again
+
+    def _slabs(self, depth: int, ahead: list[bool]) -> Iterator[Box]:
+        """The side that takes less room changes last, and the other gets what it leaves."""
+        tiles = [
+            image_bytes(x, TILE, depth) * is_stored
+            for x, is_stored in zip(self._sides, ahead, strict=True)
+        ]
+        needs = [
+            ceil_div(lines, TILE) * size for lines, size in zip(self.shape, tiles, strict=True)
+        ]
+        rooms = [max(self._room // 2, self._room - need) for need in needs[::-1]]
+        most = [
+            max(1, room // size) * TILE if size and room < need else _MOST_LINES
+            for room, size, need in zip(rooms, tiles, needs, strict=True)
+        ]
+        if self.triangle:
+            most = [_MOST_LINES if self._mirrored and needs[0] <= self._room else min(most)] * 2
+        rows, columns = (_even_spans(*pair, TILE) for pair in zip(self.shape, most, strict=True))
+        boxes = product(rows, columns)
+        for box in boxes if needs[0] <= needs[1] else ((r, c) for c in columns for r in rows):
+            if not self.triangle or box[0].start < box[1].stop:
+                yield box
+
+
+def _most_resplits(side: Fused, blocks: Sequence[Block]) -> int:
+    """Rows that end inside a pack take single loads, which are slow beside the tensor cores."""
+    is_deep = natural_order(side, blocks) == "C"
+    return _MOST_RESPLITS if not side.shape[is_deep] % PACK else 1 if is_deep else 2
+
+
+def _even_spans(length: int, most: int, unit: int) -> Sequence[range]:
+    return spans(length, ceil_div(length, ceil_div(length, most) * unit) * unit)
+
+
+class TensorProduct:
+    """One step's product. The kernel writes rows, so one in F order is made transposed."""
+
+    def __init__(
+        self, gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], triangle: bool
+    ) -> None:
+        self._gpu, self._spec, self._blocks = gpu, spec, blocks
+        self._flips = spec.order == "F" and not triangle
+        a, b = (spec.b.T, spec.a.T) if self._flips else (spec.a, spec.b)
+        self._operands = operands = Operands(gpu, a, b, blocks, spec.scratch_bytes, triangle)
+        (m, n), k = operands.shape, operands.depth
+        for_partials = spec.scratch_bytes // (2 if operands.is_wide else 1)
+        most_parts = max(1, for_partials // (4 * m * n))
+        down, across = ceil_div(m, TILE), ceil_div(n, TILE)
+        tiles = down * (down + 1) // 2 if triangle else down * across
+        self._slabs = [
+            (
+                inner,
+                _fastest_parts(tiles, ceil_div(len(inner), RUN), most_parts, gpu.multiprocessors),
+            )
+            for inner in _even_spans(k, min(operands.deepest(), most_parts * LONGEST_PART), RUN)
+        ]
+
+    @property
+    def ends_in_registers(self) -> bool:
+        """Whether each entry is whole in one thread, where an epilogue can take it."""
+        return len(self._slabs) == self._slabs[0][1] == 1 and not self._operands.triangle
+
+    def finish_into(self, out: Block, values: Fused) -> None:
+        """`values` read the product as the input after the blocks."""
+        out, values = (out.T, values.T) if self._flips else (out, values)
+        self._operands.multiply(self._slabs[0][0], partial(self._stored, out, values, self._blocks))
+
+    def write_into(self, out: Block, adds: bool) -> None:
+        """Writes or adds the product: all of it, or the tiles on and above the diagonal."""
+        gpu, shape = self._gpu, self._operands.shape
+        total = out = out.T if self._spec.order == "F" else out
+        is_long = len(self._slabs) > _MOST_FLOAT32_SLABS and out.dtype == FLOAT32
+        if is_long and 8 * out.size <= self._spec.scratch_bytes // 4:
+            total = self._scratch(shape, FLOAT64)
+        for number, (inner, parts) in enumerate(self._slabs):
+            so_far = [total] * (number > 0 or (adds and total is out))
+            if parts == 1:
+                self._operands.multiply(inner, partial(self._added, total, so_far))
+                continue
+            partials = self._scratch((parts * shape[0], shape[1]), FLOAT32)
+            self._operands.multiply(inner, partial(self._added, partials, []), parts)
+            summed = two_stage.sum_rows(gpu, partials.reshape(parts, -1), shape)
+            del partials
+            maps.add_into(gpu, total, whole(shape), [*so_far, summed], "C")
+        if total is not out:
+            maps.add_into(gpu, out, whole(shape), [out] * adds + [total], "C")
+
+    def _scratch(self, shape: tuple[int, ...], dtype: DType) -> Block:
+        block = self._gpu.empty(shape, dtype)
+        if self._operands.triangle:  # the rest is read, though never used
+            block.data.memset_async(0, block.nbytes, self._gpu.stream)
+        return block
+
+    def _added(self, out: Block, so_far: list[Block], box: Box) -> Epilogue:
+        shape = self._operands.shape
+        values = Fused.reading(len(so_far), shape, FLOAT32).then(CAST, out.dtype)
+        if so_far:
+            values = Fused.reading(0, shape, out.dtype).beside(values).then("add", out.dtype)
+        return self._stored(out, values, so_far, box)
+
+    def _stored(self, out: Block, values: Fused, blocks: Sequence[Block], box: Box) -> Epilogue:
+        values = values.part(box)
+        given = [read for read in values.reads if read.input == len(blocks)]
+        bound = Bound(values, blocks, plane := Plane(values.shape, "C", packs=True), given=given)
+        output, target = plane.memory(out, *addressing(Elements(0, Window.onto(box).axes), out, 2))
+        ending = Ending(bound.program, bound.accesses, not plane.inner % PACK, output)
+        return Epilogue(ending, bound.parameters + target + words(self._operands.shape[0]))
+
+
+@lru_cache(maxsize=256)
+def _fastest_parts(tiles: int, runs: int, most: int, multiprocessors: int) -> int:
+    """How many parts to cut the inner dimension into, so that few tiles still fill the GPU."""
+
+    def cost(parts: int) -> float:
+        waves = ceil_div(tiles * parts, multiprocessors)
+        merging = _PARTIAL_COST * tiles * parts / multiprocessors if parts > 1 else 0
+        # Items drift apart, so that the last ones end about half an item late.
+        return (waves + 0.5) * (ceil_div(runs, parts) + _ITEM_COST) + merging
+
+    least = ceil_div(runs * RUN, LONGEST_PART)
+    choices = range(least, max(least, min(most, runs, least + 8 * multiprocessors)) + 1)
+    return ceil_div(runs, ceil_div(runs, min(choices, key=cost)))

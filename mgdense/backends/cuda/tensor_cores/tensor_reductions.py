@@ -1,0 +1,74 @@
+"""Reduces a product's entries while they are in the registers of the kernel that makes them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mgdense.backends.base import Block
+from mgdense.backends.cuda.binding import Bound, Plane
+from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.elementwise import maps
+from mgdense.backends.cuda.jit.codegen import PACK, THREADS, ceil_div
+from mgdense.backends.cuda.reductions.two_stage import destination_for, merge_partials
+from mgdense.backends.cuda.tensor_cores import tensor_products
+from mgdense.backends.cuda.tensor_cores.tensor_codegen import TILE, Ending
+from mgdense.backends.cuda.tensor_cores.tensor_kernels import Epilogue
+from mgdense.expr import work
+from mgdense.expr.program import Fused
+from mgdense.expr.window import Window
+from mgdense.layout import Box
+
+_WARPS = THREADS // 32
+
+
+def suits(gpu: Gpu, spec: work.ReduceBlock) -> bool:
+    if len(products := spec.values.products) != 1 or len(spec.values.shape) != 2:
+        return False
+    if products[0].distance or {axis.dim for axis in products[0].axes} != {0, 1}:
+        return False
+    a, b = _operands(spec.values)
+    fills_gpu = ceil_div(a.shape[0], TILE) * ceil_div(b.shape[1], TILE) >= gpu.multiprocessors
+    is_short = a.shape[1] <= tensor_products.LONGEST_PART
+    return fills_gpu and is_short and tensor_products.suits(gpu, a, b, products[0].precision)
+
+
+def _operands(values: Fused) -> tuple[Fused, Fused]:
+    """Whose product lies as `values` do."""
+    (product,) = values.products
+    (rows, cols), inner = Window(values.shape, product.axes).box(), range(product.a.shape[1])
+    a, b = product.a.part((rows, inner)), product.b.part((inner, cols))
+    return (b.T, a.T) if product.axes[0].dim == 1 else (a, b)
+
+
+def reduce_block(gpu: Gpu, spec: work.ReduceBlock, blocks: Sequence[Block]) -> Block:
+    """The states, as `ReduceBlock` gives them."""
+    by_rows, reducers = spec.axis is not None, spec.reducers
+    values = spec.values.T if (spec.axis == 0 if by_rows else spec.order == "F") else spec.values
+    (m, n), room = values.shape, values.products[0].tile_bytes // 4
+    down, across = ceil_div(m, TILE), ceil_div(n, TILE)
+    parts, kept = (across, m) if by_rows else (down, across * _WARPS)
+    partials, _ = destination_for(gpu, reducers, kept, None, (parts,))
+
+    def epilogue(box: Box) -> Epilogue:
+        part, (top, left) = values.part(box), (span.start for span in box)
+        bound = Bound(part, blocks, plane := Plane(part.shape, "C", True), given=part.products)
+        first, index = (left // TILE, top) if by_rows else (top // TILE, left // TILE * _WARPS)
+        address = partials.data.ptr + first * partials.strides[0] + 8 * index
+        ending = Ending(
+            bound.program, bound.accesses, not plane.inner % PACK, None, reducers, by_rows
+        )
+        return Epilogue(ending, bound.parameters + words(address, kept, 0))
+
+    operands = tensor_products.Operands(gpu, *_operands(values), blocks, room, triangle=False)
+    operands.multiply(range(operands.depth), epilogue)
+    states = _merged(gpu, spec, partials)
+    if by_rows:
+        return states
+    turned = maps.contiguous(gpu, Fused.reading(0, states.shape, states.dtype).T, [states], "C")
+    return _merged(gpu, spec, turned.reshape(kept, -1, 1))
+
+
+def _merged(gpu: Gpu, spec: work.ReduceBlock, partials: Block) -> Block:
+    states, destination = destination_for(gpu, spec.reducers, partials.shape[2], None)
+    merge_partials(gpu, spec.reducers, None, partials, destination)
+    return states

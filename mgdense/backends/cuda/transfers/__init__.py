@@ -1,0 +1,1 @@
+"""Copies between the GPU and the host or other libraries."""

@@ -1,0 +1,160 @@
+"""Moves blocks between the GPU and pinned host memory. Work goes on in one stream meanwhile."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import cupy
+
+from mgdense.backends.base import HELD_SHARE, Block, is_contiguous
+from mgdense.backends.cuda.device import pinned
+from mgdense.backends.cuda.device.gpu import Gpu
+from mgdense.backends.cuda.transfers import copies as transfer
+from mgdense.expr import work
+from mgdense.expr.dtypes import HostArray
+from mgdense.layout import box_shape
+
+Arrival = Callable[[], Block]
+"""Gives a block that is on its way, for work that is started afterwards. It must be called."""
+
+_LEAST_MOVED = 1 << 20
+_MOST_MOVED_SHARE = 1 / 4
+"""Of the GPU. Moving a larger block would cost its passes more than the room gains others."""
+_SETTLED_SHARE = 3 / 4
+"""Of the limit. What comes back in part stops here, or a call's own needs would push it out."""
+
+
+class _Anchor:
+    def __init__(self, block: Block) -> None:
+        self.block = block
+
+
+_anchors: weakref.WeakValueDictionary[int, _Anchor] = weakref.WeakValueDictionary()
+"""The memory of the blocks that the user wants on the GPU."""
+
+
+def house(gpu: Residence, spec: work.House, inputs: Sequence[Block]) -> Block:
+    (block,) = inputs
+    if not block.size:
+        return block
+    if spec.where == "host":
+        if (lease := pinned.lease_of(block)) is None:
+            with gpu.current():
+                block = block if _is_dense(block) else block.copy("K")  # a borrowed one may not be
+            gpu.wait()
+            lease = pinned.lease_of(block := gpu.to_host(block))
+        assert lease is not None
+        lease.insisted = True
+        return block
+    if gpu.in_host(block):
+        block, source = _like(block, gpu.on_card(block.nbytes)), block
+        gpu.copy(block.data.ptr, source.data.ptr, block.nbytes)
+    memory = block.data.mem
+    anchor = _anchors.setdefault(memory.ptr, _Anchor(block))
+    anchored = cupy.cuda.UnownedMemory(memory.ptr, memory.size, anchor, gpu.card.id)
+    pointer = cupy.cuda.MemoryPointer(anchored, block.data.ptr - memory.ptr)
+    return cupy.ndarray(block.shape, block.dtype, pointer, block.strides)
+
+
+def _like(block: Block, pointer: Block) -> Block:
+    order = "C" if is_contiguous(block, "C") else "F"
+    return cupy.ndarray(block.shape, block.dtype, pointer, order=order)
+
+
+def _is_dense(block: Block) -> bool:
+    return type(block) is cupy.ndarray and (is_contiguous(block, "C") or is_contiguous(block, "F"))
+
+
+class Residence(Gpu):
+    @property
+    def uses_host(self) -> bool:
+        return bool(self.host.leases)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether any block is in host memory for lack of room."""
+        return any(not lease.insisted for lease in self.host.in_use())
+
+    def excess(self) -> int:
+        """By how many bytes the blocks on the GPU cut into the room for work."""
+        return self.in_use - int(HELD_SHARE * self.limit)
+
+    def in_host(self, block: Block) -> bool:
+        return pinned.lease_of(block) is not None
+
+    def as_host_array(self, block: Block) -> HostArray:
+        return pinned.as_host_array(block)
+
+    def is_anchored(self, block: Block) -> bool:
+        return block.data.mem.ptr in _anchors
+
+    def anchored_bytes(self) -> int:
+        return sum(anchor.block.nbytes for held in _anchors.valuerefs() if (anchor := held()))
+
+    def can_leave(self, block: Block) -> bool:
+        return _is_dense(block) and not (self.in_host(block) or self.is_anchored(block))
+
+    def is_worth_moving(self, block: Block) -> bool:
+        return self.can_leave(block) and (
+            _LEAST_MOVED <= block.nbytes <= _MOST_MOVED_SHARE * self.limit
+        )
+
+    def to_host(self, block: Block) -> Block:
+        """A copy of a finished block. Waits for that, but not for the main stream."""
+        with self.selected():
+            copy = _like(block, self.host.allocate(block.nbytes))
+            self.aside.copy(copy.data.ptr, block.data.ptr, block.nbytes)
+            self.aside.wait()
+        return copy
+
+    def recalled(
+        self, blocks: Sequence[Block], limit: float, held: int, whole: bool
+    ) -> dict[int, Block]:
+        """By position, copies on the GPU of those that it has room for again.
+
+        `whole` says that these are all the blocks of a call.
+        """
+        leases = map(pinned.lease_of, blocks)
+        away = [n for n, lease in enumerate(leases) if lease and not lease.insisted]
+        if not whole or held + sum(blocks[n].nbytes for n in away) > limit:
+            limit *= _SETTLED_SHARE
+        copies = {}
+        with self.selected():
+            for number in away:
+                if held + blocks[number].nbytes <= limit and (
+                    arrival := self.copy_ahead(blocks[number], 0)
+                ):
+                    copies[number], held = arrival(), held + blocks[number].nbytes
+            if copies:
+                self.wait()
+        return copies
+
+    def copy_ahead(self, block: Block, spare: int) -> Arrival | None:
+        """Starts a block on its way to the GPU, if that leaves `spare` bytes there."""
+        if not _is_dense(block) or (pointer := self.if_room(block.nbytes, spare)) is None:
+            return None
+        copy = _like(block, pointer)
+        self.aside.stream.wait_event(self.stream.record())
+        self.aside.copy(copy.data.ptr, block.data.ptr, block.nbytes)
+        copied = self.aside.stream.record()
+
+        def arrival() -> Block:
+            self.stream.wait_event(copied)
+            return copy
+
+        return arrival
+
+    def load_ahead(self, spec: work.Load, spare: int) -> Arrival | None:
+        """The same for a block in a file."""
+        shape = box_shape(spec.box)
+        if (pointer := self.if_room(math.prod(shape) * spec.dtype.itemsize, spare)) is None:
+            return None
+        block = cupy.ndarray(shape, spec.dtype, pointer, order=spec.order)
+        self.aside.stream.wait_event(self.stream.record())
+        reader = ThreadPoolExecutor(1, "mgdense-ahead")
+        loading = reader.submit(transfer.fill, self.aside, spec, block)
+        reader.shutdown(wait=False)
+        return loading.result

@@ -1,0 +1,1 @@
+"""Finds the GPUs and the memory that this process may use."""

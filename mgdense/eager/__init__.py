@@ -1,0 +1,1 @@
+"""Operations that may evaluate at the call, since the data decides their shape or method."""

@@ -1,0 +1,105 @@
+"""An array for notebooks: its facts, a picture of its blocks, and its corner values."""
+
+from __future__ import annotations
+
+from html import escape
+from itertools import pairwise
+
+import numpy as np
+
+from mgdense.eager.display import inspection
+from mgdense.expr.nodes import Node
+from mgdense.runtime.base import Runtime
+
+_LONG_SIDE, _SHORT_SIDE, _MARGIN = 160, 18, 22
+_MOST_DRAWN, _MOST_LISTED, _EDGE = 48, 8, 3
+_GAP = "\N{HORIZONTAL ELLIPSIS}"
+_LEFT = 'style="text-align:left"'
+_LABEL = 'text-anchor="middle" font-size="12" fill="currentColor"'
+_FILLS = ("#76b900", "#b4dc6e")
+
+
+def html(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> str:
+    layout = node.layout
+    facts = {
+        "Shape": " \N{MULTIPLICATION SIGN} ".join(f"{size:,}" for size in node.shape) or "scalar",
+        "Type": f"{node.dtype}, {layout.order} order",
+        "Bytes": f"{node.nbytes:,}",
+        "Partition": layout.partition,
+        "Parts": _listed([f"{size:,}" for size in layout.parts]),
+        "Columns": _listed(list(columns or ())),
+        "Device": runtime.device,
+    }
+    rows = "".join(
+        f"<tr><th {_LEFT}>{name}</th><td {_LEFT}>{escape(text)}</td></tr>"
+        for name, text in facts.items()
+        if text
+    )
+    table = f"<table><caption {_LEFT}>mgdense.Array</caption>{rows}</table>"
+    picture = _picture(node) if node.ndim else ""
+    parts = table + picture + _values(runtime, node, columns)
+    return f'<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:center">{parts}</div>'
+
+
+def _values(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> str:
+    if not inspection.is_shown(node):
+        return "<p>Not computed yet. <code>print(X)</code> shows the corner values.</p>"
+    try:
+        values = inspection.corner_values(runtime, node, _EDGE)
+    except Exception as error:  # the facts are still worth showing
+        return f"<p>No values: {escape(f'{type(error).__name__}: {error}')}</p>"
+    if not node.ndim:
+        return f"<p>{values}</p>"
+    rows, across = (_shown(size) for size in (*node.shape, 1)[:2])
+    heads = [_GAP if j is None else columns[j] if columns else str(j) for j in across]
+    lines = ["".join(f"<th>{escape(x)}</th>" for x in ("", *heads))] * (node.ndim == 2)
+    for i, found in zip(rows, values.reshape(len(rows), len(across)), strict=True):
+        texts = (_GAP if None in (i, j) else _text(x) for j, x in zip(across, found, strict=True))
+        cells = "".join(f"<td>{text}</td>" for text in texts)
+        lines.append(f"<th>{_GAP if i is None else f'{i:,}'}</th>{cells}")
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+def _shown(size: int) -> list[int | None]:
+    """The positions along one axis, with None for those that are left out."""
+    if size <= 2 * _EDGE + 1:
+        return [*range(size)]
+    return [*range(_EDGE), None, *range(size - _EDGE, size)]
+
+
+def _text(value: np.generic) -> str:
+    return str(value) if value.dtype.kind in "bi" else f"{float(value):.6g}"
+
+
+def _listed(items: list[str]) -> str:
+    more = f"; ... ({len(items):,} in all)" if len(items) > _MOST_LISTED else ""
+    return "; ".join(items[:_MOST_LISTED]) + more
+
+
+def _picture(node: Node) -> str:
+    layout, shape = node.layout, (*node.shape, 1, 1)[:2]
+    # By the fourth root, or a tall matrix would be a line.
+    sides = [max(_SHORT_SIDE, _LONG_SIDE * (size / max(*shape, 1)) ** 0.25) for size in shape]
+    axis, edges = layout.axis or 0, layout.offsets if layout.parts else (0, shape[0])
+    edges = (*edges[: -1 : -(-layout.n_blocks // _MOST_DRAWN)], edges[-1])
+    marks = []
+    for number, (start, stop) in enumerate(pairwise(edges)):
+        corner, size, scale = [0.0, 0.0], list(sides), sides[axis] / max(shape[axis], 1)
+        corner[axis], size[axis] = start * scale, (stop - start) * scale
+        marks.append(
+            f'<rect y="{corner[0] + 1:.1f}" x="{corner[1] + 1:.1f}" height="{size[0]:.1f}" '
+            f'width="{size[1]:.1f}" fill="{_FILLS[number % 2]}" stroke="#345200"/>'
+        )
+    height, width = sides
+    places = (
+        f"translate({width + 8:.0f},{height / 2:.0f}) rotate(90)",
+        f"translate({width / 2:.0f},{height + 16:.0f})",
+    )
+    marks += [
+        f'<text transform="{place}" {_LABEL}>{size:,}</text>'
+        for place, size in zip(places, node.shape, strict=False)
+    ]
+    return (
+        f'<svg width="{width + _MARGIN:.0f}" height="{height + _MARGIN:.0f}" overflow="visible" '
+        f'role="img" aria-label="blocks">{"".join(marks)}</svg>'
+    )

@@ -1,0 +1,113 @@
+"""Each query's nearest rows. The smaller side travels, a panel at a time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from mgdense.eager.distances import points
+from mgdense.eager.ordering import scans, topk
+from mgdense.errors import OutOfMemoryError, ShapeError
+from mgdense.evaluation import evaluator
+from mgdense.expr.distances import Metric, Nearest
+from mgdense.expr.dtypes import FLOAT64, INT64
+from mgdense.expr.nodes import Node
+from mgdense.layout import Layout
+from mgdense.ops import creation, views
+from mgdense.ops.elementwise import Operand, cast, ufunc, where
+from mgdense.ops.ordering.by_block import Fibers, by_block, replicated
+from mgdense.ops.reductions import checked_count
+from mgdense.ops.shapes import reshaping
+from mgdense.runtime.base import Runtime
+
+MOST_NEIGHBORS = 100_000
+"""Keeping a query's list in order takes a time that grows with the square of its length."""
+_BYTES_PER_NEIGHBOR = 16
+
+
+def neighbors(runtime: Runtime, x: Operand, q: Operand, k: Any, metric: Any) -> tuple[Node, Node]:
+    metric, is_own = points.checked_metric(metric), q is None
+    sides = points.as_points("neighbors", X=x, **({} if is_own else {"Q": q}))
+    count = sides[0].shape[0]
+    if not 1 <= (k := checked_count(evaluator.known_values(runtime, k), "k")) <= count - is_own:
+        raise ShapeError(
+            f"k must be from 1 to the number of X's {'other ' * is_own}rows, "
+            f"{max(count - is_own, 0)}, got {k}"
+        )
+    _check_size(runtime, sides[-1].shape[0], k)
+    rows, *given = points.as_reals(runtime, "neighbors", metric, sides)
+    queries = given[0] if given else rows
+    dtype = points.distance_type(rows, queries)
+    with points.naming_bad_values(runtime, "neighbors", X=rows, Q=queries):
+        found, indices = _nearest(runtime, rows, queries, k + is_own, metric)
+        if is_own:  # the lists are read twice
+            found, indices = _without_own(*evaluator.persist_all(runtime, [found, indices]))
+        found, indices = evaluator.persist_all(runtime, [cast(found, dtype), indices])
+    return found, indices
+
+
+def _check_size(runtime: Runtime, queries: int, k: int) -> None:
+    if k > MOST_NEIGHBORS:
+        raise ShapeError(
+            f"k can be at most {MOST_NEIGHBORS:,}, got {k:,}; use mg.pairs_within for the rows "
+            "within a radius, or np.argsort(mg.cdist(Q, X), axis=1) to rank them all"
+        )
+    needed = queries * k * _BYTES_PER_NEIGHBOR
+    if needed > runtime.panel_bytes and needed > (room := runtime.memory()):
+        raise OutOfMemoryError(
+            f"{k:,} neighbours for each of {queries:,} queries take {needed:,} bytes, and the "
+            f"workers have {room:,}; use a smaller k, or search for some of the queries at a time"
+        )
+
+
+def nearest_centres(rows: Node, centres: Node, with_distances: bool) -> list[Node]:
+    """Lazy vectors, for finite real matrices: any float64 distances, and the indices."""
+    rows, centres = points.as_points("KMeans", X=rows, centres=centres)
+    dtypes = (FLOAT64, INT64) if with_distances else (INT64,)
+    layout, routine = _one_row_each(rows, 1), Nearest("euclidean", holds_queries=True)
+    return [*map(reshaping.ravel, by_block(routine, rows, [replicated(centres)], layout, *dtypes))]
+
+
+def _one_row_each(queries: Node, k: int) -> Layout:
+    return replace(queries.layout, shape=(queries.shape[0], k))
+
+
+def _nearest(runtime: Runtime, rows: Node, queries: Node, k: int, metric: Metric) -> list[Node]:
+    rows_travel = queries.layout.axis == 0 and rows.nbytes <= min(
+        queries.nbytes, runtime.panel_bytes
+    )
+    if rows_travel or not queries.size:
+        routine, layout = Nearest(metric, holds_queries=True), _one_row_each(queries, k)
+        return by_block(routine, queries, [replicated(rows)], layout, FLOAT64, INT64)
+    cuts = points.panels(runtime, queries, 16 * k * rows.layout.n_blocks)
+    if not cuts[1:]:
+        return [points.beside_rows([x], queries) for x in _of_panel(rows, queries, k, metric)]
+    stored, pieces = points.kept_for(runtime, rows, len(cuts)), []
+    for span in points.in_turn(runtime, "neighbors", cuts):
+        panel = views.part(stored if queries is rows else queries, 0, span)
+        lists = [points.spread_out(runtime, x) for x in _of_panel(stored, panel, k, metric)]
+        pieces.append(evaluator.persist_all(runtime, lists))
+    return [points.beside_rows([*column], queries) for column in zip(*pieces, strict=True)]
+
+
+def _of_panel(rows: Node, queries: Node, k: int, metric: Metric) -> list[Node]:
+    """Each block gives its own best, and those merge as a top-k's do."""
+    blocks, count = rows.layout.n_blocks, queries.shape[0]
+    routine = Nearest(metric, holds_queries=False)
+    if blocks == queries.layout.n_blocks == 1:  # they lie together already
+        return by_block(routine, rows, [queries], _one_row_each(queries, k), FLOAT64, INT64)
+    layout = Layout((count, k * blocks), *((1, (k,) * blocks) if blocks > 1 else ()))
+    found, indices = by_block(routine, rows, [replicated(queries)], layout, FLOAT64, INT64)
+    return [*topk.merged(Fibers(found, 1, lambda result: result), indices, k, False)]
+
+
+def _without_own(found: Node, indices: Node) -> list[Node]:
+    """Each list less its own row, or else its last: other rows may tie with it, or beat it."""
+    count, k = indices.shape[0], indices.shape[1] - 1
+    own = creation.positions(replace(indices.layout, shape=(count, 1)))
+    is_own = ufunc("equal", views.part(indices, 1, range(k)), own)
+    is_after = ufunc("greater", scans.cumulative("add", False, is_own, 1), 0)
+    return [
+        where(is_after, views.part(x, 1, range(1, k + 1)), views.part(x, 1, range(k)))
+        for x in (found, indices)
+    ]

@@ -1,0 +1,1 @@
+"""Reading and assigning by slices, masks and lists."""

@@ -1,0 +1,101 @@
+"""Assignment to listed rows or columns, with client memory in proportion to a list at most."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from mgdense.eager.indexing import gathering
+from mgdense.expr.dtypes import INT64, HostArray
+from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.operations import Exchange, LastMention, Lookup, Once
+from mgdense.expr.window import Window
+from mgdense.layout import Box, Layout, even_parts, replaced, resized, whole
+from mgdense.ops import views
+from mgdense.ops.creation import local
+from mgdense.ops.elementwise import ufunc, where
+
+_FLAGS_PER_TILE = 4096
+"""A tile costs the client about as much as this many places in a mask."""
+
+
+def masked(target: Node, mask: Node, axis: int, values: Node) -> Node:
+    """`target` with `values`, which broadcast to it, in the rows or columns that `mask` flags."""
+    return where(views.as_column(mask) if axis < target.ndim - 1 else mask, values, target)
+
+
+def by_index(target: Node, index: Node, axis: int, values: Node, varies: bool) -> Node:
+    """As `scattered`, for an index of int64 that stays on the workers. Only the winners move."""
+    own, length = target.layout, target.shape[axis]
+    if not target.size:
+        return target
+    if index.layout.axis is None:
+        parts = even_parts(index.size, own.n_blocks)
+        index = views.relayout(index, Layout(index.shape, 0, parts))
+    places = Layout((length,), 0, own.parts if own.axis == axis else (length,))
+    last = Node(places, INT64, LastMention((index,)))
+    if varies and own.axis == axis and values.layout.axis == 1 - axis:
+        values = gathering.lookup(values, ufunc("maximum", last, 0), axis)
+    elif varies:
+        if fits_client(values.nbytes):  # then only the part of the target that is read is made
+            values = views.relayout(values, Layout(values.shape))
+        elif own.axis != axis:
+            values = views.relayout(values, replace(own, shape=values.shape))
+        values = Node(own, values.dtype, Lookup((values, ufunc("maximum", last, 0)), axis))
+    return masked(target, ufunc("greater_equal", last, 0), axis, values)
+
+
+def scattered(target: Node, picks: HostArray, axis: int, values: Node, varies: bool) -> Node:
+    """`target` with `values` at `picks`, of which the last among equals wins.
+
+    If `values` varies along `axis`, it has an entry for each pick.
+    """
+    if not len(picks) or not target.size:
+        return target
+    places, from_end = np.unique(picks[::-1], return_index=True)
+    if varies and not np.array_equal(places, picks):
+        if values.layout.axis == axis and not fits_client(values.nbytes):  # it would move twice
+            return by_index(target, local(picks), axis, values, varies)
+        values = gathering.take(values, len(picks) - 1 - from_end, axis)
+    starts = np.flatnonzero(np.diff(places, prepend=-2) > 1)
+    most_flags = _FLAGS_PER_TILE * len(starts)
+    if target.shape[axis] <= most_flags:
+        return _through_mask(target, places, axis, values, varies)
+    everything, span = whole(target.shape), range(places[0], places[-1] + 1)
+    if len(starts) > 1 and len(span) <= most_flags:
+        box = replaced(everything, axis, span)
+        tile = _through_mask(_part(target, box), places - span.start, axis, values, varies)
+        return Node(target.layout, target.dtype, Exchange((target, tile), (everything, box)))
+    values = views.broadcast(values, resized(target.shape, axis, len(places)))
+    if varies:
+        values = _beside_places(values, target, places, axis)
+    tiles, boxes = [target], [everything]
+    for first, stop in pairwise([*starts.tolist(), len(places)]):
+        tiles.append(_part(values, replaced(everything, axis, range(first, stop))))
+        boxes.append(replaced(everything, axis, range(places[first], places[stop - 1] + 1)))
+    return Node(target.layout, target.dtype, Exchange(tuple(tiles), tuple(boxes)))
+
+
+def _part(node: Node, box: Box) -> Node:
+    return views.view(node, Window.onto(box))
+
+
+def _through_mask(target: Node, places: HostArray, axis: int, values: Node, varies: bool) -> Node:
+    flags = np.zeros(target.shape[axis], bool)
+    flags[places] = True
+    if varies:
+        # Each unlisted place repeats a neighbour's source, so that the sources rise.
+        repeats = np.diff(places[1:], prepend=0, append=len(flags))
+        values = gathering.take(values, np.repeat(np.arange(len(places)), repeats), axis)
+    return masked(target, local(flags), axis, values)
+
+
+def _beside_places(values: Node, target: Node, places: HostArray, axis: int) -> Node:
+    """`values` in the blocks that they go to, so that they travel together and not tile by tile."""
+    layout = replace(target.layout, shape=values.shape)
+    if layout.axis == axis:
+        counts = np.diff(np.searchsorted(places, target.layout.offsets))
+        layout = replace(layout, parts=tuple(counts.tolist()))
+    return Node(layout, values.dtype, Once((views.relayout(values, layout),)))

@@ -1,0 +1,118 @@
+"""The expression that a handle is rebound to by an update. Blocks themselves never change."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mgdense.eager.indexing import compaction, gathering, indexing, scattering
+from mgdense.errors import ShapeError
+from mgdense.expr.dtypes import BOOL, DType, widened
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Exchange
+from mgdense.expr.window import FIRST, Axis, Window
+from mgdense.layout import Shape, box_shape, resized, whole
+from mgdense.ops import value_checks, views
+from mgdense.ops.creation import constant
+from mgdense.ops.elementwise import Operand, as_node, cast, scalar, where, workable
+from mgdense.runtime.base import Runtime
+
+PRODUCTS = ("@=", "matmul")
+"""The updates whose values are a product, which mixes columns."""
+
+
+def conformed(target: Node, value: Operand, name: str) -> Node:
+    """`value` with the target's shape, dtype and layout."""
+    node = as_node(value)
+    is_same = node.dtype == target.dtype
+    if not (is_same or np.can_cast(widened(node.dtype), widened(target.dtype), "same_kind")):
+        raise TypeError(
+            f"{name} would put {node.dtype} values into a {target.dtype} array; "
+            "convert the values or the target with astype"
+        )
+    if name in PRODUCTS and node.shape != target.shape:
+        raise ShapeError(
+            f"{name}: the product has shape {node.shape} and the target {target.shape}"
+        )
+    node = views.detached(cast(node, target.dtype))
+    return views.relayout(_broadcast(node, target.shape, name), target.layout)
+
+
+def filled(target: Node, value: Operand) -> Node:
+    node = scalar(_assignable(value, target.dtype), "fill's value")
+    if isinstance(value, Node):
+        return conformed(target, node, "fill")
+    return constant(
+        value.item() if isinstance(value, np.generic) else value, target.dtype, target.layout
+    )
+
+
+def _assignable(value: Operand, dtype: DType) -> Node:
+    """Reals are truncated, as in NumPy, but a value that `dtype` cannot hold is refused."""
+    if isinstance(value, Node) and dtype.kind == "i" and not np.can_cast(value.dtype, dtype):
+        value = value_checks.checked(workable(value), value_checks.WITHIN[dtype])
+    return as_node(value, dtype)
+
+
+def _broadcast(node: Node, shape: Shape, name: str) -> Node:
+    if node.shape == shape:
+        return node
+    dims = range(len(shape) - node.ndim, len(shape))
+    sizes = [shape[dim] if dim >= 0 else 1 for dim in dims]
+    if any(size not in (1, wanted) for size, wanted in zip(node.shape, sizes, strict=True)):
+        raise ShapeError(
+            f"{name}: values of shape {node.shape} do not fit a target of shape {shape}; "
+            "an update keeps its target's shape"
+        )
+    return views.broadcast(node, shape)
+
+
+def patched(target: Node, window: Window | None, values: Node) -> Node:
+    """`target` with `values`, which have the window's shape, written through the window."""
+    if window is None:
+        return views.relayout(views.detached(values), target.layout)
+    if not values.size:
+        return target
+    box, dims = window.box(), [axis.dim for axis in window.axes]
+    back = tuple(Axis(0, 1, dims.index(d)) if d in dims else FIRST for d in range(values.ndim))
+    tile = views.view(values, Window(box_shape(box), back))
+    return Node(target.layout, target.dtype, Exchange((target, tile), (whole(target.shape), box)))
+
+
+def setitem(runtime: Runtime, target: Node, key: indexing.Index, value: Operand) -> Node:
+    values, (window, listed, flags) = _assignable(value, target.dtype), key
+    if flags is not None:
+        compaction.check_flags(flags, target, "X[mask] = value")
+        if values.size != 1:
+            raise ShapeError(
+                f"X[mask] = value takes one number, got shape {values.shape}; "
+                "use X.copy_from(np.where(mask, values, X))"
+            )
+        return conformed(target, where(flags, values, target), "X[mask] = value")
+    part = target if window is None else views.view(target, window)
+    if listed is not None:
+        values = _scattered(runtime, part, *listed, values)
+    return patched(target, window, _broadcast(values, part.shape, "X[...] = value"))
+
+
+def _scattered(runtime: Runtime, part: Node, axis: int, index: Node, values: Node) -> Node:
+    """`part` with `values` in the rows or columns that a mask or a list names."""
+    if index.dtype == BOOL:
+        compaction.check_mask_length(index, part, axis, "X[mask] = value")
+    dim = axis + values.ndim - part.ndim
+    varies = dim >= 0 and values.shape[dim] != 1
+    if index.dtype == BOOL and not varies:
+        _broadcast(values, part.shape, "X[...] = value")
+        return scattering.masked(part, index, axis, values)
+    if gathering.is_with_client(index):
+        listed = gathering.listed(runtime, index)
+        picks = np.flatnonzero(listed) if index.dtype == BOOL else listed
+        picks = gathering.checked_picks(picks, part, axis)
+        fitted = _broadcast(values, resized(part.shape, axis, len(picks)), "X[...] = value")
+        return scattering.scattered(part, picks, axis, fitted if varies else values, varies)
+    if index.dtype == BOOL:
+        index = compaction.flatnonzero(runtime, index)
+    fitted = _broadcast(values, resized(part.shape, axis, index.size), "X[...] = value")
+    if not index.size:
+        return part
+    index = gathering.checked_index(runtime, index, part, axis)[0]
+    return scattering.by_index(part, index, axis, fitted if varies else values, varies)

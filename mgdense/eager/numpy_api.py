@@ -1,0 +1,314 @@
+"""The NumPy functions that work on arrays, with NumPy's signatures, over expressions."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mgdense.eager import numpy_targets
+from mgdense.eager.indexing import compaction, indexing, updates
+from mgdense.eager.interop import sharing
+from mgdense.eager.ordering import counting, quantiles, scans, searching, sorting, unique
+from mgdense.eager.statistics import averaging, covariance
+from mgdense.errors import ShapeError
+from mgdense.evaluation.evaluator import compute, known_values
+from mgdense.expr.dtypes import HALVES, DType, held, is_narrow
+from mgdense.expr.elementwise import UFUNC_NAMES
+from mgdense.expr.nodes import Node
+from mgdense.ops import closeness, conversion, creation, elementwise, views
+from mgdense.ops.algebra import diagonals, norms, products
+from mgdense.ops.elementwise import Operand, as_node
+from mgdense.ops.reductions import AxisLike, checked_axis, reduction
+from mgdense.ops.refusals import no_out, unsupported
+from mgdense.ops.shapes import joining, reshaping
+from mgdense.runtime.base import Runtime
+
+
+def _asked(dtype: Any) -> DType | None:
+    """A narrow type stays narrow, since the values must become its own."""
+    if dtype is None:
+        return None
+    return np.dtype(dtype) if is_narrow(dtype) else held(dtype)
+
+
+def _accumulating(
+    name: str,
+    a: Operand,
+    axis: AxisLike = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+) -> Node:
+    no_out(out)
+    return reduction(name, as_node(a), axis, _asked(dtype), keepdims)
+
+
+def _spread(
+    name: str,
+    a: Operand,
+    axis: AxisLike = None,
+    dtype: Any = None,
+    out: None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Node:
+    no_out(out)
+    return reduction(name, as_node(a), axis, _asked(dtype), keepdims, ddof)
+
+
+def _selecting(
+    name: str, a: Operand, axis: AxisLike = None, out: None = None, keepdims: bool = False
+) -> Node:
+    no_out(out)
+    return reduction(name, as_node(a), axis, None, keepdims)
+
+
+def _where(runtime: Runtime, condition: Operand, *choices: Operand) -> Node | tuple[Node, ...]:
+    if len(choices) not in (0, 2):
+        raise TypeError("np.where needs a condition and two choices, or a condition alone")
+    return elementwise.where(condition, *choices) if choices else _nonzero(runtime, condition)
+
+
+def _nonzero(runtime: Runtime, a: Node) -> tuple[Node, ...]:
+    if not a.ndim:
+        raise ShapeError("nonzero needs a vector or a matrix, got an array of 0 dimensions")
+    flat = compaction.flatnonzero(runtime, a)
+    return (flat,) if a.ndim == 1 else elementwise.divmod_(flat, max(a.shape[1], 1))
+
+
+def _clip(
+    a: Operand,
+    a_min: Operand = None,
+    a_max: Operand = None,
+    out: None = None,
+    *,
+    min: Operand = None,
+    max: Operand = None,
+) -> Node:
+    no_out(out)
+    return elementwise.clip(a, a_min if min is None else min, a_max if max is None else max)
+
+
+def _dot(runtime: Runtime, a: Operand, b: Operand, out: None = None) -> Node:
+    no_out(out)
+    scalar = not all(x.ndim if isinstance(x, Node) else np.ndim(x) for x in (a, b))
+    return (
+        elementwise.ufunc("multiply", a, b) if scalar else products.matmul(a, b, runtime.precision)
+    )
+
+
+def _transpose(a: Node, axes: Any = None) -> Node:
+    order = range(a.ndim)[::-1] if axes is None else [checked_axis(a, x) for x in np.ravel(axes)]
+    if sorted(order) != list(range(a.ndim)):
+        raise ShapeError(f"axes={axes} must name each axis of shape {a.shape} once")
+    return views.transpose(a) if list(order) == [1, 0] else a
+
+
+def _trace(
+    a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None
+) -> Node:
+    return _accumulating("sum", diagonals.diagonal(a, offset, axis1, axis2), None, dtype, out)
+
+
+def _nan_to_num(
+    x: Node, copy: bool = True, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
+) -> Node:
+    if not copy:
+        raise TypeError("copy=False is not supported; write X.assign(np.nan_to_num, X)")
+    return elementwise.nan_to_num(x, nan, posinf, neginf)
+
+
+def _norm(x: Node, ord: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Node:
+    return norms.norm(x, ord, axis, keepdims)
+
+
+def _full_like(a: Node, fill_value: Operand, dtype: Any = None) -> Node:
+    if dtype is None:
+        return updates.filled(a, fill_value)
+    like = elementwise.cast(a, held(dtype))
+    return updates.filled(like, conversion.narrowed(fill_value, dtype))
+
+
+def _astype(x: Node, dtype: Any, copy: bool = True) -> Node:
+    return views.detached(conversion.converted(x, dtype))
+
+
+def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., Node]:
+    def stack(tup: Any) -> Node:
+        half = kind if (kind := elementwise.joint_type(*tup)) in HALVES else None
+        nodes = [as_node(operand, half) for operand in tup]
+        nodes = [node if node.ndim else reshaping.reshape(node, 1) for node in nodes]
+        nodes = [widen(node) if widen and node.ndim == 1 else node for node in nodes]
+        return joining.concatenate(nodes, min(axis, nodes[0].ndim - 1))
+
+    return stack
+
+
+def _roll(runtime: Runtime, a: Node, shift: Any, axis: Any = None) -> Node:
+    return joining.roll(a, known_values(runtime, shift), axis)
+
+
+def _allclose(runtime: Runtime, *args: Any, **kwargs: Any) -> bool:
+    return bool(compute(runtime, [reduction("all", closeness.isclose(*args, **kwargs))])[0])
+
+
+def _array_equal(runtime: Runtime, a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:
+    # A uint64 beyond int64 cannot be a node.
+    x, y = (a if isinstance(a, Node) else creation.host_array(a) for a in (a1, a2))
+    if x.shape != y.shape:
+        return False
+    same = elementwise.ufunc("equal", x, y)
+    if equal_nan and all(a.dtype.kind not in "biu" for a in (x, y)):
+        same = elementwise.where(elementwise.ufunc("isnan", x), elementwise.ufunc("isnan", y), same)
+    return bool(compute(runtime, [reduction("all", same)])[0])
+
+
+_REDUCTIONS: dict[Callable[..., Node], str] = {
+    _accumulating: "sum prod mean nansum nanprod nanmean",
+    _spread: "var std nanvar nanstd",
+    _selecting: "min max argmin argmax all any nanmin nanmax nanargmin nanargmax count_nonzero",
+}
+
+LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(np, name): partial(signature, name)
+        for signature, names in _REDUCTIONS.items()
+        for name in names.split()
+    },
+    np.amin: partial(_selecting, "min"),
+    np.amax: partial(_selecting, "max"),
+    np.median: partial(quantiles.median, False),
+    np.nanmedian: partial(quantiles.median, True),
+    np.cumsum: partial(scans.cumulative, "add", False),
+    np.nancumsum: partial(scans.cumulative, "add", True),
+    np.cumprod: partial(scans.cumulative, "multiply", False),
+    np.nancumprod: partial(scans.cumulative, "multiply", True),
+    np.clip: _clip,
+    np.nan_to_num: _nan_to_num,
+    **dict.fromkeys((np.round, np.around), lambda a, decimals=0: elementwise.round_(a, decimals)),
+    np.isclose: closeness.isclose,
+    np.isposinf: lambda x: elementwise.ufunc("equal", x, np.inf),
+    np.isneginf: lambda x: elementwise.ufunc("equal", x, -np.inf),
+    np.linalg.norm: _norm,
+    np.concatenate: joining.concatenate,
+    np.stack: joining.stack,
+    np.reshape: reshaping.reshape,
+    np.ravel: reshaping.ravel,
+    np.vstack: _stacking(0, views.as_row),
+    np.hstack: _stacking(1, None),
+    np.column_stack: _stacking(1, views.as_column),
+    np.full_like: _full_like,
+    np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
+    np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
+    np.astype: _astype,
+    np.copy: lambda a: views.detached(a),
+    np.result_type: elementwise.joint_type,
+    np.vdot: lambda a, b: norms.vdot(a, b),
+    np.transpose: _transpose,
+    np.diag: diagonals.diag,
+    np.diagonal: diagonals.diagonal,
+    np.trace: _trace,
+    np.triu: diagonals.triu,
+    np.tril: diagonals.tril,
+    np.outer: diagonals.outer,
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+}
+
+EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.flatnonzero: lambda runtime, a: compaction.flatnonzero(runtime, a),
+    np.where: _where,
+    np.nonzero: _nonzero,
+    np.argwhere: lambda runtime, a: joining.stack(_nonzero(runtime, a), 1),
+    np.quantile: partial(quantiles.quantile, False, 1),
+    np.nanquantile: partial(quantiles.quantile, True, 1),
+    np.percentile: partial(quantiles.quantile, False, 100),
+    np.nanpercentile: partial(quantiles.quantile, True, 100),
+    np.diff: scans.diff,
+    np.sort: sorting.sort,
+    np.argsort: sorting.argsort,
+    np.take_along_axis: sorting.take_along_axis,
+    np.searchsorted: searching.searchsorted,
+    np.digitize: searching.digitize,
+    np.isin: searching.isin,
+    np.unique: unique.unique,
+    np.bincount: counting.bincount,
+    np.histogram: counting.histogram,
+    np.average: averaging.average,
+    np.cov: covariance.cov,
+    np.corrcoef: covariance.corrcoef,
+    np.take: indexing.take,
+    np.roll: _roll,
+    np.dot: _dot,
+    np.allclose: _allclose,
+    np.array_equal: _array_equal,
+    np.copyto: numpy_targets.copyto,
+    np.may_share_memory: partial(sharing.overlap, np.may_share_memory),
+    np.shares_memory: partial(sharing.overlap, np.shares_memory),
+}
+
+_SOLVERS = "qr svd svdvals lstsq solve inv cholesky eigh eigvalsh slogdet det"
+SOLVER_FUNCTIONS = frozenset(getattr(np.linalg, name) for name in _SOLVERS.split())
+"""These are in `linalg/numpy_api.py`, since they are built on arrays and not on expressions."""
+
+_VIEWS = {np.transpose, np.reshape, np.ravel, np.diagonal, np.diag, np.astype}
+
+_COMPOUND_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
+    np.divmod: elementwise.divmod_,
+    np.modf: elementwise.modf,
+    np.frexp: elementwise.frexp,
+}
+
+
+def call_function(runtime: Runtime, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function in EAGER_FUNCTIONS:
+        ours: Callable[..., Any] = partial(EAGER_FUNCTIONS[function], runtime)
+    elif function in LAZY_FUNCTIONS:
+        ours = LAZY_FUNCTIONS[function]
+    else:
+        raise unsupported(_name(function))
+    return called(function, ours, args, kwargs)
+
+
+def viewed_argument(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The argument that NumPy's own `function` would give a view of, or None."""
+    if function not in _VIEWS or kwargs.get("copy", function is np.astype):
+        return None
+    array: Any = args[0] if args else kwargs.get("a", kwargs.get("v"))
+    if function is np.astype:
+        return array if np.dtype(args[1]) == array.dtype else None
+    return None if function is np.diag and array.ndim == 1 else array
+
+
+def _name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}"
+
+
+def called(function: Any, ours: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls our form of a NumPy function, and names any argument that it does not take."""
+    try:
+        return ours(*args, **kwargs)
+    except TypeError:  # only now, since a signature takes longer than the call
+        try:
+            inspect.signature(ours).bind(*args, **kwargs)
+        except TypeError as error:
+            raise unsupported(f"this form of {_name(function)} ({error})") from None
+        raise
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = ufunc.__name__
+    if method != "__call__":
+        raise unsupported(f"numpy.{name}.{method}")
+    if kwargs:
+        raise unsupported(f"numpy.{name} with {', '.join(f'{key}=' for key in kwargs)}")
+    if ufunc in _COMPOUND_UFUNCS:
+        return _COMPOUND_UFUNCS[ufunc](*args)
+    if name not in UFUNC_NAMES or ufunc is not getattr(np, name):
+        raise unsupported(f"the ufunc {name}", elementwise=ufunc.signature is None)
+    return elementwise.ufunc(name, *args)

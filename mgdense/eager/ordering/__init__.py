@@ -1,0 +1,1 @@
+"""Sorts, quantiles, searches, counts, groups and scans."""

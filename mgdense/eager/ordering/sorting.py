@@ -1,0 +1,183 @@
+"""Stable sorts. A vector in several blocks is cut at exact splitters, and exchanged once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from mgdense.eager.indexing import gathering
+from mgdense.errors import ShapeError
+from mgdense.evaluation import evaluator
+from mgdense.expr import block_primitives
+from mgdense.expr.dtypes import INT64, HostArray
+from mgdense.expr.nodes import Node
+from mgdense.layout import LARGE_BYTES, Layout, even_parts, resized
+from mgdense.ops import creation, views
+from mgdense.ops.elementwise import Operand, as_node, cast, ufunc
+from mgdense.ops.ordering.by_block import (
+    Fibers,
+    by_block,
+    fibers_of,
+    order_keys,
+    ordered,
+    partials,
+    replicated,
+)
+from mgdense.ops.ordering.ranks import at_ranks
+from mgdense.ops.reductions import checked_axis
+from mgdense.ops.shapes import joining, reshaping
+from mgdense.runtime.base import Runtime
+
+_KINDS = (None, "stable", "quicksort", "mergesort", "heapsort")
+
+
+def sort(
+    runtime: Runtime,
+    a: Node,
+    axis: Any = -1,
+    kind: Any = None,
+    order: None = None,
+    *,
+    stable: Any = None,
+) -> Node:
+    _check_options(kind, order)
+    return cast(_sorted(runtime, fibers_of(ordered(a), axis), False), a.dtype)
+
+
+def argsort(
+    runtime: Runtime,
+    a: Node,
+    axis: Any = -1,
+    kind: Any = None,
+    order: None = None,
+    *,
+    stable: Any = None,
+) -> Node:
+    _check_options(kind, order)
+    return _sorted(runtime, fibers_of(order_keys(a), axis), True)
+
+
+def _check_options(kind: Any, order: None) -> None:
+    if order is not None:
+        raise ValueError(f"arrays have no fields, got order={order!r}; use X[np.argsort(X[name])]")
+    if kind not in _KINDS:
+        raise ValueError(f"kind must be one of {_KINDS}, got {kind!r}; every sort is stable")
+
+
+def _sorted(runtime: Runtime, fibers: Fibers, gives_order: bool) -> Node:
+    matrix, blocks = fibers.matrix, fibers.matrix.layout.n_blocks
+    if not fibers.are_split:
+        return fibers.restored(_within_blocks(matrix, fibers.axis, gives_order))
+    # An exchange has a piece for each pair of blocks, so small ones are joined first.
+    sorters = min(blocks, -(-fibers.length * matrix.dtype.itemsize // LARGE_BYTES))
+    if sorters < 2 or not fibers.count or 2 * (fibers.count - 1) >= sorters:
+        result = _within_blocks(fibers.made_whole().matrix, fibers.axis, gives_order)
+        even = Layout(matrix.shape, fibers.axis, even_parts(fibers.length, blocks))
+        return fibers.restored(views.relayout(result, even if fibers.count == 1 else matrix.layout))
+    # Whole fibers would leave most workers idle, or not fit one.
+    rows = fibers.matrix if fibers.axis else views.transpose(fibers.matrix)
+    each = [views.part(rows, 0, range(n, n + 1)) for n in range(fibers.count)]
+    each = [_across_blocks(runtime, row, sorters, gives_order) for row in each]
+    result = joining.concatenate(each) if each[1:] else each[0]
+    return fibers.restored(result if fibers.axis else views.transpose(result))
+
+
+def _within_blocks(matrix: Node, axis: int, gives_order: bool) -> Node:
+    if gives_order:
+        return by_block(block_primitives.Argsort(axis), matrix, [], matrix.layout, INT64)[0]
+    return by_block(block_primitives.Sort(axis), matrix, [], matrix.layout, matrix.dtype)[0]
+
+
+def _taken_within_blocks(row: Node, order: Node) -> Node:
+    return by_block(block_primitives.TakeAlong(1), row, [order], row.layout, row.dtype)[0]
+
+
+def _across_blocks(runtime: Runtime, row: Node, sorters: int, gives_order: bool) -> Node:
+    """For a matrix of one row. Each block is sorted, cut, and merged with the others' cuts."""
+    target, final = (
+        Layout(row.shape, 1, even_parts(row.size, n)) for n in (sorters, row.layout.n_blocks)
+    )
+    row = row if target is final else views.relayout(row, target)
+    roots = [_within_blocks(row, 1, gives_order)]
+    if gives_order:
+        roots = [_taken_within_blocks(x, roots[0]) for x in (row, creation.positions(row.layout))]
+    runs, *origins = evaluator.persist_all(runtime, roots)
+    cuts = _cuts(runtime, runs, target.offsets)
+    result = _within_blocks(_exchanged(runs, cuts, target), 1, gives_order)
+    if gives_order:
+        result = _taken_within_blocks(_exchanged(origins[0], cuts, target), result)
+    return evaluator.persist(runtime, views.relayout(result, final))
+
+
+def _cuts(runtime: Runtime, runs: Node, offsets: Sequence[int]) -> HostArray:
+    """For each sorted block, how many of its values rank below each offset.
+
+    Values equal to a splitter go in the order of their blocks, which keeps the sort stable and the
+    result's blocks even.
+    """
+    wanted, keys = np.array([offsets[1:-1]]), order_keys(runs)
+    splitters = replicated(at_ranks(keys, 1, creation.local(np.minimum(wanted, runs.size - 1))))
+    below, equal = evaluator.compute(
+        runtime,
+        [
+            partials(block_primitives.Locate(side), keys, [splitters], wanted.size, INT64)
+            for side in ("left", "equal")
+        ],
+    )
+    earlier = np.cumsum(equal, axis=0) - equal
+    inner = below + np.clip(wanted - below.sum(axis=0) - earlier, 0, equal)
+    return np.column_stack([np.zeros(len(inner), INT64), inner, runs.layout.parts])
+
+
+def _exchanged(runs: Node, cuts: HostArray, target: Layout) -> Node:
+    places = (cuts + np.array(runs.layout.offsets[:-1])[:, None]).T.tolist()
+    spans = (range(*ends) for pair in pairwise(places) for ends in zip(*pair, strict=True))
+    return joining.in_layout([views.part(runs, 1, span) for span in spans if span], 1, target)
+
+
+def take_along_axis(runtime: Runtime, arr: Operand, indices: Operand, axis: Any = -1) -> Node:
+    node, index = as_node(arr), as_node(indices)
+    if axis is None:
+        node, axis = reshaping.ravel(node), 0
+    axis = checked_axis(node, axis)
+    if index.dtype.kind != "i":
+        raise IndexError(f"take_along_axis needs integer indices, got {index.dtype}")
+    others = {resized(x.shape, axis, 1) for x in (node, index)} - {(1,) * node.ndim}
+    if index.ndim != node.ndim or len(others) > 1:
+        raise ShapeError(
+            f"take_along_axis: indices of shape {index.shape} do not fit shape {node.shape}; "
+            f"they need as many dimensions, and only axis {axis} may differ"
+        )
+    if node.ndim == 1:
+        return gathering.gather(runtime, node, index, 0)
+    if others:
+        (shape,) = others
+        node, index = (
+            views.broadcast(x, resized(shape, axis, x.shape[axis])) for x in (node, index)
+        )
+    if index.size:
+        index, _ = gathering.in_range(runtime, index, node, axis)
+    fibers = fibers_of(ordered(node), axis)
+    if fibers.are_split and index.size:  # then only what is listed moves
+        return _through_flat_index(node, index, axis)
+    table = fibers.beside(fibers.restored(index), 1 - fibers.axis)
+    layout = fibers.made_whole().layout(index.shape[axis])
+    (taken,) = by_block(
+        block_primitives.TakeAlong(fibers.axis), fibers.matrix, [table], layout, fibers.matrix.dtype
+    )
+    return cast(fibers.restored(taken), node.dtype)
+
+
+def _through_flat_index(node: Node, index: Node, axis: int) -> Node:
+    """For an array that is split along `axis`, whose blocks so flatten where they lie."""
+    if axis:
+        return views.transpose(
+            _through_flat_index(views.transpose(node), views.transpose(index), 0)
+        )
+    width = node.shape[1]
+    columns = views.as_row(creation.positions(Layout((width,), 0, (width,))))
+    flat = reshaping.ravel(ufunc("add", ufunc("multiply", index, width), columns))
+    return reshaping.reshape(gathering.lookup(reshaping.ravel(node), flat, 0), index.shape)

@@ -1,0 +1,77 @@
+"""Top-k: each block gives its own best, and those merge in a tree."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mgdense.eager.ordering import sorting
+from mgdense.errors import ShapeError
+from mgdense.evaluation import evaluator
+from mgdense.expr import block_primitives
+from mgdense.expr.dtypes import INT64
+from mgdense.expr.nodes import Node
+from mgdense.layout import LARGE_BYTES, Layout, resized
+from mgdense.ops import views
+from mgdense.ops.elementwise import cast, ufunc
+from mgdense.ops.ordering.by_block import Fibers, by_block, fibers_of, order_keys, ordered
+from mgdense.ops.reductions import checked_axis, checked_count
+from mgdense.runtime.base import Runtime
+
+_FAN_IN = 8
+
+
+def topk(runtime: Runtime, node: Node, k: Any, axis: Any, largest: Any) -> tuple[Node, Node]:
+    axis = checked_axis(node, axis)
+    if (k := checked_count(evaluator.known_values(runtime, k), "k")) > node.shape[axis]:
+        raise ShapeError(
+            f"k must be from 0 to {node.shape[axis]}, the length of axis {axis} of shape "
+            f"{node.shape}, got {k}"
+        )
+    fibers = fibers_of(ordered(node), axis)
+    if fibers.are_split and k * _FAN_IN > fibers.length and node.nbytes > LARGE_BYTES:
+        return _by_sorting(runtime, node, k, axis, bool(largest))
+    values, positions = _best(fibers, k, bool(largest))
+    values, positions = merged(fibers.like(values), positions, k, bool(largest))
+    return cast(fibers.restored(values), node.dtype), fibers.restored(positions)
+
+
+def _best(fibers: Fibers, k: int, largest: bool) -> list[Node]:
+    """Each block's best values, and their positions."""
+    axis, matrix = fibers.axis, fibers.matrix
+    if matrix.layout.axis != axis:
+        layout = fibers.layout(k)
+    else:
+        parts = tuple(min(k, size) for size in matrix.layout.parts)
+        layout = Layout(resized(matrix.shape, axis, sum(parts)), axis, parts)
+    return by_block(block_primitives.Top(axis, largest), matrix, [], layout, matrix.dtype, INT64)
+
+
+def merged(candidates: Fibers, origins: Node, k: int, largest: bool) -> tuple[Node, Node]:
+    """The best of all the blocks' sorted candidates, and where those came from."""
+    axis, values = candidates.axis, candidates.matrix
+    while candidates.like(values).are_split:
+        values, origins = (views.relayout(x, _in_groups(x, axis)) for x in (values, origins))
+        values, positions = _best(candidates.like(values), k, largest)
+        origins = _traced(origins, positions, axis)
+    return values, origins
+
+
+def _in_groups(candidates: Node, axis: int) -> Layout:
+    """Neighbouring blocks together, so that among equal values the earlier stays first."""
+    parts = candidates.layout.parts
+    groups = tuple(sum(parts[n : n + _FAN_IN]) for n in range(0, len(parts), _FAN_IN))
+    return Layout(candidates.shape, axis, groups) if groups[1:] else Layout(candidates.shape)
+
+
+def _traced(origins: Node, positions: Node, axis: int) -> Node:
+    routine = block_primitives.TakeAlong(axis, from_start=True)
+    return by_block(routine, origins, [positions], positions.layout, INT64)[0]
+
+
+def _by_sorting(
+    runtime: Runtime, node: Node, k: int, axis: int, largest: bool
+) -> tuple[Node, Node]:
+    """For so large a `k` that the merges would bring most of the array to one worker."""
+    keys = ufunc("invert", order_keys(node)) if largest else node
+    positions = views.part(sorting.argsort(runtime, keys, axis), axis, range(k))
+    return sorting.take_along_axis(runtime, node, positions, axis), positions

@@ -1,0 +1,1 @@
+"""Weighted means, covariances and checks of validity."""

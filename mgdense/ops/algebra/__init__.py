@@ -1,0 +1,1 @@
+"""Products, norms, diagonals and the QR tree."""

@@ -1,0 +1,29 @@
+"""The QR tree's reduction: a tall matrix to its triangular factor."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mgdense.expr.dtypes import FLOAT64
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Triangle
+from mgdense.layout import Layout
+from mgdense.ops.algebra import norms
+from mgdense.ops.elementwise import cast, frexp, ufunc
+from mgdense.ops.shapes import joining
+
+_EXPONENT_LIMIT = 1000
+
+
+def triangle(*matrices: Node) -> Node:
+    """The square, float64 R of the matrices side by side. The signs of its rows are arbitrary."""
+    scaled, factors = [], []
+    for matrix in (cast(matrix, FLOAT64) for matrix in matrices):
+        # A power of two rounds nothing, and lets a block function square any value.
+        exponent = frexp(norms.nrm_max(matrix, 0))[1]
+        exponent = ufunc("maximum", ufunc("minimum", exponent, _EXPONENT_LIMIT), -_EXPONENT_LIMIT)
+        factors.append(ufunc("ldexp", np.float64(1), ufunc("negative", exponent)))
+        scaled.append(ufunc("multiply", matrix, factors[-1]))
+    width = sum(matrix.shape[1] for matrix in matrices)
+    factor = Node(Layout((width, width)), FLOAT64, Triangle(tuple(scaled)))
+    return ufunc("divide", factor, joining.concatenate(factors))

@@ -1,0 +1,185 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+from mgdense.errors import ShapeError
+from mgdense.expr.dtypes import HALVES, TYPES
+from mgdense.expr.nodes import Node
+from mgdense.expr.operations import ON_CLIENT, Product
+from mgdense.expr.program import Precision
+from mgdense.expr.window import FIRST, Axis, Window
+from mgdense.ops import small_vectors, views
+from mgdense.ops.algebra import norms
+from mgdense.ops.creation import constant
+from mgdense.ops.elementwise import Operand, as_node, cast, common_type, scalar, ufunc, where
+from mgdense.ops.small_vectors import is_short
+from mgdense.plan import variants
+from mgdense.plan.passes import is_tall
+
+
+def checked_precision(precision: Precision) -> Precision:
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        raise ValueError(f"precision must be 'auto', 'highest' or 'tf32', got {precision!r}")
+    return precision
+
+
+def matmul(x: Operand, y: Operand, precision: Precision) -> Node:
+    """`x @ y`, in the layout that is cheapest by itself. The planner suits it to its reader."""
+    a, b = as_node(x), as_node(y)
+    dtype = a.dtype if a.dtype == b.dtype and a.dtype not in HALVES else common_type(x, y)
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"@ takes vectors and matrices, got shapes {a.shape} and {b.shape}; use *")
+    if a.shape[-1] != b.shape[0]:
+        raise ShapeError(
+            f"cannot multiply shapes {a.shape} and {b.shape}: the inner dimension k is "
+            f"{a.shape[-1]} on the left and {b.shape[0]} on the right"
+        )
+    if a.ndim == b.ndim == 1:
+        return norms.dot(cast(a, dtype), cast(b, dtype))
+    # Every block of the matrix needs all of such a vector.
+    if is_short(b) and a.layout.axis == 0:
+        b = small_vectors.gathered(b)
+    elif is_short(a) and b.layout.axis == 1:
+        a = small_vectors.gathered(a)
+    elif a.ndim == 1 and is_tall(b.layout):
+        a = small_vectors.beside_rows(a, b.layout)
+    elif b.ndim == 1 and (matrix := views.untransposed(a)) and is_tall(matrix.layout):
+        b = small_vectors.beside_rows(b, matrix.layout)
+    working = TYPES[dtype].arithmetic
+    left = cast(a if a.ndim == 2 else views.as_row(a), working)
+    right = cast(b if b.ndim == 2 else views.as_column(b), working)
+    layout = variants.cheapest(left.layout, right.layout, working.itemsize).layout
+    symmetric = views.untransposed(a) is b or views.untransposed(b) is a
+    product = cast(Node(layout, working, Product((left, right), symmetric, precision)), dtype)
+    if a.ndim == b.ndim:
+        return product
+    axes = (FIRST, Axis(0, 1, 0)) if a.ndim == 1 else (Axis(0, 1, 0), FIRST)
+    vector = views.view(product, Window((product.size,), axes))
+    # These are a solver's next operands, unless they could stay within a pass by rows.
+    shrinks = vector.size < b.shape[0] and a.ndim == 2 and not is_tall(a.layout)
+    if (
+        is_short(vector)
+        and vector.layout.axis is not None
+        and (shrinks or vector.size == b.shape[0])
+    ):
+        return views.relayout(small_vectors.gathered(vector), vector.layout)
+    return vector
+
+
+def gram(x: Node, precision: Precision) -> Node:
+    if x.ndim != 2:
+        raise ShapeError(f"gram takes a matrix, got shape {x.shape}; v[:, None] makes one")
+    return matmul(views.transpose(x), x, precision)
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    c: Operand | None,
+    alpha: Operand,
+    beta: Operand | None,
+    trans_a: bool,
+    trans_b: bool,
+    precision: Precision,
+) -> Node:
+    left, right = _matrix(a, trans_a, "gemm", "A"), _matrix(b, trans_b, "gemm", "B")
+    if left.shape[1] != right.shape[0]:
+        raise ShapeError(
+            f"gemm: k is {left.shape[1]} in op(A) of shape {left.shape} and {right.shape[0]} in "
+            f"op(B) of shape {right.shape}; check trans_a and trans_b"
+        )
+    return _scaled_product("gemm", "C", left, right, c, alpha, beta, precision)
+
+
+def gemv(
+    a: Operand,
+    x: Operand,
+    y: Operand | None,
+    alpha: Operand,
+    beta: Operand | None,
+    trans: bool,
+    precision: Precision,
+) -> Node:
+    left, right = _matrix(a, trans, "gemv", "A"), as_node(x)
+    if right.shape != left.shape[1:]:
+        raise ShapeError(
+            f"gemv: k is {left.shape[1]} in op(A) of shape {left.shape}, but x has shape "
+            f"{right.shape}; it must be a vector of k entries, or check trans"
+        )
+    return _scaled_product("gemv", "y", left, right, y, alpha, beta, precision)
+
+
+def _matrix(operand: Operand, transposed: bool, function: str, name: str) -> Node:
+    node = as_node(operand)
+    if transposed not in (False, True):
+        raise TypeError(
+            f"{function}: whether to transpose {name} is True or False, got {transposed!r}"
+        )
+    if node.ndim != 2:
+        raise ShapeError(
+            f"{function}: {name} must be a matrix, got shape {node.shape}; @ takes vectors"
+        )
+    return views.transpose(node) if transposed else node
+
+
+def _scaled_product(
+    function: str,
+    name: str,
+    a: Node,
+    b: Node,
+    addend: Operand | None,
+    alpha: Operand,
+    beta: Operand | None,
+    precision: Precision,
+) -> Node:
+    """`alpha * a @ b + beta * addend`. The sum fuses into whatever reads it."""
+    alpha, beta = scalar(alpha, "alpha"), scalar(beta, "beta")
+    c = None if addend is None else as_node(addend)
+    if c is None and not (beta is None or _equals(beta, 0)):
+        raise ValueError(f"{function}: beta was given with no {name} to scale; pass {name} too")
+    if c is not None:
+        if beta is None:
+            raise ValueError(
+                f"{function}: giving {name} needs a beta; beta=1 adds the product to it"
+            )
+        _check_addend(function, name, c, (a.shape[0], *b.shape[1:]))
+    result = matmul(a, b, precision)
+    if c is not None and c.placement is not ON_CLIENT:  # which else comes to the product
+        result = views.relayout(result, c.layout)
+    if not a.shape[1] or _equals(alpha, 0):  # as in BLAS, A and B are then not read
+        result = constant(0, common_type(result, _as_factor(alpha, result)), result.layout)
+    elif not _equals(alpha, 1):
+        result = ufunc("multiply", _as_factor(alpha, result), result)
+    if c is None:
+        return result
+    if _equals(beta, 0):  # then C is not read, and its NaNs do not matter
+        return cast(result, common_type(result, c))
+    scaled = ufunc("multiply", _as_factor(beta, c), c)
+    if isinstance(beta, Node):
+        scaled = where(ufunc("equal", beta, 0), 0, scaled)
+    return ufunc("add", result, scaled)
+
+
+def _equals(scalar: Operand, number: int) -> bool:
+    return not isinstance(scalar, Node) and bool(scalar == number)
+
+
+def _as_factor(scalar: Operand, matrix: Node) -> Operand:
+    """As in BLAS, a factor takes a real matrix's type: a float64 alpha does not widen float32."""
+    return as_node(scalar, kind.real) if (kind := TYPES[matrix.dtype]).is_real else scalar
+
+
+def _check_addend(function: str, name: str, c: Node, shape: tuple[int, ...]) -> None:
+    if c.shape != shape:
+        sizes = zip("mn", c.shape, shape, strict=False)
+        wrong = [
+            f"{size} is {found} there and {wanted} in the product"
+            for size, found, wanted in sizes
+            if found != wanted
+        ]
+        raise ShapeError(
+            f"{function}: {name} has shape {c.shape} and the product {shape}"
+            + (f": {', and '.join(wrong)}" if c.ndim == len(shape) else "")
+        )

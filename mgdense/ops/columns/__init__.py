@@ -1,0 +1,1 @@
+"""Column names: where they go, and when they must agree."""

@@ -1,0 +1,129 @@
+"""Columns pair up by position, so work is refused where their names show another order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import InvalidDataError
+from mgdense.ops.columns import names
+from mgdense.ops.columns.names import COLUMNS, ROWS, Names
+
+Labels = tuple[str, ...]
+
+
+def claimed(operand: Any) -> Names | None:
+    """The names of an Array or a frame, or the text index of a Series, such as `frame.mean()`."""
+    if (found := names.of(operand)) is not None or getattr(operand, "ndim", None) != 1:
+        return found
+    index = getattr(operand, "index", None)
+    is_text = getattr(index, "inferred_type", None) == "string"
+    return Names(tuple(index)) if is_text else None  # type: ignore[arg-type]
+
+
+def _along(found: Names | None, axis: int) -> Labels:
+    return found.labels if found is not None and found.axis == axis else ()
+
+
+def _shared(ours: Labels, theirs: Labels) -> list[tuple[int, int]]:
+    """Both positions of each name that occurs once on either side, in our order."""
+    counts = Counter(ours), Counter(theirs)
+    places = {label: place for place, label in enumerate(theirs)}
+    return [(n, places[x]) for n, x in enumerate(ours) if counts[0][x] == counts[1][x] == 1]
+
+
+def _are_reordered(ours: Labels, theirs: Labels) -> bool:
+    """A shift is no other order, since `X[:, 1:] - X[:, :-1]` is meant."""
+    places = [there for _, there in _shared(ours, theirs)]
+    return places != sorted(places) or sorted(ours) == sorted(theirs)
+
+
+def _are_displaced(ours: Labels, theirs: Labels) -> bool:
+    return _are_reordered(ours, theirs) or any(a != b for a, b in _shared(ours, theirs))
+
+
+def _check(sides: Iterable[Labels], clash: Callable[[Labels, Labels], bool]) -> None:
+    for ours, theirs in combinations(dict.fromkeys(filter(None, sides)), 2):
+        if len(ours) == len(theirs) and clash(ours, theirs):
+            place = next(n for n, label in enumerate(ours) if label != theirs[n])
+            raise InvalidDataError(
+                f"the columns are in another order: {ours[place]!r} would be paired with "
+                f"{theirs[place]!r}, of ({names.shown(ours)}) and ({names.shown(theirs)}). Put "
+                "them in one order, as in Y[list(X.columns)], or pair them by position with "
+                "Y.with_columns(None)"
+            )
+
+
+def check_names(*found: Names | None) -> None:
+    if len(named := [x for x in found if x is not None]) > 1:
+        for axis in (COLUMNS, ROWS):
+            _check((_along(x, axis) for x in named), _are_reordered)
+
+
+def check_elementwise(*operands: Any, **more: Any) -> None:
+    check_names(*map(claimed, (*operands, *more.values())))
+
+
+def check_product(a: Any, b: Any, trans_a: bool = False, trans_b: bool = False) -> None:
+    """The columns of `a` meet the rows of `b`, which have names in `X @ Y.T`."""
+    if ours := _along(claimed(a), ROWS if trans_a else COLUMNS):
+        theirs = _along(claimed(b), COLUMNS if trans_b or getattr(b, "ndim", 0) == 1 else ROWS)
+        _check((ours, theirs), _are_reordered)
+
+
+def check_joined(operands: Any, axis: Any = 0, *, stacks: bool = False) -> None:
+    """If the join `stacks` vectors, they lie across `axis`. In one table, a shift mixes up too."""
+    across, tables, vectors = ROWS if axis % 2 else COLUMNS, [], []
+    for operand in operands:
+        if (found := claimed(operand)) is not None and len(operand.shape) == 2:
+            tables.append(_along(found, across))
+        elif stacks:
+            vectors.append(_along(found, COLUMNS))
+    _check(tables, _are_displaced)
+    _check((*tables, *vectors), _are_reordered)
+
+
+def _check_diff(
+    a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None
+) -> None:
+    check_joined([prepend, a, append], axis)
+
+
+def _check_average(a: Any, axis: Any = None, weights: Any = None, *_: Any, **__: Any) -> None:
+    if axis in (0, -2) and np.ndim(weights) < np.ndim(a):
+        check_product(a, weights, trans_a=True)
+    else:
+        check_elementwise(a, weights)
+
+
+def _check_variables(
+    m: Any = None, y: Any = None, rowvar: bool = True, *_: Any, x: Any = None, **__: Any
+) -> None:
+    """Of `np.cov` or `np.corrcoef`, which join their two operands."""
+    check_joined([m, x, y], 0 if rowvar else 1, stacks=True)
+
+
+def _stacking(axis: int) -> Callable[[Sequence[Any]], None]:
+    return lambda tup: check_joined(tup, axis, stacks=True)
+
+
+_PAIRWISE = "where clip nan_to_num isclose allclose array_equal vdot"
+
+CHECKS: dict[Any, Callable[..., None]] = {
+    **{getattr(np, name): check_elementwise for name in _PAIRWISE.split()},
+    np.concatenate: lambda arrays, axis=0: check_joined(arrays, axis),
+    np.stack: lambda arrays, axis=0: check_joined(arrays, axis, stacks=True),
+    np.hstack: lambda tup: check_joined(tup, 1),
+    np.vstack: _stacking(0),
+    np.column_stack: _stacking(1),
+    np.dot: lambda a, b, out=None: check_product(a, b),
+    np.diff: _check_diff,
+    np.average: _check_average,
+    np.cov: _check_variables,
+    np.corrcoef: _check_variables,
+}
+"""For NumPy's functions. Each takes arguments that the function has accepted."""

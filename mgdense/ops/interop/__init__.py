@@ -1,0 +1,1 @@
+"""Other libraries' arrays and frames as plain values."""

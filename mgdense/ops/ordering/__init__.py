@@ -1,0 +1,1 @@
+"""Expressions that order, count or scan rows and columns."""

@@ -1,0 +1,1 @@
+"""Joins, reshapes, and arrays that follow from their positions."""

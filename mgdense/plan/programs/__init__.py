@@ -1,0 +1,1 @@
+"""Divides a plan's steps among the client and the workers."""

@@ -1,0 +1,74 @@
+"""How the blocks that a direct call leaves could be made again, by tasks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mgdense.expr.calls import call_of
+from mgdense.expr.nodes import fits_client
+from mgdense.expr.work import Adopt
+from mgdense.plan.programs.jobs import Name
+from mgdense.plan.programs.stages import direct_waves
+from mgdense.plan.steps import CLIENT, Plan, Step, Value
+
+
+class Recipe(NamedTuple):
+    """It starts from stored blocks and from the small values that the client had at the time."""
+
+    steps: list[Step]
+    inputs: list[Value]
+    sources: dict[Name, list[int] | None]
+    """For each block, which inputs are the stored blocks behind it. None if it cannot be made."""
+    kept: list[Value]
+    has_only_copy: bool
+    """Whether a block that cannot be made is a result, and no mere copy of the client's array."""
+
+
+def recipe(plan: Plan) -> Recipe:
+    waves = plan.derived(direct_waves)
+    assert not isinstance(waves, str)
+    legs = [leg for wave in waves for leg in wave.remote]
+    kept = {value: name for leg in legs for value, name in leg.kept.items()}
+    # Large data from the client would stay on the scheduler for as long as any result does.
+    spoiled = {x for leg in legs for x in leg.given if x.on_host and not fits_client(x.nbytes)}
+    remote = {step.output for leg in legs for step in leg.job.steps}
+    steps = [step for step in plan.steps if step.output in remote]
+    for step in steps:
+        if not spoiled.isdisjoint(step.awaited):
+            spoiled.add(step.output)
+    needed = set(kept) - spoiled
+    for step in reversed(steps):
+        if step.output in needed:
+            needed.update(step.awaited)
+    steps = [step for step in steps if step.output in needed]
+    inputs = [*dict.fromkeys(x for step in steps for x in step.inputs if x not in remote)]
+    behind = {x: frozenset([n] * (not x.on_host)) for n, x in enumerate(inputs)}
+    for step in steps:
+        behind[step.output] = frozenset().union(*map(behind.__getitem__, step.awaited))
+    sources = {name: sorted(behind[x]) if x in behind else None for x, name in kept.items()}
+    has_only_copy = not spoiled.isdisjoint(x for root in plan.roots for x in root if x in kept)
+    return Recipe(steps, inputs, sources, list(kept), has_only_copy)
+
+
+def unrepeatable(plan: Plan) -> list[Value]:
+    """The stored blocks that only a user's code could make again, perhaps with other values."""
+    stored, found = {x for x in plan.outputs if not x.on_host}, set[Value]()
+    for step in plan.steps:
+        call = call_of(step.work)
+        if (call and call.needs_backup) or any(x in found and x not in stored for x in step.inputs):
+            found.add(step.output)
+    return [x for x in plan.outputs if x in found and x in stored]
+
+
+def perishable(plan: Plan) -> tuple[list[Value], ...]:
+    """What Dask may be unable to make again, among the results and the copies that they come from.
+
+    Once the first list is backed up, the second often needs nothing.
+    """
+    results = [x for made in (*plan.roots, *plan.results.values()) for x in made if not x.on_host]
+    remote = [step for step in plan.steps if step.slot is not CLIENT]
+    takes_data = any(isinstance(step.work, Adopt) for step in remote) or any(
+        x.on_host and not fits_client(x.nbytes) for step in remote for x in step.inputs
+    )
+    older_copies = [x for x, given in plan.given.items() if given.kind == "copy"]
+    return (older_copies, results if takes_data else []) if results else ()

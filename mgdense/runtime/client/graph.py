@@ -1,0 +1,167 @@
+"""The graph route: a plan as Dask tasks, sent in one message."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task
+from distributed import Future, KilledWorker
+
+from mgdense.backends.base import Device
+from mgdense.errors import DeviceError, MgdenseError, OutOfMemoryError, TransferLost
+from mgdense.expr.nodes import fits_client
+from mgdense.layout import as_slice, spans
+from mgdense.plan.programs.jobs import GraphParts, Name, Tasks
+from mgdense.plan.steps import Plan, Value
+from mgdense.progress import tracked
+from mgdense.runtime.client.lineage import Remote
+from mgdense.runtime.client.scheduler_link import SchedulerLink
+from mgdense.runtime.execution.executor import run_each
+from mgdense.runtime.protocol.keys import Tokens, task_key
+from mgdense.runtime.scheduler.placement import in_our_span
+from mgdense.runtime.worker.tasks import dask_tasks
+
+Futures = dict[Value, "Future[Any]"]
+
+
+class GraphRoute:
+    def __init__(self, link: SchedulerLink, device: Device, threads: int | None) -> None:
+        self._link = link
+        self._device, self._threads = device, threads
+        self._tokens = Tokens(link.client.id)
+
+    def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any], shown: bool) -> None:
+        """Waits for the tasks, and adds the gathered values and handles to the rest to `values`."""
+        token = next(self._tokens)
+        with self._tracked((name.label for name in parts.tasks), token, shown):
+            futures = self._submit(parts.tasks, token, {*plan.outputs, *parts.gathered}, values)
+            gathered = self._results([*futures.values()], [futures[x] for x in parts.gathered])
+        values.update((x, Remote(y.key, y, None)) for x, y in futures.items() if not x.on_host)
+        values.update(zip(parts.gathered, gathered, strict=True))
+
+    def map(
+        self, function: Callable[[Any], Any], items: Sequence[Any], n_workers: int, shown: bool
+    ) -> list[Any]:
+        """One task for each worker, with a run of the items."""
+        self._link.check_connected()
+        token, graph = next(self._tokens), {}
+        for slot, span in enumerate(spans(len(items), -(-len(items) // n_workers))):
+            key = task_key(Name("scan", slot, slot), token)
+            graph[key] = Task(key, run_each, self._threads, function, items[as_slice(span)])
+        with self._tracked(["scan"] * len(graph), token, shown):
+            futures = self._send(graph, list(graph))
+            return [result for results in self._results(futures, futures) for result in results]
+
+    def _tracked(
+        self, labels: Iterable[str], token: str, shown: bool
+    ) -> AbstractContextManager[None]:
+        if not shown:
+            return nullcontext()
+        every = list(labels)
+
+        def count_left() -> int:
+            left: int | None = self._link.ask("tasks_left", token=token)
+            return len(every) if left is None else left
+
+        return tracked(every, count_left)
+
+    def _results(self, futures: list[Future[Any]], wanted: list[Future[Any]]) -> list[Any]:
+        try:
+            self._await(futures)
+            return (
+                list(self._link.watched(lambda: self._link.client.gather(wanted))) if wanted else []
+            )
+        except BaseException as error:
+            # A traceback keeps the futures alive, and with them the work.
+            for future in futures:
+                future.release()
+            if isinstance(error, CancelledError | asyncio.CancelledError):
+                self._link.check_connected()
+                raise _lost() from None
+            if isinstance(error, KilledWorker):
+                self._link.await_workers()  # which finds a worker with another mgdense
+                raise self._death(error) from error
+            raise
+
+    def _death(self, killed: KilledWorker) -> MgdenseError:
+        """Names the cause, if the scheduler knows it."""
+        address, link = killed.last_worker.address, self._link
+
+        def events(topic: str) -> list[dict[str, Any]]:
+            logged = link.bounded(lambda: link.client.scheduler.events(topic=topic))
+            return [event for _, event in logged if isinstance(event, dict)]
+
+        for event in events("worker-restart-memory"):
+            if event["worker"] == address:
+                return OutOfMemoryError(
+                    f"a step took the worker {address} to {event['rss']:,} bytes, and Dask killed "
+                    "it for that; use more parts, or raise the workers' memory_limit"
+                )
+        if any(str(event.get("stimulus_id")).startswith("silent") for event in events(address)):
+            return DeviceError(
+                "every worker that ran a step fell silent (if a step can hold the GIL for "
+                f"{link.timeout:g} s, raise timeout=): {killed}"
+            )
+        return DeviceError(
+            f"every worker that ran a step died, as from a crash or a host out of memory: {killed}"
+        )
+
+    def _await(self, pending: list[Future[Any]]) -> None:
+        while pending:
+            self._link.demand.renew()
+            try:
+                pending[-1].exception(timeout=self._link.poll)
+            except TimeoutError:
+                self._link.keep_watch()
+            for future in pending:
+                if future.status in ("error", "cancelled"):
+                    future.result()  # raises, with the worker's traceback
+            pending = [future for future in pending if future.status != "finished"]
+
+    def _submit(
+        self, tasks: Tasks, token: str, outputs: set[Value], values: dict[Value, Any]
+    ) -> Futures:
+        self._link.check_connected()
+        graph, keys = dask_tasks(
+            tasks,
+            token,
+            (self._device, self._threads),
+            lambda value, slot: self._argument(value, values[value], slot),
+        )
+        wanted = [value for value in keys if value in outputs]
+        futures = self._send(graph, [keys[value] for value in wanted])
+        return dict(zip(wanted, futures, strict=True))
+
+    def _send(self, graph: dict[Any, Task], keys: list[Any]) -> list[Future[Any]]:
+        # Dask would hash every task of a plain dict, which takes longer than sending them.
+        layered = HighLevelGraph({"mgdense": graph}, {"mgdense": set()})
+        with in_our_span():
+            return list(self._link.client.get(layered, keys, sync=False))
+
+    def _argument(self, value: Value, data: Any, slot: int) -> Any:
+        if not value.on_host:
+            future: Any = data.future if isinstance(data, Remote) else data
+            if future.cancelled():
+                raise _lost()
+            return future
+        if fits_client(value.nbytes):
+            return data
+        # Inside the graph it would stay on the scheduler for as long as any result does.
+        self._link.await_workers()
+        home, client = self._link.ask("homes", count=slot + 1)[slot], self._link.client
+        try:
+            return self._link.watched(lambda: client.scatter([data], [home], hash=False), home)[0]
+        except (OSError, KeyError) as error:
+            raise _lost() from error
+
+
+def _lost() -> TransferLost:
+    return TransferLost(
+        "data that the client sent was lost with a worker before it could be used; send it again, "
+        "and see the workers' logs for the cause"
+    )

@@ -1,0 +1,1 @@
+"""All code that uses the private state of Dask or dask-cuda."""

@@ -1,0 +1,38 @@
+"""How much host memory a process may still take for blocks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import psutil
+
+from mgdense.backends.machine import host
+from mgdense.errors import OutOfMemoryError
+
+_RESERVE = 0.1
+"""Of the machine, for everything else: pinned pages can be neither swapped nor reclaimed."""
+WORKER_SHARE = 0.6
+"""Of a worker's memory limit, which is where Dask by default stops once it spills to disk."""
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def room(limit: float | None = None) -> int:
+    """Negative once the process is past `limit`, or the machine into its reserve."""
+    reserve = _RESERVE * (total := host.total_bytes())
+    own = min(limit or total, total - reserve) - resident_bytes()
+    return int(min(own, psutil.virtual_memory().available - reserve, host.allowed_bytes()))
+
+
+def step_refusal(needed: int, room: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"one step of this needs {needed:,} bytes of a worker's memory at once, and {room:,} are "
+        "free with all else on disk; use more parts, or raise the workers' memory_limit"
+    )
+
+
+def worker_room(worker: Any) -> int:
+    limit = worker.memory_manager.memory_limit
+    return room(limit and WORKER_SHARE * limit)

@@ -1,0 +1,1 @@
+"""Users' Dask arrays and functions on a cluster."""

@@ -1,0 +1,1 @@
+"""Starts a cluster, or connects to one."""

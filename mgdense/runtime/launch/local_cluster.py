@@ -1,0 +1,167 @@
+"""Starts the cluster that `Context.local` owns. Everything listens on loopback only."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import dask
+import numpy as np
+from dask.system import CPU_COUNT
+from distributed import LocalCluster, Status
+from distributed.deploy.cluster import Cluster as AnyCluster
+from distributed.system import MEMORY_LIMIT
+
+from mgdense.backends.base import Device
+from mgdense.backends.machine import host
+from mgdense.backends.machine.detect import importing_main
+from mgdense.errors import DeviceError
+from mgdense.interrupts import interrupt_deferred
+from mgdense.runtime.client.cluster import Cluster
+from mgdense.runtime.dask_internals import gpu_monitor
+from mgdense.runtime.dask_internals.early_environment import environment
+from mgdense.runtime.launch.remote_cluster import new_client
+
+_NEEDS_GUARD = 'a script must start its cluster under `if __name__ == "__main__":`'
+_NO_WORD = r"|.*failed to start( worker process|\.)?"
+"""What Dask says of a worker process that ended with no exception to hand over."""
+_LOOPBACK = "127.0.0.1"
+_RESTART_SECONDS = 10.0
+# With Dask's own setting, glibc maps and unmaps each tile-sized temporary.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 4 << 20, "MALLOC_TRIM_THRESHOLD_": 32 << 20}
+_SHORT_RECORDS = {
+    # It sees no kernel, and its history grows for a quarter of an hour.
+    "distributed.worker.profile.enabled": False,
+    # Each logged message keeps its tasks' arguments alive.
+    "distributed.admin.low-level-log-length": 50,
+}
+_WORKER_VARIABLES = "distributed.nanny.pre-spawn-environ"
+
+
+def checked_visible(devices: Any) -> str | None:
+    """The keyword `CUDA_VISIBLE_DEVICES`, in any of dask-cuda's forms, as the variable's text."""
+    if devices is None:
+        return None
+    listed = devices.split(",") if isinstance(devices, str) else np.atleast_1d(devices).tolist()
+    return ",".join(str(device).strip() for device in listed)
+
+
+def start(
+    device: Device,
+    visible: str | None,
+    n_workers: int | None,
+    threads: int | None,
+    timeout: float,
+    rmm_pool_size: int | float | str | None,
+    options: dict[str, Any],
+) -> Cluster:
+    if importing_main():
+        raise SystemExit(f"mgdense: {_NEEDS_GUARD}")
+    options = {
+        "host": None if options.get("interface") else _LOOPBACK,
+        "dashboard_address": f"{_LOOPBACK}:0",
+        "worker_dashboard_address": f"{_LOOPBACK}:0",
+        "threads_per_worker": 1,
+        "silence_logs": logging.ERROR,
+        **options,
+    }
+    with ExitStack() as owned:
+        with interrupt_deferred(), _start_environment(), _start_failures():
+            _confine_ucx(options)
+            if device == "cuda":
+                from mgdense.runtime.launch.cuda_cluster import cuda_cluster
+
+                cluster = cuda_cluster(visible, n_workers, rmm_pool_size, options)
+            else:
+                # BLAS rounds by its thread count, which so must not follow the number of workers.
+                threads = threads or 1
+                cluster = _cpu_cluster(n_workers or CPU_COUNT, options)
+            owned.callback(_close, cluster)
+        # A LocalCluster closes for good a worker that it finds restarting a second time.
+        cluster._update_worker_status = partial(AnyCluster._update_worker_status, cluster)
+        client = new_client(cluster)
+        owned.callback(client.close)
+        client.wait_for_workers(len(cluster.worker_spec), timeout)
+        runtime = Cluster(client, device, threads, timeout, on_close=lambda: closing.close())
+        closing = owned.pop_all()
+    return runtime
+
+
+def _confine_ucx(options: dict[str, Any]) -> None:
+    """In this process, and in every worker that the cluster will ever start."""
+    if find_spec("distributed_ucxx"):
+        from mgdense.runtime.dask_internals import ucx_loopback
+
+        given = options.get("preload") or dask.config.get("distributed.worker.preload")
+        given = [given] if isinstance(given, str) else given
+        options["preload"] = [*given, ucx_loopback.__name__]
+
+
+def _close(cluster: Any) -> None:
+    """A nanny whose worker died as it started may miss the next one's word, and wait for ever."""
+
+    def stop_waiting() -> None:
+        for nanny in cluster.workers.values():
+            if (process := getattr(nanny, "process", None)) and process.status is Status.starting:
+                process.status = Status.running
+                process.running.set()
+
+    if cluster.status is Status.running:
+        cluster.loop.add_callback(cluster.loop.call_later, _RESTART_SECONDS, stop_waiting)
+    cluster.close()
+
+
+def _cpu_cluster(n_workers: int, options: dict[str, Any]) -> LocalCluster:
+    if not options.setdefault("processes", True) and not options.get("security"):
+        # Dask's choice for workers in this process, inproc, cannot listen on an address.
+        options["protocol"] = options["protocol"] or "tcp"
+    gpu_monitor.stop_if_refused()
+    if options["processes"]:
+        options["config"] = {**gpu_monitor.UNMONITORED, **options.get("config", {})}
+    if host.total_bytes() < MEMORY_LIMIT:  # Dask sees a container's cgroup, and not a batch job's
+        options.setdefault("memory_limit", host.total_bytes() // n_workers)
+    return LocalCluster(n_workers=n_workers, **options)
+
+
+@contextmanager
+def _start_failures() -> Iterator[None]:
+    try:
+        yield
+    except DeviceError:
+        raise
+    except RuntimeError as error:
+        raise DeviceError(f"the cluster did not start: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, AssertionError | RuntimeError) and re.fullmatch(_NO_WORD, str(error)):
+        return f"a worker ended as it started; see its messages above. Note that {_NEEDS_GUARD}"
+    cause = f"{type(error).__name__}: {error}"
+    if "ucx" in f"{type(error).__module__} {cause}".lower():
+        settings = (f"{name}={x}" for name, x in os.environ.items() if name.startswith("UCX_"))
+        cause += f". UCX ran with {' '.join(settings)}; change those, or pass protocol='tcp'"
+    return cause
+
+
+@contextmanager
+def _start_environment() -> Iterator[None]:
+    """Sets what UCX needs, and undoes what Dask sets here for its workers: OMP_NUM_THREADS=1."""
+    ucx = {
+        "UCX_WARN_UNUSED_ENV_VARS": "n",
+        "UCX_LOG_FILE": os.environ.get("UCX_LOG_FILE", "stderr"),
+    }
+    variables = {**dask.config.get(_WORKER_VARIABLES), **_MALLOC, **ucx}
+    # Here too, since UCX's log would otherwise go to standard output.
+    with (
+        environment(ucx, restoring=variables),
+        dask.config.set({_WORKER_VARIABLES: variables, **_SHORT_RECORDS}),
+    ):
+        yield

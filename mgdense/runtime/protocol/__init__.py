@@ -1,0 +1,1 @@
+"""What the client, the scheduler and the workers must agree on."""
