@@ -19,7 +19,7 @@ from mgdense.eager.interop import importing
 from mgdense.errors import ContextError, ShapeError
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import HALVES, INT64, DType, HostArray, held, widened
-from mgdense.expr.program import Precision
+from mgdense.expr.formula import Precision
 from mgdense.interrupts import interrupt_deferred
 from mgdense.io import files
 from mgdense.io.keys.public import Keys

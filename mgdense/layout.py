@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from mgdense.errors import ShapeError
 
 Shape = tuple[int, ...]
-Box = tuple[range, ...]
+Region = tuple[range, ...]
 Order = Literal["C", "F"]
 Partition = Literal["rows", "cols", "replicated"]
 Parts = int | Sequence[int] | NDArray[np.integer[Any]]
@@ -77,17 +77,17 @@ class Layout:
     def offsets(self) -> tuple[int, ...]:
         return tuple(accumulate(self.parts, initial=0))
 
-    def box(self, block: int) -> Box:
+    def region(self, block: int) -> Region:
         """The indices that one block holds."""
         if self.axis is None:
             return whole(self.shape)
         span = range(self.offsets[block], self.offsets[block + 1])
         return replaced(whole(self.shape), self.axis, span)
 
-    def blocks_meeting(self, box: Box) -> Iterator[tuple[int, range]]:
-        """Each block that holds part of `box`, with that part's positions along the axis."""
+    def blocks_meeting(self, region: Region) -> Iterator[tuple[int, range]]:
+        """Each block that holds part of `region`, with that part's positions along the axis."""
         assert self.axis is not None
-        span, offsets = box[self.axis], self.offsets
+        span, offsets = region[self.axis], self.offsets
         low, high = sorted((span[0], span[-1]))
         for block in range(bisect_right(offsets, low) - 1, bisect_right(offsets, high)):
             positions = positions_between(span, offsets[block], offsets[block + 1])
@@ -110,16 +110,16 @@ def _check_count(count: int) -> None:
         )
 
 
-def whole(shape: Shape) -> Box:
+def whole(shape: Shape) -> Region:
     return tuple(map(range, shape))
 
 
-def box_shape(box: Box) -> Shape:
-    return tuple(map(len, box))
+def region_shape(region: Region) -> Shape:
+    return tuple(map(len, region))
 
 
-def replaced(box: Box, axis: int, span: range) -> Box:
-    return (*box[:axis], span, *box[axis + 1 :])
+def replaced(region: Region, axis: int, span: range) -> Region:
+    return (*region[:axis], span, *region[axis + 1 :])
 
 
 def resized(shape: Shape, axis: int, length: int) -> Shape:
@@ -132,9 +132,9 @@ def as_slice(span: range) -> slice:
     return slice(span.start, span.stop if span.stop >= 0 else None, span.step)
 
 
-def as_index(box: Box) -> Any:
-    """The NumPy index of a box. The ellipsis keeps a view of no dimensions an array."""
-    return (*map(as_slice, box), ...)
+def as_index(region: Region) -> Any:
+    """The NumPy index of a region. The ellipsis keeps a view of no dimensions an array."""
+    return (*map(as_slice, region), ...)
 
 
 def positions_between(span: range, low: int, high: int) -> range:
@@ -200,13 +200,16 @@ def spans(length: int, most: int) -> Sequence[range]:
     return _Spans(range(0, length, most), most, length)
 
 
-def part_of(box: Box, positions: Box) -> Box:
-    return tuple(span[as_slice(part)] for span, part in zip(box, positions, strict=True))
+def part_of(region: Region, positions: Region) -> Region:
+    return tuple(span[as_slice(part)] for span, part in zip(region, positions, strict=True))
 
 
-def strips(box: Box, axis: int, most: int) -> list[Box]:
-    """`box` cut along `axis` into pieces of at most `most` indices."""
-    return [replaced(box, axis, box[axis][as_slice(span)]) for span in spans(len(box[axis]), most)]
+def strips(region: Region, axis: int, most: int) -> list[Region]:
+    """`region` cut along `axis` into pieces of at most `most` indices."""
+    return [
+        replaced(region, axis, region[axis][as_slice(span)])
+        for span in spans(len(region[axis]), most)
+    ]
 
 
 def oriented(sizes: Shape, order: Order, missing: int) -> tuple[int, int]:
@@ -216,13 +219,13 @@ def oriented(sizes: Shape, order: Order, missing: int) -> tuple[int, int]:
     return missing, sizes[0] if sizes else missing
 
 
-def slabs(shape: Shape, order: Order, most: int) -> Iterator[Box]:
-    """Boxes of at most `most` elements that are consecutive in storage order."""
+def slabs(shape: Shape, order: Order, most: int) -> Iterator[Region]:
+    """Regions of at most `most` elements that are consecutive in storage order."""
     outer, inner = oriented(shape, order, 1)
     for rows in spans(outer if inner else 0, most // max(inner, 1)):
         for cols in spans(inner, most):
-            box = (cols, rows) if order == "F" and len(shape) == 2 else (rows, cols)
-            yield box[2 - len(shape) :]
+            region = (cols, rows) if order == "F" and len(shape) == 2 else (rows, cols)
+            yield region[2 - len(shape) :]
 
 
 def flipped(order: Order) -> Order:

@@ -11,7 +11,7 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.handle import unwrapped
 from mgdense.eager.display import inspection
 from mgdense.expr.dtypes import HALVES
-from mgdense.layout import box_shape, oriented
+from mgdense.layout import oriented, region_shape
 
 __all__ = ["assert_allclose"]
 
@@ -56,7 +56,7 @@ def _checked_values(array: Any, note: str) -> Any:
         outer, inner = oriented(block.strides, array.order, 0)
         has_order = len(block.shape) == 2 and min(block.shape) > 1
         for fact, found, declared in [
-            ("shape", block.shape, box_shape(node.layout.box(number))),
+            ("shape", block.shape, region_shape(node.layout.region(number))),
             ("dtype", block.dtype, array.dtype),
         ]:
             if found != declared:

@@ -91,7 +91,7 @@ def within(updates: Iterable[Unassigned], array: Any, window: Window | None) -> 
     def is_apart(place: Place) -> bool:
         if place.array() is not array or place.window is None or window is None:
             return False
-        spans = zip(place.window.box(), window.box(), strict=True)
+        spans = zip(place.window.region(), window.region(), strict=True)
         return not all(intersection(*pair)[0] for pair in spans)
 
     return [update for update in updates if not is_apart(update.place)]

@@ -20,7 +20,7 @@ from mgdense.eager.indexing import indexing, updates
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import HostArray, held
-from mgdense.expr.program import Precision
+from mgdense.expr.formula import Precision
 from mgdense.layout import Order, Partition, Parts, checked_layout
 from mgdense.ops import conversion, elementwise, views
 from mgdense.ops.algebra import products

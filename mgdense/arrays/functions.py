@@ -21,7 +21,7 @@ from mgdense.eager.ordering import groups
 from mgdense.eager.ordering import topk as top
 from mgdense.eager.statistics import validity
 from mgdense.eager.statistics.validity import ValidityReport
-from mgdense.expr.program import Precision
+from mgdense.expr.formula import Precision
 from mgdense.ops import elementwise
 from mgdense.ops.algebra import norms, products
 from mgdense.ops.columns import mixups, names

@@ -15,8 +15,8 @@ from mgdense.errors import ContextError
 from mgdense.evaluation import evaluator
 from mgdense.evaluation.checkpoints import reads_files
 from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.formula import Precision
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
-from mgdense.expr.program import Precision
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
 from mgdense.ops import views

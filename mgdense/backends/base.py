@@ -21,7 +21,7 @@ from mgdense.backends.block_primitives.pair_kernels import PairKernels
 from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import BFLOAT16, INT64, DType, HostArray, as_type
-from mgdense.layout import Box, Order, part_of
+from mgdense.layout import Order, Region, part_of
 
 Block = Any
 """A bare NumPy or CuPy array."""
@@ -68,7 +68,7 @@ class Backend(ABC):
     handlers: ClassVar[Mapping[type[work.Work], Handler]]
 
     def bind(self, spec: work.Work) -> Callable[[Sequence[Block]], Any]:
-        """A function of the inputs that starts this work. A program keeps it for every repeat."""
+        """A function of the inputs that starts this work. A formula keeps it for every repeat."""
         return partial(self.run, spec)
 
     def run(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
@@ -189,7 +189,7 @@ def is_contiguous(block: Block, order: Order) -> bool:
 def _store(backend: Backend, spec: work.Store, inputs: Sequence[Block]) -> None:
     members, sink = (spec.values, *spec.beside), spec.sink
 
-    def fetched(piece: Box) -> Any:
+    def fetched(piece: Region) -> Any:
         if not spec.beside:
             return backend.run(work.Fetch(spec.values.part(piece), sink.order), inputs)
         parts = (x.part((piece[0], range(x.shape[1]))) for x in members)
@@ -197,8 +197,8 @@ def _store(backend: Backend, spec: work.Store, inputs: Sequence[Block]) -> None:
 
     nbytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in members)
     most = HOST_SLAB_BYTES * math.prod(spec.values.shape) // max(nbytes, 1)
-    cuts = sink.pieces(spec.box, max(most, 1)) if all(spec.box) else ()
-    sink.write(spec.block, ((part_of(spec.box, piece), fetched(piece)) for piece in cuts))
+    cuts = sink.pieces(spec.region, max(most, 1)) if all(spec.region) else ()
+    sink.write(spec.block, ((part_of(spec.region, piece), fetched(piece)) for piece in cuts))
 
 
 def _reshape(backend: Backend, spec: work.Reshape, inputs: Sequence[Block]) -> Block:

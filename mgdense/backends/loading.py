@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 
 from mgdense.expr import work
-from mgdense.layout import Box, part_of
+from mgdense.layout import Region, part_of
 
 PIECE_BYTES = 16 << 20
 _MOST_THREADS = 16
@@ -21,17 +21,19 @@ def readers(threads: int | None) -> Executor:
     return ThreadPoolExecutor(reader_count(threads), "mgdense-read")
 
 
-def read_pieces(spec: work.Load, pool: Executor, read: Callable[[Box, Box], None]) -> None:
-    """Calls `read` with each piece's box in the file and its positions in the block."""
+def read_pieces(spec: work.Load, pool: Executor, read: Callable[[Region, Region], None]) -> None:
+    """Calls `read` with each piece's region in the file and its positions in the block."""
     pieces = (
-        spec.source.pieces(spec.box, PIECE_BYTES // spec.dtype.itemsize) if all(spec.box) else []
+        spec.source.pieces(spec.region, PIECE_BYTES // spec.dtype.itemsize)
+        if all(spec.region)
+        else []
     )
-    boxes = [part_of(spec.box, piece) for piece in pieces]
-    with spec.source.reading(spec.box):
+    regions = [part_of(spec.region, piece) for piece in pieces]
+    with spec.source.reading(spec.region):
         if len(pieces) < 2:
-            list(map(read, boxes, pieces))
+            list(map(read, regions, pieces))
             return
-        futures = [pool.submit(read, *piece) for piece in zip(boxes, pieces, strict=True)]
+        futures = [pool.submit(read, *piece) for piece in zip(regions, pieces, strict=True)]
         try:
             for future in futures:
                 future.result()

@@ -10,7 +10,7 @@ import numpy as np
 
 from mgdense.backends.tiling import joined
 from mgdense.expr import work
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.layout import as_slice, resized
 
 

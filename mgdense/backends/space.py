@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mgdense.expr.program import Elements, Fused
+from mgdense.expr.formula import Elements, Fused
 from mgdense.expr.window import linear
 from mgdense.layout import Order, Shape
 
@@ -21,7 +21,7 @@ def addressing(read: Elements, block: Any, ndim: int) -> tuple[int, Shape]:
 
 
 def natural_order(matrix: Fused, inputs: Sequence[Any]) -> Order:
-    """The order in which the first matrix that a program reads is stored."""
+    """The order in which the first matrix that a formula reads is stored."""
     for operand in matrix.operands:
         if isinstance(operand, Elements):
             _, (down, across) = addressing(operand, inputs[operand.input], 2)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from mgdense.expr import work
-from mgdense.expr.program import Elements, Fused, Multiplied
+from mgdense.expr.formula import Elements, Fused, Multiplied
 from mgdense.expr.window import Window
 from mgdense.layout import (
-    Box,
     Order,
+    Region,
     Shape,
     flipped,
     power_at_most,
@@ -33,8 +33,8 @@ def handler_for(spec: work.Work) -> Callable[..., Any] | None:
     """If the work reads a product's tiles."""
     if (handler := _HANDLERS.get(type(spec))) is None:
         return None
-    programs: Any = spec
-    reads = programs.values.products or (handler is _select and programs.flags.products)
+    formulas: Any = spec
+    reads = formulas.values.products or (handler is _select and formulas.flags.products)
     return handler if reads else None
 
 
@@ -48,38 +48,38 @@ def with_epilogue(backend: Any, spec: work.Multiply, inputs: Sequence[Any]) -> A
 
 
 def with_products(
-    backend: Any, programs: Sequence[Fused], inputs: Sequence[Any], order: Order
+    backend: Any, formulas: Sequence[Fused], inputs: Sequence[Any], order: Order
 ) -> tuple[Sequence[Fused], Sequence[Any]]:
-    """Makes what the programs read of their products, as further inputs."""
-    if not any(program.products for program in programs):
-        return programs, inputs
+    """Makes what the formulas read of their products, as further inputs."""
+    if not any(formula.products for formula in formulas):
+        return formulas, inputs
     blocks, numbers = list(inputs), dict[Any, int]()
 
     def made(product: Multiplied, shape: Shape) -> Elements:
         window, inner = Window(shape, product.axes), range(product.a.shape[1])
-        if (key := (product.a, product.b, product.distance, window.box())) not in numbers:
-            rows, cols = window.box()
+        if (key := (product.a, product.b, product.distance, window.region())) not in numbers:
+            rows, cols = window.region()
             a, b = product.a.part((rows, inner)), product.b.part((inner, cols))
             own = flipped(order) if product.axes[0].dim == 1 else order
             how = own, False, product.precision, product.tile_bytes // 4
             spec = work.Multiply(a, b, None, a.dtype, *how, distance=product.distance)
             numbers[key] = len(blocks)
             blocks.append(backend.run(spec, inputs))
-        return Elements(numbers[key], window.within_box())
+        return Elements(numbers[key], window.within_region())
 
     return [
-        program._replace(
+        formula._replace(
             operands=tuple(
-                made(x, program.shape) if isinstance(x, Multiplied) else x for x in program.operands
+                made(x, formula.shape) if isinstance(x, Multiplied) else x for x in formula.operands
             )
         )
-        for program in programs
+        for formula in formulas
     ], blocks
 
 
-def tile_size(*programs: Fused) -> int:
+def tile_size(*formulas: Fused) -> int:
     """How many elements a tile may have, so that those of all the products fit together."""
-    products = {product for program in programs for product in program.products}
+    products = {product for formula in formulas for product in formula.products}
     nbytes = min(product.tile_bytes for product in products)
     return power_at_most(max(1, nbytes // sum(x.a.dtype.itemsize for x in products)))
 
@@ -92,12 +92,12 @@ def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
     if fused := backend.tile_reducer(spec):
         most = max(most, most * _FUSED_GAIN // sum(reducer.words for reducer in spec.reducers))
 
-    def states(tile: Box) -> Any:
+    def states(tile: Region) -> Any:
         if fused:
             return fused(backend, replace(unfinished, values=spec.values.part(tile)), inputs)
         return _on_part(backend, unfinished, tile, inputs, spec.order)
 
-    def folded(tiles: Iterator[Box]) -> Any:
+    def folded(tiles: Iterator[Region]) -> Any:
         total = states(next(tiles))
         for tile in tiles:
             total = backend.run(merge, [total, states(tile)])
@@ -159,8 +159,8 @@ def _gather(backend: Any, spec: work.Gather, inputs: Sequence[Any]) -> Any:
     most = max(1, tile_size(spec.values) * shape[axis] // math.prod(shape))
     in_tile, parts = replace(spec, picks=len(inputs), ascending=True), []
     for group in np.split(wanted, np.flatnonzero(np.diff(wanted // most)) + 1):
-        box = replaced(whole(shape), axis, range(group[0], group[-1] + 1))
-        parts.append(_on_part(backend, in_tile, box, [*inputs, group - group[0]], spec.order))
+        region = replaced(whole(shape), axis, range(group[0], group[-1] + 1))
+        parts.append(_on_part(backend, in_tile, region, [*inputs, group - group[0]], spec.order))
     block = joined(backend, parts, axis, spec.order)
     if np.array_equal(wanted, picks):
         return block
@@ -168,8 +168,8 @@ def _gather(backend: Any, spec: work.Gather, inputs: Sequence[Any]) -> Any:
     return backend.run(replace(spec, values=values, picks=1), [block, places])
 
 
-def _on_part(backend: Any, spec: Any, box: Box, inputs: Sequence[Any], order: Order) -> Any:
-    (values,), blocks = with_products(backend, [spec.values.part(box)], inputs, order)
+def _on_part(backend: Any, spec: Any, region: Region, inputs: Sequence[Any], order: Order) -> Any:
+    (values,), blocks = with_products(backend, [spec.values.part(region)], inputs, order)
     return backend.run(replace(spec, values=values), blocks)
 
 
@@ -178,11 +178,11 @@ def joined(backend: Any, blocks: Sequence[Any], axis: int, order: Order) -> Any:
         return blocks[0]
     pieces, length = [], 0
     for number, block in enumerate(blocks):
-        box = replaced(
+        region = replaced(
             whole(block.shape), axis, range(length, length := length + block.shape[axis])
         )
         if block.size:
-            pieces.append((Fused.reading(number, block.shape, block.dtype), box))
+            pieces.append((Fused.reading(number, block.shape, block.dtype), region))
     shape = resized(blocks[0].shape, axis, length)
     return backend.run(work.Assemble(shape, blocks[0].dtype, order, tuple(pieces)), blocks)
 

@@ -17,10 +17,10 @@ from mgdense.expr import operations as ops
 from mgdense.expr.nodes import MOST_WEIGHT, Node, own_weight, tiles_meeting, walk
 from mgdense.expr.operations import ON_CLIENT, Checkpoint, Exchange
 from mgdense.expr.window import Window, viewed_layout
-from mgdense.layout import Box, box_shape, intersection, replaced, whole
+from mgdense.layout import Region, intersection, region_shape, replaced, whole
 from mgdense.runtime.base import Runtime
 
-_MOST_BOXES = 64
+_MOST_REGIONS = 64
 _MOST_FUSED_LEVELS = 16
 _MOST_LOCAL_NODES = 4
 _MOST_HOARDED = 4
@@ -36,8 +36,8 @@ class Cell:
 
     expression: Node
     value: Node | None = None
-    parts: list[tuple[Box, Node]] = field(default_factory=list)
-    """The boxes that were last asked for, if not all was."""
+    parts: list[tuple[Region, Node]] = field(default_factory=list)
+    """The regions that were last asked for, if not all was."""
     hoard: dict[int, float] = field(default_factory=dict)
     """What the arrays that the expression keeps alive count for, by their ids."""
     serial: int = field(default_factory=lambda: next(_serials))
@@ -88,13 +88,13 @@ class Stage(NamedTuple):
 
     checkpoint: Node
     expression: Node
-    boxes: list[Box]
+    regions: list[Region]
     frees: list[Node]
     """The cuts whose parts nothing reads after this."""
 
     @property
     def is_whole(self) -> bool:
-        return self.boxes == [whole(self.checkpoint.shape)]
+        return self.regions == [whole(self.checkpoint.shape)]
 
     def roots(self) -> list[Node]:
         node, itemsize = self.expression, self.expression.dtype.itemsize
@@ -102,13 +102,13 @@ class Stage(NamedTuple):
             return [node]
         return [
             Node(viewed_layout(node.layout, x, itemsize), node.dtype, ops.View((node,), x.axes, 1))
-            for x in map(Window.onto, self.boxes)
+            for x in map(Window.onto, self.regions)
         ]
 
 
-def in_parts(checkpoint: Node, parts: list[tuple[Box, Node]]) -> Node:
-    boxes, nodes = zip(*parts, strict=True)
-    return Node(checkpoint.layout, checkpoint.dtype, Exchange(nodes, boxes))
+def in_parts(checkpoint: Node, parts: list[tuple[Region, Node]]) -> Node:
+    regions, nodes = zip(*parts, strict=True)
+    return Node(checkpoint.layout, checkpoint.dtype, Exchange(nodes, regions))
 
 
 def schedule(
@@ -116,15 +116,15 @@ def schedule(
 ) -> tuple[list[Stage], dict[Node, Node]]:
     """The stages that these roots need, last first, and stand-ins for its other checkpoints."""
     stages, stand_ins = list[Stage](), dict[Node, Node]()
-    asked, levels = defaultdict[Node, list[Box]](list), dict[Node, int]()
+    asked, levels = defaultdict[Node, list[Region]](list), dict[Node, int]()
     needed_until: dict[Node, int] = {}  # the stage that reads it last, or -1 for the call itself
     weights: dict[Node, int] = {}  # of the functions' expressions that read it, in one plan
     queue: list[tuple[int, Node]] = []  # newest first, since a cut reads only older ones
 
     def note(
-        reader: Snapshot, boxes: list[Box] | None, level: int, stage: int, weight: int
+        reader: Snapshot, regions: list[Region] | None, level: int, stage: int, weight: int
     ) -> None:
-        for checkpoint, wanted in _asked_of_checkpoints(reader, boxes):
+        for checkpoint, wanted in _asked_of_checkpoints(reader, regions):
             if checkpoint not in levels:
                 heapq.heappush(queue, (-cell_of(checkpoint).serial, checkpoint))
             needed_until[checkpoint] = min(stage, needed_until.get(checkpoint, stage))
@@ -135,11 +135,11 @@ def schedule(
     note(Snapshot(roots, cache, {}), None, 1, -1, 0)
     while queue:
         node = heapq.heappop(queue)[1]
-        cell, boxes, level = cell_of(node), _few(asked.pop(node)), levels[node]
+        cell, regions, level = cell_of(node), _few(asked.pop(node)), levels[node]
         expression, parts = cell.expression, cell.parts
         if (last := needed_until[node]) >= 0:
             stages[last].frees.append(node)
-        if not boxes:
+        if not regions:
             stand_ins[node] = Node(node.layout, node.dtype, ops.Constant((), node.dtype.type(0)))
             continue
         if cell.is_function:  # it runs within its reader's plan, unless that would grow too deep
@@ -149,13 +149,17 @@ def schedule(
                 stages.append(Stage(node, node, [whole(node.shape)], []))
             note(Snapshot([expression], cache, {}), None, level, last, weight + expression.weight)
             continue
-        if all(any(_covers(held, box) for held, _ in parts) for box in boxes):
+        if all(any(_covers(held, region) for held, _ in parts) for region in regions):
             stand_ins[node] = in_parts(node, parts)
             continue
-        if node.nbytes <= runtime.panel_bytes or any(box_shape(x) == node.shape for x in boxes):
-            boxes = [whole(node.shape)]
+        if node.nbytes <= runtime.panel_bytes or any(
+            region_shape(x) == node.shape for x in regions
+        ):
+            regions = [whole(node.shape)]
         segment = Snapshot([expression], cache, {})
-        needed = 2 * sum(math.prod(box_shape(box)) for box in boxes) * node.dtype.itemsize
+        needed = (
+            2 * sum(math.prod(region_shape(region)) for region in regions) * node.dtype.itemsize
+        )
         fuses = all(
             x.weight == 1 or not x.op.args or own_weight(x.layout, x.op) == 1 for x in segment.nodes
         )
@@ -165,21 +169,21 @@ def schedule(
             stand_ins[node] = expression
         else:
             last = len(stages)
-            stages.append(Stage(node, expression, boxes, []))
-        note(segment, boxes, level + 1, last, 0)
+            stages.append(Stage(node, expression, regions, []))
+        note(segment, regions, level + 1, last, 0)
     return stages, stand_ins
 
 
 def _asked_of_checkpoints(
-    snapshot: Snapshot, boxes: list[Box] | None
-) -> list[tuple[Node, list[Box]]]:
-    """At least the boxes of each checkpoint that lowering reads for these boxes of the roots."""
-    asked: defaultdict[int, list[Box]] = defaultdict(list)
+    snapshot: Snapshot, regions: list[Region] | None
+) -> list[tuple[Node, list[Region]]]:
+    """For these regions of the roots: regions of each checkpoint that cover all that is read."""
+    asked: defaultdict[int, list[Region]] = defaultdict(list)
     for number in snapshot.roots:
-        asked[number] += boxes or [whole(snapshot.nodes[number].shape)]
+        asked[number] += regions or [whole(snapshot.nodes[number].shape)]
     for number, node in reversed([*enumerate(snapshot.nodes)]):
-        for box in [whole(node.shape)] if node.placement is ON_CLIENT else _few(asked[number]):
-            for arg, part in _reads(node, box):
+        for region in [whole(node.shape)] if node.placement is ON_CLIENT else _few(asked[number]):
+            for arg, part in _reads(node, region):
                 asked[snapshot.numbers[arg]].append(part)
     return [
         (x, [whole(x.shape)] if x.placement is ON_CLIENT else asked[snapshot.numbers[x]])
@@ -187,31 +191,37 @@ def _asked_of_checkpoints(
     ]
 
 
-def _reads(node: Node, box: Box) -> list[tuple[Node, Box]]:
+def _reads(node: Node, region: Region) -> list[tuple[Node, Region]]:
     match op := node.op:
         case ops.Apply():
-            return [(arg, Window.onto(box).before_broadcast(arg.shape).box()) for arg in op.args]
+            return [
+                (arg, Window.onto(region).before_broadcast(arg.shape).region()) for arg in op.args
+            ]
         case ops.View():
-            return [(op.args[0], Window.onto(box).through(op.axes).box())]
+            return [(op.args[0], Window.onto(region).through(op.axes).region())]
         case Exchange():
-            return [(tile, inside) for tile, _, inside in tiles_meeting(op, box)]
+            return [(tile, inside) for tile, _, inside in tiles_meeting(op, region)]
         case ops.Take() if op.picks.size:
             span = range(op.picks.min(), op.picks.max() + 1)
             return [(op.args[0], replaced(whole(op.args[0].shape), op.axis, span))]
     return [(arg, whole(arg.shape)) for arg in op.args]
 
 
-def _few(boxes: list[Box]) -> list[Box]:
-    """The same boxes, or one that holds them all."""
-    if len(boxes := [box for box in dict.fromkeys(boxes) if all(box)]) <= _MOST_BOXES:
-        return boxes
+def _few(regions: list[Region]) -> list[Region]:
+    """The same regions, or one that holds them all."""
+    if (
+        len(regions := [region for region in dict.fromkeys(regions) if all(region)])
+        <= _MOST_REGIONS
+    ):
+        return regions
     ends = (
-        [end for span in spans for end in (span[0], span[-1])] for spans in zip(*boxes, strict=True)
+        [end for span in spans for end in (span[0], span[-1])]
+        for spans in zip(*regions, strict=True)
     )
     return [tuple(range(min(x), max(x) + 1) for x in ends)]
 
 
-def _covers(outer: Box, inner: Box) -> bool:
+def _covers(outer: Region, inner: Region) -> bool:
     return all(len(intersection(x, y)[0]) == len(x) for x, y in zip(inner, outer, strict=True))
 
 

@@ -19,7 +19,7 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.expr.operations import ON_CLIENT, Blocks, Housed, Local, MapBlocks, Rehome, Stored
 from mgdense.expr.work import Where
-from mgdense.layout import box_shape
+from mgdense.layout import region_shape
 from mgdense.plan.explain import explanation
 from mgdense.plan.planner import Planned
 from mgdense.plan.steps import Goal
@@ -134,7 +134,7 @@ def _store(
     if stage.is_whole:
         cell.fill(made[0])
     else:
-        cell.parts = parts = [*zip(stage.boxes, made, strict=True)]
+        cell.parts = parts = [*zip(stage.regions, made, strict=True)]
         stand_ins[node] = checkpoints.in_parts(node, parts)
     for older in stage.frees:
         checkpoints.cell_of(older).parts = []
@@ -197,7 +197,7 @@ def preview(
     stages, stand_ins = checkpoints.schedule(runtime, cache, roots)
     for stage in stages:
         made = [*map(_placeholder, stage.roots())]
-        parts = [*zip(stage.boxes, made, strict=True)]
+        parts = [*zip(stage.regions, made, strict=True)]
         stand_ins[stage.checkpoint] = (
             made[0] if stage.is_whole else checkpoints.in_parts(stage.checkpoint, parts)
         )
@@ -222,7 +222,7 @@ def explain(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> str:
 
 def _whereabouts(runtime: Runtime, nodes: Sequence[Node]) -> list[str]:
     sizes = {
-        handle: math.prod(box_shape(node.layout.box(index))) * node.dtype.itemsize
+        handle: math.prod(region_shape(node.layout.region(index))) * node.dtype.itemsize
         for node in nodes
         if type(node.op) is Stored
         for index, handle in enumerate(node.op.blocks)

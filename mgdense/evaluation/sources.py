@@ -18,7 +18,7 @@ def _loads(plan: Plan) -> list[Load]:
 def check_on_client(plan: Plan) -> None:
     """A worker may take a new file for its host's copy. The client knows which file it opened."""
     for load in plan.derived(_loads):
-        load.source.check(load.box)
+        load.source.check(load.region)
 
 
 def explained(

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
-from mgdense.layout import Box, Order
+from mgdense.layout import Order, Region
 
 
 class SourceChanged(InvalidDataError):
@@ -26,29 +26,29 @@ class Source(Protocol):
 
     @property
     def seekable(self) -> bool:
-        """Whether a small box costs no more to read than its share of a large one."""
+        """Whether a small region costs no more to read than its share of a large one."""
 
-    def within(self, box: Box) -> Source:
-        """A source that can read `box` and need know no more, to be sent with that block."""
+    def within(self, region: Region) -> Source:
+        """A source that can read `region` and need know no more, to be sent with that block."""
 
-    def check(self, box: Box) -> None:
-        """Fails if a file that holds `box` has changed."""
+    def check(self, region: Region) -> None:
+        """Fails if a file that holds `region` has changed."""
 
-    def reading(self, box: Box) -> AbstractContextManager[None]:
-        """Surrounds the reading of `box`, and fails if a file that holds it has changed."""
+    def reading(self, region: Region) -> AbstractContextManager[None]:
+        """Surrounds the reading of `region`, and fails if a file that holds it has changed."""
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        """Positions in `box` to read at a time, in any thread: `most` elements, if it can."""
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        """Positions in `region` to read at a time, in any thread: `most` elements, if it can."""
 
-    def read_into(self, box: Box, out: HostArray) -> None: ...
+    def read_into(self, region: Region, out: HostArray) -> None: ...
 
 
 class Sink(Protocol):
     @property
     def order(self) -> Order: ...
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        """Positions in a block's `box` to write at a time."""
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        """Positions in a block's `region` to write at a time."""
 
-    def write(self, block: int, pieces: Iterable[tuple[Box, Any]]) -> None:
+    def write(self, block: int, pieces: Iterable[tuple[Region, Any]]) -> None:
         """Writes one block, from the start: after a worker's death it is written again."""

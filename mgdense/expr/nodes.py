@@ -30,7 +30,7 @@ from mgdense.expr.operations import (
     Triangle,
     View,
 )
-from mgdense.layout import SMALL_BYTES, Box, Layout, Shape, box_shape, intersection
+from mgdense.layout import SMALL_BYTES, Layout, Region, Shape, intersection, region_shape
 
 MOST_WEIGHT = 96
 """A heavier operand gets a checkpoint, which bounds kernel size and planning depth."""
@@ -82,7 +82,7 @@ class Node:
         elif placement is ON_CLIENT or not op.args:
             weight = 1
         else:
-            if type(op) is Exchange:  # no program holds two of its arguments
+            if type(op) is Exchange:  # no formula holds two of its arguments
                 weight = max(arg.weight for arg in op.args)
             if (weight := weight + own_weight(layout, op)) > MOST_WEIGHT:
                 weight = _weight_counting_once(layout, op) or weight
@@ -155,20 +155,20 @@ def behind_views(node: Node) -> Node:
     return node
 
 
-def tiles_meeting(exchange: Exchange, box: Box) -> list[tuple[Node, Box, Box]]:
-    """The arguments that show in `box`, with the shared part's positions in the box and in them."""
+def tiles_meeting(exchange: Exchange, region: Region) -> list[tuple[Node, Region, Region]]:
+    """The arguments that show in `region`, with the overlap's positions in it and in them."""
     near = slice(None)
-    if (axis := exchange.joined) is not None and box[axis]:
+    if (axis := exchange.joined) is not None and region[axis]:
         low, high = (
-            bisect_right(exchange.boxes, end, key=lambda tile: tile[axis].stop)
-            for end in sorted((box[axis][0], box[axis][-1]))
+            bisect_right(exchange.regions, end, key=lambda tile: tile[axis].stop)
+            for end in sorted((region[axis][0], region[axis][-1]))
         )
         near = slice(low, high + 1)
-    tiles: list[tuple[Node, Box, Box]] = []
-    for tile, tile_box in zip(exchange.args[near], exchange.boxes[near], strict=True):
-        shared = [intersection(*pair) for pair in zip(box, tile_box, strict=True)]
+    tiles: list[tuple[Node, Region, Region]] = []
+    for tile, tile_region in zip(exchange.args[near], exchange.regions[near], strict=True):
+        shared = [intersection(*pair) for pair in zip(region, tile_region, strict=True)]
         positions, inside = tuple(here for here, _ in shared), tuple(there for _, there in shared)
-        if box_shape(positions) == box_shape(box):
+        if region_shape(positions) == region_shape(region):
             tiles.clear()
         if all(positions):
             tiles.append((tile, positions, inside))

@@ -14,11 +14,11 @@ from mgdense.expr.block_primitives import Routine
 from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.files import Sink, Source
-from mgdense.expr.program import Precision
+from mgdense.expr.formula import Precision
 from mgdense.expr.reducers import Reduction
 from mgdense.expr.window import Axis
 from mgdense.expr.work import Where
-from mgdense.layout import Box, Layout
+from mgdense.layout import Layout, Region
 
 if TYPE_CHECKING:
     from mgdense.expr.nodes import Node
@@ -82,16 +82,16 @@ class Apply(Op):
 class View(Op):
     axes: tuple[Axis, ...]
     branches: int
-    """How many windows onto stored data a program needs for one window onto this view."""
+    """How many windows onto stored data a formula needs for one window onto this view."""
 
 
 @dataclass(frozen=True, eq=False)
 class Exchange(Op):
-    """Movement: each argument fills its box, from wherever it lies, over any earlier one."""
+    """Movement: each argument fills its region, from wherever it lies, over any earlier one."""
 
-    boxes: tuple[Box, ...]
+    regions: tuple[Region, ...]
     joined: int | None = None
-    """The axis along which the boxes follow each other, if they do."""
+    """The axis along which the regions follow each other, if they do."""
     to: Placement | None = None
     """Set by the planner, for values that keep their layout and go to a reader placed like this."""
 

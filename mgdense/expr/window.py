@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from mgdense.layout import Box, Layout, Shape, box_shape, flipped, merged_layout
+from mgdense.layout import Layout, Region, Shape, flipped, merged_layout, region_shape
 
 
 class Axis(NamedTuple):
@@ -27,11 +27,11 @@ class Window(NamedTuple):
     axes: tuple[Axis, ...]
 
     @staticmethod
-    def onto(box: Box) -> Window:
-        axes = tuple(Axis(span.start, span.step, dim) for dim, span in enumerate(box))
-        return Window(box_shape(box), axes)
+    def onto(region: Region) -> Window:
+        axes = tuple(Axis(span.start, span.step, dim) for dim, span in enumerate(region))
+        return Window(region_shape(region), axes)
 
-    def box(self) -> Box:
+    def region(self) -> Region:
         """The array's indices that the window touches."""
         return tuple(
             range(start, start + 1)
@@ -40,8 +40,8 @@ class Window(NamedTuple):
             for start, step, dim in self.axes
         )
 
-    def within_box(self) -> tuple[Axis, ...]:
-        """The same map onto a copy of `box()` alone."""
+    def within_region(self) -> tuple[Axis, ...]:
+        """The same map onto a copy of `region()` alone."""
         return tuple(FIRST if dim is None else Axis(0, 1, dim) for _, _, dim in self.axes)
 
     def through(self, axes: tuple[Axis, ...]) -> Window:
@@ -79,7 +79,7 @@ def viewed_layout(source: Layout, window: Window, itemsize: int) -> Layout:
         return replace(merged_layout(shape, itemsize, source.n_blocks), order=order)
     parts = [0] * source.n_blocks
     if shape[dim]:
-        for block, positions in source.blocks_meeting(window.box()):
+        for block, positions in source.blocks_meeting(window.region()):
             parts[block] = len(positions)
     if window.axes[source.axis].step < 0:
         parts.reverse()

@@ -10,9 +10,9 @@ from mgdense.expr.block_primitives import Routine
 from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import Sink, Source
-from mgdense.expr.program import Fused, Precision
+from mgdense.expr.formula import Fused, Precision
 from mgdense.expr.reducers import Reducer, Reduction
-from mgdense.layout import Box, Order, Shape
+from mgdense.layout import Order, Region, Shape
 
 Where = Literal["gpu", "host"]
 Scope = Literal["columns", "all", "rows", "across", "back"]
@@ -27,12 +27,12 @@ class Work:
 
 @dataclass(frozen=True)
 class Assemble(Work):
-    """A new block, with each piece evaluated into its box in turn."""
+    """A new block, with each piece evaluated into its region in turn."""
 
     shape: Shape
     dtype: DType
     order: Order
-    pieces: tuple[tuple[Fused, Box], ...]
+    pieces: tuple[tuple[Fused, Region], ...]
     in_transit: bool = False
     """Whether it is only to be sent. A view of an input will then do, if one is contiguous."""
 
@@ -83,7 +83,7 @@ class House(Work):
 @dataclass(frozen=True)
 class Load(Work):
     source: Source
-    box: Box
+    region: Region
     dtype: DType
     order: Order
     lasting: bool
@@ -94,7 +94,7 @@ class Load(Work):
 class Store(Work):
     values: Fused
     sink: Sink
-    box: Box
+    region: Region
     block: int
     beside: tuple[Fused, ...] = ()
     """More matrices of the same rows, for a table."""
@@ -131,7 +131,7 @@ Finish = tuple[Result, ...]
 
 @dataclass(frozen=True)
 class ReduceBlock(Work):
-    """One pass that feeds the program's outputs to the reducers.
+    """One pass that feeds the formula's outputs to the reducers.
 
     Without `finish` it gives their states: an int64 array of words by kept elements.
     """
@@ -145,7 +145,7 @@ class ReduceBlock(Work):
 
 @dataclass(frozen=True)
 class RowPass(Work):
-    """One pass by whole rows, whose program may reduce each row on the way.
+    """One pass by whole rows, whose formula may reduce each row on the way.
 
     It gives states for each column, like `ReduceBlock`; a total's are to be merged over the
     columns. Outputs beyond the reducers' have one value a row, and follow the states as vectors.
@@ -159,7 +159,7 @@ class RowPass(Work):
 
     @property
     def written(self) -> list[DType]:
-        code, outputs = self.values.program
+        code, outputs = self.values.formula
         return [code[n].dtype for n in outputs[sum(reducer.arity for reducer in self.reducers) :]]
 
 
@@ -182,12 +182,12 @@ class Pick(Work):
 
 @dataclass(frozen=True)
 class RunRoutine(Work):
-    """A routine on the block at `box`. It gives an array of `shape` for each type, in C order."""
+    """A routine on the block at `region`. Gives an array of `shape` for each type, in C order."""
 
     routine: Routine
     values: Fused
     tables: tuple[Fused, ...]
-    box: Box
+    region: Region
     shape: Shape
     dtypes: tuple[DType, ...]
 

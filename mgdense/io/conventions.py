@@ -19,7 +19,7 @@ from mgdense.expr import rounding
 from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, HostArray
 from mgdense.io.converting import ConvertedSource
 from mgdense.io.source import DerivedSource, FileSource, values_in
-from mgdense.layout import Box
+from mgdense.layout import Region
 
 Attributes = Mapping[str, Any]
 
@@ -42,10 +42,10 @@ class DecodedSource(DerivedSource):
     scale: float
     offset: float
 
-    def fill(self, box: Box, out: HostArray) -> None:
+    def fill(self, region: Region, out: HostArray) -> None:
         if in_place := out.dtype == self.dtype == self.meant == self.stored.dtype:
-            self.stored.read_into(box, out)
-        stored = out if in_place else values_in(self.stored, box).view(self.meant)
+            self.stored.read_into(region, out)
+        stored = out if in_place else values_in(self.stored, region).view(self.meant)
         if (missing := self._missing(stored)) is not None:
             if self.dtype.kind != "f":
                 raise InvalidDataError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import HALVES, DType, HostArray
 from mgdense.io.source import DerivedSource, FileSource, values_in
-from mgdense.layout import Box, as_index, box_shape, part_of, whole
+from mgdense.layout import Region, as_index, part_of, region_shape, whole
 
 _CACHED = 1 << 18  # elements that stay in cache from the read to the check
 
@@ -18,10 +18,10 @@ class ConvertedSource(DerivedSource):
     wanted: frozenset[int] | None = None
     """The columns that will be picked from it. No value of another is an error."""
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        is_cut = self.seekable and all(box)
-        for piece in self.pieces(box, _CACHED) if is_cut else [whole(box_shape(box))]:
-            values, names = values_in(self.stored, own := part_of(box, piece)), self.columns
+    def fill(self, region: Region, out: HostArray) -> None:
+        is_cut = self.seekable and all(region)
+        for piece in self.pieces(region, _CACHED) if is_cut else [whole(region_shape(region))]:
+            values, names = values_in(self.stored, own := part_of(region, piece)), self.columns
             if self.wanted is not None:
                 values[:, [j not in self.wanted for j in own[1]]] = 0
             if names and len(own) == 2:

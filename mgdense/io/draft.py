@@ -19,7 +19,7 @@ from mgdense.expr.files import Sink
 from mgdense.interrupts import interrupt_deferred
 from mgdense.io.seams import mend
 from mgdense.io.stamp import unseen
-from mgdense.layout import Box, Layout, Order
+from mgdense.layout import Layout, Order, Region
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -59,10 +59,10 @@ class SeenSink:
     def order(self) -> Order:
         return self.sink.order
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return self.sink.pieces(box, most)
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return self.sink.pieces(region, most)
 
-    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+    def write(self, block: int, pieces: Iterable[tuple[Region, HostArray]]) -> None:
         if not self.folder.exists():
             raise unseen(self.folder)
         self.sink.write(block, pieces)

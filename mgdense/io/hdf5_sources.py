@@ -16,7 +16,7 @@ from mgdense.io.hdf5_links import Links
 from mgdense.io.selection import Selection, how_to_exclude
 from mgdense.io.source import FileSource, chunk_pieces, row_strips
 from mgdense.io.stamp import Stamp
-from mgdense.layout import Box, Shape, as_slice
+from mgdense.layout import Region, Shape, as_slice
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,20 @@ class Hdf5Source(FileSource):
 
     kind = "an HDF5 file"
 
-    def stamps(self, box: Box) -> Sequence[Stamp]:
+    def stamps(self, region: Region) -> Sequence[Stamp]:
         return [self.stamp, *self.linked.stamps]
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
+    def pieces(self, region: Region, most: int) -> list[Region]:
         if not self.chunks:
-            return super().pieces(box, most)
-        return [self._turned(x) for x in chunk_pieces(self._turned(box), self.chunks, most)]
+            return super().pieces(region, most)
+        return [self._turned(x) for x in chunk_pieces(self._turned(region), self.chunks, most)]
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        index = tuple(map(as_slice, self._turned(box)))
+    def fill(self, region: Region, out: HostArray) -> None:
+        index = tuple(map(as_slice, self._turned(region)))
         (out.T if self.order == "F" else out)[...] = self._read(index)
 
-    def _turned(self, box: Box) -> Box:
-        return box[::-1] if self.order == "F" else box
+    def _turned(self, region: Region) -> Region:
+        return region[::-1] if self.order == "F" else region
 
     def _read(self, index: tuple[slice, ...], fields: list[str] | None = None) -> Any:
         def read(file: Any) -> Any:
@@ -63,8 +63,8 @@ class PaddedSource(Hdf5Source):
 
     padding: Any
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        written = self._read(tuple(map(as_slice, box)))
+    def fill(self, region: Region, out: HostArray) -> None:
+        written = self._read(tuple(map(as_slice, region)))
         out[...] = self.padding
         out[tuple(map(slice, written.shape))] = written
 
@@ -90,18 +90,18 @@ class FieldSource(Hdf5Source):
     def selected(self) -> bool:
         return True
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
+    def pieces(self, region: Region, most: int) -> list[Region]:
         """Whole rows, since a record is read whole however few of its fields are wanted."""
         height = max(1, most * self.dtype.itemsize // self.record_bytes)
         strips = (
-            chunk_pieces(box[:1], self.chunks, height)
+            chunk_pieces(region[:1], self.chunks, height)
             if self.chunks
-            else row_strips(box[:1], height)
+            else row_strips(region[:1], height)
         )
-        return [(rows, *(range(len(span)) for span in box[1:])) for (rows,) in strips]
+        return [(rows, *(range(len(span)) for span in region[1:])) for (rows,) in strips]
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        rows, cols = (*box, range(1))[:2]
+    def fill(self, region: Region, out: HostArray) -> None:
+        rows, cols = (*region, range(1))[:2]
         picks, matrix = [self.picks[j] for j in cols], out if out.ndim == 2 else out[:, None]
         records = self._read((as_slice(rows),), list({pick.steps[0]: None for pick in picks}))
         for number, pick in enumerate(picks):

@@ -12,7 +12,7 @@ from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.io.source import FileSource, library_errors, only_dataset
 from mgdense.io.stamp import Stamp
-from mgdense.layout import Box, as_index, box_shape, whole
+from mgdense.layout import Region, as_index, region_shape, whole
 
 _TYPES = {
     "logical": "bool",
@@ -43,11 +43,11 @@ class MatlabSource(FileSource):
 
     kind = "a MATLAB file"
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return [whole(box_shape(box))]  # a variable is compressed as one stream
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return [whole(region_shape(region))]  # a variable is compressed as one stream
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        out[...] = _loaded(self.stamp.path, self.variable)[as_index(box)]
+    def fill(self, region: Region, out: HostArray) -> None:
+        out[...] = _loaded(self.stamp.path, self.variable)[as_index(region)]
 
 
 def _loaded(path: Path, name: str) -> Any:

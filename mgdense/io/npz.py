@@ -14,7 +14,7 @@ from mgdense.expr.dtypes import DType, HostArray
 from mgdense.io.npy import read_header
 from mgdense.io.raw import RawSource, check_holds, gather
 from mgdense.io.source import FileSource, Stamp, library_errors, only_dataset
-from mgdense.layout import Box, box_shape, oriented, whole
+from mgdense.layout import Region, oriented, region_shape, whole
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """Ends with the lengths of the name and the extra field, which lie before a member's data."""
@@ -31,16 +31,16 @@ class PackedSource(FileSource):
 
     kind = "a .npz file"
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return [whole(box_shape(box))]  # a member unpacks only from its start
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return [whole(region_shape(region))]  # a member unpacks only from its start
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        if not all(box):
+    def fill(self, region: Region, out: HostArray) -> None:
+        if not all(region):
             return
         _, length = oriented(self.shape, self.order, 1)
-        line, place = oriented(tuple(span.start for span in box), self.order, 0)
+        line, place = oriented(tuple(span.start for span in region), self.order, 0)
         stream = self._stream(self.offset + (line * length + place) * self.dtype.itemsize)
-        gather(self, box, out, partial(self._read, stream))
+        gather(self, region, out, partial(self._read, stream))
         if self.offset + self.nbytes - stream.tell() > length * self.dtype.itemsize:
             _paused.append((self, stream))
             return

@@ -18,7 +18,7 @@ from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
 from mgdense.io.seams import write_runs
 from mgdense.io.source import FileSource
-from mgdense.layout import Box, Order, Shape, as_slice, box_shape, oriented, slabs, spans
+from mgdense.layout import Order, Region, Shape, as_slice, oriented, region_shape, slabs, spans
 
 _GAP_BYTES = 32 << 10
 """A shorter gap between wanted values is quicker to read through than to skip with another call."""
@@ -33,17 +33,20 @@ def _bytes_of(values: HostArray) -> memoryview:
     return values.reshape(-1).view(np.uint8).data
 
 
-def _lines(box: Box, order: Order) -> tuple[range, range]:
-    """A box as (outer, inner)."""
-    padded = (range(1), range(1), *(box[::-1] if order == "F" else box))
+def _lines(region: Region, order: Order) -> tuple[range, range]:
+    """A region as (outer, inner)."""
+    padded = (range(1), range(1), *(region[::-1] if order == "F" else region))
     return padded[-2], padded[-1]
 
 
-def gather(source: FileSource, box: Box, out: HostArray, read: Reader) -> None:
+def gather(source: FileSource, region: Region, out: HostArray, read: Reader) -> None:
     """As `fill`, by calls of `read` at rising offsets."""
-    if not all(box):
+    if not all(region):
         return
-    (rows, cols), (_, length) = _lines(box, source.order), oriented(source.shape, source.order, 1)
+    (rows, cols), (_, length) = (
+        _lines(region, source.order),
+        oriented(source.shape, source.order, 1),
+    )
     lines = (out.T if source.order == "F" else out)[(*(None,) * (2 - out.ndim), ...)]
     size, down, across = source.dtype.itemsize, rows.step * length, cols.step
 
@@ -86,18 +89,18 @@ class RawSource(FileSource):
     def seekable(self) -> bool:
         return True
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
+    def pieces(self, region: Region, most: int) -> list[Region]:
         """Fewer elements where gaps are read with them, so that the threads share that work."""
-        rows, cols = _lines(box, self.order)
+        rows, cols = _lines(region, self.order)
         gap, (_, length) = _GAP_BYTES // self.dtype.itemsize, oriented(self.shape, self.order, 1)
         line = len(cols) * min(abs(cols.step), gap)
         if len(rows) > 1:
             line = min(abs(rows.step) * length, line + gap)
-        return super().pieces(box, max(1, min(most, most * len(cols) // max(line, 1))))
+        return super().pieces(region, max(1, min(most, most * len(cols) // max(line, 1))))
 
-    def fill(self, box: Box, out: HostArray) -> None:
+    def fill(self, region: Region, out: HostArray) -> None:
         with self.stamp.path.open("rb", buffering=0) as file:
-            gather(self, box, out, partial(self._read, file))
+            gather(self, region, out, partial(self._read, file))
 
     def _read(self, file: Any, start: int, buffer: memoryview) -> None:
         while buffer:
@@ -123,15 +126,15 @@ class RawSink:
     order: Order
     offset: int
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return list(slabs(box_shape(box), self.order, most))
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return list(slabs(region_shape(region), self.order, most))
 
-    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+    def write(self, block: int, pieces: Iterable[tuple[Region, HostArray]]) -> None:
         write_runs(self.path, block, (run for piece in pieces for run in self._runs(*piece)))
 
-    def _runs(self, box: Box, values: HostArray) -> Iterator[tuple[int, memoryview]]:
+    def _runs(self, region: Region, values: HostArray) -> Iterator[tuple[int, memoryview]]:
         """`values` as stretches of the file, each with its offset."""
-        (rows, cols), (_, length) = _lines(box, self.order), oriented(self.shape, self.order, 1)
+        (rows, cols), (_, length) = _lines(region, self.order), oriented(self.shape, self.order, 1)
         runs = values.ravel(self.order).reshape(1 if len(cols) == length else len(rows), -1)
         for row, run in zip(rows, runs, strict=False):
             yield self.offset + (row * length + cols.start) * values.itemsize, _bytes_of(run)

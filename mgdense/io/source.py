@@ -17,7 +17,7 @@ from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.expr.files import SourceUnseen
 from mgdense.io.stamp import Stamp as Stamp
 from mgdense.io.stamp import unchanged
-from mgdense.layout import Box, Order, Shape, box_shape, positions_between, slabs, spans
+from mgdense.layout import Order, Region, Shape, positions_between, region_shape, slabs, spans
 
 
 @contextmanager
@@ -77,32 +77,32 @@ class FileSource:
         """The file's totals and empty rows that are not read."""
         return 0
 
-    def within(self, box: Box) -> FileSource:
+    def within(self, region: Region) -> FileSource:
         return self
 
-    def stamps(self, box: Box) -> Sequence[Stamp]:
-        """The files that hold the values in `box`, which may be empty or have negative steps."""
+    def stamps(self, region: Region) -> Sequence[Stamp]:
+        """The files that hold the values in `region`, which may be empty or have negative steps."""
         return [self.stamp]
 
-    def check(self, box: Box) -> None:
-        for stamp in self.stamps(box):
+    def check(self, region: Region) -> None:
+        for stamp in self.stamps(region):
             stamp.check()
 
     @contextmanager
-    def reading(self, box: Box) -> Iterator[None]:
-        with unchanged(self.stamps(box)), library_errors(self.stamp.path, self.kind):
+    def reading(self, region: Region) -> Iterator[None]:
+        with unchanged(self.stamps(region)), library_errors(self.stamp.path, self.kind):
             yield
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return list(slabs(box_shape(box), self.order, most))
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return list(slabs(region_shape(region), self.order, most))
 
-    def read_into(self, box: Box, out: HostArray) -> None:
-        flips: Any = (*(slice(None, None, 1 if span.step > 0 else -1) for span in box), ...)
-        ascending = tuple(span[flip] for span, flip in zip(box, flips, strict=False))
+    def read_into(self, region: Region, out: HostArray) -> None:
+        flips: Any = (*(slice(None, None, 1 if span.step > 0 else -1) for span in region), ...)
+        ascending = tuple(span[flip] for span, flip in zip(region, flips, strict=False))
         self.fill(ascending, out[flips])
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        """As `read_into`, for a box with no negative step."""
+    def fill(self, region: Region, out: HostArray) -> None:
+        """As `read_into`, for a region with no negative step."""
         raise NotImplementedError
 
 
@@ -129,23 +129,23 @@ class DerivedSource(FileSource):
     def selected(self) -> bool:
         return self.stored.selected
 
-    def within(self, box: Box) -> Self:
-        return replace(self, stored=self.stored.within(box))
+    def within(self, region: Region) -> Self:
+        return replace(self, stored=self.stored.within(region))
 
-    def check(self, box: Box) -> None:
-        self.stored.check(box)
+    def check(self, region: Region) -> None:
+        self.stored.check(region)
 
-    def reading(self, box: Box) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self.stored.reading(box)
+    def reading(self, region: Region) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self.stored.reading(region)
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return self.stored.pieces(box, most)
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return self.stored.pieces(region, most)
 
 
-def values_in(source: FileSource, box: Box) -> HostArray:
+def values_in(source: FileSource, region: Region) -> HostArray:
     """In the source's own type."""
-    values = np.empty(box_shape(box), source.dtype.newbyteorder("="), source.piece_order)
-    source.read_into(box, values)
+    values = np.empty(region_shape(region), source.dtype.newbyteorder("="), source.piece_order)
+    source.read_into(region, values)
     return values
 
 
@@ -154,11 +154,11 @@ def cut_at(span: range, edges: Sequence[int]) -> list[range]:
     return [found for pair in pairwise(edges) if (found := positions_between(span, *pair))]
 
 
-def chunk_pieces(box: Box, chunks: Shape, most: int) -> list[Box]:
+def chunk_pieces(region: Region, chunks: Shape, most: int) -> list[Region]:
     """Pieces of whole chunks, so that none is decompressed twice."""
-    pieces: list[Box] = [()]
+    pieces: list[Region] = [()]
     room = max(1, most // math.prod(chunks))
-    for span, chunk in zip(box[::-1], chunks[::-1], strict=True):
+    for span, chunk in zip(region[::-1], chunks[::-1], strict=True):
         low, high = sorted((span[0], span[-1]))
         count = min(room, high // chunk - low // chunk + 1)
         cuts = cut_at(span, range(low // chunk * chunk, high + count * chunk + 1, count * chunk))
@@ -166,11 +166,11 @@ def chunk_pieces(box: Box, chunks: Shape, most: int) -> list[Box]:
     return pieces
 
 
-def row_strips(box: Box, most: int, multiple: int = 1) -> list[Box]:
+def row_strips(region: Region, most: int, multiple: int = 1) -> list[Region]:
     """Positions of whole rows."""
-    if not box:
+    if not region:
         return [()]
-    shape = box_shape(box)
+    shape = region_shape(region)
     height = max(1, most // max(math.prod(shape[1:]), 1) // multiple) * multiple
     return [(rows, *map(range, shape[1:])) for rows in spans(shape[0], height)]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mgdense.io.source import FileSource
-from mgdense.layout import Box
+from mgdense.layout import Region
 
 _MOST_OPEN = 32
 """Twice the reading threads, so that they seldom meet in one stream."""
@@ -20,18 +20,18 @@ Batches = Iterator[tuple[int, Any]]
 
 @dataclass(frozen=True)
 class StreamedSource(FileSource):
-    def streams(self, box: Box, most: int) -> list[list[Box]]:
+    def streams(self, region: Region, most: int) -> list[list[Region]]:
         """The pieces, in lists that are each decoded from first to last."""
         raise NotImplementedError
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return in_turns(self.streams(box, most))
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return in_turns(self.streams(region, most))
 
 
-def in_turns(streams: list[list[Box]]) -> list[Box]:
+def in_turns(streams: list[list[Region]]) -> list[Region]:
     """A piece of each stream in turn, so that threads which take them in order do not wait."""
     waiting, pieces = deque(map(deque, filter(None, streams))), []
-    active: deque[deque[Box]] = deque()
+    active: deque[deque[Region]] = deque()
     while waiting or active:
         stream = waiting.popleft() if waiting and len(active) < _MOST_OPEN else active.popleft()
         pieces.append(stream.popleft())

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from mgdense.expr.dtypes import HostArray, widened
 from mgdense.io.source import FileSource, cut_at
-from mgdense.layout import Box, Order, as_slice, box_shape, spans
+from mgdense.layout import Order, Region, as_slice, region_shape, spans
 from mgdense.ops.interop.frames import arrow_as
 
 _TRANSPOSED = 1 << 17  # elements that stay in cache
@@ -25,10 +25,12 @@ class TableSource(FileSource):
     def piece_order(self) -> Order:
         return "F"
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        if not box:
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        if not region:
             return [()]
-        return [(rows, *map(range, box_shape(box)[1:])) for rows in cut_at(box[0], self.edges)]
+        return [
+            (rows, *map(range, region_shape(region)[1:])) for rows in cut_at(region[0], self.edges)
+        ]
 
     def decode(self, group: int, columns: range) -> pa.Table:
         raise NotImplementedError
@@ -37,8 +39,8 @@ class TableSource(FileSource):
         """The first column as text."""
         raise NotImplementedError
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        rows, cols = (*box, range(1), range(1))[:2]
+    def fill(self, region: Region, out: HostArray) -> None:
+        rows, cols = (*region, range(1), range(1))[:2]
         group = bisect_right(self.edges, rows[0]) - 1
         table = self.decode(group, cols).slice(rows[0] - self.edges[group], rows[-1] - rows[0] + 1)
         real = self.dtype.kind == "f"

@@ -32,7 +32,7 @@ from mgdense.io.source import (
 )
 from mgdense.io.stamp import Stamp
 from mgdense.io.zarr_stamps import FolderStamps
-from mgdense.layout import Box, Order, as_slice, by_rows
+from mgdense.layout import Order, Region, as_slice, by_rows
 
 _OWN_FILES = re.compile(r"zarr\.json|\.zarray|\.zattrs|c?[0-9./]*")
 _METADATA = ("zarr.json", ".zarray", ".zattrs")
@@ -49,28 +49,28 @@ class ZarrSource(FileSource):
 
     kind = "a Zarr store"
 
-    def within(self, box: Box) -> ZarrSource:
-        return replace(self, files=self.files.only(self._keys(box)))
+    def within(self, region: Region) -> ZarrSource:
+        return replace(self, files=self.files.only(self._keys(region)))
 
-    def check(self, box: Box) -> None:
+    def check(self, region: Region) -> None:
         self.stamp.check()
-        self.files.check(self._keys(box))
+        self.files.check(self._keys(region))
 
     @contextmanager
-    def reading(self, box: Box) -> Iterator[None]:
+    def reading(self, region: Region) -> Iterator[None]:
         self.stamp.check()
-        with self.files.unchanged(self._keys(box)), library_errors(self.stamp.path, self.kind):
+        with self.files.unchanged(self._keys(region)), library_errors(self.stamp.path, self.kind):
             yield
 
-    def _keys(self, box: Box) -> list[str]:
-        places = itertools.product(*map(_cells, box, self.array.shards or self.array.chunks))
+    def _keys(self, region: Region) -> list[str]:
+        places = itertools.product(*map(_cells, region, self.array.shards or self.array.chunks))
         return [*_METADATA, *map(self.array.metadata.encode_chunk_key, places)]
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return chunk_pieces(box, self.array.chunks, most)
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return chunk_pieces(region, self.array.chunks, most)
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        out[...] = self.array[tuple(map(as_slice, box))]
+    def fill(self, region: Region, out: HostArray) -> None:
+        out[...] = self.array[tuple(map(as_slice, region))]
 
 
 def _cells(span: range, size: int) -> Sequence[int]:
@@ -162,15 +162,15 @@ class ZarrSink:
     chunk_rows: int
     order: Order = "C"
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return row_strips(box, most, self.chunk_rows)
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return row_strips(region, most, self.chunk_rows)
 
-    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+    def write(self, block: int, pieces: Iterable[tuple[Region, HostArray]]) -> None:
         array = zarr.open_array(_DraftStore(self.path), mode="r+")
         # A chunk of negative zeros equals the fill value, and must be written all the same.
         array = array.with_config({"write_empty_chunks": True})
-        for box, values in pieces:
-            array[tuple(map(as_slice, box))] = values
+        for region, values in pieces:
+            array[tuple(map(as_slice, region))] = values
 
 
 def prepare(request: Request) -> Prepared:

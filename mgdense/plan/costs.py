@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mgdense.expr import block_primitives, work
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
-from mgdense.layout import box_shape
+from mgdense.layout import region_shape
 from mgdense.plan.lower.pacing import PANELS_IN_FLIGHT
 from mgdense.plan.steps import CLIENT, Plan, Step, Value
 
@@ -49,7 +49,7 @@ def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
     for step in steps:
         worker = limits.worker(step.slot)
         held[worker] += step.output.nbytes
-        products = {x for program in _programs(step.work) for x in program.products}
+        products = {x for formula in _formulas(step.work) for x in formula.products}
         tiles = sum(x.a.shape[0] * x.b.shape[1] * x.a.dtype.itemsize for x in products)
         passing = min(tiles, limits.tile_bytes) + _made_on_the_way(step)
         peak[worker] = max(peak[worker], held[worker] + passing)
@@ -171,17 +171,17 @@ def _elements_read(step: Step) -> Counter[Value]:
         listed, length = step.output.shape[spec.axis], sum(x.shape[spec.axis] for x in spec.parts)
         for source in step.inputs[:-1]:
             total[source] = math.prod(source.shape) * (listed - 1) // length
-    for outer in _programs(step.work):
-        for program in (outer, *(side for x in outer.products for side in (x.a, x.b))):
+    for outer in _formulas(step.work):
+        for formula in (outer, *(side for x in outer.products for side in (x.a, x.b))):
             once: Counter[Value] = Counter()
-            for number, axes in (x for x in program.reads if x.input < len(step.inputs)):
-                count = math.prod(box_shape(Window(program.shape, axes).box()))
+            for number, axes in (x for x in formula.reads if x.input < len(step.inputs)):
+                count = math.prod(region_shape(Window(formula.shape, axes).region()))
                 once[step.inputs[number]] = max(once[step.inputs[number]], count)
             total += once
     return total
 
 
-def _programs(spec: work.Work) -> Iterator[Fused]:
+def _formulas(spec: work.Work) -> Iterator[Fused]:
     if isinstance(spec, work.Assemble):
         yield from (piece for piece, _ in spec.pieces)
     elif isinstance(spec, work.RunRoutine):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mgdense.expr import operations as ops
+from mgdense.expr.formula import OPERAND
 from mgdense.expr.nodes import Node
-from mgdense.expr.program import OPERAND
 from mgdense.expr.work import Multiply
 from mgdense.plan import costs
 from mgdense.plan.fuse import Fusion
@@ -74,8 +74,8 @@ def _placed(node: Node, names: Names) -> str:
 
 def _fused(fusion: Fusion, names: Names) -> Iterator[str]:
     ends: dict[Node, None] = {}
-    for made, (program, reads) in fusion.kernels.items():
-        work = [x.name if isinstance(x.name, str) else x.name.name for x in program.instructions]
+    for made, (formula, reads) in fusion.kernels.items():
+        work = [x.name if isinstance(x.name, str) else x.name.name for x in formula.instructions]
         if work := [name for name in work if name != OPERAND]:
             sources = dict.fromkeys(
                 x for x, _ in reads if x in names and type(x.op) is not ops.Constant

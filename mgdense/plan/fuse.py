@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mgdense.expr.dtypes import FLOAT64
+from mgdense.expr.formula import OPERAND, Formula, Instruction
 from mgdense.expr.nodes import Node, behind_views
 from mgdense.expr.operations import (
     ANYWHERE,
@@ -21,7 +22,6 @@ from mgdense.expr.operations import (
     Tiles,
     View,
 )
-from mgdense.expr.program import OPERAND, Instruction, Program
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, whole
 from mgdense.plan.graph import Graph, maker
@@ -34,9 +34,9 @@ Read = tuple[Node, tuple[Axis, ...]]
 
 
 class Kernel(NamedTuple):
-    """A program for every block alike. Its operands are the nodes at which fusion ends."""
+    """A formula for every block alike. Its operands are the nodes at which fusion ends."""
 
-    program: Program
+    formula: Formula
     reads: tuple[Read, ...]
 
 
@@ -160,7 +160,7 @@ class _Builder:
                 else:
                     code.append(Instruction(OPERAND, (len(reads),), node.dtype))
                     reads.append(read)
-        return Kernel(Program(tuple(code), tuple(numbers[x] for x in outputs)), tuple(reads))
+        return Kernel(Formula(tuple(code), tuple(numbers[x] for x in outputs)), tuple(reads))
 
     def _arguments(self, node: Node, axes: tuple[Axis, ...]) -> list[Read]:
         """What `node` is computed from, if it fuses."""

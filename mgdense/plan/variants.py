@@ -14,12 +14,12 @@ from typing import Literal
 
 from mgdense.expr.operations import Variant
 from mgdense.layout import (
-    Box,
     Layout,
-    box_shape,
+    Region,
     even_parts,
     merged_layout,
     positions_between,
+    region_shape,
     replaced,
     whole,
 )
@@ -29,14 +29,14 @@ _MOST_WHOLE_TOTAL = 8192**2
 """Elements, for a file. A tree holds one 64-bit total for each of its levels."""
 
 
-def away(layout: Layout, box: Box, slot: int) -> int:
-    """How many elements of `box` a slot does not hold."""
+def away(layout: Layout, region: Region, slot: int) -> int:
+    """How many elements of `region` a slot does not hold."""
     if layout.axis is None:
-        return math.prod(box_shape(box)) if slot else 0
-    span, held = box[layout.axis], 0
+        return math.prod(region_shape(region)) if slot else 0
+    span, held = region[layout.axis], 0
     if slot < layout.n_blocks:
         held = len(positions_between(span, *layout.offsets[slot : slot + 2]))
-    return math.prod(box_shape(replaced(box, layout.axis, span[held:])))
+    return math.prod(region_shape(replaced(region, layout.axis, span[held:])))
 
 
 def variants(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) -> list[Variant]:
@@ -81,7 +81,7 @@ def by_result(name: Literal["A", "B", "C"], a: Layout, b: Layout, layout: Layout
     """Each block of the result is made on its own slot, from whatever that takes."""
     inner, moved = range(a.shape[1]), 0
     for slot in range(layout.n_blocks):
-        rows, cols = layout.box(slot)
+        rows, cols = layout.region(slot)
         if rows and cols:
             moved += away(a, (rows, inner), slot) + away(b, (inner, cols), slot)
     return Variant(name, layout, (), moved)
@@ -91,7 +91,7 @@ def travelling(variant: Variant, a: Layout, b: Layout) -> tuple[bool, bool]:
     """Whether a slot needs any of A, and any of B, that it does not hold."""
     layout, ends = variant.layout, [*accumulate(variant.inner_parts, initial=0)]
     needs = [(slot, whole(layout.shape), range(*x)) for slot, x in enumerate(pairwise(ends))] or [
-        (slot, layout.box(slot), range(a.shape[1])) for slot in range(layout.n_blocks)
+        (slot, layout.region(slot), range(a.shape[1])) for slot in range(layout.n_blocks)
     ]
     return (
         any(away(a, (rows, inner), slot) for slot, (rows, cols), inner in needs if cols),
@@ -134,5 +134,5 @@ def _delivered(variant: Variant, target: Layout | None, itemsize: int) -> Varian
     layout, moved = variant.layout, variant.moved
     if target is not None:
         layout = replace(layout, order=target.order)
-        moved += sum(away(layout, target.box(slot), slot) for slot in range(target.n_blocks))
+        moved += sum(away(layout, target.region(slot), slot) for slot in range(target.n_blocks))
     return variant._replace(layout=layout, moved=moved * itemsize)

@@ -16,7 +16,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.cpu.backend import CpuBackend
 from mgdense.errors import ContextError
-from mgdense.expr.program import Precision
+from mgdense.expr.formula import Precision
 from mgdense.layout import MOST_PARTS, power_at_most
 from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.steps import Limits, Plan, Value

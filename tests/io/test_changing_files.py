@@ -70,9 +70,9 @@ def test_a_change_while_a_block_is_read(embedded, change, parts, tmp_path, monke
     np.save(path := tmp_path / "x.npy", np.ones(LARGE))
     x, fill = embedded.read(path, parts=parts), RawSource.fill
 
-    def fill_and_change(source, box, out):
-        fill(source, box, out)
-        if box[0].start == 0:
+    def fill_and_change(source, region, out):
+        fill(source, region, out)
+        if region[0].start == 0:
             change(path, one_cell_off(LARGE))
 
     monkeypatch.setattr(RawSource, "fill", fill_and_change)
@@ -100,9 +100,9 @@ def test_old_bytes_that_are_back_by_the_end_of_a_read(cpu, tmp_path, monkeypatch
     np.save(path := tmp_path / "x.npy", np.ones(9))
     x, fill = cpu.read(path), RawSource.fill
 
-    def fill_from_another_version(source, box, out):
+    def fill_from_another_version(source, region, out):
         rewrite(path, np.zeros(9))
-        fill(source, box, out)
+        fill(source, region, out)
         rewrite(path, np.ones(9))
 
     monkeypatch.setattr(RawSource, "fill", fill_from_another_version)

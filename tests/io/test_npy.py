@@ -71,7 +71,7 @@ def test_reducing_a_lazy_read_holds_no_copy_on_the_cpu(cpu, tmp_path):
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(("gap", "scratch"), [(32 << 10, 1 << 20), (40, 400), (8, 48)])
-def test_any_box_is_read(order, gap, scratch, tmp_path, monkeypatch):
+def test_any_region_is_read(order, gap, scratch, tmp_path, monkeypatch):
     monkeypatch.setattr("mgdense.io.raw._GAP_BYTES", gap)
     monkeypatch.setattr("mgdense.io.raw._SCRATCH_BYTES", scratch)
     a = np.asarray(sample((19, 17)), order=order)

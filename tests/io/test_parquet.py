@@ -138,14 +138,14 @@ def test_integers_in_lists_that_a_float_would_round(cpu, path):
 
 def test_a_block_takes_only_its_row_groups_along(path):
     save(path, e=list(A[:, :8]), a=A[:, 8])
-    box = (range(12, 18), range(9))
-    source = parquet.open_source(Stamp.of(path), Selection(None, None), None).within(box)
+    region = (range(12, 18), range(9))
+    source = parquet.open_source(Stamp.of(path), Selection(None, None), None).within(region)
     source = pickle.loads(pickle.dumps(source))
     assert source.edges == (10, 20)
     out = np.empty((6, 9), np.float32)
-    with source.reading(box):
-        source.read_into((box[0], range(8)), out[:, :8])
-        source.read_into((box[0], range(8, 9)), out[:, 8:])
+    with source.reading(region):
+        source.read_into((region[0], range(8)), out[:, :8])
+        source.read_into((region[0], range(8, 9)), out[:, 8:])
     check(out, A[12:18], exact=True)
 
 

@@ -365,7 +365,7 @@ def test_a_block_takes_only_its_parts_along(cpu, tmp_path):
     for n in range(40):
         np.save(tmp_path / f"{n}.npy", [n, -n])
     whole = opened(cpu, tmp_path)
-    sent = pickle.dumps(whole.within(box := (range(61, 64),)))
+    sent = pickle.dumps(whole.within(region := (range(61, 64),)))
     assert len(sent) < len(pickle.dumps(whole)) / 5
-    pickle.loads(sent).read_into(box, out := np.empty(3, int))
+    pickle.loads(sent).read_into(region, out := np.empty(3, int))
     assert out.tolist() == [-30, 31, -31]

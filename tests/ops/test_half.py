@@ -20,7 +20,7 @@ from mgdense.cli.main import main
 from mgdense.estimators import PCA, LogisticRegression, Ridge, StandardScaler
 from mgdense.expr import work
 from mgdense.expr.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, HALVES, TYPES
-from mgdense.expr.program import OPERAND, Instruction, Program
+from mgdense.expr.formula import OPERAND, Formula, Instruction
 from mgdense.linalg.inputs import real, resident
 from mgdense.ops.interop import dlpack
 from mgdense.runtime.protocol.serializers import name_bfloat16
@@ -214,8 +214,8 @@ def test_no_function_works_in_a_half_type(cpu, half):
     ours = results(x)
     check_all(zip(ours, mg.compute(*results(x.astype(np.float32))), strict=True), exact=True)
     for step in plan_of(*ours).steps:
-        for fused in (field for field in vars(step.work).values() if hasattr(field, "program")):
-            code = fused.program.instructions
+        for fused in (field for field in vars(step.work).values() if hasattr(field, "formula")):
+            code = fused.formula.instructions
             for name, args, dtype in (line for line in code if line.name != OPERAND):
                 if any(code[arg].dtype in HALVES for arg in args):
                     assert (name, dtype) == ("cast", FLOAT32)
@@ -473,5 +473,5 @@ def test_kernels_compile(half, template, architecture):
         f"typedef Memory<{TYPES[half].c_name}, FLAT, true> Output;",
         "constexpr bool PICK_OUTER = 0, PICK_INNER = 0;",
     )
-    kernel = Kernel(template, Program(tuple(code), outputs), accesses, (), definitions)
+    kernel = Kernel(template, Formula(tuple(code), outputs), accesses, (), definitions)
     assert compile_kernel(kernel, architecture).startswith(b"\x7fELF")

@@ -98,8 +98,8 @@ def test_an_exchange_lists_its_pieces(x):
 def test_fusion_gives_one_kernel_and_one_pass_for_any_number_of_blocks(cpu, x):
     y = cpu.asarray(sample((40, 8)), parts=4)
     _, fusion, plan = on_four(mg.nrm2(2 * x + y))
-    ((program, reads),) = fusion.kernels.values()
-    assert [op.name for op in program.instructions if op.name != "operand"] == ["multiply", "add"]
+    ((formula, reads),) = fusion.kernels.values()
+    assert [op.name for op in formula.instructions if op.name != "operand"] == ["multiply", "add"]
     assert [type(node.op) for node, _ in reads] == [ops.Constant, ops.Stored, ops.Stored]
     assert [type(step.work) for step in plan.steps] == [work.ReduceBlock] * 4 + [work.MergeStates]
 

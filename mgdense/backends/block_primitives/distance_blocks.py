@@ -17,7 +17,7 @@ from mgdense.backends.tiling import with_epilogue, with_products
 from mgdense.expr import work
 from mgdense.expr.distances import Metric
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, DType
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.layout import as_slice, spans, whole
 
 _TOLERANCES = {FLOAT32: 2.0**-24, FLOAT64: 2.0**-34}

@@ -16,8 +16,8 @@ from mgdense.errors import InvalidDataError
 from mgdense.expr import block_primitives, distances, work
 from mgdense.expr.block_primitives import DIGITS, FIRST_LOW, Digit, identity
 from mgdense.expr.dtypes import INT64, DType
-from mgdense.expr.program import Fused
-from mgdense.layout import Box, as_index, as_slice, replaced, whole
+from mgdense.expr.formula import Fused
+from mgdense.layout import Region, as_index, as_slice, replaced, whole
 from mgdense.reducers import find
 
 _ANY = sys.maxsize
@@ -31,14 +31,14 @@ def run_routine(backend: Any, spec: work.RunRoutine, inputs: Sequence[Any]) -> A
         return _RUNNERS[type(spec.routine)](block, spec.routine, *tables)
 
 
-def _fibers_of(table: Any, box: Box, axis: int) -> Any:
-    return table[as_index(replaced(box, axis, range(table.shape[axis])))]
+def _fibers_of(table: Any, region: Region, axis: int) -> Any:
+    return table[as_index(replaced(region, axis, range(table.shape[axis])))]
 
 
 def _count_bins(block: BlockTiles, routine: block_primitives.CountBins, edges: Any = None) -> Any:
     counts = block.xp.zeros(block.spec.shape, INT64)
-    for box in block.tiles(1, gain=_ANY):
-        block.kernels.count_bins(block.tile(box), edges, counts[0])
+    for region in block.tiles(1, gain=_ANY):
+        block.kernels.count_bins(block.tile(region), edges, counts[0])
     return counts
 
 
@@ -47,9 +47,9 @@ def _digit_counts(
 ) -> Any:
     counts = block.xp.zeros((*lows.shape, DIGITS), dtype)
     # Every pass takes the same tiles, since a product's last bits depend on them.
-    for box in block.tiles(1 if axis is None else axis, DIGITS, _ANY):
-        own = slice(1) if axis is None else as_slice(box[1 - axis])
-        block.kernels.count_digits(block.tile(box), axis, lows[own], digit, counts[own])
+    for region in block.tiles(1 if axis is None else axis, DIGITS, _ANY):
+        own = slice(1) if axis is None else as_slice(region[1 - axis])
+        block.kernels.count_digits(block.tile(region), axis, lows[own], digit, counts[own])
     return counts
 
 
@@ -87,11 +87,11 @@ def _at_ranks(block: BlockTiles, routine: block_primitives.AtRanks, ranks: Any) 
 def _sort(block: BlockTiles, routine: block_primitives.Sort, ranks: Any = None) -> Any:
     xp, axis = block.xp, routine.axis
 
-    def ordered(box: Box) -> Any:
-        values = block.kernels.sort(block.tile(box), axis)
+    def ordered(region: Region) -> Any:
+        values = block.kernels.sort(block.tile(region), axis)
         if ranks is None:
             return values
-        own = _fibers_of(ranks, box, axis)
+        own = _fibers_of(ranks, region, axis)
         if routine.spreads_nan:
             last = values[:, -1:] if axis else values[-1:]
             own = xp.where(xp.isnan(last), values.shape[axis] - 1, own)
@@ -101,18 +101,18 @@ def _sort(block: BlockTiles, routine: block_primitives.Sort, ranks: Any = None) 
 
 
 def _argsort(block: BlockTiles, routine: block_primitives.Argsort) -> Any:
-    def order(box: Box) -> Any:
-        return block.kernels.argsort(block.tile(box), routine.axis)
+    def order(region: Region) -> Any:
+        return block.kernels.argsort(block.tile(region), routine.axis)
 
     return block.by_fibers(routine.axis, order)
 
 
 def _take_along(block: BlockTiles, routine: block_primitives.TakeAlong, positions: Any) -> Any:
-    def taken(box: Box) -> Any:
-        own = _fibers_of(positions, box, routine.axis)
+    def taken(region: Region) -> Any:
+        own = _fibers_of(positions, region, routine.axis)
         if routine.from_start:
-            own = own - block.spec.box[routine.axis].start
-        return block.kernels.take(block.tile(box), routine.axis, own)
+            own = own - block.spec.region[routine.axis].start
+        return block.kernels.take(block.tile(region), routine.axis, own)
 
     return block.by_fibers(routine.axis, taken, _ANY)
 
@@ -128,9 +128,9 @@ def _top(block: BlockTiles, routine: block_primitives.Top) -> Any:
     gain = kernels.best_gain(block.shape[axis], k, block.spec.values.dtype)
     for strip in block.strips(axis, 4 * k, gain):
         so_far: Sequence[Any] = ()
-        for box in strip:
-            values, positions = best(block.tile(box), len(box[axis]))
-            if start := block.spec.box[axis].start + box[axis].start:
+        for region in strip:
+            values, positions = best(block.tile(region), len(region[axis]))
+            if start := block.spec.region[axis].start + region[axis].start:
                 positions = positions + start
             if so_far:  # the earlier come first, and so win ties
                 pairs = zip(so_far, (values, positions), strict=True)
@@ -139,7 +139,7 @@ def _top(block: BlockTiles, routine: block_primitives.Top) -> Any:
                 values, order = best(both, values.shape[axis])
                 positions = xp.take_along_axis(positions, order, axis)
             so_far = values, positions
-        target = replaced(box, axis, range(k))
+        target = replaced(region, axis, range(k))
         results = [block.put(results[n], target, so_far[n], n) for n in range(2)]
     return tuple(results)
 
@@ -152,15 +152,17 @@ def _counted(xp: Any, ascending: Any, keys: Any, side: block_primitives.Side) ->
 
 def _search(block: BlockTiles, routine: block_primitives.Search, ascending: Any) -> Any:
     out = None
-    for box in block.tiles(1):
-        out = block.put(out, box, _counted(block.xp, ascending, block.stored(box), routine.side))
+    for region in block.tiles(1):
+        out = block.put(
+            out, region, _counted(block.xp, ascending, block.stored(region), routine.side)
+        )
     return out
 
 
 def _locate(block: BlockTiles, routine: block_primitives.Locate, keys: Any) -> Any:
     counts = block.xp.zeros(block.spec.shape, INT64)
-    for box in block.tiles(1, keys.size):
-        counts += _counted(block.xp, block.stored(box).ravel(), keys, routine.side)
+    for region in block.tiles(1, keys.size):
+        counts += _counted(block.xp, block.stored(region).ravel(), keys, routine.side)
     return counts
 
 
@@ -178,11 +180,11 @@ def _scan(block: BlockTiles, routine: block_primitives.Scan, starts: Any) -> Any
     axis, out = routine.axis, block.xp.empty(block.shape, block.spec.dtypes[0])
     for strip in block.strips(axis, gain=_ANY):
         carry = None
-        for box in strip:
+        for region in strip:
             if carry is None:
-                carry = starts.ravel()[as_slice(box[1 - axis])]
-            target = out[as_index(box)]
-            carry = block.kernels.scan(block.tile(box), axis, routine.combine, carry, target)
+                carry = starts.ravel()[as_slice(region[1 - axis])]
+            target = out[as_index(region)]
+            carry = block.kernels.scan(block.tile(region), axis, routine.combine, carry, target)
     return out
 
 
@@ -197,8 +199,8 @@ def _fold_groups(
     totals = xp.full(block.spec.shape, identity(combine, dtype)).reshape(-1, block.shape[1])
     # Sorting the labels takes scratch for each row, and a tile may meet every group.
     gain = block.shape[1] if totals.size <= block.kernels.scratch else 1
-    for box in block.tiles(0, gain=gain):
-        rows, cols = map(as_slice, box)
+    for region in block.tiles(0, gain=gain):
+        rows, cols = map(as_slice, region)
         # Clipped, so that even labels that are lost and come back different touch nothing else.
         own = xp.clip(labels[rows] - first, 0, len(totals) - 1)
         own = own.astype(np.min_scalar_type(len(totals)))  # a radix sort's time goes by the bytes
@@ -207,7 +209,7 @@ def _fold_groups(
         is_first[1:] = own[1:] != own[:-1]
         met = own[starts := block.flagged(is_first)].astype(INT64), cols
         around = None if centres is None else centres[met]
-        folded = block.kernels.fold_rows(block.tile(box), combine, picks, starts, around)
+        folded = block.kernels.fold_rows(block.tile(region), combine, picks, starts, around)
         totals[met] = getattr(xp, combine)(totals[met], folded)
     return totals.reshape(block.spec.shape)
 

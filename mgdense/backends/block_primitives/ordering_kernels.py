@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from mgdense.expr.block_primitives import Combine, Digit
 from mgdense.expr.dtypes import DType
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 
 Tile = Any
 """Part of a block's values, in whichever form the back end reads best."""

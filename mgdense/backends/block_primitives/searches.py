@@ -24,7 +24,7 @@ def _row_chunks(block: BlockTiles, kernels: PairKernels, span: range) -> Iterato
     most = len(span) if block.is_in_place else kernels.scratch_bytes // (width * itemsize)
     for part in spans(len(span), most):
         own = span[as_slice(part)]
-        yield Rows(block.stored((own, range(width))), block.spec.box[0].start + own.start)
+        yield Rows(block.stored((own, range(width))), block.spec.region[0].start + own.start)
 
 
 def nearest(block: BlockTiles, routine: distances.Nearest, table: Any) -> Any:
@@ -36,7 +36,7 @@ def nearest(block: BlockTiles, routine: distances.Nearest, table: Any) -> Any:
         if not routine.holds_queries:
             kernels.improve(metric, table, chunk, found, indices)
             continue
-        start = chunk.first - block.spec.box[0].start
+        start = chunk.first - block.spec.region[0].start
         own, rows = slice(start, start + len(chunk.values)), Rows(table, 0)
         if found is None:
             kernels.assign(metric, chunk.values, rows, indices[own])
@@ -49,7 +49,7 @@ def _meetings(
     block: BlockTiles, kernels: PairKernels, side: int, ids: Any
 ) -> Iterator[tuple[slice, Rows]]:
     """Some of the queries, and rows that may be on their side."""
-    rows, start = range(block.shape[0]), block.spec.box[0].start
+    rows, start = range(block.shape[0]), block.spec.region[0].start
     for span in spans(len(ids), _QUERIES_BESIDE_DIAGONAL if side else len(ids)):
         wanted = rows
         if side > 0:
@@ -83,6 +83,6 @@ def list_within(block: BlockTiles, routine: distances.ListWithin, queries: Any, 
             "function with random results do; persist() the array first"
         )
     order = xp.argsort(
-        (listing.ids - ids[0]) * block.shape[0] + (listing.indices - block.spec.box[0].start)
+        (listing.ids - ids[0]) * block.shape[0] + (listing.indices - block.spec.region[0].start)
     )
     return tuple(column[order] for column in columns)

@@ -11,8 +11,8 @@ from mgdense.backends.space import addressing
 from mgdense.backends.tiling import tile_size, with_products
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
-from mgdense.expr.program import Fused, Ramp
-from mgdense.layout import Box, as_index, replaced, spans, whole
+from mgdense.expr.formula import Fused, Ramp
+from mgdense.layout import Region, as_index, replaced, spans, whole
 
 _LEAST_ROWS = 64  # so that a tile of a wide matrix outweighs what is kept for each column
 
@@ -39,25 +39,25 @@ class BlockTiles:
         spec = work.Assemble(values.shape, values.dtype, "C", pieces, in_transit=True)
         return self.backend.run(spec, inputs)
 
-    def stored(self, box: Box) -> Any:
-        return self.evaluated(*self._part(box))
+    def stored(self, region: Region) -> Any:
+        return self.evaluated(*self._part(region))
 
-    def tile(self, box: Box) -> Tile:
-        return self.kernels.tile(*self._part(box))
+    def tile(self, region: Region) -> Tile:
+        return self.kernels.tile(*self._part(region))
 
-    def _part(self, box: Box) -> tuple[Fused, Sequence[Any]]:
-        part = self.spec.values.part(box)
+    def _part(self, region: Region) -> tuple[Fused, Sequence[Any]]:
+        part = self.spec.values.part(region)
         (values,), inputs = with_products(self.backend, [part], self.inputs, "C")
         return values, inputs
 
     def flagged(self, flags: Any) -> Any:
         """A vector's true positions. The sanitizer finds a race in CuPy's own `nonzero`."""
         read = Fused.reading(0, flags.shape, flags.dtype)
-        program = Fused.reading(0, flags.shape, INT64).program
-        positions = Fused(program, (Ramp(0, (1,)),), flags.shape)
+        formula = Fused.reading(0, flags.shape, INT64).formula
+        positions = Fused(formula, (Ramp(0, (1,)),), flags.shape)
         return self.backend.run(work.Select(read, positions), [flags])
 
-    def strips(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Iterator[Box]]:
+    def strips(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Iterator[Region]]:
         """The tiles of some fibers at a time, each `least` long or more unless it is their last.
 
         A kernel that streams reads `gain` elements for each one of scratch that it takes.
@@ -73,21 +73,21 @@ class BlockTiles:
             along, beside = spans(length, max(least, most // fibers)), repeat(strip)
             yield zip(beside, along, strict=False) if axis else zip(along, beside, strict=False)
 
-    def tiles(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Box]:
+    def tiles(self, axis: int, least: int = 1, gain: int = 1) -> Iterator[Region]:
         return chain.from_iterable(self.strips(axis, least, gain))
 
-    def put(self, out: Any, box: Box, values: Any, result: int = 0) -> Any:
-        """A result, which starts as `None`, with a box filled. One that fills it is not copied."""
+    def put(self, out: Any, region: Region, values: Any, result: int = 0) -> Any:
+        """Writes a region of `out`, which is allocated if `None`. A whole result is not copied."""
         dtype, shape = self.spec.dtypes[result], self.spec.shape
         if values.shape == shape:
             return self.xp.ascontiguousarray(values, dtype)
         out = self.xp.empty(shape, dtype) if out is None else out
-        out[as_index(box)] = values
+        out[as_index(region)] = values
         return out
 
-    def by_fibers(self, axis: int, make: Callable[[Box], Any], gain: int = 1) -> Any:
+    def by_fibers(self, axis: int, make: Callable[[Region], Any], gain: int = 1) -> Any:
         """A result made from whole fibers, and laid out like them."""
         out, everything = None, range(self.spec.shape[axis])
-        for box in self.tiles(axis, self.shape[axis], gain):
-            out = self.put(out, replaced(box, axis, everything), make(box))
+        for region in self.tiles(axis, self.shape[axis], gain):
+            out = self.put(out, replaced(region, axis, everything), make(region))
         return out

@@ -47,8 +47,8 @@ def _assemble(backend: Backend, spec: work.Assemble, inputs: Sequence[HostArray]
         if view is not None and is_contiguous(view, spec.order):
             return np.asarray(view)
     out = np.empty(spec.shape, spec.dtype, spec.order)
-    for piece, box in spec.pieces:
-        tiles.evaluate_into(out[as_index(box)], piece, inputs, spec.order)
+    for piece, region in spec.pieces:
+        tiles.evaluate_into(out[as_index(region)], piece, inputs, spec.order)
     return out
 
 

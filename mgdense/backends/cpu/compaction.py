@@ -10,7 +10,7 @@ from mgdense.backends.base import Backend
 from mgdense.backends.cpu.tiles import TILE, Tiled, evaluate_into, strided
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.program import Elements, Fused, Ramp
+from mgdense.expr.formula import Elements, Fused, Ramp
 from mgdense.expr.window import Window
 from mgdense.layout import as_index, as_slice, replaced, resized, slabs, whole
 
@@ -52,7 +52,7 @@ def gather(backend: Backend, spec: work.Gather, inputs: Sequence[HostArray]) -> 
 def _picked(
     values: Fused, inputs: Sequence[HostArray], axis: int, picks: HostArray
 ) -> tuple[Fused, list[HostArray]]:
-    """The program on its operands' picked rows or columns, so that it makes no others."""
+    """The formula on its operands' picked rows or columns, so that it makes no others."""
     shape, blocks, operands = resized(values.shape, axis, len(picks)), list(inputs), []
     for operand in values.operands:
         if isinstance(operand, Ramp):
@@ -66,4 +66,4 @@ def _picked(
             operands.append(operand)
             continue
         operands.append(Elements(len(blocks) - 1, Window.onto(whole(shape)).axes))
-    return Fused(values.program, tuple(operands), shape), blocks
+    return Fused(values.formula, tuple(operands), shape), blocks

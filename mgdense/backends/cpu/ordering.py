@@ -11,8 +11,8 @@ from mgdense.backends.block_primitives.ordering_kernels import FiberKernels
 from mgdense.backends.cpu import tiles
 from mgdense.expr.block_primitives import DIGITS, Combine, Digit
 from mgdense.expr.dtypes import INT64, TYPES, HostArray
+from mgdense.expr.formula import Fused
 from mgdense.expr.keys import order_key
-from mgdense.expr.program import Fused
 
 
 class CpuFibers(FiberKernels):

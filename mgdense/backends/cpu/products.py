@@ -19,7 +19,7 @@ from mgdense.backends.space import natural_order
 from mgdense.backends.tiling import with_epilogue, with_products
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT32, TYPES, HostArray
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.layout import as_slice, spans
 
 _SLAB = 1 << 20

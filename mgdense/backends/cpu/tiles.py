@@ -1,4 +1,4 @@
-"""Runs a fused program with NumPy, one tile at a time."""
+"""Runs a fused formula with NumPy, one tile at a time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from mgdense.backends.cpu.unread import Unread
 from mgdense.expr.dtypes import HostArray, as_type
 from mgdense.expr.elementwise import FUNCTIONS
-from mgdense.expr.program import OPERAND, Elements, Fused, Multiplied, Program, Ramp, Uniform
+from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Multiplied, Ramp, Uniform
 from mgdense.layout import Order, Shape, as_slice, oriented, slabs
 
 TILE = 1 << 16
@@ -38,11 +38,11 @@ def as_planes(array: HostArray, order: Order) -> HostArray:
 
 
 class Tiled:
-    """A fused program bound to its inputs, over the space (outer, inner)."""
+    """A fused formula bound to its inputs, over the space (outer, inner)."""
 
     def __init__(self, fused: Fused, inputs: Sequence[HostArray], order: Order) -> None:
         self.outer, self.inner = oriented(fused.shape, order, 1)
-        self._program = fused.program
+        self._formula = fused.formula
         self._operands: list[HostArray | Ramp | Callable[[range, range], HostArray]] = []
         for operand in fused.operands:
             assert not isinstance(operand, Multiplied)
@@ -68,10 +68,10 @@ class Tiled:
         return slabs((self.outer, self.inner), "C", TILE)
 
     def evaluate(self, rows: range, cols: range) -> list[HostArray]:
-        """The program's outputs on one tile."""
+        """The formula's outputs on one tile."""
         values: dict[int, HostArray] = {}
         shape = (len(rows), len(cols))
-        steps = zip(self._program.instructions, _last_uses(self._program), strict=True)
+        steps = zip(self._formula.instructions, _last_uses(self._formula), strict=True)
         for number, ((name, args, dtype), finished) in enumerate(steps):
             if name == OPERAND:
                 values[number] = self._operand(args[0], rows, cols)
@@ -85,7 +85,7 @@ class Tiled:
                 values[number] = result if result.dtype == dtype else as_type(result, dtype)
             for arg in finished:
                 del values[arg]
-        return [_filled(values[output], shape) for output in self._program.outputs]
+        return [_filled(values[output], shape) for output in self._formula.outputs]
 
     def _operand(self, number: int, rows: range, cols: range) -> HostArray:
         operand = self._operands[number]
@@ -110,16 +110,16 @@ def _filled(values: HostArray, shape: Shape) -> HostArray:
 
 
 @lru_cache(maxsize=512)
-def _last_uses(program: Program) -> list[list[int]]:
+def _last_uses(formula: Formula) -> list[list[int]]:
     """For each instruction, the values that are dead after it."""
     last = {
         arg: number
-        for number, (name, args, _) in enumerate(program.instructions)
+        for number, (name, args, _) in enumerate(formula.instructions)
         if name != OPERAND
         for arg in args
-        if arg not in program.outputs
+        if arg not in formula.outputs
     }
-    dead: list[list[int]] = [[] for _ in program.instructions]
+    dead: list[list[int]] = [[] for _ in formula.instructions]
     for value, number in last.items():
         dead[number].append(value)
     return dead

@@ -10,22 +10,24 @@ import numpy as np
 from mgdense.backends.loading import PIECE_BYTES, read_pieces, readers
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.program import Elements
-from mgdense.layout import Order, as_index, box_shape, part_of
+from mgdense.expr.formula import Elements
+from mgdense.layout import Order, as_index, part_of, region_shape
 
 
 class Unread:
     """Whoever reads tiles calls `check` before and after."""
 
     def __init__(self, spec: work.Load, threads: int | None) -> None:
-        self._spec, self._threads, self.shape = spec, threads, box_shape(spec.box)
+        self._spec, self._threads, self.shape = spec, threads, region_shape(spec.region)
 
     @cached_property
     def values(self) -> HostArray:
         spec = self._spec
         out = np.empty(self.shape, spec.dtype, spec.order)
         with readers(self._threads) as pool:
-            read_pieces(spec, pool, lambda box, at: spec.source.read_into(box, out[as_index(at)]))
+            read_pieces(
+                spec, pool, lambda region, at: spec.source.read_into(region, out[as_index(at)])
+            )
         return out
 
     @property
@@ -35,7 +37,7 @@ class Unread:
         return is_large and spec.source.seekable and not spec.lasting
 
     def check(self) -> None:
-        self._spec.source.check(self._spec.box)
+        self._spec.source.check(self._spec.region)
 
     def streams(self, read: Elements, ndim: int, order: Order) -> bool:
         """Whether tiles in `order` go through the file once, as it is stored."""
@@ -57,5 +59,5 @@ class Unread:
         )
         out = np.empty((len(rows), len(cols)), spec.dtype)
         target = out[0] if len(spans) == 1 else out.T if flipped else out
-        spec.source.read_into(part_of(spec.box, seen), target)
+        spec.source.read_into(part_of(spec.region, seen), target)
         return out

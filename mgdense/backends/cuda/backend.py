@@ -35,7 +35,7 @@ from mgdense.errors import DeviceError
 from mgdense.expr import rounding, work
 from mgdense.expr.dtypes import FLOAT64, HALVES, TYPES, UINT64, DType, held
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.layout import Order, whole
 
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)

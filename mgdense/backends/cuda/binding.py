@@ -1,4 +1,4 @@
-"""Binds a fused program to blocks: picks how each operand is reached, and packs the arguments."""
+"""Binds a fused formula to blocks: picks how each operand is reached, and packs the arguments."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mgdense.backends.cuda.device.gpu import Gpu, words
 from mgdense.backends.cuda.jit.codegen import PACK, Access, Kernel
 from mgdense.backends.space import addressing
 from mgdense.expr.dtypes import INT64, DType
-from mgdense.expr.program import OPERAND, Elements, Fused, Operand, Program, Ramp, Uniform
+from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Operand, Ramp, Uniform
 from mgdense.expr.reducers import Reducer
 from mgdense.layout import Order, Shape, oriented
 
@@ -84,7 +84,7 @@ class Plane(Space):
 
 
 class Bound:
-    """A program's operands for one launch. `inputs` have been through `on_device`."""
+    """A formula's operands for one launch. `inputs` have been through `on_device`."""
 
     def __init__(
         self,
@@ -96,13 +96,13 @@ class Bound:
         given: Sequence[Operand] = (),
     ) -> None:
         """The kernel itself makes the values of what is `given`, and fills them in as crossed."""
-        self.program = fused.program
+        self.formula = fused.formula
         self._inputs = inputs  # an uploaded one must not be freed before the launch
         accesses, packed = [], [space.packed()]
         room = _MOST_CROSSED if staged else 0
         for number, operand in enumerate(fused.operands):
             if given and any(operand is x or (type(x) is Elements and operand == x) for x in given):
-                accesses.append(Access("Uniform", _type_of(fused.program, number), crossed=True))
+                accesses.append(Access("Uniform", _type_of(fused.formula, number), crossed=True))
                 packed.append(words(0))
                 continue
             if isinstance(operand, Elements) and isinstance(inputs[operand.input], np.ndarray):
@@ -129,8 +129,8 @@ class Bound:
     def kernel(
         self, template: str, *definitions: str, reducers: tuple[Reducer, ...] = ()
     ) -> Kernel:
-        return Kernel(template, self.program, self.accesses, reducers, definitions)
+        return Kernel(template, self.formula, self.accesses, reducers, definitions)
 
 
-def _type_of(program: Program, operand: int) -> DType:
-    return next(x.dtype for x in program.instructions if x[:2] == (OPERAND, (operand,)))
+def _type_of(formula: Formula, operand: int) -> DType:
+    return next(x.dtype for x in formula.instructions if x[:2] == (OPERAND, (operand,)))

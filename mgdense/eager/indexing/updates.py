@@ -10,7 +10,7 @@ from mgdense.expr.dtypes import BOOL, DType, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange
 from mgdense.expr.window import FIRST, Axis, Window
-from mgdense.layout import Shape, box_shape, resized, whole
+from mgdense.layout import Shape, region_shape, resized, whole
 from mgdense.ops import value_checks, views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, scalar, where, workable
@@ -72,10 +72,12 @@ def patched(target: Node, window: Window | None, values: Node) -> Node:
         return views.relayout(views.detached(values), target.layout)
     if not values.size:
         return target
-    box, dims = window.box(), [axis.dim for axis in window.axes]
+    region, dims = window.region(), [axis.dim for axis in window.axes]
     back = tuple(Axis(0, 1, dims.index(d)) if d in dims else FIRST for d in range(values.ndim))
-    tile = views.view(values, Window(box_shape(box), back))
-    return Node(target.layout, target.dtype, Exchange((target, tile), (whole(target.shape), box)))
+    tile = views.view(values, Window(region_shape(region), back))
+    return Node(
+        target.layout, target.dtype, Exchange((target, tile), (whole(target.shape), region))
+    )
 
 
 def setitem(runtime: Runtime, target: Node, key: indexing.Index, value: Operand) -> Node:

@@ -44,7 +44,7 @@ def to_cupy(runtime: Runtime, node: Node) -> Any:
     layout = node.layout
     if isinstance(runtime, Embedded) and runtime.device == "cuda":
         blocks = enumerate(evaluator.blocks(runtime, node))
-        parts = [(layout.box(index), held.block) for index, held in blocks]
+        parts = [(layout.region(index), held.block) for index, held in blocks]
     elif problem := detect_gpus().problem:
         raise DeviceError(f"to_cupy needs a GPU in this process: {problem}. compute() gives NumPy")
     else:

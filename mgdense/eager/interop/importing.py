@@ -92,8 +92,8 @@ def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> No
     rounding.check_whole(array.dtype, dtype, _DASK)
     if rounding.can_fail(array.dtype, dtype, asked=True) or np.ma.isMaskedArray(array._meta):
         array = array.map_blocks(_checked_chunk, dtype, meta=array._meta)
-    boxes = [layout.box(index) for index in range(layout.n_blocks)]
-    parts = parts_of(array, boxes, runtime.client)
+    regions = [layout.region(index) for index in range(layout.n_blocks)]
+    parts = parts_of(array, regions, runtime.client)
     if isinstance(runtime, Embedded):
         parts = [runtime.hold(part) for part in parts]
     node = Node(layout, held(dtype), Adopt((), tuple(parts)))
@@ -135,5 +135,5 @@ def borrowed(runtime: Runtime, values: Any, array: Any, dtype: DType, layout: La
     if obstacle:
         raise ValueError(f"copy=False cannot borrow this array: {obstacle}; leave copy= out")
     assert isinstance(runtime, Embedded)
-    blocks = (array[as_index(layout.box(index))] for index in range(layout.n_blocks))
+    blocks = (array[as_index(layout.region(index))] for index in range(layout.n_blocks))
     return Node(layout, dtype, Stored((), Blocks(map(runtime.hold, blocks)), borrowed=True))

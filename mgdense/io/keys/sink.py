@@ -11,7 +11,7 @@ from mgdense.expr.files import Sink
 from mgdense.io.keys.index import is_unnamed
 from mgdense.io.keys.spelling import spelled
 from mgdense.io.keys.table import Cursors, KeyTable
-from mgdense.layout import Box, Order
+from mgdense.layout import Order, Region
 
 _FIRST_ROWS, _HELD_BYTES = 1 << 16, 64 << 20
 
@@ -27,13 +27,15 @@ class KeyedSink:
     def order(self) -> Order:
         return self.sink.order
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return self.sink.pieces(box, most)
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return self.sink.pieces(region, most)
 
-    def write(self, block: int, pieces: Iterable[tuple[Box, Any]]) -> None:
+    def write(self, block: int, pieces: Iterable[tuple[Region, Any]]) -> None:
         self.sink.write(block, self._looked_up(pieces))
 
-    def _looked_up(self, pieces: Iterable[tuple[Box, Any]]) -> Iterator[tuple[Box, list[Any]]]:
+    def _looked_up(
+        self, pieces: Iterable[tuple[Region, Any]]
+    ) -> Iterator[tuple[Region, list[Any]]]:
         """Rows out of order cost a reading of the keys for each batch, so batches are large."""
         height, cursors = _FIRST_ROWS, [Cursors() for _ in self.tables]
         for (rows, *rest), values in pieces:

@@ -18,7 +18,7 @@ from mgdense.io.parquet.footer import Column, footer_of, reader_of
 from mgdense.io.source import cut_at
 from mgdense.io.streams import Batches, Cursors, StreamedSource
 from mgdense.io.tables import TableSource
-from mgdense.layout import Box, Order, as_slice, positions_between, spans
+from mgdense.layout import Order, Region, as_slice, positions_between, spans
 
 
 class Band(NamedTuple):
@@ -43,8 +43,8 @@ class ParquetSource(StreamedSource, TableSource):
     def piece_order(self) -> Order:
         return "C" if any(band.is_list for band in self.bands) else "F"
 
-    def within(self, box: Box) -> ParquetSource:
-        met = self._groups(box[0] if box else range(1))
+    def within(self, region: Region) -> ParquetSource:
+        met = self._groups(region[0] if region else range(1))
         edges = self.edges[met.start : met.stop + 1]
         return replace(self, columns=None, edges=edges, first_group=self.first_group + met.start)
 
@@ -55,13 +55,13 @@ class ParquetSource(StreamedSource, TableSource):
         return range(bisect_right(self.edges, low) - 1, bisect_right(self.edges, high))
 
     @contextmanager
-    def reading(self, box: Box) -> Iterator[None]:
-        with super().reading(box), self.cursors.over(box[0] if box else range(1)):
+    def reading(self, region: Region) -> Iterator[None]:
+        with super().reading(region), self.cursors.over(region[0] if region else range(1)):
             yield
 
-    def streams(self, box: Box, most: int) -> list[list[Box]]:
-        rows, cols = (*box, range(1), range(1))[:2]
-        streams: list[list[Box]] = []
+    def streams(self, region: Region, most: int) -> list[list[Region]]:
+        rows, cols = (*region, range(1), range(1))[:2]
+        streams: list[list[Region]] = []
         for group in self._groups(rows):
             top, bottom = self.edges[group : group + 2]
             down = positions_between(rows, top, bottom)
@@ -69,7 +69,7 @@ class ParquetSource(StreamedSource, TableSource):
                 across = positions_between(cols, band.columns.start, band.columns.stop)
                 if not band.is_list:
                     strips = spans(len(across), most // len(down))
-                    streams += [[(down, across[as_slice(x)])[: len(box)]] for x in strips]
+                    streams += [[(down, across[as_slice(x)])[: len(region)]] for x in strips]
                 elif across:
                     height = lists.batch_height(len(band.columns))
                     height *= max(1, most // (height * len(band.columns)))
@@ -77,12 +77,12 @@ class ParquetSource(StreamedSource, TableSource):
                     streams.append([(cut, across) for cut in cuts])
         return streams
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        column = box[1][0] if len(box) == 2 else 0
+    def fill(self, region: Region, out: HostArray) -> None:
+        column = region[1][0] if len(region) == 2 else 0
         if not (band := self._band(column)).is_list:
-            super().fill(box, out)
+            super().fill(region, out)
             return
-        (rows, cols), (group,) = box, self._groups(box[0])
+        (rows, cols), (group,) = region, self._groups(region[0])
         height, top = lists.batch_height(len(band.columns)), self.edges[group]
         across = slice(column - band.columns.start, cols[-1] + 1 - band.columns.start, cols.step)
         for number in range((rows[0] - top) // height, (rows[-1] - top) // height + 1):

@@ -21,7 +21,7 @@ from mgdense.io.parquet.index import check_index_is_kept
 from mgdense.io.selection import numbered
 from mgdense.io.source import row_strips
 from mgdense.io.tables import as_table
-from mgdense.layout import Box, Order, by_rows
+from mgdense.layout import Order, Region, by_rows
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _MARKER = re.compile(r".*\.crc|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+")
@@ -36,10 +36,10 @@ class ParquetSink:
     nulls: bool
     order: Order = "F"
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return row_strips(box, most)
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return row_strips(region, most)
 
-    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+    def write(self, block: int, pieces: Iterable[tuple[Region, HostArray]]) -> None:
         with open(
             self.path / f"part-{block:05}.parquet" if self.in_parts else self.path, "wb"
         ) as file:

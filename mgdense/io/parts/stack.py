@@ -13,7 +13,7 @@ from mgdense.expr.files import SourceChanged, SourceUnseen
 from mgdense.io.converting import as_wanted
 from mgdense.io.source import FileSource, library_errors
 from mgdense.io.streams import StreamedSource, in_turns
-from mgdense.layout import Box, Order, as_slice, positions_between, slabs
+from mgdense.layout import Order, Region, as_slice, positions_between, slabs
 
 
 class Run(NamedTuple):
@@ -31,12 +31,12 @@ class Part(NamedTuple):
 
 
 class _Cell(NamedTuple):
-    """Where a box meets one run of one part."""
+    """Where a region meets one run of one part."""
 
     source: FileSource
     run: Run
     positions: tuple[range, range]
-    box: Box
+    region: Region
     """In the part."""
 
 
@@ -56,8 +56,8 @@ class StackSource(FileSource):
     def rows_left_out(self) -> int:
         return sum(part.source.rows_left_out for part in self.parts)
 
-    def within(self, box: Box) -> StackSource:
-        met = self._met(box[0])
+    def within(self, region: Region) -> StackSource:
+        met = self._met(region[0])
         edges = self.edges[met.start : met.stop + 1]
         return replace(self, columns=None, parts=self.parts[met.start : met.stop], edges=edges)
 
@@ -67,8 +67,8 @@ class StackSource(FileSource):
         low, high = sorted((rows[0], rows[-1]))
         return range(bisect_right(self.edges, low) - 1, bisect_right(self.edges, high))
 
-    def _cells(self, box: Box) -> Iterator[_Cell]:
-        rows, cols = (*box, range(1))[:2]
+    def _cells(self, region: Region) -> Iterator[_Cell]:
+        rows, cols = (*region, range(1))[:2]
         for number in self._met(rows):
             (source, runs), top = self.parts[number], self.edges[number]
             down = positions_between(rows, top, self.edges[number + 1])
@@ -80,10 +80,12 @@ class StackSource(FileSource):
                     )
                     yield _Cell(source, run, (down, across), own[: len(source.shape)])
 
-    def _whole_rows(self, box: Box) -> list[tuple[FileSource, Box]]:
-        """Each part that `box` meets, once, with the rows that it gives."""
-        cells = {id(cell.source): cell for cell in self._cells(box)}
-        return [(x.source, (*x.box[:1], *map(range, x.source.shape[1:]))) for x in cells.values()]
+    def _whole_rows(self, region: Region) -> list[tuple[FileSource, Region]]:
+        """Each part that `region` meets, once, with the rows that it gives."""
+        cells = {id(cell.source): cell for cell in self._cells(region)}
+        return [
+            (x.source, (*x.region[:1], *map(range, x.source.shape[1:]))) for x in cells.values()
+        ]
 
     @contextmanager
     def _missing_part_named(self) -> Iterator[None]:
@@ -96,33 +98,35 @@ class StackSource(FileSource):
                 "is gone"
             ) from None
 
-    def check(self, box: Box) -> None:
+    def check(self, region: Region) -> None:
         with self._missing_part_named():
-            for source, own in self._whole_rows(box):
+            for source, own in self._whole_rows(region):
                 source.check(own)
 
     @contextmanager
-    def reading(self, box: Box) -> Iterator[None]:
+    def reading(self, region: Region) -> Iterator[None]:
         with self._missing_part_named(), ExitStack() as stack:
-            for source, own in self._whole_rows(box):
+            for source, own in self._whole_rows(region):
                 stack.enter_context(source.reading(own))
             yield
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        streams: list[list[Box]] = []
-        for source, run, (down, across), own in self._cells(box):
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        streams: list[list[Region]] = []
+        for source, run, (down, across), own in self._cells(region):
             if run.first is None:
                 found = [[piece] for piece in slabs((len(down),), "C", most)]
             elif isinstance(source, StreamedSource):
                 found = source.streams(own, most)
             else:
                 found = [[piece] for piece in source.pieces(own, most)]
-            streams += [[_placed(x, down, across)[: len(box)] for x in stream] for stream in found]
+            streams += [
+                [_placed(x, down, across)[: len(region)] for x in stream] for stream in found
+            ]
         return in_turns(streams)
 
-    def fill(self, box: Box, out: HostArray) -> None:
+    def fill(self, region: Region, out: HostArray) -> None:
         matrix = out if out.ndim == 2 else out[:, None]
-        for source, run, (down, across), own in self._cells(box):
+        for source, run, (down, across), own in self._cells(region):
             target = matrix[as_slice(down), as_slice(across)]
             if run.first is None:
                 target[...] = run.constant
@@ -136,6 +140,6 @@ def _moved(span: range, by: int) -> range:
     return range(span.start + by, span.stop + by, span.step)
 
 
-def _placed(piece: Box, down: range, across: range) -> Box:
+def _placed(piece: Region, down: range, across: range) -> Region:
     rows, cols = (*piece, range(1), range(1))[:2]
     return _moved(rows, down.start), _moved(cols, across.start)

@@ -25,7 +25,7 @@ from mgdense.io.text import records, wide
 from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number, separator_in, ungrouped
 from mgdense.io.text.dialect import COMMENT, Dialect, undecodable
 from mgdense.io.text.numbers import Notation, check_large, converted, fits, may_be_changed
-from mgdense.layout import Box
+from mgdense.layout import Region
 
 _PADDED_MISSING = [
     *MISSING,
@@ -63,14 +63,14 @@ class TextSource(TableSource):
     def _is_wide(self) -> bool:
         return len(self.dialect.names) >= wide.LEAST_COLUMNS
 
-    def fill(self, box: Box, out: HostArray) -> None:
-        rows, columns = (*box, range(1))[:2]
+    def fill(self, region: Region, out: HostArray) -> None:
+        rows, columns = (*region, range(1))[:2]
         group, wanted = bisect_right(self.edges, rows[0]) - 1, [self.fields[j] for j in columns]
         if self._is_wide or self.notation.thousands:
             values = self._matrix(group, wanted)[rows[0] - self.edges[group] :: rows.step]
             out[...] = values[: len(rows)].reshape(out.shape)
         else:
-            super().fill(box, out)
+            super().fill(region, out)
         if self.dtype.kind == "f" and (large := suspects(out)) is not None:
             flags = large if self.exact else np.isinf(out)
             if doubtful := [*compress(wanted, np.ravel(flags.any(axis=0)))]:

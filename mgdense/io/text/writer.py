@@ -29,7 +29,7 @@ from mgdense.io.source import row_strips
 from mgdense.io.text.axis import TELLING_ROWS, may_be_names
 from mgdense.io.text.cells import escaped
 from mgdense.io.text.packing import is_tsv
-from mgdense.layout import Box, Order, as_slice, by_rows, spans
+from mgdense.layout import Order, Region, as_slice, by_rows, spans
 
 _BATCH = 1 << 16  # values that become text together
 
@@ -46,10 +46,10 @@ class TextSink:
     """Whether a cell may be empty."""
     order: Order = "C"
 
-    def pieces(self, box: Box, most: int) -> list[Box]:
-        return row_strips(box, most)
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return row_strips(region, most)
 
-    def write(self, block: int, pieces: Iterable[tuple[Box, HostArray]]) -> None:
+    def write(self, block: int, pieces: Iterable[tuple[Region, HostArray]]) -> None:
         with self._part(block).open("wb") as file, ThreadPoolExecutor(reader_count(None)) as pool:
             for _, values in pieces:
                 width = len(self.names)

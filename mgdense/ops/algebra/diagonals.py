@@ -47,8 +47,8 @@ def diagonal(a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
     # A reduction fuses with whatever makes the matrix. It reads only squares along the diagonal.
     pieces = []
     for span in spans(length, max(_LEAST_SQUARE, -(-length // _MOST_SQUARES))):
-        box = tuple(range(start + span.start, start + span.stop) for start in (top, left))
-        pieces.append(_main_diagonal(views.view(a, Window.onto(box))))
+        region = tuple(range(start + span.start, start + span.stop) for start in (top, left))
+        pieces.append(_main_diagonal(views.view(a, Window.onto(region))))
     axes = (FIRST, Axis(left, 1, 0)) if a.layout.axis else (Axis(top, 1, 0), FIRST)
     layout = viewed_layout(a.layout, Window((length,), axes), a.dtype.itemsize)
     return cast(joining.in_layout(pieces, 0, layout), a.dtype)

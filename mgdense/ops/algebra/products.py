@@ -6,9 +6,9 @@ from typing import get_args
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HALVES, TYPES
+from mgdense.expr.formula import Precision
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Product
-from mgdense.expr.program import Precision
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.ops import small_vectors, views
 from mgdense.ops.algebra import norms

@@ -49,7 +49,7 @@ def viewed(names: Names | None, window: Window | None) -> Names | None:
     if names.axis is None:
         labels, dim = names.labels, None
     else:
-        labels = names.labels[as_slice(window.box()[names.axis])]
+        labels = names.labels[as_slice(window.region()[names.axis])]
         dim = window.axes[names.axis].dim
     if dim is not None:
         return Names(labels, dim - ndim)

@@ -43,11 +43,11 @@ def concatenate(operands: Sequence[Operand], axis: int = 0) -> Node:
 def in_layout(nodes: Sequence[Node], axis: int, layout: Layout) -> Node:
     """Arrays of one type, joined along `axis` into the blocks of `layout`."""
     ends = accumulate(node.shape[axis] for node in nodes)
-    boxes = tuple(
+    regions = tuple(
         replaced(whole(layout.shape), axis, range(end - node.shape[axis], end))
         for node, end in zip(nodes, ends, strict=True)
     )
-    return Node(layout, nodes[0].dtype, Exchange(tuple(nodes), boxes, axis))
+    return Node(layout, nodes[0].dtype, Exchange(tuple(nodes), regions, axis))
 
 
 def _lined_up(operands: list[list[int]]) -> tuple[int, ...]:

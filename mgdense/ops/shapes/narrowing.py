@@ -26,10 +26,10 @@ def _sliced(node: Node, window: Window) -> Recursion[Node]:
     ):
         return views.view(node, window)
     axis = op.axis if isinstance(op, Lookup) else 0
-    if len(span := window.box()[axis]) == node.shape[axis]:
+    if len(span := window.region()[axis]) == node.shape[axis]:
         return views.view(node, window)
     if isinstance(op, Lookup):
-        node, axes[axis] = (yield _lookup(node, op, span)), window.within_box()[axis]
+        node, axes[axis] = (yield _lookup(node, op, span)), window.within_region()[axis]
     else:
         low, high = sorted((span[0], span[-1]))
         node, first = yield _reshaped(node, op, range(low, high + 1))

@@ -29,8 +29,8 @@ def acted(lowering: Lowering, root: Node) -> list[Value]:
 def _block(lowering: Lowering, op: ops.Op, index: int, slot: Slot) -> list[Value]:
     source, inputs = op.args[-1], Inputs()
     if type(op) is ops.Write:
-        first, *rest = (lowering.values([x], x.layout.box(index), slot, inputs) for x in op.args)
-        store = work.Store(first, op.sink, op.args[0].layout.box(index), index, tuple(rest))
+        first, *rest = (lowering.values([x], x.layout.region(index), slot, inputs) for x in op.args)
+        store = work.Store(first, op.sink, op.args[0].layout.region(index), index, tuple(rest))
         return [lowering.step("write", store, inputs, slot, fetch=True)]
     axis = op.axis if type(op) is ops.Compress else None
     kept = compacted(lowering, op.args[0], source, axis, index, slot)

@@ -1,13 +1,13 @@
-"""Binds kernels to one block's values, which gives the program of one step."""
+"""Binds kernels to one block's values, which gives the formula of one step."""
 
 from __future__ import annotations
 
 from typing import Protocol
 
 from mgdense.expr.dtypes import DType
+from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Operand, Ramp
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Position
-from mgdense.expr.program import OPERAND, Elements, Fused, Instruction, Operand, Program, Ramp
 from mgdense.expr.recursion import Recursion, nested, unwound
 from mgdense.expr.window import Axis, Window, linear
 from mgdense.layout import Shape
@@ -32,7 +32,7 @@ class Binder:
         self._bound: dict[tuple[Node, Window], int] = {}
 
     def fused(self, outputs: list[int], shape: Shape) -> Fused:
-        return Fused(Program(tuple(self._code), tuple(outputs)), tuple(self._operands), shape)
+        return Fused(Formula(tuple(self._code), tuple(outputs)), tuple(self._operands), shape)
 
     # A supply may lower other steps, each with a binder of its own, so these two are `nested`.
     def kernel(self, kernel: Kernel, window: Window) -> list[int]:
@@ -44,7 +44,7 @@ class Binder:
 
     def _kernel(self, kernel: Kernel, window: Window) -> Recursion[list[int]]:
         numbers: list[int] = []
-        for name, args, dtype in kernel.program.instructions:
+        for name, args, dtype in kernel.formula.instructions:
             if name == OPERAND:
                 node, axes = kernel.reads[args[0]]
                 numbers.append((yield self._node(node, window.through(axes))))
@@ -52,7 +52,7 @@ class Binder:
                 numbers.append(
                     self._emit(Instruction(name, tuple(numbers[n] for n in args), dtype))
                 )
-        return [numbers[n] for n in kernel.program.outputs]
+        return [numbers[n] for n in kernel.formula.outputs]
 
     def _node(self, node: Node, window: Window) -> Recursion[int]:
         if (node, window) not in self._bound:

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from mgdense.errors import ShapeError
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, INT64, DType
-from mgdense.expr.program import Fused
-from mgdense.layout import Order, Shape, box_shape, resized
+from mgdense.expr.formula import Fused
+from mgdense.layout import Order, Shape, region_shape, resized
 from mgdense.plan.lower.pacing import Pacer
 from mgdense.plan.steps import CLIENT, Given, Limits, Slot, Step, Value
 
@@ -165,7 +165,7 @@ def _result_of(spec: work.Work, inputs: Sequence[Value]) -> tuple[Shape, DType, 
         case work.Claim():
             return (len(spec.span),), INT64, "C"
         case work.Load():
-            return box_shape(spec.box), spec.dtype, spec.order
+            return region_shape(spec.region), spec.dtype, spec.order
         case work.Multiply():
             return (spec.a.shape[0], spec.b.shape[1]), spec.dtype, spec.order
         case work.Factor():

@@ -15,7 +15,7 @@ from mgdense.plan.steps import CLIENT, Slot, Value
 def filtered_block(lowering: Lowering, node: Node, op: Filtered, index: int) -> Value:
     mask, source = op.args
     slot = CLIENT if node.placement is source.placement is ON_CLIENT else index
-    count = len(node.layout.box(index)[op.axis or 0])
+    count = len(node.layout.region(index)[op.axis or 0])
     return compacted(lowering, mask, source, op.axis, index, slot, count)
 
 
@@ -29,12 +29,12 @@ def compacted(
     count: int | None = None,
 ) -> Value:
     """A block's flagged rows or columns, or with no axis its flagged elements."""
-    box, inputs = source.layout.box(index), Inputs()
+    region, inputs = source.layout.region(index), Inputs()
     if axis is None:
-        flags, values = (lowering.values([x], box, slot, inputs, True) for x in (mask, source))
+        flags, values = (lowering.values([x], region, slot, inputs, True) for x in (mask, source))
         return lowering.step("select", work.Select(flags, values, count), inputs, slot)
-    picks = inputs.number(_picks(lowering, mask, box[axis], slot, count))
-    values = lowering.values([source], box, slot, inputs, tiles=True)
+    picks = inputs.number(_picks(lowering, mask, region[axis], slot, count))
+    values = lowering.values([source], region, slot, inputs, tiles=True)
     gather = work.Gather(values, picks, axis, source.layout.order, ascending=True)
     return lowering.step("compress", gather, inputs, slot)
 

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from mgdense.expr import work
-from mgdense.expr.program import Elements
+from mgdense.expr.formula import Elements
 from mgdense.expr.window import Window
 from mgdense.layout import whole
 from mgdense.plan.steps import Step, Value
@@ -35,11 +35,11 @@ def _joined(product: Step, reader: Step) -> Step | None:
         return None
     if made.on_host or reader.on_host or spec.start is not None or 1 in made.shape:
         return None
-    ((values, box),), own = then.pieces, reader.inputs.index(made)
+    ((values, region),), own = then.pieces, reader.inputs.index(made)
     in_step = Elements(own, Window.onto(whole(made.shape)).axes)
     is_alike = (made.slot, made.shape, made.order) == (reader.slot, then.shape, then.order)
     reads = [read for read in values.reads if read.input == own]
-    if not is_alike or box != whole(made.shape) or reads != [in_step] or values.products:
+    if not is_alike or region != whole(made.shape) or reads != [in_step] or values.products:
         return None
     inputs = tuple(dict.fromkeys((*product.inputs, *(x for x in reader.inputs if x is not made))))
     numbers = [len(inputs) if x is made else inputs.index(x) for x in reader.inputs]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from mgdense.expr import work
+from mgdense.expr.formula import Fused
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Triangle
-from mgdense.expr.program import Fused
 from mgdense.layout import as_slice, by_rows, spans
 from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.regions import Lowering
@@ -33,7 +33,7 @@ def triangle_block(lowering: Lowering, node: Node, op: Triangle, index: int) -> 
 
     partials = []
     for slot in lowering.each([slot for slot, size in enumerate(blocks.parts) if size] or [0]):
-        if not (rows := blocks.box(slot)[0]) or not in_panels:
+        if not (rows := blocks.region(slot)[0]) or not in_panels:
             partials.append(factor(rows, slot))
             continue
         for span in spans(len(rows), max(width, panel // (8 * width))):

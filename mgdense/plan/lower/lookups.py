@@ -10,9 +10,9 @@ from functools import partial
 from itertools import accumulate
 
 from mgdense.expr import work
+from mgdense.expr.formula import Fused
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, LastMention, Lookup
-from mgdense.expr.program import Fused
 from mgdense.layout import Layout, resized
 from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.regions import Lowering
@@ -25,13 +25,13 @@ _SORTING_BYTES = 48  # for each entry of an index
 
 
 def lookup_block(lowering: Lowering, node: Node, op: Lookup, index: int) -> Value:
-    box, layout, axis = node.layout.box(index), node.layout, op.axis
-    if not all(box):
-        nothing = work.Assemble(tuple(map(len, box)), node.dtype, layout.order, ())
+    region, layout, axis = node.layout.region(index), node.layout, op.axis
+    if not all(region):
+        nothing = work.Assemble(tuple(map(len, region)), node.dtype, layout.order, ())
         return lowering.step("take", nothing, [], CLIENT if node.placement is ON_CLIENT else index)
     if not op.crosses(layout):
         on_client = all(x.placement is ON_CLIENT for x in (node, *op.args))
-        return lowering.looked_up(node, op, box, CLIENT if on_client else index)
+        return lowering.looked_up(node, op, region, CLIENT if on_client else index)
     batch, span = _places(lowering, node, axis)[index]
     rows, routed = lowering.once(("rows", node, batch), partial(_rows, lowering, node, op, batch))
     return lowering.step("reorder", work.Reorder(span, axis, layout.order), [rows, routed], index)
@@ -54,8 +54,10 @@ def _rows(lowering: Lowering, node: Node, op: Lookup, batch: Batch) -> tuple[Val
 
 
 def _reading(lowering: Lowering, source: Node, holder: Batch) -> tuple[tuple[Fused, ...], Inputs]:
-    inputs, box = Inputs(), source.layout.box
-    return tuple(lowering.values([source], box(n), n, inputs, tiles=True) for n in holder), inputs
+    inputs, region = Inputs(), source.layout.region
+    return tuple(
+        lowering.values([source], region(n), n, inputs, tiles=True) for n in holder
+    ), inputs
 
 
 def last_mentions(lowering: Lowering, node: Node, op: LastMention, span: range, slot: int) -> Value:
@@ -101,7 +103,7 @@ def _routed(
             numbers=spans if numbered else (),
         )
         made = lowering.step(
-            "route", spec, [lowering.region(index, (x,), slot) for x in spans], slot
+            "route", spec, [lowering.materialize(index, (x,), slot) for x in spans], slot
         )
         count, total = sum(map(len, spans)), sum(spec.lengths)
         sizes = (min(length, -(-count * length // total)) for length in spec.lengths)

@@ -9,25 +9,25 @@ from itertools import pairwise
 from mgdense.expr.nodes import Node, behind_views
 from mgdense.expr.operations import Exchange, Stored, Tiles
 from mgdense.expr.window import Window
-from mgdense.layout import Box, replaced, whole
+from mgdense.layout import Region, replaced, whole
 from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.variants import away
 
 
-def cuts(lowering: Lowering, nodes: Sequence[Node], box: Box, slot: int) -> list[list[range]]:
-    """The spans into which each dimension of `box` is cut."""
-    edges, window = [{0, len(span)} for span in box], Window.onto(box)
+def cuts(lowering: Lowering, nodes: Sequence[Node], region: Region, slot: int) -> list[list[range]]:
+    """The spans into which each dimension of `region` is cut."""
+    edges, window = [{0, len(span)} for span in region], Window.onto(region)
     fusion = lowering.fusion
-    if all(box) and any(x in fusion.fed and x in fusion.pieced for x in nodes):
+    if all(region) and any(x in fusion.fed and x in fusion.pieced for x in nodes):
         # Joined to other values, the product is assembled, so in no more than a panel at a time.
         most = lowering.panel_bytes // 8
-        edges[0].update(range(0, len(box[0]), max(math.isqrt(most), most // len(box[-1]))))
-        edges[-1].update(range(0, len(box[-1]), max(math.isqrt(most), most // len(box[0]))))
-    found = (x for node in nodes if all(box) for x in _tiles_in(lowering, node, window))
+        edges[0].update(range(0, len(region[0]), max(math.isqrt(most), most // len(region[-1]))))
+        edges[-1].update(range(0, len(region[-1]), max(math.isqrt(most), most // len(region[0]))))
+    found = (x for node in nodes if all(region) for x in _tiles_in(lowering, node, window))
     for tiles, seen in found:
         for axis, operand in enumerate(tiles.op.args):
             layout, dim = operand.layout, seen.axes[axis].dim
-            part = replaced(whole(operand.shape), axis, seen.box()[axis])
+            part = replaced(whole(operand.shape), axis, seen.region()[axis])
             travels = layout.axis is not None and away(layout, part, slot)
             if dim is None or operand.nbytes <= lowering.panel_bytes:
                 continue
@@ -44,7 +44,7 @@ def cuts(lowering: Lowering, nodes: Sequence[Node], box: Box, slot: int) -> list
                     )
     return [
         [span[start:stop] for start, stop in pairwise(sorted(ends))] or [span]
-        for span, ends in zip(box, edges, strict=True)
+        for span, ends in zip(region, edges, strict=True)
     ]
 
 

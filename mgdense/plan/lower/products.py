@@ -9,10 +9,19 @@ from itertools import accumulate, pairwise
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import TYPES, DType
+from mgdense.expr.formula import Fused
 from mgdense.expr.nodes import Node, placement_of
 from mgdense.expr.operations import ON_CLIENT, Product, Tiles
-from mgdense.expr.program import Fused
-from mgdense.layout import LARGE_BYTES, Box, as_slice, box_shape, replaced, spans, strips, whole
+from mgdense.layout import (
+    LARGE_BYTES,
+    Region,
+    as_slice,
+    region_shape,
+    replaced,
+    spans,
+    strips,
+    whole,
+)
 from mgdense.plan.lower.builder import Gate, Inputs
 from mgdense.plan.lower.panels import cuts, is_stored
 from mgdense.plan.lower.regions import Lowering
@@ -30,13 +39,13 @@ def product_block(lowering: Lowering, node: Node, op: Product, index: int) -> Va
     product = lowering.once(("product", node), partial(_Product, lowering, node, op))
     if op.symmetric and node.layout.n_blocks > 1:
         return product.from_triangle(index)
-    return product.box(node.layout.box(index), index)
+    return product.region(node.layout.region(index), index)
 
 
-def product_box(lowering: Lowering, node: Node, op: Tiles, box: Box, slot: int) -> Value:
+def product_region(lowering: Lowering, node: Node, op: Tiles, region: Region, slot: int) -> Value:
     """For a reader that cannot make tiles itself."""
     product = Product(op.args, False, op.precision, op.distance)
-    return _Product(lowering, node, product).box(box, slot)
+    return _Product(lowering, node, product).region(region, slot)
 
 
 class _Product:
@@ -47,44 +56,46 @@ class _Product:
         ends = accumulate(op.variant.inner_parts if op.variant else (), initial=0)
         self._shares = [(slot, range(*x)) for slot, x in enumerate(pairwise(ends)) if x[0] < x[1]]
 
-    def box(self, box: Box, slot: int) -> Value:
+    def region(self, region: Region, slot: int) -> Value:
         lowering, node, (a, b) = self._lowering, self._node, self._op.args
         if len(self._shares) < 2:
             place: Slot = self._shares[0][0] if self._shares else slot
             if self._on_host and a.placement is b.placement is ON_CLIENT:
                 place = CLIENT
             inner = range(a.shape[1])
-            if place is None or len(pieces := self._strips(box, place)) == 1:
-                return self._streamed(box, inner, place, node.dtype, self._on_host)
+            if place is None or len(pieces := self._strips(region, place)) == 1:
+                return self._streamed(region, inner, place, node.dtype, self._on_host)
 
-            def strip(part: Box) -> Value:
+            def strip(part: Region) -> Value:
                 return self._streamed(part, inner, place, node.dtype, False, lowering.gate)
 
             made = [(x, lowering.paced(place, self._panel, partial(strip, x))) for x in pieces]
-            return self._assembled(box, made, place)
+            return self._assembled(region, made, place)
         if node.layout.axis is None:
-            return self._summed_in_a_tree(box)
+            return self._summed_in_a_tree(region)
         # A strip's 64-bit total, and the next one, take no more than a panel each.
         axis = node.layout.axis
-        most = lowering.panel_bytes // (8 * len(box[1 - axis]))
-        totals = [(strip, self._summed_in_a_ring(strip, slot)) for strip in strips(box, axis, most)]
-        return self._assembled(box, totals, slot)
+        most = lowering.panel_bytes // (8 * len(region[1 - axis]))
+        totals = [
+            (strip, self._summed_in_a_ring(strip, slot)) for strip in strips(region, axis, most)
+        ]
+        return self._assembled(region, totals, slot)
 
-    def _strips(self, box: Box, slot: int) -> list[Box]:
+    def _strips(self, region: Region, slot: int) -> list[Region]:
         """Cuts the result where an operand that must be copied is longer than it is deep."""
         if self._op.distance:
-            return self._of_whole_rows(box, slot)
+            return self._of_whole_rows(region, slot)
         a, pieced = self._op.args[0], self._lowering.fusion.pieced
         for axis, operand in enumerate(self._op.args):
-            if operand in pieced and len(box[axis]) >= a.shape[1] > 0 and not self._op.symmetric:
-                return strips(box, axis, self._panel // (a.shape[1] * a.dtype.itemsize))
-        return [box]
+            if operand in pieced and len(region[axis]) >= a.shape[1] > 0 and not self._op.symmetric:
+                return strips(region, axis, self._panel // (a.shape[1] * a.dtype.itemsize))
+        return [region]
 
-    def _of_whole_rows(self, box: Box, slot: int) -> list[Box]:
-        """Cuts a box of distances so that each operand that is copied takes at most a panel."""
-        pieces, a = [box], self._op.args[0]
+    def _of_whole_rows(self, region: Region, slot: int) -> list[Region]:
+        """Cuts a region of distances so that each operand that is copied takes at most a panel."""
+        pieces, a = [region], self._op.args[0]
         for axis, operand in enumerate(self._op.args):
-            layout, part = operand.layout, replaced(box, 1 - axis, range(a.shape[1]))
+            layout, part = operand.layout, replaced(region, 1 - axis, range(a.shape[1]))
             travels = layout.axis is not None and away(layout, part, slot)
             if travels or operand in self._lowering.fusion.pieced:
                 most = self._panel // (a.shape[1] * a.dtype.itemsize)
@@ -94,12 +105,12 @@ class _Product:
     def from_triangle(self, index: int) -> Value:
         """A block of a symmetric product. Each tile is made once, and serves its mirror image."""
         lowering, layout = self._lowering, self._node.layout
-        axis, parts, mirrored = layout.axis, list[tuple[Box, Value]](), set[Box]()
+        axis, parts, mirrored = layout.axis, list[tuple[Region, Value]](), set[Region]()
         assert axis is not None
         # Tiles that are summed over workers stay within a panel, so that no diagonal one is cut.
         side = math.isqrt(lowering.panel_bytes // 8) if self._shares[1:] else layout.shape[0]
         bands = [
-            (slot, layout.box(slot)[axis][as_slice(span)])
+            (slot, layout.region(slot)[axis][as_slice(span)])
             for slot, size in enumerate(layout.parts)
             for span in spans(size, side)
         ]
@@ -108,38 +119,44 @@ class _Product:
                 flips = other[1].start < own[1].start
                 (maker, first), (_, second) = (other, own) if flips else (own, other)
                 made = (second, first) if axis else (first, second)
-                tile = lowering.once(("tile", self._node, made), partial(self.box, made, maker))
+                tile = lowering.once(("tile", self._node, made), partial(self.region, made, maker))
                 if lowering.worker(tile.slot) != lowering.worker(index):
                     # Under a key of its own, or Dask may drop the copy that the maker still needs.
                     cut = lowering.step("cut", work.Keep(), [tile], tile.slot)
                     tile = lowering.anchored(cut, index, self._order)
                 parts.append((made[::-1] if flips else made, tile))
                 mirrored.update([made[::-1]] * flips)
-        return self._assembled(layout.box(index), parts, index, mirrored)
+        return self._assembled(layout.region(index), parts, index, mirrored)
 
     def _assembled(
-        self, box: Box, parts: list[tuple[Box, Value]], slot: int, mirrored: Container[Box] = ()
+        self,
+        region: Region,
+        parts: list[tuple[Region, Value]],
+        slot: int,
+        mirrored: Container[Region] = (),
     ) -> Value:
-        """The box from its parts, of which those in `mirrored` are given transposed."""
-        if parts and parts[0][0] == box:
+        """The region from its parts, of which those in `mirrored` are given transposed."""
+        if parts and parts[0][0] == region:
             return parts[0][1]
         inputs, pieces, dtype, on_host = Inputs(), [], self._node.dtype, False
         for part, value in parts:
             read, dtype, on_host = inputs.reading(value), value.dtype, value.on_host
-            pieces.append((read.T if part in mirrored else read, tuple(map(_positions, part, box))))
-        spec = work.Assemble(box_shape(box), dtype, self._order, tuple(pieces))
+            pieces.append(
+                (read.T if part in mirrored else read, tuple(map(_positions, part, region)))
+            )
+        spec = work.Assemble(region_shape(region), dtype, self._order, tuple(pieces))
         return self._lowering.step("assemble", spec, inputs, slot, on_host=on_host)
 
-    def _summed_in_a_tree(self, box: Box) -> Value:
+    def _summed_in_a_tree(self, region: Region) -> Value:
         node, on_host = self._node, self._on_host
         wide = TYPES[node.dtype].accumulator
         shares = self._lowering.each(self._shares)
-        partials = [self._streamed(box, inner, slot, wide, on_host) for slot, inner in shares]
+        partials = [self._streamed(region, inner, slot, wide, on_host) for slot, inner in shares]
         # Where the plan alone chose the client, the tree keeps the shape that it has on workers.
         usual = placement_of(node.layout, node.nbytes)
         return merge_tree(partials, self._merged, CLIENT if on_host else 0, usual is ON_CLIENT)
 
-    def _summed_in_a_ring(self, strip: Box, owner: int) -> Value:
+    def _summed_in_a_ring(self, strip: Region, owner: int) -> Value:
         """Each slot starts with its own share, so that no worker is asked by all at once."""
         lowering, dtype = self._lowering, self._node.dtype
         shares = sorted(self._shares, key=lambda share: share[0] < owner)
@@ -162,15 +179,15 @@ class _Product:
         return self._lowering.step("merge", spec, terms, slot, on_host=self._on_host)
 
     def _streamed(
-        self, box: Box, inner: range, slot: Slot, dtype: DType, fetch: bool, after: Gate = ()
+        self, region: Region, inner: range, slot: Slot, dtype: DType, fetch: bool, after: Gate = ()
     ) -> Value:
         """The product over `inner`, made at `slot` and added up panel by panel."""
         lowering, moving = self._lowering, []
         multiplied = partial(self._multiplied, slot, dtype)
         if self._op.distance:
-            return multiplied(box, inner, fetch, None, after)
+            return multiplied(region, inner, fetch, None, after)
 
-        def summed(part: Box, panels: list[tuple[range, int]], slot: int) -> Value:
+        def summed(part: Region, panels: list[tuple[range, int]], slot: int) -> Value:
             # Each sum holds its block twice, so a worker finishes one before it starts the next.
             turn, total = () if after else lowering.tokens(lowering.pacer.last_user(slot)), None
 
@@ -185,20 +202,20 @@ class _Product:
 
         for outer, operand in enumerate(self._op.args if slot is not None else ()):
             assert slot is not None
-            part = replaced(box, 1 - outer, inner)
+            part = replaced(region, 1 - outer, inner)
             if max(map(len, grid := cuts(lowering, [operand], part, slot))) > 1:
                 panels = [(span, self._panel) for span in grid[1 - outer]]
-                pieces = [replaced(box, outer, span) for span in grid[outer]]
-                return self._assembled(box, [(x, summed(x, panels, slot)) for x in pieces], slot)
+                pieces = [replaced(region, outer, span) for span in grid[outer]]
+                return self._assembled(region, [(x, summed(x, panels, slot)) for x in pieces], slot)
             # Reading it takes a copy, which panels along the inner dimension can bound.
-            deep = operand in lowering.fusion.pieced and len(inner) > len(box[outer])
+            deep = operand in lowering.fusion.pieced and len(inner) > len(region[outer])
             if deep or (operand.layout.axis is not None and away(operand.layout, part, slot)):
-                moving.append((operand, len(box[outer]), 1 - outer))
+                moving.append((operand, len(region[outer]), 1 - outer))
         fits = sum(operand.nbytes for operand, _, _ in moving) <= self._panel
-        by_blocks = _pays_by_blocks(box, inner, moving)
+        by_blocks = _pays_by_blocks(region, inner, moving)
         if slot is None or (fits and not by_blocks):
-            return multiplied(box, inner, fetch, None, after)
-        return summed(box, self._panels(inner, slot, moving, by_blocks), slot)
+            return multiplied(region, inner, fetch, None, after)
+        return summed(region, self._panels(inner, slot, moving, by_blocks), slot)
 
     def _panels(
         self, inner: range, slot: int, moving: list[Moving], by_blocks: bool
@@ -222,13 +239,13 @@ class _Product:
         self,
         slot: Slot,
         dtype: DType,
-        box: Box,
+        region: Region,
         inner: range,
         fetch: bool,
         start: Value | None,
         after: Gate,
     ) -> Value:
-        lowering, op, (rows, cols), inputs = self._lowering, self._op, box, Inputs()
+        lowering, op, (rows, cols), inputs = self._lowering, self._op, region, Inputs()
         lowering.count_pieces(1)
         # First among the inputs, so that a depth-first run makes it before the next panel.
         first = None if start is None else inputs.number(start)
@@ -249,7 +266,7 @@ def _even_size(length: int, most: int) -> int:
     return -(-length // (count * unit)) * unit
 
 
-def _pays_by_blocks(box: Box, inner: range, moving: list[Moving]) -> bool:
+def _pays_by_blocks(region: Region, inner: range, moving: list[Moving]) -> bool:
     """Whether to multiply each block of a large operand as it arrives, while the next travels.
 
     Adding the products up must cost no more than putting the operand together would.
@@ -257,7 +274,7 @@ def _pays_by_blocks(box: Box, inner: range, moving: list[Moving]) -> bool:
     if len(moving) != 1:
         return False
     ((operand, width, axis),) = moving
-    size, added = width * len(inner), operand.layout.n_blocks * math.prod(box_shape(box))
+    size, added = width * len(inner), operand.layout.n_blocks * math.prod(region_shape(region))
     is_large = size * operand.dtype.itemsize > LARGE_BYTES
     return is_large and operand.layout.axis == axis and added <= 2 * size
 

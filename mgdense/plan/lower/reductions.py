@@ -11,7 +11,7 @@ from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Op
-from mgdense.layout import Box, box_shape, replaced, strips, whole
+from mgdense.layout import Region, region_shape, replaced, strips, whole
 from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.panels import cuts
 from mgdense.plan.lower.regions import Lowering
@@ -23,9 +23,9 @@ from mgdense.plan.steps import CLIENT, Slot, Value
 def reduced_block(lowering: Lowering, node: Node, op: Op, index: int) -> Value:
     shared = lowering.fusion.passes.of[node]
     lowered = lowering.once(("pass", shared), partial(_Pass, lowering, shared))
-    shape = box_shape(node.layout.box(index))
+    shape = region_shape(node.layout.region(index))
     if node in lowered.written:
-        results = lowered.row_pass(index, shared.frame.box(index))
+        results = lowered.row_pass(index, shared.frame.region(index))
         pick = 1 + lowered.written.index(node)
     else:
         results = lowering.once(("results", shared, index), partial(lowered.results, index))
@@ -55,16 +55,16 @@ class _Pass:
                 self._accumulators.index(shared.accumulator(member := shared.members[node])),
                 member.reduction,
                 member.parameter,
-                box_shape(node.layout.box(index)),
+                region_shape(node.layout.region(index)),
             )
             for node in self.summed
         )
         if shared.by_rows:
-            partials = [self._row_states(slot or 0, box) for slot, box in each(parts)]
+            partials = [self._row_states(slot or 0, region) for slot, region in each(parts)]
         elif len(parts) == len({x.shape for x in finish}) == len(self._grid(*parts[0])) == 1:
             return self._reduced(*parts[0], finish)
         else:
-            partials = [self._states(slot, box) for slot, box in each(parts)]
+            partials = [self._states(slot, region) for slot, region in each(parts)]
         return self._merged(partials, CLIENT if self._on_host else index, finish)
 
     def _merged(
@@ -76,21 +76,21 @@ class _Pass:
 
         return merge_tree(partials, merge, root, self._on_host)
 
-    def _reduced(self, slot: Slot, box: Box, finish: work.Finish | None = None) -> Value:
+    def _reduced(self, slot: Slot, region: Region, finish: work.Finish | None = None) -> Value:
         lowering, inputs, axis = self._lowering, Inputs(), self._shared.axis
-        values = lowering.values(self._arguments, box, slot, inputs, tiles=True)
+        values = lowering.values(self._arguments, region, slot, inputs, tiles=True)
         spec = work.ReduceBlock(values, self._reducers, axis, self._shared.frame.order, finish)
         return lowering.step(self._label, spec, inputs, slot, fetch=self._on_host)
 
-    def _grid(self, slot: Slot, box: Box) -> list[Box]:
-        spans = cuts(self._lowering, self._arguments, box, slot or 0)
+    def _grid(self, slot: Slot, region: Region) -> list[Region]:
+        spans = cuts(self._lowering, self._arguments, region, slot or 0)
         self._lowering.count_pieces(0, math.prod(map(len, spans)))
         return [*product(*spans)]
 
-    def _states(self, slot: Slot, box: Box) -> Value:
+    def _states(self, slot: Slot, region: Region) -> Value:
         lowering, axis, by_strip = self._lowering, self._shared.axis, dict[object, list[Value]]()
-        if len(grid := self._grid(slot, box)) == 1 or slot is None:
-            return self._reduced(slot, box)
+        if len(grid := self._grid(slot, region)) == 1 or slot is None:
+            return self._reduced(slot, region)
         for part in grid:
             made = lowering.paced(slot, lowering.panel_bytes, partial(self._reduced, slot, part))
             by_strip.setdefault(None if axis is None else part[1 - axis], []).append(made)
@@ -105,52 +105,56 @@ class _Pass:
         spec = work.Assemble((self._words, ends[-1]), INT64, "C", pieces)
         return lowering.step("assemble", spec, inputs, slot, on_host=self._on_host)
 
-    def row_pass(self, slot: int, box: Box) -> Value:
+    def row_pass(self, slot: int, region: Region) -> Value:
         def lowered() -> Value:
             inputs, scopes = Inputs(), tuple(each.scope or "all" for each in self._accumulators)
             shared, fusion, matrix = self._shared, lowering.fusion, None
             if shared.matrix:
                 node, is_upright = shared.matrix
-                part = replaced(whole(node.shape), 0 if is_upright else 1, box[0])
+                part = replaced(whole(node.shape), 0 if is_upright else 1, region[0])
                 matrix = lowering.values([node], part, slot, inputs)
                 matrix = matrix if is_upright else matrix.T
             unstored = fusion.unstored.get(shared, ())
-            values = lowering.values(fusion.kernels[shared], box, slot, inputs, True, unstored)
+            values = lowering.values(fusion.kernels[shared], region, slot, inputs, True, unstored)
             spec = work.RowPass(values, self._reducers, scopes, matrix)
             return lowering.step(f"rows_{self._label}", spec, inputs, slot, fetch=not self.written)
 
         lowering = self._lowering
-        return lowering.once(("rows", self._shared, slot, box), lowered)
+        return lowering.once(("rows", self._shared, slot, region), lowered)
 
-    def _row_states(self, slot: int, box: Box) -> Value:
-        made = self.row_pass(slot, box)
+    def _row_states(self, slot: int, region: Region) -> Value:
+        made = self.row_pass(slot, region)
         if not self.written:
             return made
         return self._lowering.step(
             "pick", work.Pick(0, made.shape, INT64), [made], slot, fetch=True
         )
 
-    def _slabs(self, box: Box) -> list[Box]:
+    def _slabs(self, region: Region) -> list[Region]:
         """A block in one piece, unless it must be assembled first: then a panel at a time."""
         axis, pieced = self._shared.frame.axis, self._lowering.fusion.pieced
-        if axis is None or self.written or not all(box) or pieced.isdisjoint(self._arguments):
-            return [box]
+        if axis is None or self.written or not all(region) or pieced.isdisjoint(self._arguments):
+            return [region]
         n_panels = 8 * math.prod(self._shared.frame.shape) // self._lowering.panel_bytes
         self._lowering.count_pieces(0, min(n_panels, self._shared.frame.shape[axis]))
-        most = self._lowering.panel_bytes * len(box[axis]) // (8 * math.prod(box_shape(box)))
-        return strips(box, axis, most)
+        most = (
+            self._lowering.panel_bytes * len(region[axis]) // (8 * math.prod(region_shape(region)))
+        )
+        return strips(region, axis, most)
 
-    def _parts(self, index: int) -> list[tuple[Slot, Box]]:
-        """The boxes of the source that feed one block of the results, each with its slot."""
+    def _parts(self, index: int) -> list[tuple[Slot, Region]]:
+        """The regions of the source that feed one block of the results, each with its slot."""
         layout, axis = self._shared.frame, self._shared.axis
         if layout.axis is None:
             on_client = self._on_host and self._arguments[0].placement is ON_CLIENT
-            return [(CLIENT if on_client else 0, layout.box(0))]
+            return [(CLIENT if on_client else 0, layout.region(0))]
         if axis is not None and axis != layout.axis:
-            return [(index, layout.box(index))]
+            return [(index, layout.region(index))]
         filled = [block for block, size in enumerate(layout.parts) if size] or [0]
         if axis is None or self._on_host:
-            return [(block, box) for block in filled for box in self._slabs(layout.box(block))]
-        (kept,) = self._lead.layout.box(index)
+            return [
+                (block, region) for block in filled for region in self._slabs(layout.region(block))
+            ]
+        (kept,) = self._lead.layout.region(index)
         self._lowering.count_pieces(len(filled))
-        return [(block, replaced(layout.box(block), 1 - axis, kept)) for block in filled]
+        return [(block, replaced(layout.region(block), 1 - axis, kept)) for block in filled]

@@ -1,4 +1,4 @@
-"""Answers the one question of lowering: how does a slot get a box of a node's values?
+"""Answers the one question of lowering: how does a slot get a region of a node's values?
 
 Slicing, repartitioning and gathering are all answers to it, and only what is asked for moves.
 """
@@ -13,6 +13,7 @@ from functools import partial
 from mgdense.expr import work
 from mgdense.expr.dtypes import HALVES, INT64
 from mgdense.expr.elementwise import CAST
+from mgdense.expr.formula import Fused, Multiplied, Uniform
 from mgdense.expr.nodes import Node, behind_views, tiles_meeting
 from mgdense.expr.operations import (
     ANYWHERE,
@@ -33,16 +34,15 @@ from mgdense.expr.operations import (
     Tiles,
     View,
 )
-from mgdense.expr.program import Fused, Multiplied, Uniform
 from mgdense.expr.window import Axis, Window
 from mgdense.layout import (
-    Box,
     Order,
+    Region,
     as_index,
     as_slice,
-    box_shape,
     part_of,
     power_at_most,
+    region_shape,
     replaced,
     slabs,
     whole,
@@ -83,13 +83,13 @@ class Lowering(Ledger):
     def values(
         self,
         of: Sequence[Node] | Kernel,
-        box: Box,
+        region: Region,
         slot: Slot,
         inputs: Inputs,
         tiles: bool = False,
         unstored: Container[Node] = (),
     ) -> Fused:
-        """The program for a box of some nodes. With `tiles`, it may hold products to make.
+        """The formula for a region of some nodes. With `tiles`, it may hold products to make.
 
         Those are the tiled ones, and the `unstored`.
         """
@@ -100,9 +100,9 @@ class Lowering(Ledger):
             return self._supply(slot, inputs if tiles else None, node, window)
 
         binder = Binder(supply, inputs)
-        window = Window.onto(box)
-        if not all(box):
-            code = of.program if isinstance(of, Kernel) else None
+        window = Window.onto(region)
+        if not all(region):
+            code = of.formula if isinstance(of, Kernel) else None
             kinds = [code.instructions[n] for n in code.outputs] if code else of
             outputs = [binder.operand(Uniform(x.dtype.type(0)), x.dtype) for x in kinds]  # type: ignore[union-attr]
         elif isinstance(of, Kernel):
@@ -116,11 +116,11 @@ class Lowering(Ledger):
         if type(node.op) is Local:
             return self._local(node, whole(node.shape))
         if node.placement is not ON_CLIENT:
-            return self.region(node, whole(node.shape), CLIENT)
+            return self.materialize(node, whole(node.shape), CLIENT)
         if node not in self.on_client:
             with self.panel(None):
                 if not (isinstance(node.op, Blockwise) and node.size):
-                    value = self.region(node, whole(node.shape), CLIENT)
+                    value = self.materialize(node, whole(node.shape), CLIENT)
                 elif not (value := self.block(node, 0)).on_host:
                     spec = work.Fetch(Inputs().reading(value), node.layout.order)
                     value = self.step("fetch", spec, [value], value.slot, fetch=True)
@@ -131,7 +131,7 @@ class Lowering(Ledger):
         """Each of a node's blocks, on its own worker."""
         layout = node.layout
         return [
-            self.anchored(self.region(node, layout.box(slot), slot), slot, layout.order)
+            self.anchored(self.materialize(node, layout.region(slot), slot), slot, layout.order)
             for slot in self.each(range(layout.n_blocks))
         ]
 
@@ -150,11 +150,13 @@ class Lowering(Ledger):
         with self.panel(None):
             return self.once(("block", node, index), partial(rule, self, node, op, index))
 
-    def region(self, node: Node, box: Box, slot: Slot, order: Order | None = None) -> Value:
-        """A box of a node as one array that `slot` can read."""
+    def materialize(
+        self, node: Node, region: Region, slot: Slot, order: Order | None = None
+    ) -> Value:
+        """A region of a node as one array that `slot` can read."""
         wanted = order or node.layout.order
-        key = ("region", node, box, self.worker(slot), wanted, self._panel)
-        return self.once(key, partial(self._assemble, node, box, slot, wanted))
+        key = ("region", node, region, self.worker(slot), wanted, self._panel)
+        return self.once(key, partial(self._assemble, node, region, slot, wanted))
 
     def _supply(self, slot: Slot, tiles: Inputs | None, node: Node, window: Window) -> Supply:
         op = node.op
@@ -167,63 +169,66 @@ class Lowering(Ledger):
             if type(op) is View and not is_sent_whole(node):
                 return op.args[0], window.through(op.axes)
             return self.fetched(node), window.axes
-        box = window.box()
+        region = window.region()
         if type(op) is Exchange:
-            (tile, _, inside), *others = tiles_meeting(op, box)
+            (tile, _, inside), *others = tiles_meeting(op, region)
             if not others:
-                within = Window(window.shape, window.within_box())
+                within = Window(window.shape, window.within_region())
                 window = within.through(Window.onto(inside).axes)
                 if op.args[1:] and tile.placement is ON_CLIENT and node.placement is not ON_CLIENT:
                     return self.fetched(tile), window.axes  # and so is cached, for a loop's sake
                 return tile, window
-        elif (copy := self._copy(node, box, slot)) is not None:
+        elif (copy := self._copy(node, region, slot)) is not None:
             return copy, window.axes
         elif type(op) is Local:
-            part = self._local(node, box)
+            part = self._local(node, region)
             if slot is not None:
                 key = ("sent", part, self.worker(slot))
                 part = self.once(key, partial(self.anchored, part, slot, node.layout.order))
-            return part, window.within_box()
-        elif self._homes(node, box, slot) is None or (slot is not CLIENT and _widens(node)):
+            return part, window.within_region()
+        elif self._homes(node, region, slot) is None or (slot is not CLIENT and _widens(node)):
             return self._made_here(node, window, slot, tiles)
-        return self.region(node, box, slot), window.within_box()
+        return self.materialize(node, region, slot), window.within_region()
 
     def _made_here(self, node: Node, window: Window, slot: Slot, tiles: Inputs | None) -> Supply:
-        op, box = node.op, window.box()
+        op, region = node.op, window.region()
         if node in self.fusion.kernels:
             return self.fusion.kernels[node], window
         if type(op) is Read:
-            return self._loaded(node, op, box, slot), window.within_box()
+            return self._loaded(node, op, region, slot), window.within_region()
         if type(op) is Take:
-            return self.taken(node, op, box, slot), window.within_box()
+            return self.taken(node, op, region, slot), window.within_region()
         if type(op) is Lookup and not op.crosses(node.layout):
-            return self.looked_up(node, op, box, slot), window.within_box()
+            return self.looked_up(node, op, region, slot), window.within_region()
         if type(op) is LastMention:
-            span, (axis,) = range(min(ends := (box[0][0], box[0][-1])), max(ends) + 1), window.axes
+            span, (axis,) = (
+                range(min(ends := (region[0][0], region[0][-1])), max(ends) + 1),
+                window.axes,
+            )
             make = partial(self._rules[LastMention], self, node, op, span, slot)
             within_span = (axis._replace(start=axis.start - span.start),)
             return self.once(("mentions", node, span), make), within_span
         if type(op) is Tiles and tiles is not None:
             return self._multiplied(node, window, slot, tiles)
         if type(op) is Tiles:
-            make = partial(self._rules[Tiles], self, node, op, box, slot)
-            return self.once(("tiles", node, box, slot), make), window.within_box()
+            make = partial(self._rules[Tiles], self, node, op, region, slot)
+            return self.once(("tiles", node, region, slot), make), window.within_region()
         index = 0 if node.layout.axis is None or slot is None else slot
-        pairs = zip(window.axes, node.layout.box(index), strict=True)
+        pairs = zip(window.axes, node.layout.region(index), strict=True)
         within = tuple(axis._replace(start=axis.start - span.start) for axis, span in pairs)
         return self.block(node, index), within
 
     def _multiplied(self, node: Node, window: Window, slot: Slot, inputs: Inputs) -> Multiplied:
         op = node.op
         assert isinstance(op, Tiles | Product)
-        (rows, cols), inner = window.box(), range(op.args[0].shape[1])
+        (rows, cols), inner = window.region(), range(op.args[0].shape[1])
         a = self.values(op.args[:1], (rows, inner), slot, inputs)
         b = self.values(op.args[1:], (inner, cols), slot, inputs)
-        axes, tile_bytes = window.within_box(), self.limits.tile_bytes
+        axes, tile_bytes = window.within_region(), self.limits.tile_bytes
         return Multiplied(a, b, axes, op.precision, tile_bytes, op.distance)
 
-    def _homes(self, node: Node, box: Box, slot: Slot) -> list[tuple[int, Box]] | None:
-        """The slots that must make `box`, each with its positions. `None` if `slot` itself can."""
+    def _homes(self, node: Node, region: Region, slot: Slot) -> list[tuple[int, Region]] | None:
+        """The slots that must make `region`, each with its positions. `None` if `slot` can."""
         source = behind_views(node)
         if ON_CLIENT in (node.placement, source.placement) or type(source.op) in (Exchange, Local):
             return None
@@ -231,22 +236,22 @@ class Lowering(Ledger):
             return None
         if source is not node and type(source.op) in (Constant, Position):
             return None
-        everything, axis = whole(box_shape(box)), node.layout.axis
+        everything, axis = whole(region_shape(region)), node.layout.axis
         if axis is None:
             elsewhere = isinstance(node.op, Blockwise) and self.worker(slot) != 0
             return [(0, everything)] if slot is CLIENT or elsewhere else None
         homes = [
             (home, replaced(everything, axis, positions))
-            for home, positions in node.layout.blocks_meeting(box)
+            for home, positions in node.layout.blocks_meeting(region)
         ]
         # Slots, not workers, are compared: the bits must not depend on the number of workers.
         return None if [home for home, _ in homes] == [slot] else homes
 
     def _assemble(
-        self, node: Node, box: Box, slot: Slot, order: Order, copy: bool = False
+        self, node: Node, region: Region, slot: Slot, order: Order, copy: bool = False
     ) -> Value:
-        inputs, shape = Inputs(), box_shape(box)
-        pieces = tuple(self._pieces(node, box, whole(shape), slot, inputs)) if all(shape) else ()
+        inputs, shape = Inputs(), region_shape(region)
+        pieces = tuple(self._pieces(node, region, whole(shape), slot, inputs)) if all(shape) else ()
         if len(pieces) == 1 and not copy and len(inputs) == 1:
             (source,) = inputs
             ordered = source.order == order or sum(size > 1 for size in shape) < 2
@@ -269,29 +274,29 @@ class Lowering(Ledger):
         return ours == theirs and (values.shape == source.shape or not is_load)
 
     def _pieces(
-        self, node: Node, box: Box, target: Box, slot: Slot, inputs: Inputs
-    ) -> Iterator[tuple[Fused, Box]]:
-        """Programs for `slot` that write a box of `node` to the positions `target`."""
-        stack = [(node, box, target)]
+        self, node: Node, region: Region, target: Region, slot: Slot, inputs: Inputs
+    ) -> Iterator[tuple[Fused, Region]]:
+        """Formulas for `slot` that write a region of `node` to the positions `target`."""
+        stack = [(node, region, target)]
         while stack:
-            node, box, target = stack.pop()
+            node, region, target = stack.pop()
             op, stays = node.op, slot is not CLIENT and node.placement is ON_CLIENT
             if type(op) is Exchange and (op.to or not stays):
-                tiles = reversed(tiles_meeting(op, box))
+                tiles = reversed(tiles_meeting(op, region))
                 stack += [(tile, inside, part_of(target, at)) for tile, at, inside in tiles]
             else:
-                yield from self._pieces_of_tile(node, box, target, slot, inputs)
+                yield from self._pieces_of_tile(node, region, target, slot, inputs)
 
     def _pieces_of_tile(
-        self, node: Node, box: Box, target: Box, slot: Slot, inputs: Inputs
-    ) -> Iterator[tuple[Fused, Box]]:
-        if (homes := self._homes(node, box, slot)) is None:
-            yield self.values([node], box, slot, inputs), target
+        self, node: Node, region: Region, target: Region, slot: Slot, inputs: Inputs
+    ) -> Iterator[tuple[Fused, Region]]:
+        if (homes := self._homes(node, region, slot)) is None:
+            yield self.values([node], region, slot, inputs), target
         else:
             self.count_pieces(len(homes))
             # In a ring from our own slot on, so that no worker is asked by all the others at once.
             for home, positions in self.each(sorted(homes, key=lambda x: x[0] < (slot or 0))):
-                part, part_target = part_of(box, positions), part_of(target, positions)
+                part, part_target = part_of(region, positions), part_of(target, positions)
                 if self.worker(home) == self.worker(slot):
                     yield self.values([node], part, home, inputs), part_target
                     continue
@@ -299,31 +304,33 @@ class Lowering(Ledger):
                     self.exchanges.setdefault(node, []).append(Piece(home, slot, value))
                     yield inputs.reading(value), part_of(part_target, slab)
 
-    def _moved(self, node: Node, box: Box, home: int, slot: Slot) -> Iterator[tuple[Box, Value]]:
-        """Copies of a box from another worker, each with its positions in the box."""
-        shape, order, itemsize = box_shape(box), node.layout.order, node.dtype.itemsize
+    def _moved(
+        self, node: Node, region: Region, home: int, slot: Slot
+    ) -> Iterator[tuple[Region, Value]]:
+        """Copies of a region from another worker, each with its positions in the region."""
+        shape, order, itemsize = region_shape(region), node.layout.order, node.dtype.itemsize
         if slot is None or (self._panel is None and node.nbytes <= self.panel_bytes):
-            yield whole(shape), self._cut(node, box, home, slot)
+            yield whole(shape), self._cut(node, region, home, slot)
         elif self._panel is not None:
-            yield whole(shape), self._received(node, box, home, slot)
+            yield whole(shape), self._received(node, region, home, slot)
         else:
             for slab in slabs(shape, order, self.panel_bytes // itemsize):
-                receive = partial(self._received, node, part_of(box, slab), home, slot)
-                yield slab, self.paced(slot, math.prod(box_shape(slab)) * itemsize, receive)
+                receive = partial(self._received, node, part_of(region, slab), home, slot)
+                yield slab, self.paced(slot, math.prod(region_shape(slab)) * itemsize, receive)
 
-    def _received(self, node: Node, box: Box, home: int, slot: int) -> Value:
+    def _received(self, node: Node, region: Region, home: int, slot: int) -> Value:
         """A step of its own starts the transfer while the last panel is being used."""
-        return self.anchored(self._cut(node, box, home, slot), slot, node.layout.order)
+        return self.anchored(self._cut(node, region, home, slot), slot, node.layout.order)
 
-    def _cut(self, node: Node, box: Box, home: int, reader: Slot) -> Value:
+    def _cut(self, node: Node, region: Region, home: int, reader: Slot) -> Value:
         """A copy under its own key: Dask may drop the home copy of a block read from afar."""
         if reader is not CLIENT:
-            return self._assemble(node, box, home, node.layout.order, copy=True)
+            return self._assemble(node, region, home, node.layout.order, copy=True)
         inputs = Inputs()
-        spec = work.Fetch(self.values([node], box, home, inputs), node.layout.order)
+        spec = work.Fetch(self.values([node], region, home, inputs), node.layout.order)
         return self.step("fetch", spec, inputs, home, fetch=True)
 
-    def _copy(self, node: Node, box: Box, slot: Slot) -> Value | None:
+    def _copy(self, node: Node, region: Region, slot: Slot) -> Value | None:
         """The lasting copy of a large replicated array on a worker, made when all of it is read."""
         if slot is None or node.layout.axis is not None or not isinstance(node.op, Local | Stored):
             return None
@@ -333,7 +340,7 @@ class Lowering(Ledger):
         if (node, worker) not in self.copies:
             if (number := self.graph.numbers[node], worker) in self.graph.copies:
                 copy = self.leaf(Given("copy", number, worker), node.shape, node.dtype, order, slot)
-            elif box != whole(node.shape):
+            elif region != whole(node.shape):
                 return None
             else:
                 with self.panel(None):
@@ -352,42 +359,44 @@ class Lowering(Ledger):
         cut = self.step("cut", work.Keep(), [source], source.slot)
         return self.anchored(cut, slot, node.layout.order)
 
-    def _local(self, node: Node, box: Box) -> Value:
-        given = Given("local", self.graph.numbers[node], as_index(box))
-        make = partial(self.leaf, given, box_shape(box), node.dtype, None, CLIENT)
-        return self.once(("local", node, box), make)
+    def _local(self, node: Node, region: Region) -> Value:
+        given = Given("local", self.graph.numbers[node], as_index(region))
+        make = partial(self.leaf, given, region_shape(region), node.dtype, None, CLIENT)
+        return self.once(("local", node, region), make)
 
-    def taken(self, node: Node, op: Take, box: Box, slot: Slot) -> Value:
-        """A box of listed rows or columns."""
+    def taken(self, node: Node, op: Take, region: Region, slot: Slot) -> Value:
+        """A region of listed rows or columns."""
 
         def gather() -> Value:
-            order, inputs, picks = node.layout.order, Inputs(), op.picks[as_slice(box[op.axis])]
+            order, inputs, picks = node.layout.order, Inputs(), op.picks[as_slice(region[op.axis])]
             span = range(picks.min(), picks.max() + 1)  # a lazy source makes no more than this
-            values = self.values(op.args, replaced(box, op.axis, span), slot, inputs, tiles=True)
+            values = self.values(op.args, replaced(region, op.axis, span), slot, inputs, tiles=True)
             given = Given("data", 0, picks - span.start)
             listed = self.leaf(given, picks.shape, INT64, "C", CLIENT)
             spec = work.Gather(values, inputs.number(listed), op.axis, order, ascending=False)
             return self.step("take", spec, inputs, slot, after=self.gate)
 
-        return self.once(("take", node, box, slot, self._panel), gather)
+        return self.once(("take", node, region, slot, self._panel), gather)
 
-    def looked_up(self, node: Node, op: Lookup, box: Box, slot: Slot) -> Value:
+    def looked_up(self, node: Node, op: Lookup, region: Region, slot: Slot) -> Value:
         """The same for an index that is an array, where the slot can read all that it may list."""
 
         def gather() -> Value:
             (source, index), axis, inputs = op.args, op.axis, Inputs()
-            everything = replaced(box, axis, range(source.shape[axis]))
+            everything = replaced(region, axis, range(source.shape[axis]))
             values = self.values([source], everything, slot, inputs, tiles=True)
-            picks = inputs.number(self.region(index, (box[axis],), slot))
+            picks = inputs.number(self.materialize(index, (region[axis],), slot))
             spec = work.Gather(values, picks, axis, node.layout.order, ascending=False)
             return self.step("take", spec, inputs, slot, after=self.gate)
 
-        return self.once(("take", node, box, slot, self._panel), gather)
+        return self.once(("take", node, region, slot, self._panel), gather)
 
-    def _loaded(self, node: Node, op: Read, box: Box, slot: Slot) -> Value:
+    def _loaded(self, node: Node, op: Read, region: Region, slot: Slot) -> Value:
         def load() -> Value:
             order = node.layout.order
-            spec = work.Load(op.source.within(box), box, node.dtype, order, lasting=slot is CLIENT)
+            spec = work.Load(
+                op.source.within(region), region, node.dtype, order, lasting=slot is CLIENT
+            )
             return self.step("read", spec, [], slot, after=self.gate)
 
-        return self.once(("load", node, box, self.worker(slot), self._panel), load)
+        return self.once(("load", node, region, self.worker(slot), self._panel), load)

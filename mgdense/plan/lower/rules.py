@@ -9,7 +9,7 @@ from mgdense.expr import work
 from mgdense.expr.calls import call_of
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT
-from mgdense.layout import box_shape
+from mgdense.layout import region_shape
 from mgdense.plan.fuse import Fusion
 from mgdense.plan.graph import Graph
 from mgdense.plan.lower.actions import acted
@@ -17,7 +17,7 @@ from mgdense.plan.lower.compaction import filtered_block
 from mgdense.plan.lower.epilogues import with_epilogues
 from mgdense.plan.lower.factoring import triangle_block
 from mgdense.plan.lower.lookups import last_mentions, lookup_block
-from mgdense.plan.lower.products import product_block, product_box
+from mgdense.plan.lower.products import product_block, product_region
 from mgdense.plan.lower.reductions import reduced_block
 from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.lower.routines import routine_block
@@ -68,34 +68,36 @@ def _root(lowering: Lowering, root: Node, goal: Goal) -> list[Value]:
 
 def _stored(lowering: Lowering, node: Node, op: ops.Stored, index: int) -> Value:
     given, layout = Given("block", lowering.graph.numbers[node], index), node.layout
-    return lowering.leaf(given, box_shape(layout.box(index)), node.dtype, layout.order, index)
+    return lowering.leaf(given, region_shape(layout.region(index)), node.dtype, layout.order, index)
 
 
 def _adopted(lowering: Lowering, node: Node, op: ops.Adopt, index: int) -> Value:
-    facts = (box_shape(node.layout.box(index)), node.dtype, node.layout.order)
+    facts = (region_shape(node.layout.region(index)), node.dtype, node.layout.order)
     part = lowering.leaf(Given("data", 0, op.parts[index]), *facts, index)
     return lowering.step("from_dask", work.Adopt(*facts), [part], index)
 
 
 def _once(lowering: Lowering, node: Node, op: ops.Once, index: int) -> Value:
     slot = CLIENT if node.placement is ON_CLIENT else index
-    return lowering.region(op.args[0], node.layout.box(index), slot, node.layout.order)
+    return lowering.materialize(op.args[0], node.layout.region(index), slot, node.layout.order)
 
 
 def _housed(lowering: Lowering, node: Node, op: ops.Housed, index: int) -> Value:
-    block = lowering.region(op.args[0], node.layout.box(index), index)
+    block = lowering.materialize(op.args[0], node.layout.region(index), index)
     block = lowering.anchored(block, index, node.layout.order)
     return lowering.step(f"keep_on_{op.where}", work.House(op.where), [block], index)
 
 
 def _called(lowering: Lowering, node: Node, op: ops.MapBlocks, index: int) -> Value:
-    facts = (box_shape(node.layout.box(index)), node.dtype, node.layout.order)
+    facts = (region_shape(node.layout.region(index)), node.dtype, node.layout.order)
     function = call.of_block(index) if (call := call_of(op)) else op.function
     spec = work.UserFunction(function, op.caller, *facts, op.cast)
     if op.caller is None and node.placement is ON_CLIENT:
         return lowering.step("check", spec, map(lowering.fetched, op.args), CLIENT)
     inputs = [
-        lowering.anchored(lowering.region(x, x.layout.box(index), index), index, x.layout.order)
+        lowering.anchored(
+            lowering.materialize(x, x.layout.region(index), index), index, x.layout.order
+        )
         for x in op.args
     ]
     return lowering.step(op.caller or "check", spec, inputs, index)
@@ -103,15 +105,15 @@ def _called(lowering: Lowering, node: Node, op: ops.MapBlocks, index: int) -> Va
 
 def _taken(lowering: Lowering, node: Node, op: ops.Take, index: int) -> Value:
     slot = CLIENT if node.placement is op.args[0].placement is ON_CLIENT else index
-    return lowering.taken(node, op, node.layout.box(index), slot)
+    return lowering.taken(node, op, node.layout.region(index), slot)
 
 
 def _reshaped(lowering: Lowering, node: Node, op: ops.Reshaped, index: int) -> Value:
     (source,), slot = op.args, CLIENT if node.placement is ON_CLIENT else index
-    block = lowering.region(source, source.layout.box(index), slot, "C")
+    block = lowering.materialize(source, source.layout.region(index), slot, "C")
     if slot is not CLIENT:
         block = lowering.anchored(block, index, "C")
-    spec = work.Reshape(box_shape(node.layout.box(index)))
+    spec = work.Reshape(region_shape(node.layout.region(index)))
     return lowering.step("reshape", spec, [block], slot)
 
 
@@ -134,6 +136,6 @@ _RULES: dict[type[ops.Op], Callable[..., Value]] = {
     ops.ByBlock: routine_block,
     ops.Reduce: reduced_block,
     ops.Product: _multiplied,
-    ops.Tiles: product_box,
+    ops.Tiles: product_region,
     ops.Triangle: triangle_block,
 }

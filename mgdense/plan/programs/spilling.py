@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mgdense.expr import work
-from mgdense.expr.program import Elements, Fused
+from mgdense.expr.formula import Elements, Fused
 from mgdense.layout import whole
 from mgdense.plan.costs import peak_bytes, working_bytes
 from mgdense.plan.lower.builder import Inputs
@@ -61,16 +61,16 @@ def _from_pieces(step: Step, most: int) -> Iterator[Step]:
         yield step
         return
     inputs, pieces = Inputs(), []
-    for piece, box in spec.pieces:
+    for piece, region in spec.pieces:
         own = Inputs()
         alone = _renumbered(piece, step, own)
         part = Value(piece.shape, spec.dtype, spec.order, step.slot, False)
         if sum(x.nbytes for x in own) <= part.nbytes:
-            pieces.append((_renumbered(piece, step, inputs), box))
+            pieces.append((_renumbered(piece, step, inputs), region))
             continue
         copy = work.Assemble(piece.shape, spec.dtype, spec.order, ((alone, whole(piece.shape)),))
         yield Step("cut", copy, tuple(own), part, False, step.after)
-        pieces.append((inputs.reading(part), box))
+        pieces.append((inputs.reading(part), region))
     yield step._replace(work=replace(spec, pieces=tuple(pieces)), inputs=tuple(inputs))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from distributed import Future
 
 from mgdense.expr.dtypes import DType
-from mgdense.layout import Box, Layout, as_slice
+from mgdense.layout import Layout, Region, as_slice
 from mgdense.runtime.scheduler.placement import in_our_span
 
 
@@ -43,8 +43,8 @@ def sized(array: Any, client: Any) -> Any:
     return array
 
 
-def parts_of(array: Any, boxes: Sequence[Box], client: Any) -> list[Any]:
-    """Each box as a future of the client, or with no client as a NumPy or CuPy array."""
-    parts = [array[tuple(map(as_slice, box))] for box in boxes]
+def parts_of(array: Any, regions: Sequence[Region], client: Any) -> list[Any]:
+    """Each region as a future of the client, or with no client as a NumPy or CuPy array."""
+    parts = [array[tuple(map(as_slice, region))] for region in regions]
     with in_our_span():
         return list(da.compute(*parts) if client is None else client.compute(parts))

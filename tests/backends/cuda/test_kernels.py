@@ -18,7 +18,7 @@ from mgdense.backends.cuda.tensor_cores.tensor_codegen import (
 )
 from mgdense.expr.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, widened
 from mgdense.expr.elementwise import FUNCTIONS, UFUNC_NAMES
-from mgdense.expr.program import OPERAND, Instruction, Program
+from mgdense.expr.formula import OPERAND, Formula, Instruction
 from mgdense.expr.reducers import Reducer, Reduction
 from mgdense.reducers import Back, _subclasses, find
 
@@ -66,33 +66,33 @@ READS = [Instruction(OPERAND, (k,), access.dtype) for k, access in enumerate(ACC
 CODE = (*READS, Instruction("add", (0, 1), FLOAT32), Instruction("multiply", (4, 2), FLOAT32))
 BEST = find("argmax", FLOAT32, INT64)
 UNSTAGED = tuple(access._replace(crossed=False) for access in ACCESSES)
-VALUES = Program(CODE, (5,)), UNSTAGED
+VALUES = Formula(CODE, (5,)), UNSTAGED
 IN_ROWS = (*CODE, Instruction(find("row_dot", FLOAT32, FLOAT32), (5, 0, 2), FLOAT32))
 POINTS = screen_codegen.Form("cosine", FLOAT16, 8, FLOAT64, 1)
 SIDE = Form(*VALUES, deep=True, whole_packs=True, ahead=True)
 
 
 def tensor_kernel(stages=3, wgmma=False, reduces=False):
-    quotient = Program((*CODE, Instruction("divide", (5, 2), FLOAT32)), (6,))
+    quotient = Formula((*CODE, Instruction("divide", (5, 2), FLOAT32)), (6,))
     fused = Form(quotient, UNSTAGED, deep=False, whole_packs=False, ahead=False)
-    ending = Ending(Program(CODE, (5, 3)), ACCESSES, False, None, (BEST.reducer,), by_rows=True)
+    ending = Ending(Formula(CODE, (5, 3)), ACCESSES, False, None, (BEST.reducer,), by_rows=True)
     if not reduces:
-        ending = Ending(Program(CODE, (5,)), ACCESSES, True, ACCESSES[0])
+        ending = Ending(Formula(CODE, (5,)), ACCESSES, True, ACCESSES[0])
     return product_kernel(fused, SIDE, False, False, ending, stages, wgmma)
 
 
 def on_keys(template, *definitions):
-    keys = Program((*CODE, Instruction("order_key", (5,), INT32)), (6,))
+    keys = Formula((*CODE, Instruction("order_key", (5,), INT32)), (6,))
     return Kernel(template, keys, UNSTAGED, (), definitions)
 
 
 SPECIALIZED = {
     "least_keys": lambda: on_keys("least_keys", constants(1, LANES=16, GROUPS=16)),
     "row_pass": lambda: row_kernel(
-        (Program(IN_ROWS, (6, 3, 6)), UNSTAGED), (BEST.reducer,), ("columns",), 3000, 256, 1
+        (Formula(IN_ROWS, (6, 3, 6)), UNSTAGED), (BEST.reducer,), ("columns",), 3000, 256, 1
     ),
     "thin_pass": lambda: thin_kernel(
-        (VALUES, VALUES, (Program(IN_ROWS, (6, 3, 5)), ACCESSES)),
+        (VALUES, VALUES, (Formula(IN_ROWS, (6, 3, 5)), ACCESSES)),
         *((BEST.reducer, Back(FLOAT64, 50)), ("columns", "back"), 64, 50, 10, FLOAT32),
     ),
     "narrow_gemv": lambda: gemv_kernel((*VALUES, 7, "C"), *VALUES, FLOAT32),
@@ -118,7 +118,7 @@ def test_template(file, architecture):
         architecture = max(architecture, "80")
     definitions = DEFINITIONS.get(template, ())
     kernel = Kernel(
-        template, Program(CODE, (5, 3)), ACCESSES, (BEST.reducer,), definitions, ((0, BEST),)
+        template, Formula(CODE, (5, 3)), ACCESSES, (BEST.reducer,), definitions, ((0, BEST),)
     )
     assert compiles(SPECIALIZED[template]() if template in SPECIALIZED else kernel, architecture)
 
@@ -158,13 +158,13 @@ def test_each_way_to_find_a_bin(binner):
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("template", ["reduce_inner", "reduce_outer", "row_pass"])
 def test_packed_halves(template, half):
-    program = Program((Instruction(OPERAND, (0,), half), Instruction("cast", (0,), FLOAT32)), (1,))
+    formula = Formula((Instruction(OPERAND, (0,), half), Instruction("cast", (0,), FLOAT32)), (1,))
     accesses = (Access("Memory", half, "UNIT_INNER", aligned=True),)
     reducers = (find("var", FLOAT32, FLOAT32).reducer,)
     constants = "constexpr int LANES = 8, COLUMNS = 4, BATCH = 8, SURE = 0, SPAN = 4;"
-    kernel = Kernel(template, program, accesses, reducers, (constants,))
+    kernel = Kernel(template, formula, accesses, reducers, (constants,))
     if template == "row_pass":
-        kernel = row_kernel((program, accesses), reducers, ("columns",), 52, 4, 4)
+        kernel = row_kernel((formula, accesses), reducers, ("columns",), 52, 4, 4)
     assert compiles(kernel)
 
 
@@ -194,7 +194,7 @@ def test_every_function_in_every_loop():
     code = [Instruction(OPERAND, (k,), dtype) for k, dtype in enumerate(TYPES)]
     code += [Instruction(name, tuple(map(TYPES.index, t[:-1])), t[-1]) for name, t in signatures]
     accesses = tuple(Access("Memory", dtype, "STRIDED") for dtype in TYPES)
-    assert compiles(Kernel("map", Program(tuple(code), (3,)), accesses, (), DEFINITIONS["map"]))
+    assert compiles(Kernel("map", Formula(tuple(code), (3,)), accesses, (), DEFINITIONS["map"]))
 
 
 FORMS = {
@@ -209,6 +209,6 @@ FORMS = {
 @pytest.mark.parametrize("reducer", FORMS, ids=lambda form: f"{form.results[0]}-{form.wide}")
 def test_reducer(reducer):
     code = tuple(Instruction(OPERAND, (k,), dtype) for k, dtype in enumerate((FLOAT32, INT64)))
-    program, accesses = Program(code, (0, 1)[: reducer.arity]), (ACCESSES[0], ACCESSES[3])
+    formula, accesses = Formula(code, (0, 1)[: reducer.arity]), (ACCESSES[0], ACCESSES[3])
     results = tuple((0, Reduction(reducer, n, FLOAT64)) for n in range(len(reducer.results)))
-    assert compiles(Kernel("reduce_all", program, accesses, (reducer,), (), results))
+    assert compiles(Kernel("reduce_all", formula, accesses, (reducer,), (), results))

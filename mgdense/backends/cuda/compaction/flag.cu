@@ -3,7 +3,7 @@
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Spans spans;
 };
 
@@ -16,14 +16,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) flag(const Params p) {
     unsigned own = 0;
 #pragma unroll 1
     for (int word = 0; word < 32; word += LOADS_IN_FLIGHT) {
-      Program::Loaded loaded[LOADS_IN_FLIGHT];
+      Formula::Loaded loaded[LOADS_IN_FLIGHT];
       const int first = word * 32 + lane;
 #pragma unroll
       for (int u = 0; u < LOADS_IN_FLIGHT; ++u)
-        if (first + u * 32 < length) loaded[u] = p.program.load(p.space.locate(chunk + first + u * 32));
+        if (first + u * 32 < length) loaded[u] = p.formula.load(p.space.locate(chunk + first + u * 32));
 #pragma unroll
       for (int u = 0; u < LOADS_IN_FLIGHT; ++u) {
-        const bool keep = first + u * 32 < length && Program::compute(loaded[u]).out0;
+        const bool keep = first + u * 32 < length && Formula::compute(loaded[u]).out0;
         const unsigned bits = __ballot_sync(WARP, keep);
         if (lane == word + u) own = bits;
       }

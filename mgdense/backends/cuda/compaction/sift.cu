@@ -1,10 +1,10 @@
-// Flag, scan and move in one pass. The program gives each element's flag and value. A thread block
+// Flag, scan and move in one pass. The formula gives each element's flag and value. A thread block
 // holds a tile's kept values back while it reads its next tile, so it seldom waits for the offset.
 // Flags and offsets are stored too, so that scatter.cu can take over if `room` is too small.
 #include "spans.cuh"
 #include "tile_counts.cuh"
 
-typedef decltype(Program::Values::out1) Value;
+typedef decltype(Formula::Values::out1) Value;
 constexpr int WARPS = THREADS / 32;
 constexpr int WORDS = sizeof(Value) == 8 ? 16 : 32;  // of flags, in a warp's part of a tile
 constexpr int PART = 32 * WORDS;
@@ -12,7 +12,7 @@ constexpr int BATCH = LOADS_IN_FLIGHT * PACKS_IN_FLIGHT < WORDS ? LOADS_IN_FLIGH
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Spans spans;  // of one chunk each
   i64 sampled;  // one chunk in so many has its flags already
   TileCounts counts;
@@ -29,13 +29,13 @@ inline unsigned read_part(const Params& p, i64 start, Value (&values)[WORDS]) {
   const auto read = [&](auto inside, auto flag) {
 #pragma unroll
     for (int word = 0; word < WORDS; word += BATCH) {
-      Program::Loaded loaded[BATCH];
+      Formula::Loaded loaded[BATCH];
 #pragma unroll
       for (int u = 0; u < BATCH; ++u)
-        if (inside(word + u)) loaded[u] = p.program.load(p.space.locate(start + lane + (word + u) * 32));
+        if (inside(word + u)) loaded[u] = p.formula.load(p.space.locate(start + lane + (word + u) * 32));
 #pragma unroll
       for (int u = 0; u < BATCH; ++u) {
-        const Program::Values pair = Program::compute(loaded[u]);
+        const Formula::Values pair = Formula::compute(loaded[u]);
         const unsigned bits = __ballot_sync(WARP, flag(word + u, pair));
         if (lane == word + u) own = bits;
         values[word + u] = pair.out1;
@@ -44,9 +44,9 @@ inline unsigned read_part(const Params& p, i64 start, Value (&values)[WORDS]) {
   };
   const auto inside = [&](int word) { return word * 32 + lane < length; };
   if (length == PART && !flagged)
-    read([](int) { return true; }, [](int, const Program::Values& pair) { return bool(pair.out0); });
+    read([](int) { return true; }, [](int, const Formula::Values& pair) { return bool(pair.out0); });
   else
-    read(inside, [&](int word, const Program::Values& pair) {
+    read(inside, [&](int word, const Formula::Values& pair) {
       const bool stored = __shfl_sync(WARP, own, word) >> lane & 1;
       return flagged ? stored : inside(word) && pair.out0;
     });

@@ -1,7 +1,7 @@
 // Compaction gives each warp one consecutive span of elements, which it walks in chunks.
 // A chunk's flags are 32 words: bit b of word w stands for its element 32 * w + b.
 #pragma once
-#include "program.cuh"
+#include "formula.cuh"
 
 constexpr int CHUNK = 32 * 32;
 

@@ -1,5 +1,5 @@
 // Writes rows less a centre in float64, and their squared norms. Each TEAM takes a row.
-#include "program.cuh"
+#include "formula.cuh"
 #include "exact_distance.cuh"
 
 struct Params {

@@ -1,5 +1,5 @@
 // Turns a product of centred rows into distances. Pairs for which it cancels are computed again.
-#include "program.cuh"
+#include "formula.cuh"
 #include "exact_distance.cuh"
 
 struct Params {

@@ -1,6 +1,6 @@
 // Rows as float16, and the bound on what that costs, which docs/internals.md derives.
 #pragma once
-#include "program.cuh"
+#include "formula.cuh"
 #include "mma.cuh"
 #include "exact_distance.cuh"
 

@@ -1,9 +1,9 @@
-// Evaluates a program into an array, optionally at rows or columns that a list picks.
-#include "program.cuh"
+// Evaluates a formula into an array, optionally at rows or columns that a list picks.
+#include "formula.cuh"
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Output out;
   const i64* picks;
 };
@@ -17,7 +17,7 @@ inline At source(const Params& p, At at) {
 extern "C" __global__ void __launch_bounds__(THREADS) map(const Params p) {
   const i64 packs = p.space.size() / PACK;
   const i64 first = i64(blockIdx.x) * (THREADS * PACKS_IN_FLIGHT) + threadIdx.x;
-  Program::Loaded loaded[PACKS_IN_FLIGHT][PACK];
+  Formula::Loaded loaded[PACKS_IN_FLIGHT][PACK];
   At at[PACKS_IN_FLIGHT][PACK];
 #pragma unroll
   for (int u = 0; u < PACKS_IN_FLIGHT; ++u) {
@@ -26,18 +26,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) map(const Params p) {
     At from[PACK];
 #pragma unroll
     for (int v = 0; v < PACK; ++v) from[v] = source(p, at[u][v]);
-    p.program.load_pack(from, loaded[u]);
+    p.formula.load_pack(from, loaded[u]);
   }
 #pragma unroll
   for (int u = 0; u < PACKS_IN_FLIGHT; ++u) {
     if (first + u * THREADS >= packs) continue;
-    Pack<Program::Result> pack;
+    Pack<Formula::Result> pack;
 #pragma unroll
-    for (int v = 0; v < PACK; ++v) pack.item[v] = Program::compute(loaded[u][v]).out0;
+    for (int v = 0; v < PACK; ++v) pack.item[v] = Formula::compute(loaded[u][v]).out0;
     p.out.set_pack(at[u], pack);
   }
   if (first < p.space.size() % PACK) {
     const At last = p.space.locate(packs * PACK + first);
-    p.out.set(last, Program::compute(p.program.load(source(p, last))).out0);
+    p.out.set(last, Formula::compute(p.formula.load(source(p, last))).out0);
   }
 }

@@ -1,6 +1,6 @@
-// Evaluates a program with operands stored in the other order. Those are read along their own
+// Evaluates a formula with operands stored in the other order. Those are read along their own
 // fast axis into shared memory, so that every access to global memory is coalesced.
-#include "program.cuh"
+#include "formula.cuh"
 
 constexpr int TILE = 32;
 constexpr int STRIDE = THREADS / TILE;
@@ -8,12 +8,12 @@ constexpr int ROUNDS = TILE / STRIDE;
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Output out;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) map_tiled(const Params p) {
-  __shared__ Program::Crossed tile[TILE][TILE + 1];
+  __shared__ Formula::Crossed tile[TILE][TILE + 1];
   const unsigned across = (p.space.inner + TILE - 1) / TILE;
   const i64 top = i64(blockIdx.x / across) * TILE, left = i64(blockIdx.x % across) * TILE;
   const int lane = threadIdx.x % TILE, line = threadIdx.x / TILE;
@@ -21,13 +21,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) map_tiled(const Params p) 
     return top + row < p.space.outer && left + col < p.space.inner;
   };
 
-  Program::Crossed crossed[ROUNDS];
-  Program::Loaded loaded[ROUNDS];
+  Formula::Crossed crossed[ROUNDS];
+  Formula::Loaded loaded[ROUNDS];
 #pragma unroll
   for (int r = 0; r < ROUNDS; ++r) {
     const int other = line + r * STRIDE;
-    if (inside(lane, other)) crossed[r] = p.program.load_crossed(p.space.at(top + lane, left + other));
-    if (inside(other, lane)) loaded[r] = p.program.load(p.space.at(top + other, left + lane));
+    if (inside(lane, other)) crossed[r] = p.formula.load_crossed(p.space.at(top + lane, left + other));
+    if (inside(other, lane)) loaded[r] = p.formula.load(p.space.at(top + other, left + lane));
   }
 #pragma unroll
   for (int r = 0; r < ROUNDS; ++r)
@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) map_tiled(const Params p) 
   for (int r = 0; r < ROUNDS; ++r) {
     const int row = line + r * STRIDE;
     if (!inside(row, lane)) continue;
-    Program::fill_crossed(tile[row][lane], loaded[r]);
-    p.out.set(p.space.at(top + row, left + lane), Program::compute(loaded[r]).out0);
+    Formula::fill_crossed(tile[row][lane], loaded[r]);
+    p.out.set(p.space.at(top + row, left + lane), Formula::compute(loaded[r]).out0);
   }
 }

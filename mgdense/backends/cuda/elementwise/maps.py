@@ -1,4 +1,4 @@
-"""Launches the kernels that evaluate a program into an array."""
+"""Launches the kernels that evaluate a formula into an array."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from mgdense.backends.cuda.device.gpu import Gpu, words
 from mgdense.backends.cuda.jit.codegen import PACK, THREADS, ceil_div, packs_in_flight
 from mgdense.backends.space import addressing, reduces_outer
 from mgdense.expr import work
-from mgdense.expr.program import Elements, Fused
+from mgdense.expr.formula import Elements, Fused
 from mgdense.expr.window import Window
-from mgdense.layout import Box, Order, box_shape, oriented, resized, whole
+from mgdense.layout import Order, Region, oriented, region_shape, resized, whole
 
 _TILE = 32
 
@@ -30,8 +30,8 @@ def assemble(gpu: Gpu, spec: work.Assemble, inputs: Sequence[Block]) -> Block:
         if flat and not isinstance(block, np.ndarray):
             return gpu.view(block, offset, spec.shape, spec.order)
     out = gpu.empty(spec.shape, spec.dtype, spec.order)
-    for piece, box in spec.pieces:
-        evaluate_into(gpu, out, box, piece, blocks, spec.order)
+    for piece, region in spec.pieces:
+        evaluate_into(gpu, out, region, piece, blocks, spec.order)
     return out
 
 
@@ -61,40 +61,40 @@ def contiguous(gpu: Gpu, values: Fused, blocks: Sequence[Block], order: Order) -
     return out
 
 
-def add_into(gpu: Gpu, out: Block, box: Box, terms: Sequence[Block], order: Order) -> None:
-    """Writes the terms' sum, in 64 bits, to a box. One of them may be that box."""
-    evaluate_into(gpu, out, box, Fused.total(terms, out.dtype), terms, order)
+def add_into(gpu: Gpu, out: Block, region: Region, terms: Sequence[Block], order: Order) -> None:
+    """Writes the terms' sum, in 64 bits, to a region. One of them may be that region."""
+    evaluate_into(gpu, out, region, Fused.total(terms, out.dtype), terms, order)
 
 
 def evaluate_into(
-    gpu: Gpu, out: Block, box: Box, values: Fused, blocks: Sequence[Block], order: Order
+    gpu: Gpu, out: Block, region: Region, values: Fused, blocks: Sequence[Block], order: Order
 ) -> None:
     space = Space(values.shape, order, packs=False)
     if min(space.outer, space.inner) >= _TILE // 2:
         bound = Bound(values, blocks, space, staged=True)
         if any(access.crossed for access in bound.accesses):
-            output, target = _output(out, box, space)
+            output, target = _output(out, region, space)
             grid = ceil_div(space.outer, _TILE) * ceil_div(space.inner, _TILE)
             gpu.launch(bound.kernel("map_tiled", output), (grid,), bound.parameters + target)
             return
-    _map(gpu, out, box, values, blocks, order)
+    _map(gpu, out, region, values, blocks, order)
 
 
 def _map(
     gpu: Gpu,
     out: Block,
-    box: Box,
+    region: Region,
     values: Fused,
     blocks: Sequence[Block],
     order: Order,
     picked: int | None = None,
     picks: int = 0,
 ) -> None:
-    space = Space(box_shape(box), order, packs=True)
+    space = Space(region_shape(region), order, packs=True)
     if not space.size:
         return
-    bound = Bound(values, blocks, Space(box_shape(box), order, packs=True, picked=picked))
-    output, target = _output(out, box, space)
+    bound = Bound(values, blocks, Space(region_shape(region), order, packs=True, picked=picked))
+    output, target = _output(out, region, space)
     picking = f"constexpr bool PICK_OUTER = {picked == 0:d}, PICK_INNER = {picked == 1:d};"
     grid = ceil_div(space.size, THREADS * PACK * packs_in_flight(bound.accesses))
     gpu.launch(
@@ -102,7 +102,7 @@ def _map(
     )
 
 
-def _output(out: Block, box: Box, space: Space) -> tuple[str, bytes]:
-    offset, strides = addressing(Elements(0, Window.onto(box).axes), out, len(box))
+def _output(out: Block, region: Region, space: Space) -> tuple[str, bytes]:
+    offset, strides = addressing(Elements(0, Window.onto(region).axes), out, len(region))
     access, target = space.memory(out, offset, strides)
     return f"typedef {access} Output;", target

@@ -1,4 +1,4 @@
-"""Writes `program.cuh`, the part of a kernel that depends on the expression.
+"""Writes `formula.cuh`, the part of a kernel that depends on the expression.
 
 The text is built from the tables alone: no value, name or path of the user's reaches it.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mgdense.expr.dtypes import TYPES, DType
 from mgdense.expr.elementwise import FUNCTIONS
-from mgdense.expr.program import OPERAND, Program
+from mgdense.expr.formula import OPERAND, Formula
 from mgdense.expr.reducers import Reducer, Reduction
 
 THREADS, PACK = 256, 4
@@ -46,7 +46,7 @@ class Kernel(NamedTuple):
     """All that a compiled kernel depends on. `template` names a `.cu` file."""
 
     template: str
-    program: Program | None = None
+    formula: Formula | None = None
     accesses: tuple[Access, ...] = ()
     reducers: tuple[Reducer, ...] = ()
     definitions: tuple[str, ...] = ()
@@ -93,22 +93,22 @@ def header(kernel: Kernel) -> str:
         '#include "reducers.cuh"',
         *kernel.definitions,
     ]
-    if kernel.program is not None:
-        lines += _program(kernel.program, kernel.accesses)
+    if kernel.formula is not None:
+        lines += _formula(kernel.formula, kernel.accesses)
     if kernel.reducers:
         lines += _state(kernel.reducers, kernel.results)
     return "\n".join(lines) + "\n"
 
 
-def in_namespace(name: str, program: Program, accesses: tuple[Access, ...]) -> str:
-    """For a kernel that runs several programs."""
-    return "\n".join([f"namespace {name} {{", *_program(program, accesses), "}"])
+def in_namespace(name: str, formula: Formula, accesses: tuple[Access, ...]) -> str:
+    """For a kernel that runs several formulas."""
+    return "\n".join([f"namespace {name} {{", *_formula(formula, accesses), "}"])
 
 
-def _program(program: Program, accesses: tuple[Access, ...]) -> list[str]:
-    types = [TYPES[instruction.dtype].c_name for instruction in program.instructions]
+def _formula(formula: Formula, accesses: tuple[Access, ...]) -> list[str]:
+    types = [TYPES[instruction.dtype].c_name for instruction in formula.instructions]
     body = []
-    for number, (name, args, _) in enumerate(program.instructions):
+    for number, (name, args, _) in enumerate(formula.instructions):
         value = (
             f"x.in{args[0]}"
             if name == OPERAND
@@ -121,13 +121,13 @@ def _program(program: Program, accesses: tuple[Access, ...]) -> list[str]:
     return [
         f"constexpr int PACKS_IN_FLIGHT = {packs_in_flight(accesses)};",
         f"constexpr int LOADS_IN_FLIGHT = {loads_in_flight(accesses)};",
-        "struct Program {",
+        "struct Formula {",
         *(f"{access} in{k};" for k, access in enumerate(accesses)),
-        f"typedef {types[program.outputs[0]]} Result;",
+        f"typedef {types[formula.outputs[0]]} Result;",
         "struct Loaded {", *fields, "};",
         "struct Crossed {", *(fields[k] for k in crossed), "};",
         "struct Values {",
-        *(f"{types[value]} out{k};" for k, value in enumerate(program.outputs)),
+        *(f"{types[value]} out{k};" for k, value in enumerate(formula.outputs)),
         "};",
         "Loaded load(At at) const { Loaded x;",
         *(f"x.in{k} = in{k}.get(at);" for k in numbers if k not in crossed),
@@ -154,7 +154,7 @@ def _program(program: Program, accesses: tuple[Access, ...]) -> list[str]:
         "} }",
         "static __forceinline__ Values compute(const Loaded& x) {",
         *body,
-        f"return {{{', '.join(f'v{value}' for value in program.outputs)}}}; }}",
+        f"return {{{', '.join(f'v{value}' for value in formula.outputs)}}}; }}",
         "};",
     ]  # fmt: skip
 

@@ -70,7 +70,7 @@ def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
     target = _target(kernel, architecture)
     name = f"{kernel.template}.cu"
     headers = {file: text for file, text in kernel_files().items() if file.endswith(".cuh")}
-    headers["program.cuh"] = header(kernel).encode()
+    headers["formula.cuh"] = header(kernel).encode()
     texts, names = list(headers.values()), [file.encode() for file in headers]
     source = kernel_files()[name]
     program = _checked(nvrtc.nvrtcCreateProgram(source, name.encode(), len(texts), texts, names))

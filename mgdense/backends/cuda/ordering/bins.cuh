@@ -2,7 +2,7 @@
 #pragma once
 #include "fibers.cuh"
 
-typedef Program::Result Value;
+typedef Formula::Result Value;
 constexpr int DIGITS = 256;
 
 struct Table {

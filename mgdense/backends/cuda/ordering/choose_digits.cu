@@ -1,5 +1,5 @@
 // Finds the digit at each rank of each fiber, as `ChooseDigit` says. A warp takes one rank.
-#include "program.cuh"
+#include "formula.cuh"
 
 constexpr int DIGITS = 256, SHARE = DIGITS / 32;
 

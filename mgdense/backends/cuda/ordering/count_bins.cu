@@ -6,7 +6,7 @@
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Table table;
   i64 bins, segments, segment;
   Count* counts;
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) count_bins(const Params p)
     const i64 start = blockIdx.x / groups * p.segment, stop = mg_minimum(start + p.segment, fiber_length(p.space));
     unsigned* const slot = counters + threadIdx.x % (SLOTS ? SLOTS : 1);
     const auto locate = [&](i64 at) { return along(p.space, fiber, at); };
-    each_value(p.program, start + threadIdx.x / FIBERS, THREADS / FIBERS, stop, locate, [&](Value value) {
+    each_value(p.formula, start + threadIdx.x / FIBERS, THREADS / FIBERS, stop, locate, [&](Value value) {
       const auto bin = bin_of(value);
       if (bin < 0) return;
       if constexpr (SLOTS > 0) atomicAdd(slot + int(bin) * SLOTS, 1u);

@@ -10,7 +10,7 @@ from mgdense.backends.cuda.device.gpu import Gpu, words
 from mgdense.backends.cuda.jit.codegen import THREADS, Kernel, ceil_div
 from mgdense.backends.cuda.ordering.ordering_codegen import COUNTERS, constants, counting
 from mgdense.expr.block_primitives import Digit
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.layout import power_at_least, power_at_most
 
 _BLOCKS_PER_MULTIPROCESSOR = 16

@@ -1,6 +1,6 @@
 // Walks rows (AXIS 1), columns (AXIS 0), or with AXIS -1 all elements as one fiber.
 #pragma once
-#include "program.cuh"
+#include "formula.cuh"
 
 inline At along(const Space& space, i64 fiber, i64 position) {
   return AXIS < 0 ? space.locate(position) : AXIS ? space.at(fiber, position) : space.at(position, fiber);
@@ -25,24 +25,24 @@ template <int SIZE> struct Team {
 
 // The values at `first`, `first + step`, ... Past `stop`, the last one is repeated.
 template <class Locate>
-__forceinline__ void load_batch(Program::Loaded (&x)[LOADS_IN_FLIGHT], const Program& program, i64 first, i64 step, i64 stop, Locate locate) {
+__forceinline__ void load_batch(Formula::Loaded (&x)[LOADS_IN_FLIGHT], const Formula& formula, i64 first, i64 step, i64 stop, Locate locate) {
 #pragma unroll
-  for (int n = 0; n < LOADS_IN_FLIGHT; ++n) x[n] = program.load(locate(mg_minimum(first + n * step, stop - 1)));
+  for (int n = 0; n < LOADS_IN_FLIGHT; ++n) x[n] = formula.load(locate(mg_minimum(first + n * step, stop - 1)));
 }
 
 // Visits them in order. Whole batches skip the bounds, which cost as much as the rest of a light kernel.
 template <class Locate, class Visit>
-__forceinline__ void each_value(const Program& program, i64 first, int step, i64 stop, Locate locate, Visit visit) {
-  Program::Loaded x[LOADS_IN_FLIGHT];
+__forceinline__ void each_value(const Formula& formula, i64 first, int step, i64 stop, Locate locate, Visit visit) {
+  Formula::Loaded x[LOADS_IN_FLIGHT];
   for (; first + (LOADS_IN_FLIGHT - 1) * step < stop; first += LOADS_IN_FLIGHT * step) {
 #pragma unroll
-    for (int n = 0; n < LOADS_IN_FLIGHT; ++n) x[n] = program.load(locate(first + n * step));
+    for (int n = 0; n < LOADS_IN_FLIGHT; ++n) x[n] = formula.load(locate(first + n * step));
 #pragma unroll
-    for (int n = 0; n < LOADS_IN_FLIGHT; ++n) visit(Program::compute(x[n]).out0);
+    for (int n = 0; n < LOADS_IN_FLIGHT; ++n) visit(Formula::compute(x[n]).out0);
   }
   if (first >= stop) return;
-  load_batch(x, program, first, step, stop, locate);
+  load_batch(x, formula, first, step, stop, locate);
 #pragma unroll
   for (int n = 0; n < LOADS_IN_FLIGHT - 1; ++n)
-    if (first + n * step < stop) visit(Program::compute(x[n]).out0);
+    if (first + n * step < stop) visit(Formula::compute(x[n]).out0);
 }

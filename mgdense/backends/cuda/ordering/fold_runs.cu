@@ -3,7 +3,7 @@
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Runs runs;
   Uniform<Total> identity;
   const i64* picks;
@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fold_runs(const Params p) 
   const Total centre = CENTRED ? p.centres[run.item] : Total(0);
   Total total = p.identity.value;
   const auto locate = [&](i64 at) { return along(p.space, run.fiber, PICKED ? p.picks[at] : at); };
-  each_value(p.program, run.start + Lanes::lane(), LANES, run.stop, locate, [&](Total value) {
+  each_value(p.formula, run.start + Lanes::lane(), LANES, run.stop, locate, [&](Total value) {
     total = COMBINE(total, CENTRED ? (value - centre) * (value - centre) : value);
   });
 #pragma unroll

@@ -5,11 +5,11 @@
 #include "fibers.cuh"
 
 typedef Team<LANES> Lanes;
-typedef Program::Result Key;
+typedef Formula::Result Key;
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   i64 k;
   i64* out;
 };
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) least_keys(const Params p)
 #pragma unroll
   for (int group = 0; group < GROUPS; ++group) {
     const int at = group * LANES + lane;
-    const Key key = Program::compute(p.program.load(along(p.space, fiber, min(at, length - 1)))).out0;
+    const Key key = Formula::compute(p.formula.load(along(p.space, fiber, min(at, length - 1)))).out0;
     held[group][threadIdx.x] = at < length ? key : MOST;
     left |= unsigned(at < length) << group;
   }

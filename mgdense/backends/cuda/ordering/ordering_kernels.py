@@ -14,8 +14,8 @@ from mgdense.backends.cuda.ordering import counting, runs, sorting, topk
 from mgdense.backends.cuda.ordering.runs import Tile
 from mgdense.expr.block_primitives import Combine, Digit
 from mgdense.expr.dtypes import DType
+from mgdense.expr.formula import Fused
 from mgdense.expr.keys import ORDER_KEY, key_type
-from mgdense.expr.program import Fused
 
 _MOST_HELD_WINDOWS = 8
 

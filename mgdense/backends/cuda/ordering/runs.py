@@ -14,7 +14,7 @@ from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
 from mgdense.backends.cuda.ordering.ordering_codegen import combining, constants
 from mgdense.expr.block_primitives import Combine, identity
 from mgdense.expr.dtypes import INT64, TYPES, DType
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.layout import Shape, power_at_least, resized
 
 _STEPS = 256  # the most values that one thread combines

@@ -28,7 +28,7 @@ struct Posted {
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Uniform<Total> identity;
   i64 tiles, posts;  // for each fiber
   unsigned* tickets;
@@ -63,7 +63,7 @@ inline Total look_back(int level, Posted* posted, unsigned tile, unsigned count,
 
 extern "C" __global__ void __launch_bounds__(THREADS) scan_long(const Params p) {
   // Values pass through here, from the threads that load neighbours to one that scans them, and back.
-  __shared__ union { Program::Result given; Element made; } staged[TILE + THREADS];
+  __shared__ union { Formula::Result given; Element made; } staged[TILE + THREADS];
   __shared__ Total by_warp[WARPS], by_level[WARPS];
   __shared__ unsigned ticket;
   if (!threadIdx.x) ticket = atomicAdd(p.tickets, 1u);  // so every tile that this one awaits has started
@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_long(const Params p) 
 #pragma unroll
   for (int n = 0; n < ITEMS; ++n) {
     const int at = n * THREADS + threadIdx.x;
-    staged[padded(at)].given = Program::compute(p.program.load(p.space.at(fiber, start + min(at, size - 1)))).out0;
+    staged[padded(at)].given = Formula::compute(p.formula.load(p.space.at(fiber, start + min(at, size - 1)))).out0;
   }
   __syncthreads();
   const Total identity = p.identity.value;

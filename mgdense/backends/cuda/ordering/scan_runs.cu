@@ -3,7 +3,7 @@
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Uniform<Total> identity;
   Runs runs;
   const Total* reached;  // where each run ends, by item
@@ -19,12 +19,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_runs(const Params p) 
   const auto locate = [&](i64 at) { return along(p.space, run.fiber, at); };
   Total so_far = run.number ? p.reached[run.item - (AXIS ? 1 : fiber_count(p.space))] : p.carry[run.fiber];
   for (i64 first = run.start; first < run.stop; first += LANES * LOADS_IN_FLIGHT) {
-    Program::Loaded x[LOADS_IN_FLIGHT];
-    load_batch(x, p.program, first + lane, LANES, run.stop, locate);
+    Formula::Loaded x[LOADS_IN_FLIGHT];
+    load_batch(x, p.formula, first + lane, LANES, run.stop, locate);
 #pragma unroll
     for (int n = 0; n < LOADS_IN_FLIGHT; ++n) {
       const i64 at = first + n * LANES + lane;
-      Total value = at < run.stop ? Total(Program::compute(x[n]).out0) : p.identity.value;
+      Total value = at < run.stop ? Total(Formula::compute(x[n]).out0) : p.identity.value;
 #pragma unroll
       for (int distance = 1; distance < LANES; distance *= 2) {
         const Total earlier = __shfl_up_sync(Lanes::mask(), value, distance, LANES);

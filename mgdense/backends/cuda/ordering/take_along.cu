@@ -3,15 +3,15 @@
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Space listed;
   const i64* positions;
-  Program::Result* out;
+  Formula::Result* out;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) take_along(const Params p) {
   const i64 item = Team<1>::item();
   if (item >= p.listed.size()) return;
   const At at = p.listed.locate(item);
-  p.out[item] = Program::compute(p.program.load(along(p.space, AXIS ? at.outer : at.inner, p.positions[item]))).out0;
+  p.out[item] = Formula::compute(p.formula.load(along(p.space, AXIS ? at.outer : at.inner, p.positions[item]))).out0;
 }

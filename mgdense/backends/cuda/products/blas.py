@@ -21,8 +21,8 @@ from mgdense.backends.space import addressing, natural_order
 from mgdense.backends.tiling import with_products
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, TYPES
-from mgdense.expr.program import Fused
-from mgdense.layout import Box, as_slice, spans
+from mgdense.expr.formula import Fused
+from mgdense.layout import Region, as_slice, spans
 
 # A long float32 inner dimension is added up in runs, which are merged in float64. cuBLAS itself
 # splits a small result's run over the whole GPU, so the smaller the result, the longer the run.
@@ -82,12 +82,12 @@ class BlasProduct:
         return stored
 
     def _part(
-        self, operand: Fused, stored: Matrix | Slabs | None, box: Box
+        self, operand: Fused, stored: Matrix | Slabs | None, region: Region
     ) -> tuple[Matrix, Block]:
-        """A box of an operand for cuBLAS, and any scratch array, which must outlive the call."""
+        """A region of an operand for cuBLAS, and any scratch array, which must outlive the call."""
         if stored is not None:
-            return stored.part(*box), None
-        (part,), blocks = with_products(self._gpu, [operand.part(box)], self._blocks, "C")
+            return stored.part(*region), None
+        (part,), blocks = with_products(self._gpu, [operand.part(region)], self._blocks, "C")
         if (matrix := _in_place(part, blocks)) is not None:
             return matrix, blocks
         scratch = maps.contiguous(self._gpu, part, blocks, natural_order(part, blocks))

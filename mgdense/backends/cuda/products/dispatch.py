@@ -17,7 +17,7 @@ from mgdense.backends.cuda.tensor_cores.tensor_products import TensorProduct
 from mgdense.backends.tiling import with_epilogue
 from mgdense.expr import work
 from mgdense.expr.dtypes import BOOL, INT64
-from mgdense.expr.program import OPERAND, Elements, Fused, Instruction, Program, Ramp, Uniform
+from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Ramp, Uniform
 from mgdense.layout import Order, whole
 
 
@@ -80,7 +80,7 @@ def _is_weighted_gram(a: Fused, b: Fused) -> bool:
         return False
     both, terms = a.beside(b), dict[Any, int]()
     numbers, by_row, factors = list[int](), dict[int, bool](), dict[int, tuple[int, ...]]()
-    for name, args, dtype in both.program.instructions:
+    for name, args, dtype in both.formula.instructions:
         operand = both.operands[args[0]] if name == OPERAND else None
         inputs = () if name == OPERAND else tuple(numbers[arg] for arg in args)
         numbers.append(number := terms.setdefault((name, operand, inputs, dtype), len(terms)))
@@ -89,7 +89,7 @@ def _is_weighted_gram(a: Fused, b: Fused) -> bool:
         else:
             by_row[number] = not isinstance(operand, Ramp) and all(map(by_row.get, inputs))
         factors[number] = inputs if name == "multiply" else ()
-    left, right = (numbers[output] for output in both.program.outputs)
+    left, right = (numbers[output] for output in both.formula.outputs)
     return any(
         x == plain and by_row[weight]
         for plain, weighted in ((left, right), (right, left))
@@ -107,5 +107,5 @@ def _mirrored(gpu: Gpu, upper: Block, order: Order) -> Block:
         Instruction("less_equal", (0, 1), BOOL),
         Instruction("where", (4, 2, 3), upper.dtype),
     )
-    values = Fused(Program(instructions, (5,)), (*operands, *reads), upper.shape)
+    values = Fused(Formula(instructions, (5,)), (*operands, *reads), upper.shape)
     return maps.contiguous(gpu, values, [upper, upper.T], order)

@@ -1,5 +1,5 @@
 // An exact matrix product for integers, which cuBLAS lacks. It serves masks and labels, not speed.
-#include "program.cuh"
+#include "formula.cuh"
 
 struct Params {
   Space space;

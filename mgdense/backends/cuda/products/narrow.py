@@ -21,7 +21,7 @@ from mgdense.backends.cuda.tensor_cores import tensor_reductions
 from mgdense.backends.space import natural_order
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, TYPES
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Shape
 from mgdense.reducers import find
@@ -59,14 +59,14 @@ def choice(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block]) -> Callable[[
 def _bound(values: Fused, blocks: Sequence[Block]) -> tuple[Bound, Narrow]:
     order = natural_order(values, blocks)
     bound = Bound(values, blocks, Plane(values.shape, order, packs=False))
-    return bound, (bound.program, bound.accesses, values.shape[1], order)
+    return bound, (bound.formula, bound.accesses, values.shape[1], order)
 
 
 def _gemv(gpu: Gpu, matrix: Fused, vector: Fused, shape: Shape, blocks: Sequence[Block]) -> Block:
     (height, width), (bound, narrow) = matrix.shape, _bound(matrix, blocks)
     weights = Bound(vector, blocks, Plane(vector.shape, "C", packs=False))
     out = gpu.empty(shape, matrix.dtype)
-    kernel = gemv_kernel(narrow, weights.program, weights.accesses, matrix.dtype)
+    kernel = gemv_kernel(narrow, weights.formula, weights.accesses, matrix.dtype)
     grid = (ceil_div(height, staged_rows([width], matrix.dtype)),)
     gpu.launch(kernel, grid, bound.parameters + weights.parameters + words(out.data.ptr))
     return out

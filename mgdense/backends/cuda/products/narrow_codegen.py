@@ -7,15 +7,15 @@ from functools import lru_cache
 
 from mgdense.backends.cuda.jit.codegen import THREADS, Access, Kernel, ceil_div, in_namespace
 from mgdense.expr.dtypes import TYPES, DType
-from mgdense.expr.program import Program
+from mgdense.expr.formula import Formula
 from mgdense.layout import Order
 
 _LOADED_BYTES = 64  # by each thread at a time
 _MOST_SUMMED_BYTES = 320  # in a thread's registers
 _STATIC_SHARED_BYTES = 48 << 10
 
-Narrow = tuple[Program, tuple[Access, ...], int, Order]
-"""An operand's program and accesses, its width, and the order that it is read in."""
+Narrow = tuple[Formula, tuple[Access, ...], int, Order]
+"""An operand's formula and accesses, its width, and the order that it is read in."""
 
 
 def staged_rows(widths: Sequence[int], dtype: DType) -> int:
@@ -25,18 +25,18 @@ def staged_rows(widths: Sequence[int], dtype: DType) -> int:
 
 def _definitions(rows: int, dtype: DType, **sides: Narrow) -> list[str]:
     lines = ['#include "narrow.cuh"', f"typedef {TYPES[dtype].c_name} Element;"]
-    for name, (program, accesses, width, order) in sides.items():
+    for name, (formula, accesses, width, order) in sides.items():
         lines += [
-            in_namespace(name, program, accesses),
+            in_namespace(name, formula, accesses),
             f"constexpr int {name.upper()}_WIDTH = {width};",
-            f"typedef Narrow<{name}::Program, {width}, {rows}, {order == 'C':d}> {name.title()};",
+            f"typedef Narrow<{name}::Formula, {width}, {rows}, {order == 'C':d}> {name.title()};",
         ]
     return [*lines, f"constexpr int ROWS = {rows};"]
 
 
 @lru_cache(maxsize=256)
 def gemv_kernel(
-    matrix: Narrow, vector: Program, accesses: tuple[Access, ...], dtype: DType
+    matrix: Narrow, vector: Formula, accesses: tuple[Access, ...], dtype: DType
 ) -> Kernel:
     lines = _definitions(staged_rows([matrix[2]], dtype), dtype, left=matrix)
     return Kernel("narrow_gemv", definitions=(*lines, in_namespace("right", vector, accesses)))

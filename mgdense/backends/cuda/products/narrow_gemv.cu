@@ -1,10 +1,10 @@
 // A narrow matrix times a vector. The rows pass through shared memory, and a thread takes each.
-#include "program.cuh"
+#include "formula.cuh"
 
 struct Params {
   Left matrix;
   Space space;
-  right::Program vector;
+  right::Formula vector;
   Element* out;
 };
 
@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) narrow_gemv(const Params p
   Left::Share share;
   p.matrix.load(share, top);
   if (threadIdx.x < LEFT_WIDTH)
-    weights[threadIdx.x] = right::Program::compute(p.vector.load(p.space.at(threadIdx.x, 0))).out0;
+    weights[threadIdx.x] = right::Formula::compute(p.vector.load(p.space.at(threadIdx.x, 0))).out0;
   Left::put(share, rows);
   __syncthreads();
   for (int row = threadIdx.x; row < p.matrix.rows_from(top); row += THREADS) {

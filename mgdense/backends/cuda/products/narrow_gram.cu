@@ -1,6 +1,6 @@
 // A.T @ B for two narrow matrices. Each thread keeps one small tile of the result in registers, for
 // its share of the block's rows, and the shares are added up in float64.
-#include "program.cuh"
+#include "formula.cuh"
 
 constexpr int DOWN = (LEFT_WIDTH + SIDE - 1) / SIDE, ACROSS = (RIGHT_WIDTH + SIDE - 1) / SIDE;
 constexpr int TILES = SYMMETRIC ? DOWN * (DOWN + 1) / 2 : DOWN * ACROSS, SHARES = THREADS / TILES;

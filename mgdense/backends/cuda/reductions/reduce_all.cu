@@ -3,7 +3,7 @@
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Destination to;
 };
 
@@ -12,23 +12,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce_all(const Params p)
   const i64 thread = i64(blockIdx.x) * THREADS + threadIdx.x;
   State state;
   for (i64 first = thread; first < packs; first += stride * PACKS_IN_FLIGHT) {
-    Program::Loaded loaded[PACKS_IN_FLIGHT][PACK];
+    Formula::Loaded loaded[PACKS_IN_FLIGHT][PACK];
 #pragma unroll
     for (int u = 0; u < PACKS_IN_FLIGHT; ++u) {
       if (first + u * stride >= packs) continue;
       At at[PACK];
       p.space.locate_pack(first + u * stride, at);
-      p.program.load_pack(at, loaded[u]);
+      p.formula.load_pack(at, loaded[u]);
     }
 #pragma unroll
     for (int u = 0; u < PACKS_IN_FLIGHT; ++u) {
       if (first + u * stride >= packs) continue;
 #pragma unroll
-      for (int v = 0; v < PACK; ++v) state.add(Program::compute(loaded[u][v]));
+      for (int v = 0; v < PACK; ++v) state.add(Formula::compute(loaded[u][v]));
     }
   }
   if (thread < p.space.size() % PACK)
-    state.add(Program::compute(p.program.load(p.space.locate(packs * PACK + thread))));
+    state.add(Formula::compute(p.formula.load(p.space.locate(packs * PACK + thread))));
   state.seal();
   merge_block(state);
   if (threadIdx.x == 0) p.to.put(blockIdx.x, 0, state);

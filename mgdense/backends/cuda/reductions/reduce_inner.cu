@@ -4,7 +4,7 @@
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Destination to;
   i64 segment;  // of a row, in loads of SPAN elements, for one thread block: a multiple of LANES
 };
@@ -20,9 +20,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce_inner(const Params 
     const i64 first = start + (LANES < 32 ? lane : (lane - outer * length) & (LANES - 1));
     State state[1];
     if constexpr (SPAN > 1) {
-      if (active) fold_packs(state, p.program, first, stop, LANES, [&](i64 pack) { return p.space.at(outer, pack * SPAN); });
+      if (active) fold_packs(state, p.formula, first, stop, LANES, [&](i64 pack) { return p.space.at(outer, pack * SPAN); });
     } else if (active)
-      fold(state, p.program, first, stop, LANES, [&](int, i64 inner) { return p.space.at(outer, inner); });
+      fold(state, p.formula, first, stop, LANES, [&](int, i64 inner) { return p.space.at(outer, inner); });
     if constexpr (LANES == THREADS) merge_block(state[0]);
     else merge_lanes(state[0], LANES);
     if (active && lane == 0) p.to.put(blockIdx.y, outer, state[0]);

@@ -6,7 +6,7 @@
 
 struct Params {
   Space space;
-  Program program;
+  Formula formula;
   Destination to;
   i64 width, height;
   i64 segment;  // the consecutive rows that one thread block takes
@@ -22,9 +22,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce_outer(const Params 
     // A column past the edge repeats the last one, and is not stored.
     const bool active = row < height && inner(0) < p.space.inner;
     if constexpr (SPAN > 1) {
-      if (active) fold_packs(states, p.program, start + row, stop, height, [&](i64 outer) { return p.space.at(outer, inner(0)); });
+      if (active) fold_packs(states, p.formula, start + row, stop, height, [&](i64 outer) { return p.space.at(outer, inner(0)); });
     } else if (active)
-      fold(states, p.program, start + row, stop, height, [&](int n, i64 outer) {
+      fold(states, p.formula, start + row, stop, height, [&](int n, i64 outer) {
         return p.space.at(outer, n ? mg_minimum(inner(n), p.space.inner - 1) : inner(0));
       });
 #pragma unroll

@@ -1,4 +1,4 @@
-"""Specializes `row_pass.cu` and `thin_pass.cu`, and writes their `RowProgram`."""
+"""Specializes `row_pass.cu` and `thin_pass.cu`, and writes their `RowFormula`."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from mgdense.backends.cuda.jit.codegen import (
 )
 from mgdense.expr.dtypes import TYPES, DType
 from mgdense.expr.elementwise import FUNCTIONS
-from mgdense.expr.program import OPERAND, Program
+from mgdense.expr.formula import OPERAND, Formula
 from mgdense.expr.reducers import Reducer
 from mgdense.expr.work import Scope
 
-Bindings = tuple[Program, tuple[Access, ...]]
+Bindings = tuple[Formula, tuple[Access, ...]]
 
 
 @lru_cache(maxsize=256)
@@ -35,7 +35,7 @@ def row_kernel(
     # A second row in flight hides the first one's arithmetic, where registers allow.
     prefetch = width <= 16 * lanes
     constants = f"COLUMNS = {width}, LANES = {lanes}, SPAN = {span}, PREFETCH = {prefetch:d}"
-    definitions = (f"constexpr int {constants};", row_program(*rows, reducers, scopes))
+    definitions = (f"constexpr int {constants};", row_formula(*rows, reducers, scopes))
     return Kernel("row_pass", reducers=reducers, definitions=definitions)
 
 
@@ -48,7 +48,7 @@ def shared_bytes(rows: int, width: int, columns: int, dtype: DType, forward: boo
 
 @lru_cache(maxsize=256)
 def thin_kernel(
-    programs: tuple[Bindings, ...],
+    formulas: tuple[Bindings, ...],
     reducers: tuple[Reducer, ...],
     scopes: tuple[Scope, ...],
     rows: int,
@@ -56,8 +56,8 @@ def thin_kernel(
     columns: int,
     dtype: DType,
 ) -> Kernel:
-    """The programs are the matrix's, the weights' if it makes their product, and the pass's."""
-    matrix, *weights, thin = programs
+    """The formulas are the matrix's, the weights' if it makes their product, and the pass's."""
+    matrix, *weights, thin = formulas
     definitions = (
         f"#define FORWARD {len(weights)}\n#define REDUCES {len(reducers) > 1:d}",
         f"typedef {TYPES[dtype].c_name} Element;",
@@ -65,20 +65,20 @@ def thin_kernel(
         '#include "thin.cuh"',
         in_namespace("left", *matrix),
         *(in_namespace("right", *each) for each in weights),
-        row_program(*thin, reducers, scopes),
+        row_formula(*thin, reducers, scopes),
     )
     needed = shared_bytes(rows, width, columns, dtype, bool(weights))
     return Kernel("thin_pass", None, (), reducers[:-1], definitions, shared_bytes=needed)
 
 
-def row_program(
-    program: Program,
+def row_formula(
+    formula: Formula,
     accesses: Sequence[Access],
     reducers: Sequence[Reducer],
     scopes: Sequence[Scope],
 ) -> str:
     """A crossed operand is the product that `thin.cuh` has staged."""
-    code = program.instructions
+    code = formula.instructions
     types = [TYPES[instruction.dtype].c_name for instruction in code]
     # Whether a value differs from column to column, and so is an array in each thread.
     wide: list[bool] = []
@@ -127,7 +127,7 @@ def row_program(
         declared = f"{kind} v{number}[PER_LANE]; EACH_COLUMN" if wide[number] else f"const {kind}"
         body.append(f"{declared} {value(number)} = {expression};")
 
-    outputs, sums = iter(program.outputs), []
+    outputs, sums = iter(formula.outputs), []
     for number, (reducer, scope) in enumerate(zip(reducers, scopes, strict=True)):
         added = ", ".join(value(next(outputs)) for _ in range(reducer.arity))
         when = "if (lane == 0)" if scope == "rows" else "EACH_COLUMN if (has_column(lane, k))"
@@ -137,7 +137,7 @@ def row_program(
     written = list(outputs)
     return "\n".join([
         '#include "rows.cuh"',
-        "struct RowProgram {",
+        "struct RowFormula {",
         *(f"{access} in{k};" for k, access in enumerate(accesses)),
         *(f"{types[output]}* out{k};" for k, output in enumerate(written)),
         "struct Fixed {", *fields["fixed"], "};",

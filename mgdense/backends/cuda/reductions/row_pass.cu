@@ -4,7 +4,7 @@
 
 struct Params {
   Space space;
-  RowProgram program;
+  RowFormula formula;
   Destination to;
   i64 segment;  // the consecutive rows that one thread block takes
 };
@@ -14,17 +14,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) row_pass(const Params p) {
   const int group = threadIdx.x / LANES, lane = threadIdx.x % LANES;
   const i64 start = blockIdx.x * p.segment, stop = mg_minimum(start + p.segment, p.space.outer);
   State states[PER_LANE];
-  RowProgram::Fixed fixed;
-  RowProgram::Line line, next;
+  RowFormula::Fixed fixed;
+  RowFormula::Line line, next;
   // Past the end, threads load the last row again: shuffles need the whole warp.
-  p.program.load_fixed(fixed, lane);
-  if (PREFETCH) p.program.load_line(next, mg_minimum(start + group, stop - 1), lane);
+  p.formula.load_fixed(fixed, lane);
+  if (PREFETCH) p.formula.load_line(next, mg_minimum(start + group, stop - 1), lane);
   for (i64 top = start; top < stop; top += ROWS) {
     const i64 row = top + group;
     if (PREFETCH) line = next;
-    p.program.load_line(PREFETCH ? next : line, mg_minimum(row + PREFETCH * ROWS, stop - 1), lane);
-    if (LANES > 32 || SPAN > 1) p.program.prefetch(mg_minimum(row + 2 * ROWS, stop - 1), lane);
-    p.program.run(fixed, line, row, row < stop, lane, states);
+    p.formula.load_line(PREFETCH ? next : line, mg_minimum(row + PREFETCH * ROWS, stop - 1), lane);
+    if (LANES > 32 || SPAN > 1) p.formula.prefetch(mg_minimum(row + 2 * ROWS, stop - 1), lane);
+    p.formula.run(fixed, line, row, row < stop, lane, states);
   }
 #pragma unroll
   for (int k = 0; k < PER_LANE; ++k) {

@@ -19,7 +19,7 @@ from mgdense.backends.cuda.reductions.two_stage import (
 )
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, INT64
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.expr.reducers import Reducer
 from mgdense.expr.window import Window
 from mgdense.layout import power_at_least, whole
@@ -43,15 +43,15 @@ def row_pass(gpu: Gpu, spec: work.RowPass, inputs: Sequence[Block]) -> Any:
 
 
 def _alone(gpu: Gpu, spec: work.RowPass, blocks: Sequence[Block], outputs: bytes) -> Block:
-    (height, width), program = spec.values.shape, spec.values.program
-    span = load_span(program, Plane(spec.values.shape, "C", packs=False))
+    (height, width), formula = spec.values.shape, spec.values.formula
+    span = load_span(formula, Plane(spec.values.shape, "C", packs=False))
     bound = Bound(spec.values, blocks, Plane(spec.values.shape, "C", packs=span > 1))
     if width <= 32 * _MOST_PER_LANE:
         lanes = min(32, power_at_least(ceil_div(width, _PER_LANE * (2 if span > 1 else 1))))
     else:
         lanes = min(THREADS, power_at_least(ceil_div(width, 2 * _PER_LANE)))
     parts, segment = segments(height, _parts(gpu, height), THREADS // lanes)
-    kernel = row_kernel((program, bound.accesses), spec.reducers, spec.scopes, width, lanes, span)
+    kernel = row_kernel((formula, bound.accesses), spec.reducers, spec.scopes, width, lanes, span)
     states, destination = destination_for(gpu, spec.reducers, width, None)
     partials, scratch = destination_for(gpu, spec.reducers, width, None, (parts,))
     gpu.launch(kernel, (parts,), bound.parameters + outputs + scratch + words(segment))
@@ -106,7 +106,7 @@ def _between_products(
     wide = _bound(matrix, blocks, packs=True)
     thin = Bound(values, blocks, Plane(values.shape, "C", packs=False), given=values.products)
     kernel = thin_kernel(
-        tuple((x.program, x.accesses) for x in (wide, *weights, thin)),
+        tuple((x.formula, x.accesses) for x in (wide, *weights, thin)),
         *(spec.reducers, spec.scopes, rows, width, columns, matrix.dtype),
     )
     wanted = max(_parts(gpu, height), height // _LONGEST_RUN)

@@ -1,4 +1,4 @@
-// What the generated RowProgram is built from. LANES threads take a row's columns in turn, SPAN at
+// What the generated RowFormula is built from. LANES threads take a row's columns in turn, SPAN at
 // a time: one, or a pack of two-byte values.
 #pragma once
 #include "lanes.cuh"

@@ -1,7 +1,7 @@
 // Moves and merges the generated State, always in an order that thread indices fix.
 #pragma once
 #include "lanes.cuh"
-#include "program.cuh"
+#include "formula.cuh"
 
 constexpr int WORDS = sizeof(State) / 8;
 struct Words { u64 word[WORDS]; };

@@ -1,5 +1,5 @@
 // A pass by rows over a thin matrix, between X @ W before it and X.T @ E after it. X is read once.
-#include "program.cuh"
+#include "formula.cuh"
 #if REDUCES
 #include "states.cuh"
 #else
@@ -8,13 +8,13 @@ struct State {};
 
 struct Params {
   Space wide;
-  left::Program matrix;
+  left::Formula matrix;
 #if FORWARD
   Space small;
-  right::Program weights;
+  right::Formula weights;
 #endif
   Space space;
-  RowProgram program;
+  RowFormula formula;
 #if REDUCES
   Destination to;
 #endif
@@ -28,7 +28,7 @@ inline int own_pack() { return threadIdx.x % PACKS; }
 inline int own_row() { return threadIdx.x < STEP * PACKS ? threadIdx.x / PACKS : ROWS; }
 
 constexpr int LOADS = (ROWS + STEP - 1) / STEP, BATCH = LOADS < 8 ? LOADS : left::PACKS_IN_FLIGHT < 4 ? 4 : 8;
-struct Batch { left::Program::Loaded packs[BATCH][PACK]; };
+struct Batch { left::Formula::Loaded packs[BATCH][PACK]; };
 
 // The thread's loads from number `first` on. Rows past the end repeat the last one.
 __forceinline__ void load_batch(const Params& p, Batch& batch, i64 top, int first) {
@@ -54,7 +54,7 @@ __forceinline__ void put_batch(const Batch& batch, int first) {
     Pack<Element> pack;
 #pragma unroll
     for (int v = 0; v < PACK; ++v)
-      pack.item[v] = WIDTH % PACK && own_pack() * PACK + v >= WIDTH ? 0 : left::Program::compute(left::Program::shared_out(p[n][v], p[n][0], p[0][v], p[0][0])).out0;
+      pack.item[v] = WIDTH % PACK && own_pack() * PACK + v >= WIDTH ? 0 : left::Formula::compute(left::Formula::shared_out(p[n][v], p[n][0], p[0][v], p[0][0])).out0;
     if (const int row = own_row() + (first + n) * STEP; row < ROWS) shared_part().rows[row][own_pack()] = pack;
   }
 }
@@ -105,14 +105,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, COLUMNS * sizeof(Element) 
 #if FORWARD
   for (int n = threadIdx.x; n < PACKS * PACK * COLUMNS; n += THREADS) {
     const int k = n / COLUMNS, c = n % COLUMNS;
-    shared.weights[k / PACK][c].item[k % PACK] = k < WIDTH ? right::Program::compute(p.weights.load(p.small.at(k, c))).out0 : 0;
+    shared.weights[k / PACK][c].item[k % PACK] = k < WIDTH ? right::Formula::compute(p.weights.load(p.small.at(k, c))).out0 : 0;
   }
 #endif
   Element sums[COLUMNS][PACK] = {};
   State states[PER_LANE];
-  RowProgram::Fixed fixed;
+  RowFormula::Fixed fixed;
   Batch batch, second;
-  p.program.load_fixed(fixed, lane);
+  p.formula.load_fixed(fixed, lane);
   load_batch(p, batch, start, 0);
   for (i64 top = start; top < stop; top += ROWS) {
     const int count = mg_minimum(stop - top, i64(ROWS));
@@ -123,11 +123,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, COLUMNS * sizeof(Element) 
 #pragma unroll 1
     for (int first = 2 * BATCH; first < LOADS; first += BATCH) load_batch(p, batch, top, first), put_batch(batch, first);
     if (top + 2 * ROWS <= stop) prefetch_rows(p, top + ROWS);
-    RowProgram::Line line;
-    p.program.load_line(line, top + min(group, count - 1), lane);
+    RowFormula::Line line;
+    p.formula.load_line(line, top + min(group, count - 1), lane);
     __syncthreads();
     if (FORWARD) multiply_forward(shared), __syncthreads();
-    p.program.run(fixed, line, top + group, group < count, lane, states);
+    p.formula.run(fixed, line, top + group, group < count, lane, states);
     load_batch(p, batch, top + ROWS < stop ? top + ROWS : top, 0);
     __syncthreads();
     multiply_back(shared, count, sums);

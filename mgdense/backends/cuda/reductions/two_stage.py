@@ -17,7 +17,7 @@ from mgdense.backends.cuda.jit.codegen import PACK, THREADS, Kernel, ceil_div, l
 from mgdense.backends.space import reduces_outer
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, INT64
-from mgdense.expr.program import OPERAND, Fused, Program
+from mgdense.expr.formula import OPERAND, Formula, Fused
 from mgdense.expr.reducers import Reducer, Reduction
 from mgdense.layout import Shape, power_at_least
 from mgdense.reducers import find
@@ -45,7 +45,7 @@ class _Launch(NamedTuple):
 
 def reduce_block(gpu: Gpu, spec: work.ReduceBlock, inputs: Sequence[Block]) -> Any:
     space = Space(spec.values.shape, spec.order, packs=spec.axis is None)
-    span = 1 if spec.axis is None else load_span(spec.values.program, space)
+    span = 1 if spec.axis is None else load_span(spec.values.formula, space)
     if span > 1:
         space = Plane(spec.values.shape, spec.order, packs=True)
     bound = Bound(spec.values, on_device(gpu, inputs), space)
@@ -71,9 +71,9 @@ def reduce_block(gpu: Gpu, spec: work.ReduceBlock, inputs: Sequence[Block]) -> A
     return result
 
 
-def load_span(program: Program, space: Space) -> int:
+def load_span(formula: Formula, space: Space) -> int:
     """How many neighbouring elements a thread takes: a pack, where some have two bytes."""
-    has_halves = any(x.name == OPERAND and x.dtype.itemsize == 2 for x in program.instructions)
+    has_halves = any(x.name == OPERAND and x.dtype.itemsize == 2 for x in formula.instructions)
     return PACK if has_halves and space.inner and not space.inner % PACK else 1
 
 

@@ -1,6 +1,6 @@
-// What becomes of a product's tile while it is in registers: a program, then a store or a reduction.
+// What becomes of a product's tile while it is in registers: a formula, then a store or a reduction.
 #pragma once
-#include "program.cuh"
+#include "formula.cuh"
 #include "tensor_cores.cuh"
 #if REDUCES
 #include "states.cuh"
@@ -41,7 +41,7 @@ template <bool ALIGNED, class T> __forceinline__ void store_row(T* row, const Pa
 
 struct Epilogue {
   Space space;
-  Program program;  // the product is its one crossed operand
+  Formula formula;  // the product is its one crossed operand
 #if REDUCES
   Destination to;  // a state for each row and column of tiles, or for each warp
 #else
@@ -52,20 +52,20 @@ struct Epilogue {
   void prefetch(int tile_row, int tile_column) const {
 #pragma unroll
     for (int n = thread(); n < 4 * TILE; n += THREADS)
-      program.prefetch(space.nearest(tile_row * TILE + n / 4, tile_column * TILE + n % 4 * 32));
+      formula.prefetch(space.nearest(tile_row * TILE + n / 4, tile_column * TILE + n % 4 * 32));
   }
 
   __forceinline__ void finish(const Totals& totals, int tile_row, int tile_column, int part) const {
 #if REDUCES
     State states[2];
 #endif
-    Program::Loaded loaded[2][8][PACK];
+    Formula::Loaded loaded[2][8][PACK];
     const auto load = [&](int h) {
 #pragma unroll
       for (int pack = 0; pack < 8; ++pack) {
         At at[PACK];
         space.nearest_pack<WHOLE_PACKS>(tile_row * TILE + first_row() + h, tile_column * TILE + first_column(pack), at);
-        program.load_pack(at, loaded[h][pack]);
+        formula.load_pack(at, loaded[h][pack]);
       }
     };
     constexpr bool AT_ONCE = WHOLE_PACKS && PACKS_IN_FLIGHT >= 4;  // where registers allow
@@ -75,12 +75,12 @@ struct Epilogue {
       const int row = tile_row * TILE + first_row() + h;
       if (!AT_ONCE) load(h);
       const int width = row < int(space.outer) ? min(int(space.inner) - tile_column * TILE, TILE) : 0;
-      Pack<Program::Result> results[8];
+      Pack<Formula::Result> results[8];
 #pragma unroll
       for (int n = 0; n < 8 * PACK; ++n) {
         const int pack = n / PACK, v = n % PACK;
-        Program::fill_crossed({totals[h][pack][v]}, loaded[h][pack][v]);
-        const Program::Values values = Program::compute(loaded[h][pack][v]);
+        Formula::fill_crossed({totals[h][pack][v]}, loaded[h][pack][v]);
+        const Formula::Values values = Formula::compute(loaded[h][pack][v]);
         results[pack].item[v] = values.out0;
 #if REDUCES
         if (first_column(pack) + (WHOLE_PACKS ? 0 : v) < width) states[h].add(values);

@@ -1,5 +1,5 @@
 // Writes the images of an operand that many tiles of a product read.
-#include "program.cuh"
+#include "formula.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) split(const Left side) {
   const int tile = blockIdx.x / side.runs(), run = blockIdx.x % side.runs();

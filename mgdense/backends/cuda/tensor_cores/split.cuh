@@ -55,17 +55,17 @@ inline unsigned splitter() {
 
 // An operand as lines by the inner dimension. DEEP says that the inner one is contiguous. With one
 // plane, its values have at most 11 bits. THREADS threads share an image: each takes four lines
-// by eight inner positions, the same eight for both operands. If it DIVIDES last, the program also
+// by eight inner positions, the same eight for both operands. If it DIVIDES last, the formula also
 // gives the dividend and the divisor.
-template <class Program, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES> struct Side {
+template <class Formula, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES> struct Side {
   static constexpr int PLANES = PLANES_;
   static constexpr int BYTES = sizeof(Image) - (2 - PLANES) * sizeof(Image::planes[0]);
-  typedef typename Program::Loaded Loaded;
+  typedef typename Formula::Loaded Loaded;
   // As words, since narrower values would be unpacked at once, which waits for their load.
   struct Share { unsigned packs[8][sizeof(Loaded)]; };
 
   Space space;
-  Program program;
+  Formula formula;
   char* images;  // by tile and then by run, if they are made ahead
 
   int lines() const { return DEEP ? space.outer : space.inner; }
@@ -78,16 +78,16 @@ template <class Program, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES>
   static int position(int i) { return i / 4 * 32 + 4 * chunk() + i % 4; }
 
   At at(int line, int k) const { return DEEP ? space.nearest(line, k) : space.nearest(k, line); }
-  float value(int line, int k) const { return Program::compute(program.load(at(line, k))).out0; }
+  float value(int line, int k) const { return Formula::compute(formula.load(at(line, k))).out0; }
 
   void prefetch(int tile, int run) const {
     const int t = splitter();
-    program.prefetch(at(tile * TILE + (DEEP ? t / 2 : t % 4 * 32), run * RUN + (DEEP ? t % 2 * 32 : t / 4)));
+    formula.prefetch(at(tile * TILE + (DEEP ? t / 2 : t % 4 * 32), run * RUN + (DEEP ? t % 2 * 32 : t / 4)));
   }
 
   __forceinline__ void load_pack(const At (&at)[PACK], unsigned (&words)[sizeof(Loaded)]) const {
     Loaded pack[PACK];
-    program.load_pack(at, pack);
+    formula.load_pack(at, pack);
     memcpy(words, pack, sizeof pack);
   }
 
@@ -124,8 +124,8 @@ template <class Program, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES>
 #pragma unroll
     for (int n = 0; n < 32; ++n) {
       const int r = n / 8, i = n % 8;
-      const auto values = Program::compute(DEEP ? Program::shared_out(p[2 * r + i / 4][i % 4], p[2 * r][0], p[i / 4][i % 4], p[0][0])
-                                                : Program::shared_out(p[i][r], p[i][0], p[0][r], p[0][0]));
+      const auto values = Formula::compute(DEEP ? Formula::shared_out(p[2 * r + i / 4][i % 4], p[2 * r][0], p[i / 4][i % 4], p[0][0])
+                                                : Formula::shared_out(p[i][r], p[i][0], p[0][r], p[0][0]));
       if constexpr (DIVIDES && !PLAIN) x[r][i] = quick_quotient(values.out1, values.out2);
       else x[r][i] = values.out0;
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mgdense.backends.cuda.jit.codegen import THREADS, Access, Kernel, ceil_div, in_namespace
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.program import Fused, Program
+from mgdense.expr.formula import Formula, Fused
 from mgdense.expr.reducers import Reducer
 
 TILE, RUN, SHALLOW = 128, 64, 16
@@ -21,21 +21,21 @@ def stages_in(shared_bytes: int) -> int:
     return min(_MOST_STAGES, (shared_bytes - _GUARD_BYTES) // _STAGE_BYTES)
 
 
-def planes(program: Program) -> int:
+def planes(formula: Formula) -> int:
     """One float16 holds a value that was half-precision or bool."""
-    name, args, _ = program.instructions[program.outputs[0]]
-    return 1 if name == CAST and program.instructions[args[0]].dtype.itemsize <= 2 else 2
+    name, args, _ = formula.instructions[formula.outputs[0]]
+    return 1 if name == CAST and formula.instructions[args[0]].dtype.itemsize <= 2 else 2
 
 
 def image_bytes(values: Fused, lines: int, depth: int) -> int:
     images = ceil_div(lines, TILE) * ceil_div(depth, RUN)
-    return images * (planes(values.program) * _PLANE_BYTES + _SCALES_BYTES)
+    return images * (planes(values.formula) * _PLANE_BYTES + _SCALES_BYTES)
 
 
 class Form(NamedTuple):
     """What a kernel knows of an operand: the arguments of `Side` in `split.cuh`."""
 
-    program: Program
+    formula: Formula
     accesses: tuple[Access, ...]
     deep: bool
     whole_packs: bool
@@ -43,18 +43,18 @@ class Form(NamedTuple):
     """Whether `split.cu` has made its images."""
 
     def definition(self, name: str) -> str:
-        (code, (output,)), program = self.program, self.program
+        (code, (output,)), formula = self.formula, self.formula
         if divides := code[output].name == "divide":
-            program = Program(code, (output, *code[output].args))
-        arguments = f"{self.deep:d}, {self.whole_packs:d}, {planes(program)}, {divides:d}"
-        side = f"typedef Side<{name}::Program, {arguments}> {name.title()};"
-        return "\n".join(('#include "split.cuh"', in_namespace(name, program, self.accesses), side))
+            formula = Formula(code, (output, *code[output].args))
+        arguments = f"{self.deep:d}, {self.whole_packs:d}, {planes(formula)}, {divides:d}"
+        side = f"typedef Side<{name}::Formula, {arguments}> {name.title()};"
+        return "\n".join(('#include "split.cuh"', in_namespace(name, formula, self.accesses), side))
 
 
 class Ending(NamedTuple):
     """What a kernel knows of an epilogue. It stores to `output`, or else reduces."""
 
-    program: Program
+    formula: Formula
     accesses: tuple[Access, ...]
     whole_packs: bool
     output: Access | None
@@ -83,7 +83,7 @@ def product_kernel(
     )
     return Kernel(
         "tensor_product",
-        ending.program,
+        ending.formula,
         ending.accesses,
         ending.reducers,
         definitions,

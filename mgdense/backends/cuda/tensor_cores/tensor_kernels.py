@@ -23,7 +23,7 @@ from mgdense.backends.cuda.tensor_cores.tensor_codegen import (
 )
 from mgdense.backends.space import natural_order
 from mgdense.expr.dtypes import BOOL, INT32
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 
 _HOPPER = 90
 _LEAST_LONG_RUNS = 32  # that make up for a thread block's start
@@ -40,7 +40,7 @@ class Side:
         self.lines, self.depth = values.shape
         order = natural_order(values, blocks)
         bound = Bound(values, blocks, plane := Plane(values.shape, order, packs=True))
-        self.form = Form(bound.program, bound.accesses, order == "C", not plane.inner % PACK, ahead)
+        self.form = Form(bound.formula, bound.accesses, order == "C", not plane.inner % PACK, ahead)
         self.parameters = bound.parameters + words(0)
         if ahead:
             self._images = gpu.empty((image_bytes(values, *values.shape),), BOOL)

@@ -30,9 +30,9 @@ from mgdense.backends.space import addressing, natural_order
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, DType
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.program import Elements, Fused, Precision
+from mgdense.expr.formula import Elements, Fused, Precision
 from mgdense.expr.window import Window
-from mgdense.layout import Box, spans, whole
+from mgdense.layout import Region, spans, whole
 
 LONGEST_PART = 256 * RUN
 """Of the inner dimension, that is added up in float32."""
@@ -88,12 +88,14 @@ class Operands:
         room = self._room if self._mirrored else self._room // 2
         return max(_SHORTEST_SLAB, room // min(sizes) * RUN) if sizes else 1 << 30
 
-    def multiply(self, inner: range, epilogue: Callable[[Box], Epilogue], parts: int = 1) -> None:
+    def multiply(
+        self, inner: range, epilogue: Callable[[Region], Epilogue], parts: int = 1
+    ) -> None:
         held: dict[int, tuple[range, Side]] = {}
         ahead = [self._splits_ahead(number, len(inner)) for number in (0, 1)]
-        for box in self._slabs(len(inner), ahead):
-            diagonal = self.triangle and box[0] == box[1]
-            for number, lines in enumerate(box):
+        for region in self._slabs(len(inner), ahead):
+            diagonal = self.triangle and region[0] == region[1]
+            for number, lines in enumerate(region):
                 if number not in held or held[number][0] != lines:
                     held.pop(number, None)  # before the next takes its room
                     if number and diagonal and self._mirrored:
@@ -102,7 +104,7 @@ class Operands:
                         values = self._sides[number].part((lines, inner))
                         held[number] = lines, Side(self._gpu, values, self._blocks, ahead[number])
             tensor_kernels.multiply(
-                self._gpu, held[0][1], held[1][1], epilogue(box), parts, diagonal
+                self._gpu, held[0][1], held[1][1], epilogue(region), parts, diagonal
             )
 
     def _splits_ahead(self, number: int, depth: int) -> bool:
@@ -111,7 +113,7 @@ class Operands:
         crosses_again = in_host and readers > 1 and 2 * image_bytes(side, TILE, depth) <= self._room
         return self._ahead[number] or crosses_again
 
-    def _slabs(self, depth: int, ahead: list[bool]) -> Iterator[Box]:
+    def _slabs(self, depth: int, ahead: list[bool]) -> Iterator[Region]:
         """The side that takes less room changes last, and the other gets what it leaves."""
         tiles = [
             image_bytes(x, TILE, depth) * is_stored
@@ -128,10 +130,10 @@ class Operands:
         if self.triangle:
             most = [_MOST_LINES if self._mirrored and needs[0] <= self._room else min(most)] * 2
         rows, columns = (_even_spans(*pair, TILE) for pair in zip(self.shape, most, strict=True))
-        boxes = product(rows, columns)
-        for box in boxes if needs[0] <= needs[1] else ((r, c) for c in columns for r in rows):
-            if not self.triangle or box[0].start < box[1].stop:
-                yield box
+        regions = product(rows, columns)
+        for region in regions if needs[0] <= needs[1] else ((r, c) for c in columns for r in rows):
+            if not self.triangle or region[0].start < region[1].stop:
+                yield region
 
 
 def _most_resplits(side: Fused, blocks: Sequence[Block]) -> int:
@@ -203,19 +205,23 @@ class TensorProduct:
             block.data.memset_async(0, block.nbytes, self._gpu.stream)
         return block
 
-    def _added(self, out: Block, so_far: list[Block], box: Box) -> Epilogue:
+    def _added(self, out: Block, so_far: list[Block], region: Region) -> Epilogue:
         shape = self._operands.shape
         values = Fused.reading(len(so_far), shape, FLOAT32).then(CAST, out.dtype)
         if so_far:
             values = Fused.reading(0, shape, out.dtype).beside(values).then("add", out.dtype)
-        return self._stored(out, values, so_far, box)
+        return self._stored(out, values, so_far, region)
 
-    def _stored(self, out: Block, values: Fused, blocks: Sequence[Block], box: Box) -> Epilogue:
-        values = values.part(box)
+    def _stored(
+        self, out: Block, values: Fused, blocks: Sequence[Block], region: Region
+    ) -> Epilogue:
+        values = values.part(region)
         given = [read for read in values.reads if read.input == len(blocks)]
         bound = Bound(values, blocks, plane := Plane(values.shape, "C", packs=True), given=given)
-        output, target = plane.memory(out, *addressing(Elements(0, Window.onto(box).axes), out, 2))
-        ending = Ending(bound.program, bound.accesses, not plane.inner % PACK, output)
+        output, target = plane.memory(
+            out, *addressing(Elements(0, Window.onto(region).axes), out, 2)
+        )
+        ending = Ending(bound.formula, bound.accesses, not plane.inner % PACK, output)
         return Epilogue(ending, bound.parameters + target + words(self._operands.shape[0]))
 
 

@@ -14,9 +14,9 @@ from mgdense.backends.cuda.tensor_cores import tensor_products
 from mgdense.backends.cuda.tensor_cores.tensor_codegen import TILE, Ending
 from mgdense.backends.cuda.tensor_cores.tensor_kernels import Epilogue
 from mgdense.expr import work
-from mgdense.expr.program import Fused
+from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
-from mgdense.layout import Box
+from mgdense.layout import Region
 
 _WARPS = THREADS // 32
 
@@ -35,7 +35,7 @@ def suits(gpu: Gpu, spec: work.ReduceBlock) -> bool:
 def _operands(values: Fused) -> tuple[Fused, Fused]:
     """Whose product lies as `values` do."""
     (product,) = values.products
-    (rows, cols), inner = Window(values.shape, product.axes).box(), range(product.a.shape[1])
+    (rows, cols), inner = Window(values.shape, product.axes).region(), range(product.a.shape[1])
     a, b = product.a.part((rows, inner)), product.b.part((inner, cols))
     return (b.T, a.T) if product.axes[0].dim == 1 else (a, b)
 
@@ -49,13 +49,13 @@ def reduce_block(gpu: Gpu, spec: work.ReduceBlock, blocks: Sequence[Block]) -> B
     parts, kept = (across, m) if by_rows else (down, across * _WARPS)
     partials, _ = destination_for(gpu, reducers, kept, None, (parts,))
 
-    def epilogue(box: Box) -> Epilogue:
-        part, (top, left) = values.part(box), (span.start for span in box)
+    def epilogue(region: Region) -> Epilogue:
+        part, (top, left) = values.part(region), (span.start for span in region)
         bound = Bound(part, blocks, plane := Plane(part.shape, "C", True), given=part.products)
         first, index = (left // TILE, top) if by_rows else (top // TILE, left // TILE * _WARPS)
         address = partials.data.ptr + first * partials.strides[0] + 8 * index
         ending = Ending(
-            bound.program, bound.accesses, not plane.inner % PACK, None, reducers, by_rows
+            bound.formula, bound.accesses, not plane.inner % PACK, None, reducers, by_rows
         )
         return Epilogue(ending, bound.parameters + words(address, kept, 0))
 

@@ -14,8 +14,8 @@ from mgdense.backends.cuda.elementwise.maps import contiguous, evaluate_into
 from mgdense.backends.loading import PIECE_BYTES, read_pieces, reader_count
 from mgdense.expr import work
 from mgdense.expr.dtypes import DType, HostArray
-from mgdense.expr.program import Fused
-from mgdense.layout import Box, Order, as_index, box_shape, slabs
+from mgdense.expr.formula import Fused
+from mgdense.layout import Order, Region, as_index, region_shape, slabs
 
 
 def fetch(gpu: Gpu, spec: work.Fetch, inputs: Sequence[Block]) -> HostArray:
@@ -35,17 +35,17 @@ def upload(gpu: Gpu, spec: work.Upload, inputs: Sequence[Block]) -> Block:
 
 
 def load(gpu: Gpu, spec: work.Load, inputs: Sequence[Block]) -> Block:
-    return fill(gpu, spec, gpu.empty(box_shape(spec.box), spec.dtype, spec.order))
+    return fill(gpu, spec, gpu.empty(region_shape(spec.region), spec.dtype, spec.order))
 
 
 def fill(gpu: Gpu, spec: work.Load, out: Block) -> Block:
     """While one thread's piece crosses to the GPU from pinned memory, the others read theirs."""
     order = spec.source.piece_order
 
-    def read(box: Box, positions: Box) -> None:
+    def read(region: Region, positions: Region) -> None:
         with gpu.current():
-            host = gpu.staging(box_shape(box), spec.dtype, order)
-            spec.source.read_into(box, host)
+            host = gpu.staging(region_shape(region), spec.dtype, order)
+            spec.source.read_into(region, host)
             if order == spec.order and is_contiguous(target := out[as_index(positions)], order):
                 gpu.copy(target.data.ptr, host.ctypes.data, host.nbytes)
             else:
@@ -63,9 +63,9 @@ def send(gpu: Gpu, source: HostArray, dtype: DType, order: Order) -> Block:
         return gpu.upload(np.asarray(source, dtype), order)
     out = gpu.empty(source.shape, dtype, order)
 
-    def stage(piece: Box) -> None:
+    def stage(piece: Region) -> None:
         with gpu.current(), np.errstate(all="ignore"):
-            host = gpu.staging(box_shape(piece), dtype, order)
+            host = gpu.staging(region_shape(piece), dtype, order)
             np.copyto(host, source[as_index(piece)], casting="unsafe")
             gpu.copy(out[as_index(piece)].data.ptr, host.ctypes.data, host.nbytes)
             gpu.wait()

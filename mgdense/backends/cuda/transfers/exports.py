@@ -9,18 +9,18 @@ import cupy
 
 from mgdense.backends.base import Block
 from mgdense.expr.dtypes import BFLOAT16, DType
-from mgdense.layout import Box, Order, Shape, as_index
+from mgdense.layout import Order, Region, Shape, as_index
 
 
-def joined(gpu: int, parts: Sequence[tuple[Box, Block]], shape: Shape, order: Order) -> Block:
+def joined(gpu: int, parts: Sequence[tuple[Region, Block]], shape: Shape, order: Order) -> Block:
     with cupy.cuda.Device(gpu):
         first = parts[0][1]
         # As plain bits, so that CuPy need not compile its own bfloat16.
         moved = cupy.uint16 if first.dtype == BFLOAT16 else first.dtype
         if isinstance(first, cupy.ndarray):
             out = cupy.empty(shape, moved, order)
-            for box, block in parts:
-                out[as_index(box)] = block.view(moved)
+            for region, block in parts:
+                out[as_index(region)] = block.view(moved)
         else:
             out = cupy.asarray(first.view(moved), order=order)
         # Our blocks may be freed, and the copy read on any stream, as soon as we return.

@@ -15,7 +15,7 @@ from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.transfers import copies as transfer
 from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
-from mgdense.layout import box_shape
+from mgdense.layout import region_shape
 
 Arrival = Callable[[], Block]
 """Gives a block that is on its way, for work that is started afterwards. It must be called."""
@@ -149,7 +149,7 @@ class Residence(Gpu):
 
     def load_ahead(self, spec: work.Load, spare: int) -> Arrival | None:
         """The same for a block in a file."""
-        shape = box_shape(spec.box)
+        shape = region_shape(spec.region)
         if (pointer := self.if_room(math.prod(shape) * spec.dtype.itemsize, spare)) is None:
             return None
         block = cupy.ndarray(shape, spec.dtype, pointer, order=spec.order)

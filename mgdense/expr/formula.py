@@ -12,7 +12,7 @@ from mgdense.expr.dtypes import TYPES, DType
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.reducers import Reduction
 from mgdense.expr.window import Axis, Window, linear
-from mgdense.layout import Box, Shape, whole
+from mgdense.layout import Region, Shape, whole
 
 OPERAND = "operand"
 Precision = Literal["auto", "highest", "tf32"]
@@ -29,7 +29,7 @@ class Instruction(NamedTuple):
     dtype: DType
 
 
-class Program(NamedTuple):
+class Formula(NamedTuple):
     """Holds no values, shapes or strides, so one compiled kernel serves every call."""
 
     instructions: tuple[Instruction, ...]
@@ -77,16 +77,16 @@ class Shaped(Protocol):
 
 
 class Fused(NamedTuple):
-    """A program, to run at each index of `shape`."""
+    """A formula, to run at each index of `shape`."""
 
-    program: Program
+    formula: Formula
     operands: tuple[Operand, ...]
     shape: Shape
 
     @staticmethod
     def reading(input: int, shape: Shape, dtype: DType) -> Fused:
-        program = Program((Instruction(OPERAND, (0,), dtype),), (0,))
-        return Fused(program, (Elements(input, Window.onto(whole(shape)).axes),), shape)
+        formula = Formula((Instruction(OPERAND, (0,), dtype),), (0,))
+        return Fused(formula, (Elements(input, Window.onto(whole(shape)).axes),), shape)
 
     @staticmethod
     def total(terms: Sequence[Shaped], dtype: DType) -> Fused:
@@ -104,28 +104,28 @@ class Fused(NamedTuple):
         code.append(Instruction(CAST, (len(code) - 1,), dtype))
         axes = Window.onto(whole(shape)).axes
         reads = tuple(Elements(number, axes) for number in range(len(terms)))
-        return Fused(Program(tuple(code), (len(code) - 1,)), reads, shape)
+        return Fused(Formula(tuple(code), (len(code) - 1,)), reads, shape)
 
     @property
     def dtype(self) -> DType:
         """The first output's type."""
-        return self.program.instructions[self.program.outputs[0]].dtype
+        return self.formula.instructions[self.formula.outputs[0]].dtype
 
     @property
     def plain(self) -> Elements | None:
-        """The operand, if the program only reads it."""
+        """The operand, if the formula only reads it."""
         operand = self.operands[0]
-        only_reads = len(self.program.instructions) == 1 and isinstance(operand, Elements)
+        only_reads = len(self.formula.instructions) == 1 and isinstance(operand, Elements)
         return operand if only_reads else None  # type: ignore[return-value]
 
     def beside(self, other: Fused) -> Fused:
-        """One program with the outputs of both, which reads a shared operand once."""
+        """One formula with the outputs of both, which reads a shared operand once."""
         operands = list(self.operands)
         shared: dict[Operand, int] = {
             x: n for n, x in enumerate(operands) if isinstance(x, Elements)
         }
-        code, numbers = list(self.program.instructions), list[int]()
-        for name, args, dtype in other.program.instructions:
+        code, numbers = list(self.formula.instructions), list[int]()
+        for name, args, dtype in other.formula.instructions:
             if name == OPERAND:
                 if (read := other.operands[args[0]]) not in shared:
                     operands.append(read)
@@ -134,8 +134,8 @@ class Fused(NamedTuple):
                 args = tuple(numbers[arg] for arg in args)
             numbers.append(len(code))
             code.append(Instruction(name, args, dtype))
-        outputs = (*self.program.outputs, *(numbers[n] for n in other.program.outputs))
-        return Fused(Program(tuple(code), outputs), tuple(operands), self.shape)
+        outputs = (*self.formula.outputs, *(numbers[n] for n in other.formula.outputs))
+        return Fused(Formula(tuple(code), outputs), tuple(operands), self.shape)
 
     @property
     def reads(self) -> set[Elements]:
@@ -145,9 +145,9 @@ class Fused(NamedTuple):
     def products(self) -> list[Multiplied]:
         return [operand for operand in self.operands if type(operand) is Multiplied]
 
-    def part(self, box: Box) -> Fused:
+    def part(self, region: Region) -> Fused:
         """The same work on part of the space."""
-        return self.through(Window.onto(box))
+        return self.through(Window.onto(region))
 
     @property
     def T(self) -> Fused:
@@ -155,9 +155,9 @@ class Fused(NamedTuple):
 
     def then(self, name: str, dtype: DType) -> Fused:
         """With one output: the elementwise function of all of ours."""
-        code, outputs = self.program
-        program = Program((*code, Instruction(name, outputs, dtype)), (len(code),))
-        return self._replace(program=program)
+        code, outputs = self.formula
+        formula = Formula((*code, Instruction(name, outputs, dtype)), (len(code),))
+        return self._replace(formula=formula)
 
     def through(self, window: Window) -> Fused:
         operands: list[Operand] = []
@@ -170,4 +170,4 @@ class Fused(NamedTuple):
                 offset, strides = linear(window.axes, operand.strides, len(window.shape))
                 operand = Ramp(operand.offset + offset, strides)
             operands.append(operand)
-        return Fused(self.program, tuple(operands), window.shape)
+        return Fused(self.formula, tuple(operands), window.shape)
