@@ -65,10 +65,12 @@ def plan_of(*arrays, goal="fetch"):
     return evaluator.preview(arrays[0]._runtime, [x._node for x in arrays], goal)[0].plan
 
 
-def on_workers(count, *arrays, goal="fetch"):
+def on_workers(count, *arrays, goal="fetch", panel_bytes=1 << 27):
     """The three passes' results for workers that need not exist."""
     snapshot = Snapshot([x._node for x in arrays], Cache(), {})
-    return planned(snapshot.graph(frozenset(), frozenset()), goal, Limits(count, 1 << 27, 1 << 29))
+    return planned(
+        snapshot.graph(frozenset(), frozenset()), goal, Limits(count, panel_bytes, 1 << 29)
+    )
 
 
 def steps_of(*arrays, kind):

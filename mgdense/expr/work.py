@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from mgdense.expr.block_primitives import Routine
 from mgdense.expr.distances import Distance
-from mgdense.expr.dtypes import DType
+from mgdense.expr.dtypes import FLOAT64, INT64, DType
 from mgdense.expr.files import Sink, Source
 from mgdense.expr.formula import Fused, Precision
 from mgdense.expr.reducers import Reducer, Reduction
-from mgdense.layout import Order, Region, Shape
+from mgdense.layout import Order, Region, Shape, region_shape, resized
 
 Where = Literal["gpu", "host"]
 Scope = Literal["columns", "all", "rows", "across", "back"]
@@ -22,7 +23,8 @@ multiplies each column by the transpose of another matrix."""
 
 @dataclass(frozen=True)
 class Work:
-    pass
+    def result(self, inputs: Sequence[Any]) -> tuple[Shape, DType, Order | None]:
+        return _result_of(self, inputs)
 
 
 @dataclass(frozen=True)
@@ -313,3 +315,55 @@ class Factor(Work):
     @property
     def width(self) -> int:
         return sum(group.shape[1] for group in self.groups[: None if self.axis else 1])
+
+
+def _result_of(spec: Work, inputs: Sequence[Any]) -> tuple[Shape, DType, Order | None]:
+    match spec:
+        case Assemble() | Adopt() | UserFunction():
+            return spec.shape, spec.dtype, spec.order
+        case Keep() | House() | Upload() | Reshape():
+            shape, order = (getattr(spec, x, getattr(inputs[0], x)) for x in ("shape", "order"))
+            return shape, inputs[0].dtype, order
+        case Select(count=int(count)):
+            return (count,), spec.values.dtype, "C"
+        case Fetch() | Select():
+            return spec.values.shape, spec.values.dtype, getattr(spec, "order", "C")
+        case Gather():
+            shape = resized(spec.values.shape, spec.axis, inputs[spec.picks].shape[0])
+            return shape, spec.values.dtype, spec.order
+        case Route():
+            return (2 * sum(x.shape[0] for x in inputs),), INT64, "C"
+        case Item():
+            return spec.shape, INT64, "C"
+        case Collect():
+            first_part = spec.parts[0]
+            shape = resized(first_part.shape, spec.axis, inputs[-1].shape[0])
+            return shape, first_part.dtype, spec.order
+        case Join():
+            return spec.shape, inputs[0].dtype, spec.order
+        case Reorder():
+            return resized(inputs[0].shape, spec.axis, len(spec.span)), inputs[0].dtype, spec.order
+        case Claim():
+            return (len(spec.span),), INT64, "C"
+        case Load():
+            return region_shape(spec.region), spec.dtype, spec.order
+        case Multiply():
+            return (spec.a.shape[0], spec.b.shape[1]), spec.dtype, spec.order
+        case Factor():
+            return (spec.width, spec.width), FLOAT64, "C"
+        case RunRoutine():
+            shape = (len(spec.dtypes), *spec.shape) if spec.dtypes[1:] else spec.shape
+            return shape, spec.dtypes[-1], "C"
+        case Pick():
+            return spec.shape, spec.dtype, "C"
+        case ReduceBlock() | MergeStates() if spec.finish:
+            together = (sum(math.prod(result.shape) for result in spec.finish),)
+            first = spec.finish[0]
+            return together if spec.finish[1:] else first.shape, first.reduction.dtype, "C"
+        case ReduceBlock() | RowPass():
+            axis = getattr(spec, "axis", 0)
+            kept = 1 if axis is None else spec.values.shape[1 - axis]
+            return (sum(reducer.words for reducer in spec.reducers), kept), INT64, "C"
+        case MergeStates():
+            return inputs[0].shape, INT64, "C"
+    return (5,) if type(spec) is Describe else (), INT64, "C"

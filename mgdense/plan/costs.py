@@ -12,7 +12,7 @@ from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
 from mgdense.layout import region_shape
 from mgdense.plan.lower.pacing import PANELS_IN_FLIGHT
-from mgdense.plan.steps import CLIENT, Plan, Step, Value
+from mgdense.plan.steps import CLIENT, Plan, Role, Step, Value
 
 _ROUTE_SCRATCH = 2
 """Times a route's own bytes: the order of its index, the ranks, and the sort's copies."""
@@ -42,7 +42,7 @@ def traffic(plan: Plan) -> Traffic:
 def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
     """The most that one worker holds at once, beyond its stored blocks and a kernel's scratch."""
     limits = plan.limits
-    steps = [step for step in order or plan.steps if step.label != "token"]  # these hold nothing
+    steps = [step for step in order or plan.steps if step.role is not Role.TOKEN]
     uses = Counter([*plan.outputs, *(source for step in steps for source in step.inputs)])
     held: Counter[int | None] = Counter()
     peak, crossing, sent = held.copy(), held.copy(), set[tuple[Value, int | None]]()
@@ -111,7 +111,7 @@ def working_bytes(plan: Plan, copies: int = 1) -> int:
         if step.slot is not CLIENT:
             made = _allocated(step).least
             most = max(most, made + copies * sum(sizes.get(x, 0) for x in set(step.inputs)))
-            is_piece = step.label in ("cut", "receive")  # which may be a view where it is made
+            is_piece = step.role in (Role.SEND, Role.RECEIVE)  # it may be a view where it is made
             sizes[step.output] = step.output.nbytes if is_piece else made - _made_on_the_way(step)
     return most
 

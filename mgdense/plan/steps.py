@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from mgdense.expr.dtypes import DType
@@ -59,8 +60,22 @@ class Value:
         return Value, (self.shape, self.dtype, self.order, self.slot, self.on_host)
 
 
+class Role(Enum):
+    """The part that a step plays in a transfer between workers."""
+
+    SEND = auto()
+    """It cuts a piece from a block, for another step to take."""
+    RECEIVE = auto()
+    """It gives a value from elsewhere a key on this worker."""
+    TOKEN = auto()
+    """It makes a small value that other steps wait for, to bound the transfers in flight."""
+    MOVE = auto()
+    """It takes a stored block to its new worker."""
+
+
 class Step(NamedTuple):
     label: str
+    """A name for `explain()`, progress and the dashboard. Nothing may depend on it."""
     work: Work
     inputs: tuple[Value, ...]
     output: Value
@@ -68,6 +83,7 @@ class Step(NamedTuple):
     """Whether NumPy does the work on any back end."""
     after: tuple[Value, ...] = ()
     """Values to wait for, which are not read."""
+    role: Role | None = None
 
     @property
     def slot(self) -> Slot:
@@ -80,7 +96,7 @@ class Step(NamedTuple):
     @property
     def urgent(self) -> bool:
         """Whether it is quick, and feeds or frees a transfer that should overlap other work."""
-        return self.label in ("cut", "receive", "token")
+        return self.role in (Role.SEND, Role.RECEIVE, Role.TOKEN)
 
 
 class Given(NamedTuple):

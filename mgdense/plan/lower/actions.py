@@ -8,7 +8,7 @@ from mgdense.expr.nodes import Node
 from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.compaction import compacted
 from mgdense.plan.lower.regions import Lowering
-from mgdense.plan.steps import CLIENT, Slot, Value
+from mgdense.plan.steps import CLIENT, Role, Slot, Value
 
 
 def acted(lowering: Lowering, root: Node) -> list[Value]:
@@ -17,7 +17,8 @@ def acted(lowering: Lowering, root: Node) -> list[Value]:
     on_client = all(x.placement is ops.ON_CLIENT for x in deciding)
     if type(op) is ops.Rehome:
         return [
-            lowering.step("move", work.Keep(), [lowering.block(source, n)], n) for n in op.slots
+            lowering.step("move", work.Keep(), [lowering.block(source, n)], n, role=Role.MOVE)
+            for n in op.slots
         ]
     if type(op) is ops.Describe:
         made = [lowering.fetched(source)] if on_client else lowering.stored(source)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,11 +10,11 @@ from typing import Any, TypeVar
 
 from mgdense.errors import ShapeError
 from mgdense.expr import work
-from mgdense.expr.dtypes import FLOAT64, INT64, DType
+from mgdense.expr.dtypes import DType
 from mgdense.expr.formula import Fused
-from mgdense.layout import Order, Shape, region_shape, resized
+from mgdense.layout import Order, Shape
 from mgdense.plan.lower.pacing import Pacer
-from mgdense.plan.steps import CLIENT, Given, Limits, Slot, Step, Value
+from mgdense.plan.steps import CLIENT, Given, Limits, Role, Slot, Step, Value
 
 MOST_PIECES = 250_000
 Item = TypeVar("Item")
@@ -58,15 +57,16 @@ class Ledger:
         fetch: bool = False,
         on_host: bool = False,
         after: Gate = (),
+        role: Role | None = None,
     ) -> Value:
         """With `fetch`, a worker's back end does the work, and the result is then on the host."""
         on_host, inputs = on_host or slot is CLIENT, tuple(inputs)
-        output = Value(*_result_of(spec, inputs), slot, fetch or on_host)
-        self.steps[output] = Step(label, spec, inputs, output, on_host, after)
+        output = Value(*spec.result(inputs), slot, fetch or on_host)
+        self.steps[output] = Step(label, spec, inputs, output, on_host, after, role)
         return output
 
-    def described(self, value: Value, label: str) -> Value:
-        return self.step(label, work.Describe(), [value], value.slot, fetch=True)
+    def described(self, value: Value, label: str, role: Role | None = None) -> Value:
+        return self.step(label, work.Describe(), [value], value.slot, fetch=True, role=role)
 
     def leaf(
         self, given: Given, shape: Shape, dtype: DType, order: Order | None, slot: Slot
@@ -101,7 +101,8 @@ class Ledger:
 
     def tokens(self, values: Iterable[Value]) -> Gate:
         """Small values that stand for the end of these, so that nothing large is waited for."""
-        return tuple(self.once(("token", x), partial(self.described, x, "token")) for x in values)
+        token = partial(self.described, label="token", role=Role.TOKEN)
+        return tuple(self.once((Role.TOKEN, x), partial(token, x)) for x in values)
 
     def paced(self, slot: int, nbytes: int, make: Callable[[], Value], after: Gate = ()) -> Value:
         """Lowers one panel's work. What it brings in waits for room, and serves no other step."""
@@ -134,55 +135,3 @@ class Ledger:
                 "since each block needs a part of many others, or is very large; use fewer, larger "
                 "parts, or work on some of the array at a time"
             )
-
-
-def _result_of(spec: work.Work, inputs: Sequence[Value]) -> tuple[Shape, DType, Order | None]:
-    match spec:
-        case work.Assemble() | work.Adopt() | work.UserFunction():
-            return spec.shape, spec.dtype, spec.order
-        case work.Keep() | work.House() | work.Upload() | work.Reshape():
-            shape, order = (getattr(spec, x, getattr(inputs[0], x)) for x in ("shape", "order"))
-            return shape, inputs[0].dtype, order
-        case work.Select(count=int(count)):
-            return (count,), spec.values.dtype, "C"
-        case work.Fetch() | work.Select():
-            return spec.values.shape, spec.values.dtype, getattr(spec, "order", "C")
-        case work.Gather():
-            shape = resized(spec.values.shape, spec.axis, inputs[spec.picks].shape[0])
-            return shape, spec.values.dtype, spec.order
-        case work.Route():
-            return (2 * sum(x.shape[0] for x in inputs),), INT64, "C"
-        case work.Item():
-            return spec.shape, INT64, "C"
-        case work.Collect():
-            first_part = spec.parts[0]
-            shape = resized(first_part.shape, spec.axis, inputs[-1].shape[0])
-            return shape, first_part.dtype, spec.order
-        case work.Join():
-            return spec.shape, inputs[0].dtype, spec.order
-        case work.Reorder():
-            return resized(inputs[0].shape, spec.axis, len(spec.span)), inputs[0].dtype, spec.order
-        case work.Claim():
-            return (len(spec.span),), INT64, "C"
-        case work.Load():
-            return region_shape(spec.region), spec.dtype, spec.order
-        case work.Multiply():
-            return (spec.a.shape[0], spec.b.shape[1]), spec.dtype, spec.order
-        case work.Factor():
-            return (spec.width, spec.width), FLOAT64, "C"
-        case work.RunRoutine():
-            shape = (len(spec.dtypes), *spec.shape) if spec.dtypes[1:] else spec.shape
-            return shape, spec.dtypes[-1], "C"
-        case work.Pick():
-            return spec.shape, spec.dtype, "C"
-        case work.ReduceBlock() | work.MergeStates() if spec.finish:
-            together = (sum(math.prod(result.shape) for result in spec.finish),)
-            first = spec.finish[0]
-            return together if spec.finish[1:] else first.shape, first.reduction.dtype, "C"
-        case work.ReduceBlock() | work.RowPass():
-            axis = getattr(spec, "axis", 0)
-            kept = 1 if axis is None else spec.values.shape[1 - axis]
-            return (sum(reducer.words for reducer in spec.reducers), kept), INT64, "C"
-        case work.MergeStates():
-            return inputs[0].shape, INT64, "C"
-    return (5,) if type(spec) is work.Describe else (), INT64, "C"

@@ -26,7 +26,7 @@ from mgdense.plan.lower.builder import Gate, Inputs
 from mgdense.plan.lower.panels import cuts, is_stored
 from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.lower.trees import merge_tree
-from mgdense.plan.steps import CLIENT, Slot, Value
+from mgdense.plan.steps import CLIENT, Role, Slot, Value
 from mgdense.plan.variants import away
 
 _TILE = 64
@@ -122,7 +122,7 @@ class _Product:
                 tile = lowering.once(("tile", self._node, made), partial(self.region, made, maker))
                 if lowering.worker(tile.slot) != lowering.worker(index):
                     # Under a key of its own, or Dask may drop the copy that the maker still needs.
-                    cut = lowering.step("cut", work.Keep(), [tile], tile.slot)
+                    cut = lowering.step("cut", work.Keep(), [tile], tile.slot, role=Role.SEND)
                     tile = lowering.anchored(cut, index, self._order)
                 parts.append((made[::-1] if flips else made, tile))
                 mirrored.update([made[::-1]] * flips)

@@ -51,7 +51,7 @@ from mgdense.plan.fuse import Fusion, Kernel, is_sent_whole
 from mgdense.plan.graph import Graph, maker
 from mgdense.plan.lower.binding import Binder, Supply
 from mgdense.plan.lower.builder import Inputs, Ledger
-from mgdense.plan.steps import CLIENT, Given, Limits, Piece, Slot, Value
+from mgdense.plan.steps import CLIENT, Given, Limits, Piece, Role, Slot, Value
 
 
 def _widens(node: Node) -> bool:
@@ -142,7 +142,7 @@ class Lowering(Ledger):
         if not value.on_host and self.worker(value.slot) == self.worker(slot):
             return value
         spec = work.Upload(order) if value.on_host else work.Keep()
-        return self.step("receive", spec, [value], slot)
+        return self.step("receive", spec, [value], slot, role=Role.RECEIVE)
 
     def block(self, node: Node, index: int) -> Value:
         """One block of a node with a blockwise operation."""
@@ -262,7 +262,8 @@ class Lowering(Ledger):
                 return self.step("reshape", work.Reshape(shape), [source], slot)
         label = "cut" if copy else "map" if len(pieces) == 1 else "assemble"
         spec = work.Assemble(shape, node.dtype, order, pieces, in_transit=copy)
-        return self.step(label, spec, inputs, slot, after=self.gate)
+        role = Role.SEND if copy else None
+        return self.step(label, spec, inputs, slot, after=self.gate, role=role)
 
     def _reads_all(self, values: Fused, source: Value) -> bool:
         """Whether `values` is `source` itself, but for axes of length 1."""
@@ -356,7 +357,7 @@ class Lowering(Ledger):
         if not holders:
             return self.anchored(self._local(node, whole(node.shape)), slot, node.layout.order)
         source = holders[len(holders) - power_at_most(len(holders))]
-        cut = self.step("cut", work.Keep(), [source], source.slot)
+        cut = self.step("cut", work.Keep(), [source], source.slot, role=Role.SEND)
         return self.anchored(cut, slot, node.layout.order)
 
     def _local(self, node: Node, region: Region) -> Value:

@@ -15,7 +15,7 @@ from mgdense.layout import whole
 from mgdense.plan.costs import peak_bytes, working_bytes
 from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.pacing import PANELS_IN_FLIGHT
-from mgdense.plan.steps import CLIENT, Plan, Step, Value
+from mgdense.plan.steps import CLIENT, Plan, Role, Step, Value
 
 _HELD_SHARE = 0.6
 """Of a worker's room, past which Dask spills."""
@@ -69,7 +69,7 @@ def _from_pieces(step: Step, most: int) -> Iterator[Step]:
             pieces.append((_renumbered(piece, step, inputs), region))
             continue
         copy = work.Assemble(piece.shape, spec.dtype, spec.order, ((alone, whole(piece.shape)),))
-        yield Step("cut", copy, tuple(own), part, False, step.after)
+        yield Step("cut", copy, tuple(own), part, False, step.after, Role.SEND)
         pieces.append((inputs.reading(part), region))
     yield step._replace(work=replace(spec, pieces=tuple(pieces)), inputs=tuple(inputs))
 
@@ -86,7 +86,8 @@ def _by_source(steps: list[Step]) -> list[Step]:
     """Cuts all of a block's pieces at once, so that it is read from disk once and not for each."""
     cuts: dict[Value, list[Step]] = defaultdict(list)
     for step in steps:
-        if step.label in ("cut", "collect") and step.inputs and step.slot is not CLIENT:
+        is_cut = step.role is Role.SEND or isinstance(step.work, work.Collect)
+        if is_cut and step.inputs and step.slot is not CLIENT:
             cuts[max(step.inputs, key=lambda x: x.nbytes)].append(step)
     turns = {step.output: number for number, step in enumerate(steps)}
     unpaced = set[Value]()
@@ -97,7 +98,7 @@ def _by_source(steps: list[Step]) -> list[Step]:
             turns.update((x.output, turns[group[0].output]) for x in group)
     awaited, kept = set[Value](), []
     for step in reversed(steps):
-        if step.label != "token" or step.output in awaited:
+        if step.role is not Role.TOKEN or step.output in awaited:
             kept.append(step := step._replace(after=()) if step.output in unpaced else step)
             awaited.update(step.awaited)
             for source in (x for x in step.awaited if x in turns):

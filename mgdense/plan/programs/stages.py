@@ -11,7 +11,7 @@ from mgdense.expr import work
 from mgdense.plan.costs import peak_bytes, sure_bytes
 from mgdense.plan.lower.sweeps import is_swept
 from mgdense.plan.programs.jobs import Job, Name, job_of, names
-from mgdense.plan.steps import CLIENT, Plan, Step, Value
+from mgdense.plan.steps import CLIENT, Plan, Role, Step, Value
 
 MOST_MERGED_BYTES = 16 << 20
 """Past it, the workers merge partial results among themselves, and not the client."""
@@ -106,7 +106,7 @@ def _obstacle(plan: Plan, step: Step) -> str | None:
         return "it reads a Dask array"
     worker = plan.limits.worker
     stored = (x for x in step.inputs if x in plan.given and not x.on_host)
-    if step.label == "move" or any(worker(x.slot) != worker(step.slot) for x in stored):
+    if step.role is Role.MOVE or any(worker(x.slot) != worker(step.slot) for x in stored):
         return "a stored block changes its worker"
     return None
 

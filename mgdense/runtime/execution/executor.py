@@ -62,7 +62,7 @@ def checked_inputs(job: Job, given: Sequence[Value], inputs: Sequence[Block]) ->
 
 
 def run_step(step: Step, values: Mapping[Value, Any], backend: Backend, cpu: Backend) -> Any:
-    _, work, sources, output, on_host, _ = step
+    _, work, sources, output, on_host, _, _ = step
     made = (cpu if on_host else backend).run(work, [values[x] for x in sources])
     if type(work) is UserFunction and (call := call_of(work)) and call.verifier:
         call.verifier(call.index, checksum(backend, made))
