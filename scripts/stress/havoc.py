@@ -18,7 +18,7 @@ class Havoc(threading.Thread):
         self.counts: Counter[str] = Counter()
         self.failure: BaseException | None = None
         self._client, self._kills, self._rng = ctx.client, kills, random.Random(seed)
-        self._size, self._link = len(ctx.workers()), ctx._runtime._link
+        self._size, self._rpc = len(ctx.workers()), ctx._runtime._rpc
 
     def run(self) -> None:
         try:
@@ -31,7 +31,7 @@ class Havoc(threading.Thread):
         cluster, rng = self._client.cluster, self._rng
         self._client.wait_for_workers(self._size, 120)
         time.sleep(rng.uniform(0.2, 1.5))
-        while self._link.ask("exposed"):  # backups promise to survive one death at a time
+        while self._rpc.ask("exposed"):  # backups promise to survive one death at a time
             time.sleep(0.01)
         name, nanny = rng.choice(sorted(cluster.workers.items()))
         address, for_good = nanny.worker_address, self.counts["kills"] % 3 == 1

@@ -52,7 +52,7 @@ def stored_from(ctx, function):
 
 def kill_first(ctx):
     futures_of(ctx.ones(2).persist())  # the scheduler has then heard of every direct call
-    kill(ctx, ctx._runtime._link.homes(1)[0])
+    kill(ctx, ctx._runtime._rpc.homes(1)[0])
 
 
 def test_only_values_that_repeat_are_recomputed(clusters, device):

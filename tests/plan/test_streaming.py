@@ -42,7 +42,7 @@ def reading(device, dask_worker):
 def measured(ctx, array):
     """The persisted array, the most that one worker allocated, and the bytes that workers sent."""
     array.persist()  # for the workers to have the plan, and their libraries a workspace
-    ctx._runtime._journal.settle()
+    ctx._runtime._lineage.flush()
     ctx.client.run(start_counting, ctx.device)
     try:
         result = array.persist()

@@ -119,7 +119,7 @@ def test_a_suspended_scheduler_gives_up_nobody():
         before = pids(ctx)
         ctx.client.cluster.loop.add_callback(time.sleep, 4)
         time.sleep(3.5)
-        assert float(ctx.ones(4).persist().sum()) == 4 and ctx._runtime._link.roster().workers
+        assert float(ctx.ones(4).persist().sum()) == 4 and ctx._runtime._rpc.status().workers
         assert pids(ctx) == before
 
 

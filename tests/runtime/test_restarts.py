@@ -33,7 +33,7 @@ def old_arrays(ctx, monkeypatch):
     arrays = [sent, sent.map_blocks(abs).persist(), ctx.random(A.shape, seed=0).persist()]
     tasks_made(ctx)
     with monkeypatch.context() as patch:
-        patch.setattr(ctx._runtime._journal, "_is_due", True)
+        patch.setattr(ctx._runtime._lineage, "_is_due", True)
         return [*arrays, ctx.random(A.shape, seed=1).persist()]
 
 

@@ -23,10 +23,10 @@ from mgdense.plan.programs.stages import Wave, direct_waves
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Item, Runtime, Tier, logger
 from mgdense.runtime.client import links, versions
+from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.direct import OUT_OF_REACH, Detour, DirectRoute
 from mgdense.runtime.client.graph import GraphRoute
-from mgdense.runtime.client.lineage import Journal, Remote
-from mgdense.runtime.client.scheduler_link import SchedulerLink
+from mgdense.runtime.client.lineage import LineageLog, Remote
 from mgdense.runtime.dask_internals.message_logs import shorten_log
 from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import run_on_client
@@ -61,41 +61,43 @@ class Cluster(Runtime):
         self._held: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._guarded: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._links_checked = False
-        self._link = link = SchedulerLink(client, timeout, weakref.WeakMethod(self._rejoin))
+        self._rpc = rpc = ClusterRpc(client, timeout, weakref.WeakMethod(self._rejoin))
         self._set_up_scheduler()
-        roster = link.await_workers(n_workers)
-        found = [] if device == "cpu" else [*link.on_workers(detect_gpus).values()]
+        status = rpc.await_workers(n_workers)
+        found = [] if device == "cpu" else [*rpc.on_workers(detect_gpus).values()]
         chosen = "cpu" if device == "cpu" else choose_device(device, found)
-        super().__init__(chosen, threads, roster.workers)
-        self.epoch = roster.epoch
+        super().__init__(chosen, threads, status.workers)
+        self.epoch = status.epoch
         self._tokens = Tokens(client.id)
-        self._journal = Journal(link, (chosen, threads), weakref.WeakMethod(self._moved))
-        self._direct = DirectRoute(link, self._journal, chosen, threads)
-        self._graph = GraphRoute(link, chosen, threads)
+        self._lineage = LineageLog(rpc, (chosen, threads), weakref.WeakMethod(self._moved))
+        self._direct = DirectRoute(rpc, self._lineage, chosen, threads)
+        self._graph = GraphRoute(rpc, chosen, threads)
         self._is_open = True
         self._set_up_workers()
         self.worker_memory = memory = min((x.memory for x in self.workers()), default=sys.maxsize)
         self.host_memory = 0
         if chosen == "cpu":
-            self.tasks_at_once = max(link.bounded(client.nthreads).values(), default=1)
+            self.tasks_at_once = max(rpc.call_scheduler(client.nthreads).values(), default=1)
         self._block_bytes = max(self.block_bytes, _LEAST_BLOCK_BYTES)
         if chosen == "cuda":
             self.panel_bytes = panel_bytes(memory)
-            self.host_memory = min(link.on_workers(inquiries.host_room).values(), default=0)
+            self.host_memory = min(rpc.on_workers(inquiries.host_room).values(), default=0)
         else:
             self.panel_bytes = min(self.panel_bytes, 3 * self._block_bytes // 4)
-            self.room_bytes = min(link.on_workers(inquiries.step_room).values(), default=None)
+            self.room_bytes = min(rpc.on_workers(inquiries.step_room).values(), default=None)
 
     def _set_up_scheduler(self) -> None:
-        link, client = self._link, self.client
+        rpc, client = self._rpc, self.client
         versions.check(
-            "the scheduler", link.bounded(lambda: client.run_on_scheduler(versions.probe()))
+            "the scheduler", rpc.call_scheduler(lambda: client.run_on_scheduler(versions.probe()))
         )
-        link.bounded(lambda: client.register_plugin(Placement()))
+        rpc.call_scheduler(lambda: client.register_plugin(Placement()))
         shorten_log(client.scheduler_comm)
 
     def _set_up_workers(self) -> None:
-        self._link.watched(lambda: self.client.register_plugin(versions.worker_setup(self.device)))
+        self._rpc.call_workers(
+            lambda: self.client.register_plugin(versions.worker_setup(self.device))
+        )
 
     def _rejoin(self) -> None:
         """The client has reconnected, perhaps to a new scheduler, or the cluster has restarted."""
@@ -103,10 +105,10 @@ class Cluster(Runtime):
         if self._is_open:
             self._set_up_workers()
             self._direct.forget_workers()
-            self._journal.settle()
+            self._lineage.flush()
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
-        self._link.demand.renew(self.n_workers)
+        self._rpc.demand.renew(self.n_workers)
         self._warn_of_slow_links(plan)
         if isinstance(waves := self._waves(plan), str):
             self._run_as_graph(plan, values, waves)
@@ -135,9 +137,9 @@ class Cluster(Runtime):
         if not (handles := [x for x in handles if cut or x not in self._guarded]):
             return True
         keys = [future.key for future in self.futures(handles)]
-        guard, settings = self.client.scheduler.mgdense_guard, (self.device, self.cpu.threads)
+        guard, settings = self.client.scheduler.mgdense_back_up, (self.device, self.cpu.threads)
         if is_safe := bool(
-            self._link.watched(lambda: guard(keys=keys, settings=settings, cut=cut))
+            self._rpc.call_workers(lambda: guard(keys=keys, settings=settings, cut=cut))
         ):
             self._guarded.update(handles)
         return is_safe
@@ -157,24 +159,24 @@ class Cluster(Runtime):
                         self._direct.run(remote, values, token, homes)
             if not (made := plan.derived(recipe)).kept:
                 return
-            self._journal.record(plan, token, homes, values)
+            self._lineage.record(plan, token, homes, values)
         except BaseException:
-            self._journal.give_up(plan, token, homes)
+            self._lineage.abort(plan, token, homes)
             raise
         if made.has_only_copy:  # which Dask must know of, to save it from a worker that retires
-            self._journal.settle()
+            self._lineage.flush()
 
     def _run_as_graph(self, plan: Plan, values: dict[Value, Any], cause: str) -> None:
         logger.info("running as a graph, since %s", cause)
         parts = plan.derived(graph_parts)
         run_on_client(parts.before, values, self.cpu)
         if parts.tasks:
-            self._journal.settle()
+            self._lineage.flush()
             self._graph.run(plan, parts, values, self.progress)
         run_on_client(parts.after, values, self.cpu)
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
-        self._link.demand.renew(self.n_workers)
+        self._rpc.demand.renew(self.n_workers)
         return self._graph.map(function, items, self.n_workers, self.progress)
 
     def route(self, plan: Plan) -> str:
@@ -187,11 +189,11 @@ class Cluster(Runtime):
         return self.bounded_parts(nbytes, self._block_bytes)
 
     def workers(self) -> tuple[WorkerInfo, ...]:
-        return tuple(self._link.on_workers(inquiries.worker_info, self.device).values())
+        return tuple(self._rpc.on_workers(inquiries.worker_info, self.device).values())
 
     def pools(self) -> list[tuple[int, int]]:
         """What each GPU worker may take, and the size of its GPU."""
-        return [*self._link.on_workers(inquiries.pool_and_gpu_bytes).values()]
+        return [*self._rpc.on_workers(inquiries.pool_and_gpu_bytes).values()]
 
     def holds(self, handle: Remote) -> bool:
         return handle.future is None or handle.future.status in ("finished", "pending")
@@ -200,14 +202,14 @@ class Cluster(Runtime):
         return bool(handle.future and handle.future.cancelled() and self.client.status == "running")
 
     def futures(self, handles: Sequence[Remote]) -> list[Any]:
-        self._journal.settle()
+        self._lineage.flush()
         return [handle.future for handle in handles]
 
     def spread(self) -> None:
         self.check_open()
-        workers, epoch = self._link.ask("spread")
+        workers, epoch = self._rpc.ask("spread")
         if epoch != self.epoch or workers > self.n_workers:
-            self._link.check_versions(epoch)
+            self._rpc.check_versions(epoch)
             self._direct.forget_homes()
             # It never shrinks, so that a death changes no default.
             self.n_workers, self.epoch = max(self.n_workers, workers), epoch
@@ -218,7 +220,7 @@ class Cluster(Runtime):
 
     def misplaced(self, handles: Sequence[Any]) -> list[int]:
         keys = [future.key for future in self.futures(handles)]
-        return list(self._link.ask("misplaced", keys=keys, n_workers=self.n_workers))
+        return list(self._rpc.ask("misplaced", keys=keys, n_workers=self.n_workers))
 
     def room(self, needed: int) -> int:
         return self.worker_memory
@@ -229,11 +231,11 @@ class Cluster(Runtime):
     def room_to_keep(self, needed: int) -> int:
         if needed <= (memory := self.n_workers * (self.worker_memory + self.host_memory)):
             return memory
-        return memory + sum(self._link.on_workers(inquiries.spill_room).values())
+        return memory + sum(self._rpc.on_workers(inquiries.spill_room).values())
 
     def can_hold(self, nbytes: int) -> bool:
-        self._journal.settle()
-        held: int = self._link.ask("held_bytes")
+        self._lineage.flush()
+        held: int = self._rpc.ask("held_bytes")
         share = HELD_SHARE if self.device == "cuda" else host_memory.WORKER_SHARE
         return held + nbytes <= self.n_workers * (share * self.worker_memory + self.host_memory)
 
@@ -243,19 +245,19 @@ class Cluster(Runtime):
 
     def whereabouts(self, handles: Sequence[Remote]) -> list[Tier | None]:
         keys = [handle.key for handle in handles]
-        found = ChainMap(*self._link.on_workers(inquiries.whereabouts, keys).values())
+        found = ChainMap(*self._rpc.on_workers(inquiries.whereabouts, keys).values())
         return [found.get(key) for key in keys]
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:
         if self.backup:
             self._guard(handles, cut=True)
         else:
-            self._journal.cut(handles)
+            self._lineage.cut(handles)
 
     def close(self) -> None:
         self.closed = True
         self._direct.close()
-        self._journal.close(list(self._held))
+        self._lineage.close(list(self._held))
         if self._on_close:
             self._on_close()
 
@@ -266,7 +268,7 @@ class Cluster(Runtime):
         moved = 0 if self._links_checked else plan.derived(traffic).between_workers
         if moved >= _MUCH_TRAFFIC:
             self._links_checked = True
-            if slow := links.slowness(self._link.on_workers(links.link_end, self.device).values()):
+            if slow := links.slowness(self._rpc.on_workers(links.link_end, self.device).values()):
                 warn(
                     f"this call moves {moved / 1e9:.1f} GB between workers {slow}. "
                     "explain() shows what moves",

@@ -17,10 +17,10 @@ from mgdense.backends.base import Device
 from mgdense.plan.programs.stages import Leg
 from mgdense.plan.steps import Value
 from mgdense.progress import tracked
+from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.endpoints import Endpoints
-from mgdense.runtime.client.lineage import Journal
-from mgdense.runtime.client.scheduler_link import SchedulerLink
-from mgdense.runtime.protocol.connections import Line
+from mgdense.runtime.client.lineage import LineageLog
+from mgdense.runtime.protocol.connections import Connection
 from mgdense.runtime.worker.server import UNKNOWN_LEG, Reply, Request
 
 OUT_OF_REACH = "the client cannot reach the workers"
@@ -35,12 +35,12 @@ class Detour(Exception):
 
 class DirectRoute:
     def __init__(
-        self, link: SchedulerLink, journal: Journal, device: Device, threads: int | None
+        self, rpc: ClusterRpc, lineage: LineageLog, device: Device, threads: int | None
     ) -> None:
-        self._link, self._journal = link, journal
+        self._rpc, self._lineage = rpc, lineage
         self._settings = (device, threads)
         self._homes: list[str] = []
-        self._endpoints = Endpoints(link)
+        self._endpoints = Endpoints(rpc)
         self._known_at: WeakKeyDictionary[Leg, set[str]] = WeakKeyDictionary()
         """The workers that have a leg already, and need only its name."""
 
@@ -55,9 +55,9 @@ class DirectRoute:
 
     def homes(self, count: int) -> list[str]:
         """The address of each of `count` workers."""
-        self._link.check_connected()
+        self._rpc.check_connected()
         if len(homes := self._homes) < count or not self._endpoints.knows(homes):
-            homes = self._link.homes(count)
+            homes = self._rpc.homes(count)
             if not (homes and self._endpoints.reach(homes)):
                 raise Detour("a worker is missing or silent" if self.usable else OUT_OF_REACH)
             self._homes = homes
@@ -89,7 +89,7 @@ class DirectRoute:
                 leg if whole else None,
                 [values[x] if x.on_host else values[x].key for x in leg.given],
                 homes if leg.suppliers else (),
-                self._journal.dropped(address),
+                self._lineage.dropped(address),
             )
 
         addresses = [homes[leg.stop.worker] for leg in legs]
@@ -114,14 +114,14 @@ class DirectRoute:
         """Shows the progress of these legs."""
 
         async def steps_left() -> int:
-            workers = map(self._link.client.rpc, {homes[leg.stop.worker] for leg in legs})
+            workers = map(self._rpc.client.rpc, {homes[leg.stop.worker] for leg in legs})
             return sum(await asyncio.gather(*(x.mgdense_steps_left(token=token) for x in workers)))
 
         labels = (step.label for leg in legs for step in leg.job.steps)
-        return tracked(labels, lambda: self._link.bounded(steps_left))
+        return tracked(labels, lambda: self._rpc.call_scheduler(steps_left))
 
     def _over_lines(
-        self, legs: Sequence[Leg], lines: list[Line], request: Asking, homes: list[str]
+        self, legs: Sequence[Leg], lines: list[Connection], request: Asking, homes: list[str]
     ) -> dict[Leg, list[Any]]:
         """A line that is left waiting for its answer is dropped, and with that closed."""
 
@@ -135,7 +135,7 @@ class DirectRoute:
                 poller.register(line.socket, select.POLLIN)
                 pending[line.socket.fileno()] = leg, line
             while pending:
-                if not (events := poller.poll(1e3 * self._link.poll)):
+                if not (events := poller.poll(1e3 * self._rpc.poll)):
                     watch()
                 for descriptor, _ in events:
                     leg, line = pending[descriptor]
@@ -155,8 +155,8 @@ class DirectRoute:
         self, legs: Sequence[Leg], request: Asking, homes: list[str]
     ) -> dict[Leg, list[Any]]:
         async def call(leg: Leg) -> list[Any]:
-            rpc, address = self._link.client.rpc, homes[leg.stop.worker]
-            async with asyncio.timeout(self._link.timeout):  # Dask's own wait may be longer
+            rpc, address = self._rpc.client.rpc, homes[leg.stop.worker]
+            async with asyncio.timeout(self._rpc.timeout):  # Dask's own wait may be longer
                 rpc.reuse(address, await rpc.connect(address))
             for whole in (False, True):
                 sent = await rpc(address).mgdense_run(request=pickle.dumps(request(leg, whole), 5))
@@ -167,11 +167,11 @@ class DirectRoute:
                     break
             return _checked(reply, address)
 
-        pending = self._link.start(lambda: asyncio.gather(*map(call, legs)))
+        pending = self._rpc.start(lambda: asyncio.gather(*map(call, legs)))
         try:
             while True:
                 try:
-                    return dict(zip(legs, pending.result(self._link.poll), strict=True))
+                    return dict(zip(legs, pending.result(self._rpc.poll), strict=True))
                 except TimeoutError:
                     if pending.done() and pending.exception():
                         raise
@@ -180,8 +180,8 @@ class DirectRoute:
             pending.cancel()
 
     def _watch(self, homes: list[str]) -> None:
-        self._link.watch_network(self._link.roster())
-        if not self._link.bounded(self._link.client.nthreads).keys() >= set(homes):
+        self._rpc.check_network(self._rpc.status())
+        if not self._rpc.call_scheduler(self._rpc.client.nthreads).keys() >= set(homes):
             raise Detour("a worker left during the call")
 
 

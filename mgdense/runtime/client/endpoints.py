@@ -16,8 +16,8 @@ from weakref import WeakMethod
 from distributed.comm.addressing import get_address_host
 
 from mgdense.runtime.base import logger
-from mgdense.runtime.client.scheduler_link import SchedulerLink
-from mgdense.runtime.protocol.connections import GREETING_SECONDS, Line, dial
+from mgdense.runtime.client.cluster_rpc import ClusterRpc
+from mgdense.runtime.protocol.connections import GREETING_SECONDS, Connection, dial
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 300.0
 
@@ -28,7 +28,7 @@ class _Endpoint:
 
     port: int = 0
     secret: bytes = b""
-    idle: list[Line] = field(default_factory=list)
+    idle: list[Connection] = field(default_factory=list)
 
 
 class Ports:
@@ -58,12 +58,12 @@ class Ports:
 
 
 class Endpoints:
-    def __init__(self, link: SchedulerLink) -> None:
-        self._link = link
+    def __init__(self, rpc: ClusterRpc) -> None:
+        self._rpc = rpc
         self._endpoints: dict[str, _Endpoint] = {}
         self._closed = threading.Event()
         self.dask_ports = Ports(self._are_answering, self._closed)
-        self.line_ports = Ports(self._have_lines, self._closed)
+        self.direct_ports = Ports(self._have_lines, self._closed)
         self._count = 1
         """How many workers the calls use."""
 
@@ -78,17 +78,17 @@ class Endpoints:
             self.dask_ports.found_blocked()
         return self.knows(homes)
 
-    def take(self, addresses: Sequence[str]) -> list[Line] | None:
+    def take(self, addresses: Sequence[str]) -> list[Connection] | None:
         """A line to each that no other call is using. None if their Dask ports must serve."""
-        lines: list[Line] = []
+        lines: list[Connection] = []
         for address in addresses:
-            if not (self.line_ports.are_open and (line := self._line(address))):
+            if not (self.direct_ports.are_open and (line := self._line(address))):
                 self.give_back(addresses, lines)
                 return None
             lines.append(line)
         return lines
 
-    def give_back(self, addresses: Sequence[str], lines: Sequence[Line]) -> None:
+    def give_back(self, addresses: Sequence[str], lines: Sequence[Connection]) -> None:
         for address, line in zip(addresses, lines, strict=False):
             if endpoint := self._endpoints.get(address):
                 endpoint.idle.append(line)
@@ -103,25 +103,25 @@ class Endpoints:
 
     def _handshake(self, addresses: Collection[str]) -> set[str]:
         """Asks for each worker's port and secret. Returns those that do not answer."""
-        rpc, silent = self._link.client.rpc, {*addresses}
+        rpc, silent = self._rpc.client.rpc, {*addresses}
 
         async def handshake(address: str) -> None:
             with suppress(OSError):
                 await rpc(address).identity()
                 # A worker that has only just joined has no handler yet.
-                if (endpoint := await rpc(address).mgdense_line()) is not None:
+                if (endpoint := await rpc(address).mgdense_endpoint()) is not None:
                     self._endpoints[address] = _Endpoint(*endpoint)
                 silent.remove(address)
 
         if addresses:
-            handshakes = self._link.start(lambda: asyncio.gather(*map(handshake, addresses)))
+            handshakes = self._rpc.start(lambda: asyncio.gather(*map(handshake, addresses)))
             try:
                 wait([handshakes], GREETING_SECONDS)
             finally:
                 handshakes.cancel()  # or they would fill Dask's pool of connections
         return silent
 
-    def _line(self, address: str) -> Line | None:
+    def _line(self, address: str) -> Connection | None:
         if (endpoint := self._endpoints.get(address)) is None or not endpoint.port:
             return None
         with suppress(IndexError):
@@ -135,20 +135,20 @@ class Endpoints:
             if self._endpoints.get(address, _Endpoint()).secret != endpoint.secret:
                 raise  # it has restarted
             logger.info("calling %s through Dask, since no line reaches it: %s", address, error)
-            self.line_ports.found_blocked()
+            self.direct_ports.found_blocked()
             return None
 
-    def _dial(self, address: str, endpoint: _Endpoint) -> Line:
+    def _dial(self, address: str, endpoint: _Endpoint) -> Connection:
         is_secure = address.startswith("tls://")
-        tls = self._link.client.connection_args["ssl_context"] if is_secure else None
+        tls = self._rpc.client.connection_args["ssl_context"] if is_secure else None
         host = get_address_host(address)
-        line = dial(host, endpoint.port, endpoint.secret, tls, self._link.timeout)
-        line.socket.settimeout(self._link.poll)
+        line = dial(host, endpoint.port, endpoint.secret, tls, self._rpc.timeout)
+        line.socket.settimeout(self._rpc.poll)
         return line
 
     def _are_answering(self) -> bool:
-        link = self._link
-        homes = link.bounded(link.client.nthreads).keys() & link.ask("homes", count=self._count)
+        rpc = self._rpc
+        homes = rpc.call_scheduler(rpc.client.nthreads).keys() & rpc.ask("homes", count=self._count)
         return bool(homes) and not self._handshake(homes.difference(self._endpoints))
 
     def _have_lines(self) -> bool:

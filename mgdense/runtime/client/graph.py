@@ -19,8 +19,8 @@ from mgdense.layout import as_slice, spans
 from mgdense.plan.programs.jobs import GraphParts, Name, Tasks
 from mgdense.plan.steps import Plan, Value
 from mgdense.progress import tracked
+from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.lineage import Remote
-from mgdense.runtime.client.scheduler_link import SchedulerLink
 from mgdense.runtime.execution.executor import run_each
 from mgdense.runtime.protocol.keys import Tokens, task_key
 from mgdense.runtime.scheduler.placement import in_our_span
@@ -30,10 +30,10 @@ Futures = dict[Value, "Future[Any]"]
 
 
 class GraphRoute:
-    def __init__(self, link: SchedulerLink, device: Device, threads: int | None) -> None:
-        self._link = link
+    def __init__(self, rpc: ClusterRpc, device: Device, threads: int | None) -> None:
+        self._rpc = rpc
         self._device, self._threads = device, threads
-        self._tokens = Tokens(link.client.id)
+        self._tokens = Tokens(rpc.client.id)
 
     def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any], shown: bool) -> None:
         """Waits for the tasks, and adds the gathered values and handles to the rest to `values`."""
@@ -48,7 +48,7 @@ class GraphRoute:
         self, function: Callable[[Any], Any], items: Sequence[Any], n_workers: int, shown: bool
     ) -> list[Any]:
         """One task for each worker, with a run of the items."""
-        self._link.check_connected()
+        self._rpc.check_connected()
         token, graph = next(self._tokens), {}
         for slot, span in enumerate(spans(len(items), -(-len(items) // n_workers))):
             key = task_key(Name("scan", slot, slot), token)
@@ -65,7 +65,7 @@ class GraphRoute:
         every = list(labels)
 
         def count_left() -> int:
-            left: int | None = self._link.ask("tasks_left", token=token)
+            left: int | None = self._rpc.ask("tasks_left", token=token)
             return len(every) if left is None else left
 
         return tracked(every, count_left)
@@ -74,26 +74,28 @@ class GraphRoute:
         try:
             self._await(futures)
             return (
-                list(self._link.watched(lambda: self._link.client.gather(wanted))) if wanted else []
+                list(self._rpc.call_workers(lambda: self._rpc.client.gather(wanted)))
+                if wanted
+                else []
             )
         except BaseException as error:
             # A traceback keeps the futures alive, and with them the work.
             for future in futures:
                 future.release()
             if isinstance(error, CancelledError | asyncio.CancelledError):
-                self._link.check_connected()
+                self._rpc.check_connected()
                 raise _lost() from None
             if isinstance(error, KilledWorker):
-                self._link.await_workers()  # which finds a worker with another mgdense
+                self._rpc.await_workers()  # which finds a worker with another mgdense
                 raise self._death(error) from error
             raise
 
     def _death(self, killed: KilledWorker) -> MgdenseError:
         """Names the cause, if the scheduler knows it."""
-        address, link = killed.last_worker.address, self._link
+        address, rpc = killed.last_worker.address, self._rpc
 
         def events(topic: str) -> list[dict[str, Any]]:
-            logged = link.bounded(lambda: link.client.scheduler.events(topic=topic))
+            logged = rpc.call_scheduler(lambda: rpc.client.scheduler.events(topic=topic))
             return [event for _, event in logged if isinstance(event, dict)]
 
         for event in events("worker-restart-memory"):
@@ -105,7 +107,7 @@ class GraphRoute:
         if any(str(event.get("stimulus_id")).startswith("silent") for event in events(address)):
             return DeviceError(
                 "every worker that ran a step fell silent (if a step can hold the GIL for "
-                f"{link.timeout:g} s, raise timeout=): {killed}"
+                f"{rpc.timeout:g} s, raise timeout=): {killed}"
             )
         return DeviceError(
             f"every worker that ran a step died, as from a crash or a host out of memory: {killed}"
@@ -113,11 +115,11 @@ class GraphRoute:
 
     def _await(self, pending: list[Future[Any]]) -> None:
         while pending:
-            self._link.demand.renew()
+            self._rpc.demand.renew()
             try:
-                pending[-1].exception(timeout=self._link.poll)
+                pending[-1].exception(timeout=self._rpc.poll)
             except TimeoutError:
-                self._link.keep_watch()
+                self._rpc.check_health()
             for future in pending:
                 if future.status in ("error", "cancelled"):
                     future.result()  # raises, with the worker's traceback
@@ -126,7 +128,7 @@ class GraphRoute:
     def _submit(
         self, tasks: Tasks, token: str, outputs: set[Value], values: dict[Value, Any]
     ) -> Futures:
-        self._link.check_connected()
+        self._rpc.check_connected()
         graph, keys = dask_tasks(
             tasks,
             token,
@@ -141,7 +143,7 @@ class GraphRoute:
         # Dask would hash every task of a plain dict, which takes longer than sending them.
         layered = HighLevelGraph({"mgdense": graph}, {"mgdense": set()})
         with in_our_span():
-            return list(self._link.client.get(layered, keys, sync=False))
+            return list(self._rpc.client.get(layered, keys, sync=False))
 
     def _argument(self, value: Value, data: Any, slot: int) -> Any:
         if not value.on_host:
@@ -152,10 +154,12 @@ class GraphRoute:
         if fits_client(value.nbytes):
             return data
         # Inside the graph it would stay on the scheduler for as long as any result does.
-        self._link.await_workers()
-        home, client = self._link.ask("homes", count=slot + 1)[slot], self._link.client
+        self._rpc.await_workers()
+        home, client = self._rpc.ask("homes", count=slot + 1)[slot], self._rpc.client
         try:
-            return self._link.watched(lambda: client.scatter([data], [home], hash=False), home)[0]
+            return self._rpc.call_workers(lambda: client.scatter([data], [home], hash=False), home)[
+                0
+            ]
         except (OSError, KeyError) as error:
             raise _lost() from error
 

@@ -23,7 +23,7 @@ from mgdense.plan.programs.jobs import tasks_of
 from mgdense.plan.programs.lineage import recipe
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import logger
-from mgdense.runtime.client.scheduler_link import SchedulerLink
+from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.protocol.keys import Key, task_key
 from mgdense.runtime.scheduler.lineage import Batch, Call
 
@@ -64,15 +64,15 @@ def _pickled_tasks(plan: Plan) -> bytes:
     return pickle.dumps((tasks_of(plan, steps, set(kept)), inputs), 5)
 
 
-class Journal:
+class LineageLog:
     def __init__(
         self,
-        link: SchedulerLink,
+        rpc: ClusterRpc,
         settings: tuple[Device, int | None],
         on_move: WeakMethod[Callable[[int], None]],
     ) -> None:
         """`on_move` gets the new epoch, if blocks were made where their slots no longer are."""
-        self._link, self._settings, self._on_move = link, settings, on_move
+        self._rpc, self._settings, self._on_move = rpc, settings, on_move
         self._entries: list[_Entry] = []
         self._cuts: list[Any] = []
         self._dropped: defaultdict[str, deque[Key]] = defaultdict(deque)
@@ -99,13 +99,13 @@ class Journal:
                 values[value] = Remote(key, None, self._dropped[homes[name.worker]])
                 blocks[key] = ref(values[value]), behind
             pinned = [values[x].future for x in inputs if not x.on_host]
-            self._add(_Entry(plan, token, homes, given, pinned, blocks, self._link.session))
+            self._add(_Entry(plan, token, homes, given, pinned, blocks, self._rpc.session))
 
-    def give_up(self, plan: Plan, token: str, homes: list[str]) -> None:
+    def abort(self, plan: Plan, token: str, homes: list[str]) -> None:
         """Has the workers stop a call, and free what it has made."""
         with self._lock:
             self._entries.append(_Entry(plan, token, homes, [], [], {}))
-        self._link.client.loop.add_callback(self._tell)
+        self._rpc.client.loop.add_callback(self._tell)
 
     def cut(self, handles: Sequence[Remote]) -> None:
         """Forgets how these blocks were made, once all that came of them is safe with Dask."""
@@ -113,17 +113,17 @@ class Journal:
             self._cuts += [handle.key for handle in handles]
             self._schedule(0)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Waits until the scheduler knows of every block."""
         if self._entries or self._cuts or self._telling.locked():
-            self._link.watched(lambda: asyncio.shield(self._tell()))
+            self._rpc.call_workers(lambda: asyncio.shield(self._tell()))
 
     def close(self, handles: list[Remote]) -> None:
         """Gives up these blocks, and every one that the scheduler has not heard of."""
         with self._lock:
             self._entries = [entry._replace(blocks={}) for entry in self._entries]
-        if self._link.client.status == "running":
-            self._link.client.loop.add_callback(self._release, handles)
+        if self._rpc.client.status == "running":
+            self._rpc.client.loop.add_callback(self._release, handles)
 
     async def _release(self, handles: list[Remote]) -> None:
         async with self._telling:  # or a batch that is on its way would claim them again
@@ -135,12 +135,12 @@ class Journal:
 
     def _schedule(self, n_workers: int) -> None:
         if not self._is_due:
-            self._is_due, loop = True, self._link.client.loop
+            self._is_due, loop = True, self._rpc.client.loop
             delay = _DELAY_SECONDS + _DELAY_PER_WORKER * n_workers
             loop.add_callback(loop.call_later, delay, self._tell)
 
     async def _tell(self) -> None:
-        client = self._link.client
+        client = self._rpc.client
         async with self._telling:
             with self._lock:
                 self._is_due = False
@@ -148,7 +148,7 @@ class Journal:
                     return
                 entries, self._entries, cuts, self._cuts = self._entries, [], self._cuts, []
                 self._dropped.clear()  # the batch frees those too
-                session, handles = self._link.session, list[Remote]()
+                session, handles = self._rpc.session, list[Remote]()
                 for n, entry in enumerate(entries):
                     alive = [handle for x, _ in entry.blocks.values() if (handle := x())]
                     for handle in alive:
@@ -167,10 +167,10 @@ class Journal:
                 on_move(reply["epoch"])
 
     async def _send(self, batch: Batch, session: object) -> Any:
-        client, name, pickled = self._link.client, uuid.uuid4().hex, pickle.dumps(batch, 5)
+        client, name, pickled = self._rpc.client, uuid.uuid4().hex, pickle.dumps(batch, 5)
         for _ in range(_ATTEMPTS):
             try:
-                if client.status == "running" and self._link.session == session:
+                if client.status == "running" and self._rpc.session == session:
                     adopt = client.scheduler.mgdense_adopt
                     return await adopt(client=client.id, name=name, batch=pickled)
             except (OSError, RuntimeError) as error:

@@ -20,7 +20,7 @@ from distributed.protocol.serialize import to_serialize
 from mgdense.backends.base import Block, Device
 from mgdense.backends.probes import WORD, holds_pattern, patterned_block
 from mgdense.errors import DeviceError
-from mgdense.runtime.client.scheduler_link import SchedulerLink
+from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.probes import Machine, ProbedLink, ProbedWorker, probe_worker
 from mgdense.runtime.worker.plugin import worker_backend
 
@@ -41,20 +41,20 @@ class _Sample(NamedTuple):
 
 
 def probe_cluster(runtime: Any) -> Machine:
-    link: SchedulerLink = runtime._link
+    rpc: ClusterRpc = runtime._rpc
     device: Device = runtime.device
-    link.await_workers()
-    found = sorted(link.on_workers(_host).items(), key=lambda item: item[::-1])
+    rpc.await_workers()
+    found = sorted(rpc.on_workers(_host).items(), key=lambda item: item[::-1])
     addresses, hosts = [address for address, _ in found], [host for _, host in found]
 
     def run(function: Callable[..., Any], calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Calls it on these workers at once, each with its own arguments."""
 
         def start(number: int) -> Any:
-            return link.client.run(function, device, *calls[number], workers=[addresses[number]])
+            return rpc.client.run(function, device, *calls[number], workers=[addresses[number]])
 
         try:
-            answers = link.watched(lambda: asyncio.gather(*map(start, calls)))
+            answers = rpc.call_workers(lambda: asyncio.gather(*map(start, calls)))
         except OSError as error:
             raise DeviceError(f"a worker was lost while it was measured: {error}") from error
         return {n: answer[addresses[n]] for n, answer in zip(calls, answers, strict=True)}
@@ -71,13 +71,13 @@ def probe_cluster(runtime: Any) -> Machine:
         try:
             run(_offer, {n: (sample, n) for n in everyone})
             for pairs in rounds:
-                pulls = {to: (sample, n, to, addresses[n], link.timeout) for n, to in pairs}
+                pulls = {to: (sample, n, to, addresses[n], rpc.timeout) for n, to in pairs}
                 links += run(_pull, pulls).values()
                 if any(measured.rate is None for measured in links):
                     break  # each further one might take the whole timeout
         finally:
             with suppress(DeviceError):
-                link.on_workers(_withdraw, sample)
+                rpc.on_workers(_withdraw, sample)
     links.sort(key=lambda measured: (measured.source, measured.target))
     transport = "+".join(sorted({address.partition(":")[0] for address in addresses}))
     return Machine(transport, workers, tuple(links))

@@ -44,7 +44,7 @@ def _wait_on(error: TimeoutError, watch: Watch) -> None:
     watch()
 
 
-class Line:
+class Connection:
     def __init__(self, connection: socket.socket, timeout: float = math.inf) -> None:
         keep_alive(connection, timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
@@ -107,7 +107,9 @@ class Line:
             into = into[count:]
 
 
-def _greeted(line: Line, secret: bytes, *challenges: Callable[[Any, bytes], None]) -> Line:
+def _greeted(
+    line: Connection, secret: bytes, *challenges: Callable[[Any, bytes], None]
+) -> Connection:
     try:
         for challenge in challenges:
             challenge(line, secret)
@@ -119,10 +121,10 @@ def _greeted(line: Line, secret: bytes, *challenges: Callable[[Any, bytes], None
 
 def dial(
     host: str, port: int, secret: bytes, tls: ssl.SSLContext | None, timeout: float = math.inf
-) -> Line:
+) -> Connection:
     """The line fails once its packets have been dropped for `timeout` seconds, or for Dask's."""
     connection = socket.create_connection((host, port), GREETING_SECONDS)
-    line = Line(tls.wrap_socket(connection) if tls else connection, timeout)
+    line = Connection(tls.wrap_socket(connection) if tls else connection, timeout)
     return _greeted(line, secret, answer_challenge, deliver_challenge)
 
 
@@ -133,7 +135,7 @@ class Listener:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._socket = socket.create_server((host, 0), family=family)
         self._tls, self._answer, self._closed = tls, answer, threading.Event()
-        self._lines: weakref.WeakSet[Line] = weakref.WeakSet()
+        self._lines: weakref.WeakSet[Connection] = weakref.WeakSet()
         self.port: int = self._socket.getsockname()[1]
         self.secret = secrets.token_bytes(32)
         threading.Thread(target=self._accept, name="mgdense-listener", daemon=True).start()
@@ -153,7 +155,7 @@ class Listener:
         with suppress(OSError), connection:
             connection.settimeout(GREETING_SECONDS)
             tls = self._tls
-            line = Line(tls.wrap_socket(connection, server_side=True) if tls else connection)
+            line = Connection(tls.wrap_socket(connection, server_side=True) if tls else connection)
             self._lines.add(_greeted(line, self.secret, deliver_challenge, answer_challenge))
             with line.socket:
                 line.socket.settimeout(None)

@@ -61,7 +61,7 @@ class Placement(SchedulerPlugin):
         self._adoption = Adoption(scheduler, self._enlist)
         self._backups = backups = Backups(scheduler, self._replace_task)
         scheduler.handlers.update(
-            mgdense_guard=backups.guard,
+            mgdense_back_up=backups.guard,
             mgdense_backups=backups.places,
             mgdense_exposed=backups.exposed,
         )

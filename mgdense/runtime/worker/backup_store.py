@@ -16,10 +16,10 @@ from mgdense.runtime.protocol.keys import Key
 _RETRY_SECONDS = 0.05
 
 
-class Vault:
+class BackupStore:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        worker.extensions["mgdense-vault"] = self
+        worker.extensions["mgdense-backup-store"] = self
         worker.handlers.update(mgdense_lend=self._lend, mgdense_keep=self._keep)
         self._compute = worker.stream_handlers["compute-task"]
         worker.stream_handlers["compute-task"] = self._compute_afresh

@@ -11,7 +11,7 @@ from mgdense.backends.machine import host
 from mgdense.runtime.base import IN_HOST, ON_DISK, ON_GPU, Tier
 from mgdense.runtime.execution import host_memory
 from mgdense.runtime.protocol.keys import Key
-from mgdense.runtime.worker import headroom
+from mgdense.runtime.worker import memory_limit
 from mgdense.runtime.worker.plugin import worker_backend
 
 
@@ -36,7 +36,7 @@ def host_room(dask_worker: Any) -> int:
 
 def step_room(dask_worker: Any) -> int:
     """What one step of a CPU worker could hold, with all else on disk."""
-    return int(dask_worker.extensions[headroom.NAME].room())
+    return int(dask_worker.extensions[memory_limit.NAME].room())
 
 
 def pool_and_gpu_bytes() -> tuple[int, int]:

@@ -23,8 +23,8 @@ from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import run_job
 from mgdense.runtime.protocol.keys import Key, forget_old_keys
 from mgdense.runtime.protocol.serializers import name_bfloat16
-from mgdense.runtime.worker import headroom
-from mgdense.runtime.worker.backup_store import Vault
+from mgdense.runtime.worker import memory_limit
+from mgdense.runtime.worker.backup_store import BackupStore
 from mgdense.runtime.worker.peer_pools import PeerPools
 from mgdense.runtime.worker.server import Station
 from mgdense.runtime.worker.spill import Tiers
@@ -63,7 +63,7 @@ def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **aw
 
 def _room_for(job: Job, inputs: tuple[Block, ...]) -> AbstractContextManager[None]:
     """A worker that has only just joined may get a task before it is set up."""
-    room: headroom.Headroom | None = get_worker().extensions.get(headroom.NAME)
+    room: memory_limit.MemoryLimiter | None = get_worker().extensions.get(memory_limit.NAME)
     return room.reserved(footprint(job.steps), inputs) if room else nullcontext()
 
 
@@ -86,7 +86,7 @@ def _recalled(job: Job, inputs: tuple[Block, ...]) -> tuple[Block, ...]:
 def restore(device: Device, threads: int | None, key: Key) -> Block:
     """The task that makes a block from its backup."""
     worker: Any = get_worker()
-    recovering = worker.extensions["mgdense-vault"].recovered(key)
+    recovering = worker.extensions["mgdense-backup-store"].recovered(key)
     values = asyncio.run_coroutine_threadsafe(recovering, worker.loop.asyncio_loop).result()
     backend = worker_backend(device, threads)
     with backend.active():
@@ -96,12 +96,12 @@ def restore(device: Device, threads: int | None, key: Key) -> Block:
 def set_up(worker: Any, device: str) -> None:
     if "mgdense_run" not in worker.handlers:
         Station(worker, worker_backend)
-        Vault(worker)
+        BackupStore(worker)
         logging.getLogger("distributed.worker").addFilter(_is_news)
         if worker.nanny and threading.current_thread() is threading.main_thread():
             _leave_stopping_to_the_nanny(worker)
-    if device == "cpu" and headroom.NAME not in worker.extensions:
-        headroom.Headroom(worker)
+    if device == "cpu" and memory_limit.NAME not in worker.extensions:
+        memory_limit.MemoryLimiter(worker)
     if device == "cuda":
         # It puts RMM behind CuPy before the first block arrives.
         gpu = worker_backend("cuda", None, worker)

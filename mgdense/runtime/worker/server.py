@@ -22,7 +22,7 @@ from mgdense.runtime.execution.executor import run_job
 from mgdense.runtime.execution.legs import run_leg
 from mgdense.runtime.protocol.connections import Listener
 from mgdense.runtime.protocol.keys import Key, client_of, task_key, token_of
-from mgdense.runtime.worker import headroom
+from mgdense.runtime.worker import memory_limit
 from mgdense.runtime.worker.exchange import Desk, Post
 
 UNKNOWN_LEG = "does not know the leg"
@@ -74,7 +74,7 @@ class Station:
         worker.executors["mgdense-direct"] = self._threads  # which the worker then shuts down
         worker.extensions["mgdense"] = self  # which it closes
         worker.handlers.update(
-            mgdense_line=self._line, mgdense_run=self._handle, mgdense_settle=self._settle
+            mgdense_endpoint=self._line, mgdense_run=self._handle, mgdense_settle=self._settle
         )
         for name, chore in {"mgdense": self._sweep, "mgdense-peers": self._report_peers}.items():
             worker.periodic_callbacks[name] = PeriodicCallback(chore, 1e3 * _SWEEP_SECONDS)
@@ -130,7 +130,7 @@ class Station:
         data, needed = self._worker.data, leg.peak_bytes
         if needed and self._worker.status is not Status.running:
             raise _Refusal(f"is {self._worker.status.name}")
-        room = self._worker.extensions.get(headroom.NAME) if device == "cpu" else None
+        room = self._worker.extensions.get(memory_limit.NAME) if device == "cpu" else None
         if room and not room.fits(needed):
             raise _Refusal("is short of memory")
         store = getattr(data, "device_buffer" if device == "cuda" else "host_buffer", data)

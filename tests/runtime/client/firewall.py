@@ -105,7 +105,7 @@ def dropping(protocol):
             assert not is_direct()
         assert eventually(is_direct)
         if protocol == "tcp":  # with no lines, calls go over Dask's connections
-            ctx._runtime._direct._endpoints.line_ports.are_open = False
+            ctx._runtime._direct._endpoints.direct_ports.are_open = False
             pool, workers = ctx.client.rpc, ctx.client.nthreads()
             drop_connections_of([c.stream.socket for at in workers for c in pool.available[at]])
             assert not is_direct() and eventually(is_direct)

@@ -49,7 +49,7 @@ def small_cluster(n_workers, processes=False, **options):
 
 def tasks_made(ctx):
     """How many the scheduler has sent to workers."""
-    ctx._runtime._journal.settle()
+    ctx._runtime._lineage.flush()
     return ctx.client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
 
 
@@ -175,7 +175,7 @@ def test_threads_that_dial_during_a_stall_all_get_their_answers_and_later_lines(
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(4, os.kill, (pid, signal.SIGCONT)).start()
         assert [*pool.map(lambda _: float(x.sum()), range(4))] == [10] * 4
-        assert eventually(lambda: ctx._runtime._direct._endpoints.line_ports.are_open)
+        assert eventually(lambda: ctx._runtime._direct._endpoints.direct_ports.are_open)
         assert eventually(
             lambda: float(x.sum()) == 10 and any(endpoint.idle for endpoint in endpoints_of(ctx))
         )

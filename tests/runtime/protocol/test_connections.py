@@ -17,7 +17,7 @@ import pytest
 from distributed import Security
 
 import mgdense as mg
-from mgdense.runtime.protocol.connections import Line, Listener, dial
+from mgdense.runtime.protocol.connections import Connection, Listener, dial
 from tests.helpers import check, eventually, sample
 from tests.runtime.client.test_direct import endpoints_of, tasks_made
 
@@ -43,7 +43,7 @@ def test_a_peer_without_the_secret_is_refused_before_anything_is_unpickled(conte
     with pytest.raises(ConnectionError, match="did not prove"):
         dial("127.0.0.1", port, bytes(len(secret)), None)
     for message in (Touch(tmp_path / "seen"), [Touch(tmp_path / "seen"), "long" * 999]):
-        with closing(Line(socket.create_connection(("127.0.0.1", port), 10))) as line:
+        with closing(Connection(socket.create_connection(("127.0.0.1", port), 10))) as line:
             line.recv_bytes(256)
             line.send(message)
             with pytest.raises(ConnectionError):
@@ -56,7 +56,7 @@ def test_a_peer_without_the_secret_is_refused_before_anything_is_unpickled(conte
 
 def test_a_listener_without_the_secret_is_refused_too(tmp_path):
     def pretend():
-        with closing(Line(server.accept()[0])) as line:
+        with closing(Connection(server.accept()[0])) as line:
             line.send_bytes(b"#CHALLENGE#" + bytes(20))
             line.recv_bytes(256)
             line.send_bytes(b"#WELCOME#")
@@ -109,7 +109,7 @@ def test_with_no_line_the_handler_serves(caplog):
     def block_lines(dask_worker):
         with socket.create_server(("127.0.0.1", 0)) as closed:
             endpoint = closed.getsockname()[1], b"secret"
-        dask_worker.handlers["mgdense_line"] = lambda: endpoint
+        dask_worker.handlers["mgdense_endpoint"] = lambda: endpoint
 
     with mg.Context.local(2, device="cpu") as ctx, caplog.at_level("INFO", "mgdense"):
         ctx.client.run(block_lines)
@@ -143,7 +143,7 @@ def test_it_works_under_a_running_event_loop(cluster):
 @pytest.mark.parametrize("exchanges", [False, True])
 def test_ctrl_c_ends_a_call_and_frees_what_it_made(context_for, exchanges):
     ctx = context_for("cpu-cluster")
-    ctx._runtime._journal.settle()
+    ctx._runtime._lineage.flush()
     before = ctx.client.run(lambda dask_worker: set(dask_worker.data))
     sums = ctx.random((100_000, 20_000), seed=0, parts=400).sum(axis=1)
 

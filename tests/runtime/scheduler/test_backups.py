@@ -47,7 +47,7 @@ def backups(ctx):
 
 
 def is_safe(ctx):
-    return not ctx._runtime._link.ask("exposed")
+    return not ctx._runtime._rpc.ask("exposed")
 
 
 def kill(ctx, *addresses):
@@ -136,7 +136,7 @@ PERISHABLE = {
 @pytest.mark.parametrize("kind", PERISHABLE)
 def test_whatever_the_client_supplied_is_backed_up(ctx, kind):
     x = PERISHABLE[kind](ctx, sample(LARGE))
-    kill(ctx, ctx._runtime._link.homes(1)[0])
+    kill(ctx, ctx._runtime._rpc.homes(1)[0])
     check(x, sample(LARGE), exact=True)
 
 
@@ -155,7 +155,7 @@ def test_a_death_before_the_backup_is_made_costs_a_retry(ctx):
     def die_on_lending(dask_worker):
         dask_worker.handlers["mgdense_lend"] = lambda key: os.kill(os.getpid(), signal.SIGKILL)
 
-    first, second = ctx._runtime._link.homes(2)
+    first, second = ctx._runtime._rpc.homes(2)
     ctx.client.run(die_on_lending, workers=[first])
     check(ctx.asarray(sample(LARGE)), sample(LARGE), exact=True)
     ctx.client.run(die_at_next, "Upload", workers=[second])
@@ -168,7 +168,7 @@ def test_a_worker_with_no_room_for_a_backup_is_out_of_memory(ctx):
         async def refuse(*_):
             raise MemoryError("full")
 
-        vault = dask_worker.extensions["mgdense-vault"]
+        vault = dask_worker.extensions["mgdense-backup-store"]
         vault._on_host = refuse if full else partial(type(vault)._on_host, vault)
 
     ctx.client.run(fill, full=True)

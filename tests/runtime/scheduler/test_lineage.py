@@ -35,9 +35,9 @@ def ctx(own):
 @pytest.fixture
 def untold(own, monkeypatch):
     """The scheduler hears of no block until a call needs it to, or the test is over."""
-    monkeypatch.setattr("mgdense.runtime.client.lineage.Journal._schedule", lambda *_: None)
+    monkeypatch.setattr("mgdense.runtime.client.lineage.LineageLog._schedule", lambda *_: None)
     yield
-    own._runtime._journal.settle()
+    own._runtime._lineage.flush()
 
 
 def held(ctx):
@@ -71,7 +71,7 @@ def test_dropped_blocks_go_with_the_next_call_and_never_reach_the_scheduler(ctx,
     for _ in range(10):
         (x + 1).persist()
         assert held(ctx) == 4
-    ctx._runtime._journal.settle()
+    ctx._runtime._lineage.flush()
     assert len(ctx.client.cluster.scheduler.tasks) == held(ctx) == 2
 
 
@@ -121,8 +121,8 @@ def test_retiring_a_worker_loses_no_block_that_is_still_untold(untold):
 @pytest.mark.parametrize("ending", ["ctx.close()", "os._exit(0)"])
 def test_the_blocks_of_a_client_that_goes_are_freed(ctx, ending):
     script = f"""
-import os, mgdense as mg, mgdense.runtime.client.lineage as journal
-journal._DELAY_SECONDS = 999
+import os, mgdense as mg, mgdense.runtime.client.lineage as lineage
+lineage._DELAY_SECONDS = 999
 ctx = mg.Context.connect({ctx.client.scheduler.address!r}, device="cpu")
 x = ctx.ones(100, parts=2).persist()
 print(sum(ctx.client.run(lambda dask_worker: len(dask_worker.data)).values()), flush=True)
@@ -154,7 +154,7 @@ def test_closing_a_context_frees_the_blocks_of_a_batch_that_is_on_its_way(ctx):
     with mg.Context(ctx.client, device="cpu") as other:
         x = other.ones(100, parts=3).persist()
         os.kill(pid, signal.SIGSTOP)
-        eventually(other._runtime._journal._telling.locked)
+        eventually(other._runtime._lineage._telling.locked)
     time.sleep(0.2)
     os.kill(pid, signal.SIGCONT)
     assert eventually(lambda: not held(ctx)) and x.shape == (100,)

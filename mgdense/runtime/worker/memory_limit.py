@@ -39,7 +39,7 @@ _THROTTLE_SECONDS = 5.0
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
-class Headroom:
+class MemoryLimiter:
     def __init__(self, worker: Any) -> None:
         self._worker, self._lock = worker, threading.Lock()
         self._reserved = 0

@@ -37,7 +37,7 @@ class Roster(NamedTuple):
     cut_off: list[tuple[str, str]]
 
 
-class SchedulerLink:
+class ClusterRpc:
     def __init__(self, client: Any, timeout: float, rejoin: WeakMethod[Callable[[], None]]) -> None:
         """`rejoin` is called before the first use of each session after this one."""
         self.client = client
@@ -94,7 +94,7 @@ class SchedulerLink:
         self.check_connected()
         return asyncio.run_coroutine_threadsafe(started(), self.client.loop.asyncio_loop)
 
-    def bounded(self, call: Callable[[], Awaitable[Any]]) -> Any:
+    def call_scheduler(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """The answer to a call that needs the scheduler alone. It may be made more than once."""
         self.check_connected()
         deadline = time.monotonic() + self.timeout
@@ -122,9 +122,9 @@ class SchedulerLink:
                 raise ConnectionError("it has restarted, and the Dask client has not noticed")
             return reply["answer"]
 
-        return self.bounded(answer)
+        return self.call_scheduler(answer)
 
-    def watched(self, call: Callable[[], Awaitable[Any]], needs: str | None = None) -> Any:
+    def call_workers(self, call: Callable[[], Awaitable[Any]], needs: str | None = None) -> Any:
         """The answer to a call that needs workers, or the one at `needs`, while they live.
 
         Without `needs`, it is made again if its connection to the scheduler is cut.
@@ -133,8 +133,8 @@ class SchedulerLink:
             pending = self.start(call)
             try:
                 while not wait([pending], self.poll).done:
-                    self.keep_watch()
-                    if needs is not None and needs not in self.bounded(self.client.nthreads):
+                    self.check_health()
+                    if needs is not None and needs not in self.call_scheduler(self.client.nthreads):
                         raise ConnectionError(f"the worker {needs} has left")
                 return pending.result()
             except CommClosedError as error:
@@ -147,13 +147,13 @@ class SchedulerLink:
 
     def on_workers(self, function: Callable[..., Any], *args: Any) -> dict[str, Any]:
         """Each live worker's answer."""
-        answers = self.watched(lambda: self.client.run(function, *args, on_error="return"))
+        answers = self.call_workers(lambda: self.client.run(function, *args, on_error="return"))
         for answer in answers.values():
             if isinstance(answer, Exception) and not isinstance(answer, OSError):
                 raise answer
         return {address: x for address, x in answers.items() if not isinstance(x, OSError)}
 
-    def roster(self) -> Roster:
+    def status(self) -> Roster:
         """Gives up on silent workers, and describes the rest. Every wait polls this."""
         self.demand.renew()
         roster = Roster(*self.ask("roster", timeout=self.timeout))
@@ -165,7 +165,7 @@ class SchedulerLink:
         """Asks an adaptive cluster for `count`, and waits up to the timeout for each next one."""
         most, deadline = 0, time.monotonic() + self.timeout
         self.demand.renew(count)
-        while (roster := self.roster()).workers < count:
+        while (roster := self.status()).workers < count:
             if roster.workers > most:
                 most, deadline = roster.workers, time.monotonic() + self.timeout
             if time.monotonic() > deadline:
@@ -177,7 +177,7 @@ class SchedulerLink:
             time.sleep(_PAUSE_SECONDS)
         return roster
 
-    def watch_network(self, roster: Roster) -> None:
+    def check_network(self, roster: Roster) -> None:
         """For a call that is still waiting: applies the timeout to Dask's own connections."""
         for worker, peer in roster.cut_off:
             raise DeviceError(
@@ -193,9 +193,9 @@ class SchedulerLink:
 
         self.start(limit)
 
-    def keep_watch(self) -> None:
+    def check_health(self) -> None:
         """For a call that is still waiting: raises if it would wait for ever."""
-        self.watch_network(roster := self.await_workers())
+        self.check_network(roster := self.await_workers())
         if stuck := roster.stuck:
             raise OutOfMemoryError(
                 f"Dask has paused the worker {stuck[0]} for {self.timeout:g} s, because its host "
@@ -214,4 +214,4 @@ class SchedulerLink:
 
     def homes(self, count: int) -> list[str]:
         """The addresses of the first `count` slots' workers, or none if there is no worker."""
-        return list(self.ask("homes", count=count)) if self.roster().workers else []
+        return list(self.ask("homes", count=count)) if self.status().workers else []

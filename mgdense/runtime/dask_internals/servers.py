@@ -1,0 +1,53 @@
+"""Handlers, RPC and the event loop. A *node* is a scheduler, a worker or a client."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from tornado.ioloop import PeriodicCallback
+
+_MOST_LOGGED_MESSAGES = 10
+
+
+def handlers(server: Any) -> dict[str, Callable[..., Any]]:
+    """The functions that answer RPCs, by name. A call of a name that is missing returns None."""
+    table: dict[str, Callable[..., Any]] = server.handlers
+    return table
+
+
+def rpc(node: Any, address: str) -> Any:
+    """An object whose async methods call the handlers at `address`, over pooled connections."""
+    return node.rpc(address)
+
+
+def scheduler_rpc(node: Any) -> Any:
+    return node.scheduler
+
+
+def event_loop(node: Any) -> asyncio.AbstractEventLoop:
+    loop: asyncio.AbstractEventLoop = node.loop.asyncio_loop
+    return loop
+
+
+def call_soon(node: Any, function: Callable[..., Any], *args: Any) -> None:
+    """Runs a function or a coroutine function on the node's event loop, from any thread."""
+    node.loop.add_callback(function, *args)
+
+
+def call_later(node: Any, seconds: float, function: Callable[..., Any], *args: Any) -> None:
+    call_soon(node, node.loop.call_later, seconds, function, *args)
+
+
+def call_periodically(server: Any, name: str, seconds: float, function: Callable[[], Any]) -> None:
+    """The calls stop when the server closes."""
+    server.periodic_callbacks[name] = PeriodicCallback(function, 1e3 * seconds)
+    server.periodic_callbacks[name].start()
+
+
+def shorten_log(stream: Any) -> None:
+    """A batched stream logs its last 1,000 messages of up to 1 MB, with their tasks' arguments."""
+    if stream is not None and stream.recent_message_log.maxlen != 0:
+        stream.recent_message_log = deque(stream.recent_message_log, _MOST_LOGGED_MESSAGES)
