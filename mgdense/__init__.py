@@ -39,7 +39,7 @@ from mgdense.arrays.functions import (
     vdot,
 )
 from mgdense.context import Context, gpus
-from mgdense.eager.statistics.validity import ValidityReport
+from mgdense.eager.validity import ValidityReport
 from mgdense.errors import (
     ContextError,
     DataLostError,

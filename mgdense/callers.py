@@ -18,9 +18,14 @@ def asker() -> str:
     return _name(sys._getframe(2))
 
 
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warns at the user's own line, however deep the call."""
-    frame, level = sys._getframe(), 1
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame of the user's own code, and its `stacklevel` as seen by our caller."""
+    frame, level = sys._getframe(1), 1
     while frame.f_back is not None and _name(frame).startswith(_WRAPPERS):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    return frame, level
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the user's own line, however deep the call."""
+    warnings.warn(message, category, stacklevel=user_frame()[1])

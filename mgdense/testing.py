@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from mgdense.arrays.array import Array
+from mgdense.arrays.display import corners
 from mgdense.arrays.handle import unwrapped
-from mgdense.eager.display import inspection
 from mgdense.expr.dtypes import HALVES
 from mgdense.layout import oriented, region_shape
 
@@ -52,7 +52,7 @@ def _checked_values(array: Any, note: str) -> Any:
         return np.asarray(array)
     array = array.persist()
     runtime, node = unwrapped(array)
-    for number, block in enumerate(inspection.blocks(runtime, node)):
+    for number, block in enumerate(corners.blocks(runtime, node)):
         outer, inner = oriented(block.strides, array.order, 0)
         has_order = len(block.shape) == 2 and min(block.shape) > 1
         for fact, found, declared in [

@@ -11,20 +11,20 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mgdense.arrays import aliasing
+from mgdense.arrays.columns import checks, names
+from mgdense.arrays.display import corners, html
+from mgdense.arrays.exports import HandOver
 from mgdense.arrays.handle import by_element, computed, eagerly, explained, lazily, multiplied
-from mgdense.arrays.handover import HandOver
 from mgdense.arrays.operators import Operators
-from mgdense.eager import mapping
-from mgdense.eager.display import html, inspection
-from mgdense.eager.indexing import indexing, updates
+from mgdense.eager.indexing import indexing
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import HostArray, held
 from mgdense.expr.formula import Precision
 from mgdense.layout import Order, Partition, Parts, checked_layout
-from mgdense.ops import conversion, elementwise, views
+from mgdense.ops import conversion, elementwise, mapping, views
 from mgdense.ops.algebra import products
-from mgdense.ops.columns import mixups, names
+from mgdense.ops.indexing import updates
 from mgdense.ops.reductions import AxisLike, reduction
 from mgdense.ops.shapes import reshaping
 
@@ -73,7 +73,7 @@ class Array(Operators, HandOver):
         )
 
     def __str__(self) -> str:
-        return inspection.corners(self._runtime, self._node)
+        return corners.corners(self._runtime, self._node)
 
     def _repr_html_(self) -> str:
         return html.html(self._runtime, self._node, self._columns)
@@ -262,8 +262,8 @@ class Array(Operators, HandOver):
         runtime, values, named = self._runtime, self._beside(value), self._names
         if indexing.is_everything(key):
             named = self._names_after(value)
-        elif named and (theirs := mixups.claimed(value)):
-            mixups.check_names(indexing.names_left(runtime, self._own, named, index), theirs)
+        elif named and (theirs := checks.claimed(value)):
+            checks.check_names(indexing.names_left(runtime, self._own, named, index), theirs)
         self._change("an assignment", lambda old: updates.setitem(runtime, old, index, values))
         self._own_names = named
 
@@ -371,7 +371,7 @@ class Array(Operators, HandOver):
         [[5.]]
         """
         product = multiplied(products.gemm, precision, A, B, self, alpha, beta, trans_a, trans_b)
-        mixups.check_product(A, B, trans_a, trans_b)
+        checks.check_product(A, B, trans_a, trans_b)
         self._update("assign_gemm", product)
         if A is self or B is self:
             self._own_names = None
@@ -387,7 +387,7 @@ class Array(Operators, HandOver):
         [4. 4.]
         """
         product = multiplied(products.gemv, None, A, x, self, alpha, beta, trans)
-        mixups.check_product(A, x, trans)
+        checks.check_product(A, x, trans)
         self._update("assign_gemv", product)
 
     def _scaled(self, a: Any, x: Any) -> Array:

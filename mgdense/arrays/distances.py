@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from mgdense.arrays.array import Array
+from mgdense.arrays.columns import checks
 from mgdense.arrays.handle import eagerly
 from mgdense.eager.distances import distance_matrix, nearest
 from mgdense.eager.distances import radius as within
 from mgdense.expr.distances import Metric
-from mgdense.ops.columns import mixups
 
 
 def neighbors(
@@ -29,7 +29,7 @@ def neighbors(
     >>> print(distances.ravel(), rows.ravel())
     [5. 1. 1.] [1 2 1]
     """
-    mixups.check_product(X, Q, trans_b=True)
+    checks.check_product(X, Q, trans_b=True)
     found: tuple[Array, Array] = eagerly(nearest.neighbors, X, Q, k, metric)
     return found
 
@@ -48,7 +48,7 @@ def pairs_within(
     >>> print(*mg.pairs_within(X, 5))
     [0 1] [1 2] [5. 1.]
     """
-    mixups.check_product(X, Q, trans_b=True)
+    checks.check_product(X, Q, trans_b=True)
     found: tuple[Array, Array, Array] = eagerly(within.pairs_within, X, Q, radius, metric)
     return found
 
@@ -81,6 +81,6 @@ def cdist(A: Any, B: Any, *, metric: Metric = "euclidean") -> Array:
     >>> print(mg.cdist(X[:2], X[:2]).round(6).ravel())
     [0. 5. 5. 0.]
     """
-    mixups.check_product(A, B, trans_b=True)
+    checks.check_product(A, B, trans_b=True)
     found: Array = eagerly(distance_matrix.cdist, A, B, metric)
     return found

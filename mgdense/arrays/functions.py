@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from mgdense.arrays.array import Array, checked
+from mgdense.arrays.columns import checks, names
 from mgdense.arrays.handle import (
     by_element,
     computed,
@@ -16,16 +17,16 @@ from mgdense.arrays.handle import (
     unwrapped,
     with_names,
 )
-from mgdense.eager.indexing import compaction, gathering
+from mgdense.eager import validity
+from mgdense.eager.indexing import compaction
 from mgdense.eager.ordering import groups
 from mgdense.eager.ordering import topk as top
-from mgdense.eager.statistics import validity
-from mgdense.eager.statistics.validity import ValidityReport
+from mgdense.eager.validity import ValidityReport
 from mgdense.expr.formula import Precision
 from mgdense.ops import elementwise
 from mgdense.ops.algebra import norms, products
-from mgdense.ops.columns import mixups, names
 from mgdense.ops.elementwise import as_node
+from mgdense.ops.indexing import gathering
 from mgdense.ops.reductions import AxisLike, reduction
 from mgdense.ops.shapes import joining
 
@@ -79,7 +80,7 @@ def dot(u: Any, v: Any) -> Array:
     >>> float(mg.dot(v, v))
     169.0
     """
-    mixups.check_elementwise(u, v)
+    checks.check_elementwise(u, v)
     return _lazy(lambda a, b: norms.dot(as_node(a), as_node(b)), u, v)
 
 
@@ -90,7 +91,7 @@ def vdot(x: Any, y: Any) -> Array:
     >>> float(mg.vdot(X, X))
     169.0
     """
-    mixups.check_elementwise(x, y)
+    checks.check_elementwise(x, y)
     return _lazy(norms.vdot, x, y)
 
 
@@ -182,7 +183,7 @@ def gemm(
     [[125.0, -48.0], [-48.0, 244.0]]
     """
     result: Array = multiplied(products.gemm, precision, A, B, C, alpha, beta, trans_a, trans_b)
-    mixups.check_product(A, B, trans_a, trans_b)
+    checks.check_product(A, B, trans_a, trans_b)
     return result
 
 
@@ -198,7 +199,7 @@ def gemv(
     [-2. 24.]
     """
     result: Array = multiplied(products.gemv, None, A, x, y, alpha, beta, trans)
-    mixups.check_product(A, x, trans)
+    checks.check_product(A, x, trans)
     return result
 
 
@@ -213,7 +214,7 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
     (3, 2)
     """
     result = _lazy(joining.concatenate, arrays, axis)
-    mixups.check_joined(arrays, axis)
+    checks.check_joined(arrays, axis)
     return result._named(result._node, names.joined(arrays, axis, result.shape))
 
 

@@ -9,11 +9,11 @@ from weakref import ref
 
 from mgdense import callers
 from mgdense.arrays import aliasing
-from mgdense.eager import chains
-from mgdense.eager.indexing import indexing, updates
+from mgdense.arrays.columns import checks, names
+from mgdense.arrays.columns.names import Names
+from mgdense.eager.indexing import indexing
 from mgdense.errors import ContextError
-from mgdense.evaluation import evaluator
-from mgdense.evaluation.checkpoints import reads_files
+from mgdense.evaluation import chains, evaluator
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.formula import Precision
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
@@ -21,8 +21,8 @@ from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
 from mgdense.ops import views
 from mgdense.ops.algebra import products
-from mgdense.ops.columns import mixups, names
-from mgdense.ops.columns.names import Names
+from mgdense.ops.indexing import updates
+from mgdense.ops.leaves import reads_files
 from mgdense.plan.steps import Goal
 from mgdense.runtime.base import Runtime
 
@@ -222,7 +222,7 @@ class Handle:
         named = self._names
         if self._follows is None:
             named = names.updated(named, names.elementwise([value], self.shape))
-        mixups.check_names(named, mixups.claimed(value))
+        checks.check_names(named, checks.claimed(value))
         return named
 
     def _beside(self, values: Any) -> Any:
@@ -314,7 +314,7 @@ def by_element(build: Callable[..., Any], *args: Any) -> Any:
     if type(built) is Node and _share_names(args, named := like._names, built.shape):
         return like._named(built, named)
     if any(handle._names for handle in met):
-        mixups.check_elementwise(*args)
+        checks.check_elementwise(*args)
     return with_names(_wrapped(like, built), names.of_operands, *args)
 
 

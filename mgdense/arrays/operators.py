@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from mgdense.arrays.columns import checks, names
 from mgdense.arrays.handle import Handle, Same, by_element, eagerly, lazily, multiplied, with_names
-from mgdense.eager import numpy_api, numpy_targets
+from mgdense.arrays.numpy_api import functions, targets
 from mgdense.ops import elementwise
 from mgdense.ops.algebra import products
-from mgdense.ops.columns import mixups, names
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Same, Any], Same]:
@@ -38,7 +38,7 @@ def _unary(name: str) -> Callable[[Same], Same]:
 
 
 def _call(ufunc: np.ufunc, *operands: Any) -> Any:
-    return numpy_api.call_ufunc(ufunc, "__call__", operands, {})
+    return functions.call_ufunc(ufunc, "__call__", operands, {})
 
 
 class Operators(Handle):
@@ -84,21 +84,21 @@ class Operators(Handle):
 
     def __matmul__(self, other: Any) -> Self:
         result: Self = multiplied(products.matmul, None, self, other)
-        mixups.check_product(self, other)
+        checks.check_product(self, other)
         return result
 
     def __rmatmul__(self, other: Any) -> Self:
         result: Self = multiplied(products.matmul, None, other, self)
-        mixups.check_product(other, self)
+        checks.check_product(other, self)
         return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs and ufunc.signature is None:
             return by_element(partial(_call, ufunc), *inputs)
         if method == "__call__":
-            (mixups.check_product if ufunc is np.matmul else mixups.check_elementwise)(*inputs)
-        if numpy_targets.is_written(method, inputs, kwargs):
-            return eagerly(numpy_targets.call_ufunc, ufunc, method, inputs, kwargs)
+            (checks.check_product if ufunc is np.matmul else checks.check_elementwise)(*inputs)
+        if targets.is_written(method, inputs, kwargs):
+            return eagerly(targets.call_ufunc, ufunc, method, inputs, kwargs)
         target, *others = kwargs.get("out", (None,))
         if updates := not others and isinstance(target, Handle):
             del kwargs["out"]
@@ -106,9 +106,9 @@ class Operators(Handle):
             a, b = self._beside(inputs)
             result: Any = self._named(products.matmul(a, b, self._runtime.precision), None)
         elif updates and not any(isinstance(x, Handle) for x in inputs):
-            result = numpy_api.call_ufunc(ufunc, method, inputs, kwargs)
+            result = functions.call_ufunc(ufunc, method, inputs, kwargs)
         else:
-            result = lazily(numpy_api.call_ufunc, ufunc, method, inputs, kwargs)
+            result = lazily(functions.call_ufunc, ufunc, method, inputs, kwargs)
         if method == "__call__" and ufunc.signature is None:
             with_names(result, names.of_operands, *inputs)
         if not updates:
@@ -117,21 +117,21 @@ class Operators(Handle):
         return target
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in numpy_api.SOLVER_FUNCTIONS:
+        if func in functions.SOLVER_FUNCTIONS:
             # The solvers are a layer above arrays, and load with SciPy on first use.
             return import_module("mgdense.linalg.numpy_api").call(func, args, kwargs)
         if func is np.clip and isinstance(target := kwargs.get("out"), Handle | np.ndarray):
-            clipped = eagerly(numpy_api.call_function, func, args, {**kwargs, "out": None})
-            mixups.check_elementwise(*args, **{**kwargs, "out": None})
+            clipped = eagerly(functions.call_function, func, args, {**kwargs, "out": None})
+            checks.check_elementwise(*args, **{**kwargs, "out": None})
             with_names(clipped, names.of_operands, *args)
             if isinstance(target, np.ndarray):
-                return eagerly(numpy_targets.assigned, "clip", target, clipped)
+                return eagerly(targets.assigned, "clip", target, clipped)
             target._update("clip", clipped)
             return target
-        result = eagerly(numpy_api.call_function, func, args, kwargs)
-        if check := mixups.CHECKS.get(func):
+        result = eagerly(functions.call_function, func, args, kwargs)
+        if check := checks.CHECKS.get(func):
             check(*args, **kwargs)
-        if (array := numpy_api.viewed_argument(func, args, kwargs)) is not None:
+        if (array := functions.viewed_argument(func, args, kwargs)) is not None:
             array._as_view(result)
         rule = names.RULES.get(func)
         return result if rule is None else with_names(result, rule, *args, **kwargs)

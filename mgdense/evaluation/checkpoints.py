@@ -14,7 +14,7 @@ from weakref import ref
 from mgdense.evaluation.cache import Cache, cache_of
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr import operations as ops
-from mgdense.expr.nodes import MOST_WEIGHT, Node, own_weight, tiles_meeting, walk
+from mgdense.expr.nodes import MOST_WEIGHT, Node, own_weight, tiles_meeting
 from mgdense.expr.operations import ON_CLIENT, Checkpoint, Exchange
 from mgdense.expr.window import Window, viewed_layout
 from mgdense.layout import Region, intersection, region_shape, replaced, whole
@@ -61,26 +61,6 @@ def marked(runtime: Runtime, node: Node) -> Node:
     checkpoint = Node(node.layout, node.dtype, Checkpoint((), Cell(node)))
     cache_of(runtime).unreviewed.append(ref(checkpoint))
     return checkpoint
-
-
-def reads_files(node: Node) -> bool:
-    return any(isinstance(leaf.op, ops.Read) for leaf in leaves(node))
-
-
-def leaves(root: Node) -> Iterator[Node]:
-    """What an expression reads, behind its checkpoints too."""
-    return (node for node in leaves_and_cuts(root) if type(node.op) is not Checkpoint)
-
-
-def leaves_and_cuts(root: Node) -> Iterator[Node]:
-    stack, seen = [root], set[Node]()
-    while stack:
-        for node in walk([stack.pop()]):
-            if not node.op.args and node not in seen:
-                seen.add(node)
-                if type(node.op) is Checkpoint:
-                    stack.append(cell_of(node).expression)
-                yield node
 
 
 class Stage(NamedTuple):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
-from pathlib import Path
 
+from mgdense.callers import user_frame
 from mgdense.errors import DataLostError
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Stored
 from mgdense.runtime.base import Runtime
 
-_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 CUT = "its lineage was cut after many updates"
 
 
@@ -21,11 +19,8 @@ def named(node: Node) -> str:
 
 def sent_origin(node: Node) -> str:
     """Names an array that is being sent from the client, by the user's line."""
-    frame = inspect.currentframe()
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    line = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-    return f"{named(node)} that the client sent{line}"
+    frame, _ = user_frame()
+    return f"{named(node)} that the client sent at {frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def check_held(runtime: Runtime, nodes: Sequence[Node]) -> None:

@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from mgdense.evaluation.checkpoints import Cell, Stage, cell_of, leaves_and_cuts
+from mgdense.evaluation.checkpoints import Cell, Stage, cell_of
 from mgdense.expr.calls import Call, Function
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
 from mgdense.expr.operations import ON_CLIENT, Checkpoint, MapBlocks
+from mgdense.ops.leaves import leaves_and_cuts
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.interop.checksums import Checksums
 

@@ -10,11 +10,11 @@ from mgdense.arrays.array import Array, checked
 from mgdense.arrays.functions import all_finite, validate
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.evaluation.checkpoints import leaves
 from mgdense.expr.dtypes import TYPES, widened
 from mgdense.expr.operations import Read
 from mgdense.ops.conversion import unwidened
 from mgdense.ops.interop.frames import is_dask
+from mgdense.ops.leaves import leaves
 
 
 def real(x: Array) -> Array:

@@ -11,8 +11,8 @@ import numpy as np
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, squared_norm
 from mgdense.arrays.handle import unwrapped
+from mgdense.arrays.numpy_api.functions import called
 from mgdense.context import Context
-from mgdense.eager.numpy_api import called
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.nodes import fits_client
 from mgdense.linalg import factorizations

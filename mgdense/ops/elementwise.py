@@ -29,7 +29,7 @@ from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Apply
 from mgdense.layout import Layout, Shape, checked_shape
-from mgdense.ops import small_vectors, value_checks, views
+from mgdense.ops import client_vectors, value_checks, views
 from mgdense.ops.creation import GIVEN, constant, host_array, snapshot
 
 Operand = Any
@@ -88,8 +88,8 @@ def workable(node: Node) -> Node:
 
 def apply(name: str, dtype: DType, *args: Node) -> Node:
     layout = result_layout(name, args)
-    if len(layout.shape) == 1 and layout.axis is not None and small_vectors.best_on_client(args):
-        gathered = tuple(map(small_vectors.gathered, args))
+    if len(layout.shape) == 1 and layout.axis is not None and client_vectors.best_on_client(args):
+        gathered = tuple(map(client_vectors.gathered, args))
         if (
             node := Node(Layout(layout.shape), dtype, Apply(gathered, name))
         ).placement is ON_CLIENT:

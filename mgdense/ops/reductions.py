@@ -10,7 +10,7 @@ from mgdense.expr.dtypes import BOOL, INT64, TYPES, DType, is_narrow, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Reduce
 from mgdense.layout import Layout, merged_layout
-from mgdense.ops import small_vectors, value_checks, views
+from mgdense.ops import client_vectors, value_checks, views
 from mgdense.ops.conversion import converted, low_bits
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc, where, workable
@@ -54,7 +54,7 @@ def reduced_length(node: Node, axis: int | None) -> int:
 
 
 def reduce(kind: str, node: Node, axis: int | None, result: DType, parameter: float = 0) -> Node:
-    node, found = small_vectors.on_client(node) or node, find(kind, node.dtype, result)
+    node, found = client_vectors.on_client(node) or node, find(kind, node.dtype, result)
     reducer = found.reducer
     if (matrix := views.untransposed(node)) and (axis is not None or reducer.arity == 1):
         # In the matrix's own terms, it can share a pass with the matrix's other reductions.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mgdense as mg
-from mgdense.eager.numpy_api import EAGER_FUNCTIONS, LAZY_FUNCTIONS
+from mgdense.arrays.numpy_api.functions import EAGER_FUNCTIONS, LAZY_FUNCTIONS
 from scripts.bench import chart
 from tests.conftest import setups
 

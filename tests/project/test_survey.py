@@ -11,8 +11,8 @@ import pytest
 
 import mgdense as mg
 from mgdense import estimators
+from mgdense.arrays.numpy_api import functions as numpy_api
 from mgdense.cli.selftest.operations import OPERATIONS, TIMED
-from mgdense.eager import numpy_api
 from mgdense.expr.elementwise import UFUNC_NAMES
 from scripts.bench.survey import command, measuring, peers, report, sizes
 from scripts.bench.survey.bench import Bench, PeerBench

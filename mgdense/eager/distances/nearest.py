@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mgdense.eager.distances import points
-from mgdense.eager.ordering import scans, topk
+from mgdense.eager.ordering import topk
 from mgdense.errors import OutOfMemoryError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.distances import Metric, Nearest
@@ -15,6 +15,7 @@ from mgdense.expr.nodes import Node
 from mgdense.layout import Layout
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import Operand, cast, ufunc, where
+from mgdense.ops.ordering import scans
 from mgdense.ops.ordering.by_block import Fibers, by_block, replicated
 from mgdense.ops.reductions import checked_count
 from mgdense.ops.shapes import reshaping

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, get_args
 
 from mgdense.eager.distances.integer_points import exact_reals
-from mgdense.eager.statistics.validity import validate
+from mgdense.eager.validity import validate
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.distances import DistanceNotFinite, Metric

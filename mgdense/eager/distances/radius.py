@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from mgdense.eager.distances import points
-from mgdense.eager.indexing import gathering
 from mgdense.eager.ordering import sorting
-from mgdense.eager.statistics.validity import validate
+from mgdense.eager.validity import validate
 from mgdense.errors import OutOfMemoryError
 from mgdense.evaluation import evaluator
 from mgdense.expr.distances import Ball, CountWithin, ListWithin
@@ -20,6 +19,7 @@ from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, even_parts
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import Operand, cast, ufunc
+from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import by_block, replicated
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import joining

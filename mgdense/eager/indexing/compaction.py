@@ -11,7 +11,6 @@ from functools import partial, reduce
 
 from mgdense.errors import BoundsError, ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.evaluation.checkpoints import reads_files
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Compress, Filtered, Once, Select, Tally
@@ -19,6 +18,7 @@ from mgdense.layout import Layout, Shape, by_rows, resized
 from mgdense.ops import views
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc
+from mgdense.ops.leaves import reads_files
 from mgdense.ops.reductions import reduction
 from mgdense.runtime.base import Runtime
 

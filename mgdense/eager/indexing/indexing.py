@@ -7,21 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgdense.eager.indexing import compaction, gathering
-from mgdense.eager.indexing.gathering import check_index
+from mgdense.arrays.columns import checks, names
+from mgdense.arrays.columns.names import Names
+from mgdense.eager.indexing import compaction
 from mgdense.errors import BoundsError, ShapeError
 from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import BOOL, INT32, INT64
 from mgdense.expr.nodes import Node
 from mgdense.expr.window import Axis, Window
 from mgdense.ops import views
-from mgdense.ops.columns import mixups, names
-from mgdense.ops.columns.names import Names
 from mgdense.ops.creation import local
 from mgdense.ops.elementwise import as_node, cast, clip, ufunc
+from mgdense.ops.indexing import gathering, slicing
+from mgdense.ops.indexing.gathering import check_index
 from mgdense.ops.reductions import checked_axis
-from mgdense.ops.refusals import no_out
-from mgdense.ops.shapes import narrowing, reshaping
+from mgdense.ops.shapes import reshaping
+from mgdense.ops.unsupported import no_out
 from mgdense.runtime.base import Runtime
 
 
@@ -52,7 +53,7 @@ def getitem(
     if flags is not None:
         return compaction.select(runtime, flags, node, "X[mask]"), None
     result, named = (
-        node if window is None else narrowing.sliced(node, window),
+        node if window is None else slicing.sliced(node, window),
         names.viewed(named, window),
     )
     if listed is None:
@@ -88,9 +89,9 @@ def check_mask_names(node: Node, named: Names, key: Index, given: Any) -> None:
     """For a mask that was made from another table, as in `X[:, Y.std(axis=0) > 0]`."""
     for mask in (x for x in _entries(given) if getattr(x, "dtype", None) is BOOL):
         if key.flags:
-            mixups.check_names(named, mixups.claimed(mask))
+            checks.check_names(named, checks.claimed(mask))
         elif (left := names.viewed(named, key.window)) and _picks_names(node, left, key):
-            mixups.check_names(Names(left.labels), mixups.claimed(mask))
+            checks.check_names(Names(left.labels), checks.claimed(mask))
 
 
 def _picks_names(node: Node, left: Names | None, key: Index) -> bool:

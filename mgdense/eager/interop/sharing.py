@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.evaluation.checkpoints import leaves
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Stored
+from mgdense.ops.leaves import leaves
 from mgdense.runtime.base import Runtime
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from mgdense.eager.ordering import groups
-from mgdense.eager.ordering.searching import counted
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr import block_primitives
@@ -19,6 +18,7 @@ from mgdense.layout import check_size
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
 from mgdense.ops.ordering.by_block import elements_of, merged, ordered, partials
+from mgdense.ops.ordering.searching import counted
 from mgdense.ops.reductions import checked_count, reduction
 from mgdense.ops.shapes import reshaping
 from mgdense.runtime.base import Runtime

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.eager.indexing import gathering
 from mgdense.eager.ordering import sorting
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
@@ -21,6 +20,7 @@ from mgdense.expr.rounding import changed_as_reals
 from mgdense.layout import Layout
 from mgdense.ops import creation, value_checks, views
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where
+from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import by_block, merged, ordered, partials, replicated
 from mgdense.ops.reductions import checked_count, reduction
 from mgdense.ops.shapes import joining, reshaping

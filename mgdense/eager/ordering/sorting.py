@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.eager.indexing import gathering
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr import block_primitives
@@ -17,6 +16,7 @@ from mgdense.expr.nodes import Node
 from mgdense.layout import LARGE_BYTES, Layout, even_parts, resized
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc
+from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import (
     Fibers,
     by_block,

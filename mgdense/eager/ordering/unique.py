@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.eager.indexing import compaction, gathering, scattering
+from mgdense.eager.indexing import compaction
 from mgdense.eager.ordering import sorting
 from mgdense.eager.ordering.counting import between, next_up
-from mgdense.eager.ordering.scans import cumulative, diff
-from mgdense.eager.ordering.searching import counted, isin
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node, walk
 from mgdense.expr.operations import Product
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast, ufunc
+from mgdense.ops.indexing import gathering, scattering
 from mgdense.ops.ordering.by_block import order_keys, ordered
+from mgdense.ops.ordering.scans import cumulative, diff
+from mgdense.ops.ordering.searching import counted, isin
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
 

@@ -12,9 +12,9 @@ from mgdense.ops import views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, apply, as_node, cast, ufunc, where, workable
 from mgdense.ops.reductions import checked_axis, reduction
-from mgdense.ops.refusals import no_out
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.ops.shapes.ranges import checked_offset, diagonal_flags
+from mgdense.ops.unsupported import no_out
 
 _LEAST_SQUARE, _MOST_SQUARES = 2048, 32
 

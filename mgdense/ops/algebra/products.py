@@ -10,11 +10,11 @@ from mgdense.expr.formula import Precision
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Product
 from mgdense.expr.window import FIRST, Axis, Window
-from mgdense.ops import small_vectors, views
+from mgdense.ops import client_vectors, views
 from mgdense.ops.algebra import norms
+from mgdense.ops.client_vectors import is_short
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, scalar, ufunc, where
-from mgdense.ops.small_vectors import is_short
 from mgdense.plan import variants
 from mgdense.plan.passes import is_tall
 
@@ -40,13 +40,13 @@ def matmul(x: Operand, y: Operand, precision: Precision) -> Node:
         return norms.dot(cast(a, dtype), cast(b, dtype))
     # Every block of the matrix needs all of such a vector.
     if is_short(b) and a.layout.axis == 0:
-        b = small_vectors.gathered(b)
+        b = client_vectors.gathered(b)
     elif is_short(a) and b.layout.axis == 1:
-        a = small_vectors.gathered(a)
+        a = client_vectors.gathered(a)
     elif a.ndim == 1 and is_tall(b.layout):
-        a = small_vectors.beside_rows(a, b.layout)
+        a = client_vectors.beside_rows(a, b.layout)
     elif b.ndim == 1 and (matrix := views.untransposed(a)) and is_tall(matrix.layout):
-        b = small_vectors.beside_rows(b, matrix.layout)
+        b = client_vectors.beside_rows(b, matrix.layout)
     working = TYPES[dtype].arithmetic
     left = cast(a if a.ndim == 2 else views.as_row(a), working)
     right = cast(b if b.ndim == 2 else views.as_column(b), working)
@@ -64,7 +64,7 @@ def matmul(x: Operand, y: Operand, precision: Precision) -> Node:
         and vector.layout.axis is not None
         and (shrinks or vector.size == b.shape[0])
     ):
-        return views.relayout(small_vectors.gathered(vector), vector.layout)
+        return views.relayout(client_vectors.gathered(vector), vector.layout)
     return vector
 
 

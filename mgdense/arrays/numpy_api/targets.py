@@ -13,7 +13,7 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node
 from mgdense.ops.algebra import products
 from mgdense.ops.elementwise import broadcast_shape
-from mgdense.ops.refusals import unsupported
+from mgdense.ops.unsupported import unsupported
 from mgdense.runtime.base import Runtime
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from mgdense.eager.display import inspection
+from mgdense.arrays.display import corners
 from mgdense.expr.nodes import Node
 from mgdense.runtime.base import Runtime
 
@@ -42,10 +42,10 @@ def html(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> str:
 
 
 def _values(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> str:
-    if not inspection.is_shown(node):
+    if not corners.is_shown(node):
         return "<p>Not computed yet. <code>print(X)</code> shows the corner values.</p>"
     try:
-        values = inspection.corner_values(runtime, node, _EDGE)
+        values = corners.corner_values(runtime, node, _EDGE)
     except Exception as error:  # the facts are still worth showing
         return f"<p>No values: {escape(f'{type(error).__name__}: {error}')}</p>"
     if not node.ndim:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mgdense.eager.indexing import compaction, gathering, indexing, scattering
+from mgdense.eager.indexing import compaction, indexing
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, DType, widened
 from mgdense.expr.nodes import Node
@@ -14,6 +14,7 @@ from mgdense.layout import Shape, region_shape, resized, whole
 from mgdense.ops import value_checks, views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, scalar, where, workable
+from mgdense.ops.indexing import gathering, scattering
 from mgdense.runtime.base import Runtime
 
 PRODUCTS = ("@=", "matmul")

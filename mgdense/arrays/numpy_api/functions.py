@@ -9,22 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.eager import numpy_targets
-from mgdense.eager.indexing import compaction, indexing, updates
+from mgdense.arrays.numpy_api import targets
+from mgdense.eager import weighted
+from mgdense.eager.indexing import compaction, indexing
 from mgdense.eager.interop import sharing
-from mgdense.eager.ordering import counting, quantiles, scans, searching, sorting, unique
-from mgdense.eager.statistics import averaging, covariance
+from mgdense.eager.ordering import counting, sorting, unique
 from mgdense.errors import ShapeError
 from mgdense.evaluation.evaluator import compute, known_values
 from mgdense.expr.dtypes import HALVES, DType, held, is_narrow
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
 from mgdense.ops import closeness, conversion, creation, elementwise, views
-from mgdense.ops.algebra import diagonals, norms, products
+from mgdense.ops.algebra import covariance, diagonals, norms, products
 from mgdense.ops.elementwise import Operand, as_node
+from mgdense.ops.indexing import updates
+from mgdense.ops.ordering import quantiles, scans, searching
 from mgdense.ops.reductions import AxisLike, checked_axis, reduction
-from mgdense.ops.refusals import no_out, unsupported
 from mgdense.ops.shapes import joining, reshaping
+from mgdense.ops.unsupported import no_out, unsupported
 from mgdense.runtime.base import Runtime
 
 
@@ -239,7 +241,7 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.unique: unique.unique,
     np.bincount: counting.bincount,
     np.histogram: counting.histogram,
-    np.average: averaging.average,
+    np.average: weighted.average,
     np.cov: covariance.cov,
     np.corrcoef: covariance.corrcoef,
     np.take: indexing.take,
@@ -247,7 +249,7 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.dot: _dot,
     np.allclose: _allclose,
     np.array_equal: _array_equal,
-    np.copyto: numpy_targets.copyto,
+    np.copyto: targets.copyto,
     np.may_share_memory: partial(sharing.overlap, np.may_share_memory),
     np.shares_memory: partial(sharing.overlap, np.shares_memory),
 }

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mgdense.eager import chains
 from mgdense.errors import ShapeError
+from mgdense.evaluation import chains
 from mgdense.expr import block_primitives
 from mgdense.expr.block_primitives import Combine, identity
 from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, TYPES, DType
@@ -16,8 +16,8 @@ from mgdense.ops.conversion import converted
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
 from mgdense.ops.ordering.by_block import Fibers, by_block, fibers_of, ordered, partials, replicated
 from mgdense.ops.reductions import checked_axis, checked_count
-from mgdense.ops.refusals import no_out
 from mgdense.ops.shapes import joining, reshaping
+from mgdense.ops.unsupported import no_out
 from mgdense.runtime.base import Runtime
 
 

@@ -9,7 +9,7 @@ from mgdense.evaluation import checkpoints
 from mgdense.evaluation.cache import cache_of
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
 from mgdense.expr.recursion import Recursion, each, unwound
-from mgdense.ops import small_vectors, views
+from mgdense.ops import client_vectors, views
 from mgdense.runtime.base import Runtime
 
 _MOST_DEPTH = 8 * MOST_WEIGHT  # for a loop whose values on the client the user never holds
@@ -17,7 +17,7 @@ _MOST_DEPTH = 8 * MOST_WEIGHT  # for a loop whose values on the client the user 
 
 def bounded(runtime: Runtime, node: Node) -> Node:
     """`node` as an operand, behind a checkpoint if its expression has grown long."""
-    if node.depth > CLIENT_DEPTH and (local := small_vectors.on_client(node)):
+    if node.depth > CLIENT_DEPTH and (local := client_vectors.on_client(node)):
         return views.relayout(checkpoints.marked(runtime, local), node.layout)
     if node.weight > MOST_WEIGHT:
         node = _with_shared_history_cut(runtime, node)

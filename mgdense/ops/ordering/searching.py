@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.eager.indexing import gathering
 from mgdense.eager.ordering import sorting
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
@@ -15,6 +14,7 @@ from mgdense.expr.dtypes import BOOL, INT64, DType
 from mgdense.expr.nodes import Node
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc
+from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import (
     by_block,
     elements_of,

@@ -15,8 +15,8 @@ from mgdense.ops import creation, views
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
 from mgdense.ops.ordering.ranks import at_ranks
 from mgdense.ops.reductions import AxisLike, reduced_axis, reduced_length, reduction
-from mgdense.ops.refusals import no_out, unsupported
 from mgdense.ops.shapes import joining, reshaping
+from mgdense.ops.unsupported import no_out, unsupported
 from mgdense.runtime.base import Runtime
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "rint"}

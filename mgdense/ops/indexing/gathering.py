@@ -9,13 +9,13 @@ import numpy as np
 
 from mgdense.errors import BoundsError, ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.evaluation.checkpoints import reads_files
 from mgdense.expr.dtypes import INT64, DType, HostArray
 from mgdense.expr.nodes import Node, behind_views, fits_client
 from mgdense.expr.operations import ON_CLIENT, Local, Lookup, Stored, Take
 from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast, clip, ufunc, where
+from mgdense.ops.leaves import reads_files
 from mgdense.ops.reductions import reduction
 from mgdense.runtime.base import Runtime
 

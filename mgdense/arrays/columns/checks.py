@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.arrays.columns import names
+from mgdense.arrays.columns.names import COLUMNS, ROWS, Names
 from mgdense.errors import InvalidDataError
-from mgdense.ops.columns import names
-from mgdense.ops.columns.names import COLUMNS, ROWS, Names
 
 Labels = tuple[str, ...]
 

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from mgdense.eager.indexing import gathering
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.expr.operations import Exchange, LastMention, Lookup, Once
@@ -16,6 +15,7 @@ from mgdense.layout import Layout, Region, even_parts, replaced, resized, whole
 from mgdense.ops import views
 from mgdense.ops.creation import local
 from mgdense.ops.elementwise import ufunc, where
+from mgdense.ops.indexing import gathering
 
 _FLAGS_PER_TILE = 4096
 """A tile costs the client about as much as this many places in a mask."""

@@ -1,0 +1,1 @@
+"""An array as text and as HTML."""

@@ -1,1 +1,0 @@
-"""What an array shows of itself."""

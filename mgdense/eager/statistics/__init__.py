@@ -1,1 +1,0 @@
-"""Weighted means, covariances and checks of validity."""

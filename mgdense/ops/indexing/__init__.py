@@ -1,0 +1,1 @@
+"""Indexing and assignment, for keys whose values are known."""
