@@ -235,7 +235,7 @@ def parser() -> argparse.ArgumentParser:
         added = commands.add_parser(
             name, parents=[common], help=about, description=about, allow_abbrev=False
         )
-        added.set_defaults(command=name)
+        added.set_defaults(command=name, module=name if name == "selftest" else f"commands.{name}")
         return added
 
     command("info", "say what was found and what is missing")

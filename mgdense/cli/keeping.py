@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import inputs
+from mgdense.cli.files import inputs
 
 
 def keys_of(ctx: mg.Context, path: Path, args: argparse.Namespace) -> mg.Keys | None:

@@ -35,7 +35,7 @@ def _run(args: argparse.Namespace) -> int:
     ending = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) != signal.SIG_IGN]
     outer = {number: signal.signal(number, _terminate) for number in ending}
     try:
-        command = import_module(f"mgdense.cli.{args.command}")
+        command = import_module(f"mgdense.cli.{args.module}")
         # Standard output is for the report alone.
         with redirect_stdout(sys.stderr), left_out.counting(args):
             result = command.run(args)

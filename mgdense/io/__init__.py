@@ -1,1 +1,1 @@
-"""Reads and writes files: one module for each format."""
+"""Reads and writes files, with a folder for each format."""

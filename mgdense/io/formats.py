@@ -27,11 +27,11 @@ TEXT = Format(
         "totals",
     ),
 )
-NPY = Format("npy")
-NPZ = Format("npz", ("dataset",))
+NPY = Format("npy.npy")
+NPZ = Format("npy.npz", ("dataset",))
 PARQUET = Format("parquet")
-ZARR = Format("zarr", ("dataset", "decode"))
-HDF5 = Format("hdf5", ("dataset", "decode"))
+ZARR = Format("zarr.opening", ("dataset", "decode"))
+HDF5 = Format("hdf5.opening", ("dataset", "decode"))
 _WRITTEN = {
     "npy": NPY,
     "zarr": ZARR,

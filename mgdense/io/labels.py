@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64
+from mgdense.io.common.source import FileSource
+from mgdense.io.common.tables import TableSource
 from mgdense.io.parts.stack import Part, Run, StackSource
-from mgdense.io.source import FileSource
-from mgdense.io.tables import TableSource
 from mgdense.runtime.base import Runtime
 
 MOST_LABELS = 1000

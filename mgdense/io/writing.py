@@ -17,11 +17,11 @@ from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BFLOAT16
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Write
-from mgdense.io.draft import Prepared, Request, SeenSink, check_target, draft
-from mgdense.io.files import PathLike, absolute, given_options
-from mgdense.io.formats import PARQUET, TEXT, to_write
+from mgdense.io.common.columns import numbered
+from mgdense.io.formats import HDF5, PARQUET, TEXT, to_write
 from mgdense.io.keys.public import Keys
-from mgdense.io.selection import numbered
+from mgdense.io.reading import PathLike, absolute, given_options
+from mgdense.io.storage.staging import Prepared, Request, SeenSink, check_target, draft
 from mgdense.layout import Layout, by_rows
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import as_node, workable
@@ -77,7 +77,7 @@ def write(
         (runtime, node), keys = unwrapped(checked(x)), [None]
         members, layout, columns = [node], node.layout, x.columns  # type: ignore[assignment]
     members = [workable(y) if y.dtype == BFLOAT16 else y for y in members]
-    given = given_options(full, kind.options * (kind.module == "hdf5"), {"dataset": dataset})
+    given = given_options(full, kind.options * (kind is HDF5), {"dataset": dataset})
     given |= {"drop_index": drop_index} if kind is PARQUET else {}
     check_target(target := full.resolve(), overwrite)
     with draft(target, overwrite) as unfinished:

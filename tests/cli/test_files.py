@@ -79,7 +79,7 @@ def shrink_memory(monkeypatch):
         monkeypatch.setattr(Embedded, "worker_memory", 12_000)
         monkeypatch.setattr(Embedded, "host_memory", 0)
         monkeypatch.setattr(Embedded, "hold", hold)
-        monkeypatch.setattr("mgdense.io.files._LOADED_SHARE", 0)
+        monkeypatch.setattr("mgdense.io.reading._LOADED_SHARE", 0)
 
     original = Embedded.hold
     return shrink

@@ -238,7 +238,7 @@ def test_a_target_that_is_both_a_column_and_a_file_is_refused(run):
 
 
 def test_a_fit_that_stops_short_unasked_fails_and_saves_nothing(run, monkeypatch):
-    from mgdense.cli.fit import _MODELS
+    from mgdense.cli.commands.fit import _MODELS
 
     monkeypatch.setitem(_MODELS["logistic"][1], "max_iter", 1)
     a = sample((50, 3))

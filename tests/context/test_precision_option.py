@@ -5,7 +5,7 @@ import pytest
 
 import mgdense as mg
 from mgdense.cli.arguments import parser
-from mgdense.cli.place import open_context
+from mgdense.cli.cluster import open_context
 from mgdense.ops.algebra import products
 
 VALUES = np.arange(9, dtype=np.float32).reshape(3, 3)

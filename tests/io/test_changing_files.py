@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import mgdense as mg
-from mgdense.io.raw import RawSource
-from mgdense.io.stamp import Stamp
+from mgdense.io.common.raw import RawSource
+from mgdense.io.storage.versions import Stamp
 from tests.helpers import check, sample
 
 LARGE = (2400, 1000)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import mgdense as mg
-from mgdense.io.raw import RawSink
-from mgdense.io.seams import PAGE_BYTES
+from mgdense.io.common.raw import RawSink
+from mgdense.io.storage.pages import PAGE_BYTES
 from tests.helpers import check, sample
 
 each_format = pytest.mark.parametrize("suffix", [".npy", ".h5", ".zarr", ".parquet", ".csv"])

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import mgdense as mg
-from mgdense.io.draft import SeenSink
+from mgdense.io.storage.staging import SeenSink
 from tests.helpers import check, each_dtype, each_layout, eventually, sample, special_values
 
 READERS = {
@@ -174,7 +174,7 @@ def test_ctrl_c_waits_for_a_draft_to_be_removed(cpu, path, monkeypatch):
 
 
 def test_a_changed_or_unseen_file_is_an_error(ctx, path, monkeypatch):
-    monkeypatch.setattr("mgdense.io.files._LOADED_SHARE", 0)
+    monkeypatch.setattr("mgdense.io.reading._LOADED_SHARE", 0)
     mg.write(ctx.ones((4, 2)), path)
     x = ctx.read(path)
     mg.write(ctx.zeros((4, 2)), path, overwrite=True)

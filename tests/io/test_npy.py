@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mgdense as mg
-from mgdense.io import npy, npz
-from mgdense.io.stamp import Stamp
+from mgdense.io.npy import npy, npz
+from mgdense.io.storage.versions import Stamp
 from tests.helpers import check, check_all, each_layout, sample
 
 
@@ -72,8 +72,8 @@ def test_reducing_a_lazy_read_holds_no_copy_on_the_cpu(cpu, tmp_path):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(("gap", "scratch"), [(32 << 10, 1 << 20), (40, 400), (8, 48)])
 def test_any_region_is_read(order, gap, scratch, tmp_path, monkeypatch):
-    monkeypatch.setattr("mgdense.io.raw._GAP_BYTES", gap)
-    monkeypatch.setattr("mgdense.io.raw._SCRATCH_BYTES", scratch)
+    monkeypatch.setattr("mgdense.io.common.raw._GAP_BYTES", gap)
+    monkeypatch.setattr("mgdense.io.common.raw._SCRATCH_BYTES", scratch)
     a = np.asarray(sample((19, 17)), order=order)
     np.save(tmp_path / "x.npy", a)
     np.savez_compressed(tmp_path / "x.npz", a)

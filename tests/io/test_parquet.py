@@ -11,8 +11,8 @@ import pytest
 
 import mgdense as mg
 from mgdense.io import parquet
-from mgdense.io.selection import Selection
-from mgdense.io.stamp import Stamp
+from mgdense.io.common.columns import Selection
+from mgdense.io.storage.versions import Stamp
 from tests.helpers import check, each_layout, sample
 
 A = sample(dtype=np.float32)

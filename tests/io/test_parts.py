@@ -19,11 +19,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import mgdense as mg
+from mgdense.io.common.columns import Selection
 from mgdense.io.parts.listing import find
 from mgdense.io.parts.opening import open_parts
 from mgdense.io.parts.order import in_written_order
-from mgdense.io.selection import Selection
-from mgdense.io.stamp import Stamp
+from mgdense.io.storage.versions import Stamp
 from tests.helpers import check, each_layout, sample
 
 A = sample()

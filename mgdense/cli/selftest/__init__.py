@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import outputs
-from mgdense.cli.place import open_context, place_of
+from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli.files import outputs
 from mgdense.cli.progress import Steps
 from mgdense.cli.selftest import advice, answers
 from mgdense.cli.selftest.operations.files import MISSING_LIBRARIES

@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from mgdense.errors import InvalidDataError
+from mgdense.io.common.source import FileSource
 from mgdense.io.keys.stores import FileStore, ParquetStore, Place, TextStore
 from mgdense.io.keys.table import Held, KeyTable, plain
 from mgdense.io.parquet import ParquetSource
 from mgdense.io.parts.stack import Part, Run, StackSource
-from mgdense.io.source import FileSource
 from mgdense.io.text.reader import TextSource
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")

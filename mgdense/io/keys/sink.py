@@ -8,8 +8,8 @@ from typing import Any
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import Sink
-from mgdense.io.keys.index import is_unnamed
-from mgdense.io.keys.spelling import spelled
+from mgdense.io.common.row_labels import is_unnamed
+from mgdense.io.common.text_cells import spelled
 from mgdense.io.keys.table import Cursors, KeyTable
 from mgdense.layout import Order, Region
 

@@ -10,14 +10,14 @@ from typing import Any
 import pyarrow as pa
 
 from mgdense.errors import InvalidDataError
+from mgdense.io.common.columns import Selection
+from mgdense.io.common.row_labels import marked
+from mgdense.io.common.source import Stamp, library_errors
 from mgdense.io.formats import PARQUET, TEXT
-from mgdense.io.keys.index import marked
 from mgdense.io.keys.table import KeyTable
 from mgdense.io.parquet.footer import UNNAMED_INDEX
 from mgdense.io.parquet.index import index_names
 from mgdense.io.parts.listing import Found
-from mgdense.io.selection import Selection
-from mgdense.io.source import Stamp, library_errors
 from mgdense.io.text.dialect import examine
 from mgdense.io.text.options import Options
 

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
+from mgdense.io.common.source import Stamp, library_errors
 from mgdense.io.keys.table import Cursors, dealt, plain
 from mgdense.io.parquet.footer import footer_of, leaf_count
-from mgdense.io.source import Stamp, library_errors
-from mgdense.io.stamp import unchanged
+from mgdense.io.storage.versions import unchanged
 from mgdense.io.text.reader import TextSource
 
 _BATCH_ROWS, _BUFFER_BYTES = 1 << 14, 1 << 20

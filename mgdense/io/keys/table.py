@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.keys.spelling import unescaped
+from mgdense.io.common.text_cells import unescaped
 
 Cursors: TypeAlias = dict[Any, Any]
 """Where a store stopped reading, so that later rows are not decoded from the start again."""

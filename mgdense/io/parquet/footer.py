@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mgdense.io.source import Stamp
+from mgdense.io.common.source import Stamp
 
 NDIM = b"mgdense.ndim"
 """In the metadata of a file whose one column is a vector or a scalar."""

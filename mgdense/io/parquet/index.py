@@ -13,7 +13,7 @@ import pyarrow as pa
 from mgdense.errors import InvalidDataError
 from mgdense.io.parquet.footer import UNNAMED_INDEX, Column, footer_of, reader_of
 from mgdense.io.parquet.opening import heading
-from mgdense.io.stamp import Stamp
+from mgdense.io.storage.versions import Stamp
 
 
 def index_names(stamps: Sequence[Stamp]) -> list[str]:

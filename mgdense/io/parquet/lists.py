@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.rounding import out_of_range
+from mgdense.io.common.source import FileSource, Stamp
 from mgdense.io.parquet.footer import reader_of
-from mgdense.io.source import FileSource, Stamp
 from mgdense.ops.interop.frames import arrow_as
 
 BATCH_VALUES = 1 << 20

@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 from mgdense.errors import InvalidDataError
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import FLOAT64, INT64, DType, widened
+from mgdense.io.common.columns import Heading, Selection, how_to_exclude, numbered
+from mgdense.io.common.source import Stamp, library_errors
 from mgdense.io.parquet import lists
 from mgdense.io.parquet.footer import NDIM, Column, Footer, footer_of
 from mgdense.io.parquet.reader import Band, ParquetSource
-from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered
-from mgdense.io.source import Stamp, library_errors
 from mgdense.ops.interop.frames import is_list
 
 MISSING_LABELS = ("",)

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from mgdense.expr.dtypes import HostArray
+from mgdense.io.common.source import cut_at
+from mgdense.io.common.streams import Batches, Cursors, StreamedSource
+from mgdense.io.common.tables import TableSource
 from mgdense.io.parquet import lists
 from mgdense.io.parquet.footer import Column, footer_of, reader_of
-from mgdense.io.source import cut_at
-from mgdense.io.streams import Batches, Cursors, StreamedSource
-from mgdense.io.tables import TableSource
 from mgdense.layout import Order, Region, as_slice, positions_between, spans
 
 

@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.draft import Prepared, Request, check_only_holds
-from mgdense.io.keys.index import with_pandas_index
+from mgdense.io.common.columns import numbered
+from mgdense.io.common.row_labels import with_pandas_index
+from mgdense.io.common.source import row_strips
+from mgdense.io.common.tables import as_table
 from mgdense.io.parquet.footer import NDIM
 from mgdense.io.parquet.index import check_index_is_kept
-from mgdense.io.selection import numbered
-from mgdense.io.source import row_strips
-from mgdense.io.tables import as_table
+from mgdense.io.storage.staging import Prepared, Request, check_only_holds
 from mgdense.layout import Order, Region, by_rows
 
 _SUFFIXES = (".parquet", ".parq", ".pq")

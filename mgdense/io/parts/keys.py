@@ -10,7 +10,7 @@ import numpy as np
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64, INT64, DType
-from mgdense.io.selection import how_to_exclude
+from mgdense.io.common.columns import how_to_exclude
 
 _NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
 _INTEGER = re.compile(r"[-+]?[0-9]+")

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from mgdense.errors import InvalidDataError
 from mgdense.io import formats
+from mgdense.io.common.source import library_errors
 from mgdense.io.formats import NPY, PARQUET, TEXT, ZARR, Format
 from mgdense.io.parts.order import in_written_order
-from mgdense.io.source import library_errors
 
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 _TABLE_LOGS = {

@@ -17,13 +17,13 @@ from mgdense.errors import InvalidDataError, MgdenseError
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import DType
 from mgdense.io import parquet
+from mgdense.io.common.columns import Heading, Selection, how_to_exclude, numbered
+from mgdense.io.common.source import FileSource, Stamp, library_errors
 from mgdense.io.formats import HDF5, PARQUET, TEXT
 from mgdense.io.parts.keys import keys_of, typed
 from mgdense.io.parts.listing import Found
 from mgdense.io.parts.stack import Part, Run, StackSource
-from mgdense.io.selection import Heading, Selection, how_to_exclude, numbered
-from mgdense.io.source import FileSource, Stamp, library_errors
-from mgdense.io.text.packing import unpacking
+from mgdense.io.text.compressed import unpacking
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.execution.executor import run_each
 

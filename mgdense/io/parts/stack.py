@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import SourceChanged, SourceUnseen
-from mgdense.io.converting import as_wanted
-from mgdense.io.source import FileSource, library_errors
-from mgdense.io.streams import StreamedSource, in_turns
+from mgdense.io.common.converting import as_wanted
+from mgdense.io.common.source import FileSource, library_errors
+from mgdense.io.common.streams import StreamedSource, in_turns
 from mgdense.layout import Order, Region, as_slice, positions_between, slabs
 
 

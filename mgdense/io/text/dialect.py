@@ -13,11 +13,11 @@ from itertools import islice
 from pathlib import Path
 
 from mgdense.errors import InvalidDataError
-from mgdense.io.selection import numbered
+from mgdense.io.common.columns import numbered
 from mgdense.io.text.cells import Row, is_figure, is_word, unescaped, ungrouped
-from mgdense.io.text.heading import is_header, is_short_header, names_columns, title_count
+from mgdense.io.text.compressed import is_tsv, unpacking
+from mgdense.io.text.header import is_header, is_short_header, names_columns, title_count
 from mgdense.io.text.options import Options
-from mgdense.io.text.packing import is_tsv, unpacking
 from mgdense.io.text.quoting import with_doubled_quotes
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 400, 1 << 20

@@ -6,11 +6,11 @@ from itertools import zip_longest
 from typing import Any
 
 from mgdense.expr.dtypes import FLOAT64
-from mgdense.io.selection import Selection
-from mgdense.io.source import Stamp, library_errors
+from mgdense.io.common.columns import Selection
+from mgdense.io.common.source import Stamp, library_errors
 from mgdense.io.text.cells import MISSING, Row, is_word
 from mgdense.io.text.dialect import examine
-from mgdense.io.text.heading import doubt
+from mgdense.io.text.header import doubt
 from mgdense.io.text.opening import source_and_sample
 from mgdense.io.text.options import Options
 from mgdense.io.text.reader import TextSource

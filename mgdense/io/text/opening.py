@@ -13,9 +13,9 @@ import numpy as np
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import DType, HostArray
+from mgdense.io.common.columns import Selection
+from mgdense.io.common.source import Stamp, library_errors
 from mgdense.io.formats import codec_of
-from mgdense.io.selection import Selection
-from mgdense.io.source import Stamp, library_errors
 from mgdense.io.text import records, totals
 from mgdense.io.text.cells import Row, is_value
 from mgdense.io.text.dialect import Dialect, examine

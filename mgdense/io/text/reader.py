@@ -19,8 +19,8 @@ import pyarrow.csv
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.rounding import suspects
-from mgdense.io.selection import how_to_exclude, numbered
-from mgdense.io.tables import TableSource
+from mgdense.io.common.columns import how_to_exclude, numbered
+from mgdense.io.common.tables import TableSource
 from mgdense.io.text import records, wide
 from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number, separator_in, ungrouped
 from mgdense.io.text.dialect import COMMENT, Dialect, undecodable

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgdense.io.common.source import Stamp, library_errors
 from mgdense.io.formats import codec_of
-from mgdense.io.source import Stamp, library_errors
 from mgdense.io.text.cells import Row
+from mgdense.io.text.compressed import unpacked, unpacking
 from mgdense.io.text.dialect import COMMENT, Dialect, undecodable, unpadded
-from mgdense.io.text.packing import unpacked, unpacking
 from mgdense.io.text.quoting import with_doubled_quotes
 
 PIECE_BYTES = 8 << 20

@@ -21,14 +21,14 @@ import pyarrow.compute as pc
 from mgdense.backends.loading import reader_count
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import TYPES, HostArray
-from mgdense.io.draft import Prepared, Request
-from mgdense.io.keys.index import is_unnamed
-from mgdense.io.keys.spelling import check_spellable
-from mgdense.io.selection import numbered
-from mgdense.io.source import row_strips
+from mgdense.io.common.columns import numbered
+from mgdense.io.common.row_labels import is_unnamed
+from mgdense.io.common.source import row_strips
+from mgdense.io.common.text_cells import check_spellable
+from mgdense.io.storage.staging import Prepared, Request
 from mgdense.io.text.axis import TELLING_ROWS, may_be_names
 from mgdense.io.text.cells import escaped
-from mgdense.io.text.packing import is_tsv
+from mgdense.io.text.compressed import is_tsv
 from mgdense.layout import Order, Region, as_slice, by_rows, spans
 
 _BATCH = 1 << 16  # values that become text together

@@ -35,7 +35,7 @@ def test_a_file_that_was_cut_short_is_refused(cpu, packed):
 
 def test_pieces_are_read_in_any_order(ctx, tmp_path, monkeypatch):
     monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 301)
-    monkeypatch.setattr("mgdense.io.files._LOADED_SHARE", 0)
+    monkeypatch.setattr("mgdense.io.reading._LOADED_SHARE", 0)
     (path := tmp_path / "x.csv.gz").write_bytes(gzip.compress(TEXT))
     x = ctx.read(path, exclude="kind", parts=(70, 0, 130))
     check(x, VALUES, exact=True)

@@ -1,0 +1,28 @@
+"""`mgdense check`: are all of a file's values finite?"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import mgdense as mg
+from mgdense.cli import left_out
+from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli.files import inputs
+from mgdense.cli.progress import Steps
+from mgdense.cli.report import bad_values, matrix_facts, table
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    inputs.check_exist(args.file)
+    with open_context(args) as ctx:
+        with (steps := Steps(2)).step("open"):
+            x = inputs.read_named(ctx, args)
+        with steps.step("validate"):
+            report = mg.validate(x)
+        facts = {"file": str(args.file), "ran_on": place_of(ctx), **inputs.facts_of(x)}
+    return {"ok": report.ok, **facts, **left_out.count(args), **bad_values(report)}
+
+
+def describe(result: dict[str, Any]) -> str:
+    return table(matrix_facts(result))

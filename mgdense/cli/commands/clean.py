@@ -1,0 +1,37 @@
+"""`mgdense clean`: a file's rows that hold only finite values, or gaps that can be filled."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import mgdense as mg
+from mgdense.cli.files import copying, inputs, outputs
+from mgdense.cli.models import imputing
+from mgdense.cli.progress import Steps
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    with copying.opened(args, steps := Steps(3 + bool(args.impute))) as copy:
+        x, gaps = copy.x, dict[str, int]()
+        with steps.step("drop bad rows"):
+            sound = inputs.is_finite_row(imputing.without_gaps(x) if args.impute else x)
+            sound = sound.persist() if copy.needs_mask else sound
+            kept = mg.compress(sound, x) if args.impute or copy.needs_mask else mg.drop_nonfinite(x)
+        counts = {"rows_kept": len(kept), "rows_dropped": len(x) - len(kept)}
+        if args.impute:
+            with steps.step("fill gaps"):
+                kept, gaps = _filled(args, kept)
+            counts["values_imputed"] = sum(gaps.values())
+        return copy.write(sound, kept, gaps) | counts
+
+
+def _filled(args: argparse.Namespace, x: mg.Array) -> tuple[mg.Array, dict[str, int]]:
+    rows = inputs.as_matrix(x)
+    if not x.size or not (gaps := imputing.count_gaps(args, rows)):
+        return x, {}
+    filled = imputing.imputer(args).fit_transform(rows).astype(x.dtype)
+    return (filled.with_columns(x.columns) if x.ndim == 2 else filled[:, 0]), gaps
+
+
+describe = outputs.describe_written

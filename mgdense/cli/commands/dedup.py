@@ -1,0 +1,26 @@
+"""`mgdense dedup`: a file's rows that have no earlier row within a radius."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import mgdense as mg
+from mgdense.cli.files import copying, inputs, outputs
+from mgdense.cli.progress import Steps
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    if args.radius < 0 and args.metric != "inner":
+        raise argparse.ArgumentTypeError(
+            f"--radius must be 0 or more for the {args.metric} metric, got {args.radius:g}"
+        )
+    with copying.opened(args, steps := Steps(3), widen=False) as copy:
+        rows = inputs.as_matrix(x := copy.x)
+        with steps.step("search"), inputs.naming_bad_values({args.file: rows}):
+            kept = x[is_first := ~mg.duplicated(rows, args.radius, metric=args.metric)]
+        counts = {"rows_kept": len(kept), "rows_dropped": len(x) - len(kept)}
+        return copy.write(is_first, kept) | counts
+
+
+describe = outputs.describe_written

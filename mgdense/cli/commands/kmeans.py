@@ -1,0 +1,59 @@
+"""`mgdense kmeans`: the clusters of a file's rows."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from itertools import count
+from typing import Any
+
+import mgdense as mg
+from mgdense.cli import left_out
+from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli.files import inputs
+from mgdense.cli.models import fitting, plots
+from mgdense.cli.progress import Steps
+from mgdense.cli.report import listing, table
+from mgdense.estimators import KMeans
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    inputs.check_exist(args.file)
+    fitting.check_outputs(args, ("centers",))
+    with open_context(args) as ctx:
+        start, given = time.perf_counter(), inputs.read_named(ctx, args, widen=False)
+        with (steps := Steps(2)).step("read"):
+            (x,) = fitting.finite_rows(args, given)
+        if args.k > len(x):
+            raise mg.ShapeError(f"-k can be at most the number of rows, {len(x):,}, got {args.k}")
+        options = {name: getattr(args, name) for name in ("n_init", "max_iter", "tol")}
+        kmeans = KMeans(args.k, random_state=args.seed, verbose=1, **options)
+        with steps.step("cluster"), fitting.telling_warnings():
+            model = fitting.fitted(args, kmeans, x)
+        result = {
+            "shape": x.shape,
+            "dtype": str(x.dtype),
+            "rows_dropped": len(given) - len(x),
+            **left_out.count(args),
+            "standardized": args.standardize,
+            "ran_on": place_of(ctx),
+            "columns": inputs.names_of(given),
+            "inertia": kmeans.inertia_,
+            "n_iter": kmeans.n_iter_,
+            "inertia_curve": kmeans.inertia_curve_.tolist(),
+            "sizes": kmeans.cluster_sizes_.tolist(),
+            "seconds": time.perf_counter() - start,
+        }
+    fitting.save(args, model, result, {"centers": kmeans.cluster_centers_})
+    if args.plot:
+        plots.clusters(args.plot, result["inertia_curve"], result["sizes"])
+    return result
+
+
+def describe(result: dict[str, Any]) -> str:
+    facts = [*fitting.common_facts(result), ("Steps", result["n_iter"])]
+    facts.append(("Inertia", result["inertia"]))
+    sizes = result["sizes"]
+    shares = [f"{size / sum(sizes):.2%}" for size in sizes]
+    rows = list(zip(count(), (f"{size:,}" for size in sizes), shares))
+    return f"{table(facts)}\n\n{listing(('Cluster', 'Rows', 'Share'), rows)}"

@@ -1,0 +1,60 @@
+"""`mgdense pca`: the principal components of a file."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from itertools import accumulate, count
+from typing import Any
+
+import mgdense as mg
+from mgdense.cli import left_out
+from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli.files import inputs
+from mgdense.cli.models import fitting, plots
+from mgdense.cli.progress import Steps
+from mgdense.cli.report import listing, table
+from mgdense.estimators import PCA
+
+_SAVED = ("components", "explained_variance", "mean")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    inputs.check_exist(args.file)
+    fitting.check_outputs(args, _SAVED)
+    with open_context(args) as ctx:
+        start, given = time.perf_counter(), inputs.read_named(ctx, args)
+        if args.k > min(given.shape):
+            raise mg.ShapeError(
+                f"-k can be at most {min(given.shape)} for shape {given.shape}, got {args.k}"
+            )
+        with (steps := Steps(2)).step("read"):
+            (x,) = fitting.finite_rows(args, given)
+        with steps.step("factor"), fitting.telling_warnings() as warned:
+            model = fitting.fitted(args, pca := PCA(args.k, tol=args.tol), x)
+        fitting.has_converged(warned, args)
+        result = {
+            "shape": x.shape,
+            "rows_dropped": len(given) - len(x),
+            **left_out.count(args),
+            "standardized": args.standardize,
+            "ran_on": place_of(ctx),
+            "columns": inputs.names_of(given),
+            **{
+                name: getattr(pca, f"{name}_").tolist()
+                for name in (*_SAVED, "explained_variance_ratio", "singular_values")
+            },
+            "seconds": time.perf_counter() - start,
+        }
+    fitting.save(args, model, result, {name: getattr(pca, f"{name}_") for name in _SAVED})
+    if args.plot:
+        plots.explained_variance(args.plot, result["explained_variance_ratio"])
+    return result
+
+
+def describe(result: dict[str, Any]) -> str:
+    shares = result["explained_variance_ratio"]
+    percentages = ([f"{share:.2%}" for share in column] for column in (shares, accumulate(shares)))
+    rows = list(zip(count(1), result["explained_variance"], *percentages))
+    heads = ("Component", "Variance", "Share", "Together")
+    return f"{table(fitting.common_facts(result))}\n\n{listing(heads, rows)}"

@@ -1,0 +1,127 @@
+"""`mgdense predict`: what a saved model gives for each row of a file."""
+
+from __future__ import annotations
+
+import argparse
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+import mgdense as mg
+from mgdense.cli import keeping
+from mgdense.cli.files import inputs, outputs
+from mgdense.cli.models import fitting, saved
+from mgdense.cli.progress import Steps
+from mgdense.estimators import PCA, KMeans, LogisticRegression
+
+Table = dict[str | None, Any]
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    with fitting.telling_warnings():
+        model = saved.load(args.model)
+    with outputs.opening(args) as ctx:
+        one_type = outputs.holds_one_type(ctx, args.out)
+        if one_type and (kind := _unlike_floats(model.estimator)):
+            raise argparse.ArgumentTypeError(
+                f"the model's classes are {kind}, which {args.out} cannot hold; "
+                "name a .parquet or .csv file"
+            )
+        with (steps := Steps(3)).step("open"):
+            keys = outputs.checked_keys(ctx, args)
+            x = saved.features(ctx, args, model).with_columns(None)
+            if keys is not None and len(keys) != len(x):
+                raise mg.ShapeError(f"{args.file} gives one vector, which has no keys; drop --keep")
+            x = x.persist() if ctx.can_hold(2 * x.nbytes) else x
+            inputs.check_unrounded(x, args.file)
+        with steps.step("predict"):
+            for transformer in model.transformers:
+                x = transformer.transform(x)
+            table, sound = _predicted(model.estimator, x, one_type)
+            counts = {"rows": len(x), "bad_rows": len(x) - int(sound.sum())}
+        if one_type:
+            return outputs.written(_one_matrix(table), args, steps) | counts
+        if keys is not None:
+            _check_names(keys, table)
+        return outputs.written(keeping.member(keys) | table, args, steps, nulls=True) | counts
+
+
+def _unlike_floats(estimator: Any) -> str | None:
+    """What the classes are, if float64 cannot hold them."""
+    classes = np.asarray(getattr(estimator, "classes_", ()))
+    if classes.dtype.kind not in "biuf":
+        return "text"
+    return "integers above 2**53" if any(float(c) != c for c in classes.tolist()) else None
+
+
+def _predicted(estimator: Any, x: mg.Array, one_type: bool) -> tuple[Table, mg.Array]:
+    """The columns to write, and which rows have a prediction."""
+    if isinstance(estimator, KMeans):
+        codes = _clusters(estimator, x)
+        clusters = np.arange(len(estimator.cluster_centers_))
+        return {"cluster": _labels(clusters, codes, one_type)}, codes >= 0
+    if isinstance(estimator, LogisticRegression):
+        scores = estimator.decision_function(x)
+        best = scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(np.int64)
+        sound = inputs.is_finite_row(x) & inputs.is_finite_row(scores)
+        codes = _where(sound, best, -1).persist()
+        names = [f"probability_{fitting.class_name(c)}" for c in estimator.classes_.tolist()]
+        chances = _where(codes[:, None] >= 0, estimator.predict_proba(x), np.nan)
+        prediction = _labels(estimator.classes_, codes, one_type)
+        return {"prediction": prediction, None: chances.with_columns(names)}, codes >= 0
+    is_pca = isinstance(estimator, PCA)
+    values = inputs.as_matrix(estimator.transform(x) if is_pca else estimator.predict(x))
+    sound = (inputs.is_finite_row(x) & inputs.is_finite_row(values)).persist()
+    width = values.shape[1]
+    names = [f"component_{j + 1}" if is_pca else f"prediction_{j}" for j in range(width)]
+    names = ["prediction"] if width == 1 and not is_pca else names
+    return {None: _where(sound[:, None], values, np.nan).with_columns(names)}, sound
+
+
+def _clusters(kmeans: KMeans, x: mg.Array) -> mg.Array:
+    """-1 for a bad row. A search stores its queries, so a large file goes a block at a time."""
+    if not len(x):
+        return mg.Context.of(x).zeros(0, dtype=np.int64)
+    edges = [*accumulate(x.parts, initial=0)] if x.reads_files else [0, len(x)]
+    found = []
+    for top, bottom in pairwise(dict.fromkeys(edges)):
+        rows = x[top:bottom].persist() if x.reads_files else x
+        sound = inputs.is_finite_row(rows)
+        found.append(_where(sound, kmeans.predict(_where(sound[:, None], rows, 0)), -1).persist())
+    joined: mg.Array = mg.concatenate(found)
+    return joined
+
+
+def _labels(classes: Any, codes: mg.Array, one_type: bool) -> Any:
+    """Each code's class. The last, which -1 picks, is none."""
+    ctx = mg.Context.of(codes)
+    if one_type:
+        return ctx.asarray(np.append(classes.astype(np.float64), np.nan))[codes]
+    # A text file's whole numbers are read as floats.
+    is_whole = classes.dtype.kind == "f" and all(c.is_integer() and abs(c) < 2**53 for c in classes)
+    values = classes.astype(np.int64) if is_whole else classes
+    return ctx.askeys({"class": [*values.tolist(), None]})[codes]
+
+
+def _where(*operands: Any) -> mg.Array:
+    chosen: Any = np.where(*operands)
+    return chosen  # type: ignore[no-any-return]
+
+
+def _one_matrix(table: Table) -> mg.Array:
+    names = [own for name, x in table.items() for own in outputs.names_in(name, x)]
+    joined: mg.Array = mg.concatenate([*map(inputs.as_matrix, table.values())], axis=1)
+    return joined.with_columns(names)
+
+
+def _check_names(keys: mg.Keys, table: Table) -> None:
+    for name, x in table.items():
+        if taken := [own for own in outputs.names_in(name, x) if own in keys.columns]:
+            raise mg.ShapeError(
+                f"--keep names {taken[0]!r}, which is also a column that predict writes; "
+                "keep another, or rename it"
+            )
+
+
+describe = outputs.describe_written

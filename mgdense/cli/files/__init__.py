@@ -1,0 +1,1 @@
+"""How the commands read their inputs and write their outputs."""

@@ -1,0 +1,115 @@
+"""What `fit`, `pca` and `kmeans` share: clean rows going in, and a saved model coming out."""
+
+from __future__ import annotations
+
+import argparse
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.pipeline import make_pipeline
+
+import mgdense as mg
+from mgdense.cli import left_out
+from mgdense.cli.files import inputs, outputs
+from mgdense.cli.models import imputing, plots
+from mgdense.estimators import StandardScaler
+
+
+def check_outputs(args: argparse.Namespace, arrays: tuple[str, ...]) -> None:
+    saved = ("model.pkl", f"{args.command}.json", *(f"{name}.npy" for name in arrays))
+    outputs.check_folder(args.out, saved, args.overwrite)
+    plots.check(args.plot, args.overwrite, args.out)
+
+
+def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]:
+    """Loads the matrices if they fit, and drops their bad rows if that is allowed."""
+    nbytes = (1 + args.drop_nonfinite + bool(args.test_size)) * sum(
+        matrix.nbytes for matrix in matrices
+    )
+    fits = mg.Context.of(matrices[0]).can_hold(nbytes)
+    arrays = [matrix.persist() if fits else matrix for matrix in matrices]
+    inputs.check_unrounded(arrays[0], args.file)
+    checked = [imputing.without_gaps(arrays[0]), *arrays[1:]] if args.impute else arrays
+    for array in checked:
+        if (report := mg.validate(array)).ok:
+            continue
+        if not args.drop_nonfinite:
+            raise mg.InvalidDataError(
+                f"{inputs.bad_values(report, array)}; --drop-nonfinite skips such rows"
+            )
+        if args.impute:
+            features, target = map(inputs.is_finite_row, checked)
+            kept = mg.compress(features & target, *arrays)
+        else:
+            kept = mg.drop_nonfinite(*arrays)
+        arrays = list(kept) if isinstance(kept, tuple) else [kept]
+        if not len(arrays[0]):
+            raise mg.InvalidDataError(
+                "every row has a NaN or an infinite value; --exclude an empty column"
+            )
+        break
+    return arrays
+
+
+@contextmanager
+def telling_warnings() -> Iterator[list[warnings.WarningMessage]]:
+    """As one line each, with no source code."""
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", ConvergenceWarning)
+        yield warned
+    for warning in warned:
+        print("mgdense:", str(warning.message).replace("max_iter", "--max-iter"), file=sys.stderr)
+
+
+def has_converged(warned: list[warnings.WarningMessage], args: argparse.Namespace) -> bool:
+    """A fit may stop short only at a number of steps that the user chose."""
+    converged = not any(issubclass(w.category, ConvergenceWarning) for w in warned)
+    if not converged and getattr(args, "max_iter", None) is None:
+        steps = ", or give --max-iter, which saves the fit as it is after that many steps"
+        raise RuntimeError(
+            "the fit has not converged, so nothing is saved; try --standardize or a larger --tol"
+            + steps * (getattr(args, "model", None) == "logistic")
+        )
+    return converged
+
+
+def fitted(args: argparse.Namespace, estimator: Any, x: mg.Array, y: mg.Array | None = None) -> Any:
+    before = [imputing.imputer(args)] if args.impute else []
+    before += [StandardScaler()] * args.standardize
+    model = make_pipeline(*before, estimator) if before else estimator
+    # Numbers that stand in for names would make the saved model ask for a DataFrame.
+    named = not all(name.lstrip("-").isdecimal() for name in inputs.names_of(x))
+    return model.fit(x if named else x.with_columns(None), y)
+
+
+def class_name(label: str | float) -> str:
+    return label if isinstance(label, str) else str(label).removesuffix(".0")
+
+
+def save(
+    args: argparse.Namespace, model: Any, result: dict[str, Any], arrays: dict[str, Any]
+) -> None:
+    if args.out:
+        result["out"] = str(args.out)
+        files = {
+            "model.pkl": pickle.dumps(model),
+            **{f"{name}.npy": outputs.as_npy(values) for name, values in arrays.items()},
+            f"{args.command}.json": outputs.as_report(result),
+        }
+        outputs.save(args.out, files)
+
+
+def common_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
+    rows, cols = result["shape"]
+    dropped = f", without {result['rows_dropped']:,} bad rows" * bool(result["rows_dropped"])
+    return [
+        ("Matrix", f"{rows:,} x {cols:,}{dropped}{', standardized' * result['standardized']}"),
+        *left_out.facts(result),
+        ("Ran on", result["ran_on"]),
+        *([("Saved in", result["out"])] if "out" in result else []),
+    ]

@@ -1,0 +1,1 @@
+"""HDF5, including netCDF-4, and MATLAB files of every version."""

@@ -1,0 +1,82 @@
+"""NumPy's `.npz`: a zip archive of `.npy` members, of which the stored ones are read in place."""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import IO
+
+from mgdense.expr.dtypes import DType, HostArray
+from mgdense.io.common.raw import RawSource, check_holds, gather
+from mgdense.io.common.source import FileSource, Stamp, library_errors, only_dataset
+from mgdense.io.npy.npy import read_header
+from mgdense.layout import Region, oriented, region_shape, whole
+
+_LOCAL_HEADER = struct.Struct("<26xHH")
+"""Ends with the lengths of the name and the extra field, which lie before a member's data."""
+_STRETCH_BYTES = 1 << 20
+
+_paused: deque[tuple[PackedSource, IO[bytes]]] = deque(maxlen=1)
+"""The member that was last left partly read, for the next block to go on with."""
+
+
+@dataclass(frozen=True)
+class PackedSource(FileSource):
+    member: str
+    offset: int
+
+    kind = "a .npz file"
+
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return [whole(region_shape(region))]  # a member unpacks only from its start
+
+    def fill(self, region: Region, out: HostArray) -> None:
+        if not all(region):
+            return
+        _, length = oriented(self.shape, self.order, 1)
+        line, place = oriented(tuple(span.start for span in region), self.order, 0)
+        stream = self._stream(self.offset + (line * length + place) * self.dtype.itemsize)
+        gather(self, region, out, partial(self._read, stream))
+        if self.offset + self.nbytes - stream.tell() > length * self.dtype.itemsize:
+            _paused.append((self, stream))
+            return
+        with stream:
+            while stream.read(_STRETCH_BYTES):  # the checksum is compared at the end
+                pass
+
+    def _stream(self, start: int) -> IO[bytes]:
+        with suppress(IndexError):
+            source, stream = _paused.pop()
+            if source == self and stream.tell() <= start:
+                return stream
+        with zipfile.ZipFile(self.stamp.path) as archive:
+            return archive.open(self.member)  # which keeps the file open
+
+    def _read(self, stream: IO[bytes], start: int, buffer: memoryview) -> None:
+        stream.seek(self.offset + start)
+        for at in range(0, len(buffer), _STRETCH_BYTES):
+            part = buffer[at : at + _STRETCH_BYTES]
+            part[:] = stream.read(len(part))
+
+
+def open_source(stamp: Stamp, dataset: str | None = None, dtype: DType | None = None) -> FileSource:
+    with library_errors(path := stamp.path, PackedSource.kind), zipfile.ZipFile(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        if dataset is not None and dataset not in names:
+            dataset = dataset.removesuffix(".npy")
+        member = archive.getinfo(only_dataset(path, names, dataset).strip("/") + ".npy")
+        with archive.open(member) as stream:
+            shape, dtype, order = read_header(stream, f"{member.filename} in {path}", dtype)
+            offset = stream.tell()
+        packed = PackedSource(stamp, shape, dtype, order, None, member.filename, offset)
+        check_holds(packed, member.file_size - offset)
+        if member.compress_type != zipfile.ZIP_STORED:
+            return packed
+        with path.open("rb") as file:
+            file.seek(member.header_offset)
+            lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+            return RawSource(stamp, shape, dtype, order, None, file.tell() + sum(lengths) + offset)

@@ -1,0 +1,1 @@
+"""What depends on the file system: paths, versions of files, and safe writes."""

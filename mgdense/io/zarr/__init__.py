@@ -1,0 +1,1 @@
+"""Zarr, through zarr-python."""
