@@ -127,13 +127,6 @@ class CudaBackend(spill.Residence, Backend):
     def fuses_forward(self, spec: work.RowPass) -> bool:
         return row_passes.fuses_forward(self, spec)
 
-    def on_host(self, result: Any) -> Any:
-        if type(result) is tuple:
-            return tuple(map(self.on_host, result))
-        if type(result) is not cupy.ndarray:
-            return result
-        return self.download(result, "C" if result.flags.c_contiguous else "F")
-
     def active(self) -> _Active:
         return _Active(self)
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from mgdense.backends.base import Block
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import PACK, Access, Kernel
+from mgdense.backends.cuda.jit.parameters import ON_HOST, Fields, Pointer
 from mgdense.backends.space import addressing
 from mgdense.expr.dtypes import INT64, DType
 from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Operand, Ramp, Uniform
 from mgdense.expr.reducers import Reducer
-from mgdense.layout import Order, Shape, oriented
+from mgdense.expr.window import Window
+from mgdense.layout import Order, Region, Shape, oriented
 
 _MOST_CROSSED = 4  # their tiles must fit in shared memory
 
@@ -41,8 +43,10 @@ class Space:
         self._packs = packs
         self._picked = picked
 
-    def packed(self) -> bytes:
-        return struct.pack("<qqQ", self.outer, self.inner, (2**64 - 1) // max(self.inner, 1))
+    @property
+    def fields(self) -> Fields:
+        reciprocal = np.uint64((2**64 - 1) // max(self.inner, 1))
+        return {"outer": self.outer, "inner": self.inner, "reciprocal": reciprocal}
 
     def mode(self, outer: int, inner: int) -> str:
         if self._picked is None:
@@ -55,15 +59,21 @@ class Space:
             return "UNIT_INNER"
         return "STRIDED" if outer else "INNER_ONLY"
 
-    def memory(self, block: Block, offset: int, strides: Shape) -> tuple[Access, bytes]:
+    def memory(self, block: Block, offset: int, strides: Shape) -> tuple[Access, Fields]:
         itemsize = block.dtype.itemsize
-        address = block.data.ptr + offset * itemsize
+        data = Pointer(block, offset * itemsize)
         outer, inner = oriented(strides, self.order, 0)
         mode = self.mode(outer, inner)
         whole_packs = mode.startswith("UNIT_INNER") and not (self.inner % PACK or outer % PACK)
         contiguous = mode == "FLAT" or (whole_packs and self._picked != 1)
-        aligned = self._packs and contiguous and address % min(16, PACK * itemsize) == 0
-        return Access("Memory", block.dtype, mode, aligned), words(address, outer, inner)
+        aligned = self._packs and contiguous and data.address % min(16, PACK * itemsize) == 0
+        fields = {"data": data, "strides": {"outer": outer, "inner": inner}}
+        return Access("Memory", block.dtype, mode, aligned), fields
+
+    def output(self, out: Block, region: Region) -> tuple[Access, Fields]:
+        """How a kernel reaches a region of its result."""
+        whole = Elements(0, Window.onto(region).axes)
+        return self.memory(out, *addressing(whole, out, len(region)))
 
     def crosses(self, strides: Shape) -> bool:
         """Whether an operand's fast axis is our slow one."""
@@ -96,35 +106,35 @@ class Bound:
         given: Sequence[Operand] = (),
     ) -> None:
         """The kernel itself makes the values of what is `given`, and fills them in as crossed."""
-        self.formula = fused.formula
-        self._inputs = inputs  # an uploaded one must not be freed before the launch
-        accesses, packed = [], [space.packed()]
+        accesses, operands = [], {}
         room = _MOST_CROSSED if staged else 0
         for number, operand in enumerate(fused.operands):
+            fields: Fields
             if given and any(operand is x or (type(x) is Elements and operand == x) for x in given):
-                accesses.append(Access("Uniform", _type_of(fused.formula, number), crossed=True))
-                packed.append(words(0))
-                continue
-            if isinstance(operand, Elements) and isinstance(inputs[operand.input], np.ndarray):
-                operand = Uniform(inputs[operand.input].flat[0])
-            if isinstance(operand, Uniform):
-                access = Access("Uniform", operand.value.dtype)
-                data = operand.value.tobytes().ljust(8, b"\0")
+                dtype = _type_of(fused.formula, number)
+                access, fields = Access("Uniform", dtype, crossed=True), {"value": dtype.type(0)}
+            elif isinstance(operand, Uniform):
+                access, fields = Access("Uniform", operand.value.dtype), {"value": operand.value}
             elif isinstance(operand, Ramp):
                 outer, inner = oriented(operand.strides, space.order, 0)
                 access = Access("Ramp", INT64, space.mode(outer, inner))
-                data = words(operand.offset, outer, inner)
+                fields = {"first": operand.offset, "strides": {"outer": outer, "inner": inner}}
+            elif isinstance(block := inputs[cast(Elements, operand).input], ON_HOST):
+                access, fields = Access("Uniform", block.dtype), {"value": block}
             else:
-                assert isinstance(operand, Elements)
-                block = inputs[operand.input]
-                offset, strides = addressing(operand, block, len(fused.shape))
-                access, data = space.memory(block, offset, strides)
+                offset, strides = addressing(cast(Elements, operand), block, len(fused.shape))
+                access, fields = space.memory(block, offset, strides)
                 if room and space.crosses(strides):
                     access, room = access._replace(crossed=True), room - 1
             accesses.append(access)
-            packed.append(data)
-        self.accesses = tuple(accesses)
-        self.parameters = b"".join(packed)
+            operands[f"in{number}"] = fields
+        self.formula, self.accesses = fused.formula, tuple(accesses)
+        self.fields: Fields = {"space": space.fields, "formula": operands}
+        """The two fields with which most kernels' parameters start."""
+
+    def named(self, space: str, formula: str) -> Fields:
+        """The fields under other names, for a kernel that runs several formulas."""
+        return {space: self.fields["space"], formula: self.fields["formula"]}
 
     def kernel(
         self, template: str, *definitions: str, reducers: tuple[Reducer, ...] = ()

@@ -75,6 +75,6 @@ with mg.Context(device="cuda") as ctx:
     absent = set() if tensor_products.has_cores(gpu) else {"split.cu", "tensor_product.cu"}
     absent |= set() if screening.has_pipeline(gpu) else {"screen_many.cu", "decide_nearest.cu"}
 
-launched = {f"{kernel.template}.cu" for _, kernel in resources._functions}
+launched = {f"{kernel.template}.cu" for _, kernel, _ in resources._functions}
 assert launched == {name for name in compiler.kernel_files() if name.endswith(".cu")} - absent
 print("every kernel ran")

@@ -149,7 +149,7 @@ def test_launches_and_waits_do_not_grow_with_the_block(gpu, monkeypatch):
 
     def recording(name):
         real = getattr(backend, name)
-        return lambda *args: calls.append(name) or real(*args)
+        return lambda *args, **fields: calls.append(name) or real(*args, **fields)
 
     for name in ("launch", "wait"):
         monkeypatch.setattr(backend, name, recording(name))

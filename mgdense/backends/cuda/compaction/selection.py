@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Space, on_device
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import THREADS, Kernel, ceil_div
+from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT32, INT64
 
@@ -45,7 +46,7 @@ class _Selection:
         grid = ceil_div(self._chunks, span * _WARPS)
         counts = gpu.empty((grid * _WARPS + 1,), INT64)
         self._flag(grid, spans := self._spans(span, span, counts))
-        gpu.launch(Kernel("scan"), (1,), words(counts.data.ptr, grid * _WARPS))
+        gpu.launch(Kernel("scan"), 1, counts=counts, length=grid * _WARPS)
         return self._scattered(grid, spans, int(gpu.download(counts[-1:])[0]))
 
     def in_one_pass(self) -> Block:
@@ -55,16 +56,17 @@ class _Selection:
         room = min(self.space.size, int(self._sampled_count(stride) * (1 + _MARGIN)))
         n_tiles = ceil_div(self.space.size, _WARPS * _CHUNK // (2 if dtype.itemsize == 8 else 1))
         offsets, counts = gpu.empty((grid * _WARPS,), INT64), gpu.empty((1 + n_tiles,), INT64)
-        counts.data.memset_async(0, counts.nbytes, gpu.stream)
+        gpu.zero(counts)
         try:
             out = gpu.empty((room,), dtype)
         except MemoryError:  # the true count may still fit
             out = gpu.empty((0,), dtype)
         spans = self._spans(1, 1, offsets)
         both = Bound(self._spec.flags.beside(self._spec.values), self._blocks, self.space)
-        rest = words(stride, counts.data.ptr, counts.data.ptr + 8, out.data.ptr, out.size)
+        tile_counts = {"tickets": counts, "words": Pointer(counts, 8)}
         sifters = min(n_tiles, gpu.multiprocessors * _SIFTERS_PER_MULTIPROCESSOR)
-        gpu.launch(both.kernel("sift"), (sifters,), both.parameters + spans + rest)
+        fields = both.fields | {"spans": spans, "sampled": stride, "counts": tile_counts}
+        gpu.launch(both.kernel("sift"), sifters, **fields, out=out, room=out.size)
         total = int(gpu.download(counts[-1:])[0]) >> 2  # see tile_counts.cuh
         if total <= out.size <= total * (1 + 2 * _MARGIN):
             return gpu.view(out, 0, (total,), "C")
@@ -79,17 +81,17 @@ class _Selection:
         self._flag(grid, self._spans(1, stride, counts))
         return int(self._gpu.download(counts).sum()) * self._chunks / samples
 
-    def _spans(self, length: int, stride: int, counts: Block) -> bytes:
-        return words(length * _CHUNK, stride * _CHUNK, self._bits.data.ptr, counts.data.ptr)
+    def _spans(self, length: int, stride: int, counts: Block) -> Fields:
+        length, stride = length * _CHUNK, stride * _CHUNK
+        return {"length": length, "stride": stride, "flags": self._bits, "counts": counts}
 
-    def _flag(self, grid: int, spans: bytes) -> None:
+    def _flag(self, grid: int, spans: Fields) -> None:
         flags = Bound(self._spec.flags, self._blocks, self.space)
-        self._gpu.launch(flags.kernel("flag"), (grid,), flags.parameters + spans)
+        self._gpu.launch(flags.kernel("flag"), grid, **flags.fields, spans=spans)
 
-    def _scattered(self, grid: int, spans: bytes, total: int) -> Block:
+    def _scattered(self, grid: int, spans: Fields, total: int) -> Block:
         out = self._gpu.empty((total,), self._spec.values.dtype)
         if total:
             values = Bound(self._spec.values, self._blocks, self.space)
-            parameters = values.parameters + spans + words(out.data.ptr)
-            self._gpu.launch(values.kernel("scatter"), (grid,), parameters)
+            self._gpu.launch(values.kernel("scatter"), grid, **values.fields, spans=spans, out=out)
         return out

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from mgdense.backends.cuda.device import recording
+from mgdense.backends.cuda.jit.parameters import Pointer
 from mgdense.errors import DeviceError
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, DType
 
@@ -31,7 +33,7 @@ _LEAST_PEELED = 512  # each end costs a pass over the result
 class Matrix(NamedTuple):
     """A matrix in device memory, with strides in elements."""
 
-    address: int
+    start: Pointer
     dtype: DType
     rows: int
     cols: int
@@ -42,18 +44,18 @@ class Matrix(NamedTuple):
     def of(block: Any) -> Matrix:
         dtype, (rows, cols), (down, across) = block.dtype, block.shape, block.strides
         size = dtype.itemsize
-        return Matrix(block.data.ptr, dtype, rows, cols, down // size, across // size)
+        return Matrix(Pointer(block), dtype, rows, cols, down // size, across // size)
 
     @property
     def T(self) -> Matrix:
         return Matrix(
-            self.address, self.dtype, self.cols, self.rows, self.col_stride, self.row_stride
+            self.start, self.dtype, self.cols, self.rows, self.col_stride, self.row_stride
         )
 
     def part(self, rows: range, cols: range) -> Matrix:
         offset = rows.start * self.row_stride + cols.start * self.col_stride
-        address = self.address + offset * self.dtype.itemsize
-        return Matrix(address, self.dtype, len(rows), len(cols), self.row_stride, self.col_stride)
+        start = self.start.moved(offset * self.dtype.itemsize)
+        return Matrix(start, self.dtype, len(rows), len(cols), self.row_stride, self.col_stride)
 
     @property
     def leading(self) -> int | None:
@@ -71,7 +73,7 @@ def aligned_runs(a: Matrix, b: Matrix) -> list[range]:
     cuBLAS's TF32 kernels are three times slower on rows that start or end inside a pack.
     """
     along, pack = [x for x in (a, b.T) if x.col_stride == 1], _PACK_BYTES // a.dtype.itemsize
-    heads = {-x.address % _PACK_BYTES // a.dtype.itemsize for x in along}
+    heads = {-x.start.address % _PACK_BYTES // a.dtype.itemsize for x in along}
     if len(heads) != 1 or any(x.row_stride % pack for x in along) or a.cols < _LEAST_PEELED:
         return [range(a.cols)]
     (start,) = heads
@@ -110,6 +112,10 @@ class Cublas:
         address, size = c_void_p(workspace.ptr), c_size_t(WORKSPACE_BYTES)
         _call("cublasSetWorkspace_v2", self._handle, address, size)
 
+    def _call_alone(self, name: str, *args: Any) -> None:
+        with self._lock:
+            _call(name, self._handle, *args)
+
     def gemm(self, a: Matrix, b: Matrix, out: Matrix, add: bool, tf32: bool) -> None:
         """Writes or adds `a @ b` to `out`."""
         if not (tf32 and out.dtype == FLOAT32):
@@ -124,33 +130,31 @@ class Cublas:
             a, b, out = b.T, a.T, out.T
         data_type, _, scalar = _TYPES[out.dtype]
         lead_a, lead_b = a.leading, b.leading
-        with self._lock:
-            _call(
-                "cublasGemmEx_64",
-                self._handle,
-                *(lead_a is None, lead_b is None, out.rows, out.cols, a.cols),
-                byref(scalar(1)),
-                *(a.address, data_type, lead_a or a.T.leading),
-                *(b.address, data_type, lead_b or b.T.leading),
-                byref(scalar(add)),
-                *(out.address, data_type, out.leading),
-                compute_type,
-                _DEFAULT_ALGORITHM,
-            )
+        recording.call(
+            self._call_alone,
+            "cublasGemmEx_64",
+            *(lead_a is None, lead_b is None, out.rows, out.cols, a.cols),
+            byref(scalar(1)),
+            *(a.start, data_type, lead_a or a.T.leading),
+            *(b.start, data_type, lead_b or b.T.leading),
+            byref(scalar(add)),
+            *(out.start, data_type, out.leading),
+            compute_type,
+            _DEFAULT_ALGORITHM,
+        )
 
     def gemv_runs(self, a: Matrix, x: Matrix, out: Matrix) -> None:
         """Cuts float32 `a @ x` into a run of the inner dimension for each row of `out`."""
         run = a.cols // out.rows
         stored = first if (first := a.part(range(a.rows), range(run))).leading else first.T
-        with self._lock:
-            _call(
-                "cublasSgemvStridedBatched_64",
-                self._handle,
-                *(stored is not first, stored.rows, stored.cols),
-                byref(c_float(1)),
-                *(a.address, stored.leading, run * a.col_stride),
-                *(x.address, x.row_stride, run * x.row_stride),
-                byref(c_float(0)),
-                *(out.address, out.col_stride, out.row_stride),
-                out.rows,
-            )
+        recording.call(
+            self._call_alone,
+            "cublasSgemvStridedBatched_64",
+            *(stored is not first, stored.rows, stored.cols),
+            byref(c_float(1)),
+            *(a.start, stored.leading, run * a.col_stride),
+            *(x.start, x.row_stride, run * x.row_stride),
+            byref(c_float(0)),
+            *(out.start, out.col_stride, out.row_stride),
+            out.rows,
+        )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import cupy
 import numpy as np
@@ -20,11 +20,12 @@ from mgdense.backends.block_primitives.pair_kernels import (
 )
 from mgdense.backends.cuda.binding import Space
 from mgdense.backends.cuda.device.cublas import Matrix
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.distances import screening
 from mgdense.backends.cuda.distances.screen_codegen import TILE
-from mgdense.backends.cuda.distances.screening import FEW_QUERIES, Screen, Screened, form_of, points
+from mgdense.backends.cuda.distances.screening import FEW_QUERIES, Screen, form_of, points
 from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
+from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.expr.distances import Ball, Metric
 from mgdense.expr.dtypes import FLOAT64, INT32, HostArray
 from mgdense.layout import as_slice, spans
@@ -34,10 +35,13 @@ _MOST_ROWS_AT_ONCE = 256 * TILE
 """For one neighbour among so few, thresholds come from the screen itself."""
 _TEAM, _ENTRIES = 8, 8
 """The threads that centre a row, and the distances that one thread finishes."""
+_GOAL_FIELDS: Fields = {"k": 0, "distances": None, "indices": None, "radius": 0.0, "side": 0}
+_GOAL_FIELDS |= {"ids": None, "counts": None, "listed_ids": None}
+"""The last fields of `decide`, of which each goal uses some."""
 
 
-def _at(array: Block | None, row: int) -> int:
-    return 0 if array is None else int(array.data.ptr + row * array.strides[0])
+def _from_row(array: Block | None, row: int) -> Pointer | None:
+    return None if array is None else Pointer(array, row * array.strides[0])
 
 
 class CudaPairs(PairKernels):
@@ -47,9 +51,8 @@ class CudaPairs(PairKernels):
     def centred(self, metric: Metric, values: Block, centre: HostArray) -> Centred:
         gpu, kernel = self._gpu, form_of(metric, values, values).kernel("centre_rows")
         moved, squares = gpu.empty(values.shape, FLOAT64), gpu.empty((len(values),), FLOAT64)
-        arrays = gpu.upload(centre, "C"), moved, squares
-        parameters = points(values) + words(*(x.data.ptr for x in arrays))
-        gpu.launch(kernel, (ceil_div(len(values) * _TEAM, THREADS),), parameters)
+        fields = {"rows": points(values), "centre": gpu.upload(centre, "C"), "moved": moved}
+        gpu.launch(kernel, ceil_div(len(values) * _TEAM, THREADS), **fields, squares=squares)
         return Centred(values, moved, squares)
 
     def measure(
@@ -59,21 +62,26 @@ class CudaPairs(PairKernels):
         a, b = Matrix.of(queries.moved), Matrix.of(rows.moved).T
         gpu.cublas.gemm(a, b, Matrix.of(products), False, False)
         form = form_of(metric, queries.values, rows.values)
-        arrays = products, rows.squares, queries.squares, out
         gpu.launch(
             form.kernel("finish_distances", ENTRIES=_ENTRIES),
-            (ceil_div(out.size, THREADS * _ENTRIES),),
-            Space(out.shape, "C", packs=False).packed()
-            + (points(rows.values) + points(queries.values))
-            + words(*(x.data.ptr for x in arrays), Matrix.of(out).row_stride)
-            + struct.pack("<2d", *doubt),
+            ceil_div(out.size, THREADS * _ENTRIES),
+            space=Space(out.shape, "C", packs=False).fields,
+            rows=points(rows.values),
+            queries=points(queries.values),
+            products=products,
+            row_squares=rows.squares,
+            query_squares=queries.squares,
+            out=out,
+            out_stride=Matrix.of(out).row_stride,
+            share=float(doubt.share),
+            floor=float(doubt.floor),
         )
 
     @contextmanager
-    def _checking(self, rows: Rows, waits: bool = True) -> Iterator[bytes]:
-        """The arguments that every deciding kernel has after those of the screen."""
+    def _checking(self, rows: Rows, waits: bool = True) -> Iterator[Fields]:
+        """Gives the fields that both exact kernels take, and then checks the distances' flag."""
         is_bad = cupy.zeros(1, INT32)
-        yield words(rows.first, is_bad.data.ptr)
+        yield {"first_index": rows.first, "is_bad": is_bad}
         check_finite(not (waits and self._gpu.download(is_bad)[0]))
 
     def _groups(self, queries: Block) -> Iterator[tuple[int, Block]]:
@@ -87,10 +95,19 @@ class CudaPairs(PairKernels):
             is_small and fits and len(queries) > FEW_QUERIES and screening.has_pipeline(self._gpu)
         )
 
-    def _decide(self, screen: Screen, screened: Screened, goal: int, rest: bytes) -> None:
-        threads = 512 if len(screened.queries) <= 2 * self._gpu.multiprocessors else 64
-        kernel = screen.form.kernel("decide", threads, GOAL=goal, BLOCK=threads)
-        self._gpu.launch(kernel, (len(screened.queries),), screened.parameters + rest)
+    def _search(
+        self, screen: Screen, goal: int, start: int, fixed: Fields, by_query: Fields
+    ) -> None:
+        """`by_query` has arrays with a row for each query, and the screen begins at `start`."""
+
+        def decide(span: range, fields: Fields) -> None:
+            threads = 512 if len(span) <= 2 * self._gpu.multiprocessors else 64
+            kernel = screen.form.kernel("decide", threads, GOAL=goal, BLOCK=threads)
+            own = {name: _from_row(x, start + span.start) for name, x in by_query.items()}
+            self._gpu.launch(kernel, len(span), **(fields | fixed | own))
+
+        for slab in screen.slabs(fixed["k"] if goal == _BEST else None):
+            screen.run(slab, decide)
 
     def improve(
         self, metric: Metric, queries: Block, rows: Rows, distances: Block, indices: Block
@@ -99,11 +116,10 @@ class CudaPairs(PairKernels):
             return self._nearest(metric, queries, rows, distances, indices)
         with self._checking(rows) as shared:
             for start, group in self._groups(queries):
-                lasts = _at(distances, start) + 8 * (k - 1), k
-                screen = Screen(self._gpu, metric, group, rows.values, lasts)
-                for screened in (x for slab in screen.slabs(k) for x in screen.screened(slab)):
-                    lists = (_at(x, start + screened.queries.start) for x in (distances, indices))
-                    self._decide(screen, screened, _BEST, shared + words(k, *lists, *[0] * 5))
+                worst = Pointer(distances, start * distances.strides[0] + 8 * (k - 1)), k
+                screen = Screen(self._gpu, metric, group, rows.values, worst)
+                lists = {"distances": distances, "indices": indices}
+                self._search(screen, _BEST, start, shared | _GOAL_FIELDS | {"k": k}, lists)
 
     def assign(self, metric: Metric, queries: Block, rows: Rows, indices: Block) -> None:
         if self._is_one_slab(queries, rows):
@@ -114,41 +130,33 @@ class CudaPairs(PairKernels):
     def _nearest(
         self, metric: Metric, queries: Block, rows: Rows, distances: Block | None, indices: Block
     ) -> None:
+        def decide(screen: Screen, start: int, span: range, fields: Fields) -> None:
+            kernel, first = screen.form.kernel("decide_nearest"), start + span.start
+            lists = {"distances": _from_row(distances, first), "indices": _from_row(indices, first)}
+            self._gpu.launch(kernel, ceil_div(len(span), THREADS), **fields, **shared, **lists)
+
         with self._checking(rows, waits=distances is not None) as shared:
             for start, group in self._groups(queries):
                 screen = Screen(self._gpu, metric, group, rows.values, None)
-                for span, parameters in screen.screened_for_nearest():
-                    lists = words(*(_at(x, start + span.start) for x in (distances, indices)))
-                    kernel, grid = (
-                        screen.form.kernel("decide_nearest"),
-                        ceil_div(len(span), THREADS),
-                    )
-                    self._gpu.launch(kernel, (grid,), parameters + shared + lists)
+                screen.run_for_nearest(partial(decide, screen, start))
 
     def _within(
-        self, ball: Ball, queries: Block, rows: Rows
-    ) -> Iterator[tuple[Screen, Screened, int]]:
-        """Each part of the screen, with the position of its first query."""
-        radius = cupy.full(1, ball.radius)
-        for start, group in self._groups(queries):
-            screen = Screen(self._gpu, ball.metric, group, rows.values, (radius.data.ptr, 0))
-            for slab in screen.slabs(None):
-                for screened in screen.screened(slab):
-                    yield screen, screened, start + screened.queries.start
+        self, ball: Ball, queries: Block, rows: Rows, goal: int, fixed: Fields, by_query: Fields
+    ) -> None:
+        fixed = _GOAL_FIELDS | fixed | {"radius": float(ball.radius), "side": ball.side}
+        with self._checking(rows) as shared:
+            radius = Pointer(cupy.full(1, ball.radius, FLOAT64)), 0
+            for start, group in self._groups(queries):
+                screen = Screen(self._gpu, ball.metric, group, rows.values, radius)
+                self._search(screen, goal, start, shared | fixed, by_query)
 
     def count(
         self, ball: Ball, queries: Block, ids: Block, rows: Rows, counts: Block, stops_at_one: bool
     ) -> None:
-        with self._checking(rows) as shared:
-            shared += struct.pack("<3qdq", 0, 0, 0, ball.radius, ball.side)
-            for screen, screened, first in self._within(ball, queries, rows):
-                rest = shared + words(_at(ids, first), _at(counts, first), 0)
-                self._decide(screen, screened, _ANY if stops_at_one else _COUNT, rest)
+        goal = _ANY if stops_at_one else _COUNT
+        self._within(ball, queries, rows, goal, {}, {"ids": ids, "counts": counts})
 
     def list(self, ball: Ball, queries: Block, ids: Block, rows: Rows, listing: Listing) -> None:
-        room = len(listing.ids), listing.distances.data.ptr, listing.indices.data.ptr
-        with self._checking(rows) as shared:
-            shared += struct.pack("<3qdq", *room, ball.radius, ball.side)
-            for screen, screened, first in self._within(ball, queries, rows):
-                rest = words(_at(ids, first), listing.count.data.ptr, listing.ids.data.ptr)
-                self._decide(screen, screened, _LIST, shared + rest)
+        fixed = {"k": len(listing.ids), "distances": listing.distances, "indices": listing.indices}
+        fixed |= {"counts": listing.count, "listed_ids": listing.ids}
+        self._within(ball, queries, rows, _LIST, fixed, {"ids": ids})

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from mgdense.backends.base import Block
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.distances.screen_codegen import (
     IMAGE_BYTES,
     RUN,
@@ -18,6 +18,7 @@ from mgdense.backends.cuda.distances.screen_codegen import (
     screen_kernel,
 )
 from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
+from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.backends.cuda.tensor_cores import tensor_kernels
 from mgdense.expr.distances import Metric
 from mgdense.expr.dtypes import BOOL
@@ -32,20 +33,8 @@ _MOST_DOUBT_BYTES, _MOST_SPAN = 1 << 28, 32
 _GOLDEN = 0.6180339887
 
 
-class Slab(NamedTuple):
-    """As in `screening.cuh`."""
-
-    first: int
-    tiles: int
-    stride: int
-    all: int
-
-
-class Screened(NamedTuple):
-    """The bits of some queries against one slab, as the first arguments of `decide`."""
-
-    queries: range
-    parameters: bytes
+Decide = Callable[[range, Fields], None]
+"""Launches the exact kernel for a span of the queries, given the first fields of its parameters."""
 
 
 def scratch_bytes(gpu: Gpu) -> int:
@@ -61,10 +50,16 @@ def has_pipeline(gpu: Gpu) -> bool:
     return gpu.architecture >= 80
 
 
-def points(array: Block, span: range | None = None) -> bytes:
+def points(array: Block, span: range | None = None) -> Fields:
+    """Some rows of an array, as the `Points` of `points.cuh`."""
     width = array.shape[1]
     span = range(len(array)) if span is None else span
-    return words(array.data.ptr + span.start * width * array.itemsize, len(span), width)
+    data = Pointer(array, span.start * width * array.itemsize)
+    return {"data": data, "count": len(span), "width": width}
+
+
+def _slab(first: int, tiles: int, stride: int, of: int) -> Fields:
+    return {"first": first, "tiles": tiles, "stride": stride, "all": of}
 
 
 def _grain(array: Block) -> int:
@@ -77,31 +72,37 @@ def form_of(metric: Metric, queries: Block, rows: Block) -> Form:
 
 class Screen:
     def __init__(
-        self, gpu: Gpu, metric: Metric, queries: Block, rows: Block, bounds: tuple[int, int] | None
+        self,
+        gpu: Gpu,
+        metric: Metric,
+        queries: Block,
+        rows: Block,
+        bounds: tuple[Pointer, int] | None,
     ) -> None:
-        """`bounds` has the address and stride of each query's distance. None is for the nearest."""
+        """`bounds` has the pointer and stride of each query's distance. None is for the nearest."""
         self._gpu, self._queries, self._rows = gpu, queries, rows
         self.form = form_of(metric, queries, rows)
         self.tiles, self._runs = ceil_div(len(rows), TILE), ceil_div(rows.shape[1], RUN)
         self.is_direct = bool(bounds) and (len(queries) <= FEW_QUERIES or not has_pipeline(gpu))
         self._frame = self._scratch(_FRAME_BYTES + 2 * self._runs * RUN * self.form.wide.itemsize)
-        self._sides = points(rows) + points(queries)
-        frame = words(self._runs * RUN, self._frame.data.ptr)
-        gpu.launch(self.form.kernel("choose_frame", 2 * THREADS), (1,), self._sides + frame)
+        self._sides = {"rows": points(rows), "queries": points(queries)}
+        kernel = self.form.kernel("choose_frame", 2 * THREADS)
+        gpu.launch(kernel, 1, **self._sides, padded_width=self._runs * RUN, frame=self._frame)
         padded = ceil_div(len(queries), _GROUP) * _GROUP // TILE
-        self._images, self._terms = self._imaged(_QUERIES, Slab(0, padded, 1, padded), bounds)
+        self._images, self._terms = self._imaged(_QUERIES, _slab(0, padded, 1, padded), bounds)
 
     def _scratch(self, nbytes: int) -> Block:
         return self._gpu.empty((nbytes,), BOOL)
 
     def _imaged(
-        self, side: int, slab: Slab, bounds: tuple[int, int] | None = None
+        self, side: int, slab: Fields, bounds: tuple[Pointer, int] | None = None
     ) -> tuple[Block, Block]:
-        images = self._scratch(slab.tiles * self._runs * IMAGE_BYTES)
-        terms = self._scratch(slab.tiles * TILE * (_ROW_TERM_BYTES, _QUERY_TERM_BYTES)[side])
-        rest = (self._frame.data.ptr, *slab, self._runs, images.data.ptr, terms.data.ptr)
-        kernel = self.form.kernel("make_images", SIDE=side)
-        self._gpu.launch(kernel, (slab.tiles,), self._sides + words(*rest, *bounds or (0, 0)))
+        tiles, (distances, stride) = slab["tiles"], bounds or (None, 0)
+        images = self._scratch(tiles * self._runs * IMAGE_BYTES)
+        terms = self._scratch(tiles * TILE * (_ROW_TERM_BYTES, _QUERY_TERM_BYTES)[side])
+        fields = {"frame": self._frame, "slab": slab, "runs": self._runs, "images": images}
+        fields |= {"terms": terms, "bounds": distances, "bounds_stride": stride}
+        self._gpu.launch(self.form.kernel("make_images", SIDE=side), tiles, **self._sides, **fields)
         return images, terms
 
     def _doubt_bytes(self) -> int:
@@ -111,7 +112,7 @@ class Screen:
         unit = _GROUP if not self.is_direct else min(max(power_at_least(count), 16), FEW_QUERIES)
         return ceil_div(count, unit) * unit
 
-    def slabs(self, first_rows: int | None) -> Iterator[Slab]:
+    def slabs(self, first_rows: int | None) -> Iterator[Fields]:
         """With `first_rows`, they start with so many and grow, as the thresholds get tighter."""
         together = min(self._padded(len(self._queries)), 16 * _GROUP)
         most = self._doubt_bytes() // (DOUBT_BYTES * together)
@@ -127,66 +128,78 @@ class Screen:
             if first_rows is not None:
                 wanted = first * growth or max(ceil_div(first_rows, TILE), least)
             tiles = max(min(wanted, most, self.tiles - first), 1)
-            yield Slab(first, tiles, stride, self.tiles)
+            yield _slab(first, tiles, stride, self.tiles)
             first += tiles
 
     def _spans(self, tiles: int) -> list[range]:
         most = max(self._doubt_bytes() // (DOUBT_BYTES * tiles * _GROUP), 1) * _GROUP
         return list(spans(len(self._queries), min(most, 1 << 21)))
 
-    def screened(self, slab: Slab) -> Iterator[Screened]:
-        """The scratch of each lasts until the next is asked for."""
+    def run(self, slab: Fields, decide: Decide) -> None:
+        """Screens the queries against a slab, for the kernel `decide`."""
+        tiles = slab["tiles"]
         images = None if self.is_direct else self._imaged(_ROWS, slab)
-        for span in self._spans(slab.tiles):
-            bits = self._scratch(slab.tiles * (padded := self._padded(len(span))) * DOUBT_BYTES)
-            doubts = words(bits.data.ptr, padded)
+        for span in self._spans(tiles):
+            doubts = self._new_doubts(tiles, span)
             if images is None:
                 self._screen_few(slab, span, doubts)
             else:
-                self._screen_many(images, slab.tiles, span, doubts, 0)
-            place = words(self._frame.data.ptr, *slab) + doubts + words(self._terms_of(span))
-            yield Screened(span, points(self._rows) + points(self._queries, span) + place)
+                self._screen_many(images, tiles, span, doubts, None)
+            fields = {"frame": self._frame, "slab": slab, "doubts": doubts}
+            decide(span, self._sides_of(span) | fields | {"terms": self._terms_of(span)})
 
-    def screened_for_nearest(self) -> Iterator[Screened]:
-        """The same for `decide_nearest`, with all the rows as one slab."""
-        images = self._imaged(_ROWS, Slab(0, self.tiles, 1, self.tiles))
+    def run_for_nearest(self, decide: Decide) -> None:
+        """Screens the queries against all the rows at once, for the kernel `decide_nearest`."""
+        images = self._imaged(_ROWS, _slab(0, self.tiles, 1, self.tiles))
         for span in self._spans(self.tiles):
-            bits = self._scratch(self.tiles * (padded := self._padded(len(span))) * DOUBT_BYTES)
-            first_tiles, doubts = self._scratch(8 * padded), words(bits.data.ptr, padded)
-            self._screen_many(images, self.tiles, span, doubts, first_tiles.data.ptr)
-            place = doubts + words(first_tiles.data.ptr)
-            yield Screened(span, points(self._rows) + points(self._queries, span) + place)
+            doubts = self._new_doubts(self.tiles, span)
+            first_tiles = self._scratch(8 * doubts["queries"])
+            self._screen_many(images, self.tiles, span, doubts, first_tiles)
+            decide(span, self._sides_of(span) | {"doubts": doubts, "first_tiles": first_tiles})
 
-    def _terms_of(self, span: range) -> int:
-        return int(self._terms.data.ptr) + span.start * _QUERY_TERM_BYTES
-
-    def _images_of(self, span: range) -> int:
-        return int(self._images.data.ptr) + span.start // TILE * self._runs * IMAGE_BYTES
-
-    def _screen_few(self, slab: Slab, span: range, doubts: bytes) -> None:
+    def _new_doubts(self, tiles: int, span: range) -> Fields:
         padded = self._padded(len(span))
-        together = min(padded, FEW_QUERIES)
-        own = words(self._frame.data.ptr, *slab, self._runs, self._images_of(span))
-        self._gpu.launch(
-            self.form.kernel("screen_few", GROUPS=together // 16),
-            (slab.tiles, padded // together),
-            points(self._rows) + own + words(self._terms_of(span)) + doubts,
-        )
+        return {"bits": self._scratch(tiles * padded * DOUBT_BYTES), "queries": padded}
+
+    def _sides_of(self, span: range) -> Fields:
+        return self._sides | {"queries": points(self._queries, span)}
+
+    def _terms_of(self, span: range) -> Pointer:
+        return Pointer(self._terms, span.start * _QUERY_TERM_BYTES)
+
+    def _images_of(self, span: range) -> Pointer:
+        return Pointer(self._images, span.start // TILE * self._runs * IMAGE_BYTES)
+
+    def _screen_few(self, slab: Fields, span: range, doubts: Fields) -> None:
+        together = min(doubts["queries"], FEW_QUERIES)
+        kernel = self.form.kernel("screen_few", GROUPS=together // 16)
+        fields = {
+            "rows": points(self._rows),
+            "frame": self._frame,
+            "slab": slab,
+            "runs": self._runs,
+        }
+        fields |= {"images": self._images_of(span), "terms": self._terms_of(span), "doubts": doubts}
+        self._gpu.launch(kernel, (slab["tiles"], doubts["queries"] // together), **fields)
 
     def _screen_many(
-        self, rows: tuple[Block, Block], tiles: int, span: range, doubts: bytes, first_tiles: int
+        self, rows: tuple[Block, Block], tiles: int, span: range, doubts: Fields, first_tiles: Block
     ) -> None:
         gpu, wgmma = self._gpu, tensor_kernels.uses_wgmma(self._gpu)
-        height = self._padded(len(span)) // (query_images(wgmma) * TILE)
+        height = doubts["queries"] // (query_images(wgmma) * TILE)
         # Many items for each thread block even out their last turn.
         length = min(max(height * tiles // (16 * gpu.multiprocessors), 1), _MOST_SPAN)
-        count = ceil_div(tiles, length := tiles if first_tiles else length)
-        addresses = rows[0].data.ptr, self._images_of(span), rows[1].data.ptr, self._terms_of(span)
-        sizes = struct.pack(
-            "<qq4i", first_tiles, self._rows.shape[1], self._runs, tiles, length, count
-        )
+        count = ceil_div(tiles, length := length if first_tiles is None else tiles)
+        sizes = {"runs": self._runs, "tiles": tiles, "span": length, "spans": count}
         gpu.launch(
-            screen_kernel(bool(first_tiles), wgmma),
-            (min(height * count, gpu.multiprocessors),),
-            words(*addresses) + doubts + sizes,
+            screen_kernel(first_tiles is not None, wgmma),
+            min(height * count, gpu.multiprocessors),
+            rows=rows[0],
+            queries=self._images_of(span),
+            row_terms=rows[1],
+            query_terms=self._terms_of(span),
+            doubts=doubts,
+            first_tiles=first_tiles,
+            width=self._rows.shape[1],
+            **{name: np.int32(size) for name, size in sizes.items()},
         )

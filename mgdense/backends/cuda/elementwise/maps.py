@@ -8,11 +8,12 @@ import numpy as np
 
 from mgdense.backends.base import Block, is_contiguous
 from mgdense.backends.cuda.binding import Bound, Space, on_device
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import PACK, THREADS, ceil_div, packs_in_flight
+from mgdense.backends.cuda.jit.parameters import ON_HOST
 from mgdense.backends.space import addressing, reduces_outer
 from mgdense.expr import work
-from mgdense.expr.formula import Elements, Fused
+from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Region, oriented, region_shape, resized, whole
 
@@ -23,11 +24,9 @@ def assemble(gpu: Gpu, spec: work.Assemble, inputs: Sequence[Block]) -> Block:
     blocks = on_device(gpu, inputs)
     if spec.in_transit and len(spec.pieces) == 1 and (read := spec.pieces[0][0].plain) is not None:
         offset, strides = addressing(read, block := blocks[read.input], len(spec.shape))
-        flat = (
-            Space(spec.shape, spec.order, packs=False).mode(*oriented(strides, spec.order, 0))
-            == "FLAT"
-        )
-        if flat and not isinstance(block, np.ndarray):
+        space = Space(spec.shape, spec.order, packs=False)
+        flat = space.mode(*oriented(strides, spec.order, 0)) == "FLAT"
+        if flat and not isinstance(block, ON_HOST):
             return gpu.view(block, offset, spec.shape, spec.order)
     out = gpu.empty(spec.shape, spec.dtype, spec.order)
     for piece, region in spec.pieces:
@@ -41,11 +40,10 @@ def gather(gpu: Gpu, spec: work.Gather, inputs: Sequence[Block]) -> Block:
         return contiguous(gpu, values, blocks, spec.order)
     shape = resized(values.shape, spec.axis, len(picks))
     out = gpu.empty(shape, values.dtype, spec.order)
-    picks = blocks[spec.picks]
-    if isinstance(picks, np.ndarray):
-        picks = gpu.upload(picks, "C")
+    if isinstance(picks := blocks[spec.picks], ON_HOST):
+        picks = gpu.upload(np.asarray(picks), "C")
     picked = 0 if len(shape) == 2 and reduces_outer(spec.axis, spec.order) else 1
-    _map(gpu, out, whole(shape), values, blocks, spec.order, picked, picks.data.ptr)
+    _map(gpu, out, whole(shape), values, blocks, spec.order, picked, picks)
     return out
 
 
@@ -73,9 +71,10 @@ def evaluate_into(
     if min(space.outer, space.inner) >= _TILE // 2:
         bound = Bound(values, blocks, space, staged=True)
         if any(access.crossed for access in bound.accesses):
-            output, target = _output(out, region, space)
+            output, target = space.output(out, region)
             grid = ceil_div(space.outer, _TILE) * ceil_div(space.inner, _TILE)
-            gpu.launch(bound.kernel("map_tiled", output), (grid,), bound.parameters + target)
+            kernel = bound.kernel("map_tiled", f"typedef {output} Output;")
+            gpu.launch(kernel, grid, **bound.fields, out=target)
             return
     _map(gpu, out, region, values, blocks, order)
 
@@ -88,21 +87,14 @@ def _map(
     blocks: Sequence[Block],
     order: Order,
     picked: int | None = None,
-    picks: int = 0,
+    picks: Block | None = None,
 ) -> None:
     space = Space(region_shape(region), order, packs=True)
     if not space.size:
         return
     bound = Bound(values, blocks, Space(region_shape(region), order, packs=True, picked=picked))
-    output, target = _output(out, region, space)
+    output, target = space.output(out, region)
     picking = f"constexpr bool PICK_OUTER = {picked == 0:d}, PICK_INNER = {picked == 1:d};"
     grid = ceil_div(space.size, THREADS * PACK * packs_in_flight(bound.accesses))
-    gpu.launch(
-        bound.kernel("map", output, picking), (grid,), bound.parameters + target + words(picks)
-    )
-
-
-def _output(out: Block, region: Region, space: Space) -> tuple[str, bytes]:
-    offset, strides = addressing(Elements(0, Window.onto(region).axes), out, len(region))
-    access, target = space.memory(out, offset, strides)
-    return f"typedef {access} Output;", target
+    kernel = bound.kernel("map", f"typedef {output} Output;", picking)
+    gpu.launch(kernel, grid, **bound.fields, out=target, picks=picks)

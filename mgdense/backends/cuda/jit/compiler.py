@@ -27,17 +27,17 @@ def kernel_files() -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in folder.glob("*/*.cu*")}
 
 
-def cached_kernel(kernel: Kernel, architecture: str) -> bytes:
+def cached_kernel(kernel: Kernel, architecture: str, assertions: str) -> bytes:
     """As `compile_kernel`, but kept on disk, where allowed, for other workers and later runs."""
     target = _target(kernel, architecture)
-    text = (header(kernel), kernel.template, target, nvrtc.nvrtcVersion()[1:], _OPTIONS)
+    text = (header(kernel), assertions, kernel.template, target, nvrtc.nvrtcVersion()[1:], _OPTIONS)
     name = sha256(repr(text).encode() + _sources_digest()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mgdense")
     with suppress(OSError):
         stored = (folder / name).read_bytes()
         if sha256(stored[_DIGEST:]).digest() == stored[:_DIGEST]:  # it may be half written
             return stored[_DIGEST:]
-    code = compile_kernel(kernel, architecture)
+    code = compile_kernel(kernel, architecture, assertions)
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         (folder / name).write_bytes(sha256(code).digest() + code)
@@ -65,14 +65,14 @@ def _sources_digest() -> bytes:
     return sha256(repr(sorted(kernel_files().items())).encode()).digest()
 
 
-def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
+def compile_kernel(kernel: Kernel, architecture: str, assertions: str = "") -> bytes:
     """The cubin, or else the PTX, for a compute capability such as "90"."""
     target = _target(kernel, architecture)
     name = f"{kernel.template}.cu"
     headers = {file: text for file, text in kernel_files().items() if file.endswith(".cuh")}
     headers["formula.cuh"] = header(kernel).encode()
     texts, names = list(headers.values()), [file.encode() for file in headers]
-    source = kernel_files()[name]
+    source = kernel_files()[name] + assertions.encode()
     program = _checked(nvrtc.nvrtcCreateProgram(source, name.encode(), len(texts), texts, names))
     try:
         options = [*_OPTIONS, f"--gpu-architecture={target}".encode()]

@@ -1,4 +1,4 @@
-// How a kernel finds its operands. Every field is 8 bytes wide, so Python packs them in a row.
+// How a kernel finds its operands.
 #pragma once
 #include "math.cuh"
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Space
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import THREADS, Kernel, ceil_div
 from mgdense.backends.cuda.ordering.ordering_codegen import COUNTERS, constants, counting
 from mgdense.expr.block_primitives import Digit
@@ -43,17 +43,18 @@ def count(
         counting(counts.dtype),
         f"typedef {'int' if slots else 'i64'} Bin;\n#define BINNER {binner}",
     )
-    entries = (0, 0) if table is None else (table.data.ptr, table.shape[-1])
-    rest = words(*entries, shift, skipped, bins, segments, segment, counts.data.ptr)
-    gpu.launch(kernel, (groups * segments,), bound.parameters + rest)
+    entries = {"entries": table, "length": 0 if table is None else table.shape[-1]}
+    fields = bound.fields | {"table": entries | {"shift": shift, "skipped": skipped}, "bins": bins}
+    gpu.launch(
+        kernel, groups * segments, **fields, segments=segments, segment=segment, counts=counts
+    )
 
 
 def choose(gpu: Gpu, digit: Digit, counts: Block, lows: Block, ranks: Block) -> tuple[Block, Block]:
-    found = gpu.empty(ranks.shape, ranks.dtype), gpu.empty(ranks.shape, ranks.dtype)
-    sizes = ranks.size, lows.shape[1], ranks.shape[1], digit.gap, digit.length
-    gpu.launch(
-        Kernel("choose_digits", definitions=(counting(counts.dtype),)),
-        (ceil_div(ranks.size * 32, THREADS),),
-        words(*sizes, *(x.data.ptr for x in (counts, lows, ranks, *found))),
-    )
-    return found
+    next_lows, next_ranks = gpu.empty(ranks.shape, ranks.dtype), gpu.empty(ranks.shape, ranks.dtype)
+    kernel = Kernel("choose_digits", definitions=(counting(counts.dtype),))
+    fields = {"items": ranks.size, "windows": lows.shape[1], "width": ranks.shape[1]}
+    fields |= {"gap": digit.gap, "length": digit.length, "counts": counts}
+    fields |= {"lows": lows, "ranks": ranks, "next_lows": next_lows, "next_ranks": next_ranks}
+    gpu.launch(kernel, ceil_div(ranks.size * 32, THREADS), **fields)
+    return next_lows, next_ranks

@@ -9,13 +9,14 @@ import cupy
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Space
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
+from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.backends.cuda.ordering.ordering_codegen import combining, constants
 from mgdense.expr.block_primitives import Combine, identity
 from mgdense.expr.dtypes import INT64, TYPES, DType
 from mgdense.expr.formula import Fused
-from mgdense.layout import Shape, power_at_least, resized
+from mgdense.layout import Shape, power_at_least, resized, whole
 
 _STEPS = 256  # the most values that one thread combines
 _FEW_COLUMNS = 8  # below it, a thread for each column would use a part of each sector
@@ -46,14 +47,6 @@ def _lanes(shape: Shape, axis: int, run: int) -> int:
     )
 
 
-def _identity(combine: Combine, dtype: DType) -> bytes:
-    return bytes(identity(combine, dtype).tobytes()).ljust(8, b"\0")
-
-
-def _address(array: Block | None) -> int:
-    return 0 if array is None else int(array.data.ptr)
-
-
 def fold(
     gpu: Gpu,
     tile: Tile,
@@ -73,11 +66,13 @@ def fold(
     fixed = constants(axis, LANES=lanes, PICKED=picks is not None, CENTRED=centres is not None)
     gpu.launch(
         bound.kernel("fold_runs", fixed, combining(combine, dtype)),
-        (ceil_div(out.size * lanes, THREADS),),
-        bound.parameters
-        + words(count, size, _address(starts))
-        + _identity(combine, dtype)
-        + words(*map(_address, (picks, centres, out))),
+        ceil_div(out.size * lanes, THREADS),
+        **bound.fields,
+        runs={"count": count, "size": size, "starts": starts},
+        identity={"value": identity(combine, dtype)},
+        picks=picks,
+        centres=centres,
+        out=out,
     )
     return out
 
@@ -107,16 +102,15 @@ def fold_rows(
 
 def scan(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block, out: Block) -> Block:
     bound, last = tile.bound(), gpu.empty(carry.shape, carry.dtype)
-    strides = tuple(stride // out.itemsize for stride in out.strides)
-    output, target = Space(tile.shape, "C", packs=False).memory(out, 0, strides)
+    output, target = Space(tile.shape, "C", packs=False).output(out, whole(out.shape))
     types = f"typedef {output} Output; typedef {TYPES[out.dtype].c_name} Element;"
     if axis == 1 and tile.shape[1] >= _LONG_TILE:
         way = _in_one_pass(tile, axis, carry, out.dtype)
     else:
         way = _by_runs(gpu, tile, axis, combine, carry)
     kernel = bound.kernel(way.template, way.constants, combining(combine, carry.dtype), types)
-    parameters = bound.parameters + _identity(combine, carry.dtype) + way.parameters
-    gpu.launch(kernel, (way.blocks,), parameters + words(*map(_address, (carry, last))) + target)
+    fields = bound.fields | {"identity": {"value": identity(combine, carry.dtype)}} | way.fields
+    gpu.launch(kernel, way.blocks, **fields, carry=carry, carry_out=last, out=target)
     return last
 
 
@@ -124,9 +118,7 @@ class _Scan(NamedTuple):
     template: str
     constants: str
     blocks: int
-    parameters: bytes
-    scratch: Block | None
-    """It must not be freed before the launch."""
+    fields: Fields
 
 
 def _by_runs(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) -> _Scan:
@@ -139,8 +131,8 @@ def _by_runs(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) ->
         totals = fold(gpu, tile, axis, combine, dtype, size)
         scan(gpu, Tile.of(totals), axis, combine, carry, reached := gpu.empty(totals.shape, dtype))
     blocks = ceil_div(len(carry) * count * lanes, THREADS)
-    parameters = words(count, size, 0, _address(reached))
-    return _Scan("scan_runs", constants(axis, LANES=lanes), blocks, parameters, reached)
+    fields = {"runs": {"count": count, "size": size, "starts": None}, "reached": reached}
+    return _Scan("scan_runs", constants(axis, LANES=lanes), blocks, fields)
 
 
 def _in_one_pass(tile: Tile, axis: int, carry: Block, made: DType) -> _Scan:
@@ -152,6 +144,5 @@ def _in_one_pass(tile: Tile, axis: int, carry: Block, made: DType) -> _Scan:
     while count > 1:
         posts, count = posts + count, ceil_div(count, 32)
     board = cupy.zeros((1 + len(carry) * posts, 2), INT64)  # the tickets come first
-    parameters = words(tiles, posts, _address(board), _address(board) + board.strides[0])
-    fixed = constants(axis, ITEMS=items)
-    return _Scan("scan_long", fixed, len(carry) * tiles, parameters, board)
+    fields = {"tiles": tiles, "posts": posts, "tickets": board, "posted": Pointer(board, 16)}
+    return _Scan("scan_long", constants(axis, ITEMS=items), len(carry) * tiles, fields)

@@ -8,7 +8,7 @@ import cupy
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Space
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
 from mgdense.backends.cuda.ordering import runs, sorting
 from mgdense.backends.cuda.ordering.ordering_codegen import constants
@@ -24,12 +24,9 @@ _SORTED_AT_ONCE = 1 << 20  # one fiber of so few sorts faster than the launches 
 def take(gpu: Gpu, tile: Tile, axis: int, positions: Block) -> Block:
     positions = cupy.ascontiguousarray(positions)
     out, bound = gpu.empty(positions.shape, tile.values.dtype), tile.bound()
-    listed = Space(positions.shape, "C", packs=False).packed()
-    gpu.launch(
-        bound.kernel("take_along", constants(axis)),
-        (ceil_div(out.size, THREADS),),
-        bound.parameters + listed + words(positions.data.ptr, out.data.ptr),
-    )
+    kernel, grid = bound.kernel("take_along", constants(axis)), ceil_div(out.size, THREADS)
+    listed = Space(positions.shape, "C", packs=False).fields
+    gpu.launch(kernel, grid, **bound.fields, listed=listed, positions=positions, out=out)
     return out
 
 
@@ -73,9 +70,6 @@ def _by_tournament(gpu: Gpu, keys: Tile, axis: int, k: int) -> Block:
     lanes = power_at_least(math.isqrt(length - 1) + 1)
     out = gpu.empty(resized(keys.shape, axis, k), INT64)
     fixed = constants(axis, LANES=lanes, GROUPS=power_at_least(ceil_div(length, lanes)))
-    gpu.launch(
-        bound.kernel("least_keys", fixed),
-        (ceil_div(fibers * lanes, THREADS),),
-        bound.parameters + words(k, out.data.ptr),
-    )
+    grid = ceil_div(fibers * lanes, THREADS)
+    gpu.launch(bound.kernel("least_keys", fixed), grid, **bound.fields, k=k, out=out)
     return out

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-import numpy as np
-
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Space
 from mgdense.backends.cuda.device import pinned
 from mgdense.backends.cuda.device.cublas import Matrix
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.jit.codegen import THREADS, Kernel, ceil_div
+from mgdense.backends.cuda.jit.parameters import ON_HOST, Pointer
 from mgdense.backends.cuda.products.host_operands import Slabs, brought
 from mgdense.backends.cuda.reductions import two_stage
 from mgdense.backends.slabbing import product_slabs
@@ -40,7 +39,6 @@ class BlasProduct:
     def __init__(self, gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], out: Block) -> None:
         self._gpu, self._spec, self._blocks, self._out = gpu, spec, blocks, out
         self._dtype = dtype = spec.a.dtype
-        self._brought: list[Block] = []
         self._room = spec.scratch_bytes // dtype.itemsize
         run = min(max(_RUN_WORK // out.size, _SHORTEST_RUN), _LONGEST_RUN) // 32 * 32
         self._run = run if dtype == FLOAT32 and spec.a.shape[1] > run else None
@@ -62,13 +60,13 @@ class BlasProduct:
                 continue
             triangle, total = spec.symmetric and rows == cols, None
             for inner in inners:
-                b, held_b = self._part(spec.b, stored_b, (inner, cols))
-                a, held_a = (b.T, None) if triangle else self._part(spec.a, stored_a, (rows, inner))
+                b = self._part(spec.b, stored_b, (inner, cols))
+                a = b.T if triangle else self._part(spec.a, stored_a, (rows, inner))
                 if direct:
                     self._product(a, b, out.part(rows, cols), triangle, add=adds or inner.start > 0)
                 else:
                     total = self._add_runs(a, b, triangle, total)
-                del held_a, held_b
+                del a, b  # frees their scratch before the next is allocated
             if total is not None:
                 terms = [self._out[as_slice(rows), as_slice(cols)]] * adds + [total]
                 maps.add_into(self._gpu, self._out, (rows, cols), terms, spec.order)
@@ -77,21 +75,15 @@ class BlasProduct:
         matrix, read = _in_place(operand, self._blocks), operand.plain
         if matrix is None or read is None or not pinned.lease_of(self._blocks[read.input]):
             return matrix
-        stored, memory = brought(self._gpu, matrix, self._room)
-        self._brought.append(memory)
-        return stored
+        return brought(self._gpu, matrix, self._room)
 
-    def _part(
-        self, operand: Fused, stored: Matrix | Slabs | None, region: Region
-    ) -> tuple[Matrix, Block]:
-        """A region of an operand for cuBLAS, and any scratch array, which must outlive the call."""
+    def _part(self, operand: Fused, stored: Matrix | Slabs | None, region: Region) -> Matrix:
+        """A region of an operand for cuBLAS, evaluated into scratch if it is not stored."""
         if stored is not None:
-            return stored.part(*region), None
+            return stored.part(*region)
         (part,), blocks = with_products(self._gpu, [operand.part(region)], self._blocks, "C")
-        if (matrix := _in_place(part, blocks)) is not None:
-            return matrix, blocks
-        scratch = maps.contiguous(self._gpu, part, blocks, natural_order(part, blocks))
-        return Matrix.of(scratch), scratch
+        order = natural_order(part, blocks)
+        return _in_place(part, blocks) or Matrix.of(maps.contiguous(self._gpu, part, blocks, order))
 
     def _add_runs(self, a: Matrix, b: Matrix, triangle: bool, total: Block | None) -> Block:
         """`total + a @ b`, from one product for each run of the inner dimension."""
@@ -116,9 +108,9 @@ class BlasProduct:
         dtype, m, n = self._dtype, a.rows, b.cols
         partials = self._gpu.empty((len(runs), m * n), dtype)
         if triangle:
-            partials.data.memset_async(0, partials.nbytes, self._gpu.stream)
+            self._gpu.zero(partials)
         for number, run in enumerate(runs):
-            target = Matrix(partials.data.ptr + number * m * n * dtype.itemsize, dtype, m, n, n, 1)
+            target = Matrix(Pointer(partials, number * m * n * dtype.itemsize), dtype, m, n, n, 1)
             self._product(a.part(range(m), run), b.part(run, range(n)), target, triangle, add=False)
         return partials
 
@@ -163,10 +155,13 @@ def _upper_tiles(size: int) -> Iterator[tuple[range, range]]:
 
 def _integer_product(gpu: Gpu, a: Matrix, b: Matrix, out: Matrix, add: bool) -> None:
     space = Space((out.rows, out.cols), "C", packs=False)
-    operands = b"".join(words(x.address, x.row_stride, x.col_stride) for x in (a, b, out))
+    operands = {
+        name: {"data": x.start, "strides": {"outer": x.row_stride, "inner": x.col_stride}}
+        for name, x in (("a", a), ("b", b), ("out", out))
+    }
     kernel = Kernel("integer_product", definitions=(f"typedef {TYPES[out.dtype].c_name} Element;",))
-    parameters = space.packed() + operands + words(a.cols, add)
-    gpu.launch(kernel, (ceil_div(space.size, THREADS),), parameters)
+    grid = ceil_div(space.size, THREADS)
+    gpu.launch(kernel, grid, space=space.fields, **operands, depth=a.cols, add=add)
 
 
 def _added(gpu: Gpu, terms: list[Block]) -> Block:
@@ -176,9 +171,10 @@ def _added(gpu: Gpu, terms: list[Block]) -> Block:
 def _in_place(operand: Fused, blocks: Sequence[Block]) -> Matrix | None:
     """The operand where it lies, if cuBLAS can read it there."""
     read = operand.plain
-    if read is None or isinstance(block := blocks[read.input], np.ndarray):
+    if read is None or isinstance(block := blocks[read.input], ON_HOST):
         return None
     offset, strides = addressing(read, block, 2)
-    address = block.data.ptr + offset * block.dtype.itemsize
-    matrix = Matrix(address, block.dtype, *operand.shape, *strides)
+    matrix = Matrix(
+        Pointer(block, offset * block.dtype.itemsize), block.dtype, *operand.shape, *strides
+    )
     return matrix if matrix.leading or matrix.T.leading else None

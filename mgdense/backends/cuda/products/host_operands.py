@@ -4,39 +4,41 @@ from __future__ import annotations
 
 import cupy
 
-from mgdense.backends.base import Block
 from mgdense.backends.cuda.device.cublas import Matrix
 from mgdense.backends.cuda.device.gpu import Gpu
+from mgdense.backends.cuda.jit.parameters import Pointer
+from mgdense.expr.dtypes import BOOL
 
 _ALIGNMENT = 256
 _MOST_SINGLE_LINES = 64
 """So few lines may lie further apart than a pitched copy allows."""
 
 
-def brought(gpu: Gpu, matrix: Matrix, most: int) -> tuple[Matrix | Slabs, Block]:
-    """The matrix on the GPU or, with no room for that, its slabs of up to `most` elements.
-
-    The second result must outlive the product.
-    """
+def brought(gpu: Gpu, matrix: Matrix, most: int) -> Matrix | Slabs:
+    """The matrix on the GPU or, with no room for that, its slabs of up to `most` elements."""
     size, itemsize = matrix.rows * matrix.cols, matrix.dtype.itemsize
     span = (matrix.rows - 1) * matrix.row_stride + (matrix.cols - 1) * matrix.col_stride + 1
     # With the same strides and alignment, cuBLAS gives the same bits.
-    lead = matrix.address % _ALIGNMENT
+    lead = matrix.start.address % _ALIGNMENT
     if span > 2 * size:
-        return matrix, None
-    if (copy := gpu.if_room(lead + span * itemsize, 0)) is not None:
-        gpu.copy(copy.ptr + lead, matrix.address, span * itemsize)
-        return matrix._replace(address=copy.ptr + lead), copy
+        return matrix
+    if copy := _if_room(gpu, lead + span * itemsize):
+        gpu.copy(copy.address + lead, matrix.start.address, span * itemsize)
+        return matrix._replace(start=copy.moved(lead))
     slab_bytes = -(-min(most, size) * itemsize // _ALIGNMENT) * _ALIGNMENT
-    if (buffers := gpu.if_room(2 * slab_bytes, 0)) is None:
-        return matrix, None
-    return Slabs(gpu, matrix, buffers.ptr, buffers.ptr + slab_bytes), buffers
+    buffers = _if_room(gpu, 2 * slab_bytes)
+    return Slabs(gpu, matrix, buffers, buffers.moved(slab_bytes)) if buffers else matrix
+
+
+def _if_room(gpu: Gpu, nbytes: int) -> Pointer | None:
+    memory = gpu.if_room(nbytes, 0)
+    return None if memory is None else Pointer(cupy.ndarray((nbytes,), BOOL, memory))
 
 
 class Slabs:
     """Two buffers take turns: one fills in the other stream while cuBLAS reads the other."""
 
-    def __init__(self, gpu: Gpu, matrix: Matrix, first: int, second: int) -> None:
+    def __init__(self, gpu: Gpu, matrix: Matrix, first: Pointer, second: Pointer) -> None:
         self._gpu, self._matrix, self._buffers = gpu, matrix, [first, second]
         self._free = gpu.stream.record()
 
@@ -52,17 +54,18 @@ class Slabs:
         return packed if by_columns else packed.T
 
 
-def _packed(gpu: Gpu, matrix: Matrix, address: int) -> Matrix:
+def _packed(gpu: Gpu, matrix: Matrix, start: Pointer) -> Matrix:
     """A copy of a column-major matrix, with no gaps."""
     assert matrix.leading is not None
     line, pitch = (count * matrix.dtype.itemsize for count in (matrix.rows, matrix.leading))
+    address, source = start.address, matrix.start.address
     if line == pitch:
-        gpu.copy(address, matrix.address, line * matrix.cols)
+        gpu.copy(address, source, line * matrix.cols)
     elif matrix.cols <= _MOST_SINGLE_LINES:
         for column in range(matrix.cols):
-            gpu.copy(address + column * line, matrix.address + column * pitch, line)
+            gpu.copy(address + column * line, source + column * pitch, line)
     else:
         runtime = cupy.cuda.runtime
         how = runtime.memcpyDefault, gpu.stream.ptr
-        runtime.memcpy2DAsync(address, line, matrix.address, pitch, line, matrix.cols, *how)
-    return matrix._replace(address=address, row_stride=1, col_stride=matrix.rows)
+        runtime.memcpy2DAsync(address, line, source, pitch, line, matrix.cols, *how)
+    return matrix._replace(start=start, row_stride=1, col_stride=matrix.rows)

@@ -8,7 +8,7 @@ from typing import cast
 
 from mgdense.backends.base import Backend, Block
 from mgdense.backends.cuda.binding import Bound, Plane
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import ceil_div
 from mgdense.backends.cuda.products.narrow_codegen import (
     Narrow,
@@ -67,8 +67,8 @@ def _gemv(gpu: Gpu, matrix: Fused, vector: Fused, shape: Shape, blocks: Sequence
     weights = Bound(vector, blocks, Plane(vector.shape, "C", packs=False))
     out = gpu.empty(shape, matrix.dtype)
     kernel = gemv_kernel(narrow, weights.formula, weights.accesses, matrix.dtype)
-    grid = (ceil_div(height, staged_rows([width], matrix.dtype)),)
-    gpu.launch(kernel, grid, bound.parameters + weights.parameters + words(out.data.ptr))
+    grid = ceil_div(height, staged_rows([width], matrix.dtype))
+    gpu.launch(kernel, grid, matrix=bound.fields, **weights.named("space", "vector"), out=out)
     return out
 
 
@@ -82,6 +82,7 @@ def _gram(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block]) -> Block:
         height, min(wanted, spec.scratch_bytes // (8 * m * n)), rows
     )
     partials = gpu.empty((parts, m * n), FLOAT64)
-    parameters = left.parameters + right.parameters + words(partials.data.ptr, segment)
-    gpu.launch(kernel, (parts,), parameters)
+    gpu.launch(
+        kernel, parts, left=left.fields, right=right.fields, partials=partials, segment=segment
+    )
     return two_stage.sum_rows(gpu, partials, (m, n))

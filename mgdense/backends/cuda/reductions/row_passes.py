@@ -7,16 +7,12 @@ from typing import Any
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Plane, on_device
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
+from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.backends.cuda.reductions import two_stage
 from mgdense.backends.cuda.reductions.row_codegen import row_kernel, shared_bytes, thin_kernel
-from mgdense.backends.cuda.reductions.two_stage import (
-    destination_for,
-    load_span,
-    merge_partials,
-    segments,
-)
+from mgdense.backends.cuda.reductions.two_stage import merge_partials, new_states, to_states
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, INT64
 from mgdense.expr.formula import Fused
@@ -35,28 +31,28 @@ _STAGED_BYTES, _PARTIALS_BYTES = 64 << 10, 128 << 20
 
 
 def row_pass(gpu: Gpu, spec: work.RowPass, inputs: Sequence[Block]) -> Any:
+    blocks = on_device(gpu, inputs)
     written = [gpu.empty(spec.values.shape[:1], dtype) for dtype in spec.written]
-    outputs = words(*(vector.data.ptr for vector in written))
+    outputs = {f"out{number}": vector for number, vector in enumerate(written)}
     launch = _alone if spec.matrix is None else _between_products
-    states = launch(gpu, spec, on_device(gpu, inputs), outputs)
+    states = launch(gpu, spec, blocks, outputs)
     return (states, *written) if written else states
 
 
-def _alone(gpu: Gpu, spec: work.RowPass, blocks: Sequence[Block], outputs: bytes) -> Block:
+def _alone(gpu: Gpu, spec: work.RowPass, blocks: Sequence[Block], outputs: Fields) -> Block:
     (height, width), formula = spec.values.shape, spec.values.formula
-    span = load_span(formula, Plane(spec.values.shape, "C", packs=False))
+    span = two_stage.load_span(formula, Plane(spec.values.shape, "C", packs=False))
     bound = Bound(spec.values, blocks, Plane(spec.values.shape, "C", packs=span > 1))
     if width <= 32 * _MOST_PER_LANE:
         lanes = min(32, power_at_least(ceil_div(width, _PER_LANE * (2 if span > 1 else 1))))
     else:
         lanes = min(THREADS, power_at_least(ceil_div(width, 2 * _PER_LANE)))
-    parts, segment = segments(height, _parts(gpu, height), THREADS // lanes)
+    parts, segment = two_stage.segments(height, _parts(gpu, height), THREADS // lanes)
     kernel = row_kernel((formula, bound.accesses), spec.reducers, spec.scopes, width, lanes, span)
-    states, destination = destination_for(gpu, spec.reducers, width, None)
-    partials, scratch = destination_for(gpu, spec.reducers, width, None, (parts,))
-    gpu.launch(kernel, (parts,), bound.parameters + outputs + scratch + words(segment))
-    merge_partials(gpu, spec.reducers, None, partials, destination)
-    return states
+    partials = new_states(gpu, spec.reducers, width, parts)
+    bound.fields["formula"] |= outputs
+    gpu.launch(kernel, parts, **bound.fields, to=to_states(partials, width), segment=segment)
+    return two_stage.merged_states(gpu, spec.reducers, partials)
 
 
 def _parts(gpu: Gpu, height: int) -> int:
@@ -95,7 +91,7 @@ def _staged_rows(gpu: Gpu, spec: work.RowPass, forward: bool) -> int | None:
 
 
 def _between_products(
-    gpu: Gpu, spec: work.RowPass, blocks: Sequence[Block], outputs: bytes
+    gpu: Gpu, spec: work.RowPass, blocks: Sequence[Block], outputs: Fields
 ) -> Block:
     matrix, values, reducers = spec.matrix, spec.values, spec.reducers[:-1]
     assert matrix is not None
@@ -110,12 +106,17 @@ def _between_products(
         *(spec.reducers, spec.scopes, rows, width, columns, matrix.dtype),
     )
     wanted = max(_parts(gpu, height), height // _LONGEST_RUN)
-    parts, segment = segments(height, min(wanted, _PARTIALS_BYTES // (8 * width * columns)), rows)
-    partials, scratch = destination_for(gpu, reducers, columns, None, (parts,))
+    parts, segment = two_stage.segments(
+        height, min(wanted, _PARTIALS_BYTES // (8 * width * columns)), rows
+    )
+    partials = new_states(gpu, reducers, columns, parts)
     sums = gpu.empty((parts, 1, width * columns), INT64)
-    parameters = b"".join(bound.parameters for bound in (wide, *weights, thin)) + outputs
-    parameters += scratch * bool(reducers) + words(sums.data.ptr, segment)
-    gpu.launch(kernel, (parts,), parameters)
+    fields = wide.named("wide", "matrix")
+    if weights:
+        fields |= weights[0].named("small", "weights")
+    thin.fields["formula"] |= outputs
+    fields |= thin.fields | ({"to": to_states(partials, columns)} if reducers else {})
+    gpu.launch(kernel, parts, **fields, partials=sums, segment=segment)
     return _merged(gpu, spec.reducers, partials, sums)
 
 
@@ -124,9 +125,9 @@ def _merged(gpu: Gpu, reducers: tuple[Reducer, ...], partials: Block, sums: Bloc
     (_, own, columns), (*others, back) = partials.shape, reducers
     states = gpu.empty((own + back.words, columns), INT64)
     if others:
-        merge_partials(gpu, tuple(others), None, partials, words(states.data.ptr, columns, 0))
-    rest = words(states.data.ptr + 8 * own * columns, sums.shape[2], 0)
-    merge_partials(gpu, (find("sum", FLOAT64, FLOAT64).reducer,), None, sums, rest)
+        merge_partials(gpu, tuple(others), partials, to_states(states, columns))
+    rest = to_states(Pointer(states, 8 * own * columns), sums.shape[2])
+    merge_partials(gpu, (find("sum", FLOAT64, FLOAT64).reducer,), sums, rest)
     return states
 
 

@@ -6,14 +6,14 @@ The grid depends on the block's shape and the GPU model alone, which is what fix
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Plane, Space, on_device
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import PACK, THREADS, Kernel, ceil_div, loads_in_flight
+from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.backends.space import reduces_outer
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, INT64
@@ -38,9 +38,9 @@ class _Launch(NamedTuple):
     template: str
     kept: int
     parts: int
-    grid: tuple[int, ...]
-    constants: str = ""
-    parameters: bytes = b""
+    grid: int | tuple[int, int]
+    constants: str
+    fields: Fields
 
 
 def reduce_block(gpu: Gpu, spec: work.ReduceBlock, inputs: Sequence[Block]) -> Any:
@@ -52,22 +52,22 @@ def reduce_block(gpu: Gpu, spec: work.ReduceBlock, inputs: Sequence[Block]) -> A
     wanted = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     if spec.axis is None:
         parts = max(1, min(wanted, space.size // _ELEMENTS_PER_PARTIAL))
-        launch = _Launch("reduce_all", 1, parts, (parts,))
+        launch = _Launch("reduce_all", 1, parts, parts, "", {})
     else:
         along = _along_outer if reduces_outer(spec.axis, spec.order) else _along_inner
         launch = along(space, wanted, loads_in_flight(bound.accesses), span)
-    result, destination = destination_for(gpu, spec.reducers, launch.kept, spec.finish)
-    if launch.kept:
-        kernel = bound.kernel(launch.template, launch.constants, reducers=spec.reducers)
-        if launch.parts == 1:
-            kernel = kernel._replace(results=_results(spec.finish))
-            gpu.launch(kernel, launch.grid, bound.parameters + destination + launch.parameters)
-        else:
-            partials, scratch = destination_for(
-                gpu, spec.reducers, launch.kept, None, (launch.parts,)
-            )
-            gpu.launch(kernel, launch.grid, bound.parameters + scratch + launch.parameters)
-            merge_partials(gpu, spec.reducers, spec.finish, partials, destination)
+    result, destination = _new_results(gpu, spec.reducers, launch.kept, spec.finish)
+    if not launch.kept:
+        return result
+    kernel = bound.kernel(launch.template, launch.constants, reducers=spec.reducers)
+    if launch.parts == 1:
+        kernel = kernel._replace(results=_results(spec.finish))
+        gpu.launch(kernel, launch.grid, **bound.fields, to=destination, **launch.fields)
+    else:
+        partials = new_states(gpu, spec.reducers, launch.kept, launch.parts)
+        scratch = to_states(partials, launch.kept)
+        gpu.launch(kernel, launch.grid, **bound.fields, to=scratch, **launch.fields)
+        merge_partials(gpu, spec.reducers, partials, destination, spec.finish)
     return result
 
 
@@ -96,8 +96,8 @@ def _along_outer(space: Space, wanted: int, loads: int, span: int) -> _Launch:
         f"constexpr int COLUMNS = {columns}, {batch};",
         (min(tiles, 4 * wanted), parts),
     )
-    parameters = words(width, height, segment)
-    return _Launch("reduce_outer", space.inner, parts, grid, constants, parameters)
+    fields = {"width": width, "height": height, "segment": segment}
+    return _Launch("reduce_outer", space.inner, parts, grid, constants, fields)
 
 
 def _along_inner(space: Space, wanted: int, loads: int, span: int) -> _Launch:
@@ -110,7 +110,7 @@ def _along_inner(space: Space, wanted: int, loads: int, span: int) -> _Launch:
     parts, segment = segments(length, min(length // (16 * THREADS), wanted // tiles), lanes)
     constants = f"constexpr int LANES = {lanes}, {_batch(space, length, lanes, loads, span)};"
     grid = (min(tiles, 4 * wanted), parts)
-    return _Launch("reduce_inner", space.outer, parts, grid, constants, words(segment))
+    return _Launch("reduce_inner", space.outer, parts, grid, constants, {"segment": segment})
 
 
 def segments(length: int, most: int, multiple: int) -> tuple[int, int]:
@@ -141,16 +141,16 @@ def sum_rows(gpu: Gpu, partials: Block, shape: Shape) -> Block:
 
 def merge_states(gpu: Gpu, spec: work.MergeStates, inputs: Sequence[Block]) -> Any:
     kept, partials = inputs[0].shape[1], stacked(gpu, inputs)
-    result, destination = destination_for(gpu, spec.reducers, kept, spec.finish)
+    result, destination = _new_results(gpu, spec.reducers, kept, spec.finish)
     if kept:
-        merge_partials(gpu, spec.reducers, spec.finish, partials, destination)
+        merge_partials(gpu, spec.reducers, partials, destination, spec.finish)
     return result
 
 
 def stacked(gpu: Gpu, states: Sequence[Block]) -> Block:
     partials, size = gpu.empty((len(states), *states[0].shape), INT64), states[0].nbytes
     for part, each in enumerate(states):
-        gpu.copy(partials.data.ptr + part * size, each.data.ptr, size)
+        gpu.copy_block(Pointer(partials, part * size), each)
     return partials
 
 
@@ -161,31 +161,41 @@ def _results(finish: work.Finish | None) -> tuple[tuple[int, Reduction], ...]:
 def merge_partials(
     gpu: Gpu,
     reducers: tuple[Reducer, ...],
-    finish: work.Finish | None,
     partials: Block,
-    destination: bytes,
+    to: Fields,
+    finish: work.Finish | None = None,
 ) -> None:
     parts, _, kept = partials.shape
     least = 4 if parts < _MANY_PARTS else 1
     width = min(kept, THREADS, max(least, kept // (2 * gpu.multiprocessors)))
-    shape = words(width, min(THREADS // width, parts))
-    parameters = words(partials.data.ptr, parts) + destination + shape
     kernel = Kernel("merge_states", reducers=reducers, results=_results(finish))
-    gpu.launch(kernel, (ceil_div(kept, width),), parameters)
+    grid, height = ceil_div(kept, width), min(THREADS // width, parts)
+    gpu.launch(kernel, grid, partials=partials, parts=parts, to=to, width=width, height=height)
 
 
-def destination_for(
-    gpu: Gpu,
-    reducers: tuple[Reducer, ...],
-    kept: int,
-    finish: work.Finish | None,
-    parts: tuple[int, ...] = (),
-) -> tuple[Any, bytes]:
-    """New states or finished arrays, and the `Destination` of `states.cuh` that fills them."""
+def merged_states(gpu: Gpu, reducers: tuple[Reducer, ...], partials: Block) -> Block:
+    states = new_states(gpu, reducers, kept := partials.shape[2])
+    merge_partials(gpu, reducers, partials, to_states(states, kept))
+    return states
+
+
+def new_states(gpu: Gpu, reducers: tuple[Reducer, ...], kept: int, *parts: int) -> Block:
+    return gpu.empty((*parts, sum(reducer.words for reducer in reducers), kept), INT64)
+
+
+def to_states(states: Block | Pointer, kept: int) -> Fields:
+    """The `Destination` of `states.cuh` that fills these states."""
+    return {"states": states, "kept": kept, "results": {}}
+
+
+def _new_results(
+    gpu: Gpu, reducers: tuple[Reducer, ...], kept: int, finish: work.Finish | None
+) -> tuple[Any, Fields]:
+    """New states or finished arrays, and the `Destination` that fills them."""
     if finish is None:
-        states = gpu.empty((*parts, sum(reducer.words for reducer in reducers), kept), INT64)
-        return states, words(states.data.ptr, kept, 0)  # the empty `Results` takes a word
-    arrays = tuple(gpu.empty(result.shape, result.reduction.dtype) for result in finish)
-    pairs = zip(arrays, finish, strict=True)
-    results = b"".join(struct.pack("<qd", array.data.ptr, x.parameter) for array, x in pairs)
-    return arrays if len(arrays) > 1 else arrays[0], words(0, kept) + results
+        return (states := new_states(gpu, reducers, kept)), to_states(states, kept)
+    arrays, results = tuple(gpu.empty(x.shape, x.reduction.dtype) for x in finish), {}
+    for number, array in enumerate(arrays):
+        results |= {f"out{number}": array, f"given{number}": float(finish[number].parameter)}
+    destination = {"states": None, "kept": kept, "results": results}
+    return arrays if len(arrays) > 1 else arrays[0], destination

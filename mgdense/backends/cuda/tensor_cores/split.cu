@@ -1,7 +1,9 @@
 // Writes the images of an operand that many tiles of a product read.
 #include "formula.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) split(const Left side) {
+typedef Left Params;
+
+extern "C" __global__ void __launch_bounds__(THREADS) split(const Params side) {
   const int tile = blockIdx.x / side.runs(), run = blockIdx.x % side.runs();
   Left::Share share;
   float values[4][8];

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Plane
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import PACK, ceil_div
+from mgdense.backends.cuda.jit.parameters import Fields
 from mgdense.backends.cuda.tensor_cores.tensor_codegen import (
     RUN,
     SHALLOW,
@@ -41,17 +43,16 @@ class Side:
         order = natural_order(values, blocks)
         bound = Bound(values, blocks, plane := Plane(values.shape, order, packs=True))
         self.form = Form(bound.formula, bound.accesses, order == "C", not plane.inner % PACK, ahead)
-        self.parameters = bound.parameters + words(0)
+        images = gpu.empty((image_bytes(values, *values.shape),), BOOL) if ahead else None
+        self.fields = bound.fields | {"images": images}
         if ahead:
-            self._images = gpu.empty((image_bytes(values, *values.shape),), BOOL)
-            self.parameters = bound.parameters + words(self._images.data.ptr)
-            grid = (ceil_div(self.lines, TILE) * ceil_div(self.depth, RUN),)
-            gpu.launch(split_kernel(self.form), grid, self.parameters)
+            grid = ceil_div(self.lines, TILE) * ceil_div(self.depth, RUN)
+            gpu.launch(split_kernel(self.form), grid, **self.fields)
 
 
 class Epilogue(NamedTuple):
     ending: Ending
-    parameters: bytes
+    fields: Fields
 
 
 def multiply(
@@ -61,7 +62,7 @@ def multiply(
     tiles = ceil_div(left.lines, TILE), ceil_div(right.lines, TILE)
     items, runs = tiles[0] * tiles[1] * parts, ceil_div(ceil_div(left.depth, RUN), parts)
     refused = gpu.empty((1 + items,), INT32)
-    refused.data.memset_async(0, 4, gpu.stream)
+    gpu.zero(gpu.view(refused, 0, (1,), "C"))
     kernel = product_kernel(
         left.form,
         right.form,
@@ -71,10 +72,11 @@ def multiply(
         stages_in(gpu.shared_bytes),
         uses_wgmma(gpu),
     )
-    sizes = struct.pack("<4iq", *tiles, runs, items, triangle)
-    parameters = left.parameters + right.parameters + epilogue.parameters + sizes
+    fields: Fields = {"left": left.fields, "right": right.fields, "epilogue": epilogue.fields}
+    fields |= {"tile_rows": np.int32(tiles[0]), "tile_columns": np.int32(tiles[1])}
+    fields |= {"runs_per_part": np.int32(runs), "items": np.int32(items), "triangle": triangle}
     # A thread block for each item balances the load. One that stays loads the next item early.
     staying = min(items, gpu.multiprocessors)
     grid = items if runs >= _LEAST_LONG_RUNS or parts > 1 else staying
-    gpu.launch(kernel, (grid,), parameters + words(refused.data.ptr, False))
-    gpu.launch(kernel, (staying,), parameters + words(refused.data.ptr, True))
+    gpu.launch(kernel, grid, **fields, refused=refused, plain=False)
+    gpu.launch(kernel, staying, **fields, refused=refused, plain=True)

@@ -13,7 +13,7 @@ from itertools import compress, product
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Plane
 from mgdense.backends.cuda.device import pinned
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.jit.codegen import PACK, ceil_div
 from mgdense.backends.cuda.reductions import two_stage
@@ -26,12 +26,11 @@ from mgdense.backends.cuda.tensor_cores.tensor_codegen import (
     stages_in,
 )
 from mgdense.backends.cuda.tensor_cores.tensor_kernels import Epilogue, Side
-from mgdense.backends.space import addressing, natural_order
+from mgdense.backends.space import natural_order
 from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, DType
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.formula import Elements, Fused, Precision
-from mgdense.expr.window import Window
+from mgdense.expr.formula import Fused, Precision
 from mgdense.layout import Region, spans, whole
 
 LONGEST_PART = 256 * RUN
@@ -201,9 +200,8 @@ class TensorProduct:
 
     def _scratch(self, shape: tuple[int, ...], dtype: DType) -> Block:
         block = self._gpu.empty(shape, dtype)
-        if self._operands.triangle:  # the rest is read, though never used
-            block.data.memset_async(0, block.nbytes, self._gpu.stream)
-        return block
+        # The tiles below the diagonal are read, though never used.
+        return self._gpu.zero(block) if self._operands.triangle else block
 
     def _added(self, out: Block, so_far: list[Block], region: Region) -> Epilogue:
         shape = self._operands.shape
@@ -218,11 +216,11 @@ class TensorProduct:
         values = values.part(region)
         given = [read for read in values.reads if read.input == len(blocks)]
         bound = Bound(values, blocks, plane := Plane(values.shape, "C", packs=True), given=given)
-        output, target = plane.memory(
-            out, *addressing(Elements(0, Window.onto(region).axes), out, 2)
-        )
+        output, target = plane.output(out, region)
         ending = Ending(bound.formula, bound.accesses, not plane.inner % PACK, output)
-        return Epilogue(ending, bound.parameters + target + words(self._operands.shape[0]))
+        return Epilogue(
+            ending, bound.fields | {"out": target, "part_rows": self._operands.shape[0]}
+        )
 
 
 @lru_cache(maxsize=256)

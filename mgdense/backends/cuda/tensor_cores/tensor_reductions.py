@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Plane
-from mgdense.backends.cuda.device.gpu import Gpu, words
+from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.jit.codegen import PACK, THREADS, ceil_div
-from mgdense.backends.cuda.reductions.two_stage import destination_for, merge_partials
+from mgdense.backends.cuda.jit.parameters import Pointer
+from mgdense.backends.cuda.reductions.two_stage import merged_states, new_states, to_states
 from mgdense.backends.cuda.tensor_cores import tensor_products
 from mgdense.backends.cuda.tensor_cores.tensor_codegen import TILE, Ending
 from mgdense.backends.cuda.tensor_cores.tensor_kernels import Epilogue
@@ -47,28 +48,22 @@ def reduce_block(gpu: Gpu, spec: work.ReduceBlock, blocks: Sequence[Block]) -> B
     (m, n), room = values.shape, values.products[0].tile_bytes // 4
     down, across = ceil_div(m, TILE), ceil_div(n, TILE)
     parts, kept = (across, m) if by_rows else (down, across * _WARPS)
-    partials, _ = destination_for(gpu, reducers, kept, None, (parts,))
+    partials = new_states(gpu, reducers, kept, parts)
 
     def epilogue(region: Region) -> Epilogue:
         part, (top, left) = values.part(region), (span.start for span in region)
         bound = Bound(part, blocks, plane := Plane(part.shape, "C", True), given=part.products)
         first, index = (left // TILE, top) if by_rows else (top // TILE, left // TILE * _WARPS)
-        address = partials.data.ptr + first * partials.strides[0] + 8 * index
+        states = Pointer(partials, first * partials.strides[0] + 8 * index)
         ending = Ending(
             bound.formula, bound.accesses, not plane.inner % PACK, None, reducers, by_rows
         )
-        return Epilogue(ending, bound.parameters + words(address, kept, 0))
+        return Epilogue(ending, bound.fields | {"to": to_states(states, kept)})
 
     operands = tensor_products.Operands(gpu, *_operands(values), blocks, room, triangle=False)
     operands.multiply(range(operands.depth), epilogue)
-    states = _merged(gpu, spec, partials)
+    states = merged_states(gpu, reducers, partials)
     if by_rows:
         return states
     turned = maps.contiguous(gpu, Fused.reading(0, states.shape, states.dtype).T, [states], "C")
-    return _merged(gpu, spec, turned.reshape(kept, -1, 1))
-
-
-def _merged(gpu: Gpu, spec: work.ReduceBlock, partials: Block) -> Block:
-    states, destination = destination_for(gpu, spec.reducers, partials.shape[2], None)
-    merge_partials(gpu, spec.reducers, None, partials, destination)
-    return states
+    return merged_states(gpu, reducers, turned.reshape(kept, -1, 1))
