@@ -25,7 +25,7 @@ Partition = Literal["rows", "cols", "replicated"]
 Parts = int | Sequence[int] | NDArray[np.integer[Any]]
 
 MOST_PARTS = 10_000
-_TOO_MANY_ELEMENTS = 2**60  # whose bytes int64 could not count
+_TOO_MANY_ELEMENTS = 2**60  # an int64 could not count the bytes of so many
 
 SMALL_BYTES = 1 << 20
 """A replicated array up to this size is computed on the client and sent with each call."""
@@ -164,17 +164,17 @@ def even_parts(length: int, count: int) -> tuple[int, ...]:
 
 
 def power_at_least(count: int) -> int:
-    """Of two."""
+    """The least power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
 
 
 def power_at_most(count: int) -> int:
-    """Of two, or 0 for 0."""
+    """The greatest power of two that is at most `count`, or 0 for 0."""
     return 1 << count.bit_length() >> 1
 
 
 class _Spans(Sequence[range]):
-    """Each is made as it is read, since a lazy array may have more tiles than a list could hold."""
+    """Ranges that are made on demand: a lazy array may have more tiles than a list could hold."""
 
     def __init__(self, starts: range, most: int, length: int) -> None:
         self._starts, self._most, self._length = starts, most, length
@@ -196,6 +196,8 @@ class _Spans(Sequence[range]):
 
 def spans(length: int, most: int) -> Sequence[range]:
     """Consecutive ranges of `most` indices, and a shorter last one, that cover `length`."""
+    if 0 < length <= most:
+        return [range(length)]
     most = max(most, 1)
     return _Spans(range(0, length, most), most, length)
 

@@ -14,13 +14,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from mgdense.backends import routing, tiling
-from mgdense.backends.block_primitives import ordering
-from mgdense.backends.block_primitives.ordering_kernels import FiberKernels
+from mgdense.backends import tiling
+from mgdense.backends.block_primitives.line_kernels import LineKernels
 from mgdense.backends.block_primitives.pair_kernels import PairKernels
-from mgdense.errors import InvalidDataError, OutOfMemoryError, ShapeError
-from mgdense.expr import work
-from mgdense.expr.dtypes import BFLOAT16, INT64, DType, HostArray, as_type
+from mgdense.backends.block_primitives.tiles import run_primitive
+from mgdense.errors import InvalidDataError, OutOfMemoryError
+from mgdense.expr.dtypes import BFLOAT16, DType, HostArray, as_type
+from mgdense.expr.work import Fetch, ReduceBlock, RowPass, RunPrimitive, Store, Work
 from mgdense.layout import Order, Region, part_of
 
 Block = Any
@@ -28,6 +28,8 @@ Block = Any
 
 Device = Literal["cuda", "cpu"]
 Handler = Callable[[Any, Any, Sequence[Block]], Any]
+"""Runs work, given the back end, the work and its inputs."""
+BoundWork = Callable[[Sequence[Block]], Any]
 
 HOST_SLAB_BYTES = 64 << 20
 HELD_SHARE = 0.7
@@ -62,40 +64,55 @@ class WorkerInfo:
 
 
 class Backend(ABC):
-    """A worker's resources. Each handler gets them, the work, and the step's inputs."""
+    """A worker's resources, and the code that runs each kind of work with them."""
 
     device: ClassVar[Device]
-    handlers: ClassVar[Mapping[type[work.Work], Handler]]
+    handlers: ClassVar[Mapping[type[Work], Handler]]
+    binders: ClassVar[Mapping[type[Work], Callable[[Any, Any], BoundWork]]] = {}
+    """For work that has something to prepare: functions of the back end and the work."""
 
-    def bind(self, spec: work.Work) -> Callable[[Sequence[Block]], Any]:
-        """A function of the inputs that starts this work. A formula keeps it for every repeat."""
-        return partial(self.run, spec)
+    def bind(self, work: Work) -> BoundWork:
+        """A function of the inputs that starts this work. Call it inside `active()`.
 
-    def run(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
-        """Starts one step. Call it inside `active()`."""
-        try:
-            return self._handle(spec, inputs)
-        except OutOfMemoryError:
-            raise
-        except MemoryError as error:
-            raise OutOfMemoryError(
-                f"out of {self.device} memory ({error}), with {self.room(sys.maxsize):,} bytes "
-                "free; drop persisted arrays that are not needed, or use more parts or workers"
-            ) from error
+        It holds no blocks, so a program can keep it for every repeat, and threads can share it.
+        """
+        start, check = self._prepare(work), work.check_result
 
-    def _handle(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
-        return (tiling.handler_for(spec) or self.handlers[type(spec)])(self, spec, inputs)
+        def bound(inputs: Sequence[Block]) -> Any:
+            try:
+                result = start(inputs)
+            except OutOfMemoryError:
+                raise
+            except MemoryError as error:
+                raise OutOfMemoryError(
+                    f"out of {self.device} memory ({error}), with {self.room(sys.maxsize):,} bytes "
+                    "free; drop persisted arrays that are not needed, or use more parts or workers"
+                ) from error
+            if check:
+                check(result, self.checksum)
+            return result
+
+        return bound
+
+    def run(self, work: Work, inputs: Sequence[Block]) -> Any:
+        return self.bind(work)(inputs)
+
+    def _prepare(self, work: Work) -> BoundWork:
+        if handler := tiling.handler_for(work) or self.handlers.get(type(work)):
+            return partial(handler, self, work)
+        binder = self.binders.get(type(work))
+        return binder(self, work) if binder else partial(work.run, self)
 
     def resident(self, inputs: Sequence[Block]) -> Sequence[Block]:
         """The inputs in the back end's own memory, for work that reads them many times."""
         return inputs
 
-    def tile_reducer(self, spec: work.ReduceBlock) -> Handler | None:
-        """A handler that gives the states for any part of `spec`, and stores no product's tile."""
+    def tile_reducer(self, work: ReduceBlock) -> Handler | None:
+        """A handler that gives the states for any part of `work`, and stores no product's tile."""
         return None
 
-    def fuses_forward(self, spec: work.RowPass) -> bool:
-        """Whether its own handler makes the pass's product on the way."""
+    def fuses_forward(self, work: RowPass) -> bool:
+        """Whether its handler for the pass also computes the product that the formula reads."""
         return False
 
     def on_host(self, result: Any) -> Any:
@@ -111,10 +128,14 @@ class Backend(ABC):
         """Gives NumPy or CuPy, set to work with the back end's own stream and memory."""
 
     @abstractmethod
-    def fiber_kernels(self) -> FiberKernels: ...
+    def line_kernels(self) -> LineKernels: ...
 
     @abstractmethod
     def pair_kernels(self) -> PairKernels: ...
+
+    @abstractmethod
+    def checksum(self, block: Block) -> int:
+        """Of a contiguous block's bytes. The back ends' checksums differ."""
 
     @abstractmethod
     def info(self) -> WorkerInfo: ...
@@ -147,90 +168,27 @@ def as_numpy(array: Any) -> HostArray:
 
 
 def as_storable(array: Any, dtype: DType) -> HostArray:
-    """In NumPy, and such that a plain cast to `dtype` rounds as we do."""
+    """A NumPy array whose plain cast to `dtype` rounds as `as_type` does."""
     return as_type(as_numpy(array), dtype) if dtype == BFLOAT16 else as_numpy(array)
-
-
-def check_adopted(array: Any, spec: work.Adopt) -> None:
-    if array.dtype.kind in "fV" and spec.dtype.kind == "i":
-        raise InvalidDataError(
-            f"the Dask array's chunks hold {array.dtype}, not {spec.dtype} values"
-        )
-    if np.shape(array) != spec.shape:
-        raise ShapeError(
-            f"the Dask array's chunks make shape {np.shape(array)} where they declare {spec.shape}"
-        )
-
-
-def check_returned(result: Block, block: Block, spec: work.UserFunction) -> None:
-    """Rejects what a user's function returned for `block`, unless it is what was declared."""
-    library, who = type(block).__module__.partition(".")[0], f"the {spec.caller} function"
-    if not isinstance(result, type(block)):
-        raise TypeError(f"{who} must return a {library} array, got {type(result).__name__}")
-    if result.shape != spec.shape:
-        remedy = "it must keep the shape"
-        if spec.caller == "map_rows":
-            remedy = f"{spec.shape} was expected: keep the rows, and give the columns as width="
-        raise ShapeError(
-            f"{who} turned a block of shape {block.shape} into {result.shape}; {remedy}"
-        )
-    if result.dtype != spec.dtype and not spec.cast:
-        named = "'bfloat16'" if result.dtype == BFLOAT16 else f"np.{result.dtype}"
-        raise TypeError(
-            f"{who} returned {result.dtype} for {spec.dtype} blocks; "
-            f"say which you want with dtype=, such as dtype={named}"
-        )
 
 
 def is_contiguous(block: Block, order: Order) -> bool:
     return bool(block.flags.c_contiguous if order == "C" else block.flags.f_contiguous)
 
 
-def _store(backend: Backend, spec: work.Store, inputs: Sequence[Block]) -> None:
-    members, sink = (spec.values, *spec.beside), spec.sink
+def _store(backend: Backend, work: Store, inputs: Sequence[Block]) -> None:
+    members, sink = (work.values, *work.beside), work.sink
 
     def fetched(piece: Region) -> Any:
-        if not spec.beside:
-            return backend.run(work.Fetch(spec.values.part(piece), sink.order), inputs)
+        if not work.beside:
+            return backend.run(Fetch(work.values.part(piece), sink.order), inputs)
         parts = (x.part((piece[0], range(x.shape[1]))) for x in members)
-        return [backend.run(work.Fetch(part, sink.order), inputs) for part in parts]
+        return [backend.run(Fetch(part, sink.order), inputs) for part in parts]
 
     nbytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in members)
-    most = HOST_SLAB_BYTES * math.prod(spec.values.shape) // max(nbytes, 1)
-    cuts = sink.pieces(spec.region, max(most, 1)) if all(spec.region) else ()
-    sink.write(spec.block, ((part_of(spec.region, piece), fetched(piece)) for piece in cuts))
+    most = HOST_SLAB_BYTES * math.prod(work.values.shape) // max(nbytes, 1)
+    cuts = sink.pieces(work.region, max(most, 1)) if all(work.region) else ()
+    sink.write(work.block, ((part_of(work.region, piece), fetched(piece)) for piece in cuts))
 
 
-def _reshape(backend: Backend, spec: work.Reshape, inputs: Sequence[Block]) -> Block:
-    return inputs[0].reshape(spec.shape)
-
-
-def _keep(backend: Backend, spec: work.Work, inputs: Sequence[Block]) -> Block:
-    return inputs[0]
-
-
-def _pick(backend: Backend, spec: work.Pick, inputs: Sequence[Block]) -> Block:
-    return inputs[0][spec.index].reshape(spec.shape)
-
-
-def _count(backend: Backend, spec: work.Count, inputs: Sequence[Block]) -> HostArray:
-    return np.array(inputs[0].shape[spec.axis], INT64)
-
-
-def _describe(backend: Backend, spec: work.Describe, inputs: Sequence[Block]) -> HostArray:
-    (block,) = inputs
-    axes = zip(block.shape, block.strides, strict=True)
-    return np.array([ord(block.dtype.char), *(number for axis in axes for number in axis)], INT64)
-
-
-SHARED_HANDLERS: dict[type[work.Work], Handler] = {
-    **routing.HANDLERS,
-    work.RunRoutine: ordering.run_routine,
-    work.Store: _store,
-    work.Keep: _keep,
-    work.House: _keep,
-    work.Reshape: _reshape,
-    work.Pick: _pick,
-    work.Count: _count,
-    work.Describe: _describe,
-}
+SHARED_HANDLERS: dict[type[Work], Handler] = {RunPrimitive: run_primitive, Store: _store}

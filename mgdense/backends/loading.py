@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 
-from mgdense.expr import work
+from mgdense.expr.work import Load
 from mgdense.layout import Region, part_of
 
 PIECE_BYTES = 16 << 20
@@ -21,15 +21,15 @@ def readers(threads: int | None) -> Executor:
     return ThreadPoolExecutor(reader_count(threads), "mgdense-read")
 
 
-def read_pieces(spec: work.Load, pool: Executor, read: Callable[[Region, Region], None]) -> None:
+def read_pieces(work: Load, pool: Executor, read: Callable[[Region, Region], None]) -> None:
     """Calls `read` with each piece's region in the file and its positions in the block."""
     pieces = (
-        spec.source.pieces(spec.region, PIECE_BYTES // spec.dtype.itemsize)
-        if all(spec.region)
+        work.source.pieces(work.region, PIECE_BYTES // work.dtype.itemsize)
+        if all(work.region)
         else []
     )
-    regions = [part_of(spec.region, piece) for piece in pieces]
-    with spec.source.reading(spec.region):
+    regions = [part_of(work.region, piece) for piece in pieces]
+    with work.source.reading(work.region):
         if len(pieces) < 2:
             list(map(read, regions, pieces))
             return

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mgdense.backends.base import Backend, Block, as_numpy
-from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
+from mgdense.expr.work import Upload
 
 WORD = 8
 _SLAB = 1 << 19
@@ -36,7 +36,7 @@ def pattern(start: int, stop: int, seed: int) -> HostArray:
 def patterned_block(backend: Backend, nbytes: int, seed: int) -> Block:
     host = pattern(0, nbytes // WORD, seed)
     with backend.active():
-        return backend.run(work.Upload("C"), [host])
+        return backend.run(Upload("C"), [host])
 
 
 def holds_pattern(block: Block, nbytes: int, seed: int) -> bool:

@@ -9,9 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.expr import work
 from mgdense.expr.formula import Elements, Fused, Multiplied
 from mgdense.expr.window import Window
+from mgdense.expr.work import (
+    Assemble,
+    Gather,
+    MergeStates,
+    Multiply,
+    ReduceBlock,
+    RowPass,
+    Select,
+    Work,
+)
+from mgdense.expr.work.blocks import concatenate
 from mgdense.layout import (
     Order,
     Region,
@@ -19,38 +29,31 @@ from mgdense.layout import (
     flipped,
     power_at_most,
     replaced,
-    resized,
     slabs,
     spans,
     whole,
 )
 
 _ASPECT = 16  # a tile is this much longer along the reduced axis, which leaves fewer states
-_FUSED_GAIN = 32  # a word for each 128 entries then takes half of what their tile would
+_FUSED_GAIN = 32  # states of one word for 128 entries then take half the memory of a stored tile
 
 
-def handler_for(spec: work.Work) -> Callable[..., Any] | None:
-    """If the work reads a product's tiles."""
-    if (handler := _HANDLERS.get(type(spec))) is None:
-        return None
-    formulas: Any = spec
-    reads = formulas.values.products or (handler is _select and formulas.flags.products)
-    return handler if reads else None
+def handler_for(work: Work) -> Callable[..., Any] | None:
+    """The handler for work that reads a product's tiles, or None for other work."""
+    handler = _HANDLERS.get(type(work))
+    return handler if handler and any(x.products for x in work.formulas) else None
 
 
-def with_epilogue(backend: Any, spec: work.Multiply, inputs: Sequence[Any]) -> Any:
+def with_epilogue(backend: Any, work: Multiply, inputs: Sequence[Any]) -> Any:
     """For a back end that has to store the product first."""
-    values = spec.epilogue
-    assert values is not None
-    product = backend.run(replace(spec, epilogue=None), inputs)
-    then = work.Assemble(values.shape, values.dtype, spec.order, ((values, whole(values.shape)),))
-    return backend.run(then, [*inputs, product])
+    product, epilogue = work.unfused()
+    return backend.run(epilogue, [*inputs, backend.run(product, inputs)])
 
 
 def with_products(
     backend: Any, formulas: Sequence[Fused], inputs: Sequence[Any], order: Order
 ) -> tuple[Sequence[Fused], Sequence[Any]]:
-    """Makes what the formulas read of their products, as further inputs."""
+    """Computes the parts of products that the formulas read, and passes them as further inputs."""
     if not any(formula.products for formula in formulas):
         return formulas, inputs
     blocks, numbers = list(inputs), dict[Any, int]()
@@ -62,9 +65,9 @@ def with_products(
             a, b = product.a.part((rows, inner)), product.b.part((inner, cols))
             own = flipped(order) if product.axes[0].dim == 1 else order
             how = own, False, product.precision, product.tile_bytes // 4
-            spec = work.Multiply(a, b, None, a.dtype, *how, distance=product.distance)
+            work = Multiply(a, b, None, a.dtype, *how, distance=product.distance)
             numbers[key] = len(blocks)
-            blocks.append(backend.run(spec, inputs))
+            blocks.append(backend.run(work, inputs))
         return Elements(numbers[key], window.within_region())
 
     return [
@@ -84,18 +87,18 @@ def tile_size(*formulas: Fused) -> int:
     return power_at_most(max(1, nbytes // sum(x.a.dtype.itemsize for x in products)))
 
 
-def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
-    inputs, most, shape = backend.resident(inputs), tile_size(spec.values), spec.values.shape
-    merge = work.MergeStates(spec.reducers, None)
+def _reduce(backend: Any, work: ReduceBlock, inputs: Sequence[Any]) -> Any:
+    inputs, most, shape = backend.resident(inputs), tile_size(work.values), work.values.shape
+    merge = MergeStates(work.reducers, None)
 
-    unfinished = replace(spec, finish=None)
-    if fused := backend.tile_reducer(spec):
-        most = max(most, most * _FUSED_GAIN // sum(reducer.words for reducer in spec.reducers))
+    unfinished = replace(work, finish=None)
+    if fused := backend.tile_reducer(work):
+        most = max(most, most * _FUSED_GAIN // sum(reducer.words for reducer in work.reducers))
 
     def states(tile: Region) -> Any:
         if fused:
-            return fused(backend, replace(unfinished, values=spec.values.part(tile)), inputs)
-        return _on_part(backend, unfinished, tile, inputs, spec.order)
+            return fused(backend, replace(unfinished, values=work.values.part(tile)), inputs)
+        return _on_part(backend, unfinished, tile, inputs, work.order)
 
     def folded(tiles: Iterator[Region]) -> Any:
         total = states(next(tiles))
@@ -106,90 +109,74 @@ def _reduce(backend: Any, spec: work.ReduceBlock, inputs: Sequence[Any]) -> Any:
     if len(shape) < 2:
         total = folded(((span,) for span in spans(shape[0], most)) if shape else iter([()]))
     else:
-        axis = int(spec.order == "C") if spec.axis is None else spec.axis
+        axis = int(work.order == "C") if work.axis is None else work.axis
         across = 1 << max(0, (most // _ASPECT).bit_length() // 2)
         kept = min(shape[1 - axis], max(across, most // shape[axis]))
         grid = (
             ((strip, part) if axis else (part, strip) for part in spans(shape[axis], most // kept))
             for strip in spans(shape[1 - axis], kept)
         )
-        if spec.axis is None:
+        if work.axis is None:
             total = folded(tile for strip in grid for tile in strip)
         else:
-            total = joined(backend, [*map(folded, grid)], 1, "C")
-    return backend.run(replace(merge, finish=spec.finish), [total]) if spec.finish else total
+            total = concatenate(backend, [*map(folded, grid)], 1, "C")
+    return backend.run(replace(merge, finish=work.finish), [total]) if work.finish else total
 
 
-def _row_pass(backend: Any, spec: work.RowPass, inputs: Sequence[Any]) -> Any:
-    if backend.fuses_forward(spec):
-        return backend.handlers[work.RowPass](backend, spec, inputs)
-    inputs, (height, width) = backend.resident(inputs), spec.values.shape
-    total, written, matrix = None, list[Any](), spec.matrix
+def _row_pass(backend: Any, work: RowPass, inputs: Sequence[Any]) -> Any:
+    if backend.fuses_forward(work):
+        return backend.handlers[RowPass](backend, work, inputs)
+    inputs, (height, width) = backend.resident(inputs), work.values.shape
+    total, written, matrix = None, list[Any](), work.matrix
     # The matrix's rows are then still in the CPU's cache for the product back.
     widest = max(width, matrix.shape[1]) if matrix else width
-    for rows in spans(height, tile_size(spec.values) // widest):
-        part = replace(spec, matrix=matrix and matrix.part((rows, range(matrix.shape[1]))))
+    for rows in spans(height, tile_size(work.values) // widest):
+        part = replace(work, matrix=matrix and matrix.part((rows, range(matrix.shape[1]))))
         made = _on_part(backend, part, (rows, range(width)), inputs, "C")
-        states, *vectors = made if spec.written else (made,)
-        merge = work.MergeStates(spec.reducers, None)
+        states, *vectors = made if work.written else (made,)
+        merge = MergeStates(work.reducers, None)
         total = states if total is None else backend.run(merge, [total, states])
         written.append(vectors)
-    vectors = [joined(backend, parts, 0, "C") for parts in zip(*written, strict=True)]
+    vectors = [concatenate(backend, parts, 0, "C") for parts in zip(*written, strict=True)]
     return (total, *vectors) if vectors else total
 
 
-def _select(backend: Any, spec: work.Select, inputs: Sequence[Any]) -> Any:
+def _select(backend: Any, work: Select, inputs: Sequence[Any]) -> Any:
     inputs, kept = backend.resident(inputs), []
-    for slab in slabs(spec.values.shape, "C", tile_size(spec.flags, spec.values)):
-        parts = [spec.flags.part(slab), spec.values.part(slab)]
+    for slab in slabs(work.values.shape, "C", tile_size(work.flags, work.values)):
+        parts = [work.flags.part(slab), work.values.part(slab)]
         (flags, values), blocks = with_products(backend, parts, inputs, "C")
-        kept.append(backend.run(work.Select(flags, values), blocks))
+        kept.append(backend.run(Select(flags, values), blocks))
         del blocks  # before the next tile is made
-    return joined(backend, kept, 0, "C")
+    return concatenate(backend, kept, 0, "C")
 
 
-def _gather(backend: Any, spec: work.Gather, inputs: Sequence[Any]) -> Any:
-    """Makes only the tiles that hold a pick."""
-    axis, shape, picks = spec.axis, spec.values.shape, backend.on_host(inputs[spec.picks])
+def _gather(backend: Any, work: Gather, inputs: Sequence[Any]) -> Any:
+    """Computes only the tiles that hold a listed row or column."""
+    axis, shape, picks = work.axis, work.values.shape, backend.on_host(inputs[work.picks])
     if not len(picks):
-        return backend.run(
-            work.Assemble(resized(shape, axis, 0), spec.values.dtype, spec.order, ()), []
-        )
+        return backend.run(Assemble(*work.result(inputs)[:2], work.order, ()), [])
     inputs, (wanted, places) = backend.resident(inputs), np.unique(picks, return_inverse=True)
-    most = max(1, tile_size(spec.values) * shape[axis] // math.prod(shape))
-    in_tile, parts = replace(spec, picks=len(inputs), ascending=True), []
+    most = max(1, tile_size(work.values) * shape[axis] // math.prod(shape))
+    in_tile, parts = replace(work, picks=len(inputs), ascending=True), []
     for group in np.split(wanted, np.flatnonzero(np.diff(wanted // most)) + 1):
         region = replaced(whole(shape), axis, range(group[0], group[-1] + 1))
-        parts.append(_on_part(backend, in_tile, region, [*inputs, group - group[0]], spec.order))
-    block = joined(backend, parts, axis, spec.order)
+        parts.append(_on_part(backend, in_tile, region, [*inputs, group - group[0]], work.order))
+    block = concatenate(backend, parts, axis, work.order)
     if np.array_equal(wanted, picks):
         return block
     values = Fused.reading(0, block.shape, block.dtype)
-    return backend.run(replace(spec, values=values, picks=1), [block, places])
+    return backend.run(replace(work, values=values, picks=1), [block, places])
 
 
-def _on_part(backend: Any, spec: Any, region: Region, inputs: Sequence[Any], order: Order) -> Any:
-    (values,), blocks = with_products(backend, [spec.values.part(region)], inputs, order)
-    return backend.run(replace(spec, values=values), blocks)
+def _on_part(backend: Any, work: Any, region: Region, inputs: Sequence[Any], order: Order) -> Any:
+    (values,), blocks = with_products(backend, [work.values.part(region)], inputs, order)
+    return backend.run(replace(work, values=values), blocks)
 
 
-def joined(backend: Any, blocks: Sequence[Any], axis: int, order: Order) -> Any:
-    if len(blocks) == 1:
-        return blocks[0]
-    pieces, length = [], 0
-    for number, block in enumerate(blocks):
-        region = replaced(
-            whole(block.shape), axis, range(length, length := length + block.shape[axis])
-        )
-        if block.size:
-            pieces.append((Fused.reading(number, block.shape, block.dtype), region))
-    shape = resized(blocks[0].shape, axis, length)
-    return backend.run(work.Assemble(shape, blocks[0].dtype, order, tuple(pieces)), blocks)
-
-
-_HANDLERS: dict[type[work.Work], Callable[..., Any]] = {
-    work.ReduceBlock: _reduce,
-    work.RowPass: _row_pass,
-    work.Select: _select,
-    work.Gather: _gather,
+_HANDLERS: dict[type[Work], Callable[..., Any]] = {
+    ReduceBlock: _reduce,
+    RowPass: _row_pass,
+    Select: _select,
+    Gather: _gather,
 }

@@ -43,7 +43,7 @@ def uniform64(position: HostArray, first: HostArray, second: HostArray) -> Any:
 
 
 def normal(position: HostArray, first: HostArray, second: HostArray) -> Any:
-    """Region and Muller's transform."""
+    """The Box-Muller transform."""
     bits = _bits(position, first, second)
     radius = np.sqrt(-2 * np.log(1 - _fraction(bits, 53)))
     return radius * np.cos(2 * np.pi * _fraction(_mix(bits + _GOLDEN), 53))

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from mgdense.expr import block_primitives, work
-from mgdense.expr.formula import Fused
-from mgdense.expr.window import Window
-from mgdense.layout import region_shape
+from mgdense.expr.work import Reshape
 from mgdense.plan.lower.pacing import PANELS_IN_FLIGHT
 from mgdense.plan.steps import CLIENT, Plan, Role, Step, Value
-
-_ROUTE_SCRATCH = 2
-"""Times a route's own bytes: the order of its index, the ranks, and the sort's copies."""
 
 
 class Traffic(NamedTuple):
@@ -49,9 +43,9 @@ def peak_bytes(plan: Plan, order: Sequence[Step] | None = None) -> int:
     for step in steps:
         worker = limits.worker(step.slot)
         held[worker] += step.output.nbytes
-        products = {x for formula in _formulas(step.work) for x in formula.products}
+        products = {x for formula in step.work.formulas for x in formula.products}
         tiles = sum(x.a.shape[0] * x.b.shape[1] * x.a.dtype.itemsize for x in products)
-        passing = min(tiles, limits.tile_bytes) + _made_on_the_way(step)
+        passing = min(tiles, limits.tile_bytes) + step.temporary_bytes
         peak[worker] = max(peak[worker], held[worker] + passing)
         for source in step.inputs:
             if (home := limits.worker(source.slot)) != worker and (source, worker) not in sent:
@@ -69,38 +63,25 @@ def sure_bytes(step: Step, sizes: dict[Value, int]) -> int:
     """A lower bound on what a step allocates for its result, given that of earlier steps."""
     if step.output.on_host:
         return 0
-    match step.work:
-        case work.Load(lasting=False) | work.Select(count=None):
-            return 0
-        case work.Gather(ascending=True, picks=picks) if not sizes.get(step.inputs[picks]):
-            return 0
-        case work.Item() | work.Collect() | work.Join():
-            return 0
-        case work.Keep() | work.Reshape() | work.Pick() | work.Assemble(in_transit=True):
-            return 0
-        case work.House():
-            return sizes.get(step.inputs[0], 0)
-    return step.output.nbytes
+    return step.work.least_bytes(step.output.nbytes, [sizes.get(x, 0) for x in step.inputs])
 
 
-def _allocated(step: Step) -> Footprint:
-    """On the CPU. A lookup's pieces count as evenly spread."""
-    spec, scratch = step.work, _made_on_the_way(step)
-    if isinstance(spec, work.Keep | work.Reshape | work.Pick | work.Item):
-        return Footprint(0, 0)
-    is_piece = isinstance(spec, work.Collect) or (isinstance(spec, work.Join) and step.inputs[1:])
-    least = step.output.nbytes if is_piece else sure_bytes(step, {})
-    return Footprint(least + scratch, step.output.nbytes + scratch)
+def _result_bytes(step: Step) -> Footprint:
+    """What a step's result allocates on the CPU. A lookup's pieces count as evenly spread."""
+    nbytes = 0 if step.work.is_view else step.output.nbytes
+    least = 0 if step.output.on_host else step.work.expected_bytes(nbytes, len(step.inputs))
+    return Footprint(least, nbytes)
 
 
 def footprint(steps: Sequence[Step]) -> Footprint:
-    """Of a chain, in which each step reads the result of the one before."""
+    """The footprint of a chain, in which each step reads the result of the one before."""
     least = most = 0
     held = Footprint(0, 0)
     for step in steps:
-        made, scratch = _allocated(step), _made_on_the_way(step)
-        least, most = max(least, held.least + made.least), max(most, held.most + made.most)
-        held = Footprint(made.least - scratch, made.most - scratch) if made.most else held
+        made, scratch = _result_bytes(step), step.temporary_bytes
+        least = max(least, held.least + made.least + scratch)
+        most = max(most, held.most + made.most + scratch)
+        held = made if made.most or scratch else held
     return Footprint(least, most)
 
 
@@ -109,23 +90,12 @@ def working_bytes(plan: Plan, copies: int = 1) -> int:
     sizes, most = {value: value.nbytes for value in plan.given}, 0
     for step in plan.steps:
         if step.slot is not CLIENT:
-            made = _allocated(step).least
-            most = max(most, made + copies * sum(sizes.get(x, 0) for x in set(step.inputs)))
+            made = _result_bytes(step).least
+            read = copies * sum(sizes.get(x, 0) for x in set(step.inputs))
+            most = max(most, made + step.temporary_bytes + read)
             is_piece = step.role in (Role.SEND, Role.RECEIVE)  # it may be a view where it is made
-            sizes[step.output] = step.output.nbytes if is_piece else made - _made_on_the_way(step)
+            sizes[step.output] = step.output.nbytes if is_piece else made
     return most
-
-
-def _made_on_the_way(step: Step) -> int:
-    if isinstance(spec := step.work, work.Multiply) and spec.epilogue:  # if it cannot be fused
-        return math.prod(spec.epilogue.shape) * spec.dtype.itemsize
-    if isinstance(spec, work.RunRoutine) and isinstance(
-        routine := spec.routine, block_primitives.Sort | block_primitives.Argsort
-    ):
-        length = spec.values.shape[routine.axis]
-        is_the_result = type(routine) is block_primitives.Sort and math.prod(spec.shape) == length
-        return 0 if is_the_result else length * spec.values.dtype.itemsize  # one whole fiber
-    return _ROUTE_SCRATCH * step.output.nbytes * isinstance(spec, work.Route)
 
 
 def passes(plan: Plan) -> int:
@@ -134,14 +104,14 @@ def passes(plan: Plan) -> int:
     loads = {
         step.output: first.setdefault(id(step.work), step.output)
         for step in plan.steps
-        if isinstance(step.work, work.Load)
+        if step.work.reads_file
     }
     read: Counter[Value] = Counter()
     reshaped: dict[Value, Value] = {}
     for step in plan.steps:
-        if isinstance(step.work, work.Reshape):
+        if isinstance(step.work, Reshape):
             reshaped[step.output] = reshaped.get(step.inputs[0], step.inputs[0])
-        for value, count in _elements_read(step).items():
+        for value, count in step.work.elements_read(step.inputs).items():
             source = reshaped.get(value, value)
             if not source.on_host and (source in plan.given or source in loads):
                 read[loads.get(source, source)] += count
@@ -154,43 +124,7 @@ def passes(plan: Plan) -> int:
 
 def scanned(step: Step) -> list[Value]:
     """The blocks of which a step's kernels read at least half."""
-    spec, share = step.work, 1.0
-    if step.on_host or isinstance(spec, work.Fetch | work.Store):
+    if step.on_host or not (share := step.work.scanned_share(step.inputs)):
         return []
-    if isinstance(spec, work.Gather):
-        share = step.output.shape[spec.axis] / max(1, spec.values.shape[spec.axis])
-    read = _elements_read(step).items()
+    read = step.work.elements_read(step.inputs).items()
     return [x for x, count in read if not x.on_host and 2 * share * count >= math.prod(x.shape)]
-
-
-def _elements_read(step: Step) -> Counter[Value]:
-    if isinstance(step.work, work.UserFunction):
-        return Counter({source: math.prod(source.shape) for source in step.inputs})
-    total: Counter[Value] = Counter()
-    if isinstance(spec := step.work, work.Collect):
-        listed, length = step.output.shape[spec.axis], sum(x.shape[spec.axis] for x in spec.parts)
-        for source in step.inputs[:-1]:
-            total[source] = math.prod(source.shape) * (listed - 1) // length
-    for outer in _formulas(step.work):
-        for formula in (outer, *(side for x in outer.products for side in (x.a, x.b))):
-            once: Counter[Value] = Counter()
-            for number, axes in (x for x in formula.reads if x.input < len(step.inputs)):
-                count = math.prod(region_shape(Window(formula.shape, axes).region()))
-                once[step.inputs[number]] = max(once[step.inputs[number]], count)
-            total += once
-    return total
-
-
-def _formulas(spec: work.Work) -> Iterator[Fused]:
-    if isinstance(spec, work.Assemble):
-        yield from (piece for piece, _ in spec.pieces)
-    elif isinstance(spec, work.RunRoutine):
-        yield from (spec.values, *spec.tables)
-    elif isinstance(spec, work.Factor):
-        yield from spec.groups
-    elif isinstance(spec, work.Multiply) and spec.symmetric:
-        yield from filter(None, (spec.b, spec.epilogue))
-    elif isinstance(spec, work.RowPass) and any(x.a == spec.matrix for x in spec.values.products):
-        yield spec.values
-    else:
-        yield from (field for field in vars(spec).values() if isinstance(field, Fused))

@@ -94,6 +94,10 @@ class Step(NamedTuple):
         return self.inputs + self.after
 
     @property
+    def temporary_bytes(self) -> int:
+        return self.work.temporary_bytes(self.output.nbytes)
+
+    @property
     def urgent(self) -> bool:
         """Whether it is quick, and feeds or frees a transfer that should overlap other work."""
         return self.role in (Role.SEND, Role.RECEIVE, Role.TOKEN)

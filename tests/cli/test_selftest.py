@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, permutations
 
@@ -86,17 +86,22 @@ def test_four_workers_that_share_a_card_pass_with_a_warning(capsys, monkeypatch)
 
 
 def spoil_products(device):
-    handlers = type(worker_backend(device, None)).handlers
-    right = handlers[work.Multiply]
+    kind = type(worker_backend(device, None))
+    right = kind.bind
 
-    def wrong(backend, job, inputs):
-        product = right(backend, job, inputs)
-        with backend.current() if device == "cuda" else nullcontext():
-            product *= 1.0003  # what TF32 would lose
-        return product
+    def bind(backend, job):
+        multiply = right(backend, job)
 
-    handlers[work.Multiply] = wrong
-    return partial(handlers.update, {work.Multiply: right})
+        def wrong(inputs):
+            product = multiply(inputs)
+            with backend.library():
+                product *= 1.0003  # what TF32 would lose
+            return product
+
+        return wrong if isinstance(job, work.Multiply) else multiply
+
+    kind.bind = bind
+    return partial(setattr, kind, "bind", right)
 
 
 def flip_a_received_bit():

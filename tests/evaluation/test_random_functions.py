@@ -15,7 +15,6 @@ from numpy.random import normal
 from scipy import stats
 
 import mgdense as mg
-from mgdense.backends.checksums import checksum
 from mgdense.evaluation import user_functions
 from tests.helpers import check, each_layout, eventually, passes_of, sample
 from tests.io.test_large_files import A, opened, readings, small  # noqa: F401
@@ -360,5 +359,5 @@ def test_a_checksum_sees_any_element_and_any_swap(embedded, dtype):
     variants = [a.copy() for _ in range(5)]
     variants[1][0], variants[2][-1], variants[3][[8, 9]] = 1, 1, (1, 0)
     with backend.active(), backend.library() as library:
-        sums = [checksum(backend, library.asarray(values)) for values in variants]
+        sums = [backend.checksum(library.asarray(values)) for values in variants]
     assert sums[0] == sums[4] and len(set(sums)) == 4

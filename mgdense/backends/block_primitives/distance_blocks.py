@@ -14,11 +14,11 @@ import numpy as np
 
 from mgdense.backends.block_primitives.pair_kernels import Centred, Doubt, PairKernels
 from mgdense.backends.tiling import with_epilogue, with_products
-from mgdense.expr import work
 from mgdense.expr.distances import Metric
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, DType
 from mgdense.expr.formula import Fused
-from mgdense.layout import as_slice, spans, whole
+from mgdense.expr.work import Assemble, Multiply
+from mgdense.layout import as_slice, spans
 
 _TOLERANCES = {FLOAT32: 2.0**-24, FLOAT64: 2.0**-34}
 """The relative error that a distance from the product may have."""
@@ -35,26 +35,25 @@ def doubt_for(metric: Metric, width: int, dtype: DType) -> Doubt:
 
 
 def distance_block(
-    backend: Any, empty: Callable[..., Any], spec: work.Multiply, inputs: Sequence[Any]
+    backend: Any, empty: Callable[..., Any], work: Multiply, inputs: Sequence[Any]
 ) -> Any:
     """`empty` makes an array of a shape and a type."""
-    assert spec.distance is not None
-    inputs, metric = backend.resident(inputs), spec.distance.metric
-    if spec.epilogue is not None:
-        return with_epilogue(backend, spec, inputs)
+    assert work.distance is not None
+    inputs, metric = backend.resident(inputs), work.distance.metric
+    if work.epilogue is not None:
+        return with_epilogue(backend, work, inputs)
     kernels: PairKernels = backend.pair_kernels()
-    a, b = (spec.a, spec.b.T) if spec.order == "C" else (spec.b.T, spec.a)
+    a, b = (work.a, work.b.T) if work.order == "C" else (work.b.T, work.a)
     (m, width), n = a.shape, b.shape[0]
-    out, doubt = empty((m, n), spec.dtype), doubt_for(metric, width, spec.dtype)
-    centre = np.frombuffer(spec.distance.centre)
+    out, doubt = empty((m, n), work.dtype), doubt_for(metric, width, work.dtype)
+    centre = np.frombuffer(work.distance.centre)
 
     def centred(side: Fused, span: range) -> Centred:
         (part,), blocks = with_products(backend, [side.part((span, range(width)))], inputs, "C")
-        pieces = ((part, whole(part.shape)),)
-        rows = work.Assemble(part.shape, part.dtype, "C", pieces, in_transit=True)
+        rows = Assemble.of(part, "C", in_transit=True)
         return kernels.centred(metric, backend.run(rows, blocks), centre)
 
-    room = min(max(spec.scratch_bytes, _LEAST_SCRATCH), kernels.scratch_bytes) // 8
+    room = min(max(work.scratch_bytes, _LEAST_SCRATCH), kernels.scratch_bytes) // 8
     most = max(room // (4 * width), 1)
     for cols in spans(n, min(most, max(math.isqrt(room), room // m))) if m else ():
         theirs = centred(b, cols)
@@ -62,4 +61,4 @@ def distance_block(
             kernels.measure(
                 metric, centred(a, rows), theirs, doubt, out[as_slice(rows), as_slice(cols)]
             )
-    return out if spec.order == "C" else out.T
+    return out if work.order == "C" else out.T

@@ -40,7 +40,7 @@ class Doubt(NamedTuple):
 
 
 class PairKernels(ABC):
-    """Each search raises `DistanceNotFinite` if it meets one."""
+    """Each search raises `DistanceNotFinite` if it meets a distance that is NaN or infinite."""
 
     scratch_bytes: int
     """The most that a copy of some rows should take."""
@@ -62,7 +62,7 @@ class PairKernels(ABC):
 
     @abstractmethod
     def assign(self, metric: Metric, queries: Any, rows: Rows, indices: Any) -> None:
-        """Sets each query's nearest row. It need not check, or wait."""
+        """Sets each query's nearest row. It need not check the distances, or wait for the GPU."""
 
     @abstractmethod
     def count(

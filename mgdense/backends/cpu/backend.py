@@ -1,9 +1,10 @@
-"""The NumPy back end's resources and its table of handlers."""
+"""The NumPy back end's resources and its tables of handlers and binders."""
 
 from __future__ import annotations
 
 import platform
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -13,107 +14,122 @@ from mgdense.backends.base import (
     SHARED_HANDLERS,
     Backend,
     Block,
+    BoundWork,
     Handler,
     WorkerInfo,
     as_storable,
-    check_adopted,
-    check_returned,
-    is_contiguous,
 )
-from mgdense.backends.cpu import compaction, factoring, products, reductions, row_pass, tiles
+from mgdense.backends.cpu import compaction, factoring, products, reductions
 from mgdense.backends.cpu.distances import CpuPairs
-from mgdense.backends.cpu.ordering import CpuFibers
-from mgdense.backends.cpu.unread import Unread
+from mgdense.backends.cpu.file_blocks import FileBlock
+from mgdense.backends.cpu.ordering import CpuLines
+from mgdense.backends.cpu.tiles import Tiled
 from mgdense.backends.machine import host
-from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray, as_type
+from mgdense.expr.work import (
+    Assemble,
+    Factor,
+    Fetch,
+    Gather,
+    ImportChunk,
+    Load,
+    MergeStates,
+    Multiply,
+    ReduceBlock,
+    RowPass,
+    RunPrimitive,
+    Select,
+    Store,
+    Upload,
+    UserFunction,
+    Work,
+)
 from mgdense.layout import as_index
 
-_BY_TILES = (
-    work.Assemble,
-    work.Fetch,
-    work.Store,
-    work.ReduceBlock,
-    work.RowPass,
-    work.RunRoutine,
-    work.Factor,
-)
+_BY_TILES = (Assemble, Fetch, Store, ReduceBlock, RowPass, RunPrimitive, Factor)
+"""The kinds of work that can read a `FileBlock` a tile at a time."""
 
 
-def _assemble(backend: Backend, spec: work.Assemble, inputs: Sequence[HostArray]) -> HostArray:
-    if spec.in_transit and len(spec.pieces) == 1 and (read := spec.pieces[0][0].plain) is not None:
-        block = inputs[read.input]
-        view = None if isinstance(block, Unread) else tiles.strided(read, block, spec.shape)
-        if view is not None and is_contiguous(view, spec.order):
-            return np.asarray(view)
-    out = np.empty(spec.shape, spec.dtype, spec.order)
-    for piece, region in spec.pieces:
-        tiles.evaluate_into(out[as_index(region)], piece, inputs, spec.order)
-    return out
+def _bind_assemble(backend: Backend, work: Assemble) -> BoundWork:
+    if work.in_transit and len(work.pieces) == 1:
+        return Tiled(work.pieces[0][0], work.order).view_or_new
+    pieces = [(Tiled(piece, work.order), as_index(region)) for piece, region in work.pieces]
+
+    def assemble(inputs: Sequence[HostArray]) -> HostArray:
+        out = np.empty(work.shape, work.dtype, work.order)
+        for piece, index in pieces:
+            piece.fill(out[index], inputs)
+        return out
+
+    return assemble
 
 
-def _fetch(backend: Backend, spec: work.Fetch, inputs: Sequence[HostArray]) -> HostArray:
-    return tiles.evaluate(spec.values, inputs, spec.order)
+def _upload(backend: Backend, work: Upload, inputs: Sequence[HostArray]) -> HostArray:
+    return np.array(inputs[0], order=work.order)
 
 
-def _upload(backend: Backend, spec: work.Upload, inputs: Sequence[HostArray]) -> HostArray:
-    return np.array(inputs[0], order=spec.order)
+def _import_chunk(backend: Backend, work: ImportChunk, inputs: Sequence[HostArray]) -> HostArray:
+    work.check_chunk(inputs[0])
+    return np.array(as_storable(inputs[0], work.dtype), work.dtype, order=work.order)
 
 
-def _adopt(backend: Backend, spec: work.Adopt, inputs: Sequence[HostArray]) -> HostArray:
-    check_adopted(inputs[0], spec)
-    return np.array(as_storable(inputs[0], spec.dtype), spec.dtype, order=spec.order)
+def _load(backend: CpuBackend, work: Load, inputs: Sequence[HostArray]) -> HostArray | FileBlock:
+    block = FileBlock(work, backend.threads)
+    return block if block.stays_in_file else block.values
 
 
-def _load(backend: CpuBackend, spec: work.Load, inputs: Sequence[HostArray]) -> HostArray | Unread:
-    block = Unread(spec, backend.threads)
-    return block if block.can_wait else block.values
-
-
-def _call(backend: CpuBackend, spec: work.UserFunction, inputs: Sequence[HostArray]) -> HostArray:
+def _call(backend: CpuBackend, work: UserFunction, inputs: Sequence[HostArray]) -> HostArray:
     blocks = [backend.exported(block) for block in inputs]
     with products.blas_threads(backend.threads):
-        result = spec.function(*blocks)
+        result = work.function(*blocks)
     if isinstance(result, np.generic):
         result = np.asarray(result)
-    check_returned(result, blocks[0], spec)
-    return np.asarray(as_type(result, spec.dtype), order=spec.order)
+    work.check_returned(result, blocks[0])
+    return np.asarray(as_type(result, work.dtype), order=work.order)
 
 
 class CpuBackend(Backend):
     device = "cpu"
-    handlers: ClassVar[Mapping[type[work.Work], Handler]] = {
+    handlers: ClassVar[Mapping[type[Work], Handler]] = {
         **SHARED_HANDLERS,
-        work.Assemble: _assemble,
-        work.Fetch: _fetch,
-        work.Upload: _upload,
-        work.Adopt: _adopt,
-        work.Load: _load,
-        work.UserFunction: _call,
-        work.ReduceBlock: reductions.reduce_block,
-        work.RowPass: row_pass.row_pass,
-        work.MergeStates: reductions.merge_states,
-        work.Select: compaction.select,
-        work.Gather: compaction.gather,
-        work.Multiply: products.multiply,
-        work.Factor: factoring.factor,
+        Upload: _upload,
+        ImportChunk: _import_chunk,
+        Load: _load,
+        UserFunction: _call,
+        Select: compaction.select,
+        Gather: compaction.gather,
+        Factor: factoring.factor,
+    }
+    binders: ClassVar[Mapping[type[Work], Callable[[Any, Any], BoundWork]]] = {
+        Assemble: _bind_assemble,
+        Fetch: lambda backend, work: Tiled(work.values, work.order).new,
+        ReduceBlock: reductions.bind_reduce,
+        RowPass: reductions.bind_row_pass,
+        MergeStates: reductions.bind_merge,
+        Multiply: products.bind_multiply,
     }
 
     def __init__(self, threads: int | None) -> None:
         self.threads = threads
 
-    def _handle(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
-        if not (unread := [block for block in inputs if isinstance(block, Unread)]):
-            return super()._handle(spec, inputs)
-        if not isinstance(spec, _BY_TILES):
-            return super()._handle(spec, [x.values if isinstance(x, Unread) else x for x in inputs])
-        for block in unread:
-            block.check()
-        try:
-            return super()._handle(spec, inputs)
-        finally:
-            for block in unread:
+    def _prepare(self, work: Work) -> BoundWork:
+        start = super()._prepare(work)
+
+        def with_files(inputs: Sequence[Block]) -> Any:
+            if FileBlock not in map(type, inputs):
+                return start(inputs)
+            if not isinstance(work, _BY_TILES):
+                return start([x.values if type(x) is FileBlock else x for x in inputs])
+            in_files = [block for block in inputs if type(block) is FileBlock]
+            for block in in_files:
                 block.check()
+            try:
+                return start(inputs)
+            finally:
+                for block in in_files:
+                    block.check()
+
+        return with_files
 
     def active(self) -> AbstractContextManager[None]:
         # A GPU cannot warn of overflow or division by zero, and the back ends behave alike.
@@ -122,11 +138,14 @@ class CpuBackend(Backend):
     def library(self) -> AbstractContextManager[Any]:
         return nullcontext(np)
 
-    def fiber_kernels(self) -> CpuFibers:
-        return CpuFibers()
+    def line_kernels(self) -> CpuLines:
+        return CpuLines()
 
     def pair_kernels(self) -> CpuPairs:
         return CpuPairs()
+
+    def checksum(self, block: Block) -> int:
+        return zlib.crc32(block.ravel("K").view(np.uint8))
 
     def info(self) -> WorkerInfo:
         return WorkerInfo(f"{platform.machine()} CPU", host.available_bytes())

@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 
 from mgdense.backends.cpu.products import HasThreads, blas_threads
-from mgdense.backends.cpu.tiles import evaluate
-from mgdense.expr import work
+from mgdense.backends.cpu.tiles import Tiled
 from mgdense.expr.dtypes import HostArray
+from mgdense.expr.work import Factor
 from mgdense.layout import spans
 
 _SLAB = 1 << 18
 
 
-def factor(backend: HasThreads, spec: work.Factor, inputs: Sequence[HostArray]) -> HostArray:
+def factor(backend: HasThreads, work: Factor, inputs: Sequence[HostArray]) -> HostArray:
     with blas_threads(backend.threads):
-        if spec.axis == 0:
-            return triangle_of((evaluate(x, inputs, "C") for x in spec.groups), spec.width)
+        if work.axis == 0:
+            return triangle_of((Tiled(x, "C").new(inputs) for x in work.groups), work.width)
         slabs = (
             np.hstack(
-                [evaluate(x.part((rows, range(x.shape[1]))), inputs, "C") for x in spec.groups]
+                [Tiled(x.part((rows, range(x.shape[1]))), "C").new(inputs) for x in work.groups]
             )
-            for rows in spans(spec.groups[0].shape[0], max(4 * spec.width, _SLAB // spec.width))
+            for rows in spans(work.groups[0].shape[0], max(4 * work.width, _SLAB // work.width))
         )
-        return triangle_of(slabs, spec.width)
+        return triangle_of(slabs, work.width)
 
 
 def triangle_of(slabs: Iterable[HostArray], width: int) -> HostArray:

@@ -1,4 +1,4 @@
-"""Routines' work on one tile, in NumPy."""
+"""Block primitives' work on one tile, in NumPy."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.backends.block_primitives.ordering_kernels import FiberKernels
-from mgdense.backends.cpu import tiles
-from mgdense.expr.block_primitives import DIGITS, Combine, Digit
+from mgdense.backends.block_primitives.line_kernels import DIGITS, Combine, Digit, LineKernels
+from mgdense.backends.cpu.tiles import Tiled
 from mgdense.expr.dtypes import INT64, TYPES, HostArray
 from mgdense.expr.formula import Fused
 from mgdense.expr.keys import order_key
 
 
-class CpuFibers(FiberKernels):
+class CpuLines(LineKernels):
     scratch = 1 << 18
     streams = False
 
     def tile(self, values: Fused, inputs: Sequence[HostArray]) -> HostArray:
-        return tiles.evaluate(values, inputs, "C")
+        return Tiled(values, "C").new(inputs)
 
     def count_bins(self, tile: HostArray, edges: HostArray | None, counts: HostArray) -> None:
         if edges is None:
@@ -37,17 +36,17 @@ class CpuFibers(FiberKernels):
         near = (tops >= lows[:, :1]) & (tops <= lows[:, -1:] + (DIGITS - 1))
         if digit.nan is not None:
             near &= keys != digit.nan
-        fibers, tops = np.nonzero(near)[0], tops[near]
-        places = _first_at_least(lows + (DIGITS - 1), tops, fibers)
-        starts = lows[fibers, places]
-        cells = (fibers * lows.shape[1] + places) * DIGITS + (tops - starts)
+        lines, tops = np.nonzero(near)[0], tops[near]
+        places = _first_at_least(lows + (DIGITS - 1), tops, lines)
+        starts = lows[lines, places]
+        cells = (lines * lows.shape[1] + places) * DIGITS + (tops - starts)
         np.add.at(counts.reshape(-1), cells[tops >= starts], counts.dtype.type(1))
 
     def choose_digits(
         self, digit: Digit, counts: HostArray, lows: HostArray, ranks: HostArray
     ) -> tuple[HostArray, HostArray]:
-        fibers = np.arange(len(lows))[:, None]
-        windows = fibers * lows.shape[1] + _first_at_least(np.sort(lows, axis=1), lows, fibers)
+        lines = np.arange(len(lows))[:, None]
+        windows = lines * lows.shape[1] + _first_at_least(np.sort(lows, axis=1), lows, lines)
         # One running sum through all the windows lets one search serve every rank.
         reached = np.zeros(counts.size + 1, INT64)
         np.cumsum(counts.ravel(), dtype=INT64, out=reached[1:])

@@ -5,22 +5,24 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from mgdense.backends.base import BoundWork
 from mgdense.backends.block_primitives.distance_blocks import distance_block
-from mgdense.backends.cpu.tiles import evaluate, strided
+from mgdense.backends.cpu.file_blocks import FileBlock
+from mgdense.backends.cpu.tiles import Tiled, filled, view_index
 from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import natural_order
-from mgdense.backends.tiling import with_epilogue, with_products
-from mgdense.expr import work
+from mgdense.backends.tiling import with_products
 from mgdense.expr.dtypes import FLOAT32, TYPES, HostArray
 from mgdense.expr.formula import Fused
-from mgdense.layout import as_slice, spans
+from mgdense.expr.work import Multiply
+from mgdense.layout import as_slice, spans, whole
 
 _SLAB = 1 << 20
 _FLOAT32_RUN = 1 << 13
@@ -40,11 +42,12 @@ def _controller(has_scipy: bool) -> Any:
     return ThreadpoolController()
 
 
+def blas_threads(threads: int | None) -> AbstractContextManager[None]:
+    return nullcontext() if threads is None else _limited(threads)
+
+
 @contextmanager
-def blas_threads(threads: int | None) -> Iterator[None]:
-    if threads is None:
-        yield
-        return
+def _limited(threads: int) -> Iterator[None]:
     with (
         _blas_lock,
         _controller("scipy.linalg" in sys.modules).limit(limits=threads, user_api="blas"),
@@ -52,62 +55,75 @@ def blas_threads(threads: int | None) -> Iterator[None]:
         yield
 
 
-def multiply(backend: HasThreads, spec: work.Multiply, inputs: Sequence[HostArray]) -> HostArray:
-    if spec.distance:
+class BlasOperand:
+    """A factor of a product, read in place where BLAS can do that."""
+
+    def __init__(self, backend: Any, values: Fused) -> None:
+        self._backend, self._values, self._read = backend, values, values.plain
+        if self._read:
+            self._index, self._transposes = view_index(self._read, values.shape, (0, 1))
+
+    def view(self, inputs: Sequence[Any], rows: slice, cols: slice) -> HostArray | None:
+        if self._read is None:
+            return None
+        block = inputs[self._read.input]
+        view = (block.values if type(block) is FileBlock else block)[self._index]
+        view = filled(view.T if self._transposes else view, self._values.shape)[rows, cols]
+        return view if min(view.shape) < 2 or min(view.strides) == view.itemsize else None
+
+    def part(self, inputs: Sequence[Any], rows: range, cols: range) -> HostArray:
+        if (view := self.view(inputs, as_slice(rows), as_slice(cols))) is not None:
+            return view
+        part = self._values.part((rows, cols))
+        (part,), blocks = with_products(self._backend, [part], inputs, "C")
+        if part.plain and self._read is None:  # a tile of another product
+            return BlasOperand(self._backend, part).part(blocks, *whole(part.shape))
+        return Tiled(part, natural_order(part, blocks)).new(blocks)
+
+
+def bind_multiply(backend: Any, work: Multiply) -> BoundWork:
+    if work.epilogue is not None:
+        product, epilogue = map(backend.bind, work.unfused())
+        return lambda inputs: epilogue([*inputs, product(inputs)])
+    if work.distance:
+        return partial(_distances, backend, work)
+    (m, k), (_, n), every = work.a.shape, work.b.shape, slice(None)
+    left, right = BlasOperand(backend, work.a), BlasOperand(backend, work.b)
+    run = _FLOAT32_RUN if work.a.dtype == FLOAT32 else k
+    is_one_run = k <= run and work.dtype == work.a.dtype
+
+    def by_slabs(out: HostArray, inputs: Sequence[HostArray], lazy: Sequence[bool]) -> None:
+        for rows, cols, inners in product_slabs((m, n, k), lazy, _SLAB, _SLAB):
+            if work.symmetric and rows.start >= cols.stop:
+                continue
+            total = np.zeros((len(rows), len(cols)), TYPES[work.dtype].accumulator)
+            for inner in inners:
+                b = right.part(inputs, inner, cols)
+                a = b.T if work.symmetric and rows == cols else left.part(inputs, rows, inner)
+                for part in map(as_slice, spans(len(inner), run)):
+                    total += a[:, part] @ b[part]
+            out[as_slice(rows), as_slice(cols)] = total
+
+    def multiply(inputs: Sequence[HostArray]) -> HostArray:
+        out = np.zeros((m, n), work.dtype, work.order)
+        if not (m and n and k):
+            return out
+        a, b = left.view(inputs, every, every), right.view(inputs, every, every)
         with blas_threads(backend.threads):
-            return np.asarray(distance_block(backend, np.empty, spec, inputs))
-    if spec.epilogue is not None:
-        finished: HostArray = with_epilogue(backend, spec, inputs)
-        return finished
-    (m, k), (_, n) = spec.a.shape, spec.b.shape
-    out = np.zeros((m, n), spec.dtype, spec.order)
-    if not (m and n and k):
+            if is_one_run and a is not None and b is not None:
+                np.matmul(b.T if work.symmetric else a, b, out=out)
+            else:
+                by_slabs(out, inputs, (a is None, b is None))
+        if work.start is not None:
+            out += inputs[work.start]
+        if work.symmetric:
+            for row in range(1, m):
+                out[row, :row] = out[:row, row]
         return out
-    lazy = [_view(operand, inputs) is None for operand in (spec.a, spec.b)]
-    run = _FLOAT32_RUN if spec.a.dtype == FLOAT32 else k
-    direct = k <= run and spec.dtype == spec.a.dtype and not any(lazy)
 
-    def pieces(
-        rows: range, cols: range, inners: Sequence[range]
-    ) -> Iterator[tuple[HostArray, ...]]:
-        for inner in inners:
-            b = for_blas(backend, spec.b.part((inner, cols)), inputs)
-            mirrored = spec.symmetric and rows == cols
-            a = b.T if mirrored else for_blas(backend, spec.a.part((rows, inner)), inputs)
-            for part in map(as_slice, spans(len(inner), run)):
-                yield a[:, part], b[part]
+    return multiply
 
+
+def _distances(backend: HasThreads, work: Multiply, inputs: Sequence[HostArray]) -> Any:
     with blas_threads(backend.threads):
-        for rows, cols, inners in product_slabs((m, n, k), lazy, _SLAB, None if direct else _SLAB):
-            if spec.symmetric and rows.start >= cols.stop:
-                continue
-            tile = out[as_slice(rows), as_slice(cols)]
-            if direct:
-                ((a, b),) = pieces(rows, cols, inners)
-                np.matmul(a, b, out=tile)
-                continue
-            total = np.zeros(tile.shape, TYPES[spec.dtype].accumulator)
-            for a, b in pieces(rows, cols, inners):
-                total += a @ b
-            tile[...] = total
-    if spec.start is not None:
-        out += inputs[spec.start]
-    if spec.symmetric:
-        for row in range(1, m):
-            out[row, :row] = out[:row, row]
-    return out
-
-
-def _view(operand: Fused, inputs: Sequence[HostArray]) -> HostArray | None:
-    """The operand in place, if BLAS can read it there."""
-    if operand.plain is None:
-        return None
-    view = strided(operand.plain, inputs[operand.plain.input], operand.shape)
-    strides = [stride for stride, size in zip(view.strides, view.shape, strict=True) if size > 1]
-    return view if len(strides) < 2 or min(strides) == view.itemsize else None
-
-
-def for_blas(backend: Any, operand: Fused, inputs: Sequence[HostArray]) -> HostArray:
-    (operand,), inputs = with_products(backend, [operand], inputs, "C")
-    view = _view(operand, inputs)
-    return evaluate(operand, inputs, natural_order(operand, inputs)) if view is None else view
+        return distance_block(backend, np.empty, work, inputs)

@@ -3,78 +3,106 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from itertools import chain, islice, repeat, starmap
+from operator import call, methodcaller
 from typing import Any
 
 import numpy as np
 
-from mgdense.backends.base import Backend
+from mgdense.backends.base import Backend, BoundWork
+from mgdense.backends.cpu.products import BlasOperand, HasThreads, blas_threads
 from mgdense.backends.cpu.tiles import TILE, Tiled
 from mgdense.backends.space import reduces_outer
-from mgdense.expr import work
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.reducers import Reducer, State
+from mgdense.expr.work import Finish, MergeStates, ReduceBlock, RowPass
 from mgdense.layout import as_slice, spans
 from mgdense.reducers import Sum
 
-Reducers = tuple[Reducer, ...]
+Partials = Iterable[list[State]]
+"""States to merge in order: each list has one state for each reducer."""
 
 
-def reduce_block(backend: Backend, spec: work.ReduceBlock, inputs: Sequence[HostArray]) -> Any:
-    tiled = Tiled(spec.values, inputs, spec.order)
+def bind_reduce(backend: Backend, work: ReduceBlock) -> BoundWork:
+    tiled, packing, kept = Tiled(work.values, work.order), _packing(work.reducers), work.kept
+    (outer, inner), is_total = tiled.shape, work.axis is None
+    row_spans, col_spans = spans(outer, TILE // max(inner, 1)), spans(inner, TILE)
+    axis = 0 if work.axis is not None and reduces_outer(work.axis, work.order) else 1
+    strips = [range(1)] if is_total else row_spans if axis else col_spans
 
-    def states(rows: range, cols: range, axis: int | None) -> list[State]:
-        outputs = map(np.ascontiguousarray, tiled.evaluate(rows, cols))
-        matrices = (x.reshape(1, -1) if axis is None else x for x in outputs)
-        return [
-            reducer.tile(1 if axis is None else axis, *islice(matrices, reducer.arity))
-            for reducer in spec.reducers
-        ]
+    def states(operands: list[Any], rows: range, cols: range) -> list[State]:
+        outputs: Any = map(np.ascontiguousarray, tiled.evaluate(operands, rows, cols))
+        if is_total:
+            outputs = map(methodcaller("reshape", 1, -1), outputs)
+        found = []
+        for reducer in work.reducers:
+            found.append(reducer.tile(axis, *islice(outputs, reducer.arity)))
+        return found
 
-    if spec.axis is None:
-        results = Results(spec.reducers, 1, spec.finish)
-        results.fold(range(1), (states(rows, cols, None) for rows, cols in tiled.tiles()))
-        return results.value()
-    row_spans, col_spans = spans(tiled.outer, TILE // max(tiled.inner, 1)), spans(tiled.inner, TILE)
-    if reduces_outer(spec.axis, spec.order):
-        results = Results(spec.reducers, tiled.inner, spec.finish)
-        for cols in col_spans:
-            results.fold(cols, (states(rows, cols, 0) for rows in row_spans))
-    else:
-        results = Results(spec.reducers, tiled.outer, spec.finish)
-        for rows in row_spans:
-            results.fold(rows, (states(rows, cols, 1) for cols in col_spans))
-    return results.value()
+    def partials(operands: list[Any], strip: range) -> Partials:
+        if is_total:
+            return starmap(partial(states, operands), tiled.tiles())
+        tiles = (repeat(strip), col_spans) if axis else (row_spans, repeat(strip))
+        return map(partial(states, operands), *tiles)
 
+    def reduce(inputs: Sequence[HostArray]) -> Any:
+        return packing.fold(kept, strips, partial(partials, tiled.operands(inputs)), work.finish)
 
-def merge_states(backend: Backend, spec: work.MergeStates, inputs: Sequence[HostArray]) -> Any:
-    kept, finish = inputs[0].shape[1], spec.finish or ()
-    totals = any(math.prod(result.shape) != kept for result in finish)
-    results = Results(spec.reducers, kept, None if totals else spec.finish)
-    for span in spans(kept, TILE):
-        results.fold(span, (_fields(spec.reducers, x[:, as_slice(span)]) for x in inputs))
-    if not totals:
-        return results.value()
-    states, arrays = _fields(spec.reducers, results.value()), []
-    for number, (reducer, result, dtype), parameter, shape in finish:
-        state = states[number] if shape else _collapsed(reducer, states[number])
-        arrays.append(reducer.finish(state, parameter, result).astype(dtype).reshape(shape))
-    return tuple(arrays) if len(arrays) > 1 else arrays[0]
+    return reduce
 
 
-def _fields(reducers: Reducers, packed: HostArray) -> list[State]:
-    """Views of each reducer's state in an array of words by kept elements."""
-    states, at = [], 0
-    for reducer in reducers:
-        fields = []
-        for field in reducer.identity:
-            fields.append(
-                packed[slice(at, at + field.size) if field.ndim else at].view(field.dtype)
-            )
-            at += field.size
-        states.append(tuple(fields))
-    return states
+def bind_row_pass(backend: HasThreads, work: RowPass) -> BoundWork:
+    """Its tiles stay in the cache between the rows' sums and the columns'."""
+    tiled, packing, dtypes = Tiled(work.values, "C"), _packing(work.reducers), work.written
+    (height, width), matrix = work.values.shape, work.matrix and BlasOperand(backend, work.matrix)
+    matrix_width = work.matrix.shape[1] if work.matrix else 0
+    # Most instructions here act on one value a row, so a tile can be larger than elsewhere.
+    row_spans = spans(height, 2 * TILE // max(width, matrix_width // 4))
+
+    def row_pass(inputs: Sequence[HostArray]) -> Any:
+        operands, written = tiled.operands(inputs), [*map(partial(np.empty, height), dtypes)]
+
+        def states(rows: range) -> list[State]:
+            outputs, found = iter(tiled.evaluate(operands, rows, range(width))), []
+            for reducer, scope in zip(work.reducers, work.scopes, strict=True):
+                args = list(islice(outputs, reducer.arity))
+                if matrix and scope == "back":
+                    args.append(matrix.part(inputs, rows, range(matrix_width)))
+                elif scope != "columns":
+                    args = [(x[:, 0] if scope == "rows" else x).reshape(-1, 1) for x in args]
+                found.append(reducer.tile(0, *args))
+            for out, values in zip(written, outputs, strict=True):
+                out[as_slice(rows)] = values[:, 0]
+            return found
+
+        with blas_threads(backend.threads):
+            packed = packing.fold(width, [range(width)], lambda _: map(states, row_spans))
+        return (packed, *written) if written else packed
+
+    return row_pass
+
+
+def bind_merge(backend: Backend, work: MergeStates) -> BoundWork:
+    packing, finish = _packing(work.reducers), work.finish or ()
+    sizes = {math.prod(result.shape) for result in finish}
+
+    def merge(inputs: Sequence[HostArray]) -> Any:
+        def partials(strip: range) -> Partials:
+            return map(packing.unpack, inputs, repeat(strip))
+
+        kept = inputs[0].shape[1]
+        if sizes <= {kept}:
+            return packing.fold(kept, spans(kept, TILE), partials, finish)
+        states = packing.unpack(packing.fold(kept, spans(kept, TILE), partials), range(kept))
+        arrays = []
+        for number, (reducer, result, dtype), parameter, shape in finish:
+            state = states[number] if shape else _collapsed(reducer, states[number])
+            arrays.append(reducer.finish(state, parameter, result).astype(dtype).reshape(shape))
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
+
+    return merge
 
 
 def _collapsed(reducer: Reducer, state: State) -> State:
@@ -88,38 +116,53 @@ def _collapsed(reducer: Reducer, state: State) -> State:
     return state
 
 
-class Results:
-    """Packed states, or finished arrays, filled one span of the kept axis at a time."""
+class _Packing:
+    """Where the fields of some reducers' states lie in an int64 array of words by kept elements."""
 
-    def __init__(self, reducers: Reducers, kept: int, finish: work.Finish | None) -> None:
-        self._reducers, self._finish = reducers, finish
-        self._arrays = (
-            [np.empty(kept, result.reduction.dtype) for result in finish]
-            if finish
-            else [np.empty((sum(reducer.words for reducer in reducers), kept), INT64)]
-        )
+    def __init__(self, reducers: tuple[Reducer, ...]) -> None:
+        self._merges, self._words = [reducer.merge for reducer in reducers], 0
+        self._identities = [tuple(x[..., None] for x in each.identity) for each in reducers]
+        self._fields: list[tuple[int, int | slice, HostArray]] = []
+        """Each field's reducer, its words, and its identity."""
+        for number, reducer in enumerate(reducers):
+            for field in reducer.identity:
+                at, self._words = self._words, self._words + field.size
+                words = slice(at, self._words) if field.ndim else at
+                self._fields.append((number, words, field[..., None]))
 
-    def fold(self, span: range, partials: Iterable[list[State]]) -> None:
-        total: list[State] = []
-        for partial in partials:
-            pairs = zip(self._reducers, total, partial, strict=False)
-            total = [reducer.merge(ours, theirs) for reducer, ours, theirs in pairs] or partial
-        total = total or [tuple(x[..., None] for x in each.identity) for each in self._reducers]
-        where = as_slice(span)
-        if self._finish:
-            for out, (number, reduction, given, _) in zip(self._arrays, self._finish, strict=True):
-                out[where] = reduction.reducer.finish(total[number], given, reduction.result)
-            return
-        targets = _fields(self._reducers, self._arrays[0][:, where])
-        for reducer, target, state in zip(self._reducers, targets, total, strict=True):
-            for out, field, identity in zip(target, state, reducer.identity, strict=True):
+    def unpack(self, packed: HostArray, strip: range) -> list[State]:
+        """Views of each reducer's state, for a range of the kept elements."""
+        states: list[State] = [()] * len(self._merges)
+        for number, words, identity in self._fields:
+            states[number] += (packed[words, strip.start : strip.stop].view(identity.dtype),)
+        return states
+
+    def fold(
+        self,
+        kept: int,
+        strips: Iterable[range],
+        partials: Callable[[range], Partials],
+        finish: Finish | None = None,
+    ) -> Any:
+        """Merges each strip's partial states. Gives them packed, or else the finished arrays."""
+        arrays = [] if finish else [np.empty((self._words, kept), INT64)]
+        for result in finish or ():
+            arrays.append(np.empty(result.shape, result.reduction.dtype))
+        for strip in strips:
+            total, where = list[State](), slice(strip.start, strip.stop)
+            for states in partials(strip):
+                total = [*map(call, self._merges, total, states)] or states
+            total = total or self._identities
+            if finish:
+                for out, (n, (reducer, which, _), parameter, _) in zip(arrays, finish, strict=True):
+                    out.reshape(kept)[where] = reducer.finish(total[n], parameter, which)
+                continue
+            for (_, words, identity), field in zip(self._fields, chain(*total), strict=True):
+                out = arrays[0][words, where].view(identity.dtype)
                 out[..., : (count := field.shape[-1])] = field
-                if count < len(span):  # a total of a pass by rows has one state
-                    out[..., count:] = identity[..., None]
+                if count < len(strip):  # a total of a pass by rows has one state
+                    out[..., count:] = identity
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
-    def value(self) -> Any:
-        if not self._finish:
-            return self._arrays[0]
-        pairs = zip(self._arrays, self._finish, strict=True)
-        arrays = tuple(array.reshape(result.shape) for array, result in pairs)
-        return arrays if len(arrays) > 1 else arrays[0]
+
+_packing = lru_cache(maxsize=256)(_Packing)

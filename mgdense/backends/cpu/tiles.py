@@ -1,138 +1,168 @@
-"""Runs a fused formula with NumPy, one tile at a time."""
+"""Runs a formula with NumPy, one tile at a time.
+
+What runs for each call uses plain loops, since a comprehension costs a Python call of its own.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from mgdense.backends.cpu.unread import Unread
-from mgdense.expr.dtypes import HostArray, as_type
+from mgdense.backends.cpu.file_blocks import FileBlock
+from mgdense.expr.dtypes import DType, HostArray, as_type
 from mgdense.expr.elementwise import FUNCTIONS
-from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Multiplied, Ramp, Uniform
-from mgdense.layout import Order, Shape, as_slice, oriented, slabs
+from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Ramp, Uniform
+from mgdense.expr.reducers import Reduction
+from mgdense.layout import Order, Region, Shape, as_slice, oriented, slabs
 
 TILE = 1 << 16
 """Elements in a tile: 512 KiB of float64."""
+_ALL = slice(None)
 
 
-def strided(read: Elements, block: Any, shape: Shape) -> Any:
+def view_index(read: Elements, shape: Shape, dims: Sequence[int | None]) -> tuple[Any, bool]:
+    """The index that gives what `read` sees of a block, and whether to transpose that.
+
+    The view has an axis for each of `dims`, with length 1 where `read` broadcasts.
+    """
+    index: list[int | slice] = []
+    used = []
+    for start, step, dim in read.axes:
+        if dim is None:
+            index.append(start)
+        else:
+            index.append(as_slice(range(start, start + step * shape[dim], step)))
+            used.append(dim)
+    if len(used) == 2:
+        return tuple(index), used[0] != dims[0]
+    before = dims.index(used[0]) if used else 0
+    return (*[None] * before, *index, *[None] * (len(dims) - len(used) - before), ...), False
+
+
+def strided(read: Elements, block: HostArray, shape: Shape) -> HostArray:
     """What `read` sees of a block, as a view of `shape`."""
-    index = [
-        start if dim is None else as_slice(range(start, start + step * shape[dim], step))
-        for start, step, dim in read.axes
-    ]
-    dims, view = [axis.dim for axis in read.axes if axis.dim is not None], block[(*index, ...)]
-    if dims == [1, 0]:
-        return view.T
-    return _filled(
-        view[(*(slice(None) if dim in dims else None for dim in range(len(shape))), ...)], shape
-    )
+    index, transposes = view_index(read, shape, range(len(shape)))
+    return filled(block[index].T if transposes else block[index], shape)
 
 
-def as_planes(array: HostArray, order: Order) -> HostArray:
-    """A view of `array` as (outer, inner)."""
-    return array.T if order == "F" and array.ndim == 2 else array[(None,) * (2 - array.ndim)]
-
-
-class Tiled:
-    """A fused formula bound to its inputs, over the space (outer, inner)."""
-
-    def __init__(self, fused: Fused, inputs: Sequence[HostArray], order: Order) -> None:
-        self.outer, self.inner = oriented(fused.shape, order, 1)
-        self._formula = fused.formula
-        self._operands: list[HostArray | Ramp | Callable[[range, range], HostArray]] = []
-        for operand in fused.operands:
-            assert not isinstance(operand, Multiplied)
-            if isinstance(operand, Uniform):
-                self._operands.append(np.full((1, 1), operand.value))
-            elif isinstance(operand, Ramp):
-                self._operands.append(Ramp(operand.offset, oriented(operand.strides, order, 0)))
-            elif not operand.axes:
-                self._operands.append(inputs[operand.input].reshape(1, 1))
-            else:
-                block: Any = inputs[operand.input]
-                if isinstance(block, Unread):
-                    if block.streams(operand, len(fused.shape), order):
-                        self._operands.append(partial(block.tile, operand))
-                        continue
-                    block = block.values
-                # A broadcast dimension keeps length 1, so work on a vector stays that small.
-                used = {axis.dim for axis in operand.axes}
-                shape = tuple(size if dim in used else 1 for dim, size in enumerate(fused.shape))
-                self._operands.append(as_planes(strided(operand, block, shape), order))
-
-    def tiles(self) -> Iterator[tuple[range, ...]]:
-        return slabs((self.outer, self.inner), "C", TILE)
-
-    def evaluate(self, rows: range, cols: range) -> list[HostArray]:
-        """The formula's outputs on one tile."""
-        values: dict[int, HostArray] = {}
-        shape = (len(rows), len(cols))
-        steps = zip(self._formula.instructions, _last_uses(self._formula), strict=True)
-        for number, ((name, args, dtype), finished) in enumerate(steps):
-            if name == OPERAND:
-                values[number] = self._operand(args[0], rows, cols)
-            elif not isinstance(name, str):
-                *arrays, parameter = (values[arg] for arg in args)
-                state = name.reducer.tile(1, *(_filled(x, shape) for x in arrays))
-                result = name.reducer.finish(state, parameter.item(), name.result)
-                values[number] = result.astype(dtype, copy=False)[:, None]
-            else:
-                result = FUNCTIONS[name].numpy(*[values[arg] for arg in args])
-                values[number] = result if result.dtype == dtype else as_type(result, dtype)
-            for arg in finished:
-                del values[arg]
-        return [_filled(values[output], shape) for output in self._formula.outputs]
-
-    def _operand(self, number: int, rows: range, cols: range) -> HostArray:
-        operand = self._operands[number]
-        if isinstance(operand, Ramp):
-            down, across = (
-                np.arange(span.start, span.stop, dtype=np.int64) for span in (rows, cols)
-            )
-            return operand.offset + down[:, None] * operand.strides[0] + across * operand.strides[1]
-        if callable(operand):
-            return operand(rows, cols)
-        height, width = operand.shape
-        tile = operand[
-            as_slice(rows) if height > 1 else slice(None),
-            as_slice(cols) if width > 1 else slice(None),
-        ]
-        # NumPy picks its loops by stride, and the bits must not depend on where a tile came from.
-        return np.ascontiguousarray(tile)
-
-
-def _filled(values: HostArray, shape: Shape) -> HostArray:
+def filled(values: HostArray, shape: Shape) -> HostArray:
     return values if values.shape == shape else np.broadcast_to(values, shape)
 
 
+class Tiled:
+    """A formula over the space (outer, inner). It holds no inputs, so threads can share it."""
+
+    def __init__(self, fused: Fused, order: Order) -> None:
+        self._fused, self._order, self._code = fused, order, _compiled(fused.formula)
+        self.shape = oriented(fused.shape, order, 1)
+        self._is_transposed = order == "F" and len(fused.shape) == 2
+        dims = (1, 0) if self._is_transposed else (None, None, *range(len(fused.shape)))[-2:]
+        self._constants: list[Any] = [None] * len(fused.operands)
+        self._reads: list[tuple[int, Elements, Any, bool]] = []
+        for number, operand in enumerate(fused.operands):
+            if isinstance(operand, Uniform):
+                self._constants[number] = np.array(operand.value, ndmin=2)
+            elif isinstance(operand, Ramp):
+                strides = oriented(operand.strides, order, 0)
+                self._constants[number] = partial(_ramp, operand.offset, strides)
+            else:
+                assert isinstance(operand, Elements)
+                self._reads.append((number, operand, *view_index(operand, fused.shape, dims)))
+
+    def tiles(self) -> Iterable[Region]:
+        outer, inner = self.shape
+        if 0 < outer * inner <= TILE:
+            return [(range(outer), range(inner))]
+        return slabs(self.shape, "C", TILE)
+
+    def operands(self, inputs: Sequence[Any]) -> list[Any]:
+        """Each operand as an (outer, inner) view, or as a function that makes a tile of it.
+
+        A broadcast axis keeps length 1, so work on a vector stays that small.
+        """
+        operands = self._constants.copy()
+        for number, read, index, transposes in self._reads:
+            if type(block := inputs[read.input]) is FileBlock:
+                if block.streams(read, len(self._fused.shape), self._order):
+                    operands[number] = partial(block.tile, read)
+                    continue
+                block = block.values
+            view = block[index] if read.axes else block.reshape(1, 1)
+            operands[number] = view.T if transposes else view
+        return operands
+
+    def evaluate(self, operands: list[Any], rows: range, cols: range) -> list[HostArray]:
+        """The formula's outputs on one tile."""
+        values: list[Any] = []
+        shape, value = (len(rows), len(cols)), values.__getitem__
+        down, across = slice(rows.start, rows.stop), slice(cols.start, cols.stop)
+        for function, args, dtype, dead in self._code:
+            if type(function) is Reduction:
+                made = _reduce_rows(function, shape, dtype, *map(value, args))
+            elif function:
+                if (made := function(*map(value, args))).dtype != dtype:
+                    made = as_type(made, dtype)
+            elif callable(operand := operands[args[0]]):
+                made = operand(rows, cols)
+            else:
+                height, width = operand.shape
+                tile = operand[down if height > 1 else _ALL, across if width > 1 else _ALL]
+                # NumPy picks its loops by stride, and the bits must not depend on a tile's origin.
+                made = np.ascontiguousarray(tile)
+            values.append(made)
+            for number in dead:
+                values[number] = None
+        outputs = []
+        for made in map(value, self._fused.formula.outputs):
+            outputs.append(made if made.shape == shape else np.broadcast_to(made, shape))
+        return outputs
+
+    def fill(self, out: HostArray, inputs: Sequence[Any]) -> HostArray:
+        operands, target = self.operands(inputs), out.T if self._is_transposed else out
+        target = target[(None,) * (2 - out.ndim)]
+        for rows, cols in self.tiles():
+            tile = slice(rows.start, rows.stop), slice(cols.start, cols.stop)
+            target[tile] = self.evaluate(operands, rows, cols)[0]
+        return out
+
+    def new(self, inputs: Sequence[Any]) -> HostArray:
+        return self.fill(np.empty(self._fused.shape, self._fused.dtype, self._order), inputs)
+
+    def view_or_new(self, inputs: Sequence[Any]) -> HostArray:
+        """A view of an input, if the formula only reads a contiguous part of it."""
+        if (read := self._fused.plain) and type(inputs[read.input]) is not FileBlock:
+            view = np.asarray(self.operands(inputs)[0])
+            if view.shape == self.shape and view.flags.c_contiguous:
+                return view.T if self._is_transposed else view.reshape(self._fused.shape)
+        return self.new(inputs)
+
+
 @lru_cache(maxsize=512)
-def _last_uses(formula: Formula) -> list[list[int]]:
-    """For each instruction, the values that are dead after it."""
-    last = {
-        arg: number
-        for number, (name, args, _) in enumerate(formula.instructions)
-        if name != OPERAND
-        for arg in args
-        if arg not in formula.outputs
-    }
-    dead: list[list[int]] = [[] for _ in formula.instructions]
-    for value, number in last.items():
-        dead[number].append(value)
-    return dead
+def _compiled(formula: Formula) -> list[tuple[Any, tuple[int, ...], DType, list[int]]]:
+    """Each instruction with its function, or None for an operand, and the values dead after it."""
+    code: list[tuple[Any, tuple[int, ...], DType, list[int]]] = []
+    needed = set(formula.outputs)
+    for name, args, dtype in reversed(formula.instructions):
+        if name == OPERAND:
+            code.append((None, args, dtype, []))
+            continue
+        function: Callable[..., Any] | Reduction
+        function = FUNCTIONS[name].numpy if isinstance(name, str) else name
+        code.append((function, args, dtype, [*set(args) - needed]))
+        needed.update(args)
+    return code[::-1]
 
 
-def evaluate_into(
-    out: HostArray, fused: Fused, inputs: Sequence[HostArray], order: Order
-) -> HostArray:
-    tiled, planes = Tiled(fused, inputs, order), as_planes(out, order)
-    for rows, cols in tiled.tiles():
-        planes[as_slice(rows), as_slice(cols)] = tiled.evaluate(rows, cols)[0]
-    return out
+def _ramp(offset: int, strides: Shape, rows: range, cols: range) -> HostArray:
+    down, across = (np.arange(span.start, span.stop, dtype=np.int64) for span in (rows, cols))
+    return offset + down[:, None] * strides[0] + across * strides[1]
 
 
-def evaluate(fused: Fused, inputs: Sequence[HostArray], order: Order) -> HostArray:
-    return evaluate_into(np.empty(fused.shape, fused.dtype, order), fused, inputs, order)
+def _reduce_rows(reduction: Reduction, shape: Shape, dtype: DType, *args: HostArray) -> Any:
+    """The last argument is the reduction's parameter."""
+    reducer, result, _ = reduction
+    state = reducer.tile(1, *map(partial(filled, shape=shape), args[:-1]))
+    return reducer.finish(state, args[-1].item(), result).astype(dtype, copy=False)[:, None]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from mgdense.backends.block_primitives.searches import Nearest
 from mgdense.eager.distances import points
 from mgdense.eager.ordering import topk
 from mgdense.errors import OutOfMemoryError, ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr.distances import Metric, Nearest
+from mgdense.expr.distances import Metric
 from mgdense.expr.dtypes import FLOAT64, INT64
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.backends.block_primitives.searches import CountWithin, ListWithin
 from mgdense.eager.distances import points
 from mgdense.eager.ordering import sorting
 from mgdense.eager.validity import validate
 from mgdense.errors import OutOfMemoryError
 from mgdense.evaluation import evaluator
-from mgdense.expr.distances import Ball, CountWithin, ListWithin
+from mgdense.expr.distances import Ball
 from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, even_parts

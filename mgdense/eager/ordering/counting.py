@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.backends.block_primitives import ordering
 from mgdense.eager.ordering import groups
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr import block_primitives
 from mgdense.expr.dtypes import FLOAT64, INT64, TYPES, HostArray, widened
 from mgdense.expr.nodes import Node
 from mgdense.layout import check_size
@@ -113,5 +113,5 @@ def between(values: Node, edges: HostArray) -> Node:
     if not edges.size:
         return reshaping.reshape(reduction("sum", ufunc("equal", values, values)), 1)
     matrix, size = elements_of(values).matrix, len(edges) + 1
-    shares = partials(block_primitives.CountBins(), matrix, [creation.local(edges)], size, INT64)
+    shares = partials(ordering.CountBins(), matrix, [creation.local(edges)], size, INT64)
     return merged(shares, (size,))

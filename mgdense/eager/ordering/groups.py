@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.backends.block_primitives import ordering
 from mgdense.eager.ordering import sorting
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr import block_primitives
 from mgdense.expr.dtypes import FLOAT64, INT64, TYPES
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.expr.rounding import changed_as_reals
@@ -27,7 +27,7 @@ from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
 
 _OPS = ("sum", "mean", "var", "min", "max", "count")
-_COMBINES: dict[str, block_primitives.Combine] = {"sum": "add", "min": "minimum", "max": "maximum"}
+_COMBINES: dict[str, ordering.Combine] = {"sum": "add", "min": "minimum", "max": "maximum"}
 
 
 def group_reduce(runtime: Runtime, x: Operand, labels: Operand, op: Any, n_groups: Any) -> Node:
@@ -131,13 +131,11 @@ class _Everywhere:
         self.rows, self._labels, self._count = matrix, _beside_rows(labels, matrix), count
 
     def sizes(self) -> Node:
-        shares = partials(
-            block_primitives.CountBins(), views.as_row(self._labels), [], self._count, INT64
-        )
+        shares = partials(ordering.CountBins(), views.as_row(self._labels), [], self._count, INT64)
         return merged(shares, (self._count, 1))
 
     def folded(self, rows: Node, kind: str, centres: Node | None = None) -> Node:
-        routine, dtype = block_primitives.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
+        routine, dtype = ordering.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
         own, shape = rows.layout, (self._count, rows.shape[1])
         tables = [self._labels, creation.constant(0, INT64)]
         if own.axis == 0 and own.n_blocks > 1:
@@ -175,7 +173,7 @@ class _InRanges:
         return self.folded(ones, "sum")
 
     def folded(self, rows: Node, kind: str, centres: Node | None = None) -> Node:
-        routine, dtype = block_primitives.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
+        routine, dtype = ordering.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
         width, tables = rows.shape[1], [self._labels, self._firsts]
         layout = _split([*map(len, self._spans)], width)
         tables += [self._for_each_span(centres, layout)] if centres else []

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.backends.block_primitives import ordering
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr import block_primitives
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.layout import LARGE_BYTES, Layout, even_parts, resized
@@ -87,12 +87,12 @@ def _sorted(runtime: Runtime, fibers: Fibers, gives_order: bool) -> Node:
 
 def _within_blocks(matrix: Node, axis: int, gives_order: bool) -> Node:
     if gives_order:
-        return by_block(block_primitives.Argsort(axis), matrix, [], matrix.layout, INT64)[0]
-    return by_block(block_primitives.Sort(axis), matrix, [], matrix.layout, matrix.dtype)[0]
+        return by_block(ordering.Argsort(axis), matrix, [], matrix.layout, INT64)[0]
+    return by_block(ordering.Sort(axis), matrix, [], matrix.layout, matrix.dtype)[0]
 
 
 def _taken_within_blocks(row: Node, order: Node) -> Node:
-    return by_block(block_primitives.TakeAlong(1), row, [order], row.layout, row.dtype)[0]
+    return by_block(ordering.TakeAlong(1), row, [order], row.layout, row.dtype)[0]
 
 
 def _across_blocks(runtime: Runtime, row: Node, sorters: int, gives_order: bool) -> Node:
@@ -123,7 +123,7 @@ def _cuts(runtime: Runtime, runs: Node, offsets: Sequence[int]) -> HostArray:
     below, equal = evaluator.compute(
         runtime,
         [
-            partials(block_primitives.Locate(side), keys, [splitters], wanted.size, INT64)
+            partials(ordering.Locate(side), keys, [splitters], wanted.size, INT64)
             for side in ("left", "equal")
         ],
     )
@@ -166,7 +166,7 @@ def take_along_axis(runtime: Runtime, arr: Operand, indices: Operand, axis: Any 
     table = fibers.beside(fibers.restored(index), 1 - fibers.axis)
     layout = fibers.made_whole().layout(index.shape[axis])
     (taken,) = by_block(
-        block_primitives.TakeAlong(fibers.axis), fibers.matrix, [table], layout, fibers.matrix.dtype
+        ordering.TakeAlong(fibers.axis), fibers.matrix, [table], layout, fibers.matrix.dtype
     )
     return cast(fibers.restored(taken), node.dtype)
 

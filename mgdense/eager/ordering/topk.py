@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from mgdense.backends.block_primitives import ordering
 from mgdense.eager.ordering import sorting
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr import block_primitives
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
 from mgdense.layout import LARGE_BYTES, Layout, resized
@@ -43,7 +43,7 @@ def _best(fibers: Fibers, k: int, largest: bool) -> list[Node]:
     else:
         parts = tuple(min(k, size) for size in matrix.layout.parts)
         layout = Layout(resized(matrix.shape, axis, sum(parts)), axis, parts)
-    return by_block(block_primitives.Top(axis, largest), matrix, [], layout, matrix.dtype, INT64)
+    return by_block(ordering.Topk(axis, largest), matrix, [], layout, matrix.dtype, INT64)
 
 
 def merged(candidates: Fibers, origins: Node, k: int, largest: bool) -> tuple[Node, Node]:
@@ -64,7 +64,7 @@ def _in_groups(candidates: Node, axis: int) -> Layout:
 
 
 def _traced(origins: Node, positions: Node, axis: int) -> Node:
-    routine = block_primitives.TakeAlong(axis, from_start=True)
+    routine = ordering.TakeAlong(axis, from_start=True)
     return by_block(routine, origins, [positions], positions.layout, INT64)[0]
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mgdense.expr.block_primitives import Routine
 from mgdense.expr.dtypes import BOOL, INT32, TYPES, DType
 from mgdense.expr.keys import KEYED_VALUE, ORDER_KEY, key_type
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ByBlock
 from mgdense.expr.window import FIRST, Axis, Window
+from mgdense.expr.work import BlockPrimitive
 from mgdense.layout import Layout, Shape, even_parts, resized
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import Operand, apply, as_node, cast, workable
@@ -94,7 +94,7 @@ def replicated(node: Node) -> Node:
 
 
 def by_block(
-    routine: Routine, matrix: Node, tables: Sequence[Node], layout: Layout, *dtypes: DType
+    routine: BlockPrimitive, matrix: Node, tables: Sequence[Node], layout: Layout, *dtypes: DType
 ) -> list[Node]:
     """The routine's results. Each block of `layout` comes from that block of `matrix`."""
     layout, args = replace(layout, order="C"), (matrix, *tables)
@@ -104,7 +104,7 @@ def by_block(
 
 
 def partials(
-    routine: Routine, matrix: Node, tables: Sequence[Node], size: int, dtype: DType
+    routine: BlockPrimitive, matrix: Node, tables: Sequence[Node], size: int, dtype: DType
 ) -> Node:
     """A row of `size` values from each block."""
     own = matrix.layout

@@ -9,8 +9,8 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from mgdense.expr import block_primitives
-from mgdense.expr.block_primitives import DIGIT_BITS, DIGITS, FIRST_LOW, Digit
+from mgdense.backends.block_primitives import ordering
+from mgdense.backends.block_primitives.line_kernels import DIGIT_BITS, DIGITS, FIRST_LOW, Digit
 from mgdense.expr.dtypes import HALVES, INT32, INT64, DType
 from mgdense.expr.keys import order_key
 from mgdense.expr.nodes import Node
@@ -50,16 +50,14 @@ def at_ranks(node: Node, axis: int | None, ranks: Node, spreads_nan: bool = Fals
     if sharers > 1:
         return keyed_values(_across_blocks(keys, along, ranks, digits, length), values.dtype)
     ranks = replicated(ranks) if is_flat else fibers.beside(ranks, 0)
-    (found,) = by_block(block_primitives.AtRanks(along, digits), keys, [ranks], ranks.layout, INT64)
+    (found,) = by_block(ordering.AtRanks(along, digits), keys, [ranks], ranks.layout, INT64)
     return keyed_values(found, values.dtype)
 
 
 def _by_sorting(fibers: Fibers, ranks: Node, spreads_nan: bool) -> Node:
     matrix, axis, layout = fibers.matrix, fibers.axis, fibers.layout(ranks.shape[1])
     table = fibers.beside(ranks if axis else views.transpose(ranks), 1 - axis)
-    (found,) = by_block(
-        block_primitives.Sort(axis, spreads_nan), matrix, [table], layout, matrix.dtype
-    )
+    (found,) = by_block(ordering.Sort(axis, spreads_nan), matrix, [table], layout, matrix.dtype)
     return found if axis else views.transpose(found)
 
 
@@ -71,12 +69,10 @@ def _across_blocks(
     lows = creation.constant(FIRST_LOW, INT64, Layout((count, 1)))
     for digit in digits:
         size = lows.size * DIGITS * counter.itemsize // INT64.itemsize
-        shares = partials(
-            block_primitives.CountDigits(axis, digit, counter), keys, [lows], size, INT64
-        )
+        shares = partials(ordering.CountDigits(axis, digit, counter), keys, [lows], size, INT64)
         counts = views.as_row(replicated(merged(shares, (size,))))
         lows, ranks = by_block(
-            block_primitives.ChooseDigit(digit, counter),
+            ordering.ChooseDigit(digit, counter),
             counts,
             [lows, ranks],
             ranks.layout,

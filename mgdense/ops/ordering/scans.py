@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from mgdense.backends.block_primitives import ordering
+from mgdense.backends.block_primitives.line_kernels import Combine, identity
 from mgdense.errors import ShapeError
 from mgdense.evaluation import chains
-from mgdense.expr import block_primitives
-from mgdense.expr.block_primitives import Combine, identity
 from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, TYPES, DType
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.layout import Layout, resized
@@ -47,17 +47,13 @@ def _scanned(fibers: Fibers, combine: Combine, dtype: DType) -> Node:
     matrix, wide = fibers.matrix, TYPES[fibers.matrix.dtype].accumulator
     starts = creation.constant(identity(combine, wide), wide, Layout((1, fibers.count)))
     if fibers.are_split and matrix.size:
-        totals = partials(
-            block_primitives.Total(fibers.axis, combine), matrix, [], fibers.count, wide
-        )
+        totals = partials(ordering.Total(fibers.axis, combine), matrix, [], fibers.count, wide)
         earlier = joining.concatenate([starts, views.part(totals, 0, range(totals.shape[0] - 1))])
         columns = fibers_of(replicated(earlier) if fits_client(totals.nbytes) else earlier, 0)
         starts = views.relayout(_scanned(columns.made_whole(), combine, wide), totals.layout)
     else:
         starts = fibers.beside(starts, 1)
-    return by_block(
-        block_primitives.Scan(fibers.axis, combine), matrix, [starts], matrix.layout, dtype
-    )[0]
+    return by_block(ordering.Scan(fibers.axis, combine), matrix, [starts], matrix.layout, dtype)[0]
 
 
 def _products(fibers: Fibers) -> Node:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.backends.block_primitives import ordering
 from mgdense.eager.ordering import sorting
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr import block_primitives
 from mgdense.expr.dtypes import BOOL, INT64, DType
 from mgdense.expr.nodes import Node
 from mgdense.ops import creation, views
@@ -41,9 +41,7 @@ def searchsorted(
     return counted(ascending, as_node(v), "left" if side == "left" else "right")
 
 
-def counted(
-    ascending: Node, values: Node, side: block_primitives.Side, dtype: DType = INT64
-) -> Node:
+def counted(ascending: Node, values: Node, side: ordering.Side, dtype: DType = INT64) -> Node:
     """For each value, how many of the sorted ones are on that side of it."""
     if not (ascending.size and values.size):
         return creation.constant(0, dtype, values.layout)
@@ -52,13 +50,9 @@ def counted(
     if ascending.size <= values.size * ascending.layout.n_blocks:
         matrix, _, restored = elements_of(values)
         tables = [replicated(ascending)]
-        return restored(
-            by_block(block_primitives.Search(side), matrix, tables, matrix.layout, dtype)[0]
-        )
+        return restored(by_block(ordering.Search(side), matrix, tables, matrix.layout, dtype)[0])
     tables = [replicated(reshaping.ravel(values))]
-    shares = partials(
-        block_primitives.Locate(side), views.as_row(ascending), tables, values.size, INT64
-    )
+    shares = partials(ordering.Locate(side), views.as_row(ascending), tables, values.size, INT64)
     return cast(merged(shares, values.shape), dtype)
 
 
@@ -66,7 +60,7 @@ def digitize(runtime: Runtime, x: Operand, bins: Any, right: bool = False) -> No
     edges = creation.host_array(evaluator.known_values(runtime, bins))
     if edges.ndim != 1:
         raise ShapeError(f"bins must be a vector of edges, got shape {edges.shape}")
-    side: block_primitives.Side = "left" if right else "right"
+    side: ordering.Side = "left" if right else "right"
     if ((edges[1:] >= edges[:-1]) | (edges != edges)[1:]).all():
         return counted(as_node(edges), as_node(x), side)
     if (edges[1:] <= edges[:-1]).all():

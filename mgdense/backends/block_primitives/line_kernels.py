@@ -1,20 +1,45 @@
-"""What routines need of a back end: work on one tile, in the back end's own library."""
+"""What block primitives need of a back end: work on one tile, in the back end's own library."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from mgdense.expr.block_primitives import Combine, Digit
+import numpy as np
+
 from mgdense.expr.dtypes import DType
 from mgdense.expr.formula import Fused
 
+DIGIT_BITS = 8
+DIGITS = 1 << DIGIT_BITS
+FIRST_LOW = -DIGITS // 2  # keys are signed
+
+Combine = Literal["add", "multiply", "minimum", "maximum"]
 Tile = Any
 """Part of a block's values, in whichever form the back end reads best."""
 
 
-class FiberKernels(ABC):
+def identity(combine: Combine, dtype: DType) -> Any:
+    if combine in ("add", "multiply"):
+        return dtype.type(combine == "multiply")
+    ends = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(ends[combine == "minimum"])
+
+
+class Digit(NamedTuple):
+    """One pass of a search by rank, which finds the bits of a key from `shift` up."""
+
+    shift: int
+    gap: int
+    """The bits between `shift` and the next pass's shift, or bit 0 after the last pass."""
+    nan: int | None = None
+    """NaN's key, if it is not counted. A line with fewer counts than `length` then has a NaN, and
+    all its ranks become the last."""
+    length: int = 0
+
+
+class LineKernels(ABC):
     scratch: ClassVar[int]
     """How many elements a temporary array should have at most."""
     streams: ClassVar[bool]
@@ -50,7 +75,7 @@ class FiberKernels(ABC):
 
     @abstractmethod
     def best(self, tile: Tile, axis: int, k: int, largest: bool) -> Any:
-        """The positions of each fiber's `k` best, the lower first among equals."""
+        """The positions of each line's `k` best, the lower first among equals."""
 
     @abstractmethod
     def take(self, tile: Tile, axis: int, positions: Any) -> Any: ...
@@ -65,5 +90,5 @@ class FiberKernels(ABC):
     ) -> Any:
         """The listed rows, combined in 64 bits from each start to the next. No run is empty.
 
-        With a row of `centres` for each run, the squared distances from it are.
+        Given a row of `centres` for each run, it combines the squared distances from that.
         """

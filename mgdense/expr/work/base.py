@@ -1,0 +1,96 @@
+"""The questions that the planner and the executor ask of any work, with the usual answers."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from mgdense.expr.dtypes import DType
+from mgdense.expr.formula import Fused
+from mgdense.expr.window import Window
+from mgdense.layout import Order, Shape, region_shape
+
+Inputs = Sequence[Any]
+"""A step's inputs: a plan's values, or the blocks themselves when it runs."""
+ResultType = tuple[Shape, DType, Order | None]
+
+
+@dataclass(frozen=True)
+class Work:
+    is_view: ClassVar[bool] = False
+    """Whether the result shares an input's memory, so that nothing is allocated."""
+    is_piece: ClassVar[bool] = False
+    """Whether the result is some rows of the inputs for another worker, as many as it asks for."""
+    reads_file: ClassVar[bool] = False
+    reads_values: ClassVar[bool] = True
+    """If not, it only looks at its input's shape and type."""
+    imports_data: ClassVar[bool] = False
+    """Whether its input is another library's array, which Dask may be unable to make again."""
+    check_result: ClassVar[Any] = None
+    """A method, if there is one, that takes the result and the back end's checksum function."""
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return inputs[0].shape, inputs[0].dtype, inputs[0].order
+
+    def run(self, backend: Any, inputs: Inputs) -> Any:
+        """Runs work that is the same on both back ends. The rest is in their tables of handlers."""
+        raise NotImplementedError(f"no {backend.device} handler runs {type(self).__name__}")
+
+    @property
+    def formulas(self) -> Sequence[Fused]:
+        return [field for field in vars(self).values() if type(field) is Fused]
+
+    @property
+    def needs_task(self) -> str | None:
+        """Why only a Dask task may run it, and not a direct call."""
+        return None
+
+    @property
+    def is_block_sized(self) -> bool:
+        """Whether the result grows with the block, so that those of all blocks may not fit."""
+        return False
+
+    def least_bytes(self, nbytes: int, of_inputs: Sequence[int]) -> int:
+        """A lower bound on what a result of `nbytes` allocates, given those of the inputs."""
+        return 0 if self.is_view or self.is_piece else nbytes
+
+    def expected_bytes(self, nbytes: int, n_inputs: int) -> int:
+        """Like `least_bytes`, but taking an index to be spread evenly over the workers."""
+        return nbytes if self.is_piece else self.least_bytes(nbytes, [0] * n_inputs)
+
+    def temporary_bytes(self, nbytes: int) -> int:
+        """What it holds beside a result of `nbytes` while it runs, apart from small tiles."""
+        return 0
+
+    def elements_read(self, inputs: Inputs) -> Counter[Any]:
+        """For each input, how many of its elements the formulas cover."""
+        total: Counter[Any] = Counter()
+        for outer in self.formulas:
+            for formula in (outer, *(side for x in outer.products for side in (x.a, x.b))):
+                once: Counter[Any] = Counter()
+                for number, axes in (x for x in formula.reads if x.input < len(inputs)):
+                    count = math.prod(region_shape(Window(formula.shape, axes).region()))
+                    once[inputs[number]] = max(once[inputs[number]], count)
+                total += once
+        return total
+
+    def scanned_share(self, inputs: Inputs) -> float:
+        """The share of `elements_read` that a GPU would read sooner from its own memory."""
+        return 1.0
+
+    def in_place(self, unshared: Container[int]) -> Work:
+        """The same work, allowed to overwrite the inputs with these numbers."""
+        return self
+
+    @property
+    def whole_formula(self) -> Fused | None:
+        """The formula, if the work only evaluates that one into a new block."""
+        return None
+
+    @property
+    def takes_epilogue(self) -> bool:
+        """Whether a formula that reads its result can become its `epilogue`."""
+        return False

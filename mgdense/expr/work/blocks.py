@@ -1,0 +1,181 @@
+"""Work that makes a block from formulas or by a function, views one, or describes one."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mgdense.errors import ShapeError
+from mgdense.expr.calls import call_of
+from mgdense.expr.dtypes import BFLOAT16, INT64, DType
+from mgdense.expr.formula import Fused
+from mgdense.expr.work.base import Inputs, ResultType, Work
+from mgdense.layout import Order, Region, Shape, replaced, resized, whole
+
+
+@dataclass(frozen=True)
+class Assemble(Work):
+    """A new block, with each piece evaluated into its region in turn."""
+
+    shape: Shape
+    dtype: DType
+    order: Order
+    pieces: tuple[tuple[Fused, Region], ...]
+    in_transit: bool = False
+    """Whether it is only to be sent or read. It may then be a contiguous view of an input."""
+    is_block_sized = True
+
+    @staticmethod
+    def of(values: Fused, order: Order, in_transit: bool = False) -> Assemble:
+        pieces = ((values, whole(values.shape)),) if all(values.shape) else ()
+        return Assemble(values.shape, values.dtype, order, pieces, in_transit)
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return self.shape, self.dtype, self.order
+
+    @property
+    def formulas(self) -> Sequence[Fused]:
+        return [piece for piece, _ in self.pieces]
+
+    def least_bytes(self, nbytes: int, of_inputs: Sequence[int]) -> int:
+        return 0 if self.in_transit else nbytes
+
+    @property
+    def whole_formula(self) -> Fused | None:
+        is_whole = len(self.pieces) == 1 and self.pieces[0][1] == whole(self.shape)
+        return self.pieces[0][0] if is_whole and not self.in_transit else None
+
+
+def concatenate(backend: Any, blocks: Sequence[Any], axis: int, order: Order) -> Any:
+    if len(blocks) == 1:
+        return blocks[0]
+    pieces, length = [], 0
+    for number, block in enumerate(blocks):
+        span = range(length, length := length + block.shape[axis])
+        if block.size:
+            values = Fused.reading(number, block.shape, block.dtype)
+            pieces.append((values, replaced(whole(block.shape), axis, span)))
+    shape = resized(blocks[0].shape, axis, length)
+    return backend.run(Assemble(shape, blocks[0].dtype, order, tuple(pieces)), blocks)
+
+
+@dataclass(frozen=True)
+class UserFunction(Work):
+    """A function of the inputs, which must give a block of this shape."""
+
+    function: Callable[..., Any]
+    caller: str | None
+    """The method that a user gave it to. None for one of our own."""
+    shape: Shape
+    dtype: DType
+    order: Order
+    cast: bool
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return self.shape, self.dtype, self.order
+
+    @property
+    def needs_task(self) -> str | None:
+        return self.caller and f"it runs a {self.caller} function"
+
+    def elements_read(self, inputs: Inputs) -> Counter[Any]:
+        return Counter({source: math.prod(source.shape) for source in inputs})
+
+    def check_returned(self, result: Any, block: Any) -> None:
+        """Rejects what the function returned for `block`, unless it is what was declared."""
+        library, who = type(block).__module__.partition(".")[0], f"the {self.caller} function"
+        if not isinstance(result, type(block)):
+            raise TypeError(f"{who} must return a {library} array, got {type(result).__name__}")
+        if result.shape != self.shape:
+            remedy = "it must keep the shape"
+            if self.caller == "map_rows":
+                remedy = f"{self.shape} was expected: keep the rows, and give the columns as width="
+            raise ShapeError(
+                f"{who} turned a block of shape {block.shape} into {result.shape}; {remedy}"
+            )
+        if result.dtype != self.dtype and not self.cast:
+            named = "'bfloat16'" if result.dtype == BFLOAT16 else f"np.{result.dtype}"
+            raise TypeError(
+                f"{who} returned {result.dtype} for {self.dtype} blocks; "
+                f"say which you want with dtype=, such as dtype={named}"
+            )
+
+    def check_result(self, result: Any, checksum: Callable[[Any], int]) -> None:
+        if (call := call_of(self)) and call.verifier:
+            call.verifier(call.index, checksum(result))
+
+
+@dataclass(frozen=True)
+class Alias(Work):
+    """The input itself, under a new key that belongs to this step's worker."""
+
+    is_view = is_block_sized = True
+
+    def run(self, backend: Any, inputs: Inputs) -> Any:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Reshape(Work):
+    """The input with axes of length 1 added or dropped."""
+
+    shape: Shape
+    is_view = is_block_sized = True
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return self.shape, inputs[0].dtype, inputs[0].order
+
+    def run(self, backend: Any, inputs: Inputs) -> Any:
+        return inputs[0].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Pick(Work):
+    """One array of a step that gave several."""
+
+    index: int
+    shape: Shape
+    dtype: DType
+    is_estimate: bool = False
+    """Whether the data decides the array's real shape."""
+    is_view = True
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return self.shape, self.dtype, "C"
+
+    def run(self, backend: Any, inputs: Inputs) -> Any:
+        array = inputs[0][self.index]
+        return array if self.is_estimate else array.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Count(Work):
+    """The input's length along an axis."""
+
+    axis: int
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return (), INT64, "C"
+
+    def run(self, backend: Any, inputs: Inputs) -> Any:
+        return np.array(inputs[0].shape[self.axis], INT64)
+
+
+@dataclass(frozen=True)
+class Describe(Work):
+    """The input's type character, and then its length and stride along each axis."""
+
+    reads_values = False
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return (5,), INT64, "C"
+
+    def run(self, backend: Any, inputs: Inputs) -> Any:
+        (block,) = inputs
+        axes = zip(block.shape, block.strides, strict=True)
+        return np.array([ord(block.dtype.char), *(x for axis in axes for x in axis)], INT64)

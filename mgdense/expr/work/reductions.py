@@ -1,0 +1,104 @@
+"""Work that reduces a block to reducers' states, and merges those."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from mgdense.expr.dtypes import INT64, DType
+from mgdense.expr.formula import Fused
+from mgdense.expr.reducers import Reducer, Reduction
+from mgdense.expr.work.base import Inputs, ResultType, Work
+from mgdense.layout import Order, Shape
+
+Scope = Literal["columns", "all", "rows", "across", "back"]
+"""What is reduced: each column, all elements, one value from each row, or each row. "back"
+multiplies each column by the transpose of another matrix."""
+
+
+class Result(NamedTuple):
+    """An array that is computed from the states of reducer number `state`.
+
+    Where the shape is `()` though several elements were kept, their states are merged first. Only
+    the CPU does that.
+    """
+
+    state: int
+    reduction: Reduction
+    parameter: float
+    shape: Shape
+
+
+Finish = tuple[Result, ...]
+
+
+def _result(reducers: Sequence[Reducer], kept: int, finish: Finish | None = None) -> ResultType:
+    """Several finished arrays count as one vector of all their elements."""
+    if not finish:
+        return (sum(reducer.words for reducer in reducers), kept), INT64, "C"
+    shape = (sum(math.prod(x.shape) for x in finish),) if finish[1:] else finish[0].shape
+    return shape, finish[0].reduction.dtype, "C"
+
+
+@dataclass(frozen=True)
+class ReduceBlock(Work):
+    """One pass that feeds the formula's outputs to the reducers.
+
+    Without `finish` it gives their states: an int64 array of words by kept elements.
+    """
+
+    values: Fused
+    reducers: tuple[Reducer, ...]
+    axis: int | None
+    order: Order
+    finish: Finish | None
+
+    @property
+    def kept(self) -> int:
+        return 1 if self.axis is None else self.values.shape[1 - self.axis]
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return _result(self.reducers, self.kept, self.finish)
+
+
+@dataclass(frozen=True)
+class RowPass(Work):
+    """One pass by whole rows, whose formula may reduce each row on the way.
+
+    It gives states for each column, like `ReduceBlock`; a total's are to be merged over the
+    columns. Outputs beyond the reducers' have one value a row, and follow the states as vectors.
+    """
+
+    values: Fused
+    reducers: tuple[Reducer, ...]
+    scopes: tuple[Scope, ...]
+    matrix: Fused | None = None
+    """The other matrix of the scope "back", which is then the last scope."""
+
+    @property
+    def written(self) -> list[DType]:
+        code, outputs = self.values.formula
+        return [code[n].dtype for n in outputs[sum(reducer.arity for reducer in self.reducers) :]]
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return _result(self.reducers, self.values.shape[1])
+
+    @property
+    def formulas(self) -> Sequence[Fused]:
+        """A matrix that is also a factor of the formula's product is read once for both."""
+        if self.matrix is None or any(x.a == self.matrix for x in self.values.products):
+            return [self.values]
+        return [self.values, self.matrix]
+
+
+@dataclass(frozen=True)
+class MergeStates(Work):
+    """Merges the inputs, which are states, in their order."""
+
+    reducers: tuple[Reducer, ...]
+    finish: Finish | None
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return _result(self.reducers, inputs[0].shape[1], self.finish)

@@ -1,0 +1,114 @@
+"""Work that moves a block between NumPy, a back end's memory and files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.expr.dtypes import INT64, DType
+from mgdense.expr.files import Sink, Source
+from mgdense.expr.formula import Fused
+from mgdense.expr.work.base import Inputs, ResultType, Work
+from mgdense.layout import Order, Region, Shape, region_shape
+
+MemorySpace = Literal["gpu", "host"]
+
+
+@dataclass(frozen=True)
+class Fetch(Work):
+    """A new NumPy array."""
+
+    values: Fused
+    order: Order
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return self.values.shape, self.values.dtype, self.order
+
+    def scanned_share(self, inputs: Inputs) -> float:
+        return 0.0
+
+
+@dataclass(frozen=True)
+class Upload(Work):
+    """A copy of a NumPy input, in the back end's memory."""
+
+    order: Order
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return inputs[0].shape, inputs[0].dtype, self.order
+
+
+@dataclass(frozen=True)
+class ImportChunk(Work):
+    """A copy of a Dask array's chunk, which is a NumPy or CuPy array."""
+
+    shape: Shape
+    dtype: DType
+    order: Order
+    imports_data = True
+    needs_task = "it reads a Dask array"
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return self.shape, self.dtype, self.order
+
+    def check_chunk(self, chunk: Any) -> None:
+        if chunk.dtype.kind in "fV" and self.dtype.kind == "i":
+            raise InvalidDataError(
+                f"the Dask array's chunks hold {chunk.dtype}, not {self.dtype} values"
+            )
+        if (shape := np.shape(chunk)) != self.shape:
+            raise ShapeError(
+                f"the Dask array's chunks make shape {shape} where they declare {self.shape}"
+            )
+
+
+@dataclass(frozen=True)
+class SetMemorySpace(Work):
+    """The input in a GPU's own memory or in the host's, where it then stays."""
+
+    where: MemorySpace
+
+    def run(self, backend: Any, inputs: Inputs) -> Any:
+        """For the CPU, which has one memory space."""
+        return inputs[0]
+
+    def least_bytes(self, nbytes: int, of_inputs: Sequence[int]) -> int:
+        return of_inputs[0]
+
+
+@dataclass(frozen=True)
+class Load(Work):
+    source: Source
+    region: Region
+    dtype: DType
+    order: Order
+    lasting: bool
+    """Whether the block outlives the plan. If not, it may stay in the file until it is used."""
+    reads_file = True
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return region_shape(self.region), self.dtype, self.order
+
+    def least_bytes(self, nbytes: int, of_inputs: Sequence[int]) -> int:
+        return nbytes if self.lasting else 0
+
+
+@dataclass(frozen=True)
+class Store(Work):
+    values: Fused
+    sink: Sink
+    region: Region
+    block: int
+    beside: tuple[Fused, ...] = ()
+    """More matrices of the same rows, for a table."""
+    needs_task = "it reads or writes a file"
+
+    def result(self, inputs: Inputs) -> ResultType:
+        return (), INT64, "C"
+
+    def scanned_share(self, inputs: Inputs) -> float:
+        return 0.0
