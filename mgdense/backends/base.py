@@ -192,3 +192,11 @@ def _store(backend: Backend, work: Store, inputs: Sequence[Block]) -> None:
 
 
 SHARED_HANDLERS: dict[type[Work], Handler] = {RunPrimitive: run_primitive, Store: _store}
+
+
+def check_adopted(array: Any, work: Any) -> None:
+    work.check_chunk(array)
+
+
+def check_returned(result: Block, block: Block, work: Any) -> None:
+    work.check_returned(result, block)
