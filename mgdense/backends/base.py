@@ -71,10 +71,11 @@ class Backend(ABC):
     binders: ClassVar[Mapping[type[Work], Callable[[Any, Any], BoundWork]]] = {}
     """For work that has something to prepare: functions of the back end and the work."""
 
-    def bind(self, work: Work) -> BoundWork:
+    def bind(self, work: Work, fetch: bool = False) -> BoundWork:
         """A function of the inputs that starts this work. Call it inside `active()`.
 
         It holds no blocks, so a program can keep it for every repeat, and threads can share it.
+        With `fetch`, it gives the result in NumPy.
         """
         start, check = self._prepare(work), work.check_result
 
@@ -90,7 +91,7 @@ class Backend(ABC):
                 ) from error
             if check:
                 check(result, self.checksum)
-            return result
+            return self.on_host(result) if fetch else result
 
         return bound
 
@@ -192,11 +193,3 @@ def _store(backend: Backend, work: Store, inputs: Sequence[Block]) -> None:
 
 
 SHARED_HANDLERS: dict[type[Work], Handler] = {RunPrimitive: run_primitive, Store: _store}
-
-
-def check_adopted(array: Any, work: Any) -> None:
-    work.check_chunk(array)
-
-
-def check_returned(result: Block, block: Block, work: Any) -> None:
-    work.check_returned(result, block)

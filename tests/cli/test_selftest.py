@@ -89,16 +89,16 @@ def spoil_products(device):
     kind = type(worker_backend(device, None))
     right = kind.bind
 
-    def bind(backend, job):
+    def bind(backend, job, fetch=False):
         multiply = right(backend, job)
 
         def wrong(inputs):
             product = multiply(inputs)
             with backend.library():
                 product *= 1.0003  # what TF32 would lose
-            return product
+            return backend.on_host(product) if fetch else product
 
-        return wrong if isinstance(job, work.Multiply) else multiply
+        return wrong if isinstance(job, work.Multiply) else right(backend, job, fetch)
 
     kind.bind = bind
     return partial(setattr, kind, "bind", right)

@@ -13,18 +13,17 @@ from mgdense.backends.base import (
     SHARED_HANDLERS,
     Backend,
     Block,
+    BoundWork,
     Handler,
     WorkerInfo,
     as_storable,
-    check_adopted,
-    check_returned,
     is_contiguous,
 )
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.compaction import selection
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.distances.pair_kernels import CudaPairs
-from mgdense.backends.cuda.elementwise import maps
+from mgdense.backends.cuda.elementwise import checksums, maps
 from mgdense.backends.cuda.ordering.ordering_kernels import CudaFibers
 from mgdense.backends.cuda.products import dispatch, factoring
 from mgdense.backends.cuda.reductions import row_passes, two_stage
@@ -55,14 +54,14 @@ def _converted(gpu: Gpu, array: Block, dtype: DType, order: Order) -> Block:
 def _call(gpu: Gpu, spec: work.UserFunction, inputs: Sequence[Block]) -> Block:
     with gpu.current():
         result = spec.function(*inputs)
-        check_returned(result, inputs[0], spec)
+        spec.check_returned(result, inputs[0])
         if result.dtype == spec.dtype and is_contiguous(result, spec.order):
             return result
         return _converted(gpu, result, spec.dtype, spec.order)
 
 
-def _adopt(gpu: CudaBackend, spec: work.Adopt, inputs: Sequence[Block]) -> Block:
-    check_adopted(array := inputs[0], spec)
+def _import_chunk(gpu: CudaBackend, spec: work.ImportChunk, inputs: Sequence[Block]) -> Block:
+    spec.check_chunk(array := inputs[0])
     if not isinstance(array, cupy.ndarray):
         return copies.send(gpu, as_storable(array, spec.dtype), spec.dtype, spec.order)
     array = gpu.imported(array, spec.dtype)
@@ -98,9 +97,9 @@ class CudaBackend(spill.Residence, Backend):
         work.Assemble: maps.assemble,
         work.Fetch: copies.fetch,
         work.Upload: copies.upload,
-        work.Adopt: _adopt,
+        work.ImportChunk: _import_chunk,
         work.Load: copies.load,
-        work.House: spill.house,
+        work.SetMemorySpace: spill.house,
         work.UserFunction: _call,
         work.ReduceBlock: two_stage.reduce_block,
         work.RowPass: row_passes.row_pass,
@@ -111,12 +110,20 @@ class CudaBackend(spill.Residence, Backend):
         work.Factor: factoring.factor,
     }
 
-    def run(self, spec: work.Work, inputs: Sequence[Block]) -> Any:
-        cupy.cuda.nvtx.RangePush(f"mgdense.{type(spec).__name__}")
-        try:
-            return super().run(spec, inputs)
-        finally:
-            cupy.cuda.nvtx.RangePop()
+    def _prepare(self, spec: work.Work) -> BoundWork:
+        start, name = super()._prepare(spec), f"mgdense.{type(spec).__name__}"
+
+        def in_range(inputs: Sequence[Block]) -> Any:
+            cupy.cuda.nvtx.RangePush(name)
+            try:
+                return start(inputs)
+            finally:
+                cupy.cuda.nvtx.RangePop()
+
+        return in_range
+
+    def checksum(self, block: Block) -> int:
+        return checksums.checksum(self, block)
 
     def resident(self, inputs: Sequence[Block]) -> Sequence[Block]:
         return on_device(self, inputs)
@@ -135,7 +142,7 @@ class CudaBackend(spill.Residence, Backend):
         with self.current():
             yield cupy
 
-    def fiber_kernels(self) -> CudaFibers:
+    def line_kernels(self) -> CudaFibers:
         return CudaFibers(self)
 
     def pair_kernels(self) -> CudaPairs:

@@ -219,7 +219,7 @@ def test_unique_of_special_values(embedded, dtype, across_blocks):
 
 
 def test_only_values_that_the_sample_missed_are_sorted(embedded, monkeypatch):
-    a, sizes, sort = np.arange(100_000) % 7 * 0.5, [], mg.ops.sorting.sort
+    a, sizes, sort = np.arange(100_000) % 7 * 0.5, [], mg.eager.ordering.sorting.sort
     a[[1, 2, 99_998]] = 0.25, np.nan, -8
     monkeypatch.setattr(
         "mgdense.eager.ordering.sorting.sort",

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mgdense.backends.base import Block
+from mgdense.backends.block_primitives.line_kernels import Digit
 from mgdense.backends.cuda.binding import Bound, Space
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import THREADS, Kernel, ceil_div
 from mgdense.backends.cuda.ordering.ordering_codegen import COUNTERS, constants, counting
-from mgdense.expr.block_primitives import Digit
 from mgdense.expr.formula import Fused
 from mgdense.layout import power_at_least, power_at_most
 

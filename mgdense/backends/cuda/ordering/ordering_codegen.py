@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mgdense.expr.block_primitives import Combine
+from mgdense.backends.block_primitives.line_kernels import Combine
 from mgdense.expr.dtypes import TYPES, DType
 
 COUNTERS = 12_288  # 48 KiB, which any card gives a thread block

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import cupy
 
 from mgdense.backends.base import Block
-from mgdense.backends.block_primitives.ordering_kernels import FiberKernels
+from mgdense.backends.block_primitives.line_kernels import Combine, Digit, LineKernels
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.ordering import counting, runs, sorting, topk
 from mgdense.backends.cuda.ordering.runs import Tile
-from mgdense.expr.block_primitives import Combine, Digit
 from mgdense.expr.dtypes import DType
 from mgdense.expr.formula import Fused
 from mgdense.expr.keys import ORDER_KEY, key_type
@@ -20,7 +19,7 @@ from mgdense.expr.keys import ORDER_KEY, key_type
 _MOST_HELD_WINDOWS = 8
 
 
-class CudaFibers(FiberKernels):
+class CudaFibers(LineKernels):
     scratch = 1 << 24
     streams = True
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import cupy
 
 from mgdense.backends.base import Block
+from mgdense.backends.block_primitives.line_kernels import Combine, identity
 from mgdense.backends.cuda.binding import Bound, Space
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
 from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.backends.cuda.ordering.ordering_codegen import combining, constants
-from mgdense.expr.block_primitives import Combine, identity
 from mgdense.expr.dtypes import INT64, TYPES, DType
 from mgdense.expr.formula import Fused
 from mgdense.layout import Shape, power_at_least, resized, whole
