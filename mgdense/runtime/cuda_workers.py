@@ -10,14 +10,14 @@ import inspect
 import os
 from typing import Any
 
-from dask_cuda import CUDAWorker, cli
+from dask_cuda import CUDAWorker
 
 from mgdense.backends.machine.detect import VISIBLE
 from mgdense.errors import DeviceError
-from mgdense.runtime.dask_internals import gpu_monitor
+from mgdense.runtime.dask_internals import clusters, cuda_clusters
 from mgdense.runtime.dask_internals.early_environment import environment
 from mgdense.runtime.launch.assignments import Sizes, assign
-from mgdense.runtime.launch.cuda_cluster import described_by, equip
+from mgdense.runtime.launch.cuda_cluster import set_sizes
 from mgdense.runtime.launch.inventory import take_inventory
 
 _SIZES = ("rmm_pool_size", "rmm_maximum_pool_size", "device_memory_limit")
@@ -35,18 +35,19 @@ def assigned_workers(*args: Any, **kwargs: Any) -> Any:
     )
     os.environ[VISIBLE] = first.visible
     indices = ",".join(str(x.card.index) for x in assignments)
-    with environment({VISIBLE: indices}), described_by(assignments):
-        gpu_monitor.stop_if_refused()
+    has_memory = {x.card.index: x.card.total is not None for x in assignments}
+    with environment({VISIBLE: indices}), cuda_clusters.answering_for_nvml(has_memory):
+        clusters.stop_gpu_monitor_if_refused()
         workers = CUDAWorker(*call.args, **call.kwargs)
-    for nanny, assignment in zip(workers.nannies, assignments, strict=True):
-        nanny.env[VISIBLE] = assignment.visible
-        equip(nanny.worker_kwargs, assignment)
+    settings = cuda_clusters.worker_settings(workers)
+    for (env, options), assignment in zip(settings, assignments, strict=True):
+        env[VISIBLE] = assignment.visible
+        set_sizes(options, assignment)
     return workers
 
 
 if __name__ == "__main__":
-    cli.CUDAWorker = assigned_workers
     try:
-        cli.worker()
+        cuda_clusters.run_worker_command(assigned_workers)
     except DeviceError as error:
         raise SystemExit(f"mgdense: {error}") from None

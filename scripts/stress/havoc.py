@@ -31,7 +31,7 @@ class Havoc(threading.Thread):
         cluster, rng = self._client.cluster, self._rng
         self._client.wait_for_workers(self._size, 120)
         time.sleep(rng.uniform(0.2, 1.5))
-        while self._rpc.ask("exposed"):  # backups promise to survive one death at a time
+        while self._rpc.ask("unprotected"):  # backups promise to survive one death at a time
             time.sleep(0.01)
         name, nanny = rng.choice(sorted(cluster.workers.items()))
         address, for_good = nanny.worker_address, self.counts["kills"] % 3 == 1

@@ -23,7 +23,7 @@ from mgdense.expr.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, HALVES, TYPES
 from mgdense.expr.formula import OPERAND, Formula, Instruction
 from mgdense.linalg.inputs import real, resident
 from mgdense.ops.interop import dlpack
-from mgdense.runtime.protocol.serializers import name_bfloat16
+from mgdense.runtime.dask_internals.serializers import name_bfloat16
 from tests.helpers import (
     LAYOUTS,
     POOL,

@@ -109,7 +109,7 @@ def test_after_a_reconnection_to_the_same_scheduler_the_old_blocks_are_freed(mon
 @pytest.mark.parametrize("arrives", [False, True])
 def test_a_report_of_new_blocks_whose_connection_is_cut_loses_none(arrives):
     async def cut_once(comm, **message):
-        handlers["mgdense_adopt"] = plain
+        handlers["mgdense_record_lineage"] = plain
         if arrives:
             await plain(**message)
         comm.abort()
@@ -119,7 +119,7 @@ def test_a_report_of_new_blocks_whose_connection_is_cut_loses_none(arrives):
         Client(cluster, set_as_default=False) as client,
         mg.Context(client, device="cpu") as ctx,
     ):
-        plain = (handlers := cluster.scheduler.handlers)["mgdense_adopt"]
-        handlers["mgdense_adopt"] = cut_once
+        plain = (handlers := cluster.scheduler.handlers)["mgdense_record_lineage"]
+        handlers["mgdense_record_lineage"] = cut_once
         check(ctx.asarray(A).map_blocks(abs), np.abs(A), exact=True)
-        assert handlers["mgdense_adopt"] is plain
+        assert handlers["mgdense_record_lineage"] is plain

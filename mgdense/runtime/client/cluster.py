@@ -22,17 +22,18 @@ from mgdense.plan.programs.lineage import perishable, recipe
 from mgdense.plan.programs.stages import Wave, direct_waves
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Item, Runtime, Tier, logger
-from mgdense.runtime.client import links, versions
+from mgdense.runtime.client import links
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.direct import OUT_OF_REACH, Detour, DirectRoute
 from mgdense.runtime.client.graph import GraphRoute
 from mgdense.runtime.client.lineage import LineageLog, Remote
-from mgdense.runtime.dask_internals.message_logs import shorten_log
+from mgdense.runtime.dask_internals import clients
 from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import run_on_client
+from mgdense.runtime.protocol import versions
 from mgdense.runtime.protocol.keys import Tokens
-from mgdense.runtime.scheduler.placement import Placement
-from mgdense.runtime.worker import inquiries
+from mgdense.runtime.scheduler.plugin import Plugin
+from mgdense.runtime.worker import bootstrap, inquiries, probes
 
 _LEAST_BLOCK_BYTES = 16 << 20
 _MUCH_TRAFFIC = 10**9
@@ -91,12 +92,12 @@ class Cluster(Runtime):
         versions.check(
             "the scheduler", rpc.call_scheduler(lambda: client.run_on_scheduler(versions.probe()))
         )
-        rpc.call_scheduler(lambda: client.register_plugin(Placement()))
-        shorten_log(client.scheduler_comm)
+        rpc.call_scheduler(lambda: client.register_plugin(Plugin()))
+        clients.shorten_scheduler_log(client)
 
     def _set_up_workers(self) -> None:
         self._rpc.call_workers(
-            lambda: self.client.register_plugin(versions.worker_setup(self.device))
+            lambda: self.client.register_plugin(bootstrap.worker_setup(self.device))
         )
 
     def _rejoin(self) -> None:
@@ -268,7 +269,9 @@ class Cluster(Runtime):
         moved = 0 if self._links_checked else plan.derived(traffic).between_workers
         if moved >= _MUCH_TRAFFIC:
             self._links_checked = True
-            if slow := links.slowness(self._rpc.on_workers(links.link_end, self.device).values()):
+            if slow := links.describe_slow_link(
+                self._rpc.on_workers(probes.link_end, self.device).values()
+            ):
                 warn(
                     f"this call moves {moved / 1e9:.1f} GB between workers {slow}. "
                     "explain() shows what moves",

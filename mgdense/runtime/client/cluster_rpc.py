@@ -1,9 +1,8 @@
-"""The client's waits on a cluster. None outlasts the context's timeout without a sign of life."""
+"""The client's calls to a cluster. Each fails once the cluster has been silent for the timeout."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -11,58 +10,49 @@ from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 from weakref import WeakMethod
 
-from distributed.comm.core import CommClosedError
+from distributed.comm import CommClosedError
 
 from mgdense.errors import DeviceError, OutOfMemoryError
-from mgdense.runtime.client import versions
-from mgdense.runtime.protocol.keepalive import keep_alive
-from mgdense.runtime.scheduler.demand import Demand
+from mgdense.runtime.client.demand import Demand
+from mgdense.runtime.dask_internals import clients, servers
+from mgdense.runtime.protocol import versions
+from mgdense.runtime.protocol.connections import keep_alive
 
-POLL_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1
 _ATTEMPTS = 3
 
 
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Ctrl-C has Dask cancel the call that it waits for, which fails if that has yet to begin."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not (isinstance(error, NameError) and "sync.<locals>.cancel" in record.getMessage())
-
-
-class Roster(NamedTuple):
+class ClusterStatus(NamedTuple):
     workers: int
     epoch: int
     """Changes whenever a worker joins or leaves."""
-    stuck: list[str]
+    paused: list[str]
+    """The workers that Dask has paused for longer than the timeout."""
     cut_off: list[tuple[str, str]]
 
 
 class ClusterRpc:
     def __init__(self, client: Any, timeout: float, rejoin: WeakMethod[Callable[[], None]]) -> None:
-        """`rejoin` is called before the first use of each session after this one."""
+        """`rejoin` is called before the first use after each reconnection or restart."""
         self.client = client
         self.timeout = timeout
-        self.poll = min(POLL_SECONDS, timeout)
+        self.poll = min(_POLL_SECONDS, timeout)
         self.demand = Demand(client)
         self._checked_epoch: int | None = None
-        self._rejoin, self._joined = rejoin, self.session
+        self._rejoin, self._joined = rejoin, clients.session(client)
         self._joining, self._is_joining = threading.RLock(), False
-        logging.getLogger("tornado.application").addFilter(_is_worth_logging)
-
-    @property
-    def session(self) -> object:
-        """Changes when Dask drops all of the client's futures: at a reconnection or a restart."""
-        return self.client.scheduler_comm, self.client.generation
+        clients.hide_cancellation_errors()
 
     def check_connected(self, deadline: float | None = None) -> None:
         """Waits for a client that is reconnecting, and sets up the scheduler that it has found."""
-        if self.client.status != "running":
+        if not clients.is_running(self.client):
             self._await_connection(deadline or time.monotonic() + self.timeout)
-        if self._joined != self.session:
+        if self._joined != clients.session(self.client):
             self._join()
 
     def _await_connection(self, deadline: float) -> None:
-        while (status := self.client.status) == "connecting":
+        while (status := clients.status(self.client)) == "connecting":
             if time.monotonic() > deadline:
                 raise DeviceError(
                     "the Dask client has lost its scheduler, and did not reconnect within "
@@ -77,7 +67,7 @@ class ClusterRpc:
 
     def _join(self) -> None:
         with self._joining:
-            if self._is_joining or self._joined == (session := self.session):
+            if self._is_joining or self._joined == (session := clients.session(self.client)):
                 return
             self._is_joining, self._checked_epoch = True, None
             try:
@@ -92,19 +82,19 @@ class ClusterRpc:
             return await call()
 
         self.check_connected()
-        return asyncio.run_coroutine_threadsafe(started(), self.client.loop.asyncio_loop)
+        return asyncio.run_coroutine_threadsafe(started(), servers.event_loop(self.client))
 
     def call_scheduler(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """The answer to a call that needs the scheduler alone. It may be made more than once."""
         self.check_connected()
         deadline = time.monotonic() + self.timeout
         while True:
-            session, pending = self.session, self.start(call)
+            session, pending = clients.session(self.client), self.start(call)
             try:
                 while not wait([pending], self.poll).done:
                     if time.monotonic() > deadline:
                         raise DeviceError(f"the scheduler did not answer within {self.timeout:g} s")
-                    if self.session != session:
+                    if clients.session(self.client) != session:
                         raise ConnectionError("the Dask client has lost its connection")
                 return pending.result()
             except OSError as error:  # a new connection may work, or a new scheduler
@@ -116,8 +106,11 @@ class ClusterRpc:
             self.check_connected(deadline)
 
     def ask(self, question: str, **arguments: Any) -> Any:
+        """Calls the scheduler's handler `mgdense_<question>`."""
+
         async def answer() -> Any:
-            reply = await self.client.scheduler.mgdense_ask(question=question, arguments=arguments)
+            ask = servers.scheduler_rpc(self.client).mgdense_ask
+            reply = await ask(question=question, arguments=arguments)
             if reply is None:  # Dask's reply where there is no handler
                 raise ConnectionError("it has restarted, and the Dask client has not noticed")
             return reply["answer"]
@@ -134,7 +127,7 @@ class ClusterRpc:
             try:
                 while not wait([pending], self.poll).done:
                     self.check_health()
-                    if needs is not None and needs not in self.call_scheduler(self.client.nthreads):
+                    if needs is not None and needs not in self.live_workers():
                         raise ConnectionError(f"the worker {needs} has left")
                 return pending.result()
             except CommClosedError as error:
@@ -145,6 +138,9 @@ class ClusterRpc:
                 pending.cancel()
         raise DeviceError(f"the connection to the scheduler was cut {_ATTEMPTS} times: {cause}")
 
+    def live_workers(self) -> set[str]:
+        return set(self.call_scheduler(self.client.nthreads))
+
     def on_workers(self, function: Callable[..., Any], *args: Any) -> dict[str, Any]:
         """Each live worker's answer."""
         answers = self.call_workers(lambda: self.client.run(function, *args, on_error="return"))
@@ -153,52 +149,50 @@ class ClusterRpc:
                 raise answer
         return {address: x for address, x in answers.items() if not isinstance(x, OSError)}
 
-    def status(self) -> Roster:
-        """Gives up on silent workers, and describes the rest. Every wait polls this."""
+    def status(self) -> ClusterStatus:
+        """Has the scheduler remove silent workers, and describes the rest. Waits poll this."""
         self.demand.renew()
-        roster = Roster(*self.ask("roster", timeout=self.timeout))
-        if roster.workers:
-            self.check_versions(roster.epoch)
-        return roster
+        status = ClusterStatus(*self.ask("status", timeout=self.timeout))
+        if status.workers:
+            self.check_versions(status.epoch)
+        return status
 
-    def await_workers(self, count: int = 1) -> Roster:
+    def await_workers(self, count: int = 1) -> ClusterStatus:
         """Asks an adaptive cluster for `count`, and waits up to the timeout for each next one."""
         most, deadline = 0, time.monotonic() + self.timeout
         self.demand.renew(count)
-        while (roster := self.status()).workers < count:
-            if roster.workers > most:
-                most, deadline = roster.workers, time.monotonic() + self.timeout
+        while (status := self.status()).workers < count:
+            if status.workers > most:
+                most, deadline = status.workers, time.monotonic() + self.timeout
             if time.monotonic() > deadline:
                 raise DeviceError(
-                    f"the cluster has {roster.workers} of {count} workers, and has gained no "
+                    f"the cluster has {status.workers} of {count} workers, and has gained no "
                     f"workers for {self.timeout:g} s (any that was silent for as long was "
                     "given up); start more, or raise the timeout"
                 )
             time.sleep(_PAUSE_SECONDS)
-        return roster
+        return status
 
-    def check_network(self, roster: Roster) -> None:
+    def check_network(self, status: ClusterStatus) -> None:
         """For a call that is still waiting: applies the timeout to Dask's own connections."""
-        for worker, peer in roster.cut_off:
+        for worker, peer in status.cut_off:
             raise DeviceError(
                 f"the worker {worker} could not connect to the worker {peer} for "
                 f"{self.timeout:g} s; let the workers reach each other's ports through any firewall"
             )
 
         async def limit() -> None:
-            for comms in self.client.rpc.occupied.values():
-                for stream in (getattr(comm, "stream", None) for comm in comms):  # UCX has none
-                    if stream and not stream.closed():
-                        keep_alive(stream.socket, self.timeout)
+            for sock in clients.busy_sockets(self.client):
+                keep_alive(sock, self.timeout)
 
         self.start(limit)
 
     def check_health(self) -> None:
         """For a call that is still waiting: raises if it would wait for ever."""
-        self.check_network(roster := self.await_workers())
-        if stuck := roster.stuck:
+        self.check_network(status := self.await_workers())
+        if paused := status.paused:
             raise OutOfMemoryError(
-                f"Dask has paused the worker {stuck[0]} for {self.timeout:g} s, because its host "
+                f"Dask has paused the worker {paused[0]} for {self.timeout:g} s, because its host "
                 "memory is nearly full; drop persisted arrays, or raise its memory_limit"
             )
 

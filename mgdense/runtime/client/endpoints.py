@@ -1,4 +1,4 @@
-"""Finds out how the client can reach the workers: by lines, by their Dask ports, or not at all.
+"""Finds out how the client can reach the workers: by their direct ports, by Dask's, or not at all.
 
 Only the call that first meets a blocked port waits for it. It is tried again in the background.
 """
@@ -13,18 +13,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from weakref import WeakMethod
 
-from distributed.comm.addressing import get_address_host
+from distributed.comm import get_address_host
 
 from mgdense.runtime.base import logger
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
-from mgdense.runtime.protocol.connections import GREETING_SECONDS, Connection, dial
+from mgdense.runtime.dask_internals import clients, servers
+from mgdense.runtime.protocol.connections import HANDSHAKE_SECONDS, Connection, connect
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 300.0
 
 
 @dataclass
 class _Endpoint:
-    """The lines to a worker that has answered. One that takes none has no port."""
+    """A worker's direct port, which is 0 if it has none, and the idle connections to it."""
 
     port: int = 0
     secret: bytes = b""
@@ -63,7 +64,7 @@ class Endpoints:
         self._endpoints: dict[str, _Endpoint] = {}
         self._closed = threading.Event()
         self.dask_ports = Ports(self._are_answering, self._closed)
-        self.direct_ports = Ports(self._have_lines, self._closed)
+        self.direct_ports = Ports(self._can_connect, self._closed)
         self._count = 1
         """How many workers the calls use."""
 
@@ -79,19 +80,19 @@ class Endpoints:
         return self.knows(homes)
 
     def take(self, addresses: Sequence[str]) -> list[Connection] | None:
-        """A line to each that no other call is using. None if their Dask ports must serve."""
-        lines: list[Connection] = []
+        """An idle connection to each worker. None if the call must use their Dask ports."""
+        connections: list[Connection] = []
         for address in addresses:
-            if not (self.direct_ports.are_open and (line := self._line(address))):
-                self.give_back(addresses, lines)
+            if not (self.direct_ports.are_open and (connection := self._take_one(address))):
+                self.give_back(addresses, connections)
                 return None
-            lines.append(line)
-        return lines
+            connections.append(connection)
+        return connections
 
-    def give_back(self, addresses: Sequence[str], lines: Sequence[Connection]) -> None:
-        for address, line in zip(addresses, lines, strict=False):
+    def give_back(self, addresses: Sequence[str], connections: Sequence[Connection]) -> None:
+        for address, connection in zip(addresses, connections, strict=False):
             if endpoint := self._endpoints.get(address):
-                endpoint.idle.append(line)
+                endpoint.idle.append(connection)
 
     def forget(self) -> None:
         """What cut one connection may have cut the idle ones too, and each would cost a wait."""
@@ -103,56 +104,57 @@ class Endpoints:
 
     def _handshake(self, addresses: Collection[str]) -> set[str]:
         """Asks for each worker's port and secret. Returns those that do not answer."""
-        rpc, silent = self._rpc.client.rpc, {*addresses}
+        silent = {*addresses}
 
         async def handshake(address: str) -> None:
+            worker = servers.rpc(self._rpc.client, address)
             with suppress(OSError):
-                await rpc(address).identity()
+                await worker.identity()
                 # A worker that has only just joined has no handler yet.
-                if (endpoint := await rpc(address).mgdense_endpoint()) is not None:
+                if (endpoint := await worker.mgdense_endpoint()) is not None:
                     self._endpoints[address] = _Endpoint(*endpoint)
                 silent.remove(address)
 
         if addresses:
             handshakes = self._rpc.start(lambda: asyncio.gather(*map(handshake, addresses)))
             try:
-                wait([handshakes], GREETING_SECONDS)
+                wait([handshakes], HANDSHAKE_SECONDS)
             finally:
                 handshakes.cancel()  # or they would fill Dask's pool of connections
         return silent
 
-    def _line(self, address: str) -> Connection | None:
+    def _take_one(self, address: str) -> Connection | None:
         if (endpoint := self._endpoints.get(address)) is None or not endpoint.port:
             return None
         with suppress(IndexError):
             return endpoint.idle.pop()
         try:
-            return self._dial(address, endpoint)
+            return self._connect(address, endpoint)
         except OSError as error:
             if self._handshake([address]):
                 self.dask_ports.found_blocked()
                 raise
             if self._endpoints.get(address, _Endpoint()).secret != endpoint.secret:
                 raise  # it has restarted
-            logger.info("calling %s through Dask, since no line reaches it: %s", address, error)
+            logger.info(
+                "calling %s through Dask, since its direct port is closed: %s", address, error
+            )
             self.direct_ports.found_blocked()
             return None
 
-    def _dial(self, address: str, endpoint: _Endpoint) -> Connection:
-        is_secure = address.startswith("tls://")
-        tls = self._rpc.client.connection_args["ssl_context"] if is_secure else None
+    def _connect(self, address: str, endpoint: _Endpoint) -> Connection:
+        tls = clients.tls_context(self._rpc.client) if address.startswith("tls://") else None
         host = get_address_host(address)
-        line = dial(host, endpoint.port, endpoint.secret, tls, self._rpc.timeout)
-        line.socket.settimeout(self._rpc.poll)
-        return line
+        connection = connect(host, endpoint.port, endpoint.secret, tls, self._rpc.timeout)
+        connection.socket.settimeout(self._rpc.poll)
+        return connection
 
     def _are_answering(self) -> bool:
-        rpc = self._rpc
-        homes = rpc.call_scheduler(rpc.client.nthreads).keys() & rpc.ask("homes", count=self._count)
+        homes = self._rpc.live_workers() & {*self._rpc.ask("homes", count=self._count)}
         return bool(homes) and not self._handshake(homes.difference(self._endpoints))
 
-    def _have_lines(self) -> bool:
+    def _can_connect(self) -> bool:
         for address, endpoint in [*self._endpoints.items()]:
             if endpoint.port and not endpoint.idle:
-                endpoint.idle.append(self._dial(address, endpoint))
+                endpoint.idle.append(self._connect(address, endpoint))
         return bool(self._endpoints)

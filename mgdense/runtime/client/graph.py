@@ -21,9 +21,9 @@ from mgdense.plan.steps import Plan, Value
 from mgdense.progress import tracked
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.lineage import Remote
+from mgdense.runtime.dask_internals.graphs import in_our_span
 from mgdense.runtime.execution.executor import run_each
 from mgdense.runtime.protocol.keys import Tokens, task_key
-from mgdense.runtime.scheduler.placement import in_our_span
 from mgdense.runtime.worker.tasks import dask_tasks
 
 Futures = dict[Value, "Future[Any]"]

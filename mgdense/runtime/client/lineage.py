@@ -1,7 +1,7 @@
-"""The direct calls that the scheduler has yet to hear of. It is told in batches, in the background.
+"""Logs direct calls, and reports them to the scheduler in batches, in the background.
 
-Until then a block is the client's own business: one that is dropped is freed with the next call to
-its worker, and never reaches the scheduler unless a living block descends from it.
+Until a block is reported, the client manages it. If it is dropped, the next call to its worker
+frees it, and the scheduler learns of it only if a live block was made from it.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from mgdense.plan.programs.lineage import recipe
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import logger
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
+from mgdense.runtime.dask_internals import clients, servers
 from mgdense.runtime.protocol.keys import Key, task_key
 from mgdense.runtime.scheduler.lineage import Batch, Call
 
@@ -39,7 +40,7 @@ class Remote:
     def __init__(self, key: Any, future: Future[Any] | None, dropped: deque[Key] | None) -> None:
         self.key = key
         self.future = future
-        """None until the scheduler is told of the block."""
+        """None until the scheduler knows of the block."""
         self._dropped = dropped
 
     def __del__(self) -> None:
@@ -52,7 +53,7 @@ class _Entry(NamedTuple):
     token: str
     homes: list[str]
     inputs: list[Any]
-    """The recipe's: NumPy arrays and keys."""
+    """NumPy arrays, and the keys of blocks."""
     pinned: list[Future[Any]]
     """What the scheduler must not forget before it knows what was made from it."""
     blocks: dict[Key, tuple[ref[Remote], list[int] | None]]
@@ -72,11 +73,12 @@ class LineageLog:
         on_move: WeakMethod[Callable[[int], None]],
     ) -> None:
         """`on_move` gets the new epoch, if blocks were made where their slots no longer are."""
-        self._rpc, self._settings, self._on_move = rpc, settings, on_move
+        self._rpc, self._client = rpc, rpc.client
+        self._settings, self._on_move = settings, on_move
         self._entries: list[_Entry] = []
         self._cuts: list[Any] = []
         self._dropped: defaultdict[str, deque[Key]] = defaultdict(deque)
-        self._lock, self._telling = threading.Lock(), asyncio.Lock()
+        self._lock, self._reporting = threading.Lock(), asyncio.Lock()
         self._is_due = False
 
     def dropped(self, address: str) -> list[Key]:
@@ -94,91 +96,88 @@ class LineageLog:
         given = [np.array(values[x]) if x.on_host else values[x].key for x in inputs]
         blocks = {}
         with self._lock:
-            for value, (name, behind) in zip(kept, sources.items(), strict=True):
+            for value, (name, used) in zip(kept, sources.items(), strict=True):
                 key = task_key(name, token)
                 values[value] = Remote(key, None, self._dropped[homes[name.worker]])
-                blocks[key] = ref(values[value]), behind
+                blocks[key] = ref(values[value]), used
             pinned = [values[x].future for x in inputs if not x.on_host]
-            self._add(_Entry(plan, token, homes, given, pinned, blocks, self._rpc.session))
+            session = clients.session(self._client)
+            self._entries.append(_Entry(plan, token, homes, given, pinned, blocks, session))
+            self._schedule(len(homes))
 
     def abort(self, plan: Plan, token: str, homes: list[str]) -> None:
         """Has the workers stop a call, and free what it has made."""
         with self._lock:
             self._entries.append(_Entry(plan, token, homes, [], [], {}))
-        self._rpc.client.loop.add_callback(self._tell)
+        servers.call_soon(self._client, self._report)
 
     def cut(self, handles: Sequence[Remote]) -> None:
-        """Forgets how these blocks were made, once all that came of them is safe with Dask."""
+        """Forgets how these blocks were made, once the scheduler holds all that came of them."""
         with self._lock:
             self._cuts += [handle.key for handle in handles]
             self._schedule(0)
 
     def flush(self) -> None:
         """Waits until the scheduler knows of every block."""
-        if self._entries or self._cuts or self._telling.locked():
-            self._rpc.call_workers(lambda: asyncio.shield(self._tell()))
+        if self._entries or self._cuts or self._reporting.locked():
+            self._rpc.call_workers(lambda: asyncio.shield(self._report()))
 
     def close(self, handles: list[Remote]) -> None:
-        """Gives up these blocks, and every one that the scheduler has not heard of."""
+        """Frees these blocks, and every one that has not been reported."""
         with self._lock:
             self._entries = [entry._replace(blocks={}) for entry in self._entries]
-        if self._rpc.client.status == "running":
-            self._rpc.client.loop.add_callback(self._release, handles)
+        if clients.is_running(self._client):
+            servers.call_soon(self._client, self._release, handles)
 
     async def _release(self, handles: list[Remote]) -> None:
-        async with self._telling:  # or a batch that is on its way would claim them again
-            _let_go(handles)
-
-    def _add(self, entry: _Entry) -> None:
-        self._entries.append(entry)
-        self._schedule(len(entry.homes))
+        async with self._reporting:  # or a batch that is on its way would claim them again
+            _cancel(handles)
 
     def _schedule(self, n_workers: int) -> None:
         if not self._is_due:
-            self._is_due, loop = True, self._rpc.client.loop
+            self._is_due = True
             delay = _DELAY_SECONDS + _DELAY_PER_WORKER * n_workers
-            loop.add_callback(loop.call_later, delay, self._tell)
+            servers.call_later(self._client, delay, self._report)
 
-    async def _tell(self) -> None:
-        client = self._rpc.client
-        async with self._telling:
+    async def _report(self) -> None:
+        async with self._reporting:
             with self._lock:
                 self._is_due = False
-                if client.status != "running":  # a client that reconnects settles what is left
+                if not clients.is_running(self._client):  # a reconnection flushes what is left
                     return
                 entries, self._entries, cuts, self._cuts = self._entries, [], self._cuts, []
                 self._dropped.clear()  # the batch frees those too
-                session, handles = self._rpc.session, list[Remote]()
+                session, handles = clients.session(self._client), list[Remote]()
                 for n, entry in enumerate(entries):
                     alive = [handle for x, _ in entry.blocks.values() if (handle := x())]
                     for handle in alive:
-                        handle.future = Future(handle.key, client)
+                        handle.future = clients.new_future(handle.key, self._client)
                     if entry.session == session:
                         handles += alive
                     else:  # lost, like the blocks that Dask knew of
                         entries[n] = entry._replace(blocks={})
-                        _let_go(alive)
+                        _cancel(alive)
             if not (entries or cuts):
                 return
             batch = _batch(self._settings, entries, {handle.key for handle in handles}, cuts)
             if (reply := await self._send(batch, session)) is None:
-                _let_go(handles)  # or their futures would never finish
+                _cancel(handles)  # or their futures would never finish
             elif reply["epoch"] is not None and (on_move := self._on_move()):
                 on_move(reply["epoch"])
 
     async def _send(self, batch: Batch, session: object) -> Any:
-        client, name, pickled = self._rpc.client, uuid.uuid4().hex, pickle.dumps(batch, 5)
+        client, name, pickled = self._client, uuid.uuid4().hex, pickle.dumps(batch, 5)
         for _ in range(_ATTEMPTS):
             try:
-                if client.status == "running" and self._rpc.session == session:
-                    adopt = client.scheduler.mgdense_adopt
-                    return await adopt(client=client.id, name=name, batch=pickled)
+                if clients.is_running(client) and clients.session(client) == session:
+                    record = servers.scheduler_rpc(client).mgdense_record_lineage
+                    return await record(client=clients.name(client), name=name, batch=pickled)
             except (OSError, RuntimeError) as error:
                 logger.info("could not tell the scheduler of new blocks: %r", error)
         return None
 
 
-def _let_go(handles: list[Remote]) -> None:
+def _cancel(handles: list[Remote]) -> None:
     """Dask cancels a future that is released."""
     for handle in handles:
         if handle.future:
@@ -192,8 +191,8 @@ def _batch(
     for plan, token, homes, inputs, _, blocks, _ in reversed(entries):
         for address in set(homes):
             batch.tokens[address].append(token)
-        if sources := {key: behind for key, (_, behind) in blocks.items() if key in needed}:
-            needed.update(inputs[n] for behind in sources.values() for n in behind or ())
+        if sources := {key: used for key, (_, used) in blocks.items() if key in needed}:
+            needed.update(inputs[n] for used in sources.values() for n in used or ())
             batch.calls.append(Call(settings, token, plan.derived(_pickled_tasks), inputs, sources))
             for key in alive.intersection(sources):
                 batch.keys[homes[key[1]]].append(key)

@@ -2,38 +2,13 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Collection
-from pathlib import Path
-from typing import Any, NamedTuple
 
-from mgdense.backends.base import Device
-from mgdense.backends.machine import driver
+from mgdense.runtime.worker.probes import LinkEnd
 
 
-class LinkEnd(NamedTuple):
-    protocol: str
-    host: str
-    uuid: str | None
-    cut_off_from: tuple[str, ...]
-    """The GPUs of its host that it has no peer access to."""
-    has_infiniband: bool
-
-
-def link_end(device: Device, dask_worker: Any) -> LinkEnd:
-    on_gpu = device == "cuda"
-    return LinkEnd(
-        dask_worker.address.partition(":")[0],
-        socket.gethostname(),
-        driver.survey().gpus[0].uuid if on_gpu else None,
-        driver.cut_off_from(0) if on_gpu else (),
-        # UCX loads this module if it was built with verbs.
-        b"libuct_ib" in Path("/proc/self/maps").read_bytes(),
-    )
-
-
-def slowness(ends: Collection[LinkEnd]) -> str | None:
-    """The slow way that some blocks take, and the remedy."""
+def describe_slow_link(ends: Collection[LinkEnd]) -> str | None:
+    """Names the slow way that some blocks take, if there is one, and the remedy."""
     if not all(end.protocol.startswith("ucx") for end in ends):
         on_gpus = any(end.uuid for end in ends)
         return "over TCP" + on_gpus * (

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from dask.utils import key_split
 from tornado.ioloop import PeriodicCallback
 
-_MOST_LOGGED_MESSAGES = 10
+_MOST_LOGGED_MESSAGES, _MOST_CACHED_KEYS = 10, 2000
 
 
 def handlers(server: Any) -> dict[str, Callable[..., Any]]:
@@ -32,9 +33,9 @@ def event_loop(node: Any) -> asyncio.AbstractEventLoop:
     return loop
 
 
-def call_soon(node: Any, function: Callable[..., Any], *args: Any) -> None:
+def call_soon(node: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Runs a function or a coroutine function on the node's event loop, from any thread."""
-    node.loop.add_callback(function, *args)
+    node.loop.add_callback(function, *args, **kwargs)
 
 
 def call_later(node: Any, seconds: float, function: Callable[..., Any], *args: Any) -> None:
@@ -51,3 +52,9 @@ def shorten_log(stream: Any) -> None:
     """A batched stream logs its last 1,000 messages of up to 1 MB, with their tasks' arguments."""
     if stream is not None and stream.recent_message_log.maxlen != 0:
         stream.recent_message_log = deque(stream.recent_message_log, _MOST_LOGGED_MESSAGES)
+
+
+def trim_key_cache() -> None:
+    """Dask caches each key's prefix, for up to 100,000 keys, and ours never come again."""
+    if key_split.cache_info().currsize > _MOST_CACHED_KEYS:
+        key_split.cache_clear()

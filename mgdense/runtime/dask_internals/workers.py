@@ -40,6 +40,22 @@ def store(worker: Any, values: dict[Any, Any]) -> dict[Any, int]:
     return dict(worker.update_data(values)["nbytes"])
 
 
+async def all_addresses(worker: Any) -> list[str]:
+    """Asks the scheduler for those of all workers."""
+    return list(await worker.scheduler.ncores())
+
+
+async def set_default_metadata(worker: Any, keys: list[Any], value: str) -> str:
+    """Returns the scheduler's metadata under `keys`, which becomes `value` if there is none.
+
+    If the first key is a task's, the scheduler drops the entry when it forgets the task.
+    """
+    if known := await worker.scheduler.get_metadata(keys=keys, default=None):
+        return str(known)
+    await worker.scheduler.set_metadata(keys=keys, value=value)
+    return value
+
+
 def on_peer_removed(worker: Any, callback: Callable[[str], None]) -> None:
     """`callback` gets the address of each worker that the scheduler removes."""
     remove = worker.stream_handlers["remove-worker"]

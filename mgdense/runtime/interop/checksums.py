@@ -21,7 +21,7 @@ class BlockChanged(DataLostError):
 
 
 class Checksums:
-    """Those of one array, for as long as it lives."""
+    """The checksums of one array's blocks, for as long as the array lives."""
 
     def __init__(self, runtime: Runtime, source: str) -> None:
         """`source` names what makes the array, for errors."""
@@ -36,19 +36,16 @@ class Checksums:
         return _OnScheduler(self._source, self._name, across_calls=False)
 
     def of_evaluations(self) -> Verifier:
-        """For one that each call computes anew."""
+        """For an array that each call computes anew."""
         if self._of_evaluations is None:
             if self._client is None:
                 self._of_evaluations = _InProcess(self._source)
             else:
+                from mgdense.runtime.dask_internals import clients
+
                 self._of_evaluations = _OnScheduler(self._source, self._name, across_calls=True)
-                weakref.finalize(self, _forget, self._client, self._name)
+                weakref.finalize(self, clients.clear_metadata, self._client, self._name)
         return self._of_evaluations
-
-
-def _forget(client: Any, name: str) -> None:
-    if client.status == "running":
-        client.loop.add_callback(client.scheduler.set_metadata, keys=[name], value={})
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ class _InProcess:
 
     def __call__(self, index: int, checksum: int) -> None:
         if self.firsts.setdefault(index, checksum) != checksum:
-            raise _unrepeated(self.source)
+            raise _unrepeatable_error(self.source)
 
 
 @dataclass(frozen=True)
@@ -70,14 +67,15 @@ class _OnScheduler:
     def __call__(self, index: int, checksum: int) -> None:
         from distributed import get_worker
 
+        from mgdense.runtime.dask_internals import servers, workers
+
         worker: Any = get_worker()
 
         def is_as_before(*keys: Any) -> bool:
-            first = _first(worker.scheduler, [*keys, self.name, index], f"{checksum:x}")
-            found = asyncio.run_coroutine_threadsafe(first, worker.loop.asyncio_loop).result()
+            first = workers.set_default_metadata(worker, [*keys, self.name, index], f"{checksum:x}")
+            found = asyncio.run_coroutine_threadsafe(first, servers.event_loop(worker)).result()
             return found == f"{checksum:x}"
 
-        # The scheduler drops what lies under a task's key when it forgets the task.
         if not is_as_before(worker.get_current_task()):
             raise BlockChanged(
                 f"a block was lost with a worker, and {self.source} gave other values when it ran "
@@ -86,17 +84,10 @@ class _OnScheduler:
                 "can always be recomputed"
             )
         if self.across_calls and not is_as_before():
-            raise _unrepeated(self.source)
+            raise _unrepeatable_error(self.source)
 
 
-async def _first(scheduler: Any, keys: list[Any], value: str) -> str:
-    if known := await scheduler.get_metadata(keys=keys, default=None):
-        return str(known)
-    await scheduler.set_metadata(keys=keys, value=value)
-    return value
-
-
-def _unrepeated(source: str) -> MgdenseError:
+def _unrepeatable_error(source: str) -> MgdenseError:
     return InvalidDataError(
         f"{source} gave other values for a block than when it first ran. Its result is too large "
         "to keep, so each use runs it again, and it must give the same answer each time. Take "

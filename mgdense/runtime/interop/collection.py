@@ -7,8 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from dask.base import get_scheduler
-from dask.local import get_sync
+from dask import get as get_sync
 from dask.task_spec import DataNode, Task
 
 from mgdense.backends.base import as_numpy
@@ -16,6 +15,7 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import ON_CLIENT, Stored
 from mgdense.runtime.base import Runtime
+from mgdense.runtime.dask_internals import graphs
 
 
 class Collection(Mapping[Any, Any]):
@@ -34,7 +34,7 @@ class Collection(Mapping[Any, Any]):
         client, self._futures = runtime.client, runtime.futures
         self.persisted, self._compute, self._axis = cache(persist), compute, node.layout.axis
         # Only the scheduler that holds the blocks can be given their keys.
-        ours = client is not None and getattr(get_scheduler(), "__self__", None) is client
+        ours = client is not None and graphs.default_scheduler() is client
         self._by_block = ours and node.placement is not ON_CLIENT
         self._embedded = client is None
         count = node.layout.n_blocks if self._by_block else 1

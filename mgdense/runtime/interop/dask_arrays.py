@@ -10,17 +10,16 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from distributed import Future
 
 from mgdense.expr.dtypes import DType
 from mgdense.layout import Layout, Region, as_slice
-from mgdense.runtime.scheduler.placement import in_our_span
+from mgdense.runtime.dask_internals import clients, graphs
 
 
 def as_dask_array(client: Any, blocks: list[Any], layout: Layout, dtype: DType, meta: Any) -> Any:
     name, axes = f"from-mgdense-{uuid.uuid4().hex}", range(len(layout.shape))
     if client is not None:  # futures of its own, which closing the context does not release
-        blocks = [Future(block.key, client) for block in blocks]
+        blocks = [clients.new_future(block.key, client) for block in blocks]
     chunks = tuple(layout.parts if axis == layout.axis else (layout.shape[axis],) for axis in axes)
     graph = {
         (name, *(index * (axis == layout.axis) for axis in axes)): block
@@ -46,5 +45,5 @@ def sized(array: Any, client: Any) -> Any:
 def parts_of(array: Any, regions: Sequence[Region], client: Any) -> list[Any]:
     """Each region as a future of the client, or with no client as a NumPy or CuPy array."""
     parts = [array[tuple(map(as_slice, region))] for region in regions]
-    with in_our_span():
+    with graphs.in_our_span():
         return list(da.compute(*parts) if client is None else client.compute(parts))

@@ -42,7 +42,7 @@ def seeded_by_block(function: Function, caller: str, number: int) -> Callable[[i
                 "the function, with a seed that it draws from a NumPy Generator"
             )
     generators = [item for item in held if issubclass(type(item), _KINDS)]
-    seeds = [*map(_drawn, generators)]
+    seeds = [*map(_draw_seed, generators)]
     sent = cloudpickle.dumps((function, generators)) if generators else function
     packages = frozenset(map(package_of, held)) - _UNSEARCHED
     return _Seeded(sent, seeds, packages, number, _process())
@@ -65,8 +65,11 @@ class _Seeded:
         # A module that seeds a generator as it is imported does the same on every worker.
         if self.client != _process():
             count = len(sys.modules)
-            for generator in {*_of_modules(count), *_of_packages(self.packages, count)}:
-                _reseed(generator, [_drawn(generator), self.number, index])
+            for generator in {
+                *_module_generators(count),
+                *_package_generators(self.packages, count),
+            }:
+                _reseed(generator, [_draw_seed(generator), self.number, index])
         result: Function = function
         return result
 
@@ -76,7 +79,7 @@ def _process() -> tuple[uuid.UUID, int]:
 
 
 @lru_cache(1)
-def _of_modules(n_modules: int) -> list[Any]:
+def _module_generators(n_modules: int) -> list[Any]:
     """The generators that are globals of a module. Those behind `np.random` and `random` are."""
     modules = [x for x in [*sys.modules.values()] if type(x) is ModuleType]
     found = (x for module in modules for x in [*vars(module).values()])
@@ -84,7 +87,7 @@ def _of_modules(n_modules: int) -> list[Any]:
 
 
 @lru_cache(16)
-def _of_packages(packages: frozenset[str], n_modules: int) -> list[Any]:
+def _package_generators(packages: frozenset[str], n_modules: int) -> list[Any]:
     """The generators anywhere in these packages' objects, classes, closures and containers."""
     modules = {name: x for name, x in sys.modules.copy().items() if type(x) is ModuleType}
     stack: list[Any] = [x for name, x in modules.items() if name.partition(".")[0] in packages]
@@ -100,7 +103,7 @@ def _of_packages(packages: frozenset[str], n_modules: int) -> list[Any]:
     return found
 
 
-def _drawn(generator: Any) -> int:
+def _draw_seed(generator: Any) -> int:
     if isinstance(generator, SeedSequence):
         generator = generator.spawn(1)[0]
     if isinstance(generator, random.Random):
@@ -112,12 +115,12 @@ def _drawn(generator: Any) -> int:
 def _reseed(generator: Any, entropy: Sequence[int]) -> None:
     seed = SeedSequence(entropy)
     if isinstance(generator, random.Random):
-        generator.seed(_drawn(seed))
+        generator.seed(_draw_seed(seed))
     elif isinstance(generator, RandomState):
         bits = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
         generator.set_state(bits(seed).state | {"has_gauss": 0, "gauss": 0.0})
     elif isinstance(generator, SeedSequence):  # its own numbers stay, and its children change
-        others = generator.state | {"n_children_spawned": _drawn(seed) % 2**31}
+        others = generator.state | {"n_children_spawned": _draw_seed(seed) % 2**31}
         SeedSequence.__init__(generator, **others)
     else:
         bits = generator.bit_generator if isinstance(generator, Generator) else generator

@@ -97,10 +97,10 @@ def assign(inventory: Inventory, n_workers: int | None, sizes: Sizes) -> list[As
 
 def _assignment(card: Card, cards: Sequence[Card], sharers: int, sizes: Sizes) -> Assignment:
     if sizes.pool is None:
-        share = _measured(card, card.free) / sharers - _CONTEXT_BYTES
+        share = _known_memory(card, card.free) / sharers - _CONTEXT_BYTES
         pool = _aligned(max(_POOL_SHARE * share, _LEAST_POOL))
     else:
-        pool = pool_bytes(sizes.pool, lambda: _measured(card, card.total))
+        pool = pool_bytes(sizes.pool, lambda: _known_memory(card, card.total))
     is_checked = sizes.pool is not None and not sizes.oversubscribed
     if is_checked and card.free is not None and pool * sharers > card.free:
         raise DeviceError(
@@ -131,7 +131,7 @@ def shortages(assignments: Sequence[Assignment]) -> list[str]:
     ]
 
 
-def _measured(card: Card, amount: int | None) -> int:
+def _known_memory(card: Card, amount: int | None) -> int:
     if amount is None:
         raise DeviceError(
             f"{card} reports no memory of its own, as with unified memory; give the pool's size in "
@@ -142,16 +142,16 @@ def _measured(card: Card, amount: int | None) -> int:
 
 def pool_bytes(size: Size, total: Callable[[], int]) -> int:
     """`total` gives the size of the GPU."""
-    if not (nbytes := _parsed(size, total, "rmm_pool_size")):
+    if not (nbytes := _parse_size(size, total, "rmm_pool_size")):
         raise ValueError(f"rmm_pool_size must be more than 0 bytes, got {size!r}")
     return nbytes
 
 
 def _bytes(size: Size | None, card: Card, option: str) -> int:
-    return _parsed(size, lambda: _measured(card, card.total), option)
+    return _parse_size(size, lambda: _known_memory(card, card.total), option)
 
 
-def _parsed(size: Size | None, total: Callable[[], int], option: str) -> int:
+def _parse_size(size: Size | None, total: Callable[[], int], option: str) -> int:
     try:
         number = size if isinstance(size, Integral) else float(size)  # type: ignore[arg-type]
     except (ValueError, TypeError):

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import cycle
 from typing import Any
-from unittest.mock import patch
 
-from dask_cuda import LocalCUDACluster, worker_common
-from dask_cuda.plugins import CPUAffinity, RMMSetup
-from dask_cuda.utils import get_cpu_affinity
+from dask_cuda import LocalCUDACluster
 
 from mgdense.backends.machine import driver
 from mgdense.backends.machine.detect import VISIBLE
 from mgdense.callers import warn
 from mgdense.errors import DeviceError
-from mgdense.runtime.dask_internals import gpu_monitor
+from mgdense.runtime.dask_internals import clusters, cuda_clusters
 from mgdense.runtime.dask_internals.early_environment import with_early_environment
 from mgdense.runtime.launch.assignments import (
     Assignment,
@@ -30,23 +27,9 @@ from mgdense.runtime.launch.assignments import (
 from mgdense.runtime.launch.inventory import take_inventory
 
 
-def equip(worker_options: dict[str, Any], assignment: Assignment) -> None:
-    """Corrects what dask-cuda prepared for a worker, which it sizes by one card for all."""
-    for plugin in worker_options["plugins"]:
-        if isinstance(plugin, CPUAffinity):
-            plugin.cores = get_cpu_affinity(assignment.card.index)
-        elif isinstance(plugin, RMMSetup):
-            plugin.initial_pool_size = assignment.pool
-            plugin.maximum_pool_size = assignment.maximum_pool
-    if isinstance(store := worker_options.get("data"), tuple):
-        limit = {"device_memory_limit": assignment.spill_limit}
-        worker_options["data"] = (store[0], store[1] | limit)
-
-
-def described_by(assignments: Sequence[Assignment]) -> AbstractContextManager[Any]:
-    """Answers for NVML, which dask-cuda would ask about a slice's parent and be refused."""
-    has_memory = {x.card.index: x.card.total is not None for x in assignments}
-    return patch.object(worker_common, "has_device_memory_resource", has_memory.__getitem__)
+def set_sizes(options: dict[str, Any], assignment: Assignment) -> None:
+    card, _, pool, maximum_pool, spill_limit = assignment
+    cuda_clusters.set_sizes(options, card.index, pool, maximum_pool, spill_limit)
 
 
 def warn_of_shortages(assignments: Sequence[Assignment]) -> None:
@@ -74,17 +57,15 @@ class AssignedCluster(LocalCUDACluster):  # type: ignore[misc]
         )
 
     def new_worker_spec(self) -> dict[Any, Any]:
-        name, assignment = next(x for x in self._places() if x[0] not in self.worker_spec)
-        # dask-cuda asks NVML about the first of these that is no worker's name, as no text is.
-        self.cuda_visible_devices = [str(assignment.card.index)]
-        with described_by([assignment]):
-            (spec,) = super().new_worker_spec().values()
-        options = spec["options"] | self._nanny["options"]
-        options["env"] = {**self.new_spec["options"].get("env", {}), VISIBLE: assignment.visible}
-        equip(options, assignment)
+        name, assignment = next(x for x in self._named() if x[0] not in self.worker_spec)
+        card = assignment.card
+        options = cuda_clusters.new_worker_options(self, card.index, card.total is not None)
+        options |= self._nanny["options"]
+        options["env"][VISIBLE] = assignment.visible
+        set_sizes(options, assignment)
         return {name: {"cls": self._nanny["cls"], "options": options}}
 
-    def _places(self) -> Iterator[tuple[int | str, Assignment]]:
+    def _named(self) -> Iterator[tuple[int | str, Assignment]]:
         """Workers with whole GPUs are named after them, as by dask-cuda."""
         indices = [x.card.index for x in self._assignments]
         if len(set(indices)) < len(indices):
@@ -96,7 +77,7 @@ class AssignedCluster(LocalCUDACluster):  # type: ignore[misc]
 def cuda_cluster(
     visible: str | None, n_workers: int | None, rmm_pool_size: Size | None, options: dict[str, Any]
 ) -> Any:
-    gpu_monitor.stop_if_refused()
+    clusters.stop_gpu_monitor_if_refused()
     driver.survey()  # this process keeps its own GPUs, whatever is set while workers spawn
     sizes = Sizes(
         rmm_pool_size,

@@ -1,4 +1,4 @@
-"""Takes stock of the host's GPUs through NVML, which starts no CUDA."""
+"""Lists the host's GPUs through NVML, which starts no CUDA."""
 
 from __future__ import annotations
 

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import dask
 import numpy as np
-from dask.system import CPU_COUNT
-from distributed import LocalCluster, Status
-from distributed.deploy.cluster import Cluster as AnyCluster
-from distributed.system import MEMORY_LIMIT
+from distributed import LocalCluster
 
 from mgdense.backends.base import Device
 from mgdense.backends.machine import host
@@ -24,19 +19,17 @@ from mgdense.backends.machine.detect import importing_main
 from mgdense.errors import DeviceError
 from mgdense.interrupts import interrupt_deferred
 from mgdense.runtime.client.cluster import Cluster
-from mgdense.runtime.dask_internals import gpu_monitor
+from mgdense.runtime.dask_internals import clusters
 from mgdense.runtime.dask_internals.early_environment import environment
 from mgdense.runtime.launch.remote_cluster import new_client
 
-_NEEDS_GUARD = 'a script must start its cluster under `if __name__ == "__main__":`'
-_NO_WORD = r"|.*failed to start( worker process|\.)?"
-"""What Dask says of a worker process that ended with no exception to hand over."""
+_NEEDS_MAIN = 'a script must start its cluster under `if __name__ == "__main__":`'
 _LOOPBACK = "127.0.0.1"
 _RESTART_SECONDS = 10.0
 # With Dask's own setting, glibc maps and unmaps each tile-sized temporary.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": 4 << 20, "MALLOC_TRIM_THRESHOLD_": 32 << 20}
 _SHORT_RECORDS = {
-    # It sees no kernel, and its history grows for a quarter of an hour.
+    # The profiler sees no kernel, and its history grows for a quarter of an hour.
     "distributed.worker.profile.enabled": False,
     # Each logged message keeps its tasks' arguments alive.
     "distributed.admin.low-level-log-length": 50,
@@ -62,7 +55,7 @@ def start(
     options: dict[str, Any],
 ) -> Cluster:
     if importing_main():
-        raise SystemExit(f"mgdense: {_NEEDS_GUARD}")
+        raise SystemExit(f"mgdense: {_NEEDS_MAIN}")
     options = {
         "host": None if options.get("interface") else _LOOPBACK,
         "dashboard_address": f"{_LOOPBACK}:0",
@@ -79,12 +72,11 @@ def start(
 
                 cluster = cuda_cluster(visible, n_workers, rmm_pool_size, options)
             else:
-                # BLAS rounds by its thread count, which so must not follow the number of workers.
+                # BLAS rounds by its thread count, so that must not follow the number of workers.
                 threads = threads or 1
-                cluster = _cpu_cluster(n_workers or CPU_COUNT, options)
-            owned.callback(_close, cluster)
-        # A LocalCluster closes for good a worker that it finds restarting a second time.
-        cluster._update_worker_status = partial(AnyCluster._update_worker_status, cluster)
+                cluster = _cpu_cluster(n_workers or clusters.CPU_COUNT, options)
+            owned.callback(clusters.close, cluster, _RESTART_SECONDS)
+        clusters.keep_restarting_workers(cluster)
         client = new_client(cluster)
         owned.callback(client.close)
         client.wait_for_workers(len(cluster.worker_spec), timeout)
@@ -94,7 +86,7 @@ def start(
 
 
 def _confine_ucx(options: dict[str, Any]) -> None:
-    """In this process, and in every worker that the cluster will ever start."""
+    """Binds UCX to loopback in this process, and in every worker that the cluster will start."""
     if find_spec("distributed_ucxx"):
         from mgdense.runtime.dask_internals import ucx_loopback
 
@@ -103,28 +95,14 @@ def _confine_ucx(options: dict[str, Any]) -> None:
         options["preload"] = [*given, ucx_loopback.__name__]
 
 
-def _close(cluster: Any) -> None:
-    """A nanny whose worker died as it started may miss the next one's word, and wait for ever."""
-
-    def stop_waiting() -> None:
-        for nanny in cluster.workers.values():
-            if (process := getattr(nanny, "process", None)) and process.status is Status.starting:
-                process.status = Status.running
-                process.running.set()
-
-    if cluster.status is Status.running:
-        cluster.loop.add_callback(cluster.loop.call_later, _RESTART_SECONDS, stop_waiting)
-    cluster.close()
-
-
 def _cpu_cluster(n_workers: int, options: dict[str, Any]) -> LocalCluster:
     if not options.setdefault("processes", True) and not options.get("security"):
         # Dask's choice for workers in this process, inproc, cannot listen on an address.
         options["protocol"] = options["protocol"] or "tcp"
-    gpu_monitor.stop_if_refused()
+    clusters.stop_gpu_monitor_if_refused()
     if options["processes"]:
-        options["config"] = {**gpu_monitor.UNMONITORED, **options.get("config", {})}
-    if host.total_bytes() < MEMORY_LIMIT:  # Dask sees a container's cgroup, and not a batch job's
+        options["config"] = {"distributed.diagnostics.nvml": False, **options.get("config", {})}
+    if host.total_bytes() < clusters.MEMORY_LIMIT:  # Dask does not see a batch job's cgroup
         options.setdefault("memory_limit", host.total_bytes() // n_workers)
     return LocalCluster(n_workers=n_workers, **options)
 
@@ -142,8 +120,8 @@ def _start_failures() -> Iterator[None]:
 def _cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    if isinstance(error, AssertionError | RuntimeError) and re.fullmatch(_NO_WORD, str(error)):
-        return f"a worker ended as it started; see its messages above. Note that {_NEEDS_GUARD}"
+    if clusters.is_silent_exit(error):
+        return f"a worker ended as it started; see its messages above. Note that {_NEEDS_MAIN}"
     cause = f"{type(error).__name__}: {error}"
     if "ucx" in f"{type(error).__module__} {cause}".lower():
         settings = (f"{name}={x}" for name, x in os.environ.items() if name.startswith("UCX_"))

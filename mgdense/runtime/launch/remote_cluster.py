@@ -11,13 +11,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from dask.base import get_scheduler
 from distributed import Client, Security
-from distributed.comm import core
-from distributed.comm.addressing import get_address_host_port
+from distributed.comm import connect as open_comm
+from distributed.comm import get_address_host_port
 
 from mgdense.errors import DeviceError, InvalidDataError
 from mgdense.runtime.client.cluster import Cluster
+from mgdense.runtime.dask_internals import graphs
 
 _MOST_CONNECT_SECONDS = 20
 
@@ -43,7 +43,9 @@ def connect(
     try:
         if not str(address).startswith("ucx"):
             with ThreadPoolExecutor(1) as thread:  # this one may run an event loop already
-                thread.submit(asyncio.run, _greet(str(address), security, patience)).result()
+                thread.submit(
+                    asyncio.run, _try_handshake(str(address), security, patience)
+                ).result()
         client = new_client(address, timeout=patience, security=security)
     except OSError as error:
         reason = str(error.__cause__ or error) or f"no answer in {patience:g} s"
@@ -55,16 +57,16 @@ def connect(
     return runtime
 
 
-async def _greet(address: str, security: Security, patience: float) -> None:
+async def _try_handshake(address: str, security: Security, patience: float) -> None:
     """A client would wait for ever for a server that accepts and then says nothing."""
     async with asyncio.timeout(patience + 1):
-        comm = await core.connect(address, patience, **security.get_connection_args("client"))
+        comm = await open_comm(address, patience, **security.get_connection_args("client"))
         await comm.close()
 
 
 def new_client(address: Any, **options: Any) -> Client:
     """It is Dask's default only where there is none, so that `X.to_dask()` can be computed."""
-    return Client(address, set_as_default=get_scheduler() is None, **options)
+    return Client(address, set_as_default=graphs.default_scheduler() is None, **options)
 
 
 def _security(address: str, ca_file: Any, cert: Any, key: Any) -> Security:

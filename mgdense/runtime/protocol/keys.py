@@ -1,4 +1,7 @@
-"""The keys of our tasks and blocks, which name their slot and the call that made them."""
+"""The keys of our tasks and blocks, which name their slot and the call that made them.
+
+A slot is a plan's number for a worker. The scheduler maps each slot to a live worker, its home.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,12 @@ import uuid
 from itertools import count
 from typing import Any
 
-from dask.utils import key_split
-
 from mgdense.plan.programs.jobs import Name
 
-_MOST_CACHED_KEYS = 2000
 _PREFIX = "mgdense-"
 
 Key = tuple[str, int, int, str]
+"""A label, a slot, a rank among the call's tasks, and the call's token."""
 
 
 class Tokens:
@@ -42,9 +43,3 @@ def client_of(token: str) -> str:
 def slot_of(key: Any) -> int | None:
     ours = isinstance(key, tuple) and len(key) == 4 and str(key[0]).startswith(_PREFIX)
     return key[1] if ours else None
-
-
-def forget_old_keys() -> None:
-    """Dask caches each key's prefix, for up to 100,000 keys, and ours never come again."""
-    if key_split.cache_info().currsize > _MOST_CACHED_KEYS:
-        key_split.cache_clear()

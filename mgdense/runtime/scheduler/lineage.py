@@ -1,16 +1,15 @@
-"""The scheduler's record of direct calls, from which Dask makes a lost block again.
+"""The scheduler's record of direct calls, from which Dask recomputes a lost block.
 
-Each block gets one *folded* task, which depends on the stored blocks behind it and can run nowhere.
-Only if it is ever due is it unfolded into the tasks that the graph would have had. So the pieces of
-an exchange cost the scheduler nothing, unless a worker dies.
+Each block gets one placeholder task, which depends on the stored blocks that it was made from, and
+can run on no worker. If it ever has to run, it is expanded into the tasks that a graph would have
+had. So the pieces of an exchange cost the scheduler nothing, unless a worker dies.
 """
 
 from __future__ import annotations
 
 import asyncio
 import pickle
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +18,9 @@ from typing import Any, NamedTuple
 from dask.task_spec import DataNode, Task, TaskRef
 
 from mgdense.backends.base import Device
+from mgdense.runtime.dask_internals import scheduler_tasks, servers
+from mgdense.runtime.dask_internals.scheduler_tasks import Replica, SchedulerTasks, TaskState
+from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
 from mgdense.runtime.protocol.keys import Key
 from mgdense.runtime.worker.tasks import dask_tasks
 
@@ -31,7 +33,7 @@ class Call:
     """Pickled, with the values that `inputs` stand for."""
     inputs: list[Any]
     sources: dict[Key, list[int] | None]
-    """For each block, which inputs are the keys behind it. None if it cannot be made again."""
+    """For each block, the inputs that are keys it was made from. None if it cannot be remade."""
 
     @cached_property
     def graph(self) -> dict[Key, Task]:
@@ -55,128 +57,88 @@ class Batch(NamedTuple):
     cuts: list[Key]
 
 
-class _Held(NamedTuple):
-    address: str
-    nbytes: int
-    type: str
+def is_placeholder(task: TaskState) -> bool:
+    return type(spec := scheduler_tasks.spec_of(task)) is DataNode and type(spec.value) is Call
 
 
-def is_folded(task: Any) -> bool:
-    return type(task.run_spec) is DataNode and type(task.run_spec.value) is Call
+class Lineage:
+    def __init__(self, scheduler: Any, on_added: Callable[[list[TaskState]], None]) -> None:
+        """`on_added` must place and announce new tasks."""
+        self._scheduler, self._on_added = scheduler, on_added
+        self._tasks, self._workers = SchedulerTasks(scheduler), SchedulerWorkers(scheduler)
 
-
-class Adoption:
-    def __init__(self, scheduler: Any, enlist: Callable[[list[Any]], None]) -> None:
-        """`enlist` does for new tasks what follows a graph's arrival."""
-        self._scheduler, self._enlist = scheduler, enlist
-
-    async def adopt(self, client: str, batch: Batch) -> dict[Key, str]:
-        """Returns the blocks that were found waiting, with their workers."""
-        scheduler, tasks = self._scheduler, self._scheduler.tasks
+    async def record(self, client: str, batch: Batch) -> dict[Key, Replica]:
+        """Returns the blocks that the workers still had. The others are recomputed."""
+        tasks, known = self._tasks, self._tasks.by_key
         replies = await asyncio.gather(*(self._settle(address, batch) for address in batch.tokens))
-        held = {
-            key: _Held(address, *facts)
+        stored = {
+            key: Replica(address, *size_and_type)
             for address, found in zip(batch.tokens, replies, strict=True)
-            for key, *facts in (found if address in scheduler.workers else ())
+            for key, *size_and_type in (found if address in self._workers.addresses else ())
         }
         new = [
             task
             for call in batch.calls
             for key in call.sources
-            if (task := self._folded(call, key, key in held))
+            if (task := self._add_placeholder(call, key, key in stored))
         ]
-        self._enlist(new)
+        self._on_added(new)
         wanted = [key for keys in batch.keys.values() for key in keys]
-        if is_present := client in scheduler.clients:
-            scheduler.client_desires_keys([key for key in wanted if key in tasks], client)
-        scheduler.update_data(
-            who_has={key: [block.address] for key, block in held.items()},
-            nbytes={key: block.nbytes for key, block in held.items()},
-        )
-        for key, block in held.items():
-            tasks[key].type = block.type
-        lost = [key for key in wanted if key not in held and is_present]
-        self._move({key: "waiting" for key in lost if key in tasks})
+        if is_present := client in tasks.clients():
+            tasks.hold([key for key in wanted if key in known], client)
+        tasks.add_replicas(stored)
+        lost = [key for key in wanted if key not in stored and is_present]
+        tasks.move([key for key in lost if key in known], "waiting")
         for key in lost:
-            if key not in tasks:
-                scheduler.report_on_key(key=key, client=client)
-        self._let_go(reversed(new))
+            if key not in known:
+                tasks.cancel_future(key, client)
+        tasks.free_if_unneeded(reversed(new))
         if not lost:
             self.cut(batch.cuts)
-        return {key: block.address for key, block in held.items()}
+        return stored
 
     async def _settle(self, address: str, batch: Batch) -> Any:
-        """If the worker is frozen, this ends when the scheduler gives it up."""
+        """If the worker is frozen, this ends when the scheduler removes it."""
         with suppress(OSError):
-            if address in self._scheduler.workers:
-                settle = self._scheduler.rpc(address).mgdense_settle
+            if address in self._workers.addresses:
+                settle = servers.rpc(self._scheduler, address).mgdense_settle
                 return await settle(tokens=batch.tokens[address], keys=batch.keys.get(address, []))
         return ()
 
-    def _folded(self, call: Call, key: Key, is_held: bool) -> Any:
-        behind = call.sources[key]
-        sources = [self._scheduler.tasks.get(call.inputs[n]) for n in behind or ()]
-        if behind is None or not all(x and not x.exception_blame for x in sources):
-            return self._new(key, None) if is_held else None
-        task = self._new(key, DataNode(key, call))
+    def _add_placeholder(self, call: Call, key: Key, is_stored: bool) -> TaskState | None:
+        """A block that cannot be recomputed becomes plain data, or nothing if it is not stored."""
+        inputs = call.sources[key]
+        found = (self._tasks.by_key.get(call.inputs[n]) for n in inputs or ())
+        sources = [x for x in found if x and not scheduler_tasks.has_failed(x)]
+        if inputs is None or len(sources) < len(inputs):
+            return self._tasks.add(key, None, key[2]) if is_stored else None
+        task = self._tasks.add(key, DataNode(key, call), key[2])
         for source in sources:
-            task.add_dependency(source)
+            scheduler_tasks.add_dependency(task, source)
         return task
 
-    def _new(self, key: Key, spec: Any) -> Any:
-        task = self._scheduler.new_task(key, spec, "released")
-        task.priority = (0, self._scheduler.generation, key[2])
-        return task
-
-    def unfold(self, key: Key) -> None:
-        tasks = self._scheduler.tasks
-        if (due := tasks.get(key)) is None or due.state != "no-worker" or not is_folded(due):
+    def expand(self, key: Key) -> None:
+        """Replaces a placeholder that has to run by the tasks that compute its block."""
+        tasks, known = self._tasks, self._tasks.by_key
+        if (due := known.get(key)) is None or due.state != "no-worker" or not is_placeholder(due):
             return
-        graph, sources = due.run_spec.value.graph, _detach(due)
-        due.run_spec, new, stack = graph[key], [], [due]
+        graph = scheduler_tasks.spec_of(due).value.graph
+        sources = scheduler_tasks.replace_spec(due, graph[key])
+        added, stack = [due], [due]
         while stack:
-            for needed in (task := stack.pop()).run_spec.dependencies:
-                if needed not in tasks:
-                    new.append(self._new(needed, graph[needed]))
-                    stack.append(new[-1])
-                task.add_dependency(tasks[needed])
-        self._enlist([due, *new])
-        self._move({key: "released"})  # from where it goes on to wait for its new sources
-        self._let_go(sources)
-
-    def replace(self, task: Any, spec: Task) -> None:
-        """Has a task that is in memory start from `spec` alone, if it is ever run again."""
-        task.run_spec, task.has_lost_dependencies = spec, False
-        self._let_go(_detach(task))
+            for needed in graph[(task := stack.pop()).key].dependencies:
+                if needed not in known:
+                    added.append(tasks.add(needed, graph[needed], needed[2]))
+                    stack.append(added[-1])
+                scheduler_tasks.add_dependency(task, known[needed])
+        self._on_added(added)
+        tasks.move([key], "released")  # from where it goes on to wait for its new sources
+        tasks.free_if_unneeded(sources)
 
     def cut(self, keys: list[Key]) -> None:
         """Turns tasks into plain data, and forgets what only they depended on."""
         for key in keys:
-            if (task := self._scheduler.tasks.get(key)) and task.state in ("memory", "released"):
-                task.run_spec = None
-                self._let_go(_detach(task))
-                self._move({key: "forgotten"} if task.state == "released" else {})
-
-    def _let_go(self, tasks: Iterable[Any]) -> None:
-        """Frees those that nothing needs."""
-        for task in tasks:
-            if task.state == "forgotten" or task.who_wants:
-                continue
-            if not task.dependents:
-                self._move({task.key: "forgotten"})
-            elif not task.waiters and task.state == "memory":
-                self._move({task.key: "released"})
-
-    def _move(self, states: dict[Key, str]) -> None:
-        if states:
-            self._scheduler.transitions(states, f"mgdense-{time.time()}")
-
-
-def _detach(task: Any) -> list[Any]:
-    """Takes a task's dependencies from it."""
-    sources = list(task.dependencies)
-    for source in sources:
-        source.dependents.discard(task)
-        (source.waiters or set()).discard(task)
-    task.dependencies.clear()
-    return sources
+            if (task := self._tasks.by_key.get(key)) and task.state in ("memory", "released"):
+                self._tasks.free_if_unneeded(scheduler_tasks.replace_spec(task, None))
+                if task.state == "released":
+                    self._tasks.move([key], "forgotten")

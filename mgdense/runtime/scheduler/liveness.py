@@ -1,4 +1,4 @@
-"""The scheduler's judgement of workers that are silent, paused, or cut off from each other."""
+"""Finds the workers that are silent, paused, or cut off from each other."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from distributed import Status, rpc
-from distributed.protocol.pickle import dumps
-from distributed.scheduler import heartbeat_interval
-from tornado.ioloop import PeriodicCallback
+from mgdense.runtime.dask_internals import servers
+from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
 
 _TICK_SECONDS, _GAP_SECONDS = 0.5, 2.5
 _LAPSE_SECONDS = 5.0
@@ -21,7 +19,7 @@ _BUSY_PERCENT = 5
 
 
 def _cpu_probe() -> Callable[[Any], Any]:
-    """Its result travels by value, so that a nanny need not import mgdense."""
+    """The inner function is pickled by value, so that a nanny need not import mgdense."""
 
     async def cpu_percent(dask_worker: Any) -> float:
         import psutil
@@ -37,7 +35,7 @@ def _cpu_probe() -> Callable[[Any], Any]:
 
 class Liveness:
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._workers = scheduler, SchedulerWorkers(scheduler)
         self._ticked = self._awake_since = time.time()
         self._paused_since: dict[str, float] = {}
         self._busy_at: dict[str, float] = {}
@@ -45,23 +43,18 @@ class Liveness:
         self._asking: dict[str, asyncio.Task[None]] = {}
         self._unreached: dict[tuple[str, str], tuple[float, float]] = {}
         """When a worker first and last said that it was trying to connect to a peer."""
-        scheduler.handlers["mgdense_unreached"] = self._note_unreached
-        scheduler.periodic_callbacks["mgdense"] = ticking = PeriodicCallback(
-            self._tick, 1e3 * _TICK_SECONDS
-        )
-        ticking.start()
+        servers.call_periodically(scheduler, "mgdense-liveness", _TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        now = time.time()
-        if now - self._ticked > _GAP_SECONDS:  # suspended, and so deaf to heartbeats
+        now, workers = time.time(), self._workers
+        passed, self._ticked = now - self._ticked, now
+        if passed > _GAP_SECONDS:  # the scheduler was suspended, and so missed the heartbeats
             self._awake_since = now
-        paused = (w.address for w in self._scheduler.workers.values() if w.status == Status.paused)
-        self._paused_since = {address: self._paused_since.get(address, now) for address in paused}
-        passed, self._ticked, workers = now - self._ticked, now, self._scheduler.workers
-        self._busy_at = {address: at for address, at in self._busy_at.items() if address in workers}
+        self._paused_since = {x: self._paused_since.get(x, now) for x in workers.paused()}
+        self._busy_at = {x: at for x, at in self._busy_at.items() if x in workers.addresses}
         self._asking = {address: task for address, task in self._asking.items() if not task.done()}
-        due = now - heartbeat_interval(len(workers)) - _TICK_SECONDS
-        late = {address: x.nanny for address, x in workers.items() if x.last_seen < due}
+        due = now - workers.heartbeat_seconds() - _TICK_SECONDS
+        late = {address: nanny for address, nanny, seen in workers.heartbeats() if seen < due}
         for address, nanny in late.items():
             if nanny and address not in self._asking:
                 self._asking[address] = asyncio.create_task(self._ask_nanny(address, nanny))
@@ -69,10 +62,10 @@ class Liveness:
         self._unreached = {
             pair: (first + passed * (pair[1] in late), last)
             for pair, (first, last) in self._unreached.items()
-            if now - last < _LAPSE_SECONDS and all(x in workers for x in pair)
+            if now - last < _LAPSE_SECONDS and all(x in workers.addresses for x in pair)
         }
 
-    def _note_unreached(self, address: str, peers: list[str]) -> None:
+    def note_unreached(self, address: str, peers: list[str]) -> None:
         now = time.time()
         for pair in ((address, peer) for peer in peers):
             self._unreached[pair] = self._unreached.get(pair, (now,))[0], now
@@ -84,29 +77,24 @@ class Liveness:
     async def _ask_nanny(self, address: str, nanny: str) -> None:
         """A step that holds the GIL stops the heartbeats, but its process goes on using the CPU."""
         with suppress(OSError, RuntimeError):
-            # The scheduler's own connections leave their replies serialized.
-            async with rpc(nanny, connection_args=self._scheduler.connection_args) as remote:
-                reply = await remote.run(function=dumps(_cpu_probe()))
-            if reply.get("result", 0) >= _BUSY_PERCENT:
+            if (await self._workers.run_on_nanny(nanny, _cpu_probe()) or 0) >= _BUSY_PERCENT:
                 self._busy_at[address] = time.time()
 
-    async def give_up_silent(self, timeout: float) -> None:
+    async def remove_silent(self, timeout: float) -> None:
         self._tick()
-        scheduler, now = self._scheduler, self._ticked
-        for worker in list(scheduler.workers.values()):
-            heard = max(worker.last_seen, self._awake_since, self._busy_at.get(worker.address, 0))
-            if now - heard > timeout + heartbeat_interval(len(scheduler.workers)):
-                await scheduler.remove_worker(
-                    worker.address, close=not worker.nanny, stimulus_id=f"silent-{now}"
-                )
-                if worker.nanny:
-                    scheduler.loop.add_callback(self._restart, worker.nanny)
+        workers, now = self._workers, self._ticked
+        for address, nanny, seen in workers.heartbeats():
+            heard = max(seen, self._awake_since, self._busy_at.get(address, 0))
+            if now - heard > timeout + workers.heartbeat_seconds():
+                await workers.remove(address, close=not nanny, reason=f"silent-{now}")
+                if nanny:
+                    servers.call_soon(self._scheduler, self._restart, nanny)
 
     async def _restart(self, nanny: str) -> None:
         with suppress(OSError):  # its whole host may be frozen
-            await self._scheduler.rpc(nanny).restart(timeout=30, reason="mgdense-silent-worker")
+            await self._workers.restart(nanny, "mgdense-silent-worker")
 
-    def stuck(self, timeout: float) -> list[str]:
+    def paused(self, timeout: float) -> list[str]:
         """The workers that Dask has paused for lack of memory, for longer than `timeout`."""
         now = time.time()
         return [address for address, since in self._paused_since.items() if now - since > timeout]

@@ -1,4 +1,4 @@
-"""A worker's part in backups: it lends and keeps host copies of blocks."""
+"""A worker's part in backups: it stores host copies of blocks, and sends them to its peers."""
 
 from __future__ import annotations
 
@@ -6,44 +6,33 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from distributed.protocol.serialize import to_serialize
+from distributed.protocol import to_serialize
 
 from mgdense.backends.base import as_numpy
 from mgdense.errors import DataLostError
 from mgdense.expr.dtypes import HostArray
+from mgdense.runtime.dask_internals import servers, workers
 from mgdense.runtime.protocol.keys import Key
 
+NAME = "mgdense-backup-store"
 _RETRY_SECONDS = 0.05
 
 
 class BackupStore:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        worker.extensions["mgdense-backup-store"] = self
-        worker.handlers.update(mgdense_lend=self._lend, mgdense_keep=self._keep)
-        self._compute = worker.stream_handlers["compute-task"]
-        worker.stream_handlers["compute-task"] = self._compute_afresh
-
-    def _compute_afresh(self, **task: Any) -> None:
-        """A worker that once made a block remembers its inputs, and would wait for them for ever.
-
-        The task that restores the block has the same key, and needs none.
-        """
-        state = self._worker.state
-        if known := state.tasks.get(task["key"]):
-            for source in [x for x in known.dependencies if x.key not in task["who_has"]]:
-                known.dependencies.remove(source)
-                source.dependents.discard(known)
-                if source.state == "released" and not source.dependents:
-                    state._transitions({source: "forgotten"}, stimulus_id=task["stimulus_id"])
-        self._compute(**task)
+        workers.extensions(worker)[NAME] = self
+        servers.handlers(worker).update(
+            mgdense_send_values=self._send, mgdense_store_backup=self._store
+        )
+        workers.allow_replaced_tasks(worker)  # the task that restores a block has the block's key
 
     async def recovered(self, key: Key) -> HostArray:
         """A block's values from any of its backups. The scheduler lists those on live workers."""
-        while places := await self._worker.scheduler.mgdense_backups(key=key):
-            for address, name in sorted(places, key=lambda x: x[0] != self._worker.address):
+        while locations := await servers.scheduler_rpc(self._worker).mgdense_backups(key=key):
+            for address, name in sorted(locations, key=lambda x: x[0] != self._worker.address):
                 with suppress(OSError):
-                    if (values := await self._fetched(address, name)) is not None:
+                    if (values := await self._fetch(address, name)) is not None:
                         return values
             await asyncio.sleep(_RETRY_SECONDS)
         raise DataLostError(
@@ -51,27 +40,28 @@ class BackupStore:
             "survives one death at a time; make the array again"
         )
 
-    async def _keep(self, address: str, key: Any, name: str) -> int | str | None:
-        """Stores a copy of what `address` has under `key`, and gives its size.
+    async def _store(self, address: str, key: Any, name: str) -> int | str | None:
+        """Stores a copy of what `address` has under `key`, and returns its size.
 
         The scheduler unpickles no error, so a lack of memory is a text, and a lost source None.
         """
         try:
-            if (values := await self._fetched(address, key)) is None:
+            if (values := await self._fetch(address, key)) is None:
                 return None
-            return int(self._worker.update_data({name: values})["nbytes"][name])
+            return workers.store(self._worker, {name: values})[name]
         except MemoryError as error:
             return str(error)
         except OSError:
             return None
 
-    async def _fetched(self, address: str, key: Any) -> HostArray | None:
+    async def _fetch(self, address: str, key: Any) -> HostArray | None:
         if address == self._worker.address:
             return await self._on_host(key)
-        values: HostArray | None = (await self._worker.rpc(address).mgdense_lend(key=key))["values"]
+        peer = servers.rpc(self._worker, address)
+        values: HostArray | None = (await peer.mgdense_send_values(key=key))["values"]
         return values
 
-    async def _lend(self, key: Any) -> dict[str, Any]:
+    async def _send(self, key: Any) -> dict[str, Any]:
         return {"values": to_serialize(await self._on_host(key))}
 
     async def _on_host(self, key: Any) -> HostArray | None:

@@ -12,9 +12,8 @@ import gc
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import dask
@@ -24,17 +23,17 @@ from dask.sizeof import sizeof
 from mgdense.backends.base import Block
 from mgdense.backends.machine import host
 from mgdense.plan.costs import Footprint
+from mgdense.runtime.dask_internals import servers, workers
 from mgdense.runtime.execution.host_memory import resident_bytes, step_refusal
-from mgdense.runtime.protocol.keys import Key
 
-NAME = "mgdense-headroom"
+NAME = "mgdense-memory-limiter"
 _SPILL_SHARE = 0.7
-"""Of the limit. It is Dask's default, and leaves the rest to transfers."""
+"""The share of the limit at which to spill. It is Dask's default; transfers need the rest."""
 _NEGLIGIBLE_BYTES = 1 << 20
 _WAIT_SECONDS, _POLL_SECONDS = 2.0, 0.25
-"""For transfers and other threads' steps to give their memory back."""
+"""How long transfers and other threads' steps get to free their memory."""
 _THROTTLE_SECONDS = 5.0
-"""After the last step that had to spill, all of a worker's threads run tasks again."""
+"""This long after the last step that had to spill, all of a worker's threads run tasks again."""
 # glibc keeps the memory of freed pieces, which after an exchange can be a third of the limit.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
@@ -43,23 +42,20 @@ class MemoryLimiter:
     def __init__(self, worker: Any) -> None:
         self._worker, self._lock = worker, threading.Lock()
         self._reserved = 0
-        """For the steps that other threads are running."""
-        self._store: Any = getattr(worker.data, "fast", None)
+        """The bytes that running steps may allocate."""
+        self._disk = disk = workers.DiskSpilling(worker)
         self._fatal_share = dask.config.get("distributed.worker.memory.terminate") or 1
-        self._dasks_target = getattr(self._store, "n", 0)
-        self._threads = worker.state.nthreads
+        self._dasks_target, self._threads = disk.target, workers.task_threads(worker)
         self._unthrottling: asyncio.TimerHandle | None = None
-        worker.extensions[NAME] = self
-        if self._store is not None and self._dasks_target:
+        workers.extensions(worker)[NAME] = self
+        if disk.target:
             # Dask's target leaves out the interpreter's own memory, and knows of no ulimit.
-            most = self._store.total_weight + self._free(_SPILL_SHARE)
-            self._store.n = max(0, min(self._store.n, most))
-        if hasattr(worker.data, "slow_to_fast"):
-            worker.data.slow_to_fast = partial(self._unspill, worker.data.slow_to_fast)
+            disk.target = max(0, min(disk.target, disk.stored_bytes() + self._free(_SPILL_SHARE)))
+        disk.before_reading_back(self._make_room)
 
     def room(self) -> int:
         """What one step could hold, with all else on disk and no other step running."""
-        idle = min([resident := resident_bytes(), *self._worker.monitor.quantities["memory"]])
+        idle = min([resident := resident_bytes(), *workers.recent_resident_bytes(self._worker)])
         return resident - idle + self._free(self._fatal_share)
 
     def fits(self, needed: int) -> bool:
@@ -82,7 +78,7 @@ class MemoryLimiter:
             self._reserved += most
         try:
             if self._is_short(self._reserved):
-                loop = self._worker.loop.asyncio_loop
+                loop = servers.event_loop(self._worker)
                 asyncio.run_coroutine_threadsafe(self._spill(held + most), loop).result()
             deadline = time.monotonic() + _WAIT_SECONDS
             while least > (free := self._free(self._fatal_share)):
@@ -97,44 +93,39 @@ class MemoryLimiter:
                 self._reserved -= most
 
     async def _spill(self, step_bytes: int) -> None:
-        """On the event loop, as Dask does it."""
+        """Runs on the event loop, like Dask's own spilling."""
         self._throttle(step_bytes)
-        while self._spilled_one(self._reserved):
+        while self._is_short(self._reserved) and self._disk.spill_one():
             await asyncio.sleep(0)
 
     def _throttle(self, step_bytes: int) -> None:
         """Running tasks' inputs cannot spill, so only as many run as fit above the spill share."""
-        state, spare = self._worker.state, self._free(1) - self._free(_SPILL_SHARE)
-        state.nthreads = max(1, min(state.nthreads, spare // step_bytes))
+        worker, spare = self._worker, self._free(1) - self._free(_SPILL_SHARE)
+        fitting = max(1, min(workers.task_threads(worker), spare // step_bytes))
+        workers.set_task_threads(worker, fitting)
         if self._unthrottling:
             self._unthrottling.cancel()
         self._unthrottling = asyncio.get_running_loop().call_later(
-            _THROTTLE_SECONDS, setattr, state, "nthreads", self._threads
+            _THROTTLE_SECONDS, workers.set_task_threads, worker, self._threads
         )
 
-    def _unspill(self, read: Callable[[Key], Block], key: Key) -> Block:
-        """Dask would spill only after it has read the block."""
-        task = self._worker.state.tasks.get(key)
-        while task and self._spilled_one(task.get_nbytes()):
+    def _make_room(self, nbytes: int) -> None:
+        """Dask would spill only after it has read a block back from disk."""
+        while self._is_short(nbytes) and self._disk.spill_one():
             pass
-        return read(key)
-
-    def _spilled_one(self, needed: int) -> bool:
-        """False if there is room already, nothing is left to spill, or the disk is full."""
-        return self._is_short(needed) and bool(self._store) and self._worker.data.evict() >= 0
 
     def _is_short(self, needed: int) -> bool:
-        """Of room below the share at which to spill, even with freed memory given back."""
+        """Whether `needed` more bytes would pass the spill share, even after a malloc_trim."""
         if needed > (free := self._free(_SPILL_SHARE)):
             _malloc_trim(0)
             free = self._free(_SPILL_SHARE)
         if self._dasks_target:  # what other work held when the target was lowered may be free again
-            self._store.n = max(self._store.n, min(self._dasks_target, free))
+            self._disk.target = max(self._disk.target, min(self._dasks_target, free))
         return needed > free
 
     def _free(self, share: float) -> int:
         """The bytes until the process has this share of what it may have."""
         resident = resident_bytes()
         # Only a nanny enforces the limit, and a worker with none may share the client's process.
-        limit = self._worker.nanny and self._worker.memory_manager.memory_limit
+        limit = workers.has_nanny(self._worker) and workers.memory_limit(self._worker)
         return int(share * min(limit or sys.maxsize, resident + host.allowed_bytes())) - resident

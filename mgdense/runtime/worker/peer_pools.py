@@ -12,9 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from distributed.comm.addressing import get_address_host
+from distributed.comm import get_address_host
 
 from mgdense.backends.factory import cuda_ipc
+from mgdense.runtime.dask_internals import servers, workers
 
 _SWAP = "mgdense_swap_pools"
 _GRACE_SECONDS = 0.5  # for transfers that were under way to fail
@@ -26,26 +27,25 @@ class PeerPools:
         self._handle: bytes | None = self._ipc.pool_handle()
         self._mapped: dict[str, Future[int | None]] = {}
         self._thread = worker.executors["mgdense-ipc"] = ThreadPoolExecutor(1, "mgdense-ipc")
-        self._dask_remove = worker.stream_handlers["remove-worker"]
-        worker.stream_handlers["remove-worker"] = self._remove
-        worker.handlers[_SWAP] = self._swap
-        worker.loop.add_callback(self._greet_neighbours)
+        workers.on_peer_removed(worker, self._on_removed)
+        servers.handlers(worker)[_SWAP] = self._swap
+        servers.call_soon(worker, self._swap_with_neighbours)
 
     @classmethod
     def keep_for(cls, worker: Any) -> None:
-        if worker.address.startswith("ucx") and _SWAP not in worker.handlers:
+        if worker.address.startswith("ucx") and _SWAP not in servers.handlers(worker):
             cls(worker)
 
-    async def _greet_neighbours(self) -> None:
+    async def _swap_with_neighbours(self) -> None:
         own = self._worker.address
         with suppress(OSError):  # the cluster is closing
-            everyone = await self._worker.scheduler.ncores()
-            near = [x for x in everyone if get_address_host(x) == get_address_host(own)]
-            # One that is not set up yet fails, and greets this one when it is.
-            await asyncio.gather(*map(self._greet, set(near) - {own}), return_exceptions=True)
+            everyone = await workers.all_addresses(self._worker)
+            near = {x for x in everyone if get_address_host(x) == get_address_host(own)}
+            # One that is not set up yet fails, and calls this one when it is.
+            await asyncio.gather(*map(self._swap_with, near - {own}), return_exceptions=True)
 
-    async def _greet(self, peer: str) -> None:
-        swap = getattr(self._worker.rpc(peer), _SWAP)
+    async def _swap_with(self, peer: str) -> None:
+        swap = getattr(servers.rpc(self._worker, peer), _SWAP)
         self._swap(peer, await swap(peer=self._worker.address, handle=self._handle))
 
     def _swap(self, peer: str, handle: bytes | None) -> bytes | None:
@@ -53,10 +53,9 @@ class PeerPools:
             self._mapped[peer] = self._thread.submit(self._ipc.map_pool, handle)
         return self._handle
 
-    def _remove(self, worker: str, **event: Any) -> None:
-        self._dask_remove(worker=worker, **event)
-        if (mapping := self._mapped.pop(worker, None)) is not None:
-            self._worker.loop.call_later(_GRACE_SECONDS, self._release, mapping)
+    def _on_removed(self, peer: str) -> None:
+        if (mapping := self._mapped.pop(peer, None)) is not None:
+            servers.call_later(self._worker, _GRACE_SECONDS, self._release, mapping)
 
     def _release(self, mapping: Future[int | None]) -> None:
         with suppress(RuntimeError):  # this worker is closing too

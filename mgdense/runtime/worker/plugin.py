@@ -19,10 +19,11 @@ from mgdense.errors import MgdenseError
 from mgdense.expr.work import Upload
 from mgdense.plan.costs import footprint
 from mgdense.plan.programs.jobs import Job
+from mgdense.runtime.dask_internals.serializers import name_bfloat16
+from mgdense.runtime.dask_internals.servers import trim_key_cache
 from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import run_job
-from mgdense.runtime.protocol.keys import Key, forget_old_keys
-from mgdense.runtime.protocol.serializers import name_bfloat16
+from mgdense.runtime.protocol.keys import Key
 from mgdense.runtime.worker import memory_limit
 from mgdense.runtime.worker.backup_store import BackupStore
 from mgdense.runtime.worker.peer_pools import PeerPools
@@ -47,7 +48,7 @@ def worker_backend(device: Device, threads: int | None, worker: Any = None) -> B
 
 
 def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **awaited: Any) -> Any:
-    forget_old_keys()
+    trim_key_cache()
     try:
         # Dask knows nothing of our stream, so the result must be complete when it is returned.
         backends = worker_backend(device, threads), worker_backend("cpu", threads)

@@ -45,8 +45,8 @@ def open_context(protocol, timeout):
     )
 
 
-def lines_of(ctx):
-    return [line.socket for endpoint in endpoints_of(ctx) for line in endpoint.idle]
+def sockets_of(ctx):
+    return [each.socket for endpoint in endpoints_of(ctx) for each in endpoint.idle]
 
 
 @contextmanager
@@ -73,11 +73,11 @@ def idle_timeout(protocol):
     dask.config.set({"distributed.comm.timeouts.tcp": "11s"})  # the least that Dask takes
     with open_context(protocol, 60) as ctx, socket.create_server(("127.0.0.1", 0)) as server:
         x = ctx.ones(10).persist()
-        lines, plain = lines_of(ctx), socket.create_connection(server.getsockname())
-        # One line waits for its long step, while the other is idle.
+        sockets, plain = sockets_of(ctx), socket.create_connection(server.getsockname())
+        # One connection waits for its long step, while the other is idle.
         with in_the_next_step(lambda: time.sleep(FORGETS_AFTER + 2)):
             assert float(x[0]) == 1
-        assert float(x.sum()) == 10 and lines_of(ctx) == lines and tasks_made(ctx) == 0
+        assert float(x.sum()) == 10 and sockets_of(ctx) == sockets and tasks_made(ctx) == 0
         plain.send(b"without keepalive")
         (accepted := server.accept()[0]).settimeout(0.3)
         with pytest.raises(TimeoutError):
@@ -99,12 +99,12 @@ def dropping(protocol):
             drop_connections_of(sockets)
 
         assert eventually(is_direct)
-        drop_connections_of(lines_of(ctx))
+        drop_connections_of(sockets_of(ctx))
         assert not is_direct() and eventually(is_direct)
-        with in_the_next_step(lambda lines=lines_of(ctx): during_a_call(lines)):  # noqa: B008
+        with in_the_next_step(lambda sockets=sockets_of(ctx): during_a_call(sockets)):  # noqa: B008
             assert not is_direct()
         assert eventually(is_direct)
-        if protocol == "tcp":  # with no lines, calls go over Dask's connections
+        if protocol == "tcp":  # with no direct port, calls go over Dask's connections
             ctx._runtime._direct._endpoints.direct_ports.are_open = False
             pool, workers = ctx.client.rpc, ctx.client.nthreads()
             drop_connections_of([c.stream.socket for at in workers for c in pool.available[at]])

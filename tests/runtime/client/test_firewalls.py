@@ -30,7 +30,7 @@ def run_scenario():
     return run
 
 
-def test_a_firewall_forgets_no_line_during_a_pause_or_a_long_call(run_scenario):
+def test_a_firewall_forgets_no_connection_during_a_pause_or_a_long_call(run_scenario):
     run_scenario("idle_timeout", "tls")
 
 

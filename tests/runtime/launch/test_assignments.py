@@ -12,8 +12,9 @@ import pytest
 import mgdense as mg
 from mgdense.backends.machine import detect, driver
 from mgdense.backends.machine.driver import Seen, Survey
-from mgdense.runtime.client.links import LinkEnd, slowness
+from mgdense.runtime.client.links import describe_slow_link
 from mgdense.runtime.launch.assignments import Inventory, Sizes, assign, shortages
+from mgdense.runtime.worker.probes import LinkEnd
 from tests.runtime.launch.hosts import BUSY, EQUAL, GIB, MIXED, SLICES, UNIFIED, card, describe
 
 
@@ -290,4 +291,5 @@ def ends(protocol="ucx", hosts="aa", cut_off=(), infiniband=False, uuids="xy"):
     ],
 )
 def test_a_slow_link_is_named_with_its_remedy(found, message):
-    assert slowness(found) is None if message is None else message in slowness(found)
+    advice = describe_slow_link(found)
+    assert advice is None if message is None else message in advice

@@ -17,7 +17,7 @@ import pytest
 from distributed import Security
 
 import mgdense as mg
-from mgdense.runtime.protocol.connections import Connection, Listener, dial
+from mgdense.runtime.protocol.connections import Connection, Listener, connect
 from tests.helpers import check, eventually, sample
 from tests.runtime.client.test_direct import endpoints_of, tasks_made
 
@@ -41,32 +41,32 @@ def endpoint_of(ctx):
 def test_a_peer_without_the_secret_is_refused_before_anything_is_unpickled(context_for, tmp_path):
     port, secret = endpoint_of(ctx := context_for("cpu-cluster"))
     with pytest.raises(ConnectionError, match="did not prove"):
-        dial("127.0.0.1", port, bytes(len(secret)), None)
+        connect("127.0.0.1", port, bytes(len(secret)), None)
     for message in (Touch(tmp_path / "seen"), [Touch(tmp_path / "seen"), "long" * 999]):
-        with closing(Connection(socket.create_connection(("127.0.0.1", port), 10))) as line:
-            line.recv_bytes(256)
-            line.send(message)
+        with closing(Connection(socket.create_connection(("127.0.0.1", port), 10))) as connection:
+            connection.recv_bytes(256)
+            connection.send(message)
             with pytest.raises(ConnectionError):
                 while True:
-                    line.recv_bytes(256)
+                    connection.recv_bytes(256)
     assert not (tmp_path / "seen").exists()
-    dial("127.0.0.1", port, secret, None).close()
+    connect("127.0.0.1", port, secret, None).close()
     assert endpoint_of(ctx) == (port, secret)
 
 
 def test_a_listener_without_the_secret_is_refused_too(tmp_path):
     def pretend():
-        with closing(Connection(server.accept()[0])) as line:
-            line.send_bytes(b"#CHALLENGE#" + bytes(20))
-            line.recv_bytes(256)
-            line.send_bytes(b"#WELCOME#")
-            line.recv_bytes(256)
-            line.send_bytes(pickle.dumps(Touch(tmp_path / "seen")))
+        with closing(Connection(server.accept()[0])) as connection:
+            connection.send_bytes(b"#CHALLENGE#" + bytes(20))
+            connection.recv_bytes(256)
+            connection.send_bytes(b"#WELCOME#")
+            connection.recv_bytes(256)
+            connection.send_bytes(pickle.dumps(Touch(tmp_path / "seen")))
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         (thread := threading.Thread(target=pretend)).start()
         with pytest.raises(ConnectionError, match="did not prove"):
-            dial(*server.getsockname(), b"secret", None)
+            connect(*server.getsockname(), b"secret", None)
         thread.join()
     assert not (tmp_path / "seen").exists()
 
@@ -81,11 +81,13 @@ def test_on_a_tls_cluster_the_secret_is_not_enough():
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         for tls in (None, anonymous, stranger):
             with pytest.raises(OSError):
-                dial("127.0.0.1", port, secret, tls)
+                connect("127.0.0.1", port, secret, tls)
         a = sample((900, 300))
         check(ctx.asarray(a).repartition("cols").persist(), a, exact=True)
-        lines = [line for endpoint in endpoints_of(ctx) for line in endpoint.idle]
-        assert len(lines) == 2 and all(line.socket.getpeercert() for line in lines)
+        connections = [connection for endpoint in endpoints_of(ctx) for connection in endpoint.idle]
+        assert len(connections) == 2 and all(
+            connection.socket.getpeercert() for connection in connections
+        )
         assert tasks_made(ctx) == 0
 
 
@@ -98,38 +100,40 @@ def test_it_listens_on_the_workers_own_interface_alone(context_for):
 
 def test_arrays_of_any_size_and_order_arrive_whole():
     with closing(Listener("127.0.0.1", None, lambda x: x)) as listener:
-        line = dial("127.0.0.1", listener.port, listener.secret, None)
+        connection = connect("127.0.0.1", listener.port, listener.secret, None)
         a = sample((2000, 700))
-        line.send(sent := [a, a.T, a[::2, 1], a[:0], a[:3] > 0, np.array(3)])
-        for found, expected in zip(line.receive(), sent, strict=True):
+        connection.send(sent := [a, a.T, a[::2, 1], a[:0], a[:3] > 0, np.array(3)])
+        for found, expected in zip(connection.receive(), sent, strict=True):
             check(found, expected, exact=True)
 
 
-def test_with_no_line_the_handler_serves(caplog):
-    def block_lines(dask_worker):
+def test_with_the_direct_port_closed_a_dask_handler_serves(caplog):
+    def close_port(dask_worker):
         with socket.create_server(("127.0.0.1", 0)) as closed:
             endpoint = closed.getsockname()[1], b"secret"
         dask_worker.handlers["mgdense_endpoint"] = lambda: endpoint
 
     with mg.Context.local(2, device="cpu") as ctx, caplog.at_level("INFO", "mgdense"):
-        ctx.client.run(block_lines)
+        ctx.client.run(close_port)
         x = ctx.asarray(a := sample((900, 300)))
         check(mg.shuffle(x, seed=0).repartition("cols").persist().max(), a.max())
         check(x[-1], a[-1], exact=True)  # on the other worker alone
-        assert tasks_made(ctx) == 0 and caplog.text.count("no line reaches it") == 1
+        assert tasks_made(ctx) == 0 and caplog.text.count("its direct port is closed") == 1
 
 
-def test_both_ends_of_a_line_probe_an_idle_peer_and_give_a_silent_one_up():
-    def options(line):
-        tcp = partial(line.socket.getsockopt, socket.IPPROTO_TCP)
-        is_on = line.socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+def test_both_ends_of_a_connection_probe_an_idle_peer_and_give_a_silent_one_up():
+    def options(connection):
+        tcp = partial(connection.socket.getsockopt, socket.IPPROTO_TCP)
+        is_on = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         return is_on, tcp(socket.TCP_KEEPIDLE), tcp(socket.TCP_USER_TIMEOUT)
 
     with closing(Listener("127.0.0.1", None, lambda x: x)) as listener:
-        lines = [dial("127.0.0.1", listener.port, listener.secret, None, x) for x in (0.5, 20, 60)]
-        assert [*map(options, lines)] == [(1, 1, 500), (1, 5, 20_000), (1, 7, 30_000)]
-        assert eventually(lambda: len(listener._lines) == 3)
-        assert {*map(options, listener._lines)} == {(1, 7, 30_000)}
+        connections = [
+            connect("127.0.0.1", listener.port, listener.secret, None, x) for x in (0.5, 20, 60)
+        ]
+        assert [*map(options, connections)] == [(1, 1, 500), (1, 5, 20_000), (1, 7, 30_000)]
+        assert eventually(lambda: len(listener._connections) == 3)
+        assert {*map(options, listener._connections)} == {(1, 7, 30_000)}
 
 
 def test_it_works_under_a_running_event_loop(cluster):

@@ -47,7 +47,7 @@ def backups(ctx):
 
 
 def is_safe(ctx):
-    return not ctx._runtime._rpc.ask("exposed")
+    return not ctx._runtime._rpc.ask("unprotected")
 
 
 def kill(ctx, *addresses):
@@ -72,10 +72,10 @@ def test_sent_arrays_outlive_every_worker_in_turn(ctx):
 def test_a_block_has_one_backup_on_another_worker_and_gets_a_new_one_unasked(ctx):
     x = ctx.asarray(sample(LARGE), parts=1)
     ((backup,), (home,)) = backups(ctx), homes(x)
-    (keeper,) = (worker.address for worker in backup.who_has)
+    (holder,) = (worker.address for worker in backup.who_has)
     kinds = ctx.client.run(lambda dask_worker: [*map(type, dask_worker.data.values())])
-    assert keeper != home and kinds[keeper] == [np.ndarray] and backup.nbytes >= x.nbytes
-    kill(ctx, keeper)
+    assert holder != home and kinds[holder] == [np.ndarray] and backup.nbytes >= x.nbytes
+    kill(ctx, holder)
     assert eventually(lambda: is_safe(ctx) and len(backups(ctx)) == 1)
     kill(ctx, home)
     check(x, sample(LARGE), exact=True)
@@ -152,11 +152,13 @@ def test_what_can_be_recomputed_takes_no_backup(ctx, tmp_path):
 
 
 def test_a_death_before_the_backup_is_made_costs_a_retry(ctx):
-    def die_on_lending(dask_worker):
-        dask_worker.handlers["mgdense_lend"] = lambda key: os.kill(os.getpid(), signal.SIGKILL)
+    def die_on_sending(dask_worker):
+        dask_worker.handlers["mgdense_send_values"] = lambda key: os.kill(
+            os.getpid(), signal.SIGKILL
+        )
 
     first, second = ctx._runtime._rpc.homes(2)
-    ctx.client.run(die_on_lending, workers=[first])
+    ctx.client.run(die_on_sending, workers=[first])
     check(ctx.asarray(sample(LARGE)), sample(LARGE), exact=True)
     ctx.client.run(die_at_next, "Upload", workers=[second])
     check(ctx.asarray(sample(LARGE), parts=2), sample(LARGE), exact=True)
@@ -168,8 +170,8 @@ def test_a_worker_with_no_room_for_a_backup_is_out_of_memory(ctx):
         async def refuse(*_):
             raise MemoryError("full")
 
-        vault = dask_worker.extensions["mgdense-backup-store"]
-        vault._on_host = refuse if full else partial(type(vault)._on_host, vault)
+        store = dask_worker.extensions["mgdense-backup-store"]
+        store._on_host = refuse if full else partial(type(store)._on_host, store)
 
     ctx.client.run(fill, full=True)
     try:

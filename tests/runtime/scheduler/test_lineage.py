@@ -33,7 +33,7 @@ def ctx(own):
 
 
 @pytest.fixture
-def untold(own, monkeypatch):
+def unreported(own, monkeypatch):
     """The scheduler hears of no block until a call needs it to, or the test is over."""
     monkeypatch.setattr("mgdense.runtime.client.lineage.LineageLog._schedule", lambda *_: None)
     yield
@@ -66,7 +66,7 @@ def test_the_scheduler_and_its_plugins_learn_of_blocks_unasked(ctx):
     assert len(watcher.seen) == 4 and tasks_made(ctx) == before
 
 
-def test_dropped_blocks_go_with_the_next_call_and_never_reach_the_scheduler(ctx, untold):
+def test_dropped_blocks_go_with_the_next_call_and_never_reach_the_scheduler(ctx, unreported):
     x = ctx.zeros(10, parts=2).persist()
     for _ in range(10):
         (x + 1).persist()
@@ -76,15 +76,17 @@ def test_dropped_blocks_go_with_the_next_call_and_never_reach_the_scheduler(ctx,
 
 
 @pytest.mark.parametrize("maker", MAKERS)
-@pytest.mark.parametrize("told", [False, True])
-def test_a_death_right_after_the_call_changes_no_bit(ctx, cpu, untold, thresholds, maker, told):
+@pytest.mark.parametrize("reported", [False, True])
+def test_a_death_right_after_the_call_changes_no_bit(
+    ctx, cpu, unreported, thresholds, maker, reported
+):
     def made(where):
         thresholds(where, panel=200_000, large=100_000, small=10_000)
         x = where.random((1200, 300), seed=0, parts=4).persist()
         return (MAKERS[maker](x[::-1].persist()) + 1).persist()
 
     (kill, victim), x = kill_one(ctx), made(ctx)
-    if told:
+    if reported:
         futures_of(x)
     kill()
     check(x, made(cpu).compute(), exact=True)
@@ -100,7 +102,7 @@ def test_dask_makes_a_lost_block_again_with_no_call_of_ours(ctx):
     check(found, ctx.permutation(1000, seed=0), exact=True)
 
 
-def test_a_block_keeps_the_values_that_the_call_was_given(ctx, untold):
+def test_a_block_keeps_the_values_that_the_call_was_given(ctx, unreported):
     (kill, _), a = kill_one(ctx), sample()
     x = ctx.asarray(a, parts=2)
     a[:] = 0
@@ -108,7 +110,7 @@ def test_a_block_keeps_the_values_that_the_call_was_given(ctx, untold):
     check(x, sample(), exact=True)
 
 
-def test_retiring_a_worker_loses_no_block_that_is_still_untold(untold):
+def test_retiring_a_worker_loses_no_block_that_is_still_unreported(unreported):
     with mg.Context.local(2, device="cpu") as ctx:
         x = ctx.asarray(a := sample((2000, 200)))
         for _ in range(40):
@@ -131,13 +133,13 @@ print(sum(ctx.client.run(lambda dask_worker: len(dask_worker.data)).values()), f
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2\n"
 
 
-def test_closing_a_context_frees_its_untold_blocks_on_a_shared_client(ctx):
+def test_closing_a_context_frees_its_unreported_blocks_on_a_shared_client(ctx):
     with mg.Context(ctx.client, device="cpu") as other:
         x = other.ones(100, parts=2).persist()
     assert eventually(lambda: not held(ctx)) and x.shape == (100,)
 
 
-def test_waiting_blocks_count_as_memory_and_what_would_spill_is_left_to_tasks(untold, caplog):
+def test_waiting_blocks_count_as_memory_and_what_would_spill_is_left_to_tasks(unreported, caplog):
     def weight(dask_worker):
         return dask_worker.data.fast.total_weight
 
@@ -154,7 +156,7 @@ def test_closing_a_context_frees_the_blocks_of_a_batch_that_is_on_its_way(ctx):
     with mg.Context(ctx.client, device="cpu") as other:
         x = other.ones(100, parts=3).persist()
         os.kill(pid, signal.SIGSTOP)
-        eventually(other._runtime._lineage._telling.locked)
+        eventually(other._runtime._lineage._reporting.locked)
     time.sleep(0.2)
     os.kill(pid, signal.SIGCONT)
     assert eventually(lambda: not held(ctx)) and x.shape == (100,)

@@ -20,10 +20,10 @@ def name_bfloat16(array_type: type) -> None:
     """Only a sender needs this: the receiver hands the name to CuPy, which knows it."""
     with suppress(ImportError):  # without Numba, Dask sends no CuPy array at all
         for family in (cuda_serialize, dask_serialize):
-            family.register(array_type, partial(_serialized, family.dispatch(array_type)))
+            family.register(array_type, partial(_serialize, family.dispatch(array_type)))
 
 
-def _serialized(serialize: Any, array: Any) -> tuple[dict[str, Any], list[Any]]:
+def _serialize(serialize: Any, array: Any) -> tuple[dict[str, Any], list[Any]]:
     header, frames = serialize(array)
     if array.dtype == BFLOAT16:
         header["typestr"] = BFLOAT16.name
