@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import mgdense as mg
 from mgdense.expr.window import viewed_layout
-from mgdense.plan.variants import cheapest
+from mgdense.primitives.products.variants import cheapest
 
 settings.register_profile(
     "seeded",

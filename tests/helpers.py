@@ -8,10 +8,10 @@ import mgdense as mg
 from mgdense.evaluation import evaluator
 from mgdense.evaluation.cache import Cache
 from mgdense.evaluation.snapshot import Snapshot
-from mgdense.expr.operations import Product
 from mgdense.plan import costs
 from mgdense.plan.planner import planned
 from mgdense.plan.steps import Limits
+from mgdense.primitives.products.operations import Product
 
 FLOATS = [np.float32, np.float64]
 DTYPES = [*FLOATS, np.int32, np.int64, np.bool_]

@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 
 
 class Cache:
-    """Its tables are keyed by weak references: a `WeakKeyDictionary` would slow each call."""
+    """Most tables are keyed by weak references, since a `WeakKeyDictionary` is slower."""
 
     def __init__(self) -> None:
         self.values: dict[ref[Node], Node] = {}
@@ -22,9 +22,9 @@ class Cache:
         """How often each vector that could be stored has been computed."""
         self.copies: dict[ref[Node], dict[int, Any]] = {}
         """Handles to the copies of a large replicated array, by worker."""
-        self.cuts: WeakKeyDictionary[Node, ref[Node] | None] = WeakKeyDictionary()
-        """The heavy nodes behind cuts, each with its own checkpoint once it is read again."""
-        self.unreviewed: deque[ref[Node]] = deque()
+        self.heavy_nodes: WeakKeyDictionary[Node, ref[Node] | None] = WeakKeyDictionary()
+        """The heavy nodes behind checkpoints. One that is read again gets its own checkpoint."""
+        self.to_review: deque[ref[Node]] = deque()
         """The checkpoints that were made or read since the last call ended."""
 
 

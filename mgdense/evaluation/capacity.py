@@ -25,8 +25,8 @@ class Needs(NamedTuple):
     kept: int
     at_once: int
     """Of a plan that reads files, in one process. A lookup's pieces count as evenly spread."""
-    insisted: dict[work.Where, int]
-    """What one worker must keep in a certain memory."""
+    by_space: dict[work.Where, int]
+    """What one worker must keep in each memory space that the user asked for."""
 
 
 def _needs(plan: Plan) -> Needs:
@@ -45,17 +45,17 @@ def _needs(plan: Plan) -> Needs:
                 continue
             at_once = max(at_once, held := held + sizes[step.output])
             held -= sum(sizes[value] for value in finished)
-    housed = Counter[tuple[work.Where, int | None]]()
+    placed = Counter[tuple[work.Where, int | None]]()
     for step in plan.steps:
         if isinstance(step.work, work.House):
-            housed[step.work.where, plan.limits.worker(step.slot)] += step.output.nbytes
-    insisted = {where: nbytes for (where, _), nbytes in reversed(housed.most_common())}
-    return Needs(largest, kept, at_once, insisted)
+            placed[step.work.where, plan.limits.worker(step.slot)] += step.output.nbytes
+    by_space = {where: nbytes for (where, _), nbytes in reversed(placed.most_common())}
+    return Needs(largest, kept, at_once, by_space)
 
 
 def check_workers(runtime: Runtime, plan: Plan) -> None:
-    largest, kept, at_once, insisted = plan.derived(_needs)
-    for where, needed in insisted.items():
+    largest, kept, at_once, by_space = plan.derived(_needs)
+    for where, needed in by_space.items():
         if needed > (most := runtime.worker_memory if where == "gpu" else runtime.host_memory):
             raise OutOfMemoryError(
                 f"where={where!r} needs {needed:,} bytes of one worker's {where} memory, which "

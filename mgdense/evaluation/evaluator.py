@@ -1,11 +1,11 @@
-"""The evaluator's calls. Each settles the cuts that its expression needs, and then runs it."""
+"""The evaluator's calls. Each stores the checkpoints that an expression needs, then runs it."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 from weakref import ref
 
 import numpy as np
@@ -16,13 +16,14 @@ from mgdense.evaluation.cache import Cache, cache_of, put
 from mgdense.evaluation.running import Run
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.nodes import Node, fits_client
-from mgdense.expr.operations import ON_CLIENT, Blocks, Housed, Local, MapBlocks, Rehome, Stored
-from mgdense.expr.work import Where
+from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
+from mgdense.expr.operations import Blocks, Local, Stored
 from mgdense.layout import region_shape
 from mgdense.plan.explain import explanation
 from mgdense.plan.planner import Planned
 from mgdense.plan.steps import Goal
+from mgdense.primitives.blocks import Relocate, ToMemorySpace
+from mgdense.primitives.by_block import MapBlocks
 from mgdense.runtime.base import Item, Runtime, Tier, logger
 from mgdense.runtime.interop.checksums import BlockChanged
 
@@ -53,9 +54,9 @@ def persist(runtime: Runtime, node: Node, where: str = "auto") -> Node:
     if not isinstance(where, str) or where not in ("auto", "gpu", "host"):
         raise ValueError(f"where must be 'auto', 'gpu' or 'host', got {where!r}")
     if where != "auto" and runtime.device == "cuda" and node.placement is not ON_CLIENT:
-        node = Node(node.layout, node.dtype, Housed((node,), cast(Where, where)))
+        node = ToMemorySpace.like(node, where)
     if type(node.op) is Stored:
-        _rehome(runtime, cache_of(runtime), [node])
+        _relocate(runtime, cache_of(runtime), [node])
         losses.check_held(runtime, [node])
         return node
     run, (data,) = evaluate(runtime, [node], "persist")
@@ -63,13 +64,13 @@ def persist(runtime: Runtime, node: Node, where: str = "auto") -> Node:
 
 
 def persist_all(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
-    """In one call, which shares passes."""
+    """Persists the nodes in one call, so that they share passes."""
     run, outputs = evaluate(runtime, nodes, "persist")
-    return [run.leaf(x.layout, x.dtype, data) for x, data in zip(nodes, outputs, strict=True)]
+    return run.leaves(nodes, outputs)
 
 
 def fixed(runtime: Runtime, mask: Node) -> Node:
-    """A mask that is about to filter. It stays stored if a function behind it cannot."""
+    """Stores a mask that is about to filter, if it reads a function too large to be stored."""
     if user_functions.reads_unkept(runtime, mask) and user_functions.has_room(runtime, mask.nbytes):
         stored = persist(runtime, mask)
         put(cache_of(runtime).values, mask, stored)
@@ -98,25 +99,27 @@ def evaluate(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> tuple[Run, 
     """The run, which makes leaves, and for each root its NumPy arrays and its blocks' handles."""
     runtime.check_open()
     cache = cache_of(runtime)
-    found = _retried(BlockChanged, _evaluated, runtime, cache, roots, goal)
-    for checkpoint in checkpoints.overdue(cache) if cache.unreviewed else ():
+    found = _retry(BlockChanged, _evaluate, runtime, cache, roots, goal)
+    for checkpoint in checkpoints.worth_storing(cache) if cache.to_review else ():
         try:
-            _evaluated(runtime, cache, [checkpoint], "persist", fills=checkpoint)
-        except Exception as error:  # nobody asked for it yet, and whoever does will be told
-            logger.info("left %s unstored: %s", losses.named(checkpoint), error)
+            _evaluate(runtime, cache, [checkpoint], "persist", fills=checkpoint)
+        except Exception as error:  # a later call that needs it will raise the error
+            logger.info("left %s unstored: %s", losses.describe(checkpoint), error)
     return found
 
 
-def _evaluated(
+def _evaluate(
     runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal, fills: Node | None = None
 ) -> tuple[Run, list[list[Any]]]:
     if (snapshot := Snapshot(roots, cache, None)).pending:
         del snapshot
-        stages, stand_ins = checkpoints.schedule(runtime, cache, roots)
-        with user_functions.prepare(runtime, stand_ins, stages, () if goal == "fetch" else roots):
-            while stages:  # each is dropped once done, and with it the one before
-                _store(runtime, cache, stages.pop(), stand_ins)
-            run, results = _run(runtime, cache, Snapshot(roots, cache, stand_ins), goal)
+        prerequisites, substitutes = checkpoints.schedule(runtime, cache, roots)
+        with user_functions.prepare(
+            runtime, substitutes, prerequisites, () if goal == "fetch" else roots
+        ):
+            while prerequisites:  # popping each one frees the value of the one before
+                _store(runtime, cache, prerequisites.pop(), substitutes)
+            run, results = _run(runtime, cache, Snapshot(roots, cache, substitutes), goal)
     else:
         run, results = _run(runtime, cache, snapshot, goal)
     if fills is not None and not checkpoints.cell_of(fills).value:
@@ -125,43 +128,47 @@ def _evaluated(
 
 
 def _store(
-    runtime: Runtime, cache: Cache, stage: checkpoints.Stage, stand_ins: dict[Node, Node]
+    runtime: Runtime,
+    cache: Cache,
+    prerequisite: checkpoints.Prerequisite,
+    substitutes: dict[Node, Node],
 ) -> None:
-    node, roots = stage.checkpoint, stage.roots()
-    run, results = _run(runtime, cache, Snapshot(roots, cache, stand_ins), "persist")
-    made = [run.leaf(x.layout, x.dtype, data) for x, data in zip(roots, results, strict=True)]
-    cell = checkpoints.cell_of(node)
-    if stage.is_whole:
+    node, roots = prerequisite.checkpoint, prerequisite.roots()
+    run, results = _run(runtime, cache, Snapshot(roots, cache, substitutes), "persist")
+    made, cell = run.leaves(roots, results), checkpoints.cell_of(node)
+    if prerequisite.is_whole:
         cell.fill(made[0])
     else:
-        cell.parts = parts = [*zip(stage.regions, made, strict=True)]
-        stand_ins[node] = checkpoints.in_parts(node, parts)
-    for older in stage.frees:
+        cell.parts = parts = [*zip(prerequisite.regions, made, strict=True)]
+        substitutes[node] = checkpoints.in_parts(node, parts)
+    for older in prerequisite.frees:
         checkpoints.cell_of(older).parts = []
-        stand_ins.pop(older, None)
-    for filled in [x for x in stand_ins if checkpoints.cell_of(x).value]:
-        del stand_ins[filled]  # or a chain of functions would hold all of their results
+        substitutes.pop(older, None)
+    for filled in [x for x in substitutes if checkpoints.cell_of(x).value]:
+        del substitutes[filled]  # otherwise a chain of functions holds all their results
     if node.placement is not ON_CLIENT:
         nbytes = sum(part.nbytes for part in made)
-        logger.info("stored %d bytes of %s, to cut a long chain", nbytes, losses.named(node))
+        logger.info(
+            "stored %d bytes of %s, a checkpoint in a long chain", nbytes, losses.describe(node)
+        )
 
 
 def _run(
     runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal
 ) -> tuple[Run, list[list[Any]]]:
     """Plans and runs again if all that was lost is a copy of something that the client has."""
-    return _retried(TransferLost, _run_once, runtime, cache, snapshot, goal)
+    return _retry(TransferLost, _run_once, runtime, cache, snapshot, goal)
 
 
 def _run_once(
     runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal
 ) -> tuple[Run, list[list[Any]]]:
-    if runtime.epoch and type(snapshot.nodes[-1].op) is not Rehome:
-        _rehome(runtime, cache, snapshot.stored)
+    if runtime.epoch and type(snapshot.nodes[-1].op) is not Relocate:
+        _relocate(runtime, cache, snapshot.stored)
     return (run := Run(runtime, cache, snapshot, goal)), run.results()
 
 
-def _retried(loss: type[Exception], call: Callable[..., Item], *args: Any) -> Item:
+def _retry(loss: type[Exception], call: Callable[..., Item], *args: Any) -> Item:
     retries = _RETRIES
     while True:
         try:
@@ -171,16 +178,15 @@ def _retried(loss: type[Exception], call: Callable[..., Item], *args: Any) -> It
                 raise
 
 
-def _rehome(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
+def _relocate(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
     """Moves stored blocks to their slots' present workers, if workers have come or gone."""
     for node in nodes:
         assert type(node.op) is Stored
         if (held := node.op.blocks).epoch != (epoch := runtime.epoch):
             slots = tuple(runtime.misplaced(held))
-            snapshot = Snapshot([Node(node.layout, node.dtype, Rehome((node,), slots))], cache, {})
-            for slot, handle in zip(
-                slots, _run(runtime, cache, snapshot, "blocks")[1][0], strict=True
-            ):
+            snapshot = Snapshot([Relocate.like(node, slots)], cache, {})
+            _, (moved,) = _run(runtime, cache, snapshot, "blocks")
+            for slot, handle in zip(slots, moved, strict=True):
                 held[slot] = handle
             held.epoch = epoch
             cache.copies.pop(ref(node), None)
@@ -188,39 +194,36 @@ def _rehome(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
 
 def preview(
     runtime: Runtime, roots: Sequence[Node], goal: Goal
-) -> tuple[Planned, list[checkpoints.Stage]]:
-    """The plan that `evaluate` would run now, and the stages before it."""
+) -> tuple[Planned, list[checkpoints.Prerequisite]]:
+    """The plan that `evaluate` would run, and the checkpoints that it would store first."""
     runtime.check_open()
     cache = cache_of(runtime)
     if not (snapshot := Snapshot(roots, cache, None)).pending:
         return Run(runtime, cache, snapshot, goal).planned(), []
-    stages, stand_ins = checkpoints.schedule(runtime, cache, roots)
-    for stage in stages:
-        made = [*map(_placeholder, stage.roots())]
-        parts = [*zip(stage.regions, made, strict=True)]
-        stand_ins[stage.checkpoint] = (
-            made[0] if stage.is_whole else checkpoints.in_parts(stage.checkpoint, parts)
-        )
-    return Run(runtime, cache, Snapshot(roots, cache, stand_ins), goal).planned(), stages
+    prerequisites, substitutes = checkpoints.schedule(runtime, cache, roots)
+    for each in prerequisites:
+        node, made = each.checkpoint, [*map(_placeholder, each.roots())]
+        parts = [*zip(each.regions, made, strict=True)]
+        substitutes[node] = made[0] if each.is_whole else checkpoints.in_parts(node, parts)
+    return Run(runtime, cache, Snapshot(roots, cache, substitutes), goal).planned(), prerequisites
 
 
 def explain(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> str:
-    (planned, stages), notes = preview(runtime, roots, goal), []
-    if stages:
-        nbytes = max(sum(root.nbytes for root in stage.roots()) for stage in stages)
-        notes.append(
-            f"Before: {len(stages)} cut(s) of a long chain are stored, of up to {nbytes:,} bytes"
-        )
+    (planned, prerequisites), notes = preview(runtime, roots, goal), []
+    if prerequisites:
+        nbytes = max(sum(root.nbytes for root in each.roots()) for each in prerequisites)
+        count = f"{len(prerequisites)} checkpoint(s) of a long chain"
+        notes.append(f"Before: {count} are stored, of up to {nbytes:,} bytes")
     if any(type(x.op) is MapBlocks and x.op.caller for x in planned.placed.nodes):
         notes.append("After: each function's result stays stored, if there is room")
     if stored := [x for x in planned.plan.results.values() if not x[0].on_host]:
         notes.append(f"After: {len(stored)} vector(s) that a third call computes stay stored")
     if runtime.device == "cuda":
-        notes += _whereabouts(runtime, planned.placed.nodes)
+        notes += _memory_spaces(runtime, planned.placed.nodes)
     return explanation(planned, runtime.route(planned.plan), notes)
 
 
-def _whereabouts(runtime: Runtime, nodes: Sequence[Node]) -> list[str]:
+def _memory_spaces(runtime: Runtime, nodes: Sequence[Node]) -> list[str]:
     sizes = {
         handle: math.prod(region_shape(node.layout.region(index))) * node.dtype.itemsize
         for node in nodes

@@ -8,7 +8,8 @@ from typing import Any
 from mgdense.errors import TransferLost
 from mgdense.evaluation import losses
 from mgdense.evaluation.snapshot import Snapshot
-from mgdense.expr.operations import ON_CLIENT, Blocks, Local, Stored
+from mgdense.expr.nodes import ON_CLIENT
+from mgdense.expr.operations import Blocks, Local, Stored
 from mgdense.runtime.base import Runtime, logger
 
 LINEAGE_DEPTH = 32
@@ -16,7 +17,7 @@ LINEAGE_DEPTH = 32
 
 
 def back_up(runtime: Runtime, handles: Sequence[Any]) -> None:
-    """Has new blocks come back from backups, and never from the functions that made them."""
+    """Ensures that lost blocks are restored from backups, and not by running a function again."""
     runtime.cut_lineage(handles)
     if not all(map(runtime.holds, handles)):
         raise TransferLost("a function's result was lost with a worker before it was backed up")
@@ -30,7 +31,7 @@ def stored(runtime: Runtime, snapshot: Snapshot, handles: Sequence[Any]) -> Stor
             if (blocks := op.blocks).generation >= LINEAGE_DEPTH:
                 runtime.cut_lineage(blocks)
                 outcome = "is backed up" if runtime.backup else "can now not be recomputed"
-                logger.info("cut the lineage of %s, which %s", losses.named(node), outcome)
+                logger.info("cut the lineage of %s, which %s", losses.describe(node), outcome)
                 blocks.generation, blocks.origin, origin = 0, losses.CUT, losses.CUT
             generation, origin = max(generation, blocks.generation), origin or blocks.origin
         elif type(op) is Local and node.placement is not ON_CLIENT:

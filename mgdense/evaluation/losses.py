@@ -1,4 +1,4 @@
-"""What to do, and what to say, when blocks have gone with a worker."""
+"""What to do, and what to say, when blocks are lost with a worker."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ from mgdense.runtime.base import Runtime
 CUT = "its lineage was cut after many updates"
 
 
-def named(node: Node) -> str:
+def describe(node: Node) -> str:
     return f"the {node.dtype} array of shape {node.shape}"
 
 
 def sent_origin(node: Node) -> str:
     """Names an array that is being sent from the client, by the user's line."""
     frame, _ = user_frame()
-    return f"{named(node)} that the client sent at {frame.f_code.co_filename}:{frame.f_lineno}"
+    return f"{describe(node)} that the client sent at {frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def check_held(runtime: Runtime, nodes: Sequence[Node]) -> None:
     for node in nodes:
         if type(op := node.op) is Stored and any(map(runtime.lost, op.blocks)):
-            raise DataLostError(_message(named(node), op.blocks.origin, runtime.backup))
+            raise DataLostError(_message(describe(node), op.blocks.origin, runtime.backup))
 
 
 def _message(name: str, origin: str | None, backup: bool) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import ref
 
@@ -10,29 +11,20 @@ import numpy as np
 from mgdense.errors import DeviceError, TransferLost
 from mgdense.evaluation import capacity, lineage, losses, sources
 from mgdense.evaluation.cache import Cache, put
-from mgdense.evaluation.checkpoints import cell_of
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import SourceChanged, SourceUnseen
-from mgdense.expr.nodes import Node, walk
-from mgdense.expr.operations import (
-    ON_CLIENT,
-    Checkpoint,
-    Constant,
-    Local,
-    MapBlocks,
-    Product,
-    Reduce,
-)
+from mgdense.expr.nodes import ON_CLIENT, Node
+from mgdense.expr.operations import Checkpoint, Local
 from mgdense.layout import Layout
-from mgdense.plan.passes import is_row_result
+from mgdense.plan.passes import Reducing
 from mgdense.plan.planner import Planned, planned
 from mgdense.plan.programs.lineage import unrepeatable
-from mgdense.plan.steps import Given, Goal, Plan, Value
+from mgdense.plan.steps import Goal, Plan, Value
 from mgdense.runtime.base import Runtime, logger
 
 _EVALUATIONS_UNSTORED = 2
-"""A solver's step may read a vector twice. A third reading is of the loop's history."""
+"""A solver's step may read a vector twice. A third call shows that later steps read it too."""
 
 
 class Run:
@@ -40,9 +32,8 @@ class Run:
         self.runtime, self.cache, self.snapshot, self.goal = runtime, cache, snapshot, goal
         self.to_store: tuple[int, ...] = ()
         for node in snapshot.vectors:
-            if cache.evaluations.get(ref(node), 0) >= _EVALUATIONS_UNSTORED and _may_be_stored(
-                node
-            ):
+            is_repeated = cache.evaluations.get(ref(node), 0) >= _EVALUATIONS_UNSTORED
+            if is_repeated and isinstance(node.op, Reducing) and node.op.may_be_stored(node):
                 self.to_store += (snapshot.numbers[node],)
         self._copies: dict[tuple[int, int], Any] = {}
         for node in snapshot.replicas:
@@ -59,14 +50,8 @@ class Run:
         runtime, snapshot = self.runtime, self.snapshot
         if not snapshot.reusable:
             return self.planned().plan
-        key = (
-            self.goal,
-            runtime.n_workers,
-            runtime.panel_bytes,
-            self.to_store,
-            *self._copies,
-            snapshot.key,
-        )
+        limits = (runtime.n_workers, runtime.panel_bytes)
+        key = (self.goal, limits, self.to_store, *self._copies, snapshot.key)
         if (plan := runtime.plans.get(key)) is None:
             runtime.plans.put(key, plan := self.planned().plan)
         return plan
@@ -74,7 +59,12 @@ class Run:
     def results(self) -> list[list[Any]]:
         """For each root, its NumPy arrays and the handles to its blocks."""
         runtime, snapshot, plan = self.runtime, self.snapshot, self.plan()
-        values = {value: self._data(given) for value, given in plan.given.items()}
+        values: dict[Value, Any] = {}
+        for value, (kind, number, part) in plan.given.items():
+            if kind == "copy":
+                values[value] = self._copies[number, part]
+            else:
+                values[value] = part if kind == "data" else snapshot.nodes[number].op.data(part)
         capacity.check_workers(runtime, plan)
         try:
             runtime.run(plan, values)
@@ -90,15 +80,6 @@ class Run:
         self._remember(plan, values)
         return [[values[value] for value in root] for root in plan.roots]
 
-    def _data(self, given: Given) -> Any:
-        kind, number, part = given
-        op: Any = self.snapshot.nodes[number].op
-        if kind == "block":
-            return op.blocks[part]
-        if kind == "local":
-            return np.asarray(op.value) if type(op) is Constant else op.value[part]
-        return self._copies[number, part] if kind == "copy" else part
-
     def _remember(self, plan: Plan, values: dict[Value, Any]) -> None:
         cache, snapshot, leaves = self.cache, self.snapshot, {}
         for (number, worker), copy in plan.copies.items():
@@ -110,12 +91,12 @@ class Run:
             node = snapshot.nodes[number]
             leaves[number] = self.leaf(node.layout, node.dtype, [values[value] for value in made])
             if node.placement is not ON_CLIENT:
-                logger.info(_stored_unasked(node))
+                logger.info(_why_stored(node))
         for node, number in snapshot.numbers.items() if leaves else ():
             if number in leaves and node.op.args:
                 put(cache.values, node, leaves[number])
-            elif number in leaves and type(node.op) is Checkpoint and cell_of(node).is_function:
-                cell_of(node).fill(leaves[number])
+            elif number in leaves and type(node.op) is Checkpoint and node.op.cell.is_function:
+                node.op.cell.fill(leaves[number])
 
     def leaf(self, layout: Layout, dtype: DType, data: list[Any]) -> Node:
         """A node for what this run made: one NumPy array, or a handle to each block."""
@@ -123,18 +104,11 @@ class Run:
             return Node(layout, dtype, Local((), data[0]))
         return Node(layout, dtype, lineage.stored(self.runtime, self.snapshot, data))
 
+    def leaves(self, roots: Sequence[Node], results: list[list[Any]]) -> list[Node]:
+        return [self.leaf(x.layout, x.dtype, data) for x, data in zip(roots, results, strict=True)]
 
-def _stored_unasked(node: Node) -> str:
-    if type(node.op) is MapBlocks:
-        return f"stored {losses.named(node)} that a {node.op.caller} function gave"
+
+def _why_stored(node: Node) -> str:
+    if node.op.stays_stored():
+        return f"stored {losses.describe(node)} that a {node.op.label} function gave"
     return f"stored the {node.dtype} vector of {node.size} that a third call computed"
-
-
-def _may_be_stored(vector: Node) -> bool:
-    """Not if the planner might fuse it, or choose a product's form by it: the bits would change."""
-    if is_row_result(vector):
-        return False
-    return type(vector.op) is not Reduce or not any(
-        type(node.op) is Product and node.size not in node.shape and node.placement is not ON_CLIENT
-        for node in walk([vector])
-    )

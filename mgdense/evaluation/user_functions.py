@@ -13,17 +13,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from mgdense.evaluation.checkpoints import Cell, Stage, cell_of
+from mgdense.evaluation.checkpoints import Prerequisite, cell_of
 from mgdense.expr.calls import Call, Function
-from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
-from mgdense.expr.operations import ON_CLIENT, Checkpoint, MapBlocks
+from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, ON_CLIENT, Node
+from mgdense.expr.operations import Cell, Checkpoint
 from mgdense.ops.leaves import leaves_and_cuts
+from mgdense.primitives.by_block import MapBlocks
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.interop.checksums import Checksums
 
 _HELD_BYTES = 256 << 20
-"""About how much of the functions' results a loop's expression holds before it is cut."""
-_RESULTS_PER_CUT = 8  # at least, on the workers, where a cut stores an array
+"""A loop gets a checkpoint once its expression holds about this much of functions' results."""
+_RESULTS_PER_CHECKPOINT = 8  # at least, on the workers, where each one stores an array
 
 
 @dataclass(eq=False)
@@ -32,29 +33,29 @@ class FunctionCell(Cell):
 
     def __post_init__(self) -> None:
         self.lock = threading.RLock()
-        self.begun: tuple[Callable[[int], Function], Checksums] | None = None
+        self.started: tuple[Callable[[int], Function], Checksums] | None = None
 
     def fill(self, value: Node) -> None:
         super().fill(value)
-        self.begun = None
+        self.started = None
 
     def forget_if_failed(self, error: object, *_: object) -> None:
         """Nobody has seen the values of a first evaluation that failed, so the next may differ."""
         if error:
-            self.begun = None
+            self.started = None
 
     def prepared(self, runtime: Runtime, keep: bool) -> Node:
         """The expression, for one evaluation."""
         node, op = self.expression, self.expression.op
         assert type(op) is MapBlocks and op.caller
-        if self.begun is None:
+        if self.started is None:
             name = getattr(op.function, "__name__", type(op.function).__name__)
             source = f"the {op.caller} function {name}"
-            self.begun = (
+            self.started = (
                 self._by_block(runtime, op.function, op.caller),
                 Checksums(runtime, source),
             )
-        function_for, checksums = self.begun
+        function_for, checksums = self.started
         verifier = checksums.of_recoveries() if keep else checksums.of_evaluations()
         call = Call(function_for, verifier, is_kept=keep, needs_backup=runtime.backup)
         return Node(node.layout, node.dtype, replace(op, function=call))
@@ -77,18 +78,18 @@ def _itself(block: Any) -> Any:
     return block
 
 
-def marked(runtime: Runtime, result: Node) -> Node:
-    """A result stays stored while an expression reads it, so a large one has that cut sooner."""
-    cell = FunctionCell(result)
+def add_checkpoint(runtime: Runtime, result: Node) -> Node:
+    """A result stays stored while an expression reads it, so a large one weighs more."""
+    weight, depth = 1, 0
     if 0 < result.nbytes <= _most_kept(runtime):
         count = _HELD_BYTES // result.nbytes
-        cell.weight = max(1, MOST_WEIGHT // max(count, _RESULTS_PER_CUT))
-        cell.depth = max(0, CLIENT_DEPTH - count)
-    return Node(result.layout, result.dtype, Checkpoint((), cell))
+        weight = max(1, MOST_WEIGHT // max(count, _RESULTS_PER_CHECKPOINT))
+        depth = max(0, CLIENT_DEPTH - count)
+    return Node(result.layout, result.dtype, Checkpoint((), FunctionCell(result), weight, depth))
 
 
 def adopted(runtime: Runtime, node: Node, dask_array: Any) -> Node:
-    """The copy of a Dask array, whose tasks may be as random as a function."""
+    """Adds checksums to the copy of a Dask array, whose tasks may be random too."""
     if runtime.client is None or node.placement is ON_CLIENT:
         return node
     from mgdense.runtime.interop.pickling import is_pure
@@ -98,33 +99,36 @@ def adopted(runtime: Runtime, node: Node, dask_array: Any) -> Node:
         Checksums(runtime, "the Dask array's graph").of_recoveries(),
         needs_backup=runtime.backup and not is_pure(dask_array.__dask_graph__()),
     )
-    return Node(node.layout, node.dtype, MapBlocks((node,), call, False, None))
+    return MapBlocks.like(node, call, False, None)
 
 
 def prepare(
-    runtime: Runtime, stand_ins: dict[Node, Node], stages: list[Stage], stored: Collection[Node]
+    runtime: Runtime,
+    substitutes: dict[Node, Node],
+    prerequisites: list[Prerequisite],
+    stored: Collection[Node],
 ) -> ExitStack:
-    """Prepares the functions among `stand_ins`, for a call that stores these stages and nodes.
+    """Prepares the functions among `substitutes`, for a call that stores the other arguments.
 
     Other threads wait for their results until what is returned is closed.
     """
-    cells = {x: cell for x in stand_ins if isinstance(cell := cell_of(x), FunctionCell)}
+    cells = {x: cell for x in substitutes if isinstance(cell := cell_of(x), FunctionCell)}
     oldest_first = sorted(cells, key=lambda x: cells[x].serial)
     with ExitStack() as stack:
         for node in oldest_first:
             stack.enter_context(cells[node].lock)
-        due = [x for x in oldest_first if not cells[x].value and stand_ins[x].op.args]
-        kept = {*stored, *(stage.checkpoint for stage in stages)}
+        due = [x for x in oldest_first if not cells[x].value and substitutes[x].op.args]
+        kept = {*stored, *(each.checkpoint for each in prerequisites)}
         kept.update(to_keep(runtime, [x for x in due if x not in kept]))
         for node in due:
-            if not (cells[node].begun or stages):
+            if not (cells[node].started or prerequisites):
                 stack.push(cells[node].forget_if_failed)
-            stand_ins[node] = cells[node].prepared(runtime, node in kept)
+            substitutes[node] = cells[node].prepared(runtime, node in kept)
         return stack.pop_all()
 
 
 def to_keep(runtime: Runtime, results: Collection[Node]) -> list[Node]:
-    """As many as leave room to work: the smallest first, and then the latest."""
+    """The results to store while room remains: the smallest first, and then the latest."""
     kept, total = list[Node](), 0
     for node in sorted(results, key=lambda x: (x.nbytes, -cell_of(x).serial)):
         if node.placement is ON_CLIENT or has_room(runtime, total := total + node.nbytes):
@@ -142,6 +146,6 @@ def has_room(runtime: Runtime, nbytes: int) -> bool:
 
 def reads_unkept(runtime: Runtime, root: Node) -> bool:
     """Whether an evaluation would run a function whose result is too large to keep."""
-    cuts = (x for x in leaves_and_cuts(root) if type(x.op) is Checkpoint)
-    due = [x for x in cuts if cell_of(x).is_function and not cell_of(x).value]
+    found = (x for x in leaves_and_cuts(root) if type(x.op) is Checkpoint)
+    due = [x for x in found if cell_of(x).is_function and not cell_of(x).value]
     return len(to_keep(runtime, due)) < len(due)

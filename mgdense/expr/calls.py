@@ -29,6 +29,6 @@ class Call:
         return self.function_for(self.index)(*blocks)
 
 
-def call_of(op_or_work: object) -> Call | None:
-    function = getattr(op_or_work, "function", None)
+def call_of(work: object) -> Call | None:
+    function = getattr(work, "function", None)
     return function if type(function) is Call else None

@@ -1,49 +1,111 @@
-"""The immutable nodes of a lazy expression, and the one function that places them."""
+"""The immutable nodes of a lazy expression, and the questions that every operation answers."""
 
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any, cast
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import DType
-from mgdense.expr.operations import (
-    ANYWHERE,
-    ON_CLIENT,
-    PARTIAL,
-    REPLICATED,
-    SPLIT,
-    Action,
-    Apply,
-    Blockwise,
-    ByBlock,
-    Checkpoint,
-    Exchange,
-    Merge,
-    Op,
-    Placement,
-    Product,
-    Reduce,
-    Tiles,
-    Triangle,
-    View,
-)
-from mgdense.layout import SMALL_BYTES, Layout, Region, Shape, intersection, region_shape
+from mgdense.layout import SMALL_BYTES, Layout, Region, Shape, whole
 
 MOST_WEIGHT = 96
 """A heavier operand gets a checkpoint, which bounds kernel size and planning depth."""
 
 CLIENT_DEPTH = 48
-"""So does a deeper one on the client, where a cut costs nothing and lets a loop's history go."""
+"""A deeper operand on the client gets one too. It costs nothing, and frees a loop's history."""
+
+UNFUSED_WEIGHT = 4
+"""Planning recurses for an operation that does not fuse, so that counts for more than 1."""
 
 _MOST_READ = 2**48
 """Elements in one pass. Of a larger lazy array, only parts can be used."""
 
-_READ_ALL = (Reduce, Product, ByBlock, Triangle, Action)
-_UNFUSED_WEIGHT = 4
-_REPLICATED = Layout(())
+
+class Placement(StrEnum):
+    """Where a node's values are made."""
+
+    ON_CLIENT = "on the client"
+    REPLICATED = "replicated"
+    SPLIT = "split"
+    PARTIAL = "partial"
+    ANYWHERE = "made where it is read"
+
+
+ON_CLIENT, REPLICATED, SPLIT, PARTIAL, ANYWHERE = Placement
+
+Key = tuple[Hashable | None, Hashable]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """The operation that gives a node its values. `plan/primitive.py` says how to add one."""
+
+    args: tuple[Node, ...]
+
+    is_blockwise = False
+    """Whether it makes whole blocks, and so ends fusion."""
+    fuses = False
+    """Whether it becomes part of its reader's formula."""
+    is_transparent = False
+    """Whether a region of its result is made by reading regions of its arguments in its place."""
+    is_generated = False
+    """Whether each element follows from its index, with no data to read."""
+    picks_one_argument = False
+    """Whether each element comes from one argument, so that no formula holds two of them."""
+    scans_arguments = False
+    """Whether it reads all of its arguments, however little of its result is wanted."""
+    makes_tiles = False
+    """Whether it is a product that each reader computes tile by tile."""
+    consumes_tiles = False
+    """Whether a product that it reads is worth computing that way, without being stored."""
+    destination = cast(Placement | None, None)
+    """For a move that the planner added, the placement of the reader."""
+    leaf_weight, leaf_depth = 1, 0
+
+    @property
+    def label(self) -> str:
+        """A name for display."""
+        return snake_case(type(self).__name__)
+
+    def key(self) -> Key:
+        """What a plan depends on, and what identifies the data that is bound at each run.
+
+        Nodes that agree in both are merged. If the first is None, the plan is not cached.
+        """
+        return tuple(vars(self).values())[1:], None
+
+    def data(self, part: Any) -> Any:
+        """A part of the data that is bound at each run."""
+        raise NotImplementedError
+
+    def own_weight(self, layout: Layout) -> int:
+        """What it adds to the weight of an expression."""
+        return UNFUSED_WEIGHT if self.args else self.leaf_weight
+
+    def regions_read(self, region: Region) -> list[tuple[Node, Region]]:
+        """Regions of the arguments that cover all that a region of the result depends on."""
+        return [(arg, whole(arg.shape)) for arg in self.args]
+
+    def copies_when_read(self, layout: Layout) -> bool:
+        """Whether each reader first makes a copy of the region that it reads."""
+        return False
+
+    def stays_stored(self) -> bool:
+        """Whether the plan stores all blocks of the result, even if it is no root."""
+        return False
+
+    def note(self) -> str | None:
+        """A line for `explain()` about what the planner chose."""
+        return None
+
+
+def snake_case(name: str) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -63,74 +125,62 @@ class Node:
     depth: int
     """The longest chain of operations, as far back as checkpoints."""
 
-    def __init__(self, layout: Layout, dtype: DType, op: Op, merged: bool = True) -> None:
-        """Only the planner makes results that are not `merged` yet."""
-        shape, weight, depth = layout.shape, 0, 0
+    def __init__(
+        self, layout: Layout, dtype: DType, op: Op, placement: Placement | None = None
+    ) -> None:
+        """Only the planner gives a `placement`."""
+        shape, weight, depth = layout.shape, 0, op.leaf_depth
         nbytes = (size := math.prod(shape)) * dtype.itemsize
-        placement = placement_of(layout, nbytes, op) if merged else PARTIAL
+        has_home = op.is_blockwise
         for arg in op.args:
             weight += arg.weight
             if arg.depth > depth:
                 depth = arg.depth
-            if arg.size > _MOST_READ and isinstance(op, _READ_ALL):
+            if arg.placement is not ANYWHERE and arg.placement is not ON_CLIENT:
+                has_home = not op.makes_tiles
+            if arg.size > _MOST_READ and op.scans_arguments:
                 raise ShapeError(
                     f"a pass reads at most 2**48 elements, got shape {arg.shape}; check the sizes "
                     "and what broadcasts, or work on a part at a time"
                 )
-        if type(op) is Checkpoint:
-            weight, depth = op.cell.weight, op.cell.depth
-        elif placement is ON_CLIENT or not op.args:
-            weight = 1
+        if placement is None:
+            if layout.axis is None and nbytes <= SMALL_BYTES:
+                placement = ON_CLIENT
+            elif has_home:
+                placement = REPLICATED if layout.axis is None else SPLIT
+            else:
+                placement = ANYWHERE
+        if placement is ON_CLIENT or not op.args:
+            weight = op.leaf_weight
         else:
-            if type(op) is Exchange:  # no formula holds two of its arguments
+            if op.picks_one_argument:
                 weight = max(arg.weight for arg in op.args)
-            if (weight := weight + own_weight(layout, op)) > MOST_WEIGHT:
+            if (weight := weight + op.own_weight(layout)) > MOST_WEIGHT:
                 weight = _weight_counting_once(layout, op) or weight
         self.__dict__.update(
             layout=layout, dtype=dtype, op=op, shape=shape, ndim=len(shape), size=size,
             nbytes=nbytes, placement=placement, weight=weight, depth=depth + 1,
         )  # fmt: skip
 
-
-def placement_of(layout: Layout, nbytes: int, op: Op | None = None) -> Placement:
-    """Where the values of `op` are made. With no `op`, where stored ones lie."""
-    if (type(op) is Exchange or type(op) is Merge) and op.to:
-        return op.to
-    if layout.axis is None and nbytes <= SMALL_BYTES:
-        return ON_CLIENT
-    if op is not None and not isinstance(op, Blockwise):
-        for arg in () if type(op) is Tiles else op.args:
-            if arg.placement is not ANYWHERE and arg.placement is not ON_CLIENT:
-                break
-        else:
-            return ANYWHERE
-    return REPLICATED if layout.axis is None else SPLIT
+    def with_args(self, args: tuple[Node, ...], layout: Layout | None = None) -> Node:
+        """The same operation on other arguments. If nothing differs, it is this very node."""
+        if args == self.op.args and layout in (None, self.layout):
+            return self
+        return Node(layout or self.layout, self.dtype, replace(self.op, args=args))
 
 
 def fits_client(nbytes: int) -> bool:
     """Whether an array of this size would be on the client if it were replicated."""
-    return placement_of(_REPLICATED, nbytes) is ON_CLIENT
-
-
-def own_weight(layout: Layout, op: Op) -> int:
-    """Planning recurses for whatever does not fuse, so that counts for more."""
-    if type(op) is Apply:
-        for arg in op.args:
-            if arg.layout is not layout and arg.layout.axis is not None:
-                return _UNFUSED_WEIGHT
-        return 1
-    if type(op) is Checkpoint:
-        return int(op.cell.weight)
-    return _UNFUSED_WEIGHT if op.args and type(op) is not View else 1
+    return nbytes <= SMALL_BYTES
 
 
 def _weight_counting_once(layout: Layout, op: Op) -> int | None:
-    """With each shared node counted once, if that is within the bound."""
-    total, seen, stack = own_weight(layout, op), set(), list(op.args)
+    """The weight with each shared node counted once, if that is within the bound."""
+    total, seen, stack = op.own_weight(layout), set(), list(op.args)
     while stack and total <= MOST_WEIGHT:
         if (node := stack.pop()) not in seen:
             seen.add(node)
-            total += 1 if node.weight == 1 else own_weight(node.layout, node.op)
+            total += 1 if node.weight == 1 else node.op.own_weight(node.layout)
             stack.extend(node.op.args if node.weight > 1 else ())
     return total if total <= MOST_WEIGHT else None
 
@@ -147,29 +197,3 @@ def walk(roots: Sequence[Node]) -> Iterator[Node]:
             seen.add(node)
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(node.op.args))
-
-
-def behind_views(node: Node) -> Node:
-    while type(node.op) is View:
-        node = node.op.args[0]
-    return node
-
-
-def tiles_meeting(exchange: Exchange, region: Region) -> list[tuple[Node, Region, Region]]:
-    """The arguments that show in `region`, with the overlap's positions in it and in them."""
-    near = slice(None)
-    if (axis := exchange.joined) is not None and region[axis]:
-        low, high = (
-            bisect_right(exchange.regions, end, key=lambda tile: tile[axis].stop)
-            for end in sorted((region[axis][0], region[axis][-1]))
-        )
-        near = slice(low, high + 1)
-    tiles: list[tuple[Node, Region, Region]] = []
-    for tile, tile_region in zip(exchange.args[near], exchange.regions[near], strict=True):
-        shared = [intersection(*pair) for pair in zip(region, tile_region, strict=True)]
-        positions, inside = tuple(here for here, _ in shared), tuple(there for _, there in shared)
-        if region_shape(positions) == region_shape(region):
-            tiles.clear()
-        if all(positions):
-            tiles.append((tile, positions, inside))
-    return tiles

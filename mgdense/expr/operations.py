@@ -1,62 +1,38 @@
-"""The operations that give a node its values."""
+"""The structural operations: a plan's inputs, and what the planner creates or looks through.
+
+All other operations are in `primitives/`.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, ClassVar
 
 import numpy as np
 
-from mgdense.expr.block_primitives import Routine
-from mgdense.expr.distances import Distance
-from mgdense.expr.dtypes import DType, HostArray
-from mgdense.expr.files import Sink, Source
-from mgdense.expr.formula import Precision
-from mgdense.expr.reducers import Reduction
-from mgdense.expr.window import Axis
-from mgdense.expr.work import Where
-from mgdense.layout import Layout, Region
+from mgdense.expr.dtypes import HostArray
+from mgdense.expr.nodes import UNFUSED_WEIGHT, Key, Node, Op, Placement
+from mgdense.expr.window import Axis, Window, viewed_layout
+from mgdense.layout import Layout, Region, intersection, region_shape
 
-if TYPE_CHECKING:
-    from mgdense.expr.nodes import Node
-
-
-class Placement(StrEnum):
-    """Where a node's values are made."""
-
-    ON_CLIENT = "on the client"
-    REPLICATED = "replicated"
-    SPLIT = "split"
-    PARTIAL = "partial"
-    ANYWHERE = "made where it is read"
-
-
-ON_CLIENT, REPLICATED, SPLIT, PARTIAL, ANYWHERE = Placement
-
-
-@dataclass(frozen=True, eq=False)
-class Op:
-    args: tuple[Node, ...]
-
-    @property
-    def label(self) -> str:
-        return _snake_case(type(self).__name__)
-
-
-def _snake_case(name: str) -> str:
-    return re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
+MOST_COMPARED_BYTES = 1 << 15
+"""Up to this size, arrays on the client are compared by value to find repeated nodes."""
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
     value: np.generic
 
+    is_generated = True
 
-class Position(Op):
-    """Each element's index in row-major order."""
+    def key(self) -> Key:
+        return (), self.value.tobytes()
+
+    def data(self, part: Any) -> HostArray:
+        return np.asarray(self.value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,228 +41,190 @@ class Local(Op):
 
     value: HostArray
 
+    def key(self) -> Key:
+        return (), self.value.tobytes() if self.value.nbytes <= MOST_COMPARED_BYTES else self
 
-@dataclass(frozen=True, eq=False)
-class Read(Op):
-    source: Source
-
-
-@dataclass(frozen=True, eq=False)
-class Apply(Op):
-    """A row of the elementwise table."""
-
-    name: str
-
-
-@dataclass(frozen=True, eq=False)
-class View(Op):
-    axes: tuple[Axis, ...]
-    branches: int
-    """How many windows onto stored data a formula needs for one window onto this view."""
-
-
-@dataclass(frozen=True, eq=False)
-class Exchange(Op):
-    """Movement: each argument fills its region, from wherever it lies, over any earlier one."""
-
-    regions: tuple[Region, ...]
-    joined: int | None = None
-    """The axis along which the regions follow each other, if they do."""
-    to: Placement | None = None
-    """Set by the planner, for values that keep their layout and go to a reader placed like this."""
-
-
-@dataclass(frozen=True, eq=False)
-class Tiles(Op):
-    """A product that is never stored: each reader makes the part that it needs."""
-
-    precision: Precision
-    distance: Distance | None
-
-
-class Blockwise(Op):
-    """An operation that makes whole blocks, and so ends fusion."""
+    def data(self, part: Any) -> Any:
+        return self.value[part]
 
 
 class Blocks(list[Any]):
-    """The runtime's handles to an array's blocks, which the evaluator moves and keeps notes on."""
+    """The runtime's handles to an array's blocks, with the evaluator's notes on them."""
 
     def __init__(
         self, handles: Iterable[Any], epoch: int = 0, generation: int = 0, origin: str | None = None
     ) -> None:
         super().__init__(handles)
         self.epoch = epoch
-        """The runtime's epoch, when they were put on their slots."""
+        """The runtime's epoch when they were put on their slots."""
         self.generation = generation
-        """How many stored arrays in a row lie behind them, since the last cut of lineage."""
+        """How many stored arrays in a row they descend from, since lineage was last cut."""
         self.origin = origin
-        """What they descend from that could not be made again."""
+        """The ancestor that could not be made again, in words."""
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(Blockwise):
+class Stored(Op):
+    """Blocks that the workers hold."""
+
     blocks: Blocks
     borrowed: bool = False
 
+    is_blockwise = True
 
-@dataclass(frozen=True, eq=False)
-class Checkpoint(Blockwise):
-    """A cut in a long chain. What lies behind it belongs to the evaluator, which can let it go."""
+    def key(self) -> Key:
+        return (), self
 
-    cell: Any
-
-
-class Once(Blockwise):
-    """Its argument, evaluated a single time however many steps read it."""
+    def data(self, part: int) -> Any:
+        return self.blocks[part]
 
 
-@dataclass(frozen=True, eq=False)
-class Housed(Blockwise):
-    """Its argument's blocks, in the memory that the user insists on."""
+class Elementwise(Op):
+    """An operation whose every element comes from one element of each argument."""
 
-    where: Where
+    fuses = is_transparent = True
 
+    def windows(self, window: Window) -> list[tuple[Node, Window]]:
+        """Each argument, with the window onto it that a window onto the result reads."""
+        raise NotImplementedError
 
-@dataclass(frozen=True, eq=False)
-class Merge(Blockwise):
-    """Movement: the partial results of its argument's blocks come together, in a fixed order."""
+    def layout_for(self, node: Node, args: list[Node], preferred: list[Node]) -> Layout:
+        """The layout for placed arguments. The planner chose that of the `preferred` ones."""
+        raise NotImplementedError
 
-    to: Placement | None
-    """Where, if not where its layout says."""
-
-
-@dataclass(frozen=True, eq=False)
-class MapBlocks(Blockwise):
-    function: Callable[..., Any]
-    cast: bool
-    caller: str | None
-    """The method that a user gave the function to. None for one of our own, which is pure."""
+    def regions_read(self, region: Region) -> list[tuple[Node, Region]]:
+        return [(arg, window.region()) for arg, window in self.windows(Window.onto(region))]
 
 
 @dataclass(frozen=True, eq=False)
-class Take(Blockwise):
-    """Listed rows or columns. Along the partitioned axis, the list must not decrease."""
+class Apply(Elementwise):
+    """A function from the elementwise table."""
 
-    picks: HostArray
-    axis: int
-
-
-@dataclass(frozen=True, eq=False)
-class Lookup(Blockwise):
-    """For an array and an int64 index, which is in range: the rows or columns that it lists."""
-
-    axis: int
-
-    def crosses(self, layout: Layout) -> bool:
-        """Whether a result in this layout takes rows from other blocks than its own."""
-        source = self.args[0].layout
-        return source.axis == self.axis and max(source.n_blocks, layout.n_blocks) > 1
-
-
-@dataclass(frozen=True, eq=False)
-class Filtered(Blockwise):
-    """For a mask and an array: the rows or columns that it flags, or with no axis the elements.
-
-    They have been counted, so the layout is known.
-    """
-
-    axis: int | None
-
-
-class LastMention(Blockwise):
-    """For each position, where in its argument, an index, it is last listed. Else -1."""
-
-
-class Reshaped(Blockwise):
-    """Each block of its argument, read in row-major order."""
-
-
-@dataclass(frozen=True, eq=False)
-class ByBlock(Blockwise):
-    """One result of a routine, for each block of a matrix and of the tables that follow it.
-
-    Each block reads all of a replicated table, and its own block of any other.
-    """
-
-    routine: Routine
-    dtypes: tuple[DType, ...]
-    result: int
+    name: str
 
     @property
     def label(self) -> str:
-        return _snake_case(type(self.routine).__name__)
+        return self.name
+
+    def key(self) -> Key:
+        return self.name, None
+
+    def own_weight(self, layout: Layout) -> int:
+        for arg in self.args:
+            if arg.layout is not layout and arg.layout.axis is not None:
+                return UNFUSED_WEIGHT
+        return 1
+
+    def windows(self, window: Window) -> list[tuple[Node, Window]]:
+        return [(arg, window.before_broadcast(arg.shape)) for arg in self.args]
+
+    def layout_for(self, node: Node, args: list[Node], preferred: list[Node]) -> Layout:
+        return next((arg.layout for arg in preferred if arg.shape == node.shape), node.layout)
 
 
 @dataclass(frozen=True, eq=False)
-class Reduce(Blockwise):
-    reduction: Reduction
-    parameter: float
-    axis: int | None
+class View(Elementwise):
+    """Any mix of slicing, transposing and broadcasting."""
+
+    axes: tuple[Axis, ...]
+    branches: int
+    """How many windows onto stored data a formula needs for one window onto this view."""
+
+    @staticmethod
+    def of(source: Node, window: Window, branches: int = 1) -> Node:
+        layout = viewed_layout(source.layout, window, source.dtype.itemsize)
+        return Node(layout, source.dtype, View((source,), window.axes, branches))
+
+    def key(self) -> Key:
+        return self.axes, None
+
+    def own_weight(self, layout: Layout) -> int:
+        return 1
+
+    def windows(self, window: Window) -> list[tuple[Node, Window]]:
+        return [(self.args[0], window.through(self.axes))]
+
+    def layout_for(self, node: Node, args: list[Node], preferred: list[Node]) -> Layout:
+        return viewed_layout(args[0].layout, Window(node.shape, self.axes), node.dtype.itemsize)
 
 
-class Variant(NamedTuple):
-    """A way to divide a product, named for the matrix that stays in place."""
-
-    stationary: Literal["A", "B", "C"]
-    layout: Layout
-    """The product's own. If a target has another, `moved` includes the move to it."""
-    inner_parts: tuple[int, ...]
-    """If the inner dimension is divided, each slot's share; their partial products are summed."""
-    moved: int
-
-
-@dataclass(frozen=True, eq=False)
-class Product(Blockwise):
-    symmetric: bool
-    precision: Precision
-    distance: Distance | None = None
-    variant: Variant | None = None
-    """Set by the planner."""
-
-
-class Triangle(Blockwise):
-    """The R of a QR factorization of the arguments side by side."""
-
-
-@dataclass(frozen=True, eq=False)
-class Adopt(Blockwise):
-    """Copies of another library's arrays, given as the runtime's handles."""
-
-    parts: tuple[Any, ...]
-
-
-class Action(Blockwise):
-    """A root that is run for each block, and gives something other than its layout's values."""
-
-
-class Tally(Action):
-    """How many flags are set in each block."""
-
-
-class Select(Action):
-    """For the flags and the values: each block's flagged values, and their count."""
+def behind_views(node: Node) -> Node:
+    while type(node.op) is View:
+        node = node.op.args[0]
+    return node
 
 
 @dataclass(frozen=True, eq=False)
-class Compress(Action):
-    """For a mask and an array: each block's flagged rows or columns, and their count."""
+class Exchange(Op):
+    """Moves each argument into its region of the result. A later one overwrites an earlier one."""
 
-    axis: int
+    regions: tuple[Region, ...]
+    joined: int | None = None
+    """The axis along which the regions follow each other, if they do."""
+    destination: Placement | None = None
+
+    is_transparent = picks_one_argument = True
+
+    def copies_when_read(self, layout: Layout) -> bool:
+        return len(self.args) > 1
+
+    def regions_read(self, region: Region) -> list[tuple[Node, Region]]:
+        return [(arg, inside) for arg, _, inside in self.overlaps(region)]
+
+    def overlaps(self, region: Region) -> list[tuple[Node, Region, Region]]:
+        """The arguments that show in `region`, with the overlap's positions in it and in them."""
+        near = slice(None)
+        if (axis := self.joined) is not None and region[axis]:
+            low, high = (
+                bisect_right(self.regions, end, key=lambda filled: filled[axis].stop)
+                for end in sorted((region[axis][0], region[axis][-1]))
+            )
+            near = slice(low, high + 1)
+        found: list[tuple[Node, Region, Region]] = []
+        for arg, filled in zip(self.args[near], self.regions[near], strict=True):
+            shared = [intersection(*pair) for pair in zip(region, filled, strict=True)]
+            positions, inside = tuple(x for x, _ in shared), tuple(x for _, x in shared)
+            if region_shape(positions) == region_shape(region):
+                found.clear()
+            if all(positions):
+                found.append((arg, positions, inside))
+        return found
+
+
+class Merge(Op):
+    """Brings the partial results of its argument's blocks together, in a fixed order."""
+
+    is_blockwise = True
+
+
+@dataclass(eq=False)
+class Cell:
+    """The mutable contents of a checkpoint: an expression, until its value replaces that."""
+
+    expression: Node
+    value: Node | None = None
+    parts: list[tuple[Region, Node]] = field(default_factory=list)
+    """The regions that were stored last, if the whole value was not needed."""
+    retained: dict[int, float] = field(default_factory=dict)
+    """By id, the arrays that the expression keeps alive, each with its size relative to ours."""
+    serial: int = field(default_factory=count().__next__)
+    is_function: ClassVar[bool] = False
+    """Whether the expression calls a user's function. Otherwise it is part of a long chain."""
+
+    def fill(self, value: Node) -> None:
+        self.value, self.expression, self.parts, self.retained = value, value, [], {}
 
 
 @dataclass(frozen=True, eq=False)
-class Write(Action):
-    """Its argument, or several side by side as a table."""
+class Checkpoint(Op):
+    """A leaf that stands for an expression, which the evaluator frees once it has the value."""
 
-    sink: Sink
+    cell: Cell
+    leaf_weight: int = 1
+    leaf_depth: int = 0
+    """With more weight or depth, the expressions that read it get their own checkpoints sooner."""
 
+    is_blockwise = True
 
-class Describe(Action):
-    """What each block of the argument really is."""
-
-
-@dataclass(frozen=True, eq=False)
-class Rehome(Action):
-    """These stored blocks, on their slots' present workers."""
-
-    slots: tuple[int, ...]
+    def key(self) -> Key:
+        return None if self.cell.is_function else (), self

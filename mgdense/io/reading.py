@@ -18,7 +18,6 @@ from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import FLOAT64, DType, HostArray, held, widened
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Read
 from mgdense.io.common.columns import Columns, Selection, numbered
 from mgdense.io.common.converting import as_wanted
 from mgdense.io.common.source import FileSource, Stamp
@@ -26,6 +25,7 @@ from mgdense.io.formats import HDF5, PARQUET, TEXT
 from mgdense.io.parts.listing import Found, find
 from mgdense.layout import Layout, Order, Shape, resized
 from mgdense.ops import views
+from mgdense.primitives.sources import Read
 from mgdense.runtime.base import Runtime
 
 if TYPE_CHECKING:

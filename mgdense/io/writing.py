@@ -16,7 +16,6 @@ from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BFLOAT16
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Write
 from mgdense.io.common.columns import numbered
 from mgdense.io.formats import HDF5, PARQUET, TEXT, to_write
 from mgdense.io.keys.public import Keys
@@ -25,6 +24,7 @@ from mgdense.io.storage.staging import Prepared, Request, SeenSink, check_target
 from mgdense.layout import Layout, by_rows
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import as_node, workable
+from mgdense.primitives.sources import Write
 from mgdense.runtime.base import Runtime
 
 if TYPE_CHECKING:

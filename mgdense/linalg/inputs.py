@@ -11,10 +11,10 @@ from mgdense.arrays.functions import all_finite, validate
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import TYPES, widened
-from mgdense.expr.operations import Read
 from mgdense.ops.conversion import unwidened
 from mgdense.ops.interop.frames import is_dask
 from mgdense.ops.leaves import leaves
+from mgdense.primitives.sources import Read
 
 
 def real(x: Array) -> Array:

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mgdense.expr.nodes import Node, behind_views, fits_client
-from mgdense.expr.operations import ON_CLIENT, Apply, Blockwise, Exchange, Once
+from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
+from mgdense.expr.operations import Apply, Exchange, behind_views
 from mgdense.expr.recursion import Recursion, each, unwound
 from mgdense.layout import Layout
 from mgdense.plan.passes import is_row_result
+from mgdense.primitives.blocks import Materialize
 
 
 def is_short(node: Node) -> bool:
@@ -31,7 +32,7 @@ def on_client(node: Node) -> Node | None:
 
 def gathered(vector: Node) -> Node:
     """The vector on the client, which keeps its value once evaluated."""
-    return on_client(vector) or Node(Layout(vector.shape), vector.dtype, Once((vector,)))
+    return on_client(vector) or Node(Layout(vector.shape), vector.dtype, Materialize((vector,)))
 
 
 def best_on_client(args: Sequence[Node]) -> bool:
@@ -43,7 +44,7 @@ def best_on_client(args: Sequence[Node]) -> bool:
         if not is_short(node := stack.pop()):
             return False
         if node.placement is not ON_CLIENT and node.op.args and node not in seen:
-            if isinstance(node.op, Blockwise):
+            if node.op.is_blockwise:
                 return False
             seen.add(node)
             stack += node.op.args
@@ -52,7 +53,7 @@ def best_on_client(args: Sequence[Node]) -> bool:
 
 def beside_rows(vector: Node, matrix: Layout) -> Node:
     """Undoes the gathering of work on a square matrix's row results, for a pass by its rows."""
-    if (local := on_client(vector)) is None or type(local.op) not in (Apply, Once):
+    if (local := on_client(vector)) is None or type(local.op) not in (Apply, Materialize):
         return vector
     piped = list[Node]()
     result = unwound(_on_workers(local, Layout(vector.shape, 0, matrix.parts), {}, piped))
@@ -70,7 +71,7 @@ def _on_workers(
                 args = yield from each(_on_workers(arg, rows, rebuilt, piped) for arg in op.args)
                 if args != op.args:
                     rebuilt[node] = Node(rows, node.dtype, replace(op, args=args))
-            elif type(op) is Once:
+            elif type(op) is Materialize:
                 rebuilt[node] = source = op.args[0]
                 if source.layout.parts == rows.parts and is_row_result(behind_views(source)):
                     piped.append(source)

@@ -14,11 +14,12 @@ from mgdense.expr import rounding
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, HALVES, INT64, DType, HostArray, as_type, widened
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Apply, Constant, Local, Position
+from mgdense.expr.operations import Apply, Constant, Local
 from mgdense.expr.window import FIRST, Window
 from mgdense.layout import Layout, Order
 from mgdense.ops import views
 from mgdense.ops.interop import dlpack, frames
+from mgdense.primitives.sources import Position
 
 SCALAR = Layout(())
 GIVEN = "the array"

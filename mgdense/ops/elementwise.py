@@ -26,8 +26,8 @@ from mgdense.expr.dtypes import (
     widened,
 )
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.nodes import Node
-from mgdense.expr.operations import ON_CLIENT, Apply
+from mgdense.expr.nodes import ON_CLIENT, Node
+from mgdense.expr.operations import Apply
 from mgdense.layout import Layout, Shape, checked_shape
 from mgdense.ops import client_vectors, value_checks, views
 from mgdense.ops.creation import GIVEN, constant, host_array, snapshot

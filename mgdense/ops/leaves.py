@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mgdense.expr.nodes import Node, walk
-from mgdense.expr.operations import Checkpoint, Read
+from mgdense.expr.operations import Checkpoint
+from mgdense.primitives.sources import Read
 
 
 def reads_files(node: Node) -> bool:

@@ -10,10 +10,10 @@ from mgdense.errors import ShapeError
 from mgdense.evaluation import user_functions
 from mgdense.expr.dtypes import DType
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import MapBlocks
 from mgdense.layout import by_rows
 from mgdense.ops import views
 from mgdense.ops.elementwise import Operand, as_node
+from mgdense.primitives.by_block import MapBlocks
 from mgdense.runtime.base import Runtime
 
 
@@ -23,7 +23,7 @@ def map_blocks(
     if not callable(function):
         raise TypeError(f"map_blocks takes a function of one block, got {function!r}")
     op = MapBlocks((node,), function, dtype is not None, "map_blocks")
-    return user_functions.marked(
+    return user_functions.add_checkpoint(
         runtime, Node(node.layout, node.dtype if dtype is None else dtype, op)
     )
 
@@ -54,4 +54,6 @@ def map_rows(
     shape = node.shape[:1] if width is None else (node.shape[0], width.__index__())
     op = MapBlocks(args, function, dtype is not None, "map_rows")
     layout = replace(rows, shape=shape, order=node.layout.order)
-    return user_functions.marked(runtime, Node(layout, node.dtype if dtype is None else dtype, op))
+    return user_functions.add_checkpoint(
+        runtime, Node(layout, node.dtype if dtype is None else dtype, op)
+    )

@@ -8,12 +8,12 @@ from typing import Any
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, INT64, TYPES, DType, is_narrow, widened
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Reduce
 from mgdense.layout import Layout, merged_layout
 from mgdense.ops import client_vectors, value_checks, views
 from mgdense.ops.conversion import converted, low_bits
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc, where, workable
+from mgdense.primitives.reductions import Reduce
 from mgdense.reducers import find
 
 AxisLike = int | tuple[int, ...] | None

@@ -11,7 +11,7 @@ import numpy as np
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import INT32, INT64, DType
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import MapBlocks
+from mgdense.primitives.by_block import MapBlocks
 
 
 def checked(node: Node, check: Callable[[Any], Any]) -> Node:

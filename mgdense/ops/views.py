@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.nodes import Node
-from mgdense.expr.operations import ON_CLIENT, Apply, Exchange, Once, Stored, View
+from mgdense.expr.nodes import ON_CLIENT, Node
+from mgdense.expr.operations import Apply, Exchange, Stored, View
 from mgdense.expr.window import FIRST, Axis, Window, viewed_layout
 from mgdense.layout import Layout, Shape, replaced, whole
+from mgdense.primitives.blocks import Materialize
 
 _MOST_BRANCHES = 16
 _DOWN, _ACROSS = Axis(0, 1, 0), Axis(0, 1, 1)
@@ -19,7 +20,7 @@ def view(node: Node, window: Window) -> Node:
     """`node` through a window. What is left of each block stays in that block."""
     layout, branches = viewed_layout(node.layout, window, node.dtype.itemsize), _branches(node)
     if branches > _MOST_BRANCHES:  # fusing on would double the program with each further view
-        node, branches = Node(node.layout, node.dtype, Once((node,))), 1
+        node, branches = Node(node.layout, node.dtype, Materialize((node,))), 1
     return Node(layout, node.dtype, View((node,), window.axes, branches))
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mgdense.expr import operations as ops
 from mgdense.expr.formula import OPERAND
-from mgdense.expr.nodes import Node
+from mgdense.expr.nodes import ON_CLIENT, SPLIT, Node
+from mgdense.expr.operations import Constant
 from mgdense.expr.work import Multiply
 from mgdense.plan import costs
 from mgdense.plan.fuse import Fusion
@@ -21,22 +21,16 @@ def explanation(planned: Planned, route: str, notes: list[str]) -> str:
     placed, fusion, plan = planned
     names = {node: f"%{number}" for number, node in enumerate(placed.nodes)}
     multiplies = any(isinstance(step.work, Multiply) for step in plan.steps)
-    variants = [x.op.variant for x in placed.nodes if type(x.op) is ops.Product and multiplies]
-    unstored = {x for products in fusion.unstored.values() for x in products}
-    stored = [
-        f"the {x.shape} product is stored: {why}" for x, why in placed.notes if x not in unstored
-    ]
+    chosen = dict.fromkeys(node.op.note() for node in placed.nodes if multiplies)
+    inlined = {x for products in fusion.inlined.values() for x in products}
+    remarks = [remark for node, remark in placed.notes if node not in inlined]
     moved = costs.traffic(plan)
     return "\n".join([
-        *_section("Place", [*(_placed(node, names) for node in placed.nodes), *stored]),
+        *_section("Place", [*(_placed(node, names) for node in placed.nodes), *remarks]),
         *_section("Fuse", [*_fused(fusion, names)] or ["nothing"]),
         *_section("Lower", [*_steps(plan)] or ["Steps: none, the values are in place"]),
         *notes,
-        *dict.fromkeys(
-            f"Variant: {x.stationary} stays in place"
-            + ", and partial products are summed" * (len(x.inner_parts) > 1)
-            for x in variants if x
-        ),
+        *filter(None, chosen),
         f"Route: {route}",
         f"Passes: {costs.passes(plan)}",
         f"Bytes moved: {moved.between_workers:,} between workers, "
@@ -51,25 +45,14 @@ def _section(title: str, lines: list[str]) -> list[str]:
     return [f"{title}:", *(f"  {line}" for line in lines)]
 
 
-def _name(op: ops.Op) -> str:
-    match op:
-        case ops.Apply():
-            return op.name
-        case ops.Reduce():
-            return op.reduction.name
-        case ops.MapBlocks():
-            return op.caller or "check"
-    return op.label
-
-
 def _placed(node: Node, names: Names) -> str:
     op, layout, where = node.op, node.layout, str(node.placement)
-    if type(op) is ops.Exchange and op.to:
-        where = "to the client" if op.to is ops.ON_CLIENT else "to the blocks that read it"
-    elif node.placement is ops.SPLIT:
+    if op.destination:
+        where = "to the client" if op.destination is ON_CLIENT else "to the blocks that read it"
+    elif node.placement is SPLIT:
         where += f" by {layout.partition} in {layout.n_blocks}"
     args = ", ".join([*(names[arg] for arg in op.args[:6]), *["..."] * (len(op.args) > 6)])
-    return f"{names[node]} = {_name(op)}({args}): {node.dtype} {node.shape}, {where}"
+    return f"{names[node]} = {op.label}({args}): {node.dtype} {node.shape}, {where}"
 
 
 def _fused(fusion: Fusion, names: Names) -> Iterator[str]:
@@ -78,20 +61,15 @@ def _fused(fusion: Fusion, names: Names) -> Iterator[str]:
         work = [x.name if isinstance(x.name, str) else x.name.name for x in formula.instructions]
         if work := [name for name in work if name != OPERAND]:
             sources = dict.fromkeys(
-                x for x, _ in reads if x in names and type(x.op) is not ops.Constant
+                x for x, _ in reads if x in names and type(x.op) is not Constant
             )
             label = names[made] if isinstance(made, Node) else "each row"
             listed = ", ".join(map(names.__getitem__, sources)) or "no array"
             yield f"kernel for {label}: {', '.join(dict.fromkeys(work))}, from {listed}"
             ends |= sources
     for shared in dict.fromkeys(fusion.passes.of.values()):
-        way = (
-            "by rows"
-            if shared.by_rows
-            else "over all"
-            if shared.axis is None
-            else f"along axis {shared.axis}"
-        )
+        way = "over all" if shared.axis is None else f"along axis {shared.axis}"
+        way = "by rows" if shared.by_rows else way
         yield f"pass {way}: {', '.join(names[node] for node in shared.members)}"
         ends |= dict.fromkeys(arg for arg, _ in shared.arguments if not shared.by_rows)
     for node in ends:

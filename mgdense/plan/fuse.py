@@ -9,19 +9,8 @@ import numpy as np
 
 from mgdense.expr.dtypes import FLOAT64
 from mgdense.expr.formula import OPERAND, Formula, Instruction
-from mgdense.expr.nodes import Node, behind_views
-from mgdense.expr.operations import (
-    ANYWHERE,
-    ON_CLIENT,
-    Apply,
-    Blockwise,
-    Constant,
-    Exchange,
-    Lookup,
-    Take,
-    Tiles,
-    View,
-)
+from mgdense.expr.nodes import ANYWHERE, ON_CLIENT, Node
+from mgdense.expr.operations import Apply, Constant, Elementwise, Exchange, View, behind_views
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, whole
 from mgdense.plan.graph import Graph, maker
@@ -43,15 +32,15 @@ class Kernel(NamedTuple):
 class Fusion(NamedTuple):
     kernels: dict[Node | Pass, Kernel]
     passes: Passes
-    pieced: set[Node]
+    copied: set[Node]
     """The nodes that cannot be read without a copy of the part that is read."""
-    fed: set[Node]
+    tiled: set[Node]
     """The nodes that read a product's tiles."""
-    unstored: dict[Pass, set[Node]]
-    """For a pass with a product back, the thin products that it makes on the way."""
+    inlined: dict[Pass, set[Node]]
+    """For a pass that ends in `X.T @ E`, the thin products that it makes on the way."""
 
     def why_unfused(self, node: Node) -> str | None:
-        """For a node that a kernel or a pass reads."""
+        """Why a node that a kernel or a pass reads is no part of it."""
         op, member = node.op, self.passes.members.get(node)
         if type(op) is Exchange and not op.args[1:] and node.placement is not ANYWHERE:
             return "its values lie elsewhere, and move"
@@ -64,24 +53,21 @@ class Fusion(NamedTuple):
             )
         if node.placement is ON_CLIENT and op.args:
             return "the client computes it"
-        return (
-            "it is made a whole block at a time" if isinstance(op, Blockwise) and op.args else None
-        )
+        return "it is made a whole block at a time" if op.is_blockwise and op.args else None
 
 
 def fuse(graph: Graph) -> Fusion:
-    pieced, fed = set[Node](), set[Node]()
+    copied, tiled = set[Node](), set[Node]()
     for node in graph.nodes:
         op = node.op
-        through = op.args if type(op) in (Apply, View, Exchange) else ()
-        if node.placement is ON_CLIENT and not (type(op) is Exchange and op.to):
+        through = {*op.args} if op.is_transparent else set()
+        if node.placement is ON_CLIENT and not op.destination:
             continue
-        listed = type(op) is Take or (type(op) is Lookup and not op.crosses(node.layout))
-        if listed or (type(op) is Exchange and op.args[1:]) or pieced & {*through}:
-            pieced.add(node)
-        if type(op) is Tiles or fed & {*through}:
-            fed.add(node)
-    passes = Passes(graph, pieced | fed)
+        if op.copies_when_read(node.layout) or copied & through:
+            copied.add(node)
+        if op.makes_tiles or tiled & through:
+            tiled.add(node)
+    passes = Passes(graph, copied | tiled)
     kernels, seen, ends = dict[Node | Pass, Kernel](), set[Node](), list(graph.roots)
     while ends:
         if (node := ends.pop()) in seen:
@@ -89,7 +75,7 @@ def fuse(graph: Graph) -> Fusion:
         seen.add(node)
         if (shared := passes.of.get(node)) and shared.by_rows:
             kernel = kernels[shared] = kernels.get(shared) or _row_kernel(shared, passes)
-        elif type(node.op) is Apply or type(node.op) is View:
+        elif node.op.fuses:
             space = Window.onto(whole(node.shape))
             builder = _Builder(space, node.placement is ON_CLIENT)
             kernel = kernels[node] = builder.kernel(
@@ -102,18 +88,18 @@ def fuse(graph: Graph) -> Fusion:
         ends += [read for read, _ in kernel.reads]
         if shared and shared.matrix:
             ends.append(shared.matrix[0])
-    unstored = {
+    inlined = {
         shared: {
             x for x, axes in reads if axes[:1] == (_ROWS,) and is_thin_product(x, shared.frame)
         }
         for shared, (_, reads) in kernels.items()
         if isinstance(shared, Pass) and shared.matrix
     }
-    return Fusion(kernels, passes, pieced, fed, unstored)
+    return Fusion(kernels, passes, copied, tiled, inlined)
 
 
 def is_sent_whole(node: Node) -> bool:
-    """For a node on the client. For a view of another such node, workers are sent that one."""
+    """Whether workers get this node of the client itself, and not one that it is a view of."""
     source = behind_views(node)
     return source is node or source.placement is not ON_CLIENT or type(source.op) is Exchange
 
@@ -121,7 +107,7 @@ def is_sent_whole(node: Node) -> bool:
 def _row_kernel(shared: Pass, passes: Passes) -> Kernel:
     builder = _Builder(Window.onto(whole(shared.frame.shape)), False, passes, shared.frame)
     written = [(node, (0, None)[: node.ndim]) for node in shared.written]
-    return builder.kernel(builder.following([*shared.arguments, *written]))
+    return builder.kernel(builder.as_reads([*shared.arguments, *written]))
 
 
 class _Builder:
@@ -136,7 +122,7 @@ class _Builder:
         self._space, self._on_client, self._frame = space, on_client, frame
         self._across = passes.across if passes else {}
 
-    def following(self, arguments: Sequence[tuple[Node, Dims]]) -> list[Read]:
+    def as_reads(self, arguments: Sequence[tuple[Node, Dims]]) -> list[Read]:
         axes = self._space.axes
         return [(x, tuple(FIRST if d is None else axes[d] for d in dims)) for x, dims in arguments]
 
@@ -167,12 +153,10 @@ class _Builder:
         op, window = node.op, Window(self._space.shape, axes)
         if node.placement is ON_CLIENT and not self._on_client and is_sent_whole(node):
             return []
-        if type(op) is View:
-            return [(op.args[0], window.through(op.axes).axes)]
-        if type(op) is Apply:
-            return [(arg, window.before_broadcast(arg.shape).axes) for arg in op.args]
+        if isinstance(op, Elementwise):
+            return [(arg, read.axes) for arg, read in op.windows(window)]
         member = self._across.get(node)
         if member is None or member.frame is not self._frame or axes[0] != self._space.axes[0]:
             return []
         parameter = Node(Layout(()), FLOAT64, Constant((), np.float64(member.parameter)))
-        return [*self.following(member.arguments), (parameter, ())]
+        return [*self.as_reads(member.arguments), (parameter, ())]

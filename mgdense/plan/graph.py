@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Merge, Op
+from mgdense.expr.nodes import Node, Op
+from mgdense.expr.operations import Merge
 
 
 class Graph(NamedTuple):
@@ -14,12 +15,12 @@ class Graph(NamedTuple):
     """Arguments first, and no two with the same values."""
     roots: list[Node]
     numbers: dict[Node, int]
-    """How the evaluator knows the nodes that it gave."""
+    """Each node's number in the evaluator's snapshot."""
     to_store: frozenset[int] = frozenset()
     copies: frozenset[tuple[int, int]] = frozenset()
-    """Each large replicated node and worker that has a copy of it."""
-    notes: tuple[tuple[Node, str], ...] = ()
-    """Each product that is not tiled though a pass reads it, and why."""
+    """The number of each large replicated node, with each worker that has a copy of it."""
+    notes: Sequence[tuple[Node, str]] = ()
+    """Remarks for `explain()` on how nodes were placed."""
 
     def readers(self) -> dict[Node, list[Node]]:
         found = defaultdict(list)

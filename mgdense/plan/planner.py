@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mgdense.plan.fuse import Fusion, fuse
 from mgdense.plan.graph import Graph
-from mgdense.plan.lower.rules import lower
+from mgdense.plan.lower.roots import lower
 from mgdense.plan.place import place
 from mgdense.plan.steps import Goal, Limits, Plan
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from mgdense.layout import Layout, even_parts
-from mgdense.plan.variants import cheapest
+from mgdense.primitives.products.variants import cheapest
 from scripts.bench.timing import heading, row
 
 FLOPS = {"float32": 185e12, "TF32": 350e12}  # one Hopper GPU, from tensor_cores and gemm

@@ -23,7 +23,7 @@ def test_building_runs_nothing_and_a_call_makes_only_its_part(ctx, monkeypatch):
         y = added(ctx.zeros((1 << 24, 1 << 20), parts=2), 300)
         y[5, 1:3] = -1
         y = added(y.T, 60).T
-        assert "cut(s) of a long chain" in y[4:6, :3].explain()
+        assert "checkpoint(s) of a long chain" in y[4:6, :3].explain()
     check(y[4:6, :3], [[360.0, 360, 360], [360, 59, 59]])
     check(y[:: -(1 << 22), -1].sum(), 4 * 360.0)
     assert str(y).count("360.") == 36

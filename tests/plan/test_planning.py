@@ -11,10 +11,11 @@ import pytest
 import mgdense as mg
 from mgdense.expr import operations as ops
 from mgdense.expr import work
-from mgdense.expr.nodes import walk
+from mgdense.expr.nodes import ANYWHERE, ON_CLIENT, PARTIAL, REPLICATED, SPLIT, walk
 from mgdense.plan import costs
 from mgdense.plan.programs.jobs import graph_parts
 from mgdense.plan.programs.stages import direct_waves
+from mgdense.primitives.products.operations import Product
 from tests.helpers import check, on_workers, plan_of, sample, steps_of
 from tests.runtime.client.test_direct import tasks_made
 
@@ -46,16 +47,16 @@ def x(cpu):
 def test_placements(cpu, x):
     large = cpu.ones((600, 600), partition="replicated")
     for array, placement in [
-        (x, ops.SPLIT),
-        (x + 1, ops.SPLIT),
-        (x.sum(axis=0), ops.ON_CLIENT),
-        (large.persist(), ops.REPLICATED),
-        (large, ops.ANYWHERE),
-        (cpu.random((40, 8), seed=0) * x.sum(), ops.ANYWHERE),
+        (x, SPLIT),
+        (x + 1, SPLIT),
+        (x.sum(axis=0), ON_CLIENT),
+        (large.persist(), REPLICATED),
+        (large, ANYWHERE),
+        (cpu.random((40, 8), seed=0) * x.sum(), ANYWHERE),
     ]:
         assert array._node.placement is placement
     placed = on_four(x.sum()).placed
-    assert [node.placement for node in placed.nodes] == [ops.SPLIT, ops.PARTIAL, ops.ON_CLIENT]
+    assert [node.placement for node in placed.nodes] == [SPLIT, PARTIAL, ON_CLIENT]
 
 
 def test_evaluation_changes_no_node(cpu, x):
@@ -109,7 +110,7 @@ def test_a_products_variant_suits_its_reader(cpu):
     c = cpu.ones((900, 900), partition="cols", parts=4).persist()
     for array, stationary, axis in [(a @ b, "A", 0), (c + 2 * (a @ b), "C", 1)]:
         placed, _, plan = on_four(array, goal="persist")
-        (product,) = of_type(placed, ops.Product)
+        (product,) = of_type(placed, Product)
         assert (product.op.variant.stationary, product.layout.axis) == (stationary, axis)
         assert costs.traffic(plan).between_workers < c.nbytes / 10
         check(array, np.full((900, 900), 17.0 if axis else 8.0))
@@ -201,10 +202,8 @@ def test_a_loop_of_joins_piles_up_no_blocks(cpu, shift):
 
 
 def test_joining_many_arrays_looks_at_each_a_few_times(cpu, monkeypatch):
-    from mgdense.expr import nodes
-
-    looks, real = [], nodes.intersection
-    monkeypatch.setattr(nodes, "intersection", lambda *spans: looks.append(1) or real(*spans))
+    looks, real = [], ops.intersection
+    monkeypatch.setattr(ops, "intersection", lambda *spans: looks.append(1) or real(*spans))
     x = cpu.asarray(a := sample((4000, 3)))
     joined = mg.concatenate([x[n : n + 2] + 1 for n in range(0, 4000, 2)])
     check(joined.persist(), a + 1, exact=True)
@@ -221,11 +220,11 @@ def test_joining_many_arrays_looks_at_each_a_few_times(cpu, monkeypatch):
     ],
 )
 def test_too_many_pieces_are_refused_after_a_few_blocks(cpu, call, monkeypatch):
-    from mgdense.plan.lower.builder import Ledger
+    from mgdense.plan.lower.builder import PlanBuilder
 
-    made, real = [], Ledger.step
+    made, real = [], PlanBuilder.step
     monkeypatch.setattr(
-        Ledger, "step", lambda *args, **named: made.append(1) or real(*args, **named)
+        PlanBuilder, "step", lambda *args, **named: made.append(1) or real(*args, **named)
     )
     x = cpu.ones((2000, 1000), parts=1000).persist()
     with pytest.raises(mg.ShapeError, match="250,000 pieces"):
@@ -253,7 +252,7 @@ def test_the_logger_gives_the_cause_of_each_fall_to_the_graph(caplog):
         assert cause in message
 
 
-def test_the_logger_reports_stores_and_cuts(context_for, caplog):
+def test_the_logger_reports_stores_and_checkpoints(context_for, caplog):
     ctx = context_for("cpu-cluster")
     with caplog.at_level(logging.INFO, "mgdense"):
         x = ctx.ones((40, 8), order="F").persist()

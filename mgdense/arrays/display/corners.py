@@ -8,13 +8,15 @@ import numpy as np
 
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BFLOAT16, DType, HostArray
-from mgdense.expr.nodes import Node, behind_views, fits_client
-from mgdense.expr.operations import Describe, Local, Product, Stored
+from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.operations import Local, Stored, behind_views
 from mgdense.expr.window import Window
 from mgdense.layout import Shape, replaced, whole
 from mgdense.ops import views
 from mgdense.ops.algebra import products
 from mgdense.ops.shapes import joining
+from mgdense.primitives.blocks import Describe
+from mgdense.primitives.products.operations import Product
 from mgdense.runtime.base import Runtime
 
 

@@ -11,13 +11,13 @@ from mgdense.evaluation import evaluator
 from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import FLOAT64, HostArray
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Product
 from mgdense.layout import check_size
 from mgdense.ops import views
 from mgdense.ops.algebra import norms, products
 from mgdense.ops.elementwise import Operand, cast, ufunc
 from mgdense.ops.reductions import reduction
-from mgdense.plan import variants
+from mgdense.primitives.products import variants
+from mgdense.primitives.products.operations import Product
 from mgdense.runtime.base import Runtime
 
 _SAMPLED = 101

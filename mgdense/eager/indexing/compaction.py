@@ -13,13 +13,14 @@ from mgdense.errors import BoundsError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Compress, Filtered, Once, Select, Tally
 from mgdense.layout import Layout, Shape, by_rows, resized
 from mgdense.ops import views
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.leaves import reads_files
 from mgdense.ops.reductions import reduction
+from mgdense.primitives.blocks import Materialize
+from mgdense.primitives.compaction import Compress, CountFlags, Filtered
 from mgdense.runtime.base import Runtime
 
 
@@ -54,7 +55,7 @@ def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
     if values.ndim == 2 and layout.order == "F":
         layout = replace(layout, order="C")
     args = views.relayout(flags, layout), views.relayout(values, layout)
-    if _may_overflow(runtime, [root := Node(layout, values.dtype, Select(args))]):
+    if _may_overflow(runtime, [root := Node(layout, values.dtype, Compress(args, None))]):
         lazy = Node(_selected(layout, _tally(runtime, args[0])), values.dtype, Filtered(args, None))
         return _stored_if_room(runtime, [lazy])[0]
     run, (made,) = evaluator.evaluate(runtime, [root], "blocks")
@@ -88,7 +89,7 @@ def compress(
     if _may_overflow(runtime, arrays):
         return _stored_if_room(runtime, _lazily_compressed(runtime, mask, arrays, axis, parts))
     if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
-        mask = Node(mask.layout, BOOL, Once((mask,)))
+        mask = Node(mask.layout, BOOL, Materialize((mask,)))
     roots = [Node(x.layout, x.dtype, Compress((mask, x), axis)) for x in arrays]
     run, outputs = evaluator.evaluate(runtime, roots, "blocks")
     results = []
@@ -116,7 +117,9 @@ def _lazily_compressed(
 
 
 def _tally(runtime: Runtime, flags: Node) -> Shape:
-    return tuple(map(int, evaluator.blocks(runtime, Node(flags.layout, BOOL, Tally((flags,))))))
+    return tuple(
+        map(int, evaluator.blocks(runtime, Node(flags.layout, BOOL, CountFlags((flags,), None))))
+    )
 
 
 def _may_overflow(runtime: Runtime, arrays: Sequence[Node]) -> bool:

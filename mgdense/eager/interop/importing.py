@@ -10,12 +10,13 @@ import numpy as np
 from mgdense.evaluation import evaluator, user_functions
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import FLOAT64, HALVES, DType, held
-from mgdense.expr.nodes import Node
-from mgdense.expr.operations import ON_CLIENT, Adopt, Blocks, Stored
+from mgdense.expr.nodes import ON_CLIENT, Node
+from mgdense.expr.operations import Blocks, Stored
 from mgdense.layout import Layout, as_index
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast
 from mgdense.ops.interop import dlpack, frames
+from mgdense.primitives.sources import Adopt
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.embedded import Embedded
 

@@ -12,7 +12,6 @@ from mgdense.eager.ordering.counting import between, next_up
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node, walk
-from mgdense.expr.operations import Product
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.indexing import gathering, scattering
@@ -20,6 +19,7 @@ from mgdense.ops.ordering.by_block import order_keys, ordered
 from mgdense.ops.ordering.scans import cumulative, diff
 from mgdense.ops.ordering.searching import counted, isin
 from mgdense.ops.shapes import joining, reshaping
+from mgdense.primitives.products.operations import Product
 from mgdense.runtime.base import Runtime
 
 _SAMPLE = 8191  # a prime, so that few periods keep step with it

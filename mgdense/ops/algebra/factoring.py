@@ -6,11 +6,11 @@ import numpy as np
 
 from mgdense.expr.dtypes import FLOAT64
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Triangle
 from mgdense.layout import Layout
 from mgdense.ops.algebra import norms
 from mgdense.ops.elementwise import cast, frexp, ufunc
 from mgdense.ops.shapes import joining
+from mgdense.primitives.qr import Triangle
 
 _EXPONENT_LIMIT = 1000
 

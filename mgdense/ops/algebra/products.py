@@ -7,16 +7,16 @@ from typing import get_args
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HALVES, TYPES
 from mgdense.expr.formula import Precision
-from mgdense.expr.nodes import Node
-from mgdense.expr.operations import ON_CLIENT, Product
+from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.ops import client_vectors, views
 from mgdense.ops.algebra import norms
 from mgdense.ops.client_vectors import is_short
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, scalar, ufunc, where
-from mgdense.plan import variants
 from mgdense.plan.passes import is_tall
+from mgdense.primitives.products import variants
+from mgdense.primitives.products.operations import Product
 
 
 def checked_precision(precision: Precision) -> Precision:

@@ -10,13 +10,14 @@ import numpy as np
 from mgdense.errors import BoundsError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import INT64, DType, HostArray
-from mgdense.expr.nodes import Node, behind_views, fits_client
-from mgdense.expr.operations import ON_CLIENT, Local, Lookup, Stored, Take
+from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
+from mgdense.expr.operations import Local, Stored, behind_views
 from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast, clip, ufunc, where
 from mgdense.ops.leaves import reads_files
 from mgdense.ops.reductions import reduction
+from mgdense.primitives.indexing import Lookup, Take
 from mgdense.runtime.base import Runtime
 
 _GLANCE = 1024
@@ -102,7 +103,7 @@ def take(node: Node, picks: HostArray, axis: int) -> Node:
     if source.axis == axis:  # each pick stays in its block
         cuts = np.searchsorted(picks, source.offsets[1:-1])
         layout = replace(layout, parts=tuple(np.diff([0, *cuts, len(picks)]).tolist()))
-    return Node(layout, node.dtype, Take((node,), picks, axis))
+    return Node(layout, node.dtype, Take((node,), axis, picks))
 
 
 def lookup(node: Node, index: Node, axis: int) -> Node:

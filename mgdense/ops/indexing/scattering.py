@@ -9,13 +9,15 @@ import numpy as np
 
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node, fits_client
-from mgdense.expr.operations import Exchange, LastMention, Lookup, Once
+from mgdense.expr.operations import Exchange
 from mgdense.expr.window import Window
 from mgdense.layout import Layout, Region, even_parts, replaced, resized, whole
 from mgdense.ops import views
 from mgdense.ops.creation import local
 from mgdense.ops.elementwise import ufunc, where
 from mgdense.ops.indexing import gathering
+from mgdense.primitives.blocks import Materialize
+from mgdense.primitives.indexing import LastMention, Lookup
 
 _FLAGS_PER_TILE = 4096
 """A tile costs the client about as much as this many places in a mask."""
@@ -98,4 +100,4 @@ def _beside_places(values: Node, target: Node, places: HostArray, axis: int) -> 
     if layout.axis == axis:
         counts = np.diff(np.searchsorted(places, target.layout.offsets))
         layout = replace(layout, parts=tuple(counts.tolist()))
-    return Node(layout, values.dtype, Once((views.relayout(values, layout),)))
+    return Node(layout, values.dtype, Materialize((views.relayout(values, layout),)))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Lookup, Reshaped
 from mgdense.expr.recursion import Recursion, unwound
 from mgdense.expr.window import Window, viewed_layout
 from mgdense.layout import Layout, replaced, whole
 from mgdense.ops import views
+from mgdense.primitives.blocks import Reshaped
+from mgdense.primitives.indexing import Lookup
 
 
 def sliced(node: Node, window: Window) -> Node:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from mgdense.expr.dtypes import BOOL, INT32, TYPES, DType
 from mgdense.expr.keys import KEYED_VALUE, ORDER_KEY, key_type
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import ByBlock
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.expr.work import BlockPrimitive
 from mgdense.layout import Layout, Shape, even_parts, resized
@@ -18,6 +17,7 @@ from mgdense.ops import creation, views
 from mgdense.ops.elementwise import Operand, apply, as_node, cast, workable
 from mgdense.ops.reductions import checked_axis, reduce
 from mgdense.ops.shapes import reshaping
+from mgdense.primitives.by_block import ByBlock
 
 
 class Fibers(NamedTuple):

@@ -12,11 +12,11 @@ import numpy as np
 
 from mgdense.errors import ShapeError
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Reshaped
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, Shape, by_rows, checked_shape, even_parts
 from mgdense.ops import creation, views
 from mgdense.ops.shapes import joining
+from mgdense.primitives.blocks import Reshaped
 
 
 def reshape(a: Node, shape: Any, order: str = "C", *, copy: bool | None = None) -> Node:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Callable
 
 from mgdense.expr.dtypes import DType
-from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Operand, Ramp
+from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Operand
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Position
 from mgdense.expr.recursion import Recursion, nested, unwound
-from mgdense.expr.window import Axis, Window, linear
+from mgdense.expr.window import Axis, Window
 from mgdense.layout import Shape
 from mgdense.plan.fuse import Kernel
 from mgdense.plan.lower.builder import Inputs
@@ -19,12 +18,8 @@ Supply = tuple[Value, tuple[Axis, ...]] | tuple[Node | Kernel, Window] | Operand
 """A value to read, something to bind in the node's place, or the operand itself."""
 
 
-class Supplier(Protocol):
-    def __call__(self, node: Node, window: Window, /) -> Supply: ...
-
-
 class Binder:
-    def __init__(self, supply: Supplier, inputs: Inputs) -> None:
+    def __init__(self, supply: Callable[[Node, Window], Supply], inputs: Inputs) -> None:
         self._supply, self._inputs = supply, inputs
         self._code: dict[Instruction, int] = {}
         self._operands: list[Operand] = []
@@ -64,11 +59,6 @@ class Binder:
         return self._emit(Instruction(OPERAND, (len(self._operands) - 1,), dtype))
 
     def _bind(self, node: Node, window: Window) -> Recursion[int]:
-        if type(node.op) is Position:
-            row_major = (*node.shape[1:], 1)[: node.ndim]
-            return self.operand(
-                Ramp(*linear(window.axes, row_major, len(window.shape))), node.dtype
-            )
         match supplied := self._supply(node, window):
             case (Node() as other, Window() as through):
                 number: int = yield self._node(other, through)

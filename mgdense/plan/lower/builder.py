@@ -1,4 +1,4 @@
-"""What is kept while one call is lowered: the steps so far, the open panel, and counts."""
+"""The plan builder: one call's steps so far, the open panel, and a count of the pieces."""
 
 from __future__ import annotations
 
@@ -9,17 +9,23 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mgdense.errors import ShapeError
-from mgdense.expr import work
 from mgdense.expr.dtypes import DType
 from mgdense.expr.formula import Fused
+from mgdense.expr.nodes import ON_CLIENT, Node
+from mgdense.expr.work import Describe, Work
 from mgdense.layout import Order, Shape
 from mgdense.plan.lower.pacing import Pacer
 from mgdense.plan.steps import CLIENT, Given, Limits, Role, Slot, Step, Value
 
 MOST_PIECES = 250_000
 Item = TypeVar("Item")
-Gate = tuple[Value, ...]
+Waits = tuple[Value, ...]
 """The values that a step waits for."""
+
+
+def slot_for(index: int, *nodes: Node) -> Slot:
+    """Where to work on a block of these nodes: the client if it has them all."""
+    return CLIENT if all(node.placement is ON_CLIENT for node in nodes) else index
 
 
 class Inputs(dict[Value, int]):
@@ -34,10 +40,10 @@ class Inputs(dict[Value, int]):
 
 @dataclass(eq=False)
 class _Panel:
-    after: Gate
+    after: Waits
 
 
-class Ledger:
+class PlanBuilder:
     def __init__(self, limits: Limits) -> None:
         self.limits, self.worker, self.panel_bytes = limits, limits.worker, limits.panel_bytes
         self.pacer = Pacer(limits)
@@ -50,25 +56,25 @@ class Ledger:
     def step(
         self,
         label: str,
-        spec: work.Work,
+        work: Work,
         inputs: Iterable[Value],
         slot: Slot,
         *,
         fetch: bool = False,
         on_host: bool = False,
-        after: Gate = (),
+        after: Waits = (),
         role: Role | None = None,
     ) -> Value:
         """With `fetch`, a worker's back end does the work, and the result is then on the host."""
         on_host, inputs = on_host or slot is CLIENT, tuple(inputs)
-        output = Value(*spec.result(inputs), slot, fetch or on_host)
-        self.steps[output] = Step(label, spec, inputs, output, on_host, after, role)
+        output = Value(*work.result(inputs), slot, fetch or on_host)
+        self.steps[output] = Step(label, work, inputs, output, on_host, after, role)
         return output
 
-    def described(self, value: Value, label: str, role: Role | None = None) -> Value:
-        return self.step(label, work.Describe(), [value], value.slot, fetch=True, role=role)
+    def describe(self, value: Value, label: str, role: Role | None = None) -> Value:
+        return self.step(label, Describe(), [value], value.slot, fetch=True, role=role)
 
-    def leaf(
+    def input(
         self, given: Given, shape: Shape, dtype: DType, order: Order | None, slot: Slot
     ) -> Value:
         self.given[value := Value(shape, dtype, order, slot, slot is CLIENT)] = given
@@ -79,6 +85,10 @@ class Ledger:
             self.memo[key] = make()
         made: Item = self.memo[key]
         return made
+
+    def once_per_panel(self, key: tuple[Any, ...], make: Callable[[], Item]) -> Item:
+        """Like `once`, for data that is brought in for the open panel and freed with it."""
+        return self.once((*key, self._panel), make)
 
     def depth_first(self, outputs: Iterable[Value]) -> list[Step]:
         """The steps that `outputs` need."""
@@ -95,16 +105,18 @@ class Ledger:
         return ordered
 
     @property
-    def gate(self) -> Gate:
+    def panel_waits(self) -> Waits:
         """What a step must wait for, if it brings data in for the open panel."""
         return self._panel.after if self._panel else ()
 
-    def tokens(self, values: Iterable[Value]) -> Gate:
-        """Small values that stand for the end of these, so that nothing large is waited for."""
-        token = partial(self.described, label="token", role=Role.TOKEN)
+    def tokens(self, values: Iterable[Value]) -> Waits:
+        """A small value made from each of these. Waiting for it keeps nothing large alive."""
+        token = partial(self.describe, label="token", role=Role.TOKEN)
         return tuple(self.once((Role.TOKEN, x), partial(token, x)) for x in values)
 
-    def paced(self, slot: int, nbytes: int, make: Callable[[], Value], after: Gate = ()) -> Value:
+    def in_panel(
+        self, slot: int, nbytes: int, make: Callable[[], Value], after: Waits = ()
+    ) -> Value:
         """Lowers one panel's work. What it brings in waits for room, and serves no other step."""
         with self.panel(_Panel((*after, *self.tokens(self.pacer.admit(slot, nbytes))))):
             made = make()
@@ -113,19 +125,22 @@ class Ledger:
 
     @contextmanager
     def panel(self, panel: _Panel | None) -> Iterator[None]:
-        """With None, for a value that outlasts the open panel."""
+        """Opens a panel. None suspends the open one, to make a value that outlasts it."""
         outer, self._panel = self._panel, panel
         yield
         self._panel = outer
 
     def each(self, items: Sequence[Item]) -> Iterator[Item]:
-        """The items of a loop, which ends as soon as their pieces point past the limit."""
+        """Yields the items, and raises as soon as all of them would make too many pieces."""
         for done, item in enumerate(items):
             yield item
             if not done:  # the first also pays for what all share
                 first = self._n_pieces
             else:
                 self.count_pieces(0, (self._n_pieces - first) * (len(items) - 1 - done) // done)
+
+    def each_block(self, node: Node) -> Iterator[int]:
+        return self.each(range(node.layout.n_blocks))
 
     def count_pieces(self, more: int, expected: int = 0) -> None:
         self._n_pieces += more

@@ -29,11 +29,11 @@ def with_epilogues(steps: list[Step], outputs: list[Value]) -> list[Step]:
 
 
 def _joined(product: Step, reader: Step) -> Step | None:
-    spec, then, made = product.work, reader.work, product.output
-    assert isinstance(spec, work.Multiply)
+    multiply, then, made = product.work, reader.work, product.output
+    assert isinstance(multiply, work.Multiply)
     if type(then) is not work.Assemble or then.in_transit or len(then.pieces) != 1:
         return None
-    if made.on_host or reader.on_host or spec.start is not None or 1 in made.shape:
+    if made.on_host or reader.on_host or multiply.start is not None or 1 in made.shape:
         return None
     ((values, region),), own = then.pieces, reader.inputs.index(made)
     in_step = Elements(own, Window.onto(whole(made.shape)).axes)
@@ -46,6 +46,6 @@ def _joined(product: Step, reader: Step) -> Step | None:
     operands = tuple(
         x._replace(input=numbers[x.input]) if type(x) is Elements else x for x in values.operands
     )
-    fused = replace(spec, epilogue=values._replace(operands=operands))
+    fused = replace(multiply, epilogue=values._replace(operands=operands))
     after = (*product.after, *reader.after)
     return Step(f"{product.label}_{reader.label}", fused, inputs, reader.output, False, after)

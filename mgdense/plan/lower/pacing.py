@@ -32,25 +32,25 @@ class Pacer:
     def __init__(self, limits: Limits) -> None:
         self._room = PANELS_IN_FLIGHT * limits.panel_bytes
         self._n_workers = limits.n_workers
-        self._flying: defaultdict[int, deque[tuple[int, Value]]] = defaultdict(deque)
-        self._gates: defaultdict[int, list[Value]] = defaultdict(list)
+        self._in_flight: defaultdict[int, deque[tuple[int, Value]]] = defaultdict(deque)
+        self._waits: defaultdict[int, list[Value]] = defaultdict(list)
 
     def admit(self, slot: int, nbytes: int) -> list[Value]:
-        """The values that must be made before a panel for `slot` sets out."""
+        """The values that must be made before a panel is sent to `slot`."""
         if self._n_workers == 1:  # steps then run depth first, one panel at a time
             return []
-        flying, landed = self._flying[slot % self._n_workers], []
-        while flying and nbytes + sum(size for size, _ in flying) > self._room:
-            landed.append(flying.popleft()[1])
-        if landed:
-            self._gates[slot % self._n_workers] = landed
-        return self._gates[slot % self._n_workers]
+        in_flight, finished = self._in_flight[slot % self._n_workers], []
+        while in_flight and nbytes + sum(size for size, _ in in_flight) > self._room:
+            finished.append(in_flight.popleft()[1])
+        if finished:
+            self._waits[slot % self._n_workers] = finished
+        return self._waits[slot % self._n_workers]
 
     def last_user(self, slot: int) -> list[Value]:
         """The last value that is made from a panel on this slot's worker."""
-        flying = self._flying[slot % self._n_workers]
-        return [flying[-1][1]] if flying and self._n_workers > 1 else []
+        in_flight = self._in_flight[slot % self._n_workers]
+        return [in_flight[-1][1]] if in_flight and self._n_workers > 1 else []
 
     def used_by(self, user: Value, slot: int, nbytes: int) -> None:
         """Notes the value whose making frees the panel just admitted."""
-        self._flying[slot % self._n_workers].append((nbytes, user))
+        self._in_flight[slot % self._n_workers].append((nbytes, user))

@@ -1,7 +1,7 @@
 """Orders a plan whose files do not fit in memory as sweeps, each over the blocks in turn.
 
-All that can use a block does so while it is loaded. What has to wait for other blocks, as centring
-waits for a mean, reads it again in the next sweep. The arithmetic stays as it was.
+Every step that can use a block runs while it is loaded. A step that must wait for other blocks, as
+centring waits for a mean, reads it again in the next sweep. The arithmetic is the same.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mgdense.expr import work
 from mgdense.expr.recursion import Recursion, each, unwound
-from mgdense.plan.lower.builder import Ledger
+from mgdense.plan.lower.builder import PlanBuilder
 from mgdense.plan.steps import Limits, Step, Value
 
 _COPIES = (work.Assemble, work.Gather, work.Select, work.Keep, work.Reshape)
@@ -31,33 +31,33 @@ def is_swept(steps: list[Step], outputs: list[Value], limits: Limits) -> bool:
     return max(loaded.values(), default=0) > limits.loaded_bytes
 
 
-def swept(ledger: Ledger, steps: list[Step], outputs: list[Value]) -> list[Step]:
-    """`steps`, which are depth first, as they are if each worker can hold what it reads."""
-    if not is_swept(steps, outputs, ledger.limits):
+def in_sweeps(builder: PlanBuilder, steps: list[Step], outputs: list[Value]) -> list[Step]:
+    """Reorders `steps`, which are depth first, unless each worker can hold all that it reads."""
+    if not is_swept(steps, outputs, builder.limits):
         return steps
-    sweeps = _Sweeps(ledger, set(outputs))
+    sweeps = _Sweeps(builder, set(outputs))
     for step in steps:
         sweeps.add(step)
-    return ledger.depth_first([*sorted(sweeps.turns, key=sweeps.turns.__getitem__), *outputs])
+    return builder.depth_first([*sorted(sweeps.turns, key=sweeps.turns.__getitem__), *outputs])
 
 
-def _is_like_a_block(spec: work.Work) -> bool:
+def _is_like_a_block(made: work.Work) -> bool:
     """Whether the result has a block's long side, so that those of all blocks would not fit."""
-    if isinstance(spec, work.Multiply):
-        (rows, inner), cols = spec.a.shape, spec.b.shape[1]
-        return spec.start is None and 1 < min(rows, cols) < max(rows, cols) > inner
-    if isinstance(spec, work.RunRoutine):
-        return spec.shape == spec.values.shape
-    return isinstance(spec, _COPIES)
+    if isinstance(made, work.Multiply):
+        (rows, inner), cols = made.a.shape, made.b.shape[1]
+        return made.start is None and 1 < min(rows, cols) < max(rows, cols) > inner
+    if isinstance(made, work.RunRoutine):
+        return made.shape == made.values.shape
+    return isinstance(made, _COPIES)
 
 
 class _Sweeps:
-    def __init__(self, ledger: Ledger, kept: set[Value]) -> None:
-        self._ledger, self._kept = ledger, kept
+    def __init__(self, builder: PlanBuilder, kept: set[Value]) -> None:
+        self._builder, self._kept = builder, kept
         self.turns: dict[Value, _Turn] = {}
-        """When each value is made that comes from a file and is held until its last use."""
+        """The turn of each value that derives from a file and is held until its last use."""
         self._transient: dict[Value, tuple[Step, Value | None]] = {}
-        """Loaded blocks and what is as large, each with the last held value that it waits for."""
+        """Loaded blocks and values as large, each with the last held value that it waits for."""
         self._made: dict[Value, dict[_Turn, Value]] = {}
 
     def add(self, step: Step) -> None:
@@ -75,7 +75,7 @@ class _Sweeps:
             (sweep, reached), slot = self.turns[last] if last else (0, 0), step.slot or 0
             self.turns[step.output] = turn = _Turn(sweep + (slot < reached), slot)
             inputs = tuple(unwound(self._in_turn(x, turn, last)) for x in step.inputs)
-            self._ledger.steps[step.output] = step._replace(inputs=inputs)
+            self._builder.steps[step.output] = step._replace(inputs=inputs)
         elif last:
             self.turns[step.output] = self.turns[last]
 
@@ -87,9 +87,9 @@ class _Sweeps:
             step = self._transient[value][0]
             output = Value(value.shape, value.dtype, value.order, value.slot, False)
             made[turn] = output = output if made else value
-            # Or a worker that waits for the others would load its whole next sweep meanwhile.
+            # Otherwise a worker that waits for the others would load its whole next sweep.
             waits = (last,) if last and turn.sweep and not step.inputs else ()
-            self._ledger.steps[output] = step._replace(
+            self._builder.steps[output] = step._replace(
                 inputs=(yield from each(self._in_turn(x, turn, last) for x in step.inputs)),
                 output=output,
                 after=(*step.after, *waits),

@@ -12,8 +12,8 @@ from dask.task_spec import DataNode, Task
 
 from mgdense.backends.base import as_numpy
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.nodes import Node
-from mgdense.expr.operations import ON_CLIENT, Stored
+from mgdense.expr.nodes import ON_CLIENT, Node
+from mgdense.expr.operations import Stored
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.dask_internals import graphs
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import mgdense as mg
 from mgdense.layout import Layout
-from mgdense.plan import variants
+from mgdense.primitives.products import variants
 from mgdense.testing import assert_allclose
 from tests.helpers import check, check_all, each_float, examples, layouts, sample
 

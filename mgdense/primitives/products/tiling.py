@@ -4,26 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mgdense.expr.nodes import Node, walk
-from mgdense.expr.operations import (
-    ON_CLIENT,
-    SPLIT,
-    Blockwise,
-    ByBlock,
-    Compress,
-    Filtered,
-    Lookup,
-    Product,
-    Reduce,
-    Select,
-    Take,
-    Tally,
-    View,
-)
+from mgdense.expr.nodes import ON_CLIENT, SPLIT, Node, walk
+from mgdense.expr.operations import View
 from mgdense.plan.graph import Graph
-from mgdense.plan.variants import by_result, cheapest
+from mgdense.primitives.indexing import Lookup
+from mgdense.primitives.products.blocks import Matmul
+from mgdense.primitives.products.variants import by_result, cheapest
+from mgdense.primitives.reductions import Reduce
 
-_CONSUMERS = (Reduce, Select, Compress, Tally, Filtered, Take, Product, ByBlock)
 _THIN = 256
 """A product with no more columns than this reduces its other operand, as a vector would."""
 _SLICE = 8
@@ -45,13 +33,8 @@ def tiled_products(graph: Graph, readers: Readers) -> tuple[set[Node], dict[Node
     """The products to tile, and for each other one that a pass reads, why it is stored."""
     tiled, stored = set[Node](), dict[Node, str]()
     for node in reversed(graph.nodes):
-        op = node.op
-        if (
-            type(op) is Product
-            and node.placement is SPLIT
-            and min(node.shape) > 1
-            and op.args[0].size
-        ):
+        is_large = node.placement is SPLIT and min(node.shape) > 1
+        if isinstance(op := node.op, Matmul) and is_large and op.args[0].size:
             ends = _ends(node, graph.roots, readers)
             passes = [_consumes(x, node) and x not in tiled for _, x in ends.readers]
             if any(passes) and (ends.is_root or not all(passes)):
@@ -65,9 +48,9 @@ def tiled_products(graph: Graph, readers: Readers) -> tuple[set[Node], dict[Node
 
 
 def _consumes(reader: Node, product: Node) -> bool:
-    """Each block of a long lookup would make every tile again."""
+    """Whether the reader takes tiles. Each block of a long lookup would make every tile again."""
     is_short = type(reader.op) is Lookup and _SLICE * reader.size <= product.size
-    return is_short or isinstance(reader.op, _CONSUMERS)
+    return is_short or reader.op.consumes_tiles
 
 
 def _ends(product: Node, roots: list[Node], readers: Readers) -> _Ends:
@@ -77,7 +60,7 @@ def _ends(product: Node, roots: list[Node], readers: Readers) -> _Ends:
             op = reader.op
             if type(op) is View and _SLICE * reader.size <= product.size > _operands_size(product):
                 sliced = True
-            elif isinstance(op, Blockwise):
+            elif op.is_blockwise:
                 found.append((node, reader))
             elif reader not in seen:
                 seen.add(reader)
@@ -89,11 +72,14 @@ def _operands_size(product: Node) -> int:
     return sum(operand.size for operand in product.op.args)
 
 
-def _obstacle(product: Node, op: Product, passes: list[tuple[Node, Node]]) -> str:
-    """Nothing here counts the readers, since one that is cached would then change the bits."""
+def _obstacle(product: Node, op: Matmul, passes: list[tuple[Node, Node]]) -> str:
+    """Why the product cannot be tiled, if it cannot.
+
+    Nothing here counts the readers, since one that is cached would then change the bits.
+    """
     (a, b), itemsize = op.args, product.dtype.itemsize
     for last, reader in passes:
-        if type(reader.op) is Product:
+        if isinstance(reader.op, Matmul):
             left, right = reader.op.args
             if left is right or reader.shape[last is left] > _THIN or reader.op.symmetric:
                 return "a wide product reads it, and would make each tile many times"

@@ -10,33 +10,40 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from mgdense.expr.operations import Variant
-from mgdense.layout import (
-    Layout,
-    Region,
-    even_parts,
-    merged_layout,
-    positions_between,
-    region_shape,
-    replaced,
-    whole,
-)
+from mgdense.layout import Layout, even_parts, merged_layout, whole
+from mgdense.plan.lower.panels import count_remote
 
 _MOST_TILED_SHARES = 8
 _MOST_WHOLE_TOTAL = 8192**2
-"""Elements, for a file. A tree holds one 64-bit total for each of its levels."""
+"""Elements of a total that reads a file. A tree holds one 64-bit total for each of its levels."""
 
 
-def away(layout: Layout, region: Region, slot: int) -> int:
-    """How many elements of `region` a slot does not hold."""
-    if layout.axis is None:
-        return math.prod(region_shape(region)) if slot else 0
-    span, held = region[layout.axis], 0
-    if slot < layout.n_blocks:
-        held = len(positions_between(span, *layout.offsets[slot : slot + 2]))
-    return math.prod(region_shape(replaced(region, layout.axis, span[held:])))
+class Variant(NamedTuple):
+    stationary: Literal["A", "B", "C"]
+    layout: Layout
+    """The product's own. If a target has another, `moved` includes the move to it."""
+    inner_parts: tuple[int, ...]
+    """If the inner dimension is divided, each slot's share; their partial products are summed."""
+    moved: int
+
+    def shares(self) -> list[tuple[int, range]]:
+        """Each slot that makes a partial product, with its span of the inner dimension."""
+        spans = (range(*x) for x in pairwise(accumulate(self.inner_parts, initial=0)))
+        return [(slot, span) for slot, span in enumerate(spans) if span]
+
+    def moves(self, a: Layout, b: Layout) -> tuple[bool, bool]:
+        """Whether a slot needs any of A, and any of B, that it does not hold."""
+        layout = self.layout
+        if self.inner_parts:
+            needs = [(slot, whole(layout.shape), inner) for slot, inner in self.shares()]
+        else:
+            needs = [(n, layout.region(n), range(a.shape[1])) for n in range(layout.n_blocks)]
+        return (
+            any(count_remote(a, (rows, inner), n) for n, (rows, cols), inner in needs if cols),
+            any(count_remote(b, (inner, cols), n) for n, (rows, cols), inner in needs if rows),
+        )
 
 
 def variants(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) -> list[Variant]:
@@ -65,7 +72,7 @@ def cheapest(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) 
 
 
 def summed_whole(variant: Variant, symmetric: bool, reads_files: bool, panel: int) -> Variant:
-    """With its partial products added up whole, where a split total would cost too much.
+    """The variant with a replicated total, where a split total would cost too much.
 
     Each block of a split total reads the operands again, and a symmetric one's tiles grow with the
     cube of the blocks.
@@ -83,20 +90,8 @@ def by_result(name: Literal["A", "B", "C"], a: Layout, b: Layout, layout: Layout
     for slot in range(layout.n_blocks):
         rows, cols = layout.region(slot)
         if rows and cols:
-            moved += away(a, (rows, inner), slot) + away(b, (inner, cols), slot)
+            moved += count_remote(a, (rows, inner), slot) + count_remote(b, (inner, cols), slot)
     return Variant(name, layout, (), moved)
-
-
-def travelling(variant: Variant, a: Layout, b: Layout) -> tuple[bool, bool]:
-    """Whether a slot needs any of A, and any of B, that it does not hold."""
-    layout, ends = variant.layout, [*accumulate(variant.inner_parts, initial=0)]
-    needs = [(slot, whole(layout.shape), range(*x)) for slot, x in enumerate(pairwise(ends))] or [
-        (slot, layout.region(slot), range(a.shape[1])) for slot in range(layout.n_blocks)
-    ]
-    return (
-        any(away(a, (rows, inner), slot) for slot, (rows, cols), inner in needs if cols),
-        any(away(b, (inner, cols), slot) for slot, (rows, cols), inner in needs if rows),
-    )
 
 
 def _sum_layouts(
@@ -122,10 +117,13 @@ def _by_inner(
         if size:
             inner = range(*kept.offsets[slot : slot + 2])
             moved += fetches * (
-                away(a, (everything[0], inner), slot) + away(b, (inner, everything[1]), slot)
+                count_remote(a, (everything[0], inner), slot)
+                + count_remote(b, (inner, everything[1]), slot)
             )
             # A replicated result's partials travel in 64 bits.
-            moved += away(layout, everything, slot) * (8 // itemsize if layout.axis is None else 1)
+            moved += count_remote(layout, everything, slot) * (
+                8 // itemsize if layout.axis is None else 1
+            )
     return Variant(name, layout, kept.parts, moved)
 
 
@@ -134,5 +132,7 @@ def _delivered(variant: Variant, target: Layout | None, itemsize: int) -> Varian
     layout, moved = variant.layout, variant.moved
     if target is not None:
         layout = replace(layout, order=target.order)
-        moved += sum(away(layout, target.region(slot), slot) for slot in range(target.n_blocks))
+        moved += sum(
+            count_remote(layout, target.region(slot), slot) for slot in range(target.n_blocks)
+        )
     return variant._replace(layout=layout, moved=moved * itemsize)

@@ -1,0 +1,1 @@
+"""Matrix products: how they are divided, whether they are stored, and their steps."""
