@@ -8,10 +8,12 @@ import ml_dtypes
 import numpy as np
 
 from mgdense.arrays.array import Array
-from mgdense.arrays.display import corners
 from mgdense.arrays.handle import unwrapped
-from mgdense.expr.dtypes import HALVES
+from mgdense.evaluation import evaluator
+from mgdense.expr.dtypes import BFLOAT16, HALVES
+from mgdense.expr.nodes import Node
 from mgdense.layout import oriented, region_shape
+from mgdense.primitives.blocks import Describe
 
 __all__ = ["assert_allclose"]
 
@@ -52,17 +54,21 @@ def _checked_values(array: Any, note: str) -> Any:
         return np.asarray(array)
     array = array.persist()
     runtime, node = unwrapped(array)
-    for number, block in enumerate(corners.blocks(runtime, node)):
-        outer, inner = oriented(block.strides, array.order, 0)
-        has_order = len(block.shape) == 2 and min(block.shape) > 1
+    root = Node(node.layout, node.dtype, Describe((node,)))
+    for number, answer in enumerate(evaluator.blocks(runtime, root)):
+        code, *numbers = answer.tolist()  # the type, and then each axis's length and stride
+        dtype = BFLOAT16 if chr(code) == BFLOAT16.char else np.dtype(chr(code))
+        shape, strides = tuple(numbers[::2]), tuple(numbers[1::2])
+        outer, inner = oriented(strides, array.order, 0)
+        has_order = len(shape) == 2 and min(shape) > 1
         for fact, found, declared in [
-            ("shape", block.shape, region_shape(node.layout.region(number))),
-            ("dtype", block.dtype, array.dtype),
+            ("shape", shape, region_shape(node.layout.region(number))),
+            ("dtype", dtype, array.dtype),
         ]:
             if found != declared:
                 raise AssertionError(f"block {number} has {fact} {found}, not {declared}. {note}")
         if has_order and 0 < abs(outer) < abs(inner):
             raise AssertionError(
-                f"block {number} has strides {block.strides}, not order {array.order!r}. {note}"
+                f"block {number} has strides {strides}, not order {array.order!r}. {note}"
             )
     return np.asarray(array)

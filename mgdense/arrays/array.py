@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 from weakref import ref
 
@@ -12,35 +13,24 @@ from numpy.typing import DTypeLike
 
 from mgdense.arrays import aliasing
 from mgdense.arrays.columns import checks, names
+from mgdense.arrays.columns import indexing as by_name
+from mgdense.arrays.columns.checks import ELEMENTWISE
 from mgdense.arrays.display import corners, html
-from mgdense.arrays.exports import HandOver
-from mgdense.arrays.handle import by_element, computed, eagerly, explained, lazily, multiplied
+from mgdense.arrays.exports import Exports
+from mgdense.arrays.handle import call, fetch, runtime_of
+from mgdense.arrays.numpy_api.columns import RULES
 from mgdense.arrays.operators import Operators
 from mgdense.eager.indexing import indexing
 from mgdense.errors import ShapeError
-from mgdense.evaluation import evaluator
+from mgdense.evaluation import evaluator, user_functions
 from mgdense.expr.dtypes import HostArray, held
 from mgdense.expr.formula import Precision
 from mgdense.layout import Order, Partition, Parts, checked_layout
 from mgdense.ops import conversion, elementwise, mapping, views
 from mgdense.ops.algebra import products
-from mgdense.ops.indexing import updates
+from mgdense.ops.indexing import keys, updates
 from mgdense.ops.reductions import AxisLike, reduction
 from mgdense.ops.shapes import reshaping
-
-
-def _reduction(function: Any) -> Callable[..., Array]:
-    def method(self: Array, axis: AxisLike = None, *args: Any, **kwargs: Any) -> Array:
-        if not (args or kwargs or self._names) and (
-            axis is None or type(axis) is int
-        ):  # the usual call
-            return Array(self._runtime, reduction(function.__name__, self._operand(), axis))
-        result: Array = self.__array_function__(function, (), (self, axis, *args), kwargs)
-        return result
-
-    method.__name__ = function.__name__
-    method.__doc__ = f"As `np.{function.__name__}`: lazy, and one pass over the data."
-    return method
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -51,7 +41,20 @@ def _method(function: Any) -> Callable[..., Any]:
     return method
 
 
-class Array(Operators, HandOver):
+def _reduction(function: Any) -> Callable[..., Array]:
+    build, rule = partial(reduction, function.__name__), RULES[function]
+
+    def method(self: Array, axis: AxisLike = None, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:
+            return self.__array_function__(function, (), (self, axis, *args), kwargs)
+        return call(build, self, axis, rule=rule)
+
+    method.__name__ = function.__name__
+    method.__doc__ = f"As `np.{function.__name__}`: lazy, and one pass over the data."
+    return method
+
+
+class Array(Operators, Exports):
     """A lazy array of 0, 1 or 2 dimensions, in blocks on a context's workers.
 
     A `Context` makes them. Operations are checked at the call and run when a value is needed.
@@ -76,7 +79,7 @@ class Array(Operators, HandOver):
         return corners.corners(self._runtime, self._node)
 
     def _repr_html_(self) -> str:
-        return html.html(self._runtime, self._node, self._columns)
+        return html.html(self._runtime, self._node, self.columns)
 
     def explain(self) -> str:
         """The plan by which `persist()` would evaluate this, with its passes and bytes. It runs
@@ -85,7 +88,7 @@ class Array(Operators, HandOver):
         >>> "Passes: 1" in ctx.asarray(np.ones((4, 2))).sum().explain()
         True
         """
-        return explained([self], "persist")
+        return evaluator.explain(self._runtime, [self._node], "persist")
 
     def compute(self) -> Any:
         """Evaluates to a NumPy array, or to a NumPy scalar where there are no dimensions.
@@ -95,7 +98,7 @@ class Array(Operators, HandOver):
         >>> ctx.arange(3).compute()
         array([0, 1, 2])
         """
-        return self.__array__()[()]
+        return fetch([self])[0][()]
 
     def persist(self, where: Literal["auto", "gpu", "host"] = "auto") -> Array:
         """Evaluates, waits, and returns an array whose blocks stay on the workers.
@@ -113,7 +116,7 @@ class Array(Operators, HandOver):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise ValueError("an mgdense array cannot become a NumPy array without a copy")
-        return np.asarray(computed([self])[0], dtype)
+        return np.asarray(fetch([self])[0], dtype)
 
     def item(self) -> Any:
         """Evaluates the only element, to a Python value.
@@ -121,12 +124,12 @@ class Array(Operators, HandOver):
         >>> ctx.arange(4).sum().item()
         6
         """
-        if self.size != 1:
+        if self._own.size != 1:
             raise TypeError(
                 f"only an array of one element is a scalar, got shape {self.shape}; "
                 "reduce it first, as in X.sum()"
             )
-        return self.__array__().item()
+        return fetch([self])[0].item()
 
     def __float__(self) -> float:
         return float(self.item())
@@ -171,7 +174,8 @@ class Array(Operators, HandOver):
     def T(self) -> Array:
         """The transpose. It moves nothing: rows become columns, and C order becomes F."""
         node = views.transpose(self._operand())
-        return self._as_view(self._named(node, names.transposed(self._names, self.ndim)))
+        named = names.transposed(self._names, node.ndim)
+        return self._as_view(Array(self._runtime, node, named=named))
 
     # xarray gathers a result that lacks `real` or `imag`.
     @property
@@ -206,9 +210,7 @@ class Array(Operators, HandOver):
         >>> ctx.arange(6).reshape(-1, 2).shape
         (3, 2)
         """
-        result: Array = lazily(
-            reshaping.reshape, self, shape[0] if len(shape) == 1 else shape, order
-        )
+        result: Array = call(reshaping.reshape, self, shape[0] if len(shape) == 1 else shape, order)
         return result if copy else self._as_view(result)
 
     def ravel(self, order: str = "C") -> Array:
@@ -226,8 +228,7 @@ class Array(Operators, HandOver):
         >>> print(ctx.eye(2).flatten())
         [1. 0. 0. 1.]
         """
-        result: Array = lazily(reshaping.ravel, self, order)
-        return result
+        return call(reshaping.ravel, self, order)
 
     def take(
         self, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise"
@@ -245,33 +246,37 @@ class Array(Operators, HandOver):
         return result
 
     def __getitem__(self, key: Any) -> Array:
-        index, waiting = self._index(key), self._unassigned
+        named, waiting = self._names, self._unassigned
+        is_basic = (index := self._index(key, named)).is_basic
         # A slice takes over the error, since xarray slices again before it assigns.
-        is_deferred = waiting and index.is_basic and aliasing.may_be_assigned(waiting)
+        is_deferred = waiting and is_basic and aliasing.may_be_assigned(waiting)
         node = self._own if is_deferred else self._operand()
-        result = self._named(*indexing.getitem(self._runtime, node, self._names, index))
+        if named:
+            index, named = by_name.select(self._runtime, node, named, index)
+        node = indexing.getitem(self._runtime, node, index)
+        result = Array(self._runtime, node, named=named)
         if is_deferred:
             result._unassigned = aliasing.within(waiting, self, index.window)
-        if index.is_basic and (result.ndim or indexing.has_ellipsis(key)):
+        if is_basic and (node.ndim or keys.has_ellipsis(key)):
             self._as_view(result, aliasing.Place(ref(self), index.window))
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if (index := self._index(key)).is_basic:
+        if (index := self._index(key, named := self._names)).is_basic:
             aliasing.close(self._owner._unassigned, self, index.window)
-        runtime, values, named = self._runtime, self._beside(value), self._names
-        if indexing.is_everything(key):
+        runtime, values = self._runtime, self._beside(value)
+        if keys.is_everything(key):
             named = self._names_after(value)
         elif named and (theirs := checks.claimed(value)):
-            checks.check_names(indexing.names_left(runtime, self._own, named, index), theirs)
-        self._change("an assignment", lambda old: updates.setitem(runtime, old, index, values))
+            checks.check_names(by_name.select(runtime, self._own, named, index)[1], theirs)
+        self._change("an assignment", lambda old: indexing.setitem(runtime, old, index, values))
         self._own_names = named
 
-    def _index(self, key: Any) -> indexing.Index:
-        positions = self._beside(names.as_positions(self._columns, key))
-        index = indexing.resolved(self._runtime, self._own, positions)
-        if not index.is_basic and self._names:
-            indexing.check_mask_names(self._own, self._names, index, key)
+    def _index(self, key: Any, named: names.Names | None) -> keys.Index:
+        positions = self._beside(by_name.as_positions(named, self._own.ndim, key))
+        index = indexing.resolve(self._runtime, self._own, positions)
+        if named and not index.is_basic:
+            by_name.check_masks(self._own, named, index, key)
         return index
 
     def col_ref(self, j: int) -> Array:
@@ -370,7 +375,8 @@ class Array(Operators, HandOver):
         >>> print(C)
         [[5.]]
         """
-        product = multiplied(products.gemm, precision, A, B, self, alpha, beta, trans_a, trans_b)
+        chosen = precision_of(precision, self)
+        product: Array = call(products.gemm, A, B, self, alpha, beta, trans_a, trans_b, chosen)
         checks.check_product(A, B, trans_a, trans_b)
         self._update("assign_gemm", product)
         if A is self or B is self:
@@ -386,14 +392,15 @@ class Array(Operators, HandOver):
         >>> print(z)
         [4. 4.]
         """
-        product = multiplied(products.gemv, None, A, x, self, alpha, beta, trans)
+        precision = self._runtime.precision
+        product: Array = call(products.gemv, A, x, self, alpha, beta, trans, precision)
         checks.check_product(A, x, trans)
         self._update("assign_gemv", product)
 
     def _scaled(self, a: Any, x: Any) -> Array:
         factor, values = self._beside((a, x))
         product = elementwise.ufunc("multiply", elementwise.scalar(factor, "the factor a"), values)
-        return self._named(product, names.of(x))
+        return Array(self._runtime, product, named=names.of(x))
 
     def astype(
         self,
@@ -487,9 +494,7 @@ class Array(Operators, HandOver):
         >>> print(ctx.arange(3).map_blocks(lambda block: block**2))
         [0 1 4]
         """
-        kept = None if dtype is None else held(dtype)
-        result: Array = eagerly(mapping.map_blocks, self, fn, kept)
-        return result if dtype is None else result.astype(dtype)
+        return self._map(mapping.map_blocks, dtype, fn)
 
     def map_rows(
         self,
@@ -508,8 +513,11 @@ class Array(Operators, HandOver):
         >>> print(ctx.eye(2).map_rows(lambda x, y: x.max(axis=1) - y, ctx.arange(2.0)))
         [1. 0.]
         """
-        kept = None if dtype is None else held(dtype)
-        result: Array = eagerly(mapping.map_rows, self, fn, others, width, kept)
+        return self._map(mapping.map_rows, dtype, fn, others, width)
+
+    def _map(self, build: Callable[..., Any], dtype: DTypeLike | None, *args: Any) -> Array:
+        node = build(*self._beside((self, *args)), None if dtype is None else held(dtype))
+        result = Array(self._runtime, user_functions.add_checkpoint(self._runtime, node))
         return result if dtype is None else result.astype(dtype)
 
     sum = _reduction(np.sum)
@@ -545,8 +553,7 @@ class Array(Operators, HandOver):
         >>> print(ctx.arange(4).clip(1, 2))
         [1 1 2 2]
         """
-        result: Array = by_element(elementwise.clip, self, min, max)
-        return result
+        return call(elementwise.clip, self, min, max, rule=ELEMENTWISE)
 
     def round(self, decimals: int = 0) -> Array:
         """The values rounded to `decimals` places, lazily and with no pass of its own.
@@ -554,8 +561,7 @@ class Array(Operators, HandOver):
         >>> print(ctx.asarray([0.126]).round(2))
         [0.13]
         """
-        result: Array = by_element(elementwise.round_, self, decimals)
-        return result
+        return call(elementwise.round_, self, decimals, rule=ELEMENTWISE)
 
 
 def checked(x: Array) -> Array:
@@ -564,3 +570,10 @@ def checked(x: Array) -> Array:
             f"expected an mgdense Array, got {type(x).__name__}; make one with ctx.asarray(values)"
         )
     return x
+
+
+def precision_of(precision: Precision | None, *operands: Any) -> Precision:
+    """The precision that a product was given, or else that of its operands' context."""
+    if precision is None:
+        return runtime_of(*operands).precision
+    return products.checked_precision(precision)

@@ -6,9 +6,9 @@ from typing import Any
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.columns import checks
-from mgdense.arrays.handle import eagerly
+from mgdense.arrays.handle import call, runtime_of
 from mgdense.eager.distances import distance_matrix, nearest
-from mgdense.eager.distances import radius as within
+from mgdense.eager.distances.radius import find_duplicates, find_pairs
 from mgdense.expr.distances import Metric
 
 
@@ -30,8 +30,7 @@ def neighbors(
     [5. 1. 1.] [1 2 1]
     """
     checks.check_product(X, Q, trans_b=True)
-    found: tuple[Array, Array] = eagerly(nearest.neighbors, X, Q, k, metric)
-    return found
+    return call(nearest.neighbors, runtime_of(X, Q, k, metric), X, Q, k, metric)
 
 
 def pairs_within(
@@ -49,8 +48,7 @@ def pairs_within(
     [0 1] [1 2] [5. 1.]
     """
     checks.check_product(X, Q, trans_b=True)
-    found: tuple[Array, Array, Array] = eagerly(within.pairs_within, X, Q, radius, metric)
-    return found
+    return call(find_pairs, runtime_of(X, Q, radius, metric), X, Q, radius, metric)
 
 
 def duplicated(X: Array, radius: float = 0.0, *, metric: Metric = "euclidean") -> Array:
@@ -64,8 +62,7 @@ def duplicated(X: Array, radius: float = 0.0, *, metric: Metric = "euclidean") -
     >>> len(X[~mg.duplicated(X, 1.5)])
     2
     """
-    found: Array = eagerly(within.duplicated, X, radius, metric)
-    return found
+    return call(find_duplicates, runtime_of(X, radius, metric), X, radius, metric)
 
 
 def cdist(A: Any, B: Any, *, metric: Metric = "euclidean") -> Array:
@@ -82,5 +79,4 @@ def cdist(A: Any, B: Any, *, metric: Metric = "euclidean") -> Array:
     [0. 5. 5. 0.]
     """
     checks.check_product(A, B, trans_b=True)
-    found: Array = eagerly(distance_matrix.cdist, A, B, metric)
-    return found
+    return call(distance_matrix.cdist, runtime_of(A, B, metric), A, B, metric)

@@ -1,4 +1,4 @@
-"""An array's ways out: to Dask, to CuPy, and through DLPack."""
+"""Exports an array to Dask, to CuPy, and through DLPack."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _DLPACK_CPU = (1, 0)
 
 
-class HandOver(Handle):
+class Exports(Handle):
     _as_collection: tuple[Node, weakref.ref[Collection]] | None = None
 
     def to_dask(self) -> Any:

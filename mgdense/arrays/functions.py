@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
-from mgdense.arrays.array import Array, checked
+from mgdense.arrays.array import Array, checked, precision_of
 from mgdense.arrays.columns import checks, names
-from mgdense.arrays.handle import (
-    by_element,
-    computed,
-    eagerly,
-    explained,
-    lazily,
-    multiplied,
-    unwrapped,
-    with_names,
-)
+from mgdense.arrays.columns.checks import ELEMENTWISE, JOIN, PAIRWISE, Rule
+from mgdense.arrays.handle import call, fetch, roots, runtime_of, unwrapped
 from mgdense.eager import validity
 from mgdense.eager.indexing import compaction
 from mgdense.eager.ordering import groups
-from mgdense.eager.ordering import topk as top
+from mgdense.eager.ordering.topk import select_topk
 from mgdense.eager.validity import ValidityReport
+from mgdense.evaluation import evaluator
 from mgdense.expr.formula import Precision
 from mgdense.ops import elementwise
 from mgdense.ops.algebra import norms, products
+from mgdense.ops.arguments import check_choice
 from mgdense.ops.elementwise import as_node
 from mgdense.ops.indexing import gathering
+from mgdense.ops.indexing.keys import check_flags
 from mgdense.ops.reductions import AxisLike, reduction
 from mgdense.ops.shapes import joining
 
@@ -43,7 +39,7 @@ def compute(*arrays: Any) -> tuple[Any, ...]:
     -4.0 12.0
     """
     ours = [array for array in arrays if isinstance(array, Array)]
-    values = iter(computed(ours) if ours else ())
+    values = iter(fetch(ours) if ours else ())
     return tuple(next(values)[()] if isinstance(array, Array) else array for array in arrays)
 
 
@@ -54,12 +50,7 @@ def explain(*arrays: Array) -> str:
     >>> "Passes: 1" in mg.explain(X.min(), X.max())
     True
     """
-    return explained([*map(checked, arrays)], "fetch")
-
-
-def _lazy(build: Callable[..., Any], *args: Any) -> Array:
-    result: Array = lazily(build, *args)
-    return result
+    return evaluator.explain(*roots([*map(checked, arrays)]), "fetch")
 
 
 def sigmoid(x: Array) -> Array:
@@ -69,8 +60,7 @@ def sigmoid(x: Array) -> Array:
     >>> print(mg.sigmoid(ctx.asarray([-1000.0, 0.0])))
     [0.  0.5]
     """
-    result: Array = by_element(elementwise.sigmoid, checked(x))
-    return result
+    return call(elementwise.sigmoid, checked(x), rule=ELEMENTWISE)
 
 
 def dot(u: Any, v: Any) -> Array:
@@ -80,8 +70,7 @@ def dot(u: Any, v: Any) -> Array:
     >>> float(mg.dot(v, v))
     169.0
     """
-    checks.check_elementwise(u, v)
-    return _lazy(lambda a, b: norms.dot(as_node(a), as_node(b)), u, v)
+    return call(norms.dot, u, v, rule=PAIRWISE)
 
 
 def vdot(x: Any, y: Any) -> Array:
@@ -91,8 +80,7 @@ def vdot(x: Any, y: Any) -> Array:
     >>> float(mg.vdot(X, X))
     169.0
     """
-    checks.check_elementwise(x, y)
-    return _lazy(norms.vdot, x, y)
+    return call(norms.vdot, x, y, rule=PAIRWISE)
 
 
 def squared_norm(x: Array, axis: AxisLike = None) -> Array:
@@ -105,7 +93,7 @@ def squared_norm(x: Array, axis: AxisLike = None) -> Array:
     >>> print(mg.squared_norm(X, axis=1))
     [ 25. 144.]
     """
-    return _lazy(norms.squared_norm, checked(x), axis)
+    return call(norms.squared_norm, checked(x), axis)
 
 
 def nrm1(x: Array, axis: AxisLike = None) -> Array:
@@ -118,7 +106,7 @@ def nrm1(x: Array, axis: AxisLike = None) -> Array:
     >>> float(mg.nrm1(X))
     19.0
     """
-    return _lazy(norms.nrm1, checked(x), axis)
+    return call(norms.nrm1, checked(x), axis)
 
 
 def nrm2(x: Array, axis: AxisLike = None) -> Array:
@@ -131,7 +119,7 @@ def nrm2(x: Array, axis: AxisLike = None) -> Array:
     >>> float(mg.nrm2(X))
     13.0
     """
-    return _lazy(norms.nrm2, checked(x), axis)
+    return call(norms.nrm2, checked(x), axis)
 
 
 def nrm_max(x: Array, axis: AxisLike = None) -> Array:
@@ -144,7 +132,7 @@ def nrm_max(x: Array, axis: AxisLike = None) -> Array:
     >>> print(mg.nrm_max(X, axis=1))
     [ 4. 12.]
     """
-    return _lazy(norms.nrm_max, checked(x), axis)
+    return call(norms.nrm_max, checked(x), axis)
 
 
 def gram(x: Array, *, precision: Precision | None = None) -> Array:
@@ -157,8 +145,7 @@ def gram(x: Array, *, precision: Precision | None = None) -> Array:
     >>> mg.gram(X).compute().tolist()
     [[9.0, -12.0], [-12.0, 160.0]]
     """
-    result: Array = multiplied(products.gram, precision, checked(x))
-    return result
+    return call(products.gram, checked(x), precision_of(precision, x))
 
 
 def gemm(
@@ -182,7 +169,8 @@ def gemm(
     >>> mg.gemm(X, X, np.eye(2), beta=100, trans_b=True).compute().tolist()
     [[125.0, -48.0], [-48.0, 244.0]]
     """
-    result: Array = multiplied(products.gemm, precision, A, B, C, alpha, beta, trans_a, trans_b)
+    chosen = precision_of(precision, A, B, C, alpha, beta)
+    result: Array = call(products.gemm, A, B, C, alpha, beta, trans_a, trans_b, chosen)
     checks.check_product(A, B, trans_a, trans_b)
     return result
 
@@ -198,7 +186,8 @@ def gemv(
     >>> print(mg.gemv(X, np.ones(2), alpha=2))
     [-2. 24.]
     """
-    result: Array = multiplied(products.gemv, None, A, x, y, alpha, beta, trans)
+    precision = runtime_of(A, x, y, alpha, beta).precision
+    result: Array = call(products.gemv, A, x, y, alpha, beta, trans, precision)
     checks.check_product(A, x, trans)
     return result
 
@@ -213,13 +202,11 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
     >>> mg.concatenate([X, np.ones((1, 2))]).shape
     (3, 2)
     """
-    result = _lazy(joining.concatenate, arrays, axis)
-    checks.check_joined(arrays, axis)
-    return result._named(result._node, names.joined(arrays, axis, result.shape))
+    return call(joining.concatenate, arrays, axis, rule=JOIN)
 
 
 def _applied(name: str, function: Callable[..., Any], *arrays: Any) -> Array:
-    unwrapped(arrays)
+    runtime_of(arrays)  # refuses arrays of different contexts
     if not callable(function):
         raise TypeError(
             f"{name} takes a function, such as lambda x: x > 0, got {type(function).__name__}"
@@ -243,14 +230,13 @@ def map_reduce(f: Callable[..., Array], op: Literal["sum", "min", "max"], *xs: A
     >>> float(mg.map_reduce(lambda a, b: abs(a - b), "max", v, 1))
     11.0
     """
-    if not isinstance(op, str) or op not in ("sum", "min", "max"):
-        raise ValueError(f"op must be 'sum', 'min' or 'max', got {op!r}")
-    return _lazy(reduction, op, _applied("map_reduce", f, *xs))
+    check_choice(op, "op", ("sum", "min", "max"))
+    return call(reduction, op, _applied("map_reduce", f, *xs))
 
 
 def _flags(name: str, x: Array, pred: Predicate) -> Array:
     flags = _applied(name, pred, checked(x))
-    lazily(compaction.check_flags, flags, x, name)
+    call(check_flags, flags, x, name)
     return flags
 
 
@@ -299,7 +285,8 @@ def all_finite(x: Array) -> Array:
     >>> bool(mg.all_finite(ctx.asarray([1.0, np.inf])))
     False
     """
-    return _lazy(elementwise.ufunc, "isfinite", checked(x)).all()
+    finite: Array = call(elementwise.ufunc, "isfinite", checked(x))
+    return finite.all()
 
 
 def validate(x: Array) -> ValidityReport:
@@ -309,8 +296,7 @@ def validate(x: Array) -> ValidityReport:
     >>> print(mg.validate(ctx.asarray([[1.0, np.nan]])))
     1 NaN, 0 +inf, 0 -inf; the first at (0, 1)
     """
-    report: ValidityReport = eagerly(validity.validate, checked(x))
-    return report
+    return call(validity.validate, checked(x)._runtime, x)
 
 
 def copy_if(x: Array, pred: Predicate) -> Array:
@@ -323,8 +309,7 @@ def copy_if(x: Array, pred: Predicate) -> Array:
     >>> print(mg.copy_if(v, lambda x: x > 0))
     [ 3. 12.]
     """
-    kept: Array = eagerly(compaction.select, _flags("copy_if", x, pred), x, "copy_if")
-    return kept
+    return call(compaction.select, runtime_of(x), _flags("copy_if", x, pred), x, "copy_if")
 
 
 def remove_if(x: Array, pred: Predicate) -> Array:
@@ -337,8 +322,7 @@ def remove_if(x: Array, pred: Predicate) -> Array:
     >>> print(mg.remove_if(v, lambda x: x > 0))
     [-4.]
     """
-    kept: Array = eagerly(compaction.select, ~_flags("remove_if", x, pred), x, "remove_if")
-    return kept
+    return call(compaction.select, runtime_of(x), ~_flags("remove_if", x, pred), x, "remove_if")
 
 
 def flatnonzero(mask: Array) -> Array:
@@ -348,8 +332,7 @@ def flatnonzero(mask: Array) -> Array:
     >>> print(mg.flatnonzero(v > 0))
     [0 2]
     """
-    found: Array = eagerly(compaction.flatnonzero, checked(mask))
-    return found
+    return call(compaction.flatnonzero, checked(mask)._runtime, mask)
 
 
 def compress(mask: Any, *arrays: Any) -> Any:
@@ -404,8 +387,8 @@ def topk(x: Array, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Arr
     >>> print(*mg.topk(v, 2))
     [12.  3.] [2 0]
     """
-    values, indices = eagerly(top.topk, checked(x), k, axis, largest)
-    return with_names((values, indices), names.along, x, axis)  # type: ignore[no-any-return]
+    build = partial(select_topk, checked(x)._runtime)
+    return call(build, x, axis, k, largest, rule=Rule(names=names.along))
 
 
 def group_reduce(
@@ -424,13 +407,14 @@ def group_reduce(
     >>> print(mg.group_reduce(ctx.asarray([1.0, 10.0, 3.0]), np.array([0, 1, 0]), "mean"))
     [ 2. 10.]
     """
-    result: Array = eagerly(groups.group_reduce, x, labels, op, n_groups)
-    return result if op == "count" else result._named(result._node, names.after_row_filter(x))
+    runtime, nodes = unwrapped((x, labels, op, n_groups))
+    node = groups.group_reduce(runtime, *nodes)
+    return Array(runtime, node, named=None if op == "count" else names.after_row_filter(x))
 
 
 def _rows(runtime: Any, sources: tuple[Any, ...], nodes: list[Any]) -> Array | tuple[Array, ...]:
     kept = tuple(
-        Array(runtime, node)._named(node, names.after_row_filter(source))
+        Array(runtime, node, named=names.after_row_filter(source))
         for source, node in zip(sources, nodes, strict=True)
     )
     return kept if len(kept) > 1 else kept[0]

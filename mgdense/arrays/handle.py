@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 from weakref import ref
+
+import numpy as np
 
 from mgdense import callers
 from mgdense.arrays import aliasing
 from mgdense.arrays.columns import checks, names
 from mgdense.arrays.columns.names import Names
-from mgdense.eager.indexing import indexing
 from mgdense.errors import ContextError
 from mgdense.evaluation import chains, evaluator
 from mgdense.expr.dtypes import DType, HostArray
-from mgdense.expr.formula import Precision
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
 from mgdense.ops import views
-from mgdense.ops.algebra import products
 from mgdense.ops.indexing import updates
+from mgdense.ops.indexing.keys import column_window
 from mgdense.ops.leaves import reads_files
-from mgdense.plan.steps import Goal
 from mgdense.runtime.base import Runtime
 
 _WANT_FRAMES = ("sklearn.preprocessing.", "sklearn.utils._indexing.")
-_PLAIN = (str, int, float)  # an operation's name, or a number
+_OTHER_CONTEXT = "these arrays belong to different contexts; move one with ctx.asarray(X.compute())"
+_NO_ARRAY = "expected an mgdense Array; make one with ctx.asarray(values)"
 _changing = threading.RLock()
 
 Same = TypeVar("Same", bound="Handle")
+Result = TypeVar("Result")
 
 
 class _Followed(NamedTuple):
@@ -45,36 +46,46 @@ class Handle:
     _source: aliasing.Source | None = None
     _place: aliasing.Place | None = None
     _unassigned: Sequence[aliasing.Unassigned] = ()
+    _follows: _Followed | None = None
 
     def __init__(
-        self, runtime: Runtime, node: Node, columns: tuple[str, ...] | None = None
+        self,
+        runtime: Runtime,
+        node: Node,
+        columns: tuple[str, ...] | None = None,
+        named: Names | None = None,
     ) -> None:
-        if not isinstance(runtime, Runtime):
+        if type(node) is not Node:
             raise TypeError("arrays are made by a context, as in ctx.asarray(values)")
         self._runtime = runtime
         self._own = node
-        self._own_names = None if columns is None else Names(columns)
-        self._follows: _Followed | None = None
+        self._own_names = named if columns is None else Names(columns)
+
+    def _operand(self, may_cut: bool = True) -> Node:
+        """Our expression, to build on. One that has grown long gets a checkpoint first."""
+        if self._runtime.forked:
+            self._runtime.check_open()
+        if self._follows is not None:
+            self._follows.base._operand(may_cut)
+            return self._unchecked()
+        if self._unassigned:
+            self._check_assigned()
+        if may_cut and ((own := self._own).depth > CLIENT_DEPTH or own.weight > MOST_WEIGHT):
+            self._swap(own, chains.bounded(self._runtime, own))
+        return self._own
 
     @property
     def _node(self) -> Node:
-        if self._runtime.forked:
-            self._runtime.check_open()
-        if self._follows is None and not self._unassigned:
-            return self._own
-        if self._owner._unassigned:
-            self._owner._check_assigned()
-        return self._unchecked()
+        """Our expression, to evaluate or inspect."""
+        return self._operand(may_cut=False)
 
     def _unchecked(self) -> Node:
         """Our expression, though an update of a slice may have missed it."""
         if self._follows is not None:
             base, window, seen = self._follows
             if (current := base._own) is not seen:
-                self._own, self._follows = (
-                    views.view(current, window),
-                    _Followed(base, window, current),
-                )
+                self._own = views.view(current, window)
+                self._follows = _Followed(base, window, current)
         return self._own
 
     @property
@@ -123,16 +134,10 @@ class Handle:
         # scikit-learn takes whatever has this attribute for a frame, and then demands of it names
         # that it has not recorded, and pandas's methods. To it we are a plain array.
         asker = callers.asker()
-        if asker.startswith("sklearn.") and (
-            self._columns is None or asker.startswith(_WANT_FRAMES)
-        ):
+        found = names.of_columns(self._names, self._own.ndim)
+        if asker.startswith("sklearn.") and (found is None or asker.startswith(_WANT_FRAMES)):
             raise AttributeError("columns")
-        return self._columns
-
-    @property
-    def _columns(self) -> tuple[str, ...] | None:
-        own = self._names
-        return own.labels if own and own.axis == names.COLUMNS and self.ndim == 2 else None
+        return found
 
     @property
     def _names(self) -> Names | None:
@@ -146,25 +151,7 @@ class Handle:
         return reads_files(self._node)
 
     def _like(self, node: Node) -> Self:
-        return self._named(node, self._names)
-
-    def _named(self, node: Node, named: Names | None) -> Self:
-        result = type(self)(self._runtime, node)
-        result._own_names = named
-        return result
-
-    def _operand(self) -> Node:
-        """Our expression, to build on. One that has grown long is marked for a cut."""
-        if self._follows is not None:
-            self._follows.base._operand()
-        elif (own := self._own).depth > CLIENT_DEPTH or own.weight > MOST_WEIGHT:
-            self._swap(own, chains.bounded(self._runtime, own))
-        return self._node
-
-    def _evaluated(self, node: Node) -> None:
-        """After `node` was computed: a value on the client need not keep its sources alive."""
-        if node is self._own and self._follows is None:
-            self._swap(node, evaluator.known(self._runtime, node))
+        return type(self)(self._runtime, node, named=self._names)
 
     def _swap(self, old: Node, new: Node) -> bool:
         """False if another thread has replaced `old` in the meantime."""
@@ -206,9 +193,8 @@ class Handle:
 
     def _as_view(self, result: Same, place: aliasing.Place | None = None) -> Same:
         """Marks `result` as what NumPy would make a view of this array."""
-        owner = self._owner
-        result._source = aliasing.Source(ref(owner), aliasing.first_living(owner._source))
-        result._place = place
+        further = (owner := self._owner)._source and aliasing.first_living(owner._source)
+        result._source, result._place = aliasing.Source(ref(owner), further), place
         return result
 
     def _update(self, name: str, value: Any, *, operator: bool = False) -> None:
@@ -221,16 +207,16 @@ class Handle:
         """Ours, once `value` has replaced all of our values."""
         named = self._names
         if self._follows is None:
-            named = names.updated(named, names.elementwise([value], self.shape))
+            named = names.updated(named, names.elementwise(self.shape, value))
         checks.check_names(named, checks.claimed(value))
         return named
 
     def _beside(self, values: Any) -> Any:
         """`values` unwrapped, once it is known that any arrays among them share our context."""
-        return unwrapped(values, self)[1]
+        return _nodes([values], [self], [])[0]
 
     def _column_view(self, start: int, stop: int | None) -> Self:
-        window = indexing.column_window(self._own, start, stop)
+        window = column_window(self._own, start, stop)
         if self._follows is not None:
             window = window.through(self._follows.window.axes)
         node = self._owner._operand()
@@ -239,106 +225,85 @@ class Handle:
         return view
 
 
-def unwrapped(values: Any, *known: Handle) -> tuple[Runtime, Any]:
-    """Nested tuples, lists and dicts with nodes in place of arrays, and those arrays' runtime."""
-    met = [*known]
-    nodes = _nodes_of(values, met)
-    return _of_one_context(met)._runtime, nodes
+def call(
+    build: Callable[..., Any], /, *args: Any, rule: checks.Rule | None = None, **kwargs: Any
+) -> Result:  # type: ignore[type-var]
+    """Calls a function of nodes with arrays, and returns arrays in place of the nodes it gives.
+
+    `rule` checks the arguments' column names and names the results, if any argument has names.
+    """
+    arrays: list[Handle] = []
+    named: list[Any] = []
+    nodes = _nodes(args, arrays, named)
+    keywords = _nodes([kwargs], arrays, named)[0] if kwargs else kwargs
+    if not arrays:
+        raise TypeError(_NO_ARRAY)
+    built, like = build(*nodes, **keywords), arrays[0]
+    check, name = rule if rule and named else (None, None)
+    if check:
+        check(*args, **kwargs)
+    results: Any = []
+    for item in built if (is_several := isinstance(built, (tuple, list))) else (built,):
+        if type(item) is Node:
+            found = name(item.shape, *args, **kwargs) if name else None
+            item = type(like)(like._runtime, item, None, found)
+        results.append(item)
+    return tuple(results) if is_several else results[0]  # type: ignore[return-value]
 
 
-def _nodes_of(value: Any, met: list[Handle]) -> Any:
-    if isinstance(value, Handle):
-        met.append(value)
-        return value._operand()
-    if (kind := type(value)) is tuple or kind is list:
-        return kind([_nodes_of(item, met) for item in value])
-    if kind is dict:
-        return {name: _nodes_of(item, met) for name, item in value.items()}
-    return value
+def _nodes(values: Iterable[Any], arrays: list[Handle], named: list[Any]) -> list[Any]:
+    """`values` with nodes in place of arrays, inside tuples, lists and dicts too.
+
+    It adds the arrays to `arrays`, and each value that may have column names to `named`.
+    """
+    nodes = []
+    for value in values:
+        if isinstance(value, Handle):
+            if arrays and value._runtime is not arrays[0]._runtime:
+                raise ContextError(_OTHER_CONTEXT)
+            arrays.append(value)
+            if value._own_names or value._follows:
+                named.append(value)
+            value = value._operand()
+        elif (kind := type(value)) is tuple or kind is list:
+            value = kind(_nodes(value, arrays, named))
+        elif kind is dict:
+            value = dict(zip(value, _nodes(value.values(), arrays, named), strict=True))
+        elif hasattr(value, "shape") and not isinstance(value, (np.ndarray, np.generic)):
+            named.append(value)
+        nodes.append(value)
+    return nodes
 
 
-def _of_one_context(handles: list[Handle]) -> Handle:
-    if not handles:
-        raise TypeError("expected an mgdense Array; make one with ctx.asarray(values)")
-    last = handles[-1]
-    for handle in handles:
-        if handle._runtime is not last._runtime:
-            raise ContextError(
-                "these arrays belong to different contexts; move one with ctx.asarray(X.compute())"
-            )
-    return last
+def unwrapped(values: Any) -> tuple[Runtime, Any]:
+    """The runtime that the arrays in `values` share, and `values` with their nodes."""
+    arrays: list[Handle] = []
+    (nodes,) = _nodes([values], arrays, [])
+    if not arrays:
+        raise TypeError(_NO_ARRAY)
+    return arrays[0]._runtime, nodes
 
 
-def _wrapped(like: Handle, result: Any) -> Any:
-    if isinstance(result, Node):
-        return type(like)(like._runtime, result)
-    if isinstance(result, tuple | list):
-        return tuple(_wrapped(like, item) for item in result)
-    return result
+def runtime_of(*values: Any) -> Runtime:
+    return unwrapped(values)[0]
 
 
-def computed(arrays: Sequence[Handle]) -> list[HostArray]:
-    nodes = [array._node for array in arrays]
-    values = evaluator.compute(_of_one_context([*arrays])._runtime, nodes)
+def roots(arrays: Sequence[Handle]) -> tuple[Runtime, list[Node]]:
+    """The runtime and the nodes of arrays that are to be evaluated together."""
+    if not arrays:
+        raise TypeError(_NO_ARRAY)
+    runtime, nodes = arrays[0]._runtime, []
+    for array in arrays:
+        if array._runtime is not runtime:
+            raise ContextError(_OTHER_CONTEXT)
+        nodes.append(array._operand(may_cut=False))
+    return runtime, nodes
+
+
+def fetch(arrays: Sequence[Handle]) -> list[HostArray]:
+    runtime, nodes = roots(arrays)
+    values = evaluator.compute(runtime, nodes)
     for array, node in zip(arrays, nodes, strict=True):
-        array._evaluated(node)
+        if array._follows is None:  # a value on the client need not keep its sources alive
+            array._swap(node, evaluator.known(runtime, node))
     return values
-
-
-def explained(arrays: Sequence[Handle], goal: Goal) -> str:
-    return evaluator.explain(_of_one_context([*arrays])._runtime, [x._node for x in arrays], goal)
-
-
-def lazily(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls a function of expressions with arrays."""
-    met: list[Handle] = []
-    nodes, named = _nodes_of(args, met), kwargs and _nodes_of(kwargs, met)
-    return _wrapped(_of_one_context(met), build(*nodes, **named))
-
-
-def with_names(result: Any, rule: names.Rule, *args: Any, **kwargs: Any) -> Any:
-    """Gives each new array in `result` the names that `rule` finds for its shape."""
-    for array in result if type(result) is tuple else (result,):
-        if isinstance(array, Handle):
-            array._own_names = rule(array.shape, *args, **kwargs)
-    return result
-
-
-def by_element(build: Callable[..., Any], *args: Any) -> Any:
-    """`lazily` for elementwise work, through which names pass."""
-    # Every operator comes this way, so it takes no call that it can do without.
-    met: list[Handle] = []
-    nodes = [arg if type(arg) in _PLAIN else _nodes_of(arg, met) for arg in args]
-    like = _of_one_context(met)
-    built = build(*nodes)
-    if type(built) is Node and _share_names(args, named := like._names, built.shape):
-        return like._named(built, named)
-    if any(handle._names for handle in met):
-        checks.check_elementwise(*args)
-    return with_names(_wrapped(like, built), names.of_operands, *args)
-
-
-def _share_names(operands: Sequence[Any], named: Names | None, shape: Shape) -> bool:
-    """Whether all but plain values are arrays that bear `named`, and none broadcasts them."""
-    for operand in operands:
-        if isinstance(operand, Handle):
-            if operand._names is not named or (named and operand.shape != shape):
-                return False
-        elif type(operand) not in _PLAIN:
-            return False
-    return True
-
-
-def multiplied(build: Callable[..., Node], precision: Precision | None, *args: Any) -> Any:
-    """`lazily` for a product, whose last argument is `precision`, or else the context's."""
-    met: list[Handle] = []
-    nodes, like = _nodes_of(args, met), _of_one_context(met)
-    chosen = like._runtime.precision if precision is None else products.checked_precision(precision)
-    return type(like)(like._runtime, build(*nodes, chosen))
-
-
-def eagerly(run: Callable[..., Any], *args: Any) -> Any:
-    """`lazily` for a function that may evaluate, and so takes the runtime first."""
-    met: list[Handle] = []
-    nodes, like = _nodes_of(args, met), _of_one_context(met)
-    return _wrapped(like, run(like._runtime, *nodes))

@@ -9,9 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from mgdense.arrays.columns import checks, names
-from mgdense.arrays.handle import Handle, Same, by_element, eagerly, lazily, multiplied, with_names
+from mgdense.arrays.columns.checks import ELEMENTWISE, PRODUCT
+from mgdense.arrays.handle import Handle, Same, call, runtime_of
 from mgdense.arrays.numpy_api import functions, targets
+from mgdense.arrays.numpy_api.columns import RULES
 from mgdense.ops import elementwise
 from mgdense.ops.algebra import products
 
@@ -19,26 +20,23 @@ from mgdense.ops.algebra import products
 def _binary(name: str, reflected: bool = False) -> Callable[[Same, Any], Same]:
     def method(self: Same, other: Any) -> Same:
         operands = (other, self) if reflected else (self, other)
-        result: Same = by_element(elementwise.ufunc, name, *operands)
-        return result
+        return call(elementwise.ufunc, name, *operands, rule=ELEMENTWISE)
 
     return method
 
 
 def _in_place(name: str, symbol: str) -> Callable[[Same, Any], Same]:
+    binary = _binary(name)
+
     def method(self: Same, other: Any) -> Same:
-        self._update(symbol, by_element(elementwise.ufunc, name, self, other), operator=True)
+        self._update(symbol, binary(self, other), operator=True)
         return self
 
     return method
 
 
 def _unary(name: str) -> Callable[[Same], Same]:
-    return lambda self: by_element(elementwise.ufunc, name, self)
-
-
-def _call(ufunc: np.ufunc, *operands: Any) -> Any:
-    return functions.call_ufunc(ufunc, "__call__", operands, {})
+    return lambda self: call(elementwise.ufunc, name, self, rule=ELEMENTWISE)
 
 
 class Operators(Handle):
@@ -83,55 +81,44 @@ class Operators(Handle):
         return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __matmul__(self, other: Any) -> Self:
-        result: Self = multiplied(products.matmul, None, self, other)
-        checks.check_product(self, other)
-        return result
+        matmul = partial(products.matmul, precision=self._runtime.precision)
+        return call(matmul, self, other, rule=PRODUCT)
 
     def __rmatmul__(self, other: Any) -> Self:
-        result: Self = multiplied(products.matmul, None, other, self)
-        checks.check_product(other, self)
-        return result
+        return self.__array_ufunc__(np.matmul, "__call__", other, self)  # type: ignore[no-any-return]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if method == "__call__" and not kwargs and ufunc.signature is None:
-            return by_element(partial(_call, ufunc), *inputs)
-        if method == "__call__":
-            (checks.check_product if ufunc is np.matmul else checks.check_elementwise)(*inputs)
-        if targets.is_written(method, inputs, kwargs):
-            return eagerly(targets.call_ufunc, ufunc, method, inputs, kwargs)
+        rule = PRODUCT if ufunc is np.matmul else ELEMENTWISE
+        if kwargs and method == "__call__" and rule.check:
+            rule.check(*inputs)
+        if (kwargs or method == "at") and targets.is_written(method, inputs, kwargs):
+            return call(targets.call_ufunc, self._runtime, ufunc, method, inputs, kwargs)
         target, *others = kwargs.get("out", (None,))
-        if updates := not others and isinstance(target, Handle):
+        if is_update := not others and isinstance(target, Handle):
             del kwargs["out"]
-        if ufunc is np.matmul and method == "__call__" and not kwargs:
-            a, b = self._beside(inputs)
-            result: Any = self._named(products.matmul(a, b, self._runtime.precision), None)
-        elif updates and not any(isinstance(x, Handle) for x in inputs):
-            result = functions.call_ufunc(ufunc, method, inputs, kwargs)
-        else:
-            result = lazily(functions.call_ufunc, ufunc, method, inputs, kwargs)
-        if method == "__call__" and ufunc.signature is None:
-            with_names(result, names.of_operands, *inputs)
-        if not updates:
-            return result
-        target._update(ufunc.__name__, result)
+        build = functions.find_ufunc(self._runtime, ufunc, method, kwargs)
+        if not is_update:
+            return call(build, *inputs, rule=rule)
+        has_array = any(isinstance(x, Handle) for x in inputs)
+        values = call(build, *inputs, rule=rule) if has_array else build(*inputs)
+        target._update(ufunc.__name__, values)
         return target
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in functions.SOLVER_FUNCTIONS:
-            # The solvers are a layer above arrays, and load with SciPy on first use.
-            return import_module("mgdense.linalg.numpy_api").call(func, args, kwargs)
+        handler = functions.BY_MODULE.get(func.__module__)
+        if handler and func not in functions.LAZY_FUNCTIONS:
+            runtime_of(args, kwargs)  # refuses arrays of different contexts
+            return handler(func, args, kwargs)
         if func is np.clip and isinstance(target := kwargs.get("out"), Handle | np.ndarray):
-            clipped = eagerly(functions.call_function, func, args, {**kwargs, "out": None})
-            checks.check_elementwise(*args, **{**kwargs, "out": None})
-            with_names(clipped, names.of_operands, *args)
+            clipped = self.__array_function__(func, types, args, {**kwargs, "out": None})
             if isinstance(target, np.ndarray):
-                return eagerly(targets.assigned, "clip", target, clipped)
+                return call(targets.assigned, self._runtime, "clip", target, clipped)
             target._update("clip", clipped)
             return target
-        result = eagerly(functions.call_function, func, args, kwargs)
-        if check := checks.CHECKS.get(func):
-            check(*args, **kwargs)
-        if (array := functions.viewed_argument(func, args, kwargs)) is not None:
-            array._as_view(result)
-        rule = names.RULES.get(func)
-        return result if rule is None else with_names(result, rule, *args, **kwargs)
+        build = partial(functions.call_function, self._runtime, func)
+        result: Any = call(build, *args, rule=RULES.get(func), **kwargs)
+        array = functions.viewed_argument(func, args, kwargs) if func in functions.VIEWS else None
+        return result if array is None else array._as_view(result)
+
+
+functions.BY_MODULE["numpy.linalg"] = lambda *x: import_module("mgdense.linalg.numpy_api").call(*x)

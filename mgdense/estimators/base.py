@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute
-from mgdense.arrays.handle import eagerly
+from mgdense.arrays.handle import call
 from mgdense.context import Context, DeviceChoice
 from mgdense.eager.distances.integer_points import exact_reals
 from mgdense.errors import InvalidDataError, ShapeError
@@ -66,7 +66,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _refuse_rounding(self, X: Any, x: Array) -> None:
         """Of integers in the input `X`, if `x` holds them as reals."""
         if x.dtype != np.int64 and (given := unrounded(X, x)) is not x:
-            eagerly(exact_reals, type(self).__name__, [given], False)
+            call(exact_reals, x._runtime, type(self).__name__, [given], False)
 
     @contextmanager
     def _embedded(self, values: Small) -> Iterator[Array]:

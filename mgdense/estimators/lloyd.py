@@ -10,12 +10,12 @@ import scipy.linalg
 from mgdense.arrays.array import Array
 from mgdense.arrays.distances import neighbors
 from mgdense.arrays.functions import compute, nrm2, topk
-from mgdense.arrays.handle import eagerly, lazily
-from mgdense.eager.distances.nearest import nearest_centres
+from mgdense.arrays.handle import call
 from mgdense.eager.ordering import groups
 from mgdense.evaluation import evaluator
 from mgdense.linalg.inputs import replicated
 from mgdense.linalg.triangle import Small
+from mgdense.ops.algebra.distances import nearest_centres
 
 _MOST_GAPS = 10  # in a standard deviation, for the variance to be a fair measure of a step
 
@@ -26,14 +26,13 @@ def centre_type(x: Array) -> Any:
 
 def nearest(x: Array, centres: Small) -> tuple[Array, Array]:
     """Lazily, each row's float64 distance to its nearest centre, and that centre's number."""
-    found: tuple[Array, Array] = lazily(nearest_centres, x, centres, True)
-    return found
+    return call(nearest_centres, x, centres, True)
 
 
 def labels_of(x: Array, centres: Small) -> Array:
     """The same numbers, sooner."""
-    (labels,) = lazily(nearest_centres, x, centres, False)
-    return labels  # type: ignore[no-any-return]
+    found: tuple[Array] = call(nearest_centres, x, centres, False)
+    return found[0]
 
 
 class Assignment(NamedTuple):
@@ -48,7 +47,7 @@ def assigned(x: Array, weights: Array | None, centres: Small) -> Assignment:
     distances, labels = nearest(x, centres)
     total = (distances**2 if weights is None else weights * distances**2).sum()
     norm = nrm2(distances if weights is None else weights**0.5 * distances)
-    labels, *totals = eagerly(evaluator.persist_all, [labels, total, norm])
+    labels, *totals = call(evaluator.persist_all, x._runtime, [labels, total, norm])
     return Assignment(labels, *map(float, compute(*totals)))
 
 
@@ -65,11 +64,11 @@ def moved(x: Array, weights: Array | None, centres: Small, labels: Array, origin
     """The mean of each centre's rows."""
     count, rows = len(centres), x - origin if origin.any() else x.astype(np.float64)
     if weights is None:
-        sizes = eagerly(groups.sizes, labels, count)
+        sizes = call(groups.sizes, x._runtime, labels, count)
     else:
-        sizes = eagerly(groups.reduced, weights, labels, "sum", count)
+        sizes = call(groups.reduced, x._runtime, weights, labels, "sum", count)
         rows = rows * weights[:, None]
-    sums, sizes = compute(eagerly(groups.reduced, rows, labels, "sum", count), sizes)
+    sums, sizes = compute(call(groups.reduced, x._runtime, rows, labels, "sum", count), sizes)
     if not sizes.all():
         sizes = sizes.astype(np.float64)
         _fill_empty(x, weights, centres, origin, sums, sizes)

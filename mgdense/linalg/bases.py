@@ -12,7 +12,7 @@ import scipy.linalg
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, concatenate
-from mgdense.arrays.handle import eagerly
+from mgdense.arrays.handle import call
 from mgdense.backends.cpu.products import blas_threads
 from mgdense.context import Context
 from mgdense.evaluation import evaluator
@@ -110,7 +110,8 @@ def _composed(latest: Small, earlier: Small | None) -> Small:
 def _measured(basis: list[Array], block: Array, *more: Array) -> tuple[Small, list[Array]]:
     """The block's inner products with the basis and itself, and the arrays stored, in one call."""
     arrays = [block, *more]
-    stored = eagerly(evaluator.persist_all, arrays + [part.T @ block for part in (*basis, block)])
+    inner = [part.T @ block for part in (*basis, block)]
+    stored: list[Array] = call(evaluator.persist_all, block._runtime, arrays + inner)
     return np.vstack(compute(*stored[len(arrays) :])), stored[: len(arrays)]
 
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, squared_norm
-from mgdense.arrays.handle import unwrapped
-from mgdense.arrays.numpy_api.functions import called
+from mgdense.arrays.numpy_api.functions import invoke
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.nodes import fits_client
@@ -35,11 +34,6 @@ class MatrixShapeError(ShapeError, np.linalg.LinAlgError):
 
 class MatrixValuesError(InvalidDataError, np.linalg.LinAlgError):
     """An `InvalidDataError` where NumPy raises its `LinAlgError`."""
-
-
-def call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    unwrapped((args, kwargs))  # refuses arrays of different contexts
-    return called(function, _FUNCTIONS[function], args, kwargs)
 
 
 def _qr(a: Array, mode: str = "reduced") -> Any:
@@ -193,7 +187,7 @@ def _as_linalg_errors() -> Iterator[None]:
         raise MatrixValuesError(*error.args) from None
 
 
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.linalg.qr: _qr,
     np.linalg.svd: _svd,
     np.linalg.svdvals: lambda x: _svd(x, compute_uv=False),
@@ -203,3 +197,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{f: _of_square(f, _TRUNCATE) for f in (np.linalg.eigh, np.linalg.eigvalsh)},
     **{f: _of_square(f, _GATHER) for f in (np.linalg.slogdet, np.linalg.det)},
 }
+
+
+def call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return invoke(function, FUNCTIONS.get(function), args, kwargs)

@@ -11,7 +11,7 @@ import scipy.linalg
 import scipy.sparse.linalg
 
 from mgdense.arrays.array import Array
-from mgdense.arrays.handle import unwrapped
+from mgdense.arrays.handle import runtime_of
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import widened
@@ -96,7 +96,7 @@ def cg(
         raise ShapeError(f"M has shape {_shape(M)} and A {shape}; it needs {shape} or {shape[:1]}")
     arrays = [given for given in (A, b, M, x0) if isinstance(given, Array)]
     if arrays:
-        unwrapped(arrays)  # refuses arrays of different contexts
+        runtime_of(arrays)  # refuses arrays of different contexts
     target, start = _vector(b, "b", shape), None if x0 is None else _vector(x0, "x0", shape)
     matrix, inverse = _operator(A, "A"), None if M is None else _operator(M, "M")
     # A power of two keeps the vectors in range, and changes no rounding.

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, gram
-from mgdense.arrays.handle import lazily
+from mgdense.arrays.handle import call
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.linalg.inputs import require_finite
 from mgdense.ops.algebra.factoring import triangle
@@ -80,7 +80,8 @@ def reduced(x: Array, y: Array | None, precision: DTypeLike) -> tuple[Small, Sma
             return r, scipy.linalg.solve_triangular(r, moments, trans="T")
     if y is not None and sides > MOST_COLUMNS:
         raise ShapeError(f"y may have {MOST_COLUMNS:,} columns, got {y.shape}; solve it in slices")
-    both = lazily(triangle, x, *([y] if sides else [])).compute()[:width]
+    factor: Array = call(triangle, x, *([y] if sides else []))
+    both = factor.compute()[:width]
     if not np.isfinite(both).all():
         raise InvalidDataError(
             "a column's norm is beyond the range of float64; scale the data down"

@@ -37,7 +37,10 @@ def gathered(vector: Node) -> Node:
 
 def best_on_client(args: Sequence[Node]) -> bool:
     """Whether elementwise work reads a vector that the client has, and no matrix."""
-    if not any(arg.ndim == 1 and arg.size > 1 and on_client(arg) for arg in args):
+    for arg in args:
+        if arg.ndim == 1 and arg.size > 1 and on_client(arg):
+            break
+    else:
         return False
     stack, seen = list(args), set[Node]()
     while stack:

@@ -18,6 +18,7 @@ from mgdense.expr.operations import Apply, Constant, Local
 from mgdense.expr.window import FIRST, Window
 from mgdense.layout import Layout, Order
 from mgdense.ops import views
+from mgdense.ops.arguments import check_choice
 from mgdense.ops.interop import dlpack, frames
 from mgdense.primitives.sources import Position
 
@@ -108,8 +109,7 @@ def permutation(layout: Layout, seed: int) -> Node:
 
 
 def random(layout: Layout, dtype: DType, seed: int, dist: str) -> Node:
-    if dist not in ("normal", "uniform"):
-        raise ValueError(f"dist must be 'normal' or 'uniform', got {dist!r}")
+    check_choice(dist, "dist", ("normal", "uniform"))
     if dtype.kind != "f":
         raise TypeError(
             f"random values are float16, bfloat16, float32 or float64, got dtype={dtype}"

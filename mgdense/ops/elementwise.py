@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -35,6 +36,7 @@ from mgdense.ops.creation import GIVEN, constant, host_array, snapshot
 Operand = Any
 """A node, a Python or NumPy scalar, or anything that NumPy can read as an array."""
 
+_LAYOUT = operator.attrgetter("layout")
 _MOST_DIGITS = 18  # of a power of ten in int64
 
 _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
@@ -50,7 +52,7 @@ _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
 def as_node(operand: Operand, dtype: DType | None = None) -> Node:
     """An operand as an expression, converted to `dtype` if one is given."""
     if isinstance(operand, Node):
-        return operand if dtype is None else cast(operand, dtype)
+        return operand if dtype is None or operand.dtype == dtype else cast(operand, dtype)
     if isinstance(operand, int | float | np.generic):
         if isinstance(operand, np.generic):
             widened(operand.dtype)
@@ -59,8 +61,8 @@ def as_node(operand: Operand, dtype: DType | None = None) -> Node:
                     rounding.check_range(np.asarray(operand), dtype, GIVEN)
                 operand = operand.item()  # NumPy checks a Python number's range, and not its own
         return constant(operand, dtype or widened(np.result_type(operand)))
-    node = snapshot(operand, dtype)
-    checked_shape(node.shape)
+    if (node := snapshot(operand, dtype)).ndim > 2:
+        checked_shape(node.shape)
     return node
 
 
@@ -87,40 +89,34 @@ def workable(node: Node) -> Node:
 
 
 def apply(name: str, dtype: DType, *args: Node) -> Node:
-    layout = result_layout(name, args)
+    layout = _result_layout(name, *map(_LAYOUT, args))
     if len(layout.shape) == 1 and layout.axis is not None and client_vectors.best_on_client(args):
         gathered = tuple(map(client_vectors.gathered, args))
-        if (
-            node := Node(Layout(layout.shape), dtype, Apply(gathered, name))
-        ).placement is ON_CLIENT:
+        node = Node(Layout(layout.shape), dtype, Apply(gathered, name))
+        if node.placement is ON_CLIENT:
             return views.relayout(node, layout)
     return Node(layout, dtype, Apply(args, name))
 
 
-def result_layout(name: str, args: Sequence[Node]) -> Layout:
-    """As the largest partitioned operand, the first among equals."""
-    arrays = [arg for arg in args if arg.shape] or args
-    if len(arrays) == 1:
-        return arrays[0].layout
-    shape = broadcast_shape(name, [arg.shape for arg in arrays])
+@lru_cache(maxsize=256)
+def _result_layout(name: str, *operands: Layout) -> Layout:
+    """A result is split as its largest partitioned operand is, the first among equals."""
+    arrays = [layout for layout in operands if layout.shape] or operands
+    shape = broadcast_shape(name, [layout.shape for layout in arrays])
 
-    def claim(arg: Node) -> tuple[bool, int]:
-        axis = arg.layout.axis
-        return axis is not None and arg.shape[axis] == shape[axis - arg.ndim], arg.size
+    def priority(layout: Layout) -> tuple[bool, int]:
+        axis, own = layout.axis, layout.shape
+        return axis is not None and own[axis] == shape[axis - len(own)], math.prod(own)
 
-    lead = max(arrays, key=claim)
-    partitioned, layout = claim(lead)[0], lead.layout
-    if lead.shape == shape:
-        return layout
-    order = max(arrays, key=lambda arg: (arg.shape == shape, claim(arg))).layout.order
-    if layout.axis is None or not partitioned:
+    if (lead := max(arrays, key=priority)).shape == shape:
+        return lead
+    order = max(arrays, key=lambda layout: (layout.shape == shape, priority(layout))).order
+    if lead.axis is None or not priority(lead)[0]:
         return Layout(shape, order=order)
-    return Layout(shape, layout.axis + len(shape) - lead.ndim, layout.parts, order)
+    return Layout(shape, lead.axis + len(shape) - len(lead.shape), lead.parts, order)
 
 
 def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
-    if len(set(shapes)) == 1:
-        return shapes[0]
     # Not NumPy's, which gives the same error for a result that is too large.
     sizes = [{*each} - {1} or {1} for each in zip_longest(*map(reversed, shapes), fillvalue=1)]
     if any(len(each) > 1 for each in sizes):
@@ -156,16 +152,18 @@ def _loop(name: str, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
 
 
 def ufunc(name: str, *operands: Operand) -> Node:
-    typed = [_typed(operand) for operand in operands]
-    kinds: tuple[Any, ...] = tuple(getattr(x, "dtype", type(x)) for x in typed)
-    *loop, result = _loop(name, kinds)
-    if name in _COMPARISONS and all(np.dtype(kind).kind in "biu" for kind in kinds):
-        return _compared_as_integers(name, typed, loop[0])
+    typed, kinds = [], list[Any]()
+    for operand in operands:
+        typed.append(operand if type(operand) in (Node, int, float) else _typed(operand))
+        kinds.append(getattr(typed[-1], "dtype", type(operand)))
+    *loop, result = _loop(name, tuple(kinds))
     if name in _COMPARISONS:
+        if all(np.dtype(kind).kind in "biu" for kind in kinds):
+            return _compared_as_integers(name, typed, loop[0])
         typed = [_as_compared(*typed), _as_compared(*typed[::-1])]
     elif name == "power":
         return _power(typed[0], typed[1], result)
-    return apply(name, result, *(as_node(x, dtype) for x, dtype in zip(typed, loop, strict=True)))
+    return apply(name, result, *map(as_node, typed, loop))
 
 
 def _as_compared(operand: Operand, other: Operand) -> Operand:
@@ -294,3 +292,20 @@ def _rounded_to_multiple(x: Node, unit: int) -> Node:
     count, rest = divmod_(x, unit)
     is_up = ufunc("greater", ufunc("add", rest, ufunc("bitwise_and", count, 1)), unit // 2)
     return ufunc("multiply", ufunc("add", count, is_up), unit)
+
+
+def isclose(
+    a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
+) -> Node:
+    dtype = TYPES[common_type(a, b)].real
+    x, y = as_node(a, dtype), as_node(b, dtype)
+    allowed = ufunc("add", atol, ufunc("multiply", rtol, ufunc("absolute", y)))
+    near = ufunc("less_equal", ufunc("absolute", ufunc("subtract", x, y)), allowed)
+    close = ufunc(
+        "logical_or", ufunc("logical_and", near, ufunc("isfinite", y)), ufunc("equal", x, y)
+    )
+    if equal_nan:
+        close = ufunc(
+            "logical_or", close, ufunc("logical_and", ufunc("isnan", x), ufunc("isnan", y))
+        )
+    return close

@@ -7,29 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 from mgdense.errors import ShapeError
-from mgdense.evaluation import user_functions
 from mgdense.expr.dtypes import DType
 from mgdense.expr.nodes import Node
 from mgdense.layout import by_rows
 from mgdense.ops import views
+from mgdense.ops.arguments import check_same_rows
 from mgdense.ops.elementwise import Operand, as_node
 from mgdense.primitives.by_block import MapBlocks
-from mgdense.runtime.base import Runtime
 
 
-def map_blocks(
-    runtime: Runtime, node: Node, function: Callable[[Any], Any], dtype: DType | None
-) -> Node:
+def map_blocks(node: Node, function: Callable[[Any], Any], dtype: DType | None) -> Node:
     if not callable(function):
         raise TypeError(f"map_blocks takes a function of one block, got {function!r}")
     op = MapBlocks((node,), function, dtype is not None, "map_blocks")
-    return user_functions.add_checkpoint(
-        runtime, Node(node.layout, node.dtype if dtype is None else dtype, op)
-    )
+    return Node(node.layout, node.dtype if dtype is None else dtype, op)
 
 
 def map_rows(
-    runtime: Runtime,
     node: Node,
     function: Callable[..., Any],
     others: Sequence[Operand],
@@ -41,11 +35,7 @@ def map_rows(
     if width is not None and (not hasattr(width, "__index__") or width is True or width < 0):
         raise ShapeError(f"width must be a number of columns, or None for a vector, got {width!r}")
     operands = [node, *map(as_node, others)]
-    if any(not x.ndim or x.shape[:1] != node.shape[:1] for x in operands):
-        raise ShapeError(
-            "map_rows needs operands with the same number of rows, got shapes "
-            f"{', '.join(str(x.shape) for x in operands)}; close over any other value"
-        )
+    check_same_rows(operands, "map_rows", "; close over any other value")
     # The blocks of the largest partitioned operand stay where they are.
     rows = by_rows(max(operands, key=lambda x: (x.layout.axis is not None, x.nbytes)).layout)
     args = tuple(
@@ -54,6 +44,4 @@ def map_rows(
     shape = node.shape[:1] if width is None else (node.shape[0], width.__index__())
     op = MapBlocks(args, function, dtype is not None, "map_rows")
     layout = replace(rows, shape=shape, order=node.layout.order)
-    return user_functions.add_checkpoint(
-        runtime, Node(layout, node.dtype if dtype is None else dtype, op)
-    )
+    return Node(layout, node.dtype if dtype is None else dtype, op)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+from functools import partial
 from typing import Any
 
 from mgdense.errors import ShapeError
@@ -10,8 +10,9 @@ from mgdense.expr.dtypes import BOOL, INT64, TYPES, DType, is_narrow, widened
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, merged_layout
 from mgdense.ops import client_vectors, value_checks, views
+from mgdense.ops.arguments import checked_axis
 from mgdense.ops.conversion import converted, low_bits
-from mgdense.ops.creation import positions
+from mgdense.ops.creation import SCALAR, positions
 from mgdense.ops.elementwise import cast, ufunc, where, workable
 from mgdense.primitives.reductions import Reduce
 from mgdense.reducers import find
@@ -19,31 +20,11 @@ from mgdense.reducers import find
 AxisLike = int | tuple[int, ...] | None
 
 
-def checked_axis(node: Node, axis: Any) -> int:
-    try:
-        number = operator.index(axis)
-    except TypeError:
-        raise TypeError(f"axis must be an integer, got {axis!r}") from None
-    if not -node.ndim <= number < node.ndim:
-        raise ShapeError(f"axis {number} is out of range for an array of shape {node.shape}")
-    return number % node.ndim
-
-
-def checked_count(count: Any, name: str) -> int:
-    try:
-        number = operator.index(count)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {count!r}") from None
-    if number < 0:
-        raise ShapeError(f"{name} must be 0 or more, got {number}")
-    return number
-
-
 def reduced_axis(node: Node, axis: AxisLike) -> int | None:
     """The one axis of a matrix that goes, or `None` if all of them do."""
     if axis is None:
         return None
-    axes = [checked_axis(node, each) for each in (axis if isinstance(axis, tuple) else (axis,))]
+    axes = [*map(partial(checked_axis, node), axis if isinstance(axis, tuple) else (axis,))]
     if len(set(axes)) < len(axes) or (node.ndim and not axes):
         raise ShapeError(f"axis={axis} must name one or more axes of shape {node.shape}, each once")
     return None if len(axes) == node.ndim else axes[0]
@@ -54,21 +35,22 @@ def reduced_length(node: Node, axis: int | None) -> int:
 
 
 def reduce(kind: str, node: Node, axis: int | None, result: DType, parameter: float = 0) -> Node:
-    node, found = client_vectors.on_client(node) or node, find(kind, node.dtype, result)
-    reducer = found.reducer
-    if (matrix := views.untransposed(node)) and (axis is not None or reducer.arity == 1):
+    reducer = (found := find(kind, node.dtype, result)).reducer
+    if node.ndim == 1:
+        node = client_vectors.on_client(node) or node
+    elif (matrix := views.untransposed(node)) and (axis is not None or reducer.arity == 1):
         # In the matrix's own terms, it can share a pass with the matrix's other reductions.
         node, axis = matrix, None if axis is None else 1 - axis
-    source = node.layout
-    shape = () if axis is None else (node.shape[1 - axis],)
-    if axis is None or source.axis is None:
-        layout = Layout(shape)
-    elif source.axis == axis:
-        layout = merged_layout(shape, result.itemsize, source.n_blocks)
-    else:
-        layout = Layout(shape, 0, source.parts)
+    layout = SCALAR if axis is None else _reduced_layout(node.layout, axis, result.itemsize)
     args = (node, _positions_along(node, axis)) if reducer.arity == 2 else (node,)
     return Node(layout, result, Reduce(args, found, float(parameter), axis))
+
+
+def _reduced_layout(source: Layout, axis: int, itemsize: int) -> Layout:
+    shape = (source.shape[1 - axis],)
+    if source.axis == axis:
+        return merged_layout(shape, itemsize, source.n_blocks)
+    return Layout(shape) if source.axis is None else Layout(shape, 0, source.parts)
 
 
 def _positions_along(node: Node, axis: int | None) -> Node:

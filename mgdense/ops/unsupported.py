@@ -46,8 +46,3 @@ def unsupported(what: str, *, elementwise: bool = False) -> TypeError:
         f"{what} is not supported on mgdense arrays; use {ours}, "
         "or X.compute() to bring the whole array to NumPy"
     )
-
-
-def no_out(out: object) -> None:
-    if out is not None:
-        raise TypeError("out= is not supported here; assign the result instead")

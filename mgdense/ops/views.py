@@ -8,7 +8,7 @@ from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Apply, Exchange, Stored, View
 from mgdense.expr.window import FIRST, Axis, Window, viewed_layout
-from mgdense.layout import Layout, Shape, replaced, whole
+from mgdense.layout import Layout, Region, Shape, replaced, whole
 from mgdense.primitives.blocks import Materialize
 
 _MOST_BRANCHES = 16
@@ -18,19 +18,23 @@ _SWAPPED = (_ACROSS, _DOWN)
 
 def view(node: Node, window: Window) -> Node:
     """`node` through a window. What is left of each block stays in that block."""
-    layout, branches = viewed_layout(node.layout, window, node.dtype.itemsize), _branches(node)
+    layout, op = viewed_layout(node.layout, window, node.dtype.itemsize), node.op
+    branches = _branches(node) if type(op) is Apply else op.branches if type(op) is View else 1
     if branches > _MOST_BRANCHES:  # fusing on would double the program with each further view
         node, branches = Node(node.layout, node.dtype, Materialize((node,))), 1
     return Node(layout, node.dtype, View((node,), window.axes, branches))
 
 
+def region(node: Node, indices: Region) -> Node:
+    return view(node, Window.onto(indices))
+
+
 def part(node: Node, axis: int, span: range) -> Node:
-    return view(node, Window.onto(replaced(whole(node.shape), axis, span)))
+    return region(node, replaced(whole(node.shape), axis, span))
 
 
 def _branches(node: Node) -> int:
-    if type(op := node.op) is not Apply:
-        return op.branches if type(op) is View else 1
+    """How many windows onto stored data an elementwise expression reads."""
     total, seen, stack = 0, set(), [node]
     while stack:
         if (op := stack.pop().op) not in seen:
@@ -79,6 +83,11 @@ def as_column(vector: Node) -> Node:
 
 def as_row(vector: Node) -> Node:
     return view(vector, Window((1, vector.size), (_ACROSS,)))
+
+
+def as_vector(matrix: Node, axis: int = 1) -> Node:
+    """The first row of a matrix, or with `axis=0` its first column."""
+    return view(matrix, Window((matrix.shape[axis],), (FIRST, _DOWN) if axis else (_DOWN, FIRST)))
 
 
 def relayout(node: Node, layout: Layout) -> Node:

@@ -229,3 +229,8 @@ def test_axes_may_be_listed(cpu):
     a = np.arange(12.0).reshape(4, 3)
     medians = np.median(cpu.asarray(a).with_columns(list("abc")), axis=[0], keepdims=True)
     assert (medians.compute().tolist(), [*medians.columns]) == ([[4.5, 5.5, 6.5]], list("abc"))
+
+
+def test_a_scalar_type_among_the_arguments_is_not_taken_for_a_frame(cpu):
+    x = np.astype(cpu.ones((3, 2)).with_columns(["a", "b"]), np.float32)
+    assert x.dtype == np.float32 and x.columns == ("a", "b")

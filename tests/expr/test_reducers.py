@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mgdense as mg
-from mgdense.arrays.handle import lazily
+from mgdense.arrays.handle import call
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.reducers import Reducer
@@ -45,7 +45,7 @@ class Counts(Reducer):
 def test_a_reducer_with_an_array_for_its_state_and_two_results(embedded, layout, axis):
     a = np.abs(sample(dtype=np.int64)) % BINS
     x, lines = embedded.asarray(a, **layout), [a.ravel()] if axis is None else a if axis else a.T
-    mode, distinct = (lazily(lambda v, n=n: reduce(n, v, axis, INT64), x) for n in Counts.results)
+    mode, distinct = (call(lambda v, n=n: reduce(n, v, axis, INT64), x) for n in Counts.results)
     for found, function in (
         (mode, lambda v: np.bincount(v).argmax()),
         (distinct, lambda v: len({*v})),

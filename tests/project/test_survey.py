@@ -14,6 +14,7 @@ from mgdense import estimators
 from mgdense.arrays.numpy_api import functions as numpy_api
 from mgdense.cli.selftest.operations import OPERATIONS, TIMED
 from mgdense.expr.elementwise import UFUNC_NAMES
+from mgdense.linalg.numpy_api import FUNCTIONS as SOLVERS
 from scripts.bench.survey import command, measuring, peers, report, sizes
 from scripts.bench.survey.bench import Bench, PeerBench
 from scripts.bench.survey.case import Case
@@ -65,7 +66,7 @@ def members(kind):
 
 def public_names():
     modules = {"mg": mg, "linalg": mg.linalg, "testing": mg.testing}
-    functions = [*numpy_api.LAZY_FUNCTIONS, *numpy_api.EAGER_FUNCTIONS, *numpy_api.SOLVER_FUNCTIONS]
+    functions = [*numpy_api.LAZY_FUNCTIONS, *numpy_api.EAGER_FUNCTIONS, *SOLVERS]
     return {
         *(f"{prefix}.{name}" for prefix, module in modules.items() for name in module.__all__),
         *(name for kind in (mg.Array, mg.Context, mg.Keys) for name in members(kind)),

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import combinations
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from mgdense.arrays.columns import names
 from mgdense.arrays.columns.names import COLUMNS, ROWS, Names
 from mgdense.errors import InvalidDataError
 
 Labels = tuple[str, ...]
+
+
+class Rule(NamedTuple):
+    """What an operation does with column names. Both functions take the operation's arguments."""
+
+    check: Callable[..., None] | None = None
+    names: Callable[..., Names | None] | None = None
+    """Gives the result's names. It takes the result's shape first."""
 
 
 def claimed(operand: Any) -> Names | None:
@@ -59,7 +65,7 @@ def _check(sides: Iterable[Labels], clash: Callable[[Labels, Labels], bool]) -> 
 
 
 def check_names(*found: Names | None) -> None:
-    if len(named := [x for x in found if x is not None]) > 1:
+    if len(named := {id(x): x for x in found if x is not None}.values()) > 1:
         for axis in (COLUMNS, ROWS):
             _check((_along(x, axis) for x in named), _are_reordered)
 
@@ -75,10 +81,10 @@ def check_product(a: Any, b: Any, trans_a: bool = False, trans_b: bool = False) 
         _check((ours, theirs), _are_reordered)
 
 
-def check_joined(operands: Any, axis: Any = 0, *, stacks: bool = False) -> None:
+def check_joined(arrays: Any, axis: Any = 0, *, stacks: bool = False) -> None:
     """If the join `stacks` vectors, they lie across `axis`. In one table, a shift mixes up too."""
     across, tables, vectors = ROWS if axis % 2 else COLUMNS, [], []
-    for operand in operands:
+    for operand in arrays:
         if (found := claimed(operand)) is not None and len(operand.shape) == 2:
             tables.append(_along(found, across))
         elif stacks:
@@ -87,43 +93,6 @@ def check_joined(operands: Any, axis: Any = 0, *, stacks: bool = False) -> None:
     _check((*tables, *vectors), _are_reordered)
 
 
-def _check_diff(
-    a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None
-) -> None:
-    check_joined([prepend, a, append], axis)
-
-
-def _check_average(a: Any, axis: Any = None, weights: Any = None, *_: Any, **__: Any) -> None:
-    if axis in (0, -2) and np.ndim(weights) < np.ndim(a):
-        check_product(a, weights, trans_a=True)
-    else:
-        check_elementwise(a, weights)
-
-
-def _check_variables(
-    m: Any = None, y: Any = None, rowvar: bool = True, *_: Any, x: Any = None, **__: Any
-) -> None:
-    """Of `np.cov` or `np.corrcoef`, which join their two operands."""
-    check_joined([m, x, y], 0 if rowvar else 1, stacks=True)
-
-
-def _stacking(axis: int) -> Callable[[Sequence[Any]], None]:
-    return lambda tup: check_joined(tup, axis, stacks=True)
-
-
-_PAIRWISE = "where clip nan_to_num isclose allclose array_equal vdot"
-
-CHECKS: dict[Any, Callable[..., None]] = {
-    **{getattr(np, name): check_elementwise for name in _PAIRWISE.split()},
-    np.concatenate: lambda arrays, axis=0: check_joined(arrays, axis),
-    np.stack: lambda arrays, axis=0: check_joined(arrays, axis, stacks=True),
-    np.hstack: lambda tup: check_joined(tup, 1),
-    np.vstack: _stacking(0),
-    np.column_stack: _stacking(1),
-    np.dot: lambda a, b, out=None: check_product(a, b),
-    np.diff: _check_diff,
-    np.average: _check_average,
-    np.cov: _check_variables,
-    np.corrcoef: _check_variables,
-}
-"""For NumPy's functions. Each takes arguments that the function has accepted."""
+ELEMENTWISE = Rule(check_elementwise, names.elementwise)
+PAIRWISE, PRODUCT = Rule(check_elementwise), Rule(check_product)
+JOIN = Rule(check_joined, names.joined)

@@ -1,21 +1,16 @@
-"""What an array shows of itself: its corner values, its plan and its blocks."""
+"""An array's corner values, which are all that printing a large one evaluates."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import numpy as np
 
 from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import BFLOAT16, DType, HostArray
+from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.expr.operations import Local, Stored, behind_views
-from mgdense.expr.window import Window
-from mgdense.layout import Shape, replaced, whole
 from mgdense.ops import views
 from mgdense.ops.algebra import products
 from mgdense.ops.shapes import joining
-from mgdense.primitives.blocks import Describe
 from mgdense.primitives.products.operations import Product
 from mgdense.runtime.base import Runtime
 
@@ -47,21 +42,4 @@ def _ends(node: Node, axis: int, edge: int) -> Node:
     if (length := node.shape[axis]) <= 2 * edge:
         return node
     ends = (range(edge + 1), range(length - edge, length))
-    windows = [Window.onto(replaced(whole(node.shape), axis, end)) for end in ends]
-    return joining.concatenate([views.view(node, window) for window in windows], axis)
-
-
-class BlockFacts(NamedTuple):
-    shape: Shape
-    dtype: DType
-    strides: Shape
-
-
-def blocks(runtime: Runtime, node: Node) -> list[BlockFacts]:
-    """What each block really is, as its worker sees it."""
-    facts, root = [], Node(node.layout, node.dtype, Describe((node,)))
-    for answer in evaluator.blocks(runtime, root):
-        code, *numbers = answer.tolist()
-        dtype = BFLOAT16 if chr(code) == BFLOAT16.char else np.dtype(chr(code))
-        facts.append(BlockFacts(tuple(numbers[::2]), dtype, tuple(numbers[1::2])))
-    return facts
+    return joining.concatenate([views.part(node, axis, end) for end in ends], axis)

@@ -12,21 +12,22 @@ import numpy as np
 from mgdense.arrays.numpy_api import targets
 from mgdense.eager import weighted
 from mgdense.eager.indexing import compaction, indexing
-from mgdense.eager.interop import sharing
 from mgdense.eager.ordering import counting, sorting, unique
 from mgdense.errors import ShapeError
+from mgdense.evaluation import chains
 from mgdense.evaluation.evaluator import compute, known_values
 from mgdense.expr.dtypes import HALVES, DType, held, is_narrow
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
-from mgdense.ops import closeness, conversion, creation, elementwise, views
+from mgdense.ops import conversion, creation, elementwise, views
 from mgdense.ops.algebra import covariance, diagonals, norms, products
+from mgdense.ops.arguments import checked_axis, no_out
 from mgdense.ops.elementwise import Operand, as_node
 from mgdense.ops.indexing import updates
 from mgdense.ops.ordering import quantiles, scans, searching
-from mgdense.ops.reductions import AxisLike, checked_axis, reduction
+from mgdense.ops.reductions import AxisLike, reduction
 from mgdense.ops.shapes import joining, reshaping
-from mgdense.ops.unsupported import no_out, unsupported
+from mgdense.ops.unsupported import unsupported
 from mgdense.runtime.base import Runtime
 
 
@@ -124,10 +125,6 @@ def _nan_to_num(
     return elementwise.nan_to_num(x, nan, posinf, neginf)
 
 
-def _norm(x: Node, ord: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Node:
-    return norms.norm(x, ord, axis, keepdims)
-
-
 def _full_like(a: Node, fill_value: Operand, dtype: Any = None) -> Node:
     if dtype is None:
         return updates.filled(a, fill_value)
@@ -150,12 +147,18 @@ def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., 
     return stack
 
 
-def _roll(runtime: Runtime, a: Node, shift: Any, axis: Any = None) -> Node:
-    return joining.roll(a, known_values(runtime, shift), axis)
+def _corrcoef(
+    runtime: Runtime, x: Operand, y: Operand = None, rowvar: bool = True, *, dtype: Any = None
+) -> Node:
+    return covariance.corrcoef(x, y, rowvar, dtype, runtime.precision)
+
+
+def _diff(runtime: Runtime, *args: Any, **kwargs: Any) -> Node:
+    return scans.diff(partial(chains.bounded, runtime), *args, **kwargs)
 
 
 def _allclose(runtime: Runtime, *args: Any, **kwargs: Any) -> bool:
-    return bool(compute(runtime, [reduction("all", closeness.isclose(*args, **kwargs))])[0])
+    return bool(compute(runtime, [reduction("all", elementwise.isclose(*args, **kwargs))])[0])
 
 
 def _array_equal(runtime: Runtime, a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:
@@ -189,13 +192,21 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.nancumsum: partial(scans.cumulative, "add", True),
     np.cumprod: partial(scans.cumulative, "multiply", False),
     np.nancumprod: partial(scans.cumulative, "multiply", True),
+    np.quantile: partial(quantiles.quantile, False, 1),
+    np.nanquantile: partial(quantiles.quantile, True, 1),
+    np.percentile: partial(quantiles.quantile, False, 100),
+    np.nanpercentile: partial(quantiles.quantile, True, 100),
+    np.digitize: searching.digitize,
+    np.may_share_memory: partial(targets.overlap, np.may_share_memory),
+    np.shares_memory: partial(targets.overlap, np.shares_memory),
+    np.roll: joining.roll,
     np.clip: _clip,
     np.nan_to_num: _nan_to_num,
     **dict.fromkeys((np.round, np.around), lambda a, decimals=0: elementwise.round_(a, decimals)),
-    np.isclose: closeness.isclose,
+    np.isclose: elementwise.isclose,
     np.isposinf: lambda x: elementwise.ufunc("equal", x, np.inf),
     np.isneginf: lambda x: elementwise.ufunc("equal", x, -np.inf),
-    np.linalg.norm: _norm,
+    np.linalg.norm: norms.norm,
     np.concatenate: joining.concatenate,
     np.stack: joining.stack,
     np.reshape: reshaping.reshape,
@@ -221,44 +232,44 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
 }
+"""These build nodes from nodes."""
 
 EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.flatnonzero: lambda runtime, a: compaction.flatnonzero(runtime, a),
     np.where: _where,
     np.nonzero: _nonzero,
     np.argwhere: lambda runtime, a: joining.stack(_nonzero(runtime, a), 1),
-    np.quantile: partial(quantiles.quantile, False, 1),
-    np.nanquantile: partial(quantiles.quantile, True, 1),
-    np.percentile: partial(quantiles.quantile, False, 100),
-    np.nanpercentile: partial(quantiles.quantile, True, 100),
-    np.diff: scans.diff,
     np.sort: sorting.sort,
     np.argsort: sorting.argsort,
     np.take_along_axis: sorting.take_along_axis,
-    np.searchsorted: searching.searchsorted,
-    np.digitize: searching.digitize,
-    np.isin: searching.isin,
+    np.searchsorted: sorting.searchsorted,
+    np.isin: sorting.isin,
     np.unique: unique.unique,
     np.bincount: counting.bincount,
     np.histogram: counting.histogram,
     np.average: weighted.average,
-    np.cov: covariance.cov,
-    np.corrcoef: covariance.corrcoef,
+    np.cov: weighted.cov,
     np.take: indexing.take,
-    np.roll: _roll,
     np.dot: _dot,
+    np.corrcoef: _corrcoef,
+    np.diff: _diff,
     np.allclose: _allclose,
     np.array_equal: _array_equal,
     np.copyto: targets.copyto,
-    np.may_share_memory: partial(sharing.overlap, np.may_share_memory),
-    np.shares_memory: partial(sharing.overlap, np.shares_memory),
 }
+"""These take the runtime first, to evaluate or to read its settings."""
 
-_SOLVERS = "qr svd svdvals lstsq solve inv cholesky eigh eigvalsh slogdet det"
-SOLVER_FUNCTIONS = frozenset(getattr(np.linalg, name) for name in _SOLVERS.split())
-"""These are in `linalg/numpy_api.py`, since they are built on arrays and not on expressions."""
+BY_MODULE: dict[str, Callable[[Any, Any, dict[str, Any]], Any]] = {}
+"""For a module of NumPy, what a higher layer does with the functions that the tables lack."""
 
-_VIEWS = {np.transpose, np.reshape, np.ravel, np.diagonal, np.diag, np.astype}
+_NEEDED_AT_THE_CALL = {
+    **dict.fromkeys((np.quantile, np.nanquantile, np.percentile, np.nanpercentile), "q"),
+    np.digitize: "bins",
+    np.roll: "shift",
+}
+"""The second arguments whose values decide what is built. An Array there is evaluated."""
+
+VIEWS = {np.transpose, np.reshape, np.ravel, np.diagonal, np.diag, np.astype}
 
 _COMPOUND_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.divmod: elementwise.divmod_,
@@ -267,19 +278,20 @@ _COMPOUND_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
 }
 
 
-def call_function(runtime: Runtime, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_function(runtime: Runtime, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    ours = LAZY_FUNCTIONS.get(function)
     if function in EAGER_FUNCTIONS:
-        ours: Callable[..., Any] = partial(EAGER_FUNCTIONS[function], runtime)
-    elif function in LAZY_FUNCTIONS:
-        ours = LAZY_FUNCTIONS[function]
-    else:
-        raise unsupported(_name(function))
-    return called(function, ours, args, kwargs)
+        ours = partial(EAGER_FUNCTIONS[function], runtime)
+    elif name := _NEEDED_AT_THE_CALL.get(function):
+        args = (*args[:1], *known_values(runtime, args[1:2]), *args[2:])
+        if name in kwargs:
+            kwargs[name] = known_values(runtime, kwargs[name])
+    return invoke(function, ours, args, kwargs)
 
 
 def viewed_argument(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The argument that NumPy's own `function` would give a view of, or None."""
-    if function not in _VIEWS or kwargs.get("copy", function is np.astype):
+    """For one of `VIEWS`: the argument that NumPy would give a view of in this call, or None."""
+    if kwargs.get("copy", function is np.astype):
         return None
     array: Any = args[0] if args else kwargs.get("a", kwargs.get("v"))
     if function is np.astype:
@@ -287,30 +299,32 @@ def viewed_argument(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return None if function is np.diag and array.ndim == 1 else array
 
 
-def _name(function: Any) -> str:
-    return f"{function.__module__}.{function.__name__}"
-
-
-def called(function: Any, ours: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls our form of a NumPy function, and names any argument that it does not take."""
+def invoke(function: Any, ours: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls our form of a NumPy function. If there is none, or it lacks an argument, says so."""
+    if ours is None:
+        raise unsupported(f"{function.__module__}.{function.__name__}")
     try:
         return ours(*args, **kwargs)
-    except TypeError:  # only now, since a signature takes longer than the call
+    except TypeError:  # checked only now, since reading a signature takes longer than the call
         try:
             inspect.signature(ours).bind(*args, **kwargs)
         except TypeError as error:
-            raise unsupported(f"this form of {_name(function)} ({error})") from None
+            name = f"{function.__module__}.{function.__name__}"
+            raise unsupported(f"this form of {name} ({error})") from None
         raise
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def find_ufunc(runtime: Runtime, ufunc: np.ufunc, method: str, kwargs: dict[str, Any]) -> Any:
+    """The function that builds a ufunc's nodes from its inputs."""
     name = ufunc.__name__
     if method != "__call__":
         raise unsupported(f"numpy.{name}.{method}")
     if kwargs:
         raise unsupported(f"numpy.{name} with {', '.join(f'{key}=' for key in kwargs)}")
+    if ufunc is np.matmul:
+        return partial(products.matmul, precision=runtime.precision)
     if ufunc in _COMPOUND_UFUNCS:
-        return _COMPOUND_UFUNCS[ufunc](*args)
+        return _COMPOUND_UFUNCS[ufunc]
     if name not in UFUNC_NAMES or ufunc is not getattr(np, name):
         raise unsupported(f"the ufunc {name}", elementwise=ufunc.signature is None)
-    return elementwise.ufunc(name, *args)
+    return partial(elementwise.ufunc, name)

@@ -1,8 +1,8 @@
-"""Calls that write into a NumPy array, as `c -= X.mean(axis=0)` does. They run at the call."""
+"""Calls that write into a NumPy array, as `c -= X.mean(axis=0)` does, or may share its memory."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from mgdense.errors import ShapeError
 from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Stored
 from mgdense.ops.algebra import products
 from mgdense.ops.elementwise import broadcast_shape
+from mgdense.ops.leaves import leaves
 from mgdense.ops.unsupported import unsupported
 from mgdense.runtime.base import Runtime
 
@@ -81,3 +83,16 @@ def _fitting(runtime: Runtime, name: str, target: HostArray, operands: Sequence[
 def _evaluated(runtime: Runtime, operands: Sequence[Any]) -> list[Any]:
     values = iter(compute(runtime, [operand for operand in operands if isinstance(operand, Node)]))
     return [next(values) if isinstance(operand, Node) else operand for operand in operands]
+
+
+def overlap(test: Callable[[Any, Any], bool], a: Any, b: Any, max_work: Any = None) -> bool:
+    """NumPy's `test`. Values leave as copies, so only borrowed memory is shared with NumPy."""
+    if isinstance(a, Node) and isinstance(b, Node):
+        return not {*leaves(a)}.isdisjoint(leaves(b))
+    node, other = (a, b) if isinstance(a, Node) else (b, a)
+    return any(
+        isinstance(held.block, np.ndarray) and test(held.block, other)
+        for leaf in leaves(node)
+        if isinstance(op := leaf.op, Stored) and op.borrowed
+        for held in op.blocks
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from mgdense.backends.block_primitives.searches import Nearest
 from mgdense.eager.distances import points
@@ -15,11 +15,11 @@ from mgdense.expr.dtypes import FLOAT64, INT64
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout
 from mgdense.ops import creation, views
+from mgdense.ops.algebra.distances import as_points, distance_type, result_layout
+from mgdense.ops.arguments import check_choice, checked_count
 from mgdense.ops.elementwise import Operand, cast, ufunc, where
 from mgdense.ops.ordering import scans
 from mgdense.ops.ordering.by_block import Fibers, by_block, replicated
-from mgdense.ops.reductions import checked_count
-from mgdense.ops.shapes import reshaping
 from mgdense.runtime.base import Runtime
 
 MOST_NEIGHBORS = 100_000
@@ -28,8 +28,9 @@ _BYTES_PER_NEIGHBOR = 16
 
 
 def neighbors(runtime: Runtime, x: Operand, q: Operand, k: Any, metric: Any) -> tuple[Node, Node]:
-    metric, is_own = points.checked_metric(metric), q is None
-    sides = points.as_points("neighbors", X=x, **({} if is_own else {"Q": q}))
+    check_choice(metric, "metric", get_args(Metric))
+    is_own = q is None
+    sides = as_points("neighbors", X=x, **({} if is_own else {"Q": q}))
     count = sides[0].shape[0]
     if not 1 <= (k := checked_count(evaluator.known_values(runtime, k), "k")) <= count - is_own:
         raise ShapeError(
@@ -39,7 +40,7 @@ def neighbors(runtime: Runtime, x: Operand, q: Operand, k: Any, metric: Any) -> 
     _check_size(runtime, sides[-1].shape[0], k)
     rows, *given = points.as_reals(runtime, "neighbors", metric, sides)
     queries = given[0] if given else rows
-    dtype = points.distance_type(rows, queries)
+    dtype = distance_type(rows, queries)
     with points.naming_bad_values(runtime, "neighbors", X=rows, Q=queries):
         found, indices = _nearest(runtime, rows, queries, k + is_own, metric)
         if is_own:  # the lists are read twice
@@ -62,24 +63,12 @@ def _check_size(runtime: Runtime, queries: int, k: int) -> None:
         )
 
 
-def nearest_centres(rows: Node, centres: Node, with_distances: bool) -> list[Node]:
-    """Lazy vectors, for finite real matrices: any float64 distances, and the indices."""
-    rows, centres = points.as_points("KMeans", X=rows, centres=centres)
-    dtypes = (FLOAT64, INT64) if with_distances else (INT64,)
-    layout, routine = _one_row_each(rows, 1), Nearest("euclidean", holds_queries=True)
-    return [*map(reshaping.ravel, by_block(routine, rows, [replicated(centres)], layout, *dtypes))]
-
-
-def _one_row_each(queries: Node, k: int) -> Layout:
-    return replace(queries.layout, shape=(queries.shape[0], k))
-
-
 def _nearest(runtime: Runtime, rows: Node, queries: Node, k: int, metric: Metric) -> list[Node]:
     rows_travel = queries.layout.axis == 0 and rows.nbytes <= min(
         queries.nbytes, runtime.panel_bytes
     )
     if rows_travel or not queries.size:
-        routine, layout = Nearest(metric, holds_queries=True), _one_row_each(queries, k)
+        routine, layout = Nearest(metric, holds_queries=True), result_layout(queries, k)
         return by_block(routine, queries, [replicated(rows)], layout, FLOAT64, INT64)
     cuts = points.panels(runtime, queries, 16 * k * rows.layout.n_blocks)
     if not cuts[1:]:
@@ -97,7 +86,7 @@ def _of_panel(rows: Node, queries: Node, k: int, metric: Metric) -> list[Node]:
     blocks, count = rows.layout.n_blocks, queries.shape[0]
     routine = Nearest(metric, holds_queries=False)
     if blocks == queries.layout.n_blocks == 1:  # they lie together already
-        return by_block(routine, rows, [queries], _one_row_each(queries, k), FLOAT64, INT64)
+        return by_block(routine, rows, [queries], result_layout(queries, k), FLOAT64, INT64)
     layout = Layout((count, k * blocks), *((1, (k,) * blocks) if blocks > 1 else ()))
     found, indices = by_block(routine, rows, [replicated(queries)], layout, FLOAT64, INT64)
     return [*topk.merged(Fibers(found, 1, lambda result: result), indices, k, False)]

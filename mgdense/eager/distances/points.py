@@ -5,47 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, get_args
 
 from mgdense.eager.distances.integer_points import exact_reals
 from mgdense.eager.validity import validate
-from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.errors import InvalidDataError
 from mgdense.evaluation import evaluator
 from mgdense.expr.distances import DistanceNotFinite, Metric
-from mgdense.expr.dtypes import FLOAT32, FLOAT64, TYPES, DType
+from mgdense.expr.dtypes import FLOAT64, TYPES
 from mgdense.expr.nodes import Node
-from mgdense.layout import Layout, by_rows, even_parts, spans
+from mgdense.layout import Layout, even_parts, spans
 from mgdense.ops import views
 from mgdense.ops.algebra import norms
-from mgdense.ops.conversion import unwidened
-from mgdense.ops.elementwise import Operand, as_node, cast, frexp, ufunc
+from mgdense.ops.elementwise import cast, frexp, ufunc
 from mgdense.ops.shapes import joining
 from mgdense.progress import counted
 from mgdense.runtime.base import Runtime
 
 _MOST_EXPONENT = 240
-
-
-def checked_metric(metric: Any) -> Metric:
-    if not isinstance(metric, str) or metric not in get_args(Metric):
-        raise ValueError(f"metric must be 'euclidean', 'cosine' or 'inner', got {metric!r}")
-    return metric  # type: ignore[return-value]
-
-
-def as_points(function: str, **operands: Operand) -> list[Node]:
-    """Matrices of one width, each with whole rows in its blocks."""
-    nodes = {name: unwidened(as_node(operand)) for name, operand in operands.items()}
-    for name, node in nodes.items():
-        if node.ndim != 2 or not node.shape[1]:
-            hint = "; v[None] makes one point of a vector, and v[:, None] many" * (node.ndim == 1)
-            raise ShapeError(
-                f"{function}: {name} must be a matrix with a column or more, got shape "
-                f"{node.shape}{hint}"
-            )
-    if len({node.shape[1] for node in nodes.values()}) > 1:
-        widths = " and ".join(f"{name} has {node.shape[1]}" for name, node in nodes.items())
-        raise ShapeError(f"{function} needs equally many columns, but {widths}")
-    return [views.relayout(node, by_rows(node.layout)) for node in nodes.values()]
 
 
 def as_reals(
@@ -68,10 +44,6 @@ def as_reals(
         return ufunc("ldexp", node, views.as_column(exponents))
 
     return [scaled(x) if metric == "cosine" and x.dtype == FLOAT64 else x for x in nodes]
-
-
-def distance_type(*nodes: Node) -> DType:
-    return FLOAT64 if any(node.dtype == FLOAT64 for node in nodes) else FLOAT32
 
 
 def bad_values(runtime: Runtime, function: str, **nodes: Node) -> InvalidDataError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from numbers import Real
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from mgdense.eager.ordering import sorting
 from mgdense.eager.validity import validate
 from mgdense.errors import OutOfMemoryError
 from mgdense.evaluation import evaluator
-from mgdense.expr.distances import Ball
+from mgdense.expr.distances import Ball, Metric
 from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, even_parts
 from mgdense.ops import creation, views
+from mgdense.ops.algebra.distances import as_points, distance_type
+from mgdense.ops.arguments import check_choice
 from mgdense.ops.elementwise import Operand, cast, ufunc
 from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import by_block, replicated
@@ -36,14 +38,15 @@ _MOST_COUNTED = {"cuda": 1 << 35, "cpu": 1 << 29}
 def _checked(
     runtime: Runtime, function: str, radius: Any, metric: Any, side: int, **operands: Operand
 ) -> tuple[Ball, list[Node]]:
-    metric, given = points.checked_metric(metric), evaluator.known_values(runtime, radius)
+    check_choice(metric, "metric", get_args(Metric))
+    given = evaluator.known_values(runtime, radius)
     given = given[()] if isinstance(given, np.ndarray) else given
     if not isinstance(given, Real):
         raise TypeError(f"radius must be a number, got {given!r}")
     if math.isnan(given) or (given < 0 and metric != "inner"):
         least = "a number" if metric == "inner" else "0 or more"
         raise ValueError(f"radius must be {least} for the {metric} metric, got {given!r}")
-    nodes = [points.kept_for(runtime, x, 2) for x in points.as_points(function, **operands)]
+    nodes = [points.kept_for(runtime, x, 2) for x in as_points(function, **operands)]
     for name, node in zip(operands, nodes, strict=True):  # a search may not meet every row
         if not validate(runtime, node).ok:
             raise points.bad_values(runtime, function, **{name: node})
@@ -64,7 +67,7 @@ def _panel_counts(routine: CountWithin, rows: Node, queries: Node, span: range) 
     return _counts(routine, rows, views.part(queries, 0, span), ids)
 
 
-def duplicated(runtime: Runtime, x: Operand, radius: Any, metric: Any) -> Node:
+def find_duplicates(runtime: Runtime, x: Operand, radius: Any, metric: Any) -> Node:
     ball, (rows,) = _checked(runtime, "duplicated", radius, metric, -1, X=x)
     cuts = points.panels(runtime, rows, 8 * rows.layout.n_blocks)
     pieces = [] if rows.size else [creation.constant(False, BOOL, Layout((0,)))]
@@ -76,13 +79,13 @@ def duplicated(runtime: Runtime, x: Operand, radius: Any, metric: Any) -> Node:
     return evaluator.persist(runtime, points.beside_rows(pieces, rows))
 
 
-def pairs_within(
+def find_pairs(
     runtime: Runtime, x: Operand, q: Operand, radius: Any, metric: Any
 ) -> tuple[Node, ...]:
     """Each pair's query, row and distance. With no `q`, of each row with the later ones."""
     operands = {"X": x} if q is None else {"X": x, "Q": q}
     ball, nodes = _checked(runtime, "pairs_within", radius, metric, int(q is None), **operands)
-    rows, queries, dtypes = nodes[0], nodes[-1], (INT64, INT64, points.distance_type(*nodes))
+    rows, queries, dtypes = nodes[0], nodes[-1], (INT64, INT64, distance_type(*nodes))
     with points.naming_bad_values(runtime, "pairs_within"):
         counted = _counted(runtime, ball, rows, queries) if rows.size and queries.size else []
         pieces = [_listed(runtime, ball, rows, queries, *panel) for panel in counted]

@@ -9,42 +9,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from mgdense.errors import BoundsError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, Shape, by_rows, resized
 from mgdense.ops import views
+from mgdense.ops.arguments import check_same_rows
 from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc
+from mgdense.ops.indexing.keys import check_flags, check_mask_length
 from mgdense.ops.leaves import reads_files
 from mgdense.ops.reductions import reduction
 from mgdense.primitives.blocks import Materialize
 from mgdense.primitives.compaction import Compress, CountFlags, Filtered
 from mgdense.runtime.base import Runtime
-
-
-def _check_bool(mask: Node, name: str) -> None:
-    if mask.dtype != BOOL:
-        raise TypeError(f"{name} needs bool values, got {mask.dtype}; compare them, as in x != 0")
-
-
-def check_flags(flags: Node, values: Node, name: str) -> None:
-    _check_bool(flags, name)
-    if flags.shape != values.shape:
-        raise ShapeError(
-            f"{name}: the mask has shape {flags.shape} and the array {values.shape}; "
-            "it needs one entry for each element"
-        )
-
-
-def check_mask_length(mask: Node, array: Node, axis: int, name: str) -> None:
-    _check_bool(mask, name)
-    if array.ndim <= axis or mask.shape != (array.shape[axis],):
-        raise BoundsError(
-            f"{name}: the mask has shape {mask.shape} and the array {array.shape}; "
-            f"it must be a vector with one entry for each {'column' if axis else 'row'}"
-        )
 
 
 def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
@@ -140,9 +118,7 @@ def _stored_if_room(runtime: Runtime, results: list[Node]) -> list[Node]:
 
 
 def drop_nonfinite(runtime: Runtime, arrays: Sequence[Node]) -> list[Node]:
-    if any(not array.ndim or array.shape[0] != arrays[0].shape[0] for array in arrays):
-        shapes = ", ".join(str(array.shape) for array in arrays)
-        raise ShapeError(f"drop_nonfinite needs arrays with the same number of rows, got {shapes}")
+    check_same_rows(arrays, "drop_nonfinite")
     masks = []
     for array in sorted(arrays, key=lambda array: -array.nbytes):
         finite = ufunc("isfinite", array)

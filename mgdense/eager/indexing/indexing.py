@@ -1,118 +1,62 @@
-"""`X[key]`."""
+"""`X[key]` and `X[key] = values`. An array in the key is checked, or counted, at the call."""
 
 from __future__ import annotations
 
-import operator
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from mgdense.arrays.columns import checks, names
-from mgdense.arrays.columns.names import Names
 from mgdense.eager.indexing import compaction
-from mgdense.errors import BoundsError, ShapeError
+from mgdense.errors import ShapeError
+from mgdense.evaluation import evaluator
 from mgdense.evaluation.evaluator import compute
-from mgdense.expr.dtypes import BOOL, INT32, INT64
-from mgdense.expr.nodes import Node
-from mgdense.expr.window import Axis, Window
+from mgdense.expr.dtypes import BOOL, INT64, HostArray
+from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
+from mgdense.expr.operations import Local
+from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import views
-from mgdense.ops.creation import local
-from mgdense.ops.elementwise import as_node, cast, clip, ufunc
-from mgdense.ops.indexing import gathering, slicing
-from mgdense.ops.indexing.gathering import check_index
-from mgdense.ops.reductions import checked_axis
+from mgdense.ops.arguments import check_choice, checked_axis, no_out
+from mgdense.ops.elementwise import Operand, as_node, cast, clip, ufunc, where
+from mgdense.ops.indexing import gathering, scattering, slicing
+from mgdense.ops.indexing.keys import (
+    Index,
+    check_flags,
+    check_index,
+    check_integers,
+    check_mask_length,
+    checked_item,
+    checked_picks,
+    parse,
+)
+from mgdense.ops.indexing.updates import assignable, conformed, fit_shape, patched
+from mgdense.ops.leaves import reads_files
+from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import reshaping
-from mgdense.ops.unsupported import no_out
+from mgdense.primitives.indexing import Lookup
 from mgdense.runtime.base import Runtime
 
 
-class Index(NamedTuple):
-    """A key, as a view and then a list or mask along one of its axes, or as a matrix of flags."""
-
-    window: Window | None
-    listed: tuple[int, Node] | None
-    flags: Node | None = None
-
-    @property
-    def is_basic(self) -> bool:
-        return self.listed is None and self.flags is None
+def resolve(runtime: Runtime, node: Node, key: Any) -> Index:
+    """Parses a key, after evaluating any array of no dimensions in it."""
+    items = [*key] if isinstance(key, tuple) else [key]
+    for place, item in enumerate(items):
+        if isinstance(item, Node) and not item.ndim:
+            items[place] = compute(runtime, [item])[0][()]
+    return parse(node, items)
 
 
-def resolved(runtime: Runtime, node: Node, key: Any) -> Index:
-    items = _normalized(runtime, node, key)
-    if len(items) == 1 and isinstance(items[0], Node) and items[0].ndim == 2:
-        return Index(None, None, items[0])
-    return _index(node, items)
-
-
-def getitem(
-    runtime: Runtime, node: Node, named: Names | None, key: Index
-) -> tuple[Node, Names | None]:
-    """`node[key]`, and what is left of its names."""
+def getitem(runtime: Runtime, node: Node, key: Index) -> Node:
     window, listed, flags = key
     if flags is not None:
-        return compaction.select(runtime, flags, node, "X[mask]"), None
-    result, named = (
-        node if window is None else slicing.sliced(node, window),
-        names.viewed(named, window),
-    )
+        return compaction.select(runtime, flags, node, "X[mask]")
+    result = node if window is None else slicing.sliced(node, window)
     if listed is None:
-        return result, named
-    dim, index = listed
-    if index.dtype != BOOL:
-        if not names.lie_along(named, dim, result.ndim):
-            return gathering.gather(runtime, result, index, dim), named
-        picks = gathering.checked_picks(gathering.listed(runtime, index), result, dim)
-        return gathering.take(result, picks, dim), names.picked(named, picks, dim, result.ndim)
-    if names.lie_along(named, dim, result.ndim):
-        compaction.check_mask_length(index, result, dim, "X[mask]")
-        (mask,) = compute(runtime, [index])  # once, for the names and the values alike
-        index, named = local(mask), names.picked(named, mask, dim, result.ndim)
-    return compaction.compress(runtime, index, [result], dim, "X[mask]")[0], named
-
-
-def names_left(runtime: Runtime, node: Node, named: Names, key: Index) -> Names | None:
-    """The names of `node[key]`, which is not made."""
-    left = None if key.flags else names.viewed(named, key.window)
-    if key.listed is None or not _picks_names(node, left, key):
-        return left
-    part, (dim, index) = views.view(node, key.window) if key.window else node, key.listed
-    picks = gathering.listed(runtime, index)
+        return result
+    axis, index = listed
     if index.dtype == BOOL:
-        compaction.check_mask_length(index, part, dim, "X[mask]")
-    else:
-        picks = gathering.checked_picks(picks, part, dim)
-    return names.picked(left, picks, dim, part.ndim)
-
-
-def check_mask_names(node: Node, named: Names, key: Index, given: Any) -> None:
-    """For a mask that was made from another table, as in `X[:, Y.std(axis=0) > 0]`."""
-    for mask in (x for x in _entries(given) if getattr(x, "dtype", None) is BOOL):
-        if key.flags:
-            checks.check_names(named, checks.claimed(mask))
-        elif (left := names.viewed(named, key.window)) and _picks_names(node, left, key):
-            checks.check_names(Names(left.labels), checks.claimed(mask))
-
-
-def _picks_names(node: Node, left: Names | None, key: Index) -> bool:
-    ndim = len((key.window or node).shape)
-    return key.listed is not None and names.lie_along(left, key.listed[0], ndim)
-
-
-def is_everything(key: Any) -> bool:
-    """Whether the key is `:`, `...` or a tuple of those."""
-    return all(
-        item is ... or (isinstance(item, slice) and item.start is item.stop is item.step is None)
-        for item in _entries(key)
-    )
-
-
-def has_ellipsis(key: Any) -> bool:
-    return any(item is ... for item in _entries(key))
-
-
-def _entries(key: Any) -> tuple[Any, ...]:
-    return key if isinstance(key, tuple) else (key,)
+        return compaction.compress(runtime, index, [result], axis, "X[mask]")[0]
+    return gather(runtime, result, index, axis)
 
 
 def take(
@@ -120,10 +64,11 @@ def take(
 ) -> Node:
     """As `np.take`."""
     no_out(out)
-    if mode not in ("raise", "wrap", "clip"):
-        raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', got {mode!r}")
+    check_choice(mode, "mode", ("raise", "wrap", "clip"))
     a, axis = (reshaping.ravel(a), 0) if axis is None else (a, checked_axis(a, axis))
-    index = as_node(item := _item(runtime, indices))
+    if isinstance(indices, Node) and not indices.ndim:
+        indices = compute(runtime, [indices])[0][()]
+    index = as_node(item := checked_item(indices))
     index = cast(index, INT64) if index.dtype == BOOL else index
     if mode != "raise" and index.dtype.kind == "i" and (length := np.int64(a.shape[axis])):
         index = ufunc("remainder", index, length) if mode == "wrap" else clip(index, 0, length - 1)
@@ -131,95 +76,93 @@ def take(
     if len(shape) > 2:
         raise ShapeError(f"take would give shape {shape}; arrays have at most 2 dimensions")
     listed = reshaping.ravel(index) if isinstance(item, Node) else index
-    taken = getitem(runtime, a, None, resolved(runtime, a, (*[slice(None)] * axis, listed)))[0]
+    taken = getitem(runtime, a, resolve(runtime, a, (*[slice(None)] * axis, listed)))
     return reshaping.reshape(taken, shape)
 
 
-def column_window(node: Node, start: int, stop: int | None) -> Window:
-    """The window of `col_ref(start)` or, with a `stop`, of `col_slice(start, stop)`."""
-    if node.ndim != 2:
-        raise ShapeError(f"only a matrix has columns, got shape {node.shape}")
-    rows, cols = node.shape
-    if stop is None:
-        check_index(start, node, 1)
-        return Window((rows,), (Axis(0, 1, 0), Axis(start % cols, 0, None)))
-    first, last = (bound + cols if bound < 0 else bound for bound in (start, stop))
-    if not 0 <= first <= last <= cols:
-        raise BoundsError(
-            f"col_slice({start}, {stop}) does not fit shape {node.shape}; "
-            f"it needs 0 <= start <= stop <= {cols}"
-        )
-    return Window.onto((range(rows), range(first, last)))
-
-
-def _normalized(runtime: Runtime, node: Node, key: Any) -> list[Any]:
-    """The key as integers, slices, `None` and nodes, with one entry for each axis."""
-    items = [_item(runtime, item) for item in _entries(key)]
-    if any(isinstance(x, Node) and x.ndim == 2 and x.dtype.kind == "i" for x in items):
-        raise IndexError("a list of positions must have 1 dimension, got 2; flatten it")
-    if len(items) == 1 and isinstance(items[0], Node) and items[0].ndim == node.ndim == 2:
-        return items
-    used = sum(item is not None and item is not ... for item in items)
-    ellipses = [place for place, item in enumerate(items) if item is ...]
-    if used > node.ndim or len(ellipses) > 1:
-        raise IndexError(f"too many indices for an array of shape {node.shape}: {used}")
-    picking = [place for place, item in enumerate(items) if isinstance(item, int | Node)]
-    is_listed = any(isinstance(item, Node) for item in items)
-    if is_listed and picking[-1] - picking[0] >= len(picking):
-        # NumPy puts the list's axis first if anything parts it from an integer.
-        return [items[place] for place in picking] + [item for item in items if item is None]
-    place = ellipses[0] if ellipses else len(items)
-    items[place : place + 1] = [slice(None)] * (node.ndim - used)
-    return items
-
-
-def _item(runtime: Runtime, item: Any) -> Any:
-    if isinstance(item, Node) and not item.ndim:
-        item = compute(runtime, [item])[0][()]
-    if isinstance(item, np.ndarray) and item.dtype.kind == "u":
-        if item.size and (largest := int(item.max())) >= 2**63:  # it would wrap to a negative one
-            raise BoundsError(f"index {largest} is out of range for any array")
-        item = item.astype(INT64)
-    if item is None or item is ... or isinstance(item, slice | Node):
-        return item
-    if type(item) is np.ndarray and item.ndim == 1 and item.dtype in (INT32, INT64):
-        return local(item)  # no copy yet, since a list is checked and copied during the call
-    if isinstance(item, list | tuple | range) or np.ndim(item):
-        return as_node(item, None if len(item) or hasattr(item, "dtype") else INT64)
-    if isinstance(item, bool | np.bool_) or not hasattr(item, "__index__"):
-        raise IndexError(
-            f"an index must be an integer, a slice, None, a list or a mask, got {item!r}"
-        )
-    return operator.index(item)
-
-
-def _index(node: Node, items: list[Any]) -> Index:
-    shape: list[int] = []
-    axes: list[Axis] = []
-    listed = None
-    for item in items:
-        if item is None:
-            shape.append(1)
-            continue
-        length = node.shape[len(axes)]
-        if isinstance(item, int):
-            check_index(item, node, len(axes))
-            axes.append(Axis(item % length, 0, None))
-            continue
-        if isinstance(item, Node):
-            if listed is not None or item.ndim != 1:
-                raise IndexError(
-                    "only one axis at a time takes a list or mask: use X[rows][:, cols]"
-                )
-            listed, item = (len(shape), item), slice(None)
-        span = range(length)[item]
-        axes.append(Axis(span.start if span else 0, span.step if len(span) > 1 else 1, len(shape)))
-        shape.append(len(span))
-    if len(shape) > 2:
-        raise ShapeError(
-            f"the index would give shape {tuple(shape)}; arrays have at most 2 dimensions"
-        )
-    identity = tuple(shape) == node.shape and all(
-        axis == (0, 1, dim) for dim, axis in enumerate(axes)
+def gather(runtime: Runtime, node: Node, index: Node, axis: int) -> Node:
+    """`node` at the positions in `index`, which are checked now."""
+    # A GPU of this process checks and keeps a long list sooner than the host could copy it.
+    uploads = (
+        runtime.client is None
+        and not fits_client(index.nbytes)
+        and not gathering.is_split(node, axis)
     )
-    return Index(None if identity else Window(tuple(shape), tuple(axes)), listed)
+    if is_with_client(index) and not uploads:
+        return gathering.take(node, checked_picks(index_values(runtime, index), node, axis), axis)
+    stored, span = checked_index(runtime, index, node, axis)
+    if reads_files(node):
+        node, stored = views.part(node, axis, span), ufunc("subtract", stored, span.start)
+    if is_with_client(index) and node.layout.axis is None:
+        layout = replace(node.layout, shape=resized(node.shape, axis, index.size))
+        return Node(layout, node.dtype, Lookup((node, stored), axis))
+    return gathering.lookup(node, stored, axis)
+
+
+def checked_index(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node, range]:
+    """The same for an array, which is stored on the workers, with a span that holds its values."""
+    check_integers(index.dtype)
+    parts = even_parts(index.size, gathering.index_blocks(node, index, axis))
+    return in_range(runtime, views.relayout(index, Layout(index.shape, 0, parts)), node, axis)
+
+
+def in_range(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node, range]:
+    """Integers of any shape, stored where they lie and checked in the same pass."""
+    length, given = node.shape[axis], cast(index, INT64)
+    # Clipped, so that even a block that is lost and comes back different reads nothing else.
+    proper = clip(where(ufunc("less", given, 0), ufunc("add", given, length), given), 0, length - 1)
+    roots = [proper, reduction("min", given), reduction("max", given)]
+    run, (blocks, (low,), (high,)) = evaluator.evaluate(runtime, roots, "persist")
+    for extreme in (low, high):
+        check_index(int(extreme), node, axis)
+    span = range(length) if low < 0 else range(int(low), int(high) + 1)
+    return run.leaf(proper.layout, INT64, blocks), span
+
+
+def is_with_client(index: Node) -> bool:
+    """Whether an index costs the client nothing to read."""
+    return index.placement is ON_CLIENT or type(index.op) is Local or not index.size
+
+
+def index_values(runtime: Runtime, index: Node) -> HostArray:
+    return index.op.value if type(index.op) is Local else compute(runtime, [index])[0]
+
+
+def setitem(runtime: Runtime, target: Node, key: Index, value: Operand) -> Node:
+    values, (window, listed, flags) = assignable(value, target.dtype), key
+    if flags is not None:
+        check_flags(flags, target, "X[mask] = value")
+        if values.size != 1:
+            raise ShapeError(
+                f"X[mask] = value takes one number, got shape {values.shape}; "
+                "use X.copy_from(np.where(mask, values, X))"
+            )
+        return conformed(target, where(flags, values, target), "X[mask] = value")
+    part = target if window is None else views.view(target, window)
+    if listed is not None:
+        values = _scattered(runtime, part, *listed, values)
+    return patched(target, window, fit_shape(values, part.shape, "X[...] = value"))
+
+
+def _scattered(runtime: Runtime, part: Node, axis: int, index: Node, values: Node) -> Node:
+    """`part` with `values` in the rows or columns that a mask or a list names."""
+    if index.dtype == BOOL:
+        check_mask_length(index, part, axis, "X[mask] = value")
+    dim = axis + values.ndim - part.ndim
+    varies = dim >= 0 and values.shape[dim] != 1
+    if index.dtype == BOOL and not varies:
+        fit_shape(values, part.shape, "X[...] = value")
+        return scattering.masked(part, index, axis, values)
+    if is_with_client(index):
+        given = index_values(runtime, index)
+        picks = np.flatnonzero(given) if index.dtype == BOOL else given
+        picks = checked_picks(picks, part, axis)
+        fitted = fit_shape(values, resized(part.shape, axis, len(picks)), "X[...] = value")
+        return scattering.scattered(part, picks, axis, fitted if varies else values, varies)
+    if index.dtype == BOOL:
+        index = compaction.flatnonzero(runtime, index)
+    fitted = fit_shape(values, resized(part.shape, axis, index.size), "X[...] = value")
+    if not index.size:
+        return part
+    index = checked_index(runtime, index, part, axis)[0]
+    return scattering.by_index(part, index, axis, fitted if varies else values, varies)

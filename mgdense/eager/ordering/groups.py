@@ -19,10 +19,11 @@ from mgdense.expr.nodes import Node, fits_client
 from mgdense.expr.rounding import changed_as_reals
 from mgdense.layout import Layout
 from mgdense.ops import creation, value_checks, views
+from mgdense.ops.arguments import checked_count
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where
 from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import by_block, merged, ordered, partials, replicated
-from mgdense.ops.reductions import checked_count, reduction
+from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
 

@@ -1,4 +1,7 @@
-"""Stable sorts. A vector in several blocks is cut at exact splitters, and exchanged once."""
+"""Stable sorts, and the searches that need one.
+
+A vector in several blocks is cut at exact splitters, and exchanged once.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from mgdense.backends.block_primitives import ordering
+from mgdense.eager.indexing import indexing
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import INT64, HostArray
+from mgdense.expr.dtypes import BOOL, INT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.layout import LARGE_BYTES, Layout, even_parts, resized
 from mgdense.ops import creation, views
+from mgdense.ops.arguments import check_choice, checked_axis
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc
 from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import (
@@ -27,7 +32,7 @@ from mgdense.ops.ordering.by_block import (
     replicated,
 )
 from mgdense.ops.ordering.ranks import at_ranks
-from mgdense.ops.reductions import checked_axis
+from mgdense.ops.ordering.searching import counted
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
 
@@ -152,14 +157,14 @@ def take_along_axis(runtime: Runtime, arr: Operand, indices: Operand, axis: Any 
             f"they need as many dimensions, and only axis {axis} may differ"
         )
     if node.ndim == 1:
-        return gathering.gather(runtime, node, index, 0)
+        return indexing.gather(runtime, node, index, 0)
     if others:
         (shape,) = others
         node, index = (
             views.broadcast(x, resized(shape, axis, x.shape[axis])) for x in (node, index)
         )
     if index.size:
-        index, _ = gathering.in_range(runtime, index, node, axis)
+        index, _ = indexing.in_range(runtime, index, node, axis)
     fibers = fibers_of(ordered(node), axis)
     if fibers.are_split and index.size:  # then only what is listed moves
         return _through_flat_index(node, index, axis)
@@ -181,3 +186,34 @@ def _through_flat_index(node: Node, index: Node, axis: int) -> Node:
     columns = views.as_row(creation.positions(Layout((width,), 0, (width,))))
     flat = reshaping.ravel(ufunc("add", ufunc("multiply", index, width), columns))
     return reshaping.reshape(gathering.lookup(reshaping.ravel(node), flat, 0), index.shape)
+
+
+def searchsorted(
+    runtime: Runtime, a: Operand, v: Operand, side: Any = "left", sorter: Operand = None
+) -> Node:
+    check_choice(side, "side", ("left", "right"))
+    if (ascending := as_node(a)).ndim != 1:
+        raise ShapeError(f"searchsorted needs a sorted vector first, got shape {ascending.shape}")
+    if sorter is not None:
+        if (order := as_node(sorter)).shape != ascending.shape:
+            raise ShapeError(f"sorter needs shape {ascending.shape}, got {order.shape}")
+        ascending = indexing.gather(runtime, ascending, order, 0)
+    return counted(ascending, as_node(v), side)
+
+
+def isin(
+    runtime: Runtime,
+    element: Operand,
+    test_elements: Operand,
+    assume_unique: bool = False,
+    invert: bool = False,
+    *,
+    kind: Any = None,
+) -> Node:
+    check_choice(kind, "kind", (None, "sort", "table"))
+    if isinstance(test_elements, set | frozenset):
+        test_elements = list(test_elements)
+    values, wanted = as_node(element), sort(runtime, as_node(test_elements), None)
+    found = counted(wanted, values, "equal", BOOL)
+    found = ufunc("logical_and", found, ufunc("equal", values, values))  # NaN is in no set
+    return ufunc("logical_not", found) if invert else found

@@ -12,15 +12,15 @@ from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
 from mgdense.layout import LARGE_BYTES, Layout, resized
 from mgdense.ops import views
+from mgdense.ops.arguments import checked_axis, checked_count
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.ordering.by_block import Fibers, by_block, fibers_of, order_keys, ordered
-from mgdense.ops.reductions import checked_axis, checked_count
 from mgdense.runtime.base import Runtime
 
 _FAN_IN = 8
 
 
-def topk(runtime: Runtime, node: Node, k: Any, axis: Any, largest: Any) -> tuple[Node, Node]:
+def select_topk(runtime: Runtime, node: Node, axis: Any, k: Any, largest: Any) -> tuple[Node, Node]:
     axis = checked_axis(node, axis)
     if (k := checked_count(evaluator.known_values(runtime, k), "k")) > node.shape[axis]:
         raise ShapeError(

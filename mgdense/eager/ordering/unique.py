@@ -8,7 +8,6 @@ import numpy as np
 
 from mgdense.eager.indexing import compaction
 from mgdense.eager.ordering import sorting
-from mgdense.eager.ordering.counting import between, next_up
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node, walk
@@ -16,8 +15,8 @@ from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.indexing import gathering, scattering
 from mgdense.ops.ordering.by_block import order_keys, ordered
-from mgdense.ops.ordering.scans import cumulative, diff
-from mgdense.ops.ordering.searching import counted, isin
+from mgdense.ops.ordering.scans import cumulative, differences, extend
+from mgdense.ops.ordering.searching import between, counted, next_up
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.primitives.products.operations import Product
 from mgdense.runtime.base import Runtime
@@ -77,7 +76,9 @@ class _Counted:
         self._flat, self.values, self._counts = flat, creation.local(common), creation.local(counts)
         if counts.sum() == flat.size:
             return
-        rest = compaction.select(runtime, isin(runtime, flat, common, invert=True), flat, "unique")
+        rest = compaction.select(
+            runtime, sorting.isin(runtime, flat, common, invert=True), flat, "unique"
+        )
         rare = _Sorted(runtime, rest, True, False)
         pairs = (self.values, rare.values), (self._counts, rare.counts())
         both = [joining.concatenate(pair) for pair in pairs]
@@ -119,4 +120,4 @@ class _Sorted:
 
     def counts(self) -> Node:
         starts = compaction.flatnonzero(self._runtime, self._is_first)
-        return diff(self._runtime, starts, append=self._is_first.size)
+        return differences(extend(starts, 0, None, self._is_first.size), 0)

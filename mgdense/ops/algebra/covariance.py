@@ -6,73 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.callers import warn
-from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.evaluation.evaluator import compute
+from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import FLOAT64
+from mgdense.expr.formula import Precision
 from mgdense.expr.nodes import Node
 from mgdense.ops import conversion, views
 from mgdense.ops.algebra import diagonals, norms, products
 from mgdense.ops.elementwise import Operand, as_node, cast, clip, ufunc
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import joining, reshaping
-from mgdense.runtime.base import Runtime
 
 
-def cov(
-    runtime: Runtime,
-    m: Operand,
-    y: Operand = None,
-    rowvar: bool = True,
-    bias: bool = False,
-    ddof: int | None = None,
-    fweights: Operand = None,
-    aweights: Operand = None,
-    *,
-    dtype: Any = None,
-) -> Node:
-    if ddof is not None and ddof != int(ddof):
-        raise ValueError(f"ddof must be an integer, got {ddof!r}")
-    ddof = int(not bias) if ddof is None else ddof
-    x = _observations(m, y, rowvar)
-    counts = _weights(runtime, fweights, "fweights", x)
-    trust = _weights(runtime, aweights, "aweights", x)
-    if (weights := trust if counts is None else counts) is None:
-        centred, freedom = _centred(x), float(x.shape[0] - ddof)
-    else:
-        if counts is not None and trust is not None:
-            weights = ufunc("multiply", counts, trust)
-        trusted = weights if trust is None else ufunc("multiply", weights, trust)
-        total, lost = map(
-            float, compute(runtime, [reduction("sum", w) for w in (weights, trusted)])
-        )
-        if not total:
-            raise ZeroDivisionError("the weights add up to 0, so there is no covariance")
-        mean = ufunc("divide", reduction("sum", ufunc("multiply", x, weights), 0), total)
-        # The root on both sides keeps the product symmetric.
-        centred = ufunc("subtract", x, _within_range(mean, x))
-        centred = ufunc("multiply", centred, ufunc("sqrt", weights))
-        freedom = total - ddof * lost / total
-    if freedom <= 0:
-        warn(f"Degrees of freedom <= 0: {x.shape[0]} observations with ddof={ddof}", RuntimeWarning)
-    squares = products.gram(centred, runtime.precision)
-    return _finished(ufunc("divide", squares, max(freedom, 0.0)), dtype)
-
-
-def corrcoef(
-    runtime: Runtime, x: Operand, y: Operand = None, rowvar: bool = True, *, dtype: Any = None
-) -> Node:
-    centred = _centred(_observations(x, y, rowvar))
-    squares = products.gram(centred, runtime.precision)
+def corrcoef(x: Operand, y: Operand, rowvar: bool, dtype: Any, precision: Precision) -> Node:
+    centred = centre(observations(x, y, rowvar))
+    squares = products.gram(centred, precision)
     # A split product may be made in tiles, and its diagonal would then make some of them again.
     is_whole = squares.layout.axis is None
     own = diagonals.diagonal(squares) if is_whole else norms.squared_norm(centred, 0)
     spread = ufunc("sqrt", own)
     scaled = ufunc("divide", ufunc("divide", squares, views.as_column(spread)), spread)
-    return _finished(clip(scaled, -1.0, 1.0), dtype)
+    return finish(clip(scaled, -1.0, 1.0), dtype)
 
 
-def _observations(m: Operand, y: Operand, rowvar: bool) -> Node:
+def observations(m: Operand, y: Operand, rowvar: bool) -> Node:
     """In float64, with a column for each variable."""
     sides = []
     for given in (m,) if y is None else (m, y):
@@ -91,35 +47,16 @@ def _observations(m: Operand, y: Operand, rowvar: bool) -> Node:
     return sides[0] if y is None else joining.concatenate(sides, 1)
 
 
-def _centred(x: Node) -> Node:
-    return ufunc("subtract", x, _within_range(reduction("mean", x, 0), x))
+def centre(x: Node) -> Node:
+    return ufunc("subtract", x, clip_to_range(reduction("mean", x, 0), x))
 
 
-def _within_range(mean: Node, x: Node) -> Node:
+def clip_to_range(mean: Node, x: Node) -> Node:
     """Rounding can put the mean of equal values beside them, which would give them a variance."""
     return clip(mean, reduction("min", x, 0), reduction("max", x, 0)) if x.shape[0] else mean
 
 
-def _weights(runtime: Runtime, given: Operand, name: str, x: Node) -> Node | None:
-    """As a checked column. The errors have NumPy's types."""
-    if given is None:
-        return None
-    weights = cast(as_node(given), FLOAT64)
-    if weights.shape != x.shape[:1]:
-        raise RuntimeError(
-            f"{name} has shape {weights.shape}; it needs one weight for each of the "
-            f"{x.shape[0]} observations"
-        )
-    tests = ufunc("less", weights, 0), ufunc("not_equal", weights, ufunc("rint", weights))
-    negative, broken = compute(runtime, [reduction("count_nonzero", test) for test in tests])
-    if broken and name == "fweights":
-        raise TypeError(f"fweights must be integers, and {broken} are not; aweights takes any")
-    if negative:
-        raise InvalidDataError(f"{name} cannot be negative, and {negative} of them are")
-    return views.as_column(weights)
-
-
-def _finished(matrix: Node, dtype: Any) -> Node:
+def finish(matrix: Node, dtype: Any) -> Node:
     if dtype is not None:
         if np.dtype(dtype).kind in "biu":
             raise TypeError(f"dtype must be a floating-point type, got {np.dtype(dtype)}")

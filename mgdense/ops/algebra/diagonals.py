@@ -9,12 +9,12 @@ from mgdense.expr.nodes import Node
 from mgdense.expr.window import FIRST, Axis, Window, viewed_layout
 from mgdense.layout import Layout, merged_layout, spans
 from mgdense.ops import views
+from mgdense.ops.arguments import checked_axis, checked_integer, no_out
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, apply, as_node, cast, ufunc, where, workable
-from mgdense.ops.reductions import checked_axis, reduction
+from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import joining, reshaping
-from mgdense.ops.shapes.ranges import checked_offset, diagonal_flags
-from mgdense.ops.unsupported import no_out
+from mgdense.ops.shapes.ranges import diagonal_flags
 
 _LEAST_SQUARE, _MOST_SQUARES = 2048, 32
 
@@ -24,7 +24,7 @@ def diag(v: Node, k: int = 0) -> Node:
         return diagonal(v, k)
     if not v.ndim:
         raise ShapeError("diag takes a vector or a matrix, got an array of 0 dimensions")
-    if k := checked_offset(k, "k"):
+    if k := checked_integer(k, "k"):
         padding = constant(0, v.dtype, Layout((abs(k),)))
         padded = joining.concatenate([v, padding] if k > 0 else [padding, v])
         parts = [*v.layout.parts]
@@ -40,7 +40,7 @@ def diagonal(a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
         raise ShapeError(f"a diagonal needs a matrix, got shape {a.shape}; np.diag(v) makes one")
     if (first := checked_axis(a, axis1)) == checked_axis(a, axis2):
         raise ShapeError(f"axis1 and axis2 must differ, got {axis1} and {axis2}")
-    k = checked_offset(offset, "offset") * (-1 if first else 1)
+    k = checked_integer(offset, "offset") * (-1 if first else 1)
     top, left = max(-k, 0), max(k, 0)
     if (length := min(a.shape[0] - top, a.shape[1] - left)) <= 0:
         return constant(0, a.dtype, Layout((0,)))
@@ -48,7 +48,7 @@ def diagonal(a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
     pieces = []
     for span in spans(length, max(_LEAST_SQUARE, -(-length // _MOST_SQUARES))):
         region = tuple(range(start + span.start, start + span.stop) for start in (top, left))
-        pieces.append(_main_diagonal(views.view(a, Window.onto(region))))
+        pieces.append(_main_diagonal(views.region(a, region)))
     axes = (FIRST, Axis(left, 1, 0)) if a.layout.axis else (Axis(top, 1, 0), FIRST)
     layout = viewed_layout(a.layout, Window((length,), axes), a.dtype.itemsize)
     return cast(joining.in_layout(pieces, 0, layout), a.dtype)
@@ -83,7 +83,7 @@ def _triangle(comparison: str, m: Node, k: int) -> Node:
     if not m.ndim:
         raise ShapeError("triu and tril take a matrix or a vector, got an array of 0 dimensions")
     layout = m.layout if m.ndim == 2 else _square_layout(m, 1)
-    return _masked(comparison, checked_offset(k, "k"), m, layout)
+    return _masked(comparison, checked_integer(k, "k"), m, layout)
 
 
 def _masked(comparison: str, k: int, values: Node, layout: Layout) -> Node:

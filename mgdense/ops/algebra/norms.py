@@ -32,7 +32,8 @@ def vdot(x: Operand, y: Operand, name: str = "vdot") -> Node:
     return reduce("sum", products, None, dtype)
 
 
-def dot(u: Node, v: Node) -> Node:
+def dot(x: Operand, y: Operand) -> Node:
+    u, v = as_node(x), as_node(y)
     if u.ndim != 1 or v.ndim != 1:
         raise ShapeError(
             f"dot takes two vectors, got shapes {u.shape} and {v.shape}; "
@@ -71,15 +72,15 @@ def nrm_max(node: Node, axis: AxisLike = None) -> Node:
     return largest if reduced_length(node, along) else constant(0, largest.dtype, largest.layout)
 
 
-def norm(node: Node, order: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Node:
+def norm(x: Node, ord: Any = None, axis: AxisLike = None, keepdims: bool = False) -> Node:
     """`np.linalg.norm`, other than the matrix norms that need singular values."""
-    along = reduced_axis(node, axis)
-    if along is None and node.ndim == 2 and order is not None:
+    along = reduced_axis(x, axis)
+    if along is None and x.ndim == 2 and ord is not None:
         transposed = isinstance(axis, tuple) and axis[0] % 2 == 1
-        result = _matrix_norm(views.transpose(node) if transposed else node, order)
+        result = _matrix_norm(views.transpose(x) if transposed else x, ord)
     else:
-        result = _vector_norm(node, order, along)
-    return keeping_dims(result, node, along) if keepdims else result
+        result = _vector_norm(x, ord, along)
+    return keeping_dims(result, x, along) if keepdims else result
 
 
 def _vector_norm(node: Node, order: Any, axis: int | None) -> Node:

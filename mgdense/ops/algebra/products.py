@@ -8,9 +8,9 @@ from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HALVES, TYPES
 from mgdense.expr.formula import Precision
 from mgdense.expr.nodes import ON_CLIENT, Node
-from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.ops import client_vectors, views
 from mgdense.ops.algebra import norms
+from mgdense.ops.arguments import check_choice
 from mgdense.ops.client_vectors import is_short
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, scalar, ufunc, where
@@ -20,8 +20,7 @@ from mgdense.primitives.products.operations import Product
 
 
 def checked_precision(precision: Precision) -> Precision:
-    if not isinstance(precision, str) or precision not in get_args(Precision):
-        raise ValueError(f"precision must be 'auto', 'highest' or 'tf32', got {precision!r}")
+    check_choice(precision, "precision", get_args(Precision))
     return precision
 
 
@@ -39,31 +38,28 @@ def matmul(x: Operand, y: Operand, precision: Precision) -> Node:
     if a.ndim == b.ndim == 1:
         return norms.dot(cast(a, dtype), cast(b, dtype))
     # Every block of the matrix needs all of such a vector.
-    if is_short(b) and a.layout.axis == 0:
+    if a.layout.axis == 0 and is_short(b):
         b = client_vectors.gathered(b)
-    elif is_short(a) and b.layout.axis == 1:
+    elif b.layout.axis == 1 and is_short(a):
         a = client_vectors.gathered(a)
     elif a.ndim == 1 and is_tall(b.layout):
         a = client_vectors.beside_rows(a, b.layout)
     elif b.ndim == 1 and (matrix := views.untransposed(a)) and is_tall(matrix.layout):
         b = client_vectors.beside_rows(b, matrix.layout)
     working = TYPES[dtype].arithmetic
-    left = cast(a if a.ndim == 2 else views.as_row(a), working)
-    right = cast(b if b.ndim == 2 else views.as_column(b), working)
+    left, right = a if a.ndim == 2 else views.as_row(a), b if b.ndim == 2 else views.as_column(b)
+    if not a.dtype == b.dtype == working:
+        left, right = cast(left, working), cast(right, working)
     layout = variants.cheapest(left.layout, right.layout, working.itemsize).layout
-    symmetric = views.untransposed(a) is b or views.untransposed(b) is a
+    symmetric = a.ndim == b.ndim and (views.untransposed(a) is b or views.untransposed(b) is a)
     product = cast(Node(layout, working, Product((left, right), symmetric, precision)), dtype)
     if a.ndim == b.ndim:
         return product
-    axes = (FIRST, Axis(0, 1, 0)) if a.ndim == 1 else (Axis(0, 1, 0), FIRST)
-    vector = views.view(product, Window((product.size,), axes))
+    vector = views.as_vector(product, 1 if a.ndim == 1 else 0)
     # These are a solver's next operands, unless they could stay within a pass by rows.
     shrinks = vector.size < b.shape[0] and a.ndim == 2 and not is_tall(a.layout)
-    if (
-        is_short(vector)
-        and vector.layout.axis is not None
-        and (shrinks or vector.size == b.shape[0])
-    ):
+    is_split = vector.layout.axis is not None
+    if is_split and (shrinks or vector.size == b.shape[0]) and is_short(vector):
         return views.relayout(client_vectors.gathered(vector), vector.layout)
     return vector
 

@@ -10,8 +10,7 @@ import numpy as np
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.expr.operations import Exchange
-from mgdense.expr.window import Window
-from mgdense.layout import Layout, Region, even_parts, replaced, resized, whole
+from mgdense.layout import Layout, even_parts, replaced, resized, whole
 from mgdense.ops import views
 from mgdense.ops.creation import local
 from mgdense.ops.elementwise import ufunc, where
@@ -68,20 +67,18 @@ def scattered(target: Node, picks: HostArray, axis: int, values: Node, varies: b
     everything, span = whole(target.shape), range(places[0], places[-1] + 1)
     if len(starts) > 1 and len(span) <= most_flags:
         region = replaced(everything, axis, span)
-        tile = _through_mask(_part(target, region), places - span.start, axis, values, varies)
+        tile = _through_mask(
+            views.region(target, region), places - span.start, axis, values, varies
+        )
         return Node(target.layout, target.dtype, Exchange((target, tile), (everything, region)))
     values = views.broadcast(values, resized(target.shape, axis, len(places)))
     if varies:
         values = _beside_places(values, target, places, axis)
     tiles, regions = [target], [everything]
     for first, stop in pairwise([*starts.tolist(), len(places)]):
-        tiles.append(_part(values, replaced(everything, axis, range(first, stop))))
+        tiles.append(views.region(values, replaced(everything, axis, range(first, stop))))
         regions.append(replaced(everything, axis, range(places[first], places[stop - 1] + 1)))
     return Node(target.layout, target.dtype, Exchange(tuple(tiles), tuple(regions)))
-
-
-def _part(node: Node, region: Region) -> Node:
-    return views.view(node, Window.onto(region))
 
 
 def _through_mask(target: Node, places: HostArray, axis: int, values: Node, varies: bool) -> Node:

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from mgdense.eager.indexing import compaction, indexing
 from mgdense.errors import ShapeError
-from mgdense.expr.dtypes import BOOL, DType, widened
+from mgdense.expr.dtypes import DType, widened
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange
 from mgdense.expr.window import FIRST, Axis, Window
-from mgdense.layout import Shape, region_shape, resized, whole
+from mgdense.layout import Shape, region_shape, whole
 from mgdense.ops import value_checks, views
 from mgdense.ops.creation import constant
-from mgdense.ops.elementwise import Operand, as_node, cast, scalar, where, workable
-from mgdense.ops.indexing import gathering, scattering
-from mgdense.runtime.base import Runtime
+from mgdense.ops.elementwise import Operand, as_node, cast, scalar, workable
 
 PRODUCTS = ("@=", "matmul")
 """The updates whose values are a product, which mixes columns."""
@@ -35,11 +32,11 @@ def conformed(target: Node, value: Operand, name: str) -> Node:
             f"{name}: the product has shape {node.shape} and the target {target.shape}"
         )
     node = views.detached(cast(node, target.dtype))
-    return views.relayout(_broadcast(node, target.shape, name), target.layout)
+    return views.relayout(fit_shape(node, target.shape, name), target.layout)
 
 
 def filled(target: Node, value: Operand) -> Node:
-    node = scalar(_assignable(value, target.dtype), "fill's value")
+    node = scalar(assignable(value, target.dtype), "fill's value")
     if isinstance(value, Node):
         return conformed(target, node, "fill")
     return constant(
@@ -47,14 +44,14 @@ def filled(target: Node, value: Operand) -> Node:
     )
 
 
-def _assignable(value: Operand, dtype: DType) -> Node:
+def assignable(value: Operand, dtype: DType) -> Node:
     """Reals are truncated, as in NumPy, but a value that `dtype` cannot hold is refused."""
     if isinstance(value, Node) and dtype.kind == "i" and not np.can_cast(value.dtype, dtype):
         value = value_checks.checked(workable(value), value_checks.WITHIN[dtype])
     return as_node(value, dtype)
 
 
-def _broadcast(node: Node, shape: Shape, name: str) -> Node:
+def fit_shape(node: Node, shape: Shape, name: str) -> Node:
     if node.shape == shape:
         return node
     dims = range(len(shape) - node.ndim, len(shape))
@@ -79,43 +76,3 @@ def patched(target: Node, window: Window | None, values: Node) -> Node:
     return Node(
         target.layout, target.dtype, Exchange((target, tile), (whole(target.shape), region))
     )
-
-
-def setitem(runtime: Runtime, target: Node, key: indexing.Index, value: Operand) -> Node:
-    values, (window, listed, flags) = _assignable(value, target.dtype), key
-    if flags is not None:
-        compaction.check_flags(flags, target, "X[mask] = value")
-        if values.size != 1:
-            raise ShapeError(
-                f"X[mask] = value takes one number, got shape {values.shape}; "
-                "use X.copy_from(np.where(mask, values, X))"
-            )
-        return conformed(target, where(flags, values, target), "X[mask] = value")
-    part = target if window is None else views.view(target, window)
-    if listed is not None:
-        values = _scattered(runtime, part, *listed, values)
-    return patched(target, window, _broadcast(values, part.shape, "X[...] = value"))
-
-
-def _scattered(runtime: Runtime, part: Node, axis: int, index: Node, values: Node) -> Node:
-    """`part` with `values` in the rows or columns that a mask or a list names."""
-    if index.dtype == BOOL:
-        compaction.check_mask_length(index, part, axis, "X[mask] = value")
-    dim = axis + values.ndim - part.ndim
-    varies = dim >= 0 and values.shape[dim] != 1
-    if index.dtype == BOOL and not varies:
-        _broadcast(values, part.shape, "X[...] = value")
-        return scattering.masked(part, index, axis, values)
-    if gathering.is_with_client(index):
-        listed = gathering.listed(runtime, index)
-        picks = np.flatnonzero(listed) if index.dtype == BOOL else listed
-        picks = gathering.checked_picks(picks, part, axis)
-        fitted = _broadcast(values, resized(part.shape, axis, len(picks)), "X[...] = value")
-        return scattering.scattered(part, picks, axis, fitted if varies else values, varies)
-    if index.dtype == BOOL:
-        index = compaction.flatnonzero(runtime, index)
-    fitted = _broadcast(values, resized(part.shape, axis, index.size), "X[...] = value")
-    if not index.size:
-        return part
-    index = gathering.checked_index(runtime, index, part, axis)[0]
-    return scattering.by_index(part, index, axis, fitted if varies else values, varies)

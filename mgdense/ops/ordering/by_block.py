@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from mgdense.expr.dtypes import BOOL, INT32, TYPES, DType
 from mgdense.expr.keys import KEYED_VALUE, ORDER_KEY, key_type
 from mgdense.expr.nodes import Node
-from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.expr.work import BlockPrimitive
 from mgdense.layout import Layout, Shape, even_parts, resized
 from mgdense.ops import creation, views
+from mgdense.ops.arguments import checked_axis
 from mgdense.ops.elementwise import Operand, apply, as_node, cast, workable
-from mgdense.ops.reductions import checked_axis, reduce
+from mgdense.ops.reductions import reduce
 from mgdense.ops.shapes import reshaping
 from mgdense.primitives.by_block import ByBlock
 
@@ -72,7 +72,7 @@ def fibers_of(node: Node, axis: Any) -> Fibers:
         node, axis = reshaping.ravel(node), 0
     axis = checked_axis(node, axis)
     if node.ndim == 1:
-        return Fibers(views.as_row(node), 1, only_row)
+        return Fibers(views.as_row(node), 1, views.as_vector)
     if node.layout.order == "F":
         return Fibers(views.transpose(node), 1 - axis, views.transpose)
     return Fibers(node, axis, lambda result: result)
@@ -83,10 +83,6 @@ def elements_of(node: Node) -> Fibers:
     if node.ndim:
         return fibers_of(node, -1)
     return Fibers(views.expanded(node, (1, 1), []), 1, lambda x: reshaping.reshape(x, ()))
-
-
-def only_row(matrix: Node) -> Node:
-    return views.view(matrix, Window(matrix.shape[1:], (FIRST, Axis(0, 1, 0))))
 
 
 def replicated(node: Node) -> Node:

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import FLOAT64, INT64, TYPES, DType, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, Shape
 from mgdense.ops import creation, views
+from mgdense.ops.arguments import no_out
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
 from mgdense.ops.ordering.ranks import at_ranks
 from mgdense.ops.reductions import AxisLike, reduced_axis, reduced_length, reduction
 from mgdense.ops.shapes import joining, reshaping
-from mgdense.ops.unsupported import no_out, unsupported
-from mgdense.runtime.base import Runtime
+from mgdense.ops.unsupported import unsupported
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "rint"}
 _METHODS = ("linear", *_ROUNDINGS, "midpoint")
@@ -38,7 +37,6 @@ def median(
 def quantile(
     skips_nan: bool,
     scale: int,
-    runtime: Runtime,
     a: Operand,
     q: Any,
     axis: AxisLike = None,
@@ -54,7 +52,7 @@ def quantile(
         raise unsupported("a quantile with weights=")
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}, got {method!r}")
-    given = np.asarray(evaluator.known_values(runtime, q))
+    given = np.asarray(q)
     if given.dtype.kind not in "iuf":
         raise TypeError(f"q must be a number or a list of numbers, got {q!r}")
     if not (fits := (given >= 0) & (given <= scale)).all():

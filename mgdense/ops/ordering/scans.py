@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from mgdense.backends.block_primitives import ordering
 from mgdense.backends.block_primitives.line_kernels import Combine, identity
 from mgdense.errors import ShapeError
-from mgdense.evaluation import chains
 from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, TYPES, DType
 from mgdense.expr.nodes import Node, fits_client
 from mgdense.layout import Layout, resized
 from mgdense.ops import creation, views
+from mgdense.ops.arguments import checked_axis, checked_count, no_out
 from mgdense.ops.conversion import converted
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
 from mgdense.ops.ordering.by_block import Fibers, by_block, fibers_of, ordered, partials, replicated
-from mgdense.ops.reductions import checked_axis, checked_count
 from mgdense.ops.shapes import joining, reshaping
-from mgdense.ops.unsupported import no_out
-from mgdense.runtime.base import Runtime
 
 
 def cumulative(
@@ -65,33 +63,34 @@ def _products(fibers: Fibers) -> Node:
     logarithms = ufunc("log2", ufunc("absolute", values))
     logarithms = where(ufunc("isfinite", logarithms), logarithms, 0.0)
     exponents = _scanned(fibers.like(logarithms), "add", INT64)
-    steps = _differences(_extended(exponents, axis, 0, None), axis)
+    steps = differences(extend(exponents, axis, 0, None), axis)
     steps = views.relayout(steps, values.layout)
     scaled = ufunc("ldexp", values, ufunc("negative", steps))
     return ufunc("ldexp", _scanned(fibers.like(scaled), "multiply", FLOAT64), exponents)
 
 
 def diff(
-    runtime: Runtime,
+    cut_if_long: Callable[[Node], Node],
     a: Operand,
     n: Any = 1,
     axis: Any = -1,
     prepend: Operand = None,
     append: Operand = None,
 ) -> Node:
+    """As `np.diff`. A large `n` makes a long chain, in which `cut_if_long` puts checkpoints."""
     node, n = as_node(a), checked_count(n, "n")
     if not n:
         return views.detached(node)
     if not node.ndim:
         raise ShapeError("diff needs a vector or a matrix, got an array of 0 dimensions")
     axis = checked_axis(node, axis)
-    node = workable(_extended(node, axis, prepend, append))
+    node = workable(extend(node, axis, prepend, append))
     for _ in range(min(n, node.shape[axis])):
-        node = _differences(chains.bounded(runtime, node), axis)
+        node = differences(cut_if_long(node), axis)
     return node
 
 
-def _extended(node: Node, axis: int, prepend: Operand, append: Operand) -> Node:
+def extend(node: Node, axis: int, prepend: Operand, append: Operand) -> Node:
     if prepend is None and append is None:
         return node
     edge = resized(node.shape, axis, 1)
@@ -99,7 +98,7 @@ def _extended(node: Node, axis: int, prepend: Operand, append: Operand) -> Node:
     return joining.concatenate([x if x.ndim else views.broadcast(x, edge) for x in pieces], axis)
 
 
-def _differences(node: Node, axis: int) -> Node:
+def differences(node: Node, axis: int) -> Node:
     length = node.shape[axis]
     later, earlier = (views.part(node, axis, x) for x in (range(1, length), range(length - 1)))
     return ufunc("not_equal" if node.dtype == BOOL else "subtract", later, earlier)

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from mgdense.backends.block_primitives import ordering
-from mgdense.eager.ordering import sorting
 from mgdense.errors import ShapeError
-from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import BOOL, INT64, DType
+from mgdense.expr.dtypes import INT64, TYPES, DType, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc
-from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import (
     by_block,
     elements_of,
@@ -23,22 +20,8 @@ from mgdense.ops.ordering.by_block import (
     partials,
     replicated,
 )
+from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import reshaping
-from mgdense.runtime.base import Runtime
-
-
-def searchsorted(
-    runtime: Runtime, a: Operand, v: Operand, side: Any = "left", sorter: Operand = None
-) -> Node:
-    if not isinstance(side, str) or side not in ("left", "right"):
-        raise ValueError(f"side must be 'left' or 'right', got {side!r}")
-    if (ascending := as_node(a)).ndim != 1:
-        raise ShapeError(f"searchsorted needs a sorted vector first, got shape {ascending.shape}")
-    if sorter is not None:
-        if (order := as_node(sorter)).shape != ascending.shape:
-            raise ShapeError(f"sorter needs shape {ascending.shape}, got {order.shape}")
-        ascending = gathering.gather(runtime, ascending, order, 0)
-    return counted(ascending, as_node(v), "left" if side == "left" else "right")
 
 
 def counted(ascending: Node, values: Node, side: ordering.Side, dtype: DType = INT64) -> Node:
@@ -56,8 +39,8 @@ def counted(ascending: Node, values: Node, side: ordering.Side, dtype: DType = I
     return cast(merged(shares, values.shape), dtype)
 
 
-def digitize(runtime: Runtime, x: Operand, bins: Any, right: bool = False) -> Node:
-    edges = creation.host_array(evaluator.known_values(runtime, bins))
+def digitize(x: Operand, bins: Any, right: bool = False) -> Node:
+    edges = creation.host_array(bins)
     if edges.ndim != 1:
         raise ShapeError(f"bins must be a vector of edges, got shape {edges.shape}")
     side: ordering.Side = "left" if right else "right"
@@ -68,20 +51,18 @@ def digitize(runtime: Runtime, x: Operand, bins: Any, right: bool = False) -> No
     raise ValueError(f"bins must rise or fall throughout, got {np.array2string(edges)}; sort them")
 
 
-def isin(
-    runtime: Runtime,
-    element: Operand,
-    test_elements: Operand,
-    assume_unique: bool = False,
-    invert: bool = False,
-    *,
-    kind: Any = None,
-) -> Node:
-    if kind not in (None, "sort", "table"):
-        raise ValueError(f"kind must be None, 'sort' or 'table', got {kind!r}")
-    if isinstance(test_elements, set | frozenset):
-        test_elements = list(test_elements)
-    values, wanted = as_node(element), sorting.sort(runtime, as_node(test_elements), None)
-    found = counted(wanted, values, "equal", BOOL)
-    found = ufunc("logical_and", found, ufunc("equal", values, values))  # NaN is in no set
-    return ufunc("logical_not", found) if invert else found
+def next_up(values: HostArray) -> HostArray:
+    """The next value of their type for each that has one."""
+    if TYPES[values.dtype].is_real:
+        with np.errstate(all="ignore"):
+            return np.nextafter(values[values < np.inf], np.inf)
+    return np.asarray(values[values < np.iinfo(values.dtype).max] + 1)
+
+
+def between(values: Node, edges: HostArray) -> Node:
+    """How many values have 0, 1, ... of the edges at or below them. NaN is left out."""
+    if not edges.size:
+        return reshaping.reshape(reduction("sum", ufunc("equal", values, values)), 1)
+    matrix, size = elements_of(values).matrix, len(edges) + 1
+    shares = partials(ordering.CountBins(), matrix, [creation.local(edges)], size, INT64)
+    return merged(shares, (size,))

@@ -16,8 +16,8 @@ from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange
 from mgdense.layout import Layout, replaced, resized, whole
 from mgdense.ops import views
+from mgdense.ops.arguments import checked_axis
 from mgdense.ops.elementwise import Operand, as_node, joint_type
-from mgdense.ops.reductions import checked_axis
 
 _FEW_BLOCKS = 16
 

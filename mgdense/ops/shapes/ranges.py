@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,6 +15,7 @@ from mgdense.expr.operations import Apply
 from mgdense.expr.window import Axis, Window
 from mgdense.layout import Layout
 from mgdense.ops import views
+from mgdense.ops.arguments import checked_integer
 from mgdense.ops.creation import host_array, positions
 from mgdense.ops.elementwise import cast, ufunc
 
@@ -57,14 +57,7 @@ def arange(start: Any, step: Any, dtype: DType, layout: Layout) -> Node:
 
 
 def eye(k: Any, dtype: DType, layout: Layout) -> Node:
-    return cast(diagonal_flags("equal", checked_offset(k, "k"), layout), dtype)
-
-
-def checked_offset(value: Any, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    return cast(diagonal_flags("equal", checked_integer(k, "k"), layout), dtype)
 
 
 def diagonal_flags(comparison: str, k: int, layout: Layout) -> Node:

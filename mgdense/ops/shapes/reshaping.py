@@ -15,14 +15,14 @@ from mgdense.expr.nodes import Node
 from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, Shape, by_rows, checked_shape, even_parts
 from mgdense.ops import creation, views
+from mgdense.ops.arguments import check_choice
 from mgdense.ops.shapes import joining
 from mgdense.primitives.blocks import Reshaped
 
 
 def reshape(a: Node, shape: Any, order: str = "C", *, copy: bool | None = None) -> Node:
     """As `np.reshape`. The result never follows `a`, so `copy` changes nothing."""
-    if order not in ("C", "F", "A"):
-        raise ValueError(f"order must be 'C', 'F' or 'A', got {order!r}")
+    check_choice(order, "order", ("C", "F", "A"))
     shape, a = _resolved(shape, a), views.detached(a)
     if order == "F" or (order == "A" and a.layout.order == "F" and _long_axes(a.shape)[1:]):
         return views.transpose(_in_row_order(views.transpose(a), shape[::-1]))
