@@ -21,6 +21,7 @@ _SHRINKAGE = 1e-4  # above the rounding of float32 correlations
 _LEAST_RATIO = 1 / 16  # of a variance that is found to the one that was assumed
 _LEAST_JOINT_RATIO = 1 / 512  # the same for a combination of columns, from far fewer rows
 _MOST_COMBINED = 128
+_MOST_STRETCH = 4
 _UNCERTAIN = 1 / 8  # of the mean curvature
 
 
@@ -51,6 +52,8 @@ class Coordinates:
         # Scaling every class by its share would couple them, and cost steps.
         self._rarity = np.minimum(1, 4 * self._balance / self._balance.mean())
         self.scale = _root(squares * self._rarity + penalty)
+        level = self._balance / (4 if len(shares) == 2 else len(shares))
+        self._curvature = (squares * level + objective.l2) / self.scale**2  # of the constant model
 
         self._unit = _root(squares + penalty)[:-1, 0]
         self._shares = squares[:-1, 0] / self._unit**2  # the penalty has the rest
@@ -79,6 +82,17 @@ class Coordinates:
         by_model = self._objective.balanced(by_model)
         scaled = (by_model - np.outer(np.append(self._centre, 0), by_model[-1])) / self.scale
         return self._mixed(None if self._inverse is None else self._inverse.T, scaled)
+
+    def first_step(self, gradient: Small) -> float:
+        """The length of Newton's step, stretched to that of a discriminant analysis.
+
+        The curvature falls as the model explains more of the labels, so Newton's step is short.
+        """
+        squares = gradient**2
+        curvature = (squares * self._curvature).sum() / squares.sum()
+        explained = squares.sum() / curvature / max(1, gradient.shape[1] - 1)
+        length = np.sqrt(squares.sum()) / curvature / max(1 - explained, 1 / _MOST_STRETCH)
+        return float(length) if 0 < length < np.inf else 1
 
     def gradient_units(self, model: Small | None = None) -> Small | None:
         """For each class, the gradient whose relative Newton decrement is 1, near `model`.

@@ -20,30 +20,36 @@ def lbfgs(
     start: Small,
     l1: Small,
     max_steps: int,
+    first_step: Callable[[Small], float],
     should_stop: Callable[[Small, float, Small], bool],
 ) -> Small:
     """Minimizes `function(x) + (l1 * abs(x)).sum()`, until rounding or overflow ends that.
 
+    Without an L1 term, `first_step` gets the first gradient and says how far to go against it.
     After each step, `should_stop` gets the point, the value and the projected gradient's sizes.
     """
     sparse, size = np.flatnonzero(l1), start.size
     costs = np.append(l1, l1.flat[sparse])
     floor = np.where(costs > 0, 0, -np.inf)
     reached, slopes = start, costs
+    with np.errstate(all="ignore"):
+        known = [] if len(sparse) else [function(start)]
+        # SciPy's first step has length 1, so it gets the points in units of the one that we want.
+        unit = first_step(known[0][1]) if known else 1
 
     # A penalised entry is a difference of two that are not negative, which makes it smooth.
     def joined(split: Small) -> Small:
-        x = split[:size].copy()
+        x = split[:size] * unit
         x[sparse] -= split[size:]
         return x.reshape(start.shape)
 
     def smooth(split: Small) -> tuple[float, Small]:
         nonlocal slopes
-        value, gradient = function(joined(split))
+        value, gradient = known.pop() if known else function(joined(split))
         slopes = np.append(gradient, -gradient.flat[sparse]) + costs
         if not np.isfinite(value + slopes.sum()):
             raise FloatingPointError
-        return value + costs @ split, slopes
+        return value + costs @ split, slopes * unit
 
     def after_step(intermediate_result: Any) -> None:
         nonlocal reached
@@ -56,7 +62,7 @@ def lbfgs(
     with suppress(FloatingPointError), np.errstate(over="ignore", invalid="ignore"):
         scipy.optimize.minimize(
             smooth,
-            np.maximum(np.append(start, -start.flat[sparse]), floor),
+            np.maximum(np.append(start / unit, -start.flat[sparse]), floor),
             jac=True,
             method="L-BFGS-B",
             bounds=scipy.optimize.Bounds(floor) if len(sparse) else None,

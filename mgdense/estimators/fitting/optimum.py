@@ -54,7 +54,8 @@ def optimum(
     if budget:
         l1 = objective.l1 / axes.scale
         with OneThread() as threads:
-            start = axes.model(lbfgs(function, axes.point(start), l1, budget, should_stop))
+            best = lbfgs(function, axes.point(start), l1, budget, axes.first_step, should_stop)
+            start = axes.model(best)
     if is_measured and units is not None and decrement <= tol:
         return Outcome(start, decrement, True, by_newton=False)
     if (rotation := rotation_for(objective, moments)) is None:
