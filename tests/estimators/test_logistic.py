@@ -4,13 +4,16 @@ import warnings
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import pdist
 from scipy.special import softmax
 from sklearn import linear_model
 
 import mgdense as mg
 from mgdense.estimators import LogisticRegression
+from mgdense.estimators.fitting.sample import has_twins
 from tests.estimators.logistic import FLAWS, full, objective, problem, reference
 from tests.estimators.test_estimators import TIGHT, close, same_attributes
+from tests.test_estimators import TIGHT, close, same_attributes
 
 pytestmark = pytest.mark.filterwarnings("error")
 each_flaw = pytest.mark.parametrize("flaw", FLAWS)
@@ -208,3 +211,13 @@ def test_an_l1_fit_of_nearly_equal_columns_is_right_or_refused(cpu):
     a[:, :2] += 1e10 * start[:, None]
     with pytest.raises(mg.InvalidDataError, match=r"columns 0 and 1 agree.*their difference"):
         LogisticRegression(l1_ratio=1).fit(cpu.asarray(a), y)
+
+
+def test_twins_are_found_as_by_comparing_all_pairs():
+    rng, reach = np.random.default_rng(0), 0.05
+    for _ in range(300):
+        sketch = rng.standard_normal((8, 200)) / 10
+        apart = rng.standard_normal(8) ** 5  # mostly along one or two axes
+        apart *= reach * rng.uniform(0.8, 1.2) / np.linalg.norm(apart)
+        sketch[:, 7] = rng.choice([-1, 1]) * (sketch[:, 99] + apart)
+        assert has_twins(sketch, reach) == (pdist((sketch * np.sign(sketch[0])).T).min() < reach)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.spatial
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, gram
@@ -67,8 +67,7 @@ class Sample:
             usual, both = compute(usual, both)
             return np.diag(both) / count, usual / count, both / np.float64(count)
         # Random sums of the rows roughly keep the distances between columns.
-        mix = np.random.default_rng(0).standard_normal((_SKETCH_ROWS, count), np.float32)
-        totals, usual, sketch = compute(squares.sum(axis=0), usual, mix @ rows)
+        totals, usual, sketch = compute(squares.sum(axis=0), usual, _mix(count) @ rows)
         return totals / count, usual / count, sketch / np.sqrt(_SKETCH_ROWS * count)
 
     def curvature(self, model: Small, columns: Small) -> Curvature:
@@ -94,6 +93,12 @@ class Sample:
         return blas_threads(None if isinstance(self._rows, Array) else 1)
 
 
+@lru_cache(maxsize=2)
+def _mix(count: int) -> Small:
+    """Kept, since drawing it takes half as long as a GPU's pass over gigabytes."""
+    return np.random.default_rng(0).standard_normal((_SKETCH_ROWS, count), np.float32)
+
+
 def correlations_of(rows: Small, centres: bool) -> Small:
     """A column that seldom changes counts as independent, since two such may coincide by chance."""
     varies = (rows[1:] != rows[:-1]).sum(axis=0) >= _LEAST_CHANGES
@@ -106,6 +111,18 @@ def correlations_of(rows: Small, centres: bool) -> Small:
 
 def has_twins(sketch: Small, reach: float) -> bool:
     """Whether two columns lie that close together, apart from their signs."""
-    points = (sketch * np.sign(sketch[0])).T
-    distances = scipy.spatial.KDTree(points).query(points, 2, distance_upper_bound=reach)[0]
-    return bool(np.isfinite(distances[:, 1]).any())
+    points = sketch * np.sign(sketch[0])
+    width = 2 * reach
+    # Twins share a strip of one coordinate in one of two grids, and are near in another's order.
+    for offset in (0, 0.5):
+        strips = np.floor(points[1] / width + offset).astype(np.float64)
+        places = strips * (points[0].max(initial=0) + width) + points[0]
+        order = np.argsort(places)
+        ordered, places = points.take(order, axis=1), places[order]
+        near = np.searchsorted(places, places + reach, "right") - np.arange(len(places))
+        for gap in range(1, near.max(initial=0)):
+            left = np.flatnonzero(near > gap)
+            differences = ordered.take(left + gap, axis=1) - ordered.take(left, axis=1)
+            if (np.einsum("ij,ij->j", differences, differences) < reach**2).any():
+                return True
+    return False
