@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 import mgdense as mg
 from mgdense.estimators import KMeans
@@ -154,6 +156,7 @@ def other_shapes(ctx: mg.Context, rows: int) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    warnings.simplefilter("ignore", ConvergenceWarning)  # k-means is cut short on purpose
     with mg.Context(device="cuda") as ctx:
         near, far = (main_table(ctx, args.rows, offset) for offset in (0, OFFSET))
         other_shapes(ctx, args.rows)
