@@ -13,7 +13,6 @@ from mgdense.estimators import LogisticRegression
 from mgdense.estimators.fitting.sample import has_twins
 from tests.estimators.logistic import FLAWS, full, objective, problem, reference
 from tests.estimators.test_estimators import TIGHT, close, same_attributes
-from tests.test_estimators import TIGHT, close, same_attributes
 
 pytestmark = pytest.mark.filterwarnings("error")
 each_flaw = pytest.mark.parametrize("flaw", FLAWS)
