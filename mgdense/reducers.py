@@ -17,7 +17,7 @@ _BOTH = (False, True)
 
 @cache
 def find(name: str, argument: DType, dtype: DType) -> Reduction:
-    """The result of that name, of whichever reducer has it."""
+    """The reduction with this name, for values of type `argument` and a result of `dtype`."""
     for kind in _subclasses(Reducer):
         for reducer in kind.forms(argument, TYPES[argument].accumulator):
             if name in reducer.results:
@@ -30,7 +30,7 @@ def _subclasses(kind: Any) -> list[type[Reducer]]:
 
 
 class Sum(Reducer):
-    """A mean's parameter is the count."""
+    """Sums and means. The parameter of a mean is the count."""
 
     @classmethod
     def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
@@ -51,16 +51,13 @@ class Sum(Reducer):
     def tile(self, axis: int, *matrices: HostArray) -> State:
         return (np.add.reduce(matrices[0].astype(self.wide, copy=False), axis),)
 
-    def merge(self, a: State, b: State) -> State:
-        return (a[0] + b[0],)
-
     def finish(self, state: State, parameter: float, result: int) -> Any:
         return state[0] / parameter if result == 1 else np.sqrt(state[0]) if result else state[0]
 
 
 @dataclass(frozen=True)
 class Dot(Sum):
-    """`row_dot` is within one row, and on a GPU keeps to the arguments' own type, as BLAS does."""
+    """Sums of products. On a GPU, `row_dot` works in the arguments' own type, as BLAS does."""
 
     name: str
     terms: DType
@@ -92,7 +89,7 @@ class Back(Reducer):
 
     width: int
     results = ("back", "back_transposed")
-    cuda = "RealSum"  # for each word by itself
+    cuda = "RealSum"  # applied to each word
 
     @classmethod
     def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
@@ -105,9 +102,6 @@ class Back(Reducer):
     def tile(self, axis: int, *matrices: HostArray) -> State:
         factors, matrix = matrices
         return ((matrix.T @ factors).astype(FLOAT64, copy=False),)
-
-    def merge(self, a: State, b: State) -> State:
-        return (a[0] + b[0],)
 
     def finish(self, state: State, parameter: float, result: int) -> Any:
         return np.ascontiguousarray(state[0].T) if result else state[0]
@@ -184,7 +178,7 @@ class Truth(Extreme):
 
 
 class ArgExtreme(Extreme):
-    """The best value and its position, which the second argument gives. With none, that is -1."""
+    """The extreme value and its position, from the second argument. No values give position -1."""
 
     arity = 2
 
@@ -241,9 +235,6 @@ class ScaledNorm(Reducer):
                 np.square(np.where(chosen, size, 0) * by).sum(axis) for chosen, by in classes
             ]
         return (sums,)
-
-    def merge(self, a: State, b: State) -> State:
-        return (a[0] + b[0],)
 
     def finish(self, state: State, parameter: float, result: int) -> Any:
         tiny, ordinary, huge = state[0]

@@ -92,7 +92,7 @@ def as_type(values: HostArray, dtype: DType) -> HostArray:
 
 
 def _rounded_to_odd(wide: HostArray) -> HostArray:
-    """The float32 that rounds on as `wide` would. ml_dtypes may go by the nearest, and so twice."""
+    """A float32 that rounds to bfloat16 as `wide` would. ml_dtypes alone would round twice."""
     single = wide.astype(FLOAT32)
     inexact, bits = single != wide, single.view(np.uint32)
     bits -= np.abs(single) > np.abs(wide)

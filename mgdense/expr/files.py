@@ -29,7 +29,7 @@ class Source(Protocol):
         """Whether a small region costs no more to read than its share of a large one."""
 
     def within(self, region: Region) -> Source:
-        """A source that can read `region` and need know no more, to be sent with that block."""
+        """A smaller source that can read only `region`, to be sent with that block's work."""
 
     def check(self, region: Region) -> None:
         """Fails if a file that holds `region` has changed."""
@@ -38,7 +38,7 @@ class Source(Protocol):
         """Surrounds the reading of `region`, and fails if a file that holds it has changed."""
 
     def pieces(self, region: Region, most: int) -> list[Region]:
-        """Positions in `region` to read at a time, in any thread: `most` elements, if it can."""
+        """Parts of `region` that any thread may read, of about `most` elements if possible."""
 
     def read_into(self, region: Region, out: HostArray) -> None: ...
 

@@ -21,7 +21,7 @@ Precision = Literal["auto", "highest", "tf32"]
 class Instruction(NamedTuple):
     """`name` applied to earlier instructions' values, or `OPERAND` with the operand's number.
 
-    A reduction is of each row, and its last argument is its parameter.
+    A `Reduction` reduces each row, and its last argument is its parameter.
     """
 
     name: str | Reduction
@@ -146,7 +146,7 @@ class Fused(NamedTuple):
         return [operand for operand in self.operands if type(operand) is Multiplied]
 
     def part(self, region: Region) -> Fused:
-        """The same work on part of the space."""
+        """The same formula on a region of its shape."""
         return self.through(Window.onto(region))
 
     @property
@@ -154,7 +154,7 @@ class Fused(NamedTuple):
         return self.through(Window(self.shape[::-1], (Axis(0, 1, 1), Axis(0, 1, 0))))
 
     def then(self, name: str, dtype: DType) -> Fused:
-        """With one output: the elementwise function of all of ours."""
+        """A formula whose one output is the function `name` of this one's outputs."""
         code, outputs = self.formula
         formula = Formula((*code, Instruction(name, outputs, dtype)), (len(code),))
         return self._replace(formula=formula)

@@ -17,7 +17,7 @@ State = tuple[HostArray, ...]
 
 @dataclass(frozen=True)
 class Reducer(ABC):
-    """A state of 8-byte words, which merges, and from which one or more results follow."""
+    """Reduces values to a state of 8-byte words. States merge, and then give the results."""
 
     wide: DType
     """The type in which it takes its values."""
@@ -31,7 +31,7 @@ class Reducer(ABC):
     @property
     @abstractmethod
     def results(self) -> tuple[str, ...]:
-        """The names that it is found by."""
+        """The names of its results, by which `find` looks it up."""
 
     @property
     @abstractmethod
@@ -44,10 +44,11 @@ class Reducer(ABC):
         """The C++ struct with the same words."""
 
     @abstractmethod
-    def tile(self, axis: int, *matrices: HostArray) -> State: ...
+    def tile(self, axis: int, *matrices: HostArray) -> State:
+        """The state of one tile, reduced along `axis`."""
 
-    @abstractmethod
-    def merge(self, a: State, b: State) -> State: ...
+    def merge(self, a: State, b: State) -> State:
+        return (a[0] + b[0],)
 
     def finish(self, state: State, parameter: float, result: int) -> Any:
         return state[0]
@@ -58,7 +59,7 @@ class Reducer(ABC):
 
 
 class Reduction(NamedTuple):
-    """One of a reducer's results, as a type."""
+    """One of a reducer's results, converted to `dtype`."""
 
     reducer: Reducer
     result: int

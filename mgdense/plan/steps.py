@@ -32,7 +32,7 @@ class Limits(NamedTuple):
     loaded_bytes: int = sys.maxsize
     """How much of its files a worker may hold at once."""
     room_bytes: int | None = None
-    """What a CPU worker of a cluster can hold at once, with all else on disk."""
+    """What a CPU worker of a cluster can hold at once, with everything else spilled."""
 
     def worker(self, slot: Slot) -> Slot:
         return CLIENT if slot is None else slot % self.n_workers
@@ -129,11 +129,11 @@ class Plan:
     given: dict[Value, Given]
     roots: list[list[Value]]
     results: dict[int, list[Value]]
-    """By node: what is made on the way for the evaluator to keep."""
+    """By node: the intermediate results that the evaluator keeps."""
     copies: dict[tuple[int, int], Value]
     """By node and worker: the new lasting copies of large replicated arrays."""
     outputs: list[Value]
-    """All of those three. The ones on the host come to the client, and the rest stay."""
+    """The roots, results and copies. Those on the host come to the client, and the rest stay."""
     exchanges: dict[int, list[Piece]]
     """By the position of a placed node: its pieces that leave their worker."""
     _derived: dict[Any, Any] = field(default_factory=dict)

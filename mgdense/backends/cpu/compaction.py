@@ -61,7 +61,7 @@ def _picked(
             blocks.append(sum(steps, np.array(operand.offset)))
         elif isinstance(operand, Elements) and any(x.dim == axis for x in operand.axes):
             source = strided(operand, inputs[operand.input], values.shape)
-            blocks.append(source[(*[slice(None)] * axis, picks)])
+            blocks.append(source[:, picks] if axis else source[picks])
         else:
             operands.append(operand)
             continue

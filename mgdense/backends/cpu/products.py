@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -42,12 +42,11 @@ def _controller(has_scipy: bool) -> Any:
     return ThreadpoolController()
 
 
-def blas_threads(threads: int | None) -> AbstractContextManager[None]:
-    return nullcontext() if threads is None else _limited(threads)
-
-
 @contextmanager
-def _limited(threads: int) -> Iterator[None]:
+def blas_threads(threads: int | None) -> Iterator[None]:
+    if threads is None:
+        yield
+        return
     with (
         _blas_lock,
         _controller("scipy.linalg" in sys.modules).limit(limits=threads, user_api="blas"),
