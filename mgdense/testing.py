@@ -11,7 +11,6 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.handle import unwrapped
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BFLOAT16, HALVES
-from mgdense.expr.nodes import Node
 from mgdense.layout import oriented, region_shape
 from mgdense.primitives.blocks import Describe
 
@@ -54,8 +53,7 @@ def _checked_values(array: Any, note: str) -> Any:
         return np.asarray(array)
     array = array.persist()
     runtime, node = unwrapped(array)
-    root = Node(node.layout, node.dtype, Describe((node,)))
-    for number, answer in enumerate(evaluator.blocks(runtime, root)):
+    for number, answer in enumerate(evaluator.blocks(runtime, Describe.like(node))):
         code, *numbers = answer.tolist()  # the type, and then each axis's length and stride
         dtype = BFLOAT16 if chr(code) == BFLOAT16.char else np.dtype(chr(code))
         shape, strides = tuple(numbers[::2]), tuple(numbers[1::2])

@@ -25,7 +25,7 @@ _REMEDY = (
 
 
 class Place(NamedTuple):
-    """What an index took: `window` of `array`, or with None all of it."""
+    """The part of `array` that an index selected: `window`, or all of it for None."""
 
     array: ref[Any]
     window: Window | None
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Source:
-    """An array that NumPy would share memory with, and then that array's own source."""
+    """A chain of the arrays that a NumPy view would share its memory with, nearest first."""
 
     array: ref[Any]
     further: Source | None
@@ -71,13 +71,13 @@ def check_writable(source: Source | None, name: str) -> None:
         )
 
 
-def unassigned(place: Place, part: Any, symbol: str) -> Unassigned:
+def note_update(place: Place, part: Any, symbol: str) -> Unassigned:
     statement = f"{symbol} changed a slice of shape {part.shape}"
     return Unassigned(place, ref(part), statement, get_ident())
 
 
 def with_latest(updates: Iterable[Unassigned], latest: Unassigned) -> list[Unassigned]:
-    """It stands for its slice's earlier updates, so that a loop of them leaves one."""
+    """`latest` replaces the earlier updates of its slice, so that a loop leaves only one."""
     return [*(x for x in updates if x.place is not latest.place), latest]
 
 
@@ -85,8 +85,10 @@ def may_be_assigned(updates: Iterable[Unassigned]) -> bool:
     return all(update.slice() is not None for update in updates)
 
 
-def within(updates: Iterable[Unassigned], array: Any, window: Window | None) -> list[Unassigned]:
-    """Those that may have missed elements in that window of `array`."""
+def overlapping(
+    updates: Iterable[Unassigned], array: Any, window: Window | None
+) -> list[Unassigned]:
+    """The updates whose slices may overlap that window of `array`."""
 
     def is_apart(place: Place) -> bool:
         if place.array() is not array or place.window is None or window is None:
@@ -98,13 +100,13 @@ def within(updates: Iterable[Unassigned], array: Any, window: Window | None) -> 
 
 
 def close(updates: Iterable[Unassigned], array: Any, window: Window | None) -> None:
-    """Before that window of `array` is assigned."""
+    """Marks the updates of that window of `array` as assigned."""
     for update in updates:
         if update.place.array() is array and update.place.window == window:
             update.is_open = False
 
 
-def lost(updates: Iterable[Unassigned]) -> Unassigned | None:
+def find_lost(updates: Iterable[Unassigned]) -> Unassigned | None:
     """An open update, unless it is another thread's, which may be about to assign its slice."""
     for update in updates:
         if (update.thread == get_ident() or update.slice() is None) and update.is_open:
@@ -112,8 +114,8 @@ def lost(updates: Iterable[Unassigned]) -> Unassigned | None:
     return None
 
 
-def reported(update: Unassigned, shape: tuple[int, ...]) -> ValueError:
-    """It is raised once, so that the array's values stay within reach."""
+def lost_update_error(update: Unassigned, shape: tuple[int, ...]) -> ValueError:
+    """The error for a lost update. It is raised only once, so that the array stays usable."""
     update.is_open = False
     return ValueError(
         f"an earlier {update.statement}, and not this array of shape {shape}, which shares "

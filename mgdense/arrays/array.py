@@ -1,4 +1,4 @@
-"""The handle that users hold: a thin wrapper that passes expressions to `ops`."""
+"""The `Array` class. Its methods pass expressions to `ops` and `eager`."""
 
 from __future__ import annotations
 
@@ -157,7 +157,7 @@ class Array(Operators, Exports):
         return format(self.item(), spec) if spec else str(self)
 
     def __iter__(self) -> Iterator[Array]:
-        # With no place, since no assignment follows `row *= 2`.
+        # The rows get no `Place`, because no assignment follows `row *= 2` in a loop.
         rows = (self[index] for index in range(len(self)))
         return map(self._as_view, rows) if self.ndim == 2 else rows
 
@@ -174,7 +174,7 @@ class Array(Operators, Exports):
     def T(self) -> Array:
         """The transpose. It moves nothing: rows become columns, and C order becomes F."""
         node = views.transpose(self._operand())
-        named = names.transposed(self._names, node.ndim)
+        named = names.after_transpose(self._names, node.ndim)
         return self._as_view(Array(self._runtime, node, named=named))
 
     # xarray gathers a result that lacks `real` or `imag`.
@@ -186,7 +186,7 @@ class Array(Operators, Exports):
     @property
     def imag(self) -> Array:
         """Lazy zeros of the same shape and type, since no type is complex."""
-        return self._like(updates.filled(self._node, 0))
+        return self._like(updates.fill(self._node, 0))
 
     def transpose(self, *axes: Any) -> Array:
         """The array with its axes in the order `axes`, by default reversed as in `T`.
@@ -256,7 +256,7 @@ class Array(Operators, Exports):
         node = indexing.getitem(self._runtime, node, index)
         result = Array(self._runtime, node, named=named)
         if is_deferred:
-            result._unassigned = aliasing.within(waiting, self, index.window)
+            result._unassigned = aliasing.overlapping(waiting, self, index.window)
         if is_basic and (node.ndim or keys.has_ellipsis(key)):
             self._as_view(result, aliasing.Place(ref(self), index.window))
         return result
@@ -264,16 +264,16 @@ class Array(Operators, Exports):
     def __setitem__(self, key: Any, value: Any) -> None:
         if (index := self._index(key, named := self._names)).is_basic:
             aliasing.close(self._owner._unassigned, self, index.window)
-        runtime, values = self._runtime, self._beside(value)
+        runtime, values = self._runtime, self._unwrap(value)
         if keys.is_everything(key):
             named = self._names_after(value)
-        elif named and (theirs := checks.claimed(value)):
+        elif named and (theirs := checks.names_or_index(value)):
             checks.check_names(by_name.select(runtime, self._own, named, index)[1], theirs)
         self._change("an assignment", lambda old: indexing.setitem(runtime, old, index, values))
         self._own_names = named
 
     def _index(self, key: Any, named: names.Names | None) -> keys.Index:
-        positions = self._beside(by_name.as_positions(named, self._own.ndim, key))
+        positions = self._unwrap(by_name.as_positions(named, self._own.ndim, key))
         index = indexing.resolve(self._runtime, self._own, positions)
         if named and not index.is_basic:
             by_name.check_masks(self._own, named, index, key)
@@ -344,8 +344,8 @@ class Array(Operators, Exports):
         >>> print(z)
         [7. 7.]
         """
-        number = self._beside(value)
-        self._change("fill", lambda old: updates.filled(old, number))
+        number = self._unwrap(value)
+        self._change("fill", lambda old: updates.fill(old, number))
 
     def copy_from(self, x: Any) -> None:
         """Takes the values of `x`, lazily. Its shape, type and layout stay.
@@ -398,7 +398,7 @@ class Array(Operators, Exports):
         self._update("assign_gemv", product)
 
     def _scaled(self, a: Any, x: Any) -> Array:
-        factor, values = self._beside((a, x))
+        factor, values = self._unwrap((a, x))
         product = elementwise.ufunc("multiply", elementwise.scalar(factor, "the factor a"), values)
         return Array(self._runtime, product, named=names.of(x))
 
@@ -417,7 +417,7 @@ class Array(Operators, Exports):
         >>> ctx.ones(3).astype("bfloat16").nbytes
         6
         """
-        node = conversion.converted(self._operand(), dtype)
+        node = conversion.convert(self._operand(), dtype)
         if casting and casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(
                 f"casting={casting!r} does not allow {self.dtype} to become {np.dtype(dtype)}; "
@@ -516,7 +516,7 @@ class Array(Operators, Exports):
         return self._map(mapping.map_rows, dtype, fn, others, width)
 
     def _map(self, build: Callable[..., Any], dtype: DTypeLike | None, *args: Any) -> Array:
-        node = build(*self._beside((self, *args)), None if dtype is None else held(dtype))
+        node = build(*self._unwrap((self, *args)), None if dtype is None else held(dtype))
         result = Array(self._runtime, user_functions.add_checkpoint(self._runtime, node))
         return result if dtype is None else result.astype(dtype)
 

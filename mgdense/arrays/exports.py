@@ -60,7 +60,7 @@ class Exports(Handle):
         return exporting.to_gpu_capsule(self._runtime, self._node, options)
 
     def _collection(self, node: Node | None = None) -> Collection:
-        """The same one for as long as a graph holds it, so that blocks are made once."""
+        """Our Dask collection. It is reused while a graph holds it, so blocks are made once."""
         node, known = node or self._node, self._as_collection
         if (collection := known[1]() if known and known[0] is node else None) is None:
             collection = exporting.collection(self._runtime, node)
@@ -68,7 +68,7 @@ class Exports(Handle):
         return collection
 
     def __dask_graph__(self) -> Any:
-        # xarray asks this to learn our kind. Whoever wants the values asks for the keys too.
+        # xarray calls this only to test our type, so it must not raise for a lost update.
         return self._collection(self._unchecked())
 
     @property

@@ -205,7 +205,7 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
     return call(joining.concatenate, arrays, axis, rule=JOIN)
 
 
-def _applied(name: str, function: Callable[..., Any], *arrays: Any) -> Array:
+def _apply(name: str, function: Callable[..., Any], *arrays: Any) -> Array:
     runtime_of(arrays)  # refuses arrays of different contexts
     if not callable(function):
         raise TypeError(
@@ -231,11 +231,11 @@ def map_reduce(f: Callable[..., Array], op: Literal["sum", "min", "max"], *xs: A
     11.0
     """
     check_choice(op, "op", ("sum", "min", "max"))
-    return call(reduction, op, _applied("map_reduce", f, *xs))
+    return call(reduction, op, _apply("map_reduce", f, *xs))
 
 
 def _flags(name: str, x: Array, pred: Predicate) -> Array:
-    flags = _applied(name, pred, checked(x))
+    flags = _apply(name, pred, checked(x))
     call(check_flags, flags, x, name)
     return flags
 

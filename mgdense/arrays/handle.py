@@ -1,4 +1,4 @@
-"""What an array is underneath: a runtime and an expression, which an update rebinds."""
+"""An array's state, which is a runtime and an expression, and `call`, which builds on arrays."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 
 
 class _Followed(NamedTuple):
-    """A column view's matrix, and the matrix's expression when the view last looked."""
+    """A column view's matrix, its window, and the matrix's expression at the last access."""
 
     base: Handle
     window: Window
@@ -80,7 +80,7 @@ class Handle:
         return self._operand(may_cut=False)
 
     def _unchecked(self) -> Node:
-        """Our expression, though an update of a slice may have missed it."""
+        """Our current expression, with no check for a lost update of a slice."""
         if self._follows is not None:
             base, window, seen = self._follows
             if (current := base._own) is not seen:
@@ -143,7 +143,7 @@ class Handle:
     def _names(self) -> Names | None:
         if self._follows is None:
             return self._own_names
-        return names.viewed(self._follows.base._names, self._follows.window)
+        return names.after_view(self._follows.base._names, self._follows.window)
 
     @property
     def reads_files(self) -> bool:
@@ -154,7 +154,7 @@ class Handle:
         return type(self)(self._runtime, node, named=self._names)
 
     def _swap(self, old: Node, new: Node) -> bool:
-        """False if another thread has replaced `old` in the meantime."""
+        """Replaces our expression. Returns False if another thread has replaced `old` first."""
         with _changing:
             if is_current := self._own is old:
                 self._own = new
@@ -176,11 +176,11 @@ class Handle:
                 new = build(old)
             else:
                 window = self._follows.window
-                new = updates.patched(old, window, build(views.view(old, window)))
+                new = updates.patch(old, window, build(views.view(old, window)))
             if owner._swap(old, new):
                 break
         if place is not None:
-            update = aliasing.unassigned(place, self, name)
+            update = aliasing.note_update(place, self, name)
             with _changing:
                 for source in aliasing.living(self._source):
                     source._unassigned = aliasing.with_latest(source._unassigned, update)
@@ -188,8 +188,8 @@ class Handle:
     def _check_assigned(self) -> None:
         with _changing:
             self._unassigned = waiting = [x for x in self._unassigned if x.is_open]
-        if update := aliasing.lost(waiting):
-            raise aliasing.reported(update, self.shape)
+        if update := aliasing.find_lost(waiting):
+            raise aliasing.lost_update_error(update, self.shape)
 
     def _as_view(self, result: Same, place: aliasing.Place | None = None) -> Same:
         """Marks `result` as what NumPy would make a view of this array."""
@@ -198,21 +198,21 @@ class Handle:
         return result
 
     def _update(self, name: str, value: Any, *, operator: bool = False) -> None:
-        values = self._beside(value)
+        values = self._unwrap(value)
         named = None if name in updates.PRODUCTS else self._names_after(value)
-        self._change(name, lambda old: updates.conformed(old, values, name), operator=operator)
+        self._change(name, lambda old: updates.conform(old, values, name), operator=operator)
         self._own_names = named
 
     def _names_after(self, value: Any) -> Names | None:
-        """Ours, once `value` has replaced all of our values."""
+        """Our names after `value` has replaced all of our values."""
         named = self._names
         if self._follows is None:
-            named = names.updated(named, names.elementwise(self.shape, value))
-        checks.check_names(named, checks.claimed(value))
+            named = names.after_update(named, names.elementwise(self.shape, value))
+        checks.check_names(named, checks.names_or_index(value))
         return named
 
-    def _beside(self, values: Any) -> Any:
-        """`values` unwrapped, once it is known that any arrays among them share our context."""
+    def _unwrap(self, values: Any) -> Any:
+        """`values` with nodes in place of arrays, which must belong to our context."""
         return _nodes([values], [self], [])[0]
 
     def _column_view(self, start: int, stop: int | None) -> Self:

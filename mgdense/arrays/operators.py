@@ -91,7 +91,7 @@ class Operators(Handle):
         rule = PRODUCT if ufunc is np.matmul else ELEMENTWISE
         if kwargs and method == "__call__" and rule.check:
             rule.check(*inputs)
-        if (kwargs or method == "at") and targets.is_written(method, inputs, kwargs):
+        if (kwargs or method == "at") and targets.has_numpy_target(method, inputs, kwargs):
             return call(targets.call_ufunc, self._runtime, ufunc, method, inputs, kwargs)
         target, *others = kwargs.get("out", (None,))
         if is_update := not others and isinstance(target, Handle):
@@ -112,7 +112,7 @@ class Operators(Handle):
         if func is np.clip and isinstance(target := kwargs.get("out"), Handle | np.ndarray):
             clipped = self.__array_function__(func, types, args, {**kwargs, "out": None})
             if isinstance(target, np.ndarray):
-                return call(targets.assigned, self._runtime, "clip", target, clipped)
+                return call(targets.assign, self._runtime, "clip", target, clipped)
             target._update("clip", clipped)
             return target
         build = partial(functions.call_function, self._runtime, func)

@@ -95,7 +95,7 @@ def cov(
 
 
 def _weights(runtime: Runtime, given: Operand, name: str, x: Node) -> Node | None:
-    """As a checked column. The errors have NumPy's types."""
+    """Checks weights, and returns them as a column. The errors have NumPy's types."""
     if given is None:
         return None
     weights = cast(as_node(given), FLOAT64)

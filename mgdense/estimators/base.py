@@ -19,7 +19,7 @@ from mgdense.context import Context, DeviceChoice
 from mgdense.eager.distances.integer_points import exact_reals
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.rounding import EXACT
-from mgdense.linalg.inputs import beside_rows, real_matrix, require_finite
+from mgdense.linalg.inputs import align_rows, real_matrix, require_finite
 from mgdense.linalg.triangle import Small
 from mgdense.ops.interop.frames import labelled, warn_of_gather
 
@@ -64,8 +64,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         yield x
 
     def _refuse_rounding(self, X: Any, x: Array) -> None:
-        """Of integers in the input `X`, if `x` holds them as reals."""
-        if x.dtype != np.int64 and (given := unrounded(X, x)) is not x:
+        """Refuses integers in the input `X` that were rounded to make the reals `x`."""
+        if x.dtype != np.int64 and (given := exact_values(X, x)) is not x:
             call(exact_reals, x._runtime, type(self).__name__, [given], False)
 
     @contextmanager
@@ -74,7 +74,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             borrows = ctx.device == "cpu" and values.flags.aligned
             yield ctx.asarray(values, copy=not borrows)
 
-    def _applied(self, function: Callable[[Array], Any], X: Any) -> Any:
+    def _apply(self, function: Callable[[Array], Any], X: Any) -> Any:
         """`function(X)`: lazy for an Array, and otherwise checked and evaluated."""
         check_is_fitted(self)
         with self._matrix(X, reset=False) as x:
@@ -83,14 +83,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             self._check_values(x)
             return function(x).compute()
 
-    def _inverted(self, function: Callable[[Array], Array], X: Any, width: int) -> Any:
-        """The same for a transform's output, which has no feature names to compare."""
+    def _apply_inverse(self, function: Callable[[Array], Array], X: Any, width: int) -> Any:
+        """As `_apply`, for a transform's output, which has no feature names to compare."""
         check_is_fitted(self)
         if not isinstance(X, Array):
             warn_of_gather(X=X)
             with self._embedded(check_array(X, dtype=_FLOATS, ensure_all_finite=False)) as x:
                 self._check_values(x)
-                return self._inverted(function, x, width).compute()
+                return self._apply_inverse(function, x, width).compute()
         self._check_width(x := real_matrix(X, "inverse_transform"), width)
         return function(x)
 
@@ -159,8 +159,8 @@ class SkipsNan(Transformer, OneToOneFeatureMixin, Estimator):  # type: ignore[mi
         return tags
 
 
-def unrounded(X: Any, reals: Array) -> Array:
-    """`reals`, which was made of the input `X`, or else its int64 values if they may differ."""
+def exact_values(X: Any, reals: Array) -> Array:
+    """The input `X` as int64 if converting it to `reals` may have rounded, or else `reals`."""
     if not isinstance(X, Array):
         is_real = isinstance(X, np.ndarray) and X.dtype.kind == "f"
         if is_real or not EXACT <= float(np.nanmax(abs(reals))) < np.inf:
@@ -201,7 +201,7 @@ def numeric_rows(x: Array, values: Any, name: str) -> Array:
     if not isinstance(values, Array):
         warn_of_gather(**{name: values})
         values = check_array(values, ensure_2d=False, dtype=np.float64, ensure_all_finite=False)
-    rows = beside_rows(x, values, name).persist()
+    rows = align_rows(x, values, name).persist()
     require_finite(rows, name)
     return rows.astype(np.float64)
 
@@ -223,12 +223,12 @@ def row_weights(x: Array, sample_weight: Any) -> Array | None:
 
 
 def counted_rows(x: Array, weights: Array | None) -> Array:
-    """With zeros in the rows that have no weight."""
+    """`x` with zeros in the rows that have no weight."""
     return x if weights is None else x * (weights > 0)[:, None]
 
 
 def weighted_mean(values: Array, weights: Array | None) -> Array:
-    """Over the rows, lazily and in float64."""
+    """The lazy float64 mean over the rows."""
     wide = values.astype(np.float64)
     if weights is None:
         return wide.mean(axis=0)
@@ -257,7 +257,7 @@ def lazy_moments(x: Array, weights: Array | None) -> tuple[Array, Array]:
 
 
 def column_moments(x: Array, weights: Array | None) -> Moments:
-    """It also finds bad values, since they reach the mean."""
+    """Each column's mean and variance. NaN and infinity show in those, and are refused."""
     return Moments(*checked_statistics(x, *lazy_moments(x, weights)))
 
 

@@ -134,7 +134,7 @@ class SimpleImputer(SkipsNan):
                 z = concatenate([z, gaps[:, flagged].astype(x.dtype)], axis=1)
             return z
 
-        return self._applied(filled, X)
+        return self._apply(filled, X)
 
     def inverse_transform(self, X: Any) -> Any:
         """The transformed `X` with its gaps put back, which needs `add_indicator=True`.
@@ -153,7 +153,7 @@ class SimpleImputer(SkipsNan):
             is_gap |= ~np.isin(range(width), kept)
             return np.where(is_gap, self._mark, z[:, values])
 
-        return self._inverted(restored, X, len(kept) + len(flagged))
+        return self._apply_inverse(restored, X, len(kept) + len(flagged))
 
     def _names_in(self, input_features: Any = None) -> Any:
         return super().get_feature_names_out(input_features)
@@ -166,7 +166,7 @@ class SimpleImputer(SkipsNan):
 
 
 def _most_frequent(column: Array) -> float:
-    """The least of those that tie."""
+    """The most frequent value, or the least of several that tie."""
     if not len(present := column[~np.isnan(column)]):
         return np.nan
     found: Any = np.unique(present, return_counts=True)

@@ -27,6 +27,7 @@ from mgdense.estimators.base import (
 )
 from mgdense.linalg.inputs import require_finite, resident
 from mgdense.linalg.triangle import Small
+from mgdense.ops.arguments import check_choice
 from mgdense.progress import step_counter
 
 _SEEDINGS = {"k-means++": seeding.plus_plus, "random": seeding.at_random}
@@ -124,12 +125,12 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
             )
         return self
 
-    def _applied(self, function: Callable[[Array], Any], X: Any) -> Any:
+    def _apply(self, function: Callable[[Array], Any], X: Any) -> Any:
         def exactly(x: Array) -> Any:
             self._refuse_rounding(X, x)
             return function(x)
 
-        return super()._applied(exactly, X)
+        return super()._apply(exactly, X)
 
     def _check(self, x: Array) -> None:
         check_number("n_clusters", self.n_clusters, 1, whole=True)
@@ -142,8 +143,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         check_number("tol", self.tol, 0)
         if not (isinstance(self.n_init, str) and self.n_init == "auto"):
             check_number("n_init, unless it is 'auto',", self.n_init, 1, whole=True)
-        if self.algorithm not in ("lloyd", "elkan"):
-            raise ValueError(f"algorithm must be 'lloyd' or 'elkan', got {self.algorithm!r}")
+        check_choice(self.algorithm, "algorithm", ("lloyd", "elkan"))
         if isinstance(self.init, str) and self.init not in _SEEDINGS:
             raise ValueError(
                 f"init must be 'k-means++', 'random', an array or a function, got {self.init!r}"
@@ -180,14 +180,14 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
                 if not self.verbose:
                     labels = lloyd.labels_of(x, centres)
                 else:
-                    labels, inertia, _ = lloyd.assigned(x, weights, centres)
+                    labels, inertia, _ = lloyd.assign(x, weights, centres)
                     history.append(inertia)
                     bar.set_postfix(inertia=inertia, refresh=False)
-                before, centres = centres, lloyd.moved(x, weights, centres, labels, origin)
+                before, centres = centres, lloyd.update_centres(x, weights, centres, labels, origin)
                 has_settled = lloyd.has_settled(x, before, centres, self.tol, variance)
                 steps += 1
                 bar.update()
-        return _Run(lloyd.assigned(x, weights, centres), centres, has_settled, steps, history)
+        return _Run(lloyd.assign(x, weights, centres), centres, has_settled, steps, history)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fits, and returns `labels_`: each row's cluster, as an Array if `X` is one."""
@@ -198,14 +198,14 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
 
         It runs at the call. An Array gives an Array, and other input gives NumPy.
         """
-        return self._applied(lambda x: neighbors(self.cluster_centers_, x, k=1)[1][:, 0], X)
+        return self._apply(lambda x: neighbors(self.cluster_centers_, x, k=1)[1][:, 0], X)
 
     def transform(self, X: Any) -> Any:
         """The distance from each row of `X` to each centre. The call checks `X` in a pass.
 
         An Array gives a lazy Array, and other input gives NumPy.
         """
-        return self._applied(
+        return self._apply(
             lambda x: cdist(x, self.cluster_centers_).astype(lloyd.centre_type(x)), X
         )
 
@@ -214,7 +214,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         check_is_fitted(self)
         with self._fitting(X, sample_weight, reset=False) as x:
             require_finite(x, "X")
-            return -lloyd.assigned(x, row_weights(x, sample_weight), self.cluster_centers_).inertia
+            return -lloyd.assign(x, row_weights(x, sample_weight), self.cluster_centers_).inertia
 
     @property
     def _n_features_out(self) -> int:

@@ -12,7 +12,7 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.estimators.base import is_null
-from mgdense.linalg.inputs import beside_rows, require_finite
+from mgdense.linalg.inputs import align_rows, require_finite
 from mgdense.linalg.triangle import Small
 from mgdense.ops.interop.frames import warn_of_gather
 
@@ -34,22 +34,22 @@ class Labels(NamedTuple):
 
 def labels_of(x: Array, y: Any) -> Labels:
     if not isinstance(y, Array):
-        classes, codes = encoded(y)
+        classes, codes = encode(y)
         _check_count(len(classes))
         places = np.arange(len(classes), dtype=np.int32)
-        return Labels(classes, beside_rows(x, codes, "y"), places, np.bincount(codes))
+        return Labels(classes, align_rows(x, codes, "y"), places, np.bincount(codes))
     values = label_vector(x, y).persist()
-    classes, counts = _distinct(values)
+    classes, counts = _unique_labels(values)
     return Labels(classes, values, classes, counts)
 
 
 def label_vector(x: Array, y: Array) -> Array:
     if y.shape[1:] not in ((), (1,)):
         raise ShapeError(f"y must be a vector of labels, got shape {y.shape}")
-    return beside_rows(x, y[:, 0] if y.ndim == 2 else y, "y")
+    return align_rows(x, y[:, 0] if y.ndim == 2 else y, "y")
 
 
-def encoded(y: Any) -> tuple[Small, Small]:
+def encode(y: Any) -> tuple[Small, Small]:
     warn_of_gather(y=y)
     labels = column_or_1d(y, warn=True)
     missing = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(labels), bool)
@@ -65,7 +65,7 @@ def encoded(y: Any) -> tuple[Small, Small]:
     return classes, codes.astype(np.int32)
 
 
-def _distinct(y: Array) -> tuple[Small, Small]:
+def _unique_labels(y: Array) -> tuple[Small, Small]:
     """The classes and their counts."""
     whole = (y == y.round()).all() if y.dtype.kind == "f" else True
     ends = y.min(), y.max()
@@ -94,7 +94,7 @@ def _check_count(count: int) -> None:
         )
 
 
-def weighted(
+def apply_weights(
     labels: Labels, weights: Array | None, class_weight: Any
 ) -> tuple[Labels, Array | None]:
     """The labels with their new totals, and the rows' weights times their classes'."""

@@ -25,7 +25,7 @@ from mgdense.estimators.base import (
     row_weights,
     weighted_mean,
 )
-from mgdense.linalg.inputs import stored
+from mgdense.linalg.inputs import round_to
 from mgdense.linalg.least_squares import Origin, default_rcond, solve, solve_ridge
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, column_norms, reduced
 from mgdense.ops.interop.frames import warn_of_gather
@@ -53,9 +53,9 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
                 a, b, total = a * roots[:, None], b * roots[:, None], float(weights.sum())
             offsets = np.sqrt(total) * np.abs(x_mean)
             found = self._solve(a, b, Origin(counted_rows(x, weights), offsets))
-            coef = stored(found.T, x.dtype, "coefficient")
+            coef = round_to(found.T, x.dtype, "coefficient")
             # From the rounded coefficients, whose error it then makes up for.
-            intercept = stored(y_mean - coef @ x_mean, x.dtype, "intercept")
+            intercept = round_to(y_mean - coef @ x_mean, x.dtype, "intercept")
         self.coef_ = coef if target.ndim == 2 else coef[0]
         self.intercept_ = intercept if target.ndim == 2 and self.fit_intercept else intercept[0]
         return self
@@ -68,9 +68,9 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
 
         An Array gives a lazy Array, and other input gives NumPy.
         """
-        return self._applied(self._predicted, X)
+        return self._apply(self._predict, X)
 
-    def _predicted(self, x: Array) -> Array:
+    def _predict(self, x: Array) -> Array:
         targets: Array = x @ self.coef_.T.astype(x.dtype) + np.asarray(self.intercept_, x.dtype)
         return targets
 

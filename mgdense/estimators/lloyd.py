@@ -13,7 +13,7 @@ from mgdense.arrays.functions import compute, nrm2, topk
 from mgdense.arrays.handle import call
 from mgdense.eager.ordering import groups
 from mgdense.evaluation import evaluator
-from mgdense.linalg.inputs import replicated
+from mgdense.linalg.inputs import replicate
 from mgdense.linalg.triangle import Small
 from mgdense.ops.algebra.distances import nearest_centres
 
@@ -30,20 +30,20 @@ def nearest(x: Array, centres: Small) -> tuple[Array, Array]:
 
 
 def labels_of(x: Array, centres: Small) -> Array:
-    """The same numbers, sooner."""
+    """The number of each row's nearest centre. It is faster than `nearest`."""
     found: tuple[Array] = call(nearest_centres, x, centres, False)
     return found[0]
 
 
 class Assignment(NamedTuple):
     labels: Array
-    """Stored."""
+    """Each row's cluster, persisted."""
     inertia: float
     norm: float
     """The inertia's square root, which does not underflow where that does."""
 
 
-def assigned(x: Array, weights: Array | None, centres: Small) -> Assignment:
+def assign(x: Array, weights: Array | None, centres: Small) -> Assignment:
     distances, labels = nearest(x, centres)
     total = (distances**2 if weights is None else weights * distances**2).sum()
     norm = nrm2(distances if weights is None else weights**0.5 * distances)
@@ -60,15 +60,17 @@ def origin_for(least: Small, most: Small) -> Small:
     return np.where((most - least <= abs(origin)) & (least.dtype == np.float64), origin, 0)
 
 
-def moved(x: Array, weights: Array | None, centres: Small, labels: Array, origin: Small) -> Small:
+def update_centres(
+    x: Array, weights: Array | None, centres: Small, labels: Array, origin: Small
+) -> Small:
     """The mean of each centre's rows."""
     count, rows = len(centres), x - origin if origin.any() else x.astype(np.float64)
     if weights is None:
         sizes = call(groups.sizes, x._runtime, labels, count)
     else:
-        sizes = call(groups.reduced, x._runtime, weights, labels, "sum", count)
+        sizes = call(groups.reduce_groups, x._runtime, weights, labels, "sum", count)
         rows = rows * weights[:, None]
-    sums, sizes = compute(call(groups.reduced, x._runtime, rows, labels, "sum", count), sizes)
+    sums, sizes = compute(call(groups.reduce_groups, x._runtime, rows, labels, "sum", count), sizes)
     if not sizes.all():
         sizes = sizes.astype(np.float64)
         _fill_empty(x, weights, centres, origin, sums, sizes)
@@ -107,7 +109,7 @@ def has_settled(x: Array, before: Small, centres: Small, tol: float, variance: f
         return False
     if len(centres) == 1 or not (has_moved := shifts.any(axis=1)).any():
         return True
-    gaps = neighbors(replicated(x, centres), centres[has_moved], k=2)[0].compute()[:, 1]
+    gaps = neighbors(replicate(x, centres), centres[has_moved], k=2)[0].compute()[:, 1]
     lengths = np.hypot.reduce(abs(shifts[has_moved]), axis=1)
     is_spaced = np.sqrt(variance) <= _MOST_GAPS * gaps
     return bool((is_spaced | (lengths <= np.sqrt(tol) * gaps / 2)).all())

@@ -28,8 +28,8 @@ from mgdense.estimators.fitting.log_loss import LogLoss, log_softmax, scores_of
 from mgdense.estimators.fitting.newton import StepLog
 from mgdense.estimators.fitting.objective import Objective
 from mgdense.estimators.fitting.optimum import optimum, rounded
-from mgdense.estimators.labels import Labels, encoded, label_vector, labels_of, weighted
-from mgdense.linalg.inputs import beside_rows, require_finite, resident
+from mgdense.estimators.labels import Labels, apply_weights, encode, label_vector, labels_of
+from mgdense.linalg.inputs import align_rows, require_finite, resident
 from mgdense.linalg.outliers import MOST_DIRECTIONS, refuse_outlying
 from mgdense.linalg.triangle import Small
 from mgdense.ops.interop.frames import warn_of_gather
@@ -111,8 +111,10 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                     f"y has only one class, {labels.classes.tolist()[0]!r}; a fit needs at least 2"
                 )
             self._check_multi_class(len(labels.classes))
-            labels, weights = weighted(labels, row_weights(x, sample_weight), self.class_weight)
-            model = self._minimized(x, labels, weights)
+            labels, weights = apply_weights(
+                labels, row_weights(x, sample_weight), self.class_weight
+            )
+            model = self._minimize(x, labels, weights)
         self.classes_ = labels.classes
         self.coef_: Small = model[:-1].T.copy()
         self.intercept_: Small = model[-1]
@@ -169,7 +171,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             )
         return strength * (1 - ratio) * shares**2, strength * ratio * shares
 
-    def _minimized(self, x: Array, labels: Labels, weights: Array | None) -> Small:
+    def _minimize(self, x: Array, labels: Labels, weights: Array | None) -> Small:
         total, loss = labels.totals.sum(), LogLoss.of(x, labels, weights)
         l2, l1 = self._penalties(x.shape[1], total)
         objective = Objective(loss, l2, l1, bool(self.fit_intercept), labels.totals / total)
@@ -204,7 +206,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
 
         An Array gives a lazy Array, and other input gives NumPy.
         """
-        return self._applied(self._scores, X)
+        return self._apply(self._scores, X)
 
     def predict_proba(self, X: Any) -> Any:
         """The probabilities for each row of `X`, with a column for each of `classes_`.
@@ -216,7 +218,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             scores = self._scores(x)
             return np.exp(log_softmax(scores)) if scores.ndim == 2 else sigmoid(_both_ways(scores))
 
-        return self._applied(probabilities, X)
+        return self._apply(probabilities, X)
 
     def predict_log_proba(self, X: Any) -> Any:
         """The logarithms of `predict_proba(X)`, computed so that small ones do not underflow.
@@ -230,14 +232,14 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                 log_softmax(scores) if scores.ndim == 2 else -np.logaddexp(0, -_both_ways(scores))
             )
 
-        return self._applied(logarithms, X)
+        return self._apply(logarithms, X)
 
     def predict(self, X: Any) -> Any:
         """The label of each row of `X`. It runs at the call, and refuses NaN and infinity.
 
         An Array gives an Array, unless the labels are text. Otherwise the result is NumPy.
         """
-        codes = self._applied(self._codes, X)
+        codes = self._apply(self._codes, X)
         if not isinstance(codes, Array) or self.classes_.dtype.kind not in "biuf":
             return self.classes_[np.asarray(codes)]
         labels = np.where(codes[:, None] == np.arange(len(self.classes_)), self.classes_, False)
@@ -253,12 +255,12 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             self._check_kind((labels := label_vector(X, y)).dtype)
             right = labels == self.predict(X)
         else:
-            codes = self._applied(self._codes, X)
-            classes, places = encoded(y)
+            codes = self._apply(self._codes, X)
+            classes, places = encode(y)
             self._check_kind(classes.dtype)
             matches = classes[:, None] == self.classes_
             known = np.where(matches.any(axis=1), matches.argmax(axis=1), -1)
-            right = beside_rows(X, known[places], "y") == codes
+            right = align_rows(X, known[places], "y") == codes
         share = weighted_mean(right, row_weights(X, sample_weight))
         return float(checked_statistics(X, share)[0])
 

@@ -14,9 +14,11 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.distances import neighbors, pairs_within
 from mgdense.arrays.functions import compute
 from mgdense.context import DeviceChoice
-from mgdense.estimators.base import Estimator, check_number, unrounded
+from mgdense.estimators.base import Estimator, check_number, exact_values
 from mgdense.linalg.inputs import require_finite
+from mgdense.ops.arguments import check_choice
 
+_MODES = ("connectivity", "distance")
 _METRICS = {"euclidean": "euclidean", "l2": "euclidean", "cosine": "cosine", "inner": "inner"}
 
 
@@ -80,7 +82,7 @@ class NearestNeighbors(Estimator):
     @contextmanager
     def _matrix(self, X: Any, *, reset: bool) -> Iterator[Array]:
         with super()._matrix(X, reset=reset) as x:
-            yield unrounded(X, x)
+            yield exact_values(X, x)
 
     @contextmanager
     def _sides(self, X: Any) -> Iterator[tuple[Any, Array | None]]:
@@ -147,7 +149,7 @@ class NearestNeighbors(Estimator):
 
         Its entries are ones for `mode="connectivity"`, and distances for "distance".
         """
-        _check_mode(mode)
+        check_choice(mode, "mode", _MODES)
         distances, rows = compute(*self.kneighbors(X, n_neighbors))
         starts = np.arange(len(rows) + 1) * rows.shape[1]
         return self._graph(mode, distances.ravel(), rows.ravel(), starts)
@@ -164,7 +166,7 @@ class NearestNeighbors(Estimator):
         Its entries are ones for `mode="connectivity"`, and distances for "distance".
         """
         check_is_fitted(self)
-        _check_mode(mode)
+        check_choice(mode, "mode", _MODES)
         return self._graph(mode, *self._pairs(X, radius, sort_results))
 
     def _graph(self, mode: str, distances: Any, rows: Any, starts: Any) -> Any:
@@ -176,8 +178,3 @@ class NearestNeighbors(Estimator):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = dict(super().__getstate__())
         return state | ({"_rows": compute(state["_rows"])[0]} if "_rows" in state else {})
-
-
-def _check_mode(mode: str) -> None:
-    if mode not in ("connectivity", "distance"):
-        raise ValueError(f"mode must be 'connectivity' or 'distance', got {mode!r}")

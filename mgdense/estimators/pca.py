@@ -25,7 +25,7 @@ from mgdense.estimators.base import (
 )
 from mgdense.linalg import krylov
 from mgdense.linalg.factorizations import leading_signs, small_svd
-from mgdense.linalg.inputs import stored, streamed
+from mgdense.linalg.inputs import load_unless_larger, round_to
 from mgdense.linalg.outliers import refuse_hidden_values
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, reduced
 
@@ -82,11 +82,11 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         """Finds the components of `X` now, in a few passes unless it iterates. Returns self."""
         with self._fitting(X) as x:
             self._check(x)
-            method = self._iterated if min(x.shape) > MOST_COLUMNS else self._factored
+            method = self._fit_iteratively if min(x.shape) > MOST_COLUMNS else self._fit_exactly
             mean, s, components, rest = method(x)
             refuse_hidden_values(x, s, components)  # before centring spreads an outlier over all
             variance = s**2 / (len(x) - 1)
-            self.explained_variance_ = stored(variance, x.dtype, "variance")
+            self.explained_variance_ = round_to(variance, x.dtype, "variance")
         self.n_samples_, self.n_components_ = len(x), len(s)
         self.mean_, self.components_ = mean.astype(x.dtype), components.astype(x.dtype)
         self.singular_values_ = s.astype(x.dtype)
@@ -94,7 +94,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         self.noise_variance_ = float(rest / (len(x) - 1) / max(min(x.shape) - len(s), 1))
         return self
 
-    def _factored(self, x: Array) -> tuple[Small, Small, Small, float]:
+    def _fit_exactly(self, x: Array) -> tuple[Small, Small, Small, float]:
         """The mean, the singular values and components that are kept, and the others' squares."""
         (mean,) = checked_statistics(x, centre_of(x, None))
         centred, tall = x - mean, len(x) >= x.shape[1]
@@ -105,11 +105,11 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         components = vt[:kept] if tall else _orthonormal((vt[:kept] @ centred).compute())
         return mean, s[:kept], components, rest + (s[kept:] ** 2).sum()
 
-    def _iterated(self, x: Array) -> tuple[Small, Small, Small, float]:
-        """The same where both sides are long."""
+    def _fit_iteratively(self, x: Array) -> tuple[Small, Small, Small, float]:
+        """As `_fit_exactly`, where both sides are long."""
         count = krylov.checked_count(x, self.n_components, "PCA", "n_components")
         krylov.check_options(self.tol, None, 0)
-        wide = (x := streamed(x)).astype(np.float64)
+        wide = (x := load_unless_larger(x)).astype(np.float64)
         mean, variances = checked_statistics(x, centre_of(x, None), wide.var(axis=0))
         # In two parts, so that float32 data keeps its fast products and loses none of the mean.
         centred = x - (rounded := mean.astype(x.dtype))
@@ -151,7 +151,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
             axes = (self.components_.T / self._spread()).astype(x.dtype)
             return (x - self.mean_.astype(x.dtype)) @ axes
 
-        return self._applied(projected, X)
+        return self._apply(projected, X)
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows in the original columns, for the projections `X`.
@@ -163,7 +163,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
             axes = (self.components_.T * self._spread()).T.astype(z.dtype)
             return z @ axes + self.mean_.astype(z.dtype)
 
-        return self._inverted(restored, X, getattr(self, "n_components_", 0))
+        return self._apply_inverse(restored, X, getattr(self, "n_components_", 0))
 
     def get_covariance(self) -> Small:
         """The covariance of X's columns under the probabilistic model, whatever `whiten` is."""
@@ -193,7 +193,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
 
         An Array gives a lazy Array, and other input gives NumPy.
         """
-        return self._applied(self._likelihoods, X)
+        return self._apply(self._likelihoods, X)
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows of `X`, as a float. It runs at the call."""
@@ -201,7 +201,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         def mean(x: Array) -> Array:
             return weighted_mean(self._likelihoods(x), None)
 
-        value = self._applied(mean, X)
+        value = self._apply(mean, X)
         return float(checked_statistics(X, value)[0] if isinstance(X, Array) else value)
 
     def _likelihoods(self, x: Array) -> Array:

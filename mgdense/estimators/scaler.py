@@ -14,9 +14,8 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute
 from mgdense.context import DeviceChoice
 from mgdense.errors import InvalidDataError
-from mgdense.estimators.base import Moments, SkipsNan, refuse_infinite, row_weights
-from mgdense.estimators.missing import present_moments
-from mgdense.linalg.inputs import resident, stored
+from mgdense.estimators.base import Moments, SkipsNan, lazy_moments, refuse_infinite, row_weights
+from mgdense.linalg.inputs import resident, round_to
 from mgdense.linalg.triangle import Small
 
 _ROUNDING, _TINY = 10 * np.finfo(np.float64).eps, np.finfo(np.float64).tiny
@@ -49,7 +48,7 @@ class _Centring(SkipsNan):
                 z /= np.asarray(self.scale_, x.dtype)
             return z
 
-        return self._applied(scaled, X)
+        return self._apply(scaled, X)
 
     def inverse_transform(self, X: Any, copy: bool | None = None) -> Any:
         """The scaled `X` in its original units. `copy` has no effect.
@@ -65,7 +64,7 @@ class _Centring(SkipsNan):
                 x += np.asarray(centre, z.dtype)
             return x
 
-        return self._inverted(restored, X, getattr(self, "n_features_in_", 0))
+        return self._apply_inverse(restored, X, getattr(self, "n_features_in_", 0))
 
 
 class StandardScaler(_Centring):
@@ -104,7 +103,9 @@ class StandardScaler(_Centring):
 
     def _with_rows(self, X: Any, sample_weight: Any, seen: Any) -> Self:
         with self._fitting(X, sample_weight, reset=seen is None) as x:
-            (mean, variance), count = present_moments(x, weights := row_weights(x, sample_weight))
+            (mean, variance), count = _moments_without_nan(
+                x, weights := row_weights(x, sample_weight)
+            )
             # The mean of equal values, added up and divided, may miss them by a rounding.
             if (variance <= (_ROUNDING * count * mean) ** 2).any():
                 least, most = compute(np.nanmin(x, axis=0), np.nanmax(x, axis=0))
@@ -115,7 +116,7 @@ class StandardScaler(_Centring):
                         "float64; scale them up"
                     )
         if seen is not None:
-            mean, variance = _pooled(self._moments, seen, Moments(mean, variance), count)
+            mean, variance = _pool_moments(self._moments, seen, Moments(mean, variance), count)
             count = seen + count
         self._moments: Moments = Moments(mean, variance)
         self.n_samples_seen_ = count if np.ptp(count) else np.ravel(count)[0].item()
@@ -128,7 +129,27 @@ class StandardScaler(_Centring):
         return self.mean_ if self.with_mean else None
 
 
-def _pooled(old: Moments, seen: Any, new: Moments, count: Any) -> Moments:
+def _moments_without_nan(x: Array, weights: Array | None) -> tuple[Moments, Any]:
+    """The moments, and the rows' count or weight: one for each column if any value is NaN."""
+    mean, variance = compute(*lazy_moments(x, weights))
+    if np.isfinite([mean, variance]).all():
+        return Moments(mean, variance), len(x) if weights is None else float(weights.sum())
+    refuse_infinite(x)
+    is_present: Any = ~np.isnan(x)
+    shares = is_present if weights is None else is_present * weights[:, None]
+    count = shares.sum(axis=0)
+
+    def average(values: Array) -> Any:
+        return (np.where(is_present, values, 0) * shares).sum(axis=0) / count
+
+    mean = average(wide := x.astype(np.float64))
+    mean, variance, count = compute(mean, average((wide - mean) ** 2), count)
+    if not np.isfinite([mean, variance])[:, count > 0].all():
+        raise InvalidDataError("X's values are too large to add up in float64; scale them down")
+    return Moments(mean, variance), count
+
+
+def _pool_moments(old: Moments, seen: Any, new: Moments, count: Any) -> Moments:
     """A column with no values on one side takes the other's moments."""
     old, new = Moments(*np.where(seen, old, new)), Moments(*np.where(count, new, old))
     share, shift = count / np.where(seen + count, seen + count, 1), new.mean - old.mean
@@ -240,9 +261,9 @@ class MinMaxScaler(SkipsNan):
                 refuse_infinite(x)
             if seen:
                 least, most = np.fmin(least, self.data_min_), np.fmax(most, self.data_max_)
-            widths = stored(most.astype(np.float64) - least, least.dtype, "column's range")
+            widths = round_to(most.astype(np.float64) - least, least.dtype, "column's range")
             scale = (high - low) / _nonzero(widths, least).astype(np.float64)
-            self.scale_ = stored(scale, least.dtype, "column's scale")
+            self.scale_ = round_to(scale, least.dtype, "column's scale")
         self.data_min_: Small = least
         self.data_max_: Small = most
         self.data_range_, self.n_samples_seen_ = widths, seen + len(x)
@@ -262,7 +283,7 @@ class MinMaxScaler(SkipsNan):
             z = moved * self.scale_.astype(x.dtype) + low
             return z.clip(low, high) if self.clip else z
 
-        return self._applied(scaled, X)
+        return self._apply(scaled, X)
 
     def inverse_transform(self, X: Any) -> Any:
         """The scaled `X` in its original units.
@@ -274,4 +295,4 @@ class MinMaxScaler(SkipsNan):
             moved = (z - float(self.feature_range[0])) / self.scale_.astype(z.dtype)
             return moved + self.data_min_.astype(z.dtype)
 
-        return self._inverted(restored, X, getattr(self, "n_features_in_", 0))
+        return self._apply_inverse(restored, X, getattr(self, "n_features_in_", 0))

@@ -12,7 +12,7 @@ from mgdense.backends.block_primitives.distance_blocks import doubt_for
 from mgdense.backends.block_primitives.pair_kernels import Centred
 from mgdense.backends.cpu.distances import CpuPairs
 from mgdense.context import Context
-from mgdense.eager.distances.distance_matrix import middle
+from mgdense.eager.distances.distance_matrix import column_medians
 from mgdense.estimators.lloyd import centre_type, labels_of, nearest
 from mgdense.expr.dtypes import FLOAT32
 from mgdense.linalg.triangle import Small
@@ -30,7 +30,7 @@ class _Candidates:
     """Rows on the client. scikit-learn's distances between them would cancel for close pairs."""
 
     def __init__(self, rows: Small) -> None:
-        centre = middle(rows[:: len(rows) // 100 + 1], "euclidean")
+        centre = column_medians(rows[:: len(rows) // 100 + 1], "euclidean")
         with np.errstate(all="ignore"):
             self._rows = CpuPairs().centred("euclidean", rows, centre)
         self._doubt = doubt_for("euclidean", rows.shape[1], FLOAT32)
@@ -43,10 +43,12 @@ class _Candidates:
         return out
 
 
-def _drawn(x: Array, weights: Array | None, distances: Any, count: int, random: Random) -> Small:
+def _draw_rows(
+    x: Array, weights: Array | None, distances: Any, count: int, random: Random
+) -> Small:
     """Row numbers without repeats, with odds of the weight times any squared distance.
 
-    It is a race in which each row runs at its odds. Those at 0 stay out.
+    Each row gets an exponential random time with its odds as the rate, and the earliest are taken.
     """
     seed, blocks = random.randint(2**31), x.parts if x.partition == "rows" else None
     times: Any = -np.log1p(-Context.of(x).random(len(x), seed=seed, dist="uniform", parts=blocks))
@@ -62,19 +64,19 @@ def _rows(x: Array, picks: Small) -> Small:
     return np.asarray(x[picks].compute(), centre_type(x))
 
 
-def _repeated(centres: Small, count: int) -> Small:
-    """For data with too few distinct rows."""
+def _repeat(centres: Small, count: int) -> Small:
+    """Repeats centres up to `count`, for data with too few distinct rows."""
     return centres[np.arange(count) % len(centres)]
 
 
 def at_random(x: Array, weights: Array | None, count: int, random: Random) -> Small:
-    return _repeated(_rows(x, _drawn(x, weights, None, count, random)), count)
+    return _repeat(_rows(x, _draw_rows(x, weights, None, count, random)), count)
 
 
 def plus_plus(x: Array, weights: Array | None, count: int, random: Random) -> Small:
     """Greedy k-means++ on candidates, each weighted by the rows that it stands for."""
     if count > _MOST_GREEDY:
-        return _repeated(_in_batches(x, weights, count, random), count)
+        return _repeat(_in_batches(x, weights, count, random), count)
     if len(x) <= _ROUNDS * (each := max(count, _LEAST_DRAWN)):
         candidates = np.asarray(x.compute(), centre_type(x))
         shares = np.ones(len(x)) if weights is None else weights.compute()
@@ -83,7 +85,7 @@ def plus_plus(x: Array, weights: Array | None, count: int, random: Random) -> Sm
     # In one order, so that neither the rows' order nor weights in place of repeats matter.
     candidates, places = np.unique(candidates[shares > 0], axis=0, return_inverse=True)
     if len(candidates) <= count:
-        return _repeated(candidates, count)
+        return _repeat(candidates, count)
     shares = np.bincount(places.ravel(), shares[shares > 0])
     return np.asarray(candidates[_greedy(_Candidates(candidates), shares, count, random)])
 
@@ -93,7 +95,7 @@ def _candidates(x: Array, weights: Array | None, each: int, random: Random) -> t
     candidates = at_random(x, weights, 1, random)
     distances: Any = nearest(x, candidates)[0].persist()
     for _ in range(_ROUNDS):
-        if not len(more := _rows(x, _drawn(x, weights, distances, each, random))):
+        if not len(more := _rows(x, _draw_rows(x, weights, distances, each, random))):
             break
         candidates = np.concatenate([candidates, more])
         distances = np.minimum(distances, nearest(x, more)[0]).persist()
@@ -126,7 +128,7 @@ def _in_batches(x: Array, weights: Array | None, count: int, random: Random) -> 
     distances: Any = np.inf
     while left:
         distances = np.minimum(distances, nearest(x, chosen[-1])[0]).persist()
-        if not len(picks := _drawn(x, weights, distances, _BATCH, random)):
+        if not len(picks := _draw_rows(x, weights, distances, _BATCH, random)):
             break
         rows, is_kept = _rows(x, picks), np.ones(len(picks), bool)
         least = distances[picks].compute() * np.sqrt(random.uniform(size=len(picks)))

@@ -34,15 +34,15 @@ _SEED = 0xBA5E_F111  # unlike one that the data came from
 class Extension(NamedTuple):
     block: Array
     rounded: Array
-    """The same in the data's type."""
+    """The block in the data's type."""
     coefficients: Small
-    """Of the given columns, in the basis and the block."""
+    """The given columns as combinations of the basis and the block."""
 
 
 def client_algebra(size: int) -> AbstractContextManager[None]:
-    """For matrices with so many rows. Small ones take one thread.
+    """Limits BLAS to one thread while the client works on a matrix of few rows.
 
-    NumPy and SciPy each bring their own, which spin against each other for longer than that work.
+    NumPy and SciPy each have a thread pool, and the two compete for longer than the work takes.
     """
     return blas_threads(None if size >= _LEAST_THREADED else 1)
 
@@ -63,7 +63,7 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
     """
     width, known = block.shape[1], sum(part.shape[1] for part in basis)
     coefficients: Small | None = None
-    inner, (block,) = _measured(basis, block)
+    inner, (block,) = _persist_and_project(basis, block)
     for turn in range(_MOST_ROUNDS):
         along, squares = inner[:known], inner[known:]
         norms = np.sqrt(np.where(np.diag(squares) > 0, np.diag(squares), 1))
@@ -73,14 +73,14 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
             if not (is_dependent := not turn and growth > _DEPENDENT_GROWTH):
                 inverse /= norms[:, None]
                 weights = np.vstack((-along @ inverse, inverse))
-                coefficients = _composed(np.vstack((along, factor * norms)), coefficients)
+                coefficients = _compose(np.vstack((along, factor * norms)), coefficients)
         if is_dependent:
             # Noise as small as rounding gives a direction to columns that have none of their own.
             size = 8 * _EPS * max(norms.max(), 1) / np.sqrt(len(block))
-            inner, (block,) = _measured(basis, block + _noise(block, step) * size)
+            inner, (block,) = _persist_and_project(basis, block + _noise(block, step) * size)
             continue
         block = combination([*basis, block], weights)
-        inner, (block, rounded) = _measured(basis, block, block.astype(dtype))
+        inner, (block, rounded) = _persist_and_project(basis, block, block.astype(dtype))
         error = np.abs(inner - np.eye(known + width, width, -known)).max()
         if growth < _SAFE_GROWTH or error <= _MOST_ERROR[dtype]:
             break
@@ -88,8 +88,8 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
     return Extension(block, rounded, coefficients)
 
 
-def completed(basis: Array, width: int) -> Array:
-    """Orthonormal float64 columns, with random ones added until they are so many."""
+def complete_basis(basis: Array, width: int) -> Array:
+    """Adds random orthonormal float64 columns to a basis until it has `width` of them."""
     if basis.shape[1] == width:
         return basis
     basis = basis.persist()
@@ -97,7 +97,7 @@ def completed(basis: Array, width: int) -> Array:
     return concatenate([basis, next_block([basis], noise, basis.dtype, 1).block], axis=1)
 
 
-def _composed(latest: Small, earlier: Small | None) -> Small:
+def _compose(latest: Small, earlier: Small | None) -> Small:
     """The coefficients after two rounds, from those of each."""
     if earlier is None:
         return latest
@@ -107,7 +107,9 @@ def _composed(latest: Small, earlier: Small | None) -> Small:
     return both
 
 
-def _measured(basis: list[Array], block: Array, *more: Array) -> tuple[Small, list[Array]]:
+def _persist_and_project(
+    basis: list[Array], block: Array, *more: Array
+) -> tuple[Small, list[Array]]:
     """The block's inner products with the basis and itself, and the arrays stored, in one call."""
     arrays = [block, *more]
     inner = [part.T @ block for part in (*basis, block)]

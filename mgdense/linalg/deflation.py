@@ -15,7 +15,7 @@ from mgdense.linalg.triangle import Small
 
 @dataclass(frozen=True, eq=False)
 class Deflated:
-    """Both sides are projected, so that only the square of a rounding is left of those values."""
+    """Both sides are projected, which leaves only a squared rounding error of those values."""
 
     matrix: Array
     left: Array | None = None
@@ -37,7 +37,7 @@ class Deflated:
         return _without(self.left, self.matrix @ _without(self.right, block))
 
     def without(self, left: Array, values: Small) -> Deflated:
-        """Also without the triplets of these values and left vectors."""
+        """This matrix with the triplets of these values and left vectors projected out too."""
         # A product gives each entry to all its digits, where the iteration may not.
         right = (self.T @ left.persist()) / values
         left, right = self.with_vectors((self @ right) / values, right)

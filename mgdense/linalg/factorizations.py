@@ -14,7 +14,7 @@ from mgdense.callers import warn
 from mgdense.context import Context
 from mgdense.errors import ShapeError
 from mgdense.linalg import krylov
-from mgdense.linalg.inputs import real_matrix, replicated, require_finite, streamed
+from mgdense.linalg.inputs import load_unless_larger, real_matrix, replicate, require_finite
 from mgdense.linalg.outliers import refuse_hidden_values
 from mgdense.linalg.triangle import (
     MOST_COLUMNS,
@@ -53,9 +53,9 @@ def qr(X: Array) -> tuple[Array, Array]:
         require_finite(x, "X")
         q, r = _small_qr(x[:, : len(x)].compute().astype(np.float64))
         rest = q.T.astype(x.dtype) @ x[:, len(x) :]
-        return replicated(x, q), concatenate([r.astype(x.dtype), rest], axis=1).persist()
+        return replicate(x, q), concatenate([r.astype(x.dtype), rest], axis=1).persist()
     basis, to_q, r = _orthonormal_form(x, reduced(x, None, x.dtype)[0])
-    return _product(basis, to_q, x), replicated(x, r)
+    return _product(basis, to_q, x), replicate(x, r)
 
 
 def svd(
@@ -85,7 +85,7 @@ def svd(
     x = real_matrix(X, "svd")
     krylov.check_options(tol, maxiter, seed)
     if min(x.shape) > MOST_COLUMNS:
-        return _truncated(x, krylov.checked_count(x, k, "svd", "k"), tol, maxiter, seed)
+        return _truncated_svd(x, krylov.checked_count(x, k, "svd", "k"), tol, maxiter, seed)
     if k is not None and not 1 <= operator.index(k) <= min(x.shape):
         raise ShapeError(f"svd: k must be from 1 to {min(x.shape)} for shape {x.shape}, got {k}")
     return exact_svd(x, k, checks=True)
@@ -100,15 +100,15 @@ def exact_svd(x: Array, k: int | None = None, checks: bool = False) -> tuple[Arr
     u, s, vt = small_svd(r)
     if checks:
         refuse_hidden_values(x, s[:k], vt[:k], "column" if fat else "row")
-    long, short = _product(basis, to_q @ u[:, :k], x), replicated(x, vt[:k])
-    values = replicated(x, s[:k])
+    long, short = _product(basis, to_q @ u[:, :k], x), replicate(x, vt[:k])
+    values = replicate(x, s[:k])
     return (short.T, values, long.T) if fat else (long, values, short)
 
 
-def _truncated(
+def _truncated_svd(
     x: Array, k: int, tol: float | None, maxiter: int | None, seed: int
 ) -> tuple[Array, Array, Array]:
-    found = krylov.largest_triplets(streamed(x), k, tol, maxiter, seed)
+    found = krylov.largest_triplets(load_unless_larger(x), k, tol, maxiter, seed)
     if not found.converged:
         warn(f"{found.shortfall('svd')}; raise maxiter or tol", RuntimeWarning)
     fat = len(x) < x.shape[1]
@@ -118,7 +118,7 @@ def _truncated(
     signs = leading_signs(rows).astype(x.dtype)
     long, short = long.astype(x.dtype) * signs, (rows * signs[:, None]).repartition("replicated")
     long, short = long.persist(), short.persist()
-    values = replicated(x, found.values)
+    values = replicate(x, found.values)
     return (short.T, values, long.T) if fat else (long, values, short)
 
 

@@ -11,7 +11,7 @@ from mgdense.arrays.functions import all_finite, validate
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import TYPES, widened
-from mgdense.ops.conversion import unwidened
+from mgdense.ops.conversion import strip_widening
 from mgdense.ops.interop.frames import is_dask
 from mgdense.ops.leaves import leaves
 from mgdense.primitives.sources import Read
@@ -28,7 +28,7 @@ def real_matrix(x: Array, function: str) -> Array:
     return real(x)
 
 
-def beside_rows(x: Array, values: Any, name: str) -> Array:
+def align_rows(x: Array, values: Any, name: str) -> Array:
     """A vector or matrix with an entry for each row of `x`, in the same blocks where it can be."""
     if not isinstance(values, Array) and is_dask(values):  # its length may not be known yet
         values = Context.of(x).asarray(values)
@@ -43,7 +43,7 @@ def beside_rows(x: Array, values: Any, name: str) -> Array:
     return rows.astype(widened(rows.dtype), copy=False)
 
 
-def replicated(like: Array, values: Any) -> Array:
+def replicate(like: Array, values: Any) -> Array:
     """`values` in the context and dtype of `like`."""
     return Context.of(like).asarray(values, dtype=like.dtype, partition="replicated", order="C")
 
@@ -52,12 +52,12 @@ def resident(x: Array) -> Array:
     """`x` for many passes: a file that fits is loaded once, and nothing in memory is copied."""
     if not x.reads_files:
         return x
-    stored = x._like(unwidened(x._node))
+    stored = x._like(strip_widening(x._node))
     return stored.persist().astype(x.dtype) if Context.of(x).can_hold(stored.nbytes) else x
 
 
-def streamed(x: Array) -> Array:
-    """The same, but a matrix that is larger than its files, as a kernel matrix is, stays lazy."""
+def load_unless_larger(x: Array) -> Array:
+    """Loads files that fit, unless `x` is larger than its files, as a kernel matrix is."""
     read = sum(leaf.size for leaf in leaves(x._node) if type(leaf.op) is Read)
     return resident(x) if x.size <= read else x
 
@@ -73,7 +73,7 @@ def require_finite(x: Array, name: str) -> None:
         )
 
 
-def stored(values: Any, dtype: Any, what: str) -> Any:
+def round_to(values: Any, dtype: Any, what: str) -> Any:
     """A solver's float64 results in the data's type, which must be able to hold them."""
     with np.errstate(over="ignore"):
         rounded = np.asarray(values).astype(dtype)

@@ -18,7 +18,7 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, nrm_max
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.linalg.bases import Extension, client_algebra, combination, completed, next_block
+from mgdense.linalg.bases import Extension, client_algebra, combination, complete_basis, next_block
 from mgdense.linalg.deflation import Deflated, whole
 from mgdense.linalg.inputs import require_finite
 from mgdense.linalg.outliers import refuse_hidden_values
@@ -112,7 +112,7 @@ def largest_triplets(
         # The rest may have a lower rank, and the vectors of its rounding could point anywhere.
         rank = int((latest.values > _ROUNDING[x.dtype] * size).sum())
         sides = rest.with_vectors(latest.left[:, :rank], latest.right[:, :rank])
-        left, right = (completed(side, k) for side in sides)
+        left, right = (complete_basis(side, k) for side in sides)
         passes, converged = found.passes + latest.passes, found.converged and latest.converged
         worst = max(found.residual, latest.residual)
         found = Triplets(left, np.append(values, latest.values), right, passes, converged, worst)
@@ -141,7 +141,7 @@ def _lanczos(
                 a, s, b = _leading(bases.projected, count, _LEAST_SHARE[x.dtype])
                 residuals = np.linalg.norm(bases.remainder @ b[-width:, :k], axis=0)
             rounding = _rounding(s[:width], _ROUNDING[x.dtype], reference / (bases.unit or 1))
-            allowed = (_within(s[:width], tol) + rounding)[:k]
+            allowed = (_allowed_residuals(s[:width], tol) + rounding)[:k]
             if not (missed := residuals > allowed).any() or bases.passes >= last:
                 break
             checks.record(bases.passes, (residuals / allowed).max())
@@ -154,7 +154,7 @@ def _lanczos(
     return Triplets(left, values, right, bases.passes, not missed.any(), float(worst))
 
 
-def _within(s: Small, tol: float) -> Small:
+def _allowed_residuals(s: Small, tol: float) -> Small:
     """The residuals within `tol` of the largest value that leave each within `tol` of itself.
 
     A value is off by about half its residual's square, over the gap to the values that the block

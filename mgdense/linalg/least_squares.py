@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, nrm2
 from mgdense.linalg.factorizations import qr
-from mgdense.linalg.inputs import beside_rows, real_matrix, replicated, require_finite, stored
+from mgdense.linalg.inputs import align_rows, real_matrix, replicate, require_finite, round_to
 from mgdense.linalg.outliers import HIDDEN_SHARE, outlying_row, refuse_outlying
 from mgdense.linalg.triangle import (
     Small,
@@ -44,7 +44,7 @@ class Origin(NamedTuple):
     """The data that a matrix was made from."""
 
     x: Array
-    """In its own type, and neither centred nor weighted."""
+    """The data in its own type, neither centred nor weighted."""
     offsets: Any = None
     """Any norms that centring took off the columns: their rounding is still there."""
 
@@ -75,17 +75,17 @@ def lstsq(X: Array, y: Any, *, rcond: float | None = None) -> LstsqResult:
     check_size(x, "lstsq")
     if rcond is not None and not rcond >= 0:
         raise ValueError(f"rcond must be 0 or more, or None, got {rcond!r}")
-    b = beside_rows(x, y, "y")
+    b = align_rows(x, y, "y")
     dtype = np.result_type(x.dtype, b.dtype if b.dtype.kind == "f" else x.dtype)
     wide, sides = x.astype(np.float64), (b if b.ndim == 2 else b[:, None]).astype(np.float64)
     found, rank, r = solve(wide, sides, dtype, Origin(x), rcond)
-    found = stored(found, dtype, "coefficient").astype(np.float64)
+    found = round_to(found, dtype, "coefficient").astype(np.float64)
     residual = sides - wide @ found
     norms = (nrm2(residual[:, 0]) if b.ndim == 1 else nrm2(residual, axis=0)).compute()
     if dtype == np.float64 and rank == x.shape[1] > 0 and condition(r) < _MOST_REFINED_CONDITION:
         step = normal_solve(r, _slope(wide, column_norms(r), residual, np.atleast_1d(norms)))
         found += step if np.isfinite(step).all() else 0
-    solution = replicated(x.astype(dtype), found if b.ndim == 2 else found[:, 0])
+    solution = replicate(x.astype(dtype), found if b.ndim == 2 else found[:, 0])
     return LstsqResult(solution, norms if b.ndim == 2 else float(norms), rank)
 
 
@@ -139,7 +139,7 @@ def solve(
 
 
 def solve_ridge(x: Array, y: Array, origin: Origin, alpha: Small) -> Small:
-    """With `alpha[j]` times the squared norm added for column `j` of `y`."""
+    """Least squares with a penalty of `alpha[j]` times the squared norm for column `j` of `y`."""
     wide = len(x) < x.shape[1]
     r, c = _wide_factor(x, y) if wide else reduced(x, y, origin.x.dtype)
     found, identity = np.empty((x.shape[1], len(alpha))), np.eye(len(r))

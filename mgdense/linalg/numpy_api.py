@@ -15,8 +15,9 @@ from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.nodes import fits_client
 from mgdense.linalg import factorizations
-from mgdense.linalg.inputs import beside_rows, real, replicated, require_finite
+from mgdense.linalg.inputs import align_rows, real, replicate, require_finite
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, reduced
+from mgdense.ops.arguments import check_choice
 
 _EPS = float(np.finfo(np.float64).eps)
 # NumPy does not export its named tuples.
@@ -37,14 +38,13 @@ class MatrixValuesError(InvalidDataError, np.linalg.LinAlgError):
 
 
 def _qr(a: Array, mode: str = "reduced") -> Any:
-    if mode not in ("reduced", "complete", "r", "raw"):
-        raise ValueError(f"mode must be 'reduced', 'complete', 'r' or 'raw', got {mode!r}")
+    check_choice(mode, "mode", ("reduced", "complete", "r", "raw"))
     x = _matrix(a, "qr", _TRUNCATE)
     if mode == "raw" or (mode == "complete" and len(x) > x.shape[1]):
         _check_long_side(x, f"qr with mode={mode!r}", "use mode='reduced'")
     elif not _suits_client(x):
         if mode == "r" and len(x) > x.shape[1]:
-            return replicated(x, reduced(x, None, x.dtype)[0])
+            return replicate(x, reduced(x, None, x.dtype)[0])
         q, r = factorizations.qr(x)
         return r if mode == "r" else _QrResult(q, r)
     return _on_client(np.linalg.qr, x, mode)
@@ -65,7 +65,7 @@ def _svd(
             if wide := len(x) < x.shape[1]:
                 require_finite(x, "X")  # before its rows and columns change places
             r = reduced(x.T if wide else x, None, x.dtype)[0]
-        return replicated(x, np.linalg.svd(r, compute_uv=False))
+        return replicate(x, np.linalg.svd(r, compute_uv=False))
     return _on_client(np.linalg.svd, x, full_matrices, compute_uv, hermitian)
 
 
@@ -79,14 +79,14 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
         with _as_linalg_errors():  # LAPACK would print about them, or never return
             if not np.isfinite(matrix).all():
                 require_finite(x, "X")
-        return tuple(_sent(x, value) for value in np.linalg.lstsq(matrix, targets, rcond))
+        return tuple(_as_array(x, value) for value in np.linalg.lstsq(matrix, targets, rcond))
     rcond = _EPS * max(x.shape) if rcond is None else rcond if 0 < rcond < 1 else _EPS / 2
     wide = x.astype(np.float64)
-    sides = beside_rows(x, y if y.ndim == 2 else y[:, None], "b").astype(np.float64)
+    sides = align_rows(x, y if y.ndim == 2 else y[:, None], "b").astype(np.float64)
     with _as_linalg_errors():
         if rows >= columns:
             solved, _, rank, s = np.linalg.lstsq(*reduced(wide, sides, dtype), rcond)
-            found = replicated(wide, solved)
+            found = replicate(wide, solved)
         else:
             left, singular, vt = factorizations.exact_svd(wide)
             u, s, c = compute(left, singular, sides)
@@ -95,9 +95,9 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
     squares = squared_norm(sides - wide @ found, 0).compute() if rank == columns < rows else []
     return (
         (found if y.ndim == 2 else found[:, 0]).astype(dtype).persist(),
-        _sent(x, np.asarray(squares, dtype)),
-        _sent(x, rank),
-        _sent(x, s.astype(dtype)),
+        _as_array(x, np.asarray(squares, dtype)),
+        _as_array(x, rank),
+        _as_array(x, s.astype(dtype)),
     )
 
 
@@ -105,7 +105,7 @@ def _solve(a: Any, b: Any) -> Array:
     x, y = _system("solve", a, b, ShapeError)
     x = _square(x, "solve", _ITERATE)
     if y.ndim == 1 or y.shape[1] <= MOST_COLUMNS:
-        return _sent(y, np.linalg.solve(*compute(x, y)))
+        return _as_array(y, np.linalg.solve(*compute(x, y)))
     # So many right-hand sides stay on the workers.
     inverse: Any = np.linalg.inv(x.compute().astype(np.float64))
     solved: Array = inverse @ y.astype(np.float64)
@@ -168,12 +168,12 @@ def _suits_client(x: Array) -> bool:
 def _on_client(function: Callable[..., Any], x: Array, *args: Any, **kwargs: Any) -> Any:
     result = function(x.compute(), *args, **kwargs)
     if not isinstance(result, tuple):
-        return _sent(x, result)
-    return getattr(result, "_make", tuple)(_sent(x, value) for value in result)
+        return _as_array(x, result)
+    return getattr(result, "_make", tuple)(_as_array(x, value) for value in result)
 
 
-def _sent(like: Array, values: Small | np.generic) -> Array:
-    """In the blocks of `like` if it has that shape, and otherwise replicated."""
+def _as_array(like: Array, values: Small | np.generic) -> Array:
+    """`values` as an Array: in the layout of `like` if it has that shape, or else replicated."""
     if like.partition == "replicated" or values.shape != like.shape:
         return Context.of(like).asarray(values, partition="replicated")
     return Context.of(like).asarray(values, partition=like.partition, parts=like.parts)

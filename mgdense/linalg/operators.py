@@ -15,7 +15,7 @@ from mgdense.arrays.handle import runtime_of
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import widened
-from mgdense.linalg.inputs import real, real_matrix, require_finite, streamed
+from mgdense.linalg.inputs import load_unless_larger, real, real_matrix, require_finite
 from mgdense.linalg.triangle import Small
 from mgdense.ops.creation import host_array
 from mgdense.progress import step_counter
@@ -42,7 +42,7 @@ def aslinearoperator(X: Array) -> scipy.sparse.linalg.LinearOperator:
     >>> svds(A, k=2, return_singular_vectors=False).shape
     (2,)
     """
-    x = streamed(real_matrix(X, "aslinearoperator").copy())
+    x = load_unless_larger(real_matrix(X, "aslinearoperator").copy())
 
     def times(matrix: Array, v: Small) -> Any:
         if np.iscomplexobj(v):
@@ -184,7 +184,7 @@ def _operator(matrix: Any, name: str) -> scipy.sparse.linalg.LinearOperator:
     if len(shape := _shape(matrix)) == 1:
         matrix = scipy.sparse.diags_array(_vector(matrix, name, shape * 2))
     elif isinstance(matrix, Array):
-        require_finite(matrix := streamed(real(matrix)), name)
+        require_finite(matrix := load_unless_larger(real(matrix)), name)
         return aslinearoperator(matrix)
     elif not (hasattr(matrix, "matvec") or scipy.sparse.issparse(matrix)):
         matrix = host_array(matrix)

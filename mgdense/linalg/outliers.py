@@ -47,5 +47,5 @@ def refuse_outlying(x: Array, directions: Small, kind: str = "row") -> None:
 
 
 def refuse_hidden_values(x: Array, s: Small, vt: Small, kind: str = "row") -> None:
-    """For the leading singular values and their right vectors."""
+    """Refuses an outlier that hides any of these singular values. `vt` has their vectors."""
     refuse_outlying(x, vt[s < HIDDEN_SHARE * s.max(initial=0)].T, kind)

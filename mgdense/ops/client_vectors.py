@@ -7,7 +7,6 @@ makes no task, and what it computed is kept by the client.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
 from mgdense.expr.operations import Apply, Exchange, behind_views
@@ -17,12 +16,12 @@ from mgdense.plan.passes import is_row_result
 from mgdense.primitives.blocks import Materialize
 
 
-def is_short(node: Node) -> bool:
+def is_small(node: Node) -> bool:
     return node.ndim < 2 and fits_client(node.nbytes)
 
 
 def on_client(node: Node) -> Node | None:
-    """The array on the client that `node` is, or is a partitioned form of."""
+    """`node` if it is on the client, or the client's array that it partitions, or else None."""
     while node.placement is not ON_CLIENT:
         if node.ndim != 1 or type(op := node.op) is not Exchange or op.args[1:]:
             return None
@@ -30,13 +29,13 @@ def on_client(node: Node) -> Node | None:
     return node
 
 
-def gathered(vector: Node) -> Node:
+def gather(vector: Node) -> Node:
     """The vector on the client, which keeps its value once evaluated."""
     return on_client(vector) or Node(Layout(vector.shape), vector.dtype, Materialize((vector,)))
 
 
 def best_on_client(args: Sequence[Node]) -> bool:
-    """Whether elementwise work reads a vector that the client has, and no matrix."""
+    """Whether elementwise work reads a vector that is on the client, and no matrix."""
     for arg in args:
         if arg.ndim == 1 and arg.size > 1 and on_client(arg):
             break
@@ -44,7 +43,7 @@ def best_on_client(args: Sequence[Node]) -> bool:
         return False
     stack, seen = list(args), set[Node]()
     while stack:
-        if not is_short(node := stack.pop()):
+        if not is_small(node := stack.pop()):
             return False
         if node.placement is not ON_CLIENT and node.op.args and node not in seen:
             if node.op.is_blockwise:
@@ -54,8 +53,8 @@ def best_on_client(args: Sequence[Node]) -> bool:
     return True
 
 
-def beside_rows(vector: Node, matrix: Layout) -> Node:
-    """Undoes the gathering of work on a square matrix's row results, for a pass by its rows."""
+def move_to_rows(vector: Node, matrix: Layout) -> Node:
+    """Moves work on a square matrix's row results back to the workers, to share one pass."""
     if (local := on_client(vector)) is None or type(local.op) not in (Apply, Materialize):
         return vector
     piped = list[Node]()
@@ -66,14 +65,14 @@ def beside_rows(vector: Node, matrix: Layout) -> Node:
 def _on_workers(
     node: Node, rows: Layout, rebuilt: dict[Node, Node], piped: list[Node]
 ) -> Recursion[Node]:
-    # As a closure it would be in a cycle with itself, and keep the blocks until a collection.
+    # This is no closure, which would refer to itself and keep blocks until garbage collection.
     if node not in rebuilt:
         rebuilt[node], op = node, node.op
         if node.shape == rows.shape and node.placement is ON_CLIENT:
             if type(op) is Apply:
                 args = yield from each(_on_workers(arg, rows, rebuilt, piped) for arg in op.args)
                 if args != op.args:
-                    rebuilt[node] = Node(rows, node.dtype, replace(op, args=args))
+                    rebuilt[node] = node.with_args(args, rows)
             elif type(op) is Materialize:
                 rebuilt[node] = source = op.args[0]
                 if source.layout.parts == rows.parts and is_row_result(behind_views(source)):

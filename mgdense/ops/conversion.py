@@ -23,21 +23,21 @@ from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Apply
 from mgdense.ops.elementwise import Operand, apply, cast, ufunc, where
-from mgdense.ops.value_checks import checked
+from mgdense.ops.value_checks import check_blocks
 
 
-def converted(node: Node, dtype: DTypeLike) -> Node:
+def convert(node: Node, dtype: DTypeLike) -> Node:
     wanted, kept = np.dtype(dtype), held(dtype)
     if wanted == kept or not is_narrow(wanted) or node.dtype.kind == "b":
         return cast(node, kept)
     bits = low_bits(node, wanted)
     if wanted.name == UINT64.name:
-        return checked(bits, _below_sign_bit)
+        return check_blocks(bits, _below_sign_bit)
     return apply(f"as_{wanted.name}", kept, bits)
 
 
 def _below_sign_bit(bits: Any) -> Any:
-    """A block of uint64 values, whose bits mean the same as int64."""
+    """Checks that a block of uint64 values, held as int64, fits int64."""
     if (lowest := int(bits.min())) < 0:
         raise InvalidDataError(
             f"converting to uint64 gives {lowest + 2**64}, which does not fit int64, the type that "
@@ -47,7 +47,7 @@ def _below_sign_bit(bits: Any) -> Any:
 
 
 def low_bits(node: Node, dtype: DType) -> Node:
-    """Signed integers that end in the bits of `node` as the narrow integer type `dtype`."""
+    """Signed integers whose low bits are those of `node` cast to the narrow integer `dtype`."""
     if dtype.itemsize < 8:
         return cast(node, widened(dtype))
     if TYPES[node.dtype].is_real:
@@ -55,17 +55,17 @@ def low_bits(node: Node, dtype: DType) -> Node:
     return cast(node, INT64)
 
 
-def unwidened(node: Node) -> Node:
+def strip_widening(node: Node) -> Node:
     """The half-precision array that `node` is a cast of, or else `node`."""
     op = node.op
     is_cast = type(op) is Apply and op.name == CAST and node.dtype == FLOAT32
     return op.args[0] if is_cast and op.args[0].dtype in HALVES else node
 
 
-def narrowed(value: Operand, dtype: DTypeLike) -> Operand:
+def narrow_fill_value(value: Operand, dtype: DTypeLike) -> Operand:
     """A fill value as a narrow `dtype` would hold it."""
     if not is_narrow(dtype):
         return value
     if isinstance(value, Node):
-        return converted(value, dtype)
+        return convert(value, dtype)
     return np.full(np.shape(value), value, dtype)[()]

@@ -56,7 +56,7 @@ def host_array(values: Any, may_round: bool = False) -> HostArray:
 
 
 def _from_numbers(values: Any, may_round: bool) -> HostArray:
-    """Of lists and pandas's arrays, whose masks NumPy would drop and whose integers round."""
+    """Converts lists and pandas's arrays. NumPy alone would drop masks and round integers."""
     if isinstance(values, list | tuple) and np.ma.MaskedArray in set(map(type, values)):
         values = [frames.unmasked(row, may_round) for row in values]
     array = np.asarray(values)

@@ -78,7 +78,7 @@ def cast(node: Node, dtype: DType) -> Node:
     if node.dtype in HALVES:
         if dtype != FLOAT32:
             return cast(cast(node, FLOAT32), dtype)
-        if matrix := views.untransposed(node):  # which passes and symmetric products look for
+        if matrix := views.transpose_source(node):  # which passes and symmetric products look for
             return views.transpose(cast(matrix, dtype))
     return apply(CAST, dtype, node)
 
@@ -91,7 +91,7 @@ def workable(node: Node) -> Node:
 def apply(name: str, dtype: DType, *args: Node) -> Node:
     layout = _result_layout(name, *map(_LAYOUT, args))
     if len(layout.shape) == 1 and layout.axis is not None and client_vectors.best_on_client(args):
-        gathered = tuple(map(client_vectors.gathered, args))
+        gathered = tuple(map(client_vectors.gather, args))
         node = Node(Layout(layout.shape), dtype, Apply(gathered, name))
         if node.placement is ON_CLIENT:
             return views.relayout(node, layout)
@@ -117,7 +117,7 @@ def _result_layout(name: str, *operands: Layout) -> Layout:
 
 
 def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
-    # Not NumPy's, which gives the same error for a result that is too large.
+    # NumPy's own function would give the same error for a result that is merely too large.
     sizes = [{*each} - {1} or {1} for each in zip_longest(*map(reversed, shapes), fillvalue=1)]
     if any(len(each) > 1 for each in sizes):
         raise ShapeError(
@@ -159,7 +159,7 @@ def ufunc(name: str, *operands: Operand) -> Node:
     *loop, result = _loop(name, tuple(kinds))
     if name in _COMPARISONS:
         if all(np.dtype(kind).kind in "biu" for kind in kinds):
-            return _compared_as_integers(name, typed, loop[0])
+            return _compare_integers(name, typed, loop[0])
         typed = [_as_compared(*typed), _as_compared(*typed[::-1])]
     elif name == "power":
         return _power(typed[0], typed[1], result)
@@ -167,7 +167,7 @@ def ufunc(name: str, *operands: Operand) -> Node:
 
 
 def _as_compared(operand: Operand, other: Operand) -> Operand:
-    """As in NumPy, 0.1 equals the 0.1 of a half type. A float that it would lose stays as it is."""
+    """Rounds a float to the other side's half type, as NumPy does, unless that gives 0 or inf."""
     if type(operand) is not float or getattr(other, "dtype", None) not in HALVES:
         return operand
     rounded = float(as_type(np.array(operand), other.dtype))
@@ -182,14 +182,14 @@ def _power(base: Operand, exponent: Operand, dtype: DType) -> Node:
             return apply("square" if exponent == 2 else "sqrt", dtype, as_node(base, dtype))
     elif dtype.kind == exponent.dtype.kind == "i" and exponent.size:
         if isinstance(exponent, Node):
-            exponent = value_checks.checked(exponent, value_checks.as_exponents)
+            exponent = value_checks.check_blocks(exponent, value_checks.check_exponents)
         else:
-            value_checks.as_exponents(exponent)
+            value_checks.check_exponents(exponent)
     return apply("power", dtype, as_node(base, dtype), as_node(exponent, dtype))
 
 
-def _compared_as_integers(name: str, operands: Sequence[Operand], dtype: DType) -> Node:
-    """Exact for Python integers of any size, and for uint64 beyond int64."""
+def _compare_integers(name: str, operands: Sequence[Operand], dtype: DType) -> Node:
+    """A comparison that is exact for Python integers of any size, and for any uint64."""
     if not any(isinstance(x, Node) for x in operands):
         return as_node(getattr(np, name)(*operands))
     sides = [x.item() if isinstance(x, np.uint64) else x for x in operands]
@@ -281,14 +281,14 @@ def round_(x: Node, decimals: int) -> Node:
     if operator.index(decimals) >= 0 and not TYPES[x.dtype].is_real:
         return x
     if x.dtype == INT64 and decimals >= -_MOST_DIGITS:
-        return _rounded_to_multiple(x, 10 ** -operator.index(decimals))
+        return _round_to_multiple(x, 10 ** -operator.index(decimals))
     there, back = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
     scale = float(f"1e{abs(decimals)}")  # which may be inf, as NumPy's is
     return cast(ufunc(back, ufunc("rint", ufunc(there, x, scale)), scale), widened(x.dtype))
 
 
-def _rounded_to_multiple(x: Node, unit: int) -> Node:
-    """Half to even, and in integers, since float64 would round the multiple itself."""
+def _round_to_multiple(x: Node, unit: int) -> Node:
+    """Rounds half to even. It works in integers, since float64 would round large values."""
     count, rest = divmod_(x, unit)
     is_up = ufunc("greater", ufunc("add", rest, ufunc("bitwise_and", count, 1)), unit // 2)
     return ufunc("multiply", ufunc("add", count, is_up), unit)

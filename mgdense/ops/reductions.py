@@ -8,11 +8,11 @@ from typing import Any
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, INT64, TYPES, DType, is_narrow, widened
 from mgdense.expr.nodes import Node
-from mgdense.layout import Layout, merged_layout
+from mgdense.layout import Layout
 from mgdense.ops import client_vectors, value_checks, views
 from mgdense.ops.arguments import checked_axis
-from mgdense.ops.conversion import converted, low_bits
-from mgdense.ops.creation import SCALAR, positions
+from mgdense.ops.conversion import convert, low_bits
+from mgdense.ops.creation import positions
 from mgdense.ops.elementwise import cast, ufunc, where, workable
 from mgdense.primitives.reductions import Reduce
 from mgdense.reducers import find
@@ -21,7 +21,7 @@ AxisLike = int | tuple[int, ...] | None
 
 
 def reduced_axis(node: Node, axis: AxisLike) -> int | None:
-    """The one axis of a matrix that goes, or `None` if all of them do."""
+    """The axis of a matrix that is reduced, or `None` if all axes are."""
     if axis is None:
         return None
     axes = [*map(partial(checked_axis, node), axis if isinstance(axis, tuple) else (axis,))]
@@ -38,31 +38,23 @@ def reduce(kind: str, node: Node, axis: int | None, result: DType, parameter: fl
     reducer = (found := find(kind, node.dtype, result)).reducer
     if node.ndim == 1:
         node = client_vectors.on_client(node) or node
-    elif (matrix := views.untransposed(node)) and (axis is not None or reducer.arity == 1):
-        # In the matrix's own terms, it can share a pass with the matrix's other reductions.
+    elif (matrix := views.transpose_source(node)) and (axis is not None or reducer.arity == 1):
+        # Without the transpose, it can share a pass with the matrix's other reductions.
         node, axis = matrix, None if axis is None else 1 - axis
-    layout = SCALAR if axis is None else _reduced_layout(node.layout, axis, result.itemsize)
     args = (node, _positions_along(node, axis)) if reducer.arity == 2 else (node,)
-    return Node(layout, result, Reduce(args, found, float(parameter), axis))
-
-
-def _reduced_layout(source: Layout, axis: int, itemsize: int) -> Layout:
-    shape = (source.shape[1 - axis],)
-    if source.axis == axis:
-        return merged_layout(shape, itemsize, source.n_blocks)
-    return Layout(shape) if source.axis is None else Layout(shape, 0, source.parts)
+    return Reduce.of(args, found, float(parameter), axis)
 
 
 def _positions_along(node: Node, axis: int | None) -> Node:
     if axis is None:
         return positions(node.layout)
     along = positions(Layout((node.shape[axis],), 0, (node.shape[axis],)))
-    return views.expanded(along, node.shape, [axis])
+    return views.expand(along, node.shape, [axis])
 
 
 def keeping_dims(result: Node, source: Node, axis: int | None) -> Node:
     if axis is None:
-        return views.expanded(result, (1,) * source.ndim, [])
+        return views.expand(result, (1,) * source.ndim, [])
     return views.as_column(result) if axis else views.as_row(result)
 
 
@@ -90,17 +82,17 @@ def _in_type(name: str, node: Node, axis: int | None, dtype: DType, ddof: float)
     if name in ("nansum", "nanprod"):
         name, node = name[3:], _without_nan(node, name == "nanprod")
     if name in ("sum", "prod"):
-        terms = low_bits(node, dtype) if is_narrow(dtype) else workable(converted(node, dtype))
-        return converted(reduce(name, terms, axis, terms.dtype), dtype)
+        terms = low_bits(node, dtype) if is_narrow(dtype) else workable(convert(node, dtype))
+        return convert(reduce(name, terms, axis, terms.dtype), dtype)
     if dtype.kind not in "biu" or name.startswith("nan"):
-        return converted(_reduction(name, node, axis, widened(dtype), ddof), dtype)
+        return convert(_reduction(name, node, axis, widened(dtype), ddof), dtype)
     if name == "std":
-        return converted(ufunc("sqrt", _in_type("var", node, axis, dtype, ddof)), dtype)
+        return convert(ufunc("sqrt", _in_type("var", node, axis, dtype, ddof)), dtype)
     if name == "var":
         mean = keeping_dims(_in_type("mean", node, axis, dtype, 0), node, axis)
         node = ufunc("square", ufunc("subtract", node, mean))
     count = max(reduced_length(node, axis) - ddof, 0)
-    return converted(ufunc("divide", _in_type("sum", node, axis, dtype, 0), count), dtype)
+    return convert(ufunc("divide", _in_type("sum", node, axis, dtype, 0), count), dtype)
 
 
 def _without_nan(node: Node, replacement: float) -> Node:
@@ -134,7 +126,7 @@ def _reduction(name: str, node: Node, axis: int | None, dtype: DType | None, ddo
     result = reduce(name, node, axis, INT64 if "arg" in name else node.dtype)
     if not name.startswith("nanarg"):
         return result
-    return value_checks.checked(result, _reject_all_nan)
+    return value_checks.check_blocks(result, _reject_all_nan)
 
 
 def _reject_all_nan(found: Any) -> Any:

@@ -39,7 +39,7 @@ _INSTEAD = {name: ours for names, ours in _OURS.items() for name in names.split(
 
 
 def unsupported(what: str, *, elementwise: bool = False) -> TypeError:
-    """Only `elementwise` work is sent to `map_blocks`, which is wrong for any other."""
+    """The error, with an alternative. `map_blocks` is suggested only for `elementwise` work."""
     ours = _INSTEAD.get(what.removeprefix("numpy.").removeprefix("the ufunc "))
     ours = ours or ("X.map_blocks" if elementwise else "X.to_dask() to go on in Dask")
     return TypeError(

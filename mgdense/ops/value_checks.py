@@ -14,12 +14,12 @@ from mgdense.expr.nodes import Node
 from mgdense.primitives.by_block import MapBlocks
 
 
-def checked(node: Node, check: Callable[[Any], Any]) -> Node:
+def check_blocks(node: Node, check: Callable[[Any], Any]) -> Node:
     """`check` gets each CuPy or NumPy block that has elements, and returns it or raises."""
-    return Node(node.layout, node.dtype, MapBlocks((node,), check, False, None))
+    return MapBlocks.like(node, check, False, None)
 
 
-def as_exponents(block: Any) -> Any:
+def check_exponents(block: Any) -> Any:
     if (lowest := int(block.min())) < 0:
         raise negative_power(lowest)
     return block
@@ -31,11 +31,11 @@ def negative_power(exponent: Any) -> ValueError:
     )
 
 
-def _within(dtype: DType, block: Any) -> Any:
+def _check_range(dtype: DType, block: Any) -> Any:
     extremes = np.array([block.min().item(), block.max().item()])
     rounding.check_range(extremes, dtype, "the assigned array")
     return block
 
 
-WITHIN = {dtype: partial(_within, dtype) for dtype in (INT32, INT64)}
-"""For assignments to integers. A plan is found again only if its check is the same object."""
+RANGE_CHECKS = {dtype: partial(_check_range, dtype) for dtype in (INT32, INT64)}
+"""The checks for assignments to integers. A cached plan matches only the same function object."""

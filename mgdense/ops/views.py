@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Apply, Exchange, Stored, View
-from mgdense.expr.window import FIRST, Axis, Window, viewed_layout
+from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, Region, Shape, replaced, whole
 from mgdense.primitives.blocks import Materialize
 
@@ -17,12 +17,12 @@ _SWAPPED = (_ACROSS, _DOWN)
 
 
 def view(node: Node, window: Window) -> Node:
-    """`node` through a window. What is left of each block stays in that block."""
-    layout, op = viewed_layout(node.layout, window, node.dtype.itemsize), node.op
+    """The elements of `node` that a window selects. Each stays in its block."""
+    op = node.op
     branches = _branches(node) if type(op) is Apply else op.branches if type(op) is View else 1
     if branches > _MOST_BRANCHES:  # fusing on would double the program with each further view
-        node, branches = Node(node.layout, node.dtype, Materialize((node,))), 1
-    return Node(layout, node.dtype, View((node,), window.axes, branches))
+        node, branches = Materialize.like(node), 1
+    return View.of(node, window, branches)
 
 
 def region(node: Node, indices: Region) -> Node:
@@ -52,14 +52,14 @@ def transpose(node: Node) -> Node:
     return view(node, Window(node.shape[::-1], _SWAPPED))
 
 
-def untransposed(node: Node) -> Node | None:
+def transpose_source(node: Node) -> Node | None:
     """The matrix that `node` is the transpose of, if it was made as one."""
     op = node.op
     swapped = isinstance(op, View) and op.axes == _SWAPPED
     return op.args[0] if swapped and node.shape == op.args[0].shape[::-1] else None
 
 
-def expanded(node: Node, shape: Shape, dims: Sequence[int]) -> Node:
+def expand(node: Node, shape: Shape, dims: Sequence[int]) -> Node:
     """`node` with its axes at `dims` of `shape`, repeated along the others."""
     axes = tuple(
         Axis(0, 1, dim) if size == shape[dim] else FIRST
@@ -98,7 +98,7 @@ def relayout(node: Node, layout: Layout) -> Node:
 
 def copy(node: Node) -> Node:
     """The same values, in blocks that share no memory with `node`'s once persisted."""
-    return Node(node.layout, node.dtype, Apply((node,), CAST))
+    return Apply.like(node, CAST)
 
 
 def detached(node: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Columns pair up by position, so work is refused where their names show another order."""
+"""Columns pair up by position, so operands whose names are in another order are refused."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Rule(NamedTuple):
     """Gives the result's names. It takes the result's shape first."""
 
 
-def claimed(operand: Any) -> Names | None:
+def names_or_index(operand: Any) -> Names | None:
     """The names of an Array or a frame, or the text index of a Series, such as `frame.mean()`."""
     if (found := names.of(operand)) is not None or getattr(operand, "ndim", None) != 1:
         return found
@@ -43,7 +43,7 @@ def _shared(ours: Labels, theirs: Labels) -> list[tuple[int, int]]:
 
 
 def _are_reordered(ours: Labels, theirs: Labels) -> bool:
-    """A shift is no other order, since `X[:, 1:] - X[:, :-1]` is meant."""
+    """Shifted names do not count as reordered, because `X[:, 1:] - X[:, :-1]` is deliberate."""
     places = [there for _, there in _shared(ours, theirs)]
     return places != sorted(places) or sorted(ours) == sorted(theirs)
 
@@ -58,7 +58,7 @@ def _check(sides: Iterable[Labels], clash: Callable[[Labels, Labels], bool]) -> 
             place = next(n for n, label in enumerate(ours) if label != theirs[n])
             raise InvalidDataError(
                 f"the columns are in another order: {ours[place]!r} would be paired with "
-                f"{theirs[place]!r}, of ({names.shown(ours)}) and ({names.shown(theirs)}). Put "
+                f"{theirs[place]!r}, of ({names.format_labels(ours)}) and ({names.format_labels(theirs)}). Put "
                 "them in one order, as in Y[list(X.columns)], or pair them by position with "
                 "Y.with_columns(None)"
             )
@@ -71,21 +71,22 @@ def check_names(*found: Names | None) -> None:
 
 
 def check_elementwise(*operands: Any, **more: Any) -> None:
-    check_names(*map(claimed, (*operands, *more.values())))
+    check_names(*map(names_or_index, (*operands, *more.values())))
 
 
 def check_product(a: Any, b: Any, trans_a: bool = False, trans_b: bool = False) -> None:
     """The columns of `a` meet the rows of `b`, which have names in `X @ Y.T`."""
-    if ours := _along(claimed(a), ROWS if trans_a else COLUMNS):
-        theirs = _along(claimed(b), COLUMNS if trans_b or getattr(b, "ndim", 0) == 1 else ROWS)
+    if ours := _along(names_or_index(a), ROWS if trans_a else COLUMNS):
+        axis = COLUMNS if trans_b or getattr(b, "ndim", 0) == 1 else ROWS
+        theirs = _along(names_or_index(b), axis)
         _check((ours, theirs), _are_reordered)
 
 
 def check_joined(arrays: Any, axis: Any = 0, *, stacks: bool = False) -> None:
-    """If the join `stacks` vectors, they lie across `axis`. In one table, a shift mixes up too."""
+    """In a join, shifted names are refused too. With `stacks`, vectors lie across `axis`."""
     across, tables, vectors = ROWS if axis % 2 else COLUMNS, [], []
     for operand in arrays:
-        if (found := claimed(operand)) is not None and len(operand.shape) == 2:
+        if (found := names_or_index(operand)) is not None and len(operand.shape) == 2:
             tables.append(_along(found, across))
         elif stacks:
             vectors.append(_along(found, COLUMNS))
@@ -95,4 +96,4 @@ def check_joined(arrays: Any, axis: Any = 0, *, stacks: bool = False) -> None:
 
 ELEMENTWISE = Rule(check_elementwise, names.elementwise)
 PAIRWISE, PRODUCT = Rule(check_elementwise), Rule(check_product)
-JOIN = Rule(check_joined, names.joined)
+JOIN = Rule(check_joined, names.after_join)

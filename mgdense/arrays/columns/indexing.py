@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.arrays.columns import checks, names
-from mgdense.arrays.columns.names import Names, shown
+from mgdense.arrays.columns.names import Names, format_labels
 from mgdense.eager.indexing.indexing import index_values
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Node
@@ -35,13 +35,15 @@ def _position(named: Names | None, ndim: int, name: str) -> int:
     if (columns := names.of_columns(named, ndim)) is None:
         raise KeyError(f"no column {name!r}: only a matrix with names has one; see with_columns")
     if (count := columns.count(name)) != 1:
-        raise KeyError(f"{count or 'no'} columns are named {name!r}, among {shown(columns)}")
+        raise KeyError(
+            f"{count or 'no'} columns are named {name!r}, among {format_labels(columns)}"
+        )
     return columns.index(name)
 
 
 def select(runtime: Runtime, node: Node, named: Names, key: Index) -> tuple[Index, Names | None]:
     """The key, with any list or mask of named columns evaluated, and the names of `node[key]`."""
-    left = None if key.flags else names.viewed(named, key.window)
+    left = None if key.flags else names.after_view(named, key.window)
     if left is None or key.listed is None or not _picks_names(node, left, key):
         return key, left
     part, (axis, index) = views.view(node, key.window) if key.window else node, key.listed
@@ -58,9 +60,9 @@ def check_masks(node: Node, named: Names, key: Index, given: Any) -> None:
     """Checks the order of a mask made from another table, as in `X[:, Y.std(axis=0) > 0]`."""
     for mask in (x for x in entries(given) if getattr(x, "dtype", None) is BOOL):
         if key.flags:
-            checks.check_names(named, checks.claimed(mask))
-        elif (left := names.viewed(named, key.window)) and _picks_names(node, left, key):
-            checks.check_names(Names(left.labels), checks.claimed(mask))
+            checks.check_names(named, checks.names_or_index(mask))
+        elif (left := names.after_view(named, key.window)) and _picks_names(node, left, key):
+            checks.check_names(Names(left.labels), checks.names_or_index(mask))
 
 
 def _picks_names(node: Node, left: Names, key: Index) -> bool:

@@ -38,13 +38,13 @@ def of_columns(names: Names | None, ndim: int) -> tuple[str, ...] | None:
     return names.labels if names and names.axis == COLUMNS and ndim == 2 else None
 
 
-def transposed(names: Names | None, ndim: int) -> Names | None:
+def after_transpose(names: Names | None, ndim: int) -> Names | None:
     if names is None or ndim < 2:
         return names
     return Names(names.labels, ROWS if names.axis == COLUMNS else COLUMNS)
 
 
-def viewed(names: Names | None, window: Window | None) -> Names | None:
+def after_view(names: Names | None, window: Window | None) -> Names | None:
     if names is None or window is None:
         return names
     ndim = len(window.shape)
@@ -72,7 +72,7 @@ def after_row_filter(operand: Any) -> Names | None:
 
 
 def elementwise(shape: Shape, *operands: Any, **more: Any) -> Names | None:
-    """What the largest operands agree on, of those whose names are not broadcast."""
+    """The names that the largest operands agree on. Names that are broadcast do not count."""
     largest, agreed = -1, None
     for operand in (*operands, *more.values()):
         if (names := of(operand)) is None or len(own := operand.shape) != len(shape):
@@ -85,14 +85,14 @@ def elementwise(shape: Shape, *operands: Any, **more: Any) -> Names | None:
     return agreed
 
 
-def updated(target: Names | None, values: Names | None) -> Names | None:
+def after_update(target: Names | None, values: Names | None) -> Names | None:
     """A target keeps its names, unless it has none or its new values put them in another order."""
     if target is None or values is None:
         return target or values
     return values if sorted(values.labels) == sorted(target.labels) else target
 
 
-def joined(shape: Shape, arrays: Sequence[Any], axis: int = 0) -> Names | None:
+def after_join(shape: Shape, arrays: Sequence[Any], axis: int = 0) -> Names | None:
     """The names of a concatenation along `axis` that gave `shape`."""
     return join([*map(of, arrays)], axis, shape)
 
@@ -108,12 +108,12 @@ def join(parts: Sequence[Names | None], axis: int, shape: Shape) -> Names | None
 
 
 def along(shape: Shape, a: Any, axis: Any = -1, *_: Any, **__: Any) -> Names | None:
-    """For work that reorders or combines values along one axis, and keeps the other."""
+    """The names after work that reorders or combines values along one axis."""
     names = of(a)
     if names is None or len(shape) != len(a.shape) or (axis is None and len(shape) > 1):
         return None
     return None if lie_along(names, (axis or 0) % len(shape), len(shape)) else names
 
 
-def shown(labels: Sequence[str]) -> str:
+def format_labels(labels: Sequence[str]) -> str:
     return ", ".join(map(repr, labels[:20])) + ", ..." * (len(labels) > 20)

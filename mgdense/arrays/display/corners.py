@@ -33,7 +33,7 @@ def corner_values(runtime: Runtime, node: Node, edge: int) -> HostArray:
 
 
 def is_shown(node: Node) -> bool:
-    """Whether a notebook shows its values unasked."""
+    """Whether the values are cheap enough for a notebook to show without being asked."""
     return fits_client(node.nbytes) or type(behind_views(node).op) in (Stored, Local)
 
 

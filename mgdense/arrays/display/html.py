@@ -1,4 +1,4 @@
-"""An array for notebooks: its facts, a picture of its blocks, and its corner values."""
+"""An array as HTML for notebooks: its properties, a picture of its blocks, and its corners."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def _listed(items: list[str]) -> str:
 
 def _picture(node: Node) -> str:
     layout, shape = node.layout, (*node.shape, 1, 1)[:2]
-    # By the fourth root, or a tall matrix would be a line.
+    # Sides scale by the fourth root, since a tall matrix would otherwise be drawn as a line.
     sides = [max(_SHORT_SIDE, _LONG_SIDE * (size / max(*shape, 1)) ** 0.25) for size in shape]
     axis, edges = layout.axis or 0, layout.offsets if layout.parts else (0, shape[0])
     edges = (*edges[: -1 : -(-layout.n_blocks // _MOST_DRAWN)], edges[-1])

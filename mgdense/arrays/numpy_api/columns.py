@@ -20,13 +20,13 @@ from mgdense.arrays.columns.names import (
     COLUMNS,
     ROWS,
     Names,
+    after_join,
+    after_transpose,
     along,
     elementwise,
     join,
-    joined,
     lie_along,
     of,
-    transposed,
 )
 from mgdense.layout import Shape
 
@@ -81,7 +81,7 @@ def _where(shape: Shape, condition: Any, *choices: Any) -> Names | None:
 
 def _transpose(shape: Shape, a: Any, axes: Any = None) -> Names | None:
     same = axes is not None and [int(axis) % 2 for axis in np.ravel(axes)] == [0, 1]
-    return of(a) if same else transposed(of(a), len(shape))
+    return of(a) if same else after_transpose(of(a), len(shape))
 
 
 def _rolled(shape: Shape, a: Any, shift: Any, axis: Any = None) -> Names | None:
@@ -157,7 +157,9 @@ RULES: dict[Any, Rule] = {
     np.roll: Rule(names=_rolled),
     np.take: Rule(names=_taken),
     np.concatenate: JOIN,
-    np.hstack: Rule(lambda tup: check_joined(tup, 1), lambda shape, tup: joined(shape, tup, -1)),
+    np.hstack: Rule(
+        lambda tup: check_joined(tup, 1), lambda shape, tup: after_join(shape, tup, -1)
+    ),
     np.stack: Rule(partial(check_joined, stacks=True), _stacked),
     np.vstack: _stacking(0),
     np.column_stack: _stacking(1),

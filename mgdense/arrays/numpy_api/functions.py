@@ -31,8 +31,8 @@ from mgdense.ops.unsupported import unsupported
 from mgdense.runtime.base import Runtime
 
 
-def _asked(dtype: Any) -> DType | None:
-    """A narrow type stays narrow, since the values must become its own."""
+def _result_type(dtype: Any) -> DType | None:
+    """A `dtype=` argument. A narrow type is kept, because the values must wrap as it does."""
     if dtype is None:
         return None
     return np.dtype(dtype) if is_narrow(dtype) else held(dtype)
@@ -47,7 +47,7 @@ def _accumulating(
     keepdims: bool = False,
 ) -> Node:
     no_out(out)
-    return reduction(name, as_node(a), axis, _asked(dtype), keepdims)
+    return reduction(name, as_node(a), axis, _result_type(dtype), keepdims)
 
 
 def _spread(
@@ -60,7 +60,7 @@ def _spread(
     keepdims: bool = False,
 ) -> Node:
     no_out(out)
-    return reduction(name, as_node(a), axis, _asked(dtype), keepdims, ddof)
+    return reduction(name, as_node(a), axis, _result_type(dtype), keepdims, ddof)
 
 
 def _selecting(
@@ -127,13 +127,13 @@ def _nan_to_num(
 
 def _full_like(a: Node, fill_value: Operand, dtype: Any = None) -> Node:
     if dtype is None:
-        return updates.filled(a, fill_value)
+        return updates.fill(a, fill_value)
     like = elementwise.cast(a, held(dtype))
-    return updates.filled(like, conversion.narrowed(fill_value, dtype))
+    return updates.fill(like, conversion.narrow_fill_value(fill_value, dtype))
 
 
 def _astype(x: Node, dtype: Any, copy: bool = True) -> Node:
-    return views.detached(conversion.converted(x, dtype))
+    return views.detached(conversion.convert(x, dtype))
 
 
 def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., Node]:
@@ -239,8 +239,8 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.nonzero: _nonzero,
     np.argwhere: lambda runtime, a: joining.stack(_nonzero(runtime, a), 1),
-    np.sort: sorting.sort,
-    np.argsort: sorting.argsort,
+    np.sort: partial(sorting.numpy_sort, False),
+    np.argsort: partial(sorting.numpy_sort, True),
     np.take_along_axis: sorting.take_along_axis,
     np.searchsorted: sorting.searchsorted,
     np.isin: sorting.isin,

@@ -19,7 +19,7 @@ from mgdense.ops.unsupported import unsupported
 from mgdense.runtime.base import Runtime
 
 
-def is_written(method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def has_numpy_target(method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether a ufunc's call has a NumPy array as its target."""
     targets = inputs[:1] if method == "at" else kwargs.get("out", ())
     return any(isinstance(target, np.ndarray) for target in targets)
@@ -31,7 +31,7 @@ def call_ufunc(
     """NumPy does the last step, so its rules for casting and `where=` hold."""
     name = ufunc.__name__
     if method == "at":
-        return ufunc.at(*_evaluated(runtime, inputs))
+        return ufunc.at(*_evaluate(runtime, inputs))
     if ufunc is np.matmul and method == "__call__":
         return _matmul(runtime, *inputs, **kwargs)
     if method != "__call__" or ufunc.signature:
@@ -39,7 +39,7 @@ def call_ufunc(
     if any(isinstance(target, Node) for target in kwargs["out"]):
         raise unsupported(f"numpy.{name} with both kinds of array in out=")
     target = next(target for target in kwargs["out"] if target is not None)
-    where, *operands = _fitting(runtime, name, target, [kwargs.get("where", True), *inputs])
+    where, *operands = _evaluate_for(runtime, name, target, [kwargs.get("where", True), *inputs])
     return ufunc(*operands, **{**kwargs, "where": where})
 
 
@@ -48,12 +48,12 @@ def copyto(
 ) -> None:
     if not isinstance(dst, np.ndarray):
         raise unsupported("numpy.copyto")
-    src, where = _fitting(runtime, "copyto", dst, [src, where])
+    src, where = _evaluate_for(runtime, "copyto", dst, [src, where])
     np.copyto(dst, src, casting, where)
 
 
-def assigned(runtime: Runtime, name: str, out: HostArray, values: Node) -> HostArray:
-    np.copyto(out, *_fitting(runtime, name, out, [values]))
+def assign(runtime: Runtime, name: str, out: HostArray, values: Node) -> HostArray:
+    np.copyto(out, *_evaluate_for(runtime, name, out, [values]))
     return out
 
 
@@ -66,21 +66,23 @@ def _matmul(runtime: Runtime, a: Any, b: Any, out: Any, axes: Any = None, **othe
         raise ShapeError(
             f"matmul: the product has shape {product.shape}, the target {target.shape}"
         )
-    return assigned(runtime, "matmul", target, product)
+    return assign(runtime, "matmul", target, product)
 
 
-def _fitting(runtime: Runtime, name: str, target: HostArray, operands: Sequence[Any]) -> list[Any]:
-    """The operands in NumPy, once it is known that none is larger than the target."""
+def _evaluate_for(
+    runtime: Runtime, name: str, target: HostArray, operands: Sequence[Any]
+) -> list[Any]:
+    """Checks that no operand is larger than the target, and then evaluates them."""
     shapes = [operand.shape for operand in operands if isinstance(operand, Node)]
     if (shape := broadcast_shape(name, [target.shape, *shapes])) != target.shape:
         raise ShapeError(
             f"{name}: a result of shape {shape} does not fit the NumPy array of shape "
             f"{target.shape}; assign it to a name instead, as in c = c - X"
         )
-    return _evaluated(runtime, operands)
+    return _evaluate(runtime, operands)
 
 
-def _evaluated(runtime: Runtime, operands: Sequence[Any]) -> list[Any]:
+def _evaluate(runtime: Runtime, operands: Sequence[Any]) -> list[Any]:
     values = iter(compute(runtime, [operand for operand in operands if isinstance(operand, Node)]))
     return [next(values) if isinstance(operand, Node) else operand for operand in operands]
 

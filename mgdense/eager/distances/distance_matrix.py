@@ -18,7 +18,6 @@ from mgdense.ops.algebra.distances import as_points, distance_type
 from mgdense.ops.arguments import check_choice
 from mgdense.ops.elementwise import Operand, cast, ufunc
 from mgdense.ops.reductions import reduction
-from mgdense.primitives.products import variants
 from mgdense.primitives.products.operations import Product
 from mgdense.runtime.base import Runtime
 
@@ -31,23 +30,20 @@ def cdist(runtime: Runtime, a: Operand, b: Operand, metric: Any) -> Node:
     check_size(tuple(x.shape[0] for x in sides))
     sides = points.as_reals(runtime, "cdist", metric, sides)
     checked = [norms.squared_norm(cast(x, FLOAT64), 1) if metric == "inner" else x for x in sides]
-    if not all(
-        evaluator.compute(runtime, [reduction("all", ufunc("isfinite", x)) for x in checked])
-    ):
-        raise points.bad_values(runtime, "cdist", A=sides[0], B=sides[1])
+    finite = [reduction("all", ufunc("isfinite", x)) for x in checked]
+    if not all(evaluator.compute(runtime, finite)):
+        raise points.not_finite_error(runtime, "cdist", A=sides[0], B=sides[1])
     dtype = distance_type(*sides)
     left, right = cast(sides[0], dtype), views.transpose(cast(sides[1], dtype))
     if metric == "inner" or not all(x.size for x in sides):
         return ufunc("subtract", 0, products.matmul(left, right, runtime.precision))
     count = sides[1].shape[0]
     sample = views.part(sides[1], 0, range(0, count, -(-count // _SAMPLED)))
-    centre = middle(evaluator.compute(runtime, [cast(sample, FLOAT64)])[0], metric)
-    layout = variants.cheapest(left.layout, right.layout, dtype.itemsize).layout
-    distance = Distance(metric, centre.tobytes())
-    return Node(layout, dtype, Product((left, right), False, "highest", distance))
+    centre = column_medians(evaluator.compute(runtime, [cast(sample, FLOAT64)])[0], metric)
+    return Product.of(left, right, False, "highest", Distance(metric, centre.tobytes()))
 
 
-def middle(rows: HostArray, metric: str) -> HostArray:
+def column_medians(rows: HostArray, metric: str) -> HostArray:
     """The columns' medians, which an outlier does not move."""
     if metric == "cosine":
         lengths = np.linalg.norm(rows, axis=1, keepdims=True)

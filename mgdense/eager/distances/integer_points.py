@@ -41,7 +41,7 @@ def exact_reals(
     for column in np.flatnonzero(is_long) if may_shift else ():
         shifts[column] = _shift(int(least[column]), int(most[column]), is_alone)
     if shifts.any():
-        nodes = [_shifted(x, shifts) for x in nodes]
+        nodes = [_subtract_shifts(x, shifts) for x in nodes]
     for node in nodes if not shifts[is_long].all() else ():
         if node.dtype == INT64 and node.size:
             _refuse_rounding(runtime, function, node)
@@ -59,7 +59,7 @@ def _shift(least: int, most: int, is_alone: bool) -> int:
     return middle if reach <= EXACT and (is_alone or 4 * reach <= abs(middle)) else 0
 
 
-def _shifted(node: Node, shifts: HostArray) -> Node:
+def _subtract_shifts(node: Node, shifts: HostArray) -> Node:
     if node.dtype == INT64:
         return ufunc("subtract", node, shifts)
     return ufunc("subtract", cast(node, FLOAT64), shifts.astype(FLOAT64))

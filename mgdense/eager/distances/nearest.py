@@ -1,4 +1,4 @@
-"""Each query's nearest rows. The smaller side travels, a panel at a time."""
+"""Each query's nearest rows. The smaller side is sent to the other, a panel at a time."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mgdense.ops.algebra.distances import as_points, distance_type, result_layou
 from mgdense.ops.arguments import check_choice, checked_count
 from mgdense.ops.elementwise import Operand, cast, ufunc, where
 from mgdense.ops.ordering import scans
-from mgdense.ops.ordering.by_block import Fibers, by_block, replicated
+from mgdense.ops.ordering.by_block import Lines, by_block, replicate
 from mgdense.runtime.base import Runtime
 
 MOST_NEIGHBORS = 100_000
@@ -41,7 +41,7 @@ def neighbors(runtime: Runtime, x: Operand, q: Operand, k: Any, metric: Any) -> 
     rows, *given = points.as_reals(runtime, "neighbors", metric, sides)
     queries = given[0] if given else rows
     dtype = distance_type(rows, queries)
-    with points.naming_bad_values(runtime, "neighbors", X=rows, Q=queries):
+    with points.explain_not_finite(runtime, "neighbors", X=rows, Q=queries):
         found, indices = _nearest(runtime, rows, queries, k + is_own, metric)
         if is_own:  # the lists are read twice
             found, indices = _without_own(*evaluator.persist_all(runtime, [found, indices]))
@@ -68,32 +68,32 @@ def _nearest(runtime: Runtime, rows: Node, queries: Node, k: int, metric: Metric
         queries.nbytes, runtime.panel_bytes
     )
     if rows_travel or not queries.size:
-        routine, layout = Nearest(metric, holds_queries=True), result_layout(queries, k)
-        return by_block(routine, queries, [replicated(rows)], layout, FLOAT64, INT64)
+        primitive, layout = Nearest(metric, holds_queries=True), result_layout(queries, k)
+        return by_block(primitive, queries, [replicate(rows)], layout, FLOAT64, INT64)
     cuts = points.panels(runtime, queries, 16 * k * rows.layout.n_blocks)
     if not cuts[1:]:
-        return [points.beside_rows([x], queries) for x in _of_panel(rows, queries, k, metric)]
-    stored, pieces = points.kept_for(runtime, rows, len(cuts)), []
-    for span in points.in_turn(runtime, "neighbors", cuts):
+        return [points.join_like([x], queries) for x in _of_panel(rows, queries, k, metric)]
+    stored, pieces = points.persist_if_reused(runtime, rows, len(cuts)), []
+    for span in points.with_progress(runtime, "neighbors", cuts):
         panel = views.part(stored if queries is rows else queries, 0, span)
-        lists = [points.spread_out(runtime, x) for x in _of_panel(stored, panel, k, metric)]
+        lists = [points.distribute(runtime, x) for x in _of_panel(stored, panel, k, metric)]
         pieces.append(evaluator.persist_all(runtime, lists))
-    return [points.beside_rows([*column], queries) for column in zip(*pieces, strict=True)]
+    return [points.join_like([*column], queries) for column in zip(*pieces, strict=True)]
 
 
 def _of_panel(rows: Node, queries: Node, k: int, metric: Metric) -> list[Node]:
-    """Each block gives its own best, and those merge as a top-k's do."""
+    """Each block finds its own nearest rows, and those merge as in a top-k."""
     blocks, count = rows.layout.n_blocks, queries.shape[0]
-    routine = Nearest(metric, holds_queries=False)
+    primitive = Nearest(metric, holds_queries=False)
     if blocks == queries.layout.n_blocks == 1:  # they lie together already
-        return by_block(routine, rows, [queries], result_layout(queries, k), FLOAT64, INT64)
+        return by_block(primitive, rows, [queries], result_layout(queries, k), FLOAT64, INT64)
     layout = Layout((count, k * blocks), *((1, (k,) * blocks) if blocks > 1 else ()))
-    found, indices = by_block(routine, rows, [replicated(queries)], layout, FLOAT64, INT64)
-    return [*topk.merged(Fibers(found, 1, lambda result: result), indices, k, False)]
+    found, indices = by_block(primitive, rows, [replicate(queries)], layout, FLOAT64, INT64)
+    return [*topk.merge_candidates(Lines(found, 1, lambda result: result), indices, k, False)]
 
 
 def _without_own(found: Node, indices: Node) -> list[Node]:
-    """Each list less its own row, or else its last: other rows may tie with it, or beat it."""
+    """Drops each query's own row from its list, or the last entry if that row is not in it."""
     count, k = indices.shape[0], indices.shape[1] - 1
     own = creation.positions(replace(indices.layout, shape=(count, 1)))
     is_own = ufunc("equal", views.part(indices, 1, range(k)), own)

@@ -1,4 +1,4 @@
-"""What every function of distances checks, and how queries are cut into panels that travel."""
+"""What the distance functions share: checks of values, and panels of queries."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ def as_reals(
     return [scaled(x) if metric == "cosine" and x.dtype == FLOAT64 else x for x in nodes]
 
 
-def bad_values(runtime: Runtime, function: str, **nodes: Node) -> InvalidDataError:
-    """Why a distance was not finite."""
+def not_finite_error(runtime: Runtime, function: str, **nodes: Node) -> InvalidDataError:
+    """The error that says why a distance was not finite."""
     for name, node in nodes.items():
         if not (report := validate(runtime, node)).ok:
             return InvalidDataError(
@@ -57,35 +57,35 @@ def bad_values(runtime: Runtime, function: str, **nodes: Node) -> InvalidDataErr
 
 
 @contextmanager
-def naming_bad_values(runtime: Runtime, function: str, **nodes: Node) -> Iterator[None]:
+def explain_not_finite(runtime: Runtime, function: str, **nodes: Node) -> Iterator[None]:
     try:
         yield
     except DistanceNotFinite:
-        raise bad_values(runtime, function, **nodes) from None
+        raise not_finite_error(runtime, function, **nodes) from None
 
 
 def panels(runtime: Runtime, queries: Node, result_bytes: int) -> Sequence[range]:
-    """Spans of queries that, like their results of so many bytes each, fit a panel."""
+    """Ranges of queries such that the queries fit a panel, and so do their results."""
     largest = max(queries.shape[1] * queries.dtype.itemsize, result_bytes)
     return spans(queries.shape[0], runtime.panel_bytes // largest)
 
 
-def in_turn(runtime: Runtime, title: str, cuts: Sequence[range]) -> Iterator[range]:
+def with_progress(runtime: Runtime, title: str, cuts: Sequence[range]) -> Iterator[range]:
     return counted(cuts, title, " rows", runtime.progress and len(cuts) > 1)
 
 
-def kept_for(runtime: Runtime, node: Node, passes: int) -> Node:
-    """Stored, if it is read several times and there is room."""
+def persist_if_reused(runtime: Runtime, node: Node, passes: int) -> Node:
+    """Stores `node` if it is read several times and there is room."""
     is_worth_it = passes > 1 and runtime.would_store(node.nbytes, 4 * runtime.panel_bytes)
     return evaluator.persist(runtime, node) if is_worth_it else node
 
 
-def spread_out(runtime: Runtime, node: Node) -> Node:
-    """So that the results of many panels do not pile up on one worker."""
+def distribute(runtime: Runtime, node: Node) -> Node:
+    """Splits a panel's results over all workers, so that they do not collect on one."""
     return views.relayout(node, Layout(node.shape, 0, even_parts(node.shape[0], runtime.n_workers)))
 
 
-def beside_rows(pieces: list[Node], like: Node) -> Node:
+def join_like(pieces: list[Node], like: Node) -> Node:
     """The pieces joined, with each row in the block of that row of `like`."""
     shape = (like.shape[0], *pieces[0].shape[1:])
     layout = Layout(shape, 0, like.layout.parts) if like.layout.axis == 0 else Layout(shape)

@@ -23,19 +23,19 @@ from mgdense.ops.algebra.distances import as_points, distance_type
 from mgdense.ops.arguments import check_choice
 from mgdense.ops.elementwise import Operand, cast, ufunc
 from mgdense.ops.indexing import gathering
-from mgdense.ops.ordering.by_block import by_block, replicated
+from mgdense.ops.ordering.by_block import by_block, replicate
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import joining
 from mgdense.runtime.base import Runtime
 
 _BYTES_PER_PAIR = 96
-"""Its three values, and their copies while they are put in order."""
+"""A pair has three values, which are copied while they are sorted."""
 _SAMPLED, _TRIMMED = 256, 8
 _MOST_COUNTED = {"cuda": 1 << 35, "cpu": 1 << 29}
-"""So many take seconds to count. If a sample shows more, its estimate is given."""
+"""Counting so many pairs takes seconds. If a sample shows more, the error gives its estimate."""
 
 
-def _checked(
+def _check_arguments(
     runtime: Runtime, function: str, radius: Any, metric: Any, side: int, **operands: Operand
 ) -> tuple[Ball, list[Node]]:
     check_choice(metric, "metric", get_args(Metric))
@@ -46,37 +46,37 @@ def _checked(
     if math.isnan(given) or (given < 0 and metric != "inner"):
         least = "a number" if metric == "inner" else "0 or more"
         raise ValueError(f"radius must be {least} for the {metric} metric, got {given!r}")
-    nodes = [points.kept_for(runtime, x, 2) for x in as_points(function, **operands)]
+    nodes = [points.persist_if_reused(runtime, x, 2) for x in as_points(function, **operands)]
     for name, node in zip(operands, nodes, strict=True):  # a search may not meet every row
         if not validate(runtime, node).ok:
-            raise points.bad_values(runtime, function, **{name: node})
+            raise points.not_finite_error(runtime, function, **{name: node})
     return Ball(metric, float(given), side), points.as_reals(
         runtime, function, metric, nodes, float(given)
     )
 
 
-def _counts(routine: CountWithin, rows: Node, queries: Node, ids: Node) -> Node:
-    """A column for each block of rows."""
+def _counts(primitive: CountWithin, rows: Node, queries: Node, ids: Node) -> Node:
+    """Each query's count of rows within the radius, with a column for each block of rows."""
     blocks = rows.layout.n_blocks
     layout = Layout((ids.size, blocks), *((1, (1,) * blocks) if blocks > 1 else ()))
-    return by_block(routine, rows, [replicated(queries), replicated(ids)], layout, INT64)[0]
+    return by_block(primitive, rows, [replicate(queries), replicate(ids)], layout, INT64)[0]
 
 
-def _panel_counts(routine: CountWithin, rows: Node, queries: Node, span: range) -> Node:
+def _panel_counts(primitive: CountWithin, rows: Node, queries: Node, span: range) -> Node:
     ids = ufunc("add", creation.positions(Layout((len(span),))), span.start)
-    return _counts(routine, rows, views.part(queries, 0, span), ids)
+    return _counts(primitive, rows, views.part(queries, 0, span), ids)
 
 
 def find_duplicates(runtime: Runtime, x: Operand, radius: Any, metric: Any) -> Node:
-    ball, (rows,) = _checked(runtime, "duplicated", radius, metric, -1, X=x)
+    ball, (rows,) = _check_arguments(runtime, "duplicated", radius, metric, -1, X=x)
     cuts = points.panels(runtime, rows, 8 * rows.layout.n_blocks)
     pieces = [] if rows.size else [creation.constant(False, BOOL, Layout((0,)))]
-    with points.naming_bad_values(runtime, "duplicated"):
-        for span in points.in_turn(runtime, "duplicated", cuts if rows.size else []):
+    with points.explain_not_finite(runtime, "duplicated"):
+        for span in points.with_progress(runtime, "duplicated", cuts if rows.size else []):
             counts = _panel_counts(CountWithin(ball, stops_at_one=True), rows, rows, span)
             flags = reduction("any", ufunc("greater", counts, 0), 1)
             pieces.append(evaluator.persist(runtime, flags))
-    return evaluator.persist(runtime, points.beside_rows(pieces, rows))
+    return evaluator.persist(runtime, points.join_like(pieces, rows))
 
 
 def find_pairs(
@@ -84,11 +84,13 @@ def find_pairs(
 ) -> tuple[Node, ...]:
     """Each pair's query, row and distance. With no `q`, of each row with the later ones."""
     operands = {"X": x} if q is None else {"X": x, "Q": q}
-    ball, nodes = _checked(runtime, "pairs_within", radius, metric, int(q is None), **operands)
+    ball, nodes = _check_arguments(
+        runtime, "pairs_within", radius, metric, int(q is None), **operands
+    )
     rows, queries, dtypes = nodes[0], nodes[-1], (INT64, INT64, distance_type(*nodes))
-    with points.naming_bad_values(runtime, "pairs_within"):
-        counted = _counted(runtime, ball, rows, queries) if rows.size and queries.size else []
-        pieces = [_listed(runtime, ball, rows, queries, *panel) for panel in counted]
+    with points.explain_not_finite(runtime, "pairs_within"):
+        counted = _count_pairs(runtime, ball, rows, queries) if rows.size and queries.size else []
+        pieces = [_list_pairs(runtime, ball, rows, queries, *panel) for panel in counted]
     if not pieces:
         return tuple(creation.constant(0, dtype, Layout((0,))) for dtype in dtypes)
     total = sum(piece[0].size for piece in pieces)
@@ -97,21 +99,21 @@ def find_pairs(
     return tuple(evaluator.persist_all(runtime, [*map(cast, columns, dtypes)]))
 
 
-def _counted(
+def _count_pairs(
     runtime: Runtime, ball: Ball, rows: Node, queries: Node
 ) -> list[tuple[HostArray, HostArray]]:
     """For each panel with a pair: the queries that have any, and how many each block has."""
-    routine, room = CountWithin(ball), runtime.memory() // _BYTES_PER_PAIR
+    primitive, room = CountWithin(ball), runtime.memory() // _BYTES_PER_PAIR
     most = max(_MOST_COUNTED[runtime.device], 2 * room)
     if rows.shape[0] * queries.shape[0] > most and queries.shape[0] > 16 * _SAMPLED:
         ids = np.linspace(0, queries.shape[0] - 1, _SAMPLED).astype(INT64)
-        sample = _counts(routine, rows, gathering.take(queries, ids, 0), creation.local(ids))
+        sample = _counts(primitive, rows, gathering.take(queries, ids, 0), creation.local(ids))
         counts = evaluator.compute(runtime, [sample])[0].sum(axis=1) * queries.shape[0] / _SAMPLED
         if np.sort(counts)[:-_TRIMMED].sum() > most:  # a few busy rows prove nothing
             raise _too_many(f"about {int(counts.sum()):,}", ball, room)
     found, cuts = [], points.panels(runtime, queries, 8 * rows.layout.n_blocks)
-    for span in points.in_turn(runtime, "pairs_within", cuts):
-        table = _panel_counts(routine, rows, queries, span)
+    for span in points.with_progress(runtime, "pairs_within", cuts):
+        table = _panel_counts(primitive, rows, queries, span)
         sums = reduction("any", ufunc("greater", table, 0), 1), reduction("sum", table, 0)
         has_any, by_block = evaluator.compute(runtime, sums)
         if by_block.any():
@@ -128,11 +130,11 @@ def _too_many(count: str, ball: Ball, room: int) -> OutOfMemoryError:
     )
 
 
-def _listed(
+def _list_pairs(
     runtime: Runtime, ball: Ball, rows: Node, queries: Node, ids: HostArray, sizes: HostArray
 ) -> list[Node]:
     layout = Layout((int(sizes.sum()),), 0, tuple(sizes.tolist()))
-    tables = [replicated(gathering.take(queries, ids, 0)), creation.local(ids)]
+    tables = [replicate(gathering.take(queries, ids, 0)), creation.local(ids)]
     columns = by_block(ListWithin(ball), rows, tables, layout, INT64, INT64, FLOAT64)
     columns = evaluator.persist_all(runtime, columns)
     if np.count_nonzero(sizes) == 1:

@@ -1,6 +1,6 @@
 """Stable selection. It runs at the call, so that the new shape is known.
 
-What is kept of a file that is too large to store is only counted, and stays lazy.
+If the selected part of a file is too large to store, it is only counted, and stays lazy.
 """
 
 from __future__ import annotations
@@ -33,14 +33,18 @@ def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
     if values.ndim == 2 and layout.order == "F":
         layout = replace(layout, order="C")
     args = views.relayout(flags, layout), views.relayout(values, layout)
-    if _may_overflow(runtime, [root := Node(layout, values.dtype, Compress(args, None))]):
-        lazy = Node(_selected(layout, _tally(runtime, args[0])), values.dtype, Filtered(args, None))
-        return _stored_if_room(runtime, [lazy])[0]
+    if _may_overflow(runtime, [root := Compress.of(*args, None)]):
+        lazy = Node(
+            _vector_layout(layout, _count_flags(runtime, args[0])),
+            values.dtype,
+            Filtered(args, None),
+        )
+        return _store_if_room(runtime, [lazy])[0]
     run, (made,) = evaluator.evaluate(runtime, [root], "blocks")
-    return run.leaf(_selected(layout, tuple(map(int, made[1::2]))), values.dtype, made[::2])
+    return run.leaf(_vector_layout(layout, tuple(map(int, made[1::2]))), values.dtype, made[::2])
 
 
-def _selected(source: Layout, counts: Shape) -> Layout:
+def _vector_layout(source: Layout, counts: Shape) -> Layout:
     return Layout((sum(counts),)) if source.axis is None else Layout((sum(counts),), 0, counts)
 
 
@@ -65,39 +69,39 @@ def compress(
             for x in arrays
         ]
     if _may_overflow(runtime, arrays):
-        return _stored_if_room(runtime, _lazily_compressed(runtime, mask, arrays, axis, parts))
+        return _store_if_room(runtime, _compress_lazily(runtime, mask, arrays, axis, parts))
     if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
-        mask = Node(mask.layout, BOOL, Materialize((mask,)))
-    roots = [Node(x.layout, x.dtype, Compress((mask, x), axis)) for x in arrays]
+        mask = Materialize.like(mask)
+    roots = [Compress.of(mask, x, axis) for x in arrays]
     run, outputs = evaluator.evaluate(runtime, roots, "blocks")
     results = []
     for array, made in zip(arrays, outputs, strict=True):
         counts = tuple(map(int, made[1::2] if array.layout.axis == axis else made[1:2]))
-        results.append(run.leaf(_compressed(array.layout, axis, counts), array.dtype, made[::2]))
+        results.append(
+            run.leaf(_compressed_layout(array.layout, axis, counts), array.dtype, made[::2])
+        )
     return results
 
 
-def _compressed(source: Layout, axis: int, counts: Shape) -> Layout:
+def _compressed_layout(source: Layout, axis: int, counts: Shape) -> Layout:
     parts = counts if source.axis == axis else source.parts
     return Layout(resized(source.shape, axis, sum(counts)), source.axis, parts, source.order)
 
 
-def _lazily_compressed(
+def _compress_lazily(
     runtime: Runtime, mask: Node, arrays: Sequence[Node], axis: int, parts: Shape
 ) -> list[Node]:
     """The mask is stored, so that no later pass has to work it out again."""
     mask = evaluator.persist(runtime, views.relayout(mask, Layout(mask.shape, 0, parts)))
-    counts = _tally(runtime, mask)
+    counts = _count_flags(runtime, mask)
     return [
-        Node(_compressed(x.layout, axis, counts), x.dtype, Filtered((mask, x), axis))
+        Node(_compressed_layout(x.layout, axis, counts), x.dtype, Filtered((mask, x), axis))
         for x in arrays
     ]
 
 
-def _tally(runtime: Runtime, flags: Node) -> Shape:
-    return tuple(
-        map(int, evaluator.blocks(runtime, Node(flags.layout, BOOL, CountFlags((flags,), None))))
-    )
+def _count_flags(runtime: Runtime, flags: Node) -> Shape:
+    return tuple(map(int, evaluator.blocks(runtime, CountFlags.like(flags, None))))
 
 
 def _may_overflow(runtime: Runtime, arrays: Sequence[Node]) -> bool:
@@ -105,12 +109,12 @@ def _may_overflow(runtime: Runtime, arrays: Sequence[Node]) -> bool:
 
 
 def _has_room(runtime: Runtime, results: Sequence[Node], sources: Sequence[Node]) -> bool:
-    """For the results, beside a block of each source."""
+    """Whether the results fit in memory together with one block of each source."""
     scratch = sum(x.nbytes // x.layout.n_blocks for x in sources)
     return runtime.would_store(sum(x.nbytes for x in results), scratch)
 
 
-def _stored_if_room(runtime: Runtime, results: list[Node]) -> list[Node]:
+def _store_if_room(runtime: Runtime, results: list[Node]) -> list[Node]:
     if not _has_room(runtime, results, [x.op.args[1] for x in results]):
         return results
     run, outputs = evaluator.evaluate(runtime, results, "blocks")

@@ -29,7 +29,7 @@ from mgdense.ops.indexing.keys import (
     checked_picks,
     parse,
 )
-from mgdense.ops.indexing.updates import assignable, conformed, fit_shape, patched
+from mgdense.ops.indexing.updates import assignable, conform, fit_shape, patch
 from mgdense.ops.leaves import reads_files
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import reshaping
@@ -50,7 +50,7 @@ def getitem(runtime: Runtime, node: Node, key: Index) -> Node:
     window, listed, flags = key
     if flags is not None:
         return compaction.select(runtime, flags, node, "X[mask]")
-    result = node if window is None else slicing.sliced(node, window)
+    result = node if window is None else slicing.select_window(node, window)
     if listed is None:
         return result
     axis, index = listed
@@ -88,26 +88,26 @@ def gather(runtime: Runtime, node: Node, index: Node, axis: int) -> Node:
         and not fits_client(index.nbytes)
         and not gathering.is_split(node, axis)
     )
-    if is_with_client(index) and not uploads:
+    if is_on_client(index) and not uploads:
         return gathering.take(node, checked_picks(index_values(runtime, index), node, axis), axis)
     stored, span = checked_index(runtime, index, node, axis)
     if reads_files(node):
         node, stored = views.part(node, axis, span), ufunc("subtract", stored, span.start)
-    if is_with_client(index) and node.layout.axis is None:
+    if is_on_client(index) and node.layout.axis is None:
         layout = replace(node.layout, shape=resized(node.shape, axis, index.size))
         return Node(layout, node.dtype, Lookup((node, stored), axis))
     return gathering.lookup(node, stored, axis)
 
 
 def checked_index(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node, range]:
-    """The same for an array, which is stored on the workers, with a span that holds its values."""
+    """Checks an index and stores it on the workers. Also returns a range that holds its values."""
     check_integers(index.dtype)
     parts = even_parts(index.size, gathering.index_blocks(node, index, axis))
     return in_range(runtime, views.relayout(index, Layout(index.shape, 0, parts)), node, axis)
 
 
 def in_range(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node, range]:
-    """Integers of any shape, stored where they lie and checked in the same pass."""
+    """As `checked_index`, for integers of any shape, which keep their layout."""
     length, given = node.shape[axis], cast(index, INT64)
     # Clipped, so that even a block that is lost and comes back different reads nothing else.
     proper = clip(where(ufunc("less", given, 0), ufunc("add", given, length), given), 0, length - 1)
@@ -119,7 +119,7 @@ def in_range(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node
     return run.leaf(proper.layout, INT64, blocks), span
 
 
-def is_with_client(index: Node) -> bool:
+def is_on_client(index: Node) -> bool:
     """Whether an index costs the client nothing to read."""
     return index.placement is ON_CLIENT or type(index.op) is Local or not index.size
 
@@ -137,14 +137,14 @@ def setitem(runtime: Runtime, target: Node, key: Index, value: Operand) -> Node:
                 f"X[mask] = value takes one number, got shape {values.shape}; "
                 "use X.copy_from(np.where(mask, values, X))"
             )
-        return conformed(target, where(flags, values, target), "X[mask] = value")
+        return conform(target, where(flags, values, target), "X[mask] = value")
     part = target if window is None else views.view(target, window)
     if listed is not None:
-        values = _scattered(runtime, part, *listed, values)
-    return patched(target, window, fit_shape(values, part.shape, "X[...] = value"))
+        values = _assign_lines(runtime, part, *listed, values)
+    return patch(target, window, fit_shape(values, part.shape, "X[...] = value"))
 
 
-def _scattered(runtime: Runtime, part: Node, axis: int, index: Node, values: Node) -> Node:
+def _assign_lines(runtime: Runtime, part: Node, axis: int, index: Node, values: Node) -> Node:
     """`part` with `values` in the rows or columns that a mask or a list names."""
     if index.dtype == BOOL:
         check_mask_length(index, part, axis, "X[mask] = value")
@@ -152,17 +152,17 @@ def _scattered(runtime: Runtime, part: Node, axis: int, index: Node, values: Nod
     varies = dim >= 0 and values.shape[dim] != 1
     if index.dtype == BOOL and not varies:
         fit_shape(values, part.shape, "X[...] = value")
-        return scattering.masked(part, index, axis, values)
-    if is_with_client(index):
+        return scattering.assign_masked(part, index, axis, values)
+    if is_on_client(index):
         given = index_values(runtime, index)
         picks = np.flatnonzero(given) if index.dtype == BOOL else given
         picks = checked_picks(picks, part, axis)
         fitted = fit_shape(values, resized(part.shape, axis, len(picks)), "X[...] = value")
-        return scattering.scattered(part, picks, axis, fitted if varies else values, varies)
+        return scattering.assign_listed(part, picks, axis, fitted if varies else values, varies)
     if index.dtype == BOOL:
         index = compaction.flatnonzero(runtime, index)
     fitted = fit_shape(values, resized(part.shape, axis, index.size), "X[...] = value")
     if not index.size:
         return part
     index = checked_index(runtime, index, part, axis)[0]
-    return scattering.by_index(part, index, axis, fitted if varies else values, varies)
+    return scattering.assign_by_index(part, index, axis, fitted if varies else values, varies)

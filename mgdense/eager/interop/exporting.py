@@ -1,4 +1,4 @@
-"""Hands an array's values to other libraries."""
+"""Exports an array's values to other libraries."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TOKENS: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
 
 
 def token(node: Node) -> str:
-    """What Dask knows these values by."""
+    """The token by which Dask identifies these values."""
     return _TOKENS.setdefault(node, uuid.uuid4().hex)
 
 

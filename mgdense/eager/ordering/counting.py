@@ -17,8 +17,8 @@ from mgdense.layout import check_size
 from mgdense.ops import creation, views
 from mgdense.ops.arguments import checked_count
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
-from mgdense.ops.ordering.by_block import ordered
-from mgdense.ops.ordering.searching import between, counted, next_up
+from mgdense.ops.ordering.by_block import as_sortable
+from mgdense.ops.ordering.searching import count_between, next_up, search
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import reshaping
 from mgdense.runtime.base import Runtime
@@ -30,7 +30,7 @@ def bincount(runtime: Runtime, x: Operand, weights: Operand = None, minlength: A
     if weights is None:
         return groups.sizes(runtime, labels, max(count, least))
     terms = _checked_weights(weights, labels, "bincount")
-    return groups.reduced(runtime, cast(terms, FLOAT64), labels, "sum", max(count, least))
+    return groups.reduce_groups(runtime, cast(terms, FLOAT64), labels, "sum", max(count, least))
 
 
 def _checked_weights(weights: Operand, like: Node, name: str) -> Node:
@@ -47,7 +47,7 @@ def histogram(
     density: bool | None = None,
     weights: Operand = None,
 ) -> tuple[Node, Node]:
-    values = ordered(a)
+    values = as_sortable(a)
     bins, span = (evaluator.known_values(runtime, x) for x in (bins, range))
     edges = _edges(runtime, values, bins, span)
     values, count = cast(values, common_type(values, edges)), len(edges) - 1
@@ -58,7 +58,7 @@ def histogram(
     else:  # the last bin includes its right edge, so it ends at the next value up
         limits, first = np.concatenate([limits[:-1], next_up(limits[-1:])]), 1
     if weights is None:
-        counts = between(values, limits)
+        counts = count_between(values, limits)
     else:
         terms = _checked_weights(weights, values, "histogram")
         counts = _weighted_between(runtime, values, limits, terms)
@@ -70,10 +70,10 @@ def histogram(
 
 
 def _weighted_between(runtime: Runtime, values: Node, edges: HostArray, weights: Node) -> Node:
-    places = counted(creation.local(edges), values, "right")
+    places = search(creation.local(edges), values, "right")
     places = where(ufunc("equal", values, values), places, len(edges) + 1)
     terms, places = map(reshaping.ravel, (weights, places))
-    totals = groups.reduced(runtime, terms, places, "sum", len(edges) + 2)
+    totals = groups.reduce_groups(runtime, terms, places, "sum", len(edges) + 2)
     return cast(totals, widened(weights.dtype))
 
 

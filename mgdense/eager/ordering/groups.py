@@ -22,7 +22,7 @@ from mgdense.ops import creation, value_checks, views
 from mgdense.ops.arguments import checked_count
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where
 from mgdense.ops.indexing import gathering
-from mgdense.ops.ordering.by_block import by_block, merged, ordered, partials, replicated
+from mgdense.ops.ordering.by_block import as_sortable, by_block, merge_partials, partials, replicate
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
@@ -45,7 +45,7 @@ def group_reduce(runtime: Runtime, x: Operand, labels: Operand, op: Any, n_group
     stored, count = checked_labels(runtime, given, count, "group_reduce")
     if op == "count":
         return sizes(runtime, stored, count)
-    return reduced(runtime, node, stored, op, count)
+    return reduce_groups(runtime, node, stored, op, count)
 
 
 def checked_labels(
@@ -61,7 +61,7 @@ def checked_labels(
             f"{name} needs integer labels, got {labels.dtype}; "
             "use astype(int), or np.unique(labels, return_inverse=True) to number them"
         )
-    labels = ordered(labels)
+    labels = as_sortable(labels)
     roots = [reduction("min", labels), reduction("max", labels), labels]
     low, high, *stored = evaluator.persist_all(
         runtime, roots[: 2 + runtime.would_store(labels.nbytes, 0)]
@@ -77,31 +77,31 @@ def checked_labels(
 
 
 def sizes(runtime: Runtime, labels: Node, count: int) -> Node:
-    members = _grouped(runtime, views.as_column(labels), labels, count).sizes()
+    members = _group(runtime, views.as_column(labels), labels, count).sizes()
     return reshaping.reshape(members, count)
 
 
-def reduced(runtime: Runtime, node: Node, labels: Node, op: str, count: int) -> Node:
-    """For labels that are in range."""
-    matrix, own = ordered(node if node.ndim == 2 else views.as_column(node)), TYPES[node.dtype]
+def reduce_groups(runtime: Runtime, node: Node, labels: Node, op: str, count: int) -> Node:
+    """Reduces the rows of each group with `op`. The labels must be in range."""
+    matrix, own = as_sortable(node if node.ndim == 2 else views.as_column(node)), TYPES[node.dtype]
     dtype = own.real if op != "sum" or own.is_real else INT64
     shape = (count, *node.shape[1:])
     if not matrix.size:
         return creation.constant(0 if op == "sum" else np.nan, dtype, Layout(shape))
-    groups = _grouped(runtime, matrix, labels, count)
+    groups = _group(runtime, matrix, labels, count)
     if op in ("mean", "var"):
         rows, members = cast(groups.rows, FLOAT64), groups.sizes()
-        result = ufunc("divide", groups.folded(rows, "sum"), members)
+        result = ufunc("divide", groups.fold(rows, "sum"), members)
         if op == "var":
-            result = ufunc("divide", groups.folded(rows, "sum", result), members)
+            result = ufunc("divide", groups.fold(rows, "sum", result), members)
     elif op == "sum":
-        result = groups.folded(groups.rows, op)
+        result = groups.fold(groups.rows, op)
     else:
-        result, has_rows = groups.folded(groups.rows, op), ufunc("greater", groups.sizes(), 0)
+        result, has_rows = groups.fold(groups.rows, op), ufunc("greater", groups.sizes(), 0)
         if node.dtype == INT64:
             if evaluator.compute(runtime, [reduction("all", has_rows)])[0]:
                 return reshaping.reshape(result, shape)
-            result = value_checks.checked(where(has_rows, result, 0), _exact_as_reals)
+            result = value_checks.check_blocks(where(has_rows, result, 0), _exact_as_reals)
         result = where(has_rows, cast(result, dtype), np.nan)
     return reshaping.reshape(cast(result, dtype), shape)
 
@@ -116,38 +116,40 @@ def _exact_as_reals(extremes: Any) -> Any:
     return extremes
 
 
-def _grouped(runtime: Runtime, matrix: Node, labels: Node, count: int) -> _Everywhere | _InRanges:
-    """By ranges, if every block's table of all groups would be more to move than the rows."""
+def _group(runtime: Runtime, matrix: Node, labels: Node, count: int) -> _AllGroups | _GroupRanges:
+    """Sorts the rows by label if that moves less than a table of all groups from each block."""
     (height, width), shares = matrix.shape, count * matrix.layout.n_blocks
     is_cheaper = matrix.layout.axis == 0 and height and shares > max(count, height)
     if is_cheaper and not fits_client(8 * shares * width):
-        return _InRanges(runtime, matrix, labels, count)
-    return _Everywhere(matrix, labels, count)
+        return _GroupRanges(runtime, matrix, labels, count)
+    return _AllGroups(matrix, labels, count)
 
 
-class _Everywhere:
+class _AllGroups:
     """Each block folds its rows into a table of all the groups."""
 
     def __init__(self, matrix: Node, labels: Node, count: int) -> None:
-        self.rows, self._labels, self._count = matrix, _beside_rows(labels, matrix), count
+        self.rows, self._labels, self._count = matrix, _align_labels(labels, matrix), count
 
     def sizes(self) -> Node:
         shares = partials(ordering.CountBins(), views.as_row(self._labels), [], self._count, INT64)
-        return merged(shares, (self._count, 1))
+        return merge_partials(shares, (self._count, 1))
 
-    def folded(self, rows: Node, kind: str, centres: Node | None = None) -> Node:
-        routine, dtype = ordering.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
+    def fold(self, rows: Node, kind: str, centres: Node | None = None) -> Node:
+        primitive, dtype = ordering.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
         own, shape = rows.layout, (self._count, rows.shape[1])
         tables = [self._labels, creation.constant(0, INT64)]
         if own.axis == 0 and own.n_blocks > 1:
-            tables += [replicated(centres)] if centres else []
-            return merged(partials(routine, rows, tables, math.prod(shape), dtype), shape, kind)
+            tables += [replicate(centres)] if centres else []
+            return merge_partials(
+                partials(primitive, rows, tables, math.prod(shape), dtype), shape, kind
+            )
         layout = replace(own, shape=shape, parts=shape[:1] if own.axis == 0 else own.parts)
         tables += [views.relayout(centres, layout)] if centres else []
-        return by_block(routine, rows, tables, layout, dtype)[0]
+        return by_block(primitive, rows, tables, layout, dtype)[0]
 
 
-class _InRanges:
+class _GroupRanges:
     """The rows are sorted by label, so that each block has a range of groups.
 
     A block's last group is the next one's first. A second fold joins their shares, in the last
@@ -155,9 +157,9 @@ class _InRanges:
     """
 
     def __init__(self, runtime: Runtime, matrix: Node, labels: Node, count: int) -> None:
-        order = evaluator.persist(runtime, sorting.argsort(runtime, _beside_rows(labels, matrix)))
+        order = evaluator.persist(runtime, sorting.argsort(runtime, _align_labels(labels, matrix)))
         self.rows = gathering.lookup(matrix, order, 0)
-        labels = _beside_rows(gathering.lookup(labels, order, 0), self.rows)
+        labels = _align_labels(gathering.lookup(labels, order, 0), self.rows)
         self._labels = evaluator.persist(runtime, labels)
         starts = np.minimum(labels.layout.offsets[1:-1], labels.size - 1)
         (inner,) = evaluator.compute(runtime, [gathering.take(self._labels, starts, 0)])
@@ -171,17 +173,17 @@ class _InRanges:
 
     def sizes(self) -> Node:
         ones = creation.constant(1, INT64, _split(self.rows.layout.parts, 1))
-        return self.folded(ones, "sum")
+        return self.fold(ones, "sum")
 
-    def folded(self, rows: Node, kind: str, centres: Node | None = None) -> Node:
-        routine, dtype = ordering.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
+    def fold(self, rows: Node, kind: str, centres: Node | None = None) -> Node:
+        primitive, dtype = ordering.FoldGroups(_COMBINES[kind]), TYPES[rows.dtype].accumulator
         width, tables = rows.shape[1], [self._labels, self._firsts]
         layout = _split([*map(len, self._spans)], width)
         tables += [self._for_each_span(centres, layout)] if centres else []
-        (shares,) = by_block(routine, rows, tables, layout, dtype)
+        (shares,) = by_block(primitive, rows, tables, layout, dtype)
         shares = views.relayout(shares, _split(self._shares_by_block, width))
         tables, layout = [self._shares_labels, self._firsts], _split(self._groups_by_block, width)
-        return by_block(routine, shares, tables, layout, dtype)[0]
+        return by_block(primitive, shares, tables, layout, dtype)[0]
 
     def _for_each_span(self, by_group: Node, layout: Layout) -> Node:
         return joining.in_layout([views.part(by_group, 0, x) for x in self._spans], 0, layout)
@@ -191,7 +193,7 @@ def _split(parts: Sequence[int], *width: int) -> Layout:
     return Layout((sum(parts), *width), 0, tuple(parts))
 
 
-def _beside_rows(labels: Node, matrix: Node) -> Node:
+def _align_labels(labels: Node, matrix: Node) -> Node:
     if matrix.layout.axis != 0:
-        return replicated(labels)
+        return replicate(labels)
     return views.relayout(labels, _split(matrix.layout.parts))

@@ -23,23 +23,24 @@ from mgdense.ops.arguments import check_choice, checked_axis
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc
 from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import (
-    Fibers,
+    Lines,
+    as_sortable,
     by_block,
-    fibers_of,
+    lines_of,
     order_keys,
-    ordered,
     partials,
-    replicated,
+    replicate,
 )
 from mgdense.ops.ordering.ranks import at_ranks
-from mgdense.ops.ordering.searching import counted
+from mgdense.ops.ordering.searching import search
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
 
 _KINDS = (None, "stable", "quicksort", "mergesort", "heapsort")
 
 
-def sort(
+def numpy_sort(
+    gives_order: bool,
     runtime: Runtime,
     a: Node,
     axis: Any = -1,
@@ -48,46 +49,38 @@ def sort(
     *,
     stable: Any = None,
 ) -> Node:
-    _check_options(kind, order)
-    return cast(_sorted(runtime, fibers_of(ordered(a), axis), False), a.dtype)
-
-
-def argsort(
-    runtime: Runtime,
-    a: Node,
-    axis: Any = -1,
-    kind: Any = None,
-    order: None = None,
-    *,
-    stable: Any = None,
-) -> Node:
-    _check_options(kind, order)
-    return _sorted(runtime, fibers_of(order_keys(a), axis), True)
-
-
-def _check_options(kind: Any, order: None) -> None:
+    """`np.sort`, or with `gives_order` `np.argsort`."""
     if order is not None:
         raise ValueError(f"arrays have no fields, got order={order!r}; use X[np.argsort(X[name])]")
     if kind not in _KINDS:
         raise ValueError(f"kind must be one of {_KINDS}, got {kind!r}; every sort is stable")
+    return (argsort if gives_order else sort)(runtime, a, axis)
 
 
-def _sorted(runtime: Runtime, fibers: Fibers, gives_order: bool) -> Node:
-    matrix, blocks = fibers.matrix, fibers.matrix.layout.n_blocks
-    if not fibers.are_split:
-        return fibers.restored(_within_blocks(matrix, fibers.axis, gives_order))
+def sort(runtime: Runtime, node: Node, axis: Any = -1) -> Node:
+    return cast(_sort_lines(runtime, lines_of(as_sortable(node), axis), False), node.dtype)
+
+
+def argsort(runtime: Runtime, node: Node, axis: Any = -1) -> Node:
+    return _sort_lines(runtime, lines_of(order_keys(node), axis), True)
+
+
+def _sort_lines(runtime: Runtime, lines: Lines, gives_order: bool) -> Node:
+    matrix, blocks = lines.matrix, lines.matrix.layout.n_blocks
+    if not lines.are_split:
+        return lines.restore(_within_blocks(matrix, lines.axis, gives_order))
     # An exchange has a piece for each pair of blocks, so small ones are joined first.
-    sorters = min(blocks, -(-fibers.length * matrix.dtype.itemsize // LARGE_BYTES))
-    if sorters < 2 or not fibers.count or 2 * (fibers.count - 1) >= sorters:
-        result = _within_blocks(fibers.made_whole().matrix, fibers.axis, gives_order)
-        even = Layout(matrix.shape, fibers.axis, even_parts(fibers.length, blocks))
-        return fibers.restored(views.relayout(result, even if fibers.count == 1 else matrix.layout))
-    # Whole fibers would leave most workers idle, or not fit one.
-    rows = fibers.matrix if fibers.axis else views.transpose(fibers.matrix)
-    each = [views.part(rows, 0, range(n, n + 1)) for n in range(fibers.count)]
+    sorters = min(blocks, -(-lines.length * matrix.dtype.itemsize // LARGE_BYTES))
+    if sorters < 2 or not lines.count or 2 * (lines.count - 1) >= sorters:
+        result = _within_blocks(lines.unsplit().matrix, lines.axis, gives_order)
+        even = Layout(matrix.shape, lines.axis, even_parts(lines.length, blocks))
+        return lines.restore(views.relayout(result, even if lines.count == 1 else matrix.layout))
+    # Whole lines would leave most workers idle, or not fit one.
+    rows = lines.matrix if lines.axis else views.transpose(lines.matrix)
+    each = [views.part(rows, 0, range(n, n + 1)) for n in range(lines.count)]
     each = [_across_blocks(runtime, row, sorters, gives_order) for row in each]
     result = joining.concatenate(each) if each[1:] else each[0]
-    return fibers.restored(result if fibers.axis else views.transpose(result))
+    return lines.restore(result if lines.axis else views.transpose(result))
 
 
 def _within_blocks(matrix: Node, axis: int, gives_order: bool) -> Node:
@@ -96,24 +89,24 @@ def _within_blocks(matrix: Node, axis: int, gives_order: bool) -> Node:
     return by_block(ordering.Sort(axis), matrix, [], matrix.layout, matrix.dtype)[0]
 
 
-def _taken_within_blocks(row: Node, order: Node) -> Node:
+def _take_within_blocks(row: Node, order: Node) -> Node:
     return by_block(ordering.TakeAlong(1), row, [order], row.layout, row.dtype)[0]
 
 
 def _across_blocks(runtime: Runtime, row: Node, sorters: int, gives_order: bool) -> Node:
-    """For a matrix of one row. Each block is sorted, cut, and merged with the others' cuts."""
+    """Sorts a matrix of one row: each block is sorted and cut, and matching pieces merge."""
     target, final = (
         Layout(row.shape, 1, even_parts(row.size, n)) for n in (sorters, row.layout.n_blocks)
     )
     row = row if target is final else views.relayout(row, target)
     roots = [_within_blocks(row, 1, gives_order)]
     if gives_order:
-        roots = [_taken_within_blocks(x, roots[0]) for x in (row, creation.positions(row.layout))]
+        roots = [_take_within_blocks(x, roots[0]) for x in (row, creation.positions(row.layout))]
     runs, *origins = evaluator.persist_all(runtime, roots)
     cuts = _cuts(runtime, runs, target.offsets)
-    result = _within_blocks(_exchanged(runs, cuts, target), 1, gives_order)
+    result = _within_blocks(_exchange(runs, cuts, target), 1, gives_order)
     if gives_order:
-        result = _taken_within_blocks(_exchanged(origins[0], cuts, target), result)
+        result = _take_within_blocks(_exchange(origins[0], cuts, target), result)
     return evaluator.persist(runtime, views.relayout(result, final))
 
 
@@ -124,7 +117,7 @@ def _cuts(runtime: Runtime, runs: Node, offsets: Sequence[int]) -> HostArray:
     result's blocks even.
     """
     wanted, keys = np.array([offsets[1:-1]]), order_keys(runs)
-    splitters = replicated(at_ranks(keys, 1, creation.local(np.minimum(wanted, runs.size - 1))))
+    splitters = replicate(at_ranks(keys, 1, creation.local(np.minimum(wanted, runs.size - 1))))
     below, equal = evaluator.compute(
         runtime,
         [
@@ -137,7 +130,7 @@ def _cuts(runtime: Runtime, runs: Node, offsets: Sequence[int]) -> HostArray:
     return np.column_stack([np.zeros(len(inner), INT64), inner, runs.layout.parts])
 
 
-def _exchanged(runs: Node, cuts: HostArray, target: Layout) -> Node:
+def _exchange(runs: Node, cuts: HostArray, target: Layout) -> Node:
     places = (cuts + np.array(runs.layout.offsets[:-1])[:, None]).T.tolist()
     spans = (range(*ends) for pair in pairwise(places) for ends in zip(*pair, strict=True))
     return joining.in_layout([views.part(runs, 1, span) for span in spans if span], 1, target)
@@ -165,19 +158,19 @@ def take_along_axis(runtime: Runtime, arr: Operand, indices: Operand, axis: Any 
         )
     if index.size:
         index, _ = indexing.in_range(runtime, index, node, axis)
-    fibers = fibers_of(ordered(node), axis)
-    if fibers.are_split and index.size:  # then only what is listed moves
+    lines = lines_of(as_sortable(node), axis)
+    if lines.are_split and index.size:  # then only what is listed moves
         return _through_flat_index(node, index, axis)
-    table = fibers.beside(fibers.restored(index), 1 - fibers.axis)
-    layout = fibers.made_whole().layout(index.shape[axis])
+    table = lines.align(lines.restore(index), 1 - lines.axis)
+    layout = lines.unsplit().layout(index.shape[axis])
     (taken,) = by_block(
-        ordering.TakeAlong(fibers.axis), fibers.matrix, [table], layout, fibers.matrix.dtype
+        ordering.TakeAlong(lines.axis), lines.matrix, [table], layout, lines.matrix.dtype
     )
-    return cast(fibers.restored(taken), node.dtype)
+    return cast(lines.restore(taken), node.dtype)
 
 
 def _through_flat_index(node: Node, index: Node, axis: int) -> Node:
-    """For an array that is split along `axis`, whose blocks so flatten where they lie."""
+    """Gathers from the flattened array. It is split along `axis`, so flattening moves nothing."""
     if axis:
         return views.transpose(
             _through_flat_index(views.transpose(node), views.transpose(index), 0)
@@ -198,7 +191,7 @@ def searchsorted(
         if (order := as_node(sorter)).shape != ascending.shape:
             raise ShapeError(f"sorter needs shape {ascending.shape}, got {order.shape}")
         ascending = indexing.gather(runtime, ascending, order, 0)
-    return counted(ascending, as_node(v), side)
+    return search(ascending, as_node(v), side)
 
 
 def isin(
@@ -214,6 +207,6 @@ def isin(
     if isinstance(test_elements, set | frozenset):
         test_elements = list(test_elements)
     values, wanted = as_node(element), sort(runtime, as_node(test_elements), None)
-    found = counted(wanted, values, "equal", BOOL)
+    found = search(wanted, values, "equal", BOOL)
     found = ufunc("logical_and", found, ufunc("equal", values, values))  # NaN is in no set
     return ufunc("logical_not", found) if invert else found

@@ -14,7 +14,7 @@ from mgdense.layout import LARGE_BYTES, Layout, resized
 from mgdense.ops import views
 from mgdense.ops.arguments import checked_axis, checked_count
 from mgdense.ops.elementwise import cast, ufunc
-from mgdense.ops.ordering.by_block import Fibers, by_block, fibers_of, order_keys, ordered
+from mgdense.ops.ordering.by_block import Lines, as_sortable, by_block, lines_of, order_keys
 from mgdense.runtime.base import Runtime
 
 _FAN_IN = 8
@@ -27,51 +27,51 @@ def select_topk(runtime: Runtime, node: Node, axis: Any, k: Any, largest: Any) -
             f"k must be from 0 to {node.shape[axis]}, the length of axis {axis} of shape "
             f"{node.shape}, got {k}"
         )
-    fibers = fibers_of(ordered(node), axis)
-    if fibers.are_split and k * _FAN_IN > fibers.length and node.nbytes > LARGE_BYTES:
+    lines = lines_of(as_sortable(node), axis)
+    if lines.are_split and k * _FAN_IN > lines.length and node.nbytes > LARGE_BYTES:
         return _by_sorting(runtime, node, k, axis, bool(largest))
-    values, positions = _best(fibers, k, bool(largest))
-    values, positions = merged(fibers.like(values), positions, k, bool(largest))
-    return cast(fibers.restored(values), node.dtype), fibers.restored(positions)
+    values, positions = _best(lines, k, bool(largest))
+    values, positions = merge_candidates(lines.with_matrix(values), positions, k, bool(largest))
+    return cast(lines.restore(values), node.dtype), lines.restore(positions)
 
 
-def _best(fibers: Fibers, k: int, largest: bool) -> list[Node]:
+def _best(lines: Lines, k: int, largest: bool) -> list[Node]:
     """Each block's best values, and their positions."""
-    axis, matrix = fibers.axis, fibers.matrix
+    axis, matrix = lines.axis, lines.matrix
     if matrix.layout.axis != axis:
-        layout = fibers.layout(k)
+        layout = lines.layout(k)
     else:
         parts = tuple(min(k, size) for size in matrix.layout.parts)
         layout = Layout(resized(matrix.shape, axis, sum(parts)), axis, parts)
     return by_block(ordering.Topk(axis, largest), matrix, [], layout, matrix.dtype, INT64)
 
 
-def merged(candidates: Fibers, origins: Node, k: int, largest: bool) -> tuple[Node, Node]:
+def merge_candidates(candidates: Lines, origins: Node, k: int, largest: bool) -> tuple[Node, Node]:
     """The best of all the blocks' sorted candidates, and where those came from."""
     axis, values = candidates.axis, candidates.matrix
-    while candidates.like(values).are_split:
+    while candidates.with_matrix(values).are_split:
         values, origins = (views.relayout(x, _in_groups(x, axis)) for x in (values, origins))
-        values, positions = _best(candidates.like(values), k, largest)
-        origins = _traced(origins, positions, axis)
+        values, positions = _best(candidates.with_matrix(values), k, largest)
+        origins = _trace_origins(origins, positions, axis)
     return values, origins
 
 
 def _in_groups(candidates: Node, axis: int) -> Layout:
-    """Neighbouring blocks together, so that among equal values the earlier stays first."""
+    """A layout that joins neighbouring blocks, so that the earlier of equal values wins."""
     parts = candidates.layout.parts
     groups = tuple(sum(parts[n : n + _FAN_IN]) for n in range(0, len(parts), _FAN_IN))
     return Layout(candidates.shape, axis, groups) if groups[1:] else Layout(candidates.shape)
 
 
-def _traced(origins: Node, positions: Node, axis: int) -> Node:
-    routine = ordering.TakeAlong(axis, from_start=True)
-    return by_block(routine, origins, [positions], positions.layout, INT64)[0]
+def _trace_origins(origins: Node, positions: Node, axis: int) -> Node:
+    primitive = ordering.TakeAlong(axis, from_start=True)
+    return by_block(primitive, origins, [positions], positions.layout, INT64)[0]
 
 
 def _by_sorting(
     runtime: Runtime, node: Node, k: int, axis: int, largest: bool
 ) -> tuple[Node, Node]:
-    """For so large a `k` that the merges would bring most of the array to one worker."""
+    """Sorts instead, for a `k` so large that merges would bring most values to one worker."""
     keys = ufunc("invert", order_keys(node)) if largest else node
     positions = views.part(sorting.argsort(runtime, keys, axis), axis, range(k))
     return sorting.take_along_axis(runtime, node, positions, axis), positions

@@ -14,9 +14,9 @@ from mgdense.expr.nodes import Node, walk
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.indexing import gathering, scattering
-from mgdense.ops.ordering.by_block import order_keys, ordered
+from mgdense.ops.ordering.by_block import as_sortable, order_keys
 from mgdense.ops.ordering.scans import cumulative, differences, extend
-from mgdense.ops.ordering.searching import between, counted, next_up
+from mgdense.ops.ordering.searching import count_between, next_up, search
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.primitives.products.operations import Product
 from mgdense.runtime.base import Runtime
@@ -42,19 +42,19 @@ def unique(
             f"np.unique with axis={axis!r} is not supported for shape {ar.shape}; "
             "leave it out for the distinct elements"
         )
-    flat = reshaping.ravel(ordered(ar))
+    flat = reshaping.ravel(as_sortable(ar))
     if any(type(node.op) is Product for node in walk([flat])):
         flat = evaluator.persist(runtime, flat)  # its last bits could differ from pass to pass
-    found: _Counted | _Sorted
+    found: _ByCounting | _BySorting
     if not flat.size:
-        found = _Counted(runtime, flat, np.empty(0, flat.dtype))
+        found = _ByCounting(runtime, flat, np.empty(0, flat.dtype))
     elif equal_nan and not return_index and (common := _common_values(runtime, flat)).size:
-        found = _Counted(runtime, flat, common)
+        found = _ByCounting(runtime, flat, common)
     else:
-        found = _Sorted(runtime, flat, equal_nan, return_index or return_inverse)
+        found = _BySorting(runtime, flat, equal_nan, return_index or return_inverse)
     results = [cast(found.values, ar.dtype)]
     if return_index:
-        results.append(found.index() if isinstance(found, _Sorted) else cast(flat, INT64))
+        results.append(found.index() if isinstance(found, _BySorting) else cast(flat, INT64))
     if return_inverse:
         results.append(reshaping.reshape(found.inverse(), ar.shape))
     if return_counts:
@@ -63,23 +63,23 @@ def unique(
 
 
 def _common_values(runtime: Runtime, flat: Node) -> HostArray:
-    """Those of a sample, apart from NaN, if it has few."""
+    """The unique values of a sample, apart from NaN, or none if the sample has many."""
     sample = views.part(flat, 0, range(0, flat.size, flat.size // _SAMPLE | 1))
     values = np.unique(evaluator.compute(runtime, [sample])[0])
     return values[values == values] if len(values) * _LEAST_REPEATS <= sample.size else values[:0]
 
 
-class _Counted:
+class _ByCounting:
     def __init__(self, runtime: Runtime, flat: Node, common: HostArray) -> None:
         edges = np.sort(np.concatenate([common, next_up(common)]))
-        counts = np.array(evaluator.compute(runtime, [between(flat, edges)])[0][1::2])
+        counts = np.array(evaluator.compute(runtime, [count_between(flat, edges)])[0][1::2])
         self._flat, self.values, self._counts = flat, creation.local(common), creation.local(counts)
         if counts.sum() == flat.size:
             return
         rest = compaction.select(
             runtime, sorting.isin(runtime, flat, common, invert=True), flat, "unique"
         )
-        rare = _Sorted(runtime, rest, True, False)
+        rare = _BySorting(runtime, rest, True, False)
         pairs = (self.values, rare.values), (self._counts, rare.counts())
         both = [joining.concatenate(pair) for pair in pairs]
         order = sorting.argsort(runtime, both[0])
@@ -88,14 +88,14 @@ class _Counted:
         )
 
     def inverse(self) -> Node:
-        return counted(self.values, self._flat, "left")
+        return search(self.values, self._flat, "left")
 
     def counts(self) -> Node:
         return self._counts
 
 
-class _Sorted:
-    """`index` and `inverse` need `keeps_order`."""
+class _BySorting:
+    """Finds the unique values by sorting. `index` and `inverse` need `keeps_order`."""
 
     def __init__(self, runtime: Runtime, flat: Node, equal_nan: bool, keeps_order: bool) -> None:
         self._runtime, self._layout = runtime, flat.layout
@@ -116,7 +116,7 @@ class _Sorted:
     def inverse(self) -> Node:
         numbers = ufunc("subtract", cumulative("add", False, self._is_first), 1)
         target = creation.constant(0, INT64, self._layout)
-        return scattering.by_index(target, self._order, 0, numbers, True)
+        return scattering.assign_by_index(target, self._order, 0, numbers, True)
 
     def counts(self) -> Node:
         starts = compaction.flatnonzero(self._runtime, self._is_first)

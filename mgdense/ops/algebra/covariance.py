@@ -29,7 +29,7 @@ def corrcoef(x: Operand, y: Operand, rowvar: bool, dtype: Any, precision: Precis
 
 
 def observations(m: Operand, y: Operand, rowvar: bool) -> Node:
-    """In float64, with a column for each variable."""
+    """The data as a float64 matrix, with a column for each variable."""
     sides = []
     for given in (m,) if y is None else (m, y):
         node = cast(as_node(given), FLOAT64)
@@ -52,7 +52,7 @@ def centre(x: Node) -> Node:
 
 
 def clip_to_range(mean: Node, x: Node) -> Node:
-    """Rounding can put the mean of equal values beside them, which would give them a variance."""
+    """The rounded mean of equal values can differ from them, which would give a variance."""
     return clip(mean, reduction("min", x, 0), reduction("max", x, 0)) if x.shape[0] else mean
 
 
@@ -60,5 +60,5 @@ def finish(matrix: Node, dtype: Any) -> Node:
     if dtype is not None:
         if np.dtype(dtype).kind in "biu":
             raise TypeError(f"dtype must be a floating-point type, got {np.dtype(dtype)}")
-        matrix = conversion.converted(matrix, dtype)
+        matrix = conversion.convert(matrix, dtype)
     return reshaping.reshape(matrix, ()) if matrix.size == 1 else matrix

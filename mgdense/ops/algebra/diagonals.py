@@ -32,7 +32,7 @@ def diag(v: Node, k: int = 0) -> Node:
             parts[-1 if k > 0 else 0] += abs(k)
         v = views.relayout(padded, Layout(padded.shape, v.layout.axis, tuple(parts)))
     layout = _square_layout(v, 0)
-    return _masked("equal", k, views.as_column(v), layout)
+    return _mask("equal", k, views.as_column(v), layout)
 
 
 def diagonal(a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
@@ -83,16 +83,16 @@ def _triangle(comparison: str, m: Node, k: int) -> Node:
     if not m.ndim:
         raise ShapeError("triu and tril take a matrix or a vector, got an array of 0 dimensions")
     layout = m.layout if m.ndim == 2 else _square_layout(m, 1)
-    return _masked(comparison, checked_integer(k, "k"), m, layout)
+    return _mask(comparison, checked_integer(k, "k"), m, layout)
 
 
-def _masked(comparison: str, k: int, values: Node, layout: Layout) -> Node:
+def _mask(comparison: str, k: int, values: Node, layout: Layout) -> Node:
     flags = diagonal_flags(comparison, k, layout)
     return apply("where", values.dtype, flags, values, constant(0, values.dtype))
 
 
 def _main_diagonal(square: Node) -> Node:
-    """As the largest of each row, which unlike a sum keeps the type and the sign of a zero."""
+    """The diagonal as each masked row's maximum, which keeps the type and a zero's sign."""
     square = workable(square)
     kind = square.dtype.kind
     lowest = -np.inf if kind == "f" else np.iinfo(square.dtype).min if kind == "i" else False

@@ -10,15 +10,15 @@ from mgdense.expr.dtypes import FLOAT32, FLOAT64, INT64, DType
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, by_rows
 from mgdense.ops import views
-from mgdense.ops.conversion import unwidened
+from mgdense.ops.conversion import strip_widening
 from mgdense.ops.elementwise import Operand, as_node
-from mgdense.ops.ordering.by_block import by_block, replicated
+from mgdense.ops.ordering.by_block import by_block, replicate
 from mgdense.ops.shapes import reshaping
 
 
 def as_points(function: str, **operands: Operand) -> list[Node]:
     """Matrices of one width, each with whole rows in its blocks."""
-    nodes = {name: unwidened(as_node(operand)) for name, operand in operands.items()}
+    nodes = {name: strip_widening(as_node(operand)) for name, operand in operands.items()}
     for name, node in nodes.items():
         if node.ndim != 2 or not node.shape[1]:
             hint = "; v[None] makes one point of a vector, and v[:, None] many" * (node.ndim == 1)
@@ -37,11 +37,11 @@ def distance_type(*nodes: Node) -> DType:
 
 
 def nearest_centres(rows: Node, centres: Node, with_distances: bool) -> list[Node]:
-    """Lazy vectors, for finite real matrices: any float64 distances, and the indices."""
+    """Each row's nearest centre, after its float64 distance if wanted. Values must be finite."""
     rows, centres = as_points("KMeans", X=rows, centres=centres)
     dtypes = (FLOAT64, INT64) if with_distances else (INT64,)
-    layout, routine = result_layout(rows, 1), Nearest("euclidean", holds_queries=True)
-    return [*map(reshaping.ravel, by_block(routine, rows, [replicated(centres)], layout, *dtypes))]
+    layout, primitive = result_layout(rows, 1), Nearest("euclidean", holds_queries=True)
+    return [*map(reshaping.ravel, by_block(primitive, rows, [replicate(centres)], layout, *dtypes))]
 
 
 def result_layout(queries: Node, k: int) -> Layout:

@@ -6,7 +6,6 @@ import numpy as np
 
 from mgdense.expr.dtypes import FLOAT64
 from mgdense.expr.nodes import Node
-from mgdense.layout import Layout
 from mgdense.ops.algebra import norms
 from mgdense.ops.elementwise import cast, frexp, ufunc
 from mgdense.ops.shapes import joining
@@ -24,6 +23,4 @@ def triangle(*matrices: Node) -> Node:
         exponent = ufunc("maximum", ufunc("minimum", exponent, _EXPONENT_LIMIT), -_EXPONENT_LIMIT)
         factors.append(ufunc("ldexp", np.float64(1), ufunc("negative", exponent)))
         scaled.append(ufunc("multiply", matrix, factors[-1]))
-    width = sum(matrix.shape[1] for matrix in matrices)
-    factor = Node(Layout((width, width)), FLOAT64, Triangle(tuple(scaled)))
-    return ufunc("divide", factor, joining.concatenate(factors))
+    return ufunc("divide", Triangle.of(*scaled), joining.concatenate(factors))

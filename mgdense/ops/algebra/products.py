@@ -11,11 +11,10 @@ from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.ops import client_vectors, views
 from mgdense.ops.algebra import norms
 from mgdense.ops.arguments import check_choice
-from mgdense.ops.client_vectors import is_short
+from mgdense.ops.client_vectors import is_small
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, scalar, ufunc, where
 from mgdense.plan.passes import is_tall
-from mgdense.primitives.products import variants
 from mgdense.primitives.products.operations import Product
 
 
@@ -38,29 +37,30 @@ def matmul(x: Operand, y: Operand, precision: Precision) -> Node:
     if a.ndim == b.ndim == 1:
         return norms.dot(cast(a, dtype), cast(b, dtype))
     # Every block of the matrix needs all of such a vector.
-    if a.layout.axis == 0 and is_short(b):
-        b = client_vectors.gathered(b)
-    elif b.layout.axis == 1 and is_short(a):
-        a = client_vectors.gathered(a)
+    if a.layout.axis == 0 and is_small(b):
+        b = client_vectors.gather(b)
+    elif b.layout.axis == 1 and is_small(a):
+        a = client_vectors.gather(a)
     elif a.ndim == 1 and is_tall(b.layout):
-        a = client_vectors.beside_rows(a, b.layout)
-    elif b.ndim == 1 and (matrix := views.untransposed(a)) and is_tall(matrix.layout):
-        b = client_vectors.beside_rows(b, matrix.layout)
+        a = client_vectors.move_to_rows(a, b.layout)
+    elif b.ndim == 1 and (matrix := views.transpose_source(a)) and is_tall(matrix.layout):
+        b = client_vectors.move_to_rows(b, matrix.layout)
     working = TYPES[dtype].arithmetic
     left, right = a if a.ndim == 2 else views.as_row(a), b if b.ndim == 2 else views.as_column(b)
     if not a.dtype == b.dtype == working:
         left, right = cast(left, working), cast(right, working)
-    layout = variants.cheapest(left.layout, right.layout, working.itemsize).layout
-    symmetric = a.ndim == b.ndim and (views.untransposed(a) is b or views.untransposed(b) is a)
-    product = cast(Node(layout, working, Product((left, right), symmetric, precision)), dtype)
+    symmetric = a.ndim == b.ndim and (
+        views.transpose_source(a) is b or views.transpose_source(b) is a
+    )
+    product = cast(Product.of(left, right, symmetric, precision), dtype)
     if a.ndim == b.ndim:
         return product
     vector = views.as_vector(product, 1 if a.ndim == 1 else 0)
-    # These are a solver's next operands, unless they could stay within a pass by rows.
+    # A solver reads such a vector next, so it comes to the client, unless a row pass can use it.
     shrinks = vector.size < b.shape[0] and a.ndim == 2 and not is_tall(a.layout)
     is_split = vector.layout.axis is not None
-    if is_split and (shrinks or vector.size == b.shape[0]) and is_short(vector):
-        return views.relayout(client_vectors.gathered(vector), vector.layout)
+    if is_split and (shrinks or vector.size == b.shape[0]) and is_small(vector):
+        return views.relayout(client_vectors.gather(vector), vector.layout)
     return vector
 
 
@@ -142,7 +142,7 @@ def _scaled_product(
             )
         _check_addend(function, name, c, (a.shape[0], *b.shape[1:]))
     result = matmul(a, b, precision)
-    if c is not None and c.placement is not ON_CLIENT:  # which else comes to the product
+    if c is not None and c.placement is not ON_CLIENT:  # the client's C moves instead
         result = views.relayout(result, c.layout)
     if not a.shape[1] or _equals(alpha, 0):  # as in BLAS, A and B are then not read
         result = constant(0, common_type(result, _as_factor(alpha, result)), result.layout)

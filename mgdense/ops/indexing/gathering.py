@@ -16,28 +16,24 @@ from mgdense.ops.arguments import check_same_rows
 from mgdense.ops.leaves import reads_files
 from mgdense.primitives.indexing import Lookup, Take
 
-_GLANCE = 1024
+_FIRST_CHECKED = 1024
 
 
 def take(node: Node, picks: HostArray, axis: int) -> Node:
     """The rows or columns at `picks`, which are in range and not negative."""
-    source, is_short = node.layout, fits_client(picks.nbytes)
-    layout = replace(source, shape=resized(node.shape, axis, len(picks)))
-    if is_split(node, axis) and not (_ascends(picks[:_GLANCE]) and _ascends(picks)):
+    is_short = fits_client(picks.nbytes)
+    if is_split(node, axis) and not (_ascends(picks[:_FIRST_CHECKED]) and _ascends(picks)):
         if is_short and type(behind_views(node).op) is not Stored:  # it makes only what is wanted
             wanted, picks = np.unique(picks, return_inverse=True)
             node = take(node, wanted, axis)
         return lookup(node, creation.local(picks), axis)
     if not (is_short or is_split(node, axis) or reads_files(node)):
         return lookup(node, creation.local(picks), axis)
-    if source.axis == axis:  # each pick stays in its block
-        cuts = np.searchsorted(picks, source.offsets[1:-1])
-        layout = replace(layout, parts=tuple(np.diff([0, *cuts, len(picks)]).tolist()))
-    return Node(layout, node.dtype, Take((node,), axis, picks))
+    return Take.of(node, picks, axis)
 
 
 def lookup(node: Node, index: Node, axis: int) -> Node:
-    """The same for an index of int64. Along a split axis, the result's blocks are even."""
+    """As `take`, for an int64 index that is a node. Along a split axis, blocks become even."""
     layout = replace(node.layout, shape=resized(node.shape, axis, index.size))
     if layout.axis == axis or (layout.axis is None and index.layout.axis is not None):
         parts = even_parts(index.size, index_blocks(node, index, axis))

@@ -18,7 +18,7 @@ from mgdense.ops.elementwise import as_node
 
 
 class Index(NamedTuple):
-    """A key, as a view and then a list or mask along one of its axes, or as a matrix of flags."""
+    """A parsed key: a window and then a list or mask along one axis, or else a matrix mask."""
 
     window: Window | None
     listed: tuple[int, Node] | None

@@ -22,13 +22,13 @@ _FLAGS_PER_TILE = 4096
 """A tile costs the client about as much as this many places in a mask."""
 
 
-def masked(target: Node, mask: Node, axis: int, values: Node) -> Node:
+def assign_masked(target: Node, mask: Node, axis: int, values: Node) -> Node:
     """`target` with `values`, which broadcast to it, in the rows or columns that `mask` flags."""
     return where(views.as_column(mask) if axis < target.ndim - 1 else mask, values, target)
 
 
-def by_index(target: Node, index: Node, axis: int, values: Node, varies: bool) -> Node:
-    """As `scattered`, for an index of int64 that stays on the workers. Only the winners move."""
+def assign_by_index(target: Node, index: Node, axis: int, values: Node, varies: bool) -> Node:
+    """As `assign_listed`, for an int64 index on the workers. Overwritten values do not move."""
     own, length = target.layout, target.shape[axis]
     if not target.size:
         return target
@@ -45,11 +45,11 @@ def by_index(target: Node, index: Node, axis: int, values: Node, varies: bool) -
         elif own.axis != axis:
             values = views.relayout(values, replace(own, shape=values.shape))
         values = Node(own, values.dtype, Lookup((values, ufunc("maximum", last, 0)), axis))
-    return masked(target, ufunc("greater_equal", last, 0), axis, values)
+    return assign_masked(target, ufunc("greater_equal", last, 0), axis, values)
 
 
-def scattered(target: Node, picks: HostArray, axis: int, values: Node, varies: bool) -> Node:
-    """`target` with `values` at `picks`, of which the last among equals wins.
+def assign_listed(target: Node, picks: HostArray, axis: int, values: Node, varies: bool) -> Node:
+    """`target` with `values` at `picks`. Of repeated picks, the last one counts.
 
     If `values` varies along `axis`, it has an entry for each pick.
     """
@@ -58,7 +58,7 @@ def scattered(target: Node, picks: HostArray, axis: int, values: Node, varies: b
     places, from_end = np.unique(picks[::-1], return_index=True)
     if varies and not np.array_equal(places, picks):
         if values.layout.axis == axis and not fits_client(values.nbytes):  # it would move twice
-            return by_index(target, local(picks), axis, values, varies)
+            return assign_by_index(target, local(picks), axis, values, varies)
         values = gathering.take(values, len(picks) - 1 - from_end, axis)
     starts = np.flatnonzero(np.diff(places, prepend=-2) > 1)
     most_flags = _FLAGS_PER_TILE * len(starts)
@@ -73,7 +73,7 @@ def scattered(target: Node, picks: HostArray, axis: int, values: Node, varies: b
         return Node(target.layout, target.dtype, Exchange((target, tile), (everything, region)))
     values = views.broadcast(values, resized(target.shape, axis, len(places)))
     if varies:
-        values = _beside_places(values, target, places, axis)
+        values = _move_to_targets(values, target, places, axis)
     tiles, regions = [target], [everything]
     for first, stop in pairwise([*starts.tolist(), len(places)]):
         tiles.append(views.region(values, replaced(everything, axis, range(first, stop))))
@@ -88,13 +88,13 @@ def _through_mask(target: Node, places: HostArray, axis: int, values: Node, vari
         # Each unlisted place repeats a neighbour's source, so that the sources rise.
         repeats = np.diff(places[1:], prepend=0, append=len(flags))
         values = gathering.take(values, np.repeat(np.arange(len(places)), repeats), axis)
-    return masked(target, local(flags), axis, values)
+    return assign_masked(target, local(flags), axis, values)
 
 
-def _beside_places(values: Node, target: Node, places: HostArray, axis: int) -> Node:
-    """`values` in the blocks that they go to, so that they travel together and not tile by tile."""
+def _move_to_targets(values: Node, target: Node, places: HostArray, axis: int) -> Node:
+    """Moves `values` to their target blocks in one exchange, instead of one for each tile."""
     layout = replace(target.layout, shape=values.shape)
     if layout.axis == axis:
         counts = np.diff(np.searchsorted(places, target.layout.offsets))
         layout = replace(layout, parts=tuple(counts.tolist()))
-    return Node(layout, values.dtype, Materialize((views.relayout(values, layout),)))
+    return Materialize.like(views.relayout(values, layout))

@@ -1,8 +1,6 @@
-"""A gather and a reshape make whole blocks, so a slice of one is taken from its operands."""
+"""Slices. A gather or a reshape makes whole blocks, so its operands are sliced instead."""
 
 from __future__ import annotations
-
-from dataclasses import replace
 
 from mgdense.expr.nodes import Node
 from mgdense.expr.recursion import Recursion, unwound
@@ -13,18 +11,16 @@ from mgdense.primitives.blocks import Reshaped
 from mgdense.primitives.indexing import Lookup
 
 
-def sliced(node: Node, window: Window) -> Node:
+def select_window(node: Node, window: Window) -> Node:
     """As `views.view`, with the same layout."""
     if isinstance(node.op, Lookup | Reshaped):
-        return unwound(_sliced(node, window))
+        return unwound(_select(node, window))
     return views.view(node, window)
 
 
-def _sliced(node: Node, window: Window) -> Recursion[Node]:
+def _select(node: Node, window: Window) -> Recursion[Node]:
     op, axes = node.op, [*window.axes]
-    if not (
-        isinstance(op, Lookup | Reshaped) and node.layout.axis is not None and all(window.shape)
-    ):
+    if not isinstance(op, Lookup | Reshaped) or node.layout.axis is None or not all(window.shape):
         return views.view(node, window)
     axis = op.axis if isinstance(op, Lookup) else 0
     if len(span := window.region()[axis]) == node.shape[axis]:
@@ -40,8 +36,8 @@ def _sliced(node: Node, window: Window) -> Recursion[Node]:
 
 def _lookup(node: Node, op: Lookup, span: range) -> Recursion[Node]:
     source, index = op.args
-    arguments = (source, (yield _sliced(index, Window.onto((span,)))))
-    return Node(_layout(node, op.axis, span), node.dtype, replace(op, args=arguments))
+    arguments = (source, (yield _select(index, Window.onto((span,)))))
+    return node.with_args(arguments, _layout(node, op.axis, span))
 
 
 def _reshaped(node: Node, op: Reshaped, span: range) -> Recursion[tuple[Node, int]]:
@@ -53,7 +49,7 @@ def _reshaped(node: Node, op: Reshaped, span: range) -> Recursion[tuple[Node, in
         span = range(taken.start * width, taken.stop * width)
     else:
         taken = range(span.start * node.shape[1], span.stop * node.shape[1])
-    part = yield _sliced(source, _window(source, 0, taken))
+    part = yield _select(source, _window(source, 0, taken))
     return Node(_layout(node, 0, span), node.dtype, Reshaped((part,))), span.start
 
 

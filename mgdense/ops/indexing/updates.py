@@ -18,7 +18,7 @@ PRODUCTS = ("@=", "matmul")
 """The updates whose values are a product, which mixes columns."""
 
 
-def conformed(target: Node, value: Operand, name: str) -> Node:
+def conform(target: Node, value: Operand, name: str) -> Node:
     """`value` with the target's shape, dtype and layout."""
     node = as_node(value)
     is_same = node.dtype == target.dtype
@@ -35,10 +35,10 @@ def conformed(target: Node, value: Operand, name: str) -> Node:
     return views.relayout(fit_shape(node, target.shape, name), target.layout)
 
 
-def filled(target: Node, value: Operand) -> Node:
+def fill(target: Node, value: Operand) -> Node:
     node = scalar(assignable(value, target.dtype), "fill's value")
     if isinstance(value, Node):
-        return conformed(target, node, "fill")
+        return conform(target, node, "fill")
     return constant(
         value.item() if isinstance(value, np.generic) else value, target.dtype, target.layout
     )
@@ -47,7 +47,7 @@ def filled(target: Node, value: Operand) -> Node:
 def assignable(value: Operand, dtype: DType) -> Node:
     """Reals are truncated, as in NumPy, but a value that `dtype` cannot hold is refused."""
     if isinstance(value, Node) and dtype.kind == "i" and not np.can_cast(value.dtype, dtype):
-        value = value_checks.checked(workable(value), value_checks.WITHIN[dtype])
+        value = value_checks.check_blocks(workable(value), value_checks.RANGE_CHECKS[dtype])
     return as_node(value, dtype)
 
 
@@ -64,7 +64,7 @@ def fit_shape(node: Node, shape: Shape, name: str) -> Node:
     return views.broadcast(node, shape)
 
 
-def patched(target: Node, window: Window | None, values: Node) -> Node:
+def patch(target: Node, window: Window | None, values: Node) -> Node:
     """`target` with `values`, which have the window's shape, written through the window."""
     if window is None:
         return views.relayout(views.detached(values), target.layout)

@@ -33,7 +33,7 @@ class _Tensor(ctypes.Structure):
     )
 
 
-def _relabelled(capsule: Any, old: int, new: int) -> bool:
+def _relabel(capsule: Any, old: int, new: int) -> bool:
     """Changes the type code of a 16-bit tensor, if it is `old`."""
     if (name := _name_of(capsule)) not in _TENSOR_OFFSETS:
         return False
@@ -44,14 +44,14 @@ def _relabelled(capsule: Any, old: int, new: int) -> bool:
 
 
 class _Producer:
-    """Stands between another library's array and NumPy."""
+    """Passes another library's array to NumPy, with bfloat16 relabelled as uint16."""
 
     def __init__(self, array: Any) -> None:
         self._array, self.is_bfloat16 = array, False
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._array.__dlpack__(**options)
-        self.is_bfloat16 = _relabelled(capsule, _BFLOAT, _UINT)
+        self.is_bfloat16 = _relabel(capsule, _BFLOAT, _UINT)
         return capsule
 
 
@@ -65,5 +65,5 @@ def to_numpy(array: Any, **options: Any) -> HostArray:
 def capsule(values: HostArray, options: dict[str, Any]) -> Any:
     if values.dtype != BFLOAT16:
         return values.__dlpack__(**options)
-    _relabelled(made := values.view(np.uint16).__dlpack__(**options), _UINT, _BFLOAT)
+    _relabel(made := values.view(np.uint16).__dlpack__(**options), _UINT, _BFLOAT)
     return made

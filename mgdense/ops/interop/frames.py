@@ -30,7 +30,7 @@ def is_dask(values: Any) -> bool:
 
 
 def warn_of_gather(**inputs: Any) -> None:
-    """To be called before these inputs are read into NumPy."""
+    """Warns of each input that is a Dask collection. Call it before reading them into NumPy."""
     for name, values in inputs.items():
         if is_dask(values) and not hasattr(values, "to_dask"):  # as our own arrays have
             callers.warn(
@@ -76,7 +76,7 @@ def _not_numeric(name: Any, kind: object, how: str = "") -> TypeError:
 
 
 def unmasked(values: HostArray, may_round: bool, column: str | None = None) -> HostArray:
-    """With NaN in the masked cells, if it is a masked array that has any."""
+    """`values` as a plain array, with NaN in any masked cells."""
     if not isinstance(values, np.ma.MaskedArray):
         return values
     if values.dtype.kind not in "biuf" or not np.ma.is_masked(values):
@@ -118,7 +118,7 @@ def from_pandas(table: Any, may_round: bool, common: DType | None = None) -> Hos
 
 
 def _check(values: HostArray, dtype: DType, holder: object, name: Any, may_round: bool) -> None:
-    """For one column that is to take the common type of several."""
+    """Checks that one column keeps its values in the common type of several."""
     if dtype.kind in "iu":
         rounding.check_range(values, dtype, holder, [name])
     elif not may_round:
@@ -126,7 +126,7 @@ def _check(values: HostArray, dtype: DType, holder: object, name: Any, may_round
 
 
 def _numpy_type(dtype: Any) -> Any:
-    """Of a nullable column, a sparse one or a plain one."""
+    """The NumPy type of a nullable, sparse or plain column."""
     return getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
 
 
@@ -157,7 +157,7 @@ def _from_arrow(values: Any, may_round: bool) -> Labelled:
 
 
 def is_list(kind: Any) -> bool:
-    """Of an Arrow type."""
+    """Whether an Arrow type is any kind of list."""
     import pyarrow as pa
 
     lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)

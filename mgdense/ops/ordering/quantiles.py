@@ -92,11 +92,11 @@ def _quantiles(
     is_real, last = TYPES[node.dtype].is_real, np.array(length - 1)
     if skips_nan and is_real:  # NaN ranks last, and is the answer where there is nothing else
         missing = reshaping.reshape(reduction("sum", ufunc("isnan", node), axis), (-1, 1))
-        last = _early("maximum", _early("subtract", last, missing), 0)
-    places, count = _early("multiply", last, q.reshape(1, -1)), node.size // length
+        last = _apply_now("maximum", _apply_now("subtract", last, missing), 0)
+    places, count = _apply_now("multiply", last, q.reshape(1, -1)), node.size // length
 
     def rounded(*ways: str) -> Node:
-        ranks = [_early(way, places) for way in ways]
+        ranks = [_apply_now(way, places) for way in ways]
         joined = joining.concatenate(ranks, 1) if isinstance(places, Node) else np.hstack(ranks)
         table = views.broadcast(cast(as_node(joined), INT64), (count, joined.shape[1]))
         return at_ranks(node, axis, table, is_real and not skips_nan)
@@ -104,12 +104,12 @@ def _quantiles(
     if method in _ROUNDINGS:
         found = rounded(_ROUNDINGS[method])
     else:
-        found = _between(rounded("floor", "ceil"), places, method, dtype)
+        found = _interpolate(rounded("floor", "ceil"), places, method, dtype)
     return reshaping.reshape(views.transpose(cast(found, dtype)), shape)
 
 
-def _early(name: str, *operands: Any) -> Any:
-    """A ufunc that NumPy does at the call if it can, since each node costs a call time."""
+def _apply_now(name: str, *operands: Any) -> Any:
+    """Applies a ufunc in NumPy if no operand is a node, since each node takes time to plan."""
     is_lazy = any(isinstance(x, Node) for x in operands)
     return ufunc(name, *operands) if is_lazy else getattr(np, name)(*operands)
 
@@ -125,12 +125,14 @@ def _result_shape(node: Node, q: HostArray, axis: int | None, keepdims: bool) ->
     return shape
 
 
-def _between(both: Node, places: Any, method: str, dtype: DType) -> Node:
+def _interpolate(both: Node, places: Any, method: str, dtype: DType) -> Node:
     """`places` are ranks that need not be whole, and `both` the values below and above them."""
     both, width = cast(both, TYPES[both.dtype].real), places.shape[1]
     low, high = views.part(both, 1, range(width)), views.part(both, 1, range(width, 2 * width))
-    share = _early("subtract", places, _early("floor", places)) if method == "linear" else 0.5
-    rest, share = (as_node(x, dtype) for x in (_early("subtract", 1, share), share))
+    share = (
+        _apply_now("subtract", places, _apply_now("floor", places)) if method == "linear" else 0.5
+    )
+    rest, share = (as_node(x, dtype) for x in (_apply_now("subtract", 1, share), share))
     unbounded = ufunc("add", ufunc("multiply", low, rest), ufunc("multiply", high, share))
     if method == "median":
         usual = ufunc("multiply", ufunc("add", low, high), share)

@@ -1,6 +1,6 @@
-"""The values at given ranks of each fiber, exactly.
+"""The values at given ranks of each line, exactly.
 
-A long fiber is neither sorted nor moved. Each pass counts one digit of its keys, among those that
+A long line is neither sorted nor moved. Each pass counts one digit of its keys, among those that
 share the digits found so far, and such counts add across blocks.
 """
 
@@ -17,46 +17,46 @@ from mgdense.expr.nodes import Node
 from mgdense.layout import Layout
 from mgdense.ops import creation, views
 from mgdense.ops.ordering.by_block import (
-    Fibers,
+    Lines,
+    as_sortable,
     by_block,
     elements_of,
-    fibers_of,
-    keyed_values,
-    merged,
+    lines_of,
+    merge_partials,
     order_keys,
-    ordered,
     partials,
-    replicated,
+    replicate,
+    values_of_keys,
 )
 
 _LEAST_PER_COUNT = 8
-"""Values of a fiber for each count that is kept of it. With fewer, it is sorted."""
+"""A line is sorted instead if it has fewer than this many values for each counter."""
 
 
 def at_ranks(node: Node, axis: int | None, ranks: Node, spreads_nan: bool = False) -> Node:
-    """`ranks` and the result have a row for each fiber. With no axis, there is one.
+    """`ranks` and the result have a row for each line. With no axis, there is one.
 
-    With `spreads_nan`, a fiber that has a NaN gives it for every rank.
+    With `spreads_nan`, a line that has a NaN gives it for every rank.
     """
-    values, width = ordered(node), ranks.shape[1]
+    values, width = as_sortable(node), ranks.shape[1]
     is_flat = axis is None and node.ndim == 2
-    fibers = elements_of(values) if axis is None else fibers_of(values, axis)
-    sharers = node.layout.n_blocks if is_flat or fibers.are_split else 1
-    length = node.size if is_flat else fibers.length
+    lines = elements_of(values) if axis is None else lines_of(values, axis)
+    sharers = node.layout.n_blocks if is_flat or lines.are_split else 1
+    length = node.size if is_flat else lines.length
     if length < _LEAST_PER_COUNT * DIGITS * width * sharers:
-        return _by_sorting(fibers_of(values, axis).made_whole(), ranks, spreads_nan)
-    keys, along = order_keys(fibers.matrix), None if is_flat else fibers.axis
+        return _by_sorting(lines_of(values, axis).unsplit(), ranks, spreads_nan)
+    keys, along = order_keys(lines.matrix), None if is_flat else lines.axis
     digits = _digits(values.dtype, node.dtype, length if spreads_nan else 0)
     if sharers > 1:
-        return keyed_values(_across_blocks(keys, along, ranks, digits, length), values.dtype)
-    ranks = replicated(ranks) if is_flat else fibers.beside(ranks, 0)
+        return values_of_keys(_across_blocks(keys, along, ranks, digits, length), values.dtype)
+    ranks = replicate(ranks) if is_flat else lines.align(ranks, 0)
     (found,) = by_block(ordering.AtRanks(along, digits), keys, [ranks], ranks.layout, INT64)
-    return keyed_values(found, values.dtype)
+    return values_of_keys(found, values.dtype)
 
 
-def _by_sorting(fibers: Fibers, ranks: Node, spreads_nan: bool) -> Node:
-    matrix, axis, layout = fibers.matrix, fibers.axis, fibers.layout(ranks.shape[1])
-    table = fibers.beside(ranks if axis else views.transpose(ranks), 1 - axis)
+def _by_sorting(lines: Lines, ranks: Node, spreads_nan: bool) -> Node:
+    matrix, axis, layout = lines.matrix, lines.axis, lines.layout(ranks.shape[1])
+    table = lines.align(ranks if axis else views.transpose(ranks), 1 - axis)
     (found,) = by_block(ordering.Sort(axis, spreads_nan), matrix, [table], layout, matrix.dtype)
     return found if axis else views.transpose(found)
 
@@ -64,13 +64,13 @@ def _by_sorting(fibers: Fibers, ranks: Node, spreads_nan: bool) -> Node:
 def _across_blocks(
     keys: Node, axis: int | None, ranks: Node, digits: tuple[Digit, ...], length: int
 ) -> Node:
-    ranks, count = replicated(ranks), ranks.shape[0]
+    ranks, count = replicate(ranks), ranks.shape[0]
     counter = INT32 if length <= np.iinfo(INT32).max else INT64
     lows = creation.constant(FIRST_LOW, INT64, Layout((count, 1)))
     for digit in digits:
         size = lows.size * DIGITS * counter.itemsize // INT64.itemsize
         shares = partials(ordering.CountDigits(axis, digit, counter), keys, [lows], size, INT64)
-        counts = views.as_row(replicated(merged(shares, (size,))))
+        counts = views.as_row(replicate(merge_partials(shares, (size,))))
         lows, ranks = by_block(
             ordering.ChooseDigit(digit, counter),
             counts,
@@ -83,7 +83,7 @@ def _across_blocks(
 
 
 def _digits(dtype: DType, stored: DType, length: int) -> tuple[Digit, ...]:
-    """With the fibers' `length`, the first pass looks for NaN."""
+    """The digit of each pass. If the lines' `length` is given, the first looks for NaN too."""
     shifts = range(8 * dtype.itemsize - DIGIT_BITS, _zero_bits(stored) - DIGIT_BITS, -DIGIT_BITS)
     first, *rest = (Digit(x, x if x == shifts[-1] else DIGIT_BITS) for x in shifts)
     if length:
@@ -92,7 +92,7 @@ def _digits(dtype: DType, stored: DType, length: int) -> tuple[Digit, ...]:
 
 
 def _zero_bits(stored: DType) -> int:
-    """Those in which every key ends, and which so take no pass."""
+    """How many low bits are zero in every key of this type, and so need no pass."""
     return (
         int(np.finfo(np.float32).nmant - ml_dtypes.finfo(stored).nmant) if stored in HALVES else 0
     )

@@ -1,4 +1,4 @@
-"""Running sums and products: each block is scanned from what the blocks before it come to."""
+"""Running sums and products. Each block's scan starts from the total of the earlier blocks."""
 
 from __future__ import annotations
 
@@ -13,9 +13,16 @@ from mgdense.expr.nodes import Node, fits_client
 from mgdense.layout import Layout, resized
 from mgdense.ops import creation, views
 from mgdense.ops.arguments import checked_axis, checked_count, no_out
-from mgdense.ops.conversion import converted
+from mgdense.ops.conversion import convert
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
-from mgdense.ops.ordering.by_block import Fibers, by_block, fibers_of, ordered, partials, replicated
+from mgdense.ops.ordering.by_block import (
+    Lines,
+    as_sortable,
+    by_block,
+    lines_of,
+    partials,
+    replicate,
+)
 from mgdense.ops.shapes import joining, reshaping
 
 
@@ -30,43 +37,43 @@ def cumulative(
     no_out(out)
     if skips_nan and TYPES[a.dtype].is_real:
         a = where(ufunc("isnan", a), float(combine == "multiply"), a)
-    values = ordered(a if dtype is None else converted(a, dtype))
-    fibers = fibers_of(values if a.ndim else reshaping.ravel(values), axis)
+    values = as_sortable(a if dtype is None else convert(a, dtype))
+    lines = lines_of(values if a.ndim else reshaping.ravel(values), axis)
     if not TYPES[values.dtype].is_real:
-        result = _scanned(fibers, combine, INT64)
+        result = _scan(lines, combine, INT64)
     elif combine == "add":
-        result = _scanned(fibers, combine, values.dtype)
+        result = _scan(lines, combine, values.dtype)
     else:
-        result = cast(_products(fibers), values.dtype)
-    return fibers.restored(result if dtype is None else converted(result, dtype))
+        result = cast(_products(lines), values.dtype)
+    return lines.restore(result if dtype is None else convert(result, dtype))
 
 
-def _scanned(fibers: Fibers, combine: Combine, dtype: DType) -> Node:
-    matrix, wide = fibers.matrix, TYPES[fibers.matrix.dtype].accumulator
-    starts = creation.constant(identity(combine, wide), wide, Layout((1, fibers.count)))
-    if fibers.are_split and matrix.size:
-        totals = partials(ordering.Total(fibers.axis, combine), matrix, [], fibers.count, wide)
+def _scan(lines: Lines, combine: Combine, dtype: DType) -> Node:
+    matrix, wide = lines.matrix, TYPES[lines.matrix.dtype].accumulator
+    starts = creation.constant(identity(combine, wide), wide, Layout((1, lines.count)))
+    if lines.are_split and matrix.size:
+        totals = partials(ordering.Total(lines.axis, combine), matrix, [], lines.count, wide)
         earlier = joining.concatenate([starts, views.part(totals, 0, range(totals.shape[0] - 1))])
-        columns = fibers_of(replicated(earlier) if fits_client(totals.nbytes) else earlier, 0)
-        starts = views.relayout(_scanned(columns.made_whole(), combine, wide), totals.layout)
+        columns = lines_of(replicate(earlier) if fits_client(totals.nbytes) else earlier, 0)
+        starts = views.relayout(_scan(columns.unsplit(), combine, wide), totals.layout)
     else:
-        starts = fibers.beside(starts, 1)
-    return by_block(ordering.Scan(fibers.axis, combine), matrix, [starts], matrix.layout, dtype)[0]
+        starts = lines.align(starts, 1)
+    return by_block(ordering.Scan(lines.axis, combine), matrix, [starts], matrix.layout, dtype)[0]
 
 
-def _products(fibers: Fibers) -> Node:
-    """Powers of two keep every running product near 1, and round nothing.
+def _products(lines: Lines) -> Node:
+    """Running products, scaled by powers of two so that each stays near 1, with no rounding.
 
     Otherwise the product of one block could overflow where the running one does not.
     """
-    values, axis = cast(fibers.matrix, FLOAT64), fibers.axis
+    values, axis = cast(lines.matrix, FLOAT64), lines.axis
     logarithms = ufunc("log2", ufunc("absolute", values))
     logarithms = where(ufunc("isfinite", logarithms), logarithms, 0.0)
-    exponents = _scanned(fibers.like(logarithms), "add", INT64)
+    exponents = _scan(lines.with_matrix(logarithms), "add", INT64)
     steps = differences(extend(exponents, axis, 0, None), axis)
     steps = views.relayout(steps, values.layout)
     scaled = ufunc("ldexp", values, ufunc("negative", steps))
-    return ufunc("ldexp", _scanned(fibers.like(scaled), "multiply", FLOAT64), exponents)
+    return ufunc("ldexp", _scan(lines.with_matrix(scaled), "multiply", FLOAT64), exponents)
 
 
 def diff(

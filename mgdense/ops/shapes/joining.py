@@ -36,7 +36,7 @@ def concatenate(operands: Sequence[Operand], axis: int = 0) -> Node:
     parts = lead.parts
     if lead.axis == axis:
         own = (x.layout.parts if x.layout.axis == axis else (x.shape[axis],) for x in nodes)
-        parts = _lined_up([[size for size in sizes if size] for sizes in own])
+        parts = _joined_parts([[size for size in sizes if size] for sizes in own])
     return in_layout(nodes, axis, replace(lead, shape=shape, parts=parts))
 
 
@@ -50,8 +50,8 @@ def in_layout(nodes: Sequence[Node], axis: int, layout: Layout) -> Node:
     return Node(layout, nodes[0].dtype, Exchange(tuple(nodes), regions, axis))
 
 
-def _lined_up(operands: list[list[int]]) -> tuple[int, ...]:
-    """The operands' blocks in a row. Among many, small ones merge, or a loop would pile them up."""
+def _joined_parts(operands: list[list[int]]) -> tuple[int, ...]:
+    """The result's block sizes. If there are many, small ones merge, or a loop would add more."""
     if (count := sum(map(len, operands))) <= _FEW_BLOCKS:
         return tuple(size for sizes in operands for size in sizes) or (0,)
     joined, largest = [0], max(size for sizes in operands for size in sizes)
@@ -80,28 +80,28 @@ def stack(arrays: Sequence[Operand], axis: int = 0) -> Node:
     if not -(ndim := nodes[0].ndim + 1) <= operator.index(axis) < ndim:
         raise ShapeError(f"axis {axis} is out of range for a stack of shapes {nodes[0].shape}")
     if not nodes[0].ndim:
-        return concatenate([views.expanded(node, (1,), []) for node in nodes], axis)
+        return concatenate([views.expand(node, (1,), []) for node in nodes], axis)
     axis %= 2
     return concatenate([*map(views.as_column if axis else views.as_row, nodes)], axis)
 
 
 def roll(a: Node, shift: Any, axis: Any = None) -> Node:
-    """In the layout of `a`."""
+    """As `np.roll`. The result has the layout of `a`."""
     result, totals = a, Counter[int | None]()
     for count, along in np.broadcast(np.asarray(shift, object), np.asarray(axis, object)):
         is_flat = along is None and a.ndim != 1
         totals[None if is_flat else checked_axis(a, along or 0)] += operator.index(count)
     for along, count in totals.items():
         if along is not None:
-            result = _rolled(result, count, along)
+            result = _roll_axis(result, count, along)
         elif a.ndim and a.size:  # in row-major order, so the last columns wrap to the next row
             rows, cols = divmod(count, width := a.shape[1])
             tail, head = _cut_at(result, width - cols, 1)[::-1]
-            result = concatenate([_rolled(tail, rows + 1, 0), _rolled(head, rows, 0)], 1)
+            result = concatenate([_roll_axis(tail, rows + 1, 0), _roll_axis(head, rows, 0)], 1)
     return views.detached(views.relayout(result, a.layout))
 
 
-def _rolled(node: Node, count: int, axis: int) -> Node:
+def _roll_axis(node: Node, count: int, axis: int) -> Node:
     if not node.size or not (at := -count % node.shape[axis]):
         return node
     return views.relayout(concatenate(_cut_at(node, at, axis)[::-1], axis), node.layout)

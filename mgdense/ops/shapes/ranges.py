@@ -1,4 +1,4 @@
-"""Arrays that follow from their positions, and so are made wherever they are read."""
+"""Arrays whose values depend only on their positions, and so are made where they are read."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def eye(k: Any, dtype: DType, layout: Layout) -> Node:
 
 
 def diagonal_flags(comparison: str, k: int, layout: Layout) -> Node:
-    """Each entry's row plus `k`, compared with its column."""
+    """Compares each entry's row plus `k` with its column."""
     longest = max(layout.shape)
     k = max(-longest, min(k, longest))
     counting = positions(Layout((2 * longest,), 0, (2 * longest,)))

@@ -23,7 +23,7 @@ from mgdense.primitives.blocks import Reshaped
 def reshape(a: Node, shape: Any, order: str = "C", *, copy: bool | None = None) -> Node:
     """As `np.reshape`. The result never follows `a`, so `copy` changes nothing."""
     check_choice(order, "order", ("C", "F", "A"))
-    shape, a = _resolved(shape, a), views.detached(a)
+    shape, a = _resolve_shape(shape, a), views.detached(a)
     if order == "F" or (order == "A" and a.layout.order == "F" and _long_axes(a.shape)[1:]):
         return views.transpose(_in_row_order(views.transpose(a), shape[::-1]))
     return _in_row_order(a, shape)
@@ -33,7 +33,7 @@ def ravel(a: Node, order: str = "C") -> Node:
     return reshape(a, -1, "A" if order == "K" else order)
 
 
-def _resolved(shape: Any, a: Node) -> Shape:
+def _resolve_shape(shape: Any, a: Node) -> Shape:
     try:
         sizes = [*map(operator.index, shape if np.ndim(shape) else [shape])]
     except TypeError:
@@ -64,11 +64,11 @@ def _in_row_order(a: Node, shape: Shape) -> Node:
         return views.view(a, Window(shape, axes))
     if a.layout.axis is None:
         return Node(Layout(shape), a.dtype, Reshaped((a,)))
-    flat = _flattened(a) if _long_axes(a.shape)[1:] else _in_row_order(a, (a.size,))
-    return _folded(flat, shape) if _long_axes(shape)[1:] else _in_row_order(flat, shape)
+    flat = _flatten(a) if _long_axes(a.shape)[1:] else _in_row_order(a, (a.size,))
+    return _fold(flat, shape) if _long_axes(shape)[1:] else _in_row_order(flat, shape)
 
 
-def _flattened(a: Node) -> Node:
+def _flatten(a: Node) -> Node:
     (rows, cols), count = a.shape, a.layout.n_blocks
     if a.layout.axis == 1 and rows < count:  # whole rows would be larger than the blocks
         windows = (Window((cols,), (Axis(row, 0, None), Axis(0, 1, 0))) for row in range(rows))
@@ -79,7 +79,7 @@ def _flattened(a: Node) -> Node:
     return Node(layout, a.dtype, Reshaped((a,)))
 
 
-def _folded(flat: Node, shape: Shape) -> Node:
+def _fold(flat: Node, shape: Shape) -> Node:
     (rows, cols), count = shape, flat.layout.n_blocks
     if flat.layout.axis is None:
         return _in_row_order(flat, shape)

@@ -117,7 +117,7 @@ def test_topk_merges_many_blocks(embedded, dtype, largest):
     ("shape", "axis", "k"), [((1_100_003,), 0, 1000), ((30_011, 37), 0, 9), ((3, 400_001), 1, 20)]
 )
 @pytest.mark.parametrize("kind", ["tied", "rising"])
-def test_topk_of_long_fibers(embedded, shape, axis, k, kind):
+def test_topk_of_long_lines(embedded, shape, axis, k, kind):
     a = np.round(9 * sample(shape, np.float32))
     a = np.sort(a, axis) if kind == "rising" else a
     found = mg.topk(embedded.asarray(a), k, axis=axis)
