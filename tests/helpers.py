@@ -12,6 +12,7 @@ from mgdense.plan import costs
 from mgdense.plan.planner import planned
 from mgdense.plan.steps import Limits
 from mgdense.primitives.products.operations import Product
+from mgdense.runtime.execution.executor import Executor
 
 FLOATS = [np.float32, np.float64]
 DTYPES = [*FLOATS, np.int32, np.int64, np.bool_]
@@ -87,8 +88,22 @@ def futures_of(x):
 
 def round_trips(*arrays, goal="fetch"):
     """None if the call would run as a graph."""
-    waves = arrays[0]._runtime._waves(plan_of(*arrays, goal=goal))
-    return None if isinstance(waves, str) else sum(bool(wave.remote) for wave in waves)
+    stages = arrays[0]._runtime._stages(plan_of(*arrays, goal=goal))
+    return None if isinstance(stages, str) else sum(bool(stage.remote) for stage in stages)
+
+
+def before_each_step(event, plain=Executor.run):
+    """A replacement for `Executor.run` that calls `event` with each step before it starts."""
+
+    def run(executor, program, inputs, on_step=None, peers=None):
+        def begin_step(step):
+            if on_step:
+                on_step(step)
+            event(step)
+
+        return plain(executor, program, inputs, begin_step, peers)
+
+    return run
 
 
 def variants_of(array):

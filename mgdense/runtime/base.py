@@ -35,15 +35,15 @@ _ELSEWHERE = (
 )
 
 
-class Tier(StrEnum):
+class Location(StrEnum):
     """Where a GPU worker has a block."""
 
-    ON_GPU = "on the GPU"
-    IN_HOST = "in host memory"
-    ON_DISK = "on disk"
+    GPU = "on the GPU"
+    HOST = "in host memory"
+    DISK = "on disk"
 
 
-ON_GPU, IN_HOST, ON_DISK = Tier
+Tier = Location
 
 
 @dataclass(slots=True)
@@ -62,7 +62,7 @@ class Recent(Generic[Item]):
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> Item | None:
-        if (entry := self._items.get(key)) is None:  # a plan's key is dear to hash, so only once
+        if (entry := self._items.get(key)) is None:  # a plan's key is slow to hash, so only once
             return None
         entry.used = next(self._clock)
         return entry.item
@@ -75,6 +75,8 @@ class Recent(Generic[Item]):
 
 
 class Runtime(ABC):
+    """Runs plans, and holds the blocks that they store. A *handle* stands for such a block."""
+
     client: Any = None
     forked = False
     backup = False
@@ -95,7 +97,7 @@ class Runtime(ABC):
         self.device = device
         self.n_workers = n_workers
         self.epoch = 0
-        """Changes when slots are dealt out to the workers anew."""
+        """Changes when slots are assigned to other workers."""
         self.panel_bytes = panel_bytes()
         self.closed = False
         self.cpu = CpuBackend(threads)
@@ -158,13 +160,19 @@ class Runtime(ABC):
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         """Host work on each item, done by the workers."""
 
-    def futures(self, handles: Sequence[Any]) -> list[Any]:
-        """Dask's own handles to these blocks."""
-        raise NotImplementedError
+    @abstractmethod
+    def route(self, plan: Plan) -> str:
+        """How `run` would run a plan, in words."""
 
-    def memory(self) -> int:
-        """What all workers could hold."""
-        return sum(worker.memory for worker in self.workers())
+    @abstractmethod
+    def workers(self) -> tuple[WorkerInfo, ...]: ...
+
+    @abstractmethod
+    def locations(self, handles: Sequence[Any]) -> list[Location | None]:
+        """Where each of a GPU's blocks lies. None if it is being made again."""
+
+    @abstractmethod
+    def default_parts(self, nbytes: int) -> int: ...
 
     @abstractmethod
     def can_hold(self, nbytes: int) -> bool:
@@ -172,65 +180,62 @@ class Runtime(ABC):
 
     @abstractmethod
     def would_store(self, nbytes: int, scratch: int) -> bool:
-        """Whether what a filter keeps of a file is better stored than made again."""
-
-    @abstractmethod
-    def route(self, plan: Plan) -> str:
-        """How `run` would run a plan, in words."""
-
-    @abstractmethod
-    def default_parts(self, nbytes: int) -> int: ...
-
-    @abstractmethod
-    def spread(self) -> None:
-        """Gives slots to the workers that have joined."""
-
-    @abstractmethod
-    def misplaced(self, handles: Sequence[Any]) -> list[int]:
-        """Which of an array's blocks lie on another worker than their slot's."""
-
-    @abstractmethod
-    def room(self, needed: int) -> int:
-        """The bytes that one worker could still allocate, or any figure of at least `needed`."""
-
-    @abstractmethod
-    def host_room(self) -> int:
-        """The same in the host memory beside a GPU."""
+        """Whether a result that could be made again is better stored."""
 
     @abstractmethod
     def room_to_keep(self, needed: int) -> int:
-        """The same for all workers together, anywhere."""
-
-    @abstractmethod
-    def whereabouts(self, handles: Sequence[Any]) -> list[Tier | None]:
-        """Where each of a GPU's blocks lies. None if it is being made again."""
-
-    @abstractmethod
-    def workers(self) -> tuple[WorkerInfo, ...]: ...
-
-    @abstractmethod
-    def holds(self, handle: Any) -> bool:
-        """Whether a handle's block can still be read."""
-
-    @abstractmethod
-    def lost(self, handle: Any) -> bool:
-        """Whether a handle's block is gone and cannot be recomputed."""
-
-    @abstractmethod
-    def cut_lineage(self, handles: Sequence[Any]) -> None:
-        """Forgets how these blocks were made. Only a backup can then bring them back."""
+        """The bytes that all workers could still store, or any figure of at least `needed`."""
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def whereabouts(self, handles: Sequence[Any]) -> list[Location | None]:
+        return self.locations(handles)
+
+    def room(self, needed: int) -> int:
+        """The most bytes that one worker could allocate, or any figure of at least `needed`."""
+        return self.worker_memory
+
+    def host_room(self) -> int:
+        """The most bytes that one worker could keep in the host memory beside its GPU."""
+        return self.host_memory
+
+    def memory(self) -> int:
+        """What all workers could hold."""
+        return sum(worker.memory for worker in self.workers())
+
+    # One process has no workers that come and go, loses no block and keeps no lineage.
+
+    def futures(self, handles: Sequence[Any]) -> list[Any]:
+        """Dask's own handles to these blocks."""
+        raise NotImplementedError
+
+    def spread(self) -> None:  # noqa: B027
+        """Gives slots to the workers that have joined."""
+
+    def misplaced(self, handles: Sequence[Any]) -> list[int]:
+        """Which of an array's blocks lie on another worker than their slot's."""
+        return []
+
+    def holds(self, handle: Any) -> bool:
+        """Whether a handle's block can still be read."""
+        return True
+
+    def lost(self, handle: Any) -> bool:
+        """Whether a handle's block is gone and cannot be recomputed."""
+        return False
+
+    def cut_lineage(self, handles: Sequence[Any]) -> None:  # noqa: B027
+        """Forgets how these blocks were made. Only a backup can then bring them back."""
 
 
 _RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 
-def _disown() -> None:
+def _disable_after_fork() -> None:
     """A child has none of our threads, so it would wait for ever. Nor may it close our cluster."""
     for runtime in _RUNTIMES:
         runtime.closed = runtime.forked = True
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_disable_after_fork)

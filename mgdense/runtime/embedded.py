@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cached_property
-from itertools import count
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
 from mgdense.backends.base import HELD_SHARE, Allowance, Backend, Block, Device, WorkerInfo
 from mgdense.backends.factory import make_backend
 from mgdense.backends.machine import host
 from mgdense.backends.machine.detect import importing_main
-from mgdense.expr.work import House
 from mgdense.plan.costs import peak_bytes
 from mgdense.plan.lower.pacing import panel_bytes
-from mgdense.plan.programs.jobs import Job, one_job
-from mgdense.plan.steps import Plan, Value
+from mgdense.plan.programs.program import Program, whole_program
+from mgdense.plan.steps import Plan, Step, Value
 from mgdense.progress import tracked
-from mgdense.runtime.base import IN_HOST, ON_GPU, Item, Runtime, Tier
+from mgdense.runtime.base import Item, Location, Runtime
 from mgdense.runtime.execution import host_memory
-from mgdense.runtime.execution.executor import run_each, run_job
+from mgdense.runtime.execution.executor import Executor, run_each
+from mgdense.runtime.execution.memory import MemoryManager
 
 if TYPE_CHECKING:
     from mgdense.backends.cuda.backend import CudaBackend
@@ -35,14 +33,40 @@ _WHOLE_SHARE = 0.95
 class Held:
     """A block that the runtime can move, and take back when it closes."""
 
-    def __init__(self, block: Block, made: int | None) -> None:
+    def __init__(self, block: Block, is_ours: bool) -> None:
         self.block = block
-        self.made = made
-        """When, or None if its memory is another library's."""
+        self.is_ours = is_ours
+        """False if its memory is another library's."""
 
 
-def _wanted_on_gpu(plan: Plan) -> list[Value]:
-    return [step.inputs[0] for step in plan.steps if step.work == House("gpu")]
+class HeldBlocks(weakref.WeakValueDictionary[int, Held]):
+    def all(self) -> list[Held]:
+        """Oldest first. Other threads may add to them meanwhile."""
+        return [held for reference in self.valuerefs() if (held := reference())]
+
+
+class HeldStore:
+    """The held blocks, as the memory manager's list."""
+
+    def __init__(self, gpu: CudaBackend, held: HeldBlocks) -> None:
+        self._gpu, self._held = gpu, held
+
+    def usage(self) -> tuple[float, float]:
+        return self._gpu.in_use, HELD_SHARE * self._gpu.limit
+
+    def oldest_first(self) -> list[tuple[Held, Block]]:
+        ours = [(held, held.block) for held in self._held.all() if held.is_ours]
+        return [pair for pair in ours if self._gpu.can_leave(pair[1])]
+
+    def evict(self, key: Held, block: Block) -> Block:
+        key.block = self._gpu.to_host(block)
+        return key.block
+
+    def replace(self, copies: Sequence[tuple[Block, Block]]) -> None:
+        by_id = {id(block): copy for block, copy in copies}
+        for held in self._held.all():
+            if id(held.block) in by_id:
+                held.block = by_id[id(held.block)]
 
 
 class Embedded(Runtime):
@@ -55,8 +79,7 @@ class Embedded(Runtime):
     ) -> None:
         super().__init__(device, threads, n_workers=1)
         self._stream, self._allowance = stream, Allowance(host_memory.room, pool_size)
-        self._held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
-        self._clock = count()
+        self._held = HeldBlocks()
         if not importing_main():
             _ = self.worker_memory  # now, so that the GPU is the current one, and errors are prompt
 
@@ -66,6 +89,13 @@ class Embedded(Runtime):
         if self.device == "cuda":
             self.panel_bytes = panel_bytes(backend.info().memory)
         return backend
+
+    @cached_property
+    def _executor(self) -> Executor:
+        if self.backend.device == "cpu":
+            return Executor(self.backend, self.backend)
+        store = HeldStore(self._gpu, self._held)
+        return Executor(self.backend, self.cpu, MemoryManager(self._gpu, store))
 
     @property
     def _gpu(self) -> CudaBackend:
@@ -79,78 +109,37 @@ class Embedded(Runtime):
     def host_memory(self) -> int:  # type: ignore[override]
         return host.total_bytes() if self.device == "cuda" else 0
 
-    def hold(self, block: Block, made: int | None = None) -> Held:
-        held = Held(block, made)
+    def hold(self, block: Block, is_ours: bool = False) -> Held:
+        held = Held(block, is_ours)
         self._held[id(held)] = held
         return held
 
-    def _all_held(self) -> list[Held]:
-        """Other threads may add to them meanwhile."""
-        return [held for reference in self._held.valuerefs() if (held := reference())]
-
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
-        job, on_gpu = plan.derived(one_job), self.device == "cuda"
-        if on_gpu and self._gpu.uses_host:
-            self._recall([values[x] for x in job.stored if x in job.scanned], plan)
-        if on_gpu and (insisted := plan.derived(_wanted_on_gpu)):
-            absent = (
-                x for x in insisted if x not in job.stored or self._gpu.in_host(values[x].block)
-            )
-            if (needed := sum(x.nbytes for x in absent)) > self.room(needed):
-                self._restore_room(needed)
-        for output, result in zip(job.outputs, self._results(job, values), strict=True):
-            values[output] = result if output.on_host else self.hold(result, next(self._clock))
-        if on_gpu and self._gpu.uses_host and self._gpu.is_crowded:
-            self._restore_room()
+        program, memory = plan.derived(whole_program), self._executor.memory
+        inputs = [values[x] if x.on_host else values[x].block for x in program.inputs]
+        if memory:
+            memory.prepare(program, inputs, partial(plan.derived, peak_bytes), is_whole=True)
+        run = self._run_with_progress if self.progress else self._executor.run
+        for output, result in zip(program.outputs, run(program, inputs), strict=True):
+            values[output] = result if output.on_host else self.hold(result, is_ours=True)
+        if memory:
+            memory.restore_room()
 
-    def _results(self, job: Job, values: dict[Value, Any]) -> list[Any]:
-        inputs = [values[x] if x.on_host else values[x].block for x in job.inputs]
-        if not self.progress:
-            return run_job(job, inputs, self.backend, self.cpu)
-        done = -1
+    def _run_with_progress(self, program: Program, inputs: Sequence[Block]) -> list[Any]:
+        done, steps = -1, program.steps
 
-        def begin_step() -> None:
+        def begin_step(step: Step) -> None:
             nonlocal done
             done += 1
 
-        with tracked((step.label for step in job.steps), lambda: len(job.steps) - max(done, 0)):
-            return run_job(job, inputs, self.backend, self.cpu, begin_step)
-
-    def _recall(self, handles: list[Held], plan: Plan) -> None:
-        gpu = self._gpu
-        limit, held = HELD_SHARE * gpu.limit, gpu.in_use + plan.derived(peak_bytes)
-        for number, block in gpu.recalled([x.block for x in handles], limit, held, True).items():
-            handles[number].block = block
-
-    def _restore_room(self, coming: int = 0) -> None:
-        """Blocks in host memory need room on the GPU to pass through. The oldest others make it."""
-        gpu = self._gpu
-        if (excess := gpu.excess() + coming) <= 0:
-            return
-        ours = [x for x in self._all_held() if x.made is not None and gpu.is_worth_moving(x.block)]
-        with suppress(MemoryError):
-            for held in sorted(ours, key=lambda x: x.made or 0):
-                held.block = gpu.to_host(held.block)
-                if (excess := excess - held.block.nbytes) <= 0:
-                    return
+        with tracked((step.label for step in steps), lambda: len(steps) - max(done, 0)):
+            return self._executor.run(program, inputs, begin_step)
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         return run_each(self.cpu.threads, function, items)
 
     def route(self, plan: Plan) -> str:
         return "embedded"
-
-    def holds(self, handle: Any) -> bool:
-        return True
-
-    def lost(self, handle: Any) -> bool:
-        return False
-
-    def spread(self) -> None:
-        """There is one worker."""
-
-    def misplaced(self, handles: Sequence[Any]) -> list[int]:
-        return []
 
     def room(self, needed: int) -> int:
         return self.backend.room(needed)
@@ -170,11 +159,9 @@ class Embedded(Runtime):
     def would_store(self, nbytes: int, scratch: int) -> bool:
         return self.can_hold(nbytes + scratch)
 
-    def whereabouts(self, handles: Sequence[Held]) -> list[Tier | None]:
-        return [IN_HOST if self._gpu.in_host(held.block) else ON_GPU for held in handles]
-
-    def cut_lineage(self, handles: Sequence[Any]) -> None:
-        """No lineage is kept here."""
+    def locations(self, handles: Sequence[Held]) -> list[Location | None]:
+        in_host = self._gpu.in_host
+        return [Location.HOST if in_host(x.block) else Location.GPU for x in handles]
 
     def default_parts(self, nbytes: int) -> int:
         """One, unless the array could be stored only with a part of it in host memory."""
@@ -194,8 +181,9 @@ class Embedded(Runtime):
 
     def close(self) -> None:
         self.closed = True
-        for held in self._all_held():
+        for held in self._held.all():
             held.block = None
         if "backend" in vars(self):
             self.backend.close()
-        self.backend = self.cpu  # the pool goes with the last reference to it
+        # The pool goes with the last reference to the back end, and bound steps have some too.
+        self.backend, self._executor = self.cpu, Executor(self.cpu, self.cpu)

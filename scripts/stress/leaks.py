@@ -11,12 +11,12 @@ import mgdense as mg
 
 
 def _left_on(dask_worker: Any) -> int:
-    station = dask_worker.extensions.get("mgdense")
-    return len(dask_worker.data) + (len(station._post.tokens()) if station else 0)
+    server = dask_worker.extensions.get("mgdense")
+    return len(dask_worker.data) + (len(server.exchange.tokens()) if server else 0)
 
 
 def leaked(ctx: mg.Context) -> int:
-    """Blocks, parcels and tasks that stay, once no array is left."""
+    """Blocks, messages and tasks that stay, once no array is left."""
     gc.collect()
     for _ in range(100):
         tasks = ctx.client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))

@@ -72,7 +72,7 @@ def shrink_memory(monkeypatch):
 
     def hold(runtime, *block):
         held = original(runtime, *block)
-        assert sum(x.block.nbytes for x in runtime._all_held()) < 12_000
+        assert sum(x.block.nbytes for x in runtime._held.all()) < 12_000
         return held
 
     def shrink():

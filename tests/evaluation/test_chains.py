@@ -63,7 +63,7 @@ def growth(ctx, step, warm, more):
             step()
         gc.collect()
         alive = sum(type(item) is Node for item in gc.get_objects())
-        sizes.append((alive, sum(held.block.nbytes for held in ctx._runtime._all_held())))
+        sizes.append((alive, sum(held.block.nbytes for held in ctx._runtime._held.all())))
     return np.subtract(*sizes[::-1])
 
 

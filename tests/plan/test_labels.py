@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from mgdense.plan.costs import peak_bytes
-from mgdense.plan.programs.jobs import graph_parts
 from mgdense.plan.programs.spilling import step_bytes
-from mgdense.plan.programs.stages import direct_waves
+from mgdense.plan.programs.stages import direct_stages
+from mgdense.plan.programs.tasks import graph_parts
 from mgdense.plan.steps import Role
 from tests.helpers import on_workers
 
@@ -20,7 +20,7 @@ def programs(plan, labels, room):
         (name.worker, name.rank, [(step.work, len(step.after)) for step in job.steps])
         for name, job in graph_parts(plan).tasks.items()
     ]
-    direct = [(x.stop, x.suppliers, x.readers) for wave in direct_waves(plan) for x in wave.remote]
+    direct = [(x.id, x.senders, x.sent) for stage in direct_stages(plan) for x in stage.remote]
     return tasks, direct, peak_bytes(plan), step_bytes(plan)
 
 

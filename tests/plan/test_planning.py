@@ -13,8 +13,8 @@ from mgdense.expr import operations as ops
 from mgdense.expr import work
 from mgdense.expr.nodes import ANYWHERE, ON_CLIENT, PARTIAL, REPLICATED, SPLIT, walk
 from mgdense.plan import costs
-from mgdense.plan.programs.jobs import graph_parts
-from mgdense.plan.programs.stages import direct_waves
+from mgdense.plan.programs.stages import direct_stages
+from mgdense.plan.programs.tasks import graph_parts
 from mgdense.primitives.products.operations import Product
 from tests.helpers import check, on_workers, plan_of, sample, steps_of
 from tests.runtime.client.test_direct import tasks_made
@@ -23,16 +23,16 @@ on_four = partial(on_workers, 4)
 
 
 def test_panels_are_whole_tiles_and_add_to_their_total_in_place_except_as_tasks(cpu):
-    def multiplies(jobs):
-        return [x.work for job in jobs for x in job.steps if isinstance(x.work, work.Multiply)]
+    def multiplies(programs):
+        return [x.work for each in programs for x in each.code if isinstance(x.work, work.Multiply)]
 
     a, b = (cpu.zeros((16384, 16384), dtype=np.float32, parts=2) + n for n in (1, 2))
     plan = on_workers(2, a @ b, goal="persist").plan
-    direct = multiplies(leg.job for leg in direct_waves(plan)[0].remote)
+    direct = multiplies(direct_stages(plan)[0].remote)
     assert len(direct) > 4 and all(spec.a.shape[1] % 64 == 0 for spec in direct)
     assert all(spec.overwrites == (spec.start is not None) for spec in direct)
-    for job in graph_parts(plan).tasks.values():
-        assert not any(spec.overwrites for spec in multiplies([job])[:1])
+    for program in graph_parts(plan).tasks.values():
+        assert not any(spec.overwrites for spec in multiplies([program])[:1])
 
 
 def of_type(graph, kind):
@@ -178,7 +178,7 @@ def test_a_gram_matrix_goes_direct_with_the_bits_of_a_stored_one(cluster, column
 def test_partial_results_beyond_the_limit_are_merged_among_the_workers(cpu):
     def returned(columns):
         plan = on_four(mg.gram(cpu.ones((3000, columns), parts=4).persist())).plan
-        return sum(len(leg.returned) for leg in direct_waves(plan)[0].remote)
+        return sum(len(x.returned) for x in direct_stages(plan)[0].remote)
 
     assert (returned(724), returned(725)) == (4, 1)
 
@@ -245,7 +245,6 @@ def test_the_logger_gives_the_cause_of_each_fall_to_the_graph(caplog):
     causes = [
         "runs a map_blocks",
         "that a map_blocks function gave",
-        "ValueError('All-NaN",
         "spilled",
     ]
     for message, cause in zip(ours, causes, strict=True):

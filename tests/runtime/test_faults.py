@@ -15,21 +15,20 @@ from distributed import Client
 
 import mgdense as mg
 from mgdense.estimators import LogisticRegression
-from tests.helpers import POOL, check, eventually, futures_of, sample
+from mgdense.runtime.execution.executor import Executor
+from tests.helpers import POOL, before_each_step, check, eventually, futures_of, sample
 
 ROOT = Path(__file__).parents[2]
 
 
 def die_at_next(work):
     """On a worker: its next step of this kind kills it."""
-    from mgdense.backends.base import Backend
 
-    def run(self, job, inputs, plain=Backend.run):
-        if type(job).__name__ == work:
+    def die(step):
+        if type(step.work).__name__ == work:
             os.kill(os.getpid(), signal.SIGKILL)
-        return plain(self, job, inputs)
 
-    Backend.run = run
+    Executor.run = before_each_step(die)
 
 
 def pids(ctx):

@@ -16,7 +16,7 @@ from mgdense.cli.selftest import operands
 from mgdense.cli.selftest.operations import CHECKS
 from mgdense.estimators import PCA, LogisticRegression
 from mgdense.plan.lower.pacing import panel_bytes
-from mgdense.plan.programs.jobs import one_job
+from mgdense.plan.programs.program import whole_program
 from tests.helpers import check, eventually, passes_of, plan_of, round_trips, sample
 
 POOL = 256 << 20
@@ -104,8 +104,8 @@ def test_only_blocks_that_are_scanned_are_worth_bringing(cpu):
     x = cpu.random((40_000, 16), seed=0, parts=4).persist()
 
     def scanned(array):
-        job = one_job(plan := plan_of(array, goal="persist"))
-        return sum(value.shape[1:] == (16,) for value in job.scanned if value in plan.given)
+        program = whole_program(plan_of(array, goal="persist"))
+        return sum(program.inputs[n].shape[1:] == (16,) for n in program.scanned_inputs)
 
     assert [*map(scanned, (x.sum(), x.T @ x, x[:25_000] + 1))] == [4, 4, 3]
     assert [*map(scanned, (x[:, 0].sum(), x[cpu.asarray([7, 39_000])], x[::100].max()))] == [0] * 3
@@ -213,7 +213,7 @@ def test_threads_that_share_host_blocks_evict_nothing(tight):
     assert places(x)["in host memory"] and all(tight.client.run(read_and_store_at_once).values())
 
 
-def test_a_leg_that_waits_for_a_peer_loads_no_file(context_for, tmp_path, monkeypatch):
+def test_a_program_that_waits_for_a_peer_loads_no_file(context_for, tmp_path, monkeypatch):
     ctx = context_for("cpu-cluster")
     np.save(path := tmp_path / "x.npy", a := sample((20_000, 600), np.float32))
     monkeypatch.setattr(ctx._runtime, "worker_memory", 24 << 20)

@@ -18,6 +18,7 @@ from mgdense.backends.base import (
     Handler,
     WorkerInfo,
     as_storable,
+    is_contiguous,
 )
 from mgdense.backends.cpu import compaction, factoring, products, reductions
 from mgdense.backends.cpu.distances import CpuPairs
@@ -56,7 +57,10 @@ def _bind_assemble(backend: Backend, work: Assemble) -> BoundWork:
     pieces = [(Tiled(piece, work.order), as_index(region)) for piece, region in work.pieces]
 
     def assemble(inputs: Sequence[HostArray]) -> HostArray:
-        out = np.empty(work.shape, work.dtype, work.order)
+        # The input may still be in its file.
+        out = None if work.overwrites is None else inputs[work.overwrites]
+        if not (type(out) is np.ndarray and out.flags.writeable and is_contiguous(out, work.order)):
+            out = np.empty(work.shape, work.dtype, work.order)
         for piece, index in pieces:
             piece.fill(out[index], inputs)
         return out

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import FLOAT64, DType
@@ -31,6 +32,7 @@ class Multiply(Work):
     epilogue: Fused | None = None
     """If there is one, its values are the result. It reads the product as one further input."""
     distance: Distance | None = None
+    is_new = True
 
     def result(self, inputs: Inputs) -> ResultType:
         return (self.a.shape[0], self.b.shape[1]), self.dtype, self.order
@@ -48,8 +50,8 @@ class Multiply(Work):
         """The product, in case the back end cannot fuse the epilogue."""
         return math.prod(self.epilogue.shape) * self.dtype.itemsize if self.epilogue else 0
 
-    def in_place(self, unshared: Container[int]) -> Work:
-        return self if self.start is None else replace(self, overwrites=self.start in unshared)
+    def in_place(self, unshared: Mapping[int, Any]) -> Work:
+        return replace(self, overwrites=True) if self.start in unshared else self
 
     @property
     def takes_epilogue(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -22,6 +22,8 @@ ResultType = tuple[Shape, DType, Order | None]
 class Work:
     is_view: ClassVar[bool] = False
     """Whether the result shares an input's memory, so that nothing is allocated."""
+    is_new: ClassVar[bool] = False
+    """Whether the result never shares memory with anything, on any back end."""
     is_piece: ClassVar[bool] = False
     """Whether the result is some rows of the inputs for another worker, as many as it asks for."""
     reads_file: ClassVar[bool] = False
@@ -81,8 +83,8 @@ class Work:
         """The share of `elements_read` that a GPU would read sooner from its own memory."""
         return 1.0
 
-    def in_place(self, unshared: Container[int]) -> Work:
-        """The same work, allowed to overwrite the inputs with these numbers."""
+    def in_place(self, unshared: Mapping[int, Any]) -> Work:
+        """The same work, allowed to overwrite these inputs, which are given by their numbers."""
         return self
 
     @property

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from mgdense.errors import ShapeError
 from mgdense.expr.calls import call_of
 from mgdense.expr.dtypes import BFLOAT16, INT64, DType
 from mgdense.expr.formula import Fused
+from mgdense.expr.window import Window
 from mgdense.expr.work.base import Inputs, ResultType, Work
 from mgdense.layout import Order, Region, Shape, replaced, resized, whole
 
@@ -28,6 +29,8 @@ class Assemble(Work):
     pieces: tuple[tuple[Fused, Region], ...]
     in_transit: bool = False
     """Whether it is only to be sent or read. It may then be a contiguous view of an input."""
+    overwrites: int | None = None
+    """The number of an input whose memory the result may take. The bits are the same."""
     is_block_sized = True
 
     @staticmethod
@@ -44,6 +47,23 @@ class Assemble(Work):
 
     def least_bytes(self, nbytes: int, of_inputs: Sequence[int]) -> int:
         return 0 if self.in_transit else nbytes
+
+    @property
+    def is_new(self) -> bool:  # type: ignore[override]
+        return not self.in_transit
+
+    def in_place(self, unshared: Mapping[int, Any]) -> Work:
+        """Each element must be read only to make the element that takes its place."""
+        if (values := self.whole_formula) is None:
+            return self
+        identity = Window.onto(whole(self.shape)).axes
+        for number, block in unshared.items():
+            is_alike = (block.shape, block.dtype) == (self.shape, self.dtype)
+            is_in_order = block.order == self.order or len(self.shape) < 2
+            reads = {read.axes for read in values.reads if read.input == number}
+            if is_alike and is_in_order and reads == {identity} and not values.products:
+                return replace(self, overwrites=number)
+        return self
 
     @property
     def whole_formula(self) -> Fused | None:
@@ -170,7 +190,7 @@ class Count(Work):
 class Describe(Work):
     """The input's type character, and then its length and stride along each axis."""
 
-    reads_values = False
+    is_new, reads_values = True, False
 
     def result(self, inputs: Inputs) -> ResultType:
         return (5,), INT64, "C"

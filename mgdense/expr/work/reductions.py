@@ -54,6 +54,7 @@ class ReduceBlock(Work):
     axis: int | None
     order: Order
     finish: Finish | None
+    is_new = True
 
     @property
     def kept(self) -> int:

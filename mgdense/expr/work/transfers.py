@@ -24,6 +24,7 @@ class Fetch(Work):
 
     values: Fused
     order: Order
+    is_new = True
 
     def result(self, inputs: Inputs) -> ResultType:
         return self.values.shape, self.values.dtype, self.order
@@ -37,6 +38,7 @@ class Upload(Work):
     """A copy of a NumPy input, in the back end's memory."""
 
     order: Order
+    is_new = True
 
     def result(self, inputs: Inputs) -> ResultType:
         return inputs[0].shape, inputs[0].dtype, self.order
@@ -49,7 +51,7 @@ class ImportChunk(Work):
     shape: Shape
     dtype: DType
     order: Order
-    imports_data = True
+    is_new = imports_data = True
     needs_task = "it reads a Dask array"
 
     def result(self, inputs: Inputs) -> ResultType:
@@ -88,7 +90,7 @@ class Load(Work):
     order: Order
     lasting: bool
     """Whether the block outlives the plan. If not, it may stay in the file until it is used."""
-    reads_file = True
+    is_new = reads_file = True
 
     def result(self, inputs: Inputs) -> ResultType:
         return region_shape(self.region), self.dtype, self.order

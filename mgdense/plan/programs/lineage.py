@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from mgdense.expr.calls import call_of
 from mgdense.expr.nodes import fits_client
-from mgdense.expr.work import Adopt
-from mgdense.plan.programs.jobs import Name
-from mgdense.plan.programs.stages import direct_waves
+from mgdense.plan.programs.stages import direct_stages
+from mgdense.plan.programs.tasks import Name
 from mgdense.plan.steps import CLIENT, Plan, Step, Value
 
 
-class Recipe(NamedTuple):
-    """It starts from stored blocks and from the small values that the client had at the time."""
+class Lineage(NamedTuple):
+    """The steps start from stored blocks, and from the small values that the client had."""
 
     steps: list[Step]
     inputs: list[Value]
@@ -21,22 +20,23 @@ class Recipe(NamedTuple):
     """For each block, which inputs are the stored blocks behind it. None if it cannot be made."""
     kept: list[Value]
     has_only_copy: bool
-    """Whether a block that cannot be made is a result, and no mere copy of the client's array."""
+    """Whether a result cannot be made again. A copy of an array on the client does not count."""
 
 
-def recipe(plan: Plan) -> Recipe:
-    waves = plan.derived(direct_waves)
-    assert not isinstance(waves, str)
-    legs = [leg for wave in waves for leg in wave.remote]
-    kept = {value: name for leg in legs for value, name in leg.kept.items()}
+def lineage_of(plan: Plan) -> Lineage:
+    stages = plan.derived(direct_stages)
+    assert not isinstance(stages, str)
+    programs = [program for stage in stages for program in stage.remote]
+    kept = {value: name for program in programs for value, name in program.kept.items()}
     # Large data from the client would stay on the scheduler for as long as any result does.
-    spoiled = {x for leg in legs for x in leg.given if x.on_host and not fits_client(x.nbytes)}
-    remote = {step.output for leg in legs for step in leg.job.steps}
+    given = (x for program in programs for x in program.inputs)
+    unrecoverable = {x for x in given if x.on_host and not fits_client(x.nbytes)}
+    remote = {step.output for program in programs for step in program.steps}
     steps = [step for step in plan.steps if step.output in remote]
     for step in steps:
-        if not spoiled.isdisjoint(step.awaited):
-            spoiled.add(step.output)
-    needed = set(kept) - spoiled
+        if not unrecoverable.isdisjoint(step.awaited):
+            unrecoverable.add(step.output)
+    needed = set(kept) - unrecoverable
     for step in reversed(steps):
         if step.output in needed:
             needed.update(step.awaited)
@@ -46,8 +46,8 @@ def recipe(plan: Plan) -> Recipe:
     for step in steps:
         behind[step.output] = frozenset().union(*map(behind.__getitem__, step.awaited))
     sources = {name: sorted(behind[x]) if x in behind else None for x, name in kept.items()}
-    has_only_copy = not spoiled.isdisjoint(x for root in plan.roots for x in root if x in kept)
-    return Recipe(steps, inputs, sources, list(kept), has_only_copy)
+    has_only_copy = any(x in kept and x in unrecoverable for root in plan.roots for x in root)
+    return Lineage(steps, inputs, sources, list(kept), has_only_copy)
 
 
 def unrepeatable(plan: Plan) -> list[Value]:
@@ -60,14 +60,14 @@ def unrepeatable(plan: Plan) -> list[Value]:
     return [x for x in plan.outputs if x in found and x in stored]
 
 
-def perishable(plan: Plan) -> tuple[list[Value], ...]:
+def may_need_backup(plan: Plan) -> tuple[list[Value], ...]:
     """What Dask may be unable to make again, among the results and the copies that they come from.
 
     Once the first list is backed up, the second often needs nothing.
     """
     results = [x for made in (*plan.roots, *plan.results.values()) for x in made if not x.on_host]
     remote = [step for step in plan.steps if step.slot is not CLIENT]
-    takes_data = any(isinstance(step.work, Adopt) for step in remote) or any(
+    takes_data = any(step.work.imports_data for step in remote) or any(
         x.on_host and not fits_client(x.nbytes) for step in remote for x in step.inputs
     )
     older_copies = [x for x, given in plan.given.items() if given.kind == "copy"]

@@ -86,7 +86,7 @@ def _by_source(steps: list[Step]) -> list[Step]:
     """Cuts all of a block's pieces at once, so that it is read from disk once and not for each."""
     cuts: dict[Value, list[Step]] = defaultdict(list)
     for step in steps:
-        is_cut = step.role is Role.SEND or isinstance(step.work, work.Collect)
+        is_cut = step.role is Role.SEND or step.work.is_piece
         if is_cut and step.inputs and step.slot is not CLIENT:
             cuts[max(step.inputs, key=lambda x: x.nbytes)].append(step)
     turns = {step.output: number for number, step in enumerate(steps)}

@@ -17,19 +17,20 @@ from mgdense.callers import warn
 from mgdense.errors import TransferLost
 from mgdense.plan.costs import traffic
 from mgdense.plan.lower.pacing import panel_bytes
-from mgdense.plan.programs.jobs import graph_parts
-from mgdense.plan.programs.lineage import perishable, recipe
-from mgdense.plan.programs.stages import Wave, direct_waves
+from mgdense.plan.programs.lineage import lineage_of, may_need_backup
+from mgdense.plan.programs.program import Program
+from mgdense.plan.programs.stages import Stage, direct_stages
+from mgdense.plan.programs.tasks import graph_parts
 from mgdense.plan.steps import Plan, Value
-from mgdense.runtime.base import Item, Runtime, Tier, logger
+from mgdense.runtime.base import Item, Location, Runtime, logger
 from mgdense.runtime.client import links
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
-from mgdense.runtime.client.direct import OUT_OF_REACH, Detour, DirectRoute
+from mgdense.runtime.client.direct import OUT_OF_REACH, DirectRoute, NeedsGraph
 from mgdense.runtime.client.graph import GraphRoute
 from mgdense.runtime.client.lineage import LineageLog, Remote
-from mgdense.runtime.dask_internals import clients
+from mgdense.runtime.dask_internals import clients, servers
 from mgdense.runtime.execution import host_memory
-from mgdense.runtime.execution.executor import run_on_client
+from mgdense.runtime.execution.executor import Executor
 from mgdense.runtime.protocol import versions
 from mgdense.runtime.protocol.keys import Tokens
 from mgdense.runtime.scheduler.plugin import Plugin
@@ -60,7 +61,7 @@ class Cluster(Runtime):
         self.client = client
         self._on_close = on_close
         self._held: weakref.WeakSet[Remote] = weakref.WeakSet()
-        self._guarded: weakref.WeakSet[Remote] = weakref.WeakSet()
+        self._backed_up: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._links_checked = False
         self._rpc = rpc = ClusterRpc(client, timeout, weakref.WeakMethod(self._rejoin))
         self._set_up_scheduler()
@@ -69,7 +70,8 @@ class Cluster(Runtime):
         chosen = "cpu" if device == "cpu" else choose_device(device, found)
         super().__init__(chosen, threads, status.workers)
         self.epoch = status.epoch
-        self._tokens = Tokens(client.id)
+        self._executor = Executor(self.cpu, self.cpu)
+        self._tokens = Tokens(clients.name(client))
         self._lineage = LineageLog(rpc, (chosen, threads), weakref.WeakMethod(self._moved))
         self._direct = DirectRoute(rpc, self._lineage, chosen, threads)
         self._graph = GraphRoute(rpc, chosen, threads)
@@ -111,45 +113,41 @@ class Cluster(Runtime):
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
         self._rpc.demand.renew(self.n_workers)
         self._warn_of_slow_links(plan)
-        if isinstance(waves := self._waves(plan), str):
-            self._run_as_graph(plan, values, waves)
-        else:
-            try:
-                self._run_directly(plan, waves, values)
-            except Detour as detour:
-                cause = str(detour)
-            else:
-                cause = ""
-            if cause:
-                self._run_as_graph(plan, values, cause)
+        stages = self._stages(plan)
+        if cause := stages if isinstance(stages, str) else self._try_directly(plan, stages, values):
+            self._run_as_graph(plan, values, cause)
         handles = [values[x] for x in plan.outputs if not x.on_host]
         if any(map(self.lost, handles)):  # a plan may hand on blocks that no step reads
             raise TransferLost("the call's blocks were lost as it ended; run it again")
         self._held.update(handles)
-        for suspects in plan.derived(perishable) if self.backup else ():
-            if not self._guard([values[x] for x in suspects], cut=False):
+        for blocks in plan.derived(may_need_backup) if self.backup else ():
+            if not self._back_up([values[x] for x in blocks], cut=False):
                 raise TransferLost(
                     "blocks were lost with a worker before they could be backed up; run the call "
                     "again, and see the workers' logs for the cause"
                 )
 
-    def _guard(self, handles: Sequence[Remote], cut: bool) -> bool:
+    def _back_up(self, handles: Sequence[Remote], cut: bool) -> bool:
         """Waits until these blocks can outlive any one worker. False if one is lost first."""
-        if not (handles := [x for x in handles if cut or x not in self._guarded]):
+        if not (handles := [x for x in handles if cut or x not in self._backed_up]):
             return True
         keys = [future.key for future in self.futures(handles)]
-        guard, settings = self.client.scheduler.mgdense_back_up, (self.device, self.cpu.threads)
+        back_up, settings = (
+            servers.scheduler_rpc(self.client).mgdense_back_up,
+            (self.device, self.cpu.threads),
+        )
         if is_safe := bool(
-            self._rpc.call_workers(lambda: guard(keys=keys, settings=settings, cut=cut))
+            self._rpc.call_workers(lambda: back_up(keys=keys, settings=settings, cut=cut))
         ):
-            self._guarded.update(handles)
+            self._backed_up.update(handles)
         return is_safe
 
-    def _run_directly(self, plan: Plan, waves: list[Wave], values: dict[Value, Any]) -> None:
+    def _try_directly(self, plan: Plan, stages: list[Stage], values: dict[Value, Any]) -> str:
+        """Returns why the plan must run as a graph after all, or else an empty string."""
         token, homes = next(self._tokens), list[str]()
         try:
-            for local, remote in waves:
-                run_on_client(local, values, self.cpu)
+            for local, remote in stages:
+                self._run_on_client(local, values)
                 if remote:
                     homes = homes or self._direct.homes(plan.limits.n_workers)
                     with (
@@ -158,32 +156,40 @@ class Cluster(Runtime):
                         else nullcontext()
                     ):
                         self._direct.run(remote, values, token, homes)
-            if not (made := plan.derived(recipe)).kept:
-                return
+            if not (made := plan.derived(lineage_of)).kept:
+                return ""
             self._lineage.record(plan, token, homes, values)
-        except BaseException:
+        except BaseException as error:
             self._lineage.abort(plan, token, homes)
+            if isinstance(error, NeedsGraph):
+                return str(error)
             raise
         if made.has_only_copy:  # which Dask must know of, to save it from a worker that retires
             self._lineage.flush()
+        return ""
 
     def _run_as_graph(self, plan: Plan, values: dict[Value, Any], cause: str) -> None:
         logger.info("running as a graph, since %s", cause)
         parts = plan.derived(graph_parts)
-        run_on_client(parts.before, values, self.cpu)
+        self._run_on_client(parts.before, values)
         if parts.tasks:
             self._lineage.flush()
             self._graph.run(plan, parts, values, self.progress)
-        run_on_client(parts.after, values, self.cpu)
+        self._run_on_client(parts.after, values)
+
+    def _run_on_client(self, program: Program, values: dict[Value, Any]) -> None:
+        if program.steps:
+            outputs = self._executor.run(program, [values[x] for x in program.inputs])
+            values.update(zip(program.outputs, outputs, strict=True))
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         self._rpc.demand.renew(self.n_workers)
         return self._graph.map(function, items, self.n_workers, self.progress)
 
     def route(self, plan: Plan) -> str:
-        if isinstance(waves := self._waves(plan), str):
-            return f"one graph of {len(plan.derived(graph_parts).tasks)} tasks, since {waves}"
-        trips = sum(bool(wave.remote) for wave in waves)
+        if isinstance(stages := self._stages(plan), str):
+            return f"one graph of {len(plan.derived(graph_parts).tasks)} tasks, since {stages}"
+        trips = sum(bool(stage.remote) for stage in stages)
         return f"direct, in {trips} round trip{'s' * (trips != 1)}" if trips else "on the client"
 
     def default_parts(self, nbytes: int) -> int:
@@ -200,7 +206,7 @@ class Cluster(Runtime):
         return handle.future is None or handle.future.status in ("finished", "pending")
 
     def lost(self, handle: Remote) -> bool:
-        return bool(handle.future and handle.future.cancelled() and self.client.status == "running")
+        return bool(handle.future and handle.future.cancelled() and clients.is_running(self.client))
 
     def futures(self, handles: Sequence[Remote]) -> list[Any]:
         self._lineage.flush()
@@ -223,12 +229,6 @@ class Cluster(Runtime):
         keys = [future.key for future in self.futures(handles)]
         return list(self._rpc.ask("misplaced", keys=keys, n_workers=self.n_workers))
 
-    def room(self, needed: int) -> int:
-        return self.worker_memory
-
-    def host_room(self) -> int:
-        return self.host_memory
-
     def room_to_keep(self, needed: int) -> int:
         if needed <= (memory := self.n_workers * (self.worker_memory + self.host_memory)):
             return memory
@@ -241,17 +241,17 @@ class Cluster(Runtime):
         return held + nbytes <= self.n_workers * (share * self.worker_memory + self.host_memory)
 
     def would_store(self, nbytes: int, scratch: int) -> bool:
-        """Spilling makes the room."""
+        """Dask can spill what is stored already, so only the total counts."""
         return nbytes <= self.n_workers * (self.worker_memory + self.host_memory)
 
-    def whereabouts(self, handles: Sequence[Remote]) -> list[Tier | None]:
+    def locations(self, handles: Sequence[Remote]) -> list[Location | None]:
         keys = [handle.key for handle in handles]
-        found = ChainMap(*self._rpc.on_workers(inquiries.whereabouts, keys).values())
+        found = ChainMap(*self._rpc.on_workers(inquiries.locations, keys).values())
         return [found.get(key) for key in keys]
 
     def cut_lineage(self, handles: Sequence[Any]) -> None:
         if self.backup:
-            self._guard(handles, cut=True)
+            self._back_up(handles, cut=True)
         else:
             self._lineage.cut(handles)
 
@@ -262,8 +262,8 @@ class Cluster(Runtime):
         if self._on_close:
             self._on_close()
 
-    def _waves(self, plan: Plan) -> list[Wave] | str:
-        return plan.derived(direct_waves) if self._direct.usable else OUT_OF_REACH
+    def _stages(self, plan: Plan) -> list[Stage] | str:
+        return plan.derived(direct_stages) if self._direct.usable else OUT_OF_REACH
 
     def _warn_of_slow_links(self, plan: Plan) -> None:
         moved = 0 if self._links_checked else plan.derived(traffic).between_workers

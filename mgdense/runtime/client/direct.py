@@ -1,6 +1,7 @@
 """The direct route: one concurrent call to each worker, with no task.
 
-It changes no block, so after any failure the same plan can run as a graph, with the same bits.
+It changes no stored block. So if a worker, a block or a connection is lost, or memory is short, the
+same plan can run as a graph, with the same bits. Any other error on a worker is raised as it is.
 """
 
 from __future__ import annotations
@@ -10,27 +11,34 @@ import pickle
 import select
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from mgdense.backends.base import Device
-from mgdense.plan.programs.stages import Leg
+from mgdense.plan.programs.stages import WorkerProgram
 from mgdense.plan.steps import Value
 from mgdense.progress import tracked
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.endpoints import Endpoints
 from mgdense.runtime.client.lineage import LineageLog
+from mgdense.runtime.dask_internals import calls, servers
 from mgdense.runtime.protocol.connections import Connection
-from mgdense.runtime.worker.server import UNKNOWN_LEG, Reply, Request
+from mgdense.runtime.worker.server import UNKNOWN_PROGRAM, Reply, Request
 
 OUT_OF_REACH = "the client cannot reach the workers"
 
-Asking = Callable[[Leg, bool], Request]
-"""Makes a leg's request, with the leg itself or with its name alone."""
+RequestMaker = Callable[[WorkerProgram, bool], Request]
+"""Makes a program's request. Unless it is told to send the program, it may give only its name."""
+Results = dict[WorkerProgram, list[Any]]
 
 
-class Detour(Exception):
-    """Says why the graph must do it."""
+class NeedsGraph(Exception):
+    """Says why the call must run as a graph."""
+
+
+class _StepFailed(Exception):
+    """Carries a worker's pickled error, which must not be taken for a connection's `OSError`."""
 
 
 class DirectRoute:
@@ -41,8 +49,8 @@ class DirectRoute:
         self._settings = (device, threads)
         self._homes: list[str] = []
         self._endpoints = Endpoints(rpc)
-        self._known_at: WeakKeyDictionary[Leg, set[str]] = WeakKeyDictionary()
-        """The workers that have a leg already, and need only its name."""
+        self._known_at: WeakKeyDictionary[WorkerProgram, set[str]] = WeakKeyDictionary()
+        """The workers that have a program already, and need only its name."""
 
     @property
     def usable(self) -> bool:
@@ -59,7 +67,7 @@ class DirectRoute:
         if len(homes := self._homes) < count or not self._endpoints.knows(homes):
             homes = self._rpc.homes(count)
             if not (homes and self._endpoints.reach(homes)):
-                raise Detour("a worker is missing or silent" if self.usable else OUT_OF_REACH)
+                raise NeedsGraph("a worker is missing or silent" if self.usable else OUT_OF_REACH)
             self._homes = homes
         return homes
 
@@ -74,118 +82,121 @@ class DirectRoute:
         self._endpoints.close()
 
     def run(
-        self, legs: Sequence[Leg], values: dict[Value, Any], token: str, homes: list[str]
+        self, programs: list[WorkerProgram], values: dict[Value, Any], token: str, homes: list[str]
     ) -> None:
-        """Adds what the legs return to `values`."""
+        """Adds what the programs return to `values`."""
 
-        def request(leg: Leg, whole: bool) -> Request:
-            address = homes[leg.stop.worker]
-            if whole := whole or address not in self._known_at.get(leg, ()):
-                self._known_at.setdefault(leg, set()).add(address)
+        def request(program: WorkerProgram, in_full: bool) -> Request:
+            address = homes[program.id.worker]
+            if in_full := in_full or address not in self._known_at.get(program, ()):
+                self._known_at.setdefault(program, set()).add(address)
             return Request(
                 *self._settings,
                 token,
-                leg.name,
-                leg if whole else None,
-                [values[x] if x.on_host else values[x].key for x in leg.given],
-                homes if leg.suppliers else (),
+                program.name,
+                program if in_full else None,
+                [values[x] if x.on_host else values[x].key for x in program.inputs],
+                homes if program.senders else (),
                 self._lineage.dropped(address),
             )
 
-        addresses = [homes[leg.stop.worker] for leg in legs]
+        addresses = [homes[program.id.worker] for program in programs]
         try:
-            if lines := self._endpoints.take(addresses):
-                replies = self._over_lines(legs, lines, request, homes)
-                self._endpoints.give_back(addresses, lines)
+            if connections := self._endpoints.take(addresses):
+                results = self._over_connections(programs, connections, request, homes)
+                self._endpoints.give_back(addresses, connections)
             else:
-                replies = self._over_handlers(legs, request, homes)
-        except Detour as detour:
+                results = self._over_handlers(programs, request, homes)
+        except _StepFailed as failed:
+            raise calls.unpickle_error(*failed.args) from None
+        except NeedsGraph:
             self.forget_homes()
-            raise Detour(str(detour)) from None
+            raise
         except OSError as error:
             self.forget_workers()
-            raise Detour(f"a worker was cut off ({error!r})") from None
-        for leg in legs:
-            values.update(zip(leg.returned, replies[leg], strict=True))
+            raise NeedsGraph(f"a worker was cut off ({error!r})") from None
+        for program in programs:
+            values.update(zip(program.returned, results[program], strict=True))
 
     def tracked(
-        self, legs: Sequence[Leg], token: str, homes: list[str]
+        self, programs: Sequence[WorkerProgram], token: str, homes: list[str]
     ) -> AbstractContextManager[None]:
-        """Shows the progress of these legs."""
+        """Shows the progress of these programs."""
 
         async def steps_left() -> int:
-            workers = map(self._rpc.client.rpc, {homes[leg.stop.worker] for leg in legs})
+            workers = (servers.rpc(self._rpc.client, x) for x in addresses)
             return sum(await asyncio.gather(*(x.mgdense_steps_left(token=token) for x in workers)))
 
-        labels = (step.label for leg in legs for step in leg.job.steps)
+        addresses = {homes[program.id.worker] for program in programs}
+        labels = (step.label for program in programs for step in program.steps)
         return tracked(labels, lambda: self._rpc.call_scheduler(steps_left))
 
-    def _over_lines(
-        self, legs: Sequence[Leg], lines: list[Connection], request: Asking, homes: list[str]
-    ) -> dict[Leg, list[Any]]:
-        """A line that is left waiting for its answer is dropped, and with that closed."""
-
-        def watch() -> None:
-            self._watch(homes)
-
-        poller, pending, replies = select.poll(), {}, {}
+    def _over_connections(
+        self,
+        programs: Sequence[WorkerProgram],
+        connections: list[Connection],
+        request: RequestMaker,
+        homes: list[str],
+    ) -> Results:
+        watch, poller, pending, results = partial(self._check_workers, homes), select.poll(), {}, {}
         try:
-            for leg, line in zip(legs, lines, strict=True):
-                line.send(request(leg, False), watch)
-                poller.register(line.socket, select.POLLIN)
-                pending[line.socket.fileno()] = leg, line
+            for program, connection in zip(programs, connections, strict=True):
+                connection.send(request(program, False), watch)
+                poller.register(connection.socket, select.POLLIN)
+                pending[connection.socket.fileno()] = program, connection
             while pending:
                 if not (events := poller.poll(1e3 * self._rpc.poll)):
                     watch()
                 for descriptor, _ in events:
-                    leg, line = pending[descriptor]
-                    if (reply := line.receive(watch)) == UNKNOWN_LEG:
-                        line.send(request(leg, True), watch)
+                    program, connection = pending[descriptor]
+                    if (reply := connection.receive(watch)) == UNKNOWN_PROGRAM:
+                        connection.send(request(program, True), watch)
                         continue
-                    replies[leg] = _checked(reply, homes[leg.stop.worker])
+                    results[program] = _results_of(reply, homes[program.id.worker])
                     poller.unregister(descriptor)
                     del pending[descriptor]
         except BaseException:
-            for line in lines:
-                line.close()
+            for connection in connections:  # a late reply would be taken for the next call's
+                connection.close()
             raise
-        return replies
+        return results
 
     def _over_handlers(
-        self, legs: Sequence[Leg], request: Asking, homes: list[str]
-    ) -> dict[Leg, list[Any]]:
-        async def call(leg: Leg) -> list[Any]:
-            rpc, address = self._rpc.client.rpc, homes[leg.stop.worker]
+        self, programs: Sequence[WorkerProgram], request: RequestMaker, homes: list[str]
+    ) -> Results:
+        async def call(program: WorkerProgram) -> list[Any]:
+            client, address = self._rpc.client, homes[program.id.worker]
             async with asyncio.timeout(self._rpc.timeout):  # Dask's own wait may be longer
-                rpc.reuse(address, await rpc.connect(address))
-            for whole in (False, True):
-                sent = await rpc(address).mgdense_run(request=pickle.dumps(request(leg, whole), 5))
-                if sent is None:
+                await calls.connect(client, address)
+            run = servers.rpc(client, address).mgdense_run
+            for in_full in (False, True):
+                if (sent := await run(request=pickle.dumps(request(program, in_full), 5))) is None:
                     raise ConnectionError(f"{address} has restarted")
-                reply = pickle.loads(sent)
-                if reply != UNKNOWN_LEG:
+                if (reply := pickle.loads(sent)) != UNKNOWN_PROGRAM:
                     break
-            return _checked(reply, address)
+            return _results_of(reply, address)
 
-        pending = self._rpc.start(lambda: asyncio.gather(*map(call, legs)))
+        pending = self._rpc.start(lambda: asyncio.gather(*map(call, programs)))
         try:
             while True:
                 try:
-                    return dict(zip(legs, pending.result(self._rpc.poll), strict=True))
+                    return dict(zip(programs, pending.result(self._rpc.poll), strict=True))
                 except TimeoutError:
                     if pending.done() and pending.exception():
                         raise
-                    self._watch(homes)
+                    self._check_workers(homes)
         finally:
             pending.cancel()
 
-    def _watch(self, homes: list[str]) -> None:
+    def _check_workers(self, homes: list[str]) -> None:
         self._rpc.check_network(self._rpc.status())
-        if not self._rpc.call_scheduler(self._rpc.client.nthreads).keys() >= set(homes):
-            raise Detour("a worker left during the call")
+        if not self._rpc.live_workers() >= set(homes):
+            raise NeedsGraph("a worker left during the call")
 
 
-def _checked(reply: Reply, address: str) -> list[Any]:
+def _results_of(reply: Reply, address: str) -> list[Any]:
+    if isinstance(reply, bytes):
+        raise _StepFailed(reply)
     if isinstance(reply, str):
-        raise Detour(f"{address} {reply}")
+        raise NeedsGraph(f"{address} {reply}")
     return reply

@@ -16,11 +16,12 @@ from mgdense.backends.base import Device
 from mgdense.errors import DeviceError, MgdenseError, OutOfMemoryError, TransferLost
 from mgdense.expr.nodes import fits_client
 from mgdense.layout import as_slice, spans
-from mgdense.plan.programs.jobs import GraphParts, Name, Tasks
+from mgdense.plan.programs.tasks import GraphParts, Name, Tasks
 from mgdense.plan.steps import Plan, Value
 from mgdense.progress import tracked
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.lineage import Remote
+from mgdense.runtime.dask_internals import clients, servers
 from mgdense.runtime.dask_internals.graphs import in_our_span
 from mgdense.runtime.execution.executor import run_each
 from mgdense.runtime.protocol.keys import Tokens, task_key
@@ -33,7 +34,7 @@ class GraphRoute:
     def __init__(self, rpc: ClusterRpc, device: Device, threads: int | None) -> None:
         self._rpc = rpc
         self._device, self._threads = device, threads
-        self._tokens = Tokens(rpc.client.id)
+        self._tokens = Tokens(clients.name(rpc.client))
 
     def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any], shown: bool) -> None:
         """Waits for the tasks, and adds the gathered values and handles to the rest to `values`."""
@@ -73,11 +74,7 @@ class GraphRoute:
     def _results(self, futures: list[Future[Any]], wanted: list[Future[Any]]) -> list[Any]:
         try:
             self._await(futures)
-            return (
-                list(self._rpc.call_workers(lambda: self._rpc.client.gather(wanted)))
-                if wanted
-                else []
-            )
+            return self._rpc.call_workers(lambda: self._rpc.client.gather(wanted)) if wanted else []
         except BaseException as error:
             # A traceback keeps the futures alive, and with them the work.
             for future in futures:
@@ -95,7 +92,9 @@ class GraphRoute:
         address, rpc = killed.last_worker.address, self._rpc
 
         def events(topic: str) -> list[dict[str, Any]]:
-            logged = rpc.call_scheduler(lambda: rpc.client.scheduler.events(topic=topic))
+            logged = rpc.call_scheduler(
+                lambda: servers.scheduler_rpc(rpc.client).events(topic=topic)
+            )
             return [event for _, event in logged if isinstance(event, dict)]
 
         for event in events("worker-restart-memory"):
@@ -157,9 +156,8 @@ class GraphRoute:
         self._rpc.await_workers()
         home, client = self._rpc.ask("homes", count=slot + 1)[slot], self._rpc.client
         try:
-            return self._rpc.call_workers(lambda: client.scatter([data], [home], hash=False), home)[
-                0
-            ]
+            sent = self._rpc.call_workers(lambda: client.scatter([data], [home], hash=False), home)
+            return sent[0]
         except (OSError, KeyError) as error:
             raise _lost() from error
 

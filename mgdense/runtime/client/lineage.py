@@ -19,8 +19,8 @@ import numpy as np
 from distributed import Future
 
 from mgdense.backends.base import Device
-from mgdense.plan.programs.jobs import tasks_of
-from mgdense.plan.programs.lineage import recipe
+from mgdense.plan.programs.lineage import lineage_of
+from mgdense.plan.programs.tasks import tasks_of
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import logger
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
@@ -61,7 +61,7 @@ class _Entry(NamedTuple):
 
 
 def _pickled_tasks(plan: Plan) -> bytes:
-    steps, inputs, _, kept, _ = plan.derived(recipe)
+    steps, inputs, _, kept, _ = plan.derived(lineage_of)
     return pickle.dumps((tasks_of(plan, steps, set(kept)), inputs), 5)
 
 
@@ -91,7 +91,7 @@ class LineageLog:
 
     def record(self, plan: Plan, token: str, homes: list[str], values: dict[Value, Any]) -> None:
         """Adds handles to the blocks that a call has left to `values`."""
-        _, inputs, sources, kept, _ = plan.derived(recipe)
+        _, inputs, sources, kept, _ = plan.derived(lineage_of)
         # The caller may change its arrays.
         given = [np.array(values[x]) if x.on_host else values[x].key for x in inputs]
         blocks = {}

@@ -1,89 +1,86 @@
-"""Runs steps in this process."""
+"""The one loop that runs steps: embedded, on the client, in a direct call and in a Dask task."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from mgdense.backends.base import Backend, Block
-from mgdense.backends.checksums import checksum
+from mgdense.backends.base import Backend, Block, BoundWork
 from mgdense.backends.loading import readers
-from mgdense.errors import DataLostError, InvalidDataError
-from mgdense.expr.calls import call_of
-from mgdense.expr.work import Select, UserFunction
-from mgdense.plan.programs.jobs import Job
-from mgdense.plan.steps import Step, Value
+from mgdense.errors import DataLostError
+from mgdense.expr.work import Work
+from mgdense.plan.programs.program import Program
+from mgdense.plan.programs.stages import WorkerProgram
+from mgdense.plan.steps import Step
 from mgdense.runtime.base import Item
-from mgdense.runtime.execution.prefetch import Feed
+from mgdense.runtime.execution.dataflow import Peers, aligned, ready_steps
+from mgdense.runtime.execution.memory import MemoryManager
+from mgdense.runtime.execution.prefetch import Prefetcher
+
+_NO_CONTEXT = nullcontext()
 
 
-def run_job(
-    job: Job,
-    inputs: Sequence[Block],
-    backend: Backend,
-    cpu: Backend,
-    check: Callable[[], None] | None = None,
-) -> list[Any]:
-    """The job's outputs. All steps share one stream, so one wait at the end serves them all.
+class Executor:
+    """Runs programs on one back end, from any number of threads. A GPU's has a memory manager."""
 
-    `check` is called before each step, and raises to stop the job.
-    """
-    values = checked_inputs(job, job.inputs, inputs)
-    run = partial(run_step, backend=backend, cpu=cpu)
-    feed = Feed(job, values, cast(Any, backend)) if backend.device == "cuda" else None
-    with cpu.active(), backend.active():
-        try:
-            for number, step in enumerate(job.steps):
-                if check:
-                    check()
-                values[step.output] = feed.made(number, run) if feed else run(step, values)
-                for value in job.read_last[number]:
-                    del values[value]
-        finally:
-            if feed:
-                feed.close()
-        if feed:
-            feed.relieve(len(job.steps))
-    return [values[value] for value in job.outputs]
+    def __init__(self, backend: Backend, cpu: Backend, memory: MemoryManager | None = None) -> None:
+        self.backend, self.cpu, self.memory = backend, cpu, memory
+        # They are kept here, so that a program holds no back end and can be pickled.
+        self._bound: WeakKeyDictionary[Program, list[BoundWork | None]] = WeakKeyDictionary()
 
+    def run(
+        self,
+        program: Program,
+        inputs: Sequence[Block],
+        on_step: Callable[[Step], None] | None = None,
+        peers: Peers | None = None,
+    ) -> list[Any]:
+        """Returns the outputs, once the stream has finished them.
 
-def checked_inputs(job: Job, given: Sequence[Value], inputs: Sequence[Block]) -> dict[Value, Any]:
-    values = dict(zip(given, map(aligned, inputs), strict=True))
-    for block in job.stored:
-        if values[block].shape != block.shape:
-            raise DataLostError(
-                f"a block of shape {block.shape} was lost, and came back as {values[block].shape} "
-                "when it was recomputed, so its source has changed; make the array again"
-            )
-    return values
+        `on_step` is called before each step, and raises to stop the program.
+        """
+        code, memory = program.code, self.memory
+        values = aligned(inputs) + [None] * (len(program.values) - len(inputs))
+        for register, shape in program.stored_shapes:
+            if values[register].shape != shape:
+                raise DataLostError(
+                    f"a block of shape {shape} was lost, and came back as {values[register].shape} "
+                    "when it was recomputed, so its source has changed; make the array again"
+                )
+        if (bound := self._bound.get(program)) is None:
+            bound = self._bound[program] = [None] * len(code)
+        order: Iterable[int] = range(len(code))
+        reserved, read = 0, values.__getitem__
+        if peers and program.exchanges:
+            program = cast(WorkerProgram, program)
+            order = ready_steps(program, values, peers, memory.gpu.wait if memory else None)
+            reserved = program.incoming_bytes
+        with (
+            self.cpu.active(),
+            self.backend.active() if memory else _NO_CONTEXT,
+            Prefetcher(memory, program, values, reserved) if memory else _NO_CONTEXT as prefetcher,
+        ):
+            for number in order:
+                work, reads, result, frees = code[number]
+                if on_step:
+                    on_step(program.steps[number])
+                # Binding at the first use lets the GPU start while later steps are still unbound.
+                if (step := bound[number]) is None:
+                    step = bound[number] = self._bind(program.steps[number], work)
+                if prefetcher:
+                    values[result] = prefetcher.run(number, step)
+                else:
+                    values[result] = step([*map(read, reads)])
+                for register in frees:
+                    values[register] = None
+        return [*map(read, program.output_registers)]
 
-
-def run_step(step: Step, values: Mapping[Value, Any], backend: Backend, cpu: Backend) -> Any:
-    _, work, sources, output, on_host, _, _ = step
-    made = (cpu if on_host else backend).run(work, [values[x] for x in sources])
-    if type(work) is UserFunction and (call := call_of(work)) and call.verifier:
-        call.verifier(call.index, checksum(backend, made))
-    if type(work) is Select and work.count not in (None, len(made)):
-        raise InvalidDataError(
-            f"a mask that kept {work.count:,} entries of a block now keeps {len(made):,}; a "
-            "filter on a file that is too large to store runs again for each pass, so the "
-            "file must stay as it is; read it again"
-        )
-    return backend.on_host(made) if output.on_host and not on_host else made
-
-
-def aligned(block: Block) -> Block:
-    """A received array may start at any byte, and NumPy then takes loops that round otherwise."""
-    return block.copy("K") if isinstance(block, np.ndarray) and not block.flags.aligned else block
-
-
-def run_on_client(job: Job, values: dict[Value, Any], cpu: Backend) -> None:
-    if job.steps:
-        outputs = run_job(job, [values[x] for x in job.inputs], cpu, cpu)
-        values.update(zip(job.outputs, outputs, strict=True))
+    def _bind(self, step: Step, work: Work) -> BoundWork:
+        if step.on_host:
+            return self.cpu.bind(work)
+        return self.backend.bind(work, fetch=step.output.on_host and self.memory is not None)
 
 
 def run_each(

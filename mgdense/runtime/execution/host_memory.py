@@ -8,6 +8,7 @@ import psutil
 
 from mgdense.backends.machine import host
 from mgdense.errors import OutOfMemoryError
+from mgdense.runtime.dask_internals.workers import memory_limit
 
 _RESERVE = 0.1
 """Of the machine, for everything else: pinned pages can be neither swapped nor reclaimed."""
@@ -34,5 +35,5 @@ def step_refusal(needed: int, room: int) -> OutOfMemoryError:
 
 
 def worker_room(worker: Any) -> int:
-    limit = worker.memory_manager.memory_limit
+    limit = memory_limit(worker)
     return room(limit and WORKER_SHARE * limit)

@@ -1,127 +1,148 @@
-"""Keeps a GPU fed through a job whose blocks do not all lie on it.
+"""Keeps a GPU busy through a program whose blocks do not all lie on it.
 
-The next step's blocks cross the link, from host memory or a file, while this step runs. Once the
-GPU has run full, the blocks that the job has made go to the host until there is room for that.
+The next step's blocks are copied in a second stream, from host memory or a file, while this step
+runs. Once the GPU is full, the program's results go to host memory until there is room for that.
 """
 
 from __future__ import annotations
 
 import math
-from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from mgdense.backends.base import Block, BoundWork
 from mgdense.expr.work import Load
-from mgdense.plan.programs.jobs import Job
-from mgdense.plan.steps import Step, Value
+from mgdense.plan.programs.program import Program
+from mgdense.runtime.execution.memory import MemoryManager
 
 if TYPE_CHECKING:
-    from mgdense.backends.cuda.transfers.spill import Arrival, Residence
+    from mgdense.backends.cuda.transfers.spill import Transfer
 
 
-class Feed:
-    def __init__(self, job: Job, values: dict[Value, Any], gpu: Residence) -> None:
-        self._job, self._values, self._gpu = job, values, gpu
-        self._copies: dict[Value, Arrival] = {}
-        self._loads: dict[int, Arrival] = {}
-        self._overflows = gpu.overflows
-        self._unreviewed = 0
-        """The first step whose result has not been considered for the host."""
-        self._movable: list[Value] = []
-        self._next_scan = 0
+class Prefetcher:
+    """Serves one run of a program, inside the back end's `active()`."""
+
+    def __init__(
+        self, memory: MemoryManager, program: Program, values: list[Any], reserved: int
+    ) -> None:
+        """It leaves `reserved` bytes of the GPU free, beside the room for the steps' results."""
+        self._memory, self._gpu, self._program, self._values = memory, memory.gpu, program, values
+        self._reserved, self._overflows = reserved, memory.gpu.overflows
+        self._copies: dict[int, Transfer] = {}
+        """By register."""
+        self._loads: dict[int, Transfer] = {}
+        """By step."""
+        self._begun: set[int] = set()
+        self._results: list[int] = []
+        """The registers that have not been considered for host memory, oldest first."""
+        self._target = 0
+        """The step for which blocks are being prefetched."""
         self._refused = math.inf
 
-    def made(self, number: int, run: Callable[[Step, Mapping[Value, Any]], Any]) -> Any:
-        """A step's result, for which `run` is given the values to read."""
-        job, gpu, step = self._job, self._gpu, self._job.steps[number]
+    def __enter__(self) -> Prefetcher:
+        running = self._memory.running
+        self._outer, running.values = getattr(running, "values", ()), self._values
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._memory.running.values = self._outer
+        # Memory that is being filled must not be freed.
+        for transfer in (*self._copies.values(), *self._loads.values()):
+            with suppress(Exception):  # the program has failed already, or has no use for it
+                transfer()
+        self._copies, self._loads = {}, {}
+        if not kind and self._gpu.overflows > self._overflows:
+            self._spill_results()
+
+    def run(self, number: int, step: BoundWork) -> Any:
+        """Runs a step, and starts the transfers for the next."""
+        program, gpu, loads = self._program, self._gpu, self._loads
+        _, reads, register, _ = program.code[number]
         if gpu.overflows > self._overflows:
-            self.relieve(number)
-        if gpu.uses_host or self._copies:
-            return self._reading_ahead(number, lambda: run(step, self._brought(number)))
-        if number in job.next_loads or self._loads:
-            return self._reading_ahead(number, lambda: run(step, self._values))
-        return run(step, self._values)
+            self._spill_results()
+        self._begun.add(number)
+        due = program.next_loads.get(number)
+        if number in loads:
+            # A source that cannot seek is read one block at a time.
+            if due and cast(Load, program.code[due].work).source.seekable:
+                self._start_load(number, due)
+            result = loads.pop(number)()
+        elif gpu.uses_host or self._copies:
+            result = step(self._prefetched_inputs(number))
+        else:
+            result = step([*map(self._values.__getitem__, reads)])
+        if due and due not in loads:
+            self._start_load(number, due)
+        self._results.append(register)
+        return result
 
-    def close(self) -> None:
-        """Memory that is being filled must not be freed."""
-        for arrival in (*self._copies.values(), *self._loads.values()):
-            with suppress(Exception):  # the job has failed already, or has no use for it
-                arrival()
-        self._copies.clear()
-        self._loads.clear()
+    def _spill_results(self) -> None:
+        def newest_first() -> Iterator[tuple[int, Block]]:
+            while self._results:
+                if (register := self._results.pop()) in self._program.long_lived:
+                    yield register, self._values[register]
 
-    def relieve(self, number: int) -> None:
-        """Moves results of the steps before this one to the host, newest first, if it ran full."""
-        job, gpu, values = self._job, self._gpu, self._values
-        if gpu.overflows == self._overflows:
-            return
-        made = (step.output for step in job.steps[self._unreviewed : number])
-        self._movable += [value for value in made if value in job.lasting]
-        self._unreviewed = number
-        excess = gpu.excess() - self._bytes_ahead()
-        while excess > 0 and self._movable:
-            if gpu.is_worth_moving(block := values.get(value := self._movable.pop())):
-                gpu.wait()
-                try:
-                    values[value] = moved = gpu.to_host(block)
-                except MemoryError:  # the room for work may still hold the rest
-                    return
-                excess, self._refused = excess - moved.nbytes, math.inf
+        def move(register: int, block: Block) -> Block:
+            self._gpu.wait()
+            self._values[register], self._refused = self._gpu.to_host(block), math.inf
+            return self._values[register]
 
-    def _reading_ahead(self, number: int, run: Callable[[], Any]) -> Any:
-        """A source that cannot seek is read one block at a time."""
-        if (due := self._job.next_loads.get(number)) is None:
-            return self._loads.pop(number)() if number in self._loads else run()
-        spec = cast(Load, self._job.steps[due].work)
-        if number in self._loads and spec.source.seekable:
-            self._start_loading(number, due, spec)
-        made = self._loads.pop(number)() if number in self._loads else run()
-        if due not in self._loads:
-            self._start_loading(number, due, spec)
-        return made
+        self._memory.evict(self._memory.excess() - self._bytes_in_flight(), newest_first(), move)
 
-    def _start_loading(self, number: int, due: int, spec: Load) -> None:
-        start = partial(self._gpu.load_ahead, spec)
-        if arrival := self._tried(start, self._job.steps[due].output, number + 1, due):
-            self._loads[due] = arrival
+    def _prefetched_inputs(self, number: int) -> list[Any]:
+        """The step's inputs, with copies on the GPU of those in host memory if there is room."""
+        program, copies, now = self._program, self._copies, self._scanned_in_host(number)
+        target = self._target
+        while target < len(program.steps) and (
+            target in self._begun or {*self._scanned_in_host(target)} <= {*now}
+        ):
+            target += 1
+        self._target, later = target, self._scanned_in_host(target)
+        # Copies for the steps in between are kept, or a block would be copied for each of them.
+        between = range(number + 1, target)
+        for register in [x for x in copies if x not in now + later]:
+            readers = (n for n in between if register in program.scans.get(n, ()))
+            if self._begun.issuperset(readers):
+                copies.pop(register)()
+        for register in (*now, *later):
+            if register not in copies:
+                start = partial(self._gpu.start_copy, self._values[register])
+                steps = [number] if register in now else [number, *between, target]
+                if transfer := self._try(start, register, steps):
+                    copies[register] = transfer
+        return [
+            copies[x]() if x in now and x in copies else self._values[x]
+            for x in program.code[number].reads
+        ]
 
-    def _tried(
-        self, start: Callable[[int], Arrival | None], value: Value, first: int, stop: int
-    ) -> Arrival | None:
-        """With room for the results of these steps. RMM logs each refusal, so none is repeated."""
-        spare = max((step.output.nbytes for step in self._job.steps[first:stop]), default=0)
-        if (wanted := self._bytes_ahead() + value.nbytes + spare) >= self._refused:
+    def _start_load(self, number: int, due: int) -> None:
+        work, _, register, _ = self._program.code[due]
+        start = partial(self._gpu.start_load, cast(Load, work))
+        if transfer := self._try(start, register, range(number + 1, due)):
+            self._loads[due] = transfer
+
+    def _try(
+        self, start: Callable[[int], Transfer | None], register: int, steps: Sequence[int]
+    ) -> Transfer | None:
+        """Starts a transfer if that leaves room for the results of these steps.
+
+        RMM logs each allocation that it refuses, so no request as large is made again.
+        """
+        program = self._program
+        spare = self._reserved + max((program.steps[n].output.nbytes for n in steps), default=0)
+        wanted = self._bytes_in_flight() + program.values[register].nbytes + spare
+        if wanted >= self._refused:
             return None
-        if (arrival := start(spare)) is None:
+        if (transfer := start(spare)) is None:
             self._refused = wanted
-        return arrival
+        return transfer
 
-    def _bytes_ahead(self) -> int:
-        ahead = [*self._copies, *(self._job.steps[n].output for n in self._loads)]
-        return sum(value.nbytes for value in ahead)
+    def _bytes_in_flight(self) -> int:
+        registers = [*self._copies, *(self._program.code[n].result for n in self._loads)]
+        return sum(self._program.values[x].nbytes for x in registers)
 
-    def _brought(self, number: int) -> Mapping[Value, Any]:
-        """The values, with copies on the GPU for the step's blocks where there is room."""
-        steps, now = self._job.steps, self._in_host(number)
-        self._next_scan = max(self._next_scan, number + 1)
-        while self._next_scan < len(steps) and not {*self._in_host(self._next_scan)} - {*now}:
-            self._next_scan += 1
-        # Those of the steps in between are kept, or a block would cross once for each of them.
-        between = range(number + 1, min(self._next_scan + 1, len(steps)))
-        scans, later = self._job.scans, self._in_host(self._next_scan)
-        for value in [*self._copies]:
-            if value not in now + later and not any(value in scans.get(n, ()) for n in between):
-                self._copies.pop(value)()
-        for value in (*now, *later):
-            if value not in self._copies:
-                start = partial(self._gpu.copy_ahead, self._values[value])
-                last = number if value in now else self._next_scan
-                if arrival := self._tried(start, value, number, last + 1):
-                    self._copies[value] = arrival
-        return ChainMap({x: self._copies[x]() for x in now if x in self._copies}, self._values)
-
-    def _in_host(self, number: int) -> list[Value]:
-        scans = self._job.scans.get(number, ())
-        return [value for value in scans if self._gpu.in_host(self._values.get(value))]
+    def _scanned_in_host(self, number: int) -> list[int]:
+        scanned = self._program.scans.get(number, ())
+        return [x for x in scanned if self._gpu.in_host(self._values[x])]

@@ -9,7 +9,7 @@ import uuid
 from itertools import count
 from typing import Any
 
-from mgdense.plan.programs.jobs import Name
+from mgdense.plan.programs.tasks import Name
 
 _PREFIX = "mgdense-"
 

@@ -1,4 +1,4 @@
-"""The code that runs on a Dask worker."""
+"""Sets a Dask worker up, and runs programs as its tasks."""
 
 from __future__ import annotations
 
@@ -6,36 +6,37 @@ import asyncio
 import logging
 import signal
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
 from distributed import get_worker
 
-from mgdense.backends.base import Allowance, Backend, Block, Device
-from mgdense.backends.factory import make_backend
+from mgdense.backends.base import HELD_SHARE, Allowance, Backend, Block, Device
+from mgdense.backends.factory import make_backend, spill_when_full
 from mgdense.backends.machine.detect import check_assigned_gpu
-from mgdense.errors import MgdenseError
 from mgdense.expr.work import Upload
 from mgdense.plan.costs import footprint
-from mgdense.plan.programs.jobs import Job
+from mgdense.plan.programs.program import Program
+from mgdense.runtime.dask_internals import servers, workers
 from mgdense.runtime.dask_internals.serializers import name_bfloat16
-from mgdense.runtime.dask_internals.servers import trim_key_cache
+from mgdense.runtime.dask_internals.stores import CudaStore
 from mgdense.runtime.execution import host_memory
-from mgdense.runtime.execution.executor import run_job
-from mgdense.runtime.protocol.keys import Key
-from mgdense.runtime.worker import memory_limit
-from mgdense.runtime.worker.backup_store import BackupStore
+from mgdense.runtime.execution.executor import Executor
+from mgdense.runtime.execution.memory import MemoryManager
+from mgdense.runtime.protocol.keys import Key, slot_of
+from mgdense.runtime.worker import backup_store, memory_limit
 from mgdense.runtime.worker.peer_pools import PeerPools
-from mgdense.runtime.worker.server import Station
-from mgdense.runtime.worker.spill import Tiers
+from mgdense.runtime.worker.server import Server, drop_foreign_causes
 
 _backends: dict[tuple[Device, int | None], Backend] = {}
-_making = threading.Lock()
+_executors: dict[tuple[Device, int | None], Executor] = {}
+_managers: dict[Backend, MemoryManager] = {}
+_making = threading.RLock()
 
 
 def worker_backend(device: Device, threads: int | None, worker: Any = None) -> Backend:
-    """`set_up` makes the GPU's, and names its worker."""
+    """`set_up` makes the GPU's back end, and gives the worker whose memory limit it obeys."""
     key = (device, threads if device == "cpu" else None)
     with _making:
         if key not in _backends:
@@ -47,74 +48,79 @@ def worker_backend(device: Device, threads: int | None, worker: Any = None) -> B
         return _backends[key]
 
 
-def run_task(device: Device, threads: int | None, job: Job, *inputs: Block, **awaited: Any) -> Any:
-    trim_key_cache()
+def worker_executor(device: Device, threads: int | None) -> Executor:
+    with _making:
+        if (device, threads) not in _executors:
+            backend, memory = worker_backend(device, threads), None
+            if device == "cuda":
+                memory = _managers.setdefault(backend, MemoryManager(cast(Any, backend)))
+            _executors[device, threads] = Executor(backend, worker_backend("cpu", threads), memory)
+        return _executors[device, threads]
+
+
+def run_task(
+    device: Device, threads: int | None, program: Program, *given: Block, **awaited: Any
+) -> Any:
+    servers.trim_key_cache()
     try:
-        # Dask knows nothing of our stream, so the result must be complete when it is returned.
-        backends = worker_backend(device, threads), worker_backend("cpu", threads)
-        if device == "cuda" and cast(Any, backends[0]).uses_host:
-            inputs = _recalled(job, inputs)
-        with _room_for(job, inputs) if device == "cpu" else nullcontext():
-            return run_job(job, inputs, *backends)[0]
-    except MgdenseError as error:
-        # If a library's own exception behind it cannot be pickled, Dask drops our type too.
-        error.__cause__ = error.__context__ = None
+        executor, inputs = worker_executor(device, threads), list(given)
+        if memory := executor.memory:
+            memory.prepare(program, inputs, lambda: program.outputs[0].nbytes, is_whole=False)
+        # A worker that has only just joined may get a task before it is set up.
+        limiter = None if memory else workers.extensions(get_worker()).get(memory_limit.NAME)
+        with limiter.reserved(footprint(program.steps), inputs) if limiter else nullcontext():
+            return executor.run(program, inputs)[0]
+    except Exception as error:
+        drop_foreign_causes(error)
         raise
-
-
-def _room_for(job: Job, inputs: tuple[Block, ...]) -> AbstractContextManager[None]:
-    """A worker that has only just joined may get a task before it is set up."""
-    room: memory_limit.MemoryLimiter | None = get_worker().extensions.get(memory_limit.NAME)
-    return room.reserved(footprint(job.steps), inputs) if room else nullcontext()
-
-
-def _recalled(job: Job, inputs: tuple[Block, ...]) -> tuple[Block, ...]:
-    """A task's inputs, of which those in host memory return to the GPU if it has room."""
-    worker: Any = get_worker()
-    task = worker.state.tasks.get(worker.get_current_task())
-    if not (task and (tiers := worker.extensions.get("mgdense-tiers"))):
-        return inputs
-    scanned = {id(block) for x, block in zip(job.inputs, inputs, strict=True) if x in job.scanned}
-    at_hand = {
-        x.key: worker.data.get(x.key) for x in [*task.dependencies] if tiers.is_at_hand(x.key)
-    }
-    blocks = {key: block for key, block in at_hand.items() if id(block) in scanned}
-    copies = tiers.recalled(blocks, job.steps[-1].output.nbytes, whole=False)
-    by_block = {id(blocks[key]): copy for key, copy in copies.items()}
-    return tuple(by_block.get(id(block), block) for block in inputs)
 
 
 def restore(device: Device, threads: int | None, key: Key) -> Block:
     """The task that makes a block from its backup."""
     worker: Any = get_worker()
-    recovering = worker.extensions["mgdense-backup-store"].recovered(key)
-    values = asyncio.run_coroutine_threadsafe(recovering, worker.loop.asyncio_loop).result()
+    recovering = workers.extensions(worker)[backup_store.NAME].recovered(key)
+    values = asyncio.run_coroutine_threadsafe(recovering, servers.event_loop(worker)).result()
     backend = worker_backend(device, threads)
     with backend.active():
         return backend.run(Upload("C" if values.flags.c_contiguous else "F"), [values])
 
 
 def set_up(worker: Any, device: str) -> None:
-    if "mgdense_run" not in worker.handlers:
-        Station(worker, worker_backend)
-        BackupStore(worker)
-        logging.getLogger("distributed.worker").addFilter(_is_news)
-        if worker.nanny and threading.current_thread() is threading.main_thread():
+    if "mgdense_run" not in servers.handlers(worker):
+        Server(worker, worker_executor)
+        backup_store.BackupStore(worker)
+        logging.getLogger("distributed.worker").addFilter(_is_worth_logging)
+        if workers.has_nanny(worker) and threading.current_thread() is threading.main_thread():
             _leave_stopping_to_the_nanny(worker)
-    if device == "cpu" and memory_limit.NAME not in worker.extensions:
+    if device == "cpu" and memory_limit.NAME not in workers.extensions(worker):
         memory_limit.MemoryLimiter(worker)
     if device == "cuda":
         # It puts RMM behind CuPy before the first block arrives.
         gpu = worker_backend("cuda", None, worker)
         with gpu.library() as cupy:
             name_bfloat16(cupy.ndarray)
-        if Tiers.suit(worker.data) and "mgdense-tiers" not in worker.extensions:
-            Tiers(worker, cast(Any, gpu))
+        if (memory := worker_executor("cuda", None).memory) and not memory.store:
+            _manage_store(worker, memory)
         PeerPools.keep_for(worker)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """A search's bad value is the caller's to hear of, and Dask would log each task's traceback."""
+def _manage_store(worker: Any, memory: MemoryManager) -> None:
+    if not CudaStore.suits(worker):
+        return
+    memory.store = store = CudaStore(worker, memory.gpu, lambda key: slot_of(key) is not None)
+
+    def make_room(nbytes: int) -> bool:
+        if nbytes > (limit := memory.gpu.limit):
+            return False
+        # dask-cuda's own limit is a share of the whole device, which a smaller pool never reaches.
+        store.lower_limit(HELD_SHARE * limit)
+        return memory.evict_for_allocation()
+
+    spill_when_full(make_room)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """The caller hears of a search's bad value, so Dask need not log each task's traceback."""
     return record.levelno < logging.WARNING or "DistanceNotFinite(" not in record.getMessage()
 
 

@@ -1,4 +1,4 @@
-"""A worker's end of the direct route. It runs legs, and holds their blocks for the scheduler."""
+"""A worker's end of the direct route. It runs programs, and holds their blocks for Dask."""
 
 from __future__ import annotations
 
@@ -6,32 +6,32 @@ import asyncio
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple, cast
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
 
 from dask.utils import typename
 from distributed import Status
-from tornado.ioloop import PeriodicCallback
 
-from mgdense.backends.base import Backend, Block, Device
-from mgdense.plan.programs.stages import Leg
+from mgdense.backends.base import Block, Device
+from mgdense.errors import MgdenseError
+from mgdense.plan.programs.stages import WorkerProgram
 from mgdense.runtime.base import Recent
-from mgdense.runtime.execution.executor import run_job
-from mgdense.runtime.execution.legs import run_leg
+from mgdense.runtime.dask_internals import calls, servers, stores, workers
+from mgdense.runtime.execution.executor import Executor
 from mgdense.runtime.protocol.connections import Listener
 from mgdense.runtime.protocol.keys import Key, client_of, task_key, token_of
 from mgdense.runtime.worker import memory_limit
-from mgdense.runtime.worker.exchange import Desk, Post
+from mgdense.runtime.worker.exchange import CallEnded, Exchange, Mailbox
 
-UNKNOWN_LEG = "does not know the leg"
+UNKNOWN_PROGRAM = "does not know the program"
 _SWEEP_SECONDS = 1.0
 _NETWORKS = ("tcp", "tls", "ucx", "ucxx")
 """Beside any other transport, a port would be a way in that the cluster does not have."""
 
-Reply = list[Any] | str
-"""The values that a leg returns, or why it did not run to its end."""
+Reply = list[Any] | str | bytes
+"""The values that a program returns, or why it must run as a graph, or its pickled error."""
 
 
 class Request(NamedTuple):
@@ -39,133 +39,131 @@ class Request(NamedTuple):
     threads: int | None
     token: str
     name: str
-    leg: Leg | None
+    program: WorkerProgram | None
     """None if the worker should have it already."""
     inputs: list[Any]
     """NumPy arrays, and the keys of blocks."""
-    peers: Sequence[str]
+    addresses: Sequence[str]
+    """Of all workers, if the program receives anything."""
     dropped: list[Key]
     """Waiting blocks that nobody wants any more."""
 
 
-class _Refusal(Exception):
-    """Says why tasks must do it: Dask spills and fetches between those."""
+class _Declined(Exception):
+    """Says why tasks must do the work: Dask spills and fetches between those."""
 
 
-def _weight(store: Any) -> float:
-    return float(store.fast.total_weight + store.fast.offset)
+def drop_foreign_causes(error: BaseException) -> None:
+    """If a library's exception behind ours cannot be pickled, Dask drops our type too."""
+    if isinstance(error, MgdenseError):
+        error.__cause__ = error.__context__ = None
 
 
-class Station:
-    def __init__(self, worker: Any, backends: Callable[[Device, int | None], Backend]) -> None:
-        self._worker, self._backends = worker, backends
-        self._legs: Recent[Leg] = Recent(512)
-        self._post = Post(worker)
+class Server:
+    def __init__(self, worker: Any, executors: Callable[[Device, int | None], Executor]) -> None:
+        self._worker, self._executors = worker, executors
+        self._programs: Recent[WorkerProgram] = Recent(512)
+        self.exchange = Exchange(worker)
         self._listener: Listener | None = None
         self._waiting: set[Key] = set()
         """The blocks in the worker's store that Dask's state does not list yet."""
         self._lock = threading.Lock()
         self._reserved = 0
-        """The bytes that running legs may come to hold."""
-        self._turns = threading.Semaphore(worker.state.nthreads)
+        """The bytes that running programs may come to hold."""
+        self._turns = threading.Semaphore(workers.task_threads(worker))
         self._seen: set[str] = set()
-        # A leg that exchanges must not queue: the one ahead may wait for it through a third worker.
         self._threads = ThreadPoolExecutor(sys.maxsize, "mgdense-direct")
-        worker.executors["mgdense-direct"] = self._threads  # which the worker then shuts down
-        worker.extensions["mgdense"] = self  # which it closes
-        worker.handlers.update(
-            mgdense_endpoint=self._line, mgdense_run=self._handle, mgdense_settle=self._settle
+        calls.shut_down_with(worker, "mgdense-direct", self._threads)
+        workers.extensions(worker)["mgdense"] = self
+        servers.handlers(worker).update(
+            mgdense_endpoint=self._endpoint, mgdense_run=self._handle, mgdense_settle=self._settle
         )
-        for name, chore in {"mgdense": self._sweep, "mgdense-peers": self._report_peers}.items():
-            worker.periodic_callbacks[name] = PeriodicCallback(chore, 1e3 * _SWEEP_SECONDS)
-            worker.periodic_callbacks[name].start()
+        servers.call_periodically(worker, "mgdense", _SWEEP_SECONDS, self._free_abandoned)
+        servers.call_periodically(worker, "mgdense-peers", _SWEEP_SECONDS, self._report_peers)
 
     def close(self) -> None:
-        self._post.end(self._post.tokens())
+        self.exchange.end(self.exchange.tokens())
         if self._listener:
             self._listener.close()
 
-    def _line(self) -> tuple[int, bytes] | tuple[()]:
-        """The port and the secret for lines, if there can be any."""
+    def _endpoint(self) -> tuple[int, bytes] | tuple[()]:
+        """The port and the secret for connections, if there can be any."""
         worker, scheme = self._worker, self._worker.address.partition(":")[0]
         if self._listener is None and scheme in _NETWORKS:
-            tls = worker.security.get_listen_args("worker")["ssl_context"]
+            tls = calls.listening_tls(worker) if scheme == "tls" else None
             with suppress(OSError):  # its address may be one that a router forwards to it
-                self._listener = Listener(worker.ip, tls if scheme == "tls" else None, self.run)
+                self._listener = Listener(worker.ip, tls, self.answer)
         return (self._listener.port, self._listener.secret) if self._listener else ()
 
     async def _handle(self, request: bytes) -> bytes:
         def answer() -> bytes:
-            return pickle.dumps(self.run(pickle.loads(request)), 5)
+            return pickle.dumps(self.answer(pickle.loads(request)), 5)
 
         return await asyncio.wrap_future(self._threads.submit(answer))
 
-    def run(self, request: Request) -> Reply:
-        device, threads, token, name, leg, inputs, peers, dropped = request
-        self._drop(dropped)
-        if leg is not None:
-            self._legs.put(name, leg)
-        elif (leg := self._legs.get(name)) is None:
-            return UNKNOWN_LEG
+    def answer(self, request: Request) -> Reply:
+        """An error tells the peers nothing: they wait until the client has it and ends the call."""
+        self._drop(request.dropped)
+        if (program := request.program) is not None:
+            self._programs.put(request.name, program)
+        elif (program := self._programs.get(request.name)) is None:
+            return UNKNOWN_PROGRAM
         try:
-            with self._turns if leg.is_alone else nullcontext(), self._room(leg, device):
-                given = self._given(leg, inputs, device)
-                backends = self._backends(device, threads), self._backends("cpu", threads)
-                with Desk(self._post, token, leg, peers) as desk:
-                    if leg.is_alone:
-                        outputs = run_job(leg.job, given, *backends, desk.begin_step)
-                    else:
-                        outputs = run_leg(leg, given, *backends, desk)
-                made = dict(zip(leg.job.outputs, outputs, strict=True))
-                if leg.kept:
-                    self._keep(token, {task_key(x, token): made[v] for v, x in leg.kept.items()})
-            return [made[value] for value in leg.returned]
-        except _Refusal as refusal:
-            return str(refusal)
-        except Exception as error:  # the graph runs it again, and raises with the traceback
+            # A program with peers must not queue: the one ahead may wait for it through a third.
+            with nullcontext() if program.exchanges else self._turns:
+                self._reserve(program.peak_bytes, request.device)
+                try:
+                    return self._run(program, request)
+                finally:
+                    with self._lock:
+                        self._reserved -= program.peak_bytes
+        except _Declined as declined:
+            return str(declined)
+        except (CallEnded, MemoryError) as error:
             return f"failed with {error!r}"
+        except Exception as error:
+            if self._worker.status in (Status.closing, Status.closed):
+                return "is closing"
+            drop_foreign_causes(error)
+            return calls.pickle_error(error)
 
-    @contextmanager
-    def _room(self, leg: Leg, device: Device) -> Iterator[None]:
-        data, needed = self._worker.data, leg.peak_bytes
-        if needed and self._worker.status is not Status.running:
-            raise _Refusal(f"is {self._worker.status.name}")
-        room = self._worker.extensions.get(memory_limit.NAME) if device == "cpu" else None
-        if room and not room.fits(needed):
-            raise _Refusal("is short of memory")
-        store = getattr(data, "device_buffer" if device == "cuda" else "host_buffer", data)
+    def _run(self, program: WorkerProgram, request: Request) -> list[Any]:
+        executor, token = self._executors(request.device, request.threads), request.token
+        inputs = self._read_blocks(program, request)
+        if executor.memory:
+            executor.memory.prepare(program, inputs, lambda: program.peak_bytes, is_whole=True)
+        with Mailbox(self.exchange, token, program, request.addresses) as mailbox:
+            outputs = executor.run(program, inputs, mailbox.begin_step, mailbox)
+        made = dict(zip(program.outputs, outputs, strict=True))
+        if program.kept:
+            self._keep(token, {task_key(name, token): made[x] for x, name in program.kept.items()})
+        return [made[value] for value in program.returned]
+
+    def _reserve(self, needed: int, device: Device) -> None:
+        if not needed:
+            return
+        if self._worker.status is not Status.running:
+            raise _Declined(f"is {self._worker.status.name}")
+        limiter = workers.extensions(self._worker).get(memory_limit.NAME)
+        if device == "cpu" and limiter and not limiter.fits(needed):
+            raise _Declined("is short of memory")
         with self._lock:
-            is_bounded = needed and hasattr(store, "n")
-            if is_bounded and _weight(store) + self._reserved + needed > store.n:
-                raise _Refusal("would have to spill")
+            if self._reserved + needed > stores.room_before_spilling(self._worker, device):
+                raise _Declined("would have to spill")
             self._reserved += needed
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._reserved -= needed
 
-    def _given(self, leg: Leg, inputs: list[Any], device: Device) -> list[Block]:
-        """The inputs, with blocks for keys."""
-        data = self._worker.data
-        unspilled = getattr(data, "device" if device == "cuda" else "fast", data)
-        tiers = self._worker.extensions.get("mgdense-tiers") if device == "cuda" else None
-        is_at_hand = tiers.is_at_hand if tiers else unspilled.__contains__
-        pairs = [*zip(leg.given, inputs, strict=True)]
-        with self._lock:
-            if not all(value.on_host or is_at_hand(item) for value, item in pairs):
-                raise _Refusal("has spilled or lost a block")
-            blocks = {item: data[item] for value, item in pairs if not value.on_host}
-        if tiers:
-            tiers.protect([*blocks])
-            if cast(Any, self._backends(device, None)).uses_host:
-                scanned = {key: blocks[key] for value, key in pairs if value in leg.job.scanned}
-                blocks |= tiers.recalled(scanned, leg.peak_bytes, whole=True)
-        return [item if value.on_host else blocks[item] for value, item in pairs]
+    def _read_blocks(self, program: WorkerProgram, request: Request) -> list[Any]:
+        """The request's inputs, with blocks in place of keys."""
+        worker, pairs = self._worker, [*zip(program.inputs, request.inputs, strict=True)]
+        keys = (key for value, key in pairs if not value.on_host)
+        with self._lock, suppress(KeyError):  # Dask's own thread may drop a block meanwhile
+            if all(stores.is_readable_in_place(worker, key, request.device) for key in keys):
+                return [item if value.on_host else worker.data[item] for value, item in pairs]
+        raise _Declined("has spilled or lost a block")
 
     def _keep(self, token: str, blocks: dict[Key, Block]) -> None:
         with self._lock:
-            if token not in self._post.ended:
+            if token not in self.exchange.ended:
                 self._waiting.update(blocks)
                 for key, block in blocks.items():
                     self._worker.data[key] = block
@@ -179,7 +177,7 @@ class Station:
 
     def _settle(self, tokens: Collection[str], keys: Collection[Key]) -> list[tuple[Key, int, str]]:
         """Ends these calls, and hands `keys` to Dask. Gives the size and type of those it found."""
-        self._post.end(tokens := set(tokens))
+        self.exchange.end(tokens := set(tokens))
         worker, blocks = self._worker, {}
         with self._lock:
             for key in self._waiting.intersection(keys):
@@ -188,25 +186,24 @@ class Station:
                     blocks[key] = worker.data[key]
                 with suppress(KeyError):
                     del worker.data[key]
-            sizes = worker.update_data(blocks)["nbytes"] if blocks else {}
+            sizes = workers.store(worker, blocks) if blocks else {}
             unwanted = [key for key in self._waiting if token_of(key) in tokens]
         self._drop(unwanted)
         return [(key, sizes[key], typename(type(block))) for key, block in blocks.items()]
 
     async def _report_peers(self) -> None:
         """Names the workers that it has yet to connect to. Dask would try for ever."""
-        worker, pool = self._worker, self._worker.rpc
-        peers = [x for x in pool._connecting if not (pool.available.get(x) or pool.occupied.get(x))]
-        if peers and not pool.semaphore.locked():
+        if peers := calls.unconnected_peers(worker := self._worker):
             with suppress(OSError, RuntimeError):  # the worker is closing
-                await worker.scheduler.mgdense_unreached(address=worker.address, peers=peers)
+                report = servers.scheduler_rpc(worker).mgdense_unreached
+                await report(address=worker.address, peers=peers)
 
-    async def _sweep(self) -> None:
-        """Frees what a client has left that has gone."""
+    async def _free_abandoned(self) -> None:
+        """Ends the calls of clients that have gone, and frees their blocks."""
         with self._lock:
-            tokens = {*map(token_of, self._waiting)} | self._post.tokens()
+            tokens = {*map(token_of, self._waiting)} | self.exchange.tokens()
         old, self._seen = tokens & self._seen, tokens
         if old:
             with suppress(OSError):
-                present = await self._worker.scheduler.mgdense_clients()
+                present = await servers.scheduler_rpc(self._worker).mgdense_clients()
                 self._settle([token for token in old if client_of(token) not in present], ())

@@ -16,8 +16,8 @@ import dask
 import pytest
 
 import mgdense as mg
-from mgdense.backends.base import Backend
-from tests.helpers import eventually
+from mgdense.runtime.execution.executor import Executor
+from tests.helpers import before_each_step, eventually
 from tests.runtime.client.test_direct import endpoints_of, tasks_made
 
 FORGETS_AFTER, DASKS_LIMIT = 4, 600
@@ -52,15 +52,14 @@ def sockets_of(ctx):
 @contextmanager
 def in_the_next_step(event):
     """The workers are in this process."""
-    plain, first = Backend.run, threading.Lock()
+    first = threading.Lock()
 
-    def run(backend, *arguments):
+    def once(step):
         if threading.current_thread() is not threading.main_thread() and first.acquire(False):
             event()
-        return plain(backend, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Backend, "run", run)
+        patch.setattr(Executor, "run", before_each_step(once))
         yield
     assert first.locked()
 

@@ -21,10 +21,12 @@ import mgdense as mg
 from mgdense.evaluation.lineage import LINEAGE_DEPTH
 from mgdense.expr import work
 from mgdense.plan import costs
-from mgdense.plan.programs.stages import direct_waves
+from mgdense.plan.programs.stages import direct_stages
 from mgdense.runtime.base import Recent
 from mgdense.runtime.client.endpoints import Endpoints
+from mgdense.runtime.execution.executor import Executor
 from tests.helpers import (
+    before_each_step,
     check,
     eventually,
     futures_of,
@@ -112,7 +114,7 @@ def test_workers_merge_large_or_many_partial_results_to_the_same_bits(cluster, m
     expected, before = bits(read_only(x)), tasks_made(cluster)
     monkeypatch.setattr("mgdense.plan.programs.stages.MOST_MERGED_BYTES", 1 << 20)
     monkeypatch.setattr(cluster._runtime, "plans", Recent(64))
-    assert sum(len(leg.returned) for leg in direct_waves(plan_of(x.sum()))[0].remote) == 5
+    assert sum(len(x.returned) for x in direct_stages(plan_of(x.sum()))[0].remote) == 5
     assert bits(read_only(x)) == expected and tasks_made(cluster) == before
 
 
@@ -149,6 +151,64 @@ def test_spilled_blocks_go_by_the_graph():
         ctx.client.run(lambda dask_worker: [dask_worker.data.evict() for _ in range(2)])
         check(x.sum(), sample((500, 500)).sum(), scale=500)
         assert tasks_made(ctx) > before
+
+
+@contextmanager
+def failing_once(error):
+    """The next step on a worker's second slot raises. Gives the steps that began on that slot."""
+
+    def fail(step):
+        if step.slot == 1:
+            begun.append(step)
+            if len(begun) == 1:
+                raise error
+
+    begun = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Executor, "run", before_each_step(fail))
+        yield begun
+
+
+@pytest.fixture(scope="module")
+def in_this_process():
+    with (
+        small_cluster(2) as cluster,
+        mg.Context.connect(cluster.scheduler_address, device="cpu") as ctx,
+    ):
+        yield ctx, [worker.extensions["mgdense"].exchange for worker in cluster.workers.values()]
+
+
+CALLS = {"alone": lambda x: (x + 1).persist(), "exchanging": lambda x: (x + x[::-1]).persist()}
+
+
+@pytest.mark.parametrize("over_dask", [False, True])
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("kind", [KeyError, OSError, mg.InvalidDataError])
+def test_an_error_on_a_worker_is_raised_as_it_is_and_not_run_again(
+    in_this_process, kind, call, over_dask, monkeypatch, caplog
+):
+    ctx, exchanges = in_this_process
+    x, before = ctx.ones((400, 400), parts=2).persist(), tasks_made(ctx)
+    monkeypatch.setattr(ctx._runtime._direct._endpoints.direct_ports, "are_open", not over_dask)
+    with (
+        caplog.at_level("INFO", "mgdense"),
+        failing_once(kind("a bug")) as begun,
+        pytest.raises(kind, match="a bug") as caught,
+    ):
+        call(x)
+    assert caught.type is kind and "fail" in [entry.name for entry in caught.traceback]
+    assert len(begun) == 1 and "as a graph" not in caplog.text and tasks_made(ctx) == before
+    assert eventually(lambda: not any(exchange.tokens() for exchange in exchanges))
+    assert float(call(x).min()) == 2
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_lack_of_memory_sends_a_call_to_the_graph(in_this_process, call, caplog):
+    ctx, _ = in_this_process
+    x = ctx.ones((400, 400), parts=2).persist()
+    with caplog.at_level("INFO", "mgdense"), failing_once(mg.OutOfMemoryError("no room")):
+        assert float(call(x).min()) == 2
+    assert "running as a graph" in caplog.text and "no room" in caplog.text
 
 
 def test_it_works_again_after_a_restart():

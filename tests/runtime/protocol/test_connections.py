@@ -152,12 +152,14 @@ def test_ctrl_c_ends_a_call_and_frees_what_it_made(context_for, exchanges):
     sums = ctx.random((100_000, 20_000), seed=0, parts=400).sum(axis=1)
 
     def interrupt():
-        running = partial(ctx.client.run, lambda dask_worker: len(post_of(dask_worker).desks))
+        running = partial(
+            ctx.client.run, lambda dask_worker: len(exchange_of(dask_worker).mailboxes)
+        )
         if eventually(lambda: all(running().values())):
             os.kill(os.getpid(), signal.SIGINT)
 
-    def post_of(dask_worker):
-        return dask_worker.extensions["mgdense"]._post
+    def exchange_of(dask_worker):
+        return dask_worker.extensions["mgdense"].exchange
 
     (thread := threading.Thread(target=interrupt)).start()
     with pytest.raises(KeyboardInterrupt):
@@ -165,7 +167,7 @@ def test_ctrl_c_ends_a_call_and_frees_what_it_made(context_for, exchanges):
     thread.join()
 
     def is_quiet(dask_worker):
-        busy = post_of(dask_worker).tokens()
+        busy = exchange_of(dask_worker).tokens()
         return not busy and set(dask_worker.data) <= before[dask_worker.address]
 
     start = time.monotonic()

@@ -8,8 +8,8 @@ import pytest
 from distributed import Client
 
 import mgdense as mg
-from mgdense.backends.base import Backend
-from tests.helpers import eventually
+from mgdense.runtime.execution.executor import Executor
+from tests.helpers import before_each_step, eventually
 from tests.runtime.client.test_direct import small_cluster, tasks_made
 
 
@@ -70,10 +70,9 @@ def test_one_brief_call_starts_no_worker():
 
 
 def test_a_long_call_keeps_asking_for_workers_and_an_interrupted_one_stops(monkeypatch):
-    def stalled(backend, *arguments, plain=Backend.run):
+    def stall(step):
         if threading.current_thread() is not threading.main_thread():
             is_released.wait(60)
-        return plain(backend, *arguments)
 
     def interrupt(workers):
         reports.append(workers)
@@ -86,7 +85,7 @@ def test_a_long_call_keeps_asking_for_workers_and_an_interrupted_one_stops(monke
         mg.Context.connect(cluster.scheduler_address, device="cpu") as ctx,
     ):
         x = ctx.ones(4).persist()
-        monkeypatch.setattr(Backend, "run", stalled)
+        monkeypatch.setattr(Executor, "run", before_each_step(stall))
         with pytest.raises(KeyboardInterrupt):
             cluster.scheduler.handlers["mgdense_demand"] = interrupt
             float(x.sum())

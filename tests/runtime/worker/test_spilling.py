@@ -147,10 +147,10 @@ def test_a_plan_that_is_rewritten_to_spill_gives_the_same_bits(context_for, monk
         rewritten.append((result := for_spilling(plan)).steps != plan.steps)
         return result
 
-    monkeypatch.setattr("mgdense.plan.programs.jobs.for_spilling", watched)
+    monkeypatch.setattr("mgdense.plan.programs.tasks.for_spilling", watched)
     monkeypatch.setattr(ctx._runtime, "room_bytes", 2_000_000)
     monkeypatch.setattr(ctx._runtime, "plans", type(ctx._runtime.plans)(8))
-    monkeypatch.setattr(ctx._runtime, "_waves", lambda plan: "the test says so")
+    monkeypatch.setattr(ctx._runtime, "_stages", lambda plan: "the test says so")
     np.testing.assert_array_equal(work(x).persist().compute(), wanted)
     assert any(rewritten)
 

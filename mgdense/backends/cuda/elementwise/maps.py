@@ -28,7 +28,9 @@ def assemble(gpu: Gpu, spec: work.Assemble, inputs: Sequence[Block]) -> Block:
         flat = space.mode(*oriented(strides, spec.order, 0)) == "FLAT"
         if flat and not isinstance(block, ON_HOST):
             return gpu.view(block, offset, spec.shape, spec.order)
-    out = gpu.empty(spec.shape, spec.dtype, spec.order)
+    out = None if spec.overwrites is None else blocks[spec.overwrites]
+    if out is None or isinstance(out, ON_HOST) or not is_contiguous(out, spec.order):
+        out = gpu.empty(spec.shape, spec.dtype, spec.order)
     for piece, region in spec.pieces:
         evaluate_into(gpu, out, region, piece, blocks, spec.order)
     return out

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 
-from mgdense.backends.base import HELD_SHARE, Block, is_contiguous
+from mgdense.backends.base import Block, is_contiguous
 from mgdense.backends.cuda.device import pinned
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.transfers import copies as transfer
@@ -17,14 +17,8 @@ from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
 from mgdense.layout import region_shape
 
-Arrival = Callable[[], Block]
-"""Gives a block that is on its way, for work that is started afterwards. It must be called."""
-
-_LEAST_MOVED = 1 << 20
-_MOST_MOVED_SHARE = 1 / 4
-"""Of the GPU. Moving a larger block would cost its passes more than the room gains others."""
-_SETTLED_SHARE = 3 / 4
-"""Of the limit. What comes back in part stops here, or a call's own needs would push it out."""
+Transfer = Callable[[], Block]
+"""Returns a block that is on its way, for work that is started afterwards. It must be called."""
 
 
 class _Anchor:
@@ -36,7 +30,7 @@ _anchors: weakref.WeakValueDictionary[int, _Anchor] = weakref.WeakValueDictionar
 """The memory of the blocks that the user wants on the GPU."""
 
 
-def house(gpu: Residence, spec: work.House, inputs: Sequence[Block]) -> Block:
+def house(gpu: Residence, spec: work.SetMemorySpace, inputs: Sequence[Block]) -> Block:
     (block,) = inputs
     if not block.size:
         return block
@@ -78,17 +72,18 @@ class Residence(Gpu):
         """Whether any block is in host memory for lack of room."""
         return any(not lease.insisted for lease in self.host.in_use())
 
-    def excess(self) -> int:
-        """By how many bytes the blocks on the GPU cut into the room for work."""
-        return self.in_use - int(HELD_SHARE * self.limit)
-
     def in_host(self, block: Block) -> bool:
         return pinned.lease_of(block) is not None
+
+    def was_spilled(self, block: Block) -> bool:
+        """Whether a block is in host memory for lack of room, and not by the user's choice."""
+        return (lease := pinned.lease_of(block)) is not None and not lease.insisted
 
     def as_host_array(self, block: Block) -> HostArray:
         return pinned.as_host_array(block)
 
     def is_anchored(self, block: Block) -> bool:
+        """Whether the user wants a block's memory on the GPU."""
         return block.data.mem.ptr in _anchors
 
     def anchored_bytes(self) -> int:
@@ -96,11 +91,6 @@ class Residence(Gpu):
 
     def can_leave(self, block: Block) -> bool:
         return _is_dense(block) and not (self.in_host(block) or self.is_anchored(block))
-
-    def is_worth_moving(self, block: Block) -> bool:
-        return self.can_leave(block) and (
-            _LEAST_MOVED <= block.nbytes <= _MOST_MOVED_SHARE * self.limit
-        )
 
     def to_host(self, block: Block) -> Block:
         """A copy of a finished block. Waits for that, but not for the main stream."""
@@ -110,29 +100,7 @@ class Residence(Gpu):
             self.aside.wait()
         return copy
 
-    def recalled(
-        self, blocks: Sequence[Block], limit: float, held: int, whole: bool
-    ) -> dict[int, Block]:
-        """By position, copies on the GPU of those that it has room for again.
-
-        `whole` says that these are all the blocks of a call.
-        """
-        leases = map(pinned.lease_of, blocks)
-        away = [n for n, lease in enumerate(leases) if lease and not lease.insisted]
-        if not whole or held + sum(blocks[n].nbytes for n in away) > limit:
-            limit *= _SETTLED_SHARE
-        copies = {}
-        with self.selected():
-            for number in away:
-                if held + blocks[number].nbytes <= limit and (
-                    arrival := self.copy_ahead(blocks[number], 0)
-                ):
-                    copies[number], held = arrival(), held + blocks[number].nbytes
-            if copies:
-                self.wait()
-        return copies
-
-    def copy_ahead(self, block: Block, spare: int) -> Arrival | None:
+    def start_copy(self, block: Block, spare: int) -> Transfer | None:
         """Starts a block on its way to the GPU, if that leaves `spare` bytes there."""
         if not _is_dense(block) or (pointer := self.if_room(block.nbytes, spare)) is None:
             return None
@@ -141,14 +109,14 @@ class Residence(Gpu):
         self.aside.copy(copy.data.ptr, block.data.ptr, block.nbytes)
         copied = self.aside.stream.record()
 
-        def arrival() -> Block:
+        def finish() -> Block:
             self.stream.wait_event(copied)
             return copy
 
-        return arrival
+        return finish
 
-    def load_ahead(self, spec: work.Load, spare: int) -> Arrival | None:
-        """The same for a block in a file."""
+    def start_load(self, spec: work.Load, spare: int) -> Transfer | None:
+        """Starts to read a block from its file, if that leaves `spare` bytes on the GPU."""
         shape = region_shape(spec.region)
         if (pointer := self.if_room(math.prod(shape) * spec.dtype.itemsize, spare)) is None:
             return None
