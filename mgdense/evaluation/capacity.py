@@ -25,7 +25,7 @@ class Needs(NamedTuple):
     kept: int
     at_once: int
     """Of a plan that reads files, in one process. A lookup's pieces count as evenly spread."""
-    by_space: dict[work.Where, int]
+    by_space: dict[work.MemorySpace, int]
     """What one worker must keep in each memory space that the user asked for."""
 
 
@@ -35,19 +35,19 @@ def _needs(plan: Plan) -> Needs:
         sizes[step.output] = sure_bytes(step, sizes)
     largest, kept = max(sizes.values(), default=0), sum(sizes.get(x, 0) for x in plan.outputs)
     held = at_once = 0
-    if any(isinstance(step.work, work.Load) for step in plan.steps):
+    if any(step.work.reads_file for step in plan.steps):
         job = plan.derived(one_job)
         for step, finished in zip(job.steps, job.read_last, strict=True):
-            if isinstance(step.work, work.Collect):
+            if step.work.is_piece:
                 sizes[step.output] = step.output.nbytes
-            if isinstance(step.work, work.House):
+            if isinstance(step.work, work.SetMemorySpace):
                 sizes[step.inputs[0]] = 0  # its memory passes on
                 continue
             at_once = max(at_once, held := held + sizes[step.output])
             held -= sum(sizes[value] for value in finished)
-    placed = Counter[tuple[work.Where, int | None]]()
+    placed = Counter[tuple[work.MemorySpace, int | None]]()
     for step in plan.steps:
-        if isinstance(step.work, work.House):
+        if isinstance(step.work, work.SetMemorySpace):
             placed[step.work.where, plan.limits.worker(step.slot)] += step.output.nbytes
     by_space = {where: nbytes for (where, _), nbytes in reversed(placed.most_common())}
     return Needs(largest, kept, at_once, by_space)
@@ -71,13 +71,11 @@ def check_workers(runtime: Runtime, plan: Plan) -> None:
         remedy = "leave it lazy and reduce or write it" if kept > free else remedy
         if runtime.client is None:
             remedy += ", or use a cluster, which spills to disk"
-        raise _refusal(
-            needed, memory if runtime.client is None else "memory and disk", free, remedy
-        )
+        kinds = memory if runtime.client is None else "memory and disk"
+        raise _refusal(needed, kinds, free, remedy)
     if largest > (free := runtime.room(largest)) and largest > (in_host := runtime.host_room()):
-        raise _refusal(
-            largest, f"one worker's {memory} in one block", max(free, in_host), "use more parts"
-        )
+        kinds = f"one worker's {memory} in one block"
+        raise _refusal(largest, kinds, max(free, in_host), "use more parts")
 
 
 def _refusal(needed: int, memory: str, free: int, remedy: str) -> OutOfMemoryError:

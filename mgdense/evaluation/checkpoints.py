@@ -129,15 +129,12 @@ def _regions_needed(
     for number in snapshot.roots:
         needs[number] += regions or [whole(snapshot.nodes[number].shape)]
     for number, node in reversed([*enumerate(snapshot.nodes)]):
-        for region in (
-            [whole(node.shape)] if node.placement is ON_CLIENT else _limited(needs[number])
-        ):
+        if node.placement is ON_CLIENT:  # it is always made whole
+            needs[number] = [whole(node.shape)]
+        for region in needs[number] if node.placement is ON_CLIENT else _limited(needs[number]):
             for arg, part in node.op.regions_read(region):
                 needs[snapshot.numbers[arg]].append(part)
-    return [
-        (x, [whole(x.shape)] if x.placement is ON_CLIENT else needs[snapshot.numbers[x]])
-        for x in snapshot.pending
-    ]
+    return [(x, needs[snapshot.numbers[x]]) for x in snapshot.pending]
 
 
 def _limited(regions: list[Region]) -> list[Region]:

@@ -13,6 +13,7 @@ import numpy as np
 from mgdense.errors import TransferLost
 from mgdense.evaluation import capacity, checkpoints, losses, user_functions
 from mgdense.evaluation.cache import Cache, cache_of, put
+from mgdense.evaluation.checkpoints import Prerequisite, cell_of
 from mgdense.evaluation.running import Run
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import HostArray
@@ -29,6 +30,9 @@ from mgdense.runtime.interop.checksums import BlockChanged
 
 _RETRIES = 3
 
+Outcome = tuple[Run, list[list[Any]]]
+"""The run, which makes leaves, and for each root its NumPy arrays or its blocks' handles."""
+
 
 def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
     """Each node's values, as an array that the caller may change."""
@@ -43,9 +47,8 @@ def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
     arrays: list[HostArray] = []
     for node, (array,) in zip(nodes, evaluate(runtime, nodes, "fetch")[1], strict=True):
         # A small one may be cached, or part of what is.
-        is_shared = (
-            node.placement is ON_CLIENT or fits_client(node.nbytes) or not array.flags.owndata
-        )
+        is_small = node.placement is ON_CLIENT or fits_client(node.nbytes)
+        is_shared = is_small or not array.flags.owndata
         arrays.append(np.array(array) if is_shared or any(array is x for x in arrays) else array)
     return arrays
 
@@ -95,74 +98,59 @@ def known(runtime: Runtime, node: Node) -> Node:
     return cache_of(runtime).values.get(ref(node), node) if node.placement is ON_CLIENT else node
 
 
-def evaluate(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> tuple[Run, list[list[Any]]]:
-    """The run, which makes leaves, and for each root its NumPy arrays and its blocks' handles."""
+def evaluate(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> Outcome:
     runtime.check_open()
     cache = cache_of(runtime)
     found = _retry(BlockChanged, _evaluate, runtime, cache, roots, goal)
     for checkpoint in checkpoints.worth_storing(cache) if cache.to_review else ():
         try:
-            _evaluate(runtime, cache, [checkpoint], "persist", fills=checkpoint)
+            run, results = _evaluate(runtime, cache, [checkpoint], "persist")
+            if not (cell := cell_of(checkpoint)).value:
+                cell.fill(*run.leaves([checkpoint], results))
         except Exception as error:  # a later call that needs it will raise the error
             logger.info("left %s unstored: %s", losses.describe(checkpoint), error)
     return found
 
 
-def _evaluate(
-    runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal, fills: Node | None = None
-) -> tuple[Run, list[list[Any]]]:
-    if (snapshot := Snapshot(roots, cache, None)).pending:
-        del snapshot
-        prerequisites, substitutes = checkpoints.schedule(runtime, cache, roots)
-        with user_functions.prepare(
-            runtime, substitutes, prerequisites, () if goal == "fetch" else roots
-        ):
-            while prerequisites:  # popping each one frees the value of the one before
-                _store(runtime, cache, prerequisites.pop(), substitutes)
-            run, results = _run(runtime, cache, Snapshot(roots, cache, substitutes), goal)
-    else:
-        run, results = _run(runtime, cache, snapshot, goal)
-    if fills is not None and not checkpoints.cell_of(fills).value:
-        checkpoints.cell_of(fills).fill(run.leaf(fills.layout, fills.dtype, results[0]))
-    return run, results
+def _evaluate(runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal) -> Outcome:
+    if not (snapshot := Snapshot(roots, cache, None)).pending:
+        return _run(runtime, cache, snapshot, goal)
+    del snapshot
+    prerequisites, substitutes = checkpoints.schedule(runtime, cache, roots)
+    stored = () if goal == "fetch" else roots
+    with user_functions.prepare(runtime, substitutes, prerequisites, stored):
+        while prerequisites:  # popping each one frees the value of the one before
+            _store(runtime, cache, prerequisites.pop(), substitutes)
+        return _run(runtime, cache, Snapshot(roots, cache, substitutes), goal)
 
 
 def _store(
-    runtime: Runtime,
-    cache: Cache,
-    prerequisite: checkpoints.Prerequisite,
-    substitutes: dict[Node, Node],
+    runtime: Runtime, cache: Cache, prerequisite: Prerequisite, substitutes: dict[Node, Node]
 ) -> None:
     node, roots = prerequisite.checkpoint, prerequisite.roots()
     run, results = _run(runtime, cache, Snapshot(roots, cache, substitutes), "persist")
-    made, cell = run.leaves(roots, results), checkpoints.cell_of(node)
+    made, cell = run.leaves(roots, results), cell_of(node)
     if prerequisite.is_whole:
         cell.fill(made[0])
     else:
         cell.parts = parts = [*zip(prerequisite.regions, made, strict=True)]
         substitutes[node] = checkpoints.in_parts(node, parts)
     for older in prerequisite.frees:
-        checkpoints.cell_of(older).parts = []
+        cell_of(older).parts = []
         substitutes.pop(older, None)
-    for filled in [x for x in substitutes if checkpoints.cell_of(x).value]:
+    for filled in [x for x in substitutes if cell_of(x).value]:
         del substitutes[filled]  # otherwise a chain of functions holds all their results
     if node.placement is not ON_CLIENT:
-        nbytes = sum(part.nbytes for part in made)
-        logger.info(
-            "stored %d bytes of %s, a checkpoint in a long chain", nbytes, losses.describe(node)
-        )
+        nbytes, name = sum(part.nbytes for part in made), losses.describe(node)
+        logger.info("stored %d bytes of %s, a checkpoint in a long chain", nbytes, name)
 
 
-def _run(
-    runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal
-) -> tuple[Run, list[list[Any]]]:
+def _run(runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal) -> Outcome:
     """Plans and runs again if all that was lost is a copy of something that the client has."""
     return _retry(TransferLost, _run_once, runtime, cache, snapshot, goal)
 
 
-def _run_once(
-    runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal
-) -> tuple[Run, list[list[Any]]]:
+def _run_once(runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal) -> Outcome:
     if runtime.epoch and type(snapshot.nodes[-1].op) is not Relocate:
         _relocate(runtime, cache, snapshot.stored)
     return (run := Run(runtime, cache, snapshot, goal)), run.results()
@@ -179,7 +167,7 @@ def _retry(loss: type[Exception], call: Callable[..., Item], *args: Any) -> Item
 
 
 def _relocate(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
-    """Moves stored blocks to their slots' present workers, if workers have come or gone."""
+    """Moves stored blocks to their slots' present workers, if workers have joined or left."""
     for node in nodes:
         assert type(node.op) is Stored
         if (held := node.op.blocks).epoch != (epoch := runtime.epoch):
@@ -194,7 +182,7 @@ def _relocate(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
 
 def preview(
     runtime: Runtime, roots: Sequence[Node], goal: Goal
-) -> tuple[Planned, list[checkpoints.Prerequisite]]:
+) -> tuple[Planned, list[Prerequisite]]:
     """The plan that `evaluate` would run, and the checkpoints that it would store first."""
     runtime.check_open()
     cache = cache_of(runtime)

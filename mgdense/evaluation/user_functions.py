@@ -51,10 +51,8 @@ class FunctionCell(Cell):
         if self.started is None:
             name = getattr(op.function, "__name__", type(op.function).__name__)
             source = f"the {op.caller} function {name}"
-            self.started = (
-                self._by_block(runtime, op.function, op.caller),
-                Checksums(runtime, source),
-            )
+            function_for = self._by_block(runtime, op.function, op.caller)
+            self.started = function_for, Checksums(runtime, source)
         function_for, checksums = self.started
         verifier = checksums.of_recoveries() if keep else checksums.of_evaluations()
         call = Call(function_for, verifier, is_kept=keep, needs_backup=runtime.backup)

@@ -7,10 +7,12 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any, cast
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import DType
+from mgdense.expr.recursion import post_order
 from mgdense.layout import SMALL_BYTES, Layout, Region, Shape, whole
 
 MOST_WEIGHT = 96
@@ -187,13 +189,4 @@ def _weight_counting_once(layout: Layout, op: Op) -> int | None:
 
 def walk(roots: Sequence[Node]) -> Iterator[Node]:
     """Every node under `roots` once, arguments first, as far back as checkpoints."""
-    seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.op.args))
+    return post_order(roots, attrgetter("op.args"))

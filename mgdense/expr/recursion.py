@@ -1,14 +1,16 @@
-"""Two ways to recurse over an expression that is deeper than Python's stack."""
+"""Ways to walk an expression that is deeper than Python's stack."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
+from itertools import repeat
 from typing import Any, TypeVar
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Recursion = Generator[Any, Any, Result]
 """A function that yields each call of another such function, and is sent its result."""
@@ -17,8 +19,20 @@ _FRAMES_PER_LEVEL = 25
 _SHARE_OF_STACK = 4
 
 
+def post_order(roots: Sequence[Item], children: Callable[[Item], Sequence[Item]]) -> Iterator[Item]:
+    """Every item under `roots` once, depth first, each after its children."""
+    seen, stack = set[Item](), [(root, False) for root in reversed(roots)]
+    while stack:
+        item, expanded = stack.pop()
+        if expanded:
+            yield item
+        elif item not in seen:
+            seen.add(item)
+            stack += [(item, True), *zip(reversed(children(item)), repeat(False))]
+
+
 def unwound(call: Recursion[Result]) -> Result:
-    """The result of `call`, whose nested calls wait in a list."""
+    """Runs `call` with a trampoline: its nested calls wait in a list, and not on the stack."""
     waiting: list[Recursion[Any]] = [call]
     result: Any = None
     while waiting:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgdense.expr.dtypes import FLOAT64
+from mgdense.expr.dtypes import FLOAT64, DType
 from mgdense.expr.formula import OPERAND, Formula, Instruction
 from mgdense.expr.nodes import ANYWHERE, ON_CLIENT, Node
 from mgdense.expr.operations import Apply, Constant, Elementwise, Exchange, View, behind_views
@@ -27,6 +27,10 @@ class Kernel(NamedTuple):
 
     formula: Formula
     reads: tuple[Read, ...]
+
+    @property
+    def dtypes(self) -> list[DType]:
+        return [self.formula.instructions[number].dtype for number in self.formula.outputs]
 
 
 class Fusion(NamedTuple):
@@ -78,9 +82,8 @@ def fuse(graph: Graph) -> Fusion:
         elif node.op.fuses:
             space = Window.onto(whole(node.shape))
             builder = _Builder(space, node.placement is ON_CLIENT)
-            kernel = kernels[node] = builder.kernel(
-                [(node, space.before_broadcast(node.shape).axes)]
-            )
+            axes = space.before_broadcast(node.shape).axes
+            kernel = kernels[node] = builder.kernel([(node, axes)])
             ends += node.op.args * (node.placement is ON_CLIENT and not is_sent_whole(node))
         else:
             ends += [arg for arg, _ in shared.arguments] if shared else maker(node).args
@@ -88,13 +91,11 @@ def fuse(graph: Graph) -> Fusion:
         ends += [read for read, _ in kernel.reads]
         if shared and shared.matrix:
             ends.append(shared.matrix[0])
-    inlined = {
-        shared: {
-            x for x, axes in reads if axes[:1] == (_ROWS,) and is_thin_product(x, shared.frame)
-        }
-        for shared, (_, reads) in kernels.items()
-        if isinstance(shared, Pass) and shared.matrix
-    }
+    inlined = dict[Pass, set[Node]]()
+    for made, (_, reads) in kernels.items():
+        if isinstance(made, Pass) and made.matrix:
+            by_rows = (x for x, axes in reads if axes[:1] == (_ROWS,))
+            inlined[made] = {x for x in by_rows if is_thin_product(x, made.frame)}
     return Fusion(kernels, passes, copied, tiled, inlined)
 
 

@@ -38,6 +38,11 @@ class Member(NamedTuple):
     is_optional: bool = False
     """Whether the node can be lowered alone, and so joins only a pass by rows."""
 
+    @property
+    def is_row_result(self) -> bool:
+        """Whether it reduces each row of a tall matrix, which a pass by rows can do on the way."""
+        return self.scope == "across" and is_tall(self.frame)
+
 
 class Reducing(Op):
     """An operation that may share a pass. A vector that it gives is stored if it is read often."""
@@ -74,9 +79,7 @@ class Pass:
     @property
     def written(self) -> list[Node]:
         """The results for each row, which a pass by rows writes on the way."""
-        return [
-            x for x, member in self.members.items() if self.by_rows and member.scope == "across"
-        ]
+        return [x for x, each in self.members.items() if self.by_rows and each.scope == "across"]
 
     @property
     def accumulators(self) -> list[Accumulator]:
@@ -126,9 +129,7 @@ def is_thin_product(node: Node, frame: Layout) -> bool:
 
 
 def is_row_result(node: Node) -> bool:
-    """Whether the node reduces each row of a tall matrix, which a pass by rows can do."""
-    member = as_member(node)
-    return member is not None and member.scope == "across" and is_tall(member.frame)
+    return (member := as_member(node)) is not None and member.is_row_result
 
 
 class Passes:
@@ -152,7 +153,7 @@ class Passes:
         op = maker(node)
         if (member := as_member(node)) is not None:
             self.members[node] = member
-            if is_row_result(node):
+            if member.is_row_result:
                 self.across[node] = member
         ends = op.is_blockwise
         self._depth[node] = max((self._depth[arg] for arg in op.args), default=0) + ends

@@ -32,11 +32,13 @@ class Materialize(Primitive):
 class ToMemorySpace(Primitive):
     """Its argument's blocks, kept in the memory space that the user asked for."""
 
-    where: work.Where
+    where: work.MemorySpace
 
     def lower(self, lowering: Lowering, node: Node, index: int) -> Value:
         block = lowering.store_block(self.args[0], index)
-        return lowering.step(f"keep_on_{self.where}", work.House(self.where), [block], index)
+        return lowering.step(
+            f"keep_on_{self.where}", work.SetMemorySpace(self.where), [block], index
+        )
 
 
 class Reshaped(Primitive):
@@ -68,4 +70,4 @@ class Relocate(Action):
 
     def lower_all(self, lowering: Lowering) -> list[Value]:
         blocks = (lowering.block(self.args[0], slot) for slot in self.slots)
-        return [lowering.step("move", work.Keep(), [x], x.slot, role=Role.MOVE) for x in blocks]
+        return [lowering.step("move", work.Alias(), [x], x.slot, role=Role.MOVE) for x in blocks]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mgdense.expr import work
-from mgdense.expr.block_primitives import Routine
 from mgdense.expr.calls import Call, Function
 from mgdense.expr.dtypes import DType
 from mgdense.expr.nodes import ON_CLIENT, Key, Node, snake_case
+from mgdense.expr.work import BlockPrimitive
 from mgdense.layout import region_shape
 from mgdense.plan.lower.builder import Inputs, slot_for
 from mgdense.plan.lower.regions import Lowering
@@ -23,7 +23,7 @@ class ByBlock(Primitive):
     Each block reads all of a replicated table, and its own block of any other.
     """
 
-    primitive: Routine
+    primitive: BlockPrimitive
     dtypes: tuple[DType, ...]
     result: int
 
@@ -42,7 +42,7 @@ class ByBlock(Primitive):
             inputs, region = Inputs(), matrix.layout.region(index)
             values = lowering.bind([matrix], region, slot, inputs, tiles=True)
             read = tuple(lowering.bind([x], x.layout.region(index), slot, inputs) for x in tables)
-            apply = work.RunRoutine(self.primitive, values, read, region, shape, self.dtypes)
+            apply = work.RunPrimitive(self.primitive, values, read, region, shape, self.dtypes)
             return lowering.step(self.label, apply, inputs, slot)
 
         made = lowering.once((self.primitive, self.args, self.dtypes, shape, slot), run)

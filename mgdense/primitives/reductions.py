@@ -182,20 +182,17 @@ class _PassSteps:
         made = self.row_pass(slot, region)
         if not self.written:
             return made
-        return self._lowering.step(
-            "pick", work.Pick(0, made.shape, INT64), [made], slot, fetch=True
-        )
+        pick = work.Pick(0, made.shape, INT64)
+        return self._lowering.step("pick", pick, [made], slot, fetch=True)
 
     def _slabs(self, region: Region) -> list[Region]:
         """A block in one piece, unless it must be assembled first: then a panel at a time."""
-        axis, copied = self._shared.frame.axis, self._lowering.fusion.copied
-        if axis is None or self.written or not all(region) or copied.isdisjoint(self._arguments):
+        frame, panel = self._shared.frame, self._lowering.panel_bytes
+        is_copied = not self._lowering.fusion.copied.isdisjoint(self._arguments)
+        if (axis := frame.axis) is None or self.written or not all(region) or not is_copied:
             return [region]
-        n_panels = 8 * math.prod(self._shared.frame.shape) // self._lowering.panel_bytes
-        self._lowering.count_pieces(0, min(n_panels, self._shared.frame.shape[axis]))
-        most = (
-            self._lowering.panel_bytes * len(region[axis]) // (8 * math.prod(region_shape(region)))
-        )
+        self._lowering.count_pieces(0, min(8 * math.prod(frame.shape) // panel, frame.shape[axis]))
+        most = panel * len(region[axis]) // (8 * math.prod(region_shape(region)))
         return strips(region, axis, most)
 
     def _parts(self, index: int) -> list[tuple[Slot, Region]]:
@@ -208,9 +205,7 @@ class _PassSteps:
             return [(index, layout.region(index))]
         filled = [block for block, size in enumerate(layout.parts) if size] or [0]
         if axis is None or self._on_host:
-            return [
-                (block, region) for block in filled for region in self._slabs(layout.region(block))
-            ]
+            return [(block, x) for block in filled for x in self._slabs(layout.region(block))]
         (kept,) = self._first.layout.region(index)
         self._lowering.count_pieces(len(filled))
         return [(block, replaced(layout.region(block), 1 - axis, kept)) for block in filled]

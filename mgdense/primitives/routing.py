@@ -10,6 +10,7 @@ from functools import partial
 from itertools import accumulate
 
 from mgdense.expr import work
+from mgdense.expr.dtypes import INT64
 from mgdense.expr.formula import Fused
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, resized
@@ -69,7 +70,7 @@ def last_mentions(lowering: Lowering, node: Node, span: range, slot: int) -> Val
         _record_pieces(lowering, node, found, batch[0])
         return found
 
-    claim = work.Claim(range(span.start + shift, span.stop + shift))
+    claim = work.LastMentions(range(span.start + shift, span.stop + shift))
     inputs = lowering.once(("claims", node, batch), claims)
     make = partial(lowering.step, "claim", claim, inputs, slot)
     return lowering.once(("mentions", node, span), make)
@@ -91,7 +92,7 @@ def _route(
         blocks = [n for holder in holders for n in holder]
         starts = accumulate((layout.parts[n] for n in blocks), initial=0)
         moved = dict(zip(blocks, starts, strict=False))
-        sort = work.Route(
+        sort = work.SplitIndex(
             starts=tuple(layout.offsets[n] for n in sorted(blocks)),
             shifts=tuple(moved[n] - layout.offsets[n] for n in sorted(blocks)),
             lengths=tuple(sum(layout.parts[n] for n in holder) for holder in holders),
@@ -101,7 +102,9 @@ def _route(
         made = lowering.step("route", sort, parts, slot)
         count, total = sum(map(len, spans)), sum(sort.lengths)
         sizes = (min(length, -(-count * length // total)) for length in sort.lengths)
-        items = (work.Item(1 + n, (2,) * numbered + (size,)) for n, size in enumerate(sizes))
+        items = (
+            work.Pick(1 + n, (2,) * numbered + (size,), INT64, True) for n, size in enumerate(sizes)
+        )
         return made, [lowering.step("list", item, [made], slot) for item in items]
 
     return lowering.once(("route", index, spans, slot, layout.parts, holders, numbered), route)

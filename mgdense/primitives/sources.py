@@ -77,4 +77,4 @@ class Adopt(Primitive):
     def lower(self, lowering: Lowering, node: Node, index: int) -> Value:
         facts = (region_shape(node.layout.region(index)), node.dtype, node.layout.order)
         part = lowering.input(Given("data", 0, self.parts[index]), *facts, index)
-        return lowering.step("from_dask", work.Adopt(*facts), [part], index)
+        return lowering.step("from_dask", work.ImportChunk(*facts), [part], index)

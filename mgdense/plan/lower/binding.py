@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mgdense.expr.dtypes import DType
-from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Operand
+from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Operand, Uniform
 from mgdense.expr.nodes import Node
-from mgdense.expr.recursion import Recursion, nested, unwound
+from mgdense.expr.recursion import Recursion, each, nested, unwound
 from mgdense.expr.window import Axis, Window
-from mgdense.layout import Shape
 from mgdense.plan.fuse import Kernel
 from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.steps import Value
@@ -26,16 +25,19 @@ class Binder:
         self._reads: dict[Elements, int] = {}
         self._bound: dict[tuple[Node, Window], int] = {}
 
-    def fused(self, outputs: list[int], shape: Shape) -> Fused:
-        return Fused(Formula(tuple(self._code), tuple(outputs)), tuple(self._operands), shape)
+    def bind(self, of: Sequence[Node] | Kernel, window: Window) -> Fused:
+        # A supply may lower other steps, each with a binder of its own, so this is `nested`.
+        outputs = nested(unwound, self._outputs(of, window))
+        formula = Formula(tuple(self._code), tuple(outputs))
+        return Fused(formula, tuple(self._operands), window.shape)
 
-    # A supply may lower other steps, each with a binder of its own, so these two are `nested`.
-    def kernel(self, kernel: Kernel, window: Window) -> list[int]:
-        return nested(unwound, self._kernel(kernel, window))
-
-    def node(self, node: Node, window: Window) -> int:
-        number: int = nested(unwound, self._node(node, window))
-        return number
+    def _outputs(self, of: Sequence[Node] | Kernel, window: Window) -> Recursion[Sequence[int]]:
+        if not all(window.shape):  # nothing is read, so only the types matter
+            dtypes = of.dtypes if isinstance(of, Kernel) else [node.dtype for node in of]
+            return [self._operand(Uniform(dtype.type(0)), dtype) for dtype in dtypes]
+        if isinstance(of, Kernel):
+            return (yield from self._kernel(of, window))
+        return (yield from each(self._node(x, window.before_broadcast(x.shape)) for x in of))
 
     def _kernel(self, kernel: Kernel, window: Window) -> Recursion[list[int]]:
         numbers: list[int] = []
@@ -44,9 +46,8 @@ class Binder:
                 node, axes = kernel.reads[args[0]]
                 numbers.append((yield self._node(node, window.through(axes))))
             else:
-                numbers.append(
-                    self._emit(Instruction(name, tuple(numbers[n] for n in args), dtype))
-                )
+                operands = tuple(numbers[n] for n in args)
+                numbers.append(self._emit(Instruction(name, operands, dtype)))
         return [numbers[n] for n in kernel.formula.outputs]
 
     def _node(self, node: Node, window: Window) -> Recursion[int]:
@@ -54,7 +55,7 @@ class Binder:
             self._bound[node, window] = yield from self._bind(node, window)
         return self._bound[node, window]
 
-    def operand(self, operand: Operand, dtype: DType) -> int:
+    def _operand(self, operand: Operand, dtype: DType) -> int:
         self._operands.append(operand)
         return self._emit(Instruction(OPERAND, (len(self._operands) - 1,), dtype))
 
@@ -67,9 +68,9 @@ class Binder:
                 return (yield from self._kernel(kernel, through))[0]
             case (Value() as value, axes):
                 if (read := Elements(self._inputs.number(value), axes)) not in self._reads:
-                    self._reads[read] = self.operand(read, value.dtype)
+                    self._reads[read] = self._operand(read, value.dtype)
                 return self._reads[read]
-        return self.operand(supplied, node.dtype)
+        return self._operand(supplied, node.dtype)
 
     def _emit(self, instruction: Instruction) -> int:
         return self._code.setdefault(instruction, len(self._code))

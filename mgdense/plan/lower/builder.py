@@ -12,6 +12,7 @@ from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import DType
 from mgdense.expr.formula import Fused
 from mgdense.expr.nodes import ON_CLIENT, Node
+from mgdense.expr.recursion import post_order
 from mgdense.expr.work import Describe, Work
 from mgdense.layout import Order, Shape
 from mgdense.plan.lower.pacing import Pacer
@@ -90,19 +91,11 @@ class PlanBuilder:
         """Like `once`, for data that is brought in for the open panel and freed with it."""
         return self.once((*key, self._panel), make)
 
-    def depth_first(self, outputs: Iterable[Value]) -> list[Step]:
+    def depth_first(self, outputs: Sequence[Value]) -> list[Step]:
         """The steps that `outputs` need."""
-        ordered, seen = list[Step](), set[Value]()
-        stack = [(value, False) for value in outputs][::-1]
-        while stack:
-            value, expanded = stack.pop()
-            if expanded:
-                ordered.append(self.steps[value])
-            elif value not in seen and (step := self.steps.get(value)):
-                seen.add(value)
-                stack.append((value, True))
-                stack.extend((source, False) for source in reversed((*step.inputs, *step.after)))
-        return ordered
+        steps = self.steps
+        needed = post_order(outputs, lambda x: steps[x].awaited if x in steps else ())
+        return [steps[value] for value in needed if value in steps]
 
     @property
     def panel_waits(self) -> Waits:

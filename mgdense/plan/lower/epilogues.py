@@ -13,7 +13,7 @@ from mgdense.plan.steps import Step, Value
 
 
 def with_epilogues(steps: list[Step], outputs: list[Value]) -> list[Step]:
-    products = {step.output: step for step in steps if type(step.work) is work.Multiply}
+    products = {step.output: step for step in steps if step.work.takes_epilogue}
     if not products:
         return steps
     uses = Counter([*outputs, *(x for step in steps for x in step.awaited)])
@@ -21,25 +21,22 @@ def with_epilogues(steps: list[Step], outputs: list[Value]) -> list[Step]:
     for step in steps:
         for source in step.inputs:
             is_private = source in products and uses[source] == 1
-            if is_private and (both := _joined(products[source], step)):
+            if is_private and (both := _join(products[source], step)):
                 joined[step.output] = both
                 gone.add(source)
                 break
     return [joined.get(step.output, step) for step in steps if step.output not in gone]
 
 
-def _joined(product: Step, reader: Step) -> Step | None:
-    multiply, then, made = product.work, reader.work, product.output
+def _join(product: Step, reader: Step) -> Step | None:
+    multiply, values, made = product.work, reader.work.whole_formula, product.output
     assert isinstance(multiply, work.Multiply)
-    if type(then) is not work.Assemble or then.in_transit or len(then.pieces) != 1:
+    if values is None or values.products or made.on_host or reader.on_host:
         return None
-    if made.on_host or reader.on_host or multiply.start is not None or 1 in made.shape:
-        return None
-    ((values, region),), own = then.pieces, reader.inputs.index(made)
+    own, output = reader.inputs.index(made), reader.output
+    is_alike = (made.slot, made.shape, made.order) == (output.slot, output.shape, output.order)
     in_step = Elements(own, Window.onto(whole(made.shape)).axes)
-    is_alike = (made.slot, made.shape, made.order) == (reader.slot, then.shape, then.order)
-    reads = [read for read in values.reads if read.input == own]
-    if not is_alike or region != whole(made.shape) or reads != [in_step] or values.products:
+    if not is_alike or [read for read in values.reads if read.input == own] != [in_step]:
         return None
     inputs = tuple(dict.fromkeys((*product.inputs, *(x for x in reader.inputs if x is not made))))
     numbers = [len(inputs) if x is made else inputs.index(x) for x in reader.inputs]

@@ -87,17 +87,7 @@ class Lowering(PlanBuilder):
                 return node.op.inline(self, node, window, slot, inputs)
             return self._supply(node, window, slot)
 
-        binder = Binder(supply, inputs)
-        window = Window.onto(region)
-        if not all(region):
-            code = of.formula if isinstance(of, Kernel) else None
-            kinds = [code.instructions[n] for n in code.outputs] if code else of
-            outputs = [binder.operand(Uniform(x.dtype.type(0)), x.dtype) for x in kinds]  # type: ignore[union-attr]
-        elif isinstance(of, Kernel):
-            outputs = binder.kernel(of, window)
-        else:
-            outputs = [binder.node(node, window.before_broadcast(node.shape)) for node in of]
-        return binder.fused(outputs, window.shape)
+        return Binder(supply, inputs).bind(of, Window.onto(region))
 
     def fetch(self, node: Node) -> Value:
         """All of a node on the host."""
@@ -129,8 +119,13 @@ class Lowering(PlanBuilder):
             self.steps[value] = step._replace(work=replace(step.work, lasting=True))
         if not value.on_host and self.worker(value.slot) == self.worker(slot):
             return value
-        receive = work.Upload(order) if value.on_host else work.Keep()
+        receive = work.Upload(order) if value.on_host else work.Alias()
         return self.step("receive", receive, [value], slot, role=Role.RECEIVE)
+
+    def copy_to(self, value: Value, slot: int, order: Order) -> Value:
+        """Sends a value under a key of its own, or Dask may drop the copy that its maker needs."""
+        sent = self.step("cut", work.Alias(), [value], value.slot, role=Role.SEND)
+        return self.on_worker(sent, slot, order)
 
     def block(self, node: Node, index: int) -> Value:
         """One block of a node with a blockwise operation."""
@@ -243,7 +238,7 @@ class Lowering(PlanBuilder):
             return False
         ours = [(Axis(0, 1, dim), size) for dim, size in enumerate(values.shape) if size != 1]
         theirs = [x for x in zip(values.plain.axes, source.shape, strict=True) if x[1] != 1]
-        is_load = source in self.steps and isinstance(self.steps[source].work, work.Load)
+        is_load = source in self.steps and self.steps[source].work.reads_file
         return ours == theirs and (values.shape == source.shape or not is_load)
 
     def _pieces(
@@ -296,7 +291,7 @@ class Lowering(PlanBuilder):
         return self.on_worker(self._send(node, region, home, slot), slot, node.layout.order)
 
     def _send(self, node: Node, region: Region, home: int, reader: Slot) -> Value:
-        """A copy under its own key: Dask may drop the home copy of a block read from afar."""
+        """A copy with its own key, since Dask may drop a block that another worker has read."""
         if reader is not CLIENT:
             return self._assemble(node, region, home, node.layout.order, copy=True)
         inputs = Inputs()
@@ -312,9 +307,8 @@ class Lowering(PlanBuilder):
             return None
         if (node, worker) not in self.copies:
             if (number := self.graph.numbers[node], worker) in self.graph.copies:
-                copy = self.input(
-                    Given("copy", number, worker), node.shape, node.dtype, order, slot
-                )
+                given = Given("copy", number, worker)
+                copy = self.input(given, node.shape, node.dtype, order, slot)
             elif region != whole(node.shape):
                 return None
             else:
@@ -331,8 +325,7 @@ class Lowering(PlanBuilder):
         if not holders:
             return self.on_worker(self._local(node, whole(node.shape)), slot, node.layout.order)
         source = holders[len(holders) - power_at_most(len(holders))]
-        cut = self.step("cut", work.Keep(), [source], source.slot, role=Role.SEND)
-        return self.on_worker(cut, slot, node.layout.order)
+        return self.copy_to(source, slot, node.layout.order)
 
     def _local(self, node: Node, region: Region) -> Value:
         given = Given("local", self.graph.numbers[node], as_index(region))

@@ -9,15 +9,14 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from mgdense.expr import work
 from mgdense.expr.recursion import Recursion, each, unwound
 from mgdense.plan.lower.builder import PlanBuilder
 from mgdense.plan.steps import Limits, Step, Value
 
-_COPIES = (work.Assemble, work.Gather, work.Select, work.Keep, work.Reshape)
-
 
 class _Turn(NamedTuple):
+    """The time during which one block is loaded."""
+
     sweep: int
     slot: int
 
@@ -26,7 +25,7 @@ def is_swept(steps: list[Step], outputs: list[Value], limits: Limits) -> bool:
     """Whether some worker could not hold all that it reads from files."""
     loaded, kept = Counter[int | None](), set(outputs)
     for step in steps:
-        if isinstance(step.work, work.Load) and step.output not in kept:
+        if step.work.reads_file and step.output not in kept:
             loaded[limits.worker(step.slot)] += step.output.nbytes
     return max(loaded.values(), default=0) > limits.loaded_bytes
 
@@ -41,16 +40,6 @@ def in_sweeps(builder: PlanBuilder, steps: list[Step], outputs: list[Value]) -> 
     return builder.depth_first([*sorted(sweeps.turns, key=sweeps.turns.__getitem__), *outputs])
 
 
-def _is_like_a_block(made: work.Work) -> bool:
-    """Whether the result has a block's long side, so that those of all blocks would not fit."""
-    if isinstance(made, work.Multiply):
-        (rows, inner), cols = made.a.shape, made.b.shape[1]
-        return made.start is None and 1 < min(rows, cols) < max(rows, cols) > inner
-    if isinstance(made, work.RunRoutine):
-        return made.shape == made.values.shape
-    return isinstance(made, _COPIES)
-
-
 class _Sweeps:
     def __init__(self, builder: PlanBuilder, kept: set[Value]) -> None:
         self._builder, self._kept = builder, kept
@@ -62,13 +51,10 @@ class _Sweeps:
 
     def add(self, step: Step) -> None:
         awaited = (self._transient[x][1] if x in self._transient else x for x in step.awaited)
-        last = max(
-            (x for x in awaited if x is not None and x in self.turns),
-            key=self.turns.__getitem__,
-            default=None,
-        )
+        held = (x for x in awaited if x is not None and x in self.turns)
+        last = max(held, key=self.turns.__getitem__, default=None)
         reads = any(x in self._transient for x in step.inputs)
-        is_large = isinstance(step.work, work.Load) or (reads and _is_like_a_block(step.work))
+        is_large = step.work.reads_file or (reads and step.work.is_block_sized)
         if is_large and not step.output.on_host and step.output not in self._kept:
             self._transient[step.output] = step, last
         elif reads:

@@ -21,14 +21,13 @@ from mgdense.layout import (
     replaced,
     spans,
     strips,
-    whole,
 )
 from mgdense.plan.lower.builder import Inputs, Waits
 from mgdense.plan.lower.panels import is_moved, is_stored, panel_spans
 from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.primitive import Primitive
-from mgdense.plan.steps import CLIENT, Role, Slot, Value
+from mgdense.plan.steps import CLIENT, Slot, Value
 from mgdense.primitives.products.variants import Variant
 
 _TILE = 64
@@ -126,9 +125,7 @@ class ProductSteps:
                 made = (second, first) if axis else (first, second)
                 tile = lowering.once(("tile", self._node, made), partial(self.region, made, maker))
                 if lowering.worker(tile.slot) != lowering.worker(index):
-                    # It needs its own key, or Dask may drop the copy that the maker still needs.
-                    cut = lowering.step("cut", work.Keep(), [tile], tile.slot, role=Role.SEND)
-                    tile = lowering.on_worker(cut, index, self._order)
+                    tile = lowering.copy_to(tile, index, self._order)
                 parts.append((made[::-1] if flips else made, tile))
                 mirrored.update([made[::-1]] * flips)
         return self._assemble(layout.region(index), parts, index, mirrored)
@@ -146,9 +143,8 @@ class ProductSteps:
         inputs, pieces, dtype, on_host = Inputs(), [], self._node.dtype, False
         for part, value in parts:
             read, dtype, on_host = inputs.reading(value), value.dtype, value.on_host
-            pieces.append(
-                (read.T if part in mirrored else read, tuple(map(_positions, part, region)))
-            )
+            positions = tuple(map(_positions, part, region))
+            pieces.append((read.T if part in mirrored else read, positions))
         assemble = work.Assemble(region_shape(region), dtype, self._order, tuple(pieces))
         return self._lowering.step("assemble", assemble, inputs, slot, on_host=on_host)
 
@@ -176,10 +172,8 @@ class ProductSteps:
         return total
 
     def _merge(self, terms: Sequence[Value], slot: Slot, last: bool) -> Value:
-        shape, own = terms[0].shape, self._node.dtype
-        dtype = own if last else TYPES[own].accumulator
-        piece = (Fused.total(terms, dtype), whole(shape))
-        assemble = work.Assemble(shape, dtype, self._order, (piece,))
+        dtype = self._node.dtype if last else TYPES[self._node.dtype].accumulator
+        assemble = work.Assemble.of(Fused.total(terms, dtype), self._order)
         return self._lowering.step("merge", assemble, terms, slot, on_host=self._on_host)
 
     def _stream(

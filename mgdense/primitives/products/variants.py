@@ -60,10 +60,9 @@ def variants(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) 
     if target is not None:
         found.insert(0, by_result("C", a, b, target))
     elif (a.axis, b.axis) in ((None, None), (1, 0)):
-        found.append(
-            by_result("C", a, b, merged_layout(shape, itemsize, max(a.n_blocks, b.n_blocks)))
-        )
-    return [_delivered(variant, target, itemsize) for variant in found]
+        layout = merged_layout(shape, itemsize, max(a.n_blocks, b.n_blocks))
+        found.append(by_result("C", a, b, layout))
+    return [_in_target_order(variant, target, itemsize) for variant in found]
 
 
 @lru_cache(maxsize=256)
@@ -127,7 +126,7 @@ def _by_inner(
     return Variant(name, layout, kept.parts, moved)
 
 
-def _delivered(variant: Variant, target: Layout | None, itemsize: int) -> Variant:
+def _in_target_order(variant: Variant, target: Layout | None, itemsize: int) -> Variant:
     """The variant in the target's order, with its count of elements turned into bytes."""
     layout, moved = variant.layout, variant.moved
     if target is not None:
