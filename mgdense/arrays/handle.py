@@ -225,9 +225,9 @@ class Handle:
         return view
 
 
-def call(
+def call(  # type: ignore[type-var]
     build: Callable[..., Any], /, *args: Any, rule: checks.Rule | None = None, **kwargs: Any
-) -> Result:  # type: ignore[type-var]
+) -> Result:
     """Calls a function of nodes with arrays, and returns arrays in place of the nodes it gives.
 
     `rule` checks the arguments' column names and names the results, if any argument has names.

@@ -47,8 +47,8 @@ def assign(x: Array, weights: Array | None, centres: Small) -> Assignment:
     distances, labels = nearest(x, centres)
     total = (distances**2 if weights is None else weights * distances**2).sum()
     norm = nrm2(distances if weights is None else weights**0.5 * distances)
-    labels, *totals = call(evaluator.persist_all, x._runtime, [labels, total, norm])
-    return Assignment(labels, *map(float, compute(*totals)))
+    stored: list[Array] = call(evaluator.persist_all, x._runtime, [labels, total, norm])
+    return Assignment(stored[0], *map(float, compute(*stored[1:])))
 
 
 def origin_for(least: Small, most: Small) -> Small:
@@ -66,7 +66,7 @@ def update_centres(
     """The mean of each centre's rows."""
     count, rows = len(centres), x - origin if origin.any() else x.astype(np.float64)
     if weights is None:
-        sizes = call(groups.sizes, x._runtime, labels, count)
+        sizes: Any = call(groups.sizes, x._runtime, labels, count)
     else:
         sizes = call(groups.reduce_groups, x._runtime, weights, labels, "sum", count)
         rows = rows * weights[:, None]

@@ -98,7 +98,7 @@ def relayout(node: Node, layout: Layout) -> Node:
 
 def copy(node: Node) -> Node:
     """The same values, in blocks that share no memory with `node`'s once persisted."""
-    return Apply.like(node, CAST)
+    return Node(node.layout, node.dtype, Apply((node,), CAST))
 
 
 def detached(node: Node) -> Node:

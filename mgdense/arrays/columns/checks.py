@@ -58,9 +58,9 @@ def _check(sides: Iterable[Labels], clash: Callable[[Labels, Labels], bool]) -> 
             place = next(n for n, label in enumerate(ours) if label != theirs[n])
             raise InvalidDataError(
                 f"the columns are in another order: {ours[place]!r} would be paired with "
-                f"{theirs[place]!r}, of ({names.format_labels(ours)}) and ({names.format_labels(theirs)}). Put "
-                "them in one order, as in Y[list(X.columns)], or pair them by position with "
-                "Y.with_columns(None)"
+                f"{theirs[place]!r}, of ({names.format_labels(ours)}) and "
+                f"({names.format_labels(theirs)}). Put them in one order, as in "
+                "Y[list(X.columns)], or pair them by position with Y.with_columns(None)"
             )
 
 

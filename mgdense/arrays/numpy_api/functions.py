@@ -262,7 +262,7 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 BY_MODULE: dict[str, Callable[[Any, Any, dict[str, Any]], Any]] = {}
 """For a module of NumPy, what a higher layer does with the functions that the tables lack."""
 
-_NEEDED_AT_THE_CALL = {
+_NEEDED_AT_THE_CALL: dict[Any, str] = {
     **dict.fromkeys((np.quantile, np.nanquantile, np.percentile, np.nanpercentile), "q"),
     np.digitize: "bins",
     np.roll: "shift",

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.backends.block_primitives import ordering
+from mgdense.backends.block_primitives.line_kernels import Combine
 from mgdense.eager.ordering import sorting
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
@@ -28,7 +29,7 @@ from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
 
 _OPS = ("sum", "mean", "var", "min", "max", "count")
-_COMBINES: dict[str, ordering.Combine] = {"sum": "add", "min": "minimum", "max": "maximum"}
+_COMBINES: dict[str, Combine] = {"sum": "add", "min": "minimum", "max": "maximum"}
 
 
 def group_reduce(runtime: Runtime, x: Operand, labels: Operand, op: Any, n_groups: Any) -> Node:
