@@ -49,6 +49,8 @@ from mgdense.errors import (
     OutOfMemoryError,
     ShapeError,
 )
+from mgdense.io.common.columns import Schema
+from mgdense.io.formats import output_format
 from mgdense.io.keys.public import Keys
 from mgdense.io.writing import write
 from mgdense.version import __version__
@@ -67,6 +69,7 @@ __all__ = [
     "Keys",
     "MgdenseError",
     "OutOfMemoryError",
+    "Schema",
     "ShapeError",
     "ValidityReport",
     "__version__",
@@ -94,6 +97,7 @@ __all__ = [
     "nrm1",
     "nrm2",
     "nrm_max",
+    "output_format",
     "pairs_within",
     "remove_if",
     "shuffle",

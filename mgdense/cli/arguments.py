@@ -1,213 +1,19 @@
-"""The commands and their options."""
+"""The commands and their own options. It imports no command, so that `--help` is quick."""
 
 from __future__ import annotations
 
 import argparse
 import os
-import shlex
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import mgdense as mg
+from mgdense.cli import options
+from mgdense.cli.options import POSITIVE, Parser, between, count, fraction, seed
 
 _INPUT = "a file, a folder of parts, or a pattern in quotes"
 _OUTPUT = "its suffix, such as .parquet, .csv or .npy, sets the format"
-_Parser = partial(argparse.ArgumentParser, allow_abbrev=False)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"needs an integer of 1 or more, got {text!r}")
-    return int(text)
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >> 32:
-        raise argparse.ArgumentTypeError(f"needs an integer from 0 to 2**32 - 1, got {text!r}")
-    return int(text)
-
-
-def _number(text: str, low: float = 0, high: float = 1e300) -> float:
-    if not low <= float(text) <= high:
-        raise argparse.ArgumentTypeError(f"needs a number from {low:g} to {high:g}, got {text!r}")
-    return float(text)
-
-
-def _character(text: str) -> str:
-    return {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
-
-
-def amount(text: str) -> float:
-    return _number(text)
-
-
-def real(text: str) -> float:
-    return _number(text, -1e300)
-
-
-def share(text: str) -> float:
-    return _number(text, high=1)
-
-
-def fraction(text: str) -> float:
-    if not 0 < float(text) < 1:
-        raise argparse.ArgumentTypeError(f"needs a number between 0 and 1, as in 0.2, got {text!r}")
-    return float(text)
-
-
-def positive(text: str) -> float:
-    return _number(text, 1e-300, float("inf"))
-
-
-def _common() -> argparse.ArgumentParser:
-    common = _Parser(add_help=False)
-    common.add_argument("--json", action="store_true", help="print one JSON object")
-    where = common.add_argument_group("where to run (default: in this process)")
-    where.add_argument(
-        "--device",
-        choices=("auto", "cuda", "cpu"),
-        default="auto",
-        help="auto, the default, takes the GPU if there is one",
-    )
-    place = where.add_mutually_exclusive_group()
-    place.add_argument(
-        "--workers", type=_count, metavar="N", help="start N workers on this machine"
-    )
-    place.add_argument("--scheduler", metavar="ADDRESS", help="use a running cluster")
-    place.add_argument(
-        "--scheduler-file", type=Path, metavar="F", help="use the cluster that F describes"
-    )
-    where.add_argument(
-        "--wait-for-workers",
-        type=_count,
-        metavar="N",
-        help="wait until a running cluster has N workers",
-    )
-    where.add_argument(
-        "--timeout",
-        type=positive,
-        default=60,
-        metavar="SECONDS",
-        help="how long to wait for a silent worker, or for the next to join; default: 60",
-    )
-    for name, about in (
-        ("ca-file", "the authority's certificate"),
-        ("cert", "this client's certificate"),
-        ("key", "this client's private key"),
-    ):
-        where.add_argument(
-            f"--tls-{name}", type=Path, metavar="PEM", help=f"for a tls:// scheduler: {about}"
-        )
-    return common
-
-
-def _add_reading(
-    command: argparse.ArgumentParser, title: str = "how to read the input", widens: bool = True
-) -> None:
-    group = command.add_argument_group(title)
-    for name, about in (
-        ("columns", "read only these columns"),
-        ("exclude", "leave these columns out"),
-    ):
-        group.add_argument(
-            f"--{name}",
-            action="append",
-            metavar="A,B",
-            help=f"{about}, by name or by number from 0",
-        )
-    group.add_argument(
-        "--dtype",
-        choices=("float16", "bfloat16", "float32", "float64", "int64"),
-        help="convert the values to this type as they are read; default: the file's own type"
-        + ", but float32 for a file in float16" * widens,
-    )
-    group.add_argument(
-        "--format",
-        metavar="NAME",
-        help="the file's format, such as csv or hdf5; default: by the suffix",
-    )
-    group.add_argument("--dataset", metavar="NAME", help="HDF5, Zarr, .npz: the array to read")
-    group.add_argument(
-        "--no-decode",
-        action="store_true",
-        default=None,
-        help="HDF5, Zarr: read the stored values, with no scale, offset or fill value applied",
-    )
-    group.add_argument(
-        "--delimiter",
-        type=_character,
-        metavar="CHAR",
-        help="text files: what separates cells, such as ';' or tab",
-    )
-    group.add_argument(
-        "--decimal", choices=(".", ","), metavar="MARK", help="text files: the decimal mark, . or ,"
-    )
-    group.add_argument(
-        "--thousands",
-        type=_character,
-        metavar="MARK",
-        help="text files: the mark between groups of digits, such as , or . or space",
-    )
-    group.add_argument(
-        "--header",
-        action=argparse.BooleanOptionalAction,
-        help="text files: whether the first row holds the columns' names",
-    )
-    group.add_argument(
-        "--skip-rows", type=int, metavar="N", help="text files: skip N lines above the table"
-    )
-    group.add_argument(
-        "--encoding",
-        metavar="NAME",
-        help="text files: the encoding, such as cp1252; default: utf-8",
-    )
-    group.add_argument(
-        "--empty-rows",
-        choices=("skip", "nan"),
-        help="text files: skip the rows that have no value, or read them as NaN",
-    )
-    group.add_argument(
-        "--totals",
-        choices=("skip", "keep"),
-        help="text files: skip a first or last row that sums up the others, or keep it as data",
-    )
-
-
-def _add_keep(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "--keep",
-        action="append",
-        metavar="A,B",
-        help="carry these columns, of any type, unchanged to a Parquet or CSV output, and leave "
-        "them out of the matrix",
-    )
-
-
-def _add_impute(command: argparse.ArgumentParser, about: str) -> None:
-    command.add_argument(
-        "--impute", choices=("mean", "median"), help=f"fill each NaN from its column{about}"
-    )
-
-
-def _add_second_reading(
-    command: argparse.ArgumentParser, flag: str, name: str
-) -> argparse.ArgumentParser:
-    _add_reading(own := _Parser(prog=flag, add_help=False, usage=argparse.SUPPRESS))
-    command.add_argument(
-        flag,
-        dest="second",
-        type=lambda text: own.parse_args(shlex.split(text)),
-        default="",
-        metavar="OPTIONS",
-        help=f"how to read {name}, as in {flag}='--dataset y'",
-    )
-    return own
-
-
-def _add_results(command: argparse.ArgumentParser, saved: str) -> None:
-    command.add_argument("--out", type=Path, metavar="DIR", help=f"save {saved} in this folder")
-    command.add_argument("--overwrite", action="store_true", help="replace earlier results")
+_AMOUNT = between(0)
 
 
 def _add_model(command: argparse.ArgumentParser, plotted: str, widens: bool = True) -> None:
@@ -218,24 +24,22 @@ def _add_model(command: argparse.ArgumentParser, plotted: str, widens: bool = Tr
     command.add_argument("--standardize", action="store_true", help="scale columns to variance 1")
     command.add_argument("--plot", type=Path, metavar="FILE.png", help=f"draw {plotted}")
     command.set_defaults(impute=None, test_size=None)
-    _add_results(command, "the model")
-    _add_reading(command, "how to read X", widens)
+    options.add_results(command, "the model")
+    options.add_reading(command, "how to read X", widens)
 
 
 def parser() -> argparse.ArgumentParser:
-    """Each command sets `command` to the name of its module."""
-    top = _Parser(prog="mgdense", description="Dense matrices across the GPUs of a Dask cluster.")
+    """Each command sets `command` to its name."""
+    top = Parser(prog="mgdense", description="Dense matrices across the GPUs of a Dask cluster.")
     top.add_argument("--version", action="version", version=f"mgdense {mg.__version__}")
-    commands, common = (
-        top.add_subparsers(title="commands", required=True, metavar="COMMAND"),
-        _common(),
-    )
+    commands = top.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    common = options.common()
 
     def command(name: str, about: str) -> argparse.ArgumentParser:
         added = commands.add_parser(
             name, parents=[common], help=about, description=about, allow_abbrev=False
         )
-        added.set_defaults(command=name, module=name if name == "selftest" else f"commands.{name}")
+        added.set_defaults(command=name)
         return added
 
     command("info", "say what was found and what is missing")
@@ -250,20 +54,20 @@ def parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "summarize a generated matrix and time each step")
     demo.add_argument(
-        "--rows", type=_count, metavar="N", help="the matrix's rows; default: sized to the machine"
+        "--rows", type=count, metavar="N", help="the matrix's rows; default: sized to the machine"
     )
     demo.add_argument(
-        "--cols", type=_count, default=256, metavar="N", help="the matrix's columns; default: 256"
+        "--cols", type=count, default=256, metavar="N", help="the matrix's columns; default: 256"
     )
 
     summarize = command("summarize", "validate a matrix, drop its bad rows, describe the rest")
     summarize.add_argument("file", type=Path, metavar="FILE", help=f"the matrix: {_INPUT}")
-    _add_results(summarize, "the Gram matrix and statistics")
-    _add_reading(summarize)
+    options.add_results(summarize, "the Gram matrix and statistics")
+    options.add_reading(summarize)
 
     check = command("check", "look for NaN and inf; exit with 1 if there are any")
     check.add_argument("file", type=Path, metavar="FILE", help=f"the matrix: {_INPUT}")
-    _add_reading(check)
+    options.add_reading(check)
 
     def copying(
         name: str, about: str, given: str, written: str, widens: bool = True
@@ -282,14 +86,14 @@ def parser() -> argparse.ArgumentParser:
             "out", type=Path, metavar="OUT", help=f"where to write {written}; {_OUTPUT}"
         )
         copy.add_argument("--overwrite", action="store_true", help="replace OUT, which may be IN")
-        _add_reading(copy, widens=widens)
-        _add_keep(copy)
+        options.add_reading(copy, widens=widens)
+        options.add_keep(copy)
         return copy
 
     clean = copying(
         "clean", "copy the rows with no NaN or inf", "the rows to clean", "the good rows"
     )
-    _add_impute(clean, ", and drop only the rows with inf")
+    options.add_impute(clean, ", and drop only the rows with inf")
     copying("convert", "copy to another format", "the matrix to copy", "the copy")
 
     gemm = command("gemm", "multiply two matrices, and write alpha * A @ B")
@@ -312,8 +116,8 @@ def parser() -> argparse.ArgumentParser:
         "about 3 digits",
     )
     gemm.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
-    _add_reading(gemm, "how to read A")
-    _add_second_reading(gemm, "--b-options", "B")
+    options.add_reading(gemm, "how to read A")
+    options.add_second_reading(gemm, "--b-options", "B")
 
     fit = command("fit", "fit a logistic, linear or ridge regression")
     fit.add_argument(
@@ -329,23 +133,23 @@ def parser() -> argparse.ArgumentParser:
         metavar="COLUMN-OR-FILE",
         help="what to predict: a column of X, by name or by number from 0, or a file",
     )
-    _add_second_reading(fit, "--target-options", "a target file")
-    _add_impute(fit, "; the model saves the values")
+    options.add_second_reading(fit, "--target-options", "a target file")
+    options.add_impute(fit, "; the model saves the values")
     fit.add_argument(
         "--test-size", type=fraction, metavar="F", help="hold out this share of the rows, to score"
     )
-    fit.add_argument("--seed", type=_seed, help="picks the rows to hold out; default: 0")
+    fit.add_argument("--seed", type=seed, help="picks the rows to hold out; default: 0")
     fit.add_argument("--no-intercept", action="store_true", help="fit no constant term")
-    fit.add_argument("--alpha", type=amount, help="ridge: the penalty's strength; default: 1")
+    fit.add_argument("--alpha", type=_AMOUNT, help="ridge: the penalty's strength; default: 1")
     fit.add_argument(
         "-C",
         "--C",
-        type=positive,
+        type=POSITIVE,
         help="logistic: smaller values penalize the coefficients more; default: 1",
     )
     fit.add_argument(
         "--l1-ratio",
-        type=share,
+        type=between(0, 1),
         help="logistic: the share of the penalty that is L1, with the rest L2; default: 0",
     )
     fit.add_argument(
@@ -359,40 +163,40 @@ def parser() -> argparse.ArgumentParser:
         help="logistic: weight the rows so that each class counts equally",
     )
     fit.add_argument(
-        "--tol", type=amount, help="logistic: stop once the gradient is this small; default: 1e-4"
+        "--tol", type=_AMOUNT, help="logistic: stop once the gradient is this small; default: 1e-4"
     )
     fit.add_argument(
         "--max-iter",
-        type=_count,
+        type=count,
         help="logistic: stop after this many steps, converged or not; default: fail after 1000",
     )
 
     pca = command("pca", "find the principal components")
     _add_model(pca, "the explained variance")
-    pca.add_argument("-k", type=_count, required=True, help="how many components")
+    pca.add_argument("-k", type=count, required=True, help="how many components")
     pca.add_argument(
         "--tol",
-        type=amount,
+        type=_AMOUNT,
         default=0.0,
         help="with over 8,192 rows and columns, when to stop iterating; default: 2e-4 for float32",
     )
 
     kmeans = command("kmeans", "cluster the rows")
     _add_model(kmeans, "the inertia and the clusters' sizes", widens=False)
-    kmeans.add_argument("-k", type=_count, required=True, help="how many clusters")
-    kmeans.add_argument("--seed", type=_seed, default=0, help="picks the first centres; default: 0")
+    kmeans.add_argument("-k", type=count, required=True, help="how many clusters")
+    kmeans.add_argument("--seed", type=seed, default=0, help="picks the first centres; default: 0")
     kmeans.add_argument(
         "--n-init",
-        type=_count,
+        type=count,
         default=1,
         help="how many starts to try, keeping the best; default: 1",
     )
     kmeans.add_argument(
-        "--max-iter", type=_count, default=300, help="the most steps from each start; default: 300"
+        "--max-iter", type=count, default=300, help="the most steps from each start; default: 300"
     )
     kmeans.add_argument(
         "--tol",
-        type=amount,
+        type=_AMOUNT,
         default=1e-4,
         help="stop once the centres move this little, relative to the columns' variance, "
         "and each has settled beside its nearest other centre; default: 1e-4",
@@ -413,7 +217,7 @@ def parser() -> argparse.ArgumentParser:
         widens=False,
     )
     neighbors.add_argument(
-        "-k", type=_count, required=True, help="how many neighbours for each query"
+        "-k", type=count, required=True, help="how many neighbours for each query"
     )
     neighbors.add_argument(
         "--queries",
@@ -421,7 +225,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="the rows to find neighbours for; default: each row of IN, among the others",
     )
-    _add_keep(_add_second_reading(neighbors, "--queries-options", "the queries"))
+    options.add_keep(options.add_second_reading(neighbors, "--queries-options", "the queries"))
 
     dedup = copying(
         "dedup",
@@ -432,7 +236,7 @@ def parser() -> argparse.ArgumentParser:
     )
     dedup.add_argument(
         "--radius",
-        type=real,
+        type=between(-1e300),
         required=True,
         metavar="R",
         help="the largest distance at which a row is a copy; 0 drops only equal rows",

@@ -34,7 +34,7 @@ def open_context(args: argparse.Namespace) -> mg.Context:
     return mg.Context(**common)
 
 
-def place_of(ctx: mg.Context) -> str:
+def describe_workers(ctx: mg.Context) -> str:
     workers = ctx.workers()
     names = ", ".join(sorted({worker.name for worker in workers}))
     count = f"{len(workers)} worker{'s' * (len(workers) > 1)}"

@@ -11,10 +11,11 @@ from contextlib import redirect_stdout
 from importlib import import_module
 
 import mgdense as mg
-from mgdense.cli import left_out
 from mgdense.cli.arguments import parse
+from mgdense.cli.files import inputs
+from mgdense.cli.options import explain
 from mgdense.cli.report import as_json, printable
-from mgdense.cli.streams import forgiving_streams
+from mgdense.cli.streams import ignoring_closed_pipes
 
 BAD_VALUES, WRONG_INPUT, RUN_FAILED, INTERRUPTED, TERMINATED = 1, 2, 3, 130, 143
 _WRONG_PATHS = (
@@ -27,7 +28,7 @@ _WRONG_PATHS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with forgiving_streams():
+    with ignoring_closed_pipes():
         return _run(parse(argv))
 
 
@@ -35,12 +36,15 @@ def _run(args: argparse.Namespace) -> int:
     ending = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) != signal.SIG_IGN]
     outer = {number: signal.signal(number, _terminate) for number in ending}
     try:
-        command = import_module(f"mgdense.cli.{args.module}")
+        package = "mgdense.cli" if args.command == "selftest" else "mgdense.cli.commands"
+        command = import_module(f"{package}.{args.command}")
         # Standard output is for the report alone.
-        with redirect_stdout(sys.stderr), left_out.counting(args):
+        with redirect_stdout(sys.stderr), inputs.counting_skipped_rows(args):
             result = command.run(args)
         print(as_json(result) if args.json else command.describe(result), flush=True)
-    except (mg.InvalidDataError, mg.ShapeError, argparse.ArgumentTypeError) as error:
+    except mg.InvalidDataError as error:
+        return _fail(explain(error, args), WRONG_INPUT)
+    except (mg.ShapeError, argparse.ArgumentTypeError) as error:
         return _fail(error, WRONG_INPUT)
     except OSError as error:
         reason = f"{error.filename}: {error.strerror}" if error.filename else error
@@ -63,7 +67,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 class _Terminated(KeyboardInterrupt):
-    """Unwinds as Ctrl-C does, which removes drafts and closes the workers that we started."""
+    """Unwinds as Ctrl-C does, which removes partial outputs and closes our own workers."""
 
 
 def _terminate(number: int, frame: object) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from mgdense import ValidityReport
-from mgdense.cli import left_out
 
 _MOST_SHOWN = 16
 
@@ -27,7 +26,7 @@ def as_json(result: dict[str, Any]) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for the characters that would steer a terminal, or that XML forbids."""
+    """With escapes for the characters that would control a terminal, or that XML forbids."""
     return "".join(
         c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text
     )
@@ -62,6 +61,11 @@ def bad_values(report: ValidityReport) -> dict[str, Any]:
     return {**counts, "first_bad": report.first}
 
 
+def skipped_rows(result: dict[str, Any]) -> list[tuple[str, object]]:
+    rows = result.get("rows_left_out")
+    return [("Rows left out", f"{rows:,}, as totals or empty rows")] if rows else []
+
+
 def matrix_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
     (rows, cols), bad = result["shape"], "none"
     if result["first_bad"]:
@@ -70,7 +74,7 @@ def matrix_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
         bad += f"the first at row {row}, column {result['columns'][column]}"
     return [
         ("Matrix", f"{rows:,} x {cols:,} {result['dtype']}"),
-        *left_out.facts(result),
+        *skipped_rows(result),
         ("Ran on", result["ran_on"]),
         ("Bad values", bad),
     ]

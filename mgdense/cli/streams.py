@@ -1,4 +1,4 @@
-"""Standard output and error that outlast their reader, as in `mgdense ... | head`."""
+"""Standard output and error that survive when their reader exits, as in `mgdense ... | head`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class _Stream:
 
 
 @contextmanager
-def forgiving_streams() -> Iterator[None]:
+def ignoring_closed_pipes() -> Iterator[None]:
     # A stream that was closed before the start is None.
     out: Any = sys.stdout and _Stream(sys.stdout, "standard output")
     errors: Any = sys.stderr and _Stream(sys.stderr, "standard error")

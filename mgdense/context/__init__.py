@@ -14,8 +14,8 @@ from mgdense.context.files import FileReaders
 from mgdense.context.options import DeviceChoice, Options, check_count, check_flag, check_stream
 from mgdense.expr.formula import Precision
 from mgdense.interrupts import interrupt_deferred
-from mgdense.io import reading
 from mgdense.io.keys.public import Keys
+from mgdense.io.storage.paths import PathLike
 from mgdense.runtime.embedded import Embedded
 from mgdense.runtime.probes import Machine, probe_embedded
 
@@ -155,14 +155,14 @@ class Context(FileReaders):
         cls,
         address: str | None = None,
         *,
-        scheduler_file: reading.PathLike | None = None,
+        scheduler_file: PathLike | None = None,
         device: DeviceChoice = "auto",
         threads: int | None = None,
         timeout: float = 60,
         n_workers: int | None = 1,
-        tls_ca_file: reading.PathLike | None = None,
-        tls_cert: reading.PathLike | None = None,
-        tls_key: reading.PathLike | None = None,
+        tls_ca_file: PathLike | None = None,
+        tls_cert: PathLike | None = None,
+        tls_key: PathLike | None = None,
         rmm_pool_size: int | float | str | None = None,
         backup: bool = False,
         progress: bool = False,

@@ -12,16 +12,17 @@ from mgdense.arrays.array import Array
 from mgdense.context.constructors import Constructors
 from mgdense.context.options import check_flag
 from mgdense.expr.dtypes import HostArray
-from mgdense.io import reading
-from mgdense.io.common.columns import Columns, Selection
+from mgdense.io.common.columns import Columns, Schema, Selection
 from mgdense.io.keys.public import Keys
+from mgdense.io.reading import Reader
+from mgdense.io.storage.paths import PathLike
 from mgdense.layout import Order, Partition, Parts
 
 
 class FileReaders(Constructors):
     def read(
         self,
-        path: reading.PathLike,
+        path: PathLike,
         *,
         columns: Columns | None = None,
         exclude: Columns | None = None,
@@ -62,7 +63,6 @@ class FileReaders(Constructors):
         >>> ctx.read("table.parquet", exclude="b").columns
         ('a', 'c')
         """
-        self._runtime.check_open()
         check_flag("widen", widen)
         options = {
             "format": format,
@@ -77,21 +77,18 @@ class FileReaders(Constructors):
             "empty_rows": empty_rows,
             "totals": totals,
         }
-        return reading.read(
-            self._runtime,
-            path,
+        return Reader(self._runtime, path, options).array(
             Selection(columns, exclude),
             None if dtype is None else np.dtype(dtype),
-            options,
+            widen,
             lambda shape, kind, own: self._layout(
                 shape, kind, partition, order or own, parts, of_file=True
             ),
-            widen,
         )
 
     def read_labels(
         self,
-        path: reading.PathLike,
+        path: PathLike,
         column: Columns | None = None,
         *,
         exclude: Columns | None = None,
@@ -101,7 +98,7 @@ class FileReaders(Constructors):
     ) -> tuple[Array, HostArray]:
         """Reads a CSV or Parquet column of text now, as `codes, labels`.
 
-        `labels` holds the distinct texts, sorted. `codes` is a float64 vector of each row's place
+        `labels` holds the distinct texts, sorted. `codes` is a float64 vector of each row's index
         in it, with NaN where the label is missing. `column` and `exclude` must leave one column.
         `missing` replaces the texts that stand for no label, such as NA. `options` are those of
         `read` for a text file.
@@ -113,17 +110,13 @@ class FileReaders(Constructors):
         >>> codes.compute().tolist(), labels.tolist()
         ([1.0, 0.0, nan], ['ash', 'oak'])
         """
-        self._runtime.check_open()
-        return reading.read_labels(
-            self._runtime,
-            path,
+        return Reader(self._runtime, path, options).labels(
             Selection(column, exclude),
             missing,
-            options,
             lambda shape, kind: self._layout(shape, kind, "rows", "C", parts),
         )
 
-    def read_keys(self, path: reading.PathLike, columns: Columns, **options: Any) -> Keys:
+    def read_keys(self, path: PathLike, columns: Columns, **options: Any) -> Keys:
         """Opens columns of any type in a CSV or Parquet file or folder, for `mg.write` to carry.
 
         `columns` are names or numbers. `options` are `format` and those of `read` for a text file,
@@ -138,34 +131,22 @@ class FileReaders(Constructors):
         >>> Path("known.csv").read_text().split()
         ['"id","age"', '"007",41', '"009",29']
         """
-        self._runtime.check_open()
-        table = reading.read_keys(self._runtime, path, columns, options)
+        table = Reader(self._runtime, path, options).keys(columns)
         return Keys(table, self.arange(table.height))
 
-    def read_stored(
-        self,
-        path: reading.PathLike,
-        *,
-        columns: Columns | None = None,
-        exclude: Columns | None = None,
-        **options: Any,
-    ) -> tuple[Keys | None, Keys | None]:
-        """Opens what `read` does not keep of a table, as `index, stored`.
+    def schema(self, path: PathLike, *, dtype: DTypeLike | None = None, **options: Any) -> Schema:
+        """The columns of a file, folder or glob: their names and stored types, and its index.
 
-        `index` is the pandas index or R's row names, unless `exclude` names it or `columns` is
-        given. `mg.write` writes it as an index again. `stored` is the Parquet columns that `read`
-        gives, each in its own type. Either is None if there is none. `options` are as in
-        `read_keys`.
+        It reads only metadata, or the first lines of text, whose columns are "text" or "float64"
+        by their first rows. `dtype` and `options` are those of `read` that say how to open a file.
 
-        >>> mg.write({"n": ctx.arange(2), "x": ctx.ones(2)}, "mixed.parquet", overwrite=True)
-        >>> index, stored = ctx.read_stored("mixed.parquet")
-        >>> index, stored.compute().to_pydict()
-        (None, {'n': [0, 1], 'x': [1.0, 1.0]})
+        >>> mg.write({"id": ctx.askeys({"id": ["a"]}), "x": ctx.ones(1)}, "mixed.parquet")
+        >>> schema = ctx.schema("mixed.parquet")
+        >>> schema.columns, schema.types
+        (('id', 'x'), ('text', 'float64'))
         """
-        self._runtime.check_open()
-        tables = reading.read_stored(self._runtime, path, Selection(columns, exclude), options)
-        index, stored = (None if x is None else Keys(x, self.arange(x.height)) for x in tables)
-        return index, stored
+        reader = Reader(self._runtime, path, options)
+        return reader.schema(None if dtype is None else np.dtype(dtype))
 
     def askeys(self, values: Any) -> Keys:
         """`Keys` from a small frame or dict of columns, such as the names of classes.
@@ -176,7 +157,7 @@ class FileReaders(Constructors):
         >>> names[ctx.asarray([1, 0, 1])].compute()["kind"].to_pylist()
         ['birch', 'ash', 'birch']
         """
-        from mgdense.io.keys.opening import held_table
+        from mgdense.io.keys.opening import memory_table
 
-        table = held_table(values)
+        table = memory_table(values)
         return Keys(table, self.arange(table.height))

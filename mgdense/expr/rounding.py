@@ -18,7 +18,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
 from mgdense.expr.dtypes import (
     BOOL,
     FLOAT32,
@@ -54,7 +54,7 @@ def common_type(dtypes: Iterable[DType], may_round: bool = False) -> DType:
 def converted(
     values: HostArray, dtype: DType, holder: object, columns: Names = None, *, asked: bool
 ) -> HostArray:
-    """`values` as an array of `dtype` holds them. The user `asked` for that type, or did not."""
+    """Converts `values` to `dtype` by this rule. `asked` says that the user named the type."""
     if dtype.kind in "iu":
         check_range(values, dtype, holder, columns)
         if dtype == UINT64:
@@ -82,7 +82,7 @@ def can_fail(own: DType, dtype: DType, *, asked: bool) -> bool:
 
 
 def check_fits(array: Any, dtype: DType, holder: object) -> None:
-    """As `converted` checks for a type that was asked for, with `array` left on its device."""
+    """Makes the checks of `converted(..., asked=True)` without moving `array` off its device."""
     if not array.size or not can_fail(array.dtype, dtype, asked=True):
         return
     array = array.astype(FLOAT32) if array.dtype in HALVES else array
@@ -94,7 +94,7 @@ def check_fits(array: Any, dtype: DType, holder: object) -> None:
 
 
 def check_whole(own: DType, dtype: DType, holder: object) -> None:
-    """Refuses at the call to read reals as integers, where the client does not see them."""
+    """Refuses to read reals as integers, since the client cannot check the values in advance."""
     if dtype.kind in "iu" and own.kind not in "biu":
         raise InvalidDataError(
             f"{holder} holds {own}, which dtype={dtype} may not fit; leave it out, and use astype"
@@ -131,7 +131,7 @@ def check_range(values: HostArray, dtype: DType, holder: object, columns: Names 
 def suspects(reals: HostArray) -> HostArray | None:
     """Flags the float64 values that may be rounded integers, or is None if there are none.
 
-    It is for what was parsed or converted elsewhere: only those need `is_rounded` of the original.
+    After another library has converted some numbers, only the flagged ones need `is_rounded`.
     """
     return np.abs(reals) >= EXACT if _reaches(reals, EXACT) else None
 
@@ -139,7 +139,7 @@ def suspects(reals: HostArray) -> HostArray | None:
 def check_originals(
     reals: HostArray, originals: Callable[[HostArray], Iterable[Any]], holder: object, column: Any
 ) -> None:
-    """Refuses `reals` if they round any of the numbers that `originals` gives for some flags."""
+    """Refuses `reals` if any was rounded. `originals(flags)` gives the exact flagged numbers."""
     if (flags := suspects(reals)) is not None:
         for number in originals(flags):
             if is_rounded(number):
@@ -152,27 +152,23 @@ def is_rounded(number: int | Decimal | str) -> bool:
     return exact.copy_abs() > EXACT and exact != Decimal(float(exact))
 
 
-def would_round(holder: object, column: Any, value: object) -> InvalidDataError:
-    return InvalidDataError(
-        f"{_place(holder, column)} holds {value}, which float64 would round; "
-        f"{_remedies(holder, column)}"
-    )
+def would_round(holder: object, column: Any, value: object, *more: Remedy) -> InvalidDataError:
+    fault = f"{_subject(holder, column)} holds {value}, which float64 would round"
+    return InvalidDataError(fault, *_remedies(holder, column), *more)
 
 
 def out_of_range(holder: object, column: Any, value: Any, dtype: DType) -> InvalidDataError:
-    remedy = "use a wider dtype"
+    fault = f"{_subject(holder, column)} holds {value}, which does not fit {dtype}"
     if dtype.kind in "iu" and not Decimal(str(value)).is_finite():
-        remedy = "use a real dtype, such as float64"
-    elif dtype == INT64:
-        remedy = _remedies(holder, column)
-    elif dtype == FLOAT64:
-        remedy = "no type is wider, so put inf in its place"
-    return InvalidDataError(
-        f"{_place(holder, column)} holds {value}, which does not fit {dtype}; {remedy}"
-    )
+        return InvalidDataError(fault, "use a real dtype, such as float64")
+    if dtype == INT64:
+        return InvalidDataError(fault, *_remedies(holder, column))
+    if dtype == FLOAT64:
+        return InvalidDataError(fault, "no type is wider, so put inf in its place")
+    return InvalidDataError(fault, "use a wider dtype")
 
 
-def _place(holder: object, column: Any) -> str:
+def _subject(holder: object, column: Any) -> str:
     if column is None:
         return str(holder)
     if isinstance(holder, Path):
@@ -180,17 +176,17 @@ def _place(holder: object, column: Any) -> str:
     return f"the column {column!r} of {holder}"
 
 
-def _remedies(holder: object, column: Any) -> str:
-    if not isinstance(holder, Path):
-        apart = ", or take that column on its own" * (column is not None)
-        return f"accept rounding with ctx.asarray(..., dtype='float64'){apart}"
-    accept = "accept rounding with dtype='float64' (--dtype float64)"
-    if column is None:
-        return accept
-    return (
-        f"{accept}, carry the column as a key with read_keys (--keep), or leave it out with "
-        f"exclude={[column]!r} (--exclude {column!r})"
-    )
+def _remedies(holder: object, column: Any) -> list[Remedy]:
+    if isinstance(holder, Path):
+        accept = Remedy("accept rounding with {dtype}", dtype="float64")
+        avoid = [
+            Remedy("carry the column as a key with {keys:read_keys}"),
+            Remedy("leave it out with {exclude}", exclude=[column]),
+        ]
+    else:
+        accept = Remedy("accept rounding with ctx.asarray(..., dtype='float64')")
+        avoid = [Remedy("take that column on its own")]
+    return [accept] if column is None else [accept, *avoid]
 
 
 def _first(values: HostArray, cells: HostArray, columns: Names) -> tuple[Any, Any]:

@@ -1,37 +1,38 @@
-"""The formats, by name and by suffix."""
+"""The formats, by name and by suffix. A format's modules are imported when it is first used."""
 
 from __future__ import annotations
 
 import errno
+from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
+from mgdense.io.storage.paths import PathLike, codec_of, is_archive, without_codec
 
 
 class Format(NamedTuple):
-    module: str
+    """A file format. Its `name` and `is_table` are public."""
+
+    name: str
+    reader: str
+    """The module with `open_source` and `read_schema`."""
+    writer: str = ""
+    """The module with `prepare`."""
     options: tuple[str, ...] = ()
+    is_table: bool = False
+    """Whether it holds columns of several types, keys and nulls."""
 
 
-TEXT = Format(
-    "text",
-    (
-        "delimiter",
-        "decimal",
-        "thousands",
-        "header",
-        "skip_rows",
-        "encoding",
-        "empty_rows",
-        "totals",
-    ),
-)
-NPY = Format("npy.npy")
-NPZ = Format("npy.npz", ("dataset",))
-PARQUET = Format("parquet")
-ZARR = Format("zarr.opening", ("dataset", "decode"))
-HDF5 = Format("hdf5.opening", ("dataset", "decode"))
+_TEXT_OPTIONS = "delimiter decimal thousands header skip_rows encoding empty_rows totals"
+TEXT = Format("text", "text.opening", "text.writer", (*_TEXT_OPTIONS.split(),), is_table=True)
+PARQUET = Format("parquet", "parquet.opening", "parquet.writer", is_table=True)
+NPY = Format("npy", "npy.npy", "npy.npy")
+NPZ = Format("npz", "npy.npz", options=("dataset",))
+ZARR = Format("zarr", "zarr.opening", "zarr.writer", ("dataset", "decode"))
+HDF5 = Format("hdf5", "hdf5.opening", "hdf5.writer", ("dataset", "decode"))
+
 _WRITTEN = {
     "npy": NPY,
     "zarr": ZARR,
@@ -39,48 +40,50 @@ _WRITTEN = {
     **dict.fromkeys(("csv", "tsv", "txt"), TEXT),
     **dict.fromkeys(("h5", "hdf5"), HDF5),
 }
-_SUFFIXES = {
-    **_WRITTEN,
-    "npz": NPZ,
-    **dict.fromkeys(("nc", "nc4", "mat", "hdf", "he5"), HDF5),
-}
+_SUFFIXES = {**_WRITTEN, "npz": NPZ, **dict.fromkeys(("nc", "nc4", "mat", "hdf", "he5"), HDF5)}
 _NAMES = {**_SUFFIXES, "text": TEXT, "netcdf": HDF5, "matlab": HDF5}
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".br": "brotli"}
-_HOW_TO_NAME = "format= (--format), one of csv, parquet, npy, npz, hdf5, netcdf, mat or zarr"
+_NAME_IT = Remedy("give {format}, one of csv, parquet, npy, npz, hdf5, netcdf, mat or zarr")
+
+
+def load(module: str) -> ModuleType:
+    return import_module(f"mgdense.io.{module}")
+
+
+def given_options(path: Path, allowed: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+    given = {name: x for name, x in options.items() if x is not None and name != "format"}
+    if odd := given.keys() - {*allowed}:
+        raise InvalidDataError(f"{odd.pop()}= does not apply to {path}; leave it out")
+    return given
 
 
 def by_name(name: str) -> Format:
     if not isinstance(name, str) or (found := _NAMES.get(name.lower().lstrip("."))) is None:
-        raise InvalidDataError(f"there is no format {name!r}; give {_HOW_TO_NAME}")
+        raise InvalidDataError(f"there is no format {name!r}", _NAME_IT)
     return found
 
 
-def codec_of(path: Path) -> str | None:
-    return _CODECS.get(path.suffix.lower())
-
-
-def unpacked(path: Path) -> Path:
-    """The path without any suffix of compression."""
-    return path.with_suffix("") if codec_of(path) else path
-
-
 def by_suffix(path: Path) -> Format | None:
-    found = _SUFFIXES.get(unpacked(path).suffix.lower()[1:])
-    return found if found is TEXT or unpacked(path) == path else None
-
-
-def is_archive(path: Path) -> bool:
-    return unpacked(path) != path or path.suffix.lower() in (".zip", ".xz", ".tar", ".tgz")
+    """Only text may be compressed."""
+    found = _SUFFIXES.get(without_codec(path).suffix.lower()[1:])
+    return found if found is TEXT or not codec_of(path) else None
 
 
 def unknown_suffix(path: Path) -> InvalidDataError:
-    return InvalidDataError(
-        f"{path}: the suffix {path.suffix!r} is no known format; "
-        f"{'unpack it, or ' * is_archive(path)}give {_HOW_TO_NAME}"
-    )
+    fault = f"{path}: the suffix {path.suffix!r} is no known format"
+    return InvalidDataError(fault, *["unpack it"] * is_archive(path), _NAME_IT)
 
 
-def to_write(path: Path) -> Format:
+def output_format(path: PathLike) -> Format:
+    """The format that `write` would use for `path`, or its error if there is none.
+
+    `name` is "npy", "zarr", "hdf5", "parquet" or "text". `is_table` says whether the format holds
+    columns of several types, keys and nulls. Nothing is written.
+
+    >>> found = mg.output_format("scores.csv")
+    >>> found.name, found.is_table
+    ('text', True)
+    """
+    path = Path(path).expanduser()
     if (found := _WRITTEN.get(path.suffix.lower()[1:])) is None:
         if path.is_dir() and any(path.rglob("*.parquet")):
             return PARQUET

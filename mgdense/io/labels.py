@@ -1,4 +1,4 @@
-"""A table's column of text as numbers: each row's place among the distinct labels."""
+"""A table's column of text as numbers: each row's position among the distinct labels."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64
 from mgdense.io.common.source import FileSource
 from mgdense.io.common.tables import TableSource
-from mgdense.io.parts.stack import Part, Run, StackSource
+from mgdense.io.parts.stack import Part, StackSource, parts_of
 from mgdense.runtime.base import Runtime
 
 MOST_LABELS = 1000
@@ -32,11 +32,11 @@ class LabelSource(TableSource):
         return pa.table({"code": codes})
 
 
-def coded(
+def encode(
     table: FileSource, runtime: Runtime, missing: frozenset[str]
 ) -> tuple[FileSource, tuple[str, ...]]:
     """The codes and the labels of one table, or of a stack of them."""
-    parts = table.parts if isinstance(table, StackSource) else (Part(table, (Run(range(1), 0),)),)
+    parts = parts_of(table)
     keys = {run.constant for _, (run,) in parts if run.first is None}
     groups = [
         (source, group)
@@ -45,10 +45,10 @@ def coded(
         for group, (top, bottom) in enumerate(pairwise(source.edges))
         if top < bottom
     ]
-    found = runtime.map(partial(_distinct, missing), groups) if groups else []
+    found = runtime.map(partial(_unique_labels, missing), groups) if groups else []
     if len(labels := tuple(sorted(keys.union(*found) - missing - {None}))) > MOST_LABELS:
         raise InvalidDataError(
-            f"{table.stamp.path}: the column holds over {MOST_LABELS:,} different labels, such as "
+            f"{table.path}: the column holds over {MOST_LABELS:,} different labels, such as "
             f"{labels[0][:60]!r}; name a column of classes"
         )
     codes = {label: code for code, label in enumerate(labels)}
@@ -63,10 +63,12 @@ def coded(
 
 def _codes(table: FileSource, labels: tuple[str, ...]) -> LabelSource:
     assert isinstance(table, TableSource)
-    return LabelSource(table.stamp, table.shape[:1], FLOAT64, "C", None, table.edges, table, labels)
+    return LabelSource(
+        table.version, table.shape[:1], FLOAT64, "C", None, table.edges, table, labels
+    )
 
 
-def _distinct(missing: frozenset[str], job: tuple[TableSource, int]) -> list[str]:
+def _unique_labels(missing: frozenset[str], job: tuple[TableSource, int]) -> list[str]:
     table, group = job
     with table.reading((range(*table.edges[group : group + 2]), *map(range, table.shape[1:]))):
         found = table.words(group).unique().drop_null()[: MOST_LABELS + len(missing) + 1]

@@ -1,28 +1,29 @@
-"""Reading, in whichever format a path has."""
+"""Opens a path in whichever format it has, as an Array, labels, keys or a schema."""
 
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.handle import unwrapped
-from mgdense.errors import InvalidDataError, ShapeError
+from mgdense.errors import InvalidDataError, Remedy, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import FLOAT64, DType, HostArray, held, widened
 from mgdense.expr.nodes import Node
-from mgdense.io.common.columns import Columns, Selection, numbered
+from mgdense.io.common.columns import Columns, Schema, Selection
 from mgdense.io.common.converting import as_wanted
-from mgdense.io.common.source import FileSource, Stamp
-from mgdense.io.formats import HDF5, PARQUET, TEXT
-from mgdense.io.parts.listing import Found, find
+from mgdense.io.common.requests import Purpose, ReadRequest
+from mgdense.io.common.source import FileSource
+from mgdense.io.formats import TEXT, given_options, load
+from mgdense.io.parts.listing import find
+from mgdense.io.storage.paths import PathLike, absolute
+from mgdense.io.storage.versions import FileVersion
 from mgdense.layout import Layout, Order, Shape, resized
 from mgdense.ops import views
 from mgdense.primitives.sources import Read
@@ -31,137 +32,98 @@ from mgdense.runtime.base import Runtime
 if TYPE_CHECKING:
     from mgdense.io.keys.table import KeyTable
 
-PathLike = str | os.PathLike[str]
-
 _LOADED_SHARE = 0.25
 """A text file is parsed at the call, and kept, if it takes no more of the workers' memory."""
 
 
-def absolute(path: PathLike) -> Path:
-    """Workers have working directories of their own."""
-    return Path(path).expanduser().absolute()
+class Reader:
+    """A file, or a folder or glob of parts, with the options that say how to read it."""
 
+    def __init__(self, runtime: Runtime, path: PathLike, options: dict[str, Any]) -> None:
+        runtime.check_open()
+        self._runtime, self._found = runtime, find(absolute(path), options.get("format"))
+        self._path, self._format = self._found.path, self._found.format
+        self._options = given_options(self._path, self._format.options, options)
 
-def given_options(path: Path, allowed: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
-    given.pop("format", None)
-    if odd := given.keys() - {*allowed}:
-        raise InvalidDataError(f"{odd.pop()}= does not apply to {path}; leave it out")
-    return given
+    def _call(self, function: str, **request: Any) -> Any:
+        """Calls `open_source` or `read_schema`, in the module for this format or for parts."""
+        module = load("parts.opening" if self._found.parts else self._format.reader)
+        subject = self._found if self._found.parts else FileVersion.of(self._path)
+        asked = ReadRequest(options=self._options, map=self._runtime.map, **request)
+        return getattr(module, function)(subject, asked)
 
-
-def _opened(
-    runtime: Runtime,
-    found: Found,
-    selection: Selection,
-    dtype: DType | None,
-    options: dict[str, Any],
-    entry: str = "open_source",
-) -> FileSource:
-    given = given_options(found.path, found.format.options, options)
-    if found.parts:
-        from mgdense.io.parts.opening import open_parts
-
-        return open_parts(runtime, found, selection, dtype, given, entry)
-    if found.format in (PARQUET, TEXT, HDF5):
-        given["selection"] = selection
-    if entry == "open_source":
-        given["dtype"] = dtype
-    if found.format is TEXT:
-        given["runtime"] = runtime
-    module = import_module(f"mgdense.io.{found.format.module}")
-    source: FileSource = getattr(module, entry)(Stamp.of(found.path), **given)
-    return source
-
-
-def read(
-    runtime: Runtime,
-    path: PathLike,
-    selection: Selection,
-    dtype: DType | None,
-    options: dict[str, Any],
-    place: Callable[[Shape, DType, Order], Layout],
-    widen: bool,
-) -> Array:
-    found = find(full := absolute(path), options.get("format"))
-    kept, kind = None if dtype is None else held(dtype), found.format
-    source = _opened(runtime, found, selection, kept, options)
-    if count := source.rows_left_out:
-        logging.getLogger("mgdense.read").info("%s: %d rows are left out", full, count)
-    wanted = (widened if widen else held)(source.dtype) if kept is None else kept
-    values = partial(as_wanted, source, wanted if dtype is None else dtype, dtype is not None)
-    if found.parts or kind in (PARQUET, TEXT) or source.selected or selection.everything:
-        node = Node(place(source.shape, wanted, source.order), wanted, Read((), values()))
-        if kind is TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
-            node = evaluator.persist(runtime, node)
-        return Array(runtime, node, source.columns)
-    if len(source.shape) != 2:
-        raise ShapeError(f"{full} has shape {source.shape}, and only a matrix has columns to pick")
-    picks = selection.among(source.columns or numbered(source.shape[1]), full)
-    layout = place(
-        resized(source.shape, 1, len(picks))[: 2 - selection.vector], wanted, source.order
-    )
-    rows = layout.parts if layout.axis == 0 else source.shape[:1]
-    whole = Array(
-        runtime,
-        Node(Layout(source.shape, 0, rows, source.order), wanted, Read((), values(picks))),
-        source.columns,
-    )
-    picked = whole[:, picks[0] if selection.vector else picks]
-    return Array(runtime, views.relayout(unwrapped(picked)[1], layout), picked.columns)
-
-
-def read_labels(
-    runtime: Runtime,
-    path: PathLike,
-    selection: Selection,
-    missing: str | Sequence[str] | None,
-    options: dict[str, Any],
-    place: Callable[[Shape, DType], Layout],
-) -> tuple[Array, HostArray]:
-    from mgdense.io.labels import coded
-
-    found = find(full := absolute(path), options.get("format"))
-    if found.format not in (PARQUET, TEXT):
-        raise InvalidDataError(f"{full}: labels are read from CSV and Parquet; use read()")
-    table = _opened(runtime, found, selection, FLOAT64, options, "open_labels")
-    if table.shape[1:] not in ((), (1,)):
-        raise InvalidDataError(
-            f"{full} gives {table.shape[1]} columns, and labels are one; name it (--columns), or "
-            "if labels were split at their spaces, give delimiter=',' (--delimiter)"
+    def _open_columns(self, selection: Selection, purpose: Purpose) -> FileSource:
+        if not self._format.is_table:
+            remedy = "use read()" if purpose == "labels" else "convert it"
+            raise InvalidDataError(
+                f"{self._path}: {purpose} are read only from CSV and Parquet; {remedy}"
+            )
+        source: FileSource = self._call(
+            "open_source", selection=selection, dtype=FLOAT64, purpose=purpose
         )
-    module = import_module(f"mgdense.io.{found.format.module}")
-    marks = module.MISSING_LABELS if missing is None else missing
-    source, labels = coded(table, runtime, frozenset([marks] if isinstance(marks, str) else marks))
-    node = Node(place(source.shape, source.dtype), source.dtype, Read((), source))
-    return Array(runtime, evaluator.persist(runtime, node)), np.array(labels, str)
+        return source
 
+    def schema(self, dtype: DType | None) -> Schema:
+        schema: Schema = self._call("read_schema", dtype=dtype)
+        return replace(schema, format=self._format.name)
 
-def read_keys(
-    runtime: Runtime, path: PathLike, columns: Columns, options: dict[str, Any]
-) -> KeyTable:
-    wanted: Any = columns if np.ndim(columns) else [columns]
-    if columns is None or not len(wanted):
-        raise InvalidDataError(f"read_keys needs the names or numbers of columns, got {columns!r}")
-    found = find(full := absolute(path), options.get("format"))
-    if found.format not in (PARQUET, TEXT):
-        raise InvalidDataError(f"{full}: keys are read only from CSV and Parquet; convert it")
-    return _keys(runtime, found, options, Selection(wanted, None))
+    def array(
+        self,
+        selection: Selection,
+        dtype: DType | None,
+        widen: bool,
+        layout_of: Callable[[Shape, DType, Order], Layout],
+    ) -> Array:
+        runtime, path, kept = self._runtime, self._path, None if dtype is None else held(dtype)
+        source: FileSource = self._call("open_source", selection=selection, dtype=kept)
+        if count := source.skipped_rows:
+            logging.getLogger("mgdense.read").info("%s: %d rows are left out", path, count)
+        wanted = (widened if widen else held)(source.dtype) if kept is None else kept
+        values = partial(as_wanted, source, wanted if dtype is None else dtype, dtype is not None)
+        if self._found.parts or self._format.is_table or source.selected or selection.everything:
+            node = Node(layout_of(source.shape, wanted, source.order), wanted, Read((), values()))
+            if self._format is TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
+                node = evaluator.persist(runtime, node)
+            return Array(runtime, node, source.columns)
+        if len(source.shape) != 2:
+            raise ShapeError(
+                f"{path} has shape {source.shape}, and only a matrix has columns to pick"
+            )
+        picks = selection.among(replace(source.schema(), path=path))
+        shape = resized(source.shape, 1, len(picks))[: 2 - selection.vector]
+        layout = layout_of(shape, wanted, source.order)
+        rows = layout.parts if layout.axis == 0 else source.shape[:1]
+        whole = Node(Layout(source.shape, 0, rows, source.order), wanted, Read((), values(picks)))
+        picked = Array(runtime, whole, source.columns)[:, picks[0] if selection.vector else picks]
+        return Array(runtime, views.relayout(unwrapped(picked)[1], layout), picked.columns)
 
+    def labels(
+        self,
+        selection: Selection,
+        missing: str | Sequence[str] | None,
+        layout_of: Callable[[Shape, DType], Layout],
+    ) -> tuple[Array, HostArray]:
+        from mgdense.io.labels import encode
 
-def _keys(
-    runtime: Runtime, found: Found, options: dict[str, Any], selection: Selection
-) -> KeyTable:
-    from mgdense.io.keys.opening import file_table
+        table, runtime = self._open_columns(selection, "labels"), self._runtime
+        if table.shape[1:] not in ((), (1,)):
+            raise InvalidDataError(
+                f"{self._path} gives {table.shape[1]} columns, and labels are one",
+                "name it with {columns:column=}",
+                Remedy("if labels were split at their spaces, give {delimiter}", delimiter=","),
+            )
+        marks = load(self._format.reader).MISSING_LABELS if missing is None else missing
+        marks = frozenset([marks] if isinstance(marks, str) else marks)
+        source, labels = encode(table, runtime, marks)
+        node = Node(layout_of(source.shape, source.dtype), source.dtype, Read((), source))
+        return Array(runtime, evaluator.persist(runtime, node)), np.array(labels, str)
 
-    return file_table(found.path, _opened(runtime, found, selection, FLOAT64, options, "open_keys"))
+    def keys(self, columns: Columns) -> KeyTable:
+        from mgdense.io.keys.opening import file_table
 
-
-def read_stored(
-    runtime: Runtime, path: PathLike, selection: Selection, options: dict[str, Any]
-) -> tuple[KeyTable | None, KeyTable | None]:
-    from mgdense.io.keys.stored import stored_tables
-
-    found = find(absolute(path), options.get("format"))
-    given = given_options(found.path, found.format.options, options)
-    return stored_tables(found, selection, given, partial(_keys, runtime, found, options))
+        wanted: Any = columns if np.ndim(columns) else [columns]
+        if columns is None or not len(wanted):
+            raise InvalidDataError(
+                f"read_keys needs the names or numbers of columns, got {columns!r}"
+            )
+        return file_table(self._path, self._open_columns(Selection(wanted), "keys"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from importlib import import_module
 from operator import call
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +15,12 @@ from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BFLOAT16
 from mgdense.expr.nodes import Node
-from mgdense.io.common.columns import numbered
-from mgdense.io.formats import HDF5, PARQUET, TEXT, to_write
+from mgdense.io.common.columns import column_names
+from mgdense.io.common.requests import Prepared, WriteRequest
+from mgdense.io.formats import HDF5, TEXT, given_options, load, output_format
 from mgdense.io.keys.public import Keys
-from mgdense.io.reading import PathLike, absolute, given_options
-from mgdense.io.storage.staging import Prepared, Request, SeenSink, check_target, draft
+from mgdense.io.storage.paths import PathLike, absolute
+from mgdense.io.storage.staging import StagedSink, check_target, staged
 from mgdense.layout import Layout, by_rows
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import as_node, workable
@@ -57,15 +57,15 @@ def write(
     >>> ctx.read_keys("totals.csv", ["id", "total"]).compute().to_pydict()
     {'id': ['007', '008'], 'total': ['3', '7']}
     """
-    kind = to_write(full := absolute(path))
+    kind = output_format(full := absolute(path))
     x = {None: x} if isinstance(x, Keys) else x
     for name, flag in (("nulls", nulls), ("drop_index", drop_index)):
         if not isinstance(flag, bool | np.bool_):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
-    if nulls and kind not in (PARQUET, TEXT):
+    if nulls and not kind.is_table:
         raise InvalidDataError(f"{full}: only Parquet and text have nulls; leave nulls= out")
     if isinstance(x, Mapping):
-        if kind not in (PARQUET, TEXT):
+        if not kind.is_table:
             raise InvalidDataError(
                 f"{full}: only Parquet and text hold columns of several types; "
                 "use .parquet or .csv, or join the columns into one matrix"
@@ -77,20 +77,29 @@ def write(
         (runtime, node), keys = unwrapped(checked(x)), [None]
         members, layout, columns = [node], node.layout, x.columns  # type: ignore[assignment]
     members = [workable(y) if y.dtype == BFLOAT16 else y for y in members]
-    given = given_options(full, kind.options * (kind is HDF5), {"dataset": dataset})
-    given |= {"drop_index": drop_index} if kind is PARQUET else {}
+    given_options(full, kind.options * (kind is HDF5), {"dataset": dataset})
     check_target(target := full.resolve(), overwrite)
-    with draft(target, overwrite) as unfinished:
+    with staged(target, overwrite) as unfinished:
         types = _types(members, keys) if members[1:] or any(keys) else ()
-        request = Request(unfinished, full, layout, members[0].dtype, columns, types, bool(nulls))
-        prepared: Prepared = import_module(f"mgdense.io.{kind.module}").prepare(request, **given)
+        request = WriteRequest(
+            unfinished,
+            full,
+            layout,
+            members[0].dtype,
+            columns,
+            types,
+            bool(nulls),
+            dataset,
+            drop_index,
+        )
+        prepared: Prepared = load(kind.writer).prepare(request)
         own, sink = prepared.layout, prepared.sink
         if any(keys):
             from mgdense.io.keys.sink import KeyedSink
 
             sink = KeyedSink(sink, tuple(keys), kind is TEXT)
         args = (views.relayout(y, Layout(y.shape, own.axis, own.parts, own.order)) for y in members)
-        written = Write(tuple(args), SeenSink(sink, unfinished.parent))
+        written = Write(tuple(args), StagedSink(sink, unfinished.parent))
         evaluator.blocks(runtime, Node(own, members[0].dtype, written))
         if prepared.finish is not None:
             runtime.map(call, [prepared.finish])
@@ -113,9 +122,9 @@ def _types(members: list[Node], keys: list[KeyTable | None]) -> tuple[Any, ...]:
 def _table(
     table: Mapping[Any, Any],
 ) -> tuple[Runtime, list[Node], list[KeyTable | None], tuple[str, ...]]:
-    """Its members as matrices by rows, the keys that any of them number, and all the names."""
+    """A table's members as matrices split by rows, each one's keys or None, and all the names."""
     runtime, _ = unwrapped([y._rows if isinstance(y, Keys) else y for y in table.values()])
-    table = {name: _unrounded(runtime, name, value) for name, value in table.items()}
+    table = {name: _keys_if_needed(runtime, name, value) for name, value in table.items()}
     _, given = unwrapped([y._rows if isinstance(y, Keys) else y for y in table.values()])
     members, keys, columns = list[Node](), list["KeyTable | None"](), list[str]()
     for (name, value), node in zip(table.items(), map(as_node, given), strict=True):
@@ -139,8 +148,8 @@ def _table(
     return runtime, members, keys, tuple(columns)
 
 
-def _unrounded(runtime: Runtime, name: str | None, value: Any) -> Any:
-    """A column from the host as keys, if an array might not hold it: text, nulls or uint64."""
+def _keys_if_needed(runtime: Runtime, name: str | None, value: Any) -> Any:
+    """Turns a host column into keys if an Array might not hold it: text, nulls or uint64."""
     if isinstance(value, Array | Keys):
         return value
     kind = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else None
@@ -153,9 +162,9 @@ def _unrounded(runtime: Runtime, name: str | None, value: Any) -> Any:
         return value
     if np.ndim(value) != 1:
         return value
-    from mgdense.io.keys.opening import held_table
+    from mgdense.io.keys.opening import memory_table
 
-    held = held_table({name if isinstance(name, str) else "0": value})
+    held = memory_table({name if isinstance(name, str) else "0": value})
     return Keys(held, Array(runtime, creation.positions(Layout((held.height,)))))
 
 
@@ -163,5 +172,5 @@ def _names(name: str | None, value: Any, node: Node) -> tuple[str, ...]:
     if isinstance(value, Keys) and value.columns[1:]:
         return value.columns
     if name is None:
-        return getattr(value, "columns", None) or numbered((*node.shape, 1)[1])
+        return column_names(getattr(value, "columns", None), node.shape)
     return (name,) if node.ndim == 1 else tuple(f"{name}[{j}]" for j in range(node.shape[1]))

@@ -179,7 +179,7 @@ def test_two_inputs_from_one_file(call):
 
 def test_following_the_advice_on_a_pandas_index_keeps_every_column(call):
     pd.DataFrame(KEPT).to_csv("x.csv")
-    advice = re.search(r"\((--exclude .*?)\)", call("summarize x.csv", 2))[1]
+    advice = re.search(r"(--exclude .*?),", call("summarize x.csv", 2))[1]
     assert call(f"summarize x.csv {advice}")["mean"] == pytest.approx(KEPT.mean(axis=0))
     assert call("summarize x.csv --columns 0,1,2")["shape"] == [3, 3]
 

@@ -1,6 +1,7 @@
 """The flags: their help, their spelling, and the messages that recommend them."""
 
 import argparse
+import ast
 import os
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import mgdense as mg
 from mgdense.cli.arguments import parse, parser
 from mgdense.cli.main import main
+from mgdense.cli.options import flag
 
 (COMMANDS,) = (x.choices for x in parser()._actions if isinstance(x, argparse._SubParsersAction))
 CALLS = {
@@ -67,8 +69,32 @@ def test_large_ids_get_advice_that_the_command_can_follow(command, tmp_path, mon
     assert os.listdir() == ["in.csv"]
 
 
-def test_the_readers_advise_only_flags_that_every_reading_command_has():
-    sources = (Path(mg.__file__).parent / "io").rglob("*.py")
-    advised = flags_in("".join(path.read_text() for path in sources))
+def test_the_library_knows_no_flag_and_advises_only_options_that_have_one():
+    root = Path(mg.__file__).parent
+    sources = [*root.glob("io/**/*.py"), root / "expr/rounding.py"]
+    assert flags_in("".join(path.read_text() for path in sources)) == set()
+    nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_text())))
+    texts = (x.value for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str))
+    named = {name for text in texts for name in re.findall(r" \{([a-z_]+)[:}]", text)}
+    advised = {flag(name, False if name == "decode" else None) for name in named}
     # The test above covers --keep.
     assert "--dtype" in advised and advised - {"--keep"} <= set.intersection(*map(flags_of, CALLS))
+
+
+@pytest.mark.parametrize(
+    ("text", "in_python", "as_flags"),
+    [
+        ("a\n1\n\n2\n", "empty_rows='skip' or 'nan'", "--empty-rows skip or --empty-rows nan"),
+        ("0,1\n2,5\n", "header=True or False", "--header or --no-header"),
+        ("a;b\n1,234;2\n", "decimal=',' or thousands=','", "--decimal ',' or --thousands ','"),
+        ('a,"b,c"\n1,x\n', "exclude=['b,c']", """--exclude '"b,c"'"""),
+    ],
+)
+def test_a_remedy_is_spelled_for_its_reader(cpu, tmp_path, capsys, text, in_python, as_flags):
+    (path := tmp_path / "in.csv").write_text(text)
+    with pytest.raises(mg.InvalidDataError) as raised:
+        cpu.read(path)
+    assert in_python in str(raised.value) and not flags_in(str(raised.value))
+    assert main(["check", str(path), "--device=cpu"]) == 2
+    said = capsys.readouterr().err
+    assert as_flags in said and "=" not in said

@@ -10,7 +10,7 @@ import pytest
 
 import mgdense as mg
 from mgdense.io.common.raw import RawSource
-from mgdense.io.storage.versions import Stamp
+from mgdense.io.storage.versions import FileVersion
 from tests.helpers import check, sample
 
 LARGE = (2400, 1000)
@@ -185,14 +185,14 @@ def test_another_file_on_a_host_is_refused_until_it_is_mended(cluster, hosts, sh
         x.persist()
 
 
-def test_a_folder_is_stamped_as_no_more_than_a_folder(tmp_path):
+def test_a_folder_is_checked_only_for_being_a_folder(tmp_path):
     (folder := tmp_path / "parts").mkdir()
-    stamp = Stamp.of(folder)
+    version = FileVersion.of(folder)
     (folder / "new").touch()
-    assert stamp.check() is None
+    assert version.check() is None
     shutil.rmtree(folder)
     with pytest.raises(FileNotFoundError, match="cannot see this path"):
-        stamp.check()
+        version.check()
 
 
 def test_a_pipe_is_refused_without_waiting(cpu, tmp_path):

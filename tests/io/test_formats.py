@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import mgdense as mg
-from mgdense.io.storage.staging import SeenSink
+from mgdense.io.storage.staging import StagedSink
 from tests.helpers import check, each_dtype, each_layout, eventually, sample, special_values
 
 READERS = {
@@ -139,7 +139,9 @@ def test_a_full_disk_or_a_kill_leaves_the_old_output(cpu, path, fault):
     assert len(left) == (fault == "killed") and all(name.endswith(".partial") for name in left)
 
 
-def test_a_worker_that_writes_on_after_a_failure_brings_no_draft_back(cpu, path, monkeypatch):
+def test_a_worker_that_writes_on_after_a_failure_brings_no_staging_folder_back(
+    cpu, path, monkeypatch
+):
     started, abandoned, writers = threading.Event(), threading.Event(), ThreadPoolExecutor(1)
 
     def late(pieces):
@@ -147,12 +149,12 @@ def test_a_worker_that_writes_on_after_a_failure_brings_no_draft_back(cpu, path,
         abandoned.wait(30)
         yield from pieces
 
-    def fail_meanwhile(sink, block, pieces, write=SeenSink.write):
+    def fail_meanwhile(sink, block, pieces, write=StagedSink.write):
         writers.submit(write, sink, block, late(list(pieces)))
         assert started.wait(30)
         raise ZeroDivisionError
 
-    monkeypatch.setattr(SeenSink, "write", fail_meanwhile)
+    monkeypatch.setattr(StagedSink, "write", fail_meanwhile)
     with writers:
         with pytest.raises(ZeroDivisionError):
             mg.write(cpu.asarray(sample(), parts=1), path)
@@ -160,7 +162,7 @@ def test_a_worker_that_writes_on_after_a_failure_brings_no_draft_back(cpu, path,
     assert not any(path.parent.iterdir())
 
 
-def test_ctrl_c_waits_for_a_draft_to_be_removed(cpu, path, monkeypatch):
+def test_ctrl_c_waits_for_a_staging_folder_to_be_removed(cpu, path, monkeypatch):
     def interrupted(*args, rmtree=shutil.rmtree, **options):
         signal.raise_signal(signal.SIGINT)
         rmtree(*args, **options)

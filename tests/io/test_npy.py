@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import mgdense as mg
+from mgdense.io.common.requests import ReadRequest
 from mgdense.io.npy import npy, npz
-from mgdense.io.storage.versions import Stamp
+from mgdense.io.storage.versions import FileVersion
 from tests.helpers import check, check_all, each_layout, sample
 
 
@@ -77,8 +78,8 @@ def test_any_region_is_read(order, gap, scratch, tmp_path, monkeypatch):
     a = np.asarray(sample((19, 17)), order=order)
     np.save(tmp_path / "x.npy", a)
     np.savez_compressed(tmp_path / "x.npz", a)
-    sources = [npy.open_source(Stamp.of(tmp_path / "x.npy"))]
-    sources.append(npz.open_source(Stamp.of(tmp_path / "x.npz")))
+    sources = [npy.open_source(FileVersion.of(tmp_path / "x.npy"), ReadRequest())]
+    sources.append(npz.open_source(FileVersion.of(tmp_path / "x.npz"), ReadRequest()))
     cuts = np.s_[:, 2:15, 4:5, ::2, 1::7, ::-1, 15:1:-3, 3:3]
     outs = [("f8", "C"), ("f8", "F"), ("f4", order)]
     for source, rows, cols, (dtype, wanted) in product(sources, cuts, cuts, outs):

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import mgdense as mg
-from mgdense.io import parquet
-from mgdense.io.common.columns import Selection
-from mgdense.io.storage.versions import Stamp
+from mgdense.io.common.requests import ReadRequest
+from mgdense.io.parquet.opening import open_source
+from mgdense.io.storage.versions import FileVersion
 from tests.helpers import check, each_layout, sample
 
 A = sample(dtype=np.float32)
@@ -139,7 +139,7 @@ def test_integers_in_lists_that_a_float_would_round(cpu, path):
 def test_a_block_takes_only_its_row_groups_along(path):
     save(path, e=list(A[:, :8]), a=A[:, 8])
     region = (range(12, 18), range(9))
-    source = parquet.open_source(Stamp.of(path), Selection(None, None), None).within(region)
+    source = open_source(FileVersion.of(path), ReadRequest()).within(region)
     source = pickle.loads(pickle.dumps(source))
     assert source.edges == (10, 20)
     out = np.empty((6, 9), np.float32)
@@ -199,7 +199,7 @@ def test_replacing_a_table_keeps_its_index_or_is_refused(cpu, path, name, in_fol
     with pytest.raises(mg.InvalidDataError, match=r"pandas index.*would lose"):
         mg.write(cpu.read(path) * 2, path, overwrite=True)
     pd.testing.assert_frame_equal(pd.read_parquet(path), frame, check_freq=False)
-    index, _ = cpu.read_stored(path)
+    index = cpu.read_keys(path, cpu.schema(path).index).as_index()
     mg.write({index.columns[0]: index, None: cpu.read(path) * 2}, path, overwrite=True)
     pd.testing.assert_frame_equal(pd.read_parquet(path), frame * 2, check_freq=False)
 

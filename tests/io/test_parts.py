@@ -19,11 +19,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import mgdense as mg
-from mgdense.io.common.columns import Selection
+from mgdense.io.common.requests import ReadRequest
 from mgdense.io.parts.listing import find
-from mgdense.io.parts.opening import open_parts
+from mgdense.io.parts.opening import open_source
 from mgdense.io.parts.order import in_written_order
-from mgdense.io.storage.versions import Stamp
+from mgdense.io.storage.versions import FileVersion
 from tests.helpers import check, each_layout, sample
 
 A = sample()
@@ -329,7 +329,7 @@ def test_a_part_that_is_added_changed_or_removed(ctx, tmp_path):
 
 
 def opened(ctx, folder):
-    return open_parts(ctx._runtime, find(folder, None), Selection(None, None), None, {})
+    return open_source(find(folder, None), ReadRequest(map=ctx._runtime.map))
 
 
 def test_the_check_after_a_pass_reaches_the_parts_that_were_read(cpu, tmp_path):
@@ -354,7 +354,12 @@ def test_a_thousand_files_in_a_thousand_blocks_cost_in_proportion(cpu, tmp_path,
 
         monkeypatch.setattr(owner, name, counted)
 
-    for owner, name in (os, "listdir"), (os, "scandir"), (Stamp, "check"), (pq, "read_metadata"):
+    for owner, name in (
+        (os, "listdir"),
+        (os, "scandir"),
+        (FileVersion, "check"),
+        (pq, "read_metadata"),
+    ):
         count(owner, name)
     same(cpu.read(tmp_path, columns="a", parts=1000), range(1000))
     assert 1 <= calls["listdir"] + calls["scandir"] <= 5

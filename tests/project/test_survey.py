@@ -26,14 +26,15 @@ _NO_ROW = {
     "It is a class or a constant": (
         "mg.Array mg.Context mg.Keys mg.ValidityReport mg.testing mg.__version__ linalg.CgResult "
         "linalg.LstsqResult mg.MgdenseError mg.ShapeError mg.InvalidDataError mg.ContextError "
-        "mg.OutOfMemoryError mg.DeviceError mg.DataLostError"
+        "mg.OutOfMemoryError mg.DeviceError mg.DataLostError mg.Schema"
     ),
     "It reads no values": (
         "Array.shape Array.ndim Array.size Array.dtype Array.nbytes Array.partition Array.parts "
         "Array.order Array.columns Array.reads_files Array.chunks Array.explain Array.__len__ "
         "Array.__repr__ Array.with_columns Array.__dlpack_device__ mg.explain Keys.columns "
         "Keys.with_columns Keys.__len__ Keys.__repr__ np.shape np.ndim np.size np.result_type "
-        "np.may_share_memory np.shares_memory PCA.get_covariance PCA.get_precision"
+        "np.may_share_memory np.shares_memory PCA.get_covariance PCA.get_precision "
+        "Keys.types Keys.as_index mg.output_format"
     ),
     "It gives the array itself, or zeros": "Array.real Array.imag",
     "It only refuses": "Keys.__array__ Keys.__iter__",

@@ -6,8 +6,8 @@ import argparse
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import left_out
-from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli import matrices
+from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import bad_values, matrix_facts, table
@@ -20,8 +20,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             x = inputs.read_named(ctx, args)
         with steps.step("validate"):
             report = mg.validate(x)
-        facts = {"file": str(args.file), "ran_on": place_of(ctx), **inputs.facts_of(x)}
-    return {"ok": report.ok, **facts, **left_out.count(args), **bad_values(report)}
+        facts = {"file": str(args.file), **inputs.run_facts(ctx, args), **matrices.facts_of(x)}
+    return {"ok": report.ok, **facts, **bad_values(report)}
 
 
 def describe(result: dict[str, Any]) -> str:

@@ -6,28 +6,30 @@ import argparse
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli.files import copying, inputs, outputs
+from mgdense.cli import matrices
+from mgdense.cli.files import copying, outputs
 from mgdense.cli.models import imputing
 from mgdense.cli.progress import Steps
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     with copying.opened(args, steps := Steps(3 + bool(args.impute))) as copy:
-        x, gaps = copy.x, dict[str, int]()
+        x = copy.x
         with steps.step("drop bad rows"):
-            sound = inputs.is_finite_row(imputing.without_gaps(x) if args.impute else x)
-            sound = sound.persist() if copy.needs_mask else sound
-            kept = mg.compress(sound, x) if args.impute or copy.needs_mask else mg.drop_nonfinite(x)
-        counts = {"rows_kept": len(kept), "rows_dropped": len(x) - len(kept)}
-        if args.impute:
-            with steps.step("fill gaps"):
-                kept, gaps = _filled(args, kept)
-            counts["values_imputed"] = sum(gaps.values())
-        return copy.write(sound, kept, gaps) | counts
+            is_good = matrices.is_finite_row(imputing.without_gaps(x) if args.impute else x)
+            is_good = is_good.persist() if copy.needs_mask else is_good
+            kept = (
+                mg.compress(is_good, x) if args.impute or copy.needs_mask else mg.drop_nonfinite(x)
+            )
+        if not args.impute:
+            return copy.write(is_good, kept)
+        with steps.step("fill gaps"):
+            kept, gaps = _filled(args, kept)
+        return copy.write(is_good, kept, gaps) | {"values_imputed": sum(gaps.values())}
 
 
 def _filled(args: argparse.Namespace, x: mg.Array) -> tuple[mg.Array, dict[str, int]]:
-    rows = inputs.as_matrix(x)
+    rows = matrices.as_matrix(x)
     if not x.size or not (gaps := imputing.count_gaps(args, rows)):
         return x, {}
     filled = imputing.imputer(args).fit_transform(rows).astype(x.dtype)

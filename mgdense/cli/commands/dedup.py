@@ -6,7 +6,8 @@ import argparse
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli.files import copying, inputs, outputs
+from mgdense.cli import matrices
+from mgdense.cli.files import copying, outputs
 from mgdense.cli.progress import Steps
 
 
@@ -16,11 +17,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             f"--radius must be 0 or more for the {args.metric} metric, got {args.radius:g}"
         )
     with copying.opened(args, steps := Steps(3), widen=False) as copy:
-        rows = inputs.as_matrix(x := copy.x)
-        with steps.step("search"), inputs.naming_bad_values({args.file: rows}):
+        rows = matrices.as_matrix(x := copy.x)
+        with steps.step("search"), matrices.naming_bad_values({args.file: rows}):
             kept = x[is_first := ~mg.duplicated(rows, args.radius, metric=args.metric)]
-        counts = {"rows_kept": len(kept), "rows_dropped": len(x) - len(kept)}
-        return copy.write(is_first, kept) | counts
+        return copy.write(is_first, kept)
 
 
 describe = outputs.describe_written

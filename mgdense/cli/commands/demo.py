@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli.cluster import describe_workers, open_context
 from mgdense.cli.commands import summarize
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import gigabytes, table
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         shape = (args.rows or max(1, int(nbytes) // (4 * args.cols)), args.cols)
         if ctx.device == "cuda":
             _timed(ctx, shape)  # compiles the kernels and grows the pool
-        return {"ran_on": place_of(ctx), **_timed(ctx, shape)}
+        return {"ran_on": describe_workers(ctx), **_timed(ctx, shape)}
 
 
 def _timed(ctx: mg.Context, shape: tuple[int, int]) -> dict[str, Any]:

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli import left_out
-from mgdense.cli.cluster import open_context, place_of
-from mgdense.cli.files import inputs
+from mgdense.cli import matrices
+from mgdense.cli.cluster import open_context
 from mgdense.cli.models import fitting, held_out, imputing, plots
 from mgdense.cli.models.target import split
 from mgdense.cli.progress import Steps
@@ -31,15 +30,14 @@ _OWNERS = {"alpha": "ridge"} | dict.fromkeys(
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     estimator = _estimator(args)
-    inputs.check_exist(args.file)
-    fitting.check_outputs(args, ("coef", "intercept"))
+    fitting.check_paths(args, ("coef", "intercept"))
     with open_context(args) as ctx:
         start = time.perf_counter()
         with Steps(1).step("read"):
             features, target, labels = split(ctx, args)
             x, y = fitting.finite_rows(args, features, target)
             if args.model != "logistic":
-                inputs.check_unrounded(y, Path(args.target))
+                matrices.check_unrounded(y, Path(args.target))
             y = y[:, 0] if y.shape[1] == 1 else y
         dropped, test, extra = len(features) - len(x), None, dict[str, Any]()
         if args.test_size:
@@ -51,18 +49,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             raise mg.InvalidDataError(
                 f"the target has only one class, {str(labels[least])!r}; a fit needs at least 2"
             )
-        with fitting.telling_warnings() as warned:
+        with fitting.printing_warnings() as warned:
             model = fitting.fitted(args, estimator, x, y)
             extra |= held_out.scores(args, model, *test) if test else {}
         converged = fitting.has_converged(warned, args)
         result = {
             "model": args.model,
-            "shape": x.shape,
-            "rows_dropped": dropped,
-            **left_out.count(args),
-            "standardized": args.standardize,
-            "ran_on": place_of(ctx),
-            "columns": features.columns,
+            **fitting.common_result(args, x, dropped),
             "coef": estimator.coef_.tolist(),
             "intercept": (estimator.intercept_ + 0.0).tolist(),
             "score": model.score(x, y),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
+from mgdense.cli import matrices
 from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs, outputs
 from mgdense.cli.progress import Steps
@@ -19,18 +20,18 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     with open_context(args) as ctx:
         with (steps := Steps(2)).step("open"):
             product = _product(ctx, args)
-        return outputs.written(product, args, steps)
+        return outputs.write(product, args, steps)
 
 
 def _product(ctx: mg.Context, args: argparse.Namespace) -> mg.Array:
     a = inputs.read(ctx, args.a, args)
     with inputs.options_in("--b-options"):
-        b = inputs.read_second(ctx, args.b, args, args.dtype)
+        b = inputs.read(ctx, args.b, args.second, dtype=args.second.dtype or args.dtype)
     are_whole = a.dtype.kind in "bi" and b.dtype.kind in "bi"
     if are_whole and args.alpha.is_integer() and args.alpha and a.size and b.size:
         return _integer_product(args, a, b)
-    inputs.check_unrounded(a, args.a)
-    inputs.check_unrounded(b, args.b)
+    matrices.check_unrounded(a, args.a)
+    matrices.check_unrounded(b, args.b)
     a, b = (a.astype(float), b.astype(float)) if are_whole else (a, b)
     return _scaled_product(args, a, b, args.alpha)
 

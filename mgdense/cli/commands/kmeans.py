@@ -8,8 +8,7 @@ from itertools import count
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import left_out
-from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs
 from mgdense.cli.models import fitting, plots
 from mgdense.cli.progress import Steps
@@ -18,8 +17,7 @@ from mgdense.estimators import KMeans
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    inputs.check_exist(args.file)
-    fitting.check_outputs(args, ("centers",))
+    fitting.check_paths(args, ("centers",))
     with open_context(args) as ctx:
         start, given = time.perf_counter(), inputs.read_named(ctx, args, widen=False)
         with (steps := Steps(2)).step("read"):
@@ -28,16 +26,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             raise mg.ShapeError(f"-k can be at most the number of rows, {len(x):,}, got {args.k}")
         options = {name: getattr(args, name) for name in ("n_init", "max_iter", "tol")}
         kmeans = KMeans(args.k, random_state=args.seed, verbose=1, **options)
-        with steps.step("cluster"), fitting.telling_warnings():
+        with steps.step("cluster"), fitting.printing_warnings():
             model = fitting.fitted(args, kmeans, x)
         result = {
-            "shape": x.shape,
             "dtype": str(x.dtype),
-            "rows_dropped": len(given) - len(x),
-            **left_out.count(args),
-            "standardized": args.standardize,
-            "ran_on": place_of(ctx),
-            "columns": inputs.names_of(given),
+            **fitting.common_result(args, x, len(given) - len(x)),
             "inertia": kmeans.inertia_,
             "n_iter": kmeans.n_iter_,
             "inertia_curve": kmeans.inertia_curve_.tolist(),

@@ -8,8 +8,7 @@ from itertools import accumulate, count
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli import left_out
-from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs
 from mgdense.cli.models import fitting, plots
 from mgdense.cli.progress import Steps
@@ -20,8 +19,7 @@ _SAVED = ("components", "explained_variance", "mean")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    inputs.check_exist(args.file)
-    fitting.check_outputs(args, _SAVED)
+    fitting.check_paths(args, _SAVED)
     with open_context(args) as ctx:
         start, given = time.perf_counter(), inputs.read_named(ctx, args)
         if args.k > min(given.shape):
@@ -30,16 +28,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             )
         with (steps := Steps(2)).step("read"):
             (x,) = fitting.finite_rows(args, given)
-        with steps.step("factor"), fitting.telling_warnings() as warned:
+        with steps.step("factor"), fitting.printing_warnings() as warned:
             model = fitting.fitted(args, pca := PCA(args.k, tol=args.tol), x)
         fitting.has_converged(warned, args)
         result = {
-            "shape": x.shape,
-            "rows_dropped": len(given) - len(x),
-            **left_out.count(args),
-            "standardized": args.standardize,
-            "ran_on": place_of(ctx),
-            "columns": inputs.names_of(given),
+            **fitting.common_result(args, x, len(given) - len(x)),
             **{
                 name: getattr(pca, f"{name}_").tolist()
                 for name in (*_SAVED, "explained_variance_ratio", "singular_values")

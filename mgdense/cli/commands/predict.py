@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli import keeping
-from mgdense.cli.files import inputs, outputs
+from mgdense.cli import matrices
+from mgdense.cli.files import outputs
 from mgdense.cli.models import fitting, saved
 from mgdense.cli.progress import Steps
 from mgdense.estimators import PCA, KMeans, LogisticRegression
@@ -19,10 +19,10 @@ Table = dict[str | None, Any]
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    with fitting.telling_warnings():
+    with fitting.printing_warnings():
         model = saved.load(args.model)
     with outputs.opening(args) as ctx:
-        one_type = outputs.holds_one_type(ctx, args.out)
+        one_type = not outputs.takes_table(args.out)
         if one_type and (kind := _unlike_floats(model.estimator)):
             raise argparse.ArgumentTypeError(
                 f"the model's classes are {kind}, which {args.out} cannot hold; "
@@ -34,17 +34,20 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             if keys is not None and len(keys) != len(x):
                 raise mg.ShapeError(f"{args.file} gives one vector, which has no keys; drop --keep")
             x = x.persist() if ctx.can_hold(2 * x.nbytes) else x
-            inputs.check_unrounded(x, args.file)
+            matrices.check_unrounded(x, args.file)
         with steps.step("predict"):
             for transformer in model.transformers:
                 x = transformer.transform(x)
-            table, sound = _predicted(model.estimator, x, one_type)
-            counts = {"rows": len(x), "bad_rows": len(x) - int(sound.sum())}
+            table, is_good = _predicted(model.estimator, x, one_type)
+            counts = {"rows": len(x), "bad_rows": len(x) - int(is_good.sum())}
         if one_type:
-            return outputs.written(_one_matrix(table), args, steps) | counts
-        if keys is not None:
-            _check_names(keys, table)
-        return outputs.written(keeping.member(keys) | table, args, steps, nulls=True) | counts
+            return outputs.write(_one_matrix(table), args, steps) | counts
+        if keys is not None and (taken := [x for x in _names(table) if x in keys.columns]):
+            raise mg.ShapeError(
+                f"--keep names {taken[0]!r}, which is also a column that predict writes; "
+                "keep another, or rename it"
+            )
+        return outputs.write(outputs.key_member(keys) | table, args, steps, nulls=True) | counts
 
 
 def _unlike_floats(estimator: Any) -> str | None:
@@ -64,19 +67,19 @@ def _predicted(estimator: Any, x: mg.Array, one_type: bool) -> tuple[Table, mg.A
     if isinstance(estimator, LogisticRegression):
         scores = estimator.decision_function(x)
         best = scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(np.int64)
-        sound = inputs.is_finite_row(x) & inputs.is_finite_row(scores)
-        codes = _where(sound, best, -1).persist()
+        is_good = matrices.is_finite_row(x) & matrices.is_finite_row(scores)
+        codes = _where(is_good, best, -1).persist()
         names = [f"probability_{fitting.class_name(c)}" for c in estimator.classes_.tolist()]
         chances = _where(codes[:, None] >= 0, estimator.predict_proba(x), np.nan)
         prediction = _labels(estimator.classes_, codes, one_type)
         return {"prediction": prediction, None: chances.with_columns(names)}, codes >= 0
     is_pca = isinstance(estimator, PCA)
-    values = inputs.as_matrix(estimator.transform(x) if is_pca else estimator.predict(x))
-    sound = (inputs.is_finite_row(x) & inputs.is_finite_row(values)).persist()
+    values = matrices.as_matrix(estimator.transform(x) if is_pca else estimator.predict(x))
+    is_good = (matrices.is_finite_row(x) & matrices.is_finite_row(values)).persist()
     width = values.shape[1]
     names = [f"component_{j + 1}" if is_pca else f"prediction_{j}" for j in range(width)]
     names = ["prediction"] if width == 1 and not is_pca else names
-    return {None: _where(sound[:, None], values, np.nan).with_columns(names)}, sound
+    return {None: _where(is_good[:, None], values, np.nan).with_columns(names)}, is_good
 
 
 def _clusters(kmeans: KMeans, x: mg.Array) -> mg.Array:
@@ -87,14 +90,16 @@ def _clusters(kmeans: KMeans, x: mg.Array) -> mg.Array:
     found = []
     for top, bottom in pairwise(dict.fromkeys(edges)):
         rows = x[top:bottom].persist() if x.reads_files else x
-        sound = inputs.is_finite_row(rows)
-        found.append(_where(sound, kmeans.predict(_where(sound[:, None], rows, 0)), -1).persist())
+        is_good = matrices.is_finite_row(rows)
+        found.append(
+            _where(is_good, kmeans.predict(_where(is_good[:, None], rows, 0)), -1).persist()
+        )
     joined: mg.Array = mg.concatenate(found)
     return joined
 
 
 def _labels(classes: Any, codes: mg.Array, one_type: bool) -> Any:
-    """Each code's class. The last, which -1 picks, is none."""
+    """Each code's class, and a missing value for the code -1."""
     ctx = mg.Context.of(codes)
     if one_type:
         return ctx.asarray(np.append(classes.astype(np.float64), np.nan))[codes]
@@ -109,19 +114,14 @@ def _where(*operands: Any) -> mg.Array:
     return chosen  # type: ignore[no-any-return]
 
 
+def _names(table: Table) -> list[str]:
+    """A matrix is under None, and has its own names."""
+    return [own for name, x in table.items() for own in (x.columns if name is None else [name])]
+
+
 def _one_matrix(table: Table) -> mg.Array:
-    names = [own for name, x in table.items() for own in outputs.names_in(name, x)]
-    joined: mg.Array = mg.concatenate([*map(inputs.as_matrix, table.values())], axis=1)
-    return joined.with_columns(names)
-
-
-def _check_names(keys: mg.Keys, table: Table) -> None:
-    for name, x in table.items():
-        if taken := [own for own in outputs.names_in(name, x) if own in keys.columns]:
-            raise mg.ShapeError(
-                f"--keep names {taken[0]!r}, which is also a column that predict writes; "
-                "keep another, or rename it"
-            )
+    joined: mg.Array = mg.concatenate([*map(matrices.as_matrix, table.values())], axis=1)
+    return joined.with_columns(_names(table))
 
 
 describe = outputs.describe_written

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli import left_out
-from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli import matrices
+from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs, outputs
 from mgdense.cli.progress import Steps
 from mgdense.cli.report import bad_values, listing, matrix_facts, table
@@ -28,10 +28,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with (steps := Steps(STEPS)).step("read"):
             x = inputs.read_named(ctx, args)
             x = x.persist() if ctx.can_hold(2 * x.nbytes) else x  # beside its kept rows
-            inputs.check_unrounded(x, args.file)
+            matrices.check_unrounded(x, args.file)
         summary, gram = summarize(x, steps, need_gram=bool(args.out))
-        summary = {"file": str(args.file), "ran_on": place_of(ctx), **summary}
-        summary |= left_out.count(args)
+        summary = {"file": str(args.file), **inputs.run_facts(ctx, args), **summary}
         if args.out and gram is not None:
             summary["out"] = str(args.out)
             mean, std = (outputs.as_npy(summary[name]) for name in ("mean", "std"))
@@ -65,7 +64,7 @@ def summarize(
         with steps.step("Gram matrix"):
             gram = gram.persist()
     return {
-        **inputs.facts_of(x),
+        **matrices.facts_of(x),
         **bad_values(report),
         "rows_kept": len(rows),
         **found,

@@ -8,18 +8,18 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 import mgdense as mg
-from mgdense.cli import keeping, written_types
+from mgdense.cli import matrices
 from mgdense.cli.files import in_place, inputs, outputs
+from mgdense.cli.options import flag
 from mgdense.cli.progress import Steps
 
 _NO_NAME = re.compile(r"__\w+__|(Unnamed: )?0")
+_NUMBERS = ("bool", "int", "uint", "float", "decimal")
 _BATCH_ROWS = 1 << 20
 
 
@@ -38,98 +38,95 @@ class Copy:
         return bool(self.keys) or self.stored is not None
 
     def write(
-        self, rows: mg.Array | None, kept: mg.Array, filled: Collection[str] = ()
+        self, mask: mg.Array | None, kept: mg.Array, filled: Collection[str] = ()
     ) -> dict[str, Any]:
-        """The rows that a mask has `kept`, or with no mask, all. `filled` columns have changed."""
-        table = {k: v for keys in self.keys for k, v in keeping.member(keys, rows).items()}
+        """Writes the rows that `mask` has `kept`, or else all. `filled` columns have changed."""
+        table = {k: v for keys in self.keys for k, v in outputs.key_member(keys, mask).items()}
         if self.stored is None:
             table[None] = kept
         else:
-            table |= self._typed(self.stored, rows, kept, {*filled})
-        report = outputs.written(table if self.needs_mask else kept, self.args, self.steps)
-        return report | {"dtype": written_types.of_array(kept)}
+            table |= self._in_own_types(self.stored, mask, kept, {*filled})
+        report = outputs.write(table if self.needs_mask else kept, self.args, self.steps)
+        if self.args.command != "convert":
+            report |= {"rows_kept": len(kept), "rows_dropped": len(self.x) - len(kept)}
+        return report | {"dtype": outputs.written_dtype(kept)}
 
-    def _typed(
-        self, stored: mg.Keys, rows: mg.Array | None, kept: mg.Array, filled: set[str]
+    def _in_own_types(
+        self, stored: mg.Keys, mask: mg.Array | None, kept: mg.Array, filled: set[str]
     ) -> dict[str | None, Any]:
-        kinds = dict(zip(stored.columns, _types(stored), strict=True))
-        if odd := [x for x in filled if x not in kinds or pa.types.is_decimal(kinds[x])]:
+        types = dict(zip(stored.columns, stored.types, strict=True))
+        if odd := [x for x in filled if x not in types or types[x].startswith("decimal")]:
             raise mg.InvalidDataError(
                 f"{self.args.file}: the column {min(odd)!r} has gaps, and is in a list or holds "
                 "decimals; --dtype float32 or float64 writes each value as a column of that type"
             )
-        matrix = inputs.as_matrix(kept)
-        places = {name: j for j, name in enumerate(inputs.names_of(matrix))}
+        matrix = matrices.as_matrix(kept)
+        positions = {name: j for j, name in enumerate(matrices.names_of(matrix))}
         # A `key=value` folder's reals and flags are stored as text.
-        computed = filled | {name for name, kind in kinds.items() if kind == pa.string()}
+        computed = filled | {name for name, kind in types.items() if kind == "text"}
         table: dict[str | None, Any] = {}
-        for is_computed, names in groupby(kinds, computed.__contains__):
+        for is_computed, names in groupby(types, computed.__contains__):
             if not is_computed:
-                table |= keeping.member(stored[[*names]], rows)
+                table |= outputs.key_member(stored[[*names]], mask)
                 continue
             for name in names:
-                is_real = pa.types.is_floating(kind := kinds[name])
-                column = matrix[:, places[name]]
-                table[name] = column.astype(f"float{kind.bit_width}") if is_real else column
+                column, kind = matrix[:, positions[name]], types[name]
+                table[name] = column.astype(kind) if kind.startswith("float") else column
         return table
 
 
 @contextmanager
-def opened(args: argparse.Namespace, steps: Steps, **reading: Any) -> Iterator[Copy]:
-    with outputs.keyed(args, steps, **reading) as (x, keys):
+def opened(args: argparse.Namespace, steps: Steps, widen: bool = True) -> Iterator[Copy]:
+    with outputs.opening(args) as ctx:
+        with steps.step("open"):
+            keys = outputs.checked_keys(ctx, args)
+            if keys is None:
+                x = inputs.read(ctx, args.file, args, widen=widen)
+            else:  # beside keys, every column needs a name
+                x = inputs.read_named(ctx, args, widen=widen)
+        schema = inputs.schema(ctx, args)
         if replaces_input := in_place.is_asked(args):
-            in_place.check(args, x)
-        ctx, to_parquet = mg.Context.of(x), _is_parquet(args.out)
-        picks = {"columns": inputs.listed(args.columns), "exclude": keeping.left_out(args) or None}
-        index, stored = inputs.call(ctx.read_stored, args.file, args, **picks)
-        if args.columns and replaces_input:
-            index = _unlisted_index(ctx, args, x)
-        if index is not None:
-            one_type = outputs.holds_one_type(ctx, args.out)
-            changes_format = one_type or to_parquet == (stored is None)
-            if changes_format and _are_row_numbers(index):
-                index = None
-            elif one_type:
-                flags = " ".join(f"--exclude {name!r}" for name in index.columns)
-                raise mg.InvalidDataError(
-                    f"{args.file} has row labels, which {args.out} cannot hold; name a .parquet or "
-                    f".csv file, or leave them out with {flags}"
-                )
-        if stored is not None and (args.dtype or not _needs_own_types(ctx, args, stored, x)):
-            stored = None
+            in_place.check(ctx, args, schema)
+        index = _index(ctx, args, schema, x) if replaces_input or not args.columns else None
         carried = [own for own in (index, keys) if own is not None]
-        yield Copy(args, steps, x, carried, stored)
+        yield Copy(args, steps, x, carried, _stored(ctx, args, schema, x))
 
 
-def _unlisted_index(ctx: mg.Context, args: argparse.Namespace, x: mg.Array) -> mg.Keys | None:
-    """The levels that are neither excluded nor in the matrix."""
-    index, _ = inputs.call(ctx.read_stored, args.file, args, exclude=keeping.left_out(args) or None)
-    names = [] if index is None else [y for y in index.columns if y not in (x.columns or ())]
-    return index[names] if index is not None and names else None
+def _index(
+    ctx: mg.Context, args: argparse.Namespace, schema: mg.Schema, x: mg.Array
+) -> mg.Keys | None:
+    """The row labels to carry: those that are neither excluded nor in the matrix."""
+    levels = schema.select(schema.index, inputs.unwanted(args)) if schema.index else []
+    if not (levels := [j for j in levels if schema.columns[j] not in (x.columns or ())]):
+        return None
+    index = inputs.call(ctx.read_keys, args.file, args, columns=levels).as_index()
+    out = mg.output_format(args.out)
+    if out.name != schema.format and _are_row_numbers(index):
+        return None
+    if not out.is_table:
+        raise mg.InvalidDataError(
+            f"{args.file} has row labels, which {args.out} cannot hold; name a .parquet or .csv "
+            f"file, or leave them out with {flag('exclude', [*index.columns])}"
+        )
+    return index
 
 
-def _is_parquet(out: Path) -> bool:
-    suffix = out.suffix.lower()
-    return suffix in (".parquet", ".parq", ".pq") or (out.is_dir() and suffix != ".zarr")
-
-
-def _types(keys: mg.Keys) -> list[pa.DataType]:
-    return list(keys[:0].compute().schema.types)
-
-
-def _needs_own_types(
-    ctx: mg.Context, args: argparse.Namespace, stored: mg.Keys, x: mg.Array
-) -> bool:
-    """Whether OUT can hold something of Parquet's columns that the matrix has lost."""
-    kinds = {*_types(stored)}
-    if not _is_parquet(args.out):
-        has_decimals = any(map(pa.types.is_decimal, kinds))
-        is_flat = all(pa.types.is_primitive(y) or pa.types.is_decimal(y) for y in kinds)
-        return has_decimals and is_flat and not outputs.holds_one_type(ctx, args.out)
-    if kinds - {pa.from_numpy_dtype(x.dtype)}:
-        return True
+def _stored(
+    ctx: mg.Context, args: argparse.Namespace, schema: mg.Schema, x: mg.Array
+) -> mg.Keys | None:
+    """Parquet's own columns, if OUT can hold something of them that the matrix has lost."""
+    out = mg.output_format(args.out)
+    if schema.format != "parquet" or args.dtype or not out.is_table:
+        return None
+    if not (columns := schema.select(inputs.listed(args.columns), inputs.unwanted(args))):
+        return None
+    types = {*(stored := inputs.call(ctx.read_keys, args.file, args, columns=columns)).types}
+    if out.name == "text":
+        has_decimals = any(kind.startswith("decimal") for kind in types)
+        return stored if has_decimals and all(x.startswith(_NUMBERS) for x in types) else None
     # Any NaN may be a null. The other commands write neither.
-    return args.command == "convert" and x.ndim == 2 and bool(np.isnan(x).any())
+    may_have_nulls = args.command == "convert" and x.ndim == 2
+    return stored if types != {x.dtype.name} or (may_have_nulls and np.isnan(x).any()) else None
 
 
 def _are_row_numbers(index: mg.Keys) -> bool:
@@ -139,9 +136,9 @@ def _are_row_numbers(index: mg.Keys) -> bool:
     last = 0
     for top in range(0, len(index), _BATCH_ROWS):
         try:
-            labels = index[top : top + _BATCH_ROWS].compute()[0].cast(pa.string())
-            numbers = labels.cast(pa.int64()).to_numpy()
-        except pa.ArrowException:
+            labels = index[top : top + _BATCH_ROWS].compute()[0].cast("string")
+            numbers = labels.cast("int64").to_numpy()
+        except (ValueError, NotImplementedError):
             return False
         if not ((np.diff(numbers, prepend=last) == 1) | (numbers == 0)).all():
             return False

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 import pyarrow.compute as pc
 
 import mgdense as mg
-from mgdense.cli import keeping, left_out
 from mgdense.cli.files import inputs
 
-_APPLIED = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
 _BATCH_CELLS = 1 << 22
 
 
@@ -20,46 +17,26 @@ def is_asked(args: argparse.Namespace) -> bool:
     return bool(given.exists() and out.exists() and out.samefile(given))
 
 
-def check(args: argparse.Namespace, x: mg.Array) -> None:
-    def refuse(what: str, flags: str = "") -> None:
-        raise mg.InvalidDataError(
-            f"replacing {args.out} would erase {what}; name another file{flags}"
-        )
+def check(ctx: mg.Context, args: argparse.Namespace, schema: mg.Schema) -> None:
+    def refuse(what: str, *remedies: str) -> None:
+        fault = f"replacing {args.out} would erase {what}"
+        raise mg.InvalidDataError(fault, "name another file", *remedies)
 
-    if left_out.count(args)["rows_left_out"] and not (args.totals or args.empty_rows == "skip"):
-        flags = ", or give --totals skip to erase them or --totals keep to read them as data"
+    if any(args.skipped_rows.values()) and not (args.totals or args.empty_rows == "skip"):
+        flags = "give --totals skip to erase them or --totals keep to read them as data"
         refuse("its rows of totals", flags)
-    written = {"columns", *(() if args.no_decode else _APPLIED)}
-    if lost := _attributes(args.out.expanduser()) - written:
-        refuse(f"the attributes {sorted(lost)}")
-    is_text = args.out.suffix.lower() in (".csv", ".tsv", ".txt")
-    if is_text and not args.dtype and x.size and (name := _padded_column(args, x)) is not None:
-        flags = f", or give --keep {name!r} to keep them or --dtype float64 to write numbers"
+    if schema.attributes:
+        refuse(f"the attributes {list(schema.attributes)}")
+    if schema.format == "text" and not args.dtype and (name := _padded_column(ctx, args, schema)):
+        flags = f"give --keep {name!r} to keep them or --dtype float64 to write numbers"
         refuse(f"the leading zeros in the column {name!r}", flags)
 
 
-def _attributes(path: Path) -> set[str]:
-    """Those of the array in HDF5 or Zarr."""
-    if (suffix := path.suffix.lower()) == ".zarr":
-        import zarr
-
-        return {*zarr.open(path, mode="r").attrs}
-    if suffix not in (".h5", ".hdf5"):
-        return set()
-    import h5py
-
-    names = set[str]()
-    with h5py.File(path) as file:
-        file.visititems(lambda _, y: names.update(y.attrs if isinstance(y, h5py.Dataset) else ()))
-    return names
-
-
-def _padded_column(args: argparse.Namespace, x: mg.Array) -> str | None:
-    """One that holds codes such as 007."""
-    ctx = mg.Context.of(x)
-    names = x.columns or inputs.read_named(ctx, args, exclude=keeping.left_out(args)).columns or ()
-    keys = inputs.call(ctx.read_keys, args.file, args, columns=[*dict.fromkeys(names)])
-    for top in range(0, len(keys), height := max(1, _BATCH_CELLS // len(names))):
+def _padded_column(ctx: mg.Context, args: argparse.Namespace, schema: mg.Schema) -> str | None:
+    """The name of a column of the matrix that holds codes such as 007."""
+    columns = [*dict.fromkeys(schema.select(inputs.listed(args.columns), inputs.unwanted(args)))]
+    keys = inputs.call(ctx.read_keys, args.file, args, columns=columns)
+    for top in range(0, len(keys), height := max(1, _BATCH_CELLS // len(columns))):
         for name, cells in zip(keys.columns, keys[top : top + height].compute(), strict=True):
             if pc.any(pc.match_substring_regex(cells, r"^ *0\d+ *$")).as_py():
                 return name

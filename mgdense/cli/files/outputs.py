@@ -16,11 +16,10 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli import keeping, left_out, written_types
-from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs
 from mgdense.cli.progress import Steps
-from mgdense.cli.report import as_json, table
+from mgdense.cli.report import as_json, skipped_rows, table
 from mgdense.interrupts import interrupt_deferred
 
 _COUNTS = {
@@ -45,15 +44,15 @@ def check_folder(folder: Path | None, names: Iterable[str], overwrite: bool) -> 
 
 @contextmanager
 def naming(target: Path, hidden: Path | None = None) -> Iterator[None]:
-    """Errors name the output that was asked for, and not a draft of it."""
+    """Errors name the output that was asked for, and not its copy in the `hidden` folder."""
 
     def renamed(text: str) -> str:
         if hidden is None:
             return text
         # The library may have followed links on the way to the folder.
         folders = "|".join(re.escape(str(folder)) for folder in (hidden.resolve(), hidden))
-        draft = rf"({folders})(/{re.escape(target.name)}|(/[\w.-]+)*)"
-        return re.sub(draft, lambda _: str(target), text)
+        staged = rf"({folders})(/{re.escape(target.name)}|(/[\w.-]+)*)"
+        return re.sub(staged, lambda _: str(target), text)
 
     try:
         yield
@@ -66,7 +65,7 @@ def naming(target: Path, hidden: Path | None = None) -> Iterator[None]:
 
 @contextmanager
 def hidden_folder(parent: Path, target: Path) -> Iterator[Path]:
-    """A place for drafts of `target`."""
+    """A temporary folder in `parent`, whose errors name `target`."""
     with naming(target):
         hidden = tempfile.TemporaryDirectory(".partial", ".", parent, ignore_cleanup_errors=True)
     try:
@@ -108,38 +107,25 @@ def opening(args: argparse.Namespace) -> Iterator[mg.Context]:
     """The context of a command that writes IN to OUT."""
     inputs.check_exist(args.file)
     check_file(args.out, args.overwrite)
+    mg.output_format(args.out)
     with open_context(args) as ctx:
-        _try_writing(ctx.asarray([[0.0]]), args.out)
+        _check_writable(ctx.asarray([[0.0]]), args.out)
         yield ctx
 
 
-def _try_writing(sample: mg.Array | mg.Keys, out: Path) -> None:
-    """Finds a format, a folder or a type that cannot be written, before the work."""
+def _check_writable(sample: mg.Array | mg.Keys, out: Path) -> None:
+    """Fails before the work if the workers cannot write to the folder, or cannot write a type."""
     if not out.is_dir():
-        _write_draft(sample, out)
+        with hidden_folder(out.parent, out) as hidden, naming(out, hidden):
+            mg.write(sample, hidden / out.name)
 
 
-def _write_draft(sample: Any, out: Path) -> None:
-    with hidden_folder(out.parent, out) as hidden, naming(out, hidden):
-        mg.write(sample, hidden / out.name)
+def takes_table(out: Path) -> bool:
+    return mg.output_format(out).is_table
 
 
-def holds_one_type(ctx: mg.Context, out: Path) -> bool:
-    """Whether the library writes a matrix in this format, but no table of several types."""
-
-    def takes(sample: Any) -> bool:
-        try:
-            _write_draft(sample, out.absolute())
-        except mg.InvalidDataError:
-            return False
-        return True
-
-    # A folder of Parquet parts needs no suffix, and a draft of that name then takes neither.
-    return not takes({"a": (sample := ctx.asarray([0.0]))}) and takes(sample)
-
-
-def check_holds_keys(ctx: mg.Context, out: Path) -> None:
-    if holds_one_type(ctx, out):
+def check_takes_keys(out: Path) -> None:
+    if not takes_table(out):
         raise argparse.ArgumentTypeError(
             f"--keep needs a Parquet or CSV output, got {out}; name a .parquet or .csv file"
         )
@@ -147,50 +133,48 @@ def check_holds_keys(ctx: mg.Context, out: Path) -> None:
 
 def checked_keys(ctx: mg.Context, args: argparse.Namespace) -> mg.Keys | None:
     if args.keep:
-        check_holds_keys(ctx, args.out)
-    if (keys := keeping.keys_of(ctx, args.file, args)) is not None:
-        _try_writing(keys[:0], args.out)
+        check_takes_keys(args.out)
+    if (keys := inputs.read_keys(ctx, args.file, args)) is not None:
+        _check_writable(keys[:0], args.out)
     return keys
 
 
-@contextmanager
-def keyed(
-    args: argparse.Namespace, steps: Steps, **reading: Any
-) -> Iterator[tuple[mg.Array, mg.Keys | None]]:
-    """The input of such a command, in an open context, with the columns of `--keep` apart."""
-    with opening(args) as ctx:
-        with steps.step("open"):
-            keys = checked_keys(ctx, args)
-            x = keeping.matrix(ctx, args, **reading)
-        yield x, keys
+def key_member(keys: mg.Keys | None, rows: Any = None) -> dict[str | None, Any]:
+    """Those `rows` of the keys as an entry of a table for `mg.write`, if there are keys."""
+    return {} if keys is None else {keys.columns[0]: keys if rows is None else keys[rows]}
 
 
-def names_in(name: str | None, member: mg.Array | mg.Keys) -> tuple[str, ...]:
-    """The columns that a vector, a named matrix or keys give a table."""
-    return (name,) if name is not None and len(member.columns or ()) < 2 else member.columns or ()
+def written_dtype(x: mg.Array) -> str:
+    """No format has bfloat16."""
+    return "float32" if x.dtype.name == "bfloat16" else str(x.dtype)
 
 
-def written(
+def _column_types(member: mg.Array | mg.Keys) -> tuple[str, ...]:
+    if isinstance(member, mg.Keys):
+        return member.types
+    return (written_dtype(member),) * (member.shape[1] if member.ndim == 2 else 1)
+
+
+def write(
     x: mg.Array | Mapping[str | None, Any],
     args: argparse.Namespace,
     steps: Steps,
     nulls: bool = False,
 ) -> dict[str, Any]:
-    """`x` may be a table."""
+    """Writes an array or a table to OUT, and gives the report."""
     with steps.step("write"):
         # `copying` carries IN's index, unless the user left it out.
         mg.write(x, args.out, overwrite=args.overwrite, nulls=nulls, drop_index=True)
     members = {None: x} if isinstance(x, mg.Array) else x
     first = next(iter(members.values()))
-    types = Counter(name for y in members.values() for name in written_types.of_columns(y))
+    types = Counter(name for y in members.values() for name in _column_types(y))
     arrays = (y for y in members.values() if isinstance(y, mg.Array))
     return {
         "out": str(args.out),
         "shape": x.shape if isinstance(x, mg.Array) else (len(first), types.total()),
-        "dtype": ", ".join(map(written_types.of_array, arrays)),
+        "dtype": ", ".join(map(written_dtype, arrays)),
         "column_types": dict(types),
-        **left_out.count(args),
-        "ran_on": place_of(mg.Context.of(first)),
+        **inputs.run_facts(mg.Context.of(first), args),
         "seconds": sum(steps.values()),
     }
 
@@ -206,7 +190,7 @@ def describe_written(result: dict[str, Any]) -> str:
         [
             ("Wrote", f"{result['out']}, {shape} {types}"),
             *((label, f"{result[key]:,}") for key, label in _COUNTS.items() if key in result),
-            *left_out.facts(result),
+            *skipped_rows(result),
             ("Ran on", result["ran_on"]),
             ("Took", f"{result['seconds']:.2f} s"),
         ]

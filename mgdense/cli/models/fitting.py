@@ -14,36 +14,35 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
 import mgdense as mg
-from mgdense.cli import left_out
+from mgdense.cli import matrices
 from mgdense.cli.files import inputs, outputs
 from mgdense.cli.models import imputing, plots
+from mgdense.cli.report import skipped_rows
 from mgdense.estimators import StandardScaler
 
 
-def check_outputs(args: argparse.Namespace, arrays: tuple[str, ...]) -> None:
+def check_paths(args: argparse.Namespace, arrays: tuple[str, ...]) -> None:
+    inputs.check_exist(args.file)
     saved = ("model.pkl", f"{args.command}.json", *(f"{name}.npy" for name in arrays))
     outputs.check_folder(args.out, saved, args.overwrite)
     plots.check(args.plot, args.overwrite, args.out)
 
 
-def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]:
+def finite_rows(args: argparse.Namespace, *given: mg.Array) -> list[mg.Array]:
     """Loads the matrices if they fit, and drops their bad rows if that is allowed."""
-    nbytes = (1 + args.drop_nonfinite + bool(args.test_size)) * sum(
-        matrix.nbytes for matrix in matrices
-    )
-    fits = mg.Context.of(matrices[0]).can_hold(nbytes)
-    arrays = [matrix.persist() if fits else matrix for matrix in matrices]
-    inputs.check_unrounded(arrays[0], args.file)
+    copies = 1 + args.drop_nonfinite + bool(args.test_size)
+    fits = mg.Context.of(given[0]).can_hold(copies * sum(matrix.nbytes for matrix in given))
+    arrays = [matrix.persist() if fits else matrix for matrix in given]
     checked = [imputing.without_gaps(arrays[0]), *arrays[1:]] if args.impute else arrays
     for array in checked:
         if (report := mg.validate(array)).ok:
             continue
         if not args.drop_nonfinite:
             raise mg.InvalidDataError(
-                f"{inputs.bad_values(report, array)}; --drop-nonfinite skips such rows"
+                f"{matrices.bad_values(report, array)}; --drop-nonfinite skips such rows"
             )
         if args.impute:
-            features, target = map(inputs.is_finite_row, checked)
+            features, target = map(matrices.is_finite_row, checked)
             kept = mg.compress(features & target, *arrays)
         else:
             kept = mg.drop_nonfinite(*arrays)
@@ -57,8 +56,8 @@ def finite_rows(args: argparse.Namespace, *matrices: mg.Array) -> list[mg.Array]
 
 
 @contextmanager
-def telling_warnings() -> Iterator[list[warnings.WarningMessage]]:
-    """As one line each, with no source code."""
+def printing_warnings() -> Iterator[list[warnings.WarningMessage]]:
+    """Prints each warning as one line, with no source code."""
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always", ConvergenceWarning)
         yield warned
@@ -83,8 +82,13 @@ def fitted(args: argparse.Namespace, estimator: Any, x: mg.Array, y: mg.Array | 
     before += [StandardScaler()] * args.standardize
     model = make_pipeline(*before, estimator) if before else estimator
     # Numbers that stand in for names would make the saved model ask for a DataFrame.
-    named = not all(name.lstrip("-").isdecimal() for name in inputs.names_of(x))
-    return model.fit(x if named else x.with_columns(None), y)
+    named = not all(name.lstrip("-").isdecimal() for name in matrices.names_of(x))
+    try:
+        return model.fit(x if named else x.with_columns(None), y)
+    except mg.InvalidDataError:
+        # An estimator refuses to round integers, but cannot name the file and the column.
+        matrices.check_unrounded(x, args.file)
+        raise
 
 
 def class_name(label: str | float) -> str:
@@ -104,12 +108,22 @@ def save(
         outputs.save(args.out, files)
 
 
+def common_result(args: argparse.Namespace, x: mg.Array, dropped: int) -> dict[str, Any]:
+    return {
+        "shape": x.shape,
+        "rows_dropped": dropped,
+        "standardized": args.standardize,
+        "columns": matrices.names_of(x),
+        **inputs.run_facts(mg.Context.of(x), args),
+    }
+
+
 def common_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
     rows, cols = result["shape"]
     dropped = f", without {result['rows_dropped']:,} bad rows" * bool(result["rows_dropped"])
     return [
         ("Matrix", f"{rows:,} x {cols:,}{dropped}{', standardized' * result['standardized']}"),
-        *left_out.facts(result),
+        *skipped_rows(result),
         ("Ran on", result["ran_on"]),
         *([("Saved in", result["out"])] if "out" in result else []),
     ]

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
+from mgdense.cli import matrices
 
 Rows = tuple[mg.Array, mg.Array]
 
 
 def split(args: argparse.Namespace, x: mg.Array, y: mg.Array) -> tuple[Rows, Rows]:
-    """The rows to fit and to test, by masks, with which a large file is never shuffled."""
+    """The rows to fit and to test. Masks pick them, so that a large file is not shuffled."""
     count = math.ceil(Decimal(repr(args.test_size)) * len(x))  # in floats, 0.07 * 100 is over 7
     if count >= len(x):
         raise mg.ShapeError(
@@ -27,6 +28,7 @@ def split(args: argparse.Namespace, x: mg.Array, y: mg.Array) -> tuple[Rows, Row
 
 
 def scores(args: argparse.Namespace, model: Any, x: mg.Array, y: mg.Array) -> dict[str, Any]:
+    matrices.check_unrounded(x, args.file)
     x = x.with_columns(None)
     found = {"test_rows": len(x), "seed": args.seed or 0, "test_score": model.score(x, y)}
     if len(classes := np.asarray(getattr(model, "classes_", ()))) == 2:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import mgdense as mg
-from mgdense.cli import keeping
+from mgdense.cli import matrices
 from mgdense.cli.files import inputs
 from mgdense.estimators import PCA, KMeans, LinearRegression, LogisticRegression, Ridge
 
@@ -21,7 +21,7 @@ _COMMANDS = {
     PCA: "pca",
     KMeans: "kmeans",
 }
-_PLACE_IN_LIST = re.compile(r"\[\d+\]$")
+_LIST_INDEX = re.compile(r"\[\d+\]$")
 _WHY_NEEDED = "the model takes; add it or rename one"
 
 
@@ -31,7 +31,7 @@ class Saved(NamedTuple):
     width: int
     names: tuple[str, ...] | None
     are_numbers: bool
-    """Whether the names may only be the places of columns that had none."""
+    """Whether the names may only be the numbers of columns that had none."""
 
 
 def load(given: Path) -> Saved:
@@ -60,18 +60,18 @@ def load(given: Path) -> Saved:
 
 
 def features(ctx: mg.Context, args: argparse.Namespace, model: Saved) -> mg.Array:
-    """By name, or by position where the model or the file has no names."""
+    """Reads them by name, or by position where the model or the file has no names."""
     if model.names and not args.columns and (named := _by_name(ctx, args, model)) is not None:
         return named
     # A kept column that is listed too is both a key and a feature.
     listed = set(inputs.listed(args.columns) or ()) & set(inputs.listed(args.keep) or ())
-    left_out = [name for name in keeping.left_out(args) if name not in listed]
-    x = inputs.read(ctx, args.file, args, exclude=left_out or None)
+    unwanted = [name for name in inputs.unwanted(args) or () if name not in listed]
+    x = inputs.read(ctx, args.file, args, exclude=unwanted or None)
     x = x if x.ndim == 2 else x[:, None] if model.width == 1 else x[None]
     if x.columns and model.names:
         is_numbered = all(name.isdecimal() for name in x.columns)
         if not model.are_numbers or is_numbered or {*model.names} <= {*x.columns}:
-            return inputs.by_name(x, model.names, args.file, _WHY_NEEDED)
+            return matrices.by_name(x, model.names, args.file, _WHY_NEEDED)
     if x.shape[1] != model.width:
         raise mg.ShapeError(
             f"{args.file} gives {x.shape[1]} columns and the model takes {model.width}, and with "
@@ -83,21 +83,15 @@ def features(ctx: mg.Context, args: argparse.Namespace, model: Saved) -> mg.Arra
 def _by_name(ctx: mg.Context, args: argparse.Namespace, model: Saved) -> mg.Array | None:
     """Reads no other column, since those may hold anything. None if names do not settle it."""
     assert model.names
-    names = [*dict.fromkeys(model.names)]
-    lists = [*dict.fromkeys(_PLACE_IN_LIST.sub("", name) for name in names)]
-    for wanted in [names] if lists == names else [names, lists]:
-        try:
+    names, schema = [*dict.fromkeys(model.names)], inputs.schema(ctx, args)
+    lists = [*dict.fromkeys(_LIST_INDEX.sub("", name) for name in names)]
+    for wanted in (names, lists):
+        if {*wanted} <= {*schema.columns} and (schema.is_named or not model.are_numbers):
             x = inputs.read(ctx, args.file, args, columns=wanted, exclude=None)
-        except mg.ShapeError:  # a vector
-            return None
-        except mg.InvalidDataError as error:
-            if model.are_numbers or not inputs.has_names(ctx, args):
-                return None
-            if inputs.has_columns(ctx, args, wanted):
-                raise
-            if wanted is names and lists != names:
-                continue
-            raise mg.InvalidDataError(f"{error}. The model takes that column; add it") from None
-        if x.columns == model.names or (x.columns and not model.are_numbers):
-            return inputs.by_name(x, model.names, args.file, _WHY_NEEDED)
+            return matrices.by_name(x, model.names, args.file, _WHY_NEEDED) if x.columns else None
+    try:
+        schema.select(lists if schema.is_named and not model.are_numbers else [])
+    except mg.InvalidDataError as error:
+        error.add_note("The model takes that column; add it")
+        raise
     return None

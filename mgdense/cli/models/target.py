@@ -11,12 +11,12 @@ from typing import Any
 from unicodedata import normalize
 
 import mgdense as mg
+from mgdense.cli import matrices
 from mgdense.cli.files import inputs
 
 Labels = Any
 """The text that each code in a target stands for, or None if the target holds its own numbers."""
 
-_NOT_NUMERIC = re.compile(r".*(is not a number|, not numbers)(?=[;,] )")
 _INTEGER = re.compile(r"-?\d+")
 _NO_CLASS_NAME = re.compile(r"[-+]?[$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)? ?[%€]?|#.*[!?]|\?")
 
@@ -31,7 +31,7 @@ def split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array
     try:
         y, labels = _file(ctx, path, args)
     except mg.InvalidDataError as error:
-        if "the numbers of columns" not in str(error):
+        if error.code != "numbered_header":
             raise
         # A first 0 is a class or pandas's header, and only one of those gives X's number of rows.
         for args.second.header in (False, True):
@@ -40,14 +40,14 @@ def split(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, mg.Array
                 break
     if len(y) != len(x):
         raise mg.ShapeError(f"{path} has {len(y):,} rows and {args.file} has {len(x):,}")
-    return x, y.with_columns([f"{name} of {path}" for name in inputs.names_of(y)]), labels
+    return x, y.with_columns([f"{name} of {path}" for name in matrices.names_of(y)]), labels
 
 
 def _is_file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> bool:
     """A column comes before a folder, a bare name or a pattern that happens to be there too."""
     if not inputs.is_there(path):
         return False
-    if _has_own_options(args) or not inputs.has_columns(ctx, args, [args.target]):
+    if _has_own_options(args) or not _is_column(ctx, args):
         return True
     if path.suffix and path.exists():
         raise argparse.ArgumentTypeError(
@@ -55,6 +55,13 @@ def _is_file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> bool:
             f"./{path} for the file"
         )
     return False
+
+
+def _is_column(ctx: mg.Context, args: argparse.Namespace) -> bool:
+    try:
+        return bool(inputs.schema(ctx, args).select([args.target]))
+    except mg.InvalidDataError:
+        return False
 
 
 def _has_own_options(args: argparse.Namespace) -> bool:
@@ -81,7 +88,7 @@ def _column(ctx: mg.Context, args: argparse.Namespace) -> tuple[mg.Array, Labels
             partial(inputs.call, ctx.read_labels, args.file, args, column=args.target),
         )
     except mg.InvalidDataError as error:
-        if f"no column {args.target!r}" in str(error) and Path(args.target).suffix:
+        if error.code == "no_column" and Path(args.target).suffix:
             raise mg.InvalidDataError(f"{error}; nor is there a file {args.target}") from None
         raise
     return y.with_columns(y.columns or [args.target]), labels
@@ -93,7 +100,7 @@ def _file(ctx: mg.Context, path: Path, args: argparse.Namespace) -> tuple[mg.Arr
     with inputs.options_in("--target-options"):
         return _numbers_or_labels(
             args,
-            lambda: inputs.read_second(ctx, path, args, _dtype(args)),
+            lambda: inputs.read(ctx, path, own, dtype=own.dtype or _dtype(args)),
             partial(inputs.call, ctx.read_labels, path, own, column=columns, exclude=exclude),
         )
 
@@ -107,23 +114,24 @@ def _numbers_or_labels(
         codes, labels = read_labels(missing="")
         return codes[:, None], labels
     try:
-        return inputs.as_matrix(read_numbers()), None
+        return matrices.as_matrix(read_numbers()), None
     except mg.InvalidDataError as error:
-        if not (fault := _NOT_NUMERIC.match(str(error))):
+        if error.code != "not_numeric":
             raise
+        fault = error.fault
     if args.model != "logistic":
-        raise mg.InvalidDataError(f"{fault[0]}; mend it, or use `fit logistic` if it holds classes")
+        raise mg.InvalidDataError(f"{fault}; mend it, or use `fit logistic` if it holds classes")
     codes, labels = read_labels()
-    if doubt := _doubt(labels.tolist()):
+    if doubt := _suspicious_label(labels.tolist()):
         raise mg.InvalidDataError(
-            f"{fault[0]}, and as a class, {doubt}; mend the target, or give --text-labels if each "
+            f"{fault}, and as a class, {doubt}; mend the target, or give --text-labels if each "
             "text in it names a class"
         )
     return codes[:, None], labels
 
 
-def _doubt(labels: list[str]) -> str | None:
-    """A mistyped cell or an error mark must not become a class unasked."""
+def _suspicious_label(labels: list[str]) -> str | None:
+    """Says why a label may be a mistyped cell or an error mark, which must not become a class."""
     if all(map(_INTEGER.fullmatch, labels)):
         return None
     if any(map(_INTEGER.fullmatch, labels)):

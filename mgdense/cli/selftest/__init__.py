@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli.cluster import open_context, place_of
+from mgdense.cli.cluster import describe_workers, open_context
 from mgdense.cli.files import outputs
 from mgdense.cli.progress import Steps
 from mgdense.cli.selftest import advice, answers
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         elif not (args.scheduler or args.scheduler_file):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mgdense-")))
         ctx = stack.enter_context(open_context(args))
-        ran_on, skipped = place_of(ctx), list(_not_checked(ctx, args, folder))
+        ran_on, skipped = describe_workers(ctx), list(_not_checked(ctx, args, folder))
         with steps.step("copies and links"):
             machine = asdict(ctx.probe())
         checks = []

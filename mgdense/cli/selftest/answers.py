@@ -25,21 +25,21 @@ def checked(
     with mg.Context(device="cpu") as cpu:
         for layout in operands.LAYOUTS:
             host = operands.in_numpy(cpu, layout, n_workers, folder)
-            placed = operands.on_workers(ctx, host)
+            ours = operands.on_workers(ctx, host)
             for family, rows in families.items():
                 with steps.step(family):
                     for operation in rows:
                         entry = {"family": family, "name": operation.name, "layout": str(layout)}
                         try:
-                            yield entry | {"problem": _problem(operation, placed, host)}
+                            yield entry | {"problem": _problem(operation, ours, host)}
                         except Exception as error:
                             yield entry | {"problem": f"{type(error).__name__}: {error}"}
                             if isinstance(error, mg.DeviceError):
                                 return
 
 
-def _problem(operation: Operation, placed: operands.Operands, host: operands.Operands) -> Any:
-    found, wanted = _values(operation.ours(placed)), _values(operation.reference(host))
+def _problem(operation: Operation, ours: operands.Operands, host: operands.Operands) -> Any:
+    found, wanted = _values(operation.ours(ours)), _values(operation.reference(host))
     tolerance = operation.tolerance[host.layout.dtype]
     differences = (difference(*pair, tolerance) for pair in zip(found, wanted, strict=True))
     return next(filter(None, differences), None)

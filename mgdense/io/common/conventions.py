@@ -6,7 +6,7 @@ import base64
 import math
 import posixpath
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, HostArray
 from mgdense.io.common.converting import ConvertedSource
@@ -23,13 +23,14 @@ from mgdense.layout import Region
 
 Attributes = Mapping[str, Any]
 
-_PACKING = ("scale_factor", "add_offset")
+_SCALING = ("scale_factor", "add_offset")
 _MARKS = ("_FillValue", "missing_value")
 NAMING_OTHERS = ("coordinates", "bounds", "climatology", "grid_mapping")
-DECODED_BY = (*_PACKING, *_MARKS, "_Unsigned", "dtype", "units")
+DECODED_BY = (*_SCALING, *_MARKS, "_Unsigned", "dtype", "units")
 VALID_RANGE = ("valid_range", "valid_min", "valid_max")
+_READ_STORED = Remedy("read the stored values with {decode}", decode=False)
 DEFAULT_FILL = "netCDF's default fill value"
-"""Among the attributes, a mark that holds although the array does not declare it."""
+"""A key among the attributes, for a mark of missing cells that the array does not declare."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,14 @@ class DecodedSource(DerivedSource):
         if (missing := self._missing(stored)) is not None:
             if self.dtype.kind != "f":
                 raise InvalidDataError(
-                    f"{self.stamp.path} holds {stored[missing][0]}, which marks a missing cell, "
-                    f"and {self.meant} has no NaN; read such cells as NaN with dtype='float64' "
-                    "(--dtype float64), or as stored with decode=False (--no-decode)"
+                    f"{self.path} holds {stored[missing][0]}, which marks a missing cell, and "
+                    f"{self.meant} has no NaN",
+                    Remedy("read such cells as NaN with {dtype}", dtype="float64"),
+                    _READ_STORED,
                 )
             stored[missing] = 0  # a mark may be too long for a real, or overflow when it is scaled
         if self.dtype.kind == "f" and not self.may_round:
-            rounding.check_exact(stored, self.stamp.path)
+            rounding.check_exact(stored, self.path)
         values = stored.astype(self.dtype, copy=False)
         if missing is not None:
             np.copyto(values, np.nan, where=missing)
@@ -75,9 +77,9 @@ class DecodedSource(DerivedSource):
 
 
 def decoded(source: FileSource, attributes: Attributes, wanted: DType | None) -> FileSource:
-    """`source` as its attributes mean it, in the type that xarray gives unless that would round.
+    """Applies the attributes to `source`, in the type that xarray gives unless that would round.
 
-    So integers stay integers unless they are packed or declare a mark, or a real type is `wanted`.
+    So integers stay integers unless they are scaled or declare a mark, or a real type is `wanted`.
     """
     stored = meant = source.dtype.newbyteorder("=")
     if stored.kind == "b":
@@ -92,22 +94,28 @@ def decoded(source: FileSource, attributes: Attributes, wanted: DType | None) ->
         given = (x for name in names for x in _numbers(attributes.get(name, ())))
         return [_as_held(value, stored, meant) for value in given]
 
-    packing = {name: _factor(source, name, attributes) for name in _PACKING if name in attributes}
+    scaling = {name: _factor(source, name, attributes) for name in _SCALING if name in attributes}
     declared = {*cells(*_MARKS)} - {None}
     marks = {*declared, *cells(DEFAULT_FILL), _no_time(attributes, meant)} - {None}
-    valid = (None, None) if packing and _is_unpacked(attributes, stored) else _valid(cells)
-    if meant == stored and not marks and not packing and all(x is None for x in valid):
+    valid = (None, None) if scaling and _has_scaled_range(attributes, stored) else _valid(cells)
+    if meant == stored and not marks and not scaling and all(x is None for x in valid):
         return source
     dtype, may_round = meant, rounding.accepts_rounding(wanted)
-    if packing or may_round or stored.kind == "f" or (declared and wanted is None):
-        single = not packing or (
-            "scale_factor" in packing and all(x.dtype == FLOAT32 for x in packing.values())
+    if scaling or may_round or stored.kind == "f" or (declared and wanted is None):
+        single = not scaling or (
+            "scale_factor" in scaling and all(x.dtype == FLOAT32 for x in scaling.values())
         )
         dtype = FLOAT32 if single and np.can_cast(meant, FLOAT32) else FLOAT64
-    scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
+    scale, offset = float(scaling.get("scale_factor", 1)), float(scaling.get("add_offset", 0))
     return DecodedSource.of(
         source, dtype, meant, tuple(marks), valid, scale, offset, may_round=may_round
     )
+
+
+def unused_attributes(names: Iterable[str], decode: bool) -> tuple[str, ...]:
+    """Those whose meaning an Array that is read does not carry."""
+    applied = (*_SCALING, *_MARKS, "_Unsigned") if decode else ()
+    return tuple(sorted({*names} - {"columns", *applied}))
 
 
 def _valid(cells: Callable[[str], list[Any]]) -> tuple[Any, Any]:
@@ -118,8 +126,8 @@ def _valid(cells: Callable[[str], list[Any]]) -> tuple[Any, Any]:
     return both[0], both[1]
 
 
-def _is_unpacked(attributes: Attributes, stored: DType) -> bool:
-    """Whether the valid range of packed integers is in reals, and so not one of stored values."""
+def _has_scaled_range(attributes: Attributes, stored: DType) -> bool:
+    """Whether the valid range of scaled integers is in reals, and so not one of stored values."""
     bounds = (x for name in VALID_RANGE for x in _numbers(attributes.get(name, ())))
     return stored.kind != "f" and any(x.dtype.kind == "f" for x in bounds)
 
@@ -139,13 +147,13 @@ def _numbers(attribute: Any) -> list[Any]:
     found = []
     for value in attribute if isinstance(attribute, list) else np.ravel(attribute):
         if isinstance(value, str | bytes):
-            found += _spelled(text(value))
+            found += _parsed(text(value))
         elif np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf":
             found.append(np.asarray(value)[()])
     return found
 
 
-def _spelled(word: str) -> list[Any]:
+def _parsed(word: str) -> list[Any]:
     """The number in a text. xarray writes a float's bytes in base64, since JSON has no NaN."""
     with suppress(ValueError):
         return [np.float64(word)]
@@ -157,8 +165,7 @@ def _spelled(word: str) -> list[Any]:
 def _factor(source: FileSource, name: str, attributes: Attributes) -> Any:
     if len(found := _numbers(attributes[name])) != 1 or not np.isfinite(found[0]):
         raise InvalidDataError(
-            f"{source.stamp.path}: {name} is {attributes[name]!r}, not one finite number; read "
-            "the stored values with decode=False (--no-decode)"
+            f"{source.path}: {name} is {attributes[name]!r}, not one finite number", _READ_STORED
         )
     return found[0]
 

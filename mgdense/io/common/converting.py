@@ -16,7 +16,7 @@ _CACHED = 1 << 18  # elements that stay in cache from the read to the check
 @dataclass(frozen=True)
 class ConvertedSource(DerivedSource):
     wanted: frozenset[int] | None = None
-    """The columns that will be picked from it. No value of another is an error."""
+    """The columns that will be picked from it. The values of the others are not checked."""
 
     def fill(self, region: Region, out: HostArray) -> None:
         is_cut = self.seekable and all(region)
@@ -27,15 +27,15 @@ class ConvertedSource(DerivedSource):
             if names and len(own) == 2:
                 names = tuple(names[j] for j in own[1])
             out[as_index(piece)] = rounding.converted(
-                values, self.dtype, self.stamp.path, names, asked=self.may_round
+                values, self.dtype, self.path, names, asked=self.may_round
             )
 
 
 def as_wanted(
     source: FileSource, dtype: DType, asked: bool, columns: Collection[int] | None = None
 ) -> FileSource:
-    """`source` such that a plain copy gives its values as `dtype`, or says why it cannot."""
-    rounding.check_whole(source.dtype, dtype, source.stamp.path)
+    """Wraps `source` in a checked conversion, unless a plain copy to `dtype` is always right."""
+    rounding.check_whole(source.dtype, dtype, source.path)
     is_halved = dtype in HALVES and dtype != source.dtype  # a plain copy may round twice
     if not (is_halved or rounding.can_fail(source.dtype, dtype, asked=asked)):
         return source

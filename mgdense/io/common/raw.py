@@ -34,13 +34,13 @@ def _bytes_of(values: HostArray) -> memoryview:
 
 
 def _lines(region: Region, order: Order) -> tuple[range, range]:
-    """A region as (outer, inner)."""
+    """A region as its lines in storage order, and the positions within each line."""
     padded = (range(1), range(1), *(region[::-1] if order == "F" else region))
     return padded[-2], padded[-1]
 
 
 def gather(source: FileSource, region: Region, out: HostArray, read: Reader) -> None:
-    """As `fill`, by calls of `read` at rising offsets."""
+    """Fills `out` with `region`, by calls of `read` at rising offsets."""
     if not all(region):
         return
     (rows, cols), (_, length) = (
@@ -83,7 +83,7 @@ class RawSource(FileSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_holds(self, self.stamp.path.stat().st_size - self.offset)
+        check_holds(self, self.path.stat().st_size - self.offset)
 
     @property
     def seekable(self) -> bool:
@@ -99,27 +99,27 @@ class RawSource(FileSource):
         return super().pieces(region, max(1, min(most, most * len(cols) // max(line, 1))))
 
     def fill(self, region: Region, out: HostArray) -> None:
-        with self.stamp.path.open("rb", buffering=0) as file:
+        with self.path.open("rb", buffering=0) as file:
             gather(self, region, out, partial(self._read, file))
 
     def _read(self, file: Any, start: int, buffer: memoryview) -> None:
         while buffer:
             if not (count := os.preadv(file.fileno(), [buffer], self.offset + start)):
-                raise self.stamp.changed()
+                raise self.version.changed()
             start, buffer = start + count, buffer[count:]
 
 
 def check_holds(source: FileSource, held: int) -> None:
     if held < source.nbytes:
         raise InvalidDataError(
-            f"{source.stamp.path} is truncated: shape {source.shape} of {source.dtype} needs "
+            f"{source.path} is truncated: shape {source.shape} of {source.dtype} needs "
             f"{source.nbytes} bytes of data and the file has {held}; copy or save it again"
         )
 
 
 @dataclass(frozen=True)
 class RawSink:
-    """For a file in a draft, which mends its seams."""
+    """For a file in a staging folder, whose partial pages are merged before it is published."""
 
     path: Path
     shape: Shape

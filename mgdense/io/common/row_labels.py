@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
 
 import pyarrow as pa
 
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _MARK, _NAMED, _UNNAMED = b"mgdense.index", b"named", b"unnamed"
 
 
@@ -18,7 +20,7 @@ def is_unnamed(kind: object) -> bool:
 
 
 def with_pandas_index(schema: pa.Schema) -> pa.Schema:
-    """With pandas's metadata for the fields that are marked."""
+    """Adds pandas's metadata for the fields that are marked as an index."""
     if not (index := [field for field in schema if _MARK in (field.metadata or ())]):
         return schema
     # pandas takes each level's real type from its column.

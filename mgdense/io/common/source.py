@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,17 +13,17 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mgdense.errors import InvalidDataError, MgdenseError, ShapeError
+from mgdense.errors import InvalidDataError, MgdenseError, Remedy, ShapeError
 from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.expr.files import SourceUnseen
-from mgdense.io.storage.versions import Stamp as Stamp
-from mgdense.io.storage.versions import unchanged
+from mgdense.io.common.columns import Schema, column_names, shown
+from mgdense.io.storage.versions import FileVersion, unchanged
 from mgdense.layout import Order, Region, Shape, positions_between, region_shape, slabs, spans
 
 
 @contextmanager
 def library_errors(path: Path, kind: str) -> Iterator[None]:
-    """Each library has exceptions of its own for a damaged file."""
+    """Turns a library's own exceptions for a damaged file into ours."""
     try:
         yield
     except (MgdenseError, MemoryError, ImportError, PermissionError, SourceUnseen):
@@ -33,7 +34,7 @@ def library_errors(path: Path, kind: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class FileSource:
-    stamp: Stamp
+    version: FileVersion
     shape: Shape
     dtype: DType
     order: Order
@@ -44,16 +45,19 @@ class FileSource:
     kind: ClassVar[str]
 
     def __post_init__(self) -> None:
-        path = self.stamp.path
         try:
             widened(self.dtype)
         except TypeError as error:
-            raise InvalidDataError(f"{path}: {error}") from None
+            raise InvalidDataError(f"{self.path}: {error}") from None
         if len(self.shape) > 2:
             raise ShapeError(
-                f"{path} holds a {len(self.shape)}-D array of shape {self.shape}; "
+                f"{self.path} holds a {len(self.shape)}-D array of shape {self.shape}; "
                 "reshape it to 2 dimensions"
             )
+
+    @property
+    def path(self) -> Path:
+        return self.version.path
 
     @property
     def nbytes(self) -> int:
@@ -73,24 +77,27 @@ class FileSource:
         return False
 
     @property
-    def rows_left_out(self) -> int:
-        """The file's totals and empty rows that are not read."""
+    def skipped_rows(self) -> int:
+        """How many of the file's rows are not read, being totals or empty."""
         return 0
+
+    def schema(self) -> Schema:
+        return array_schema(self.path, self.shape, self.dtype, self.columns)
 
     def within(self, region: Region) -> FileSource:
         return self
 
-    def stamps(self, region: Region) -> Sequence[Stamp]:
+    def versions(self, region: Region) -> Sequence[FileVersion]:
         """The files that hold the values in `region`, which may be empty or have negative steps."""
-        return [self.stamp]
+        return [self.version]
 
     def check(self, region: Region) -> None:
-        for stamp in self.stamps(region):
-            stamp.check()
+        for version in self.versions(region):
+            version.check()
 
     @contextmanager
     def reading(self, region: Region) -> Iterator[None]:
-        with unchanged(self.stamps(region)), library_errors(self.stamp.path, self.kind):
+        with unchanged(self.versions(region)), library_errors(self.path, self.kind):
             yield
 
     def pieces(self, region: Region, most: int) -> list[Region]:
@@ -114,7 +121,7 @@ class DerivedSource(FileSource):
 
     @classmethod
     def of(cls, stored: FileSource, dtype: DType, *own: Any, **named: Any) -> Self:
-        facts = stored.stamp, stored.shape, dtype, stored.order, stored.columns
+        facts = stored.version, stored.shape, dtype, stored.order, stored.columns
         return cls(*facts, stored, *own, **named)
 
     @property
@@ -142,11 +149,24 @@ class DerivedSource(FileSource):
         return self.stored.pieces(region, most)
 
 
+def array_schema(path: Path, shape: Shape, dtype: DType, names: tuple[str, ...] | None) -> Schema:
+    names = column_names(names, shape)
+    return Schema(path, names, (dtype.name,) * len(names), is_empty=0 in shape[:1])
+
+
 def values_in(source: FileSource, region: Region) -> HostArray:
-    """In the source's own type."""
+    """Reads `region` in the source's own type."""
     values = np.empty(region_shape(region), source.dtype.newbyteorder("="), source.piece_order)
     source.read_into(region, values)
     return values
+
+
+def groups_at(rows: range, edges: Sequence[int]) -> range:
+    """The numbers of the groups that `rows` spans, where `edges` has each one's first row."""
+    if not rows:
+        return range(0)
+    low, high = sorted((rows[0], rows[-1]))
+    return range(bisect_right(edges, low) - 1, bisect_right(edges, high))
 
 
 def cut_at(span: range, edges: Sequence[int]) -> list[range]:
@@ -167,7 +187,7 @@ def chunk_pieces(region: Region, chunks: Shape, most: int) -> list[Region]:
 
 
 def row_strips(region: Region, most: int, multiple: int = 1) -> list[Region]:
-    """Positions of whole rows."""
+    """Cuts a region into pieces of whole rows, whose heights are a `multiple`."""
     if not region:
         return [()]
     shape = region_shape(region)
@@ -191,9 +211,6 @@ def only_dataset(path: Path, found: Sequence[str], wanted: str | None) -> str:
         return wanted
     if wanted is None and len(found) == 1:
         return found[0]
-    listed = ", ".join(map(repr, found[:20])) + ", ..." * (len(found) > 20)
     missing = "" if wanted is None else f" no dataset {wanted!r}, but"
-    raise InvalidDataError(
-        f"{path} holds{missing} {f'the datasets {listed}' if found else 'no array'}; "
-        "name one with dataset= (--dataset)"
-    )
+    held = f"the datasets {shown(found)}" if found else "no array"
+    raise InvalidDataError(f"{path} holds{missing} {held}", Remedy("name one with {dataset}"))

@@ -25,10 +25,10 @@ class StreamedSource(FileSource):
         raise NotImplementedError
 
     def pieces(self, region: Region, most: int) -> list[Region]:
-        return in_turns(self.streams(region, most))
+        return interleaved(self.streams(region, most))
 
 
-def in_turns(streams: list[list[Region]]) -> list[Region]:
+def interleaved(streams: list[list[Region]]) -> list[Region]:
     """A piece of each stream in turn, so that threads which take them in order do not wait."""
     waiting, pieces = deque(map(deque, filter(None, streams))), []
     active: deque[deque[Region]] = deque()

@@ -48,7 +48,7 @@ class TableSource(FileSource):
         kind = pa.from_numpy_dtype(own) if own.kind != "b" else pa.uint8()
         if set(table.schema.types) != {kind} or not real:
             columns = [
-                arrow_as(column, kind, self.stamp.path, name, self.may_round)
+                arrow_as(column, kind, self.path, name, self.may_round)
                 for name, column in zip(table.column_names, table.columns, strict=True)
             ]
             table = pa.Table.from_arrays(columns, table.column_names)
@@ -61,6 +61,19 @@ class TableSource(FileSource):
                 null_to_nan=real, row_major=False
             )
             matrix[as_slice(part)] = tensor.to_numpy()[:: rows.step]
+
+
+def type_name(kind: pa.DataType) -> str:
+    """NumPy's name for a type of numbers, "text" for any of text, and otherwise Arrow's."""
+    if is_text(kind):
+        return "text"
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return getattr(kind, "storage_type", kind) in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def as_table(values: HostArray | list[Any], schema: pa.Schema, nulls: bool = False) -> pa.Table:

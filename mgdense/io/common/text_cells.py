@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mgdense.errors import InvalidDataError
+from mgdense.io.common.tables import is_text
 
 _FORMULA = r"^'*[=+\-@\t\r]"
 _SIGNED_NUMBER = r"^'*[-+]([0-9.]+([eE][-+]?[0-9]+)?)?$"  # or a sign alone: no spreadsheet runs it
@@ -19,31 +20,26 @@ def _is_formula(texts: Any) -> Any:
 
 
 def unescaped(texts: Any) -> Any:
-    """Without the apostrophe that `spelled` adds."""
+    """Without the apostrophe that `as_cells` adds."""
     is_escaped = pc.and_(pc.starts_with(texts, "'"), _is_formula(texts))
     return pc.if_else(is_escaped, pc.utf8_slice_codeunits(texts, 1), texts)
 
 
-def _is_text(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return getattr(kind, "storage_type", kind) in (pa.string(), pa.large_string())
-
-
-def check_spellable(field: pa.Field) -> None:
+def check_fits_text(field: pa.Field) -> None:
     kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-    tests = (pa.types.is_primitive, pa.types.is_decimal, pa.types.is_null, _is_text)
+    tests = (pa.types.is_primitive, pa.types.is_decimal, pa.types.is_null, is_text)
     if kind != pa.uuid() and not any(test(kind) for test in tests):
         raise InvalidDataError(
             f"the column {field.name!r} holds {field.type}, which a text file cannot; write Parquet"
         )
 
 
-def spelled(values: pa.ChunkedArray, from_text: bool) -> pa.Array:
+def as_cells(values: pa.ChunkedArray, from_text: bool) -> pa.Array:
     """Text is in quotes, and a null is empty. What a text file held is not escaped again."""
     if values.type == pa.uuid():
         return pa.array([str(x or "") for x in values.to_pylist()], "string")
     texts = values.cast(pa.string()).combine_chunks()
-    if _is_text(values.type):
+    if is_text(values.type):
         if not from_text:
             marked = pc.binary_join_element_wise("'", texts, "")
             texts = pc.if_else(_is_formula(texts), marked, texts)

@@ -18,12 +18,12 @@ import h5py
 
 from mgdense.errors import InvalidDataError
 from mgdense.io.hdf5.access import check_can_follow_links, flushed_members, using
-from mgdense.io.storage.versions import Stamp
+from mgdense.io.storage.versions import FileVersion
 from mgdense.layout import Shape
 
 
 class Links(NamedTuple):
-    stamps: tuple[Stamp, ...] = ()
+    versions: tuple[FileVersion, ...] = ()
     virtual_folder: Path | None = None
     """Where sources lie that are not beside their file. A worker has another working folder."""
     raw_folder: Path | None = None
@@ -56,14 +56,14 @@ def links_of(path: Path, name: str, file: Any, found: Any) -> Links:
         check_can_follow_links(path, file)
     for other in others:
         using(other, flushed_members)
-    stamps = tuple(map(Stamp.of, sorted(others | search.raw_files)))
-    return Links(stamps, search.virtual_folder(), search.raw_folder)
+    versions = tuple(map(FileVersion.of, sorted(others | search.raw_files)))
+    return Links(versions, search.virtual_folder(), search.raw_folder)
 
 
 class _Search:
     def __init__(self, path: Path, name: str) -> None:
         self._depth = 0
-        self._asker = f"{path}: {name!r}"
+        self._subject = f"{path}: {name!r}"
         self.files, self.raw_files = set[Path](), set[Path]()
         self.raw_folder: Path | None = None
         self._seen = set[tuple[Path, str]]()
@@ -92,9 +92,9 @@ class _Search:
     def _add_sources(self, path: Path, mappings: list[_Mapping], file: Any) -> None:
         for _, name, selection, size in mappings:
             if not isinstance(source := file.get(name), h5py.Dataset):
-                raise self._lacking(f"the dataset {name!r}, which {path} does not have")
+                raise self._missing(f"the dataset {name!r}, which {path} does not have")
             if (held := _size_within(selection, source.shape or ())) < size:
-                raise self._lacking(
+                raise self._missing(
                     f"{size} values of {name!r} in {path}, whose shape {source.shape} gives {held}"
                 )
             self._depth += 1
@@ -109,15 +109,15 @@ class _Search:
             if (path := folder / relative).is_file():
                 if folder != home.parent and self._depth:  # HDF5 passes no folder on to it
                     raise InvalidDataError(
-                        f"{self._asker} has a virtual source, in {home}, that names {name!r} from "
-                        f"{folder}, where workers would not look; name it from its own folder"
+                        f"{self._subject} has a virtual source, in {home}, that names {name!r} "
+                        f"from {folder}, where workers would not look; name it from its own folder"
                     )
                 if folder != home.parent:
                     self._folders.add(folder)
                 if not self._depth:
                     self._found.add((path, relative))
                 return path
-        raise self._lacking(f"the missing file {home.parent / name}")
+        raise self._missing(f"the missing file {home.parent / name}")
 
     def virtual_folder(self) -> Path | None:
         """HDF5 takes one folder to look in first, which must lead to the files that were found."""
@@ -126,7 +126,7 @@ class _Search:
                 first = folder / relative
                 if self._folders != {folder} or (first.is_file() and not first.samefile(path)):
                     raise InvalidDataError(
-                        f"{self._asker} takes its sources from several folders, such as {folder} "
+                        f"{self._subject} takes its sources from several folders, such as {folder} "
                         f"and {path.parent}, which workers could confuse; put them in one"
                     )
             return folder
@@ -139,16 +139,16 @@ class _Search:
                 return
             path = (folder := next(_prefixes("EXTFILE", home), Path.cwd())) / name
             if not path.is_file():
-                raise self._lacking(f"the missing file {path}")
+                raise self._missing(f"the missing file {path}")
             if (held := path.stat().st_size) < (end := offset + min(size, needed)):
-                raise self._lacking(f"{end} bytes of {path}, which has {held}")
+                raise self._missing(f"{end} bytes of {path}, which has {held}")
             self.raw_files.add(path)
             if not Path(name).is_absolute():
                 self.raw_folder = folder
             needed -= end - offset
 
-    def _lacking(self, what: str) -> InvalidDataError:
-        return InvalidDataError(f"{self._asker} needs {what}; restore that, or read the sources")
+    def _missing(self, what: str) -> InvalidDataError:
+        return InvalidDataError(f"{self._subject} needs {what}; restore that, or read the sources")
 
 
 def _prefixes(kind: str, home: Path) -> Iterator[Path]:

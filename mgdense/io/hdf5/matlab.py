@@ -11,7 +11,7 @@ import numpy as np
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.io.common.source import FileSource, library_errors, only_dataset
-from mgdense.io.storage.versions import Stamp
+from mgdense.io.storage.versions import FileVersion
 from mgdense.layout import Region, as_index, region_shape, whole
 
 _TYPES = {
@@ -47,7 +47,7 @@ class MatlabSource(FileSource):
         return [whole(region_shape(region))]  # a variable is compressed as one stream
 
     def fill(self, region: Region, out: HostArray) -> None:
-        out[...] = _loaded(self.stamp.path, self.variable)[as_index(region)]
+        out[...] = _loaded(self.path, self.variable)[as_index(region)]
 
 
 def _loaded(path: Path, name: str) -> Any:
@@ -57,11 +57,11 @@ def _loaded(path: Path, name: str) -> Any:
         return loadmat(file, variable_names=[name])[name]
 
 
-def open_source(stamp: Stamp, dataset: str | None) -> MatlabSource:
+def open_source(version: FileVersion, dataset: str | None) -> MatlabSource:
     from scipy.io import whosmat
     from scipy.sparse import issparse
 
-    with library_errors(path := stamp.path, MatlabSource.kind), path.open("rb") as file:
+    with library_errors(path := version.path, MatlabSource.kind), path.open("rb") as file:
         classes = {name: kind for name, _, kind in whosmat(file) if not name.startswith("__")}
         data = [name for name, kind in classes.items() if kind != "char"]
         name = only_dataset(path, data if data and dataset is None else [*classes], dataset)
@@ -69,4 +69,4 @@ def open_source(stamp: Stamp, dataset: str | None) -> MatlabSource:
         values = _loaded(path, name)  # the listing does not tell all
     if issparse(values) or np.iscomplexobj(values):
         element_type(path, name, "sparse" if issparse(values) else "complex")
-    return MatlabSource(stamp, values.shape, dtype, "F", None, name)
+    return MatlabSource(version, values.shape, dtype, "F", None, name)

@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
 from mgdense.io.common.conventions import NAMING_OTHERS, coordinates_of, text
 from mgdense.io.common.source import only_dataset
 from mgdense.io.hdf5.access import check_can_follow_links, flushed_members
@@ -31,8 +31,8 @@ def chosen(path: Path, file: Any, wanted: str | None) -> tuple[str, Any]:
     else:
         names = [name for name, found in members.items() if _is_array(found)]
     if wanted is None:
-        asides = _asides({"": file, **members})
-        names = [name for name in names if name not in asides] or names
+        auxiliary = _auxiliary({"": file, **members})
+        names = [name for name in names if name not in auxiliary] or names
     _check_not_pandas(path, members, names, wanted)
     name = only_dataset(path, names, wanted).strip("/")
     return name, members[name]
@@ -55,19 +55,19 @@ def _is_array(found: Any) -> bool:
     return found is not None and "MATLAB_sparse" in found.attrs
 
 
-def _asides(members: dict[str, Any]) -> set[str]:
+def _auxiliary(members: dict[str, Any]) -> set[str]:
     """The members that only serve or describe others."""
-    asides: set[str] = set()
+    auxiliary: set[str] = set()
     for name, found in members.items():
-        asides |= coordinates_of(name, {key: attribute(found, key) for key in NAMING_OTHERS})
+        auxiliary |= coordinates_of(name, {key: attribute(found, key) for key in NAMING_OTHERS})
         if (
             text(attribute(found, "CLASS")) == "DIMENSION_SCALE"
             or text(attribute(found, "MATLAB_class")) == "char"
             or name.startswith(("#refs#/", "#subsystem#/"))
             or "MATLAB_sparse" in members[name.rpartition("/")[0]].attrs
         ):
-            asides.add(name)
-    return asides
+            auxiliary.add(name)
+    return auxiliary
 
 
 def _check_not_pandas(
@@ -78,11 +78,11 @@ def _check_not_pandas(
     for name, key in keys.items():
         if key is None or (wanted and name in names and not members[name].dtype.names):
             continue  # a block that is asked for by name is a plain array
+        other = [Remedy("name another dataset with {dataset}")] if None in keys.values() else []
         raise InvalidDataError(
-            f"{path}: {key!r} is a table in the private layout of pandas's HDFStore; use "
-            f"ctx.asarray(pandas.read_hdf(path, {key!r})), or save it with to_parquet"
-            + ", or name another dataset with dataset= (--dataset)"
-            * (None in keys.values())
+            f"{path}: {key!r} is a table in the private layout of pandas's HDFStore",
+            f"use ctx.asarray(pandas.read_hdf(path, {key!r})), or save it with to_parquet",
+            *other,
         )
 
 

@@ -4,57 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import h5py
 import numpy as np
 
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import DType, HostArray
-from mgdense.io.common.columns import Selection, how_to_exclude
+from mgdense.io.common.columns import Schema, Selection, excluding
+from mgdense.io.common.requests import ReadRequest
 from mgdense.io.common.source import FileSource, chunk_pieces, row_strips
 from mgdense.io.hdf5.access import check_can_follow_links, using
 from mgdense.io.hdf5.links import Links
-from mgdense.io.storage.versions import Stamp
+from mgdense.io.storage.versions import FileVersion
 from mgdense.layout import Region, Shape, as_slice
 
 
 @dataclass(frozen=True)
 class Hdf5Source(FileSource):
-    """In order "F", the transpose of its dataset."""
+    """A dataset or, in order "F", its transpose, as MATLAB stores a matrix."""
 
     dataset: str
     chunks: Shape | None
-    """As in the dataset."""
+    """Along the dataset's own axes."""
     linked: Links
     """The other files that hold its values."""
 
     kind = "an HDF5 file"
 
-    def stamps(self, region: Region) -> Sequence[Stamp]:
-        return [self.stamp, *self.linked.stamps]
+    def versions(self, region: Region) -> Sequence[FileVersion]:
+        return [self.version, *self.linked.versions]
 
     def pieces(self, region: Region, most: int) -> list[Region]:
         if not self.chunks:
             return super().pieces(region, most)
-        return [self._turned(x) for x in chunk_pieces(self._turned(region), self.chunks, most)]
+        return [
+            self._as_stored(x) for x in chunk_pieces(self._as_stored(region), self.chunks, most)
+        ]
 
     def fill(self, region: Region, out: HostArray) -> None:
-        index = tuple(map(as_slice, self._turned(region)))
+        index = tuple(map(as_slice, self._as_stored(region)))
         (out.T if self.order == "F" else out)[...] = self._read(index)
 
-    def _turned(self, region: Region) -> Region:
+    def _as_stored(self, region: Region) -> Region:
         return region[::-1] if self.order == "F" else region
 
     def _read(self, index: tuple[slice, ...], fields: list[str] | None = None) -> Any:
         def read(file: Any) -> Any:
-            if self.linked.stamps:
-                check_can_follow_links(self.stamp.path, file)
+            if self.linked.versions:
+                check_can_follow_links(self.path, file)
             found = self.linked.opened(file, self.dataset)
-            found.file.flush()  # so that a later write by this process shows in the stamp
+            found.file.flush()  # so that a later write by this process is noticed as a change
             return (found.fields(fields) if fields else found)[index]
 
-        return using(self.stamp.path, read)
+        return using(self.path, read)
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class FieldSource(Hdf5Source):
         records = self._read((as_slice(rows),), list({pick.steps[0]: None for pick in picks}))
         for number, pick in enumerate(picks):
             matrix[:, number] = rounding.converted(
-                pick.of(records), self.dtype, self.stamp.path, [pick.name], asked=self.may_round
+                pick.of(records), self.dtype, self.path, [pick.name], asked=self.may_round
             )
 
 
@@ -132,33 +137,33 @@ def _numbers_of(key: Any, columns: Sequence[_Column]) -> Any:
     return found if np.ndim(key) or found != [key] else key
 
 
+def table_schema(path: Path, found: Any) -> Schema:
+    columns = list(_columns(found.dtype))
+    types = tuple("text" if h5py.check_string_dtype(x.dtype) else x.dtype.name for x in columns)
+    return Schema(path, tuple(x.name for x in columns), types, is_empty=not len(found))
+
+
 def open_table(
-    stamp: Stamp,
-    name: str,
-    found: Any,
-    linked: Links,
-    selection: Selection,
-    dtype: DType | None,
+    version: FileVersion, name: str, found: Any, linked: Links, request: ReadRequest
 ) -> FieldSource:
-    path, columns = stamp.path, list(_columns(found.dtype))
+    path, columns = version.path, list(_columns(found.dtype))
     if found.ndim != 1:
         raise ShapeError(
             f"{path}: {name!r} holds records of {found.dtype.names} in the shape {found.shape}, "
             "and a table is a vector of records; save each field as a dataset"
         )
-    selection = Selection(
-        *(_numbers_of(x, columns) for x in (selection.columns, selection.exclude))
-    )
-    picks = [columns[number] for number in selection.among([x.name for x in columns], path)]
+    asked = request.selection
+    selection = Selection(_numbers_of(asked.columns, columns), _numbers_of(asked.exclude, columns))
+    picks = [columns[number] for number in selection.among(table_schema(path, found))]
     if odd := [x for x in picks if x.dtype.kind not in "biuf"]:
         raise InvalidDataError(
-            f"{path}: the column {odd[0].name!r} holds {odd[0].dtype}, not real numbers; "
-            + how_to_exclude(*(x.name for x in odd))
+            f"{path}: the column {odd[0].name!r} holds {odd[0].dtype}, not real numbers",
+            excluding(*(x.name for x in odd)),
         )
-    may_round = rounding.accepts_rounding(dtype)
+    may_round = rounding.accepts_rounding(request.dtype)
     common = rounding.common_type((x.dtype for x in picks), may_round).newbyteorder("=")
     return FieldSource(
-        stamp,
+        version,
         (len(found), len(picks))[: 2 - selection.vector],
         common,
         "C",

@@ -11,16 +11,16 @@ import pyarrow as pa
 
 from mgdense.errors import InvalidDataError
 from mgdense.io.common.source import FileSource
-from mgdense.io.keys.stores import FileStore, ParquetStore, Place, TextStore
-from mgdense.io.keys.table import Held, KeyTable, plain
-from mgdense.io.parquet import ParquetSource
-from mgdense.io.parts.stack import Part, Run, StackSource
+from mgdense.io.keys.stores import FileStore, Origin, ParquetStore, TextStore
+from mgdense.io.keys.table import KeyTable, MemoryStore, joinable_type
+from mgdense.io.parquet.reader import ParquetSource
+from mgdense.io.parts.stack import Part, StackSource, parts_of
 from mgdense.io.text.reader import TextSource
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-def held_table(values: Any) -> KeyTable:
+def memory_table(values: Any) -> KeyTable:
     try:
         table = pa.table(values)
     except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
@@ -30,26 +30,26 @@ def held_table(values: Any) -> KeyTable:
         ) from None
     if not table.num_columns:
         raise InvalidDataError("askeys needs a column, got none")
-    schema = pa.schema(x.with_type(plain(x.type)) for x in table.schema)
-    return KeyTable((Held(table.cast(schema)),), schema, tuple(range(len(schema))))
+    schema = pa.schema(x.with_type(joinable_type(x.type)) for x in table.schema)
+    return KeyTable((MemoryStore(table.cast(schema)),), schema, tuple(range(len(schema))))
 
 
 def file_table(path: Path, opened: FileSource) -> KeyTable:
     width = opened.shape[1]
     is_stack = isinstance(opened, StackSource)
-    parts = getattr(opened, "parts", (Part(opened, (Run(range(width), 0),)),))
+    parts = parts_of(opened)
     is_text = isinstance(parts[0].source, TextSource)
-    places = [*map(_places, parts)]
+    origins = [*map(_origins, parts)]
     for j in range(width):
-        _type_constants(places, j, is_text)
-    stores = [_store(part.source, tuple(own)) for part, own in zip(parts, places, strict=True)]
+        _type_constants(origins, j, is_text)
+    stores = [_store(part.source, tuple(own)) for part, own in zip(parts, origins, strict=True)]
     names = opened.columns if is_stack else None
     each = zip(*map(_fields, stores), strict=True)
     fields = [_common(path, own, names[j] if names else None) for j, own in enumerate(each)]
     return KeyTable(tuple(stores), pa.schema(fields), tuple(range(width)), is_text)
 
 
-def _places(part: Part) -> list[Any]:
+def _origins(part: Part) -> list[Any]:
     if isinstance(source := part.source, ParquetSource):
         numbers = [number for band in source.bands for number in band.fields]
     else:
@@ -62,23 +62,23 @@ def _places(part: Part) -> list[Any]:
     ]
 
 
-def _type_constants(places: list[list[Any]], j: int, is_text: bool) -> None:
+def _type_constants(origins: list[list[Any]], j: int, is_text: bool) -> None:
     """A Parquet folder's `key=value` is an integer if that changes no value's spelling."""
-    unstored = [own for own in places if not isinstance(own[j], int)]
+    unstored = [own for own in origins if not isinstance(own[j], int)]
     texts = (own[j] for own in unstored if own[j] is not None)
     is_whole = not is_text and all(map(_PLAIN_INTEGER.fullmatch, texts))
     for own in unstored:
         own[j] = pa.scalar(own[j], pa.string()).cast(pa.int64() if is_whole else pa.string())
 
 
-def _store(source: FileSource, places: tuple[Place, ...]) -> FileStore:
+def _store(source: FileSource, origins: tuple[Origin, ...]) -> FileStore:
     if isinstance(source, TextSource):
-        return TextStore(source.stamp, source.shape[0], places, source)
-    return ParquetStore(source.stamp, source.shape[0], places)
+        return TextStore(source.version, source.shape[0], origins, source)
+    return ParquetStore(source.version, source.shape[0], origins)
 
 
 def _fields(store: FileStore) -> list[pa.Field]:
-    return [store.field(x) if isinstance(x, int) else pa.field("", x.type) for x in store.places]
+    return [store.field(x) if isinstance(x, int) else pa.field("", x.type) for x in store.origins]
 
 
 def _common(path: Path, fields: Sequence[pa.Field], name: str | None) -> pa.Field:

@@ -39,6 +39,11 @@ class Keys:
         """The columns' names."""
         return tuple(self._table.schema.names)
 
+    @property
+    def types(self) -> tuple[str, ...]:
+        """Each column's type, named as in `Schema.types`."""
+        return self._table.type_names()
+
     def __len__(self) -> int:
         return len(self._rows)
 
@@ -68,10 +73,10 @@ class Keys:
                 "use a list for one row, and ravel() for a matrix. To split or shuffle keys, do "
                 "that to ctx.arange(len(keys)), and index them with the result"
             )
-        return Keys(self._table, self._beside(key)[key])
+        return Keys(self._table, self._aligned_with(key)[key])
 
-    def _beside(self, key: Any) -> Array:
-        """The rows in a mask's blocks, so that a mask from a large file is read block by block."""
+    def _aligned_with(self, key: Any) -> Array:
+        """The row numbers in a mask's blocks, so that a large file is read block by block."""
         if not isinstance(key, Array) or key.dtype != bool or key.shape != self._rows.shape:
             return self._rows
         runtime, (rows, mask) = unwrapped((self._rows, key))
@@ -90,6 +95,16 @@ class Keys:
         if len(names) != len(self.columns):
             raise ShapeError(f"the keys have {len(self.columns)} columns, got the names {names!r}")
         return Keys(self._table.renamed(names), self._rows)
+
+    def as_index(self) -> Keys:
+        """The same keys as row labels, which `mg.write` stores as a pandas index in Parquet.
+
+        >>> ids = ctx.askeys({"id": [7, 3]}).as_index()
+        >>> mg.write({"id": ids, "x": ctx.ones(2)}, "indexed.parquet", overwrite=True)
+        >>> ctx.schema("indexed.parquet").index
+        ('id',)
+        """
+        return Keys(self._table.as_index(), self._rows)
 
     def compute(self) -> pa.Table:
         """All the values as a PyArrow table, which the client reads and must have room for.

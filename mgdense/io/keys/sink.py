@@ -9,7 +9,7 @@ from typing import Any
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import Sink
 from mgdense.io.common.row_labels import is_unnamed
-from mgdense.io.common.text_cells import spelled
+from mgdense.io.common.text_cells import as_cells
 from mgdense.io.keys.table import Cursors, KeyTable
 from mgdense.layout import Order, Region
 
@@ -43,17 +43,17 @@ class KeyedSink:
             while batch := rows[top : top + height]:
                 cut = (x[top : top + height] for x in members)
                 each = zip(self.tables, cut, cursors, strict=True)
-                columns = [y for member in each for y in self._of(*member)]
+                columns = [y for member in each for y in self._columns(*member)]
                 yield (batch, *rest), columns
                 top += len(batch)
                 height = max(1, _HELD_BYTES * len(batch) // max(sum(x.nbytes for x in columns), 1))
 
-    def _of(self, table: KeyTable | None, values: HostArray, cursors: Cursors) -> list[Any]:
+    def _columns(self, table: KeyTable | None, values: HostArray, cursors: Cursors) -> list[Any]:
         if table is None:
             return [values]
         if self.as_text:
             # In quotes, as R writes them, row labels stay out of the matrix when they are read.
             each = zip(table.cells(values[:, 0], cursors), table.schema, strict=True)
             columns = (x.cast("string") if is_unnamed(field) else x for x, field in each)
-            return [spelled(x, table.from_text) for x in columns]
+            return [as_cells(x, table.from_text) for x in columns]
         return list(table.values(values[:, 0], cursors).columns)

@@ -10,22 +10,25 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.dtypes import HostArray
+from mgdense.io.common.columns import Schema
 from mgdense.io.common.raw import RawSource, check_holds, gather
-from mgdense.io.common.source import FileSource, Stamp, library_errors, only_dataset
+from mgdense.io.common.requests import ReadRequest
+from mgdense.io.common.source import FileSource, library_errors, only_dataset
 from mgdense.io.npy.npy import read_header
+from mgdense.io.storage.versions import FileVersion
 from mgdense.layout import Region, oriented, region_shape, whole
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """Ends with the lengths of the name and the extra field, which lie before a member's data."""
 _STRETCH_BYTES = 1 << 20
 
-_paused: deque[tuple[PackedSource, IO[bytes]]] = deque(maxlen=1)
+_paused: deque[tuple[CompressedSource, IO[bytes]]] = deque(maxlen=1)
 """The member that was last left partly read, for the next block to go on with."""
 
 
 @dataclass(frozen=True)
-class PackedSource(FileSource):
+class CompressedSource(FileSource):
     member: str
     offset: int
 
@@ -38,8 +41,8 @@ class PackedSource(FileSource):
         if not all(region):
             return
         _, length = oriented(self.shape, self.order, 1)
-        line, place = oriented(tuple(span.start for span in region), self.order, 0)
-        stream = self._stream(self.offset + (line * length + place) * self.dtype.itemsize)
+        line, first = oriented(tuple(span.start for span in region), self.order, 0)
+        stream = self._stream(self.offset + (line * length + first) * self.dtype.itemsize)
         gather(self, region, out, partial(self._read, stream))
         if self.offset + self.nbytes - stream.tell() > length * self.dtype.itemsize:
             _paused.append((self, stream))
@@ -53,7 +56,7 @@ class PackedSource(FileSource):
             source, stream = _paused.pop()
             if source == self and stream.tell() <= start:
                 return stream
-        with zipfile.ZipFile(self.stamp.path) as archive:
+        with zipfile.ZipFile(self.path) as archive:
             return archive.open(self.member)  # which keeps the file open
 
     def _read(self, stream: IO[bytes], start: int, buffer: memoryview) -> None:
@@ -63,20 +66,27 @@ class PackedSource(FileSource):
             part[:] = stream.read(len(part))
 
 
-def open_source(stamp: Stamp, dataset: str | None = None, dtype: DType | None = None) -> FileSource:
-    with library_errors(path := stamp.path, PackedSource.kind), zipfile.ZipFile(path) as archive:
+def open_source(version: FileVersion, request: ReadRequest) -> FileSource:
+    path, dataset = version.path, request.options.get("dataset")
+    with library_errors(path, CompressedSource.kind), zipfile.ZipFile(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         if dataset is not None and dataset not in names:
             dataset = dataset.removesuffix(".npy")
         member = archive.getinfo(only_dataset(path, names, dataset).strip("/") + ".npy")
         with archive.open(member) as stream:
-            shape, dtype, order = read_header(stream, f"{member.filename} in {path}", dtype)
+            shape, dtype, order = read_header(stream, f"{member.filename} in {path}", request.dtype)
             offset = stream.tell()
-        packed = PackedSource(stamp, shape, dtype, order, None, member.filename, offset)
-        check_holds(packed, member.file_size - offset)
+        compressed = CompressedSource(version, shape, dtype, order, None, member.filename, offset)
+        check_holds(compressed, member.file_size - offset)
         if member.compress_type != zipfile.ZIP_STORED:
-            return packed
+            return compressed
         with path.open("rb") as file:
             file.seek(member.header_offset)
             lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-            return RawSource(stamp, shape, dtype, order, None, file.tell() + sum(lengths) + offset)
+            return RawSource(
+                version, shape, dtype, order, None, file.tell() + sum(lengths) + offset
+            )
+
+
+def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
+    return open_source(version, request).schema()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,11 +12,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mgdense.io.common.source import Stamp
+from mgdense.errors import InvalidDataError
+from mgdense.io.common.columns import Schema
+from mgdense.io.common.row_labels import UNNAMED_INDEX
+from mgdense.io.common.source import library_errors
+from mgdense.io.common.tables import type_name
+from mgdense.io.storage.versions import FileVersion
 
 NDIM = b"mgdense.ndim"
 """In the metadata of a file whose one column is a vector or a scalar."""
-UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 class Column(NamedTuple):
@@ -32,7 +35,7 @@ class Footer:
     metadata: Any
     columns: tuple[Column, ...]
     """Those of the index come last."""
-    index: frozenset[str]
+    schema: Schema
 
     def chunks(self, leaf: int) -> list[Any]:
         return [
@@ -46,15 +49,34 @@ class Footer:
 
 
 @lru_cache(maxsize=64)
-def footer_of(stamp: Stamp) -> Footer:
-    metadata = pq.read_metadata(stamp.path)
+def footer_of(version: FileVersion) -> Footer:
+    metadata = pq.read_metadata(version.path)
     schema = metadata.schema.to_arrow_schema()
     kinds = [getattr(kind, "storage_type", kind) for kind in schema.types]
     leaves = accumulate(map(leaf_count, kinds), initial=0)
     columns = list(map(Column, schema.names, kinds, leaves))
     index = _index_of(schema, metadata.num_rows)
     columns += [Column(name, pa.int64(), span) for name, span in index.items() if span is not None]
-    return Footer(metadata, tuple(sorted(columns, key=lambda x: x.name in index)), frozenset(index))
+    columns.sort(key=lambda x: x.name in index)
+    names, types = tuple(x.name for x in columns), tuple(type_name(x.kind) for x in columns)
+    levels = tuple(name for name in names if name in index)
+    own = Schema(version.path, names, types, levels, is_empty=not metadata.num_rows)
+    return Footer(metadata, tuple(columns), own)
+
+
+def schema_of(version: FileVersion) -> Schema:
+    with library_errors(version.path, "Parquet"):
+        return footer_of(version).schema
+
+
+def check_range_index(version: FileVersion, column: Column) -> None:
+    """Refuses an index that pandas noted as a range, if the file was rewritten with other rows."""
+    height = footer_of(version).metadata.num_rows
+    if isinstance(span := column.leaf, range) and len(span) != height:
+        raise InvalidDataError(
+            f"{version.path} does not store the index {column.name!r}, and pandas's note of it, "
+            f"{span}, is not for its {height} rows; write it with index=True"
+        )
 
 
 def _index_of(schema: pa.Schema, height: int) -> dict[str, range | None]:
@@ -82,9 +104,9 @@ def leaf_count(kind: pa.DataType) -> int:
 
 
 @contextmanager
-def reader_of(stamp: Stamp, buffer_size: int = 0) -> Iterator[Any]:
+def reader_of(version: FileVersion, buffer_size: int = 0) -> Iterator[Any]:
     # ParquetFile would index every column again for each piece, holding the GIL.
     reader = pq.ParquetReader()
-    with pa.OSFile(str(stamp.path)) as file:
-        reader.open(file, metadata=footer_of(stamp).metadata, buffer_size=buffer_size)
+    with pa.OSFile(str(version.path)) as file:
+        reader.open(file, metadata=footer_of(version).metadata, buffer_size=buffer_size)
         yield reader

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.rounding import out_of_range
-from mgdense.io.common.source import FileSource, Stamp
+from mgdense.io.common.source import FileSource
 from mgdense.io.parquet.footer import reader_of
+from mgdense.io.storage.versions import FileVersion
 from mgdense.ops.interop.frames import arrow_as
 
 BATCH_VALUES = 1 << 20
@@ -24,8 +25,10 @@ def batch_height(length: int) -> int:
     return max(1, BATCH_VALUES // max(length, 1))
 
 
-def batches(stamp: Stamp, group: int, leaf: int, height: int) -> Generator[pa.Array, None, None]:
-    with reader_of(stamp, _BUFFER_BYTES) as reader:
+def batches(
+    version: FileVersion, group: int, leaf: int, height: int
+) -> Generator[pa.Array, None, None]:
+    with reader_of(version, _BUFFER_BYTES) as reader:
         for batch in reader.iter_batches(height, [group], [leaf], use_threads=False):
             yield getattr(batch[0], "storage", batch[0])
 
@@ -37,14 +40,14 @@ def check_lengths(path: Path, name: str, cells: pa.Array, length: int, first_row
     if (row := pc.index(pc.not_equal(lengths, length), True).as_py()) >= 0:
         raise InvalidDataError(
             f"{path}, row {first_row + row}: the column {name!r} holds a list of {lengths[row]} "
-            f"values, and its first list has {length}; give them all one length, or leave it out "
-            f"with exclude={[name]!r} (--exclude {name!r})"
+            f"values, and its first list has {length}",
+            Remedy("give them all one length, or leave it out with {exclude}", exclude=[name]),
         )
 
 
 def as_matrix(source: FileSource, name: str, cells: pa.Array, length: int) -> HostArray:
     """A view of the values, if they have its type and no nulls. A null list is a row of NaN."""
-    path, dtype = source.stamp.path, source.dtype
+    path, dtype = source.path, source.dtype
     if cells.null_count and dtype.kind != "f":
         raise out_of_range(path, name, np.nan, dtype)
     if cells.null_count == len(cells):

@@ -12,85 +12,62 @@ import pyarrow.parquet as pq
 from mgdense.errors import InvalidDataError
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import FLOAT64, INT64, DType, widened
-from mgdense.io.common.columns import Heading, Selection, how_to_exclude, numbered
-from mgdense.io.common.source import Stamp, library_errors
+from mgdense.io.common.columns import Schema, excluding, not_numeric
+from mgdense.io.common.requests import Purpose, ReadRequest
+from mgdense.io.common.source import library_errors
+from mgdense.io.common.tables import is_text
 from mgdense.io.parquet import lists
-from mgdense.io.parquet.footer import NDIM, Column, Footer, footer_of
+from mgdense.io.parquet.footer import NDIM, Column, Footer, check_range_index, footer_of, schema_of
 from mgdense.io.parquet.reader import Band, ParquetSource
+from mgdense.io.storage.versions import FileVersion
 from mgdense.ops.interop.frames import is_list
 
 MISSING_LABELS = ("",)
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 _ROWS_SEARCHED = 64  # at a time, for the first list of a column
 
 
-def heading(stamp: Stamp) -> Heading:
-    with library_errors(stamp.path, ParquetSource.kind):
-        footer = footer_of(stamp)
-    return Heading(
-        tuple(x.name for x in footer.columns), footer.index, footer.metadata.num_rows > 0
-    )
+def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
+    return schema_of(version)
 
 
-def open_keys(stamp: Stamp, selection: Selection) -> ParquetSource:
-    """Only to say where columns of any type lie."""
-    own, footer = heading(stamp), footer_of(stamp)
-    picks = selection.among(own.names, stamp.path, own.index)
-    shape, bands = (footer.edges[-1], len(picks)), _bands(own.names, picks, {})
-    return ParquetSource(stamp, shape, FLOAT64, "C", None, footer.edges, bands)
-
-
-def open_labels(stamp: Stamp, selection: Selection) -> ParquetSource:
-    source, columns = open_keys(stamp, selection), footer_of(stamp).columns
-    for name, kind, _ in (columns[number] for band in source.bands for number in band.fields):
-        if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
-            raise InvalidDataError(
-                f"{stamp.path}: the column {name!r} holds {kind}, not text; name a column of labels"
-            )
-    return source
-
-
-def open_source(
-    stamp: Stamp,
-    selection: Selection,
-    dtype: DType | None,
-    lengths: Mapping[str, int] | None = None,
-) -> ParquetSource:
-    """`lengths` are those of the lists, if other parts of a table have settled them."""
-    own, footer = heading(stamp), footer_of(stamp)
-    picks = selection.among(own.names, stamp.path, own.index)
+def open_source(version: FileVersion, request: ReadRequest) -> ParquetSource:
+    selection, dtype, lengths = request.selection, request.dtype, request.list_lengths
+    picks = selection.among(schema := schema_of(version))
+    footer = footer_of(version)
     columns, edges = [footer.columns[number] for number in picks], footer.edges
+    _check_types(version, columns, request.purpose)
+    if request.purpose != "numbers":  # the source then only says where the columns lie
+        bands = _bands(schema.columns, picks, {})
+        return ParquetSource(version, (edges[-1], len(picks)), FLOAT64, "C", None, edges, bands)
     names = [column.name for column in columns]
-    _check_numeric(stamp, columns)
     if lengths is None:
-        lengths = list_lengths([stamp], names)
-    with library_errors(stamp.path, ParquetSource.kind):
+        lengths = list_lengths([version], names)
+    with library_errors(version.path, ParquetSource.kind):
         for column in columns:
-            _check_extent(stamp, footer, column, lengths.get(column.name))
+            _check_extent(version, footer, column, lengths.get(column.name))
         types = {_type(footer, column, lengths.get(column.name, 1), dtype) for column in columns}
     common = rounding.common_type(types, may_round := rounding.accepts_rounding(dtype))
-    bands = _bands(own.names, picks, lengths)
+    bands = _bands(schema.columns, picks, lengths)
     ndim = 1 if selection.vector else 2
     if any(band.is_list for band in bands):
         ndim = 2
     elif len(picks) == 1 and selection.everything:
         marked = (footer.metadata.metadata or {}).get(NDIM, b"")
         ndim = {b"1": 1, b"0": 0 if edges[-1] == 1 else 1}.get(marked, 2)
-    data = tuple(name for name in own.names if name not in own.index)
-    named = ndim == 2 and (data != numbered(len(data)) or not own.index.isdisjoint(names))
+    named = ndim == 2 and (schema.is_named or any(name in schema.index for name in names))
     return ParquetSource(
-        stamp,
+        version,
         (edges[-1], sum(len(band.columns) for band in bands))[:ndim],
         widened(common) if common.kind == "f" and dtype is not None and common != dtype else common,
         "C",
-        spread_names(names, lengths) if named else None,
+        expanded_names(names, lengths) if named else None,
         edges,
         bands,
         may_round=may_round,
     )
 
 
-def spread_names(names: Sequence[str], lengths: Mapping[str, int]) -> tuple[str, ...] | None:
+def expanded_names(names: Sequence[str], lengths: Mapping[str, int]) -> tuple[str, ...] | None:
     """A name for each value of a list, unless that list is the whole matrix."""
     if len(names) == 1 and names[0] in lengths:
         return None
@@ -113,50 +90,45 @@ def _bands(names: Sequence[str], picks: list[int], lengths: Mapping[str, int]) -
     return tuple(bands)
 
 
-def list_lengths(stamps: Sequence[Stamp], names: Sequence[str]) -> dict[str, int]:
+def list_lengths(versions: Sequence[FileVersion], names: Sequence[str]) -> dict[str, int]:
     """For each of those columns that holds lists, the length of the first. 0 if all are null."""
     lengths: dict[str, int | None] = {}
     wanted = set(names)
-    for stamp in stamps:
-        with library_errors(stamp.path, ParquetSource.kind):
-            for column in footer_of(stamp).columns:
+    for version in versions:
+        with library_errors(version.path, ParquetSource.kind):
+            for column in footer_of(version).columns:
                 is_wanted = column.name in wanted and is_list(column.kind)
                 if is_wanted and lengths.get(column.name) is None:
-                    lengths[column.name] = _first_length(stamp, column)
+                    lengths[column.name] = _first_length(version, column)
     unknown = [name for name, length in lengths.items() if length is None]
-    if unknown and any(heading(stamp).has_rows for stamp in stamps):
+    if unknown and not all(schema_of(version).is_empty for version in versions):
         raise InvalidDataError(
-            f"{stamps[0].path}: the column of lists {unknown[0]!r} holds only nulls; "
-            f"{how_to_exclude(*unknown)}"
+            f"{versions[0].path}: the column of lists {unknown[0]!r} holds only nulls",
+            excluding(*unknown),
         )
     return {name: length or 0 for name, length in lengths.items()}
 
 
-def _first_length(stamp: Stamp, column: Column) -> int | None:
+def _first_length(version: FileVersion, column: Column) -> int | None:
     if pa.types.is_fixed_size_list(column.kind):
         return int(column.kind.list_size)
     assert isinstance(column.leaf, int)
-    for group in range(footer_of(stamp).metadata.num_row_groups):
-        for cells in lists.batches(stamp, group, column.leaf, _ROWS_SEARCHED):
+    for group in range(footer_of(version).metadata.num_row_groups):
+        for cells in lists.batches(version, group, column.leaf, _ROWS_SEARCHED):
             if len(found := pc.list_value_length(cells).drop_null()):
                 return int(found[0].as_py())
     return None
 
 
-def _check_extent(stamp: Stamp, footer: Footer, column: Column, length: int | None) -> None:
-    """Finds at the call what the footer gives away. Other ragged lists are found when read."""
+def _check_extent(version: FileVersion, footer: Footer, column: Column, length: int | None) -> None:
+    """Refuses the ragged lists that the footer reveals. The others are found when read."""
     name, kind, leaf = column
-    if isinstance(leaf, range):
-        if len(leaf) != footer.metadata.num_rows:
-            raise InvalidDataError(
-                f"{stamp.path} does not store the index {name!r}, and pandas's note of it, {leaf}, "
-                f"is not for its {footer.metadata.num_rows} rows; write it with index=True"
-            )
-    elif length is not None and not pa.types.is_null(kind):
+    check_range_index(version, column)
+    if isinstance(leaf, int) and length is not None and not pa.types.is_null(kind):
         if not is_list(kind):
             raise InvalidDataError(
-                f"{stamp.path}: the column {name!r} holds {kind}, and lists in other files; "
-                f"{how_to_exclude(name)}"
+                f"{version.path}: the column {name!r} holds {kind}, and lists in other files",
+                excluding(name),
             )
         edges, height = footer.edges, lists.batch_height(length)
         for group, chunk in enumerate(footer.chunks(leaf)):
@@ -165,8 +137,10 @@ def _check_extent(stamp: Stamp, footer: Footer, column: Column, length: int | No
             nulls, rest = divmod(lacking, max(length - 1, 1))
             # Lists of length 0 are never read again, so a longer one must be found now.
             if not length or (lacking and (rest or not 0 < nulls <= _most_nulls(chunk))):
-                for n, cells in enumerate(lists.batches(stamp, group, leaf, height)):
-                    lists.check_lengths(stamp.path, name, cells, length, edges[group] + n * height)
+                for n, cells in enumerate(lists.batches(version, group, leaf, height)):
+                    lists.check_lengths(
+                        version.path, name, cells, length, edges[group] + n * height
+                    )
 
 
 def _most_nulls(chunk: pq.ColumnChunkMetaData) -> int:
@@ -182,13 +156,17 @@ def _is_whole(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_boolean(kind))
 
 
-def _check_numeric(stamp: Stamp, columns: list[Column]) -> None:
-    tests = (pa.types.is_floating, _is_whole, pa.types.is_decimal, pa.types.is_null)
-    if other := [x for x in columns if not any(test(_element(x.kind)) for test in tests)]:
-        raise InvalidDataError(
-            f"{stamp.path}: the column {other[0].name!r} holds {other[0].kind}, not numbers; "
-            f"{how_to_exclude(*(x.name for x in other))}"
-        )
+def _check_types(version: FileVersion, columns: list[Column], purpose: Purpose) -> None:
+    if purpose == "numbers":
+        tests = (pa.types.is_floating, _is_whole, pa.types.is_decimal, pa.types.is_null)
+        if other := [x for x in columns if not any(test(_element(x.kind)) for test in tests)]:
+            raise not_numeric(version.path, other[0].kind, *(x.name for x in other))
+    for name, kind, _ in columns if purpose == "labels" else ():
+        if not is_text(kind) and kind != pa.null():
+            raise InvalidDataError(
+                f"{version.path}: the column {name!r} holds {kind}, not text",
+                "name a column of labels",
+            )
 
 
 def _type(footer: Footer, column: Column, length: int, wanted: DType | None) -> DType:

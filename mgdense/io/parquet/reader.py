@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.common.source import cut_at
+from mgdense.io.common.source import cut_at, groups_at
 from mgdense.io.common.streams import Batches, Cursors, StreamedSource
 from mgdense.io.common.tables import TableSource
 from mgdense.io.parquet import lists
@@ -26,7 +25,7 @@ class Band(NamedTuple):
 
     columns: range
     fields: tuple[int, ...]
-    """Places among the footer's columns."""
+    """Positions among the footer's columns."""
     is_list: bool
 
 
@@ -44,15 +43,9 @@ class ParquetSource(StreamedSource, TableSource):
         return "C" if any(band.is_list for band in self.bands) else "F"
 
     def within(self, region: Region) -> ParquetSource:
-        met = self._groups(region[0] if region else range(1))
+        met = groups_at(region[0] if region else range(1), self.edges)
         edges = self.edges[met.start : met.stop + 1]
         return replace(self, columns=None, edges=edges, first_group=self.first_group + met.start)
-
-    def _groups(self, rows: range) -> range:
-        if not rows:
-            return range(0)
-        low, high = sorted((rows[0], rows[-1]))
-        return range(bisect_right(self.edges, low) - 1, bisect_right(self.edges, high))
 
     @contextmanager
     def reading(self, region: Region) -> Iterator[None]:
@@ -62,7 +55,7 @@ class ParquetSource(StreamedSource, TableSource):
     def streams(self, region: Region, most: int) -> list[list[Region]]:
         rows, cols = (*region, range(1), range(1))[:2]
         streams: list[list[Region]] = []
-        for group in self._groups(rows):
+        for group in groups_at(rows, self.edges):
             top, bottom = self.edges[group : group + 2]
             down = positions_between(rows, top, bottom)
             for band in self.bands if down else ():
@@ -82,7 +75,7 @@ class ParquetSource(StreamedSource, TableSource):
         if not (band := self._band(column)).is_list:
             super().fill(region, out)
             return
-        (rows, cols), (group,) = region, self._groups(region[0])
+        (rows, cols), (group,) = region, groups_at(region[0], self.edges)
         height, top = lists.batch_height(len(band.columns)), self.edges[group]
         across = slice(column - band.columns.start, cols[-1] + 1 - band.columns.start, cols.step)
         for number in range((rows[0] - top) // height, (rows[-1] - top) // height + 1):
@@ -91,12 +84,11 @@ class ParquetSource(StreamedSource, TableSource):
                 cells = self.cursors.take(
                     (group, band), number, partial(self._batches, group, band)
                 )
-                name = footer_of(self.stamp).columns[band.fields[0]].name
-                lists.check_lengths(self.stamp.path, name, cells, len(band.columns), start)
+                name = footer_of(self.version).columns[band.fields[0]].name
+                lists.check_lengths(self.path, name, cells, len(band.columns), start)
                 values = lists.as_matrix(self, name, cells, len(band.columns))
-                out[as_slice(down)] = values[rows[down[0]] - start :: rows.step, across][
-                    : len(down)
-                ]
+                wanted = values[rows[down[0]] - start :: rows.step, across]
+                out[as_slice(down)] = wanted[: len(down)]
 
     def _band(self, column: int) -> Band:
         return next(band for band in self.bands if column in band.columns)
@@ -105,9 +97,9 @@ class ParquetSource(StreamedSource, TableSource):
         height, (top, bottom) = lists.batch_height(len(band.columns)), self.edges[group : group + 2]
         inside = rows[as_slice(positions_between(rows, top, bottom))]
         last = (max(inside[0], inside[-1]) - top) // height
-        leaf = footer_of(self.stamp).columns[band.fields[0]].leaf
+        leaf = footer_of(self.version).columns[band.fields[0]].leaf
         assert isinstance(leaf, int)
-        decoded = lists.batches(self.stamp, self.first_group + group, leaf, height)
+        decoded = lists.batches(self.version, self.first_group + group, leaf, height)
         for number in range(last):
             cells = next(decoded)
             if positions_between(inside, top + number * height, top + (number + 1) * height):
@@ -117,23 +109,23 @@ class ParquetSource(StreamedSource, TableSource):
         yield last, cells
 
     def decode(self, group: int, columns: range) -> pa.Table:
-        band, known = self._band(columns[0]), footer_of(self.stamp).columns
+        band, known = self._band(columns[0]), footer_of(self.version).columns
         wanted = [known[band.fields[j - band.columns.start]] for j in columns]
         leaves = list(dict.fromkeys(x.leaf for x in wanted if isinstance(x.leaf, int)))
-        with reader_of(self.stamp) as reader:
+        with reader_of(self.version) as reader:
             table = reader.read_row_group(self.first_group + group, leaves, use_threads=False)
         if len(leaves) == len(wanted):
             return table
         stored = dict(zip(leaves, table.columns, strict=True))
         return pa.Table.from_arrays(
             [
-                stored[x.leaf] if isinstance(x.leaf, int) else self._counted(group, x)
+                stored[x.leaf] if isinstance(x.leaf, int) else self._range_index(group, x)
                 for x in wanted
             ],
             [x.name for x in wanted],
         )
 
-    def _counted(self, group: int, column: Column) -> pa.Array:
+    def _range_index(self, group: int, column: Column) -> pa.Array:
         assert isinstance(column.leaf, range)
         span = column.leaf[self.edges[group] : self.edges[group + 1]]
         return pa.array(span.start + span.step * np.arange(len(span)))

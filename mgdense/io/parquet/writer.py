@@ -14,13 +14,14 @@ import pyarrow.parquet as pq
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.common.columns import numbered
+from mgdense.io.common.columns import column_names
+from mgdense.io.common.requests import Prepared, WriteRequest
 from mgdense.io.common.row_labels import with_pandas_index
 from mgdense.io.common.source import row_strips
 from mgdense.io.common.tables import as_table
 from mgdense.io.parquet.footer import NDIM
 from mgdense.io.parquet.index import check_index_is_kept
-from mgdense.io.storage.staging import Prepared, Request, check_only_holds
+from mgdense.io.storage.staging import check_only_holds
 from mgdense.layout import Order, Region, by_rows
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
@@ -40,9 +41,8 @@ class ParquetSink:
         return row_strips(region, most)
 
     def write(self, block: int, pieces: Iterable[tuple[Region, HostArray]]) -> None:
-        with open(
-            self.path / f"part-{block:05}.parquet" if self.in_parts else self.path, "wb"
-        ) as file:
+        path = self.path / f"part-{block:05}.parquet" if self.in_parts else self.path
+        with path.open("wb") as file:
             coded = [x.name for x in self.schema if pa.types.is_dictionary(x.type)]
             with pq.ParquetWriter(file, self.schema, use_dictionary=coded or False) as writer:
                 for _, values in pieces:
@@ -59,11 +59,11 @@ def _belongs_to_table(folder: Path, inside: Path) -> bool:
     return bool(is_ours) and all("=" in key for key in keys)
 
 
-def prepare(request: Request, drop_index: bool = False) -> Prepared:
+def prepare(request: WriteRequest) -> Prepared:
     layout, target = by_rows(request.layout), request.target
     check_only_holds(target, partial(_belongs_to_table, target))
-    names = request.columns or numbered((*layout.shape, 1, 1)[1])
-    if not drop_index:
+    names = column_names(request.columns, layout.shape)
+    if not request.drop_index:
         files = target.rglob("*") if target.is_dir() else [target]
         parts = [x for x in files if x.is_file() and not _MARKER.fullmatch(x.name)]
         check_index_is_kept(target, parts, names)

@@ -8,9 +8,8 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import FLOAT64, INT64, DType
-from mgdense.io.common.columns import how_to_exclude
+from mgdense.io.common.columns import not_numeric
 
 _NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
 _INTEGER = re.compile(r"[-+]?[0-9]+")
@@ -39,9 +38,7 @@ def typed(path: Path, name: str, text: str | None) -> tuple[float, DType]:
     if text is None:
         return np.nan, FLOAT64
     if (value := number(text)) is None:
-        raise InvalidDataError(
-            f"{path}: the column {name!r} holds string, not numbers; {how_to_exclude(name)}"
-        )
+        raise not_numeric(path, "string", name)
     if isinstance(value, bool):
         return value, np.dtype(bool)
     if isinstance(value, int) and -(2**63) <= value < 2**63:

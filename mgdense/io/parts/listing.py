@@ -17,6 +17,7 @@ from mgdense.io import formats
 from mgdense.io.common.source import library_errors
 from mgdense.io.formats import NPY, PARQUET, TEXT, ZARR, Format
 from mgdense.io.parts.order import in_written_order
+from mgdense.io.storage.paths import is_archive, without_codec
 
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 _TABLE_LOGS = {
@@ -41,11 +42,11 @@ def find(path: Path, format_name: str | None) -> Found:
     kind = None if format_name is None else formats.by_name(format_name)
     if not path.exists() and re.search(r"[*?]|\[.+\]", str(path)):
         root = next(folder for folder in path.parents if folder.is_dir())
-        return _among(path, root, _matches(path, root), kind)
+        return _as_parts(path, root, _matches(path, root), kind)
     if kind is None and _is_zarr(path):
         kind = ZARR
     if path.is_dir() and not (kind is ZARR and _is_zarr(path)):
-        return _among(path, path, list(_files_below(path)), kind or formats.by_suffix(path))
+        return _as_parts(path, path, list(_files_below(path)), kind or formats.by_suffix(path))
     if (kind := kind or formats.by_suffix(path)) is None:
         raise formats.unknown_suffix(path)
     return Found(path, kind)
@@ -65,7 +66,7 @@ def _is_zarr(path: Path) -> bool:
 
 
 def _is_marker(name: str) -> bool:
-    """As _SUCCESS and .crc files are, while a folder _id=1 holds data."""
+    """Whether it holds no data, as _SUCCESS and .crc files do. A folder _id=1 holds data."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
@@ -90,7 +91,7 @@ def _matches(path: Path, root: Path) -> list[Path]:
 
 
 def _format_of_part(file: Path) -> Format | None:
-    if _DASK_TEXT.fullmatch(formats.unpacked(file).name):
+    if _DASK_TEXT.fullmatch(without_codec(file).name):
         return TEXT
     if (found := formats.by_suffix(file)) or file.is_dir():
         return found or ZARR
@@ -102,7 +103,7 @@ def _format_of_part(file: Path) -> Format | None:
     return None
 
 
-def _among(path: Path, root: Path, files: list[Path], kind: Format | None) -> Found:
+def _as_parts(path: Path, root: Path, files: list[Path], kind: Format | None) -> Found:
     for log, table in _TABLE_LOGS.items():
         if any(root.glob(log)):
             raise InvalidDataError(
@@ -119,8 +120,9 @@ def _among(path: Path, root: Path, files: list[Path], kind: Format | None) -> Fo
         if len(examples) > 1:
             one, other, *_ = examples.values()
             raise InvalidDataError(
-                f"{path} holds files of several formats, such as {one.name} and {other.name}; "
-                f"pick one with format= (--format), or with a glob such as '*{one.suffix}'"
+                f"{path} holds files of several formats, such as {one.name} and {other.name}",
+                "pick one with {format}",
+                f"with a glob such as '*{one.suffix}'",
             )
         (kind,) = examples
     if kind in examples:
@@ -135,15 +137,15 @@ def _among(path: Path, root: Path, files: list[Path], kind: Format | None) -> Fo
 
 
 def _named_like(parts: list[Path], others: list[Path]) -> list[Path]:
-    """Those of `others` that would leave a gap: not notes, nor a part's checksum or the like."""
+    """The files among `others` that seem to be parts too, and not notes or checksums."""
     starts = {_before_counter(file) for file in parts} - {None}
-    taken = {*parts, *(formats.unpacked(file).with_suffix("") for file in parts)}
+    taken = {*parts, *(without_codec(file).with_suffix("") for file in parts)}
 
     def is_like(file: Path) -> bool:
         if not file.suffix:
             return _before_counter(file) is not None
-        is_packed = formats.is_archive(file) and formats.by_suffix(file.with_suffix(""))
-        return bool(is_packed) or _before_counter(file) in starts
+        is_compressed = is_archive(file) and formats.by_suffix(file.with_suffix(""))
+        return bool(is_compressed) or _before_counter(file) in starts
 
     return [file for file in others if is_like(file) and file.with_suffix("") not in taken]
 

@@ -3,143 +3,129 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from mgdense.errors import InvalidDataError, MgdenseError
+from mgdense.errors import InvalidDataError
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import DType
-from mgdense.io import parquet
-from mgdense.io.common.columns import Heading, Selection, how_to_exclude, numbered
-from mgdense.io.common.source import FileSource, Stamp, library_errors
-from mgdense.io.formats import HDF5, PARQUET, TEXT
+from mgdense.io.common.columns import Schema, Selection, excluding, numbered
+from mgdense.io.common.requests import MAP_HERE, ReadRequest
+from mgdense.io.common.source import FileSource, library_errors
+from mgdense.io.formats import PARQUET, TEXT, load
+from mgdense.io.parquet.index import index_names
+from mgdense.io.parquet.opening import expanded_names, list_lengths
 from mgdense.io.parts.keys import keys_of, typed
 from mgdense.io.parts.listing import Found
 from mgdense.io.parts.stack import Part, Run, StackSource
-from mgdense.io.text.compressed import unpacking
-from mgdense.runtime.base import Runtime
-from mgdense.runtime.execution.executor import run_each
+from mgdense.io.storage.versions import FileVersion
+from mgdense.io.text.compressed import open_text
 
 Column = tuple[str, int]
 """A name, and how many columns before it have the same."""
-Opener = Callable[..., FileSource]
 
 
-@dataclass(frozen=True)
-class _Settled(Selection):
-    """What was asked of the table, as one part's own columns."""
+class _Table:
+    """The columns of all the parts, and those that the names of `key=value` folders give."""
 
-    picks: tuple[int, ...]
+    def __init__(self, found: Found, parts: dict[FileVersion, Schema], has_keys: bool) -> None:
+        # A part with no rows has no say in names and types, which its writer may only have guessed.
+        self.parts = {x: own for x, own in parts.items() if not own.is_empty} or parts
+        self.keys = {x: keys_of(found.root, x.path) if has_keys else {} for x in self.parts}
+        self.positions = {x: _positions(own.columns) for x, own in self.parts.items()}
+        types: dict[Column, str] = {}
+        for version, own in self.parts.items():
+            types |= zip(self.positions[version], own.types, strict=True)
+        for name in (name for own in self.keys.values() for name in own):
+            types.setdefault((name, 0), "text")
+        index = tuple(dict.fromkeys(name for own in self.parts.values() for name in own.index))
+        # As in a single file, Parquet's index comes last, and R's row names first.
+        self.columns = sorted(types, key=lambda x: x[0] in index and found.format is PARQUET)
+        names = tuple(name for name, _ in self.columns)
+        self.schema = Schema(found.path, names, tuple(types[x] for x in self.columns), index)
 
-    def among(self, names: Sequence[str], path: Path, index: Collection[str] = ()) -> list[int]:
-        return list(self.picks)
-
-
-class _NamesFound(MgdenseError):
-    pass
-
-
-class _Inquiry(Selection):
-    """Ends the opening of a text file as soon as its names are known."""
-
-    def among(self, names: Sequence[str], path: Path, index: Collection[str] = ()) -> list[int]:
-        raise _NamesFound(*names)
-
-
-class _ThisWorker:
-    """Takes the runtime's place, so that a text part costs no round trips of its own."""
-
-    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        return run_each(None, function, items)
-
-
-def open_parts(
-    runtime: Runtime,
-    found: Found,
-    selection: Selection,
-    dtype: DType | None,
-    given: dict[str, Any],
-    entry: str = "open_source",
-) -> FileSource:
-    """`entry` names the format's opener. For labels and keys, the constants stay text."""
-    numeric = entry == "open_source"
-    module = import_module(f"mgdense.io.{found.format.module}")
-    opener = partial(getattr(module, entry), **given)
-    if numeric:
-        opener = partial(opener, dtype=dtype)
-    if found.format is HDF5:
-        opener = partial(opener, selection=selection)
-    if found.format is TEXT:
-        opener = partial(opener, runtime=_ThisWorker())
-    stamps, sources = [Stamp.of(file, len(found.parts)) for file in found.parts], {}
-    if found.format is TEXT:
-        headings = _text_headings(runtime, opener, stamps, selection)
-    elif found.format is PARQUET:
-        headings = {stamp: parquet.heading(stamp) for stamp in stamps}
-    else:
-        sources = {stamp: opener(stamp) for stamp in stamps}
-        headings = {stamp: _heading_of(source) for stamp, source in sources.items()}
-    # Tables of fields have picked their own columns, to which no key is added.
-    if picked := any(source.selected for source in sources.values()):
-        selection = Selection(None, None)
-    if not headings:
-        raise InvalidDataError(f"every file of {found.path} is empty")
-    # A part with no rows has no say in names and types, which its writer may only have guessed.
-    headings = {x: own for x, own in headings.items() if own.has_rows} or headings
-    keys = {stamp: {} if picked else keys_of(found.root, stamp.path) for stamp in headings}
-    wanted, named = _wanted(found.path, headings, keys, selection)
-    places = {stamp: _places(heading.names) for stamp, heading in headings.items()}
-    _check_all_have(found.path, wanted, places, keys, named)
-
-    lengths: dict[str, int] = {}
-    if found.format is PARQUET and numeric:
-        lengths = parquet.list_lengths(list(headings), [name for name, _ in wanted])
-        opener = partial(opener, lengths=lengths)
-    widths = [lengths.get(name, 1) for name, _ in wanted]
-    picks = {x: [own.get(column) for column in wanted] for x, own in places.items()}
-    if not sources:
-        sources = _tables(runtime if found.format is TEXT else None, opener, selection, picks)
-        if found.format is TEXT and (name := _row_names(headings, sources, picks)) is not None:
-            others = np.ravel(
-                np.array([] if selection.exclude is None else selection.exclude, object)
+    def check_all_have(self, wanted: list[Column], is_named: bool) -> None:
+        path, widest = self.schema.path, max(map(len, self.positions.values()))
+        for part, own in self.positions.items():
+            if not (
+                absent := [x[0] for x in wanted if x not in own and x[0] not in self.keys[part]]
+            ):
+                continue
+            if not is_named:
+                raise InvalidDataError(
+                    f"the files of {path} are joined by rows, and {part.path} has {len(own)} "
+                    f"columns where another has {widest}; name fewer files with a glob"
+                )
+            raise InvalidDataError(
+                f"only some files of {path} have the column {absent[0]!r}; {part.path} does not",
+                excluding(*absent[:10]),
+                "name fewer files with a glob",
             )
-            return open_parts(runtime, found, Selection(None, [*others, name]), dtype, given, entry)
-        picks = {stamp: _renumbered(own, widths) for stamp, own in picks.items()}
+
+
+def read_schema(found: Found, request: ReadRequest) -> Schema:
+    table = _Table(found, _schemas(found, request), has_keys=True)
+    whole, index = table.schema, index_names(table.parts.values())
+    # An unnamed index that only some parts store cannot be read.
+    kept = [j for j, name in enumerate(whole.columns) if name in index or name not in whole.index]
+    names, types = (tuple(x[j] for j in kept) for x in (whole.columns, whole.types))
+    is_empty = all(own.is_empty for own in table.parts.values())
+    return Schema(found.path, names, types, tuple(index), is_empty=is_empty)
+
+
+def open_source(found: Found, request: ReadRequest) -> FileSource:
+    """For labels and keys, the values of `key=value` folders stay text."""
+    selection, numeric = request.selection, request.purpose == "numbers"
+    open_one, sources = load(found.format.reader).open_source, {}
+    if found.format.is_table:
+        schemas = _schemas(found, request)
+    else:
+        sources = {version: open_one(version, request) for version in _versions(found)}
+        schemas = {version: source.schema() for version, source in sources.items()}
+    # HDF5 tables of fields have picked their own columns, to which no key is added.
+    if picked := any(source.selected for source in sources.values()):
+        selection = Selection()
+    table = _Table(found, schemas, has_keys=not picked)
+    wanted = [table.columns[number] for number in selection.among(table.schema)]
+    names = [name for name, _ in wanted]
+    is_named = table.schema.is_named or any(name in table.schema.index for name in names)
+    table.check_all_have(wanted, is_named)
+
+    lengths = list_lengths([*table.parts], names) if found.format is PARQUET and numeric else {}
+    widths = [lengths.get(name, 1) for name in names]
+    picks = {x: [own.get(column) for column in wanted] for x, own in table.positions.items()}
+    if not sources:
+        each = replace(request, map=MAP_HERE, list_lengths=lengths)
+        opened = _for_each(found, request, partial(_open_table, open_one, each), [*picks.items()])
+        sources = dict(zip(picks, opened, strict=True))
+        picks = {version: _renumbered(own, widths) for version, own in picks.items()}
 
     parts, constants = [], {}
-    for stamp, firsts in picks.items():
-        values: list[Any] = [keys[stamp].get(name) for name, _ in wanted]
+    for version, firsts in picks.items():
+        values: list[Any] = [table.keys[version].get(name) for name in names]
         for j in (j for j, first in enumerate(firsts) if first is None and numeric):
-            values[j], kind = typed(found.path, wanted[j][0], values[j])
-            constants[wanted[j][0], values[j]] = kind
-        parts.append(Part(sources[stamp], _runs(widths, firsts, values)))
+            values[j], kind = typed(found.path, names[j], values[j])
+            constants[names[j], values[j]] = kind
+        parts.append(Part(sources[version], _runs(widths, firsts, values)))
     parts = [part for part in parts if _height(part.source)] or parts[:1]
-    stored = [part.source for part in parts if any(run.first is not None for run in part.runs)]
-    may_round = rounding.accepts_rounding(dtype)
-    common = rounding.common_type([*(x.dtype for x in stored), *constants.values()], may_round)
-    for name, value in constants if common.kind == "f" and not may_round else ():
-        if isinstance(value, int) and rounding.is_rounded(value):
-            raise rounding.would_round(found.path, name, value)
+    may_round = rounding.accepts_rounding(request.dtype)
+    common = _common_type(found.path, parts, constants, may_round)
 
     edges = tuple(accumulate((_height(part.source) for part in parts), initial=0))
     are_vectors = selection.everything and all(len(x.source.shape) < 2 for x in parts)
-    if are_vectors and len(headings) == len(wanted) == 1:
+    if are_vectors and len(table.parts) == len(wanted) == 1:
         return parts[0].source  # which may be a scalar
     ndim = 1 if sum(widths) == 1 and (selection.vector or are_vectors) else 2
-    names = parquet.spread_names([name for name, _ in wanted], lengths)
     return StackSource(
-        Stamp.of(found.root),
+        FileVersion.of(found.root),
         (edges[-1], sum(widths))[:ndim],
         common,
         parts[0].source.order,
-        names if named and ndim == 2 else None,
+        expanded_names(names, lengths) if is_named and ndim == 2 else None,
         tuple(parts),
         edges,
         may_round=may_round,
@@ -150,113 +136,63 @@ def _height(source: FileSource) -> int:
     return (*source.shape, 1)[0]
 
 
-def _heading_of(source: FileSource) -> Heading:
-    names = source.columns or numbered((*source.shape, 1, 1)[1])
-    return Heading(names, has_rows=_height(source) > 0)
+def _versions(found: Found) -> list[FileVersion]:
+    return [FileVersion.of(file, len(found.parts)) for file in found.parts]
 
 
-def _text_headings(
-    runtime: Runtime, opener: Opener, stamps: list[Stamp], selection: Selection
-) -> dict[Stamp, Heading]:
-    inquiry = _Inquiry(selection.columns, selection.exclude)
-    answers = zip(stamps, runtime.map(partial(_text_names, opener, inquiry), stamps), strict=True)
-    names = {stamp: own for stamp, own in answers if own is not None}
+def _for_each(found: Found, request: ReadRequest, work: Any, items: list[Any]) -> list[Any]:
+    """Text parts take long to open, so the workers do it. The client opens the others."""
+    return request.map(work, items) if found.format is TEXT else [*map(work, items)]
+
+
+def _schemas(found: Found, request: ReadRequest) -> dict[FileVersion, Schema]:
+    read = load(found.format.reader).read_schema
+    read = partial(_text_schema, read) if found.format is TEXT else read
+    read = partial(read, request=replace(request, map=MAP_HERE))
+    answers = zip(each := _versions(found), _for_each(found, request, read, each), strict=True)
+    if not (schemas := {version: own for version, own in answers if own is not None}):
+        raise InvalidDataError(f"every file of {found.path} is empty")
+    if found.format is not TEXT:
+        return schemas
     # Some writers give only the first part a header.
-    first = next(iter(names.values()), ())
-    bare = numbered(len(first))
-    return {stamp: Heading(first if own == bare else own) for stamp, own in names.items()}
+    first = next(iter(schemas.values()))
+    bare = numbered(len(first.columns))
+    return {version: first if own.columns == bare else own for version, own in schemas.items()}
 
 
-def _text_names(opener: Opener, inquiry: _Inquiry, stamp: Stamp) -> tuple[str, ...] | None:
-    """`None` for an empty part."""
-    with library_errors(stamp.path, "a text table"), unpacking(stamp.path) as file:
+def _text_schema(read: Callable[..., Schema], version: FileVersion, request: Any) -> Schema | None:
+    """None for an empty part."""
+    with library_errors(version.path, "a text table"), open_text(version.path) as file:
         if not file.read(16).strip() and not file.read(1):
             return None
-    try:
-        opener(stamp, inquiry)
-    except _NamesFound as found:
-        return found.args
-    raise AssertionError("a text file is opened through its selection")
+    return read(version, request)
 
 
-def _places(names: Sequence[str]) -> dict[Column, int]:
+def _open_table(open_one: Any, request: ReadRequest, job: tuple[FileVersion, list[Any]]) -> Any:
+    """Opens one part, with those of the wanted columns that it stores."""
+    version, picks = job
+    selection = replace(request.selection, positions=tuple(n for n in picks if n is not None))
+    return open_one(version, replace(request, selection=selection))
+
+
+def _positions(names: Sequence[str]) -> dict[Column, int]:
     seen: Counter[str] = Counter()
-    places = {}
+    positions = {}
     for number, name in enumerate(names):
-        places[name, seen[name]] = number
+        positions[name, seen[name]] = number
         seen[name] += 1
-    return places
+    return positions
 
 
-def _wanted(
-    path: Path,
-    headings: dict[Stamp, Heading],
-    keys: dict[Stamp, dict[str, str | None]],
-    selection: Selection,
-) -> tuple[list[Column], bool]:
-    """The columns to read, and whether their names are more than numbers."""
-    distinct = dict.fromkeys(headings.values())
-    index = {name for heading in distinct for name in heading.index}
-    stored = [column for heading in distinct for column in _places(heading.names)]
-    in_folders = [(name, 0) for own in keys.values() for name in own]
-    columns = sorted(dict.fromkeys(stored + in_folders), key=lambda column: column[0] in index)
-    names = [name for name, _ in columns]
-    wanted = [columns[number] for number in selection.among(names, path, index)]
-    data = tuple(name for name in names if name not in index)
-    return wanted, data != numbered(len(data)) or any(name in index for name, _ in wanted)
-
-
-def _check_all_have(
-    path: Path,
-    wanted: list[Column],
-    places: dict[Stamp, dict[Column, int]],
-    keys: dict[Stamp, dict[str, str | None]],
-    named: bool,
-) -> None:
-    for stamp, own in places.items():
-        if not (absent := [x[0] for x in wanted if x not in own and x[0] not in keys[stamp]]):
-            continue
-        if not named:
-            raise InvalidDataError(
-                f"the files of {path} are joined by rows, and {stamp.path} has {len(own)} columns "
-                f"where another has {max(map(len, places.values()))}; name fewer files with a glob"
-            )
-        raise InvalidDataError(
-            f"only some files of {path} have the column {absent[0]!r}, and {stamp.path} does "
-            f"not; {how_to_exclude(*absent[:10])}, or name fewer files with a glob"
-        )
-
-
-def _tables(
-    runtime: Runtime | None,
-    opener: Opener,
-    selection: Selection,
-    picks: dict[Stamp, list[int | None]],
-) -> dict[Stamp, FileSource]:
-    """Each part with only the wanted columns, opened by the workers if there is a `runtime`."""
-    jobs = [
-        (x, _Settled(selection.columns, selection.exclude, tuple(n for n in own if n is not None)))
-        for x, own in picks.items()
-    ]
-    open_one = partial(_open_one, opener)
-    opened = map(open_one, jobs) if runtime is None else runtime.map(open_one, jobs)
-    return dict(zip(picks, opened, strict=True))
-
-
-def _open_one(opener: Opener, job: tuple[Stamp, Selection]) -> FileSource:
-    return opener(*job)
-
-
-def _row_names(
-    headings: dict[Stamp, Heading],
-    sources: dict[Stamp, FileSource],
-    picks: dict[Stamp, list[int | None]],
-) -> str | None:
-    """The first column of text parts, if it was picked and they left it out, as R's row names."""
-    for stamp, source in sources.items():
-        if (*source.shape, 1)[1] < sum(n is not None for n in picks[stamp]):
-            return headings[stamp].names[0]
-    return None
+def _common_type(
+    path: Path, parts: list[Part], constants: dict[tuple[str, Any], DType], may_round: bool
+) -> DType:
+    stored = [part.source for part in parts if any(run.first is not None for run in part.runs)]
+    common = rounding.common_type([*(x.dtype for x in stored), *constants.values()], may_round)
+    for name, value in constants if common.kind == "f" and not may_round else ():
+        if isinstance(value, int) and rounding.is_rounded(value):
+            raise rounding.would_round(path, name, value)
+    return common
 
 
 def _renumbered(picks: list[int | None], widths: list[int]) -> list[int | None]:

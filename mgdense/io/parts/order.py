@@ -58,4 +58,4 @@ def _by_value(name: str) -> tuple[Any, ...]:
 
 def _natural(name: str) -> list[Any]:
     """So that part.10 follows part.9. Read in base 16, decimal numbers keep their order."""
-    return [int(word, 16) if place % 2 else word for place, word in enumerate(_COUNTER.split(name))]
+    return [int(word, 16) if n % 2 else word for n, word in enumerate(_COUNTER.split(name))]

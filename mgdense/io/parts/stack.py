@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -11,8 +10,8 @@ from typing import Any, NamedTuple
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import SourceChanged, SourceUnseen
 from mgdense.io.common.converting import as_wanted
-from mgdense.io.common.source import FileSource, library_errors
-from mgdense.io.common.streams import StreamedSource, in_turns
+from mgdense.io.common.source import FileSource, groups_at, library_errors
+from mgdense.io.common.streams import StreamedSource, interleaved
 from mgdense.layout import Order, Region, as_slice, positions_between, slabs
 
 
@@ -53,23 +52,17 @@ class StackSource(FileSource):
         return self.parts[0].source.piece_order if self.parts else self.order
 
     @property
-    def rows_left_out(self) -> int:
-        return sum(part.source.rows_left_out for part in self.parts)
+    def skipped_rows(self) -> int:
+        return sum(part.source.skipped_rows for part in self.parts)
 
     def within(self, region: Region) -> StackSource:
-        met = self._met(region[0])
+        met = groups_at(region[0], self.edges)
         edges = self.edges[met.start : met.stop + 1]
         return replace(self, columns=None, parts=self.parts[met.start : met.stop], edges=edges)
 
-    def _met(self, rows: range) -> range:
-        if not rows:
-            return range(0)
-        low, high = sorted((rows[0], rows[-1]))
-        return range(bisect_right(self.edges, low) - 1, bisect_right(self.edges, high))
-
     def _cells(self, region: Region) -> Iterator[_Cell]:
         rows, cols = (*region, range(1))[:2]
-        for number in self._met(rows):
+        for number in groups_at(rows, self.edges):
             (source, runs), top = self.parts[number], self.edges[number]
             down = positions_between(rows, top, self.edges[number + 1])
             for run in runs if down else ():
@@ -80,7 +73,7 @@ class StackSource(FileSource):
                     )
                     yield _Cell(source, run, (down, across), own[: len(source.shape)])
 
-    def _whole_rows(self, region: Region) -> list[tuple[FileSource, Region]]:
+    def _rows_by_part(self, region: Region) -> list[tuple[FileSource, Region]]:
         """Each part that `region` meets, once, with the rows that it gives."""
         cells = {id(cell.source): cell for cell in self._cells(region)}
         return [
@@ -92,21 +85,20 @@ class StackSource(FileSource):
         try:
             yield
         except SourceUnseen as error:
-            self.stamp.check()
+            self.version.check()
             raise SourceChanged(
-                f"{self.stamp.path} has changed since ctx.read() opened it, and {error.filename} "
-                "is gone"
+                f"{self.path} has changed since ctx.read() opened it, and {error.filename} is gone"
             ) from None
 
     def check(self, region: Region) -> None:
         with self._missing_part_named():
-            for source, own in self._whole_rows(region):
+            for source, own in self._rows_by_part(region):
                 source.check(own)
 
     @contextmanager
     def reading(self, region: Region) -> Iterator[None]:
         with self._missing_part_named(), ExitStack() as stack:
-            for source, own in self._whole_rows(region):
+            for source, own in self._rows_by_part(region):
                 stack.enter_context(source.reading(own))
             yield
 
@@ -120,9 +112,9 @@ class StackSource(FileSource):
             else:
                 found = [[piece] for piece in source.pieces(own, most)]
             streams += [
-                [_placed(x, down, across)[: len(region)] for x in stream] for stream in found
+                [_in_stack(x, down, across)[: len(region)] for x in stream] for stream in found
             ]
-        return in_turns(streams)
+        return interleaved(streams)
 
     def fill(self, region: Region, out: HostArray) -> None:
         matrix = out if out.ndim == 2 else out[:, None]
@@ -131,15 +123,22 @@ class StackSource(FileSource):
             if run.first is None:
                 target[...] = run.constant
                 continue
-            with library_errors(source.stamp.path, source.kind):
+            with library_errors(source.path, source.kind):
                 common = as_wanted(source, self.dtype, self.may_round)
                 common.read_into(own, target.squeeze(tuple(range(len(own), 2))))
+
+
+def parts_of(source: FileSource) -> tuple[Part, ...]:
+    """A stack's parts, or a single table as one part."""
+    if isinstance(source, StackSource):
+        return source.parts
+    return (Part(source, (Run(range((*source.shape, 1)[1]), 0),)),)
 
 
 def _moved(span: range, by: int) -> range:
     return range(span.start + by, span.stop + by, span.step)
 
 
-def _placed(piece: Region, down: range, across: range) -> Region:
+def _in_stack(piece: Region, down: range, across: range) -> Region:
     rows, cols = (*piece, range(1), range(1))[:2]
     return _moved(rows, down.start), _moved(cols, across.start)

@@ -1,4 +1,4 @@
-"""A write in progress: a hidden folder beside the target, until one rename publishes it."""
+"""Writes an output into a hidden staging folder, and publishes it with one rename."""
 
 from __future__ import annotations
 
@@ -11,46 +11,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from mgdense.errors import InvalidDataError, MgdenseError
-from mgdense.expr.dtypes import DType, HostArray
+from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import Sink
 from mgdense.interrupts import interrupt_deferred
-from mgdense.io.storage.pages import mend
+from mgdense.io.storage.pages import merge_partial_pages
 from mgdense.io.storage.versions import unseen
-from mgdense.layout import Layout, Order, Region
+from mgdense.layout import Order, Region
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-class Request(NamedTuple):
-    path: Path
-    """Where to write. It does not exist yet."""
-    target: Path
-    layout: Layout
-    dtype: DType
-    columns: tuple[str, ...] | None
-    types: tuple[Any, ...] = ()
-    """Each column's, if they come from several matrices. A piece is then a list of those.
-
-    A column of keys has an Arrow field here, and is an Arrow array in a piece.
-    """
-    nulls: bool = False
-    """Whether NaN is written as a missing value."""
-
-
-class Prepared(NamedTuple):
-    sink: Sink
-    layout: Layout
-    """The blocks that the sink takes."""
-    finish: Callable[[], None] | None = None
-    """For one worker to run once all blocks are written."""
-
-
 @dataclass(frozen=True)
-class SeenSink:
-    """A sink that first makes sure that its worker can see the draft."""
+class StagedSink:
+    """A sink that first makes sure that its worker can see the staging folder."""
 
     sink: Sink
     folder: Path
@@ -87,36 +62,37 @@ def check_only_holds(target: Path, is_ours: Callable[[Path], object]) -> None:
 
 
 @contextmanager
-def draft(target: Path, overwrite: bool) -> Iterator[Path]:
+def staged(target: Path, overwrite: bool) -> Iterator[Path]:
+    """Gives a path to write, which replaces `target` if the block ends without an error."""
     # At 4 bytes a character, this is within the 255 bytes of a name.
     folder = target.with_name(f".{target.name[:55]}.{uuid.uuid4().hex[:8]}.partial")
-    with _naming(target, folder):
+    with _errors_naming(target, folder):
         folder.mkdir()
         try:
             yield (path := folder / "unfinished")
-            mend(path)
+            merge_partial_pages(path)
             check_target(target, overwrite)  # another job may have finished first
             with interrupt_deferred():
                 _publish(path, target)
         finally:
             with interrupt_deferred():
-                with suppress(OSError):  # under another name, no task that still runs adds to it
+                with suppress(OSError):  # so that tasks which still run cannot add files
                     folder = folder.rename(folder.with_suffix(".ended.partial"))
                 shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def _naming(target: Path, folder: Path) -> Iterator[None]:
-    """An error of the write names the target, where it would name the draft or no file."""
+def _errors_naming(target: Path, folder: Path) -> Iterator[None]:
+    """Rewrites errors to name the target, where they name the staging folder or no file."""
     try:
         yield
     except Exception as error:
         number, file = getattr(error, "errno", None), getattr(error, "filename", None)
-        in_draft = re.compile(re.escape(str(folder)) + r"[\w./-]*")
-        text = in_draft.sub(lambda _: str(target), str(error))
+        in_staging = re.compile(re.escape(str(folder)) + r"[\w./-]*")
+        text = in_staging.sub(lambda _: str(target), str(error))
         named: Exception
-        if isinstance(error, OSError) and number and (file is None or in_draft.match(str(file))):
-            # The libraries' own words are long, and quote the draft.
+        if isinstance(error, OSError) and number and (file is None or in_staging.match(str(file))):
+            # The libraries' own words are long, and quote the staging folder.
             cause = error.strerror if file else os.strerror(number)
             named = OSError(number, cause, str(target))
         elif text != str(error) or (type(error) is OSError and file is None):

@@ -26,12 +26,12 @@ _TICK_NS = 10_000_000
 _MOST_REMEMBERED = 1 << 14
 
 _THIS_PROCESS = uuid.uuid4().bytes
-_accepted: dict[Stamp, Status] = {}
-"""The last good status of each file that differs here from its stamp, as a copy does."""
+_accepted: dict[FileVersion, Status] = {}
+"""The last good status of each file that differs here from what was opened, as a copy does."""
 
 
 class Status(NamedTuple):
-    """Without the device's number, which differs between the hosts that mount one file system."""
+    """A file's metadata, without the device number, which differs between hosts."""
 
     size: int
     inode: int
@@ -52,7 +52,7 @@ class Status(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Stamp:
+class FileVersion:
     """One file as it was when it was opened. Of a folder it says only that it exists."""
 
     path: Path
@@ -62,15 +62,15 @@ class Stamp:
     """The digest of that many evenly spaced windows."""
     whole: bytes | None = None
     opened: int = 0
-    """When. So two stamps of one file differ, and no kept plan goes on with the older one."""
+    """The time of opening. It makes each opening distinct, so no cached plan uses an older one."""
     opener: bytes = _THIS_PROCESS
 
     @staticmethod
-    def of(path: Path, among: int = 1) -> Stamp:
-        """The `among` files of one source share the bytes that are read to stamp them."""
+    def of(path: Path, among: int = 1) -> FileVersion:
+        """Samples the file. The `among` files of one source share the budget of bytes to read."""
         with _opened(path) as (file, status):
             if status is None:
-                return Stamp(path)
+                return FileVersion(path)
             if 0 <= (age := time.time_ns() - status.changed) < _TICK_NS:
                 time.sleep((_TICK_NS - age) / 1e9)  # a write in the same tick would leave no trace
             windows = max(2, _WINDOWS // among)
@@ -79,7 +79,7 @@ class Stamp:
                 whole = sample
             elif status.size <= _WHOLE_BYTES // among:
                 whole = _digest(file, [0], status.size)
-            return Stamp(path, status, windows, sample, whole, time.time_ns())
+            return FileVersion(path, status, windows, sample, whole, time.time_ns())
 
     def check(self) -> Status | None:
         try:
@@ -122,16 +122,16 @@ class Stamp:
 
 
 @contextmanager
-def unchanged(stamps: Sequence[Stamp]) -> Iterator[None]:
-    """Fails, in place of any other error, unless the files stay as stamped throughout."""
-    before = [stamp.check() for stamp in stamps]
+def unchanged(versions: Sequence[FileVersion]) -> Iterator[None]:
+    """Fails, in place of any other error, unless the files stay unchanged throughout."""
+    before = [version.check() for version in versions]
     try:
         yield
     finally:
-        for stamp, earlier in zip(stamps, before, strict=True):
+        for version, earlier in zip(versions, before, strict=True):
             # The old bytes may be back by now, with others read in between.
-            if (status := stamp.check()) and earlier and not status.continues(earlier):
-                raise stamp.changed()
+            if (status := version.check()) and earlier and not status.continues(earlier):
+                raise version.changed()
 
 
 def unseen(path: Path, kind: type[FileNotFoundError] = FileNotFoundError) -> FileNotFoundError:

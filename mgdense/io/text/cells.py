@@ -1,4 +1,4 @@
-"""What a cell's text can mean."""
+"""What a cell's text can mean, and how it is quoted."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _NUMBERS = {
     for mark in (".", ",", ".,")
 }
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_DOUBLED = rb'[^"]*(?:""[^"]*)*'
+_ESCAPED = rb'[^"\\]*(?:\\.[^"\\]*)*'
 
 
 class Row(NamedTuple):
@@ -53,7 +55,7 @@ def separator_in(cell: str) -> str | None:
     return next((mark for mark in ",. '" if grouped(mark).fullmatch(cell.strip(" \t"))), None)
 
 
-def is_figure(cell: str) -> bool:
+def is_any_number(cell: str) -> bool:
     """Whether it is a number in any notation."""
     return is_number(cell) or separator_in(cell) is not None
 
@@ -74,3 +76,21 @@ def escaped(name: str) -> str:
 
 def unescaped(name: str) -> str:
     return name[1:] if name.startswith("'") and _FORMULA.match(name) else name
+
+
+def quoted_field(delimiter: str, content: bytes = _DOUBLED) -> re.Pattern[bytes]:
+    mark = re.escape(delimiter.encode())
+    return re.compile(rb'"(?<![^%b\r\n]")%b"(?![^%b\r\n])' % (mark, content, mark), re.DOTALL)
+
+
+def with_doubled_quotes(text: bytes, delimiter: str) -> bytes:
+    """Doubles the quotes that Spark and R escape with a backslash.
+
+    A path may end in a backslash, so it counts as an escape only if nothing else fits the quotes.
+    """
+    if b"\\" not in text or b'\\"' not in text:
+        return text
+    escaped = quoted_field(delimiter, _ESCAPED)
+    if b'"' not in quoted_field(delimiter).sub(b"", text) or b'"' in escaped.sub(b"", text):
+        return text
+    return escaped.sub(lambda field: b'"%b"' % field[0][1:-1].replace(b'\\"', b'""'), text)

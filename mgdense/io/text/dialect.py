@@ -12,13 +12,19 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
 from mgdense.io.common.columns import numbered
-from mgdense.io.text.cells import Row, is_figure, is_word, unescaped, ungrouped
-from mgdense.io.text.compressed import is_tsv, unpacking
+from mgdense.io.text.cells import (
+    Row,
+    is_any_number,
+    is_word,
+    unescaped,
+    ungrouped,
+    with_doubled_quotes,
+)
+from mgdense.io.text.compressed import is_tsv, open_text
 from mgdense.io.text.header import is_header, is_short_header, names_columns, title_count
 from mgdense.io.text.options import Options
-from mgdense.io.text.quoting import with_doubled_quotes
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 400, 1 << 20
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 9, 2000
@@ -54,8 +60,8 @@ class Dialect:
 
 def undecodable(path: Path, error: UnicodeError) -> InvalidDataError:
     return InvalidDataError(
-        f"{path} is not text in the expected encoding ({error}); name its own with encoding= "
-        "(--encoding), such as 'cp1252' or 'utf-16'"
+        f"{path} is not text in the expected encoding ({error})",
+        Remedy("name its own with {encoding}, such as 'cp1252' or 'utf-16'"),
     )
 
 
@@ -80,14 +86,14 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
         if (mark := COMMENT.match(line)) and not body[number].strip()
         for row in _rows([line[mark.end() :]], delimiter, skipped + number)
     ]
-    first, rest, named = _heading(path, rows, comments, delimiter, options)
+    first, rest, named = _find_header(path, rows, comments, delimiter, options)
     short = named and bool(rest) and is_short_header(first, rest, options.header)
     cells = [""] * short + first.cells
     plain = names = numbered(len(cells))
     if named:
         bare = [cells[0].removeprefix("" if first.starts_quoted else "# "), *cells[1:]]
         given = [unescaped(cell.strip(" ")) for cell in bare]
-        names = tuple(name or _stand_in(j, given) for j, name in enumerate(given))
+        names = tuple(name or _default_name(j, given) for j, name in enumerate(given))
     blank = frozenset(j for j, cell in enumerate(cells) if not (named and cell.strip()))
     data, indexed = rest if named else [first, *rest], named and 0 in blank
     quoted_labels = first.quoted and len(cells) > 1 and all(row.starts_quoted for row in rest)
@@ -110,7 +116,7 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
 
 
 def _uncommented(lines: list[str]) -> list[str]:
-    """With comments blank. In a table with row labels, "# 1,2.5" is a row."""
+    """Blanks out the comments. In a table with row labels, "# 1,2.5" is a row."""
     labelled = not any(map(_LEADING_VALUE.match, lines))
     body = [
         "\n" if COMMENT.match(line) and not (labelled and _LATER_VALUE.search(line)) else line
@@ -120,7 +126,7 @@ def _uncommented(lines: list[str]) -> list[str]:
     return body if any(map(str.strip, body)) else [COMMENT.sub("", x, count=1) for x in lines]
 
 
-def _heading(
+def _find_header(
     path: Path, rows: list[Row], comments: list[Row], delimiter: str, options: Options
 ) -> tuple[Row, list[Row], bool]:
     """The header or else the first row, the rows below it, and whether it is a header."""
@@ -136,33 +142,33 @@ def _heading(
     if named is None or (titles and not any(map(is_word, first.cells[1:]))):
         named = is_header(path, first, rest)
     if titles and not named:
-        if delimiter == "," and len(first.cells) == 2 and all(map(str.isdecimal, first.cells[1:])):
-            raise InvalidDataError(
-                f"{path}: line {rows[0].line + 1} names one column with a decimal comma, or is a "
-                f"title above two; settle it with decimal=',' or skip_rows={first.line} "
-                "(--decimal, --skip-rows), and any separator with thousands= (--thousands)"
-            )
-        raise InvalidDataError(
-            f"{path}: line {rows[0].line + 1} is a title, or a header with too few names when "
-            f"split at {delimiter!r}; settle it with delimiter= or skip_rows={first.line} "
-            f"(--delimiter, --skip-rows){_other_readings(first, delimiter)}"
-        )
+        raise _ambiguous_title(f"{path}: line {rows[0].line + 1}", first, delimiter)
     return first, rest, named
 
 
-def _other_readings(first: Row, delimiter: str) -> str:
-    if is_figure(delimiter.join(first.cells)):
-        return f", or if it names one column, with thousands={delimiter!r} (--thousands)"
-    return ", or if it lacks only a name for row labels, with header=True (--header)"
+def _ambiguous_title(where: str, first: Row, delimiter: str) -> InvalidDataError:
+    if delimiter == "," and len(first.cells) == 2 and first.cells[1].isdecimal():
+        advice = "settle it with {decimal} or {skip_rows}, and any separator with {thousands}"
+        return InvalidDataError(
+            f"{where} names one column with a decimal comma, or is a title above two",
+            Remedy(advice, decimal=",", skip_rows=first.line),
+        )
+    return InvalidDataError(
+        f"{where} is a title, or a header with too few names when split at {delimiter!r}",
+        Remedy("settle it with {delimiter} or {skip_rows}", skip_rows=first.line),
+        Remedy("if it names one column, with {thousands}", thousands=delimiter)
+        if is_any_number(delimiter.join(first.cells))
+        else Remedy("if it lacks only a name for row labels, with {header}", header=True),
+    )
 
 
-def _stand_in(column: int, names: list[str]) -> str:
+def _default_name(column: int, names: list[str]) -> str:
     """A name for a column that has none."""
     return f"Unnamed: {column}" if str(column) in names else str(column)
 
 
 def _rows(lines: list[str], delimiter: str, skipped: int) -> list[Row]:
-    """Those with any value."""
+    """Splits the lines into rows, and gives those that have any value."""
     lines = [*map(unpadded, lines)] if delimiter == " " else lines
     if any('\\"' in line for line in lines):
         # Lengths are kept, so the lines end where they did.
@@ -182,12 +188,12 @@ def _sample(path: Path, encoding: str, skipped: int) -> tuple[list[str], str]:
     """The first lines, and what ends them."""
     lines, size, count = [], 0, 0
     try:
-        with io.TextIOWrapper(unpacking(path), encoding, newline="") as file:
+        with io.TextIOWrapper(open_text(path), encoding, newline="") as file:
             start = file.read(_SAMPLE_CHARACTERS)
         if "\0" in start:
             raise UnicodeError("it holds NUL characters")
         newline = "\r" if "\r" in start and "\n" not in start else "\n"
-        with io.TextIOWrapper(unpacking(path), encoding, newline=newline) as file:
+        with io.TextIOWrapper(open_text(path), encoding, newline=newline) as file:
             for number, line in enumerate(islice(file, skipped, None), skipped):
                 lines.append(line if number else line.removeprefix("\ufeff"))
                 size, count = size + len(line), count + (not COMMENT.match(line))
@@ -210,7 +216,7 @@ def _delimiter(lines: list[str], options: Options) -> str:
 
 
 def _sniffed(lines: list[str], decimal: str | None) -> str:
-    """A line at a time, so that a title or a short row does not spoil the answer."""
+    """Guesses the delimiter line by line, so that a title or a short row is outvoted."""
     sniffer, votes = csv.Sniffer(), Counter[str]()
     sniffer.preferred = candidates = [mark for mark in _DELIMITERS if mark != decimal]
     filled = [line.strip(" \r\n")[:_SNIFFED_CHARACTERS] for line in lines if line.strip()]

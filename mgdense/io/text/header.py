@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from mgdense.errors import InvalidDataError
-from mgdense.io.text import axis
-from mgdense.io.text.axis import INTEGER, TELLING_ROWS
-from mgdense.io.text.cells import MISSING, Row, is_figure, is_number, is_word
+from mgdense.errors import InvalidDataError, Remedy
+from mgdense.io.text.cells import MISSING, Row, is_any_number, is_number, is_word
 
 _SPREADSHEET_ERROR = re.compile(r"#.*[!?]|\?")
 # Marks for a missing value, and numbers in forms that we do not read.
@@ -23,6 +23,13 @@ _CORNER = re.compile(
     r"|wave(length|number)\b.*",
     re.IGNORECASE,
 )
+INTEGER = re.compile(r"-?[0-9]+")
+COMPARED_ROWS = 4
+_YEARS = range(1900, 2100)
+_LEAST_ORDERED = 5  # fewer are often in order by chance
+_FAR = 10
+
+Cells = Sequence[str]
 
 
 def title_count(rows: list[Row]) -> int:
@@ -32,7 +39,7 @@ def title_count(rows: list[Row]) -> int:
         return 0  # in a single column, nothing tells a title from a word among the data
     for count, (row, following) in enumerate(pairwise(rows)):
         used = [cell for cell in row.cells if cell.strip()]
-        padded = len(used) == 1 and not any(map(is_figure, following.cells))
+        padded = len(used) == 1 and not any(map(is_any_number, following.cells))
         title = (len(row.cells) < width or padded) and is_word(used[0])
         if not title:
             return count
@@ -43,8 +50,8 @@ def names_columns(first: Row, rest: list[Row]) -> bool:
     """Whether it has a word above a column of numbers."""
     for j, cell in enumerate(first.cells):
         if _is_name(cell):
-            below = [x for row in rest[:TELLING_ROWS] for x in row.cells[j : j + 1]]
-            if any(map(is_figure, below)) and not any(map(is_word, below)):
+            below = [x for row in rest[:COMPARED_ROWS] for x in row.cells[j : j + 1]]
+            if any(map(is_any_number, below)) and not any(map(is_word, below)):
                 return True
     return False
 
@@ -57,7 +64,7 @@ def is_short_header(first: Row, rest: list[Row], header: bool | None) -> bool:
         return False  # it is a title
     if first.quoted and all(row.starts_quoted for row in rest):
         return not is_word(rest[0].cells[0]) or not _has_corner(rest[0], rest[1:], [0])
-    return bool(header) and len(first.cells) > 1 and any(map(is_figure, rest[0].cells))
+    return bool(header) and len(first.cells) > 1 and any(map(is_any_number, rest[0].cells))
 
 
 def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
@@ -66,13 +73,13 @@ def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
     # Only the columns that hold numbers further down can tell.
     texts = [j for j, cell in enumerate(below[: len(first.cells)]) if is_word(cell)]
     telling = _without(first.cells, texts) or first.cells
-    words, numbers = [*filter(is_word, telling)], [*filter(is_figure, telling)]
+    words, numbers = [*filter(is_word, telling)], [*filter(is_any_number, telling)]
     gaps = [x for x in telling if (x and x in MISSING) or _SPREADSHEET_ERROR.fullmatch(x)]
     needs_quotes = any("," in number for number in numbers)
     if first.quoted and not needs_quotes and not (second and second.quoted):
-        if second or words or axis.counts_from_zero(first.cells):
+        if second or words or counts_from_zero(first.cells):
             return True
-        raise doubt(path, first.line, "is in quotes, with no value below it")
+        raise ambiguous_header(path, first.line, "is in quotes, with no value below it")
     if first.quoted and not first.cells[0] and not numbers and any(below[:1]):
         return True  # R, with its row names
     if not numbers and not gaps and not all(_LIKE_A_VALUE.fullmatch(x.strip()) for x in words):
@@ -84,29 +91,33 @@ def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
     if first.cells[1:] and first.cells == ["", *map(str, range(len(first.cells) - 1))]:
         return True  # pandas, with its index
     if words:
-        raise doubt(path, first.line, f"holds {words[0]!r} among values")
+        raise ambiguous_header(path, first.line, f"holds {words[0]!r} among values")
     _check_is_data(path, first, rest, texts, corner)
     return False
 
 
 def _check_is_data(path: Path, first: Row, rest: list[Row], texts: list[int], corner: bool) -> None:
-    """For a first row with numbers above every column of numbers."""
-    top, telling = rest[:TELLING_ROWS], _without(first.cells, texts) or first.cells
+    """Refuses a first row of numbers that may be names, such as years or wavelengths."""
+    top, telling = rest[:COMPARED_ROWS], _without(first.cells, texts) or first.cells
     numbers = [*filter(is_number, telling)]
     indexed = not first.cells[0] and all(map(INTEGER.fullmatch, numbers))
     if indexed and top and [row.cells[0] for row in top] == list(map(str, range(len(top)))):
-        raise doubt(path, first.line, "is empty above row numbers")
-    if axis.looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in top]):
-        raise doubt(path, first.line, "looks like the numbers of columns")
+        raise ambiguous_header(path, first.line, "is empty above row numbers")
+    if looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in top]):
+        raise ambiguous_header(
+            path, first.line, "looks like the numbers of columns", "numbered_header"
+        )
     labelled, below = bool(texts) or not first.cells[0], [row.cells for row in rest]
     if (
         corner
         or (0 in texts and not first.cells[0])
-        or axis.looks_like_axis(first.cells, below, labelled=labelled)
+        or looks_like_axis(first.cells, below, labelled=labelled)
         or any(_is_odd_label(first, rest, j) for j in texts)
     ):
         label = f"{first.cells[texts[0]][:60]!r} and " if texts else ""
-        raise doubt(path, first.line, f"holds {label}numbers such as years or wavelengths")
+        raise ambiguous_header(
+            path, first.line, f"holds {label}numbers such as years or wavelengths"
+        )
 
 
 def _has_corner(first: Row, rest: list[Row], texts: list[int]) -> bool:
@@ -137,8 +148,72 @@ def _without(cells: list[str], columns: list[int]) -> list[str]:
     return [cell for j, cell in enumerate(cells) if j not in unwanted]
 
 
-def doubt(path: Path, line: int, why: str) -> InvalidDataError:
-    return InvalidDataError(
-        f"{path}: line {line + 1} {why}, so it may be names or data; "
-        "settle it with header=True or False (--header, --no-header)"
-    )
+def ambiguous_header(path: Path, line: int, why: str, code: str | None = None) -> InvalidDataError:
+    fault = f"{path}: line {line + 1} {why}, so it may be names or data"
+    remedy = Remedy("settle it with {header}", header=(True, False))
+    return InvalidDataError(fault, remedy, code=code)
+
+
+def may_be_names(first: Cells, below: Sequence[Cells]) -> bool:
+    """Whether a first row of numbers could be taken for names, so that a header must be written."""
+    return looks_numbered(first, below) or looks_like_axis(first, below, labelled=False)
+
+
+def counts_from_zero(first: Cells) -> bool:
+    """Whether it is the header that pandas writes for frames that have no names."""
+    return bool(first) and all(cell.strip() == str(j) for j, cell in enumerate(first[:3]))
+
+
+def looks_numbered(first: Cells, below: Sequence[Cells]) -> bool:
+    """Whether they count from 0, or are even steps or rising integers unlike the rows below."""
+    axis, rows = _finite(first), [_finite(row) for row in below[:COMPARED_ROWS]]
+    whole = [bool(INTEGER.fullmatch(x)) for row in below[:COMPARED_ROWS] for x in row if x]
+    rising = all(map(INTEGER.fullmatch, first)) and all(a < b for a, b in pairwise(axis))
+    unlike = len(below) >= COMPARED_ROWS and 10 * sum(whole) < len(whole)
+    if counts_from_zero(first) or (rising and unlike and len(axis) > 2):
+        return True
+    step, are_years = _step(axis), rising and all(int(x) in _YEARS for x in axis)
+    # Short rows often step evenly by chance.
+    telling = len(axis) > 3 or axis == [1, 2, 3] or (are_years and (step == 1 or len(axis) > 2))
+    if not (step and telling and len(axis) == len(first) and any(rows)):
+        return False
+    goes_on = rows[0][:1] == [axis[-1] + step]  # as in 1,2,3 above 4,5,9
+    alike = (_step(row) and (len(row) > 2 or _step(row) == step) for row in rows)
+    return not goes_on and 2 * sum(map(bool, alike)) < len(rows)
+
+
+def _step(values: list[float]) -> float:
+    """The difference between neighbours, or 0 if it varies."""
+    steps = [b - a for a, b in pairwise(values)] or [0.0]
+    return steps[0] * all(math.isclose(step, steps[0], rel_tol=1e-6) for step in steps)
+
+
+def looks_like_axis(first: Cells, below: Sequence[Cells], *, labelled: bool) -> bool:
+    """Whether they are years, or rise or fall, unlike the values below.
+
+    More evidence is needed in a table with no text, since programs write those with no header.
+    """
+    if len(axis := _finite(first)) + labelled < 2:
+        return False
+    columns = [j for j, cell in enumerate(first) if is_number(cell)]
+    rows = [_finite([x[j] for j in columns if j < len(x)]) for x in below]
+    # The writer sees only the first few rows. The others can only clear the doubt.
+    return all(_stands_out(axis, part, labelled) for part in (rows[:COMPARED_ROWS], rows))
+
+
+def _stands_out(axis: list[float], rows: list[list[float]], labelled: bool) -> bool:
+    if not (sizes := [abs(value) for row in rows for value in row]):
+        return False
+    if all(value.is_integer() and int(value) in _YEARS for value in axis):
+        return 2 * sum(_YEARS.start <= x < _YEARS.stop and x % 1 == 0 for x in sizes) < len(sizes)
+    if len(axis) == 1 or axis not in (rising := sorted({*axis}), rising[::-1]):
+        return False
+    low, high = min(map(abs, axis)), max(map(abs, axis))
+    if labelled:
+        return len(axis) >= _LEAST_ORDERED or low > _FAR * max(sizes) or _FAR * high < min(sizes)
+    return low > _FAR * max(sizes) and len(rows) > 1 and min(sizes) < max(sizes)
+
+
+def _finite(cells: Cells) -> list[float]:
+    values = (float(cell.replace(",", ".")) for cell in cells if is_number(cell))
+    return list(filter(math.isfinite, values))

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
 from mgdense.expr.dtypes import FLOAT64, INT64, DType, HostArray
 from mgdense.expr.rounding import is_rounded, out_of_range, would_round
 from mgdense.io.text.cells import ALIKE, FALSE, MISSING, TRUE, Row, grouped, is_number, ungrouped
@@ -56,8 +56,8 @@ def _decimal_mark(
     if doubtful and counts[mark] and mark not in certain:
         line, cell = examples[mark]
         raise InvalidDataError(
-            f"{path}: in {cell!r} on line {line + 1}, {mark!r} may mark decimals or thousands; "
-            f"give decimal={mark!r} (--decimal) or thousands={mark!r} (--thousands)"
+            f"{path}: in {cell!r} on line {line + 1}, {mark!r} may mark decimals or thousands",
+            Remedy("give {decimal} or {thousands}", decimal=mark, thousands=mark),
         )
     return mark
 
@@ -94,8 +94,8 @@ def check_large(cells: pa.Array, notation: Notation, path: Path, name: str, exac
     for cell in map(str, long):
         is_padded = Decimal(cell) == Decimal(repr(float(cell)))  # as some programs print a float
         if is_rounded(cell) and not (is_padded and (has_reals or abs(float(cell)) > 2**64)):
-            as_integers = "Columns of only integers are exact with dtype='int64' (--dtype int64)"
-            raise InvalidDataError(f"{would_round(path, name, cell)}. {as_integers}")
+            as_integers = Remedy("read columns of only integers with {dtype}", dtype="int64")
+            raise would_round(path, name, cell, as_integers)
 
 
 def _cells(

@@ -5,55 +5,101 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import DType, HostArray
-from mgdense.io.common.columns import Selection
-from mgdense.io.common.source import Stamp, library_errors
-from mgdense.io.formats import codec_of
+from mgdense.errors import InvalidDataError, Remedy
+from mgdense.expr.dtypes import HostArray
+from mgdense.io.common.columns import Schema
+from mgdense.io.common.requests import ReadRequest
+from mgdense.io.common.source import library_errors
+from mgdense.io.storage.paths import codec_of
+from mgdense.io.storage.versions import FileVersion
 from mgdense.io.text import records, totals
-from mgdense.io.text.cells import Row, is_value
+from mgdense.io.text.cells import MISSING, Row, is_value, is_word
 from mgdense.io.text.dialect import Dialect, examine
+from mgdense.io.text.header import COMPARED_ROWS, ambiguous_header
 from mgdense.io.text.numbers import notation_of, type_of
 from mgdense.io.text.options import Options
 from mgdense.io.text.reader import Piece, TextSource
-from mgdense.runtime.base import Runtime
 
+# "None" is a common name for a class.
+MISSING_LABELS = (*(cell for cell in MISSING if cell != "None"), "nan", "NaN")
 _CHECKED_ROWS = 20
 _SPARK_PART = re.compile(r"part-\d{5}-")  # an empty last column there holds nulls
 
 
-def open_source(
-    stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, **given: Any
-) -> TextSource:
-    source, rows = source_and_sample(stamp, selection, runtime, dtype, given)
+def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
+    return _examined(version.path, request)[0]
+
+
+def open_source(version: FileVersion, request: ReadRequest) -> TextSource:
+    """Numbers, labels and keys get the same rows, so that they line up."""
+    source, rows = _source_and_sample(version, request)
+    if request.purpose == "labels" and "header" not in request.options:
+        _check_first_label(source, rows)
     cells = (x.cells[j] for x in rows[:_CHECKED_ROWS] for j in source.fields if j < len(x.cells))
-    if source.edges[-1] and not all(map(is_value, cells)):
+    if request.purpose == "numbers" and source.edges[-1] and not all(map(is_value, cells)):
         # Parsed here, a column of text fails at the call, and once instead of on every worker.
         row = np.empty((1, len(source.fields)), source.dtype)
         source.fill((range(1), range(len(source.fields))), row)
     return source
 
 
-def source_and_sample(
-    stamp: Stamp, selection: Selection, runtime: Runtime, dtype: DType | None, given: dict[str, Any]
-) -> tuple[TextSource, list[Row]]:
-    path, options = stamp.path, Options(**given)
+def _check_first_label(source: TextSource, rows: list[Row]) -> None:
+    """A first label that no other row has may be the column's name."""
+    for j in source.fields[:1] if rows and not source.dialect.headed else ():
+        first, *later = ("".join(row.cells[j : j + 1]).strip() for row in rows)
+        if later and is_word(first) and first not in later:
+            raise ambiguous_header(source.path, rows[0].line, f"holds the only {first[:60]!r}")
+
+
+def _examined(path: Path, request: ReadRequest) -> tuple[Schema, Options, Dialect, list[Row]]:
+    """What the first lines show, and the first rows of data."""
+    options = Options(**request.options)
     with library_errors(path, TextSource.kind):
         dialect, rows = examine(path, options)
-    names, width = dialect.names, len(dialect.names)
+        if request.purpose == "labels" and not _has_column_of_values(rows):
+            if options.header is None:
+                raise ambiguous_header(path, 0, "starts a table with no column of numbers")
+            # Nothing tells a title from a label, nor spaces in a label from delimiters.
+            tabs = {"delimiter": "\t"} if dialect.delimiter == " " else {}
+            options = Options(**{"skip_rows": 0} | tabs | request.options)
+            dialect, rows = examine(path, options)
+    width = len(dialect.names)
     while rows and width > 1 and width - 1 in dialect.nameless and not _SPARK_PART.match(path.name):
         if any("".join(row.cells[width - 1 :]).strip() for row in rows):
             break
         width -= 1
-    fields = _fields(path, dialect, selection, width)
+    texts = {j for row in rows[:COMPARED_ROWS] for j, x in enumerate(row.cells) if is_word(x)}
+    types = tuple("text" if j in texts else "float64" for j in range(width))
+    index = dialect.names[:1] if dialect.row_names else ()
+    return Schema(path, dialect.names[:width], types, index), options, dialect, rows
+
+
+def _has_column_of_values(rows: list[Row]) -> bool:
+    return any(
+        not any(map(is_word, cells)) and any(cell.strip() not in MISSING for cell in cells)
+        for cells in zip_longest(*(row.cells for row in rows), fillvalue="")
+    )
+
+
+def _source_and_sample(version: FileVersion, request: ReadRequest) -> tuple[TextSource, list[Row]]:
+    path, selection, dtype = version.path, request.selection, request.dtype
+    schema, options, dialect, rows = _examined(path, request)
+    names, fields = dialect.names, selection.among(schema)
+    if dialect.indexed and 0 in fields and selection.columns is None:
+        raise InvalidDataError(
+            f"{path}: the first column has no name, as for the row labels of pandas or R",
+            Remedy("leave it out with {exclude:exclude=0}", exclude=[names[0]]),
+            "keep it by listing it in {columns}",
+        )
+    if request.purpose != "numbers":  # no number is read, so the decimal mark is in no doubt
+        options = replace(options, decimal=options.decimal_mark or ".")
     notation = notation_of(path, rows, fields, dialect, options)
-    extents, counts = _counted(stamp, dialect, runtime)
+    extents, counts = _counted(version, dialect, request)
     lines = list(accumulate((count.lines for count in counts), initial=dialect.preamble))
     pieces = tuple(
         Piece(extent, line, bool(count.gaps + count.empty))
@@ -62,7 +108,7 @@ def source_and_sample(
     keeps = options.empty_rows == "nan"
     heights = [count.rows - count.empty * (not keeps) for count in counts]
     source = TextSource(
-        stamp,
+        version,
         (sum(heights), len(fields))[: 2 - selection.vector],
         type_of(rows, fields, notation, dtype),
         "C",
@@ -71,44 +117,33 @@ def source_and_sample(
         dialect,
         notation,
         tuple(fields),
-        width,
+        len(schema.columns),
         ((dialect.delimiter * (len(names) - 1) or '""') + "\n").encode() * keeps,
         pieces,
         dtype is None,
         sum(count.rows for count in counts) - sum(heights),
     )
     last = _last_rows(dialect, lines, counts)
-    tally = partial(_tally, source, runtime)
+    tally = partial(_tally, source, request)
     summaries = totals.summary_lines(path, rows, last, tally, dialect, options.totals)
     if options.empty_rows is None:
         end = max((row.line for row in last if row.line not in summaries), default=-1)
         _check_no_gap(path, lines, counts, end if summaries else lines[-1])
-    return _without(source, summaries, lines), [row for row in rows if row.line not in summaries]
-
-
-def _fields(path: Path, dialect: Dialect, selection: Selection, width: int) -> list[int]:
-    fields = selection.among(dialect.names[:width], path)
-    if not dialect.indexed or 0 not in fields or selection.columns is not None:
-        return fields
-    if dialect.row_names:
-        return fields[1:]
-    raise InvalidDataError(
-        f"{path}: the first column has no name, as for the row labels of pandas or R; "
-        f"leave it out with exclude=0 (--exclude {dialect.names[0]!r}), "
-        "or keep it by listing it in columns="
-    )
+    return _without_totals(source, summaries, lines), [
+        row for row in rows if row.line not in summaries
+    ]
 
 
 def _counted(
-    stamp: Stamp, dialect: Dialect, runtime: Runtime
-) -> tuple[list[records.Extent], list[records.Census]]:
+    version: FileVersion, dialect: Dialect, request: ReadRequest
+) -> tuple[list[records.Extent], list[records.Counts]]:
     """The pieces and their counts. A cut that falls between quotes is taken back."""
-    count = partial(records.census, stamp, dialect)
-    if codec_of(stamp.path):
-        scan = partial(records.scan, stamp, dialect)
-        ((extents, counts),) = runtime.map(scan, [records.PIECE_BYTES])
+    count = partial(records.count_piece, version, dialect)
+    if codec_of(version.path):
+        scan = partial(records.scan, version, dialect)
+        ((extents, counts),) = request.map(scan, [records.PIECE_BYTES])
     else:
-        counts = runtime.map(count, extents := records.extents(stamp.path, dialect))
+        counts = request.map(count, extents := records.extents(version.path, dialect))
     joined, inside = list[records.Extent](), False
     for extent, found in zip(extents, counts, strict=True):
         joined.append(records.Extent(joined.pop().start, extent.stop) if inside else extent)
@@ -116,42 +151,45 @@ def _counted(
     # An odd quote in the whole file is a stray one, such as an inch mark.
     if inside or joined == extents:
         return extents, counts
-    return joined, runtime.map(count, joined)
+    return joined, request.map(count, joined)
 
 
-def _last_rows(dialect: Dialect, lines: list[int], counts: list[records.Census]) -> list[Row]:
+def _last_rows(dialect: Dialect, lines: list[int], counts: list[records.Counts]) -> list[Row]:
     tail = [(n + own, x) for n, count in zip(lines, counts, strict=False) for own, x in count.tail]
     return [records.tail_row(*found, dialect) for found in tail[-records.TAIL_ROWS :]]
 
 
-def _tally(source: TextSource, runtime: Runtime, columns: list[int]) -> HostArray:
+def _tally(source: TextSource, request: ReadRequest, columns: list[int]) -> HostArray:
     groups = [n for n, start in enumerate(source.edges[:-1]) if start < source.edges[n + 1]]
-    return np.asarray(np.sum(runtime.map(partial(_tally_piece, source, columns), groups), axis=0))
+    return np.asarray(np.sum(request.map(partial(_tally_piece, source, columns), groups), axis=0))
 
 
 def _tally_piece(source: TextSource, columns: list[int], group: int) -> HostArray:
-    source.stamp.check()
-    return totals.tallied(source.loose_cells(group, columns), len(columns))
+    source.version.check()
+    return totals.column_totals(source.raw_cells(group, columns), len(columns))
 
 
-def _check_no_gap(path: Path, lines: list[int], counts: list[records.Census], end: int) -> None:
-    """Below `end`, empty rows only set the totals apart."""
+def _check_no_gap(path: Path, lines: list[int], counts: list[records.Counts], end: int) -> None:
+    """Refuses an empty row above the line `end`. Later ones only set the totals apart."""
     for line, count in zip(lines, counts, strict=False):
         if count.empty and line + count.first_empty < end:
             raise InvalidDataError(
                 f"{path}, line {line + count.first_empty + 1} has no value, so it may be a gap "
-                "or missing values; settle it with empty_rows='skip' or 'nan' (--empty-rows)"
+                "or missing values",
+                Remedy("settle it with {empty_rows}", empty_rows=("skip", "nan")),
             )
 
 
-def _without(source: TextSource, summaries: frozenset[int], lines: list[int]) -> TextSource:
+def _without_totals(source: TextSource, summaries: frozenset[int], lines: list[int]) -> TextSource:
     if not summaries:
         return source
     pieces = tuple(
-        piece._replace(left_out=tuple(n - piece.line for n in summaries if piece.line <= n < end))
+        piece._replace(
+            total_lines=tuple(n - piece.line for n in summaries if piece.line <= n < end)
+        )
         for piece, end in zip(source.pieces_at, lines[1:], strict=True)
     )
-    gone = accumulate((len(piece.left_out) for piece in pieces), initial=0)
+    gone = accumulate((len(piece.total_lines) for piece in pieces), initial=0)
     edges = tuple(edge - count for edge, count in zip(source.edges, gone, strict=True))
-    shape, count = (edges[-1], *source.shape[1:]), source.rows_left_out + len(summaries)
-    return replace(source, shape=shape, edges=edges, pieces_at=pieces, rows_left_out=count)
+    shape, count = (edges[-1], *source.shape[1:]), source.skipped_rows + len(summaries)
+    return replace(source, shape=shape, edges=edges, pieces_at=pieces, skipped_rows=count)

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.rounding import suspects
-from mgdense.io.common.columns import how_to_exclude, numbered
+from mgdense.io.common.columns import excluding, numbered
 from mgdense.io.common.tables import TableSource
 from mgdense.io.text import records, wide
 from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number, separator_in, ungrouped
@@ -31,7 +31,7 @@ _PADDED_MISSING = [
     *MISSING,
     *(f"{a}{cell}{b}" for cell in MISSING for a, b in ("  ", (" ", ""), ("", " "))),
 ]
-_UNCLOSED = "a quote is not closed, or line ends are mixed"
+_NO_NUMBER = "is not a number"
 
 
 class Piece(NamedTuple):
@@ -40,8 +40,8 @@ class Piece(NamedTuple):
     """The lines before it."""
     gaps: bool
     """Whether it has blank lines, comments or empty rows."""
-    left_out: tuple[int, ...] = ()
-    """Its own lines that start a row of totals."""
+    total_lines: tuple[int, ...] = ()
+    """The lines, counted within it, that start a row of totals."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,12 @@ class TextSource(TableSource):
     notation: Notation
     fields: tuple[int, ...]
     width: int
-    """The columns before any that only delimiters at the ends of lines make."""
+    """The number of columns, without the empty ones that trailing delimiters make."""
     empty_row: bytes
     pieces_at: tuple[Piece, ...]
     exact: bool
     """Whether no integer may be rounded, since no type was asked for."""
-    rows_left_out: int = 0
+    skipped_rows: int = 0
 
     kind = "a text table"
 
@@ -80,9 +80,9 @@ class TextSource(TableSource):
         with self._text(group, []) as text:
             if not may_be_changed(text, self.notation, self.dialect.delimiter):
                 return
-        cells, path = self.loose_cells(group, columns), self.stamp.path
-        for place, j in enumerate(columns):
-            own = cells[place :: len(columns)]
+        cells, path = self.raw_cells(group, columns), self.path
+        for n, j in enumerate(columns):
+            own = cells[n :: len(columns)]
             check_large(own, self.notation, path, self.dialect.names[j], self.exact)
 
     def decode(self, group: int, columns: range) -> pa.Table:
@@ -105,8 +105,8 @@ class TextSource(TableSource):
             table = self._parsed(group, text, dict.fromkeys(columns, pa.string()), verbatim=True)
         return table.select([str(j) for j in columns])
 
-    def loose_cells(self, group: int, columns: list[int]) -> pa.Array:
-        """As text, row after row, from columns that may be in any encoding."""
+    def raw_cells(self, group: int, columns: list[int]) -> pa.Array:
+        """The columns' cells as text, row after row, with invalid bytes replaced."""
         with self._text(group, []) as text:
             valid = text.decode(errors="replace").encode()
             return self._cells(group, valid, columns).cast(pa.string())
@@ -119,15 +119,15 @@ class TextSource(TableSource):
     def _text(self, group: int, numeric: list[int]) -> Iterator[bytes]:
         """A piece's rows. What PyArrow refuses in them becomes an error with its line."""
         piece, dialect = self.pieces_at[group], self.dialect
-        text = raw = records.text_of(self.stamp, dialect, piece.extent)
-        if piece.gaps or piece.left_out:
-            text = records.Records(raw, dialect).cleaned(self.empty_row, piece.left_out)
+        text = raw = records.text_of(self.version, dialect, piece.extent)
+        if piece.gaps or piece.total_lines:
+            text = records.Records(raw, dialect).cleaned(self.empty_row, piece.total_lines)
         try:
             yield text
         except pa.ArrowInvalid as error:
             if "invalid utf8" in str(error).lower():
                 where = UnicodeError(f"after line {piece.line}")
-                raise undecodable(self.stamp.path, where) from None
+                raise undecodable(self.path, where) from None
             raise self._fault(raw, piece, numeric, str(error)) from None
 
     def _cells(self, group: int, text: bytes, wanted: list[int]) -> pa.Array:
@@ -139,7 +139,7 @@ class TextSource(TableSource):
             cells = pa.concat_arrays([chunk for j in wanted for chunk in table[str(j)].chunks])
             return cells.take((rows + height * np.arange(len(wanted))).ravel())
         if len(cells := wide.all_cells(text, self.dialect.delimiter, count)) != height * count:
-            raise pa.ArrowInvalid(_UNCLOSED)
+            raise pa.ArrowInvalid(wide.UNCLOSED)
         spare = cells.take((rows * count + np.arange(self.width, count)).ravel())
         if set(spare.unique().to_pylist()) - {cell.encode() for cell in _PADDED_MISSING}:
             raise pa.ArrowInvalid("a row has a value beyond the last column")
@@ -171,31 +171,33 @@ class TextSource(TableSource):
             ),
         )
         if len(table) != self.edges[group + 1] - self.edges[group]:
-            raise pa.ArrowInvalid(_UNCLOSED)
+            raise pa.ArrowInvalid(wide.UNCLOSED)
         return table
 
     def _fault(self, text: bytes, piece: Piece, wanted: list[int], cause: str) -> InvalidDataError:
         """PyArrow does not say where, so the piece is read again slowly."""
-        path, names, delimiter = self.stamp.path, self.dialect.names, self.dialect.delimiter
+        path, names, delimiter = self.path, self.dialect.names, self.dialect.delimiter
         lines = io.StringIO(text.decode(errors="replace"), newline="")
         line = piece.line
         for cells in (reader := csv.reader(lines, delimiter=delimiter)):
             comment = self.dialect.comments and COMMENT.match(delimiter.join(cells))
-            if comment or reader.line_num - 1 in piece.left_out or not "".join(cells).strip():
+            if comment or reader.line_num - 1 in piece.total_lines or not "".join(cells).strip():
                 continue
-            place = f"{path}, line {line + reader.line_num}"
+            where = f"{path}, line {line + reader.line_num}"
             if len(cells) != len(names) or "".join(cells[self.width :]).strip():
                 return InvalidDataError(
-                    f"{place}: {len(cells)} fields, split at {delimiter!r}, where the table has "
-                    f"{self.width}; mend the line, or give delimiter= or "
-                    "skip_rows= (--delimiter, --skip-rows)"
+                    f"{where}: {len(cells)} fields, split at {delimiter!r}, where the table has "
+                    f"{self.width}",
+                    Remedy("mend the line, or give {delimiter} or {skip_rows}"),
                 )
             if bad := [j for j in wanted if not self._readable(cells[j], j)]:
-                top = "; if it is a title, give skip_rows= (--skip-rows)"
-                may_be_title = line + reader.line_num == 1 and len(bad) < len(self.fields)
+                fault, *remedies = self._diagnose(cell := cells[bad[0]], bad)
+                if line + reader.line_num == 1 and len(bad) < len(self.fields):
+                    remedies.append("if it is a title, give {skip_rows}")
                 return InvalidDataError(
-                    f"{place}, column {names[bad[0]]!r}: {cells[bad[0]][:60]!r} "
-                    f"{self._advice(cells[bad[0]], bad)}{top * may_be_title}"
+                    f"{where}, column {names[bad[0]]!r}: {cell[:60]!r} {fault}",
+                    *remedies,
+                    code="not_numeric" if fault == _NO_NUMBER else None,
                 )
         return InvalidDataError(f"{path}, after line {line}: {cause}")
 
@@ -209,18 +211,22 @@ class TextSource(TableSource):
             return fits(cell.strip(), self.dtype)
         return is_number(cell, self.notation.decimal)
 
-    def _advice(self, cell: str, bad: list[int]) -> str:
+    def _diagnose(self, cell: str, bad: list[int]) -> list[Any]:
+        """What is wrong with the first of a row's `bad` cells, followed by the remedies."""
         decimal, thousands, _ = self.notation
         if (mark := separator_in(cell)) and mark != thousands:
-            other = f", or decimal={mark!r} (--decimal)" * is_number(cell)
-            return f"has groups of digits; give thousands={mark!r} (--thousands){other}"
+            advice = "give {thousands}" + ", or {decimal}" * is_number(cell)
+            return ["has groups of digits", Remedy(advice, thousands=mark, decimal=mark)]
         if self.dtype.kind != "f":
-            return f"does not fit {self.dtype}; give dtype='float64' (--dtype float64), or mend it"
+            return [
+                f"does not fit {self.dtype}",
+                Remedy("give {dtype}", dtype="float64"),
+                "mend it",
+            ]
         if is_number(cell) and not is_number(cell, decimal):
-            return f"lacks the decimal mark {decimal!r}; mend it, or give decimal= (--decimal)"
+            return [f"lacks the decimal mark {decimal!r}", "mend it, or give {decimal}"]
         if self.width == 1:
-            return "is not a number; mend it, or give skip_rows= (--skip-rows) to pass a title"
+            return [_NO_NUMBER, "mend it, or give {skip_rows} to pass a title"]
         if len(bad) == len(self.fields) > 1:
-            return "is not a number, nor is the rest of its row; mend it, or give skip_rows="
-        names = [self.dialect.names[j] for j in bad]
-        return f"is not a number; mend it, or {how_to_exclude(*names)}"
+            return [_NO_NUMBER, "nor is the rest of its row, so mend it, or give {skip_rows}"]
+        return [_NO_NUMBER, "mend it", excluding(*(self.dialect.names[j] for j in bad))]

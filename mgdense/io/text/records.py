@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgdense.io.common.source import Stamp, library_errors
-from mgdense.io.formats import codec_of
-from mgdense.io.text.cells import Row
-from mgdense.io.text.compressed import unpacked, unpacking
+from mgdense.io.common.source import library_errors
+from mgdense.io.storage.paths import codec_of
+from mgdense.io.storage.versions import FileVersion
+from mgdense.io.text.cells import Row, with_doubled_quotes
+from mgdense.io.text.compressed import decompressed, open_text
 from mgdense.io.text.dialect import COMMENT, Dialect, undecodable, unpadded
-from mgdense.io.text.quoting import with_doubled_quotes
 
 PIECE_BYTES = 8 << 20
 TAIL_ROWS, _TAIL_BYTES = 10, 4096
@@ -29,7 +29,7 @@ class Extent(NamedTuple):
     stop: int
 
 
-class Census(NamedTuple):
+class Counts(NamedTuple):
     lines: int
     rows: int
     """Records that are not blank lines."""
@@ -43,7 +43,7 @@ class Census(NamedTuple):
 
 
 def _can_be_cut(dialect: Dialect) -> bool:
-    """UTF-16, for one, cannot."""
+    """Whether the bytes can be cut at line feeds, which those of UTF-16 cannot."""
     return "\n".encode(dialect.encoding) in (b"\n", b"\xef\xbb\xbf\n")
 
 
@@ -60,27 +60,27 @@ def extents(path: Path, dialect: Dialect) -> list[Extent]:
     return [Extent(*pair) for pair in pairwise([0, *cuts, size])]
 
 
-def scan(stamp: Stamp, dialect: Dialect, size: int) -> tuple[list[Extent], list[Census]]:
-    """Cuts and counts a compressed file in one pass. Its extents are in the unpacked text."""
-    stamp.check()
+def scan(version: FileVersion, dialect: Dialect, size: int) -> tuple[list[Extent], list[Counts]]:
+    """Cuts and counts a compressed file in one pass. Its extents are in the decompressed text."""
+    version.check()
     newline, cuts = dialect.newline.encode(), _can_be_cut(dialect)
-    found, counts, start, held, ended = list[Extent](), list[Census](), 0, bytearray(), False
-    with library_errors(stamp.path, "compressed text"), unpacking(stamp.path) as stream:
+    found, counts, start, held, ended = list[Extent](), list[Counts](), 0, bytearray(), False
+    with library_errors(version.path, "compressed text"), open_text(version.path) as stream:
         while not ended:
             held += (more := stream.read(size))
             ended = not more
             cut = len(held) if ended else held.rfind(newline) + 1
             if ended or (cuts and cut and (start or held.count(newline) > dialect.preamble)):
-                text = _normalized(stamp.path, dialect, bytes(held[:cut]), first=not start)
-                counts.append(Records(text, dialect).census())
+                text = _normalized(version.path, dialect, bytes(held[:cut]), first=not start)
+                counts.append(Records(text, dialect).count())
                 found.append(Extent(start, start := start + cut))
                 del held[:cut]
     return found, counts
 
 
-def text_of(stamp: Stamp, dialect: Dialect, extent: Extent) -> bytes:
-    if codec_of(path := stamp.path):
-        return _normalized(path, dialect, unpacked(stamp, *extent), first=not extent.start)
+def text_of(version: FileVersion, dialect: Dialect, extent: Extent) -> bytes:
+    if codec_of(path := version.path):
+        return _normalized(path, dialect, decompressed(version, *extent), first=not extent.start)
     newline = dialect.newline.encode()
     with path.open("rb") as file:
         start, stop = (_line_start(file.fileno(), offset, newline) for offset in extent)
@@ -144,11 +144,11 @@ class Records:
     def _line(self, offset: int) -> int:
         return int(np.searchsorted(self._line_ends, offset))
 
-    def census(self) -> Census:
+    def count(self) -> Counts:
         valueless = [start for start, _ in (*self.blank, *self.empty)]
         last = np.flatnonzero(~np.isin(self._starts, valueless))[-TAIL_ROWS:]
         spans = zip(self._starts[last].tolist(), self._ends[last].tolist(), strict=True)
-        return Census(
+        return Counts(
             len(self._line_ends),
             len(self._ends) - len(self.blank),
             len(self.empty),
@@ -158,9 +158,9 @@ class Records:
             [(self._line(a), self._text[a : min(b, a + _TAIL_BYTES)]) for a, b in spans],
         )
 
-    def cleaned(self, empty_row: bytes, left_out: tuple[int, ...]) -> bytes:
-        """Less blank lines and the rows at `left_out`, with `empty_row` for rows with no value."""
-        rows = np.searchsorted(self._ends, self._line_ends[list(left_out)])
+    def cleaned(self, empty_row: bytes, total_lines: tuple[int, ...]) -> bytes:
+        """Drops blank lines and `total_lines`, and puts `empty_row` for each row with no value."""
+        rows = np.searchsorted(self._ends, self._line_ends[list(total_lines)])
         gone = zip(self._starts[rows].tolist(), (self._ends[rows] + 1).tolist(), strict=True)
         changes = sorted(
             [*((x, b"") for x in (*self.blank, *gone)), *((x, empty_row) for x in self.empty)]
@@ -172,9 +172,9 @@ class Records:
         return b"".join([*parts, self._text[done:]])
 
 
-def census(stamp: Stamp, dialect: Dialect, extent: Extent) -> Census:
-    stamp.check()
-    return Records(text_of(stamp, dialect, extent), dialect).census()
+def count_piece(version: FileVersion, dialect: Dialect, extent: Extent) -> Counts:
+    version.check()
+    return Records(text_of(version, dialect, extent), dialect).count()
 
 
 def tail_row(line: int, text: bytes, dialect: Dialect) -> Row:

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.text.cells import Row, is_figure, is_word
+from mgdense.io.text.cells import Row, is_any_number, is_word
 from mgdense.io.text.dialect import Dialect
 
 _SUM = re.compile(
@@ -35,7 +35,7 @@ _LEAST_VALUES = 6  # fewer may add up by chance
 _DECIMAL_MARKS = ".,"
 
 Tally = Callable[[list[int]], HostArray]
-"""Gives `tallied` for these columns, over all rows."""
+"""Gives `column_totals` for these columns, over all rows."""
 
 
 class _Match(NamedTuple):
@@ -44,7 +44,7 @@ class _Match(NamedTuple):
     doubled: bool = False
 
 
-def tallied(cells: pa.Array, width: int) -> HostArray:
+def column_totals(cells: pa.Array, width: int) -> HostArray:
     """Sums, sums of sizes, counts and counts of non-zeros, for each decimal mark and column."""
     found = []
     for mark in _DECIMAL_MARKS:
@@ -63,7 +63,7 @@ def summary_lines(
     dialect: Dialect,
     choice: str | None,
 ) -> frozenset[int]:
-    """Which of the first row and the `last` few are no data."""
+    """The line numbers of the totals, which may be the first row or among the `last` few."""
     if len(last) < 2 or not sample or choice == "keep":
         return frozenset()
     inner = [row for row in sample[1:] if row.line < last[-1].line]
@@ -86,19 +86,21 @@ def summary_lines(
 
     foot = list[Row]()
     for row in last[:0:-1]:
-        if not is_marked(row) and any(map(is_figure, row.cells)):
+        if not is_marked(row) and any(map(is_any_number, row.cells)):
             break
         foot.insert(0, row)  # a row with no number may be a note below the totals
     blocks = [foot[n:] for n in reversed(range(len(foot))) if is_marked(foot[n])]
     blocks = [rows for rows in (*blocks, sample[:1]) if any(map(may_sum, rows))]
-    figures = {j for rows in blocks for x in rows for j, c in enumerate(x.cells) if is_figure(c)}
+    figures = {
+        j for rows in blocks for x in rows for j, c in enumerate(x.cells) if is_any_number(c)
+    }
     columns = sorted(figures & set(range(len(sample[0].cells))))[:_MOST_COLUMNS]
     if not columns:
         return frozenset()
     whole, best, most = tally(columns), list[Row](), (0, False)
     for block in blocks:
         cells = [["".join(row.cells[j : j + 1]) for j in columns] for row in block]
-        others = whole - tallied(pa.array([x for row in cells for x in row]), len(columns))
+        others = whole - column_totals(pa.array([x for row in cells for x in row]), len(columns))
         count, sure = 0, False
         for row, own in zip(block, cells, strict=True):
             if not may_sum(row):
@@ -110,8 +112,9 @@ def summary_lines(
             if match.doubled and any(_says_sum(x) for x in seen if x.line != row.line):
                 raise InvalidDataError(
                     f"{path}: line {row.line + 1} holds totals, and the other rows add up to twice "
-                    "as much, so some are subtotals; save the table without them, or read all as "
-                    "data with totals='keep' (--totals)"
+                    "as much, so some are subtotals",
+                    "save the table without them",
+                    Remedy("read all as data with {totals}", totals="keep"),
                 )
             count += match.columns * (has(_SUM, row) or not _says_sum(row))
             sure |= match.sure
@@ -119,8 +122,8 @@ def summary_lines(
             best, most = block, (count, sure and not dialect.quoted)
     if best and not (most[1] or choice):
         raise InvalidDataError(
-            f"{path}: line {best[0].line + 1} may hold totals, or data that adds up by chance; "
-            "settle it with totals='skip' or 'keep' (--totals)"
+            f"{path}: line {best[0].line + 1} may hold totals, or data that adds up by chance",
+            Remedy("settle it with {totals}", totals=("skip", "keep")),
         )
     return frozenset(row.line for row in best)
 

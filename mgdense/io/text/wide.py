@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from mgdense.io.text.quoting import quoted_field
+from mgdense.io.text.cells import quoted_field
 
 LEAST_COLUMNS = 2000
+UNCLOSED = "a quote is not closed, or line ends are mixed"
 
 
 def all_cells(text: bytes, delimiter: str, width: int) -> pa.Array:
@@ -33,5 +34,5 @@ def all_cells(text: bytes, delimiter: str, width: int) -> pa.Array:
         pyarrow.csv.ConvertOptions(column_types={"cell": pa.binary()}),
     )
     if len(table) != len(ends):
-        raise pa.ArrowInvalid("a quote is not closed, or line ends are mixed")
+        raise pa.ArrowInvalid(UNCLOSED)
     return table[0].combine_chunks()

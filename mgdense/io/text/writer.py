@@ -21,14 +21,14 @@ import pyarrow.compute as pc
 from mgdense.backends.loading import reader_count
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import TYPES, HostArray
-from mgdense.io.common.columns import numbered
+from mgdense.io.common.columns import column_names
+from mgdense.io.common.requests import Prepared, WriteRequest
 from mgdense.io.common.row_labels import is_unnamed
 from mgdense.io.common.source import row_strips
-from mgdense.io.common.text_cells import check_spellable
-from mgdense.io.storage.staging import Prepared, Request
-from mgdense.io.text.axis import TELLING_ROWS, may_be_names
+from mgdense.io.common.text_cells import check_fits_text
 from mgdense.io.text.cells import escaped
 from mgdense.io.text.compressed import is_tsv
+from mgdense.io.text.header import COMPARED_ROWS, may_be_names
 from mgdense.layout import Order, Region, as_slice, by_rows, spans
 
 _BATCH = 1 << 16  # values that become text together
@@ -93,16 +93,16 @@ class TextSink:
 
     def _starts_like_names(self, parts: list[Path]) -> bool:
         with fileinput.FileInput(parts, encoding="ascii") as lines:
-            rows = [line.strip().split(self.delimiter) for line in islice(lines, 1 + TELLING_ROWS)]
+            rows = [line.strip().split(self.delimiter) for line in islice(lines, 1 + COMPARED_ROWS)]
         return may_be_names(rows[0], rows[1:])
 
     def _part(self, block: int) -> Path:
         return self.path.with_name(f"part-{block}")
 
 
-def prepare(request: Request) -> Prepared:
+def prepare(request: WriteRequest) -> Prepared:
     layout = by_rows(request.layout)
-    plain = numbered((*layout.shape, 1, 1)[1])
+    plain = column_names(None, layout.shape)
     if not plain:
         raise ShapeError(f"a text table needs a column, got shape {layout.shape}; use .npy")
     names = request.columns or plain
@@ -112,7 +112,7 @@ def prepare(request: Request) -> Prepared:
         names = ("", *names[1:])
     keys = [kind for kind in request.types if isinstance(kind, pa.Field)]
     for field in keys:
-        check_spellable(field)
+        check_fits_text(field)
     sink = TextSink(
         request.path,
         tuple(map(escaped, names)),

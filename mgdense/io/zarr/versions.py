@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from mgdense.expr.files import SourceChanged
-from mgdense.io.storage.versions import Stamp, unchanged
+from mgdense.io.storage.versions import FileVersion, unchanged
 
 
-class FolderStamps:
-    """Held in two flat arrays, which are far smaller and quicker to send than objects."""
+class FolderVersions:
+    """MemoryStore in two flat arrays, which are far smaller and quicker to send than objects."""
 
     def __init__(self, folder: Path) -> None:
         files = {
@@ -26,43 +26,47 @@ class FolderStamps:
         }
         keys = sorted(files)
         self._folder, self._keys = folder, np.array(keys, bytes)
-        self._stamps = np.array([pickle.dumps(Stamp.of(files[x], len(keys))) for x in keys], bytes)
+        self._versions = np.array(
+            [pickle.dumps(FileVersion.of(files[x], len(keys))) for x in keys], bytes
+        )
 
-    def only(self, keys: Sequence[str]) -> FolderStamps:
-        places = sorted(place for key in keys if (place := self._place(key)) is not None)
+    def only(self, keys: Sequence[str]) -> FolderVersions:
+        positions = sorted(
+            position for key in keys if (position := self._position(key)) is not None
+        )
         part = copy(self)
-        part._keys, part._stamps = self._keys[places], self._stamps[places]
+        part._keys, part._versions = self._keys[positions], self._versions[positions]
         return part
 
     def check(self, keys: Sequence[str]) -> None:
-        for stamp in self._stamps_of(keys):
-            stamp.check()
+        for version in self._versions_of(keys):
+            version.check()
 
     @contextmanager
     def unchanged(self, keys: Sequence[str]) -> Iterator[None]:
         try:
-            with unchanged(self._stamps_of(keys)):
+            with unchanged(self._versions_of(keys)):
                 yield
         finally:
-            self._places(keys)
+            self._positions(keys)
 
-    def _stamps_of(self, keys: Sequence[str]) -> list[Stamp]:
-        return [pickle.loads(self._stamps[place]) for place in self._places(keys)]
+    def _versions_of(self, keys: Sequence[str]) -> list[FileVersion]:
+        return [pickle.loads(self._versions[position]) for position in self._positions(keys)]
 
-    def _places(self, keys: Sequence[str]) -> list[int]:
-        """Of the keys that have a file. A chunk of fill values has none, and must get none."""
-        places = []
+    def _positions(self, keys: Sequence[str]) -> list[int]:
+        """The positions of the keys that have a file. A chunk that had none must not gain one."""
+        positions = []
         for key in keys:
-            existed = (place := self._place(key)) is not None
+            existed = (position := self._position(key)) is not None
             if existed != (self._folder / key).exists():
                 raise SourceChanged(
                     f"{self._folder} has changed since ctx.read() opened it: {key} was "
                     f"{'deleted' if existed else 'added'}"
                 )
-            if place is not None:
-                places.append(place)
-        return places
+            if position is not None:
+                positions.append(position)
+        return positions
 
-    def _place(self, key: str) -> int | None:
-        place = int(self._keys.searchsorted(name := os.fsencode(key)))
-        return place if place < len(self._keys) and self._keys[place] == name else None
+    def _position(self, key: str) -> int | None:
+        position = int(self._keys.searchsorted(name := os.fsencode(key)))
+        return position if position < len(self._keys) and self._keys[position] == name else None

@@ -261,7 +261,7 @@ _RANDOM = {
 }
 _BY_SIZE = {"tall": _TALL, "medium": _MEDIUM, "vector": _VECTOR, "square": _SQUARE, "pairs": _PAIRS}
 _FILES = {"npy": "NumPy", "zarr": "Zarr", "h5": "h5py", "parquet": "PyArrow", "csv": "PyArrow"}
-_KEYS = ("read_labels", "read_keys", "read_stored", "askeys")
+_KEYS = ("read_labels", "read_keys", "schema", "askeys")
 
 PEERS = {
     **{row: Peer(TORCH, x, size) for size, calls in _BY_SIZE.items() for row, x in calls.items()},

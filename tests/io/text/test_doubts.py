@@ -67,8 +67,8 @@ def test_infinity_beside_the_largest_numbers_is_read(cpu, saved):
 
 
 def test_checking_large_values_does_not_unpack_a_file_again(cpu, tmp_path, monkeypatch):
-    opened, unpacking = [], compressed.unpacking
-    monkeypatch.setattr(compressed, "unpacking", lambda x: opened.append(x) or unpacking(x))
+    opened, open_text = [], compressed.open_text
+    monkeypatch.setattr(compressed, "open_text", lambda x: opened.append(x) or open_text(x))
     monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 100)
     (path := tmp_path / "x.csv.gz").write_bytes(gzip.compress(b"a,b\n" + b"inf,1e30\n" * 2000))
     check(cpu.read(path, parts=1), [[np.inf, 1e30]] * 2000, exact=True)

@@ -22,7 +22,7 @@ def packed(request, tmp_path):
     return path
 
 
-def test_each_packing_is_read(cpu, packed):
+def test_each_compression_is_read(cpu, packed):
     check(x := cpu.read(packed, exclude="kind"), VALUES, exact=True)
     assert x.columns == ("a", "b")
 

@@ -104,14 +104,8 @@ def _arrow_names(d: Operands) -> Any:
     return _arrow("read", "parquet")(_names_file(d), columns=["name"])
 
 
-def _stored_rows(d: Operands) -> Any:
-    _, stored = d.ctx.read_stored(_names_file(d), columns="row")
-    assert stored is not None
-    return stored.compute()["row"].to_numpy()
-
-
-def _arrow_rows(d: Operands) -> Any:
-    return _arrow("read", "parquet")(_names_file(d), columns=["row"])["row"].to_numpy()
+def _arrow_width(d: Operands) -> int:
+    return len(import_module("pyarrow.parquet").read_schema(_names_file(d)))
 
 
 # fmt: off
@@ -133,7 +127,8 @@ FAMILIES: dict[str, list[Operation]] = {
         timed("Context.read_keys Keys.compute", EXACT,
               lambda d: _numbers(d.ctx.read_keys(_names_file(d), "name").compute()),
               lambda d: _numbers(_arrow_names(d))),
-        timed("Context.read_stored", EXACT, _stored_rows, _arrow_rows),
+        timed("Context.schema", EXACT, lambda d: len(d.ctx.schema(_names_file(d)).columns),
+              _arrow_width),
         timed("Context.askeys Keys.__getitem__", EXACT,
               lambda d: _numbers(d.ctx.askeys(_names(d))[d.index].compute()),
               lambda d: _numbers(import_module("pyarrow").table(_names(d)).take(d.index))),

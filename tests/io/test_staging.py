@@ -92,13 +92,13 @@ def test_no_permission_names_the_target(cpu, tmp_path):
 
 
 @each_format
-def test_a_draft_that_is_removed_names_the_target(ctx, suffix, tmp_path):
-    def remove_draft(block):
+def test_a_staging_folder_that_is_removed_names_the_target(ctx, suffix, tmp_path):
+    def remove_staging(block):
         for folder in tmp_path.glob(".*.partial"):
             folder.rename(tmp_path / "removed")
         return block
 
-    x = ctx.ones((400, 400), parts=1).map_blocks(remove_draft)
+    x = ctx.ones((400, 400), parts=1).map_blocks(remove_staging)
     with pytest.raises(FileNotFoundError) as raised:
         mg.write(x, path := tmp_path / f"x{suffix}")
     check_names(raised.value, path)
