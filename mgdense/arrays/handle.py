@@ -305,5 +305,5 @@ def fetch(arrays: Sequence[Handle]) -> list[HostArray]:
     values = evaluator.compute(runtime, nodes)
     for array, node in zip(arrays, nodes, strict=True):
         if array._follows is None:  # a value on the client need not keep its sources alive
-            array._swap(node, evaluator.known(runtime, node))
+            array._swap(node, evaluator.cached_leaf(runtime, node))
     return values

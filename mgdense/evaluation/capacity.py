@@ -9,7 +9,7 @@ from mgdense.backends.machine import host
 from mgdense.errors import OutOfMemoryError
 from mgdense.expr import work
 from mgdense.plan.costs import sure_bytes
-from mgdense.plan.programs.jobs import one_job
+from mgdense.plan.programs.program import whole_program
 from mgdense.plan.programs.spilling import step_bytes
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Runtime
@@ -36,15 +36,15 @@ def _needs(plan: Plan) -> Needs:
     largest, kept = max(sizes.values(), default=0), sum(sizes.get(x, 0) for x in plan.outputs)
     held = at_once = 0
     if any(step.work.reads_file for step in plan.steps):
-        job = plan.derived(one_job)
-        for step, finished in zip(job.steps, job.read_last, strict=True):
+        program = plan.derived(whole_program)
+        for step, code in zip(program.steps, program.code, strict=True):
             if step.work.is_piece:
                 sizes[step.output] = step.output.nbytes
             if isinstance(step.work, work.SetMemorySpace):
                 sizes[step.inputs[0]] = 0  # its memory passes on
                 continue
             at_once = max(at_once, held := held + sizes[step.output])
-            held -= sum(sizes[value] for value in finished)
+            held -= sum(sizes[program.values[register]] for register in code.frees)
     placed = Counter[tuple[work.MemorySpace, int | None]]()
     for step in plan.steps:
         if isinstance(step.work, work.SetMemorySpace):

@@ -7,7 +7,7 @@ from weakref import ref
 from mgdense.evaluation import checkpoints
 from mgdense.evaluation.cache import cache_of
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
-from mgdense.expr.recursion import Recursion, each, unwound
+from mgdense.expr.recursion import Recursion, call_each, trampoline
 from mgdense.ops import client_vectors, views
 from mgdense.runtime.base import Runtime
 
@@ -42,10 +42,10 @@ def _with_shared_checkpoints(runtime: Runtime, root: Node) -> Node:
                     heavy[node] = ref(checkpoint)
                 rebuilt[node] = checkpoint
             else:
-                rebuilt[node] = node.with_args((yield from each(map(visit, node.op.args))))
+                rebuilt[node] = node.with_args((yield from call_each(map(visit, node.op.args))))
         return rebuilt[node]
 
-    result = unwound(visit(root))
+    result = trampoline(visit(root))
     if result.weight > MOST_WEIGHT:
         for node in rebuilt:
             heavy.setdefault(node, None)

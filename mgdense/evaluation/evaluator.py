@@ -25,7 +25,7 @@ from mgdense.plan.planner import Planned
 from mgdense.plan.steps import Goal
 from mgdense.primitives.blocks import Relocate, ToMemorySpace
 from mgdense.primitives.by_block import MapBlocks
-from mgdense.runtime.base import Item, Runtime, Tier, logger
+from mgdense.runtime.base import Item, Location, Runtime, logger
 from mgdense.runtime.interop.checksums import BlockChanged
 
 _RETRIES = 3
@@ -72,13 +72,14 @@ def persist_all(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
     return run.leaves(nodes, outputs)
 
 
-def fixed(runtime: Runtime, mask: Node) -> Node:
+def stable_mask(runtime: Runtime, mask: Node) -> Node:
     """Stores a mask that is about to filter, if it reads a function too large to be stored."""
-    if user_functions.reads_unkept(runtime, mask) and user_functions.has_room(runtime, mask.nbytes):
-        stored = persist(runtime, mask)
-        put(cache_of(runtime).values, mask, stored)
-        return stored
-    return mask
+    if not user_functions.runs_unstored_function(runtime, mask):
+        return mask
+    if not user_functions.has_room(runtime, mask.nbytes):
+        return mask
+    put(cache_of(runtime).values, mask, stored := persist(runtime, mask))
+    return stored
 
 
 def known_values(runtime: Runtime, argument: Any) -> Any:
@@ -93,7 +94,7 @@ def blocks(runtime: Runtime, node: Node) -> list[Any]:
     return evaluate(runtime, [node], "blocks")[1][0]
 
 
-def known(runtime: Runtime, node: Node) -> Node:
+def cached_leaf(runtime: Runtime, node: Node) -> Node:
     """For a node on the client that was evaluated, a leaf that holds on to none of its sources."""
     return cache_of(runtime).values.get(ref(node), node) if node.placement is ON_CLIENT else node
 
@@ -218,10 +219,10 @@ def _memory_spaces(runtime: Runtime, nodes: Sequence[Node]) -> list[str]:
         if type(node.op) is Stored
         for index, handle in enumerate(node.op.blocks)
     }
-    totals = Counter[Tier | None]()
-    for tier, nbytes in zip(runtime.whereabouts([*sizes]), sizes.values(), strict=True):
-        totals[tier] += nbytes
-    places = ", ".join(f"{totals[tier]:,} {tier}" for tier in Tier if totals[tier])
+    totals = Counter[Location | None]()
+    for place, nbytes in zip(runtime.locations([*sizes]), sizes.values(), strict=True):
+        totals[place] += nbytes
+    places = ", ".join(f"{totals[place]:,} {place}" for place in Location if totals[place])
     return [f"Stored bytes: {places}"] if places else []
 
 

@@ -17,7 +17,7 @@ from mgdense.evaluation.checkpoints import Prerequisite, cell_of
 from mgdense.expr.calls import Call, Function
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, ON_CLIENT, Node
 from mgdense.expr.operations import Cell, Checkpoint
-from mgdense.ops.leaves import leaves_and_cuts
+from mgdense.ops.leaves import leaves_and_checkpoints
 from mgdense.primitives.by_block import MapBlocks
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.interop.checksums import Checksums
@@ -44,7 +44,7 @@ class FunctionCell(Cell):
         if error:
             self.started = None
 
-    def prepared(self, runtime: Runtime, keep: bool) -> Node:
+    def for_evaluation(self, runtime: Runtime, keep: bool) -> Node:
         """The expression, for one evaluation."""
         node, op = self.expression, self.expression.op
         assert type(op) is MapBlocks and op.caller
@@ -86,7 +86,7 @@ def add_checkpoint(runtime: Runtime, result: Node) -> Node:
     return Node(result.layout, result.dtype, Checkpoint((), FunctionCell(result), weight, depth))
 
 
-def adopted(runtime: Runtime, node: Node, dask_array: Any) -> Node:
+def with_checksums(runtime: Runtime, node: Node, dask_array: Any) -> Node:
     """Adds checksums to the copy of a Dask array, whose tasks may be random too."""
     if runtime.client is None or node.placement is ON_CLIENT:
         return node
@@ -117,15 +117,15 @@ def prepare(
             stack.enter_context(cells[node].lock)
         due = [x for x in oldest_first if not cells[x].value and substitutes[x].op.args]
         kept = {*stored, *(each.checkpoint for each in prerequisites)}
-        kept.update(to_keep(runtime, [x for x in due if x not in kept]))
+        kept.update(_choose_stored(runtime, [x for x in due if x not in kept]))
         for node in due:
             if not (cells[node].started or prerequisites):
                 stack.push(cells[node].forget_if_failed)
-            substitutes[node] = cells[node].prepared(runtime, node in kept)
+            substitutes[node] = cells[node].for_evaluation(runtime, node in kept)
         return stack.pop_all()
 
 
-def to_keep(runtime: Runtime, results: Collection[Node]) -> list[Node]:
+def _choose_stored(runtime: Runtime, results: Collection[Node]) -> list[Node]:
     """The results to store while room remains: the smallest first, and then the latest."""
     kept, total = list[Node](), 0
     for node in sorted(results, key=lambda x: (x.nbytes, -cell_of(x).serial)):
@@ -142,8 +142,8 @@ def has_room(runtime: Runtime, nbytes: int) -> bool:
     return nbytes <= _most_kept(runtime) and runtime.would_store(nbytes, nbytes)
 
 
-def reads_unkept(runtime: Runtime, root: Node) -> bool:
+def runs_unstored_function(runtime: Runtime, root: Node) -> bool:
     """Whether an evaluation would run a function whose result is too large to keep."""
-    found = (x for x in leaves_and_cuts(root) if type(x.op) is Checkpoint)
+    found = (x for x in leaves_and_checkpoints(root) if type(x.op) is Checkpoint)
     due = [x for x in found if cell_of(x).is_function and not cell_of(x).value]
-    return len(to_keep(runtime, due)) < len(due)
+    return len(_choose_stored(runtime, due)) < len(due)

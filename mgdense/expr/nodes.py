@@ -69,6 +69,11 @@ class Op:
     """For a move that the planner added, the placement of the reader."""
     leaf_weight, leaf_depth = 1, 0
 
+    @classmethod
+    def like(cls, source: Node, *fields: Any) -> Node:
+        """A node of this operation, with the layout and type of its one argument."""
+        return Node(source.layout, source.dtype, cls((source,), *fields))
+
     @property
     def label(self) -> str:
         """A name for display."""

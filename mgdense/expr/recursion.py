@@ -31,8 +31,8 @@ def post_order(roots: Sequence[Item], children: Callable[[Item], Sequence[Item]]
             stack += [(item, True), *zip(reversed(children(item)), repeat(False))]
 
 
-def unwound(call: Recursion[Result]) -> Result:
-    """Runs `call` with a trampoline: its nested calls wait in a list, and not on the stack."""
+def trampoline(call: Recursion[Result]) -> Result:
+    """Runs `call`, whose nested calls wait in a list, and not on the stack."""
     waiting: list[Recursion[Any]] = [call]
     result: Any = None
     while waiting:
@@ -45,7 +45,7 @@ def unwound(call: Recursion[Result]) -> Result:
     return result  # type: ignore[no-any-return]
 
 
-def each(calls: Iterable[Recursion[Result]]) -> Recursion[tuple[Result, ...]]:
+def call_each(calls: Iterable[Recursion[Result]]) -> Recursion[tuple[Result, ...]]:
     results = []
     for call in calls:
         results.append((yield call))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
 from mgdense.expr.operations import Apply, Exchange, behind_views
-from mgdense.expr.recursion import Recursion, each, unwound
+from mgdense.expr.recursion import Recursion, call_each, trampoline
 from mgdense.layout import Layout
 from mgdense.plan.passes import is_row_result
 from mgdense.primitives.blocks import Materialize
@@ -58,7 +58,7 @@ def move_to_rows(vector: Node, matrix: Layout) -> Node:
     if (local := on_client(vector)) is None or type(local.op) not in (Apply, Materialize):
         return vector
     piped = list[Node]()
-    result = unwound(_on_workers(local, Layout(vector.shape, 0, matrix.parts), {}, piped))
+    result = trampoline(_on_workers(local, Layout(vector.shape, 0, matrix.parts), {}, piped))
     return result if piped else vector
 
 
@@ -70,7 +70,9 @@ def _on_workers(
         rebuilt[node], op = node, node.op
         if node.shape == rows.shape and node.placement is ON_CLIENT:
             if type(op) is Apply:
-                args = yield from each(_on_workers(arg, rows, rebuilt, piped) for arg in op.args)
+                args = yield from call_each(
+                    _on_workers(arg, rows, rebuilt, piped) for arg in op.args
+                )
                 if args != op.args:
                     rebuilt[node] = node.with_args(args, rows)
             elif type(op) is Materialize:

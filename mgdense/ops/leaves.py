@@ -14,10 +14,10 @@ def reads_files(node: Node) -> bool:
 
 
 def leaves(root: Node) -> Iterator[Node]:
-    return (node for node in leaves_and_cuts(root) if type(node.op) is not Checkpoint)
+    return (node for node in leaves_and_checkpoints(root) if type(node.op) is not Checkpoint)
 
 
-def leaves_and_cuts(root: Node) -> Iterator[Node]:
+def leaves_and_checkpoints(root: Node) -> Iterator[Node]:
     stack, seen = [root], set[Node]()
     while stack:
         for node in walk([stack.pop()]):

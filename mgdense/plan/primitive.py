@@ -6,9 +6,6 @@ layout and type. Every other question has a default: those of `Op`, `Placeable` 
 
 from __future__ import annotations
 
-from typing import Any
-
-from mgdense.expr.nodes import Node
 from mgdense.plan.lower.regions import Lowerable, Lowering
 from mgdense.plan.place import Placeable
 from mgdense.plan.steps import Value
@@ -16,11 +13,6 @@ from mgdense.plan.steps import Value
 
 class Primitive(Placeable, Lowerable):
     is_blockwise = True
-
-    @classmethod
-    def like(cls, source: Node, *fields: Any) -> Node:
-        """A node of this operation, with the layout and type of its one argument."""
-        return Node(source.layout, source.dtype, cls((source,), *fields))
 
 
 class Action(Primitive):

@@ -116,6 +116,10 @@ def test_a_products_variant_suits_its_reader(cpu):
         check(array, np.full((900, 900), 17.0 if axis else 8.0))
 
 
+def test_a_product_is_planned_when_a_merged_repeat_leaves_its_scalar_unread(cpu, x):
+    check((x * 2).T @ (x * 2), 4 * sample((40, 8)).T @ sample((40, 8)), scale=200)
+
+
 def test_a_reader_that_is_cached_does_not_change_the_variant(cpu):
     a = cpu.asarray(sample((12, 7)), partition="cols", parts=(1, 3, 3))
     b = cpu.asarray(sample((7, 20_000)), partition="replicated")

@@ -28,7 +28,7 @@ from mgdense.runtime.base import Runtime
 def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
     """The flagged elements as a vector, in row-major order."""
     check_flags(flags, values, name)
-    flags = evaluator.fixed(runtime, flags)
+    flags = evaluator.stable_mask(runtime, flags)
     layout = by_rows(values.layout)  # row-major order runs across column blocks
     if values.ndim == 2 and layout.order == "F":
         layout = replace(layout, order="C")
@@ -58,7 +58,7 @@ def compress(
     """The rows, or with `axis=1` the columns, of each array where `mask` is true."""
     for array in arrays:
         check_mask_length(mask, array, axis, name)
-    mask = evaluator.fixed(runtime, mask)
+    mask = evaluator.stable_mask(runtime, mask)
     # Arrays cut along the axis take the largest one's blocks, and so stay aligned afterwards.
     along = [array for array in arrays if array.layout.axis == axis]
     parts = mask.shape

@@ -98,7 +98,7 @@ def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> No
     if isinstance(runtime, Embedded):
         parts = [runtime.hold(part) for part in parts]
     node = Node(layout, held(dtype), Adopt((), tuple(parts)))
-    return evaluator.persist(runtime, user_functions.adopted(runtime, node, array))
+    return evaluator.persist(runtime, user_functions.with_checksums(runtime, node, array))
 
 
 def _checked_chunk(chunk: Any, dtype: DType) -> Any:

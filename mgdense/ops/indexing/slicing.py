@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mgdense.expr.nodes import Node
-from mgdense.expr.recursion import Recursion, unwound
+from mgdense.expr.recursion import Recursion, trampoline
 from mgdense.expr.window import Window, viewed_layout
 from mgdense.layout import Layout, replaced, whole
 from mgdense.ops import views
@@ -14,7 +14,7 @@ from mgdense.primitives.indexing import Lookup
 def select_window(node: Node, window: Window) -> Node:
     """As `views.view`, with the same layout."""
     if isinstance(node.op, Lookup | Reshaped):
-        return unwound(_select(node, window))
+        return trampoline(_select(node, window))
     return views.view(node, window)
 
 

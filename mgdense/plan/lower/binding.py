@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from mgdense.expr.dtypes import DType
 from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Operand, Uniform
 from mgdense.expr.nodes import Node
-from mgdense.expr.recursion import Recursion, each, nested, unwound
+from mgdense.expr.recursion import Recursion, call_each, nested, trampoline
 from mgdense.expr.window import Axis, Window
 from mgdense.plan.fuse import Kernel
 from mgdense.plan.lower.builder import Inputs
@@ -27,7 +27,7 @@ class Binder:
 
     def bind(self, of: Sequence[Node] | Kernel, window: Window) -> Fused:
         # A supply may lower other steps, each with a binder of its own, so this is `nested`.
-        outputs = nested(unwound, self._outputs(of, window))
+        outputs = nested(trampoline, self._outputs(of, window))
         formula = Formula(tuple(self._code), tuple(outputs))
         return Fused(formula, tuple(self._operands), window.shape)
 
@@ -37,7 +37,7 @@ class Binder:
             return [self._operand(Uniform(dtype.type(0)), dtype) for dtype in dtypes]
         if isinstance(of, Kernel):
             return (yield from self._kernel(of, window))
-        return (yield from each(self._node(x, window.before_broadcast(x.shape)) for x in of))
+        return (yield from call_each(self._node(x, window.before_broadcast(x.shape)) for x in of))
 
     def _kernel(self, kernel: Kernel, window: Window) -> Recursion[list[int]]:
         numbers: list[int] = []

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from mgdense.expr.recursion import Recursion, each, unwound
+from mgdense.expr.recursion import Recursion, call_each, trampoline
 from mgdense.plan.lower.builder import PlanBuilder
 from mgdense.plan.steps import Limits, Step, Value
 
@@ -60,7 +60,7 @@ class _Sweeps:
         elif reads:
             (sweep, reached), slot = self.turns[last] if last else (0, 0), step.slot or 0
             self.turns[step.output] = turn = _Turn(sweep + (slot < reached), slot)
-            inputs = tuple(unwound(self._in_turn(x, turn, last)) for x in step.inputs)
+            inputs = tuple(trampoline(self._in_turn(x, turn, last)) for x in step.inputs)
             self._builder.steps[step.output] = step._replace(inputs=inputs)
         elif last:
             self.turns[step.output] = self.turns[last]
@@ -76,7 +76,7 @@ class _Sweeps:
             # Otherwise a worker that waits for the others would load its whole next sweep.
             waits = (last,) if last and turn.sweep and not step.inputs else ()
             self._builder.steps[output] = step._replace(
-                inputs=(yield from each(self._in_turn(x, turn, last) for x in step.inputs)),
+                inputs=(yield from call_each(self._in_turn(x, turn, last) for x in step.inputs)),
                 output=output,
                 after=(*step.after, *waits),
             )

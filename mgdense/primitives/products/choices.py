@@ -29,8 +29,8 @@ class Choices:
         self._distance = dict.fromkeys(graph.roots, 0)  # from a root, in nodes that may be cached
         is_fetched = placer.goal == "fetch" and placer.limits.n_workers > 1
         for node in reversed(graph.nodes):
-            distance = self._distance[node] + _may_be_cached(node)
             for arg in node.op.args:
+                distance = self._distance[node] + _may_be_cached(node)
                 self._distance[arg] = min(distance, self._distance.get(arg, distance))
             for_client = self._only_for_client.issuperset(self._readers[node])
             if is_fetched and for_client and node.placement is not SPLIT:
