@@ -77,7 +77,11 @@ class Backend(ABC):
         It holds no blocks, so a program can keep it for every repeat, and threads can share it.
         With `fetch`, it gives the result in NumPy.
         """
-        start, check = self._prepare(work), work.check_result
+        return self._guard(work, self._prepare(work), fetch)
+
+    def _guard(self, work: Work, start: BoundWork, fetch: bool) -> BoundWork:
+        """Adds the check of the result, and the error for a lack of memory."""
+        check = work.check_result
 
         def bound(inputs: Sequence[Block]) -> Any:
             try:
@@ -96,7 +100,8 @@ class Backend(ABC):
         return bound
 
     def run(self, work: Work, inputs: Sequence[Block]) -> Any:
-        return self.bind(work)(inputs)
+        """Starts work that will not be repeated."""
+        return self._guard(work, self._prepare(work), False)(inputs)
 
     def _prepare(self, work: Work) -> BoundWork:
         if handler := tiling.handler_for(work) or self.handlers.get(type(work)):

@@ -452,7 +452,7 @@ def test_commands(tmp_path, capsys, half):
 
 
 @pytest.mark.parametrize("architecture", ["75", "90"])
-@pytest.mark.parametrize("template", ["map", "map_tiled", "flag", "scatter", "sift"])
+@pytest.mark.parametrize("template", ["map", "map_tiled", "flag", "scatter", "select_one_pass"])
 @each_half
 def test_kernels_compile(half, template, architecture):
     accesses = (
@@ -468,7 +468,7 @@ def test_kernels_compile(half, template, architecture):
         code.append(Instruction("less", (k, k + len(accesses)), BOOL))
         code.append(Instruction("where", (len(code) - 1, len(code) - 2, last), half))
         last = len(code) - 1
-    outputs = (flag, last) if template in ("flag", "sift") else (last,)
+    outputs = (flag, last) if template in ("flag", "select_one_pass") else (last,)
     definitions = (
         f"typedef Memory<{TYPES[half].c_name}, FLAT, true> Output;",
         "constexpr bool PICK_OUTER = 0, PICK_INNER = 0;",

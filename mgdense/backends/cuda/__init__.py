@@ -1,1 +1,1 @@
-"""The CUDA back end. `codegen` and `compiler` also work with no GPU."""
+"""The CUDA back end. `jit/` and the `*_codegen` modules also work with no GPU."""

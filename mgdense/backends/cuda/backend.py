@@ -1,7 +1,8 @@
-"""The CUDA back end's table of handlers."""
+"""The CUDA back end: which handler runs each kind of work, and which kinds are replayed."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any, ClassVar
 import cupy
 
 from mgdense.backends.base import (
+    HOST_SLAB_BYTES,
     SHARED_HANDLERS,
     Backend,
     Block,
@@ -24,20 +26,40 @@ from mgdense.backends.cuda.compaction import selection
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.distances.pair_kernels import CudaPairs
 from mgdense.backends.cuda.elementwise import checksums, maps
-from mgdense.backends.cuda.ordering.ordering_kernels import CudaFibers
+from mgdense.backends.cuda.ordering.line_kernels import CudaLines
 from mgdense.backends.cuda.products import dispatch, factoring
 from mgdense.backends.cuda.reductions import row_passes, two_stage
-from mgdense.backends.cuda.tensor_cores import tensor_reductions
+from mgdense.backends.cuda.replay import ReplayedStep
+from mgdense.backends.cuda.tensor_cores import fused_reduction
 from mgdense.backends.cuda.transfers import copies, exports, spill
 from mgdense.backends.machine import driver
 from mgdense.errors import DeviceError
-from mgdense.expr import rounding, work
+from mgdense.expr import rounding
 from mgdense.expr.dtypes import FLOAT64, HALVES, TYPES, UINT64, DType, held
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.formula import Fused
+from mgdense.expr.work import (
+    Assemble,
+    Factor,
+    Fetch,
+    Gather,
+    ImportChunk,
+    Load,
+    MergeStates,
+    Multiply,
+    ReduceBlock,
+    RowPass,
+    Select,
+    SetMemorySpace,
+    Upload,
+    UserFunction,
+    Work,
+)
 from mgdense.layout import Order, whole
 
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+_REPLAYED = {Assemble, Gather, MergeStates, Multiply, ReduceBlock, RowPass}
+"""Kinds whose inputs are arrays that only the GPU reads, and whose only effect is their result."""
 
 
 def _converted(gpu: Gpu, array: Block, dtype: DType, order: Order) -> Block:
@@ -51,26 +73,26 @@ def _converted(gpu: Gpu, array: Block, dtype: DType, order: Order) -> Block:
     return out
 
 
-def _call(gpu: Gpu, spec: work.UserFunction, inputs: Sequence[Block]) -> Block:
+def _call(gpu: Gpu, work: UserFunction, inputs: Sequence[Block]) -> Block:
     with gpu.current():
-        result = spec.function(*inputs)
-        spec.check_returned(result, inputs[0])
-        if result.dtype == spec.dtype and is_contiguous(result, spec.order):
+        result = work.function(*inputs)
+        work.check_returned(result, inputs[0])
+        if result.dtype == work.dtype and is_contiguous(result, work.order):
             return result
-        return _converted(gpu, result, spec.dtype, spec.order)
+        return _converted(gpu, result, work.dtype, work.order)
 
 
-def _import_chunk(gpu: CudaBackend, spec: work.ImportChunk, inputs: Sequence[Block]) -> Block:
-    spec.check_chunk(array := inputs[0])
+def _import_chunk(gpu: CudaBackend, work: ImportChunk, inputs: Sequence[Block]) -> Block:
+    work.check_chunk(array := inputs[0])
     if not isinstance(array, cupy.ndarray):
-        return copies.send(gpu, as_storable(array, spec.dtype), spec.dtype, spec.order)
-    array = gpu.imported(array, spec.dtype)
+        return copies.send(gpu, as_storable(array, work.dtype), work.dtype, work.order)
+    array = gpu.imported(array, work.dtype)
     with gpu.current():
-        return _converted(gpu, array, spec.dtype, spec.order)
+        return _converted(gpu, array, work.dtype, work.order)
 
 
 class _Active:
-    """Our own calls name their stream and allocator, so only the device has to be current."""
+    """Makes the device current, and waits on leaving. Our calls name their stream and pool."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -92,26 +114,36 @@ class _Active:
 
 class CudaBackend(spill.Residence, Backend):
     device = "cuda"
-    handlers: ClassVar[Mapping[type[work.Work], Handler]] = {
+    handlers: ClassVar[Mapping[type[Work], Handler]] = {
         **SHARED_HANDLERS,
-        work.Assemble: maps.assemble,
-        work.Fetch: copies.fetch,
-        work.Upload: copies.upload,
-        work.ImportChunk: _import_chunk,
-        work.Load: copies.load,
-        work.SetMemorySpace: spill.house,
-        work.UserFunction: _call,
-        work.ReduceBlock: two_stage.reduce_block,
-        work.RowPass: row_passes.row_pass,
-        work.MergeStates: row_passes.merge_states,
-        work.Select: selection.select,
-        work.Gather: maps.gather,
-        work.Multiply: dispatch.multiply,
-        work.Factor: factoring.factor,
+        Assemble: maps.assemble,
+        Fetch: copies.fetch,
+        Upload: copies.upload,
+        ImportChunk: _import_chunk,
+        Load: copies.load,
+        SetMemorySpace: spill.house,
+        UserFunction: _call,
+        ReduceBlock: two_stage.reduce_block,
+        RowPass: row_passes.row_pass,
+        MergeStates: row_passes.merge_states,
+        Select: selection.select,
+        Gather: maps.gather,
+        Multiply: dispatch.multiply,
+        Factor: factoring.factor,
     }
 
-    def _prepare(self, spec: work.Work) -> BoundWork:
-        start, name = super()._prepare(spec), f"mgdense.{type(spec).__name__}"
+    def bind(self, work: Work, fetch: bool = False) -> BoundWork:
+        repeated = work
+        if type(work) is Fetch:
+            values = work.values
+            if 0 < math.prod(values.shape) * values.dtype.itemsize <= HOST_SLAB_BYTES:
+                repeated, fetch = Assemble.of(values, work.order, in_transit=True), True
+        if type(repeated) not in _REPLAYED:
+            return super().bind(work, fetch)
+        return self._guard(work, ReplayedStep(self, self._prepare(repeated), fetch), False)
+
+    def _guard(self, work: Work, start: BoundWork, fetch: bool) -> BoundWork:
+        name = f"mgdense.{type(work).__name__}"
 
         def in_range(inputs: Sequence[Block]) -> Any:
             cupy.cuda.nvtx.RangePush(name)
@@ -120,7 +152,7 @@ class CudaBackend(spill.Residence, Backend):
             finally:
                 cupy.cuda.nvtx.RangePop()
 
-        return in_range
+        return super()._guard(work, in_range, fetch)
 
     def checksum(self, block: Block) -> int:
         return checksums.checksum(self, block)
@@ -128,11 +160,11 @@ class CudaBackend(spill.Residence, Backend):
     def resident(self, inputs: Sequence[Block]) -> Sequence[Block]:
         return on_device(self, inputs)
 
-    def tile_reducer(self, spec: work.ReduceBlock) -> Handler | None:
-        return tensor_reductions.reduce_block if tensor_reductions.suits(self, spec) else None
+    def tile_reducer(self, work: ReduceBlock) -> Handler | None:
+        return fused_reduction.reduce_block if fused_reduction.suits(self, work) else None
 
-    def fuses_forward(self, spec: work.RowPass) -> bool:
-        return row_passes.fuses_forward(self, spec)
+    def fuses_forward(self, work: RowPass) -> bool:
+        return row_passes.fuses_forward(self, work)
 
     def active(self) -> _Active:
         return _Active(self)
@@ -142,8 +174,8 @@ class CudaBackend(spill.Residence, Backend):
         with self.current():
             yield cupy
 
-    def line_kernels(self) -> CudaFibers:
-        return CudaFibers(self)
+    def line_kernels(self) -> CudaLines:
+        return CudaLines(self)
 
     def pair_kernels(self) -> CudaPairs:
         return CudaPairs(self)

@@ -1,4 +1,4 @@
-"""Binds a fused formula to blocks: picks how each operand is reached, and packs the arguments."""
+"""Binds a formula to blocks: chooses how each operand is addressed, and gives its fields."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class Space:
 
 
 class Plane(Space):
-    """It is never taken for flat, so an operand's mode says which dimensions it follows."""
+    """A space that is never flattened, so an operand's mode says which dimensions it follows."""
 
     def __init__(self, shape: Shape, order: Order, packs: bool) -> None:
         super().__init__(shape, order, packs, picked=0)
@@ -105,7 +105,7 @@ class Bound:
         staged: bool = False,
         given: Sequence[Operand] = (),
     ) -> None:
-        """The kernel itself makes the values of what is `given`, and fills them in as crossed."""
+        """The kernel computes the `given` operands itself, and passes them in as crossed ones."""
         accesses, operands = [], {}
         room = _MOST_CROSSED if staged else 0
         for number, operand in enumerate(fused.operands):

@@ -9,11 +9,11 @@ from mgdense.backends.cuda.distances import screening
 from mgdense.backends.cuda.elementwise import checksums
 from mgdense.backends.cuda.jit import compiler
 from mgdense.backends.cuda.products import narrow
-from mgdense.backends.cuda.tensor_cores import tensor_kernels, tensor_products
+from mgdense.backends.cuda.tensor_cores import heuristics, launch
 from tests.eager.distances.reference import brute_force, check_neighbors
 from tests.helpers import check, sample
 
-selection._LEAST_SIFTED, selection._SAMPLES = 10_000, 8
+selection._LEAST_FOR_ONE_PASS, selection._SAMPLES = 10_000, 8
 
 
 def product(lazy, a, b):
@@ -51,7 +51,7 @@ with mg.Context(device="cuda") as ctx:
     check(x.var(0), wide.var(0, np.float64).astype(np.float32))
     product(x.T @ (x @ wide[0].astype(np.float32)), wide.T, wide.astype(np.float64) @ wide[0])
 
-    narrow.LEAST_ELEMENTS = tensor_products.LEAST_WORK = 0
+    narrow.LEAST_ELEMENTS = heuristics.LEAST_WORK = 0
     x = ctx.asarray(a := sample((1203, 13), np.float32))
     product(x @ a[0], a, a[0])
     product(mg.gram(x), a.T, a)
@@ -59,8 +59,8 @@ with mg.Context(device="cuda") as ctx:
 
     a, b = sample((131, 268), np.float32), sample((268, 801), np.float32, 1)
     a[5, 7] = 1e20  # so that a tile is made in plain float32
-    for uses_wgmma in (tensor_kernels.uses_wgmma, lambda gpu: False):
-        tensor_kernels.uses_wgmma = uses_wgmma
+    for uses_wgmma in (launch.uses_wgmma, lambda gpu: False):
+        launch.uses_wgmma = uses_wgmma
         product(ctx.asarray(a) @ b, a, b)
         for queries, k in ((b.T[:3], 5), (b.T[:70], 5), (b.T[:70], 1)):
             check_neighbors(mg.neighbors(ctx.asarray(a), queries, k=k), a, queries, k, "euclidean")
@@ -72,7 +72,7 @@ with mg.Context(device="cuda") as ctx:
         for dtype in (np.bool_, np.float16, np.float32, np.float64):
             blocks = [gpu.upload(sample((8203, 7), dtype, seed), "C") for seed in (0, 0, 1)]
             assert len({checksums.checksum(gpu, block) for block in blocks}) == 2
-    absent = set() if tensor_products.has_cores(gpu) else {"split.cu", "tensor_product.cu"}
+    absent = set() if heuristics.has_cores(gpu) else {"split.cu", "tensor_product.cu"}
     absent |= set() if screening.has_pipeline(gpu) else {"screen_many.cu", "decide_nearest.cu"}
 
 launched = {f"{kernel.template}.cu" for _, kernel, _ in resources._functions}

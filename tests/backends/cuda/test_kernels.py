@@ -11,8 +11,8 @@ from mgdense.backends.cuda.ordering.ordering_codegen import COUNTERS, combining,
 from mgdense.backends.cuda.products.narrow_codegen import gemv_kernel, gram_kernel
 from mgdense.backends.cuda.reductions.row_codegen import row_kernel, thin_kernel
 from mgdense.backends.cuda.tensor_cores.tensor_codegen import (
-    Ending,
-    Form,
+    EpilogueType,
+    SideType,
     product_kernel,
     split_kernel,
 )
@@ -44,7 +44,7 @@ DEFINITIONS = {
         f"{OUTPUT} typedef float Element;",
     ),
     "count_bins": (
-        constants(None, FIBERS=1, SLOTS=0, COUNTERS=1),
+        constants(None, LINES=1, SLOTS=0, COUNTERS=1),
         counting(INT64),
         "typedef i64 Bin;\n#define BINNER BetweenEdges",
     ),
@@ -68,16 +68,18 @@ BEST = find("argmax", FLOAT32, INT64)
 UNSTAGED = tuple(access._replace(crossed=False) for access in ACCESSES)
 VALUES = Formula(CODE, (5,)), UNSTAGED
 IN_ROWS = (*CODE, Instruction(find("row_dot", FLOAT32, FLOAT32), (5, 0, 2), FLOAT32))
-POINTS = screen_codegen.Form("cosine", FLOAT16, 8, FLOAT64, 1)
-SIDE = Form(*VALUES, deep=True, whole_packs=True, ahead=True)
+POINTS = screen_codegen.PointTypes("cosine", FLOAT16, 8, FLOAT64, 1)
+SIDE = SideType(*VALUES, deep=True, whole_packs=True, ahead=True)
 
 
 def tensor_kernel(stages=3, wgmma=False, reduces=False):
     quotient = Formula((*CODE, Instruction("divide", (5, 2), FLOAT32)), (6,))
-    fused = Form(quotient, UNSTAGED, deep=False, whole_packs=False, ahead=False)
-    ending = Ending(Formula(CODE, (5, 3)), ACCESSES, False, None, (BEST.reducer,), by_rows=True)
+    fused = SideType(quotient, UNSTAGED, deep=False, whole_packs=False, ahead=False)
+    ending = EpilogueType(
+        Formula(CODE, (5, 3)), ACCESSES, False, None, (BEST.reducer,), by_rows=True
+    )
     if not reduces:
-        ending = Ending(Formula(CODE, (5,)), ACCESSES, True, ACCESSES[0])
+        ending = EpilogueType(Formula(CODE, (5,)), ACCESSES, True, ACCESSES[0])
     return product_kernel(fused, SIDE, False, False, ending, stages, wgmma)
 
 
@@ -98,7 +100,7 @@ SPECIALIZED = {
     "narrow_gemv": lambda: gemv_kernel((*VALUES, 7, "C"), *VALUES, FLOAT32),
     "narrow_gram": lambda: gram_kernel((*VALUES, 7, "C"), (*VALUES, 20, "F"), False, FLOAT32)[0],
     "choose_frame": lambda: POINTS.kernel("choose_frame"),
-    "make_images": lambda: POINTS.kernel("make_images", SIDE=1),
+    "pack_tiles": lambda: POINTS.kernel("pack_tiles", SIDE=1),
     "screen_few": lambda: POINTS.kernel("screen_few", GROUPS=2),
     "screen_many": lambda: screen_kernel(nearest=True, wgmma=False),
     "decide": lambda: POINTS.kernel("decide", GOAL=0, BLOCK=64),
@@ -149,7 +151,7 @@ def test_the_screen_on_each_generation(architecture):
     "binner", ["OwnValue", "BetweenEdges", "InWindows<0, 1>", "InWindows<6, 0>"]
 )
 def test_each_way_to_find_a_bin(binner):
-    fixed = constants(0, FIBERS=4, SLOTS=8, COUNTERS=COUNTERS)
+    fixed = constants(0, LINES=4, SLOTS=8, COUNTERS=COUNTERS)
     assert compiles(
         on_keys("count_bins", fixed, counting(INT32), f"typedef int Bin;\n#define BINNER {binner}")
     )

@@ -13,19 +13,23 @@ M, K, N = 300, 392, 260
 
 
 @pytest.fixture(params=["native", "mma.sync"])
-def cores(request, context_for, monkeypatch):
-    """A context on which small products take the tensor cores too, and do reach them."""
-    from mgdense.backends.cuda.tensor_cores import tensor_kernels, tensor_products
+def cores(request, monkeypatch):
+    """A context on which small products take the tensor cores too, and do reach them.
 
-    ctx, launches, launch = context_for("cuda"), [], tensor_kernels.multiply
-    if not tensor_products.has_cores(ctx._runtime.backend):
-        pytest.skip("this card's products go to cuBLAS")
-    monkeypatch.setattr(tensor_products, "LEAST_WORK", 0)
-    monkeypatch.setattr(tensor_kernels, "multiply", lambda *x: launches.append(x[3]) or launch(*x))
+    It is a new one, since a shared one would replay the launches that earlier tests recorded.
+    """
+    from mgdense.backends.cuda.tensor_cores import heuristics, launch
+
+    launches, multiply = [], launch.multiply
+    monkeypatch.setattr(heuristics, "LEAST_WORK", 0)
+    monkeypatch.setattr(launch, "multiply", lambda *x: launches.append(x[3]) or multiply(*x))
     if request.param == "mma.sync":
-        monkeypatch.setattr(tensor_kernels, "uses_wgmma", lambda gpu: False)
-    monkeypatch.setattr(ctx, "launches", launches, raising=False)
-    yield ctx
+        monkeypatch.setattr(launch, "uses_wgmma", lambda gpu: False)
+    with mg.Context(device="cuda") as ctx:
+        if not heuristics.has_cores(ctx._runtime.backend):
+            pytest.skip("this card's products go to cuBLAS")
+        monkeypatch.setattr(ctx, "launches", launches, raising=False)
+        yield ctx
     assert launches
 
 
@@ -139,7 +143,7 @@ def test_slabs_bound_the_scratch_and_few_tiles_are_made_in_parts(cores, threshol
 
 @native
 def test_parts_of_the_inner_dimension_in_slabs_of_rows(cores, monkeypatch):
-    monkeypatch.setattr("mgdense.backends.cuda.tensor_cores.tensor_products._MOST_LINES", 256)
+    monkeypatch.setattr("mgdense.backends.cuda.tensor_cores.slabs._MOST_LINES", 256)
     a, b = single((600, 9000)), single((9000, 300), 1)
     assert worst((cores.asarray(a) @ cores.asarray(b)).compute(), a, b) < 2.0**-21
     assert len(cores.launches) == 6

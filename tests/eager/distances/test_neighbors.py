@@ -160,7 +160,7 @@ def test_both_back_ends_give_the_same_bits(context_for, metric):
 @pytest.mark.parametrize("k", [1, 9])
 def test_other_cards_ways(context_for, monkeypatch, way, k):
     target, value = {
-        "mma.sync": ("tensor_cores.tensor_kernels.uses_wgmma", False),
+        "mma.sync": ("tensor_cores.launch.uses_wgmma", False),
         "no pipeline": ("distances.screening.has_pipeline", False),
         "little memory": ("distances.screening.scratch_bytes", 300_000),
     }[way]

@@ -68,7 +68,7 @@ class Matrix(NamedTuple):
 
 
 def aligned_runs(a: Matrix, b: Matrix) -> list[range]:
-    """The inner dimension with its ragged ends apart, where that lets the rest be read in packs.
+    """Splits the unaligned ends off the inner dimension, if the rest then has 16-byte loads.
 
     cuBLAS's TF32 kernels are three times slower on rows that start or end inside a pack.
     """

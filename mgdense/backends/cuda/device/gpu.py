@@ -1,4 +1,4 @@
-"""One GPU's stream, allocator, cuBLAS handle and kernels, which every block function is handed."""
+"""One GPU's stream, allocator, cuBLAS handle and loaded kernels. Every handler is given it."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ class Gpu:
         return cupy.cuda.MemoryPointer(memory, 0)
 
     def if_room(self, nbytes: int, spare: int) -> Any:
-        """Device memory that is merely useful: None if less than `spare` and scratch would stay."""
+        """Optional device memory: None unless `spare` bytes and room for scratch stay free."""
         if self.in_use + nbytes + spare > (1 - _SCRATCH_SHARE) * self.limit:
             return None
         before = pools.may_spill.set(False)

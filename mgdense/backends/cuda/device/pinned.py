@@ -31,7 +31,7 @@ class _Pages(NamedTuple):
 
 
 class Lease:
-    """Some pages, for as long as any array uses them."""
+    """Owns pinned pages, which return to the pool when the last array that uses them is gone."""
 
     def __init__(self, pages: _Pages, nbytes: int) -> None:
         self.pages, self.nbytes = pages, nbytes
@@ -43,7 +43,7 @@ _leases: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()
 
 
 def lease_of(block: Block) -> Lease | None:
-    """If the block is in host memory."""
+    """The owner of the block's pages, or None if it is not in host memory."""
     return _leases.get(block.data.mem.ptr) if type(block) is cupy.ndarray else None
 
 
@@ -56,14 +56,14 @@ def as_host_array(block: Block) -> HostArray:
 
 
 class _Exposed:
-    """Has NumPy keep the lease, since the pages alone could be leased again."""
+    """Makes a NumPy view keep the lease alive, so that the pool does not reuse its pages."""
 
     def __init__(self, lease: Lease) -> None:
         self.lease, self.__array_interface__ = lease, lease.pages.memory.__array_interface__
 
 
 class PinnedPool:
-    """Pinning is far slower than a copy, so freed pages wait a moment for a loop's next array."""
+    """Pinning is far slower than a copy, so freed pages are kept a few seconds for reuse."""
 
     def __init__(self, gpu: int, streams: Sequence[Any], room: Callable[[], int]) -> None:
         """`room` says how many more bytes the host can give."""
@@ -155,7 +155,7 @@ class PinnedPool:
 
 
 def _resident_pages(nbytes: int) -> HostArray:
-    """The driver would fault them in one by one, in a single thread."""
+    """New pages, faulted in by several threads. The driver would do that one page at a time."""
     mapping = mmap.mmap(-1, -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE, mmap.MAP_PRIVATE)
     with suppress(OSError):  # not every kernel has huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)

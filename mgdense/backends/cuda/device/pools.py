@@ -26,7 +26,7 @@ _retired: list[tuple[Any, ...]] = []
 
 
 spillers: list[Callable[[int], bool]] = []
-"""For an allocation of so many bytes, each moves a stored block to the host, or says it cannot."""
+"""Given a failed allocation's size, each moves a block to the host and says whether it could."""
 
 may_spill = ContextVar("may_spill", default=True)
 
@@ -61,13 +61,13 @@ def private_pool(limit: int | None) -> Any:
 
 
 def worker_pool() -> Any:
-    """The worker's own resource, made a pool if it is none, and put behind CuPy as well."""
+    """The worker's RMM resource, wrapped in a pool if it has none. CuPy allocates from it too."""
     resource = layer = rmm.mr.get_current_device_resource()
     while not isinstance(layer, _POOLS) and hasattr(layer, "get_upstream"):
         layer = layer.get_upstream()
     if not isinstance(layer, _POOLS):
         resource = rmm.mr.PoolMemoryResource(resource, initial_pool_size=0)
-    # Those who count allocations look for their adaptor at the top.
+    # rmm.statistics expects its adaptor to stay the outermost one.
     counted = isinstance(resource, _COUNTERS)
     resource = rmm.mr.FailureCallbackResourceAdaptor(resource, _make_room)
     if not counted:

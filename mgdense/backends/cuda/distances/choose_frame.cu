@@ -1,5 +1,5 @@
 // Chooses each side's centre and scale from a sample, by medians, which an outlier does not move.
-// Any choice gives the right answer, and a good one leaves few pairs in doubt.
+// Any choice gives the right answer, and a good one leaves few candidates.
 #include "screening.cuh"
 
 constexpr int SAMPLE = 81;

@@ -1,4 +1,4 @@
-// Computes the pairs in doubt in float64. A thread block takes one query, and BLOCK pairs at a time.
+// Computes the candidate pairs in float64. A thread block takes one query, and BLOCK pairs at a time.
 #include "screening.cuh"
 
 enum Goal { BEST, COUNT, ANY, LIST };
@@ -8,7 +8,7 @@ struct Params {
   Queries queries;
   const Frame* frame;
   Slab slab;
-  Doubts doubts;
+  Candidates candidates;
   QueryTerms* terms;
   i64 first_index;
   int* is_bad;  // set by a distance that is not finite
@@ -39,16 +39,16 @@ template <class Index, class At> Index count_before(Neighbor own, Index length, 
   return before;
 }
 
-// Each thread may bring one. The order is total, so the result owes nothing to their order.
+// Each thread may add one neighbour. Their order is total, so timing cannot change the result.
 inline void merge_into(double* distances, i64* indices, i64 k, Neighbor own, bool has_one) {
   __shared__ Neighbor arrivals[BLOCK];
-  __shared__ int seats;
+  __shared__ int arrived;
   const auto at = [&](i64 n) { return Neighbor{distances[n], indices[n]}; };
   has_one = has_one && own < at(k - 1);
-  if (!threadIdx.x) seats = 0;
+  if (!threadIdx.x) arrived = 0;
   const int count = __syncthreads_count(has_one);
   if (!count) return;
-  if (has_one) arrivals[atomicAdd(&seats, 1)] = own;
+  if (has_one) arrivals[atomicAdd(&arrived, 1)] = own;
   __syncthreads();
   int rank = 0;
   for (int n = 0; has_one && n < count; ++n) rank += arrivals[n] < own;
@@ -74,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) decide(const Params p) {
   const i64 query = blockIdx.x, id = GOAL == BEST ? 0 : p.ids[query];
   i64 within = 0;
   if (GOAL == ANY && p.counts[query]) return;
-  const auto settle = [&](int count) {
+  const auto compute_queued = [&](int count) {
     for (int first = 0; first < count; first += BLOCK / TEAM) {
       const int n = first + threadIdx.x / TEAM;
       const double distance = exact_distance(p.queries, query, p.rows, n < count ? queue[n] : -1);
@@ -90,10 +90,10 @@ extern "C" __global__ void __launch_bounds__(BLOCK) decide(const Params p) {
       const bool is_within = has_one && own.distance <= p.radius;
       within += __syncthreads_count(is_within);
       if (GOAL == LIST && is_within)
-        if (const u64 seat = atomicAdd(p.counts, 1ull); seat < p.k) p.distances[seat] = own.distance, p.indices[seat] = own.index, p.listed_ids[seat] = id;
+        if (const u64 slot = atomicAdd(p.counts, 1ull); slot < p.k) p.distances[slot] = own.distance, p.indices[slot] = own.index, p.listed_ids[slot] = id;
     }
   };
-  const auto load = [&](i64 tile) { return tile < p.slab.tiles ? p.doubts.at(tile, query) : uint4{}; };
+  const auto load = [&](i64 tile) { return tile < p.slab.tiles ? p.candidates.at(tile, query) : uint4{}; };
   if (!threadIdx.x) queued = 0;
   uint4 next[2] = {load(threadIdx.x), load(threadIdx.x + BLOCK)};
   for (i64 start = 0; start < p.slab.tiles && !(GOAL == ANY && within); start += BLOCK) {
@@ -105,18 +105,18 @@ extern "C" __global__ void __launch_bounds__(BLOCK) decide(const Params p) {
       while ((low || high) && !is_full) {
         const i64 row = first + (low ? __ffsll(low) - 1 : 63 + __ffsll(high));
         if (row < p.rows.count && (GOAL == BEST || !p.side || (p.first_index + row - id) * p.side > 0)) {
-          const int seat = atomicAdd(&queued, 1);
-          if ((is_full = seat >= BLOCK)) break;
-          queue[seat] = row;
+          const int slot = atomicAdd(&queued, 1);
+          if ((is_full = slot >= BLOCK)) break;
+          queue[slot] = row;
         }
         if (low) low &= low - 1;
         else high &= high - 1;
       }
-      if (__syncthreads_or(is_full)) settle(BLOCK);
+      if (__syncthreads_or(is_full)) compute_queued(BLOCK);
     }
   }
   __syncthreads();
-  if (const int count = queued) settle(count);
+  if (const int count = queued) compute_queued(count);
   if (threadIdx.x) return;
   QueryTerms& terms = p.terms[query];
   if (GOAL == BEST) terms.threshold = terms.threshold_for(p.distances[query * p.k + p.k - 1], *p.frame, p.rows.width);

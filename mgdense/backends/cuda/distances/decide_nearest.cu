@@ -1,11 +1,11 @@
-// Picks each query's nearest among the rows in doubt. A thread takes a query, and its team the distances.
+// Picks each query's nearest among the candidate rows. A thread takes a query, and its team the distances.
 // If distances are not wanted, a query with one such row needs none.
 #include "screening.cuh"
 
 struct Params {
   Rows rows;
   Queries queries;
-  Doubts doubts;
+  Candidates candidates;
   const ushort4* first_tiles;
   i64 first_index;
   int* is_bad;
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decide_nearest(const Param
   const int lane = threadIdx.x % 32, rows = p.rows.count, tiles = (rows + TILE - 1) / TILE;
   const ushort4 first = p.first_tiles[query];
   const auto live_bits = [&](int tile) {
-    const uint4 bits = p.doubts.at(tile, query);
+    const uint4 bits = p.candidates.at(tile, query);
     return uint4{tile < first.x ? 0 : bits.x, tile < first.y ? 0 : bits.y, tile < first.z ? 0 : bits.z, tile < first.w ? 0 : bits.w};
   };
   int left = 0, tile = 0;

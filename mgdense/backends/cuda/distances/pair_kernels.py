@@ -1,4 +1,4 @@
-"""Distances on a GPU. In a search, these decide the pairs that `screening.py` leaves in doubt."""
+"""Distances on a GPU. In a search, exact kernels check the candidates from `screening.py`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from mgdense.backends.cuda.device.cublas import Matrix
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.distances import screening
 from mgdense.backends.cuda.distances.screen_codegen import TILE
-from mgdense.backends.cuda.distances.screening import FEW_QUERIES, Screen, form_of, points
+from mgdense.backends.cuda.distances.screening import FEW_QUERIES, Screen, points, types_of
 from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
 from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.expr.distances import Ball, Metric
@@ -32,7 +32,7 @@ from mgdense.layout import as_slice, spans
 
 _BEST, _COUNT, _ANY, _LIST = range(4)
 _MOST_ROWS_AT_ONCE = 256 * TILE
-"""For one neighbour among so few, thresholds come from the screen itself."""
+"""To find one neighbour among at most so many rows, the screen sets its own thresholds."""
 _TEAM, _ENTRIES = 8, 8
 """The threads that centre a row, and the distances that one thread finishes."""
 _GOAL_FIELDS: Fields = {"k": 0, "distances": None, "indices": None, "radius": 0.0, "side": 0}
@@ -49,7 +49,7 @@ class CudaPairs(PairKernels):
         self._gpu, self.scratch_bytes = gpu, screening.scratch_bytes(gpu)
 
     def centred(self, metric: Metric, values: Block, centre: HostArray) -> Centred:
-        gpu, kernel = self._gpu, form_of(metric, values, values).kernel("centre_rows")
+        gpu, kernel = self._gpu, types_of(metric, values, values).kernel("centre_rows")
         moved, squares = gpu.empty(values.shape, FLOAT64), gpu.empty((len(values),), FLOAT64)
         fields = {"rows": points(values), "centre": gpu.upload(centre, "C"), "moved": moved}
         gpu.launch(kernel, ceil_div(len(values) * _TEAM, THREADS), **fields, squares=squares)
@@ -61,9 +61,9 @@ class CudaPairs(PairKernels):
         gpu, products = self._gpu, self._gpu.empty(out.shape, FLOAT64)
         a, b = Matrix.of(queries.moved), Matrix.of(rows.moved).T
         gpu.cublas.gemm(a, b, Matrix.of(products), False, False)
-        form = form_of(metric, queries.values, rows.values)
+        types = types_of(metric, queries.values, rows.values)
         gpu.launch(
-            form.kernel("finish_distances", ENTRIES=_ENTRIES),
+            types.kernel("finish_distances", ENTRIES=_ENTRIES),
             ceil_div(out.size, THREADS * _ENTRIES),
             space=Space(out.shape, "C", packs=False).fields,
             rows=points(rows.values),
@@ -102,7 +102,7 @@ class CudaPairs(PairKernels):
 
         def decide(span: range, fields: Fields) -> None:
             threads = 512 if len(span) <= 2 * self._gpu.multiprocessors else 64
-            kernel = screen.form.kernel("decide", threads, GOAL=goal, BLOCK=threads)
+            kernel = screen.types.kernel("decide", threads, GOAL=goal, BLOCK=threads)
             own = {name: _from_row(x, start + span.start) for name, x in by_query.items()}
             self._gpu.launch(kernel, len(span), **(fields | fixed | own))
 
@@ -131,7 +131,7 @@ class CudaPairs(PairKernels):
         self, metric: Metric, queries: Block, rows: Rows, distances: Block | None, indices: Block
     ) -> None:
         def decide(screen: Screen, start: int, span: range, fields: Fields) -> None:
-            kernel, first = screen.form.kernel("decide_nearest"), start + span.start
+            kernel, first = screen.types.kernel("decide_nearest"), start + span.start
             lists = {"distances": _from_row(distances, first), "indices": _from_row(indices, first)}
             self._gpu.launch(kernel, ceil_div(len(span), THREADS), **fields, **shared, **lists)
 

@@ -6,21 +6,21 @@ struct Params {
   const Frame* frame;
   Slab slab;
   i64 runs;
-  const Image* images;  // the queries'
+  const PackedTile* packed;  // the queries'
   const QueryTerms* terms;
-  Doubts doubts;
+  Candidates candidates;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) screen_few(const Params p) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, query = blockIdx.y * 16 * GROUPS + lane / 4;
-  const Image* images = p.images + query / TILE * p.runs;
+  const PackedTile* packed = p.packed + query / TILE * p.runs;
   float products[GROUPS][2][4] = {};
   Terms terms[2];
   // Both operands deal out the inner dimension alike, and so may do it in any order.
   const auto multiply = [&](int chunk, const unsigned (&pairs)[2][4]) {
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
-      const uint4* at = &images[chunk / 8].lines[query % TILE + 16 * group][chunk % 8 ^ lane / 4];
+      const uint4* at = &packed[chunk / 8].lines[query % TILE + 16 * group][chunk % 8 ^ lane / 4];
       const uint4 upper = at[0], lower = at[8 * RUN / CHUNK];
       const unsigned first[] = {upper.x, lower.x, upper.y, lower.y}, second[] = {upper.z, lower.z, upper.w, lower.w};
 #pragma unroll
@@ -43,6 +43,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) screen_few(const Params p)
     for (int n = 0; n < 4; ++n)
       bits |= ~verdict(products[eighth / 2][n / 2][eighth % 2 * 2 + n % 2], columns[n], own.margin, own.threshold) >> 31 << (n / 2 * 8 + n % 2);
     bits = sum_of_lanes<4>(bits << lane % 4 * 2);
-    if (lane % 4 == 0) reinterpret_cast<unsigned short*>(&p.doubts.at(blockIdx.x, query + 8 * eighth))[warp] = bits;
+    if (lane % 4 == 0) reinterpret_cast<unsigned short*>(&p.candidates.at(blockIdx.x, query + 8 * eighth))[warp] = bits;
   }
 }

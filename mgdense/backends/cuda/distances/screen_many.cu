@@ -1,24 +1,24 @@
-// Screens images of rows against images of queries. The block's second THREADS threads fill stages,
+// Screens packed rows against packed queries. The block's second THREADS threads fill stages,
 // and its first multiply them and keep one bit of each pair.
 //
 // With NEAREST, a query's threshold is the least upper bound so far. An item then takes all the tiles,
 // and each thread notes the first tile whose bits still count.
 #include "screening.cuh"
 
-constexpr int PARTS = HOPPER ? 2 : 1, STAGES = HOPPER ? 4 : 3;  // images of queries in an item
+constexpr int PARTS = HOPPER ? 2 : 1, STAGES = HOPPER ? 4 : 3;  // tiles of queries in an item
 
 struct Item { int queries, first_tile, stop_tile; };
 
 struct Params {
-  const Image *rows, *queries;
+  const PackedTile *rows, *queries;
   const TileTerms* row_terms;
   const QueryTerms* query_terms;
-  Doubts doubts;
+  Candidates candidates;
   unsigned short* first_tiles;
   i64 width;
   int runs, tiles, span, spans;
 
-  int height() const { return doubts.queries / (PARTS * TILE); }
+  int height() const { return candidates.queries / (PARTS * TILE); }
   int count() const { return height() * spans; }
 
   // Bands of queries keep what runs at one time nearly square, and so in the L2 cache.
@@ -31,7 +31,7 @@ struct Params {
 };
 
 struct Shared {
-  struct { Image queries[PARTS], rows; } stages[STAGES];
+  struct { PackedTile queries[PARTS], rows; } stages[STAGES];
   Barrier filled[STAGES], emptied[STAGES];
 };
 
@@ -47,8 +47,8 @@ __forceinline__ void fill_stages(const Params& p, Shared& shared) {
         shared.emptied[turn.stage].wait(turn.parity ^ 1);
 #pragma unroll
         for (int part = 0; part < PARTS; ++part)
-          copy_to_stage<sizeof(Image)>(&stage.queries[part], p.queries + ((item.queries * PARTS + part) * p.runs + run), filled);
-        copy_to_stage<sizeof(Image)>(&stage.rows, p.rows + (tile * p.runs + run), filled);
+          copy_to_stage<sizeof(PackedTile)>(&stage.queries[part], p.queries + ((item.queries * PARTS + part) * p.runs + run), filled);
+        copy_to_stage<sizeof(PackedTile)>(&stage.rows, p.rows + (tile * p.runs + run), filled);
         await_copies(), filled.arrive();
       }
   }
@@ -72,7 +72,7 @@ __forceinline__ void multiply(Products& d, int runs, Shared& shared, Turn<STAGES
     shared.filled[turn.stage].wait(turn.parity);
     open_steps(d[0]), open_steps(d[1]);
 #pragma unroll
-    for (int n = 0; n < 8; ++n) wgmma(d[n % 2], left + n % 2 * (sizeof(Image) / 32) + n / 2 * 2, right + n / 2 * 2, run + n / 2);
+    for (int n = 0; n < 8; ++n) wgmma(d[n % 2], left + n % 2 * (sizeof(PackedTile) / 32) + n / 2 * 2, right + n / 2 * 2, run + n / 2);
     commit_steps();
     await_earlier_steps();
     if (run) shared.emptied[last].arrive();
@@ -109,7 +109,7 @@ __forceinline__ void multiply(Products& d, int runs, Shared& shared, Turn<STAGES
 // What a thread knows of one query. Scores are negated, as the products have them.
 struct Query {
   float margin, threshold;
-  float assured = -INF, hoped = -INF;  // the best that is certain, and that its earlier bits may be
+  float certain = -INF, possible = -INF;  // lower and upper bounds on its best score so far
   int first_tile = 0;
 };
 
@@ -137,9 +137,9 @@ __forceinline__ void screen_stages(const Params& p, Shared& shared) {
       if (HOPPER) load_terms();  // which has the registers to hide the wait
       multiply(d, p.runs, shared, turn);
       if (!HOPPER) load_terms();
-      float hoped[OWN], thresholds[OWN];
+      float possible[OWN], thresholds[OWN];
 #pragma unroll
-      for (int n = 0; n < OWN; ++n) hoped[n] = -INF, thresholds[n] = queries[n].threshold;
+      for (int n = 0; n < OWN; ++n) possible[n] = -INF, thresholds[n] = queries[n].threshold;
 #pragma unroll
       for (int row = 0; row < 32; ++row)
 #pragma unroll
@@ -147,16 +147,16 @@ __forceinline__ void screen_stages(const Params& p, Shared& shared) {
           float& value = product_of(d, n, row);
           const float score = value - offsets[row / 4].item[row % 4], radius = radii[row / 4].item[row % 4];
           value = fmaf(queries[n].margin, radius, score);
-          if (NEAREST) hoped[n] = fmaxf(hoped[n], value), queries[n].assured = fmaxf(queries[n].assured, fmaf(-queries[n].margin, radius, score));
+          if (NEAREST) possible[n] = fmaxf(possible[n], value), queries[n].certain = fmaxf(queries[n].certain, fmaf(-queries[n].margin, radius, score));
         }
       if constexpr (NEAREST)
 #pragma unroll
         for (int n = 0; n < OWN; ++n) {
           Query& query = queries[n];
-          for (int by = 1; by < 4; by *= 2) query.assured = fmaxf(query.assured, __shfl_xor_sync(WARP, query.assured, by));
-          thresholds[n] += error * fabsf(query.assured) - query.assured;
-          if (query.hoped + thresholds[n] < 0) query.first_tile = tile;
-          query.hoped = fmaxf(query.hoped, hoped[n]);
+          for (int by = 1; by < 4; by *= 2) query.certain = fmaxf(query.certain, __shfl_xor_sync(WARP, query.certain, by));
+          thresholds[n] += error * fabsf(query.certain) - query.certain;
+          if (query.possible + thresholds[n] < 0) query.first_tile = tile;
+          query.possible = fmaxf(query.possible, possible[n]);
         }
       unsigned signs[OWN] = {};
 #pragma unroll
@@ -164,7 +164,7 @@ __forceinline__ void screen_stages(const Params& p, Shared& shared) {
 #pragma unroll
         for (int n = 0; n < OWN; ++n) signs[n] = __funnelshift_l(__float_as_uint(product_of(d, n, row) + thresholds[n]), signs[n], 1);
 #pragma unroll
-      for (int n = 0; n < OWN; ++n) reinterpret_cast<unsigned*>(&p.doubts.at(tile, top + query_in_item(n)))[quarter] = ~signs[n];
+      for (int n = 0; n < OWN; ++n) reinterpret_cast<unsigned*>(&p.candidates.at(tile, top + query_in_item(n)))[quarter] = ~signs[n];
     }
     if constexpr (NEAREST)
 #pragma unroll

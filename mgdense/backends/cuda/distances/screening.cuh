@@ -24,7 +24,7 @@ inline double float64_error(i64 width) { return (width + 16) * 0x1p-50; }
 // A pair's score is the row's offset less u · v. The radius is infinite if nothing is known.
 struct Terms { float offset, radius; };
 
-// A pair is in doubt unless its score, less margin * radius, exceeds the threshold.
+// A pair is a candidate unless its score, less margin * radius, exceeds the threshold.
 struct alignas(16) QueryTerms {
   float margin, threshold;
   Terms own;
@@ -46,7 +46,7 @@ struct alignas(16) QueryTerms {
   }
 };
 
-struct Image { uint4 lines[TILE][RUN / CHUNK]; };
+struct PackedTile { uint4 lines[TILE][RUN / CHUNK]; };
 
 // Rows are stored in an order that leaves each thread of a product 32 neighbouring ones.
 inline int line_of_row(int row) { return (row & 30) * 4 + row / 32 * 2 + row % 2; }
@@ -63,8 +63,8 @@ struct Slab {
   i64 first_row(i64 tile) const { return (first + tile) * stride % all * TILE; }
 };
 
-// A bit for each pair in doubt, by tile of rows and by query.
-struct Doubts {
+// A bit for each candidate pair, by tile of rows and by query.
+struct Candidates {
   uint4* bits;
   i64 queries;
 
@@ -141,7 +141,7 @@ __forceinline__ void screen_rows(const Matrix& matrix, i64 first, const Frame& f
   }
 }
 
-// The sign is clear for a pair in doubt, and so is that of a NaN, which the hardware makes positive.
+// The sign is clear for a candidate, and so is that of a NaN, which the hardware makes positive.
 inline unsigned verdict(float product, Terms row, float margin, float threshold) {
   return __float_as_uint(fmaf(margin, row.radius, product - row.offset) + threshold);
 }

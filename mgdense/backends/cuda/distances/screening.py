@@ -10,26 +10,26 @@ import numpy as np
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.distances.screen_codegen import (
-    IMAGE_BYTES,
+    PACKED_TILE_BYTES,
     RUN,
     TILE,
-    Form,
-    query_images,
+    PointTypes,
+    query_tiles,
     screen_kernel,
 )
 from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
 from mgdense.backends.cuda.jit.parameters import Fields, Pointer
-from mgdense.backends.cuda.tensor_cores import tensor_kernels
+from mgdense.backends.cuda.tensor_cores import launch
 from mgdense.expr.distances import Metric
 from mgdense.expr.dtypes import BOOL
 from mgdense.layout import power_at_least, spans
 
 FEW_QUERIES = 64
-"""So many are screened as the rows are read, with no image of those."""
+"""Up to so many queries are screened as the rows are read, so the rows need no packing."""
 _ROWS, _QUERIES = 0, 1
-_FRAME_BYTES, _ROW_TERM_BYTES, _QUERY_TERM_BYTES, DOUBT_BYTES = 64, 8, 16, TILE // 8
+_FRAME_BYTES, _ROW_TERM_BYTES, _QUERY_TERM_BYTES, CANDIDATE_BYTES = 64, 8, 16, TILE // 8
 _GROUP = 2 * TILE  # queries are padded and cut by it
-_MOST_DOUBT_BYTES, _MOST_SPAN = 1 << 28, 32
+_MOST_CANDIDATE_BYTES, _MOST_SPAN = 1 << 28, 32
 _GOLDEN = 0.6180339887
 
 
@@ -38,7 +38,7 @@ Decide = Callable[[range, Fields], None]
 
 
 def scratch_bytes(gpu: Gpu) -> int:
-    """The most that images of queries, of rows, or the bits take, each."""
+    """The most bytes for each of: the packed queries, the packed rows, the candidates' bits."""
     return min(max(gpu.capacity // 64, 1 << 22), 1 << 30)
 
 
@@ -66,8 +66,8 @@ def _grain(array: Block) -> int:
     return math.gcd(16, array.data.ptr, array.shape[1] * array.itemsize) // int(array.itemsize)
 
 
-def form_of(metric: Metric, queries: Block, rows: Block) -> Form:
-    return Form(metric, rows.dtype, _grain(rows), queries.dtype, _grain(queries))
+def types_of(metric: Metric, queries: Block, rows: Block) -> PointTypes:
+    return PointTypes(metric, rows.dtype, _grain(rows), queries.dtype, _grain(queries))
 
 
 class Screen:
@@ -79,49 +79,49 @@ class Screen:
         rows: Block,
         bounds: tuple[Pointer, int] | None,
     ) -> None:
-        """`bounds` has the pointer and stride of each query's distance. None is for the nearest."""
+        """`bounds` locates each query's greatest distance: a pointer and a stride, or else None."""
         self._gpu, self._queries, self._rows = gpu, queries, rows
-        self.form = form_of(metric, queries, rows)
+        self.types = types_of(metric, queries, rows)
         self.tiles, self._runs = ceil_div(len(rows), TILE), ceil_div(rows.shape[1], RUN)
         self.is_direct = bool(bounds) and (len(queries) <= FEW_QUERIES or not has_pipeline(gpu))
-        self._frame = self._scratch(_FRAME_BYTES + 2 * self._runs * RUN * self.form.wide.itemsize)
+        self._frame = self._scratch(_FRAME_BYTES + 2 * self._runs * RUN * self.types.wide.itemsize)
         self._sides = {"rows": points(rows), "queries": points(queries)}
-        kernel = self.form.kernel("choose_frame", 2 * THREADS)
+        kernel = self.types.kernel("choose_frame", 2 * THREADS)
         gpu.launch(kernel, 1, **self._sides, padded_width=self._runs * RUN, frame=self._frame)
         padded = ceil_div(len(queries), _GROUP) * _GROUP // TILE
-        self._images, self._terms = self._imaged(_QUERIES, _slab(0, padded, 1, padded), bounds)
+        self._packed, self._terms = self._pack(_QUERIES, _slab(0, padded, 1, padded), bounds)
 
     def _scratch(self, nbytes: int) -> Block:
         return self._gpu.empty((nbytes,), BOOL)
 
-    def _imaged(
+    def _pack(
         self, side: int, slab: Fields, bounds: tuple[Pointer, int] | None = None
     ) -> tuple[Block, Block]:
         tiles, (distances, stride) = slab["tiles"], bounds or (None, 0)
-        images = self._scratch(tiles * self._runs * IMAGE_BYTES)
+        packed = self._scratch(tiles * self._runs * PACKED_TILE_BYTES)
         terms = self._scratch(tiles * TILE * (_ROW_TERM_BYTES, _QUERY_TERM_BYTES)[side])
-        fields = {"frame": self._frame, "slab": slab, "runs": self._runs, "images": images}
+        fields = {"frame": self._frame, "slab": slab, "runs": self._runs, "packed": packed}
         fields |= {"terms": terms, "bounds": distances, "bounds_stride": stride}
-        self._gpu.launch(self.form.kernel("make_images", SIDE=side), tiles, **self._sides, **fields)
-        return images, terms
+        self._gpu.launch(self.types.kernel("pack_tiles", SIDE=side), tiles, **self._sides, **fields)
+        return packed, terms
 
-    def _doubt_bytes(self) -> int:
-        return min(scratch_bytes(self._gpu), _MOST_DOUBT_BYTES)
+    def _candidate_bytes(self) -> int:
+        return min(scratch_bytes(self._gpu), _MOST_CANDIDATE_BYTES)
 
     def _padded(self, count: int) -> int:
         unit = _GROUP if not self.is_direct else min(max(power_at_least(count), 16), FEW_QUERIES)
         return ceil_div(count, unit) * unit
 
     def slabs(self, first_rows: int | None) -> Iterator[Fields]:
-        """With `first_rows`, they start with so many and grow, as the thresholds get tighter."""
+        """With `first_rows`, the slabs start that small and grow as the thresholds fall."""
         together = min(self._padded(len(self._queries)), 16 * _GROUP)
-        most = self._doubt_bytes() // (DOUBT_BYTES * together)
+        most = self._candidate_bytes() // (CANDIDATE_BYTES * together)
         if not self.is_direct:
-            most = min(most, scratch_bytes(self._gpu) // (self._runs * IMAGE_BYTES))
+            most = min(most, scratch_bytes(self._gpu) // (self._runs * PACKED_TILE_BYTES))
         stride = int(self.tiles * _GOLDEN)
         while math.gcd(stride, self.tiles) > 1:
             stride += 1
-        # Few queries wait for launches, and many for float64 work, which short steps lessen.
+        # Launches bound the time of few queries. For many, small slabs save float64 work.
         first, (least, growth) = 0, (4, 24) if len(self._queries) <= FEW_QUERIES else (1, 3)
         while first < self.tiles:
             wanted = most
@@ -132,34 +132,36 @@ class Screen:
             first += tiles
 
     def _spans(self, tiles: int) -> list[range]:
-        most = max(self._doubt_bytes() // (DOUBT_BYTES * tiles * _GROUP), 1) * _GROUP
+        most = max(self._candidate_bytes() // (CANDIDATE_BYTES * tiles * _GROUP), 1) * _GROUP
         return list(spans(len(self._queries), min(most, 1 << 21)))
 
     def run(self, slab: Fields, decide: Decide) -> None:
         """Screens the queries against a slab, for the kernel `decide`."""
         tiles = slab["tiles"]
-        images = None if self.is_direct else self._imaged(_ROWS, slab)
+        packed = None if self.is_direct else self._pack(_ROWS, slab)
         for span in self._spans(tiles):
-            doubts = self._new_doubts(tiles, span)
-            if images is None:
-                self._screen_few(slab, span, doubts)
+            candidates = self._new_candidates(tiles, span)
+            if packed is None:
+                self._screen_few(slab, span, candidates)
             else:
-                self._screen_many(images, tiles, span, doubts, None)
-            fields = {"frame": self._frame, "slab": slab, "doubts": doubts}
+                self._screen_many(packed, tiles, span, candidates, None)
+            fields = {"frame": self._frame, "slab": slab, "candidates": candidates}
             decide(span, self._sides_of(span) | fields | {"terms": self._terms_of(span)})
 
     def run_for_nearest(self, decide: Decide) -> None:
         """Screens the queries against all the rows at once, for the kernel `decide_nearest`."""
-        images = self._imaged(_ROWS, _slab(0, self.tiles, 1, self.tiles))
+        packed = self._pack(_ROWS, _slab(0, self.tiles, 1, self.tiles))
         for span in self._spans(self.tiles):
-            doubts = self._new_doubts(self.tiles, span)
-            first_tiles = self._scratch(8 * doubts["queries"])
-            self._screen_many(images, self.tiles, span, doubts, first_tiles)
-            decide(span, self._sides_of(span) | {"doubts": doubts, "first_tiles": first_tiles})
+            candidates = self._new_candidates(self.tiles, span)
+            first_tiles = self._scratch(8 * candidates["queries"])
+            self._screen_many(packed, self.tiles, span, candidates, first_tiles)
+            decide(
+                span, self._sides_of(span) | {"candidates": candidates, "first_tiles": first_tiles}
+            )
 
-    def _new_doubts(self, tiles: int, span: range) -> Fields:
+    def _new_candidates(self, tiles: int, span: range) -> Fields:
         padded = self._padded(len(span))
-        return {"bits": self._scratch(tiles * padded * DOUBT_BYTES), "queries": padded}
+        return {"bits": self._scratch(tiles * padded * CANDIDATE_BYTES), "queries": padded}
 
     def _sides_of(self, span: range) -> Fields:
         return self._sides | {"queries": points(self._queries, span)}
@@ -167,26 +169,35 @@ class Screen:
     def _terms_of(self, span: range) -> Pointer:
         return Pointer(self._terms, span.start * _QUERY_TERM_BYTES)
 
-    def _images_of(self, span: range) -> Pointer:
-        return Pointer(self._images, span.start // TILE * self._runs * IMAGE_BYTES)
+    def _packed_queries(self, span: range) -> Pointer:
+        return Pointer(self._packed, span.start // TILE * self._runs * PACKED_TILE_BYTES)
 
-    def _screen_few(self, slab: Fields, span: range, doubts: Fields) -> None:
-        together = min(doubts["queries"], FEW_QUERIES)
-        kernel = self.form.kernel("screen_few", GROUPS=together // 16)
+    def _screen_few(self, slab: Fields, span: range, candidates: Fields) -> None:
+        together = min(candidates["queries"], FEW_QUERIES)
+        kernel = self.types.kernel("screen_few", GROUPS=together // 16)
         fields = {
             "rows": points(self._rows),
             "frame": self._frame,
             "slab": slab,
             "runs": self._runs,
         }
-        fields |= {"images": self._images_of(span), "terms": self._terms_of(span), "doubts": doubts}
-        self._gpu.launch(kernel, (slab["tiles"], doubts["queries"] // together), **fields)
+        fields |= {
+            "packed": self._packed_queries(span),
+            "terms": self._terms_of(span),
+            "candidates": candidates,
+        }
+        self._gpu.launch(kernel, (slab["tiles"], candidates["queries"] // together), **fields)
 
     def _screen_many(
-        self, rows: tuple[Block, Block], tiles: int, span: range, doubts: Fields, first_tiles: Block
+        self,
+        rows: tuple[Block, Block],
+        tiles: int,
+        span: range,
+        candidates: Fields,
+        first_tiles: Block,
     ) -> None:
-        gpu, wgmma = self._gpu, tensor_kernels.uses_wgmma(self._gpu)
-        height = doubts["queries"] // (query_images(wgmma) * TILE)
+        gpu, wgmma = self._gpu, launch.uses_wgmma(self._gpu)
+        height = candidates["queries"] // (query_tiles(wgmma) * TILE)
         # Many items for each thread block even out their last turn.
         length = min(max(height * tiles // (16 * gpu.multiprocessors), 1), _MOST_SPAN)
         count = ceil_div(tiles, length := length if first_tiles is None else tiles)
@@ -195,10 +206,10 @@ class Screen:
             screen_kernel(first_tiles is not None, wgmma),
             min(height * count, gpu.multiprocessors),
             rows=rows[0],
-            queries=self._images_of(span),
+            queries=self._packed_queries(span),
             row_terms=rows[1],
             query_terms=self._terms_of(span),
-            doubts=doubts,
+            candidates=candidates,
             first_tiles=first_tiles,
             width=self._rows.shape[1],
             **{name: np.int32(size) for name, size in sizes.items()},

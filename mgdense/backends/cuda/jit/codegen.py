@@ -136,7 +136,7 @@ def _formula(formula: Formula, accesses: tuple[Access, ...]) -> list[str]:
         *(f"in{k}.prefetch(at);" for k in numbers if accesses[k].is_matrix),
         "}",
         # Repeats of a value that were loaded on either side of a branch would each take a register.
-        "static Loaded shared_out(Loaded x, const Loaded& same_outer, const Loaded& same_inner,",
+        "static Loaded deduplicated(Loaded x, const Loaded& same_outer, const Loaded& same_inner,",
         "const Loaded& any) {",
         *(f"x.in{k} = {by}.in{k};" for k in numbers if (by := _SOURCES.get(accesses[k].mode))),
         "return x; }",

@@ -1,13 +1,13 @@
-// Ways to find a value's bin, which is negative if it has none. Each is made for one fiber.
+// Ways to find a value's bin, which is negative if it has none. Each is made for one line.
 #pragma once
-#include "fibers.cuh"
+#include "lines.cuh"
 
 typedef Formula::Result Value;
 constexpr int DIGITS = 256;
 
 struct Table {
   const void* entries;
-  i64 length;  // for each fiber
+  i64 length;  // for each line
   i64 shift, skipped;
 };
 
@@ -67,9 +67,9 @@ template <int HELD, bool SKIPS, class Key = Value> struct InWindows {
   Key lows[HELD], skipped;
   int shift, starts[HELD] = {};
 
-  InWindows(const Table& table, i64 fiber, i64) : skipped(table.skipped), shift(table.shift) {
+  InWindows(const Table& table, i64 line, i64) : skipped(table.skipped), shift(table.shift) {
 #pragma unroll
-    for (int n = 0; n < HELD; ++n) lows[n] = static_cast<const i64*>(table.entries)[fiber * HELD + n];
+    for (int n = 0; n < HELD; ++n) lows[n] = static_cast<const i64*>(table.entries)[line * HELD + n];
 #pragma unroll
     for (int n = 0; n < HELD * HELD; ++n) starts[n / HELD] += lows[n % HELD] < lows[n / HELD] ? DIGITS : 0;
   }
@@ -87,8 +87,8 @@ template <bool SKIPS, class Key> struct InWindows<0, SKIPS, Key> {
   i64 count, skipped;
   int shift;
 
-  InWindows(const Table& table, i64 fiber, i64)
-      : lows(static_cast<const i64*>(table.entries) + fiber * table.length), count(table.length), skipped(table.skipped), shift(table.shift) {}
+  InWindows(const Table& table, i64 line, i64)
+      : lows(static_cast<const i64*>(table.entries) + line * table.length), count(table.length), skipped(table.skipped), shift(table.shift) {}
   i64 operator()(Key key) const {
     const i64 top = key >> shift;
     i64 first = 0;

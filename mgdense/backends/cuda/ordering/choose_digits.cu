@@ -1,10 +1,10 @@
-// Finds the digit at each rank of each fiber, as `ChooseDigit` says. A warp takes one rank.
+// Finds the digit at each rank of each line, as `ChooseDigit` says. A warp takes one rank.
 #include "formula.cuh"
 
 constexpr int DIGITS = 256, SHARE = DIGITS / 32;
 
 struct Params {
-  i64 items, windows, width;  // all the ranks; a fiber's windows, and its ranks
+  i64 items, windows, width;  // all the ranks; a line's windows, and its ranks
   i64 gap, length;
   const Count* counts;
   const i64 *lows, *ranks;
@@ -12,15 +12,15 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) choose_digits(const Params p) {
-  const i64 item = (i64(blockIdx.x) * THREADS + threadIdx.x) / 32, fiber = item / p.width;
+  const i64 item = (i64(blockIdx.x) * THREADS + threadIdx.x) / 32, line = item / p.width;
   if (item >= p.items) return;
   const int lane = threadIdx.x % 32;
-  const i64* lows = p.lows + fiber * p.windows;
+  const i64* lows = p.lows + line * p.windows;
   const i64 low = lows[item % p.windows];
   i64 window = 0;
   for (i64 first = 0; first < p.windows; first += 32)
     window += __popc(__ballot_sync(WARP, first + lane < p.windows && lows[first + lane] < low));
-  const Count* counts = p.counts + (fiber * p.windows + window) * DIGITS + lane * SHARE;
+  const Count* counts = p.counts + (line * p.windows + window) * DIGITS + lane * SHARE;
   i64 own = 0;
   for (int n = 0; n < SHARE; ++n) own += counts[n];
   i64 reached = own;

@@ -29,17 +29,17 @@ def count(
     shift: int = 0,
     skipped: int = 0,
 ) -> None:
-    """Adds to `counts`, which has a row for each fiber. `binner` names a struct of `bins.cuh`."""
-    space, (fibers, bins) = Space(values.shape, "C", packs=False), counts.shape
+    """Adds to `counts`, which has a row for each line. `binner` names a struct of `bins.cuh`."""
+    space, (lines, bins) = Space(values.shape, "C", packs=False), counts.shape
     slots = min(32, power_at_most(COUNTERS // bins))
-    together = 1 if axis != 0 else min(power_at_least(fibers), slots or _SECTOR)
-    groups, length = ceil_div(fibers, together), space.size // fibers
+    together = 1 if axis != 0 else min(power_at_least(lines), slots or _SECTOR)
+    groups, length = ceil_div(lines, together), space.size // lines
     wanted = ceil_div(gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, groups)
     segment = min(ceil_div(length, wanted * _LEAST_SEGMENT) * _LEAST_SEGMENT, _MOST_SEGMENT)
     segments, bound = ceil_div(length, segment), Bound(values, inputs, space)
     kernel = bound.kernel(
         "count_bins",
-        constants(axis, FIBERS=together, SLOTS=slots, COUNTERS=COUNTERS),
+        constants(axis, LINES=together, SLOTS=slots, COUNTERS=COUNTERS),
         counting(counts.dtype),
         f"typedef {'int' if slots else 'i64'} Bin;\n#define BINNER {binner}",
     )

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fold_runs(const Params p) 
   if (!p.runs.find(p.space, run)) return;
   const Total centre = CENTRED ? p.centres[run.item] : Total(0);
   Total total = p.identity.value;
-  const auto locate = [&](i64 at) { return along(p.space, run.fiber, PICKED ? p.picks[at] : at); };
+  const auto locate = [&](i64 at) { return along(p.space, run.line, PICKED ? p.picks[at] : at); };
   each_value(p.formula, run.start + Lanes::lane(), LANES, run.stop, locate, [&](Total value) {
     total = COMBINE(total, CENTRED ? (value - centre) * (value - centre) : value);
   });

@@ -1,8 +1,8 @@
-// The positions of a short fiber's k least keys, by a tournament within a team.
+// The positions of a short line's k least keys, by a tournament within a team.
 //
-// The fiber is cut into GROUPS groups of LANES keys. Lane g knows the least key left in group g, and
+// The line is cut into GROUPS groups of LANES keys. Lane g knows the least key left in group g, and
 // lane j holds key j of every group. So a round looks at one key of each group, and then at one group.
-#include "fibers.cuh"
+#include "lines.cuh"
 
 typedef Team<LANES> Lanes;
 typedef Formula::Result Key;
@@ -17,13 +17,13 @@ struct Params {
 extern "C" __global__ void __launch_bounds__(THREADS) least_keys(const Params p) {
   constexpr Key MOST = ~Bits<Key>(0) >> 1;
   __shared__ Key held[GROUPS][THREADS + 1];
-  const i64 fibers = fiber_count(p.space), fiber = min(Lanes::item(), fibers - 1);
-  const int lane = Lanes::lane(), length = fiber_length(p.space);
+  const i64 lines = line_count(p.space), line = min(Lanes::item(), lines - 1);
+  const int lane = Lanes::lane(), length = line_length(p.space);
   unsigned left = 0;
 #pragma unroll
   for (int group = 0; group < GROUPS; ++group) {
     const int at = group * LANES + lane;
-    const Key key = Formula::compute(p.formula.load(along(p.space, fiber, min(at, length - 1)))).out0;
+    const Key key = Formula::compute(p.formula.load(along(p.space, line, min(at, length - 1)))).out0;
     held[group][threadIdx.x] = at < length ? key : MOST;
     left |= unsigned(at < length) << group;
   }
@@ -33,14 +33,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) least_keys(const Params p)
   if (has_keys)
 #pragma unroll
     for (int n = 0; n < LANES; ++n) head = min(head, held[lane][threadIdx.x - lane + n]);
-  i64* out = p.out + (AXIS ? fiber * p.k : fiber);
-  for (int round = p.k; round; --round, out += AXIS ? 1 : fibers) {
+  i64* out = p.out + (AXIS ? line * p.k : line);
+  for (int round = p.k; round; --round, out += AXIS ? 1 : lines) {
     const Key least = Lanes::least(head);
     const int group = __ffs(Lanes::votes(has_keys && head == least)) - 1;
     const Key key = held[group][threadIdx.x];
     if (__ffs(Lanes::votes((left >> group & 1) && key == least)) - 1 == lane) {
       left ^= 1u << group;
-      if (Lanes::item() < fibers) *out = group * LANES + lane;
+      if (Lanes::item() < lines) *out = group * LANES + lane;
     }
     const bool stays = left >> group & 1, any_stays = Lanes::votes(stays);
     const Key next = Lanes::least(stays ? key : MOST);

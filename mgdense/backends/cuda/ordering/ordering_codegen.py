@@ -1,4 +1,4 @@
-"""The constants of the kernels that work along fibers."""
+"""The constants of the kernels that work along lines."""
 
 from __future__ import annotations
 

@@ -1,11 +1,11 @@
-// Cuts every fiber into the same runs. A team of LANES threads takes each, in a fixed order.
+// Cuts every line into the same runs. A team of LANES threads takes each, in a fixed order.
 #pragma once
-#include "fibers.cuh"
+#include "lines.cuh"
 
 typedef Team<LANES> Lanes;
 
 // An item is a run's place in a matrix that is oriented like the values.
-struct Run { i64 item, fiber, number, start, stop; };
+struct Run { i64 item, line, number, start, stop; };
 
 struct Runs {
   i64 count, size;
@@ -13,13 +13,13 @@ struct Runs {
 
   // False for a team beyond the last.
   bool find(const Space& space, Run& run) const {
-    const i64 fibers = fiber_count(space);
+    const i64 lines = line_count(space);
     run.item = Lanes::item();
-    if (run.item >= fibers * count) return false;
-    run.fiber = AXIS ? run.item / count : run.item % fibers;
-    run.number = AXIS ? run.item % count : run.item / fibers;
+    if (run.item >= lines * count) return false;
+    run.line = AXIS ? run.item / count : run.item % lines;
+    run.number = AXIS ? run.item % count : run.item / lines;
     run.start = start(run.number);
-    run.stop = run.number + 1 < count ? start(run.number + 1) : fiber_length(space);
+    run.stop = run.number + 1 < count ? start(run.number + 1) : line_length(space);
     return true;
   }
 

@@ -1,4 +1,4 @@
-"""Launches folds and scans over runs of each fiber. Their order follows from the shape alone."""
+"""Launches folds and scans over runs of each line. Their order follows from the shape alone."""
 
 from __future__ import annotations
 
@@ -105,23 +105,23 @@ def scan(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block, out: B
     output, target = Space(tile.shape, "C", packs=False).output(out, whole(out.shape))
     types = f"typedef {output} Output; typedef {TYPES[out.dtype].c_name} Element;"
     if axis == 1 and tile.shape[1] >= _LONG_TILE:
-        way = _in_one_pass(tile, axis, carry, out.dtype)
+        launch = _in_one_pass(tile, axis, carry, out.dtype)
     else:
-        way = _by_runs(gpu, tile, axis, combine, carry)
-    kernel = bound.kernel(way.template, way.constants, combining(combine, carry.dtype), types)
-    fields = bound.fields | {"identity": {"value": identity(combine, carry.dtype)}} | way.fields
-    gpu.launch(kernel, way.blocks, **fields, carry=carry, carry_out=last, out=target)
+        launch = _by_runs(gpu, tile, axis, combine, carry)
+    kernel = bound.kernel(launch.template, launch.constants, combining(combine, carry.dtype), types)
+    fields = bound.fields | {"identity": {"value": identity(combine, carry.dtype)}} | launch.fields
+    gpu.launch(kernel, launch.blocks, **fields, carry=carry, carry_out=last, out=target)
     return last
 
 
-class _Scan(NamedTuple):
+class _ScanLaunch(NamedTuple):
     template: str
     constants: str
     blocks: int
     fields: Fields
 
 
-def _by_runs(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) -> _Scan:
+def _by_runs(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) -> _ScanLaunch:
     """Folds each run, scans those totals, and then scans each run from its own."""
     length, dtype = tile.shape[axis], carry.dtype
     lanes = _lanes(tile.shape, axis, length)
@@ -132,10 +132,10 @@ def _by_runs(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) ->
         scan(gpu, Tile.of(totals), axis, combine, carry, reached := gpu.empty(totals.shape, dtype))
     blocks = ceil_div(len(carry) * count * lanes, THREADS)
     fields = {"runs": {"count": count, "size": size, "starts": None}, "reached": reached}
-    return _Scan("scan_runs", constants(axis, LANES=lanes), blocks, fields)
+    return _ScanLaunch("scan_runs", constants(axis, LANES=lanes), blocks, fields)
 
 
-def _in_one_pass(tile: Tile, axis: int, carry: Block, made: DType) -> _Scan:
+def _in_one_pass(tile: Tile, axis: int, carry: Block, made: DType) -> _ScanLaunch:
     """Tiles are as large as shared memory allows, since each waits for those before it."""
     widest = max(tile.values.dtype.itemsize, made.itemsize)
     items = _LONG_TILE // THREADS * (2 if widest <= 4 and tile.shape[axis] > 8 * _LONG_TILE else 1)
@@ -143,6 +143,6 @@ def _in_one_pass(tile: Tile, axis: int, carry: Block, made: DType) -> _Scan:
     posts = 0
     while count > 1:
         posts, count = posts + count, ceil_div(count, 32)
-    board = cupy.zeros((1 + len(carry) * posts, 2), INT64)  # the tickets come first
-    fields = {"tiles": tiles, "posts": posts, "tickets": board, "posted": Pointer(board, 16)}
-    return _Scan("scan_long", constants(axis, ITEMS=items), len(carry) * tiles, fields)
+    totals = cupy.zeros((1 + len(carry) * posts, 2), INT64)  # the tickets come first
+    fields = {"tiles": tiles, "posts": posts, "tickets": totals, "posted": Pointer(totals, 16)}
+    return _ScanLaunch("scan_long", constants(axis, ITEMS=items), len(carry) * tiles, fields)

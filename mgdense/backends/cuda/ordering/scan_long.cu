@@ -1,8 +1,8 @@
-// Scans long rows in one pass. A thread block takes a tile, and learns what the tiles before it come to.
+// Scans long rows in one pass. A thread block takes a tile, and looks up the total of the tiles before it.
 //
 // Totals are posted for each tile, each 32 tiles, each 32 of those, and so on. A tile combines those
-// that its number's digits name, so the order, and with it the bits, owe nothing to timing.
-#include "fibers.cuh"
+// that its number's digits name, so timing changes neither the order nor the bits.
+#include "lines.cuh"
 
 constexpr int TILE = THREADS * ITEMS, WARPS = THREADS / 32;
 
@@ -30,7 +30,7 @@ struct Params {
   Space space;
   Formula formula;
   Uniform<Total> identity;
-  i64 tiles, posts;  // for each fiber
+  i64 tiles, posts;  // for each line
   unsigned* tickets;
   Posted* posted;
   const Total* carry;
@@ -45,7 +45,7 @@ inline Total scanned_in_warp(Total value) {
   return value;
 }
 
-// What the earlier ones of its 32 come to, for the tile or its group at one level. A warp takes each
+// The total of the earlier members of the tile's group of 32 at one level. A warp takes each
 // level, and posts the total there if this tile completes it.
 inline Total look_back(int level, Posted* posted, unsigned tile, unsigned count, Total total, Total identity) {
   const int lane = threadIdx.x % 32;
@@ -68,15 +68,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_long(const Params p) 
   __shared__ unsigned ticket;
   if (!threadIdx.x) ticket = atomicAdd(p.tickets, 1u);  // so every tile that this one awaits has started
   __syncthreads();
-  const unsigned fiber = ticket / unsigned(p.tiles), tile = ticket % unsigned(p.tiles);
+  const unsigned line = ticket / unsigned(p.tiles), tile = ticket % unsigned(p.tiles);
   const i64 start = i64(tile) * TILE;
   const int size = min(i64(TILE), p.space.inner - start), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const Total carry = p.carry[fiber];
+  const Total carry = p.carry[line];
   const auto padded = [](int at) { return at + at / ITEMS; };
 #pragma unroll
   for (int n = 0; n < ITEMS; ++n) {
     const int at = n * THREADS + threadIdx.x;
-    staged[padded(at)].given = Formula::compute(p.formula.load(p.space.at(fiber, start + min(at, size - 1)))).out0;
+    staged[padded(at)].given = Formula::compute(p.formula.load(p.space.at(line, start + min(at, size - 1)))).out0;
   }
   __syncthreads();
   const Total identity = p.identity.value;
@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_long(const Params p) 
   const Total in_warp = __shfl_up_sync(WARP, total, 1);
   __syncthreads();
   const Total reached = scanned_in_warp(lane < WARPS ? by_warp[lane] : identity);
-  const Total part = look_back(warp, p.posted + fiber * p.posts, tile, p.tiles, __shfl_sync(WARP, reached, 31), identity);
+  const Total part = look_back(warp, p.posted + line * p.posts, tile, p.tiles, __shfl_sync(WARP, reached, 31), identity);
   if (!lane) by_level[warp] = part;
   __syncthreads();
   Total so_far = carry;
@@ -102,9 +102,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_long(const Params p) 
 #pragma unroll
   for (int n = 0; n < ITEMS; ++n)
     if (n < owned) so_far = COMBINE(so_far, Total(own[n].given)), own[n].made = mg_convert<Element>(so_far);
-  if (tile + 1 == p.tiles && owned > 0 && owned <= ITEMS) p.carry_out[fiber] = so_far;
+  if (tile + 1 == p.tiles && owned > 0 && owned <= ITEMS) p.carry_out[line] = so_far;
   __syncthreads();
 #pragma unroll
   for (int n = 0; n < ITEMS; ++n)
-    if (const int at = n * THREADS + threadIdx.x; at < size) p.out.set(p.space.at(fiber, start + at), staged[padded(at)].made);
+    if (const int at = n * THREADS + threadIdx.x; at < size) p.out.set(p.space.at(line, start + at), staged[padded(at)].made);
 }

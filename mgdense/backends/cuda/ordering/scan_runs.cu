@@ -1,4 +1,4 @@
-// Scans each run, from what the runs before it have come to.
+// Scans each run, starting from the total of the runs before it.
 #include "runs.cuh"
 
 struct Params {
@@ -7,7 +7,7 @@ struct Params {
   Uniform<Total> identity;
   Runs runs;
   const Total* reached;  // where each run ends, by item
-  const Total* carry;    // where each fiber starts
+  const Total* carry;    // where each line starts
   Total* carry_out;
   Output out;
 };
@@ -16,8 +16,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_runs(const Params p) 
   Run run;
   if (!p.runs.find(p.space, run)) return;
   const int lane = Lanes::lane();
-  const auto locate = [&](i64 at) { return along(p.space, run.fiber, at); };
-  Total so_far = run.number ? p.reached[run.item - (AXIS ? 1 : fiber_count(p.space))] : p.carry[run.fiber];
+  const auto locate = [&](i64 at) { return along(p.space, run.line, at); };
+  Total so_far = run.number ? p.reached[run.item - (AXIS ? 1 : line_count(p.space))] : p.carry[run.line];
   for (i64 first = run.start; first < run.stop; first += LANES * LOADS_IN_FLIGHT) {
     Formula::Loaded x[LOADS_IN_FLIGHT];
     load_batch(x, p.formula, first + lane, LANES, run.stop, locate);
@@ -36,5 +36,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_runs(const Params p) 
       else so_far = value;
     }
   }
-  if (lane == 0 && run.number + 1 == p.runs.count) p.carry_out[run.fiber] = so_far;
+  if (lane == 0 && run.number + 1 == p.runs.count) p.carry_out[run.line] = so_far;
 }

@@ -10,7 +10,7 @@ from mgdense.expr.dtypes import INT64, TYPES
 from mgdense.expr.keys import POSITIVE_NAN
 from mgdense.layout import whole
 
-_LEAST_SORTED_ALONE = 1 << 19  # for a shorter fiber, the launches outweigh what radix saves
+_LEAST_SORTED_ALONE = 1 << 19  # for a shorter line, the launches outweigh what radix saves
 
 
 def sort(gpu: Gpu, tile: Tile, axis: int) -> Block:
@@ -19,8 +19,8 @@ def sort(gpu: Gpu, tile: Tile, axis: int) -> Block:
         values = values.then(POSITIVE_NAN, values.dtype)
     rows = gpu.empty(values.shape, values.dtype)
     maps.evaluate_into(gpu, rows, whole(rows.shape), values, tile.inputs, "C")
-    for fibers in rows if _are_sorted_alone(rows) else [rows]:
-        fibers.sort()
+    for lines in rows if _are_sorted_alone(rows) else [rows]:
+        lines.sort()
     return rows if axis else rows.T
 
 
@@ -30,8 +30,8 @@ def argsort(gpu: Gpu, keys: Tile, axis: int) -> Block:
         order = rows[0].argsort()[None]
     elif _are_sorted_alone(rows):
         order = gpu.empty(rows.shape, INT64)
-        for number, fiber in enumerate(rows):
-            order[number] = fiber.argsort()
+        for number, line in enumerate(rows):
+            order[number] = line.argsort()
     else:
         order = rows.argsort()
     return order if axis else order.T

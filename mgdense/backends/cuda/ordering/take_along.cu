@@ -1,5 +1,5 @@
-// Evaluates each fiber at its own list of positions.
-#include "fibers.cuh"
+// Evaluates each line at its own list of positions.
+#include "lines.cuh"
 
 struct Params {
   Space space;

@@ -1,4 +1,4 @@
-"""Launches top-k. One pass rules out most of a fiber, whatever the order of its values."""
+"""Launches top-k. One pass rules out most of a line, whatever the order of its values."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from mgdense.layout import as_index, power_at_least, power_at_most, resized, who
 
 _HELD_BYTES = 4096  # of a warp's keys, in shared memory
 _LEAST_RUN, _MOST_ROUNDS = 4, 128
-_SORTED_AT_ONCE = 1 << 20  # one fiber of so few sorts faster than the launches that would thin it
+_SORTED_AT_ONCE = 1 << 20  # up to this, sorting one line beats the launches that filter it
 
 
 def take(gpu: Gpu, tile: Tile, axis: int, positions: Block) -> Block:
@@ -30,16 +30,18 @@ def take(gpu: Gpu, tile: Tile, axis: int, positions: Block) -> Block:
     return out
 
 
-def is_held(length: int, keys: DType) -> bool:
-    """Whether a fiber is so short that selection takes no scratch."""
+def fits_in_shared_memory(length: int, keys: DType) -> bool:
+    """Whether a line is so short that selection takes no scratch."""
     return length * keys.itemsize <= _HELD_BYTES
 
 
 def least(gpu: Gpu, keys: Tile, axis: int, k: int) -> Block:
-    """The positions of each fiber's `k` least keys, the lower first among equals."""
+    """The positions of each line's `k` least keys, the lower first among equals."""
     length = keys.shape[axis]
-    # A tournament's rounds follow each other, so one fiber that wants many is sorted.
-    if is_held(length, keys.values.dtype) and (k <= _MOST_ROUNDS or keys.shape[1 - axis] > 1):
+    # A tournament's rounds are serial, so a single line with a large k is sorted.
+    if fits_in_shared_memory(length, keys.values.dtype) and (
+        k <= _MOST_ROUNDS or keys.shape[1 - axis] > 1
+    ):
         return _by_tournament(gpu, keys, axis, k)
     run = power_at_most(math.isqrt(length // k))
     if run >= _LEAST_RUN and (keys.shape[1 - axis] > 1 or length > _SORTED_AT_ONCE):
@@ -52,24 +54,24 @@ def least(gpu: Gpu, keys: Tile, axis: int, k: int) -> Block:
 
 def _candidates(gpu: Gpu, keys: Tile, axis: int, k: int, run: int) -> Block:
     """The k least lie in the k runs with the least minima, or after the last whole run."""
-    length, fibers = keys.shape[axis], keys.shape[1 - axis]
+    length, lines = keys.shape[axis], keys.shape[1 - axis]
     tail = length - length % run
     whole_runs = keys._replace(values=keys.values.part(whole(resized(keys.shape, axis, tail))))
     minima = runs.fold(gpu, whole_runs, axis, "minimum", keys.values.dtype, run)
     chosen = least(gpu, Tile.of(minima), axis, k)
     chosen = take(gpu, Tile.of(chosen), axis, least(gpu, Tile.of(chosen), axis, k))
     starts = (chosen if axis else chosen.T) * run
-    places = gpu.empty((fibers, k * run + length - tail), INT64)
-    places[:, : k * run] = (starts[:, :, None] + cupy.arange(run)).reshape(fibers, -1)
+    places = gpu.empty((lines, k * run + length - tail), INT64)
+    places[:, : k * run] = (starts[:, :, None] + cupy.arange(run)).reshape(lines, -1)
     places[:, k * run :] = cupy.arange(tail, length)
     return places if axis else cupy.ascontiguousarray(places.T)
 
 
 def _by_tournament(gpu: Gpu, keys: Tile, axis: int, k: int) -> Block:
-    length, fibers, bound = keys.shape[axis], keys.shape[1 - axis], keys.bound()
+    length, lines, bound = keys.shape[axis], keys.shape[1 - axis], keys.bound()
     lanes = power_at_least(math.isqrt(length - 1) + 1)
     out = gpu.empty(resized(keys.shape, axis, k), INT64)
     fixed = constants(axis, LANES=lanes, GROUPS=power_at_least(ceil_div(length, lanes)))
-    grid = ceil_div(fibers * lanes, THREADS)
+    grid = ceil_div(lines * lanes, THREADS)
     gpu.launch(bound.kernel("least_keys", fixed), grid, **bound.fields, k=k, out=out)
     return out

@@ -13,14 +13,14 @@ from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.jit.codegen import THREADS, Kernel, ceil_div
 from mgdense.backends.cuda.jit.parameters import ON_HOST, Pointer
-from mgdense.backends.cuda.products.host_operands import Slabs, brought
+from mgdense.backends.cuda.products.host_operands import Slabs, copied_to_gpu
 from mgdense.backends.cuda.reductions import two_stage
 from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import addressing, natural_order
 from mgdense.backends.tiling import with_products
-from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, TYPES
 from mgdense.expr.formula import Fused
+from mgdense.expr.work import Multiply
 from mgdense.layout import Region, as_slice, spans
 
 # A long float32 inner dimension is added up in runs, which are merged in float64. cuBLAS itself
@@ -36,32 +36,32 @@ _MOST_WHOLE_FLOAT64 = 384
 class BlasProduct:
     """Writes the product to `out`, or adds it if there is a start, which `out` then holds."""
 
-    def __init__(self, gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], out: Block) -> None:
-        self._gpu, self._spec, self._blocks, self._out = gpu, spec, blocks, out
-        self._dtype = dtype = spec.a.dtype
-        self._room = spec.scratch_bytes // dtype.itemsize
+    def __init__(self, gpu: Gpu, work: Multiply, blocks: Sequence[Block], out: Block) -> None:
+        self._gpu, self._work, self._blocks, self._out = gpu, work, blocks, out
+        self._dtype = dtype = work.a.dtype
+        self._room = work.scratch_bytes // dtype.itemsize
         run = min(max(_RUN_WORK // out.size, _SHORTEST_RUN), _LONGEST_RUN) // 32 * 32
-        self._run = run if dtype == FLOAT32 and spec.a.shape[1] > run else None
+        self._run = run if dtype == FLOAT32 and work.a.shape[1] > run else None
 
     def run(self) -> None:
-        spec, out, adds = self._spec, Matrix.of(self._out), self._spec.start is not None
-        stored_b = self._stored(spec.b)
-        is_mirror = spec.symmetric and isinstance(stored_b, Matrix)
-        stored_a = cast(Matrix, stored_b).T if is_mirror else self._stored(spec.a)
-        direct = self._run is None and spec.dtype == self._dtype
+        work, out, adds = self._work, Matrix.of(self._out), self._work.start is not None
+        stored_b = self._stored(work.b)
+        is_mirror = work.symmetric and isinstance(stored_b, Matrix)
+        stored_a = cast(Matrix, stored_b).T if is_mirror else self._stored(work.a)
+        direct = self._run is None and work.dtype == self._dtype
         if direct and isinstance(stored_a, Matrix) and isinstance(stored_b, Matrix):
-            self._product(stored_a, stored_b, out, spec.symmetric, add=adds)
+            self._product(stored_a, stored_b, out, work.symmetric, add=adds)
             return
         lazy = [not isinstance(stored, Matrix) for stored in (stored_a, stored_b)]
-        shape = (spec.a.shape[0], spec.b.shape[1], spec.a.shape[1])
+        shape = (work.a.shape[0], work.b.shape[1], work.a.shape[1])
         most_result = None if direct else self._room // 8
         for rows, cols, inners in product_slabs(shape, lazy, self._room, most_result):
-            if spec.symmetric and rows.start >= cols.stop:
+            if work.symmetric and rows.start >= cols.stop:
                 continue
-            triangle, total = spec.symmetric and rows == cols, None
+            triangle, total = work.symmetric and rows == cols, None
             for inner in inners:
-                b = self._part(spec.b, stored_b, (inner, cols))
-                a = b.T if triangle else self._part(spec.a, stored_a, (rows, inner))
+                b = self._part(work.b, stored_b, (inner, cols))
+                a = b.T if triangle else self._part(work.a, stored_a, (rows, inner))
                 if direct:
                     self._product(a, b, out.part(rows, cols), triangle, add=adds or inner.start > 0)
                 else:
@@ -69,13 +69,13 @@ class BlasProduct:
                 del a, b  # frees their scratch before the next is allocated
             if total is not None:
                 terms = [self._out[as_slice(rows), as_slice(cols)]] * adds + [total]
-                maps.add_into(self._gpu, self._out, (rows, cols), terms, spec.order)
+                maps.add_into(self._gpu, self._out, (rows, cols), terms, work.order)
 
     def _stored(self, operand: Fused) -> Matrix | Slabs | None:
         matrix, read = _in_place(operand, self._blocks), operand.plain
         if matrix is None or read is None or not pinned.lease_of(self._blocks[read.input]):
             return matrix
-        return brought(self._gpu, matrix, self._room)
+        return copied_to_gpu(self._gpu, matrix, self._room)
 
     def _part(self, operand: Fused, stored: Matrix | Slabs | None, region: Region) -> Matrix:
         """A region of an operand for cuBLAS, evaluated into scratch if it is not stored."""
@@ -115,7 +115,7 @@ class BlasProduct:
         return partials
 
     def _vector_partials(self, a: Matrix, b: Matrix) -> Block:
-        """The same where the result is one row or column."""
+        """As `_partials`, where the result is one row or column."""
         matrix, vector = (a, b) if b.cols == 1 else (b.T, a.T)
         rows, length, one = range(matrix.rows), matrix.cols, range(1)
         run = _NARROW_RUN if len(rows) <= _NARROW else _WIDE_RUN
@@ -133,8 +133,8 @@ class BlasProduct:
         if not TYPES[out.dtype].is_real:
             _integer_product(self._gpu, a, b, out, add)
             return
-        inner, tf32 = range(a.cols), self._spec.precision == "tf32"
-        # float64 has the rate for its tiles to be bound by memory, where they only add reads.
+        inner, tf32 = range(a.cols), self._work.precision == "tf32"
+        # A small float64 Gram matrix is memory-bound, and tiles would only add reads.
         if not triangle or (out.dtype == FLOAT64 and out.rows <= _MOST_WHOLE_FLOAT64):
             self._gpu.cublas.gemm(a, b, out, add, tf32)
             return

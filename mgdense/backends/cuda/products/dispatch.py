@@ -12,65 +12,65 @@ from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.products import narrow as narrow_products
 from mgdense.backends.cuda.products.blas import BlasProduct
-from mgdense.backends.cuda.tensor_cores import tensor_products
-from mgdense.backends.cuda.tensor_cores.tensor_products import TensorProduct
+from mgdense.backends.cuda.tensor_cores import heuristics
+from mgdense.backends.cuda.tensor_cores.slabs import TensorProduct
 from mgdense.backends.tiling import with_epilogue
-from mgdense.expr import work
 from mgdense.expr.dtypes import BOOL, INT64
 from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Ramp, Uniform
+from mgdense.expr.work import Multiply
 from mgdense.layout import Order, whole
 
 
-def multiply(gpu: Gpu, spec: work.Multiply, inputs: Sequence[Block]) -> Block:
-    if spec.distance:
-        return distance_block(gpu, gpu.empty, spec, inputs)
-    (m, k), (_, n) = spec.a.shape, spec.b.shape
-    blocks, adds = on_device(gpu, inputs), spec.start is not None
-    narrow, tensor, symmetric = narrow_products.choice(gpu, spec, blocks), None, spec.symmetric
-    if narrow is None and tensor_products.suits(gpu, spec.a, spec.b, spec.precision):
-        symmetric = symmetric or (not adds and _is_weighted_gram(spec.a.T, spec.b))
-        tensor = TensorProduct(gpu, spec, blocks, symmetric)
-    if spec.epilogue is not None:
+def multiply(gpu: Gpu, work: Multiply, inputs: Sequence[Block]) -> Block:
+    if work.distance:
+        return distance_block(gpu, gpu.empty, work, inputs)
+    (m, k), (_, n) = work.a.shape, work.b.shape
+    blocks, adds = on_device(gpu, inputs), work.start is not None
+    narrow, tensor, symmetric = narrow_products.choice(gpu, work, blocks), None, work.symmetric
+    if narrow is None and heuristics.suits(gpu, work.a, work.b, work.precision):
+        symmetric = symmetric or (not adds and _is_weighted_gram(work.a.T, work.b))
+        tensor = TensorProduct(gpu, work, blocks, symmetric)
+    if work.epilogue is not None:
         if tensor is None or adds or not tensor.ends_in_registers:
-            return with_epilogue(gpu, spec, blocks)
-        tensor.finish_into(out := gpu.empty((m, n), spec.epilogue.dtype, spec.order), spec.epilogue)
+            return with_epilogue(gpu, work, blocks)
+        tensor.finish_into(out := gpu.empty((m, n), work.epilogue.dtype, work.order), work.epilogue)
         return out
     if narrow is not None:
-        return _completed(gpu, spec, blocks, narrow())
-    out = _started(gpu, spec, blocks)
+        return _added_to_start(gpu, work, blocks, narrow())
+    out = _result_block(gpu, work, blocks)
     if tensor is not None:
         tensor.write_into(out, adds)
     elif m and n and k:
-        BlasProduct(gpu, spec, blocks, out).run()
+        BlasProduct(gpu, work, blocks, out).run()
     elif not adds:
-        zeros = Fused.reading(0, (m, n), spec.dtype)._replace(
-            operands=(Uniform(spec.dtype.type(0)),)
+        zeros = Fused.reading(0, (m, n), work.dtype)._replace(
+            operands=(Uniform(work.dtype.type(0)),)
         )
-        maps.evaluate_into(gpu, out, whole((m, n)), zeros, [], spec.order)
+        maps.evaluate_into(gpu, out, whole((m, n)), zeros, [], work.order)
     if not (symmetric and m):
         return out
     # The tensor cores have made the upper triangle of the matrix as it is stored.
-    return _mirrored(gpu, out.T if tensor and spec.order == "F" else out, spec.order)
+    return _mirrored(gpu, out.T if tensor and work.order == "F" else out, work.order)
 
 
-def _started(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block]) -> Block:
+def _result_block(gpu: Gpu, work: Multiply, blocks: Sequence[Block]) -> Block:
     """The result's block, which holds the start if there is one."""
-    shape, start = (spec.a.shape[0], spec.b.shape[1]), spec.start
-    if start is not None and spec.overwrites:
+    shape, start = (work.a.shape[0], work.b.shape[1]), work.start
+    if start is not None and work.overwrites:
         return blocks[start]
-    out = gpu.empty(shape, spec.dtype, spec.order)
+    out = gpu.empty(shape, work.dtype, work.order)
     if start is not None:
-        copy = Fused.reading(start, shape, spec.dtype)
-        maps.evaluate_into(gpu, out, whole(shape), copy, blocks, spec.order)
+        copy = Fused.reading(start, shape, work.dtype)
+        maps.evaluate_into(gpu, out, whole(shape), copy, blocks, work.order)
     return out
 
 
-def _completed(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], product: Block) -> Block:
-    if spec.start is None and product.dtype == spec.dtype and is_contiguous(product, spec.order):
+def _added_to_start(gpu: Gpu, work: Multiply, blocks: Sequence[Block], product: Block) -> Block:
+    if work.start is None and product.dtype == work.dtype and is_contiguous(product, work.order):
         return product
-    terms = [product] if spec.start is None else [blocks[spec.start], product]
-    out = terms[0] if spec.overwrites else gpu.empty(product.shape, spec.dtype, spec.order)
-    maps.add_into(gpu, out, whole(out.shape), terms, spec.order)
+    terms = [product] if work.start is None else [blocks[work.start], product]
+    out = terms[0] if work.overwrites else gpu.empty(product.shape, work.dtype, work.order)
+    maps.add_into(gpu, out, whole(out.shape), terms, work.order)
     return out
 
 

@@ -19,23 +19,23 @@ from mgdense.backends.cuda.device.cublas import Matrix
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.transfers import copies
-from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, HostArray
+from mgdense.expr.work import Factor, Fetch
 from mgdense.layout import spans
 
 _MOST_HOST_ELEMENTS = 1 << 16
 _ALIGNMENT = 16
 
 
-def factor(gpu: Gpu, spec: work.Factor, inputs: Sequence[Block]) -> HostArray:
-    height, width = spec.groups[0].shape[0], spec.width
+def factor(gpu: Gpu, work: Factor, inputs: Sequence[Block]) -> HostArray:
+    height, width = work.groups[0].shape[0], work.width
     if height * width <= _MOST_HOST_ELEMENTS or height <= 2 * width:
-        groups = [copies.fetch(gpu, work.Fetch(x, "C"), inputs) for x in spec.groups]
+        groups = [copies.fetch(gpu, Fetch(x, "C"), inputs) for x in work.groups]
         return triangle_of([np.hstack(groups)], width)
     blocks = on_device(gpu, inputs)
-    norms, _, vectors = _scaled_spectrum(_gram(gpu, spec, blocks, None))
+    norms, _, vectors = _scaled_spectrum(_gram(gpu, work, blocks, None))
     rotation = gpu.upload(vectors / np.where(norms > 0, norms, 1)[:, None], "C")
-    rotated_norms, values, rotated_vectors = _scaled_spectrum(_gram(gpu, spec, blocks, rotation))
+    rotated_norms, values, rotated_vectors = _scaled_spectrum(_gram(gpu, work, blocks, rotation))
     root = np.sqrt(np.maximum(values, 0))[:, None] * rotated_vectors.T * rotated_norms
     return triangle_of([(root @ vectors.T * norms)[::-1]], width)
 
@@ -47,18 +47,16 @@ def _scaled_spectrum(gram: HostArray) -> tuple[HostArray, HostArray, HostArray]:
     return norms, *np.linalg.eigh(gram / divisors / divisors[:, None])
 
 
-def _gram(
-    gpu: Gpu, spec: work.Factor, blocks: Sequence[Block], rotation: Block | None
-) -> HostArray:
-    height, width = spec.groups[0].shape[0], spec.width
+def _gram(gpu: Gpu, work: Factor, blocks: Sequence[Block], rotation: Block | None) -> HostArray:
+    height, width = work.groups[0].shape[0], work.width
     padded, columns = -(-width // _ALIGNMENT) * _ALIGNMENT, range(width)
-    slabs = spans(height, spec.scratch_bytes // (16 * padded))
+    slabs = spans(height, work.scratch_bytes // (16 * padded))
     slab, rotated = (gpu.empty((len(slabs[0]), padded), FLOAT64) for _ in range(2))
     total = gpu.empty((width, width), FLOAT64)
-    starts = list(accumulate((group.shape[1] for group in spec.groups), initial=0))
+    starts = list(accumulate((group.shape[1] for group in work.groups), initial=0))
     for rows in slabs:
         top = range(len(rows))
-        for group, start, stop in zip(spec.groups, starts, starts[1:], strict=False):
+        for group, start, stop in zip(work.groups, starts, starts[1:], strict=False):
             values = group.part((rows, range(stop - start)))
             maps.evaluate_into(gpu, slab, (top, range(start, stop)), values, blocks, "C")
         a = Matrix.of(slab).part(top, columns)

@@ -1,4 +1,4 @@
-"""Brings cuBLAS a matrix from host memory, which in place it would read many times over."""
+"""Copies a product's operand from host memory, where cuBLAS would read it many times."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from mgdense.expr.dtypes import BOOL
 
 _ALIGNMENT = 256
 _MOST_SINGLE_LINES = 64
-"""So few lines may lie further apart than a pitched copy allows."""
+"""Up to so many lines are copied one by one: they may be too far apart for a pitched copy."""
 
 
-def brought(gpu: Gpu, matrix: Matrix, most: int) -> Matrix | Slabs:
+def copied_to_gpu(gpu: Gpu, matrix: Matrix, most: int) -> Matrix | Slabs:
     """The matrix on the GPU or, with no room for that, its slabs of up to `most` elements."""
     size, itemsize = matrix.rows * matrix.cols, matrix.dtype.itemsize
     span = (matrix.rows - 1) * matrix.row_stride + (matrix.cols - 1) * matrix.col_stride + 1
@@ -43,7 +43,7 @@ class Slabs:
         self._free = gpu.stream.record()
 
     def part(self, rows: range, cols: range) -> Matrix:
-        """It is overwritten once the work that is started before the next call has run."""
+        """A copy of a region. Only work that starts before the next call may read it."""
         gpu, aside, part = self._gpu, self._gpu.aside, self._matrix.part(rows, cols)
         self._buffers.reverse()
         aside.stream.wait_event(self._free)

@@ -33,7 +33,7 @@ template <class Formula, int WIDTH, int ROWS, bool BY_ROWS> struct Narrow {
     for (int n = 0; n < LOADS; ++n) {
       const auto& x = share.values;
       if (BY_ROWS ? threadIdx.x < STEP * WIDTH && row(n) < ROWS : column(n) < WIDTH)
-        to[row(n)][column(n)] = Formula::compute(Formula::shared_out(x[n], x[n], x[BY_ROWS ? 0 : n], x[0])).out0;
+        to[row(n)][column(n)] = Formula::compute(Formula::deduplicated(x[n], x[n], x[BY_ROWS ? 0 : n], x[0])).out0;
     }
   }
 };

@@ -1,4 +1,4 @@
-"""Products that memory bounds. cuBLAS reads a narrow matrix slowly, and a lazy one not at all."""
+"""Memory-bound products. cuBLAS reads a narrow matrix slowly, and a lazy one not at all."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from mgdense.backends.cuda.products.narrow_codegen import (
     gram_kernel,
     staged_rows,
 )
-from mgdense.backends.cuda.reductions import two_stage
-from mgdense.backends.cuda.tensor_cores import tensor_reductions
+from mgdense.backends.cuda.reductions import grids, two_stage
+from mgdense.backends.cuda.tensor_cores import fused_reduction
 from mgdense.backends.space import natural_order
-from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT64, TYPES
 from mgdense.expr.formula import Fused
 from mgdense.expr.window import FIRST, Axis, Window
+from mgdense.expr.work import Multiply, ReduceBlock, Result
 from mgdense.layout import Shape
 from mgdense.reducers import find
 
@@ -32,16 +32,16 @@ LEAST_ELEMENTS = 1 << 20  # below this, a kernel is not worth its compiling
 _TERMS_PER_THREAD = 256  # that are added up in their own type
 
 
-def choice(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block]) -> Callable[[], Block] | None:
-    """What makes `a @ b`, in its own type or in float64, if it is of this kind."""
-    a, b = spec.a, spec.b
+def choice(gpu: Gpu, work: Multiply, blocks: Sequence[Block]) -> Callable[[], Block] | None:
+    """If the product is narrow, a function that computes it, in its own type or in float64."""
+    a, b = work.a, work.b
     (m, k), (_, n) = a.shape, b.shape
     if max(m, n) * k < LEAST_ELEMENTS or not TYPES[a.dtype].is_real:
         return None
     is_tiled = bool(a.products or b.products)
     if min(m, n) != 1:
         is_narrow = m and n and max(m, n) <= _MOST_GRAM_COLUMNS and not is_tiled
-        return partial(_gram, gpu, spec, blocks) if is_narrow else None
+        return partial(_gram, gpu, work, blocks) if is_narrow else None
     matrix, vector = (a, b) if n == 1 else (b.T, a.T)
     order = natural_order(matrix, blocks)
     if k <= _MOST_GEMV_COLUMNS and order == "C" and not is_tiled:
@@ -50,8 +50,8 @@ def choice(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block]) -> Callable[[
         return None
     repeated = vector.through(Window(matrix.shape, (Axis(0, 1, 1), FIRST)))
     terms, total = matrix.beside(repeated).then("multiply", a.dtype), find("sum", a.dtype, FLOAT64)
-    sums = work.ReduceBlock(terms, (total.reducer,), 1, order, (work.Result(0, total, 0, (m, n)),))
-    if is_tiled and not tensor_reductions.suits(gpu, sums):
+    sums = ReduceBlock(terms, (total.reducer,), 1, order, (Result(0, total, 0, (m, n)),))
+    if is_tiled and not fused_reduction.suits(gpu, sums):
         return None
     return partial(cast(Backend, gpu).run, sums, blocks)
 
@@ -72,15 +72,13 @@ def _gemv(gpu: Gpu, matrix: Fused, vector: Fused, shape: Shape, blocks: Sequence
     return out
 
 
-def _gram(gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block]) -> Block:
-    a, b, symmetric = spec.a.T, spec.b, spec.symmetric
+def _gram(gpu: Gpu, work: Multiply, blocks: Sequence[Block]) -> Block:
+    a, b, symmetric = work.a.T, work.b, work.symmetric
     (left, first), (right, second) = _bound(a, blocks), _bound(b, blocks)
     (height, m), (_, n) = a.shape, b.shape
     kernel, rows, shares = gram_kernel(first, second, symmetric, a.dtype)
     wanted = max(height // (shares * _TERMS_PER_THREAD), 2 * gpu.multiprocessors)
-    parts, segment = two_stage.segments(
-        height, min(wanted, spec.scratch_bytes // (8 * m * n)), rows
-    )
+    parts, segment = grids.segments(height, min(wanted, work.scratch_bytes // (8 * m * n)), rows)
     partials = gpu.empty((parts, m * n), FLOAT64)
     gpu.launch(
         kernel, parts, left=left.fields, right=right.fields, partials=partials, segment=segment

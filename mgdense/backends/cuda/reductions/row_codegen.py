@@ -56,7 +56,7 @@ def thin_kernel(
     columns: int,
     dtype: DType,
 ) -> Kernel:
-    """The formulas are the matrix's, the weights' if it makes their product, and the pass's."""
+    """`formulas` are those of X, of W if the kernel makes `X @ W`, and of the row pass."""
     matrix, *weights, thin = formulas
     definitions = (
         f"#define FORWARD {len(weights)}\n#define REDUCES {len(reducers) > 1:d}",

@@ -54,7 +54,7 @@ __forceinline__ void put_batch(const Batch& batch, int first) {
     Pack<Element> pack;
 #pragma unroll
     for (int v = 0; v < PACK; ++v)
-      pack.item[v] = WIDTH % PACK && own_pack() * PACK + v >= WIDTH ? 0 : left::Formula::compute(left::Formula::shared_out(p[n][v], p[n][0], p[0][v], p[0][0])).out0;
+      pack.item[v] = WIDTH % PACK && own_pack() * PACK + v >= WIDTH ? 0 : left::Formula::compute(left::Formula::deduplicated(p[n][v], p[n][0], p[0][v], p[0][0])).out0;
     if (const int row = own_row() + (first + n) * STEP; row < ROWS) shared_part().rows[row][own_pack()] = pack;
   }
 }

@@ -11,22 +11,22 @@ struct Ranges { float top[2 * TILE], loss[2 * TILE]; };
 
 // Each of THREADS threads follows one row or column through the runs.
 struct Guard {
-  static constexpr int MOST_DOUBTS = 8;  // in a warp; beyond that, the whole tile costs less
+  static constexpr int MOST_SUSPECTS = 8;  // in a warp; beyond that, the whole tile costs less
   static constexpr unsigned LEAST_HUGE = (127 + 56) << 23;  // no sum of lesser products overflows
   unsigned top = 0;
   float loss = 0;
   unsigned range = 0;  // the last run's: to use it at once would hold up the tensor cores
 
-  void catch_up() { top = max(top, range & 0xffff0000), loss = fmaf(range & LOST_MASK, scale_for(range), loss); }
-  void note(const Image& a, const Image& b) { catch_up(), range = (thread() < TILE ? a : b).range[thread() % TILE]; }
+  void add_last_range() { top = max(top, range & 0xffff0000), loss = fmaf(range & LOST_MASK, scale_for(range), loss); }
+  void note(const PackedTile& a, const PackedTile& b) { add_last_range(), range = (thread() < TILE ? a : b).range[thread() % TILE]; }
 
-  // Replaces the few entries in doubt by `exact(row, column)`, which a whole warp calls. Gives
+  // Replaces the few entries that may miss the bound by `exact(row, column)`, which a whole warp calls. Gives
   // false if the tile has to be made in plain float32, as it must with a NaN or an infinity.
-  template <class Exact> __forceinline__ bool settle(Totals& totals, Ranges& ranges, Exact exact) {
-    catch_up();
+  template <class Exact> __forceinline__ bool repair(Totals& totals, Ranges& ranges, Exact exact) {
+    add_last_range();
     ranges.top[thread()] = __uint_as_float(top), ranges.loss[thread()] = loss * 0x1p-3f;
     if (!any_of_first_threads(top >= LEAST_HUGE || loss > 0)) return true;
-    unsigned doubts[2] = {};
+    unsigned suspects[2] = {};
 #pragma unroll
     for (int pack = 0; pack < 8; ++pack) {
       const auto tops = reinterpret_cast<const Pack<float>&>(ranges.top[TILE + first_column(pack)]);
@@ -35,12 +35,12 @@ struct Guard {
       for (int n = 0; n < 2 * PACK; ++n) {
         const int h = n / PACK, v = n % PACK, row = first_row() + h;
         const float least = fmaf(ranges.loss[row], tops.item[v], ranges.top[row] * losses.item[v]);
-        if (fabsf(totals[h][pack][v]) < least) doubts[h] |= 1u << (PACK * pack + v);
+        if (fabsf(totals[h][pack][v]) < least) suspects[h] |= 1u << (PACK * pack + v);
       }
     }
-    u64 mine = u64(doubts[1]) << 32 | doubts[0];
+    u64 mine = u64(suspects[1]) << 32 | suspects[0];
     const int count = __reduce_add_sync(WARP, __popcll(mine));
-    if (any_of_first_threads(count > MOST_DOUBTS || top >= LEAST_HUGE)) return false;
+    if (any_of_first_threads(count > MOST_SUSPECTS || top >= LEAST_HUGE)) return false;
     for (int left = count; left; --left) {
       const int owner = __ffs(__ballot_sync(WARP, mine != 0)) - 1, bit = __ffsll(mine) - 1;
       const int row = first_row() + bit / 32, column = first_column(bit % 32 / PACK) + bit % PACK;

@@ -1,11 +1,11 @@
 // One run of a tile in plain float32. Two rows by 32 columns would be bound by shared memory, so
-// until `deal_out` each thread keeps eight rows by two packs: those of four threads, and a quarter
+// until `transpose_totals` each thread keeps eight rows by two packs: those of four threads, and a quarter
 // of their columns.
 #pragma once
 #include "tensor_cores.cuh"
 
 // In `totals[h][2 * n + pack]`, where n counts the four threads.
-__forceinline__ void add_plain_run(Totals& totals, const PlainImage& a, const PlainImage& b) {
+__forceinline__ void add_plain_run(Totals& totals, const PlainTile& a, const PlainTile& b) {
   const int top = line_stored_at(thread() / 32 * 16 + thread() % 32 / 16 * 4), left = first_column(thread() % 16 / 4 * 2);
   Totals sums = {};
 #pragma unroll 2
@@ -28,7 +28,7 @@ __forceinline__ void add_plain_run(Totals& totals, const PlainImage& a, const Pl
 }
 
 // Transposes the totals among each four threads, which gives them the usual layout.
-__forceinline__ void deal_out(Totals& totals) {
+__forceinline__ void transpose_totals(Totals& totals) {
 #pragma unroll
   for (int bit = 1; bit < 4; bit *= 2) {
     const bool is_upper = thread() / 4 & bit;

@@ -1,4 +1,4 @@
-// Writes the images of an operand that many tiles of a product read.
+// Writes the packed tiles of an operand that many tiles of a product read.
 #include "formula.cuh"
 
 typedef Left Params;
@@ -9,5 +9,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) split(const Params side) {
   float values[4][8];
   side.load(share, tile, run);
   side.evaluate(share, run, values);
-  Left::put_split(values, *reinterpret_cast<Image*>(side.image(tile, run)), [] {});
+  Left::put_split(values, *reinterpret_cast<PackedTile*>(side.packed_tile(tile, run)), [] {});
 }

@@ -1,12 +1,12 @@
 // Splits float32 values for the tensor cores, as scale * (hi + lo) with hi and lo in float16.
-// The unit is an image: TILE lines (rows of A, or columns of B) by a RUN of the inner dimension.
+// The unit is a packed tile: TILE lines (rows of A, or columns of B) by a RUN of the inner dimension.
 #pragma once
 #include "mma.cuh"
 
 constexpr int TILE = 128, RUN = 64;
 
 // The same bytes in global and in shared memory.
-struct Image {
+struct PackedTile {
   float scale[TILE];  // a power of two
   // The high half of a float that bounds the line's magnitudes; PEAKED, if a few values dwarf the
   // others in any of 16 lines; and how many values are too small to keep all their digits.
@@ -21,8 +21,8 @@ constexpr unsigned PEAKED = 0x100, LOST_MASK = 0xff;
 inline float scale_for(unsigned top) { return __uint_as_float(max(top & 0x7f800000, (127u - 60) << 23) - (15 << 23)); }
 
 // The values themselves, by inner index, for a tile that is made in plain float32.
-struct PlainImage { float values[RUN][TILE + 4]; };
-static_assert(sizeof(PlainImage) == sizeof(Image));
+struct PlainTile { float values[RUN][TILE + 4]; };
+static_assert(sizeof(PlainTile) == sizeof(PackedTile));
 
 // Lines are stored in an order that leaves each thread of a product four neighbouring columns.
 inline int stored_line(int line) { return (line & 96) + (line & 3) * 8 + (line >> 1 & 6) + (line >> 4 & 1); }
@@ -54,24 +54,24 @@ inline unsigned splitter() {
 }
 
 // An operand as lines by the inner dimension. DEEP says that the inner one is contiguous. With one
-// plane, its values have at most 11 bits. THREADS threads share an image: each takes four lines
+// plane, its values have at most 11 bits. THREADS threads share a packed tile: each takes four lines
 // by eight inner positions, the same eight for both operands. If it DIVIDES last, the formula also
 // gives the dividend and the divisor.
 template <class Formula, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES> struct Side {
   static constexpr int PLANES = PLANES_;
-  static constexpr int BYTES = sizeof(Image) - (2 - PLANES) * sizeof(Image::planes[0]);
+  static constexpr int BYTES = sizeof(PackedTile) - (2 - PLANES) * sizeof(PackedTile::planes[0]);
   typedef typename Formula::Loaded Loaded;
   // As words, since narrower values would be unpacked at once, which waits for their load.
   struct Share { unsigned packs[8][sizeof(Loaded)]; };
 
   Space space;
   Formula formula;
-  char* images;  // by tile and then by run, if they are made ahead
+  char* packed;  // by tile and then by run, if they are made ahead
 
   int lines() const { return DEEP ? space.outer : space.inner; }
   int depth() const { return DEEP ? space.inner : space.outer; }
   int runs() const { return (depth() + RUN - 1) / RUN; }
-  char* image(int tile, int run) const { return images + (i64(tile) * runs() + run) * BYTES; }
+  char* packed_tile(int tile, int run) const { return packed + (i64(tile) * runs() + run) * BYTES; }
 
   static int first_line() { return splitter() / 32 * 16 + 4 * (DEEP ? splitter() % 32 / 8 : splitter() % 4); }
   static int chunk() { return DEEP ? splitter() % 8 : splitter() % 32 / 4; }
@@ -124,8 +124,8 @@ template <class Formula, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES>
 #pragma unroll
     for (int n = 0; n < 32; ++n) {
       const int r = n / 8, i = n % 8;
-      const auto values = Formula::compute(DEEP ? Formula::shared_out(p[2 * r + i / 4][i % 4], p[2 * r][0], p[i / 4][i % 4], p[0][0])
-                                                : Formula::shared_out(p[i][r], p[i][0], p[0][r], p[0][0]));
+      const auto values = Formula::compute(DEEP ? Formula::deduplicated(p[2 * r + i / 4][i % 4], p[2 * r][0], p[i / 4][i % 4], p[0][0])
+                                                : Formula::deduplicated(p[i][r], p[i][0], p[0][r], p[0][0]));
       if constexpr (DIVIDES && !PLAIN) x[r][i] = quick_quotient(values.out1, values.out2);
       else x[r][i] = values.out0;
     }
@@ -136,17 +136,17 @@ template <class Formula, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES>
     }
   }
 
-  __forceinline__ void put_plain(int tile, int run, PlainImage& image) const {
+  __forceinline__ void put_plain(int tile, int run, PlainTile& packed) const {
     Share share;
     float x[4][8];
     load(share, tile, run), evaluate<true>(share, run, x);
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      reinterpret_cast<float4&>(image.values[8 * i + chunk()][first_line()]) = {x[0][i], x[1][i], x[2][i], x[3][i]};
+      reinterpret_cast<float4&>(packed.values[8 * i + chunk()][first_line()]) = {x[0][i], x[1][i], x[2][i], x[3][i]};
   }
 
   // `meanwhile` is called once `x` has arrived, while the shuffles are on their way.
-  template <class Meanwhile> static __forceinline__ void put_split(const float (&x)[4][8], Image& image, Meanwhile meanwhile) {
+  template <class Meanwhile> static __forceinline__ void put_split(const float (&x)[4][8], PackedTile& packed, Meanwhile meanwhile) {
     constexpr int NEIGHBOUR = DEEP ? 1 : 4;  // the distance between lanes that share a line
     // Below this, once scaled, float16's denormals cost a value more than 2^-23 of itself.
     constexpr float LEAST_WHOLE = PLANES == 2 ? 0x1p-2f : 0x1p-14f;
@@ -194,9 +194,9 @@ template <class Formula, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES>
       }
     }
     if (chunk() == 0) {
-      reinterpret_cast<float4&>(image.scale[first_line()]) = {scale[0], scale[1], scale[2], scale[3]};
+      reinterpret_cast<float4&>(packed.scale[first_line()]) = {scale[0], scale[1], scale[2], scale[3]};
       const auto range = [&](int r) { return bound(tops, r) | peaked * PEAKED | lost >> 8 * r & LOST_MASK; };
-      reinterpret_cast<uint4&>(image.range[first_line()]) = {range(0), range(1), range(2), range(3)};
+      reinterpret_cast<uint4&>(packed.range[first_line()]) = {range(0), range(1), range(2), range(3)};
     }
     const unsigned at = stored_line(first_line()), column = chunk() ^ at % 8;
 #pragma unroll
@@ -209,8 +209,8 @@ template <class Formula, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES>
         const float2 kept = from_float16_pair(hi[i] = to_float16_pair(first, second));
         lo[i] = to_float16_pair(first - kept.x, second - kept.y);
       }
-      image.planes[0][at + 8 * r][column] = {hi[0], hi[1], hi[2], hi[3]};
-      if (PLANES == 2) image.planes[1][at + 8 * r][column] = {lo[0], lo[1], lo[2], lo[3]};
+      packed.planes[0][at + 8 * r][column] = {hi[0], hi[1], hi[2], hi[3]};
+      if (PLANES == 2) packed.planes[1][at + 8 * r][column] = {lo[0], lo[1], lo[2], lo[3]};
     }
   }
 };

@@ -22,17 +22,17 @@ def stages_in(shared_bytes: int) -> int:
 
 
 def planes(formula: Formula) -> int:
-    """One float16 holds a value that was half-precision or bool."""
+    """How many float16 parts a value needs: one if it was half-precision or bool, else two."""
     name, args, _ = formula.instructions[formula.outputs[0]]
     return 1 if name == CAST and formula.instructions[args[0]].dtype.itemsize <= 2 else 2
 
 
-def image_bytes(values: Fused, lines: int, depth: int) -> int:
-    images = ceil_div(lines, TILE) * ceil_div(depth, RUN)
-    return images * (planes(values.formula) * _PLANE_BYTES + _SCALES_BYTES)
+def packed_bytes(values: Fused, lines: int, depth: int) -> int:
+    tiles = ceil_div(lines, TILE) * ceil_div(depth, RUN)
+    return tiles * (planes(values.formula) * _PLANE_BYTES + _SCALES_BYTES)
 
 
-class Form(NamedTuple):
+class SideType(NamedTuple):
     """What a kernel knows of an operand: the arguments of `Side` in `split.cuh`."""
 
     formula: Formula
@@ -40,7 +40,7 @@ class Form(NamedTuple):
     deep: bool
     whole_packs: bool
     ahead: bool
-    """Whether `split.cu` has made its images."""
+    """Whether `split.cu` has packed its tiles."""
 
     def definition(self, name: str) -> str:
         (code, (output,)), formula = self.formula, self.formula
@@ -51,7 +51,7 @@ class Form(NamedTuple):
         return "\n".join(('#include "split.cuh"', in_namespace(name, formula, self.accesses), side))
 
 
-class Ending(NamedTuple):
+class EpilogueType(NamedTuple):
     """What a kernel knows of an epilogue. It stores to `output`, or else reduces."""
 
     formula: Formula
@@ -63,29 +63,35 @@ class Ending(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def split_kernel(form: Form) -> Kernel:
-    return Kernel("split", definitions=(form.definition("left"),))
+def split_kernel(side_type: SideType) -> Kernel:
+    return Kernel("split", definitions=(side_type.definition("left"),))
 
 
 @lru_cache(maxsize=256)
 def product_kernel(
-    left: Form, right: Form, mirrored: bool, shallow: bool, ending: Ending, stages: int, wgmma: bool
+    left: SideType,
+    right: SideType,
+    mirrored: bool,
+    shallow: bool,
+    epilogue: EpilogueType,
+    stages: int,
+    wgmma: bool,
 ) -> Kernel:
     """`mirrored` sides are the same lines. `shallow` ones fill only two steps of a run."""
     definitions = (
         left.definition("left"),
         right.definition("right"),
-        f"#define REDUCES {ending.output is None:d}",
-        f"typedef {ending.output or 'void'} Output;",
-        f"constexpr bool WHOLE_PACKS = {ending.whole_packs:d}, BY_ROWS = {ending.by_rows:d};",
+        f"#define REDUCES {epilogue.output is None:d}",
+        f"typedef {epilogue.output or 'void'} Output;",
+        f"constexpr bool WHOLE_PACKS = {epilogue.whole_packs:d}, BY_ROWS = {epilogue.by_rows:d};",
         f"constexpr bool AHEAD_LEFT = {left.ahead:d}, AHEAD_RIGHT = {right.ahead:d};",
         f"constexpr int STAGES = {stages}, MIRRORED = {mirrored:d}, STEPS = {2 if shallow else 4};",
     )
     return Kernel(
         "tensor_product",
-        ending.formula,
-        ending.accesses,
-        ending.reducers,
+        epilogue.formula,
+        epilogue.accesses,
+        epilogue.reducers,
         definitions,
         threads=2 * THREADS,
         shared_bytes=stages * _STAGE_BYTES + _GUARD_BYTES,

@@ -10,8 +10,8 @@ typedef float Totals[2][8][PACK];
 inline int first_row() { return line_stored_at(thread() / 32 * 16 + thread() % 32 / 4); }
 inline int first_column(int pack) { return 16 * pack + thread() % 4 * PACK; }
 
-inline float2 row_scales(const Image& a) { return reinterpret_cast<const float2&>(a.scale[first_row()]); }
-inline Pack<float> column_scales(const Image& b, int pack) { return reinterpret_cast<const Pack<float>&>(b.scale[first_column(pack)]); }
+inline float2 row_scales(const PackedTile& a) { return reinterpret_cast<const float2&>(a.scale[first_row()]); }
+inline Pack<float> column_scales(const PackedTile& b, int pack) { return reinterpret_cast<const Pack<float>&>(b.scale[first_column(pack)]); }
 
 // Tensor cores truncate as they add, so each run starts from zero and is added up out here.
 // `sums` are the fragments of the 32 columns that hold the pack.
@@ -24,7 +24,7 @@ __forceinline__ void add_scaled(Totals& totals, int pack, const float* sums, flo
   }
 }
 
-inline unsigned sampled_range(const Image& a, const Image& b) { return (thread() & 8 ? a : b).range[thread() % 8 * 17]; }
+inline unsigned sampled_range(const PackedTile& a, const PackedTile& b) { return (thread() & 8 ? a : b).range[thread() % 8 * 17]; }
 inline bool is_peaked(unsigned sampled) { return __reduce_or_sync(WARP, sampled) & PEAKED; }
 
 // The small terms go first, where truncation costs nothing.
@@ -42,8 +42,8 @@ template <int A_PLANES, int B_PLANES, int COUNT = STEPS, class Step> __forceinli
 constexpr int MULTIPLYING_REGISTERS = AHEAD_LEFT && AHEAD_RIGHT ? 176 : AHEAD_LEFT || AHEAD_RIGHT ? 160 : 152;
 
 template <int A_PLANES, int B_PLANES, int COUNT>
-__forceinline__ void start_steps(float (&d)[64], int half, const Image& a, const Image& b, int first) {
-  constexpr int PLANE = sizeof(Image::planes[0]) / 16;
+__forceinline__ void start_steps(float (&d)[64], int half, const PackedTile& a, const PackedTile& b, int first) {
+  constexpr int PLANE = sizeof(PackedTile::planes[0]) / 16;
   const unsigned left = descriptor(a.planes[0][64 * half]) + 2 * first, right = descriptor(b.planes) + 2 * first;
   int adds = 0;
   open_steps(d);
@@ -54,7 +54,7 @@ __forceinline__ void start_steps(float (&d)[64], int half, const Image& a, const
 }
 
 template <int A_PLANES, int B_PLANES>
-__forceinline__ void add_run_by_steps(Totals& totals, int half, const Image& a, const Image& b) {
+__forceinline__ void add_run_by_steps(Totals& totals, int half, const PackedTile& a, const PackedTile& b) {
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
     float d[64];
@@ -67,7 +67,7 @@ __forceinline__ void add_run_by_steps(Totals& totals, int half, const Image& a, 
 }
 
 template <int A_PLANES, int B_PLANES, class Meanwhile>
-__forceinline__ bool add_run(Totals& totals, int half, const Image& a, const Image& b, Meanwhile meanwhile) {
+__forceinline__ bool add_run(Totals& totals, int half, const PackedTile& a, const PackedTile& b, Meanwhile meanwhile) {
   float d[64];
   start_steps<A_PLANES, B_PLANES, STEPS>(d, half, a, b, 0);
   // Shared memory answers slowly beside wgmma, so what registers allow is read while that runs.
@@ -86,12 +86,12 @@ __forceinline__ bool add_run(Totals& totals, int half, const Image& a, const Ima
   return true;
 }
 #else
-inline void load_fragments(unsigned* to, const Image& image, int plane, int line, int chunk) {
-  load_fragments(to, image.planes[plane], line, chunk);
+inline void load_fragments(unsigned* to, const PackedTile& packed, int plane, int line, int chunk) {
+  load_fragments(to, packed.planes[plane], line, chunk);
 }
 
 template <int A_PLANES, int B_PLANES, class Meanwhile>
-__forceinline__ bool add_run(Totals& totals, int half, const Image& a, const Image& b, Meanwhile meanwhile) {
+__forceinline__ bool add_run(Totals& totals, int half, const PackedTile& a, const PackedTile& b, Meanwhile meanwhile) {
   const int lane = thread() % 32;
   meanwhile();
   if (is_peaked(sampled_range(a, b))) return false;
@@ -119,7 +119,7 @@ __forceinline__ bool add_run(Totals& totals, int half, const Image& a, const Ima
 }
 
 template <int A_PLANES, int B_PLANES>
-__forceinline__ void add_run_by_steps(Totals& totals, int half, const Image& a, const Image& b) {
+__forceinline__ void add_run_by_steps(Totals& totals, int half, const PackedTile& a, const PackedTile& b) {
   const int lane = thread() % 32;
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {

@@ -1,5 +1,5 @@
 // A float32 product from float16 products on the tensor cores. The block's second THREADS threads
-// fill stages with the operands' images, and its first multiply them.
+// fill stages with the operands' packed tiles, and its first multiply them.
 //
 // It is launched twice. The first launch lists the tiles that the guard refuses, and the second
 // makes those in plain float32.
@@ -31,22 +31,22 @@ struct Params {
     const int runs = triangle && row > column ? 0 : min(runs_per_part, left.runs() - first);
     return {row, column, int(part), first, runs};
   }
-  bool has_one_image(const Item& item) const { return MIRRORED && item.row == item.column; }
+  bool sides_are_same(const Item& item) const { return MIRRORED && item.row == item.column; }
 };
 
 struct Shared {
-  Image images[STAGES][2];
+  PackedTile packed[STAGES][2];
   Ranges ranges;
   Barrier filled[STAGES], emptied[STAGES];
 };
 
 // The stages of one item. A side that is not split here is copied, unless it is the other side.
-// The loads of the next image are in flight while this one is split.
+// The loads of the next tile are in flight while this one is split.
 template <bool SPLITS_LEFT, bool SPLITS_RIGHT>
 __forceinline__ void fill_split(const Params& p, Shared& shared, const Item& item, Turn<STAGES>& turn) {
   constexpr int PREFETCHED = 2;  // runs ahead, to the L2 cache
   const int stop = item.first_run + item.runs;
-  const bool copies_right = !SPLITS_RIGHT && !p.has_one_image(item);
+  const bool copies_right = !SPLITS_RIGHT && !p.sides_are_same(item);
   Left::Share left;
   Right::Share right;
   const auto load_first = [&](int run) {
@@ -56,11 +56,11 @@ __forceinline__ void fill_split(const Params& p, Shared& shared, const Item& ite
   load_first(item.first_run);
 #pragma unroll 1
   for (int run = item.first_run; run < stop; ++run, turn.advance()) {
-    Image(&images)[2] = shared.images[turn.stage];
+    PackedTile(&packed)[2] = shared.packed[turn.stage];
     Barrier& filled = shared.filled[turn.stage];
     shared.emptied[turn.stage].wait(turn.parity ^ 1);
-    if (!SPLITS_LEFT) copy_to_stage<Left::BYTES>(&images[0], p.left.image(item.row, run), filled);
-    if (copies_right) copy_to_stage<Right::BYTES>(&images[1], p.right.image(item.column, run), filled);
+    if (!SPLITS_LEFT) copy_to_stage<Left::BYTES>(&packed[0], p.left.packed_tile(item.row, run), filled);
+    if (copies_right) copy_to_stage<Right::BYTES>(&packed[1], p.right.packed_tile(item.column, run), filled);
     if (const int later = run + PREFETCHED; !AHEAD_LEFT && !AHEAD_RIGHT && later < stop) {
       if (SPLITS_LEFT) p.left.prefetch(item.row, later);
       if (SPLITS_RIGHT) p.right.prefetch(item.column, later);
@@ -68,14 +68,14 @@ __forceinline__ void fill_split(const Params& p, Shared& shared, const Item& ite
     float values[4][8];
     if (SPLITS_LEFT) {
       p.left.evaluate(left, run, values);
-      Left::put_split(values, images[0], [&] {
+      Left::put_split(values, packed[0], [&] {
         if (SPLITS_RIGHT) p.right.load(right, item.column, run);
         else load_first(min(run + 1, stop - 1));
       });
     }
     if (SPLITS_RIGHT) {
       p.right.evaluate(right, run, values);
-      Right::put_split(values, images[1], [&] { load_first(min(run + 1, stop - 1)); });
+      Right::put_split(values, packed[1], [&] { load_first(min(run + 1, stop - 1)); });
     }
     if (SPLITS_LEFT || SPLITS_RIGHT) publish_shared();
     await_copies(), filled.arrive();
@@ -85,10 +85,10 @@ __forceinline__ void fill_split(const Params& p, Shared& shared, const Item& ite
 __forceinline__ void fill_plain(const Params& p, Shared& shared, const Item& item, Turn<STAGES>& turn) {
 #pragma unroll 1
   for (int run = item.first_run; run < item.first_run + item.runs; ++run, turn.advance()) {
-    Image(&images)[2] = shared.images[turn.stage];
+    PackedTile(&packed)[2] = shared.packed[turn.stage];
     shared.emptied[turn.stage].wait(turn.parity ^ 1);
-    p.left.put_plain(item.row, run, reinterpret_cast<PlainImage&>(images[0]));
-    if (!p.has_one_image(item)) p.right.put_plain(item.column, run, reinterpret_cast<PlainImage&>(images[1]));
+    p.left.put_plain(item.row, run, reinterpret_cast<PlainTile&>(packed[0]));
+    if (!p.sides_are_same(item)) p.right.put_plain(item.column, run, reinterpret_cast<PlainTile&>(packed[1]));
     shared.filled[turn.stage].arrive();
   }
 }
@@ -104,7 +104,7 @@ __forceinline__ void fill_stages(const Params& p, Shared& shared) {
     const Item item = p.item(number);
     if (!item.runs) continue;
     if (p.plain) fill_plain(p, shared, item, turn);
-    else if (MIRRORED && !AHEAD_RIGHT && p.has_one_image(item)) fill_split<!AHEAD_LEFT, false>(p, shared, item, turn);
+    else if (MIRRORED && !AHEAD_RIGHT && p.sides_are_same(item)) fill_split<!AHEAD_LEFT, false>(p, shared, item, turn);
     else fill_split<!AHEAD_LEFT, !AHEAD_RIGHT>(p, shared, item, turn);
   }
 }
@@ -126,33 +126,33 @@ __forceinline__ void multiply_stages(const Params& p, Shared& shared) {
   for (int number = blockIdx.x; number < p.count(); number += gridDim.x) {
     const Item item = p.item(number);
     if (!item.runs) continue;
-    const int second = !p.has_one_image(item);
+    const int second = !p.sides_are_same(item);
     const auto each_run = [&](auto add) {
       for (int left = item.runs; left; --left, turn.advance()) {
         if (left == 1) p.epilogue.prefetch(item.row, item.column);
         shared.filled[turn.stage].wait(turn.parity);
-        add(shared.images[turn.stage][0], shared.images[turn.stage][second]);
+        add(shared.packed[turn.stage][0], shared.packed[turn.stage][second]);
         if (AHEAD_LEFT || AHEAD_RIGHT) publish_shared();  // or a copy could overtake our last reads
         shared.emptied[turn.stage].arrive();
       }
     };
     Totals totals = {};
     if (p.plain) {
-      each_run([&](const Image& a, const Image& b) {
-        add_plain_run(totals, reinterpret_cast<const PlainImage&>(a), reinterpret_cast<const PlainImage&>(b));
+      each_run([&](const PackedTile& a, const PackedTile& b) {
+        add_plain_run(totals, reinterpret_cast<const PlainTile&>(a), reinterpret_cast<const PlainTile&>(b));
       });
-      deal_out(totals);
+      transpose_totals(totals);
     } else {
       Guard guard;
       bool by_steps = false;  // as the last run needed, and so the next is likely to
-      each_run([&](const Image& a, const Image& b) {
+      each_run([&](const PackedTile& a, const PackedTile& b) {
         if (by_steps) guard.note(a, b);
         else if (add_run<Left::PLANES, Right::PLANES>(totals, half, a, b, [&] { guard.note(a, b); })) return;
         add_run_by_steps<Left::PLANES, Right::PLANES>(totals, half, a, b);
         by_steps = is_peaked(sampled_range(a, b));
       });
       const auto exact = [&](int row, int column) { return exact_entry(p, item, row, column); };
-      if (!guard.settle(totals, shared.ranges, exact)) {
+      if (!guard.repair(totals, shared.ranges, exact)) {
         if (thread() == 0) p.refused[1 + atomicAdd(p.refused, 1)] = number;
         continue;
       }

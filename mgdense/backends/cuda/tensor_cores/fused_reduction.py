@@ -11,40 +11,40 @@ from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.jit.codegen import PACK, THREADS, ceil_div
 from mgdense.backends.cuda.jit.parameters import Pointer
 from mgdense.backends.cuda.reductions.two_stage import merged_states, new_states, to_states
-from mgdense.backends.cuda.tensor_cores import tensor_products
-from mgdense.backends.cuda.tensor_cores.tensor_codegen import TILE, Ending
-from mgdense.backends.cuda.tensor_cores.tensor_kernels import Epilogue
-from mgdense.expr import work
+from mgdense.backends.cuda.tensor_cores import heuristics, slabs
+from mgdense.backends.cuda.tensor_cores.launch import Epilogue
+from mgdense.backends.cuda.tensor_cores.tensor_codegen import TILE, EpilogueType
 from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
+from mgdense.expr.work import ReduceBlock
 from mgdense.layout import Region
 
 _WARPS = THREADS // 32
 
 
-def suits(gpu: Gpu, spec: work.ReduceBlock) -> bool:
-    if len(products := spec.values.products) != 1 or len(spec.values.shape) != 2:
+def suits(gpu: Gpu, work: ReduceBlock) -> bool:
+    if len(products := work.values.products) != 1 or len(work.values.shape) != 2:
         return False
     if products[0].distance or {axis.dim for axis in products[0].axes} != {0, 1}:
         return False
-    a, b = _operands(spec.values)
+    a, b = _operands(work.values)
     fills_gpu = ceil_div(a.shape[0], TILE) * ceil_div(b.shape[1], TILE) >= gpu.multiprocessors
-    is_short = a.shape[1] <= tensor_products.LONGEST_PART
-    return fills_gpu and is_short and tensor_products.suits(gpu, a, b, products[0].precision)
+    is_short = a.shape[1] <= heuristics.LONGEST_PART
+    return fills_gpu and is_short and heuristics.suits(gpu, a, b, products[0].precision)
 
 
 def _operands(values: Fused) -> tuple[Fused, Fused]:
-    """Whose product lies as `values` do."""
+    """The two factors, transposed if need be so that their product is oriented like `values`."""
     (product,) = values.products
     (rows, cols), inner = Window(values.shape, product.axes).region(), range(product.a.shape[1])
     a, b = product.a.part((rows, inner)), product.b.part((inner, cols))
     return (b.T, a.T) if product.axes[0].dim == 1 else (a, b)
 
 
-def reduce_block(gpu: Gpu, spec: work.ReduceBlock, blocks: Sequence[Block]) -> Block:
+def reduce_block(gpu: Gpu, work: ReduceBlock, blocks: Sequence[Block]) -> Block:
     """The states, as `ReduceBlock` gives them."""
-    by_rows, reducers = spec.axis is not None, spec.reducers
-    values = spec.values.T if (spec.axis == 0 if by_rows else spec.order == "F") else spec.values
+    by_rows, reducers = work.axis is not None, work.reducers
+    values = work.values.T if (work.axis == 0 if by_rows else work.order == "F") else work.values
     (m, n), room = values.shape, values.products[0].tile_bytes // 4
     down, across = ceil_div(m, TILE), ceil_div(n, TILE)
     parts, kept = (across, m) if by_rows else (down, across * _WARPS)
@@ -55,12 +55,12 @@ def reduce_block(gpu: Gpu, spec: work.ReduceBlock, blocks: Sequence[Block]) -> B
         bound = Bound(part, blocks, plane := Plane(part.shape, "C", True), given=part.products)
         first, index = (left // TILE, top) if by_rows else (top // TILE, left // TILE * _WARPS)
         states = Pointer(partials, first * partials.strides[0] + 8 * index)
-        ending = Ending(
+        epilogue_type = EpilogueType(
             bound.formula, bound.accesses, not plane.inner % PACK, None, reducers, by_rows
         )
-        return Epilogue(ending, bound.fields | {"to": to_states(states, kept)})
+        return Epilogue(epilogue_type, bound.fields | {"to": to_states(states, kept)})
 
-    operands = tensor_products.Operands(gpu, *_operands(values), blocks, room, triangle=False)
+    operands = slabs.Operands(gpu, *_operands(values), blocks, room, triangle=False)
     operands.multiply(range(operands.depth), epilogue)
     states = merged_states(gpu, reducers, partials)
     if by_rows:

@@ -1,12 +1,12 @@
-// Walks rows (AXIS 1), columns (AXIS 0), or with AXIS -1 all elements as one fiber.
+// Walks rows (AXIS 1), columns (AXIS 0), or with AXIS -1 all elements as one line.
 #pragma once
 #include "formula.cuh"
 
-inline At along(const Space& space, i64 fiber, i64 position) {
-  return AXIS < 0 ? space.locate(position) : AXIS ? space.at(fiber, position) : space.at(position, fiber);
+inline At along(const Space& space, i64 line, i64 position) {
+  return AXIS < 0 ? space.locate(position) : AXIS ? space.at(line, position) : space.at(position, line);
 }
-inline i64 fiber_count(const Space& space) { return AXIS < 0 ? 1 : AXIS ? space.outer : space.inner; }
-inline i64 fiber_length(const Space& space) { return AXIS < 0 ? space.size() : AXIS ? space.inner : space.outer; }
+inline i64 line_count(const Space& space) { return AXIS < 0 ? 1 : AXIS ? space.outer : space.inner; }
+inline i64 line_length(const Space& space) { return AXIS < 0 ? space.size() : AXIS ? space.inner : space.outer; }
 
 // Neighbouring threads that work on one item together.
 template <int SIZE> struct Team {

@@ -1,4 +1,4 @@
-"""Routines' work on one tile, which the kernels evaluate as they read it."""
+"""The block primitives' work on one tile, whose formula the kernels evaluate as they read it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mgdense.expr.keys import ORDER_KEY, key_type
 _MOST_HELD_WINDOWS = 8
 
 
-class CudaFibers(LineKernels):
+class CudaLines(LineKernels):
     scratch = 1 << 24
     streams = True
 
@@ -47,7 +47,7 @@ class CudaFibers(LineKernels):
         return counting.choose(self._gpu, digit, counts, lows, ranks)
 
     def best_gain(self, length: int, k: int, dtype: DType) -> int:
-        return length if topk.is_held(length, dtype) else math.isqrt(length // k)
+        return length if topk.fits_in_shared_memory(length, dtype) else math.isqrt(length // k)
 
     def sort(self, tile: Tile, axis: int) -> Block:
         return sorting.sort(self._gpu, tile, axis)

@@ -1,4 +1,4 @@
-"""Decides which products run on tensor cores, and cuts them so that their scratch is bounded.
+"""Cuts a product on tensor cores into slabs, so that its scratch memory is bounded.
 
 The inner dimension's cuts, which fix the bits, follow from the shapes and the card. Whether an
 operand is split ahead, and how the result is cut, changes no bit.
@@ -7,7 +7,7 @@ operand is split ahead, and how the result is cut, changes no bit.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import compress, product
 
 from mgdense.backends.base import Block
@@ -17,51 +17,24 @@ from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.jit.codegen import PACK, ceil_div
 from mgdense.backends.cuda.reductions import two_stage
-from mgdense.backends.cuda.tensor_cores import tensor_kernels
+from mgdense.backends.cuda.tensor_cores import launch
+from mgdense.backends.cuda.tensor_cores.heuristics import LONGEST_PART, fastest_parts, most_resplits
+from mgdense.backends.cuda.tensor_cores.launch import Epilogue, Side
 from mgdense.backends.cuda.tensor_cores.tensor_codegen import (
     RUN,
     TILE,
-    Ending,
-    image_bytes,
-    stages_in,
+    EpilogueType,
+    packed_bytes,
 )
-from mgdense.backends.cuda.tensor_cores.tensor_kernels import Epilogue, Side
-from mgdense.backends.space import natural_order
-from mgdense.expr import work
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, DType
 from mgdense.expr.elementwise import CAST
-from mgdense.expr.formula import Fused, Precision
+from mgdense.expr.formula import Fused
+from mgdense.expr.work import Multiply
 from mgdense.layout import Region, spans, whole
 
-LONGEST_PART = 256 * RUN
-"""Of the inner dimension, that is added up in float32."""
-LEAST_WORK = 1 << 33
-"""Multiplications. With fewer, our launches take longer than they gain."""
-_LEAST_LINES, _LEAST_DEPTH = 33, 16
 _SHORTEST_SLAB = 16 * RUN
-_MOST_RESPLITS = 6
-"""An operand that no more tiles than this read is split by each of them, and never stored."""
 _MOST_LINES = 1 << 24
 _MOST_FLOAT32_SLABS = 8
-# In the time of one run: an item's start and end, and a partial tile's way through memory.
-_ITEM_COST, _PARTIAL_COST = 3, 5
-
-
-def has_cores(gpu: Gpu) -> bool:
-    """Cards with room for only one stage multiply float16 at most four times as fast as float32."""
-    return gpu.architecture >= 80 and stages_in(gpu.shared_bytes) > 1
-
-
-def suits(gpu: Gpu, a: Fused, b: Fused, precision: Precision) -> bool:
-    (m, k), (_, n) = a.shape, b.shape
-    if precision != "auto" or a.dtype != FLOAT32 or a.products or b.products or not has_cores(gpu):
-        return False
-    # cuBLAS would need a lazy operand written out, which costs more than a tile's unused columns.
-    is_lazy = (a if m > n else b).plain is None
-    least = TILE + 1 if k % PACK and k < max(m, n) else _LEAST_LINES
-    if min(m, n) < (2 if is_lazy else least) or k < _LEAST_DEPTH:
-        return False
-    return (max(m, TILE) * max(n, TILE) if is_lazy else m * n) * k >= LEAST_WORK
 
 
 class Operands:
@@ -76,14 +49,14 @@ class Operands:
         self.shape, self.depth = (a.shape[0], b.shape[1]), a.shape[1]
         self._readers = [ceil_div(lines, TILE) for lines in self.shape[::-1]]
         self._ahead = [
-            readers > _most_resplits(side, blocks)
+            readers > most_resplits(side, blocks)
             for side, readers in zip(self._sides, self._readers, strict=True)
         ]
-        self.is_wide = any(self._ahead)
+        self.splits_any_ahead = any(self._ahead)
 
     def deepest(self) -> int:
         """The longest inner slab for which no operand has to be split twice."""
-        sizes = [image_bytes(x, x.shape[0], RUN) for x in compress(self._sides, self._ahead)]
+        sizes = [packed_bytes(x, x.shape[0], RUN) for x in compress(self._sides, self._ahead)]
         room = self._room if self._mirrored else self._room // 2
         return max(_SHORTEST_SLAB, room // min(sizes) * RUN) if sizes else 1 << 30
 
@@ -102,20 +75,20 @@ class Operands:
                     else:
                         values = self._sides[number].part((lines, inner))
                         held[number] = lines, Side(self._gpu, values, self._blocks, ahead[number])
-            tensor_kernels.multiply(
-                self._gpu, held[0][1], held[1][1], epilogue(region), parts, diagonal
-            )
+            launch.multiply(self._gpu, held[0][1], held[1][1], epilogue(region), parts, diagonal)
 
     def _splits_ahead(self, number: int, depth: int) -> bool:
         side, readers = self._sides[number], self._readers[number]
         in_host = any(pinned.lease_of(self._blocks[read.input]) for read in side.reads)
-        crosses_again = in_host and readers > 1 and 2 * image_bytes(side, TILE, depth) <= self._room
-        return self._ahead[number] or crosses_again
+        would_reread_host = (
+            in_host and readers > 1 and 2 * packed_bytes(side, TILE, depth) <= self._room
+        )
+        return self._ahead[number] or would_reread_host
 
     def _slabs(self, depth: int, ahead: list[bool]) -> Iterator[Region]:
-        """The side that takes less room changes last, and the other gets what it leaves."""
+        """Regions of the result. The smaller operand is the outer loop, and so is split once."""
         tiles = [
-            image_bytes(x, TILE, depth) * is_stored
+            packed_bytes(x, TILE, depth) * is_stored
             for x, is_stored in zip(self._sides, ahead, strict=True)
         ]
         needs = [
@@ -135,12 +108,6 @@ class Operands:
                 yield region
 
 
-def _most_resplits(side: Fused, blocks: Sequence[Block]) -> int:
-    """Rows that end inside a pack take single loads, which are slow beside the tensor cores."""
-    is_deep = natural_order(side, blocks) == "C"
-    return _MOST_RESPLITS if not side.shape[is_deep] % PACK else 1 if is_deep else 2
-
-
 def _even_spans(length: int, most: int, unit: int) -> Sequence[range]:
     return spans(length, ceil_div(length, ceil_div(length, most) * unit) * unit)
 
@@ -148,22 +115,20 @@ def _even_spans(length: int, most: int, unit: int) -> Sequence[range]:
 class TensorProduct:
     """One step's product. The kernel writes rows, so one in F order is made transposed."""
 
-    def __init__(
-        self, gpu: Gpu, spec: work.Multiply, blocks: Sequence[Block], triangle: bool
-    ) -> None:
-        self._gpu, self._spec, self._blocks = gpu, spec, blocks
-        self._flips = spec.order == "F" and not triangle
-        a, b = (spec.b.T, spec.a.T) if self._flips else (spec.a, spec.b)
-        self._operands = operands = Operands(gpu, a, b, blocks, spec.scratch_bytes, triangle)
+    def __init__(self, gpu: Gpu, work: Multiply, blocks: Sequence[Block], triangle: bool) -> None:
+        self._gpu, self._work, self._blocks = gpu, work, blocks
+        self._flips = work.order == "F" and not triangle
+        a, b = (work.b.T, work.a.T) if self._flips else (work.a, work.b)
+        self._operands = operands = Operands(gpu, a, b, blocks, work.scratch_bytes, triangle)
         (m, n), k = operands.shape, operands.depth
-        for_partials = spec.scratch_bytes // (2 if operands.is_wide else 1)
+        for_partials = work.scratch_bytes // (2 if operands.splits_any_ahead else 1)
         most_parts = max(1, for_partials // (4 * m * n))
         down, across = ceil_div(m, TILE), ceil_div(n, TILE)
         tiles = down * (down + 1) // 2 if triangle else down * across
         self._slabs = [
             (
                 inner,
-                _fastest_parts(tiles, ceil_div(len(inner), RUN), most_parts, gpu.multiprocessors),
+                fastest_parts(tiles, ceil_div(len(inner), RUN), most_parts, gpu.multiprocessors),
             )
             for inner in _even_spans(k, min(operands.deepest(), most_parts * LONGEST_PART), RUN)
         ]
@@ -181,9 +146,9 @@ class TensorProduct:
     def write_into(self, out: Block, adds: bool) -> None:
         """Writes or adds the product: all of it, or the tiles on and above the diagonal."""
         gpu, shape = self._gpu, self._operands.shape
-        total = out = out.T if self._spec.order == "F" else out
+        total = out = out.T if self._work.order == "F" else out
         is_long = len(self._slabs) > _MOST_FLOAT32_SLABS and out.dtype == FLOAT32
-        if is_long and 8 * out.size <= self._spec.scratch_bytes // 4:
+        if is_long and 8 * out.size <= self._work.scratch_bytes // 4:
             total = self._scratch(shape, FLOAT64)
         for number, (inner, parts) in enumerate(self._slabs):
             so_far = [total] * (number > 0 or (adds and total is out))
@@ -217,22 +182,7 @@ class TensorProduct:
         given = [read for read in values.reads if read.input == len(blocks)]
         bound = Bound(values, blocks, plane := Plane(values.shape, "C", packs=True), given=given)
         output, target = plane.output(out, region)
-        ending = Ending(bound.formula, bound.accesses, not plane.inner % PACK, output)
+        epilogue_type = EpilogueType(bound.formula, bound.accesses, not plane.inner % PACK, output)
         return Epilogue(
-            ending, bound.fields | {"out": target, "part_rows": self._operands.shape[0]}
+            epilogue_type, bound.fields | {"out": target, "part_rows": self._operands.shape[0]}
         )
-
-
-@lru_cache(maxsize=256)
-def _fastest_parts(tiles: int, runs: int, most: int, multiprocessors: int) -> int:
-    """How many parts to cut the inner dimension into, so that few tiles still fill the GPU."""
-
-    def cost(parts: int) -> float:
-        waves = ceil_div(tiles * parts, multiprocessors)
-        merging = _PARTIAL_COST * tiles * parts / multiprocessors if parts > 1 else 0
-        # Items drift apart, so that the last ones end about half an item late.
-        return (waves + 0.5) * (ceil_div(runs, parts) + _ITEM_COST) + merging
-
-    least = ceil_div(runs * RUN, LONGEST_PART)
-    choices = range(least, max(least, min(most, runs, least + 8 * multiprocessors)) + 1)
-    return ceil_div(runs, ceil_div(runs, min(choices, key=cost)))

@@ -1,4 +1,4 @@
-// Turns a tile of rows, or of queries, into its float16 images and its terms.
+// Turns a tile of rows, or of queries, into its packed float16 tiles and its terms.
 #include "screening.cuh"
 
 struct Params {
@@ -7,21 +7,21 @@ struct Params {
   const Frame* frame;
   Slab slab;
   i64 runs;
-  Image* images;
+  PackedTile* packed;
   void* terms;
   const double* bounds;  // for each query, the distance that rows must be within
   i64 bounds_stride;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) make_images(const Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS) pack_tiles(const Params p) {
   const int top = threadIdx.x / 32 * 16, own = top + threadIdx.x % 32 / 4;
   const i64 first = p.slab.first_row(blockIdx.x);
-  Image* images = p.images + blockIdx.x * p.runs;
+  PackedTile* packed = p.packed + blockIdx.x * p.runs;
   const auto store = [&](int chunk, const unsigned (&pairs)[2][4]) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int line = SIDE == ROWS ? line_of_row(own + 8 * h) : own + 8 * h;
-      images[chunk / 8].lines[line][chunk % 8 ^ line % 8] = {pairs[h][0], pairs[h][1], pairs[h][2], pairs[h][3]};
+      packed[chunk / 8].lines[line][chunk % 8 ^ line % 8] = {pairs[h][0], pairs[h][1], pairs[h][2], pairs[h][3]};
     }
   };
   const Frame& frame = *p.frame;

@@ -16,9 +16,9 @@ from mgdense.backends.cuda.tensor_cores.tensor_codegen import (
     RUN,
     SHALLOW,
     TILE,
-    Ending,
-    Form,
-    image_bytes,
+    EpilogueType,
+    SideType,
+    packed_bytes,
     product_kernel,
     split_kernel,
     stages_in,
@@ -36,22 +36,24 @@ def uses_wgmma(gpu: Gpu) -> bool:
 
 
 class Side:
-    """Lines of an operand, by the inner dimension. They are split now if `ahead`."""
+    """A's rows or B's columns, by the inner dimension. With `ahead`, they are split at once."""
 
     def __init__(self, gpu: Gpu, values: Fused, blocks: Sequence[Block], ahead: bool) -> None:
         self.lines, self.depth = values.shape
         order = natural_order(values, blocks)
         bound = Bound(values, blocks, plane := Plane(values.shape, order, packs=True))
-        self.form = Form(bound.formula, bound.accesses, order == "C", not plane.inner % PACK, ahead)
-        images = gpu.empty((image_bytes(values, *values.shape),), BOOL) if ahead else None
-        self.fields = bound.fields | {"images": images}
+        self.side_type = SideType(
+            bound.formula, bound.accesses, order == "C", not plane.inner % PACK, ahead
+        )
+        packed = gpu.empty((packed_bytes(values, *values.shape),), BOOL) if ahead else None
+        self.fields = bound.fields | {"packed": packed}
         if ahead:
             grid = ceil_div(self.lines, TILE) * ceil_div(self.depth, RUN)
-            gpu.launch(split_kernel(self.form), grid, **self.fields)
+            gpu.launch(split_kernel(self.side_type), grid, **self.fields)
 
 
 class Epilogue(NamedTuple):
-    ending: Ending
+    epilogue_type: EpilogueType
     fields: Fields
 
 
@@ -64,11 +66,11 @@ def multiply(
     refused = gpu.empty((1 + items,), INT32)
     gpu.zero(gpu.view(refused, 0, (1,), "C"))
     kernel = product_kernel(
-        left.form,
-        right.form,
+        left.side_type,
+        right.side_type,
         left is right,
         left.depth <= SHALLOW,
-        epilogue.ending,
+        epilogue.epilogue_type,
         stages_in(gpu.shared_bytes),
         uses_wgmma(gpu),
     )

@@ -67,7 +67,7 @@ inline void hold(unsigned own, const Value (&values)[WORDS], Value (&held)[PART 
 
 struct Kept { int tile, in_tile, by_earlier_warps, by_warp; };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) sift(const Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) select_one_pass(const Params p) {
   __shared__ Value held[WARPS][PART + 32];
   __shared__ i64 tile_offset;
   __shared__ int ticket, by_warp[WARPS];
