@@ -18,7 +18,7 @@ from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.device import recording
 from mgdense.backends.cuda.device.gpu import MAPPED_BYTES, Gpu
-from mgdense.backends.cuda.device.recording import Allocate, Call, Recorder
+from mgdense.backends.cuda.device.recording import Allocate, Call, Free, Recorder
 from mgdense.backends.cuda.jit.parameters import Pointer, Scalar
 from mgdense.expr.dtypes import DType
 from mgdense.layout import Shape
@@ -47,7 +47,7 @@ class ReplayedStep:
         pinned, parts = self._gpu.host.leases, []
         for x in inputs:
             memory = None
-            if type(x) is cupy.ndarray:
+            if isinstance(x, cupy.ndarray):
                 memory = x.data.ptr % _ALIGNMENT, x.data.mem.ptr in pinned
             parts.append((x.shape, x.strides, x.dtype, memory))
         replay = self._replays.get(signature := tuple(parts))
@@ -66,7 +66,9 @@ class ReplayedStep:
 
     def _record(self, signature: tuple[Any, ...], inputs: Sequence[Block]) -> Any:
         """The handler gets no NumPy array, so it cannot depend on a value unnoticed."""
-        blocks = [x if type(x) is cupy.ndarray else Scalar(x) for x in on_device(self._gpu, inputs)]
+        blocks = [
+            Scalar(x) if isinstance(x, np.ndarray) else x for x in on_device(self._gpu, inputs)
+        ]
         token = recording.active.set(recorder := Recorder(blocks))
         try:
             result = self._run(blocks)
@@ -74,7 +76,7 @@ class ReplayedStep:
             recording.active.reset(token)
         arrays = result if type(result) is tuple else (result,)
         replay = None
-        if all(type(x) is cupy.ndarray and x.size for x in arrays):
+        if all(isinstance(x, cupy.ndarray) and x.size for x in arrays):
             results = [
                 _Result(*recorder.locate(Pointer(x)), x.shape, x.dtype, x.strides) for x in arrays
             ]
@@ -103,9 +105,8 @@ class Replay:
         """If kernels only write the results, and these are small, they go straight to the host."""
         calls = [x for x in self._actions if type(x) is Call]
         uses = Counter(slot for call in calls for _, slot, _ in call.patches)
-        in_kernels = {
-            x[1] for call in calls if type(call.target) is memoryview for x in call.patches
-        }
+        launches = (call for call in calls if type(call.target) is memoryview)
+        in_kernels = {slot for call in launches for _, slot, _ in call.patches}
         starts, end = {}, 0
         for slot in {result.slot for result in self._results}:
             if slot not in self._sizes or uses[slot] != 1 or slot not in in_kernels:
@@ -114,7 +115,7 @@ class Replay:
         if end > MAPPED_BYTES:
             return
         memory, self.lock = self._gpu.mapped, self._gpu.mapped_lock
-        self._actions = [x for x in self._actions if type(x) is Call or x[0] not in starts]
+        self._actions = [x for x in self._actions if isinstance(x, Call) or x.slot not in starts]
         for slot, offset, shape, dtype, strides in self._results:
             self._addresses[slot] = memory.ptr + starts[slot]
             self._mapped.append(np.ndarray(shape, dtype, memory, starts[slot] + offset, strides))
@@ -123,11 +124,12 @@ class Replay:
         gpu, addresses = self._gpu, self._addresses
         owners: dict[int, Any] = {}
         for slot, x in enumerate(inputs):
-            if type(x) is cupy.ndarray or x.size != 1:
-                owners[slot] = x = x if type(x) is cupy.ndarray else gpu.upload(x, "C")
-                addresses[slot] = x.data.ptr
-            else:  # a scalar's bits fill a word of the arguments, as an address does
-                addresses[slot] = int.from_bytes(x.tobytes(), "little")
+            if not isinstance(x, cupy.ndarray):
+                if x.size == 1:  # its bits fill a word of the arguments, as an address does
+                    addresses[slot] = int.from_bytes(x.tobytes(), "little")
+                    continue
+                x = gpu.upload(x, "C")
+            owners[slot], addresses[slot] = x, x.data.ptr
         for action in self._actions:
             if type(action) is Call:
                 function, arguments, target, patches = action
@@ -137,8 +139,8 @@ class Replay:
             elif type(action) is Allocate:
                 owners[action.slot] = gpu.allocate(action.nbytes)
                 addresses[action.slot] = owners[action.slot].ptr
-            else:
-                del owners[action[0]]
+            elif type(action) is Free:
+                del owners[action.slot]
         if self._mapped:
             gpu.wait()
             arrays = [x.copy("K") for x in self._mapped]

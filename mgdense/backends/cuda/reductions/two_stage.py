@@ -105,7 +105,8 @@ def _new_results(
     """New states or finished arrays, and the `Destination` that fills them."""
     if finish is None:
         return (states := new_states(gpu, reducers, kept)), to_states(states, kept)
-    arrays, results = tuple(gpu.empty(x.shape, x.reduction.dtype) for x in finish), {}
+    arrays = tuple(gpu.empty(x.shape, x.reduction.dtype) for x in finish)
+    results: Fields = {}
     for number, array in enumerate(arrays):
         results |= {f"out{number}": array, f"given{number}": float(finish[number].parameter)}
     destination = {"states": None, "kept": kept, "results": results}
