@@ -32,12 +32,3 @@ from mgdense.expr.work.transfers import MemorySpace as MemorySpace
 from mgdense.expr.work.transfers import SetMemorySpace as SetMemorySpace
 from mgdense.expr.work.transfers import Store as Store
 from mgdense.expr.work.transfers import Upload as Upload
-
-Adopt, House, Keep, Route, Claim = ImportChunk, SetMemorySpace, Alias, SplitIndex, LastMentions
-RunRoutine, Where = RunPrimitive, MemorySpace
-
-
-def Item(index, shape):
-    from mgdense.expr.dtypes import INT64
-
-    return Pick(index, shape, INT64, True)

@@ -35,7 +35,12 @@ class Work:
     """A method, if there is one, that takes the result and the back end's checksum function."""
 
     def result(self, inputs: Inputs) -> ResultType:
-        return inputs[0].shape, inputs[0].dtype, inputs[0].order
+        """By default its own `shape`, `dtype` and `order`, or else its first input's."""
+        shape, dtype, order = (
+            getattr(self if hasattr(self, name) else inputs[0], name)
+            for name in ("shape", "dtype", "order")
+        )
+        return shape, dtype, order
 
     def run(self, backend: Any, inputs: Inputs) -> Any:
         """Runs work that is the same on both back ends. The rest is in their tables of handlers."""

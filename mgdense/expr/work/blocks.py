@@ -15,7 +15,7 @@ from mgdense.expr.calls import call_of
 from mgdense.expr.dtypes import BFLOAT16, INT64, DType
 from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
-from mgdense.expr.work.base import Inputs, ResultType, Work
+from mgdense.expr.work.base import Inputs, Work
 from mgdense.layout import Order, Region, Shape, replaced, resized, whole
 
 
@@ -37,9 +37,6 @@ class Assemble(Work):
     def of(values: Fused, order: Order, in_transit: bool = False) -> Assemble:
         pieces = ((values, whole(values.shape)),) if all(values.shape) else ()
         return Assemble(values.shape, values.dtype, order, pieces, in_transit)
-
-    def result(self, inputs: Inputs) -> ResultType:
-        return self.shape, self.dtype, self.order
 
     @property
     def formulas(self) -> Sequence[Fused]:
@@ -96,9 +93,6 @@ class UserFunction(Work):
     order: Order
     cast: bool
 
-    def result(self, inputs: Inputs) -> ResultType:
-        return self.shape, self.dtype, self.order
-
     @property
     def needs_task(self) -> str | None:
         return self.caller and f"it runs a {self.caller} function"
@@ -147,9 +141,6 @@ class Reshape(Work):
     shape: Shape
     is_view = is_block_sized = True
 
-    def result(self, inputs: Inputs) -> ResultType:
-        return self.shape, inputs[0].dtype, inputs[0].order
-
     def run(self, backend: Any, inputs: Inputs) -> Any:
         return inputs[0].reshape(self.shape)
 
@@ -163,10 +154,8 @@ class Pick(Work):
     dtype: DType
     is_estimate: bool = False
     """Whether the data decides the array's real shape."""
+    order = "C"
     is_view = True
-
-    def result(self, inputs: Inputs) -> ResultType:
-        return self.shape, self.dtype, "C"
 
     def run(self, backend: Any, inputs: Inputs) -> Any:
         array = inputs[0][self.index]
@@ -178,9 +167,7 @@ class Count(Work):
     """The input's length along an axis."""
 
     axis: int
-
-    def result(self, inputs: Inputs) -> ResultType:
-        return (), INT64, "C"
+    shape, dtype, order = (), INT64, "C"
 
     def run(self, backend: Any, inputs: Inputs) -> Any:
         return np.array(inputs[0].shape[self.axis], INT64)
@@ -191,9 +178,7 @@ class Describe(Work):
     """The input's type character, and then its length and stride along each axis."""
 
     is_new, reads_values = True, False
-
-    def result(self, inputs: Inputs) -> ResultType:
-        return (5,), INT64, "C"
+    shape, dtype, order = (5,), INT64, "C"
 
     def run(self, backend: Any, inputs: Inputs) -> Any:
         (block,) = inputs

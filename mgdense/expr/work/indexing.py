@@ -159,9 +159,6 @@ class Join(Work):
     axis: int
     order: Order
 
-    def result(self, inputs: Inputs) -> ResultType:
-        return self.shape, inputs[0].dtype, self.order
-
     def least_bytes(self, nbytes: int, of_inputs: Sequence[int]) -> int:
         return 0
 

@@ -40,9 +40,6 @@ class Upload(Work):
     order: Order
     is_new = True
 
-    def result(self, inputs: Inputs) -> ResultType:
-        return inputs[0].shape, inputs[0].dtype, self.order
-
 
 @dataclass(frozen=True)
 class ImportChunk(Work):
@@ -53,9 +50,6 @@ class ImportChunk(Work):
     order: Order
     is_new = imports_data = True
     needs_task = "it reads a Dask array"
-
-    def result(self, inputs: Inputs) -> ResultType:
-        return self.shape, self.dtype, self.order
 
     def check_chunk(self, chunk: Any) -> None:
         if chunk.dtype.kind in "fV" and self.dtype.kind == "i":
@@ -108,9 +102,7 @@ class Store(Work):
     beside: tuple[Fused, ...] = ()
     """More matrices of the same rows, for a table."""
     needs_task = "it reads or writes a file"
-
-    def result(self, inputs: Inputs) -> ResultType:
-        return (), INT64, "C"
+    shape, dtype, order = (), INT64, "C"
 
     def scanned_share(self, inputs: Inputs) -> float:
         return 0.0
