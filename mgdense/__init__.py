@@ -38,6 +38,7 @@ from mgdense.arrays.functions import (
     validate,
     vdot,
 )
+from mgdense.arrays.numpy_api.functions import BY_MODULE
 from mgdense.context import Context, gpus
 from mgdense.eager.validity import ValidityReport
 from mgdense.errors import (
@@ -116,3 +117,13 @@ def __getattr__(name: str) -> Any:
     if name in ("linalg", "estimators"):
         return import_module(f"mgdense.{name}")
     raise AttributeError(f"module 'mgdense' has no attribute {name!r}")
+
+
+def _call_solver(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """NumPy's solvers are built on arrays, and need SciPy, so they load at their first call."""
+    from mgdense.linalg import numpy_api
+
+    return numpy_api.call(function, args, kwargs)
+
+
+BY_MODULE["numpy.linalg"] = _call_solver

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from mgdense import callers
 from mgdense.arrays.handle import Handle
 from mgdense.eager.interop import exporting
 from mgdense.evaluation import evaluator
@@ -33,13 +32,19 @@ class Exports(Handle):
 
     @property
     def chunks(self) -> NoReturn:
-        """Arrays have `parts`. Asking for this is all that `da.from_array` lets us see of it."""
-        if callers.asker() == "dask.array.core.from_array":
-            raise TypeError(
-                "dask.array cannot wrap an mgdense Array, whose blocks belong to its context; "
-                "use X.to_dask(), or X.compute() for NumPy"
-            )
+        """Dask asks for this, and finds none. Arrays have `parts`."""
         raise AttributeError("an Array has no chunks; X.parts gives its blocks' sizes")
+
+    @property
+    def _meta(self) -> NoReturn:
+        """`da.from_array` reads this of any Dask collection that it is about to wrap."""
+        raise TypeError(
+            "dask.array cannot wrap an mgdense Array, whose blocks belong to its context; "
+            "use X.to_dask(), or X.compute() for NumPy"
+        )
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != "_meta"]  # debuggers read each one
 
     def to_cupy(self) -> Any:
         """A CuPy array on this process's GPU. It is a finished copy, and outlives the context.

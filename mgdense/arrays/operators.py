@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
@@ -119,6 +118,3 @@ class Operators(Handle):
         result: Any = call(build, *args, rule=RULES.get(func), **kwargs)
         array = functions.viewed_argument(func, args, kwargs) if func in functions.VIEWS else None
         return result if array is None else array._as_view(result)
-
-
-functions.BY_MODULE["numpy.linalg"] = lambda *x: import_module("mgdense.linalg.numpy_api").call(*x)

@@ -1,4 +1,5 @@
 import decimal
+import inspect
 import multiprocessing
 import operator
 import pickle
@@ -272,6 +273,7 @@ def test_dask_refuses_to_wrap_an_array(cpu):
         with warnings.catch_warnings(action="ignore"), pytest.raises(TypeError, match="to_dask"):
             wrap(cpu.ones((4, 3)))
     assert not hasattr(cpu.ones(3), "chunks")
+    assert dict(inspect.getmembers(cpu.ones(3)))["shape"] == (3,)
 
 
 def test_processes_are_refused_and_threads_work(cpu):

@@ -23,8 +23,9 @@ def cpu_cluster(n_workers):
     return LocalCluster(n_workers=n_workers, threads_per_worker=1, dashboard_address="127.0.0.1:0")
 
 
-def test_import_loads_neither_cupy_nor_dask():
-    code = "import sys, mgdense; print({'cupy', 'rmm', 'dask', 'cuda'} & set(sys.modules))"
+def test_import_loads_no_slow_dependency():
+    slow = {"cupy", "rmm", "dask", "cuda", "scipy.linalg", "sklearn"}
+    code = f"import sys, mgdense; print({slow} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
