@@ -277,7 +277,7 @@ def test_blocks_travel_by_either_route(cluster, monkeypatch, half):
     a = halves(half, (1200, 500))
     x = cluster.asarray(a, dtype=half, parts=4)
     same(x.repartition("cols", 2, "F").persist(), a)
-    monkeypatch.setattr(cluster._runtime, "_waves", lambda plan: "the test wants a graph")
+    monkeypatch.setattr(cluster._runtime, "_stages", lambda plan: "the test wants a graph")
     same(x.repartition("cols", 3).persist(), a)
 
 

@@ -112,7 +112,7 @@ class _Active:
             raise DeviceError(f"the GPU failed: {error}") from error
 
 
-class CudaBackend(spill.Residence, Backend):
+class CudaBackend(spill.SpillingGpu, Backend):
     device = "cuda"
     handlers: ClassVar[Mapping[type[Work], Handler]] = {
         **SHARED_HANDLERS,
@@ -121,7 +121,7 @@ class CudaBackend(spill.Residence, Backend):
         Upload: copies.upload,
         ImportChunk: _import_chunk,
         Load: copies.load,
-        SetMemorySpace: spill.house,
+        SetMemorySpace: spill.set_memory_space,
         UserFunction: _call,
         ReduceBlock: two_stage.reduce_block,
         RowPass: row_passes.row_pass,

@@ -88,11 +88,11 @@ class Gpu:
         )
         other = cupy.cuda.Stream(non_blocking=True)
         self.host = PinnedPool(self.card.id, (self.stream, other), allowance.host)
-        aside = copy.copy(self)
-        aside._stream, aside._rmm_stream = other, Stream(other)
-        self.aside: Gpu = aside
+        background = copy.copy(self)
+        background._stream, background._rmm_stream = other, Stream(other)
+        self.background: Gpu = background
         """The same resources with a second stream, for transfers that overlap the work."""
-        streams = self.stream, self._rmm_stream, other, aside._rmm_stream
+        streams = self.stream, self._rmm_stream, other, background._rmm_stream
         pools.keep_for_buffers(self, self.pool, *streams)
 
     @property
@@ -227,7 +227,8 @@ class Gpu:
         return self.download(result, "C" if result.flags.c_contiguous else "F")
 
     def wait(self) -> None:
-        self.stream.synchronize()
+        recording.forbid_replay()
+        self._stream.synchronize()
 
     def launch(self, kernel: Kernel, blocks: int | tuple[int, int], /, **fields: Any) -> None:
         """Starts a kernel on a grid of thread blocks, with the fields of its `Params`."""

@@ -35,7 +35,7 @@ class Lease:
 
     def __init__(self, pages: _Pages, nbytes: int) -> None:
         self.pages, self.nbytes = pages, nbytes
-        self.insisted = False
+        self.is_requested = False
         """Whether the user asked for the host, so that the block never moves to the GPU."""
 
 

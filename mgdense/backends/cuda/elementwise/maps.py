@@ -12,40 +12,41 @@ from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.jit.codegen import PACK, THREADS, ceil_div, packs_in_flight
 from mgdense.backends.cuda.jit.parameters import ON_HOST
 from mgdense.backends.space import addressing, reduces_outer
-from mgdense.expr import work
 from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
+from mgdense.expr.work import Assemble, Gather
 from mgdense.layout import Order, Region, oriented, region_shape, resized, whole
 
 _TILE = 32
 
 
-def assemble(gpu: Gpu, spec: work.Assemble, inputs: Sequence[Block]) -> Block:
+def assemble(gpu: Gpu, work: Assemble, inputs: Sequence[Block]) -> Block:
     blocks = on_device(gpu, inputs)
-    if spec.in_transit and len(spec.pieces) == 1 and (read := spec.pieces[0][0].plain) is not None:
-        offset, strides = addressing(read, block := blocks[read.input], len(spec.shape))
-        space = Space(spec.shape, spec.order, packs=False)
-        flat = space.mode(*oriented(strides, spec.order, 0)) == "FLAT"
+    if work.in_transit and len(work.pieces) == 1 and (read := work.pieces[0][0].plain) is not None:
+        offset, strides = addressing(read, block := blocks[read.input], len(work.shape))
+        space = Space(work.shape, work.order, packs=False)
+        flat = space.mode(*oriented(strides, work.order, 0)) == "FLAT"
         if flat and not isinstance(block, ON_HOST):
-            return gpu.view(block, offset, spec.shape, spec.order)
-    out = None if spec.overwrites is None else blocks[spec.overwrites]
-    if out is None or isinstance(out, ON_HOST) or not is_contiguous(out, spec.order):
-        out = gpu.empty(spec.shape, spec.dtype, spec.order)
-    for piece, region in spec.pieces:
-        evaluate_into(gpu, out, region, piece, blocks, spec.order)
+            return gpu.view(block, offset, work.shape, work.order)
+    out = None if work.overwrites is None else blocks[work.overwrites]
+    if out is None or isinstance(out, ON_HOST) or not is_contiguous(out, work.order):
+        out = gpu.empty(work.shape, work.dtype, work.order)
+    for piece, region in work.pieces:
+        evaluate_into(gpu, out, region, piece, blocks, work.order)
     return out
 
 
-def gather(gpu: Gpu, spec: work.Gather, inputs: Sequence[Block]) -> Block:
-    values, blocks, picks = spec.values, on_device(gpu, inputs), inputs[spec.picks]
-    if spec.ascending and len(picks) == values.shape[spec.axis]:
-        return contiguous(gpu, values, blocks, spec.order)
-    shape = resized(values.shape, spec.axis, len(picks))
-    out = gpu.empty(shape, values.dtype, spec.order)
-    if isinstance(picks := blocks[spec.picks], ON_HOST):
+def gather(gpu: Gpu, work: Gather, inputs: Sequence[Block]) -> Block:
+    values, blocks = work.values, on_device(gpu, inputs)
+    picks = blocks[work.picks]
+    if work.ascending and len(picks) == values.shape[work.axis]:
+        return contiguous(gpu, values, blocks, work.order)
+    shape = resized(values.shape, work.axis, len(picks))
+    out = gpu.empty(shape, values.dtype, work.order)
+    if isinstance(picks, ON_HOST):
         picks = gpu.upload(np.asarray(picks), "C")
-    picked = 0 if len(shape) == 2 and reduces_outer(spec.axis, spec.order) else 1
-    _map(gpu, out, whole(shape), values, blocks, spec.order, picked, picks)
+    picked = 0 if len(shape) == 2 and reduces_outer(work.axis, work.order) else 1
+    _map(gpu, out, whole(shape), values, blocks, work.order, picked, picks)
     return out
 
 

@@ -44,13 +44,13 @@ class Slabs:
 
     def part(self, rows: range, cols: range) -> Matrix:
         """A copy of a region. Only work that starts before the next call may read it."""
-        gpu, aside, part = self._gpu, self._gpu.aside, self._matrix.part(rows, cols)
+        gpu, background, part = self._gpu, self._gpu.background, self._matrix.part(rows, cols)
         self._buffers.reverse()
-        aside.stream.wait_event(self._free)
+        background.stream.wait_event(self._free)
         self._free = gpu.stream.record()
         by_columns = part.leading is not None
-        packed = _packed(aside, part if by_columns else part.T, self._buffers[0])
-        gpu.stream.wait_event(aside.stream.record())
+        packed = _packed(background, part if by_columns else part.T, self._buffers[0])
+        gpu.stream.wait_event(background.stream.record())
         return packed if by_columns else packed.T
 
 

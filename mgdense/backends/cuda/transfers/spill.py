@@ -13,8 +13,8 @@ from mgdense.backends.base import Block, is_contiguous
 from mgdense.backends.cuda.device import pinned
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.transfers import copies as transfer
-from mgdense.expr import work
 from mgdense.expr.dtypes import HostArray
+from mgdense.expr.work import Load, SetMemorySpace
 from mgdense.layout import region_shape
 
 Transfer = Callable[[], Block]
@@ -30,18 +30,18 @@ _anchors: weakref.WeakValueDictionary[int, _Anchor] = weakref.WeakValueDictionar
 """The memory of the blocks that the user wants on the GPU."""
 
 
-def house(gpu: Residence, spec: work.SetMemorySpace, inputs: Sequence[Block]) -> Block:
+def set_memory_space(gpu: SpillingGpu, work: SetMemorySpace, inputs: Sequence[Block]) -> Block:
     (block,) = inputs
     if not block.size:
         return block
-    if spec.where == "host":
+    if work.where == "host":
         if (lease := pinned.lease_of(block)) is None:
             with gpu.current():
                 block = block if _is_dense(block) else block.copy("K")  # a borrowed one may not be
             gpu.wait()
             lease = pinned.lease_of(block := gpu.to_host(block))
         assert lease is not None
-        lease.insisted = True
+        lease.is_requested = True
         return block
     if gpu.in_host(block):
         block, source = _like(block, gpu.on_card(block.nbytes)), block
@@ -62,7 +62,7 @@ def _is_dense(block: Block) -> bool:
     return type(block) is cupy.ndarray and (is_contiguous(block, "C") or is_contiguous(block, "F"))
 
 
-class Residence(Gpu):
+class SpillingGpu(Gpu):
     @property
     def uses_host(self) -> bool:
         return bool(self.host.leases)
@@ -70,14 +70,14 @@ class Residence(Gpu):
     @property
     def is_crowded(self) -> bool:
         """Whether any block is in host memory for lack of room."""
-        return any(not lease.insisted for lease in self.host.in_use())
+        return any(not lease.is_requested for lease in self.host.in_use())
 
     def in_host(self, block: Block) -> bool:
         return pinned.lease_of(block) is not None
 
     def was_spilled(self, block: Block) -> bool:
         """Whether a block is in host memory for lack of room, and not by the user's choice."""
-        return (lease := pinned.lease_of(block)) is not None and not lease.insisted
+        return (lease := pinned.lease_of(block)) is not None and not lease.is_requested
 
     def as_host_array(self, block: Block) -> HostArray:
         return pinned.as_host_array(block)
@@ -96,8 +96,8 @@ class Residence(Gpu):
         """A copy of a finished block. Waits for that, but not for the main stream."""
         with self.selected():
             copy = _like(block, self.host.allocate(block.nbytes))
-            self.aside.copy(copy.data.ptr, block.data.ptr, block.nbytes)
-            self.aside.wait()
+            self.background.copy(copy.data.ptr, block.data.ptr, block.nbytes)
+            self.background.wait()
         return copy
 
     def start_copy(self, block: Block, spare: int) -> Transfer | None:
@@ -105,9 +105,9 @@ class Residence(Gpu):
         if not _is_dense(block) or (pointer := self.if_room(block.nbytes, spare)) is None:
             return None
         copy = _like(block, pointer)
-        self.aside.stream.wait_event(self.stream.record())
-        self.aside.copy(copy.data.ptr, block.data.ptr, block.nbytes)
-        copied = self.aside.stream.record()
+        self.background.stream.wait_event(self.stream.record())
+        self.background.copy(copy.data.ptr, block.data.ptr, block.nbytes)
+        copied = self.background.stream.record()
 
         def finish() -> Block:
             self.stream.wait_event(copied)
@@ -115,14 +115,14 @@ class Residence(Gpu):
 
         return finish
 
-    def start_load(self, spec: work.Load, spare: int) -> Transfer | None:
+    def start_load(self, work: Load, spare: int) -> Transfer | None:
         """Starts to read a block from its file, if that leaves `spare` bytes on the GPU."""
-        shape = region_shape(spec.region)
-        if (pointer := self.if_room(math.prod(shape) * spec.dtype.itemsize, spare)) is None:
+        shape = region_shape(work.region)
+        if (pointer := self.if_room(math.prod(shape) * work.dtype.itemsize, spare)) is None:
             return None
-        block = cupy.ndarray(shape, spec.dtype, pointer, order=spec.order)
-        self.aside.stream.wait_event(self.stream.record())
+        block = cupy.ndarray(shape, work.dtype, pointer, order=work.order)
+        self.background.stream.wait_event(self.stream.record())
         reader = ThreadPoolExecutor(1, "mgdense-ahead")
-        loading = reader.submit(transfer.fill, self.aside, spec, block)
+        loading = reader.submit(transfer.fill, self.background, work, block)
         reader.shutdown(wait=False)
         return loading.result
