@@ -77,15 +77,16 @@ def write(
         (runtime, node), keys = unwrapped(checked(x)), [None]
         members, layout, columns = [node], node.layout, x.columns  # type: ignore[assignment]
     members = [workable(y) if y.dtype == BFLOAT16 else y for y in members]
+    dtype = members[0].dtype
     given_options(full, kind.options * (kind is HDF5), {"dataset": dataset})
     check_target(target := full.resolve(), overwrite)
-    with staged(target, overwrite) as unfinished:
+    with staged(target, overwrite) as hidden:
         types = _types(members, keys) if members[1:] or any(keys) else ()
         request = WriteRequest(
-            unfinished,
+            hidden,
             full,
             layout,
-            members[0].dtype,
+            dtype,
             columns,
             types,
             bool(nulls),
@@ -93,14 +94,13 @@ def write(
             drop_index,
         )
         prepared: Prepared = load(kind.writer).prepare(request)
-        own, sink = prepared.layout, prepared.sink
+        own, sink = prepared.layout, StagedSink(prepared.sink, hidden.parent)
         if any(keys):
             from mgdense.io.keys.sink import KeyedSink
 
-            sink = KeyedSink(sink, tuple(keys), kind is TEXT)
+            sink = KeyedSink(sink.sink, sink.folder, tuple(keys), kind is TEXT)
         args = (views.relayout(y, Layout(y.shape, own.axis, own.parts, own.order)) for y in members)
-        written = Write(tuple(args), StagedSink(sink, unfinished.parent))
-        evaluator.blocks(runtime, Node(own, members[0].dtype, written))
+        evaluator.blocks(runtime, Node(own, dtype, Write(tuple(args), sink)))
         if prepared.finish is not None:
             runtime.map(call, [prepared.finish])
 

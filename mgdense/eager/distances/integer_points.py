@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, Remedy
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import FLOAT64, INT64, HostArray
 from mgdense.expr.nodes import Node
@@ -80,7 +80,7 @@ def _refuse_rounding(runtime: Runtime, function: str, node: Node) -> None:
         row, column = divmod(int(first), node.shape[1])
         (values,) = evaluator.compute(runtime, [views.part(node, 0, range(row, row + 1))])
         raise InvalidDataError(
-            f"{function}: column {column} holds {values[0, column]}, which float64 would round; "
-            "subtract an offset or use a coarser unit, or accept rounding with astype('float64') "
-            "(--dtype float64)"
+            f"{function}: column {column} holds {values[0, column]}, which float64 would round",
+            "subtract an offset or use a coarser unit",
+            Remedy("accept rounding with {dtype:astype('float64')}", dtype="float64"),
         )

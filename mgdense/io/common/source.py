@@ -103,6 +103,10 @@ class FileSource:
     def pieces(self, region: Region, most: int) -> list[Region]:
         return list(slabs(region_shape(region), self.order, most))
 
+    def streams(self, region: Region, most: int) -> list[list[Region]]:
+        """The pieces, in lists that must each be decoded from first to last."""
+        return [[piece] for piece in self.pieces(region, most)]
+
     def read_into(self, region: Region, out: HostArray) -> None:
         flips: Any = (*(slice(None, None, 1 if span.step > 0 else -1) for span in region), ...)
         ascending = tuple(span[flip] for span, flip in zip(region, flips, strict=False))

@@ -6,26 +6,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-from mgdense.io.common.source import FileSource
 from mgdense.layout import Region
 
 _MOST_OPEN = 32
 """Twice the reading threads, so that they seldom meet in one stream."""
 
 Batches = Iterator[tuple[int, Any]]
-
-
-@dataclass(frozen=True)
-class StreamedSource(FileSource):
-    def streams(self, region: Region, most: int) -> list[list[Region]]:
-        """The pieces, in lists that are each decoded from first to last."""
-        raise NotImplementedError
-
-    def pieces(self, region: Region, most: int) -> list[Region]:
-        return interleaved(self.streams(region, most))
 
 
 def interleaved(streams: list[list[Region]]) -> list[Region]:

@@ -31,7 +31,9 @@ def memory_table(values: Any) -> KeyTable:
     if not table.num_columns:
         raise InvalidDataError("askeys needs a column, got none")
     schema = pa.schema(x.with_type(joinable_type(x.type)) for x in table.schema)
-    return KeyTable((MemoryStore(table.cast(schema)),), schema, tuple(range(len(schema))))
+    return KeyTable(
+        (MemoryStore(len(table), table.cast(schema)),), schema, tuple(range(len(schema)))
+    )
 
 
 def file_table(path: Path, opened: FileSource) -> KeyTable:
@@ -73,8 +75,8 @@ def _type_constants(origins: list[list[Any]], j: int, is_text: bool) -> None:
 
 def _store(source: FileSource, origins: tuple[Origin, ...]) -> FileStore:
     if isinstance(source, TextSource):
-        return TextStore(source.version, source.shape[0], origins, source)
-    return ParquetStore(source.version, source.shape[0], origins)
+        return TextStore(source.shape[0], source.version, origins, source)
+    return ParquetStore(source.shape[0], source.version, origins)
 
 
 def _fields(store: FileStore) -> list[pa.Field]:

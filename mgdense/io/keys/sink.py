@@ -7,31 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.files import Sink
 from mgdense.io.common.row_labels import is_unnamed
 from mgdense.io.common.text_cells import as_cells
 from mgdense.io.keys.table import Cursors, KeyTable
-from mgdense.layout import Order, Region
+from mgdense.io.storage.staging import StagedSink
+from mgdense.layout import Region
 
 _FIRST_ROWS, _HELD_BYTES = 1 << 16, 64 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class KeyedSink:
-    sink: Sink
+class KeyedSink(StagedSink):
     tables: tuple[KeyTable | None, ...]
     """For each member of the table that is written, the keys whose row numbers it holds."""
     as_text: bool
 
-    @property
-    def order(self) -> Order:
-        return self.sink.order
-
-    def pieces(self, region: Region, most: int) -> list[Region]:
-        return self.sink.pieces(region, most)
-
     def write(self, block: int, pieces: Iterable[tuple[Region, Any]]) -> None:
-        self.sink.write(block, self._looked_up(pieces))
+        super().write(block, self._looked_up(pieces))
 
     def _looked_up(
         self, pieces: Iterable[tuple[Region, Any]]

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.io.common.source import library_errors
-from mgdense.io.keys.table import Cursors, joinable_type, split_at
+from mgdense.io.keys.table import Chunks, Cursors, Store, joinable_type, split_at
 from mgdense.io.parquet.footer import check_range_index, footer_of, leaf_count
 from mgdense.io.storage.versions import FileVersion, unchanged
 from mgdense.io.text.reader import TextSource
@@ -24,26 +24,22 @@ Origin: TypeAlias = int | pa.Scalar
 
 
 @dataclass(frozen=True, eq=False)
-class FileStore:
+class FileStore(Store):
     version: FileVersion
-    height: int
     origins: tuple[Origin, ...]
 
-    def take(
-        self, rows: HostArray, columns: Sequence[int], cursors: Cursors
-    ) -> list[list[pa.Array]]:
+    def take(self, rows: HostArray, columns: Sequence[int], cursors: Cursors) -> list[Chunks]:
         wanted = [self.origins[j] for j in columns]
         stored = [*dict.fromkeys(x for x in wanted if isinstance(x, int))]
         with unchanged([self.version]), library_errors(self.version.path, "a table"):
-            found = dict(
-                zip(stored, self._read(rows, stored, cursors) if stored else (), strict=True)
-            )
+            values = self._read(rows, stored, cursors) if stored else []
+        found = dict(zip(stored, values, strict=True))
         return [found[x] if isinstance(x, int) else [pa.repeat(x, len(rows))] for x in wanted]
 
     def field(self, number: int) -> pa.Field:
         raise NotImplementedError
 
-    def _read(self, rows: HostArray, numbers: list[int], cursors: Cursors) -> list[list[pa.Array]]:
+    def _read(self, rows: HostArray, numbers: list[int], cursors: Cursors) -> list[Chunks]:
         raise NotImplementedError
 
 
@@ -54,7 +50,7 @@ class TextStore(FileStore):
     def field(self, number: int) -> pa.Field:
         return pa.field(self.source.dialect.names[number], pa.string())
 
-    def _read(self, rows: HostArray, numbers: list[int], cursors: Cursors) -> list[list[pa.Array]]:
+    def _read(self, rows: HostArray, numbers: list[int], cursors: Cursors) -> list[Chunks]:
         groups = split_at(rows, self.source.edges)
         table = pa.concat_tables(self.source.verbatim(n, numbers).take(own) for n, own in groups)
         return [column.chunks for column in table.columns]
@@ -90,7 +86,7 @@ class ParquetStore(FileStore):
         own = _schema(self.version).field(column.name)
         return own.with_type(joinable_type(own.type)).with_nullable(True)
 
-    def _read(self, rows: HostArray, numbers: list[int], cursors: Cursors) -> list[list[pa.Array]]:
+    def _read(self, rows: HostArray, numbers: list[int], cursors: Cursors) -> list[Chunks]:
         if self not in cursors:
             cursors.clear()  # which closes the file before this one
             cursors[self] = _opened(self.version)

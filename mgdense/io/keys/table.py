@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,35 +18,29 @@ from mgdense.io.common.text_cells import unescaped
 _UNNAMED_TEXT = re.compile(r"(Unnamed: )?0")
 """What the text reader calls a first column that has no name."""
 
+Chunks: TypeAlias = list[pa.Array]
 Cursors: TypeAlias = dict[Any, Any]
 """Where a store stopped reading, so that later rows are not decoded from the start again."""
 
 
-class Store(Protocol):
-    """The keys of one file."""
+@dataclass(frozen=True, eq=False)
+class Store:
+    """The keys of one file, or of a table in memory."""
 
-    @property
-    def height(self) -> int: ...
+    height: int
 
-    def take(
-        self, rows: HostArray, columns: Sequence[int], cursors: Cursors
-    ) -> list[list[pa.Array]]:
-        """The pieces of each column, at these ascending rows."""
+    def take(self, rows: HostArray, columns: Sequence[int], cursors: Cursors) -> list[Chunks]:
+        """Each of the columns, at these ascending rows."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class MemoryStore:
-    """Values that travel with each task."""
+class MemoryStore(Store):
+    """Values that are sent with each task."""
 
     table: pa.Table
 
-    @property
-    def height(self) -> int:
-        return len(self.table)
-
-    def take(
-        self, rows: HostArray, columns: Sequence[int], cursors: Cursors
-    ) -> list[list[pa.Array]]:
+    def take(self, rows: HostArray, columns: Sequence[int], cursors: Cursors) -> list[Chunks]:
         return [self.table[j].take(rows).chunks for j in columns]
 
 
@@ -84,7 +78,7 @@ class KeyTable:
         is_ascending = bool((rows[1:] > rows[:-1]).all())
         distinct, positions = (rows, None) if is_ascending else np.unique(rows, return_inverse=True)
         edges = np.cumsum([0, *(store.height for store in self.stores)])
-        pieces: list[list[pa.Array]] = [[] for _ in self.picks]
+        pieces: list[Chunks] = [[] for _ in self.picks]
         for number, own in split_at(distinct, edges):
             found = self.stores[number].take(own, self.picks, cursors)
             for column, more, kind in zip(pieces, found, self.schema.types, strict=True):

@@ -35,7 +35,7 @@ class CompressedSource(FileSource):
     kind = "a .npz file"
 
     def pieces(self, region: Region, most: int) -> list[Region]:
-        return [whole(region_shape(region))]  # a member unpacks only from its start
+        return [whole(region_shape(region))]  # a member is decompressed only from its start
 
     def fill(self, region: Region, out: HostArray) -> None:
         if not all(region):

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.io.common.source import cut_at, groups_at
-from mgdense.io.common.streams import Batches, Cursors, StreamedSource
+from mgdense.io.common.streams import Batches, Cursors, interleaved
 from mgdense.io.common.tables import TableSource
 from mgdense.io.parquet import lists
 from mgdense.io.parquet.footer import Column, footer_of, reader_of
@@ -30,7 +30,7 @@ class Band(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ParquetSource(StreamedSource, TableSource):
+class ParquetSource(TableSource):
     bands: tuple[Band, ...]
     first_group: int = 0
     """The row group that `edges` starts with."""
@@ -51,6 +51,9 @@ class ParquetSource(StreamedSource, TableSource):
     def reading(self, region: Region) -> Iterator[None]:
         with super().reading(region), self.cursors.over(region[0] if region else range(1)):
             yield
+
+    def pieces(self, region: Region, most: int) -> list[Region]:
+        return interleaved(self.streams(region, most))
 
     def streams(self, region: Region, most: int) -> list[list[Region]]:
         rows, cols = (*region, range(1), range(1))[:2]

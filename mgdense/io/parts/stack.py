@@ -11,7 +11,7 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import SourceChanged, SourceUnseen
 from mgdense.io.common.converting import as_wanted
 from mgdense.io.common.source import FileSource, groups_at, library_errors
-from mgdense.io.common.streams import StreamedSource, interleaved
+from mgdense.io.common.streams import interleaved
 from mgdense.layout import Order, Region, as_slice, positions_between, slabs
 
 
@@ -107,10 +107,8 @@ class StackSource(FileSource):
         for source, run, (down, across), own in self._cells(region):
             if run.first is None:
                 found = [[piece] for piece in slabs((len(down),), "C", most)]
-            elif isinstance(source, StreamedSource):
-                found = source.streams(own, most)
             else:
-                found = [[piece] for piece in source.pieces(own, most)]
+                found = source.streams(own, most)
             streams += [
                 [_in_stack(x, down, across)[: len(region)] for x in stream] for stream in found
             ]

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mgdense.errors import InvalidDataError, MgdenseError
-from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import Sink
 from mgdense.interrupts import interrupt_deferred
 from mgdense.io.storage.pages import merge_partial_pages
@@ -23,7 +23,7 @@ from mgdense.layout import Order, Region
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StagedSink:
     """A sink that first makes sure that its worker can see the staging folder."""
 
@@ -37,7 +37,7 @@ class StagedSink:
     def pieces(self, region: Region, most: int) -> list[Region]:
         return self.sink.pieces(region, most)
 
-    def write(self, block: int, pieces: Iterable[tuple[Region, HostArray]]) -> None:
+    def write(self, block: int, pieces: Iterable[tuple[Region, Any]]) -> None:
         if not self.folder.exists():
             raise unseen(self.folder)
         self.sink.write(block, pieces)

@@ -123,7 +123,7 @@ class FileVersion:
 
 @contextmanager
 def unchanged(versions: Sequence[FileVersion]) -> Iterator[None]:
-    """Fails, in place of any other error, unless the files stay unchanged throughout."""
+    """Fails if a file changes during the block, even if the block raised another error."""
     before = [version.check() for version in versions]
     try:
         yield

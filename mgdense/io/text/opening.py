@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate, zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -65,8 +66,8 @@ def _examined(path: Path, request: ReadRequest) -> tuple[Schema, Options, Dialec
             if options.header is None:
                 raise ambiguous_header(path, 0, "starts a table with no column of numbers")
             # Nothing tells a title from a label, nor spaces in a label from delimiters.
-            tabs = {"delimiter": "\t"} if dialect.delimiter == " " else {}
-            options = Options(**{"skip_rows": 0} | tabs | request.options)
+            tabs: dict[str, Any] = {"delimiter": "\t"} if dialect.delimiter == " " else {}
+            options = Options(**tabs | {"skip_rows": 0} | request.options)
             dialect, rows = examine(path, options)
     width = len(dialect.names)
     while rows and width > 1 and width - 1 in dialect.nameless and not _SPARK_PART.match(path.name):
@@ -137,7 +138,7 @@ def _source_and_sample(version: FileVersion, request: ReadRequest) -> tuple[Text
 def _counted(
     version: FileVersion, dialect: Dialect, request: ReadRequest
 ) -> tuple[list[records.Extent], list[records.Counts]]:
-    """The pieces and their counts. A cut that falls between quotes is taken back."""
+    """The pieces and their counts. Pieces whose boundary lies between quotes are joined."""
     count = partial(records.count_piece, version, dialect)
     if codec_of(version.path):
         scan = partial(records.scan, version, dialect)

@@ -79,8 +79,7 @@ def _security(address: str, ca_file: Any, cert: Any, key: Any) -> Security:
     if address.startswith("tls://"):
         if not (security.tls_ca_file and security.tls_client_cert):  # type: ignore[attr-defined]
             raise InvalidDataError(
-                f"{address} needs a certificate; give tls_ca_file, tls_cert and tls_key "
-                "(--tls-ca-file, --tls-cert, --tls-key)"
+                f"{address} needs a certificate", "give {tls_ca_file}, {tls_cert} and {tls_key}"
             )
         try:
             security.get_connection_args("client")
