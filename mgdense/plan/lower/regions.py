@@ -115,7 +115,7 @@ class Lowering(PlanBuilder):
 
     def on_worker(self, value: Value, slot: int, order: Order) -> Value:
         """`value` as a block on the worker of `slot`."""
-        if (step := self.steps.get(value)) and step.work.reads_file:
+        if (step := self.steps.get(value)) and isinstance(step.work, work.Load):
             self.steps[value] = step._replace(work=replace(step.work, lasting=True))
         if not value.on_host and self.worker(value.slot) == self.worker(slot):
             return value
