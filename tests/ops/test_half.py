@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from distributed.protocol import dask_serialize, deserialize, serialize
-from distributed.protocol.cuda import cuda_serialize
+from distributed.protocol import deserialize, serialize
 
 import mgdense as mg
 from mgdense.backends.cuda.jit.codegen import Access, Kernel
@@ -304,23 +303,6 @@ def test_a_backup_brings_bfloat16_back(device):
         assert eventually(lambda: is_safe(ctx))
         kill(ctx, min(ctx.client.nthreads()))
         same(x, a)
-
-
-class Described:
-    """Has a serializer like that of CuPy's arrays."""
-
-    def __init__(self, dtype):
-        self.dtype = dtype
-
-
-def test_dasks_header_names_bfloat16():
-    for family in (cuda_serialize, dask_serialize):
-        family.register(Described, lambda x: ({"typestr": x.dtype.str}, []))
-    name_bfloat16(Described)
-    for family in ("cuda", "dask"):
-        for dtype in TYPES:
-            header, _ = serialize(Described(dtype), serializers=[family], on_error="raise")
-            assert np.dtype(header["sub-header"]["typestr"]) == dtype
 
 
 @gpu

@@ -54,7 +54,9 @@ def readable(runtime: Runtime, values: Any, dtype: DType | None) -> Any:
 
 def _as_dask_array(values: Any, dtype: DType | None) -> Any:
     """A Dask frame of pandas partitions, each converted as a pandas frame is."""
-    meta = getattr(values, "_meta", None)
+    from mgdense.runtime.dask_internals.graphs import meta_of
+
+    meta = meta_of(values)
     if not hasattr(meta, "isna") or hasattr(meta, "to_cupy"):
         return values
     common = frames.pandas_type(meta, may_round := rounding.accepts_rounding(dtype))
@@ -88,11 +90,12 @@ def own_parts(array: Any, partition: str) -> tuple[int, ...] | None:
 
 
 def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
+    from mgdense.runtime.dask_internals.graphs import meta_of
     from mgdense.runtime.interop.dask_arrays import parts_of
 
     rounding.check_whole(array.dtype, dtype, _DASK)
-    if rounding.can_fail(array.dtype, dtype, asked=True) or np.ma.isMaskedArray(array._meta):
-        array = array.map_blocks(_checked_chunk, dtype, meta=array._meta)
+    if rounding.can_fail(array.dtype, dtype, asked=True) or np.ma.isMaskedArray(meta_of(array)):
+        array = array.map_blocks(_checked_chunk, dtype, meta=meta_of(array))
     regions = [layout.region(index) for index in range(layout.n_blocks)]
     parts = parts_of(array, regions, runtime.client)
     if isinstance(runtime, Embedded):

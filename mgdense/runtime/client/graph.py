@@ -21,7 +21,7 @@ from mgdense.plan.steps import Plan, Value
 from mgdense.progress import tracked
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.lineage import Remote
-from mgdense.runtime.dask_internals import clients, servers
+from mgdense.runtime.dask_internals import clients
 from mgdense.runtime.dask_internals.graphs import in_our_span
 from mgdense.runtime.execution.executor import run_each
 from mgdense.runtime.protocol.keys import Tokens, task_key
@@ -89,21 +89,14 @@ class GraphRoute:
 
     def _death(self, killed: KilledWorker) -> MgdenseError:
         """Names the cause, if the scheduler knows it."""
-        address, rpc = killed.last_worker.address, self._rpc
-
-        def events(topic: str) -> list[dict[str, Any]]:
-            logged = rpc.call_scheduler(
-                lambda: servers.scheduler_rpc(rpc.client).events(topic=topic)
+        address, rpc = clients.last_worker(killed), self._rpc
+        if nbytes := rpc.call_scheduler(lambda: clients.bytes_when_killed(rpc.client, address)):
+            return OutOfMemoryError(
+                f"a step took the worker {address} to {nbytes:,} bytes, and Dask killed it for "
+                "that; use more parts, or raise the workers' memory_limit"
             )
-            return [event for _, event in logged if isinstance(event, dict)]
-
-        for event in events("worker-restart-memory"):
-            if event["worker"] == address:
-                return OutOfMemoryError(
-                    f"a step took the worker {address} to {event['rss']:,} bytes, and Dask killed "
-                    "it for that; use more parts, or raise the workers' memory_limit"
-                )
-        if any(str(event.get("stimulus_id")).startswith("silent") for event in events(address)):
+        reasons = rpc.call_scheduler(lambda: clients.removal_reasons(rpc.client, address))
+        if any(reason.startswith("silent") for reason in reasons):
             return DeviceError(
                 "every worker that ran a step fell silent (if a step can hold the GIL for "
                 f"{rpc.timeout:g} s, raise timeout=): {killed}"

@@ -24,7 +24,7 @@ Group = tuple[int, ...]
 
 
 def probe_cluster(runtime: Any) -> Machine:
-    rpc: ClusterRpc = runtime._rpc
+    rpc: ClusterRpc = runtime._rpc  # noqa: SLF001 (our own attribute, and not Dask's)
     device = runtime.device
     rpc.await_workers()
     found = sorted(rpc.on_workers(probes.host_name).items(), key=lambda item: item[::-1])

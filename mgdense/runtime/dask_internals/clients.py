@@ -8,7 +8,7 @@ import ssl
 from collections.abc import Iterator
 from typing import Any
 
-from distributed import Future
+from distributed import Future, KilledWorker
 
 from mgdense.runtime.dask_internals.servers import call_soon, shorten_log
 
@@ -41,6 +41,22 @@ def clear_metadata(client: Any, key: str) -> None:
     """It does not wait, so that a finalizer may call it."""
     if is_running(client):
         call_soon(client, client.scheduler.set_metadata, keys=[key], value={})
+
+
+def last_worker(killed: KilledWorker) -> str:
+    return killed.last_worker.address
+
+
+async def bytes_when_killed(client: Any, address: str) -> int | None:
+    """The resident memory of a worker, if its nanny killed it for that."""
+    events = await client.get_events("worker-restart-memory")
+    return next((event["rss"] for _, event in events if event["worker"] == address), None)
+
+
+async def removal_reasons(client: Any, address: str) -> list[str]:
+    """The reasons that were given to `SchedulerWorkers.remove` for this worker, among others."""
+    events = await client.get_events(address)
+    return [str(event.get("stimulus_id")) for _, event in events if isinstance(event, dict)]
 
 
 def tls_context(client: Any) -> ssl.SSLContext | None:

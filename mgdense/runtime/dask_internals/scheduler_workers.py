@@ -39,7 +39,6 @@ class SchedulerWorkers:
         return heartbeat_interval(len(self.addresses))
 
     async def remove(self, address: str, close: bool, reason: str) -> None:
-        """`reason` appears as `stimulus_id` in the events of the topic `address`."""
         await self._scheduler.remove_worker(address, close=close, stimulus_id=reason)
 
     async def restart(self, nanny: str, reason: str) -> None:

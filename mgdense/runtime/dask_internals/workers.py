@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -54,6 +55,13 @@ async def set_default_metadata(worker: Any, keys: list[Any], value: str) -> str:
         return str(known)
     await worker.scheduler.set_metadata(keys=keys, value=value)
     return value
+
+
+def hide_last_heartbeat_error(worker: Any) -> None:
+    """A closing worker cuts off its own heartbeat, and logs that with a traceback."""
+    logging.getLogger("distributed.worker").addFilter(
+        lambda record: not (record.funcName == "heartbeat" and worker.status.name == "closing")
+    )
 
 
 def on_peer_removed(worker: Any, callback: Callable[[str], None]) -> None:

@@ -128,7 +128,4 @@ def _leave_stopping_to_the_nanny(worker: Any) -> None:
     # A terminal sends Ctrl-C to the workers too, whose blocks would go with them.
     signal.signal(signal.SIGINT, lambda *_: None)  # a task's programs would inherit SIG_IGN
     signal.siginterrupt(signal.SIGINT, False)
-    # A closing worker cuts off its own heartbeat, and logs that with a traceback.
-    logging.getLogger("distributed.worker").addFilter(
-        lambda record: not (record.funcName == "heartbeat" and worker.status.name == "closing")
-    )
+    workers.hide_last_heartbeat_error(worker)

@@ -1,0 +1,190 @@
+"""What `dask_internals.scheduler_tasks` assumes."""
+
+import asyncio
+from operator import neg
+
+import pytest
+from dask.task_spec import DataNode, Task, TaskRef
+from distributed import Worker
+
+from mgdense.runtime.dask_internals import clients, graphs, scheduler_tasks, workers
+from mgdense.runtime.dask_internals.scheduler_tasks import Replica
+from tests.helpers import eventually
+from tests.runtime.dask_internals.waiting import wait
+
+
+@pytest.fixture
+def add(client, tasks, on_loop):
+    """Adds a task as a direct call does, and returns a future of it. It does not run yet."""
+
+    def add(spec, *sources, on=None, rank=0):
+        task = tasks.add(spec.key, spec, rank)
+        for source in sources:
+            scheduler_tasks.add_dependency(task, tasks.by_key[source.key])
+        if on:
+            scheduler_tasks.restrict(task, on)
+        tasks.announce([task], "sender")
+        future = clients.new_future(task.key, client)
+        tasks.hold([task.key], clients.name(client))
+        return [future]
+
+    return lambda *args, **kwargs: on_loop(add, *args, **kwargs)[0]
+
+
+def test_a_task_knows_its_state_spec_neighbours_holders_and_clients(client, tasks, worker):
+    first = client.submit(neg, 1, workers=[worker.address], pure=False)
+    wait(second := client.submit(neg, first, workers=[worker.address]))
+    source, task = tasks.by_key[first.key], tasks.by_key[second.key]
+    assert (task.key, task.state) == (second.key, "memory")
+    assert scheduler_tasks.spec_of(task).dependencies == {first.key}
+    assert scheduler_tasks.dependencies(task) == {source}
+    assert [*scheduler_tasks.dependents(source)] == [task]
+    assert tasks.holders(task.key) == {worker.address} and not tasks.holders("unknown")
+    assert scheduler_tasks.wanted_by(task) == {clients.name(client)} <= {*tasks.clients()}
+    assert scheduler_tasks.can_run_again(task) and not scheduler_tasks.has_failed(task)
+
+
+def test_scattered_data_cannot_run_again(client, tasks):
+    future = client.scatter(1, hash=False)
+    assert not scheduler_tasks.can_run_again(tasks.by_key[future.key])
+
+
+def test_a_task_whose_source_was_forgotten_has_lost_dependencies(client, tasks, on_loop):
+    wait(future := client.submit(neg, source := client.submit(neg, 1, pure=False)))
+    source.release()
+    assert eventually(lambda: tasks.by_key[source.key].state == "released")
+    scheduler_tasks.replace_spec(tasks.by_key[source.key], None)
+    on_loop(tasks.move, [source.key], "forgotten")
+    task = tasks.by_key[future.key]
+    assert not scheduler_tasks.can_run_again(task)
+    scheduler_tasks.clear_lost_dependencies(task)
+    assert scheduler_tasks.can_run_again(task)
+
+
+def test_an_error_marks_the_tasks_that_depend_on_it(client, tasks):
+    wait(future := client.submit(neg, client.submit(neg, None, pure=False)))
+    assert scheduler_tasks.has_failed(tasks.by_key[future.key])
+
+
+def test_a_client_that_does_not_exist_can_hold_and_release_a_key(client, tasks, on_loop):
+    wait(future := client.submit(neg, 1, pure=False))
+    on_loop(tasks.hold, [future.key], "owner")
+    future.release()
+    task = tasks.by_key[future.key]
+    assert eventually(lambda: scheduler_tasks.wanted_by(task) == {"owner"})
+    assert task.state == "memory"
+    on_loop(tasks.release, [future.key, "unknown"], "owner")
+    assert task.state == "forgotten"
+
+
+def test_a_report_on_an_unknown_key_cancels_its_future(client, tasks, on_loop, key):
+    future = clients.new_future(key, client)
+    on_loop(tasks.cancel_future, key, clients.name(client))
+    assert eventually(future.cancelled)
+
+
+def test_an_added_task_runs_where_it_is_restricted_once_it_is_moved_to_waiting(
+    client, tasks, peer, add, on_loop, key
+):
+    wait(source := client.submit(neg, 3, pure=False))
+    future = add(Task(key, neg, TaskRef(source.key)), source, on=peer.address)
+    assert tasks.by_key[key].state == "released"
+    on_loop(tasks.move, [key], "waiting")
+    assert future.result(30) == 3 and tasks.holders(key) == {peer.address}
+
+
+def test_announced_tasks_join_our_span_and_reach_other_plugins(scheduler, add, add_plugin, key):
+    seen = []
+    for name in ("sender", "other"):
+        add_plugin(
+            name, update_graph=lambda _, *, tasks, name=name, **__: seen.append((name, tasks))
+        )
+    future = add(Task(key, neg, 1))
+    assert seen == [("other", [future.key])]
+    assert scheduler.tasks[key].group.span_id == graphs.SPAN
+
+
+def test_a_span_keeps_the_groups_of_forgotten_tasks_until_they_are_pruned(
+    scheduler, tasks, add, on_loop, key
+):
+    add(Task(key, neg, 1)).release()
+    assert eventually(lambda: key not in tasks.by_key)
+    span = scheduler.extensions["spans"].spans[graphs.SPAN]
+    assert span.groups
+    on_loop(tasks.prune_records)
+    assert not span.groups
+
+
+def test_a_stored_value_completes_a_task_that_never_ran_and_the_task_recomputes_it(
+    client, tasks, worker, add, on_loop, key
+):
+    future = add(Task(key, str, "recomputed"))
+    nbytes = on_loop(workers.store, worker, {key: "stored"})[key]
+    on_loop(tasks.add_replicas, {key: Replica(worker.address, nbytes, "str")})
+    assert future.result(30) == "stored" and client.nbytes(summary=False) == {key: nbytes}
+    on_loop(tasks.move, [key], "released")
+    assert eventually(lambda: future.result(30) == "recomputed")
+
+
+def test_a_task_that_is_restricted_to_no_worker_waits_until_it_is_moved(
+    tasks, worker, add, add_plugin, on_loop, key
+):
+    states = []
+    add_plugin(transition=lambda key, start, finish, *_, **__: states.append(finish))
+    future = add(DataNode(key, 5), on="nowhere")
+    on_loop(tasks.move, [key], "waiting")
+    assert states[-1] == tasks.by_key[key].state == "no-worker" and not tasks.unblocked()
+    scheduler_tasks.restrict(tasks.by_key[key], worker.address)
+    assert on_loop(tasks.unblocked) == [key]
+    on_loop(tasks.move, [key], "processing")
+    assert future.result(30) == 5
+
+
+def test_a_waiting_task_runs_its_new_spec_after_a_release_and_its_old_source_is_freed(
+    client, tasks, worker, add, on_loop, key
+):
+    def replace():
+        sources = scheduler_tasks.replace_spec(task := tasks.by_key[key], Task(key, neg, 7))
+        scheduler_tasks.restrict(task, worker.address)
+        tasks.move([key], "released")
+        tasks.free_if_unneeded(sources)
+
+    wait(source := client.submit(neg, 1, pure=False))
+    future = add(DataNode(key, None), source, on="nowhere")
+    on_loop(tasks.move, [key], "waiting")
+    source.release()
+    assert eventually(lambda: not scheduler_tasks.wanted_by(tasks.by_key[source.key]))
+    on_loop(replace)
+    assert future.result(30) == -7 and source.key not in tasks.by_key
+
+
+def test_a_plugin_can_rank_and_restrict_a_graphs_tasks_before_they_run(
+    client, tasks, peer, add_plugin, key
+):
+    def reverse(scheduler, *, keys, **_):
+        for each in keys:
+            assert tasks.by_key[each].state == "released"
+            scheduler_tasks.set_rank(tasks.by_key[each], -each[1])
+            scheduler_tasks.restrict(tasks.by_key[each], peer.address)
+
+    add_plugin(update_graph=reverse)
+    graph = {(key, n): Task((key, n), neg, n) for n in range(3)}
+    wait(futures := client.get(graph, list(graph), sync=False))
+    assert [tasks.holders(x.key) for x in futures] == [{peer.address}] * 3
+    assert sorted(graph, key=lambda x: peer.state.tasks[x].priority) == [*graph][::-1]
+
+
+def test_a_task_counts_the_workers_that_died_with_it(scheduler, tasks, add, on_loop, key):
+    async def kill_a_worker_that_runs_it():
+        async with Worker(scheduler.address, host="127.0.0.1", nthreads=1) as worker:
+            while len(scheduler.running) < 3:
+                await asyncio.sleep(0.01)
+            scheduler_tasks.restrict(tasks.by_key[key], worker.address)
+            tasks.move([key], "waiting")
+            await scheduler.remove_worker(worker.address, stimulus_id="test")
+
+    task = tasks.by_key[(future := add(Task(key, neg, 1))).key]
+    on_loop(kill_a_worker_that_runs_it)
+    assert task.suspicious == 1 and not future.done()
+    scheduler_tasks.clear_suspicion(task)
+    assert task.suspicious == 0
