@@ -43,8 +43,10 @@ def _needs(plan: Plan) -> Needs:
             if isinstance(step.work, work.SetMemorySpace):
                 sizes[step.inputs[0]] = 0  # its memory passes on
                 continue
-            at_once = max(at_once, held := held + sizes[step.output])
-            held -= sum(sizes[program.values[register]] for register in code.frees)
+            freed = sum(sizes[program.values[register]] for register in code.frees)
+            held += sizes[step.output] - freed
+            is_in_place = code.work is not step.work
+            at_once = max(at_once, held if is_in_place else held + freed)
     placed = Counter[tuple[work.MemorySpace, int | None]]()
     for step in plan.steps:
         if isinstance(step.work, work.SetMemorySpace):

@@ -43,9 +43,6 @@ class Location(StrEnum):
     DISK = "on disk"
 
 
-Tier = Location
-
-
 @dataclass(slots=True)
 class _Entry(Generic[Item]):
     item: Item
@@ -188,9 +185,6 @@ class Runtime(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-    def whereabouts(self, handles: Sequence[Any]) -> list[Location | None]:
-        return self.locations(handles)
 
     def room(self, needed: int) -> int:
         """The most bytes that one worker could allocate, or any figure of at least `needed`."""

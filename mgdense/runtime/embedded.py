@@ -126,14 +126,9 @@ class Embedded(Runtime):
             memory.restore_room()
 
     def _run_with_progress(self, program: Program, inputs: Sequence[Block]) -> list[Any]:
-        done, steps = -1, program.steps
-
-        def begin_step(step: Step) -> None:
-            nonlocal done
-            done += 1
-
-        with tracked((step.label for step in steps), lambda: len(steps) - max(done, 0)):
-            return self._executor.run(program, inputs, begin_step)
+        begun, steps = list[Step](), program.steps
+        with tracked((step.label for step in steps), lambda: len(steps) - max(len(begun) - 1, 0)):
+            return self._executor.run(program, inputs, begun.append)
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
         return run_each(self.cpu.threads, function, items)

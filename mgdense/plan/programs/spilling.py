@@ -37,7 +37,7 @@ def _largest_piece(plan: Plan) -> int:
 
 
 def for_spilling(plan: Plan) -> Plan:
-    """The plan itself if it fits."""
+    """Returns the plan itself if it fits."""
     if (room := plan.limits.room_bytes) is None:
         return plan
     stored = Counter[int | None]()
@@ -45,36 +45,38 @@ def for_spilling(plan: Plan) -> Plan:
         stored[plan.limits.worker(value.slot)] += value.nbytes * (not value.on_host)
     if max(stored.values(), default=0) + plan.derived(peak_bytes) <= _HELD_SHARE * room:
         return plan
-    steps = [x for step in plan.steps for x in _from_pieces(step, int(_INPUT_SHARE * room))]
-    return replace(plan, steps=_by_source(steps), _derived={})
+    steps = [x for step in plan.steps for x in _split_into_cuts(step, int(_INPUT_SHARE * room))]
+    return replace(plan, steps=_group_cuts_by_source(steps), _derived={})
 
 
-def _from_pieces(step: Step, most: int) -> Iterator[Step]:
+def _split_into_cuts(step: Step, most: int) -> Iterator[Step]:
     """A block that takes a part of many others is assembled from copies of those parts."""
-    spec = step.work
+    assemble = step.work
     if (
-        not isinstance(spec, work.Assemble)
+        not isinstance(assemble, work.Assemble)
         or step.on_host
-        or len(spec.pieces) < 2
+        or len(assemble.pieces) < 2
         or sum(x.nbytes for x in step.inputs) <= max(most, step.output.nbytes)
     ):
         yield step
         return
     inputs, pieces = Inputs(), []
-    for piece, region in spec.pieces:
+    for piece, region in assemble.pieces:
         own = Inputs()
-        alone = _renumbered(piece, step, own)
-        part = Value(piece.shape, spec.dtype, spec.order, step.slot, False)
+        alone = _renumber_inputs(piece, step, own)
+        part = Value(piece.shape, assemble.dtype, assemble.order, step.slot, False)
         if sum(x.nbytes for x in own) <= part.nbytes:
-            pieces.append((_renumbered(piece, step, inputs), region))
+            pieces.append((_renumber_inputs(piece, step, inputs), region))
             continue
-        copy = work.Assemble(piece.shape, spec.dtype, spec.order, ((alone, whole(piece.shape)),))
+        copy = work.Assemble(
+            piece.shape, assemble.dtype, assemble.order, ((alone, whole(piece.shape)),)
+        )
         yield Step("cut", copy, tuple(own), part, False, step.after, Role.SEND)
         pieces.append((inputs.reading(part), region))
-    yield step._replace(work=replace(spec, pieces=tuple(pieces)), inputs=tuple(inputs))
+    yield step._replace(work=replace(assemble, pieces=tuple(pieces)), inputs=tuple(inputs))
 
 
-def _renumbered(values: Fused, step: Step, inputs: Inputs) -> Fused:
+def _renumber_inputs(values: Fused, step: Step, inputs: Inputs) -> Fused:
     operands = (
         x._replace(input=inputs.number(step.inputs[x.input])) if isinstance(x, Elements) else x
         for x in values.operands
@@ -82,7 +84,7 @@ def _renumbered(values: Fused, step: Step, inputs: Inputs) -> Fused:
     return values._replace(operands=tuple(operands))
 
 
-def _by_source(steps: list[Step]) -> list[Step]:
+def _group_cuts_by_source(steps: list[Step]) -> list[Step]:
     """Cuts all of a block's pieces at once, so that it is read from disk once and not for each."""
     cuts: dict[Value, list[Step]] = defaultdict(list)
     for step in steps:

@@ -7,6 +7,7 @@ import weakref
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from distributed import Client
@@ -98,9 +99,8 @@ class Cluster(Runtime):
         clients.shorten_scheduler_log(client)
 
     def _set_up_workers(self) -> None:
-        self._rpc.call_workers(
-            lambda: self.client.register_plugin(bootstrap.worker_setup(self.device))
-        )
+        plugin = bootstrap.worker_setup(self.device)
+        self._rpc.call_workers(lambda: self.client.register_plugin(plugin))
 
     def _rejoin(self) -> None:
         """The client has reconnected, perhaps to a new scheduler, or the cluster has restarted."""
@@ -132,13 +132,9 @@ class Cluster(Runtime):
         if not (handles := [x for x in handles if cut or x not in self._backed_up]):
             return True
         keys = [future.key for future in self.futures(handles)]
-        back_up, settings = (
-            servers.scheduler_rpc(self.client).mgdense_back_up,
-            (self.device, self.cpu.threads),
-        )
-        if is_safe := bool(
-            self._rpc.call_workers(lambda: back_up(keys=keys, settings=settings, cut=cut))
-        ):
+        back_up = partial(servers.scheduler_rpc(self.client).mgdense_back_up, keys=keys, cut=cut)
+        settings = self.device, self.cpu.threads
+        if is_safe := bool(self._rpc.call_workers(lambda: back_up(settings=settings))):
             self._backed_up.update(handles)
         return is_safe
 
@@ -150,11 +146,8 @@ class Cluster(Runtime):
                 self._run_on_client(local, values)
                 if remote:
                     homes = homes or self._direct.homes(plan.limits.n_workers)
-                    with (
-                        self._direct.tracked(remote, token, homes)
-                        if self.progress
-                        else nullcontext()
-                    ):
+                    bar = self._direct.tracked(remote, token, homes) if self.progress else None
+                    with bar or nullcontext():
                         self._direct.run(remote, values, token, homes)
             if not (made := plan.derived(lineage_of)).kept:
                 return ""
@@ -218,7 +211,7 @@ class Cluster(Runtime):
         if epoch != self.epoch or workers > self.n_workers:
             self._rpc.check_versions(epoch)
             self._direct.forget_homes()
-            # It never shrinks, so that a death changes no default.
+            # The count never shrinks, so that a death changes no default.
             self.n_workers, self.epoch = max(self.n_workers, workers), epoch
 
     def _moved(self, epoch: int) -> None:
@@ -269,9 +262,8 @@ class Cluster(Runtime):
         moved = 0 if self._links_checked else plan.derived(traffic).between_workers
         if moved >= _MUCH_TRAFFIC:
             self._links_checked = True
-            if slow := links.describe_slow_link(
-                self._rpc.on_workers(probes.link_end, self.device).values()
-            ):
+            ends = self._rpc.on_workers(probes.link_end, self.device)
+            if slow := links.describe_slow_link(ends.values()):
                 warn(
                     f"this call moves {moved / 1e9:.1f} GB between workers {slow}. "
                     "explain() shows what moves",

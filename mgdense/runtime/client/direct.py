@@ -57,10 +57,6 @@ class DirectRoute:
         """False while a worker is out of the client's reach."""
         return self._endpoints.dask_ports.are_open
 
-    @usable.setter
-    def usable(self, is_usable: bool) -> None:
-        self._endpoints.dask_ports.are_open = is_usable
-
     def homes(self, count: int) -> list[str]:
         """The address of each of `count` workers."""
         self._rpc.check_connected()

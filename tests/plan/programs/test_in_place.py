@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mgdense.evaluation.capacity import _needs
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.formula import Fused
 from mgdense.expr.work import Assemble, Describe, Reshape
@@ -86,6 +87,7 @@ def peak_of(call):
 def test_a_block_that_is_loaded_and_changed_takes_the_memory_of_one(cpu, tmp_path):
     np.save(tmp_path / "x.npy", a := sample((4000, 250)))
     x = cpu.read(tmp_path / "x.npy", parts=1)
+    assert _needs(plan_of(2 * x + 1, goal="persist")).at_once == a.nbytes
     peak, y = peak_of((2 * x + 1).persist)
     assert a.nbytes <= peak < 1.3 * a.nbytes
     check(y, 2 * a + 1, exact=True)

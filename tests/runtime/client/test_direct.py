@@ -82,7 +82,7 @@ def test_reductions_make_no_task_and_give_the_graphs_bits(cluster, monkeypatch):
     before = tasks_made(cluster)
     direct = bits(read_only(x))
     assert mg.validate(x).ok and tasks_made(cluster) == before
-    monkeypatch.setattr(cluster._runtime._direct, "usable", False)
+    monkeypatch.setattr(cluster._runtime._direct._endpoints.dask_ports, "are_open", False)
     assert round_trips(*read_only(x)) is None
     assert bits(read_only(x)) == direct and tasks_made(cluster) > before
 
@@ -105,7 +105,7 @@ def test_blocks_are_made_with_no_task_and_the_graphs_bits(cluster, maker, thresh
     direct = MAKERS[maker](x)
     assert all(future.exception(30) is None for future in futures_of(direct))
     assert tasks_made(cluster) == before
-    monkeypatch.setattr(cluster._runtime._direct, "usable", False)
+    monkeypatch.setattr(cluster._runtime._direct._endpoints.dask_ports, "are_open", False)
     check(MAKERS[maker](x), direct.compute(), exact=True)
 
 
