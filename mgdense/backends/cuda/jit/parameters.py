@@ -84,19 +84,19 @@ def _flatten(
 ) -> None:
     for name, value in fields.items():
         kind: Any = type(value)
-        if kind is dict:
+        if kind in _PLAIN:
+            pass
+        elif kind is dict:
             kinds.append((name, dict))
             _flatten(value, kinds, values, variables)
             continue
-        if kind in _PLAIN:
-            pass
         elif value is None:
             kind, value = Pointer, 0
         elif kind is Scalar:
             variables[len(values)] = value
             kind, value = value.dtype.type, value._array.tobytes()
-        elif isinstance(value, ON_HOST):
-            kind, value = value.dtype.type, np.asarray(value).tobytes()
+        elif isinstance(value, (np.generic, np.ndarray)):
+            kind, value = value.dtype.type, value.tobytes()
         else:
             variables[len(values)] = pointer = value if kind is Pointer else Pointer(value)
             kind, value = Pointer, pointer.address
