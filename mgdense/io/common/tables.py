@@ -65,10 +65,10 @@ class TableSource(FileSource):
 
 def type_name(kind: pa.DataType) -> str:
     """NumPy's name for a type of numbers, "text" for any of text, and otherwise Arrow's."""
-    if is_text(kind):
-        return "text"
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind)
+    if pa.types.is_floating(kind):
+        return f"float{kind.bit_width}"
+    return "text" if is_text(kind) else str(kind)
 
 
 def is_text(kind: pa.DataType) -> bool:

@@ -33,7 +33,10 @@ _SPARK_PART = re.compile(r"part-\d{5}-")  # an empty last column there holds nul
 
 
 def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
-    return _examined(version.path, request)[0]
+    schema, _, _, rows = _examined(version.path, request)
+    texts = {j for row in rows[:COMPARED_ROWS] for j, x in enumerate(row.cells) if is_word(x)}
+    types = tuple("text" if j in texts else "float64" for j in range(len(schema.columns)))
+    return replace(schema, types=types)
 
 
 def open_source(version: FileVersion, request: ReadRequest) -> TextSource:
@@ -58,7 +61,7 @@ def _check_first_label(source: TextSource, rows: list[Row]) -> None:
 
 
 def _examined(path: Path, request: ReadRequest) -> tuple[Schema, Options, Dialect, list[Row]]:
-    """What the first lines show, and the first rows of data."""
+    """What the first lines show, with no types in the schema, and the first rows of data."""
     options = Options(**request.options)
     with library_errors(path, TextSource.kind):
         dialect, rows = examine(path, options)
@@ -74,10 +77,8 @@ def _examined(path: Path, request: ReadRequest) -> tuple[Schema, Options, Dialec
         if any("".join(row.cells[width - 1 :]).strip() for row in rows):
             break
         width -= 1
-    texts = {j for row in rows[:COMPARED_ROWS] for j, x in enumerate(row.cells) if is_word(x)}
-    types = tuple("text" if j in texts else "float64" for j in range(width))
     index = dialect.names[:1] if dialect.row_names else ()
-    return Schema(path, dialect.names[:width], types, index), options, dialect, rows
+    return Schema(path, dialect.names[:width], (), index), options, dialect, rows
 
 
 def _has_column_of_values(rows: list[Row]) -> bool:
