@@ -14,7 +14,7 @@ from mgdense.arrays.functions import compute, concatenate
 from mgdense.callers import warn
 from mgdense.context import DeviceChoice
 from mgdense.estimators.base import SkipsNan, is_null, refuse_infinite
-from mgdense.linalg.inputs import require_finite, resident
+from mgdense.linalg.inputs import load_if_fits, require_finite
 from mgdense.linalg.triangle import Small
 
 _STRATEGIES = ("mean", "median", "most_frequent", "constant")
@@ -59,7 +59,7 @@ class SimpleImputer(SkipsNan):
         """Finds each column's `statistics_` now, in the passes of `strategy`. Returns self."""
         self._check()
         with self._fitting(X) as given:
-            x = given if self.strategy in ("mean", "constant") else resident(given)
+            x = given if self.strategy in ("mean", "constant") else load_if_fits(given)
             gaps = self._gaps(x)
             values: Any = np.where(gaps, np.nan, x)
             mean = np.nanmean(values.astype(np.float64), axis=0)

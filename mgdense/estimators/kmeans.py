@@ -25,7 +25,7 @@ from mgdense.estimators.base import (
     checked_statistics,
     row_weights,
 )
-from mgdense.linalg.inputs import require_finite, resident
+from mgdense.linalg.inputs import load_if_fits, require_finite
 from mgdense.linalg.triangle import Small
 from mgdense.ops.arguments import check_choice
 from mgdense.progress import step_counter
@@ -95,7 +95,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         """Clusters the rows of `X` now, weighted by any `sample_weight`. Returns self."""
         with self._fitting(X, sample_weight) as given:
             self._check(given)
-            x = resident(given)
+            x = load_if_fits(given)
             weights, random = row_weights(x, sample_weight), check_random_state(self.random_state)
             spread = [x.astype(np.float64).var(axis=0).mean()] if self.tol else []
             least, most, *variance = checked_statistics(x, x.min(axis=0), x.max(axis=0), *spread)

@@ -29,7 +29,7 @@ from mgdense.estimators.fitting.newton import StepLog
 from mgdense.estimators.fitting.objective import Objective
 from mgdense.estimators.fitting.optimum import optimum, rounded
 from mgdense.estimators.labels import Labels, apply_weights, encode, label_vector, labels_of
-from mgdense.linalg.inputs import align_rows, require_finite, resident
+from mgdense.linalg.inputs import align_rows, load_if_fits, require_finite
 from mgdense.linalg.outliers import MOST_DIRECTIONS, refuse_outlying
 from mgdense.linalg.triangle import Small
 from mgdense.ops.interop.frames import warn_of_gather
@@ -104,7 +104,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         self._check_parameters()
         self._require_target(y)
         with self._fitting(X, y, sample_weight) as given:
-            x = resident(given)
+            x = load_if_fits(given)
             labels = labels_of(x, y)
             if len(labels.classes) < 2:
                 raise InvalidDataError(

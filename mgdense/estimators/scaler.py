@@ -15,7 +15,7 @@ from mgdense.arrays.functions import compute
 from mgdense.context import DeviceChoice
 from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import Moments, SkipsNan, lazy_moments, refuse_infinite, row_weights
-from mgdense.linalg.inputs import resident, round_to
+from mgdense.linalg.inputs import load_if_fits, round_to
 from mgdense.linalg.triangle import Small
 
 _ROUNDING, _TINY = 10 * np.finfo(np.float64).eps, np.finfo(np.float64).tiny
@@ -204,7 +204,7 @@ class RobustScaler(_Centring):
         """Finds the median and the percentiles of each column of `X` now. Returns self."""
         ends = _checked_range("quantile_range", self.quantile_range, 0, 100)
         with self._fitting(X) as given:
-            refuse_infinite(x := resident(given))
+            refuse_infinite(x := load_if_fits(given))
             ((median, low, high),) = compute(np.nanpercentile(x, [50, *ends], axis=0))
         scale = _nonzero(high - low, median)
         if self.unit_variance:

@@ -48,7 +48,7 @@ def replicate(like: Array, values: Any) -> Array:
     return Context.of(like).asarray(values, dtype=like.dtype, partition="replicated", order="C")
 
 
-def resident(x: Array) -> Array:
+def load_if_fits(x: Array) -> Array:
     """`x` for many passes: a file that fits is loaded once, and nothing in memory is copied."""
     if not x.reads_files:
         return x
@@ -59,7 +59,7 @@ def resident(x: Array) -> Array:
 def load_unless_larger(x: Array) -> Array:
     """Loads files that fit, unless `x` is larger than its files, as a kernel matrix is."""
     read = sum(leaf.size for leaf in leaves(x._node) if type(leaf.op) is Read)
-    return resident(x) if x.size <= read else x
+    return load_if_fits(x) if x.size <= read else x
 
 
 def require_finite(x: Array, name: str) -> None:

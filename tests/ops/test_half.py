@@ -20,7 +20,7 @@ from mgdense.estimators import PCA, LogisticRegression, Ridge, StandardScaler
 from mgdense.expr import work
 from mgdense.expr.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, HALVES, TYPES
 from mgdense.expr.formula import OPERAND, Formula, Instruction
-from mgdense.linalg.inputs import real, resident
+from mgdense.linalg.inputs import load_if_fits, real
 from mgdense.ops.interop import dlpack
 from mgdense.runtime.dask_internals.serializers import name_bfloat16
 from tests.helpers import (
@@ -266,7 +266,7 @@ def test_solvers_and_estimators_work_in_float32(cpu, half):
 
 def test_a_solver_loads_a_file_in_its_half_type(cpu, tmp_path):
     np.save(tmp_path / "a.npy", a := halves(FLOAT16))
-    x = resident(real(cpu.read(tmp_path / "a.npy", dtype="float16")))
+    x = load_if_fits(real(cpu.read(tmp_path / "a.npy", dtype="float16")))
     assert not x.reads_files and x._node.op.args[0].dtype == FLOAT16
     check(x, a.astype(np.float32), exact=True)
 
