@@ -13,7 +13,7 @@ import numpy as np
 import mgdense as mg
 from scripts.stress import programs
 from scripts.stress.havoc import Havoc
-from scripts.stress.leaks import Detours, leaked
+from scripts.stress.leaks import GraphFallbacks, leaked
 from scripts.stress.memory import memory
 
 HANG_SECONDS = 180
@@ -31,7 +31,7 @@ def chaos(args: argparse.Namespace, folder: Path) -> bool:
         place = f"{ctx.device} over {ctx.client.scheduler.address.partition(':')[0]}"
         for each in (ctx, calm):
             each._runtime.panel_bytes = PANEL_BYTES
-        detours = Detours()
+        fallbacks = GraphFallbacks()
         (havoc := Havoc(ctx, args.kills, args.seed)).start()
         for seed in itertools.takewhile(lambda _: havoc.is_alive(), itertools.count(args.seed)):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
@@ -54,7 +54,7 @@ def chaos(args: argparse.Namespace, folder: Path) -> bool:
         f"{place}: {havoc.counts['kills']} kills, {havoc.counts['workers added']} workers "
         f"added, {counts['programs']} programs, {counts['answers']} answers, {counts['wrong']} "
         f"wrong, {counts['changed']} with other bits than an undisturbed run, "
-        f"{counts['leaked']} blocks or tasks leaked, {detours.count} calls run again as a graph"
+        f"{counts['leaked']} blocks or tasks leaked, {fallbacks.count} calls run again as a graph"
     )
     return not (counts["wrong"] or counts["changed"] or counts["leaked"])
 

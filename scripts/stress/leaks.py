@@ -26,7 +26,7 @@ def leaked(ctx: mg.Context) -> int:
     return count
 
 
-class Detours(logging.Handler):
+class GraphFallbacks(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.count = 0

@@ -124,7 +124,7 @@ def with_replica(ctx, a):
     return (x @ w).persist()[:, :200] * a
 
 
-PERISHABLE = {
+NEEDING_BACKUP = {
     "operand": lambda ctx, a: (ctx.ones(LARGE) * a).persist(),
     "graph": lambda ctx, a: (ctx.ones(LARGE).map_blocks(abs) * a).persist(),
     "compaction": lambda ctx, a: (ctx.ones(LARGE) * a)[np.ones(3000, bool)],
@@ -133,9 +133,9 @@ PERISHABLE = {
 }
 
 
-@pytest.mark.parametrize("kind", PERISHABLE)
+@pytest.mark.parametrize("kind", NEEDING_BACKUP)
 def test_whatever_the_client_supplied_is_backed_up(ctx, kind):
-    x = PERISHABLE[kind](ctx, sample(LARGE))
+    x = NEEDING_BACKUP[kind](ctx, sample(LARGE))
     kill(ctx, ctx._runtime._rpc.homes(1)[0])
     check(x, sample(LARGE), exact=True)
 
