@@ -14,7 +14,7 @@ import mgdense as mg
 
 def by_name(x: mg.Array, names: Sequence[str], path: Path, reason: str) -> mg.Array:
     """Selects those columns in order. `reason` ends the error for one that `path` does not give."""
-    own = set(x.columns or ())
+    own = set(x.columns)
     if missing := [name for name in names if name not in own]:
         raise mg.InvalidDataError(f"{path} gives no column {missing[0]!r}, which {reason}")
     return x if x.columns == tuple(names) else x[list(names)]

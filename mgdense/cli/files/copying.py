@@ -97,7 +97,7 @@ def _index(
 ) -> mg.Keys | None:
     """The row labels to carry: those that are neither excluded nor in the matrix."""
     levels = schema.select(schema.index, inputs.unwanted(args)) if schema.index else []
-    if not (levels := [j for j in levels if schema.columns[j] not in (x.columns or ())]):
+    if not (levels := [j for j in levels if schema.columns[j] not in x.columns]):
         return None
     index = inputs.call(ctx.read_keys, args.file, args, columns=levels).as_index()
     out = mg.output_format(args.out)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.arrays.columns.names import format_labels
 from mgdense.errors import InvalidDataError, Remedy
 from mgdense.layout import Shape
 
@@ -57,8 +58,8 @@ class Schema:
                 number = int(key) if isinstance(key, str) else operator.index(key)
                 if -len(data) <= number < len(names):
                     return [data[number] if number < 0 else number]
-            fault = f"{self.path} has no column {key!r}; its {len(names)} are {shown(names)}"
-            raise InvalidDataError(fault, code="no_column")
+            known = f"its {len(names)} are {format_labels(names)}"
+            raise InvalidDataError(f"{self.path} has no column {key!r}; {known}", code="no_column")
 
         unwanted = set() if exclude is None else set(find(exclude))
         return [j for j in (data if columns is None else find(columns)) if j not in unwanted]
@@ -98,11 +99,6 @@ def numbered(count: int) -> tuple[str, ...]:
 def column_names(names: tuple[str, ...] | None, shape: Shape) -> tuple[str, ...]:
     """An array's names, or else numbers. A vector or a scalar has one column."""
     return names or numbered(shape[1] if len(shape) > 1 else 1)
-
-
-def shown(names: Sequence[str]) -> str:
-    """The first names, for a message."""
-    return ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)
 
 
 def excluding(*names: str) -> Remedy:

@@ -13,10 +13,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mgdense.arrays.columns.names import format_labels
 from mgdense.errors import InvalidDataError, MgdenseError, Remedy, ShapeError
 from mgdense.expr.dtypes import DType, HostArray, widened
 from mgdense.expr.files import SourceUnseen
-from mgdense.io.common.columns import Schema, column_names, shown
+from mgdense.io.common.columns import Schema, column_names
 from mgdense.io.storage.versions import FileVersion, unchanged
 from mgdense.layout import Order, Region, Shape, positions_between, region_shape, slabs, spans
 
@@ -216,5 +217,5 @@ def only_dataset(path: Path, found: Sequence[str], wanted: str | None) -> str:
     if wanted is None and len(found) == 1:
         return found[0]
     missing = "" if wanted is None else f" no dataset {wanted!r}, but"
-    held = f"the datasets {shown(found)}" if found else "no array"
+    held = f"the datasets {format_labels(found)}" if found else "no array"
     raise InvalidDataError(f"{path} holds{missing} {held}", Remedy("name one with {dataset}"))
