@@ -75,7 +75,7 @@ def write(
         layout = Layout((height, len(columns)), *((0, blocks.parts) if blocks.axis == 0 else ()))
     else:
         (runtime, node), keys = unwrapped(checked(x)), [None]
-        members, layout, columns = [node], node.layout, x.columns  # type: ignore[assignment]
+        members, layout, columns = [node], node.layout, x.columns
     members = [workable(y) if y.dtype == BFLOAT16 else y for y in members]
     dtype = members[0].dtype
     given_options(full, kind.options * (kind is HDF5), {"dataset": dataset})

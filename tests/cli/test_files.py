@@ -70,8 +70,8 @@ def test_every_command_on_every_format(call, cpu, suffix):
 def shrink_memory(monkeypatch):
     """To 12,000 bytes, after which whatever stores more than that fails."""
 
-    def hold(runtime, *block):
-        held = original(runtime, *block)
+    def hold(runtime, *block, **options):
+        held = original(runtime, *block, **options)
         assert sum(x.block.nbytes for x in runtime._held.all()) < 12_000
         return held
 

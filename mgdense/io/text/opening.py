@@ -69,8 +69,9 @@ def _examined(path: Path, request: ReadRequest) -> tuple[Schema, Options, Dialec
             if options.header is None:
                 raise ambiguous_header(path, 0, "starts a table with no column of numbers")
             # Nothing tells a title from a label, nor spaces in a label from delimiters.
-            tabs: dict[str, Any] = {"delimiter": "\t"} if dialect.delimiter == " " else {}
-            options = Options(**tabs | {"skip_rows": 0} | request.options)
+            tab = "\t" if dialect.delimiter == " " else None
+            defaults: dict[str, Any] = {"skip_rows": 0, "delimiter": tab}
+            options = Options(**defaults | request.options)
             dialect, rows = examine(path, options)
     width = len(dialect.names)
     while rows and width > 1 and width - 1 in dialect.nameless and not _SPARK_PART.match(path.name):
