@@ -437,7 +437,7 @@ class Array(Operators, Exports):
         >>> print(x, y)
         [1. 1.] [2. 2.]
         """
-        return self._like(views.detached(self._node))
+        return self._like(views.detach(self._node))
 
     __copy__ = copy
 

@@ -69,7 +69,7 @@ class Handle:
         if self._unassigned:
             self._check_assigned()
         if may_cut and ((own := self._own).depth > CLIENT_DEPTH or own.weight > MOST_WEIGHT):
-            self._swap(own, chains.bounded(self._runtime, own))
+            self._swap(own, chains.cut_if_long(self._runtime, own))
         return self._own
 
     @property

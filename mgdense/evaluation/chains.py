@@ -14,14 +14,14 @@ from mgdense.runtime.base import Runtime
 _MOST_DEPTH = 8 * MOST_WEIGHT  # for a loop whose values on the client the user never holds
 
 
-def bounded(runtime: Runtime, node: Node) -> Node:
+def cut_if_long(runtime: Runtime, node: Node) -> Node:
     """`node` as an operand, behind a checkpoint if its expression has grown long."""
     if node.depth > CLIENT_DEPTH and (local := client_vectors.on_client(node)):
         return views.relayout(checkpoints.add_checkpoint(runtime, local), node.layout)
     if node.weight > MOST_WEIGHT:
         node = _with_shared_checkpoints(runtime, node)
     if node.weight > MOST_WEIGHT or node.depth > _MOST_DEPTH:
-        return checkpoints.add_checkpoint(runtime, views.detached(node))
+        return checkpoints.add_checkpoint(runtime, views.detach(node))
     return node
 
 
@@ -38,7 +38,7 @@ def _with_shared_checkpoints(runtime: Runtime, root: Node) -> Node:
         if node not in rebuilt:
             if node in heavy:
                 if (checkpoint := known() if (known := heavy[node]) else None) is None:
-                    checkpoint = checkpoints.add_checkpoint(runtime, views.detached(node))
+                    checkpoint = checkpoints.add_checkpoint(runtime, views.detach(node))
                     heavy[node] = ref(checkpoint)
                 rebuilt[node] = checkpoint
             else:

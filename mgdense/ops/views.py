@@ -101,7 +101,7 @@ def copy(node: Node) -> Node:
     return Node(node.layout, node.dtype, Apply((node,), CAST))
 
 
-def detached(node: Node) -> Node:
+def detach(node: Node) -> Node:
     """A copy if `node` reads memory that the caller lent. Our own blocks are safe to share."""
     stack, seen = [node], set()
     while stack:

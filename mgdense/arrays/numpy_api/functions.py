@@ -133,7 +133,7 @@ def _full_like(a: Node, fill_value: Operand, dtype: Any = None) -> Node:
 
 
 def _astype(x: Node, dtype: Any, copy: bool = True) -> Node:
-    return views.detached(conversion.convert(x, dtype))
+    return views.detach(conversion.convert(x, dtype))
 
 
 def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., Node]:
@@ -154,7 +154,7 @@ def _corrcoef(
 
 
 def _diff(runtime: Runtime, *args: Any, **kwargs: Any) -> Node:
-    return scans.diff(partial(chains.bounded, runtime), *args, **kwargs)
+    return scans.diff(partial(chains.cut_if_long, runtime), *args, **kwargs)
 
 
 def _allclose(runtime: Runtime, *args: Any, **kwargs: Any) -> bool:
@@ -218,7 +218,7 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
     np.astype: _astype,
-    np.copy: lambda a: views.detached(a),
+    np.copy: lambda a: views.detach(a),
     np.result_type: elementwise.joint_type,
     np.vdot: lambda a, b: norms.vdot(a, b),
     np.transpose: _transpose,

@@ -31,7 +31,7 @@ def conform(target: Node, value: Operand, name: str) -> Node:
         raise ShapeError(
             f"{name}: the product has shape {node.shape} and the target {target.shape}"
         )
-    node = views.detached(cast(node, target.dtype))
+    node = views.detach(cast(node, target.dtype))
     return views.relayout(fit_shape(node, target.shape, name), target.layout)
 
 
@@ -67,7 +67,7 @@ def fit_shape(node: Node, shape: Shape, name: str) -> Node:
 def patch(target: Node, window: Window | None, values: Node) -> Node:
     """`target` with `values`, which have the window's shape, written through the window."""
     if window is None:
-        return views.relayout(views.detached(values), target.layout)
+        return views.relayout(views.detach(values), target.layout)
     if not values.size:
         return target
     region, dims = window.region(), [axis.dim for axis in window.axes]

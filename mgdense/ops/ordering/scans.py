@@ -87,7 +87,7 @@ def diff(
     """As `np.diff`. A large `n` makes a long chain, in which `cut_if_long` puts checkpoints."""
     node, n = as_node(a), checked_count(n, "n")
     if not n:
-        return views.detached(node)
+        return views.detach(node)
     if not node.ndim:
         raise ShapeError("diff needs a vector or a matrix, got an array of 0 dimensions")
     axis = checked_axis(node, axis)

@@ -98,7 +98,7 @@ def roll(a: Node, shift: Any, axis: Any = None) -> Node:
             rows, cols = divmod(count, width := a.shape[1])
             tail, head = _cut_at(result, width - cols, 1)[::-1]
             result = concatenate([_roll_axis(tail, rows + 1, 0), _roll_axis(head, rows, 0)], 1)
-    return views.detached(views.relayout(result, a.layout))
+    return views.detach(views.relayout(result, a.layout))
 
 
 def _roll_axis(node: Node, count: int, axis: int) -> Node:

@@ -23,7 +23,7 @@ from mgdense.primitives.blocks import Reshaped
 def reshape(a: Node, shape: Any, order: str = "C", *, copy: bool | None = None) -> Node:
     """As `np.reshape`. The result never follows `a`, so `copy` changes nothing."""
     check_choice(order, "order", ("C", "F", "A"))
-    shape, a = _resolve_shape(shape, a), views.detached(a)
+    shape, a = _resolve_shape(shape, a), views.detach(a)
     if order == "F" or (order == "A" and a.layout.order == "F" and _long_axes(a.shape)[1:]):
         return views.transpose(_in_row_order(views.transpose(a), shape[::-1]))
     return _in_row_order(a, shape)
