@@ -233,7 +233,7 @@ def call(  # type: ignore[type-var]
         raise TypeError(_NO_ARRAY)
     built, like = build(*nodes, **keywords), arrays[0]
     check, name = rule if rule and named else (None, None)
-    if check:
+    if check and named[1:]:  # it compares the names of two or more
         check(*args, **kwargs)
     results: Any = []
     for item in built if (is_several := isinstance(built, (tuple, list))) else (built,):
