@@ -442,18 +442,16 @@ class Array(Operators, Exports):
     __copy__ = copy
 
     def with_columns(self, names: Sequence[str] | None) -> Array:
-        """The same matrix with these column `names`, or none for None or (). It costs nothing.
+        """The same matrix with these column `names`, or with none for None. It costs nothing.
 
         >>> print(ctx.eye(2).with_columns(["age", "dose"])["dose"])
         [0. 1.]
         """
-        if names is None or (type(names) is tuple and not names):
-            return Array(self._runtime, self._node)
-        if isinstance(names, str) or (len(names),) != self.shape[1:]:
+        if names is not None and (isinstance(names, str) or (len(names),) != self.shape[1:]):
             raise ShapeError(
                 f"with_columns needs a name for each column of shape {self.shape}, got {names!r}"
             )
-        return Array(self._runtime, self._node, tuple(map(str, names)))
+        return Array(self._runtime, self._node, None if names is None else tuple(map(str, names)))
 
     def __deepcopy__(self, memo: Any) -> Array:
         return self.copy()

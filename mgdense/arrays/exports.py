@@ -1,8 +1,7 @@
-"""Exports an array to Dask, to CuPy and through DLPack, and answers what libraries ask of it."""
+"""Exports an array to Dask, to CuPy, and through DLPack."""
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,15 +15,6 @@ if TYPE_CHECKING:
     from mgdense.runtime.interop.collection import Collection
 
 _DLPACK_CPU = (1, 0)
-
-
-class _SklearnAdapter:
-    """scikit-learn renames a transform's output through this. An Array keeps its own names."""
-
-    container_lib = "mgdense"
-
-    def create_container(self, X_output: Any, **_: Any) -> Any:
-        return X_output
 
 
 class Exports(Handle):
@@ -52,17 +42,6 @@ class Exports(Handle):
             "dask.array cannot wrap an mgdense Array, whose blocks belong to its context; "
             "use X.to_dask(), or X.compute() for NumPy"
         )
-
-    @property
-    def feature_names_in_(self) -> tuple[str, ...]:
-        """`columns`, for scikit-learn's `FunctionTransformer`.
-
-        That takes an output with `columns` for a frame. It accepts one whose names are these, and
-        which it has an adapter for.
-        """
-        if outputs := sys.modules.get("sklearn.utils._set_output"):
-            outputs.ADAPTERS_MANAGER.register(_SklearnAdapter())
-        return self.columns
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name != "_meta"]  # debuggers read each one

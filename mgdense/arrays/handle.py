@@ -9,6 +9,7 @@ from weakref import ref
 
 import numpy as np
 
+from mgdense import callers
 from mgdense.arrays import aliasing
 from mgdense.arrays.columns import checks, names
 from mgdense.arrays.columns.names import Names
@@ -24,6 +25,7 @@ from mgdense.ops.indexing.keys import column_window
 from mgdense.ops.leaves import reads_files
 from mgdense.runtime.base import Runtime
 
+_WANT_FRAMES = ("sklearn.preprocessing.", "sklearn.utils._indexing.")
 _OTHER_CONTEXT = "these arrays belong to different contexts; move one with ctx.asarray(X.compute())"
 _NO_ARRAY = "expected an mgdense Array; make one with ctx.asarray(values)"
 _changing = threading.RLock()
@@ -57,7 +59,7 @@ class Handle:
             raise TypeError("arrays are made by a context, as in ctx.asarray(values)")
         self._runtime = runtime
         self._own = node
-        self._own_names = Names(columns) if columns else named
+        self._own_names = named if columns is None else Names(columns)
 
     def _operand(self, may_cut: bool = True) -> Node:
         """Our expression, to build on. One that has grown long gets a checkpoint first."""
@@ -127,10 +129,15 @@ class Handle:
         return self._own.layout.order
 
     @property
-    def columns(self) -> tuple[str, ...]:
-        """A matrix's column names, which follow their columns. It is empty if there are none."""
-        # Not None: scikit-learn's `FunctionTransformer` iterates over this attribute if it exists.
-        return names.of_columns(self._names, self._own.ndim) or ()
+    def columns(self) -> tuple[str, ...] | None:
+        """A matrix's column names, if it has any. They follow their columns."""
+        # scikit-learn takes any object with this attribute for a data frame. Its "passthrough"
+        # then iterates over None, or asks for pandas's methods, and no hook can prevent that.
+        asker = callers.asker()
+        found = names.of_columns(self._names, self._own.ndim)
+        if asker.startswith("sklearn.") and (found is None or asker.startswith(_WANT_FRAMES)):
+            raise AttributeError("columns")
+        return found
 
     @property
     def _names(self) -> Names | None:

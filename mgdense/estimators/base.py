@@ -102,12 +102,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise ShapeError(f"{type(self).__name__} needs a row and a column, got shape {x.shape}")
         self.n_features_in_ = x.shape[1]
         self.__dict__.pop("feature_names_in_", None)
-        if x.columns:
+        if x.columns is not None:
             self.feature_names_in_ = np.array(x.columns, object)
 
     def _compare_features(self, x: Array) -> None:
         self._check_width(x, self.n_features_in_)
-        for found, fitted in zip(x.columns, getattr(self, "feature_names_in_", ()), strict=False):
+        for found, fitted in zip(
+            x.columns or (), getattr(self, "feature_names_in_", ()), strict=False
+        ):
             if found != fitted:
                 raise InvalidDataError(
                     f"X has the column {found!r} where the fit had {fitted!r}; "

@@ -77,7 +77,7 @@ def test_arrow_columns_of_every_numeric_kind(cpu):
         (offering("__array__", np.eye(2)), np.eye(2)),
     ]:
         check(x := cpu.asarray(column), expected, exact=True)
-        assert x.columns == ()
+        assert x.columns is None
 
 
 def test_lists_become_columns(cpu):
@@ -207,7 +207,7 @@ def test_scikit_learns_transformers(embedded, transformer, names):
     x, expected = embedded.asarray(a, parts=2).with_columns(names), clone(transformer).fit(a)
     for found in (clone(transformer).fit_transform(x), clone(transformer).fit(x).transform(x)):
         check(found, expected.transform(a))
-    assert x.columns == (names or ())
+    assert x.columns == names
     check(x, a, exact=True)
 
 

@@ -55,7 +55,7 @@ def test_every_index_form(ctx, partition):
         check_follow(x[key])
     assert x[:, :0].columns == x[:, 1:0:2].columns == x[:, []].columns == ()
     for key in [s[0], s[:, 0], s[0, :, None], s[None, :, 0], s[0, 0, None, None], x > 1]:
-        assert x[key].columns == ()
+        assert x[key].columns is None
 
 
 def test_transposes_rows_and_single_columns(cpu):
@@ -84,7 +84,7 @@ def test_transposes_rows_and_single_columns(cpu):
         x.sum(axis=1, keepdims=True),
         x.sum(1)[None],
     ]:
-        assert other.columns == ()
+        assert other.columns is None
 
 
 def test_work_that_keeps_columns(cpu):
@@ -142,7 +142,7 @@ def test_work_that_mixes_columns_gives_no_names(cpu):
         x.dot(x),
         x.map_blocks(lambda block: block[:, ::-1]),
     ]:
-        assert mixed.columns == ()
+        assert mixed.columns is None
 
 
 def test_joins(cpu):
@@ -169,7 +169,7 @@ def test_joins(cpu):
         np.column_stack([x[0], x[1]]),
         np.concatenate([x[:, 0], x[:, 1]])[:, None],
     ]:
-        assert doubtful.columns == ()
+        assert doubtful.columns is None
 
 
 def test_updates(cpu):
@@ -194,7 +194,7 @@ def test_updates(cpu):
         x = named(cpu)
         view = x.col_slice(0, 2)
         update(x)
-        assert (x.columns, view.columns) == (expected or (), (expected or ())[:2])
+        assert (x.columns, view.columns) == (expected, expected and expected[:2])
     total = cpu.zeros((3, 3))
     total += named(cpu)
     check_follow(total)

@@ -120,7 +120,7 @@ def test_clean_rewrites_a_file_larger_than_memory(call, cpu, shrink_memory, suff
     assert call(f"clean {name} {name} --overwrite")["rows_dropped"] == 129
     assert set(os.listdir()) == before
     check(kept := cpu.read(name), a[np.isfinite(a).all(axis=1)], exact=True)
-    assert kept.columns == (() if suffix == "npy" else tuple("abcd"))
+    assert kept.columns == (None if suffix == "npy" else tuple("abcd"))
 
 
 def test_an_unknown_output_format_is_refused_before_the_input_is_read(call):

@@ -23,7 +23,7 @@ def test_asarray_round_trip(ctx, layout, dtype):
     x = ctx.asarray(a, **layout)
     assert (x.partition, x.order) == (layout["partition"], layout["order"])
     assert x.parts == layout.get("parts", SHAPE[:1])
-    assert (x.ndim, x.size, x.nbytes, len(x), x.columns) == (2, a.size, a.nbytes, len(a), ())
+    assert (x.ndim, x.size, x.nbytes, len(x), x.columns) == (2, a.size, a.nbytes, len(a), None)
     check(x, a, exact=True)
 
 

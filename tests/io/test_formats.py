@@ -50,7 +50,7 @@ def test_write_then_read(ctx, layout, path):
     x = ctx.read(path, **layout)
     mg.testing.assert_allclose(x, 2 * a, rtol=0)
     check(x[20:3:-2, 7::-3], 2 * a[20:3:-2, 7::-3], exact=True)
-    assert x.columns == () and list(path.parent.iterdir()) == [path]
+    assert x.columns is None and list(path.parent.iterdir()) == [path]
 
 
 @each_dtype

@@ -41,7 +41,7 @@ def save(path, **columns):
 def test_lists_are_columns(ctx, kind, path):
     x = ctx.read(save(path, e=pa.array(A.tolist(), kind)), parts=3)
     check(x, A, exact=True)
-    assert x.columns == ()
+    assert x.columns is None
 
 
 @each_layout

@@ -217,7 +217,7 @@ def test_parts_of_any_format(ctx, tmp_path, suffix):
     for name in ("_SUCCESS", ".x.2.crc", "README.txt", "x.schema.json", f"x.9.{suffix}.md5"):
         (tmp_path / name).write_text("notes")
     check(x := ctx.read(tmp_path, parts=2), A, exact=True)
-    assert x.columns == ()
+    assert x.columns is None
     check(ctx.read(tmp_path / f"x.?.{suffix}", columns=[8, 1])[::-2], A[11::-2, [8, 1]], exact=True)
     check(ctx.read(tmp_path / "**" / f"*.{suffix}", columns=3), A[:, 3], exact=True)
 

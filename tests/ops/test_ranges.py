@@ -66,8 +66,8 @@ def test_names_follow_their_columns(cpu):
     x = cpu.ones((4, 3)).with_columns(["a", "b", "c"])
     assert np.roll(x, 1, 0).columns == np.stack([x[0], x[1]]).columns == ("a", "b", "c")
     assert np.roll(x, (5, 1), (0, -1)).columns == ("c", "a", "b")
-    assert np.roll(x, 1).columns == np.stack([x[0], x[1]], 1).columns == ()
-    assert np.stack([x.sum(), x.max()]).columns == ()
+    assert np.roll(x, 1).columns is np.stack([x[0], x[1]], 1).columns is None
+    assert np.stack([x.sum(), x.max()]).columns is None
 
 
 @pytest.mark.parametrize(

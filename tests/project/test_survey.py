@@ -34,7 +34,7 @@ _NO_ROW = {
         "Array.__repr__ Array.with_columns Array.__dlpack_device__ mg.explain Keys.columns "
         "Keys.with_columns Keys.__len__ Keys.__repr__ np.shape np.ndim np.size np.result_type "
         "np.may_share_memory np.shares_memory PCA.get_covariance PCA.get_precision "
-        "Keys.types Keys.as_index mg.output_format Array.feature_names_in_"
+        "Keys.types Keys.as_index mg.output_format"
     ),
     "It gives the array itself, or zeros": "Array.real Array.imag",
     "It only refuses": "Keys.__array__ Keys.__iter__",

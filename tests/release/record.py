@@ -47,7 +47,7 @@ def answers(model, x):
 
 
 def described(x):
-    return {"shape": list(x.shape), "dtype": str(x.dtype), "columns": [*x.columns] or None}
+    return {"shape": list(x.shape), "dtype": str(x.dtype), "columns": x.columns and [*x.columns]}
 
 
 def cells(ctx, path, names):

@@ -101,7 +101,7 @@ def test_column_names_follow_the_columns(cpu):
         x.col_slice(0, 2).columns,
         x[0].columns,
     ]
-    assert found == [("a", "b", "c"), ("c", "a"), ("b",), ("a", "b"), ()]
+    assert found == [("a", "b", "c"), ("c", "a"), ("b",), ("a", "b"), None]
 
 
 def test_bad_indices(cpu):

@@ -232,7 +232,7 @@ def test_only_values_that_the_sample_missed_are_sorted(embedded, monkeypatch):
 def test_names_follow_columns_that_stay_whole(cpu):
     x = cpu.asarray(sample((5, 2))).with_columns(["a", "b"])
     assert np.sort(x, 0).columns == mg.topk(x, 2, axis=0)[0].columns == ("a", "b")
-    assert np.sort(x).columns == mg.topk(x, 2)[0].columns == ()
+    assert np.sort(x).columns is mg.topk(x, 2)[0].columns is None
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_whatever_is_written_reads_back_with_no_option(cpu, tmp_path):
         a[random.random(height) < 0.3] = np.nan
         mg.write(cpu.asarray(a), path, overwrite=True, nulls=random.random() < 0.5)
         check(x := cpu.read(path), a, exact=True)
-        assert x.columns == ()
+        assert x.columns is None
     mg.write({"id": ["a", "b", None], "n": cpu.asarray([1, 2, 3])}, path, overwrite=True)
     check(cpu.read(path, columns="n"), [1.0, 2, 3], exact=True)
 
@@ -246,4 +246,4 @@ def test_data_that_looks_like_names_is_written_with_a_header(cpu, tmp_path, firs
     a = np.vstack([first, np.arange(2.0 * len(first)).reshape(2, -1) % 3])
     mg.write(cpu.asarray(a), path := tmp_path / "x.csv")
     check(x := cpu.read(path), a, exact=True)
-    assert x.columns == ()
+    assert x.columns is None

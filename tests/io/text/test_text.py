@@ -84,7 +84,7 @@ def test_the_same_table(read, content, piece, monkeypatch):
 def test_with_no_header_the_first_row_is_kept(read, content, expected):
     x = read(content)
     check(x, expected, exact=True)
-    assert x.columns == ()
+    assert x.columns is None
 
 
 @pytest.mark.parametrize(
@@ -223,4 +223,4 @@ def test_a_first_row_or_names_that_look_like_the_other_survive_a_round_trip(
     a = [first, *[[0.5, 2.5]] * 5]
     mg.write(cpu.asarray(a, parts=(0, 2, 4)).with_columns(names), tmp_path / "x.csv")
     check(x := cpu.read(tmp_path / "x.csv"), a, exact=True)
-    assert x.columns == (names or ())
+    assert x.columns == names

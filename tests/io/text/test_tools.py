@@ -34,7 +34,7 @@ def test_savetxt(cpu, tmp_path, delimiter, header, names):
     a, path = sample((4, 3)), tmp_path / "x.txt"
     np.savetxt(path, a, delimiter=delimiter, header=header.format(delimiter), footer="the\nend")
     check(x := cpu.read(path), a, exact=True)
-    assert x.columns == (names or ())
+    assert x.columns == names
 
 
 def test_savetxt_of_a_vector_and_twice_to_one_file(cpu, tmp_path):
@@ -48,7 +48,7 @@ def test_savetxt_of_a_vector_and_twice_to_one_file(cpu, tmp_path):
 @pytest.mark.parametrize("head", ["", "rank,a\n", "# rank,a\n", "My results\nrank,a\n"])
 def test_a_label_may_look_like_a_comment(read, head, labels):
     check(x := read(head + "{},5\n{},6\n".format(*labels), exclude=0), [[5.0], [6]], exact=True)
-    assert x.columns == (("a",) if head else ())
+    assert x.columns == (("a",) if head else None)
 
 
 def test_numbers_in_a_commented_header_above_labels(read):
@@ -102,7 +102,7 @@ def test_spark(cpu, tmp_path, head):
     parts = ["1.0E-5,true,\n-Infinity,false,\n", "", 'NaN,"",2.5\n']
     x = cpu.read(spark_folder(tmp_path, [head + part for part in parts]))
     check(x, [[1e-5, 1, NAN], [-np.inf, 0, NAN], [NAN, NAN, 2.5]], exact=True)
-    assert x.columns == (("a", "b", "c") if head else ())
+    assert x.columns == (("a", "b", "c") if head else None)
 
 
 def test_a_row_of_nulls_at_the_end_of_a_part_is_not_dropped(cpu, tmp_path):

@@ -153,7 +153,7 @@ def test_shapes_of_results(cpu):
 def test_columns_keep_their_names(cpu):
     x = cpu.asarray(sample((5, 2))).with_columns(["a", "b"])
     assert np.quantile(x, Q, 0).columns == (x - np.median(x, 0)).columns == ("a", "b")
-    assert np.quantile(x, Q[:2], 1).columns == ()
+    assert np.quantile(x, Q[:2], 1).columns is None
 
 
 @pytest.mark.parametrize(
