@@ -50,17 +50,29 @@ def setup_of(item):
 
 
 def thinned(items):
-    """A GPU cluster is slow, so of a long list of layouts and types it runs a staggered third."""
-    for (_, setup), group in groupby(items, lambda item: (item.originalname, setup_of(item))):
+    """Keeps the GPU suite short, by running a staggered share of a test's cases.
+
+    The CPU runs them all, so a GPU cluster takes a third. The embedded GPU checks the kernels, and
+    leaves out only half of a long list of layouts.
+    """
+    for _, group in groupby(items, lambda item: (item.path, item.originalname, setup_of(item))):
         cases = list(group)
-        is_long = setup and len(cases) >= 18 and "layout" in cases[0].callspec.params
-        yield from (case for n, case in enumerate(cases) if not is_long or (n + n // 6) % 3 == 0)
+        on_gpu = [case for case in cases if case.get_closest_marker("gpu")]
+        has_layouts = len(on_gpu) >= 18 and "layout" in cases[0].callspec.params
+        step = 3 if setup_of(cases[0]) else 2 if has_layouts else 1
+        left_out = {case for n, case in enumerate(on_gpu) if (n + n // 6) % step}
+        yield from (case for case in cases if case not in left_out)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run every case on a GPU too")
 
 
 def pytest_collection_modifyitems(config, items):
     # Each process takes a run of the list, and so starts few GPU clusters.
     items.sort(key=lambda item: (not item.get_closest_marker("early"), setup_of(item)))
-    items[:] = thinned(items)
+    if not config.option.every_case:
+        items[:] = thinned(items)
     if config.option.markexpr != "alone":
         for item in items:
             if item.get_closest_marker("alone"):

@@ -164,7 +164,15 @@ def test_one_large_term_does_not_truncate_the_rest(cores, k):
         keeps_the_guarantee(cores, left.astype("f4"), np.ascontiguousarray(right, "f4"))
 
 
-@pytest.mark.parametrize(("shape", "order"), [((70_001, 200), "C"), ((3000, 1100), "F")])
+@pytest.mark.parametrize(
+    ("cores", "shape", "order"),
+    [
+        ("native", (70_001, 200), "C"),
+        ("native", (3000, 1100), "F"),
+        ("mma.sync", (70_001, 200), "C"),
+    ],
+    indirect=["cores"],
+)
 def test_gram_matrices(cores, shape, order, thresholds):
     a, w = single(shape) + 1, single(shape[:1], 1)
     x, weights, means = cores.asarray(a, order=order), cores.asarray(w), a.mean(axis=0)
@@ -213,7 +221,11 @@ def test_elementwise_work_is_fused_and_changes_no_bit(cores):
         check(fused, apart.compute(), exact=True)
 
 
-@pytest.mark.parametrize("spoiled", [False, True])
+@pytest.mark.parametrize(
+    ("cores", "spoiled"),
+    [("native", False), ("native", True), ("mma.sync", True)],
+    indirect=["cores"],
+)
 def test_reductions_are_fused(cores, spoiled, thresholds):
     a, b, c = single((2100, 16)), single((16, 2051), 1), single((2100, 2051), 2)
     a[7, 3] *= 1e20 if spoiled else 1
