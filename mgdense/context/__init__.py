@@ -17,7 +17,7 @@ from mgdense.interrupts import interrupt_deferred
 from mgdense.io.keys.public import Keys
 from mgdense.io.storage.paths import PathLike
 from mgdense.runtime.embedded import Embedded
-from mgdense.runtime.probes import Machine, probe_embedded
+from mgdense.runtime.probes import Machine, probe_worker
 
 __all__ = ["Context", "DeviceChoice", "gpus"]
 
@@ -290,11 +290,10 @@ class Context(FileReaders):
         1
         """
         self._runtime.check_open()
-        if self.client is None:
-            return probe_embedded(self._runtime)
-        from mgdense.runtime.client.probe import probe_cluster
-
-        return probe_cluster(self._runtime)
+        if isinstance(self._runtime, Embedded):
+            return Machine(None, (probe_worker(self._runtime.backend),), ())
+        machine: Machine = cast(Any, self._runtime).probe()
+        return machine
 
     def close(self) -> None:
         """Releases what the context owns. Its arrays cannot be evaluated afterwards.

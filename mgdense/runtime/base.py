@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
-from itertools import count
+from functools import lru_cache
 from typing import Any, Generic, NoReturn, TypeVar
 
 from mgdense.backends.base import Device, WorkerInfo
@@ -43,32 +41,18 @@ class Location(StrEnum):
     DISK = "on disk"
 
 
-@dataclass(slots=True)
-class _Entry(Generic[Item]):
-    item: Item
-    used: int
-
-
 class Recent(Generic[Item]):
     """The most recently used items, safe to share between threads."""
 
     def __init__(self, most: int) -> None:
-        self._items: dict[Hashable, _Entry[Item]] = {}
-        self._most = most
-        self._clock = count()
-        self._lock = threading.Lock()
+        # Unlike an OrderedDict, it hashes a key only once, and a plan's key is slow to hash.
+        self._cell: Callable[[Hashable], list[Item | None]] = lru_cache(most)(lambda _: [None])
 
     def get(self, key: Hashable) -> Item | None:
-        if (entry := self._items.get(key)) is None:  # a plan's key is slow to hash, so only once
-            return None
-        entry.used = next(self._clock)
-        return entry.item
+        return self._cell(key)[0]
 
     def put(self, key: Hashable, item: Item) -> None:
-        with self._lock:
-            self._items[key] = _Entry(item, next(self._clock))
-            if len(self._items) > self._most:
-                del self._items[min(self._items.items(), key=lambda pair: pair[1].used)[0]]
+        self._cell(key)[0] = item
 
 
 class Runtime(ABC):

@@ -17,7 +17,6 @@ from mgdense.errors import DeviceError
 from mgdense.runtime.dask_internals import clusters, cuda_clusters
 from mgdense.runtime.dask_internals.early_environment import environment
 from mgdense.runtime.launch.assignments import Sizes, assign
-from mgdense.runtime.launch.cuda_cluster import set_sizes
 from mgdense.runtime.launch.inventory import take_inventory
 
 _SIZES = ("rmm_pool_size", "rmm_maximum_pool_size", "device_memory_limit")
@@ -42,7 +41,7 @@ def assigned_workers(*args: Any, **kwargs: Any) -> Any:
     settings = cuda_clusters.worker_settings(workers)
     for (env, options), assignment in zip(settings, assignments, strict=True):
         env[VISIBLE] = assignment.visible
-        set_sizes(options, assignment)
+        cuda_clusters.set_sizes(options, assignment)
     return workers
 
 

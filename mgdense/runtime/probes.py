@@ -53,10 +53,6 @@ class Machine:
     links: tuple[ProbedLink, ...]
 
 
-def probe_embedded(runtime: Any) -> Machine:
-    return Machine(None, (probe_worker(runtime.backend),), ())
-
-
 def probe_worker(
     backend: Any, address: str | None = None, host_limit: int | None = None
 ) -> ProbedWorker:

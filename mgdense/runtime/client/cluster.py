@@ -24,18 +24,19 @@ from mgdense.plan.programs.stages import Stage, direct_stages
 from mgdense.plan.programs.tasks import graph_parts
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Item, Location, Runtime, logger
-from mgdense.runtime.client import links
+from mgdense.runtime.client import versions
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.direct import OUT_OF_REACH, DirectRoute, NeedsGraph
 from mgdense.runtime.client.graph import GraphRoute
 from mgdense.runtime.client.lineage import LineageLog, Remote
+from mgdense.runtime.client.probe import describe_slow_link, probe_cluster
 from mgdense.runtime.dask_internals import clients, servers
 from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import Executor
-from mgdense.runtime.protocol import versions
+from mgdense.runtime.probes import Machine
 from mgdense.runtime.protocol.keys import Tokens
 from mgdense.runtime.scheduler.plugin import Plugin
-from mgdense.runtime.worker import bootstrap, inquiries, probes
+from mgdense.runtime.worker import inquiries, probes
 
 _LEAST_BLOCK_BYTES = 16 << 20
 _MUCH_TRAFFIC = 10**9
@@ -96,10 +97,10 @@ class Cluster(Runtime):
             "the scheduler", rpc.call_scheduler(lambda: client.run_on_scheduler(versions.probe()))
         )
         rpc.call_scheduler(lambda: client.register_plugin(Plugin()))
-        clients.shorten_scheduler_log(client)
+        servers.shorten_logs(client)
 
     def _set_up_workers(self) -> None:
-        plugin = bootstrap.worker_setup(self.device)
+        plugin = versions.worker_setup(self.device)
         self._rpc.call_workers(lambda: self.client.register_plugin(plugin))
 
     def _rejoin(self) -> None:
@@ -111,7 +112,7 @@ class Cluster(Runtime):
             self._lineage.flush()
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
-        self._rpc.demand.renew(self.n_workers)
+        self._rpc.renew_demand(self.n_workers)
         self._warn_of_slow_links(plan)
         stages = self._stages(plan)
         if cause := stages if isinstance(stages, str) else self._try_directly(plan, stages, values):
@@ -176,7 +177,7 @@ class Cluster(Runtime):
             values.update(zip(program.outputs, outputs, strict=True))
 
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
-        self._rpc.demand.renew(self.n_workers)
+        self._rpc.renew_demand(self.n_workers)
         return self._graph.map(function, items, self.n_workers, self.progress)
 
     def route(self, plan: Plan) -> str:
@@ -190,6 +191,9 @@ class Cluster(Runtime):
 
     def workers(self) -> tuple[WorkerInfo, ...]:
         return tuple(self._rpc.on_workers(inquiries.worker_info, self.device).values())
+
+    def probe(self) -> Machine:
+        return probe_cluster(self._rpc, self.device)
 
     def pools(self) -> list[tuple[int, int]]:
         """What each GPU worker may take, and the size of its GPU."""
@@ -263,7 +267,7 @@ class Cluster(Runtime):
         if moved >= _MUCH_TRAFFIC:
             self._links_checked = True
             ends = self._rpc.on_workers(probes.link_end, self.device)
-            if slow := links.describe_slow_link(ends.values()):
+            if slow := describe_slow_link(ends.values()):
                 warn(
                     f"this call moves {moved / 1e9:.1f} GB between workers {slow}. "
                     "explain() shows what moves",

@@ -7,19 +7,21 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakMethod
 
 from distributed.comm import CommClosedError
 
 from mgdense.errors import DeviceError, OutOfMemoryError
-from mgdense.runtime.client.demand import Demand
+from mgdense.runtime.client import versions
 from mgdense.runtime.dask_internals import clients, servers
-from mgdense.runtime.protocol import versions
 from mgdense.runtime.protocol.connections import keep_alive
+from mgdense.runtime.scheduler.demand import LEASE_SECONDS
 
 _POLL_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1
+_RENEWAL_SECONDS = 0.5
 _ATTEMPTS = 3
 
 
@@ -38,7 +40,7 @@ class ClusterRpc:
         self.client = client
         self.timeout = timeout
         self.poll = min(_POLL_SECONDS, timeout)
-        self.demand = Demand(client)
+        self._wanted_workers, self._next_demand = 1, 0.0
         self._checked_epoch: int | None = None
         self._rejoin, self._joined = rejoin, clients.session(client)
         self._joining, self._is_joining = threading.RLock(), False
@@ -149,9 +151,23 @@ class ClusterRpc:
                 raise answer
         return {address: x for address, x in answers.items() if not isinstance(x, OSError)}
 
+    def renew_demand(self, workers: int = 1) -> None:
+        """Tells the scheduler, in the background, of the most workers that a call has ever used."""
+        self._wanted_workers = max(self._wanted_workers, workers)
+        if (now := time.monotonic()) > self._next_demand and clients.is_running(self.client):
+            self._next_demand = now + _RENEWAL_SECONDS
+            servers.call_later(self.client, _RENEWAL_SECONDS, self._report_demand)
+
+    async def _report_demand(self) -> None:
+        if clients.is_running(self.client):
+            with suppress(OSError, RuntimeError):  # the call itself reports a failed cluster
+                async with asyncio.timeout(LEASE_SECONDS):
+                    report = servers.scheduler_rpc(self.client).mgdense_demand
+                    await report(workers=self._wanted_workers)
+
     def status(self) -> ClusterStatus:
         """Has the scheduler remove silent workers, and describes the rest. Waits poll this."""
-        self.demand.renew()
+        self.renew_demand()
         status = ClusterStatus(*self.ask("status", timeout=self.timeout))
         if status.workers:
             self.check_versions(status.epoch)
@@ -160,7 +176,7 @@ class ClusterRpc:
     def await_workers(self, count: int = 1) -> ClusterStatus:
         """Asks an adaptive cluster for `count`, and waits up to the timeout for each next one."""
         most, deadline = 0, time.monotonic() + self.timeout
-        self.demand.renew(count)
+        self.renew_demand(count)
         while (status := self.status()).workers < count:
             if status.workers > most:
                 most, deadline = status.workers, time.monotonic() + self.timeout

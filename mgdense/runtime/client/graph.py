@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph
@@ -25,21 +26,18 @@ from mgdense.runtime.dask_internals import clients
 from mgdense.runtime.dask_internals.graphs import in_our_span
 from mgdense.runtime.execution.executor import run_each
 from mgdense.runtime.protocol.keys import Tokens, task_key
-from mgdense.runtime.worker.tasks import dask_tasks
-
-Futures = dict[Value, "Future[Any]"]
+from mgdense.runtime.worker.plugin import dask_tasks
 
 
 class GraphRoute:
     def __init__(self, rpc: ClusterRpc, device: Device, threads: int | None) -> None:
-        self._rpc = rpc
-        self._device, self._threads = device, threads
+        self._rpc, self._threads, self._settings = rpc, threads, (device, threads)
         self._tokens = Tokens(clients.name(rpc.client))
 
     def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any], shown: bool) -> None:
         """Waits for the tasks, and adds the gathered values and handles to the rest to `values`."""
         token = next(self._tokens)
-        with self._tracked((name.label for name in parts.tasks), token, shown):
+        with self._tracked([name.label for name in parts.tasks], token, shown):
             futures = self._submit(parts.tasks, token, {*plan.outputs, *parts.gathered}, values)
             gathered = self._results([*futures.values()], [futures[x] for x in parts.gathered])
         values.update((x, Remote(y.key, y, None)) for x, y in futures.items() if not x.on_host)
@@ -58,18 +56,12 @@ class GraphRoute:
             futures = self._send(graph, list(graph))
             return [result for results in self._results(futures, futures) for result in results]
 
-    def _tracked(
-        self, labels: Iterable[str], token: str, shown: bool
-    ) -> AbstractContextManager[None]:
-        if not shown:
-            return nullcontext()
-        every = list(labels)
-
+    def _tracked(self, labels: list[str], token: str, shown: bool) -> AbstractContextManager[None]:
         def count_left() -> int:
             left: int | None = self._rpc.ask("tasks_left", token=token)
-            return len(every) if left is None else left
+            return len(labels) if left is None else left
 
-        return tracked(every, count_left)
+        return tracked(labels, count_left) if shown else nullcontext()
 
     def _results(self, futures: list[Future[Any]], wanted: list[Future[Any]]) -> list[Any]:
         try:
@@ -89,14 +81,14 @@ class GraphRoute:
 
     def _death(self, killed: KilledWorker) -> MgdenseError:
         """Names the cause, if the scheduler knows it."""
-        address, rpc = clients.last_worker(killed), self._rpc
-        if nbytes := rpc.call_scheduler(lambda: clients.bytes_when_killed(rpc.client, address)):
+        rpc = self._rpc
+        address, nbytes, why = rpc.call_scheduler(lambda: clients.death_record(rpc.client, killed))
+        if nbytes:
             return OutOfMemoryError(
                 f"a step took the worker {address} to {nbytes:,} bytes, and Dask killed it for "
                 "that; use more parts, or raise the workers' memory_limit"
             )
-        reasons = rpc.call_scheduler(lambda: clients.removal_reasons(rpc.client, address))
-        if any(reason.startswith("silent") for reason in reasons):
+        if any(reason.startswith("silent") for reason in why):
             return DeviceError(
                 "every worker that ran a step fell silent (if a step can hold the GIL for "
                 f"{rpc.timeout:g} s, raise timeout=): {killed}"
@@ -107,7 +99,7 @@ class GraphRoute:
 
     def _await(self, pending: list[Future[Any]]) -> None:
         while pending:
-            self._rpc.demand.renew()
+            self._rpc.renew_demand()
             try:
                 pending[-1].exception(timeout=self._rpc.poll)
             except TimeoutError:
@@ -119,17 +111,12 @@ class GraphRoute:
 
     def _submit(
         self, tasks: Tasks, token: str, outputs: set[Value], values: dict[Value, Any]
-    ) -> Futures:
+    ) -> dict[Value, Future[Any]]:
+        """The graph ends with this call, and so Dask may free scattered inputs after their use."""
         self._rpc.check_connected()
-        graph, keys = dask_tasks(
-            tasks,
-            token,
-            (self._device, self._threads),
-            lambda value, slot: self._argument(value, values[value], slot),
-        )
-        wanted = [value for value in keys if value in outputs]
-        futures = self._send(graph, [keys[value] for value in wanted])
-        return dict(zip(wanted, futures, strict=True))
+        graph, keys = dask_tasks(tasks, token, self._settings, partial(self._argument, values))
+        wanted = {value: key for value, key in keys.items() if value in outputs}
+        return dict(zip(wanted, self._send(graph, [*wanted.values()]), strict=True))
 
     def _send(self, graph: dict[Any, Task], keys: list[Any]) -> list[Future[Any]]:
         # Dask would hash every task of a plain dict, which takes longer than sending them.
@@ -137,7 +124,8 @@ class GraphRoute:
         with in_our_span():
             return list(self._rpc.client.get(layered, keys, sync=False))
 
-    def _argument(self, value: Value, data: Any, slot: int) -> Any:
+    def _argument(self, values: dict[Value, Any], value: Value, slot: int) -> Any:
+        data = values[value]
         if not value.on_host:
             future: Any = data.future if isinstance(data, Remote) else data
             if future.cancelled():

@@ -7,12 +7,14 @@ blocks take.
 from __future__ import annotations
 
 import asyncio
+import socket
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from mgdense.backends.base import Device
 from mgdense.errors import DeviceError
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.probes import Machine, ProbedLink
@@ -23,11 +25,9 @@ _ENOUGH_ROUNDS = 56  # every ordered pair of eight workers on one host
 Group = tuple[int, ...]
 
 
-def probe_cluster(runtime: Any) -> Machine:
-    rpc: ClusterRpc = runtime._rpc  # noqa: SLF001 (our own attribute, and not Dask's)
-    device = runtime.device
+def probe_cluster(rpc: ClusterRpc, device: Device) -> Machine:
     rpc.await_workers()
-    found = sorted(rpc.on_workers(probes.host_name).items(), key=lambda item: item[::-1])
+    found = sorted(rpc.on_workers(socket.gethostname).items(), key=lambda item: item[::-1])
     addresses, hosts = [address for address, _ in found], [host for _, host in found]
 
     def run(function: Callable[..., Any], calls: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
@@ -90,3 +90,26 @@ def _in_rounds(groups: Iterable[Group], hosts: Sequence[str]) -> list[list[Group
         free[0].update(needed)
         free[1].append(group)
     return [members for _, members in rounds]
+
+
+def describe_slow_link(ends: Collection[probes.LinkEnd]) -> str | None:
+    """Names the slow way that some blocks take, if there is one, and the remedy."""
+    if not all(end.protocol.startswith("ucx") for end in ends):
+        on_gpus = any(end.uuid for end in ends)
+        return "over TCP" + on_gpus * (
+            "; between the GPUs of one host, UCX (protocol ucx, which is not encrypted) is about "
+            "100 times faster"
+        )
+    if len({end.host for end in ends}) > 1 and not all(end.has_infiniband for end in ends):
+        return (
+            "with a UCX that has no InfiniBand, so between hosts over TCP; install a full UCX, and "
+            "set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true (docs/clusters.md has the steps)"
+        )
+    used = {end.uuid for end in ends}
+    for end in ends:
+        if apart := sorted(used.intersection(end.cut_off_from), key=str):
+            return (
+                f"through host memory, since the GPU {end.uuid} has no peer access to {apart[0]}; "
+                "pick GPUs that have it (`nvidia-smi topo -p2p r`) with CUDA_VISIBLE_DEVICES"
+            )
+    return None

@@ -10,7 +10,7 @@ from typing import Any
 
 from distributed import Future, KilledWorker
 
-from mgdense.runtime.dask_internals.servers import call_soon, shorten_log
+from mgdense.runtime.dask_internals.servers import call_soon
 
 
 def status(client: Any) -> str:
@@ -43,20 +43,12 @@ def clear_metadata(client: Any, key: str) -> None:
         call_soon(client, client.scheduler.set_metadata, keys=[key], value={})
 
 
-def last_worker(killed: KilledWorker) -> str:
-    return killed.last_worker.address
-
-
-async def bytes_when_killed(client: Any, address: str) -> int | None:
-    """The resident memory of a worker, if its nanny killed it for that."""
-    events = await client.get_events("worker-restart-memory")
-    return next((event["rss"] for _, event in events if event["worker"] == address), None)
-
-
-async def removal_reasons(client: Any, address: str) -> list[str]:
-    """The reasons that were given to `SchedulerWorkers.remove` for this worker, among others."""
-    events = await client.get_events(address)
-    return [str(event.get("stimulus_id")) for _, event in events if isinstance(event, dict)]
+async def death_record(client: Any, killed: KilledWorker) -> tuple[str, int | None, list[str]]:
+    """The worker's address, its memory if its nanny killed it for that, and why it was removed."""
+    address = killed.last_worker.address
+    kills, events = [await client.get_events(x) for x in ("worker-restart-memory", address)]
+    nbytes = next((kill["rss"] for _, kill in kills if kill["worker"] == address), None)
+    return address, nbytes, [str(x.get("stimulus_id")) for _, x in events if isinstance(x, dict)]
 
 
 def tls_context(client: Any) -> ssl.SSLContext | None:
@@ -70,10 +62,6 @@ def busy_sockets(client: Any) -> Iterator[socket.socket]:
         for stream in (getattr(comm, "stream", None) for comm in comms):  # UCX has none
             if stream and not stream.closed():
                 yield stream.socket
-
-
-def shorten_scheduler_log(client: Any) -> None:
-    shorten_log(client.scheduler_comm)
 
 
 def hide_cancellation_errors() -> None:

@@ -12,13 +12,12 @@ from dask_cuda.plugins import CPUAffinity, RMMSetup
 from dask_cuda.utils import get_cpu_affinity
 
 
-def set_sizes(
-    options: dict[str, Any], gpu: int, pool: int, maximum_pool: int, spill_limit: int | None
-) -> None:
-    """Sets them in a worker's options, with the cores near the GPU of this NVML index."""
+def set_sizes(options: dict[str, Any], assignment: Any) -> None:
+    """Puts an `Assignment`'s sizes in a worker's options, with the cores near its GPU."""
+    card, _, pool, maximum_pool, spill_limit = assignment
     for plugin in options["plugins"]:
         if isinstance(plugin, CPUAffinity):
-            plugin.cores = get_cpu_affinity(gpu)
+            plugin.cores = get_cpu_affinity(card.index)
         elif isinstance(plugin, RMMSetup):
             plugin.initial_pool_size, plugin.maximum_pool_size = pool, maximum_pool
     if isinstance(store := options.get("data"), tuple):

@@ -48,10 +48,12 @@ def call_periodically(server: Any, name: str, seconds: float, function: Callable
     server.periodic_callbacks[name].start()
 
 
-def shorten_log(stream: Any) -> None:
+def shorten_logs(node: Any) -> None:
     """A batched stream logs its last 1,000 messages of up to 1 MB, with their tasks' arguments."""
-    if stream is not None and stream.recent_message_log.maxlen != 0:
-        stream.recent_message_log = deque(stream.recent_message_log, _MOST_LOGGED_MESSAGES)
+    is_scheduler = hasattr(node, "stream_comms")
+    for stream in node.stream_comms.values() if is_scheduler else [node.scheduler_comm]:
+        if stream is not None and stream.recent_message_log.maxlen != 0:
+            stream.recent_message_log = deque(stream.recent_message_log, _MOST_LOGGED_MESSAGES)
 
 
 def trim_key_cache() -> None:

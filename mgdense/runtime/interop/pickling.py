@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
-from pickle import PickleBuffer
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -15,26 +13,23 @@ PURE_PACKAGES = frozenset(("dask", "numpy", "mgdense", "cloudpickle", "toolz", "
 
 
 class _Visitor(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, visit: Callable[[Any], None]) -> None:
-        super().__init__(_Nowhere(), 5, buffer_callback=lambda _: False)
-        self._visit = visit
+    """Lists the objects that it meets, and writes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(SimpleNamespace(write=lambda _: None), 5, buffer_callback=lambda _: False)
+        self.found: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
-        self._visit(obj)
+        self.found.append(obj)
         return super().reducer_override(obj)
-
-
-class _Nowhere:
-    def write(self, data: bytes | PickleBuffer) -> None:
-        """Only the objects that the pickler meets are of interest."""
 
 
 def contents(root: Any) -> list[Any]:
     """The objects that a pickle of `root` holds, but for Python's numbers, texts and containers."""
-    found: list[Any] = []
+    visitor = _Visitor()
     with suppress(Exception):  # Dask reports what cannot be sent
-        _Visitor(found.append).dump(root)
-    return found
+        visitor.dump(root)
+    return visitor.found
 
 
 def package_of(item: Any) -> str:

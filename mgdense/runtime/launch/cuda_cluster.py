@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import cycle
@@ -27,20 +27,6 @@ from mgdense.runtime.launch.assignments import (
 from mgdense.runtime.launch.inventory import take_inventory
 
 
-def set_sizes(options: dict[str, Any], assignment: Assignment) -> None:
-    card, _, pool, maximum_pool, spill_limit = assignment
-    cuda_clusters.set_sizes(options, card.index, pool, maximum_pool, spill_limit)
-
-
-def warn_of_shortages(assignments: Sequence[Assignment]) -> None:
-    if found := shortages(assignments):
-        warn(
-            f"{'; '.join(found)}. Blocks are dealt out evenly, so the smallest pool sets what fits "
-            f"without spilling; {VISIBLE} picks other GPUs",
-            RuntimeWarning,
-        )
-
-
 class AssignedCluster(LocalCUDACluster):  # type: ignore[misc]
     def __init__(self, assignments: list[Assignment], n_workers: int, **options: Any) -> None:
         """Assignments beyond `n_workers` serve a cluster that is scaled up."""
@@ -62,7 +48,7 @@ class AssignedCluster(LocalCUDACluster):  # type: ignore[misc]
         options = cuda_clusters.new_worker_options(self, card.index, card.total is not None)
         options |= self._nanny["options"]
         options["env"][VISIBLE] = assignment.visible
-        set_sizes(options, assignment)
+        cuda_clusters.set_sizes(options, assignment)
         return {name: {"cls": self._nanny["cls"], "options": options}}
 
     def _named(self) -> Iterator[tuple[int | str, Assignment]]:
@@ -86,8 +72,12 @@ def cuda_cluster(
         bool(options.get("rmm_managed_memory")),
     )
     assignments = assign(inventory := take_inventory(visible), n_workers, sizes)
-    if rmm_pool_size is None:
-        warn_of_shortages(assignments)
+    if rmm_pool_size is None and (found := shortages(assignments)):
+        warn(
+            f"{'; '.join(found)}. Blocks are dealt out evenly, so the smallest pool sets what fits "
+            f"without spilling; {VISIBLE} picks other GPUs",
+            RuntimeWarning,
+        )
     # UCX is not encrypted, so asking for TLS rules it out. A slice has no peer access.
     on_slices = any(x.card.uuid.startswith("MIG-") for x in assignments)
     may_use_ucx = len(assignments) > 1 and not (on_slices or options.get("security"))

@@ -65,16 +65,21 @@ def start(
         **options,
     }
     with ExitStack() as owned:
-        with interrupt_deferred(), _start_environment(), _start_failures():
-            _confine_ucx(options)
-            if device == "cuda":
-                from mgdense.runtime.launch.cuda_cluster import cuda_cluster
+        with interrupt_deferred(), _start_environment():
+            try:
+                _confine_ucx(options)
+                if device == "cuda":
+                    from mgdense.runtime.launch.cuda_cluster import cuda_cluster
 
-                cluster = cuda_cluster(visible, n_workers, rmm_pool_size, options)
-            else:
-                # BLAS rounds by its thread count, so that must not follow the number of workers.
-                threads = threads or 1
-                cluster = _cpu_cluster(n_workers or clusters.CPU_COUNT, options)
+                    cluster = cuda_cluster(visible, n_workers, rmm_pool_size, options)
+                else:
+                    # BLAS rounds by its thread count, so that must not depend on `n_workers`.
+                    threads = threads or 1
+                    cluster = _cpu_cluster(n_workers or clusters.CPU_COUNT, options)
+            except DeviceError:
+                raise
+            except RuntimeError as error:
+                raise DeviceError(f"the cluster did not start: {_cause(error)}") from error
             owned.callback(clusters.close, cluster, _RESTART_SECONDS)
         clusters.keep_restarting_workers(cluster)
         client = new_client(cluster)
@@ -105,16 +110,6 @@ def _cpu_cluster(n_workers: int, options: dict[str, Any]) -> LocalCluster:
     if host.total_bytes() < clusters.MEMORY_LIMIT:  # Dask does not see a batch job's cgroup
         options.setdefault("memory_limit", host.total_bytes() // n_workers)
     return LocalCluster(n_workers=n_workers, **options)
-
-
-@contextmanager
-def _start_failures() -> Iterator[None]:
-    try:
-        yield
-    except DeviceError:
-        raise
-    except RuntimeError as error:
-        raise DeviceError(f"the cluster did not start: {_cause(error)}") from error
 
 
 def _cause(error: BaseException) -> str:

@@ -39,10 +39,17 @@ def _raise_timeout() -> None:
     raise TimeoutError("the peer does not answer")
 
 
-def _on_timeout(error: TimeoutError, watch: Watch) -> None:
-    if error.errno:  # the kernel has given the connection up
-        raise error
-    watch()
+def _transfer(move: Callable[[memoryview], int], data: memoryview, watch: Watch) -> None:
+    """Calls a socket's `send` or `recv_into` until all of `data` is done."""
+    while data:
+        try:
+            if not (count := move(data)):
+                raise ConnectionError("the peer has closed the connection")
+            data = data[count:]
+        except TimeoutError as error:
+            if error.errno:  # the kernel has given the connection up
+                raise
+            watch()
 
 
 def keep_alive(sock: socket.socket, timeout: float = math.inf) -> None:
@@ -80,48 +87,30 @@ class Connection:
         sizes = [len(buffers), *map(len, buffers)]
         self.send_bytes(struct.pack(f"<{len(sizes)}Q", *sizes) + body, watch)
         for buffer in buffers:
-            self._write(buffer, watch)
+            _transfer(self.socket.send, buffer, watch)
 
     def receive(self, watch: Watch = _raise_timeout) -> Any:
         frame = memoryview(self._frame(None, watch))
         (count,) = _LENGTH.unpack_from(frame)
         buffers = [np.empty(n, np.uint8) for n in struct.unpack_from(f"<{count}Q", frame, 8)]
         for buffer in buffers:
-            self._read(buffer.data, watch)
+            _transfer(self.socket.recv_into, buffer.data, watch)
         return pickle.loads(frame[8 * (1 + count) :], buffers=buffers)
 
     def send_bytes(self, data: bytes, watch: Watch = _raise_timeout) -> None:
-        self._write(memoryview(_LENGTH.pack(len(data)) + data), watch)
+        _transfer(self.socket.send, memoryview(_LENGTH.pack(len(data)) + data), watch)
 
     def recv_bytes(self, most: int) -> bytes:
         """The standard library's challenges call this and `send_bytes`."""
         return bytes(self._frame(most, _raise_timeout))
 
     def _frame(self, most: int | None, watch: Watch) -> bytearray:
-        self._read(memoryview(header := bytearray(_LENGTH.size)), watch)
+        _transfer(self.socket.recv_into, memoryview(header := bytearray(_LENGTH.size)), watch)
         (length,) = _LENGTH.unpack(header)
         if most is not None and length > most:
             raise ConnectionError("the peer's handshake is too long")
-        self._read(memoryview(frame := bytearray(length)), watch)
+        _transfer(self.socket.recv_into, memoryview(frame := bytearray(length)), watch)
         return frame
-
-    def _write(self, data: memoryview, watch: Watch) -> None:
-        while data:
-            try:
-                data = data[self.socket.send(data) :]
-            except TimeoutError as error:
-                _on_timeout(error, watch)
-
-    def _read(self, into: memoryview, watch: Watch) -> None:
-        while into:
-            try:
-                count = self.socket.recv_into(into)
-            except TimeoutError as error:
-                _on_timeout(error, watch)
-                continue
-            if not count:
-                raise ConnectionError("the peer has closed the connection")
-            into = into[count:]
 
 
 def _handshake(

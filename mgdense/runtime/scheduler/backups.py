@@ -9,8 +9,8 @@ from __future__ import annotations
 import asyncio
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -20,10 +20,15 @@ from distributed.comm import get_address_host
 from mgdense.backends.base import Device
 from mgdense.errors import OutOfMemoryError
 from mgdense.runtime.base import logger
-from mgdense.runtime.dask_internals import scheduler_tasks, servers
-from mgdense.runtime.dask_internals.scheduler_tasks import Replica, SchedulerTasks, TaskState
-from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
+from mgdense.runtime.dask_internals import scheduler_state, servers
+from mgdense.runtime.dask_internals.scheduler_state import (
+    Replica,
+    SchedulerTasks,
+    SchedulerWorkers,
+    TaskState,
+)
 from mgdense.runtime.protocol.keys import Key
+from mgdense.runtime.scheduler.placement import Placement
 from mgdense.runtime.worker.plugin import restore
 
 _OWNER = "mgdense-backups"
@@ -41,9 +46,8 @@ class _Block:
 
 
 class Backups:
-    def __init__(self, scheduler: Any, replace_task: Callable[[TaskState, Task], None]) -> None:
-        """`replace_task` makes a task start from nothing but the given one."""
-        self._scheduler, self._replace_task = scheduler, replace_task
+    def __init__(self, scheduler: Any, placement: Placement) -> None:
+        self._scheduler, self._placement = scheduler, placement
         self._tasks, self._workers = SchedulerTasks(scheduler), SchedulerWorkers(scheduler)
         self._blocks: dict[Key, _Block] = {}
         self._receiving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -54,10 +58,11 @@ class Backups:
         self, keys: list[Key], settings: tuple[Device, int | None], cut: bool
     ) -> bool:
         """Backs up those that cannot be recomputed, or with `cut` all. False if one was lost."""
-        tasks, known = self._tasks.by_key, set[TaskState]()
+        tasks = self._tasks.by_key
         if not all(key in tasks for key in keys):
             return False
-        keys = [x for x in keys if cut or x in self._blocks or not _can_recompute(tasks[x], known)]
+        can_recompute = partial(scheduler_state.can_recompute, known=set())
+        keys = [x for x in keys if cut or x in self._blocks or not can_recompute(tasks[x])]
         for key in set(keys).difference(self._blocks):
             self._blocks[key] = _Block(tasks[key], Task(key, restore, *settings, key))
             self._tasks.hold([key], _OWNER)
@@ -93,7 +98,7 @@ class Backups:
             return False
         task, key = block.task, block.task.key
         is_wanted = _is_wanted(task)
-        is_needed = is_wanted or scheduler_tasks.dependents(task)
+        is_needed = is_wanted or scheduler_state.dependents(task)
         if task.state in ("forgotten", "erred") or not is_needed:
             if self._blocks.get(key) is block:
                 del self._blocks[key]
@@ -103,10 +108,11 @@ class Backups:
         if not holders or len(holders) < min(2, self._workers.count_staying()):
             self._start_copy(block, holders)
             return False
-        if scheduler_tasks.spec_of(task) is not block.restoring:
+        if scheduler_state.spec_of(task) is not block.restoring:
             if task.state != "memory":  # it is being recomputed from its lineage
                 return False
-            self._replace_task(task, block.restoring)
+            self._tasks.start_from(task, block.restoring)
+            self._placement.restrict([task])
         if not is_wanted:  # it is lineage only, for which host memory will do
             self._tasks.release([key], _OWNER)
         self._drop_spare_backups(block)
@@ -169,17 +175,5 @@ class Backups:
             block.copying, block.failure = None, failure
 
 
-def _can_recompute(task: TaskState, known: set[TaskState]) -> bool:
-    """Whether it and all that it descends from can run again. `known` collects those that can."""
-    seen, stack = {task}, [task]
-    while stack:
-        if not scheduler_tasks.can_run_again(task := stack.pop()):
-            return False
-        stack += (new := scheduler_tasks.dependencies(task) - seen - known)
-        seen |= new
-    known |= seen
-    return True
-
-
 def _is_wanted(task: TaskState) -> bool:
-    return bool(scheduler_tasks.wanted_by(task) - {_OWNER})
+    return bool(scheduler_state.wanted_by(task) - {_OWNER})

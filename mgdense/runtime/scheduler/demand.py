@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 
-from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerWorkers
 
 LEASE_SECONDS = 5.0
 _BRIEF_SECONDS = 1.0

@@ -18,11 +18,15 @@ from typing import Any, NamedTuple
 from dask.task_spec import DataNode, Task, TaskRef
 
 from mgdense.backends.base import Device
-from mgdense.runtime.dask_internals import scheduler_tasks, servers
-from mgdense.runtime.dask_internals.scheduler_tasks import Replica, SchedulerTasks, TaskState
-from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
+from mgdense.runtime.dask_internals import scheduler_state, servers
+from mgdense.runtime.dask_internals.scheduler_state import (
+    Replica,
+    SchedulerTasks,
+    SchedulerWorkers,
+    TaskState,
+)
 from mgdense.runtime.protocol.keys import Key
-from mgdense.runtime.worker.tasks import dask_tasks
+from mgdense.runtime.worker.plugin import dask_tasks
 
 
 @dataclass(eq=False)
@@ -58,7 +62,7 @@ class Batch(NamedTuple):
 
 
 def is_placeholder(task: TaskState) -> bool:
-    return type(spec := scheduler_tasks.spec_of(task)) is DataNode and type(spec.value) is Call
+    return type(spec := scheduler_state.spec_of(task)) is DataNode and type(spec.value) is Call
 
 
 class Lineage:
@@ -109,12 +113,12 @@ class Lineage:
         """A block that cannot be recomputed becomes plain data, or nothing if it is not stored."""
         inputs = call.sources[key]
         found = (self._tasks.by_key.get(call.inputs[n]) for n in inputs or ())
-        sources = [x for x in found if x and not scheduler_tasks.has_failed(x)]
+        sources = [x for x in found if x and not scheduler_state.has_failed(x)]
         if inputs is None or len(sources) < len(inputs):
             return self._tasks.add(key, None, key[2]) if is_stored else None
         task = self._tasks.add(key, DataNode(key, call), key[2])
         for source in sources:
-            scheduler_tasks.add_dependency(task, source)
+            scheduler_state.add_dependency(task, source)
         return task
 
     def expand(self, key: Key) -> None:
@@ -122,15 +126,15 @@ class Lineage:
         tasks, known = self._tasks, self._tasks.by_key
         if (due := known.get(key)) is None or due.state != "no-worker" or not is_placeholder(due):
             return
-        graph = scheduler_tasks.spec_of(due).value.graph
-        sources = scheduler_tasks.replace_spec(due, graph[key])
+        graph = scheduler_state.spec_of(due).value.graph
+        sources = scheduler_state.replace_spec(due, graph[key])
         added, stack = [due], [due]
         while stack:
             for needed in graph[(task := stack.pop()).key].dependencies:
                 if needed not in known:
                     added.append(tasks.add(needed, graph[needed], needed[2]))
                     stack.append(added[-1])
-                scheduler_tasks.add_dependency(task, known[needed])
+                scheduler_state.add_dependency(task, known[needed])
         self._on_added(added)
         tasks.move([key], "released")  # from where it goes on to wait for its new sources
         tasks.free_if_unneeded(sources)
@@ -139,6 +143,6 @@ class Lineage:
         """Turns tasks into plain data, and forgets what only they depended on."""
         for key in keys:
             if (task := self._tasks.by_key.get(key)) and task.state in ("memory", "released"):
-                self._tasks.free_if_unneeded(scheduler_tasks.replace_spec(task, None))
+                self._tasks.free_if_unneeded(scheduler_state.replace_spec(task, None))
                 if task.state == "released":
                     self._tasks.move([key], "forgotten")

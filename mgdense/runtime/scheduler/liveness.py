@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from mgdense.runtime.dask_internals import servers
-from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerWorkers
 
 _TICK_SECONDS, _GAP_SECONDS = 0.5, 2.5
 _LAPSE_SECONDS = 5.0
@@ -88,11 +88,9 @@ class Liveness:
             if now - heard > timeout + workers.heartbeat_seconds():
                 await workers.remove(address, close=not nanny, reason=f"silent-{now}")
                 if nanny:
-                    servers.call_soon(self._scheduler, self._restart, nanny)
-
-    async def _restart(self, nanny: str) -> None:
-        with suppress(OSError):  # its whole host may be frozen
-            await self._workers.restart(nanny, "mgdense-silent-worker")
+                    servers.call_soon(
+                        self._scheduler, workers.restart, nanny, "mgdense-silent-worker"
+                    )
 
     def paused(self, timeout: float) -> list[str]:
         """The workers that Dask has paused for lack of memory, for longer than `timeout`."""

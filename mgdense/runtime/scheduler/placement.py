@@ -10,9 +10,12 @@ from collections import Counter
 from collections.abc import Container, Iterable
 from typing import Any
 
-from mgdense.runtime.dask_internals import scheduler_tasks
-from mgdense.runtime.dask_internals.scheduler_tasks import SchedulerTasks, TaskState
-from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
+from mgdense.runtime.dask_internals import scheduler_state
+from mgdense.runtime.dask_internals.scheduler_state import (
+    SchedulerTasks,
+    SchedulerWorkers,
+    TaskState,
+)
 from mgdense.runtime.protocol.keys import slot_of
 from mgdense.runtime.scheduler.lineage import is_placeholder
 
@@ -47,7 +50,7 @@ class Placement:
     def restrict(self, tasks: Iterable[TaskState]) -> None:
         for task in tasks:
             if (slot := slot_of(task.key)) is not None:
-                scheduler_tasks.restrict(
+                scheduler_state.restrict(
                     task, _NOWHERE if is_placeholder(task) else self.home(slot)
                 )
 

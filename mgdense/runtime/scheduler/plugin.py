@@ -7,13 +7,15 @@ import inspect
 import pickle
 from typing import Any
 
-from dask.task_spec import Task
 from distributed import SchedulerPlugin
 
 from mgdense.runtime.base import Recent
-from mgdense.runtime.dask_internals import scheduler_tasks, servers
-from mgdense.runtime.dask_internals.scheduler_tasks import SchedulerTasks, TaskState
-from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
+from mgdense.runtime.dask_internals import scheduler_state, servers
+from mgdense.runtime.dask_internals.scheduler_state import (
+    SchedulerTasks,
+    SchedulerWorkers,
+    TaskState,
+)
 from mgdense.runtime.protocol.keys import slot_of, token_of
 from mgdense.runtime.scheduler.backups import Backups
 from mgdense.runtime.scheduler.demand import Leases
@@ -32,11 +34,11 @@ class Plugin(SchedulerPlugin):
         self._placement = Placement(self._tasks, self._workers)
         self._liveness = Liveness(scheduler)
         self._lineage = Lineage(scheduler, self._place_and_announce)
-        self._backups = Backups(scheduler, self._replace_task)
+        self._backups = Backups(scheduler, self._placement)
         self._batches: Recent[asyncio.Task[int | None]] = Recent(256)
         self._epoch = 0
         """Changes whenever a worker joins or leaves, or blocks must move."""
-        self._workers.shorten_logs()
+        servers.shorten_logs(scheduler)
         servers.handlers(scheduler).update(
             mgdense_ask=self._ask,
             mgdense_back_up=self._backups.back_up,
@@ -95,36 +97,27 @@ class Plugin(SchedulerPlugin):
         self._placement.restrict(tasks)
         self._tasks.announce(tasks, self.name)
 
-    def _replace_task(self, task: TaskState, spec: Task) -> None:
-        """Has a task that is in memory start from `spec` alone, if it ever runs again."""
-        scheduler_tasks.clear_lost_dependencies(task)
-        self._tasks.free_if_unneeded(scheduler_tasks.replace_spec(task, spec))
-        self._placement.restrict([task])
-
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **kwargs: Any) -> None:
         known = self._tasks.by_key
         new = {key for key in tasks if known[key].state == "released"}
         ours = [key for key in new if slot_of(key) is not None]
         for key in ours:
-            scheduler_tasks.set_rank(known[key], key[2])
+            scheduler_state.set_rank(known[key], key[2])
         self._tasks.prune_records()
         self._placement.rebalance(new)
         self._placement.restrict(known[key] for key in tasks)
         # An idle worker starts whichever task arrives first, so those of negative rank go at once.
-        self._tasks.move([key for key in ours if key[2] < 0 and self._is_ready(key)], "waiting")
-
-    def _is_ready(self, key: Any) -> bool:
-        sources = scheduler_tasks.dependencies(self._tasks.by_key[key])
-        return all(self._tasks.holders(source.key) for source in sources)
+        first = [key for key in ours if key[2] < 0 and scheduler_state.is_ready(known[key])]
+        self._tasks.move(first, "waiting")
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         known = self._tasks.by_key
         if finish == "memory" and slot_of(key) is not None:
-            scheduler_tasks.clear_suspicion(known[key])  # it was not what killed earlier workers
+            scheduler_state.clear_suspicion(known[key])  # it was not what killed earlier workers
         elif finish == "no-worker" and is_placeholder(known[key]):
             servers.call_soon(self._scheduler, self._lineage.expand, key)
         elif finish == "erred":  # Dask's next graph would also fail the blocks that survive it
-            stored = (x.key for x in scheduler_tasks.dependents(known[key]) if x.state == "memory")
+            stored = (x.key for x in scheduler_state.dependents(known[key]) if x.state == "memory")
             if survivors := [x for x in stored if slot_of(x) is not None]:
                 servers.call_soon(self._scheduler, self._lineage.cut, survivors)
 
@@ -133,7 +126,7 @@ class Plugin(SchedulerPlugin):
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self._epoch += 1
-        self._workers.shorten_logs()
+        servers.shorten_logs(scheduler)
         if len(self._workers.addresses) == 1:
             self._placement.restrict(self._tasks.by_key.values())
 

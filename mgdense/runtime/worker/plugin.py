@@ -6,10 +6,12 @@ import asyncio
 import logging
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
+from dask.task_spec import Task, TaskRef
 from distributed import get_worker
 
 from mgdense.backends.base import HELD_SHARE, Allowance, Backend, Block, Device
@@ -18,13 +20,15 @@ from mgdense.backends.machine.detect import check_assigned_gpu
 from mgdense.expr.work import Upload
 from mgdense.plan.costs import footprint
 from mgdense.plan.programs.program import Program
+from mgdense.plan.programs.tasks import Tasks
+from mgdense.plan.steps import Value
 from mgdense.runtime.dask_internals import servers, workers
 from mgdense.runtime.dask_internals.serializers import name_bfloat16
 from mgdense.runtime.dask_internals.stores import CudaStore
 from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import Executor
 from mgdense.runtime.execution.memory import MemoryManager
-from mgdense.runtime.protocol.keys import Key, slot_of
+from mgdense.runtime.protocol.keys import Key, slot_of, task_key
 from mgdense.runtime.worker import backup_store, memory_limit
 from mgdense.runtime.worker.peer_pools import PeerPools
 from mgdense.runtime.worker.server import Server, drop_foreign_causes
@@ -129,3 +133,20 @@ def _leave_stopping_to_the_nanny(worker: Any) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # a task's programs would inherit SIG_IGN
     signal.siginterrupt(signal.SIGINT, False)
     workers.hide_last_heartbeat_error(worker)
+
+
+def dask_tasks(
+    tasks: Tasks,
+    token: str,
+    settings: tuple[Device, int | None],
+    argument: Callable[[Value, int], Any],
+) -> tuple[dict[Key, Task], dict[Value, Key]]:
+    """The graph, and each result's key. `argument` supplies an input that no task makes."""
+    graph, keys = dict[Key, Task](), dict[Value, Key]()
+    for name, program in tasks.items():
+        step, slot = program.steps[-1], name.worker
+        inputs = [TaskRef(keys[x]) if x in keys else argument(x, slot) for x in program.inputs]
+        after: dict[str, Any] = {f"after_{n}": TaskRef(keys[x]) for n, x in enumerate(step.after)}
+        keys[step.output] = key = task_key(name, token)
+        graph[key] = Task(key, run_task, *settings, program, *inputs, **after)
+    return graph, keys

@@ -51,10 +51,6 @@ def link_end(device: Device, dask_worker: Any) -> LinkEnd:
     )
 
 
-def host_name() -> str:
-    return socket.gethostname()
-
-
 async def measure(device: Device, address: str, dask_worker: Any) -> ProbedWorker:
     backend, limit = worker_backend(device, None), workers.memory_limit(dask_worker)
     return await asyncio.to_thread(probe_worker, backend, address, limit)

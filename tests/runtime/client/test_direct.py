@@ -315,7 +315,7 @@ def test_a_loop_plans_compiles_and_sends_once(ctx):
     a, b = sample((200, 5)), sample(200, seed=1) > 0
     x, y = ctx.asarray(a), ctx.asarray(b)
     w = descend(x, y, np.zeros(5), 2)
-    plans = list(ctx._runtime.plans._items.values())
+    planned = ctx._runtime.plans._cell.cache_info().misses
     tracemalloc.start()
     w = descend(x, y, w, 20)
     sizes, before = [our_memory()], ctx.client and tasks_made(ctx)
@@ -323,7 +323,7 @@ def test_a_loop_plans_compiles_and_sends_once(ctx):
         descend(x, y, w, 100)
         sizes.append(our_memory())
     tracemalloc.stop()
-    assert list(ctx._runtime.plans._items.values()) == plans
+    assert ctx._runtime.plans._cell.cache_info().misses == planned
     assert before == (ctx.client and tasks_made(ctx))
     assert np.diff(sizes).min() < 2000  # a leak grows in both stretches; a cache may fill in one
 

@@ -6,7 +6,7 @@ import uuid
 import pytest
 from distributed import Client, SchedulerPlugin
 
-from mgdense.runtime.dask_internals.scheduler_tasks import SchedulerTasks
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerTasks
 from tests.runtime.client.test_direct import small_cluster
 
 

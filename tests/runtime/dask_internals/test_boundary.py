@@ -25,7 +25,7 @@ UNDOCUMENTED = """
     add_callback asyncio_loop connection_args device_buffer fast generation host_buffer last_worker
     memory_manager nanny new_spec periodic_callbacks plugins rpc run_spec scheduler_comm slow
     stream_comms stream_handlers transitions update_data who_has who_wants worker_restrictions
-    extensions handlers
+    executors extensions handlers
 """.split()  # noqa: SIM905
 
 

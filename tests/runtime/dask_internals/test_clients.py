@@ -75,7 +75,7 @@ def test_the_pool_shows_the_socket_of_an_rpc_that_is_under_way(
 
 
 def test_the_log_of_messages_to_the_scheduler_can_be_shortened(client):
-    clients.shorten_scheduler_log(client)
+    servers.shorten_logs(client)
     for number in range(12):
         client.submit(neg, number).result()
     assert len(client.scheduler_comm.recent_message_log) == 10

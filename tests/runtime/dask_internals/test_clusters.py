@@ -12,7 +12,7 @@ from distributed.diagnostics import nvml
 
 from mgdense.runtime.dask_internals import clients, clusters, workers
 from mgdense.runtime.dask_internals.early_environment import with_early_environment
-from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerWorkers
 from tests.helpers import eventually
 from tests.runtime.client.test_direct import small_cluster
 from tests.runtime.launch.hosts import SLICES, describe
@@ -59,8 +59,8 @@ def test_a_nanny_logs_the_memory_of_a_worker_that_it_kills_and_the_error_names_t
     assert eventually(lambda: nannied.processing()[address])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(nanny.memory_manager, "memory_terminate_fraction", 1e-6)
-        assert clients.last_worker(future.exception(30)) == address
-    assert eventually(lambda: nannied.sync(clients.bytes_when_killed, nannied, address))
+        record = partial(nannied.sync, clients.death_record, nannied, future.exception(30))
+    assert record()[0] == address and eventually(lambda: record()[1])
     nannied.wait_for_workers(1, 60)
 
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from mgdense.runtime.launch.assignments import Assignment, Card
 from tests.runtime.launch.hosts import GIB, MIXED, SLICES
 from tests.runtime.launch.test_assignments import dask_cuda, equipment, host  # noqa: F401
 
@@ -29,7 +30,8 @@ def test_a_cluster_prepares_a_worker_for_any_gpu_that_it_is_pointed_at(library):
 def test_a_workers_cores_and_pool_are_in_its_plugins_and_its_limit_is_in_its_store(library):
     with library.LocalCUDACluster([0], **LOCAL, **SIZES) as cluster:
         options = cluster.worker_spec[0]["options"]
-    cuda_clusters.set_sizes(options, 3, 4 * GIB, 4 * GIB, 2 * GIB)
+    card = Card("GPU-3", 3, "any", None, None)
+    cuda_clusters.set_sizes(options, Assignment(card, "", 4 * GIB, 4 * GIB, 2 * GIB))
     assert equipment(options["env"], options)[1:] == ([3], 4, 2)
 
 

@@ -1,4 +1,4 @@
-"""What `dask_internals.scheduler_tasks` assumes."""
+"""What `SchedulerTasks` assumes."""
 
 import asyncio
 from operator import neg
@@ -7,8 +7,8 @@ import pytest
 from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Worker
 
-from mgdense.runtime.dask_internals import clients, graphs, scheduler_tasks, workers
-from mgdense.runtime.dask_internals.scheduler_tasks import Replica
+from mgdense.runtime.dask_internals import clients, graphs, scheduler_state, workers
+from mgdense.runtime.dask_internals.scheduler_state import Replica
 from tests.helpers import eventually
 from tests.runtime.dask_internals.waiting import wait
 
@@ -20,9 +20,9 @@ def add(client, tasks, on_loop):
     def add(spec, *sources, on=None, rank=0):
         task = tasks.add(spec.key, spec, rank)
         for source in sources:
-            scheduler_tasks.add_dependency(task, tasks.by_key[source.key])
+            scheduler_state.add_dependency(task, tasks.by_key[source.key])
         if on:
-            scheduler_tasks.restrict(task, on)
+            scheduler_state.restrict(task, on)
         tasks.announce([task], "sender")
         future = clients.new_future(task.key, client)
         tasks.hold([task.key], clients.name(client))
@@ -36,34 +36,35 @@ def test_a_task_knows_its_state_spec_neighbours_holders_and_clients(client, task
     wait(second := client.submit(neg, first, workers=[worker.address]))
     source, task = tasks.by_key[first.key], tasks.by_key[second.key]
     assert (task.key, task.state) == (second.key, "memory")
-    assert scheduler_tasks.spec_of(task).dependencies == {first.key}
-    assert scheduler_tasks.dependencies(task) == {source}
-    assert [*scheduler_tasks.dependents(source)] == [task]
+    assert scheduler_state.spec_of(task).dependencies == {first.key}
+    assert scheduler_state.is_ready(task)
+    assert [*scheduler_state.dependents(source)] == [task]
     assert tasks.holders(task.key) == {worker.address} and not tasks.holders("unknown")
-    assert scheduler_tasks.wanted_by(task) == {clients.name(client)} <= {*tasks.clients()}
-    assert scheduler_tasks.can_run_again(task) and not scheduler_tasks.has_failed(task)
+    assert scheduler_state.wanted_by(task) == {clients.name(client)} <= {*tasks.clients()}
+    assert scheduler_state.can_recompute(task, known := set()) and known == {task, source}
+    assert not scheduler_state.has_failed(task)
 
 
 def test_scattered_data_cannot_run_again(client, tasks):
     future = client.scatter(1, hash=False)
-    assert not scheduler_tasks.can_run_again(tasks.by_key[future.key])
+    assert not scheduler_state.can_recompute(tasks.by_key[future.key], set())
 
 
 def test_a_task_whose_source_was_forgotten_has_lost_dependencies(client, tasks, on_loop):
     wait(future := client.submit(neg, source := client.submit(neg, 1, pure=False)))
     source.release()
     assert eventually(lambda: tasks.by_key[source.key].state == "released")
-    scheduler_tasks.replace_spec(tasks.by_key[source.key], None)
+    scheduler_state.replace_spec(tasks.by_key[source.key], None)
     on_loop(tasks.move, [source.key], "forgotten")
     task = tasks.by_key[future.key]
-    assert not scheduler_tasks.can_run_again(task)
-    scheduler_tasks.clear_lost_dependencies(task)
-    assert scheduler_tasks.can_run_again(task)
+    assert not scheduler_state.can_recompute(task, set())
+    on_loop(tasks.start_from, task, Task(future.key, neg, 1))
+    assert scheduler_state.can_recompute(task, set())
 
 
 def test_an_error_marks_the_tasks_that_depend_on_it(client, tasks):
     wait(future := client.submit(neg, client.submit(neg, None, pure=False)))
-    assert scheduler_tasks.has_failed(tasks.by_key[future.key])
+    assert scheduler_state.has_failed(tasks.by_key[future.key])
 
 
 def test_a_client_that_does_not_exist_can_hold_and_release_a_key(client, tasks, on_loop):
@@ -71,7 +72,7 @@ def test_a_client_that_does_not_exist_can_hold_and_release_a_key(client, tasks, 
     on_loop(tasks.hold, [future.key], "owner")
     future.release()
     task = tasks.by_key[future.key]
-    assert eventually(lambda: scheduler_tasks.wanted_by(task) == {"owner"})
+    assert eventually(lambda: scheduler_state.wanted_by(task) == {"owner"})
     assert task.state == "memory"
     on_loop(tasks.release, [future.key, "unknown"], "owner")
     assert task.state == "forgotten"
@@ -134,7 +135,7 @@ def test_a_task_that_is_restricted_to_no_worker_waits_until_it_is_moved(
     future = add(DataNode(key, 5), on="nowhere")
     on_loop(tasks.move, [key], "waiting")
     assert states[-1] == tasks.by_key[key].state == "no-worker" and not tasks.unblocked()
-    scheduler_tasks.restrict(tasks.by_key[key], worker.address)
+    scheduler_state.restrict(tasks.by_key[key], worker.address)
     assert on_loop(tasks.unblocked) == [key]
     on_loop(tasks.move, [key], "processing")
     assert future.result(30) == 5
@@ -144,8 +145,8 @@ def test_a_waiting_task_runs_its_new_spec_after_a_release_and_its_old_source_is_
     client, tasks, worker, add, on_loop, key
 ):
     def replace():
-        sources = scheduler_tasks.replace_spec(task := tasks.by_key[key], Task(key, neg, 7))
-        scheduler_tasks.restrict(task, worker.address)
+        sources = scheduler_state.replace_spec(task := tasks.by_key[key], Task(key, neg, 7))
+        scheduler_state.restrict(task, worker.address)
         tasks.move([key], "released")
         tasks.free_if_unneeded(sources)
 
@@ -153,7 +154,7 @@ def test_a_waiting_task_runs_its_new_spec_after_a_release_and_its_old_source_is_
     future = add(DataNode(key, None), source, on="nowhere")
     on_loop(tasks.move, [key], "waiting")
     source.release()
-    assert eventually(lambda: not scheduler_tasks.wanted_by(tasks.by_key[source.key]))
+    assert eventually(lambda: not scheduler_state.wanted_by(tasks.by_key[source.key]))
     on_loop(replace)
     assert future.result(30) == -7 and source.key not in tasks.by_key
 
@@ -164,8 +165,8 @@ def test_a_plugin_can_rank_and_restrict_a_graphs_tasks_before_they_run(
     def reverse(scheduler, *, keys, **_):
         for each in keys:
             assert tasks.by_key[each].state == "released"
-            scheduler_tasks.set_rank(tasks.by_key[each], -each[1])
-            scheduler_tasks.restrict(tasks.by_key[each], peer.address)
+            scheduler_state.set_rank(tasks.by_key[each], -each[1])
+            scheduler_state.restrict(tasks.by_key[each], peer.address)
 
     add_plugin(update_graph=reverse)
     graph = {(key, n): Task((key, n), neg, n) for n in range(3)}
@@ -179,12 +180,12 @@ def test_a_task_counts_the_workers_that_died_with_it(scheduler, tasks, add, on_l
         async with Worker(scheduler.address, host="127.0.0.1", nthreads=1) as worker:
             while len(scheduler.running) < 3:
                 await asyncio.sleep(0.01)
-            scheduler_tasks.restrict(tasks.by_key[key], worker.address)
+            scheduler_state.restrict(tasks.by_key[key], worker.address)
             tasks.move([key], "waiting")
             await scheduler.remove_worker(worker.address, stimulus_id="test")
 
     task = tasks.by_key[(future := add(Task(key, neg, 1))).key]
     on_loop(kill_a_worker_that_runs_it)
     assert task.suspicious == 1 and not future.done()
-    scheduler_tasks.clear_suspicion(task)
+    scheduler_state.clear_suspicion(task)
     assert task.suspicious == 0

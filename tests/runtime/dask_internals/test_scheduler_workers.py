@@ -1,13 +1,14 @@
-"""What `dask_internals.scheduler_workers` assumes."""
+"""What `SchedulerWorkers` assumes."""
 
 import time
 from operator import neg
+from types import SimpleNamespace
 
 import pytest
-from distributed import Status, Worker
+from distributed import KilledWorker, Status, Worker
 
 from mgdense.runtime.dask_internals import clients, servers
-from mgdense.runtime.dask_internals.scheduler_workers import SchedulerWorkers
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerWorkers
 from tests.helpers import eventually
 from tests.runtime.dask_internals.waiting import wait
 
@@ -50,12 +51,14 @@ def test_a_removed_worker_leaves_the_addresses_and_its_events_give_the_reason(
             await workers.remove(worker.address, close=True, reason="silent-test")
             return worker.address
 
-    assert (address := on_loop(add_and_remove)) not in workers.addresses
-    assert "silent-test" in on_loop(clients.removal_reasons, client, address)
+    address = on_loop(add_and_remove)
+    assert address not in workers.addresses
+    killed = KilledWorker("key", SimpleNamespace(address=address), 0)
+    assert "silent-test" in on_loop(clients.death_record, client, killed)[2]
 
 
-def test_the_log_of_messages_to_a_worker_can_be_shortened(client, scheduler, workers, worker):
-    workers.shorten_logs()
+def test_the_log_of_messages_to_a_worker_can_be_shortened(client, scheduler, worker):
+    servers.shorten_logs(scheduler)
     for number in range(12):
         client.submit(neg, number, workers=[worker.address]).result()
     assert len(scheduler.stream_comms[worker.address].recent_message_log) == 10

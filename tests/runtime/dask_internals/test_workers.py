@@ -9,7 +9,7 @@ import pytest
 from dask.task_spec import Task
 from distributed import Worker
 
-from mgdense.runtime.dask_internals import scheduler_tasks, stores, workers
+from mgdense.runtime.dask_internals import scheduler_state, stores, workers
 from tests.helpers import eventually
 from tests.runtime.dask_internals.waiting import wait
 
@@ -81,7 +81,7 @@ def test_a_worker_runs_a_new_task_under_a_known_key_without_the_old_dependencies
 ):
     def replace_and_lose():
         spec = Task(middle.key, neg, 7)
-        tasks.free_if_unneeded(scheduler_tasks.replace_spec(tasks.by_key[middle.key], spec))
+        tasks.free_if_unneeded(scheduler_state.replace_spec(tasks.by_key[middle.key], spec))
         tasks.move([middle.key], "released")
 
     workers.allow_replaced_tasks(worker)

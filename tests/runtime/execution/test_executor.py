@@ -54,4 +54,4 @@ def test_a_cached_program_keeps_no_block_and_no_closed_back_end(device):
     assert block() is None
     ctx.close()
     gc.collect()
-    assert backend() is None and ctx._runtime.plans._items
+    assert backend() is None and ctx._runtime.plans._cell.cache_info().currsize

@@ -12,7 +12,7 @@ import pytest
 import mgdense as mg
 from mgdense.backends.machine import detect, driver
 from mgdense.backends.machine.driver import Seen, Survey
-from mgdense.runtime.client.links import describe_slow_link
+from mgdense.runtime.client.probe import describe_slow_link
 from mgdense.runtime.launch.assignments import Inventory, Sizes, assign, shortages
 from mgdense.runtime.worker.probes import LinkEnd
 from tests.runtime.launch.hosts import BUSY, EQUAL, GIB, MIXED, SLICES, UNIFIED, card, describe

@@ -1,10 +1,15 @@
-"""Reads and edits the scheduler's graph of tasks."""
+"""Reads and edits the scheduler's records of its tasks and workers."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
+
+from distributed import Status, rpc
+from distributed.protocol.pickle import dumps
+from distributed.scheduler import heartbeat_interval
 
 from mgdense.runtime.base import logger
 from mgdense.runtime.dask_internals.graphs import SPAN, SPAN_ANNOTATION
@@ -29,8 +34,9 @@ def spec_of(task: Any) -> Any:
     return task.run_spec
 
 
-def dependencies(task: Any) -> set[TaskState]:
-    return set(task.dependencies)
+def is_ready(task: Any) -> bool:
+    """Whether workers hold all of its inputs."""
+    return all(source.who_has for source in task.dependencies)
 
 
 def dependents(task: Any) -> Collection[TaskState]:
@@ -42,8 +48,17 @@ def wanted_by(task: Any) -> set[str]:
     return {client.client_key for client in task.who_wants or ()}
 
 
-def can_run_again(task: Any) -> bool:
-    return task.run_spec is not None and not task.has_lost_dependencies
+def can_recompute(task: Any, known: set[TaskState]) -> bool:
+    """Whether it and all that it descends from can run again. `known` collects those that can."""
+    seen, stack = {task}, [task]
+    while stack:
+        task = stack.pop()
+        if task.run_spec is None or task.has_lost_dependencies:
+            return False
+        stack += (new := task.dependencies - seen - known)
+        seen |= new
+    known |= seen
+    return True
 
 
 def has_failed(task: Any) -> bool:
@@ -78,10 +93,6 @@ def replace_spec(task: Any, spec: Any) -> list[TaskState]:
     task.dependencies.clear()
     task.run_spec = spec
     return sources
-
-
-def clear_lost_dependencies(task: Any) -> None:
-    task.has_lost_dependencies = False
 
 
 class SchedulerTasks:
@@ -149,6 +160,11 @@ class SchedulerTasks:
         for key, replica in replicas.items():
             self._scheduler.tasks[key].type = replica.type
 
+    def start_from(self, task: Any, spec: Any) -> None:
+        """Has a task that is in memory start from `spec` alone, if it ever runs again."""
+        task.has_lost_dependencies = False
+        self.free_if_unneeded(replace_spec(task, spec))
+
     def move(self, keys: Iterable[Any], state: str) -> None:
         """Has tasks transition to `state`, with all that follows from it."""
         if states := dict.fromkeys(keys, state):
@@ -167,3 +183,58 @@ class SchedulerTasks:
         """The keys of tasks that found no worker, but whose restrictions have changed since."""
         scheduler = self._scheduler
         return [task.key for task in scheduler.unrunnable if scheduler.valid_workers(task) != set()]
+
+
+class SchedulerWorkers:
+    """Workers are named by their addresses."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self.addresses: KeysView[str] = scheduler.workers.keys()
+        """A live view."""
+
+    def running(self) -> set[str]:
+        return {worker.address for worker in self._scheduler.running}
+
+    def paused(self) -> set[str]:
+        return {x.address for x in self._scheduler.workers.values() if x.status == Status.paused}
+
+    def count_staying(self) -> int:
+        """The workers that are running or paused, and so neither starting nor retiring."""
+        return len(self._scheduler.running) + len(self.paused())
+
+    def stored_bytes(self) -> int:
+        return sum(worker.nbytes for worker in self._scheduler.workers.values())
+
+    def heartbeats(self) -> Iterator[tuple[str, str | None, float]]:
+        """Each worker's address, its nanny's, and the `time.time()` of its last heartbeat."""
+        return ((x.address, x.nanny, x.last_seen) for x in list(self._scheduler.workers.values()))
+
+    def heartbeat_seconds(self) -> float:
+        return heartbeat_interval(len(self.addresses))
+
+    async def remove(self, address: str, close: bool, reason: str) -> None:
+        await self._scheduler.remove_worker(address, close=close, stimulus_id=reason)
+
+    async def restart(self, nanny: str, reason: str) -> None:
+        with suppress(OSError):  # its whole host may be frozen
+            await self._scheduler.rpc(nanny).restart(timeout=30, reason=reason)
+
+    async def run_on_nanny(self, nanny: str, function: Callable[..., Any]) -> Any:
+        """Returns None if the function fails. Its parameter `dask_worker` gets the nanny."""
+        # The scheduler's own connections leave their replies serialized.
+        async with rpc(nanny, connection_args=self._scheduler.connection_args) as remote:
+            return (await remote.run(function=dumps(function))).get("result")
+
+    def postpone_idle_timeout(self) -> None:
+        self._scheduler.idle_since = None
+
+    def raise_adaptive_target(self, least: Callable[[], int]) -> None:
+        """Has an adaptive cluster aim at `least()` workers or more, within its own limits."""
+        scheduler, dasks_target = self._scheduler, self._scheduler.adaptive_target
+
+        def target(target_duration: Any = None) -> int:
+            return max(int(dasks_target(target_duration)), least())
+
+        # Most clusters ask over the network, but Dask Gateway calls the method.
+        scheduler.adaptive_target = scheduler.handlers["adaptive_target"] = target
