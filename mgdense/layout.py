@@ -84,6 +84,13 @@ class Layout:
         span = range(self.offsets[block], self.offsets[block + 1])
         return replaced(whole(self.shape), self.axis, span)
 
+    def block_span(self, axis: int, index: int) -> range:
+        """The indices along any axis of the block that holds `index`."""
+        if axis != self.axis:
+            return range(self.shape[axis])
+        block = bisect_right(self.offsets, index) - 1
+        return range(self.offsets[block], self.offsets[block + 1])
+
     def blocks_meeting(self, region: Region) -> Iterator[tuple[int, range]]:
         """Each block that holds part of `region`, with that part's positions along the axis."""
         assert self.axis is not None

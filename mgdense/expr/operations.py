@@ -16,7 +16,7 @@ import numpy as np
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import UNFUSED_WEIGHT, Key, Node, Op, Placement
 from mgdense.expr.window import Axis, Window, viewed_layout
-from mgdense.layout import Layout, Region, intersection, region_shape
+from mgdense.layout import Layout, Region, Shape, intersection, region_shape
 
 MOST_COMPARED_BYTES = 1 << 15
 """Up to this size, arrays on the client are compared by value to find repeated nodes."""
@@ -148,8 +148,34 @@ class View(Elementwise):
         return viewed_layout(args[0].layout, Window(node.shape, self.axes), node.dtype.itemsize)
 
 
+Move = tuple[range, int]
+"""Consecutive indices along an axis, and how much further on the values for them lie."""
+Moves = tuple[Move | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Shift(Op):
+    """A stored array, read at offsets that are bound at each run, for `ops/indexing/offsets.py`.
+
+    Along an axis with a move, only the move's indices may be read, and they lie in one block.
+    """
+
+    moves: Moves
+
+    def key(self) -> Key:
+        return tuple([move and move[0] for move in self.moves]), self.moves
+
+    def data(self, part: Shape) -> HostArray:
+        """The offsets in the block, given those before the moves."""
+        pairs = zip(part, self.moves, strict=True)
+        return np.array([start + move[1] if move else start for start, move in pairs], np.int64)
+
+    def own_weight(self, layout: Layout) -> int:
+        return 0
+
+
 def behind_views(node: Node) -> Node:
-    while type(node.op) is View:
+    while type(node.op) in (View, Shift):
         node = node.op.args[0]
     return node
 

@@ -87,11 +87,11 @@ def footprint(steps: Sequence[Step]) -> Footprint:
 
 def working_bytes(plan: Plan, copies: int = 1) -> int:
     """The most that one step of a CPU worker holds, with this many copies of its inputs."""
-    sizes, most = {value: value.nbytes for value in plan.given}, 0
+    sizes, most = {value.base: value.nbytes for value in plan.given}, 0
     for step in plan.steps:
         if step.slot is not CLIENT:
             made = _result_bytes(step).least
-            read = copies * sum(sizes.get(x, 0) for x in set(step.inputs))
+            read = copies * sum(sizes.get(x, 0) for x in {x.base for x in step.inputs})
             most = max(most, made + step.temporary_bytes + read)
             is_piece = step.role in (Role.SEND, Role.RECEIVE)  # it may be a view where it is made
             sizes[step.output] = step.output.nbytes if is_piece else made
@@ -114,7 +114,7 @@ def passes(plan: Plan) -> int:
         for value, count in step.work.elements_read(step.inputs).items():
             source = reshaped.get(value, value)
             if not source.on_host and (source in plan.given or source in loads):
-                read[loads.get(source, source)] += count
+                read[loads.get(source, source.base)] += count
     ndim = max((len(x.shape) for x in read), default=0)  # a vector counts if there is no matrix
     counts = (
         math.ceil(n / max(1, math.prod(x.shape))) for x, n in read.items() if len(x.shape) == ndim

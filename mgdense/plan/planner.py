@@ -12,7 +12,7 @@ from mgdense.plan.lower.regions import Lowering
 from mgdense.plan.lower.sweeps import in_sweeps
 from mgdense.plan.place import place
 from mgdense.plan.primitive import Action
-from mgdense.plan.steps import Goal, Limits, Plan, Value
+from mgdense.plan.steps import Goal, Limits, Plan, Value, with_offsets
 
 
 class Planned(NamedTuple):
@@ -52,6 +52,7 @@ def _lower(graph: Graph, fusion: Fusion, goal: Goal, limits: Limits) -> Plan:
     outputs = list(dict.fromkeys(outputs))
     steps = with_epilogues(in_sweeps(lowering, lowering.depth_first(outputs), outputs), outputs)
     read = {*outputs, *(value for step in steps for value in step.inputs)}
+    read.update(with_offsets(read))
     given = {value: source for value, source in lowering.given.items() if value in read}
     lowering.memo.clear()  # its cycles would keep dropped arrays' blocks until a collection
     moved = (lowering.exchanges.get(node, ()) for node in graph.nodes)

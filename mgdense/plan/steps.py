@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -38,6 +38,14 @@ class Limits(NamedTuple):
         return CLIENT if slot is None else slot % self.n_workers
 
 
+class Crop(NamedTuple):
+    """The part of a stored block that the executor gives to steps in the block's place."""
+
+    block: Value
+    offsets: Value
+    shape: Shape
+
+
 @dataclass(eq=False, slots=True)
 class Value:
     """An array in a plan. Where the data decides its shape, `shape` is an upper bound.
@@ -51,13 +59,25 @@ class Value:
     slot: Slot
     on_host: bool
     """Whether it is in NumPy on any back end, and so can pass through the client."""
+    crop: Crop | None = None
+    """For an input of which steps see only a view. Its `shape` is still the whole block's."""
+
+    @property
+    def base(self) -> Value:
+        """The same for all crops of one block, so that its memory is counted once."""
+        return self.crop.block if self.crop else self
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Value, (self.shape, self.dtype, self.order, self.slot, self.on_host)
+        return Value, (self.shape, self.dtype, self.order, self.slot, self.on_host, self.crop)
+
+
+def with_offsets(inputs: Collection[Value]) -> list[Value]:
+    """The inputs, and then the offsets of those that are cropped."""
+    return [*inputs, *dict.fromkeys([x.crop.offsets for x in inputs if x.crop])]
 
 
 class Role(Enum):

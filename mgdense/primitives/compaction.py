@@ -34,7 +34,8 @@ class _Compaction(Primitive):
             return lowering.step("select", work.Select(flags, values, count), inputs, slot)
         picks = inputs.number(_flagged_positions(lowering, mask, region[axis], slot, count))
         values = lowering.bind([source], region, slot, inputs, tiles=True)
-        gather = work.Gather(values, picks, axis, source.layout.order, ascending=True)
+        copies = any(x.crop for x in inputs)  # a crop would keep its whole block alive
+        gather = work.Gather(values, picks, axis, source.layout.order, True, copies)
         return lowering.step("compress", gather, inputs, slot)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64, HostArray
-from mgdense.expr.nodes import Key, Node
-from mgdense.expr.operations import MOST_COMPARED_BYTES
+from mgdense.expr.nodes import ON_CLIENT, SPLIT, Key, Node
+from mgdense.expr.operations import MOST_COMPARED_BYTES, Apply, Local, Stored
 from mgdense.expr.window import Window
 from mgdense.layout import Layout, Region, as_slice, region_shape, replaced, resized, whole
 from mgdense.plan.lower.binding import Supply
@@ -43,7 +43,7 @@ class _Gather(Primitive):
             inputs, axis = Inputs(), self.axis
             source = replaced(region, axis, span := self._span(region[axis]))
             values = lowering.bind(self.args[:1], source, slot, inputs, tiles=True)
-            picks = inputs.number(self._picks(lowering, region[axis], span.start, slot))
+            picks = inputs.number(self._picks(lowering, node, region[axis], span.start, slot))
             take = work.Gather(values, picks, axis, node.layout.order, ascending=False)
             return lowering.step("take", take, inputs, slot, after=lowering.panel_waits)
 
@@ -53,7 +53,9 @@ class _Gather(Primitive):
         """The positions that these entries of the list may name. A lazy source makes no others."""
         raise NotImplementedError
 
-    def _picks(self, lowering: Lowering, entries: range, start: int, slot: Slot) -> Value:
+    def _picks(
+        self, lowering: Lowering, node: Node, entries: range, start: int, slot: Slot
+    ) -> Value:
         """These entries of the list, counted from the start of their span."""
         raise NotImplementedError
 
@@ -63,6 +65,8 @@ class Take(_Gather):
     """A gather by a list on the client. Along the partitioned axis, the list must not decrease."""
 
     picks: HostArray
+    is_in_place: bool
+    """Whether it reads the source where that lies. Its plan then serves other lists too."""
 
     consumes_tiles = True
 
@@ -72,12 +76,17 @@ class Take(_Gather):
         if layout.axis == axis:  # each pick stays in its block
             ends = np.searchsorted(picks, source.layout.offsets[1:-1])
             layout = replace(layout, parts=tuple(np.diff([0, *ends, len(picks)]).tolist()))
-        return Node(layout, source.dtype, Take((source,), axis, picks))
+        return Node(layout, source.dtype, Take((source,), axis, picks, _lies_in_place(source)))
 
     def key(self) -> Key:
-        if self.picks.nbytes > MOST_COMPARED_BYTES:
-            return None, self
-        return (self.axis, self.picks.tobytes()), None
+        picks = self.picks.tobytes() if self.picks.nbytes <= MOST_COMPARED_BYTES else None
+        if self.is_in_place:
+            return self.axis, picks or self
+        return (None, self) if picks is None else ((self.axis, picks), None)
+
+    def data(self, part: tuple[range, int]) -> HostArray:
+        entries, start = part
+        return self.picks[as_slice(entries)] - start
 
     def regions_read(self, region: Region) -> list[tuple[Node, Region]]:
         if not self.picks.size:
@@ -87,11 +96,29 @@ class Take(_Gather):
 
     def _span(self, entries: range) -> range:
         picks = self.picks[as_slice(entries)]
-        return range(picks.min(), picks.max() + 1)
+        low, high = int(picks.min()), int(picks.max())
+        if not self.is_in_place:
+            return range(low, high + 1)
+        block_span = self.args[0].layout.block_span
+        return range(block_span(self.axis, low).start, block_span(self.axis, high).stop)
 
-    def _picks(self, lowering: Lowering, entries: range, start: int, slot: Slot) -> Value:
-        picks = self.picks[as_slice(entries)] - start
-        return lowering.input(Given("data", 0, picks), picks.shape, INT64, "C", CLIENT)
+    def _picks(
+        self, lowering: Lowering, node: Node, entries: range, start: int, slot: Slot
+    ) -> Value:
+        given = Given("local", lowering.graph.numbers[node], (entries, start))
+        return lowering.input(given, (len(entries),), INT64, "C", CLIENT)
+
+
+def _lies_in_place(source: Node) -> bool:
+    """Whether it is stored, or is elementwise work that moves no block and reads no file."""
+    stack, seen = [source], set[Node]()
+    while stack:
+        if (node := stack.pop()) not in seen and node.placement is not ON_CLIENT:
+            if type(node.op) not in (Apply, Stored) or node.layout is not source.layout:
+                return False
+            seen.add(node)
+            stack += node.op.args
+    return source.placement is SPLIT or type(source.op) is Local
 
 
 class Lookup(_Gather):
@@ -113,7 +140,9 @@ class Lookup(_Gather):
     def _span(self, entries: range) -> range:
         return range(self.args[0].shape[self.axis])
 
-    def _picks(self, lowering: Lowering, entries: range, start: int, slot: Slot) -> Value:
+    def _picks(
+        self, lowering: Lowering, node: Node, entries: range, start: int, slot: Slot
+    ) -> Value:
         return lowering.materialize(self.args[1], (entries,), slot)
 
 

@@ -56,6 +56,8 @@ class Gather(Work):
     axis: int
     order: Order
     ascending: bool
+    copies: bool = False
+    """Otherwise an ascending list of everything may give the input itself."""
     is_block_sized = True
 
     def result(self, inputs: Inputs) -> ResultType:
@@ -65,8 +67,10 @@ class Gather(Work):
     def least_bytes(self, nbytes: int, of_inputs: Sequence[int]) -> int:
         return 0 if self.ascending and not of_inputs[self.picks] else nbytes
 
-    def scanned_share(self, inputs: Inputs) -> float:
-        return float(inputs[self.picks].shape[0] / max(1, self.values.shape[self.axis]))
+    def elements_read(self, inputs: Inputs) -> Counter[Any]:
+        length = max(1, self.values.shape[self.axis])
+        listed, covered = min(inputs[self.picks].shape[0], length), super().elements_read(inputs)
+        return Counter({x: -(-count * listed // length) for x, count in covered.items()})
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from mgdense.expr.recursion import Recursion, trampoline
 from mgdense.expr.window import Window, viewed_layout
 from mgdense.layout import Layout, replaced, whole
 from mgdense.ops import views
+from mgdense.ops.indexing.offsets import shifted_view
 from mgdense.primitives.blocks import Reshaped
 from mgdense.primitives.indexing import Lookup
 
@@ -15,7 +16,7 @@ def select_window(node: Node, window: Window) -> Node:
     """As `views.view`, with the same layout."""
     if isinstance(node.op, Lookup | Reshaped):
         return trampoline(_select(node, window))
-    return views.view(node, window)
+    return shifted_view(node, window) or views.view(node, window)
 
 
 def _select(node: Node, window: Window) -> Recursion[Node]:

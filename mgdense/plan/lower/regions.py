@@ -11,11 +11,20 @@ from dataclasses import replace
 from functools import partial
 
 from mgdense.expr import work
-from mgdense.expr.dtypes import HALVES
+from mgdense.expr.dtypes import HALVES, INT64
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.formula import Fused, Operand, Uniform
 from mgdense.expr.nodes import ANYWHERE, ON_CLIENT, Node, Op
-from mgdense.expr.operations import Apply, Constant, Exchange, Local, Stored, View, behind_views
+from mgdense.expr.operations import (
+    Apply,
+    Constant,
+    Exchange,
+    Local,
+    Shift,
+    Stored,
+    View,
+    behind_views,
+)
 from mgdense.expr.window import Axis, Window
 from mgdense.layout import (
     Order,
@@ -32,7 +41,7 @@ from mgdense.plan.fuse import Fusion, Kernel, is_sent_whole
 from mgdense.plan.graph import Graph, maker
 from mgdense.plan.lower.binding import Binder, Supply
 from mgdense.plan.lower.builder import Inputs, PlanBuilder
-from mgdense.plan.steps import CLIENT, Given, Limits, Piece, Role, Slot, Value
+from mgdense.plan.steps import CLIENT, Crop, Given, Limits, Piece, Role, Slot, Value
 
 
 def _widens(node: Node) -> bool:
@@ -141,9 +150,25 @@ class Lowering(PlanBuilder):
 
     def read_block(self, node: Node, window: Window, slot: Slot) -> Supply:
         index = 0 if node.layout.axis is None or slot is None else slot
-        pairs = zip(window.axes, node.layout.region(index), strict=True)
-        within = tuple(axis._replace(start=axis.start - span.start) for axis, span in pairs)
-        return self.block(node, index), within
+        region = node.layout.region(index)
+        if type(op := node.op) is Shift:
+            region = tuple(x[0] if x else span for x, span in zip(op.moves, region, strict=True))
+            block = self.once(("crop", node, index), partial(self._crop, node, index, region))
+        else:
+            block = self.block(node, index)
+        pairs = zip(window.axes, region, strict=True)
+        return block, tuple(axis._replace(start=axis.start - span.start) for axis, span in pairs)
+
+    def _crop(self, node: Node, index: int, region: Region) -> Value:
+        """A stored block as a further input, of which steps see the shifted `region`."""
+        block, held = self.block(node.op.args[0], index), node.layout.region(index)
+        starts = tuple(x.start - y.start for x, y in zip(region, held, strict=True))
+        given = Given("local", self.graph.numbers[node], starts)
+        make = partial(self.input, given, (node.ndim,), INT64, "C", CLIENT)
+        crop = Crop(block, self.once(given, make), region_shape(region))
+        cropped = Value(block.shape, block.dtype, block.order, index, False, crop)
+        self.given[cropped] = self.given[block]
+        return cropped
 
     def materialize(
         self, node: Node, region: Region, slot: Slot, order: Order | None = None

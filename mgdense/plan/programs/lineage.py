@@ -8,7 +8,7 @@ from mgdense.expr.calls import call_of
 from mgdense.expr.nodes import fits_client
 from mgdense.plan.programs.stages import direct_stages
 from mgdense.plan.programs.tasks import Name
-from mgdense.plan.steps import CLIENT, Plan, Step, Value
+from mgdense.plan.steps import CLIENT, Plan, Step, Value, with_offsets
 
 
 class Lineage(NamedTuple):
@@ -41,7 +41,9 @@ def lineage_of(plan: Plan) -> Lineage:
         if step.output in needed:
             needed.update(step.awaited)
     steps = [step for step in steps if step.output in needed]
-    inputs = [*dict.fromkeys(x for step in steps for x in step.inputs if x not in remote)]
+    inputs = with_offsets(
+        dict.fromkeys(x for step in steps for x in step.inputs if x not in remote)
+    )
     behind = {x: frozenset([n] * (not x.on_host)) for n, x in enumerate(inputs)}
     for step in steps:
         behind[step.output] = frozenset().union(*map(behind.__getitem__, step.awaited))

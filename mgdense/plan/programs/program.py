@@ -13,7 +13,7 @@ from mgdense.expr.work import SetMemorySpace, Work
 from mgdense.layout import Shape
 from mgdense.plan.costs import scanned
 from mgdense.plan.programs.in_place import in_place
-from mgdense.plan.steps import Plan, Step, Value
+from mgdense.plan.steps import Plan, Step, Value, with_offsets
 
 _TO_GPU = SetMemorySpace("gpu")
 
@@ -87,6 +87,12 @@ class Program:
         return [(self.registers[value], value.shape) for value in self.stored]
 
     @cached_property
+    def crops(self) -> list[tuple[int, int, Shape]]:
+        """For each input that is cropped: its register, that of its offsets, and the shape."""
+        crops = ((self.registers[x], x.crop) for x in self.inputs if x.crop)
+        return [(register, self.registers[x.offsets], x.shape) for register, x in crops]
+
+    @cached_property
     def scans(self) -> dict[int, list[int]]:
         """By step, the registers that are worth copying from host memory to the GPU for it.
 
@@ -129,7 +135,7 @@ def program_of(plan: Plan, steps: Sequence[Step], outputs: list[Value] | None = 
     inputs = [x for x in reads if x not in made]
     used = {x for step in steps if step.work.reads_values for x in step.inputs}
     stored = [x for x in inputs if x in used and x in plan.given and plan.given[x].kind == "block"]
-    return Program(steps, inputs, outputs, stored)
+    return Program(steps, with_offsets(inputs), outputs, stored)
 
 
 def _uses(plan: Plan) -> Counter[Value]:

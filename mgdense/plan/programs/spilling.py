@@ -41,7 +41,7 @@ def for_spilling(plan: Plan) -> Plan:
     if (room := plan.limits.room_bytes) is None:
         return plan
     stored = Counter[int | None]()
-    for value in plan.given:
+    for value in {x.base for x in plan.given}:
         stored[plan.limits.worker(value.slot)] += value.nbytes * (not value.on_host)
     if max(stored.values(), default=0) + plan.derived(peak_bytes) <= _HELD_SHARE * room:
         return plan

@@ -29,10 +29,12 @@ class Peers(Protocol):
 
 def aligned(blocks: Sequence[Any]) -> list[Any]:
     """A received array may start at any byte, and NumPy then takes loops that round otherwise."""
-    blocks = list(blocks)
+    blocks, copies = list(blocks), dict[int, Any]()
     for number, block in enumerate(blocks):
         if isinstance(block, np.ndarray) and not block.flags.aligned:
-            blocks[number] = block.copy("K")
+            if id(block) not in copies:  # a block is given once for each of its crops
+                copies[id(block)] = block.copy("K")
+            blocks[number] = copies[id(block)]
     return blocks
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from operator import add
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -49,6 +50,9 @@ class Executor:
                     f"a block of shape {shape} was lost, and came back as {values[register].shape} "
                     "when it was recomputed, so its source has changed; make the array again"
                 )
+        for register, offsets, shape in program.crops:
+            starts = values[offsets].tolist()
+            values[register] = values[register][*map(slice, starts, map(add, starts, shape))]
         if (bound := self._bound.get(program)) is None:
             bound = self._bound[program] = [None] * len(code)
         order: Iterable[int] = range(len(code))

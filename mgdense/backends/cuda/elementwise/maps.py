@@ -39,7 +39,7 @@ def assemble(gpu: Gpu, work: Assemble, inputs: Sequence[Block]) -> Block:
 def gather(gpu: Gpu, work: Gather, inputs: Sequence[Block]) -> Block:
     values, blocks = work.values, on_device(gpu, inputs)
     picks = blocks[work.picks]
-    if work.ascending and len(picks) == values.shape[work.axis]:
+    if work.ascending and len(picks) == values.shape[work.axis] and not work.copies:
         return contiguous(gpu, values, blocks, work.order)
     shape = resized(values.shape, work.axis, len(picks))
     out = gpu.empty(shape, values.dtype, work.order)
