@@ -145,6 +145,28 @@ def thresholds(monkeypatch):
 
 
 @pytest.fixture
+def tune(monkeypatch):
+    """`tune(ctx, panel_bytes=512)` gives a context a record with these fields, for one test.
+
+    In place of a context it takes a class of runtime, for the contexts that a command opens.
+    """
+
+    def change(ctx, **fields):
+        runtime = getattr(ctx, "_runtime", ctx)
+        monkeypatch.setattr(runtime, "tuning", runtime.tuning._replace(**fields))
+
+    return change
+
+
+@pytest.fixture
+def own_context(request):
+    """The context that the test takes, for a fixture that serves tests of any kind."""
+    kinds = ("ctx", "embedded", "cluster", "cpu")
+    (name,) = (x for x in kinds if x in request.fixturenames)
+    return request.getfixturevalue(name)
+
+
+@pytest.fixture
 def cpu(context_for):
     """For checks made at the call, before any back end is involved."""
     return context_for("cpu")

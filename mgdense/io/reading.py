@@ -32,9 +32,6 @@ from mgdense.runtime.base import Runtime
 if TYPE_CHECKING:
     from mgdense.io.keys.table import KeyTable
 
-_LOADED_SHARE = 0.25
-"""A text file is parsed at the call, and kept, if it takes no more of the workers' memory."""
-
 
 class Reader:
     """A file, or a folder or glob of parts, with the options that say how to read it."""
@@ -49,7 +46,10 @@ class Reader:
         """Calls `open_source` or `read_schema`, in the module for this format or for parts."""
         module = load("parts.opening" if self._found.parts else self._format.reader)
         subject = self._found if self._found.parts else FileVersion.of(self._path)
-        asked = ReadRequest(options=self._options, map=self._runtime.map, **request)
+        runtime = self._runtime
+        asked = ReadRequest(
+            options=self._options, map=runtime.map, tuning=runtime.tuning, **request
+        )
         return getattr(module, function)(subject, asked)
 
     def _open_columns(self, selection: Selection, purpose: Purpose) -> FileSource:
@@ -82,7 +82,8 @@ class Reader:
         values = partial(as_wanted, source, wanted if dtype is None else dtype, dtype is not None)
         if self._found.parts or self._format.is_table or source.selected or selection.everything:
             node = Node(layout_of(source.shape, wanted, source.order), wanted, Read((), values()))
-            if self._format is TEXT and node.nbytes <= _LOADED_SHARE * runtime.memory():
+            share = runtime.tuning.parsed_share
+            if self._format is TEXT and node.nbytes <= share * runtime.memory():
                 node = evaluator.persist(runtime, node)
             return Array(runtime, node, source.columns)
         if len(source.shape) != 2:

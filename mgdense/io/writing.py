@@ -92,13 +92,14 @@ def write(
             bool(nulls),
             dataset,
             drop_index,
+            runtime.tuning,
         )
         prepared: Prepared = load(kind.writer).prepare(request)
         own, sink = prepared.layout, StagedSink(prepared.sink, hidden.parent)
         if any(keys):
             from mgdense.io.keys.sink import KeyedSink
 
-            sink = KeyedSink(sink.sink, sink.folder, tuple(keys), kind is TEXT)
+            sink = KeyedSink(sink.sink, sink.folder, tuple(keys), kind is TEXT, runtime.tuning)
         args = (views.relayout(y, Layout(y.shape, own.axis, own.parts, own.order)) for y in members)
         evaluator.blocks(runtime, Node(own, dtype, Write(tuple(args), sink)))
         if prepared.finish is not None:

@@ -18,6 +18,7 @@ from mgdense.expr.formula import Precision
 from mgdense.layout import MOST_PARTS, power_at_most
 from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.steps import Limits, Plan, Value
+from mgdense.tuning import DEFAULT, Tuning
 
 logger = logging.getLogger("mgdense")
 
@@ -65,6 +66,8 @@ class Runtime(ABC):
     progress = False
     precision: Precision = "auto"
     """Of the products that ask for none."""
+    tuning: Tuning = DEFAULT
+    """It may be replaced between calls."""
     worker_memory: int
     """What the smallest worker had when the context opened."""
     host_memory: int

@@ -67,7 +67,7 @@ def test_every_command_on_every_format(call, cpu, suffix):
 
 
 @pytest.fixture
-def shrink_memory(monkeypatch):
+def shrink_memory(monkeypatch, tune):
     """To 12,000 bytes, after which whatever stores more than that fails."""
 
     def hold(runtime, *block, **options):
@@ -79,7 +79,7 @@ def shrink_memory(monkeypatch):
         monkeypatch.setattr(Embedded, "worker_memory", 12_000)
         monkeypatch.setattr(Embedded, "host_memory", 0)
         monkeypatch.setattr(Embedded, "hold", hold)
-        monkeypatch.setattr("mgdense.io.reading._LOADED_SHARE", 0)
+        tune(Embedded, parsed_share=0)
 
     original = Embedded.hold
     return shrink

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mgdense.cli.main import main
+from mgdense.runtime.embedded import Embedded
 from tests.cli import test_predict as fixtures
 from tests.helpers import sample
 
@@ -109,7 +110,7 @@ def test_the_columns_of_a_folders_names_are_carried(run):
     assert pq.read_table("f.parquet").to_pydict() == table.to_pydict()
 
 
-def test_rows_in_their_order_decode_a_row_group_once(run, monkeypatch):
+def test_rows_in_their_order_decode_a_row_group_once(run, monkeypatch, tune):
     def counted(*args):
         made.append(args[1])
         return cursor(*args)
@@ -118,12 +119,7 @@ def test_rows_in_their_order_decode_a_row_group_once(run, monkeypatch):
 
     made, table = [], pa.table({"n": pa.array(range(100), pa.int8())})
     monkeypatch.setattr("mgdense.io.keys.stores._Cursor", counted)
-    for name, value in (
-        ("stores._BATCH_ROWS", 7),
-        ("sink._FIRST_ROWS", 3),
-        ("sink._HELD_BYTES", 9),
-    ):
-        monkeypatch.setattr(f"mgdense.io.keys.{name}", value)
+    tune(Embedded, key_batch_rows=7, first_key_rows=3, key_bytes=9)
     pq.write_table(table, "f.parquet", row_group_size=60)
     run("convert f.parquet g.parquet")
     assert pq.read_table("g.parquet").equals(table) and len(made) == 2

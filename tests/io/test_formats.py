@@ -71,9 +71,8 @@ def test_edge_shapes(embedded, shape, path):
     assert found.shape == expected.shape and found.tobytes() == expected.tobytes()
 
 
-def test_large_files_are_read_in_pieces(embedded, path, monkeypatch):
-    monkeypatch.setattr("mgdense.backends.loading.PIECE_BYTES", 1 << 20)
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 1 << 20)
+def test_large_files_are_read_in_pieces(embedded, path, tune):
+    tune(embedded, piece_bytes=1 << 20, text_piece_bytes=1 << 20)
     a = sample((20_000, 21))
     mg.write(embedded.asarray(a, parts=3), path)
     for layout in ({}, {"order": "F", "parts": 2}, {"partition": "cols", "parts": 2}):
@@ -175,8 +174,8 @@ def test_ctrl_c_waits_for_a_staging_folder_to_be_removed(cpu, path, monkeypatch)
     check(cpu.read(path), sample(), exact=True)
 
 
-def test_a_changed_or_unseen_file_is_an_error(ctx, path, monkeypatch):
-    monkeypatch.setattr("mgdense.io.reading._LOADED_SHARE", 0)
+def test_a_changed_or_unseen_file_is_an_error(ctx, path, tune):
+    tune(ctx, parsed_share=0)
     mg.write(ctx.ones((4, 2)), path)
     x = ctx.read(path)
     mg.write(ctx.zeros((4, 2)), path, overwrite=True)

@@ -84,10 +84,8 @@ def test_text_survives_a_csv_and_runs_no_formula(ctx):
 
 
 @pytest.mark.parametrize("name", ["in.csv", "in.csv.gz"])
-def test_keys_have_the_rows_that_read_gives(cpu, monkeypatch, name):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 64)
-    monkeypatch.setattr("mgdense.io.keys.sink._FIRST_ROWS", 3)
-    monkeypatch.setattr("mgdense.io.keys.sink._HELD_BYTES", 100)
+def test_keys_have_the_rows_that_read_gives(cpu, name, tune):
+    tune(cpu, text_piece_bytes=64, first_key_rows=3, key_bytes=100)
     lines = "".join(f"c{n:03};{n},5;1\n" + "\n" * (n % 9 == 0) for n in range(N))
     text = f"Sales\nid;x;y\n{lines}Total;800,0;40\n".encode()
     Path(name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)

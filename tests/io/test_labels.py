@@ -13,8 +13,8 @@ CODES = np.array([2, 1, np.nan, 0, 3, 1] * 50)
 
 
 @pytest.mark.parametrize("form", ["csv", "semicolons", "parquet", "categories"])
-def test_codes_are_places_among_the_sorted_labels(ctx, tmp_path, monkeypatch, form):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 200)
+def test_codes_are_places_among_the_sorted_labels(ctx, tmp_path, form, tune):
+    tune(ctx, text_piece_bytes=200)
     frame = pd.DataFrame({"x": np.arange(300) / 4, "y": WORDS})
     if form in ("csv", "semicolons"):
         german = {"sep": ";", "decimal": ",", "na_rep": "NA"} if form == "semicolons" else {}

@@ -9,6 +9,7 @@ import mgdense as mg
 from mgdense.io.common.requests import ReadRequest
 from mgdense.io.npy import npy, npz
 from mgdense.io.storage.versions import FileVersion
+from mgdense.tuning import Tuning
 from tests.helpers import check, check_all, each_layout, sample
 
 
@@ -72,14 +73,13 @@ def test_reducing_a_lazy_read_holds_no_copy_on_the_cpu(cpu, tmp_path):
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(("gap", "scratch"), [(32 << 10, 1 << 20), (40, 400), (8, 48)])
-def test_any_region_is_read(order, gap, scratch, tmp_path, monkeypatch):
-    monkeypatch.setattr("mgdense.io.common.raw._GAP_BYTES", gap)
-    monkeypatch.setattr("mgdense.io.common.raw._SCRATCH_BYTES", scratch)
+def test_any_region_is_read(order, gap, scratch, tmp_path):
+    request = ReadRequest(tuning=Tuning(gap_bytes=gap, read_scratch_bytes=scratch))
     a = np.asarray(sample((19, 17)), order=order)
     np.save(tmp_path / "x.npy", a)
     np.savez_compressed(tmp_path / "x.npz", a)
-    sources = [npy.open_source(FileVersion.of(tmp_path / "x.npy"), ReadRequest())]
-    sources.append(npz.open_source(FileVersion.of(tmp_path / "x.npz"), ReadRequest()))
+    sources = [npy.open_source(FileVersion.of(tmp_path / "x.npy"), request)]
+    sources.append(npz.open_source(FileVersion.of(tmp_path / "x.npz"), request))
     cuts = np.s_[:, 2:15, 4:5, ::2, 1::7, ::-1, 15:1:-3, 3:3]
     outs = [("f8", "C"), ("f8", "F"), ("f4", order)]
     for source, rows, cols, (dtype, wanted) in product(sources, cuts, cuts, outs):

@@ -27,9 +27,8 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def small_batches(monkeypatch):
-    monkeypatch.setattr("mgdense.io.parquet.lists.BATCH_VALUES", 27)
-    monkeypatch.setattr("mgdense.backends.loading.PIECE_BYTES", 100)
+def small_batches(own_context, tune):
+    tune(own_context, list_batch_values=27, piece_bytes=100)
 
 
 def save(path, **columns):
@@ -60,9 +59,10 @@ def test_a_list_is_picked_by_its_name(cpu, path):
     check(cpu.read(path, columns="y"), A[:, 8], exact=True)
 
 
-def test_threads_share_the_batches_of_a_row_group(path, small_batches):
+def test_threads_share_the_batches_of_a_row_group(path, tune):
     pq.write_table(pa.table({"e": list(a := sample((400, 9)))}), path, row_group_size=150)
     with mg.Context(device="cpu", threads=4) as ctx:
+        tune(ctx, list_batch_values=27, piece_bytes=100)
         check(ctx.read(path, parts=2), a, exact=True)
 
 

@@ -20,11 +20,6 @@ from mgdense.io.common.source import FileSource
 from mgdense.io.storage.pages import write_runs
 from mgdense.layout import Order, Region, Shape, as_slice, oriented, region_shape, slabs, spans
 
-_GAP_BYTES = 32 << 10
-"""A shorter gap between wanted values is quicker to read through than to skip with another call."""
-_SCRATCH_BYTES = 1 << 20
-"""Stays in the cache between the read and the copy."""
-
 Reader = Callable[[int, memoryview], None]
 """Fills a buffer from an offset in the array's bytes."""
 
@@ -57,7 +52,8 @@ def gather(source: FileSource, region: Region, out: HostArray, read: Reader) -> 
         alike = target.flags.c_contiguous and target.dtype == source.dtype
         return alike and extent(*target.shape) == target.size
 
-    room, gap, (height, width) = _SCRATCH_BYTES // size, _GAP_BYTES // size, lines.shape
+    room, gap = source.tuning.read_scratch_bytes // size, source.tuning.gap_bytes // size
+    height, width = lines.shape
     if not is_direct(lines):
         width = min(width, 1 if across > gap else room // across)
         apart = width < len(cols) or down - extent(1, width) > gap
@@ -92,7 +88,8 @@ class RawSource(FileSource):
     def pieces(self, region: Region, most: int) -> list[Region]:
         """Fewer elements where gaps are read with them, so that the threads share that work."""
         rows, cols = _lines(region, self.order)
-        gap, (_, length) = _GAP_BYTES // self.dtype.itemsize, oriented(self.shape, self.order, 1)
+        gap = self.tuning.gap_bytes // self.dtype.itemsize
+        _, length = oriented(self.shape, self.order, 1)
         line = len(cols) * min(abs(cols.step), gap)
         if len(rows) > 1:
             line = min(abs(rows.step) * length, line + gap)

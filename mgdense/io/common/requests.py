@@ -13,6 +13,7 @@ from mgdense.expr.files import Sink
 from mgdense.io.common.columns import Selection
 from mgdense.layout import Layout
 from mgdense.runtime.execution.executor import run_each
+from mgdense.tuning import DEFAULT, Tuning
 
 Purpose = Literal["numbers", "labels", "keys"]
 MAP_HERE = partial(run_each, None)
@@ -30,6 +31,7 @@ class ReadRequest:
     """Runs a function on each item: on the workers, or by default in this process's threads."""
     list_lengths: Mapping[str, int] | None = None
     """Of Parquet's list columns, if they were found from all the parts of a table."""
+    tuning: Tuning = DEFAULT
 
 
 class WriteRequest(NamedTuple):
@@ -48,6 +50,7 @@ class WriteRequest(NamedTuple):
     """Whether NaN is written as a missing value."""
     dataset: str | None
     drop_index: bool
+    tuning: Tuning
 
 
 class Prepared(NamedTuple):

@@ -20,6 +20,7 @@ from mgdense.expr.files import SourceUnseen
 from mgdense.io.common.columns import Schema, column_names
 from mgdense.io.storage.versions import FileVersion, unchanged
 from mgdense.layout import Order, Region, Shape, positions_between, region_shape, slabs, spans
+from mgdense.tuning import DEFAULT, Tuning
 
 
 @contextmanager
@@ -42,6 +43,7 @@ class FileSource:
     columns: tuple[str, ...] | None
     may_round: bool = field(default=False, kw_only=True)
     """Whether the user asked for a real type, and so accepts that integers are rounded."""
+    tuning: Tuning = field(default=DEFAULT, kw_only=True, repr=False)
 
     kind: ClassVar[str]
 

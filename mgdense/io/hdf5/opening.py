@@ -68,7 +68,7 @@ def open_source(version: FileVersion, request: ReadRequest) -> FileSource:
         source = (
             open_table(flushed, name, found, linked, request)
             if found.dtype.names
-            else _array(flushed, name, found, linked, "C")
+            else replace(_array(flushed, name, found, linked, "C"), tuning=request.tuning)
         )
         return decoded(source, _conventions(path, found), request.dtype) if decode else source
 

@@ -76,7 +76,7 @@ def _type_constants(origins: list[list[Any]], j: int, is_text: bool) -> None:
 def _store(source: FileSource, origins: tuple[Origin, ...]) -> FileStore:
     if isinstance(source, TextSource):
         return TextStore(source.shape[0], source.version, origins, source)
-    return ParquetStore(source.shape[0], source.version, origins)
+    return ParquetStore(source.shape[0], source.version, origins, source.tuning.key_batch_rows)
 
 
 def _fields(store: FileStore) -> list[pa.Field]:

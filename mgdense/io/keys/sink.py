@@ -12,8 +12,7 @@ from mgdense.io.common.text_cells import as_cells
 from mgdense.io.keys.table import Cursors, KeyTable
 from mgdense.io.storage.staging import StagedSink
 from mgdense.layout import Region
-
-_FIRST_ROWS, _HELD_BYTES = 1 << 16, 64 << 20
+from mgdense.tuning import Tuning
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +20,7 @@ class KeyedSink(StagedSink):
     tables: tuple[KeyTable | None, ...]
     """For each member of the table that is written, the keys whose row numbers it holds."""
     as_text: bool
+    tuning: Tuning
 
     def write(self, block: int, pieces: Iterable[tuple[Region, Any]]) -> None:
         super().write(block, self._looked_up(pieces))
@@ -29,7 +29,7 @@ class KeyedSink(StagedSink):
         self, pieces: Iterable[tuple[Region, Any]]
     ) -> Iterator[tuple[Region, list[Any]]]:
         """Rows out of order cost a reading of the keys for each batch, so batches are large."""
-        height, cursors = _FIRST_ROWS, [Cursors() for _ in self.tables]
+        height, cursors = self.tuning.first_key_rows, [Cursors() for _ in self.tables]
         for (rows, *rest), values in pieces:
             members, top = values if isinstance(values, list) else [values], 0
             while batch := rows[top : top + height]:
@@ -38,7 +38,8 @@ class KeyedSink(StagedSink):
                 columns = [y for member in each for y in self._columns(*member)]
                 yield (batch, *rest), columns
                 top += len(batch)
-                height = max(1, _HELD_BYTES * len(batch) // max(sum(x.nbytes for x in columns), 1))
+                nbytes = max(sum(x.nbytes for x in columns), 1)
+                height = max(1, self.tuning.key_bytes * len(batch) // nbytes)
 
     def _columns(self, table: KeyTable | None, values: HostArray, cursors: Cursors) -> list[Any]:
         if table is None:

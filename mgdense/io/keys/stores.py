@@ -17,7 +17,7 @@ from mgdense.io.parquet.footer import check_range_index, footer_of, leaf_count
 from mgdense.io.storage.versions import FileVersion, unchanged
 from mgdense.io.text.reader import TextSource
 
-_BATCH_ROWS, _BUFFER_BYTES = 1 << 14, 1 << 20
+_BUFFER_BYTES = 1 << 20
 
 Origin: TypeAlias = int | pa.Scalar
 """A column's number in its file, or the value that a `key=value` folder gives all its rows."""
@@ -78,6 +78,8 @@ def _schema(version: FileVersion) -> pa.Schema:
 
 @dataclass(frozen=True, eq=False)
 class ParquetStore(FileStore):
+    batch_rows: int
+
     def field(self, number: int) -> pa.Field:
         column = footer_of(self.version).columns[number]
         check_range_index(self.version, column)
@@ -102,7 +104,7 @@ class ParquetStore(FileStore):
         for group, left in split_at(rows, footer.edges):
             at = cursors.get(number)
             if at is None or at.group != group or at.top > left[0]:
-                rest = reader.iter_batches(_BATCH_ROWS, [group], leaves, use_threads=False)
+                rest = reader.iter_batches(self.batch_rows, [group], leaves, use_threads=False)
                 at = _Cursor(group, 0, next(rest)[0], rest)
             while True:
                 if count := left.searchsorted(bottom := at.top + len(at.values)):

@@ -25,7 +25,7 @@ _MOST_PARTIAL_PAGE_BYTES = 256 << 20
 def open_source(version: FileVersion, request: ReadRequest) -> RawSource:
     with version.path.open("rb") as file:
         shape, dtype, order = read_header(file, str(version.path), request.dtype)
-        return RawSource(version, shape, dtype, order, None, file.tell())
+        return RawSource(version, shape, dtype, order, None, file.tell(), tuning=request.tuning)
 
 
 def read_schema(version: FileVersion, request: ReadRequest) -> Schema:

@@ -76,16 +76,15 @@ def open_source(version: FileVersion, request: ReadRequest) -> FileSource:
         with archive.open(member) as stream:
             shape, dtype, order = read_header(stream, f"{member.filename} in {path}", request.dtype)
             offset = stream.tell()
-        compressed = CompressedSource(version, shape, dtype, order, None, member.filename, offset)
+        facts = version, shape, dtype, order, None
+        compressed = CompressedSource(*facts, member.filename, offset, tuning=request.tuning)
         check_holds(compressed, member.file_size - offset)
         if member.compress_type != zipfile.ZIP_STORED:
             return compressed
         with path.open("rb") as file:
             file.seek(member.header_offset)
             lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-            return RawSource(
-                version, shape, dtype, order, None, file.tell() + sum(lengths) + offset
-            )
+            return RawSource(*facts, file.tell() + sum(lengths) + offset, tuning=request.tuning)
 
 
 def read_schema(version: FileVersion, request: ReadRequest) -> Schema:

@@ -16,13 +16,13 @@ from mgdense.io.common.source import FileSource
 from mgdense.io.parquet.footer import reader_of
 from mgdense.io.storage.versions import FileVersion
 from mgdense.ops.interop.frames import arrow_as
+from mgdense.tuning import Tuning
 
-BATCH_VALUES = 1 << 20
 _BUFFER_BYTES = 1 << 20  # without a buffer, PyArrow holds a row group's whole column
 
 
-def batch_height(length: int) -> int:
-    return max(1, BATCH_VALUES // max(length, 1))
+def batch_height(tuning: Tuning, length: int) -> int:
+    return max(1, tuning.list_batch_values // max(length, 1))
 
 
 def batches(

@@ -21,6 +21,7 @@ from mgdense.io.parquet.footer import NDIM, Column, Footer, check_range_index, f
 from mgdense.io.parquet.reader import Band, ParquetSource
 from mgdense.io.storage.versions import FileVersion
 from mgdense.ops.interop.frames import is_list
+from mgdense.tuning import Tuning
 
 MISSING_LABELS = ("",)
 _ROWS_SEARCHED = 64  # at a time, for the first list of a column
@@ -38,13 +39,16 @@ def open_source(version: FileVersion, request: ReadRequest) -> ParquetSource:
     _check_types(version, columns, request.purpose)
     if request.purpose != "numbers":  # the source then only says where the columns lie
         bands = _bands(schema.columns, picks, {})
-        return ParquetSource(version, (edges[-1], len(picks)), FLOAT64, "C", None, edges, bands)
+        shape = edges[-1], len(picks)
+        return ParquetSource(
+            version, shape, FLOAT64, "C", None, edges, bands, tuning=request.tuning
+        )
     names = [column.name for column in columns]
     if lengths is None:
         lengths = list_lengths([version], names)
     with library_errors(version.path, ParquetSource.kind):
         for column in columns:
-            _check_extent(version, footer, column, lengths.get(column.name))
+            _check_extent(version, column, lengths.get(column.name), request.tuning)
         types = {_type(footer, column, lengths.get(column.name, 1), dtype) for column in columns}
     common = rounding.common_type(types, may_round := rounding.accepts_rounding(dtype))
     bands = _bands(schema.columns, picks, lengths)
@@ -64,6 +68,7 @@ def open_source(version: FileVersion, request: ReadRequest) -> ParquetSource:
         edges,
         bands,
         may_round=may_round,
+        tuning=request.tuning,
     )
 
 
@@ -120,9 +125,9 @@ def _first_length(version: FileVersion, column: Column) -> int | None:
     return None
 
 
-def _check_extent(version: FileVersion, footer: Footer, column: Column, length: int | None) -> None:
+def _check_extent(version: FileVersion, column: Column, length: int | None, tuning: Tuning) -> None:
     """Refuses the ragged lists that the footer reveals. The others are found when read."""
-    name, kind, leaf = column
+    (name, kind, leaf), footer = column, footer_of(version)
     check_range_index(version, column)
     if isinstance(leaf, int) and length is not None and not pa.types.is_null(kind):
         if not is_list(kind):
@@ -130,7 +135,7 @@ def _check_extent(version: FileVersion, footer: Footer, column: Column, length: 
                 f"{version.path}: the column {name!r} holds {kind}, and lists in other files",
                 excluding(name),
             )
-        edges, height = footer.edges, lists.batch_height(length)
+        edges, height = footer.edges, lists.batch_height(tuning, length)
         for group, chunk in enumerate(footer.chunks(leaf)):
             # A null or empty list counts as one value, and as a null.
             lacking = (edges[group + 1] - edges[group]) * max(length, 1) - chunk.num_values

@@ -67,7 +67,7 @@ class ParquetSource(TableSource):
                     strips = spans(len(across), most // len(down))
                     streams += [[(down, across[as_slice(x)])[: len(region)]] for x in strips]
                 elif across:
-                    height = lists.batch_height(len(band.columns))
+                    height = lists.batch_height(self.tuning, len(band.columns))
                     height *= max(1, most // (height * len(band.columns)))
                     cuts = cut_at(rows, [*range(top, bottom, height), bottom])
                     streams.append([(cut, across) for cut in cuts])
@@ -79,7 +79,7 @@ class ParquetSource(TableSource):
             super().fill(region, out)
             return
         (rows, cols), (group,) = region, groups_at(region[0], self.edges)
-        height, top = lists.batch_height(len(band.columns)), self.edges[group]
+        height, top = lists.batch_height(self.tuning, len(band.columns)), self.edges[group]
         across = slice(column - band.columns.start, cols[-1] + 1 - band.columns.start, cols.step)
         for number in range((rows[0] - top) // height, (rows[-1] - top) // height + 1):
             start = top + number * height
@@ -97,7 +97,8 @@ class ParquetSource(TableSource):
         return next(band for band in self.bands if column in band.columns)
 
     def _batches(self, group: int, band: Band, rows: range) -> Batches:
-        height, (top, bottom) = lists.batch_height(len(band.columns)), self.edges[group : group + 2]
+        height = lists.batch_height(self.tuning, len(band.columns))
+        top, bottom = self.edges[group : group + 2]
         inside = rows[as_slice(positions_between(rows, top, bottom))]
         last = (max(inside[0], inside[-1]) - top) // height
         leaf = footer_of(self.version).columns[band.fields[0]].leaf

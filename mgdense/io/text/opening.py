@@ -125,6 +125,7 @@ def _source_and_sample(version: FileVersion, request: ReadRequest) -> tuple[Text
         pieces,
         dtype is None,
         sum(count.rows for count in counts) - sum(heights),
+        tuning=request.tuning,
     )
     last = _last_rows(dialect, lines, counts)
     tally = partial(_tally, source, request)
@@ -141,12 +142,12 @@ def _counted(
     version: FileVersion, dialect: Dialect, request: ReadRequest
 ) -> tuple[list[records.Extent], list[records.Counts]]:
     """The pieces and their counts. Pieces whose boundary lies between quotes are joined."""
-    count = partial(records.count_piece, version, dialect)
+    count, size = partial(records.count_piece, version, dialect), request.tuning.text_piece_bytes
     if codec_of(version.path):
         scan = partial(records.scan, version, dialect)
-        ((extents, counts),) = request.map(scan, [records.PIECE_BYTES])
+        ((extents, counts),) = request.map(scan, [size])
     else:
-        counts = request.map(count, extents := records.extents(version.path, dialect))
+        counts = request.map(count, extents := records.extents(version.path, dialect, size))
     joined, inside = list[records.Extent](), False
     for extent, found in zip(extents, counts, strict=True):
         joined.append(records.Extent(joined.pop().start, extent.stop) if inside else extent)

@@ -61,7 +61,7 @@ class TextSource(TableSource):
 
     @property
     def _is_wide(self) -> bool:
-        return len(self.dialect.names) >= wide.LEAST_COLUMNS
+        return len(self.dialect.names) >= self.tuning.wide_text_columns
 
     def fill(self, region: Region, out: HostArray) -> None:
         rows, columns = (*region, range(1))[:2]

@@ -17,7 +17,6 @@ from mgdense.io.text.cells import Row, with_doubled_quotes
 from mgdense.io.text.compressed import decompressed, open_text
 from mgdense.io.text.dialect import COMMENT, Dialect, undecodable, unpadded
 
-PIECE_BYTES = 8 << 20
 TAIL_ROWS, _TAIL_BYTES = 10, 4096
 _QUOTE = ord('"')
 
@@ -47,7 +46,7 @@ def _can_be_cut(dialect: Dialect) -> bool:
     return "\n".encode(dialect.encoding) in (b"\n", b"\xef\xbb\xbf\n")
 
 
-def extents(path: Path, dialect: Dialect) -> list[Extent]:
+def extents(path: Path, dialect: Dialect, piece_bytes: int) -> list[Extent]:
     size = path.stat().st_size
     if not _can_be_cut(dialect):
         return [Extent(0, size)]
@@ -56,7 +55,7 @@ def extents(path: Path, dialect: Dialect) -> list[Extent]:
         for _ in range(dialect.preamble):
             start += len(file.readline())
     # The first piece holds the whole preamble.
-    cuts = range(start + PIECE_BYTES, size, PIECE_BYTES)
+    cuts = range(start + piece_bytes, size, piece_bytes)
     return [Extent(*pair) for pair in pairwise([0, *cuts, size])]
 
 

@@ -8,7 +8,6 @@ import pyarrow.csv
 
 from mgdense.io.text.cells import quoted_field
 
-LEAST_COLUMNS = 2000
 UNCLOSED = "a quote is not closed, or line ends are mixed"
 
 

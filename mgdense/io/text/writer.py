@@ -31,8 +31,6 @@ from mgdense.io.text.compressed import is_tsv
 from mgdense.io.text.header import COMPARED_ROWS, may_be_names
 from mgdense.layout import Order, Region, as_slice, by_rows, spans
 
-_BATCH = 1 << 16  # values that become text together
-
 
 @dataclass(frozen=True)
 class TextSink:
@@ -44,6 +42,7 @@ class TextSink:
     nulls: bool
     has_gaps: bool
     """Whether a cell may be empty."""
+    batch_values: int
     order: Order = "C"
 
     def pieces(self, region: Region, most: int) -> list[Region]:
@@ -54,7 +53,7 @@ class TextSink:
             for _, values in pieces:
                 width = len(self.names)
                 members = values if isinstance(values, list) else [values.reshape(-1, width)]
-                rows = spans(len(members[0]), _BATCH // width)
+                rows = spans(len(members[0]), self.batch_values // width)
                 batches = ([x[as_slice(span)] for x in members] for span in rows)
                 file.writelines(pool.map(self._text, batches))
 
@@ -121,5 +120,6 @@ def prepare(request: WriteRequest) -> Prepared:
         layout.n_blocks,
         request.nulls,
         request.nulls or bool(keys),
+        request.tuning.text_batch_values,
     )
     return Prepared(sink, layout, sink.join)

@@ -53,8 +53,8 @@ def test_even_steps_among_rows_like_them_are_data(cpu, saved, text):
 @pytest.mark.parametrize("cell", ["1e999", "-2.5E+308", "9" * 400, f"{10**400:,}"], ids=range(4))
 @pytest.mark.parametrize("dtype", [None, "float64", "float32"])
 @pytest.mark.parametrize("wide", [2, 2000])
-def test_a_number_beyond_float64_is_refused(cpu, saved, monkeypatch, cell, dtype, wide):
-    monkeypatch.setattr("mgdense.io.text.wide.LEAST_COLUMNS", wide)
+def test_a_number_beyond_float64_is_refused(cpu, saved, cell, dtype, wide, tune):
+    tune(cpu, wide_text_columns=wide)
     path = saved("a;b\n" + "inf;1.5\n" * 500 + f"-inf;{cell}\n")
     options = {"dtype": dtype, "thousands": "," if "," in cell else None}
     with pytest.raises(mg.InvalidDataError, match=r"'b' holds .* does not fit float64"):
@@ -66,10 +66,10 @@ def test_infinity_beside_the_largest_numbers_is_read(cpu, saved):
     check(cpu.read(saved("a\ninf\n1.7e308\n"))[:, 0], [np.inf, 1.7e308], exact=True)
 
 
-def test_checking_large_values_does_not_unpack_a_file_again(cpu, tmp_path, monkeypatch):
+def test_checking_large_values_does_not_unpack_a_file_again(cpu, tmp_path, monkeypatch, tune):
     opened, open_text = [], compressed.open_text
     monkeypatch.setattr(compressed, "open_text", lambda x: opened.append(x) or open_text(x))
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 100)
+    tune(cpu, text_piece_bytes=100)
     (path := tmp_path / "x.csv.gz").write_bytes(gzip.compress(b"a,b\n" + b"inf,1e30\n" * 2000))
     check(cpu.read(path, parts=1), [[np.inf, 1e30]] * 2000, exact=True)
     assert len(opened) < 20

@@ -33,8 +33,8 @@ def saved(tmp_path):
 )
 @pytest.mark.parametrize("above", [0, 500])
 @pytest.mark.parametrize("wide", [2, 2000])
-def test_a_long_integer_is_refused_in_any_row(cpu, saved, monkeypatch, cell, options, above, wide):
-    monkeypatch.setattr("mgdense.io.text.wide.LEAST_COLUMNS", wide)
+def test_a_long_integer_is_refused_in_any_row(cpu, saved, cell, options, above, wide, tune):
+    tune(cpu, wide_text_columns=wide)
     path = saved("x;id", *["1e300;7"] * above, f"inf;{cell}", "NA;")
     with pytest.raises(mg.InvalidDataError, match=r"'id' holds .*float64 would round"):
         cpu.read(path, **options)

@@ -33,9 +33,8 @@ def test_a_file_that_was_cut_short_is_refused(cpu, packed):
         cpu.read(packed, exclude="kind")
 
 
-def test_pieces_are_read_in_any_order(ctx, tmp_path, monkeypatch):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 301)
-    monkeypatch.setattr("mgdense.io.reading._LOADED_SHARE", 0)
+def test_pieces_are_read_in_any_order(ctx, tmp_path, tune):
+    tune(ctx, text_piece_bytes=301, parsed_share=0)
     (path := tmp_path / "x.csv.gz").write_bytes(gzip.compress(TEXT))
     x = ctx.read(path, exclude="kind", parts=(70, 0, 130))
     check(x, VALUES, exact=True)

@@ -40,8 +40,8 @@ def saved(tmp_path):
 )
 @pytest.mark.parametrize("head", ["name,a,b\n", ""])
 @pytest.mark.parametrize("piece", [1 << 20, 9])
-def test_totals_below_a_table_are_left_out(cpu, saved, monkeypatch, head, foot, piece):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", piece)
+def test_totals_below_a_table_are_left_out(cpu, saved, head, foot, piece, tune):
+    tune(cpu, text_piece_bytes=piece)
     check(cpu.read(saved(f"{head}{BODY}{foot}\n"), exclude=0), VALUES, exact=True)
 
 
@@ -60,8 +60,8 @@ def test_totals_in_other_tables(cpu, saved, text, options):
     check(cpu.read(saved(text), exclude=0, **options), VALUES, exact=True)
 
 
-def test_every_reading_of_a_file_leaves_out_the_same_rows(ctx, tmp_path, monkeypatch):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 2000)
+def test_every_reading_of_a_file_leaves_out_the_same_rows(ctx, tmp_path, tune):
+    tune(ctx, text_piece_bytes=2000)
     a = np.random.default_rng(0).random((600, 2))
     frame = pd.DataFrame(a, columns=["a", "b"]).assign(kind=["p", "q"] * 300)
     frame.loc["Total"] = [*a.sum(axis=0), None]
@@ -134,8 +134,8 @@ def test_the_header_of_an_unnamed_frame_is_never_a_row(cpu, tmp_path, labels, he
 
 
 @pytest.mark.parametrize("piece", range(2, 8))
-def test_no_null_of_a_single_column_is_lost_where_a_piece_ends(cpu, saved, monkeypatch, piece):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", piece)
+def test_no_null_of_a_single_column_is_lost_where_a_piece_ends(cpu, saved, piece, tune):
+    tune(cpu, text_piece_bytes=piece)
     x = cpu.read(saved("a\n1\n\n2\n\n\n3\n\n"), columns="a", empty_rows="nan")
     check(x, [1, np.nan, 2, np.nan, np.nan, 3, np.nan], exact=True)
 

@@ -14,9 +14,9 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
 @pytest.fixture(params=["plain", "packed and wide"])
-def read(request, cpu, tmp_path, monkeypatch):
+def read(request, cpu, tmp_path, tune):
     if packed := request.param != "plain":
-        monkeypatch.setattr("mgdense.io.text.wide.LEAST_COLUMNS", 2)
+        tune(cpu, wide_text_columns=2)
 
     def read(content, **options):
         path = tmp_path / ("x.csv.gz" if packed else "x.csv")
@@ -56,8 +56,8 @@ def read(request, cpu, tmp_path, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("piece", [1 << 20, 5])
-def test_the_same_table(read, content, piece, monkeypatch):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", piece)
+def test_the_same_table(cpu, read, content, piece, tune):
+    tune(cpu, text_piece_bytes=piece)
     x = read(content)
     check(x, VALUES, exact=True)
     assert x.columns == ("a", "b", "c")
@@ -103,8 +103,8 @@ def test_with_no_header_the_first_row_is_kept(read, content, expected):
     ids=range(9),
 )
 @pytest.mark.parametrize("piece", [1 << 20, 1000])
-def test_a_fault_is_located(read, content, message, piece, monkeypatch):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", piece)
+def test_a_fault_is_located(cpu, read, content, message, piece, tune):
+    tune(cpu, text_piece_bytes=piece)
     with pytest.raises(mg.InvalidDataError, match=message):
         read(content)
 
@@ -186,8 +186,8 @@ def test_an_impossible_separator_is_refused(read, options):
 
 
 @pytest.mark.parametrize("note", ['"two\nlines, ""quoted"""', '5" nail', '5" nail\n\n4,6" x'])
-def test_quotes_in_a_column_that_is_left_out(read, note, monkeypatch):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 4)
+def test_quotes_in_a_column_that_is_left_out(cpu, read, note, tune):
+    tune(cpu, text_piece_bytes=4)
     check(read(f"a,note\n1,x\n2,{note}\n3,y\n", columns="a")[[0, 1, -1]], [1.0, 2, 3], exact=True)
 
 
@@ -208,8 +208,8 @@ def test_one_column_with_a_decimal_comma(read):
     check(read("1,5\n2,25\n", decimal=","), [[1.5], [2.25]], exact=True)
 
 
-def test_workers_parse_their_own_rows(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 8)
+def test_workers_parse_their_own_rows(cluster, tmp_path, monkeypatch, tune):
+    tune(cluster, text_piece_bytes=8)
     monkeypatch.setattr("mgdense.io.text.records.text_of", None)
     (path := tmp_path / "x.csv").write_text(GERMAN)
     check(cluster.read(path, parts=(1, 0, 2)), VALUES, exact=True)

@@ -128,8 +128,8 @@ def test_quotes_may_be_escaped_with_a_backslash(read, note):
     ],
     ids=range(4),
 )
-def test_empty_rows_below_a_table_may_be_excels_or_missing_values(read, monkeypatch, text, piece):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", piece)
+def test_empty_rows_below_a_table_may_be_excels_or_missing_values(cpu, read, text, piece, tune):
+    tune(cpu, text_piece_bytes=piece)
     with pytest.raises(mg.InvalidDataError, match="empty_rows='skip' or 'nan'"):
         read(text)
     check(read(text, empty_rows="skip"), [[1.0, 2], [3, 4]], exact=True)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import mgdense as mg
-from mgdense.io.text.wide import LEAST_COLUMNS
+from mgdense.tuning import DEFAULT
 from tests.helpers import check, sample
+
+WIDE = DEFAULT.wide_text_columns
 
 # In a process of its own, since a peak is never reset.
 WRITING = """
@@ -37,10 +39,9 @@ def test_writing_takes_memory_in_proportion_to_the_values(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["x.csv", "x.tsv"])
-def test_a_round_trip(ctx, tmp_path, monkeypatch, name):
-    monkeypatch.setattr("mgdense.io.text.records.PIECE_BYTES", 50_000)
-    monkeypatch.setattr("mgdense.io.text.writer._BATCH", 777)
-    a, names = sample((5, LEAST_COLUMNS + 1)), [f"g, {j}" for j in range(LEAST_COLUMNS + 1)]
+def test_a_round_trip(ctx, tmp_path, name, tune):
+    tune(ctx, text_piece_bytes=50_000, text_batch_values=777)
+    a, names = sample((5, WIDE + 1)), [f"g, {j}" for j in range(WIDE + 1)]
     a[1, 0], a[2, -1] = np.nan, -np.inf
     mg.write(ctx.asarray(a, parts=(2, 0, 3)).with_columns(names), path := tmp_path / name)
     check(x := ctx.read(path, partition="cols"), a, exact=True)
@@ -50,7 +51,7 @@ def test_a_round_trip(ctx, tmp_path, monkeypatch, name):
 
 def test_labels_and_totals_beside_many_columns(cpu, tmp_path):
     rows = [("id", "g"), ('"p, ""1"""', "1.5"), ("q", "2"), ("Total", "3.5")]
-    text = "".join(label + f",{cell}" * LEAST_COLUMNS + "\r\n" for label, cell in rows)
+    text = "".join(label + f",{cell}" * WIDE + "\r\n" for label, cell in rows)
     (path := tmp_path / "x.csv").write_bytes(text.encode())
-    check(cpu.read(path, exclude=0), np.repeat([[1.5], [2]], LEAST_COLUMNS, axis=1), exact=True)
+    check(cpu.read(path, exclude=0), np.repeat([[1.5], [2]], WIDE, axis=1), exact=True)
     assert cpu.read_labels(path, "id")[1].tolist() == ['p, "1"', "q"]

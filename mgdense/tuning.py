@@ -1,0 +1,164 @@
+"""The limits and shares that someone who ports mgdense to another card, link or host would retune.
+
+A runtime has one record. Its arrays, plans, programs and files carry it to where it is read.
+Tolerances, and the sizes that a kernel or a format is written for, stay beside their code.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+class Tuning(NamedTuple):
+    # Placement, and the sizes of blocks and panels
+    small_bytes: int = MIB
+    """A replicated array up to this size is computed on the client and sent with each call."""
+    large_bytes: int = 16 * MIB
+    """A result that sums over the partitioned axis is partitioned again above this size."""
+    gpu_block_bytes: int = 8 * GIB
+    """The largest default block. Blocks are few, since each costs a task, yet able to spill."""
+    cpu_block_bytes: int = 256 * MIB
+    least_block_bytes: int = 16 * MIB
+    """A cluster's default blocks may be this large, however little memory its workers have."""
+    blocks_per_gpu: int = 7
+    """How many default blocks fit in a worker's memory, for each task that it runs at once."""
+    blocks_per_cpu: int = 14
+    panel_bytes: int = 192 * MIB
+    """The largest piece of a transfer, and of a step's scratch. Small workers take less."""
+    cpu_tile_bytes: int = 4 * MIB
+    """The largest tile of a product that is never stored. It should stay in the cache."""
+
+    # Routes
+    merged_bytes: int = 16 * MIB
+    """With more partial results than this, the workers merge them, and not the client."""
+    partial_bytes: int = 32 * KIB
+    """What a partial result costs the client, however small it is."""
+    carried_bytes: int = 256 * MIB
+    """The most that a direct call carries between the client and one worker, all held at once."""
+    warned_traffic_bytes: int = 10**9
+    """A call that moves this much over a slow link gives a warning."""
+
+    # The memory that the client counts on
+    worker_bytes: int = sys.maxsize
+    """A worker counts as having no more memory than this."""
+    host_bytes: int = sys.maxsize
+    """A GPU worker counts as having no more host memory than this."""
+    free_bytes: int = sys.maxsize
+    """No more of a worker's memory than this counts as free."""
+    unchecked_bytes: int = 64 * MIB
+    """A call that needs no more than this runs without asking how much is free."""
+    function_bytes: int = 256 * MIB
+    """A loop gets a checkpoint once its expression holds about this much of functions' results."""
+    loaded_share: float = 1 / 3
+    """A worker holds this much of its files at once, which leaves room for a filtered copy."""
+    parsed_share: float = 0.25
+    """A text file that takes no more of the workers' memory is parsed at the call, and kept."""
+    stored_share: float = 0.8
+    """An embedded context can store this much of its free memory, and still has room to work."""
+    one_block_share: float = 0.95
+    """An embedded array up to this share of the GPU is one block."""
+    task_input_share: float = 0.2
+    """Of a CPU worker's room. Dask holds all of a task's inputs in memory at once."""
+
+    # A process's memory serves all of its contexts, so these are read from `DEFAULT` alone.
+    pool_share: float = 0.85
+    """Of a GPU worker's part of its card, for the default RMM pool."""
+    gpu_held_share: float = 0.7
+    """How much of a GPU holds blocks when not all fit. The rest is room for work."""
+    host_held_share: float = 0.6
+    """The same for a worker's memory limit. Dask by default spills to disk down to it."""
+    host_reserve_share: float = 0.1
+    """Of the machine, for everything else: pinned pages can be neither swapped nor reclaimed."""
+
+    # Methods on any back end
+    sorted_bytes: int = 16 * MIB
+    """One worker sorts a line, or selects from an array, of up to this size."""
+    topk_fan_in: int = 8
+    """A top-k merges so many blocks at a time. It sorts if k is over one part in so many."""
+    values_per_counter: int = 8
+    """A quantile sorts a line that has fewer values than this for each counter."""
+    flags_per_tile: int = 4096
+    """A tile of an assignment costs the client about as much as this many places in a mask."""
+    reducing_columns: int = 256
+    """A product with no more columns than this reduces its other operand, as a vector would."""
+    thin_columns: int = 32
+    """The most columns of E for `X.T @ E` to join a pass by rows. The kernel holds up to 32."""
+    thin_width: int = 1024
+    """The same for X, of which the kernel holds up to 1,024."""
+    diagonal_queries: int = 1 << 15
+    """How many queries share one range of rows, in a search on one side of the diagonal."""
+    gpu_counted_pairs: int = 1 << 35
+    """Counting so many pairs takes seconds. If a sample shows more, an error gives its estimate."""
+    cpu_counted_pairs: int = 1 << 29
+    exact_svd_columns: int = 8192
+    """With more rows and columns, `svd` and `PCA` iterate. No exact factor has over 8,192."""
+    greedy_centres: int = 4096
+    """The most centres that the client seeds greedily, in a time that grows with their square."""
+    whitened_columns: int = 1024
+    """The most columns that a logistic fit decorrelates."""
+    client_sample_bytes: int = 2 * MIB
+    """A fit's sample up to this size is on the client, which is done before a GPU could start."""
+    factored_columns: int = 2048
+    """A larger Hessian costs more than the passes of conjugate gradients."""
+
+    # Methods on a GPU
+    tensor_multiplications: int = 1 << 33
+    """With fewer, the launches that tensor cores need cost more than they gain."""
+    tensor_lines: int = 33
+    """The fewest rows and columns of a product on tensor cores."""
+    tensor_depth: int = 16
+    """Its shortest inner dimension."""
+    tensor_slab_lines: int = 1 << 24
+    """The most rows or columns of it that one launch makes."""
+    narrow_elements: int = 1 << 20
+    """With a smaller operand, a narrow product's own kernel is not worth compiling."""
+    narrow_gram_columns: int = 32
+    """The widest Gram matrix that takes such a kernel."""
+    narrow_gemv_columns: int = 128
+    """The widest matrix whose product with a vector does."""
+    tailored_elements: int = 1 << 18
+    """From this size on, a reduction's short axis is worth a kernel compiled for its length."""
+    one_pass_elements: int = 1 << 26
+    """Below this, a selection's wait for a sample costs more than a second pass."""
+    one_pass_samples: int = 4096
+    """How many chunks that sample has."""
+    radix_length: int = 1 << 19
+    """For a shorter line of a matrix, the launches outweigh what a radix sort saves."""
+    sorted_topk_length: int = 1 << 20
+    """Up to this, sorting one line beats the launches that filter it."""
+    host_factor_elements: int = 1 << 16
+    """A block up to this size is factored on the host."""
+
+    # Files, and copies between the host and a GPU
+    slab_bytes: int = 64 * MIB
+    """The most of a result that is computed for one copy to the host or one write."""
+    piece_bytes: int = 16 * MIB
+    """The most that one thread reads from a file or sends to a GPU at a time."""
+    gap_bytes: int = 32 * KIB
+    """A shorter gap between wanted values is quicker to read through than to skip."""
+    read_scratch_bytes: int = MIB
+    """Values that are read with their gaps pass through so much, which stays in the cache."""
+    text_piece_bytes: int = 8 * MIB
+    """A text file is counted and parsed in pieces of this size."""
+    wide_text_columns: int = 2000
+    """From this width on, text is parsed as one long column, since PyArrow pays for each."""
+    text_batch_values: int = 1 << 16
+    """How many values become text together."""
+    list_batch_values: int = 1 << 20
+    """How many values of a Parquet column of lists are decoded together."""
+    key_batch_rows: int = 1 << 14
+    """How many rows of keys are decoded together."""
+    first_key_rows: int = 1 << 16
+    """How many rows' keys a write looks up first, which shows their size."""
+    key_bytes: int = 64 * MIB
+    """The size of its later batches."""
+
+    def __reduce__(self) -> Any:
+        """The default travels by name, so that it adds little to a message."""
+        return "DEFAULT" if self is DEFAULT else (Tuning, tuple(self))
+
+
+DEFAULT = Tuning()
