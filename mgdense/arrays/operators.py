@@ -90,7 +90,8 @@ class Operators(Handle):
         rule = PRODUCT if ufunc is np.matmul else ELEMENTWISE
         if kwargs and method == "__call__" and rule.check:
             rule.check(*inputs)
-        if (kwargs or method == "at") and targets.has_numpy_target(method, inputs, kwargs):
+        written = inputs[:1] if method == "at" else kwargs.get("out")
+        if written and any(isinstance(x, np.ndarray) for x in written):
             return call(targets.call_ufunc, self._runtime, ufunc, method, inputs, kwargs)
         target, *others = kwargs.get("out", (None,))
         if is_update := not others and isinstance(target, Handle):

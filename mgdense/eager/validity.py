@@ -47,10 +47,8 @@ class ValidityReport:
 def validate(runtime: Runtime, node: Node) -> ValidityReport:
     kinds = [ufunc("isnan", node), ufunc("equal", node, np.inf), ufunc("equal", node, -np.inf)]
     bad_at = where(ufunc("isfinite", node), node.size, positions(node.layout))
-    reductions = [
-        *(reduce("sum", kind, None, INT64) for kind in kinds),
-        reduce("min", bad_at, None, INT64),
-    ]
-    nan, posinf, neginf, first = map(int, compute(runtime, reductions))
+    counts = [reduce("sum", kind, None, INT64) for kind in kinds]
+    found = compute(runtime, [*counts, reduce("min", bad_at, None, INT64)])
+    nan, posinf, neginf, first = map(int, found)
     index = tuple(map(int, np.unravel_index(first, node.shape))) if first < node.size else None
     return ValidityReport(nan, posinf, neginf, index)

@@ -1,19 +1,21 @@
-"""NumPy's weighted mean and covariance. Weights are checked at the call."""
+"""NumPy's weighted mean, covariance and correlation. Weights are checked at the call."""
 
 from __future__ import annotations
 
 from typing import Any
+
+import numpy as np
 
 from mgdense.callers import warn
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import FLOAT64, TYPES
 from mgdense.expr.nodes import Node
-from mgdense.ops import creation, views
-from mgdense.ops.algebra import products
-from mgdense.ops.algebra.covariance import centre, clip_to_range, finish, observations
-from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc
+from mgdense.ops import conversion, creation, views
+from mgdense.ops.algebra import diagonals, norms, products
+from mgdense.ops.elementwise import Operand, as_node, cast, clip, common_type, ufunc
 from mgdense.ops.reductions import AxisLike, reduced_axis, reduced_length, reduction
+from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
 
 
@@ -69,29 +71,74 @@ def cov(
     if ddof is not None and ddof != int(ddof):
         raise ValueError(f"ddof must be an integer, got {ddof!r}")
     ddof = int(not bias) if ddof is None else ddof
-    x = observations(m, y, rowvar)
+    x = _observations(m, y, rowvar)
     counts = _weights(runtime, fweights, "fweights", x)
     trust = _weights(runtime, aweights, "aweights", x)
     if (weights := trust if counts is None else counts) is None:
-        centred, freedom = centre(x), float(x.shape[0] - ddof)
+        centred, freedom = _centre(x, reduction("mean", x, 0)), float(x.shape[0] - ddof)
     else:
         if counts is not None and trust is not None:
             weights = ufunc("multiply", counts, trust)
         trusted = weights if trust is None else ufunc("multiply", weights, trust)
-        total, lost = map(
-            float, compute(runtime, [reduction("sum", w) for w in (weights, trusted)])
-        )
+        sums = [reduction("sum", weights), reduction("sum", trusted)]
+        total, lost = map(float, compute(runtime, sums))
         if not total:
             raise ZeroDivisionError("the weights add up to 0, so there is no covariance")
         mean = ufunc("divide", reduction("sum", ufunc("multiply", x, weights), 0), total)
         # The root on both sides keeps the product symmetric.
-        centred = ufunc("subtract", x, clip_to_range(mean, x))
-        centred = ufunc("multiply", centred, ufunc("sqrt", weights))
+        centred = ufunc("multiply", _centre(x, mean), ufunc("sqrt", weights))
         freedom = total - ddof * lost / total
     if freedom <= 0:
         warn(f"Degrees of freedom <= 0: {x.shape[0]} observations with ddof={ddof}", RuntimeWarning)
     squares = products.gram(centred, runtime.precision)
-    return finish(ufunc("divide", squares, max(freedom, 0.0)), dtype)
+    return _finish(ufunc("divide", squares, max(freedom, 0.0)), dtype)
+
+
+def corrcoef(
+    runtime: Runtime, x: Operand, y: Operand = None, rowvar: bool = True, *, dtype: Any = None
+) -> Node:
+    data = _observations(x, y, rowvar)
+    centred = _centre(data, reduction("mean", data, 0))
+    squares = products.gram(centred, runtime.precision)
+    # A split product may be made in tiles, and its diagonal would then make some of them again.
+    is_whole = squares.layout.axis is None
+    own = diagonals.diagonal(squares) if is_whole else norms.squared_norm(centred, 0)
+    spread = ufunc("sqrt", own)
+    scaled = ufunc("divide", ufunc("divide", squares, views.as_column(spread)), spread)
+    return _finish(clip(scaled, -1.0, 1.0), dtype)
+
+
+def _observations(m: Operand, y: Operand, rowvar: bool) -> Node:
+    """The data as a float64 matrix, with a column for each variable."""
+    sides = []
+    for given in (m,) if y is None else (m, y):
+        node = cast(as_node(given), FLOAT64)
+        if node.ndim < 2:
+            sides.append(views.as_column(reshaping.ravel(node)))
+        else:
+            # NumPy takes a `y` of one row for one variable, whatever `rowvar` says.
+            by_rows = rowvar or (bool(sides) and node.shape[0] == 1)
+            sides.append(views.transpose(node) if by_rows else node)
+    if sides[0].shape[0] != sides[-1].shape[0]:
+        raise ShapeError(
+            f"the two arrays hold {sides[0].shape[0]} and {sides[1].shape[0]} observations with "
+            f"rowvar={rowvar}; they need the same number"
+        )
+    return sides[0] if y is None else joining.concatenate(sides, 1)
+
+
+def _centre(x: Node, mean: Node) -> Node:
+    if x.shape[0]:  # the rounded mean of equal values can differ from them, and give a variance
+        mean = clip(mean, reduction("min", x, 0), reduction("max", x, 0))
+    return ufunc("subtract", x, mean)
+
+
+def _finish(matrix: Node, dtype: Any) -> Node:
+    if dtype is not None:
+        if np.dtype(dtype).kind in "biu":
+            raise TypeError(f"dtype must be a floating-point type, got {np.dtype(dtype)}")
+        matrix = conversion.convert(matrix, dtype)
+    return reshaping.reshape(matrix, ()) if matrix.size == 1 else matrix
 
 
 def _weights(runtime: Runtime, given: Operand, name: str, x: Node) -> Node | None:

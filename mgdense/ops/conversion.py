@@ -22,7 +22,7 @@ from mgdense.expr.dtypes import (
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Apply
-from mgdense.ops.elementwise import Operand, apply, cast, ufunc, where
+from mgdense.ops.elementwise import apply, cast, ufunc, where
 from mgdense.ops.value_checks import check_blocks
 
 
@@ -60,12 +60,3 @@ def strip_widening(node: Node) -> Node:
     op = node.op
     is_cast = type(op) is Apply and op.name == CAST and node.dtype == FLOAT32
     return op.args[0] if is_cast and op.args[0].dtype in HALVES else node
-
-
-def narrow_fill_value(value: Operand, dtype: DTypeLike) -> Operand:
-    """A fill value as a narrow `dtype` would hold it."""
-    if not is_narrow(dtype):
-        return value
-    if isinstance(value, Node):
-        return convert(value, dtype)
-    return np.full(np.shape(value), value, dtype)[()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -39,14 +39,7 @@ Operand = Any
 _LAYOUT = operator.attrgetter("layout")
 _MOST_DIGITS = 18  # of a power of ten in int64
 
-_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-}
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 
 
 def as_node(operand: Operand, dtype: DType | None = None) -> Node:
@@ -196,14 +189,13 @@ def _compare_integers(name: str, operands: Sequence[Operand], dtype: DType) -> N
     if any(type(x) is int and not -(2**31) <= x < 2**31 for x in sides):
         dtype = INT64
     for side, x in enumerate(sides):
-        other = sides[1 - side]
         if type(x) is int and not -(2**63) <= x < 2**63:
             # Every int64 lies on the same side of it as 0 does.
-            holds = _COMPARISONS[name](*((0, x) if side else (x, 0)))
-            return ufunc("equal" if holds else "not_equal", other, other)
+            holds = getattr(np, name)(*((0, x) if side else (x, 0)))
+            return ufunc("equal" if holds else "not_equal", sides[1 - side], sides[1 - side])
         if isinstance(x, np.ndarray) and x.dtype.name == "uint64":
             sides[side] = bits = as_node(x.astype(INT64))  # negative where it is beyond int64
-            holds = _COMPARISONS[name](1 - side, side)
+            holds = getattr(np, name)(1 - side, side)
             return where(ufunc("less", bits, 0), holds, ufunc(name, *sides))
     return apply(name, BOOL, *(as_node(x, dtype) for x in sides))
 
@@ -301,11 +293,9 @@ def isclose(
     x, y = as_node(a, dtype), as_node(b, dtype)
     allowed = ufunc("add", atol, ufunc("multiply", rtol, ufunc("absolute", y)))
     near = ufunc("less_equal", ufunc("absolute", ufunc("subtract", x, y)), allowed)
-    close = ufunc(
-        "logical_or", ufunc("logical_and", near, ufunc("isfinite", y)), ufunc("equal", x, y)
-    )
+    near = ufunc("logical_and", near, ufunc("isfinite", y))
+    close = ufunc("logical_or", near, ufunc("equal", x, y))
     if equal_nan:
-        close = ufunc(
-            "logical_or", close, ufunc("logical_and", ufunc("isnan", x), ufunc("isnan", y))
-        )
+        both_nan = ufunc("logical_and", ufunc("isnan", x), ufunc("isnan", y))
+        close = ufunc("logical_or", close, both_nan)
     return close

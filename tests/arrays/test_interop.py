@@ -272,8 +272,15 @@ def test_dask_refuses_to_wrap_an_array(cpu):
     for wrap in (da.from_array, da.asarray):
         with warnings.catch_warnings(action="ignore"), pytest.raises(TypeError, match="to_dask"):
             wrap(cpu.ones((4, 3)))
+    with warnings.catch_warnings(action="ignore"), pytest.raises(TypeError, match="to_dask"):
+        da.from_array(cpu.ones((4, 3)), meta=np.ones((0, 0)))
     assert not hasattr(cpu.ones(3), "chunks")
     assert dict(inspect.getmembers(cpu.ones(3)))["shape"] == (3,)
+
+
+def test_an_array_may_be_a_keyword_of_a_dask_function(cpu):
+    shifted = da.ones((4, 3)).map_blocks(lambda block, x=0: block + x, x=cpu.ones((4, 3)))
+    check(shifted.compute(), np.full((4, 3), 2.0))
 
 
 def test_processes_are_refused_and_threads_work(cpu):

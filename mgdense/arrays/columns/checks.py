@@ -35,26 +35,20 @@ def _along(found: Names | None, axis: int) -> Labels:
     return found.labels if found is not None and found.axis == axis else ()
 
 
-def _shared(ours: Labels, theirs: Labels) -> list[tuple[int, int]]:
-    """Both positions of each name that occurs once on either side, in our order."""
-    counts = Counter(ours), Counter(theirs)
-    places = {label: place for place, label in enumerate(theirs)}
-    return [(n, places[x]) for n, x in enumerate(ours) if counts[0][x] == counts[1][x] == 1]
+def _clash(ours: Labels, theirs: Labels, may_shift: bool) -> bool:
+    """Whether the names that occur once on each side are reordered, or else shifted.
+
+    A shift is usually allowed, because `X[:, 1:] - X[:, :-1]` is deliberate.
+    """
+    counts, places = (Counter(ours), Counter(theirs)), {x: n for n, x in enumerate(theirs)}
+    here = [n for n, x in enumerate(ours) if counts[0][x] == counts[1][x] == 1]
+    there = [places[ours[n]] for n in here]
+    return there != (sorted(there) if may_shift else here) or sorted(ours) == sorted(theirs)
 
 
-def _are_reordered(ours: Labels, theirs: Labels) -> bool:
-    """Shifted names do not count as reordered, because `X[:, 1:] - X[:, :-1]` is deliberate."""
-    places = [there for _, there in _shared(ours, theirs)]
-    return places != sorted(places) or sorted(ours) == sorted(theirs)
-
-
-def _are_displaced(ours: Labels, theirs: Labels) -> bool:
-    return _are_reordered(ours, theirs) or any(a != b for a, b in _shared(ours, theirs))
-
-
-def _check(sides: Iterable[Labels], clash: Callable[[Labels, Labels], bool]) -> None:
+def _check(sides: Iterable[Labels], may_shift: bool = True) -> None:
     for ours, theirs in combinations(dict.fromkeys(filter(None, sides)), 2):
-        if len(ours) == len(theirs) and clash(ours, theirs):
+        if len(ours) == len(theirs) and _clash(ours, theirs, may_shift):
             place = next(n for n, label in enumerate(ours) if label != theirs[n])
             raise InvalidDataError(
                 f"the columns are in another order: {ours[place]!r} would be paired with "
@@ -67,7 +61,7 @@ def _check(sides: Iterable[Labels], clash: Callable[[Labels, Labels], bool]) -> 
 def check_names(*found: Names | None) -> None:
     if len(named := {id(x): x for x in found if x is not None}.values()) > 1:
         for axis in (COLUMNS, ROWS):
-            _check((_along(x, axis) for x in named), _are_reordered)
+            _check(_along(x, axis) for x in named)
 
 
 def check_elementwise(*operands: Any, **more: Any) -> None:
@@ -78,8 +72,7 @@ def check_product(a: Any, b: Any, trans_a: bool = False, trans_b: bool = False) 
     """The columns of `a` meet the rows of `b`, which have names in `X @ Y.T`."""
     if ours := _along(names_or_index(a), ROWS if trans_a else COLUMNS):
         axis = COLUMNS if trans_b or getattr(b, "ndim", 0) == 1 else ROWS
-        theirs = _along(names_or_index(b), axis)
-        _check((ours, theirs), _are_reordered)
+        _check((ours, _along(names_or_index(b), axis)))
 
 
 def check_joined(arrays: Any, axis: Any = 0, *, stacks: bool = False) -> None:
@@ -90,8 +83,8 @@ def check_joined(arrays: Any, axis: Any = 0, *, stacks: bool = False) -> None:
             tables.append(_along(found, across))
         elif stacks:
             vectors.append(_along(found, COLUMNS))
-    _check(tables, _are_displaced)
-    _check((*tables, *vectors), _are_reordered)
+    _check(tables, may_shift=False)
+    _check((*tables, *vectors))
 
 
 ELEMENTWISE = Rule(check_elementwise, names.elementwise)

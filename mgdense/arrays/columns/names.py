@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from mgdense.expr.window import Window
@@ -92,13 +92,11 @@ def after_update(target: Names | None, values: Names | None) -> Names | None:
     return values if sorted(values.labels) == sorted(target.labels) else target
 
 
-def after_join(shape: Shape, arrays: Sequence[Any], axis: int = 0) -> Names | None:
+def after_join(
+    shape: Shape, arrays: Sequence[Any], axis: int = 0, names_of: Callable[[Any], Names | None] = of
+) -> Names | None:
     """The names of a concatenation along `axis` that gave `shape`."""
-    return join([*map(of, arrays)], axis, shape)
-
-
-def join(parts: Sequence[Names | None], axis: int, shape: Shape) -> Names | None:
-    named, axis = [names for names in parts if names is not None], axis % len(shape) - len(shape)
+    named, axis = [*filter(None, map(names_of, arrays))], axis % len(shape) - len(shape)
     if any(names.axis != axis for names in named):
         return named[0] if len(set(named)) == 1 else None
     labels = tuple(label for names in named for label in names.labels)

@@ -20,7 +20,7 @@ from mgdense.expr.dtypes import HALVES, DType, held, is_narrow
 from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
 from mgdense.ops import conversion, creation, elementwise, views
-from mgdense.ops.algebra import covariance, diagonals, norms, products
+from mgdense.ops.algebra import diagonals, norms, products
 from mgdense.ops.arguments import checked_axis, no_out
 from mgdense.ops.elementwise import Operand, as_node
 from mgdense.ops.indexing import updates
@@ -98,10 +98,9 @@ def _clip(
 
 def _dot(runtime: Runtime, a: Operand, b: Operand, out: None = None) -> Node:
     no_out(out)
-    scalar = not all(x.ndim if isinstance(x, Node) else np.ndim(x) for x in (a, b))
-    return (
-        elementwise.ufunc("multiply", a, b) if scalar else products.matmul(a, b, runtime.precision)
-    )
+    if all(x.ndim if isinstance(x, Node) else np.ndim(x) for x in (a, b)):
+        return products.matmul(a, b, runtime.precision)
+    return elementwise.ufunc("multiply", a, b)
 
 
 def _transpose(a: Node, axes: Any = None) -> Node:
@@ -128,29 +127,19 @@ def _nan_to_num(
 def _full_like(a: Node, fill_value: Operand, dtype: Any = None) -> Node:
     if dtype is None:
         return updates.fill(a, fill_value)
-    like = elementwise.cast(a, held(dtype))
-    return updates.fill(like, conversion.narrow_fill_value(fill_value, dtype))
+    if is_narrow(dtype) and isinstance(fill_value, Node):
+        fill_value = conversion.convert(fill_value, dtype)
+    elif is_narrow(dtype):
+        fill_value = np.full(np.shape(fill_value), fill_value, dtype)[()]
+    return updates.fill(elementwise.cast(a, held(dtype)), fill_value)
 
 
-def _astype(x: Node, dtype: Any, copy: bool = True) -> Node:
-    return views.detach(conversion.convert(x, dtype))
-
-
-def _stacking(axis: int, widen: Callable[[Node], Node] | None) -> Callable[..., Node]:
-    def stack(tup: Any) -> Node:
-        half = kind if (kind := elementwise.joint_type(*tup)) in HALVES else None
-        nodes = [as_node(operand, half) for operand in tup]
-        nodes = [node if node.ndim else reshaping.reshape(node, 1) for node in nodes]
-        nodes = [widen(node) if widen and node.ndim == 1 else node for node in nodes]
-        return joining.concatenate(nodes, min(axis, nodes[0].ndim - 1))
-
-    return stack
-
-
-def _corrcoef(
-    runtime: Runtime, x: Operand, y: Operand = None, rowvar: bool = True, *, dtype: Any = None
-) -> Node:
-    return covariance.corrcoef(x, y, rowvar, dtype, runtime.precision)
+def _stack(axis: int, widen: Callable[[Node], Node] | None, tup: Any) -> Node:
+    half = kind if (kind := elementwise.joint_type(*tup)) in HALVES else None
+    nodes = [as_node(operand, half) for operand in tup]
+    nodes = [node if node.ndim else reshaping.reshape(node, 1) for node in nodes]
+    nodes = [widen(node) if widen and node.ndim == 1 else node for node in nodes]
+    return joining.concatenate(nodes, min(axis, nodes[0].ndim - 1))
 
 
 def _diff(runtime: Runtime, *args: Any, **kwargs: Any) -> Node:
@@ -172,30 +161,27 @@ def _array_equal(runtime: Runtime, a1: Operand, a2: Operand, equal_nan: bool = F
     return bool(compute(runtime, [reduction("all", same)])[0])
 
 
-_REDUCTIONS: dict[Callable[..., Node], str] = {
+_BY_NAME: dict[Callable[..., Node], str] = {
     _accumulating: "sum prod mean nansum nanprod nanmean",
     _spread: "var std nanvar nanstd",
     _selecting: "min max argmin argmax all any nanmin nanmax nanargmin nanargmax count_nonzero",
+    quantiles.median: "median nanmedian",
+    quantiles.quantile: "quantile nanquantile percentile nanpercentile",
 }
+"""Each of these takes the name of NumPy's function first."""
 
 LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(np, name): partial(signature, name)
-        for signature, names in _REDUCTIONS.items()
+        for signature, names in _BY_NAME.items()
         for name in names.split()
     },
     np.amin: partial(_selecting, "min"),
     np.amax: partial(_selecting, "max"),
-    np.median: partial(quantiles.median, False),
-    np.nanmedian: partial(quantiles.median, True),
     np.cumsum: partial(scans.cumulative, "add", False),
     np.nancumsum: partial(scans.cumulative, "add", True),
     np.cumprod: partial(scans.cumulative, "multiply", False),
     np.nancumprod: partial(scans.cumulative, "multiply", True),
-    np.quantile: partial(quantiles.quantile, False, 1),
-    np.nanquantile: partial(quantiles.quantile, True, 1),
-    np.percentile: partial(quantiles.quantile, False, 100),
-    np.nanpercentile: partial(quantiles.quantile, True, 100),
     np.digitize: searching.digitize,
     np.may_share_memory: partial(targets.overlap, np.may_share_memory),
     np.shares_memory: partial(targets.overlap, np.shares_memory),
@@ -211,13 +197,13 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.stack: joining.stack,
     np.reshape: reshaping.reshape,
     np.ravel: reshaping.ravel,
-    np.vstack: _stacking(0, views.as_row),
-    np.hstack: _stacking(1, None),
-    np.column_stack: _stacking(1, views.as_column),
+    np.vstack: partial(_stack, 0, views.as_row),
+    np.hstack: partial(_stack, 1, None),
+    np.column_stack: partial(_stack, 1, views.as_column),
     np.full_like: _full_like,
     np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
-    np.astype: _astype,
+    np.astype: lambda x, dtype, copy=True: views.detach(conversion.convert(x, dtype)),
     np.copy: lambda a: views.detach(a),
     np.result_type: elementwise.joint_type,
     np.vdot: lambda a, b: norms.vdot(a, b),
@@ -251,7 +237,7 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.cov: weighted.cov,
     np.take: indexing.take,
     np.dot: _dot,
-    np.corrcoef: _corrcoef,
+    np.corrcoef: weighted.corrcoef,
     np.diff: _diff,
     np.allclose: _allclose,
     np.array_equal: _array_equal,

@@ -19,12 +19,6 @@ from mgdense.ops.unsupported import unsupported
 from mgdense.runtime.base import Runtime
 
 
-def has_numpy_target(method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether a ufunc's call has a NumPy array as its target."""
-    targets = inputs[:1] if method == "at" else kwargs.get("out", ())
-    return any(isinstance(target, np.ndarray) for target in targets)
-
-
 def call_ufunc(
     runtime: Runtime, ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:

@@ -12,7 +12,7 @@ from functools import partial, reduce
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import Node
-from mgdense.layout import Layout, Shape, by_rows, resized
+from mgdense.layout import Layout, by_rows, resized
 from mgdense.ops import views
 from mgdense.ops.arguments import check_same_rows
 from mgdense.ops.creation import positions
@@ -32,20 +32,10 @@ def select(runtime: Runtime, flags: Node, values: Node, name: str) -> Node:
     layout = by_rows(values.layout)  # row-major order runs across column blocks
     if values.ndim == 2 and layout.order == "F":
         layout = replace(layout, order="C")
-    args = views.relayout(flags, layout), views.relayout(values, layout)
-    if _may_overflow(runtime, [root := Compress.of(*args, None)]):
-        lazy = Node(
-            _vector_layout(layout, _count_flags(runtime, args[0])),
-            values.dtype,
-            Filtered(args, None),
-        )
-        return _store_if_room(runtime, [lazy])[0]
-    run, (made,) = evaluator.evaluate(runtime, [root], "blocks")
-    return run.leaf(_vector_layout(layout, tuple(map(int, made[1::2]))), values.dtype, made[::2])
-
-
-def _vector_layout(source: Layout, counts: Shape) -> Layout:
-    return Layout((sum(counts),)) if source.axis is None else Layout((sum(counts),), 0, counts)
+    flags, values = views.relayout(flags, layout), views.relayout(values, layout)
+    if _may_overflow(runtime, [Compress.of(flags, values, None)]):
+        return _compact_lazily(runtime, flags, [values], None)[0]
+    return _compact(runtime, flags, [values], None)[0]
 
 
 def flatnonzero(runtime: Runtime, node: Node) -> Node:
@@ -69,39 +59,46 @@ def compress(
             for x in arrays
         ]
     if _may_overflow(runtime, arrays):
-        return _store_if_room(runtime, _compress_lazily(runtime, mask, arrays, axis, parts))
+        # The mask is stored, so that no later pass has to work it out again.
+        mask = evaluator.persist(runtime, views.relayout(mask, Layout(mask.shape, 0, parts)))
+        return _compact_lazily(runtime, mask, arrays, axis)
     if len(along) < len(arrays) or mask.layout.parts != arrays[0].layout.parts:
         mask = Materialize.like(mask)
+    return _compact(runtime, mask, arrays, axis)
+
+
+def _compact(runtime: Runtime, mask: Node, arrays: Sequence[Node], axis: int | None) -> list[Node]:
+    """Stores what `mask` flags along `axis` of each array, or with no axis the flagged elements."""
     roots = [Compress.of(mask, x, axis) for x in arrays]
     run, outputs = evaluator.evaluate(runtime, roots, "blocks")
     results = []
     for array, made in zip(arrays, outputs, strict=True):
-        counts = tuple(map(int, made[1::2] if array.layout.axis == axis else made[1:2]))
-        results.append(
-            run.leaf(_compressed_layout(array.layout, axis, counts), array.dtype, made[::2])
-        )
+        counts = made[1::2] if axis in (None, array.layout.axis) else made[1:2]
+        results.append(run.leaf(_result_layout(array.layout, axis, counts), array.dtype, made[::2]))
     return results
 
 
-def _compressed_layout(source: Layout, axis: int, counts: Shape) -> Layout:
-    parts = counts if source.axis == axis else source.parts
-    return Layout(resized(source.shape, axis, sum(counts)), source.axis, parts, source.order)
-
-
-def _compress_lazily(
-    runtime: Runtime, mask: Node, arrays: Sequence[Node], axis: int, parts: Shape
+def _compact_lazily(
+    runtime: Runtime, mask: Node, arrays: Sequence[Node], axis: int | None
 ) -> list[Node]:
-    """The mask is stored, so that no later pass has to work it out again."""
-    mask = evaluator.persist(runtime, views.relayout(mask, Layout(mask.shape, 0, parts)))
-    counts = _count_flags(runtime, mask)
-    return [
-        Node(_compressed_layout(x.layout, axis, counts), x.dtype, Filtered((mask, x), axis))
+    """As `_compact`, but it counts the flags first, and stores the results only if they fit."""
+    counts = evaluator.blocks(runtime, CountFlags.like(mask, None))
+    results = [
+        Node(_result_layout(x.layout, axis, counts), x.dtype, Filtered((mask, x), axis))
         for x in arrays
     ]
+    if not _has_room(runtime, results, arrays):
+        return results
+    run, outputs = evaluator.evaluate(runtime, results, "blocks")
+    return run.leaves(results, outputs)
 
 
-def _count_flags(runtime: Runtime, flags: Node) -> Shape:
-    return tuple(map(int, evaluator.blocks(runtime, CountFlags.like(flags, None))))
+def _result_layout(source: Layout, axis: int | None, counts: Sequence[int]) -> Layout:
+    total = sum(counts := tuple(map(int, counts)))
+    if axis is None:
+        return Layout((total,)) if source.axis is None else Layout((total,), 0, counts)
+    parts = counts if source.axis == axis else source.parts
+    return Layout(resized(source.shape, axis, total), source.axis, parts, source.order)
 
 
 def _may_overflow(runtime: Runtime, arrays: Sequence[Node]) -> bool:
@@ -114,19 +111,11 @@ def _has_room(runtime: Runtime, results: Sequence[Node], sources: Sequence[Node]
     return runtime.would_store(sum(x.nbytes for x in results), scratch)
 
 
-def _store_if_room(runtime: Runtime, results: list[Node]) -> list[Node]:
-    if not _has_room(runtime, results, [x.op.args[1] for x in results]):
-        return results
-    run, outputs = evaluator.evaluate(runtime, results, "blocks")
-    return [run.leaf(x.layout, x.dtype, made) for x, made in zip(results, outputs, strict=True)]
-
-
 def drop_nonfinite(runtime: Runtime, arrays: Sequence[Node]) -> list[Node]:
     check_same_rows(arrays, "drop_nonfinite")
     masks = []
     for array in sorted(arrays, key=lambda array: -array.nbytes):
         finite = ufunc("isfinite", array)
         masks.append(reduction("all", finite, 1) if array.ndim == 2 else finite)
-    return compress(
-        runtime, reduce(partial(ufunc, "logical_and"), masks), arrays, 0, "drop_nonfinite"
-    )
+    mask = reduce(partial(ufunc, "logical_and"), masks)
+    return compress(runtime, mask, arrays, 0, "drop_nonfinite")

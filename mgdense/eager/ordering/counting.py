@@ -61,20 +61,16 @@ def histogram(
         counts = count_between(values, limits)
     else:
         terms = _checked_weights(weights, values, "histogram")
-        counts = _weighted_between(runtime, values, limits, terms)
+        places = search(creation.local(limits), values, "right")
+        places = where(ufunc("equal", values, values), places, len(limits) + 1)  # a bin for NaN
+        flat, places = map(reshaping.ravel, (terms, places))
+        totals = groups.reduce_groups(runtime, flat, places, "sum", len(limits) + 2)
+        counts = cast(totals, widened(terms.dtype))
     counts = views.part(counts, 0, builtins.range(first, first + count))
     if density:
         per_unit = ufunc("divide", counts, np.diff(edges).astype(FLOAT64))
         counts = ufunc("divide", per_unit, reduction("sum", counts))
     return counts, creation.local(edges)
-
-
-def _weighted_between(runtime: Runtime, values: Node, edges: HostArray, weights: Node) -> Node:
-    places = search(creation.local(edges), values, "right")
-    places = where(ufunc("equal", values, values), places, len(edges) + 1)
-    terms, places = map(reshaping.ravel, (weights, places))
-    totals = groups.reduce_groups(runtime, terms, places, "sum", len(edges) + 2)
-    return cast(totals, widened(weights.dtype))
 
 
 def _edges(runtime: Runtime, values: Node, bins: Any, span: Any) -> HostArray:

@@ -45,20 +45,20 @@ def unique(
     flat = reshaping.ravel(as_sortable(ar))
     if any(type(node.op) is Product for node in walk([flat])):
         flat = evaluator.persist(runtime, flat)  # its last bits could differ from pass to pass
-    found: _ByCounting | _BySorting
-    if not flat.size:
-        found = _ByCounting(runtime, flat, np.empty(0, flat.dtype))
-    elif equal_nan and not return_index and (common := _common_values(runtime, flat)).size:
-        found = _ByCounting(runtime, flat, common)
+    common = np.empty(0, flat.dtype)
+    if flat.size and equal_nan and not return_index:
+        common = _common_values(runtime, flat)
+    if flat.size and not common.size:
+        results = _by_sorting(runtime, flat, equal_nan, return_index, return_inverse, return_counts)
     else:
-        found = _BySorting(runtime, flat, equal_nan, return_index or return_inverse)
-    results = [cast(found.values, ar.dtype)]
-    if return_index:
-        results.append(found.index() if isinstance(found, _BySorting) else cast(flat, INT64))
+        values, counts = _by_counting(runtime, flat, common)
+        results = [values, cast(flat, INT64)] if return_index else [values]  # it is empty then
+        results += [search(values, flat, "left")] if return_inverse else []
+        results += [counts] if return_counts else []
+    results[0] = cast(results[0], ar.dtype)
     if return_inverse:
-        results.append(reshaping.reshape(found.inverse(), ar.shape))
-    if return_counts:
-        results.append(found.counts())
+        place = 2 if return_index else 1
+        results[place] = reshaping.reshape(results[place], ar.shape)
     return tuple(results) if results[1:] else results[0]
 
 
@@ -69,55 +69,42 @@ def _common_values(runtime: Runtime, flat: Node) -> HostArray:
     return values[values == values] if len(values) * _LEAST_REPEATS <= sample.size else values[:0]
 
 
-class _ByCounting:
-    def __init__(self, runtime: Runtime, flat: Node, common: HostArray) -> None:
-        edges = np.sort(np.concatenate([common, next_up(common)]))
-        counts = np.array(evaluator.compute(runtime, [count_between(flat, edges)])[0][1::2])
-        self._flat, self.values, self._counts = flat, creation.local(common), creation.local(counts)
-        if counts.sum() == flat.size:
-            return
-        rest = compaction.select(
-            runtime, sorting.isin(runtime, flat, common, invert=True), flat, "unique"
-        )
-        rare = _BySorting(runtime, rest, True, False)
-        pairs = (self.values, rare.values), (self._counts, rare.counts())
-        both = [joining.concatenate(pair) for pair in pairs]
-        order = sorting.argsort(runtime, both[0])
-        self.values, self._counts = evaluator.persist_all(
-            runtime, [gathering.lookup(x, order, 0) for x in both]
-        )
-
-    def inverse(self) -> Node:
-        return search(self.values, self._flat, "left")
-
-    def counts(self) -> Node:
-        return self._counts
+def _by_counting(runtime: Runtime, flat: Node, common: HostArray) -> list[Node]:
+    """The unique values and their counts. Only the values that are not `common` are sorted."""
+    edges = np.sort(np.concatenate([common, next_up(common)]))
+    counts = np.array(evaluator.compute(runtime, [count_between(flat, edges)])[0][1::2])
+    found = [creation.local(common), creation.local(counts)]
+    if counts.sum() == flat.size:
+        return found
+    is_rare = sorting.isin(runtime, flat, common, invert=True)
+    rest = compaction.select(runtime, is_rare, flat, "unique")
+    rare = _by_sorting(runtime, rest, equal_nan=True, index=False, inverse=False, counts=True)
+    both = [joining.concatenate(pair) for pair in zip(found, rare, strict=True)]
+    order = sorting.argsort(runtime, both[0])
+    return evaluator.persist_all(runtime, [gathering.lookup(x, order, 0) for x in both])
 
 
-class _BySorting:
-    """Finds the unique values by sorting. `index` and `inverse` need `keeps_order`."""
-
-    def __init__(self, runtime: Runtime, flat: Node, equal_nan: bool, keeps_order: bool) -> None:
-        self._runtime, self._layout = runtime, flat.layout
-        if keeps_order:
-            self._order = evaluator.persist(runtime, sorting.argsort(runtime, flat))
-            ascending = evaluator.persist(runtime, gathering.lookup(flat, self._order, 0))
-        else:
-            ascending = evaluator.persist(runtime, sorting.sort(runtime, flat))
-        keys = order_keys(ascending) if equal_nan else ascending
-        is_first = ufunc("equal", creation.positions(ascending.layout), 0)
-        is_first = ufunc("logical_or", is_first, ufunc("not_equal", keys, joining.roll(keys, 1)))
-        self._is_first = evaluator.persist(runtime, is_first)
-        self.values = compaction.select(runtime, self._is_first, ascending, "unique")
-
-    def index(self) -> Node:
-        return compaction.select(self._runtime, self._is_first, self._order, "unique")
-
-    def inverse(self) -> Node:
-        numbers = ufunc("subtract", cumulative("add", False, self._is_first), 1)
-        target = creation.constant(0, INT64, self._layout)
-        return scattering.assign_by_index(target, self._order, 0, numbers, True)
-
-    def counts(self) -> Node:
-        starts = compaction.flatnonzero(self._runtime, self._is_first)
-        return differences(extend(starts, 0, None, self._is_first.size), 0)
+def _by_sorting(
+    runtime: Runtime, flat: Node, equal_nan: bool, index: bool, inverse: bool, counts: bool
+) -> list[Node]:
+    """The unique values, and then each of NumPy's other results that is asked for."""
+    if index or inverse:
+        order = evaluator.persist(runtime, sorting.argsort(runtime, flat))
+        ascending = evaluator.persist(runtime, gathering.lookup(flat, order, 0))
+    else:
+        ascending = evaluator.persist(runtime, sorting.sort(runtime, flat))
+    keys = order_keys(ascending) if equal_nan else ascending
+    is_first = ufunc("equal", creation.positions(ascending.layout), 0)
+    is_first = ufunc("logical_or", is_first, ufunc("not_equal", keys, joining.roll(keys, 1)))
+    is_first = evaluator.persist(runtime, is_first)
+    results = [compaction.select(runtime, is_first, ascending, "unique")]
+    if index:
+        results.append(compaction.select(runtime, is_first, order, "unique"))
+    if inverse:
+        numbers = ufunc("subtract", cumulative("add", False, is_first), 1)
+        target = creation.constant(0, INT64, flat.layout)
+        results.append(scattering.assign_by_index(target, order, 0, numbers, True))
+    if counts:
+        starts = compaction.flatnonzero(runtime, is_first)
+        results.append(differences(extend(starts, 0, None, flat.size), 0))
+    return results

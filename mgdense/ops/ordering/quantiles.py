@@ -23,20 +23,18 @@ _METHODS = ("linear", *_ROUNDINGS, "midpoint")
 
 
 def median(
-    skips_nan: bool,
+    name: str,
     a: Node,
     axis: AxisLike = None,
     out: None = None,
     overwrite_input: bool = False,
     keepdims: bool = False,
 ) -> Node:
-    dtype = TYPES[a.dtype].real
-    return _quantiles(a, np.array(0.5), axis, "median", dtype, skips_nan, keepdims, out)
+    return quantile(name, a, 0.5, axis, out, overwrite_input, "midpoint", keepdims)
 
 
 def quantile(
-    skips_nan: bool,
-    scale: int,
+    name: str,
     a: Operand,
     q: Any,
     axis: AxisLike = None,
@@ -47,12 +45,13 @@ def quantile(
     *,
     weights: None = None,
 ) -> Node:
-    """With a `scale` of 100, `q` is in percent."""
+    """The NumPy function `name`: quantile, percentile, median, or a nan form."""
+    no_out(out)
     if weights is not None:
         raise unsupported("a quantile with weights=")
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"method must be one of {', '.join(_METHODS)}, got {method!r}")
-    given = np.asarray(q)
+    given, scale = np.asarray(q), 100 if name.endswith("percentile") else 1
     if given.dtype.kind not in "iuf":
         raise TypeError(f"q must be a number or a list of numbers, got {q!r}")
     if not (fits := (given >= 0) & (given <= scale)).all():
@@ -65,23 +64,9 @@ def quantile(
     if method not in _ROUNDINGS:
         weight = q if type(q) in (int, float) else given.dtype
         dtype = np.result_type(dtype, weight) if TYPES[dtype].is_real else FLOAT64
-    return _quantiles(
-        node, given.astype(FLOAT64) / scale, axis, method, dtype, skips_nan, keepdims, out
-    )
-
-
-def _quantiles(
-    node: Node,
-    q: HostArray,
-    axes: AxisLike,
-    method: str,
-    dtype: DType,
-    skips_nan: bool,
-    keepdims: bool,
-    out: None,
-) -> Node:
-    no_out(out)
-    axis = reduced_axis(node, tuple(axes) if isinstance(axes, list) else axes)
+    method = "median" if name.endswith("median") else method
+    axis = reduced_axis(node, tuple(axis) if isinstance(axis, list) else axis)
+    q, skips_nan = given.astype(FLOAT64) / scale, name.startswith("nan")
     shape, length = _result_shape(node, q, axis, keepdims), reduced_length(node, axis)
     if not length and not TYPES[dtype].is_real:
         raise ShapeError(
@@ -95,16 +80,13 @@ def _quantiles(
         last = _apply_now("maximum", _apply_now("subtract", last, missing), 0)
     places, count = _apply_now("multiply", last, q.reshape(1, -1)), node.size // length
 
-    def rounded(*ways: str) -> Node:
-        ranks = [_apply_now(way, places) for way in ways]
-        joined = joining.concatenate(ranks, 1) if isinstance(places, Node) else np.hstack(ranks)
-        table = views.broadcast(cast(as_node(joined), INT64), (count, joined.shape[1]))
-        return at_ranks(node, axis, table, is_real and not skips_nan)
-
-    if method in _ROUNDINGS:
-        found = rounded(_ROUNDINGS[method])
-    else:
-        found = _interpolate(rounded("floor", "ceil"), places, method, dtype)
+    ways = [_ROUNDINGS[method]] if method in _ROUNDINGS else ["floor", "ceil"]
+    ranks = [_apply_now(way, places) for way in ways]
+    joined = joining.concatenate(ranks, 1) if isinstance(places, Node) else np.hstack(ranks)
+    table = views.broadcast(cast(as_node(joined), INT64), (count, joined.shape[1]))
+    found = at_ranks(node, axis, table, is_real and not skips_nan)
+    if method not in _ROUNDINGS:
+        found = _interpolate(found, places, method, dtype)
     return reshaping.reshape(views.transpose(cast(found, dtype)), shape)
 
 
