@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from typing import Any
@@ -13,6 +12,7 @@ from mgdense.expr.dtypes import FLOAT64, INT64, TYPES, DType, HostArray
 from mgdense.expr.reducers import Reducer, Reduction, State
 
 _BOTH = (False, True)
+_FOLDS = ((np.minimum, np.maximum), (np.fmin, np.fmax))
 
 
 @cache
@@ -32,21 +32,14 @@ def _subclasses(kind: Any) -> list[type[Reducer]]:
 class Sum(Reducer):
     """Sums and means. The parameter of a mean is the count."""
 
+    def __init__(self, wide: DType) -> None:
+        self.results = ("sum", "mean", "root_of_sum") if wide == FLOAT64 else ("sum",)
+        self.identity = (wide.type(0),)
+        self.cuda = "RealSum" if wide == FLOAT64 else "Sum<i64>"
+
     @classmethod
     def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
         return [cls(wide), cls(FLOAT64)]
-
-    @property
-    def results(self) -> tuple[str, ...]:
-        return ("sum", "mean", "root_of_sum") if self.wide == FLOAT64 else ("sum",)
-
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        return (self.wide.type(0),)
-
-    @property
-    def cuda(self) -> str:
-        return "RealSum" if self.wide == FLOAT64 else "Sum<i64>"
 
     def tile(self, axis: int, *matrices: HostArray) -> State:
         return (np.add.reduce(matrices[0].astype(self.wide, copy=False), axis),)
@@ -55,25 +48,18 @@ class Sum(Reducer):
         return state[0] / parameter if result == 1 else np.sqrt(state[0]) if result else state[0]
 
 
-@dataclass(frozen=True)
 class Dot(Sum):
     """Sums of products. On a GPU, `row_dot` works in the arguments' own type, as BLAS does."""
 
-    name: str
-    terms: DType
     arity = 2
+    identity = (np.float64(0),)
+
+    def __init__(self, wide: DType, name: str, terms: DType) -> None:
+        self.results, self.cuda = (name,), f"Dot<{TYPES[terms].c_name}>"
 
     @classmethod
     def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
         return [cls(FLOAT64, "dot", FLOAT64), cls(FLOAT64, "row_dot", argument)]
-
-    @property
-    def results(self) -> tuple[str, ...]:
-        return (self.name,)
-
-    @property
-    def cuda(self) -> str:
-        return f"Dot<{TYPES[self.terms].c_name}>"
 
     def tile(self, axis: int, *matrices: HostArray) -> State:
         x, y = matrices
@@ -83,21 +69,18 @@ class Dot(Sum):
         return ((x @ y[0] if axis else y[:, 0] @ x).astype(FLOAT64, copy=False),)
 
 
-@dataclass(frozen=True)
 class Back(Reducer):
     """`X.T @ E` or its transpose, as a vector for each column of E. X has `width` columns."""
 
-    width: int
     results = ("back", "back_transposed")
     cuda = "RealSum"  # applied to each word
+
+    def __init__(self, wide: DType, width: int) -> None:
+        self.identity = (np.zeros(width),)
 
     @classmethod
     def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
         return []
-
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        return (np.zeros(self.width),)
 
     def tile(self, axis: int, *matrices: HostArray) -> State:
         factors, matrix = matrices
@@ -110,13 +93,8 @@ class Back(Reducer):
 class Product(Reducer):
     results = ("prod",)
 
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        return (self.wide.type(1),)
-
-    @property
-    def cuda(self) -> str:
-        return f"Product<{TYPES[self.wide].c_name}>"
+    def __init__(self, wide: DType) -> None:
+        self.identity, self.cuda = (wide.type(1),), f"Product<{TYPES[wide].c_name}>"
 
     def tile(self, axis: int, *matrices: HostArray) -> State:
         return (np.multiply.reduce(matrices[0].astype(self.wide, copy=False), axis),)
@@ -125,32 +103,19 @@ class Product(Reducer):
         return (a[0] * b[0],)
 
 
-@dataclass(frozen=True)
 class Extreme(Reducer):
-    largest: bool
-    skips_nan: bool
+    def __init__(self, wide: DType, largest: bool, skips_nan: bool) -> None:
+        self.results = ("nan" * skips_nan + ("max" if largest else "min"),)
+        if wide == INT64:
+            self.identity = (np.int64(-(2**63) if largest else 2**63 - 1),)
+        else:
+            self.identity = (np.float64(np.nan if skips_nan else -np.inf if largest else np.inf),)
+        self.cuda = f"Extreme<{TYPES[wide].c_name}, {largest:d}, {skips_nan:d}>"
+        self._fold: np.ufunc = _FOLDS[skips_nan][largest]
 
     @classmethod
     def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
         return [cls(wide, *flags) for flags in product(_BOTH, _BOTH)]
-
-    @property
-    def results(self) -> tuple[str, ...]:
-        return ("nan" * self.skips_nan + ("max" if self.largest else "min"),)
-
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        if self.wide == INT64:
-            return (np.int64(-(2**63) if self.largest else 2**63 - 1),)
-        return (np.float64(np.nan if self.skips_nan else -np.inf if self.largest else np.inf),)
-
-    @property
-    def cuda(self) -> str:
-        return f"Extreme<{TYPES[self.wide].c_name}, {self.largest:d}, {self.skips_nan:d}>"
-
-    @property
-    def _fold(self) -> np.ufunc:
-        return ((np.minimum, np.maximum), (np.fmin, np.fmax))[self.skips_nan][self.largest]
 
     def tile(self, axis: int, *matrices: HostArray) -> State:
         return (self._fold.reduce(matrices[0], axis).astype(self.wide),)
@@ -160,21 +125,13 @@ class Extreme(Reducer):
 
 
 class Truth(Extreme):
+    def __init__(self, wide: DType, largest: bool) -> None:
+        self.results, self.identity = ("any" if largest else "all",), (np.int64(not largest),)
+        self.cuda, self._fold = f"Truth<{not largest:d}>", _FOLDS[False][largest]
+
     @classmethod
     def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
-        return [cls(INT64, largest, False) for largest in _BOTH]
-
-    @property
-    def results(self) -> tuple[str, ...]:
-        return ("any" if self.largest else "all",)
-
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        return (np.int64(not self.largest),)
-
-    @property
-    def cuda(self) -> str:
-        return f"Truth<{not self.largest:d}>"
+        return [cls(INT64, largest) for largest in _BOTH]
 
 
 class ArgExtreme(Extreme):
@@ -182,17 +139,11 @@ class ArgExtreme(Extreme):
 
     arity = 2
 
-    @property
-    def results(self) -> tuple[str, ...]:
-        return ("nan" * self.skips_nan + ("argmax" if self.largest else "argmin"),)
-
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        return self.wide.type(0), np.int64(-1)
-
-    @property
-    def cuda(self) -> str:
-        return f"Arg{super().cuda}"
+    def __init__(self, wide: DType, largest: bool, skips_nan: bool) -> None:
+        self.results = ("nan" * skips_nan + ("argmax" if largest else "argmin"),)
+        self.identity = wide.type(0), np.int64(-1)
+        self.cuda = f"ArgExtreme<{TYPES[wide].c_name}, {largest:d}, {skips_nan:d}>"
+        self.largest, self.skips_nan, self._fold = largest, skips_nan, _FOLDS[skips_nan][largest]
 
     def tile(self, axis: int, *matrices: HostArray) -> State:
         (x, positions), none = matrices, np.iinfo(np.int64).max
@@ -242,24 +193,18 @@ class ScaledNorm(Reducer):
         return np.where(huge > 0, large, np.hypot(np.sqrt(ordinary), np.sqrt(tiny) / _SCALE_UP))
 
 
-@dataclass(frozen=True)
 class Moments(Reducer):
     """Count, shift, mean less the shift, and squared deviations. The parameter is ddof."""
 
-    skips_nan: bool
     identity = (np.float64(0),) * 4
+
+    def __init__(self, wide: DType, skips_nan: bool) -> None:
+        self.results = ("nanvar", "nanstd") if skips_nan else ("var", "std")
+        self.skips_nan, self.cuda = skips_nan, f"Moments<{skips_nan:d}>"
 
     @classmethod
     def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
         return [cls(FLOAT64, skips_nan) for skips_nan in _BOTH]
-
-    @property
-    def results(self) -> tuple[str, ...]:
-        return ("nanvar", "nanstd") if self.skips_nan else ("var", "std")
-
-    @property
-    def cuda(self) -> str:
-        return f"Moments<{self.skips_nan:d}>"
 
     def tile(self, axis: int, *matrices: HostArray) -> State:
         x, skips = matrices[0].astype(FLOAT64), self.skips_nan

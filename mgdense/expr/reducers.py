@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,35 +12,36 @@ from mgdense.expr.dtypes import DType, HostArray
 
 State = tuple[HostArray, ...]
 """The fields of a state. The last axis of each runs over the elements of the result."""
+_REDUCERS: dict[tuple[Any, ...], Any] = {}
 
 
-@dataclass(frozen=True)
 class Reducer(ABC):
     """Reduces values to a state of 8-byte words. States merge, and then give the results."""
 
-    wide: DType
-    """The type in which it takes its values."""
     arity: ClassVar[int] = 1
+    results: tuple[str, ...]
+    """The names of its results, by which `find` looks it up."""
+    identity: tuple[Any, ...]
+    """The state of no values. A field is a NumPy scalar or a vector."""
+    cuda: str
+    """The C++ struct with the same words."""
+    wide: DType
+    """The type in which it takes its values, which is its first parameter."""
+    _parameters: tuple[Any, ...]
+
+    def __new__(cls, wide: DType, *others: Any) -> Any:
+        """Equal parameters give the same object, so that a plan's key is quick to compare."""
+        new = super().__new__(cls)
+        new.wide, new._parameters = wide, (wide, *others)
+        return _REDUCERS.setdefault((cls, wide, *others), new)
+
+    def __reduce__(self) -> Any:
+        return type(self), self._parameters
 
     @classmethod
     def forms(cls, argument: DType, wide: DType) -> list[Reducer]:
         """This reducer, with each choice of its parameters, for values of a type."""
         return [cls(wide)]
-
-    @property
-    @abstractmethod
-    def results(self) -> tuple[str, ...]:
-        """The names of its results, by which `find` looks it up."""
-
-    @property
-    @abstractmethod
-    def identity(self) -> tuple[Any, ...]:
-        """The state of no values. A field is a NumPy scalar or a vector."""
-
-    @property
-    @abstractmethod
-    def cuda(self) -> str:
-        """The C++ struct with the same words."""
 
     @abstractmethod
     def tile(self, axis: int, *matrices: HostArray) -> State:

@@ -1,14 +1,17 @@
 """A reducer is one class, and its state may be an array."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import mgdense as mg
 from mgdense.arrays.handle import call
 from mgdense.expr import work
-from mgdense.expr.dtypes import INT64
+from mgdense.expr.dtypes import FLOAT32, INT64
 from mgdense.expr.reducers import Reducer
 from mgdense.ops.reductions import reduce
+from mgdense.reducers import find
 from tests.helpers import check, check_all, each_layout, sample, steps_of
 
 BINS = 40  # more words than pass through shared memory at once
@@ -63,3 +66,9 @@ def test_results_of_one_reducer_share_its_state(ctx):
     assert [[reducer.words for reducer in step.work.reducers] for step in steps] == [[1, 4]] * 2
     check_all(zip(statistics(x), statistics(a), strict=True), scale=10)
     check(mg.nrm2(x * 1e200, axis=0), np.linalg.norm(a, axis=0) * 1e200)
+
+
+@pytest.mark.parametrize("name", ["sum", "row_dot", "any", "nanargmax", "var", "mode"])
+def test_a_reducer_is_equal_to_its_unpickled_copy(name):
+    reduction = find(name, FLOAT32, FLOAT32)
+    assert pickle.loads(pickle.dumps(reduction)) == reduction
