@@ -175,3 +175,43 @@ def test_a_lost_block_of_a_slice_is_made_again_at_its_own_offset():
         parts = [(2 * x[i : i + BATCH]).persist() for i in starts]
         ctx.client.restart_workers([next(iter(ctx.client.nthreads()))])
         check_all([(p, 2 * values[i : i + BATCH]) for p, i in zip(parts, starts, strict=True)])
+
+
+def test_tasks_read_a_slice_at_its_offset(cluster):
+    values = sample((ROWS, COLUMNS))
+    x = cluster.asarray(values, parts=2)
+    for i in (1, 7, 4):
+        result = (x[:, i : i + 2] - x[:, :2]).map_blocks(abs)
+        check(result, abs(values[:, i : i + 2] - values[:, :2]), exact=True)
+
+
+def test_a_slice_of_a_functions_stored_result_plans_once(cpu, plans):
+    values = sample((ROWS, COLUMNS))
+    x = cpu.asarray(values, parts=2).map_blocks(abs)
+    check(x, abs(values), exact=True)
+    plans.clear()
+    for i in (0, 9, 50):
+        check(x[i : i + BATCH], abs(values[i : i + BATCH]), exact=True)
+    assert len(plans) == 1
+
+
+@pytest.mark.parametrize("depth", [10, 22, 23, 24, 40])
+def test_a_long_chain_on_a_slice_of_a_lazy_array_is_right(cpu, depth):
+    """Its checkpoints must not store the nodes that are right only where the slice reads them."""
+    results, values = [], sample((ROWS, COLUMNS))
+    for lazy in (cpu.asarray(values, parts=2), values):
+        for _ in range(depth):
+            lazy = lazy + 1
+        part = total = lazy[40:72]
+        for _ in range(60):
+            total = total + 2 * part
+        results.append(total)
+    check(*results, exact=True)
+
+
+@pytest.mark.gpu
+def test_a_filter_that_keeps_all_of_a_slice_does_not_keep_its_parent(context_for):
+    x = context_for("cuda").asarray(sample((ROWS, COLUMNS)))
+    kept = x[40:72][x[40:72, 0] < 100].persist()
+    ours, theirs = (each._node.op.blocks[0].block for each in (x, kept))
+    assert ours.data.mem.ptr != theirs.data.mem.ptr

@@ -10,7 +10,17 @@ import math
 from functools import lru_cache
 
 from mgdense.expr.nodes import MOST_WEIGHT, ON_CLIENT, SPLIT, Node
-from mgdense.expr.operations import Apply, Constant, Local, Move, Moves, Shift, Stored, View
+from mgdense.expr.operations import (
+    Apply,
+    Checkpoint,
+    Constant,
+    Local,
+    Move,
+    Moves,
+    Shift,
+    Stored,
+    View,
+)
 from mgdense.expr.window import Axis, Window
 from mgdense.layout import Layout, whole
 from mgdense.ops import views
@@ -22,15 +32,15 @@ def shifted_view(node: Node, window: Window) -> Node | None:
     """The same values and layout as `views.view` gives, or None if the offsets must stay.
 
     They stay for a view of half the array or more, such as a stencil's, which has few positions.
-    Part of a heavy expression may get a checkpoint, which would evaluate all of a shifted node.
     """
     if not 0 < 2 * math.prod(window.shape) < node.size or 2 * node.weight > MOST_WEIGHT:
         return None
     window, moves = _at_block_start(node.layout, window)
-    if (source := _shifted(node, moves, {})) is None:
+    # A checkpoint in a heavy source, or a `Materialize` under the view, would evaluate all of it.
+    if (source := _shifted(node, moves, {})) is None or 2 * source.weight > MOST_WEIGHT:
         return None
     view = views.view(source, window)
-    return view if view.op.args[0] is source else None  # else all of the source would be evaluated
+    return view if view.op.args[0] is source else None
 
 
 @lru_cache(maxsize=256)
@@ -49,6 +59,9 @@ def _at_block_start(layout: Layout, window: Window) -> tuple[Window, Moves]:
 
 
 def _shifted(node: Node, moves: Moves, done: Shifted) -> Node | None:
+    """`node` with the values that the moves bring to their indices, if it can be made that way."""
+    if type(node.op) is Checkpoint:
+        node = node.op.cell.value or node
     op, kind = node.op, type(node.op)
     if kind is Constant or not any(moves):
         return node
