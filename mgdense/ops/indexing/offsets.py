@@ -36,6 +36,8 @@ def shifted_view(node: Node, window: Window) -> Node | None:
     if not 0 < 2 * math.prod(window.shape) < node.size or 2 * node.weight > MOST_WEIGHT:
         return None
     window, moves = _at_block_start(node.layout, window)
+    if type(node.op) is Stored and node.placement is SPLIT and any(moves):  # the usual case
+        return View.of(Node(node.layout, node.dtype, Shift((node,), moves)), window)
     # A checkpoint in a heavy source, or a `Materialize` under the view, would evaluate all of it.
     if (source := _shifted(node, moves, {})) is None or 2 * source.weight > MOST_WEIGHT:
         return None
