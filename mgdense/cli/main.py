@@ -18,6 +18,7 @@ from mgdense.cli.report import as_json, printable
 from mgdense.cli.streams import ignoring_closed_pipes
 
 BAD_VALUES, WRONG_INPUT, RUN_FAILED, INTERRUPTED, TERMINATED = 1, 2, 3, 130, 143
+_COPYING = ("convert", "clean", "dedup")
 _WRONG_PATHS = (
     FileNotFoundError,
     FileExistsError,
@@ -37,7 +38,9 @@ def _run(args: argparse.Namespace) -> int:
     outer = {number: signal.signal(number, _terminate) for number in ending}
     try:
         package = "mgdense.cli" if args.command == "selftest" else "mgdense.cli.commands"
-        command = import_module(f"{package}.{args.command}")
+        module = "copying" if args.command in _COPYING else args.command
+        command = import_module(f"{package}.{module}")
+        inputs.check_exist(args)
         # Standard output is for the report alone.
         with redirect_stdout(sys.stderr), inputs.counting_skipped_rows(args):
             result = command.run(args)

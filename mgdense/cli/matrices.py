@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +16,7 @@ import mgdense as mg
 
 def by_name(x: mg.Array, names: Sequence[str], path: Path, reason: str) -> mg.Array:
     """Selects those columns in order. `reason` ends the error for one that `path` does not give."""
-    own = set(x.columns)
+    own = set(x.columns or ())
     if missing := [name for name in names if name not in own]:
         raise mg.InvalidDataError(f"{path} gives no column {missing[0]!r}, which {reason}")
     return x if x.columns == tuple(names) else x[list(names)]
@@ -70,5 +72,30 @@ def names_of(x: mg.Array) -> list[str]:
     return list(x.columns or map(str, range(x.shape[1])))
 
 
-def facts_of(x: mg.Array) -> dict[str, Any]:
-    return {"shape": x.shape, "dtype": str(x.dtype), "columns": names_of(x)}
+def facts_of(x: mg.Array, report: mg.ValidityReport) -> dict[str, Any]:
+    facts = {"shape": x.shape, "dtype": str(x.dtype), "columns": names_of(x)}
+    counts = {"nan": report.nan, "posinf": report.posinf, "neginf": report.neginf}
+    return {**facts, **counts, "first_bad": report.first}
+
+
+def without_gaps(x: mg.Array) -> mg.Array:
+    """Puts 0 for NaN. With `--impute` that is a gap to fill, and only inf makes a row bad."""
+    filled: Any = np.where(np.isnan(x), 0, x)
+    named: mg.Array = filled.with_columns(x.columns) if x.ndim == 2 else filled
+    return named
+
+
+def count_gaps(args: argparse.Namespace, x: mg.Array, rows: str = "row") -> Counter[str]:
+    """Counts each column's NaN. It refuses a column of only NaN, which the imputer would drop."""
+    is_gap: Any = np.isnan(x)
+    gaps = is_gap.sum(axis=0).compute()
+    if len(empty := np.flatnonzero(gaps == len(x))):
+        name = names_of(x)[empty[0]]
+        raise mg.InvalidDataError(
+            f"{args.file}: the column {name!r} has a value in no {rows}, and so no {args.impute}; "
+            f"leave it out with --exclude {name!r}"
+        )
+    counts = Counter[str]()
+    for name, count in zip(names_of(x), gaps.tolist(), strict=True):
+        counts[name] += count
+    return +counts

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,33 +35,23 @@ def flag(option: str, value: Any = None) -> str:
     return f"--{name} {value if str(value).isalnum() else repr(value)}"
 
 
-def count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"needs an integer of 1 or more, got {text!r}")
-    return int(text)
+def _number(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with suppress(ValueError):
+            if is_valid(kind(text)):
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"needs {wanted}, got {text!r}")
+
+    return parse
 
 
-def seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >> 32:
-        raise argparse.ArgumentTypeError(f"needs an integer from 0 to 2**32 - 1, got {text!r}")
-    return int(text)
+def between(low: float, high: float = 1e300) -> Callable[[str], Any]:
+    return _number(float, lambda x: low <= x <= high, f"a number from {low:g} to {high:g}")
 
 
-def fraction(text: str) -> float:
-    if not 0 < float(text) < 1:
-        raise argparse.ArgumentTypeError(f"needs a number between 0 and 1, as in 0.2, got {text!r}")
-    return float(text)
-
-
-def between(low: float, high: float = 1e300) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if low <= float(text) <= high:
-            return float(text)
-        raise argparse.ArgumentTypeError(f"needs a number from {low:g} to {high:g}, got {text!r}")
-
-    return number
-
-
+count = _number(int, lambda n: n >= 1, "an integer of 1 or more")
+seed = _number(int, lambda n: 0 <= n < 2**32, "an integer from 0 to 2**32 - 1")
+fraction = _number(float, lambda x: 0 < x < 1, "a number between 0 and 1, as in 0.2")
 POSITIVE = between(1e-300, float("inf"))
 
 

@@ -1,14 +1,14 @@
-"""Formatting that the commands share."""
+"""What the commands show: their reports' formatting, and the progress of their steps."""
 
 from __future__ import annotations
 
 import json
 import math
+import time
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-
-from mgdense import ValidityReport
 
 _MOST_SHOWN = 16
 
@@ -56,11 +56,6 @@ def listing(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return table([heads, *rows[:_MOST_SHOWN]], right=True) + more * (len(rows) > _MOST_SHOWN)
 
 
-def bad_values(report: ValidityReport) -> dict[str, Any]:
-    counts = {"nan": report.nan, "posinf": report.posinf, "neginf": report.neginf}
-    return {**counts, "first_bad": report.first}
-
-
 def skipped_rows(result: dict[str, Any]) -> list[tuple[str, object]]:
     rows = result.get("rows_left_out")
     return [("Rows left out", f"{rows:,}, as totals or empty rows")] if rows else []
@@ -78,3 +73,23 @@ def matrix_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
         ("Ran on", result["ran_on"]),
         ("Bad values", bad),
     ]
+
+
+class Steps(dict[str, float]):
+    """The seconds spent in each of a command's steps, which a terminal shows as they run."""
+
+    def __init__(self, expected: int) -> None:
+        super().__init__()
+        self.expected, self._done = expected, 0
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        from tqdm import tqdm
+
+        start, total = time.perf_counter(), max(self.expected, self._done + 1)
+        style = "{desc:<18} |{bar:30}| {n}/{total}"
+        with tqdm(
+            desc=name, total=total, initial=self._done, bar_format=style, leave=False, disable=None
+        ):
+            yield
+        self[name], self._done = self.get(name, 0) + time.perf_counter() - start, self._done + 1

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import scipy.io
 
 from mgdense.cli.main import main
 from mgdense.runtime.embedded import Embedded
@@ -67,6 +68,31 @@ def test_the_row_names_of_r_are_carried(run, head):
     assert Path("r.csv").read_text() == '"","a","b"\n"Fiat",1,2\n"Saab",3,4\n'
     run("convert r.csv r.parquet")
     assert pd.read_parquet("r.parquet").index.tolist() == ["Fiat", "Saab"]
+
+
+def test_an_index_is_carried_beside_a_column_with_no_name(run):
+    pd.DataFrame({"0": VALUES["b"]}, INDEXES["named"]).to_parquet("t.parquet")
+    run("convert t.parquet out.parquet")
+    assert pd.read_parquet("out.parquet").index.tolist() == INDEXES["named"].tolist()
+
+
+@pytest.mark.parametrize("command", ["convert", "clean", "dedup --radius 0"])
+def test_an_unnamed_index_that_only_some_parts_store_can_be_excluded(run, command):
+    Path("parts").mkdir()
+    pd.DataFrame({"a": [1.0, 2], "b": [3, 4]}, [7, 3]).to_parquet("parts/0.parquet")
+    pd.DataFrame({"a": [5.0], "b": [6]}).to_parquet("parts/1.parquet", index=False)
+    run(f"{command} parts out.parquet --exclude __index_level_0__")
+    assert pq.read_table("out.parquet").to_pydict() == {"a": [1, 2, 5], "b": [3, 4, 6]}
+
+
+def test_a_copy_of_a_matlab_file_loads_it_once_to_open_it_and_once_to_read_it(run, monkeypatch):
+    load, loaded = scipy.io.loadmat, []
+    monkeypatch.setattr(scipy.io, "loadmat", lambda *a, **k: loaded.append(a) or load(*a, **k))
+    for rows in (3, 4):  # a file that has changed is loaded again
+        scipy.io.savemat("t.mat", {"A": (a := sample((rows, 2)))})
+        run("convert t.mat out.npy --overwrite")
+        assert np.array_equal(np.load("out.npy"), a)
+    assert len(loaded) == 4
 
 
 def typed_table():
@@ -159,6 +185,7 @@ def test_a_product_that_would_wrap_around_is_refused(run):
     "line",
     [
         *("summarize t.npy", "pca t.npy -k 1", "kmeans t.npy -k 1", "predict m t.npy out.npy"),
+        *("kmeans t.npy -k 1 --standardize", "fit ridge t.npy --target x.npy --impute mean"),
         *("fit linear t.npy --target x.npy", "fit ridge x.npy --target t.npy"),
         *("gemm t.npy x.npy out.npy --trans-a", "gemm t.npy t.npy out.npy --trans-a --alpha 0.5"),
     ],

@@ -12,8 +12,8 @@ import pytest
 from sklearn.metrics import r2_score, roc_auc_score
 
 from mgdense.cli.arguments import parser
+from mgdense.cli.commands.fit import auc
 from mgdense.cli.main import main
-from mgdense.cli.models.held_out import auc
 from tests.conftest import setups
 from tests.release.samples import NAMES, X
 from tests.release.test_release import RELEASE, recorded

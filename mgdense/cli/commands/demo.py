@@ -10,8 +10,7 @@ import numpy as np
 import mgdense as mg
 from mgdense.cli.cluster import describe_workers, open_context
 from mgdense.cli.commands import summarize
-from mgdense.cli.progress import Steps
-from mgdense.cli.report import gigabytes, table
+from mgdense.cli.report import Steps, gigabytes, table
 
 _MOST_BYTES_PER_WORKER = {"cuda": 8_192_000_000, "cpu": 128_000_000}
 _MEMORY_SHARE = 0.2  # the matrix and its kept rows both have to fit

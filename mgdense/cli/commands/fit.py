@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import math
 import time
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,12 @@ import numpy as np
 
 import mgdense as mg
 from mgdense.cli import matrices
-from mgdense.cli.cluster import open_context
-from mgdense.cli.models import fitting, held_out, imputing, plots
+from mgdense.cli.models import fitting, plots
 from mgdense.cli.models.target import split
-from mgdense.cli.progress import Steps
-from mgdense.cli.report import listing, table
+from mgdense.cli.report import Steps, listing, table
 from mgdense.estimators import LinearRegression, LogisticRegression, Ridge
+
+Rows = tuple[mg.Array, mg.Array]
 
 _MODELS: dict[str, tuple[Any, dict[str, Any]]] = {
     "logistic": (LogisticRegression, {"max_iter": 1000, "verbose": 1}),
@@ -30,8 +32,7 @@ _OWNERS = {"alpha": "ridge"} | dict.fromkeys(
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     estimator = _estimator(args)
-    fitting.check_paths(args, ("coef", "intercept"))
-    with open_context(args) as ctx:
+    with fitting.open_after_checks(args) as ctx:
         start = time.perf_counter()
         with Steps(1).step("read"):
             features, target, labels = split(ctx, args)
@@ -41,9 +42,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             y = y[:, 0] if y.shape[1] == 1 else y
         dropped, test, extra = len(features) - len(x), None, dict[str, Any]()
         if args.test_size:
-            (x, y), test = held_out.split(args, x, y)
+            (x, y), test = _hold_out(args, x, y)
         if args.impute:
-            gaps = imputing.count_gaps(args, x, "row that is fitted")
+            gaps = matrices.count_gaps(args, x, "row that is fitted")
             extra |= {"imputed": args.impute, "values_imputed": gaps.total()}
         if labels is not None and (least := int(y.min())) == int(y.max()):
             raise mg.InvalidDataError(
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             )
         with fitting.printing_warnings() as warned:
             model = fitting.fitted(args, estimator, x, y)
-            extra |= held_out.scores(args, model, *test) if test else {}
+            extra |= _test_scores(args, model, *test) if test else {}
         converged = fitting.has_converged(warned, args)
         result = {
             "model": args.model,
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             "converged": converged,
             "objective": estimator.loss_curve_.tolist(),
         }
-    fitting.save(args, model, result, {"coef": estimator.coef_, "intercept": estimator.intercept_})
+    fitting.save(args, model, estimator, result)
     if args.plot and args.model == "logistic":
         plots.convergence(args.plot, result["objective"])
     elif args.plot:
@@ -94,6 +95,40 @@ def _estimator(args: argparse.Namespace) -> Any:
                 f"--{name.replace('_', '-')} is for `fit {_OWNERS[name]}`, not `fit {args.model}`"
             )
     return kind(fit_intercept=not args.no_intercept, **defaults | given)
+
+
+def _hold_out(args: argparse.Namespace, x: mg.Array, y: mg.Array) -> tuple[Rows, Rows]:
+    """The rows to fit and to test. Masks pick them, so that a large file is not shuffled."""
+    count = math.ceil(Decimal(repr(args.test_size)) * len(x))  # in floats, 0.07 * 100 is over 7
+    if count >= len(x):
+        raise mg.ShapeError(
+            f"--test-size {args.test_size:g} leaves none of the {len(x):,} rows to fit; lower it"
+        )
+    parts = x.parts if x.partition == "rows" else None
+    is_held = mg.Context.of(x).permutation(len(x), seed=args.seed or 0, parts=parts) < count
+    return mg.compress(~is_held, x, y), mg.compress(is_held, x, y)
+
+
+def _test_scores(args: argparse.Namespace, model: Any, x: mg.Array, y: mg.Array) -> dict[str, Any]:
+    matrices.check_unrounded(x, args.file)
+    x = x.with_columns(None)
+    found = {"test_rows": len(x), "seed": args.seed or 0, "test_score": model.score(x, y)}
+    if len(classes := np.asarray(getattr(model, "classes_", ()))) == 2:
+        found["test_auc"] = auc(model.decision_function(x), y == classes[1].item())
+    return found
+
+
+def auc(scores: mg.Array, is_positive: mg.Array) -> float:
+    """The chance that a positive row scores above a negative one, with a tie counted as half."""
+    scores = scores.persist()
+    positive, negative = scores[is_positive], scores[~is_positive]
+    if not len(positive) or not len(negative):
+        return math.nan
+    ordered: Any = np.sort(negative)
+    ordered = ordered.persist()
+    below: Any = np.searchsorted(ordered, positive, side="left")
+    not_above: Any = np.searchsorted(ordered, positive, side="right")
+    return float((below + not_above).astype(np.float64).mean()) / (2 * len(negative))
 
 
 def describe(result: dict[str, Any]) -> str:

@@ -11,11 +11,10 @@ import mgdense as mg
 from mgdense.cli import matrices
 from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs, outputs
-from mgdense.cli.progress import Steps
+from mgdense.cli.report import Steps
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    inputs.check_exist(args.a, args.b)
     outputs.check_file(args.out, args.overwrite)
     with open_context(args) as ctx:
         with (steps := Steps(2)).step("open"):

@@ -8,17 +8,14 @@ from itertools import count
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs
 from mgdense.cli.models import fitting, plots
-from mgdense.cli.progress import Steps
-from mgdense.cli.report import listing, table
+from mgdense.cli.report import Steps, listing, table
 from mgdense.estimators import KMeans
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    fitting.check_paths(args, ("centers",))
-    with open_context(args) as ctx:
+    with fitting.open_after_checks(args) as ctx:
         start, given = time.perf_counter(), inputs.read_named(ctx, args, widen=False)
         with (steps := Steps(2)).step("read"):
             (x,) = fitting.finite_rows(args, given)
@@ -37,7 +34,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             "sizes": kmeans.cluster_sizes_.tolist(),
             "seconds": time.perf_counter() - start,
         }
-    fitting.save(args, model, result, {"centers": kmeans.cluster_centers_})
+    fitting.save(args, model, kmeans, result)
     if args.plot:
         plots.clusters(args.plot, result["inertia_curve"], result["sizes"])
     return result

@@ -12,12 +12,10 @@ import mgdense as mg
 from mgdense.cli import matrices
 from mgdense.cli.files import inputs, outputs
 from mgdense.cli.options import explain
-from mgdense.cli.progress import Steps
-from mgdense.cli.report import printable
+from mgdense.cli.report import Steps, printable
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    inputs.check_exist(*filter(None, [args.queries]))
     if args.second.keep and args.queries is None:
         raise argparse.ArgumentTypeError("--queries-options is for a file; give --queries")
     with outputs.opening(args) as ctx:
@@ -43,7 +41,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             if own is not None:
                 renamed = own.with_columns([f"{role}_{name}" for name in own.columns])
                 table = table | outputs.key_member(renamed, found[role])
-        if not outputs.takes_table(args.out):
+        if not mg.output_format(args.out).is_table:
             table = np.stack([x.astype(np.float64) for x in found.values()], axis=1)
             table = table.with_columns(list(found))
         return {**outputs.write(table, args, steps), "queries": len(indices), "k": args.k}

@@ -8,19 +8,16 @@ from itertools import accumulate, count
 from typing import Any
 
 import mgdense as mg
-from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs
 from mgdense.cli.models import fitting, plots
-from mgdense.cli.progress import Steps
-from mgdense.cli.report import listing, table
+from mgdense.cli.report import Steps, listing, table
 from mgdense.estimators import PCA
 
-_SAVED = ("components", "explained_variance", "mean")
+_LEARNED = "components explained_variance mean explained_variance_ratio singular_values"
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    fitting.check_paths(args, _SAVED)
-    with open_context(args) as ctx:
+    with fitting.open_after_checks(args) as ctx:
         start, given = time.perf_counter(), inputs.read_named(ctx, args)
         if args.k > min(given.shape):
             raise mg.ShapeError(
@@ -33,13 +30,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         fitting.has_converged(warned, args)
         result = {
             **fitting.common_result(args, x, len(given) - len(x)),
-            **{
-                name: getattr(pca, f"{name}_").tolist()
-                for name in (*_SAVED, "explained_variance_ratio", "singular_values")
-            },
+            **{name: getattr(pca, f"{name}_").tolist() for name in _LEARNED.split()},
             "seconds": time.perf_counter() - start,
         }
-    fitting.save(args, model, result, {name: getattr(pca, f"{name}_") for name in _SAVED})
+    fitting.save(args, model, pca, result)
     if args.plot:
         plots.explained_variance(args.plot, result["explained_variance_ratio"])
     return result

@@ -12,7 +12,7 @@ import mgdense as mg
 from mgdense.cli import matrices
 from mgdense.cli.files import outputs
 from mgdense.cli.models import fitting, saved
-from mgdense.cli.progress import Steps
+from mgdense.cli.report import Steps
 from mgdense.estimators import PCA, KMeans, LogisticRegression
 
 Table = dict[str | None, Any]
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     with fitting.printing_warnings():
         model = saved.load(args.model)
     with outputs.opening(args) as ctx:
-        one_type = not outputs.takes_table(args.out)
+        one_type = not mg.output_format(args.out).is_table
         if one_type and (kind := _unlike_floats(model.estimator)):
             raise argparse.ArgumentTypeError(
                 f"the model's classes are {kind}, which {args.out} cannot hold; "

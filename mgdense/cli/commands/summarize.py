@@ -11,8 +11,7 @@ import mgdense as mg
 from mgdense.cli import matrices
 from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs, outputs
-from mgdense.cli.progress import Steps
-from mgdense.cli.report import bad_values, listing, matrix_facts, table
+from mgdense.cli.report import Steps, listing, matrix_facts, table
 
 _SAVED = ("gram.npy", "mean.npy", "std.npy", "summary.json")
 STEPS = 6
@@ -22,7 +21,6 @@ _MOST_GRAM_BYTES = 1 << 30
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    inputs.check_exist(args.file)
     outputs.check_folder(args.out, _SAVED, args.overwrite)
     with open_context(args) as ctx:
         with (steps := Steps(STEPS)).step("read"):
@@ -33,8 +31,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         summary = {"file": str(args.file), **inputs.run_facts(ctx, args), **summary}
         if args.out and gram is not None:
             summary["out"] = str(args.out)
-            mean, std = (outputs.as_npy(summary[name]) for name in ("mean", "std"))
-            contents = (gram, mean, std, outputs.as_report(summary))
+            contents = (gram, summary["mean"], summary["std"], summary)
             outputs.save(args.out, dict(zip(_SAVED, contents, strict=True)))
     return summary
 
@@ -64,8 +61,7 @@ def summarize(
         with steps.step("Gram matrix"):
             gram = gram.persist()
     return {
-        **matrices.facts_of(x),
-        **bad_values(report),
+        **matrices.facts_of(x, report),
         "rows_kept": len(rows),
         **found,
         "gram_corner": None if gram is None else gram[:4, :4].compute().tolist(),

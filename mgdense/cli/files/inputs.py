@@ -28,9 +28,9 @@ def is_there(path: Path) -> bool:
     return os.path.exists(text) or any(glob.iglob(text, recursive=True))
 
 
-def check_exist(*paths: Path) -> None:
+def check_exist(args: argparse.Namespace) -> None:
     """Fails before a cluster is started. A path that leads into a file is left to its reader."""
-    for path in paths:
+    for path in filter(None, map(vars(args).get, ("queries", "file", "a", "b"))):
         if not is_there(path) and not any(map(os.path.isfile, path.parents)):
             path.stat()
 

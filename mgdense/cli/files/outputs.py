@@ -18,8 +18,7 @@ import numpy as np
 import mgdense as mg
 from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs
-from mgdense.cli.progress import Steps
-from mgdense.cli.report import as_json, skipped_rows, table
+from mgdense.cli.report import Steps, as_json, skipped_rows, table
 from mgdense.interrupts import interrupt_deferred
 
 _COUNTS = {
@@ -77,35 +76,30 @@ def hidden_folder(parent: Path, target: Path) -> Iterator[Path]:
             hidden.cleanup()
 
 
-def save(folder: Path, files: Mapping[str, bytes | mg.Array]) -> None:
-    """The files move into `folder`, in their order, once all are written."""
+def save(folder: Path, files: Mapping[str, Any]) -> None:
+    """Writes bytes, reports and arrays. They move into `folder`, in order, once all are written."""
     folder.mkdir(parents=True, exist_ok=True)
     with hidden_folder(folder, folder / next(iter(files))) as hidden:
         for name, content in files.items():
             with naming(folder / name, hidden):
                 if isinstance(content, bytes):
                     (hidden / name).write_bytes(content)
-                else:
+                elif isinstance(content, dict):
+                    (hidden / name).write_text(f"{as_json(content)}\n")
+                elif isinstance(content, mg.Array):
                     mg.write(content, hidden / name)
+                else:
+                    np.save(buffer := io.BytesIO(), content)  # to a file it would hide the errno
+                    (hidden / name).write_bytes(buffer.getvalue())
         with interrupt_deferred():
             for name in files:
                 with naming(folder / name, hidden):
                     (hidden / name).replace(folder / name)
 
 
-def as_npy(values: Any) -> bytes:
-    np.save(buffer := io.BytesIO(), values)
-    return buffer.getvalue()
-
-
-def as_report(result: dict[str, Any]) -> bytes:
-    return f"{as_json(result)}\n".encode()
-
-
 @contextmanager
 def opening(args: argparse.Namespace) -> Iterator[mg.Context]:
     """The context of a command that writes IN to OUT."""
-    inputs.check_exist(args.file)
     check_file(args.out, args.overwrite)
     mg.output_format(args.out)
     with open_context(args) as ctx:
@@ -120,12 +114,8 @@ def _check_writable(sample: mg.Array | mg.Keys, out: Path) -> None:
             mg.write(sample, hidden / out.name)
 
 
-def takes_table(out: Path) -> bool:
-    return mg.output_format(out).is_table
-
-
 def check_takes_keys(out: Path) -> None:
-    if not takes_table(out):
+    if not mg.output_format(out).is_table:
         raise argparse.ArgumentTypeError(
             f"--keep needs a Parquet or CSV output, got {out}; name a .parquet or .csv file"
         )

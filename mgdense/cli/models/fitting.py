@@ -15,17 +15,25 @@ from sklearn.pipeline import make_pipeline
 
 import mgdense as mg
 from mgdense.cli import matrices
+from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs, outputs
-from mgdense.cli.models import imputing, plots
+from mgdense.cli.models import plots
 from mgdense.cli.report import skipped_rows
-from mgdense.estimators import StandardScaler
+from mgdense.estimators import SimpleImputer, StandardScaler
+
+_SAVED = {
+    "fit": {"coef.npy": "coef_", "intercept.npy": "intercept_"},
+    "pca": {f"{name}.npy": f"{name}_" for name in ("components", "explained_variance", "mean")},
+    "kmeans": {"centers.npy": "cluster_centers_"},
+}
+"""The attribute of the estimator that each command saves in each file."""
 
 
-def check_paths(args: argparse.Namespace, arrays: tuple[str, ...]) -> None:
-    inputs.check_exist(args.file)
-    saved = ("model.pkl", f"{args.command}.json", *(f"{name}.npy" for name in arrays))
+def open_after_checks(args: argparse.Namespace) -> mg.Context:
+    saved = ("model.pkl", f"{args.command}.json", *_SAVED[args.command])
     outputs.check_folder(args.out, saved, args.overwrite)
     plots.check(args.plot, args.overwrite, args.out)
+    return open_context(args)
 
 
 def finite_rows(args: argparse.Namespace, *given: mg.Array) -> list[mg.Array]:
@@ -33,7 +41,7 @@ def finite_rows(args: argparse.Namespace, *given: mg.Array) -> list[mg.Array]:
     copies = 1 + args.drop_nonfinite + bool(args.test_size)
     fits = mg.Context.of(given[0]).can_hold(copies * sum(matrix.nbytes for matrix in given))
     arrays = [matrix.persist() if fits else matrix for matrix in given]
-    checked = [imputing.without_gaps(arrays[0]), *arrays[1:]] if args.impute else arrays
+    checked = [matrices.without_gaps(arrays[0]), *arrays[1:]] if args.impute else arrays
     for array in checked:
         if (report := mg.validate(array)).ok:
             continue
@@ -78,7 +86,7 @@ def has_converged(warned: list[warnings.WarningMessage], args: argparse.Namespac
 
 
 def fitted(args: argparse.Namespace, estimator: Any, x: mg.Array, y: mg.Array | None = None) -> Any:
-    before = [imputing.imputer(args)] if args.impute else []
+    before = [SimpleImputer(strategy=args.impute)] if args.impute else []
     before += [StandardScaler()] * args.standardize
     model = make_pipeline(*before, estimator) if before else estimator
     # Numbers that stand in for names would make the saved model ask for a DataFrame.
@@ -95,16 +103,11 @@ def class_name(label: str | float) -> str:
     return label if isinstance(label, str) else str(label).removesuffix(".0")
 
 
-def save(
-    args: argparse.Namespace, model: Any, result: dict[str, Any], arrays: dict[str, Any]
-) -> None:
+def save(args: argparse.Namespace, model: Any, estimator: Any, result: dict[str, Any]) -> None:
     if args.out:
         result["out"] = str(args.out)
-        files = {
-            "model.pkl": pickle.dumps(model),
-            **{f"{name}.npy": outputs.as_npy(values) for name, values in arrays.items()},
-            f"{args.command}.json": outputs.as_report(result),
-        }
+        arrays = {file: getattr(estimator, name) for file, name in _SAVED[args.command].items()}
+        files = {"model.pkl": pickle.dumps(model), **arrays, f"{args.command}.json": result}
         outputs.save(args.out, files)
 
 

@@ -38,21 +38,17 @@ def check(path: Path | None, overwrite: bool, coming_folder: Path | None) -> Non
 
 
 @contextmanager
-def _figure(path: Path, width: float = 7) -> Iterator[Any]:
+def _axes(path: Path, count: int = 1, **labels: str) -> Iterator[Any]:
+    """One pair of axes, or several side by side. The picture is saved at the end."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        yield (figure := Figure((width, 4.5), 130, layout="constrained"))
+        figure = Figure((4 + 3 * count, 4.5), 130, layout="constrained")
+        yield figure.subplots(1, count, subplot_kw={"axisbelow": True, **labels})
         figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower())
     outputs.save(path.parent, {path.name: picture.getvalue()})
-
-
-@contextmanager
-def _axes(path: Path, **labels: str) -> Iterator[Any]:
-    with _figure(path) as figure:
-        yield figure.add_subplot(**labels, axisbelow=True)
 
 
 def convergence(path: Path, objective: list[float]) -> None:
@@ -87,8 +83,7 @@ def explained_variance(path: Path, shares: list[float]) -> None:
 
 
 def clusters(path: Path, inertia: list[float], sizes: list[int]) -> None:
-    with _figure(path, 10) as figure:
-        steps, rows = figure.subplots(1, 2, subplot_kw={"axisbelow": True})
+    with _axes(path, 2) as (steps, rows):
         steps.set(title="Inertia", xlabel="Steps taken", ylabel="Sum of squared distances")
         steps.plot(inertia, marker=".")
         rows.set(title="Cluster sizes", xlabel="Clusters, largest first", ylabel="Rows")

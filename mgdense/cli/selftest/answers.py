@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import mgdense as mg
-from mgdense.cli.progress import Steps
+from mgdense.cli.report import Steps
 from mgdense.cli.selftest import operands
 from mgdense.cli.selftest.operations import CHECKS
 from mgdense.cli.selftest.operations.files import FILES

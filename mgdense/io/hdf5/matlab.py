@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.io.common.source import FileSource, library_errors, only_dataset
 from mgdense.io.storage.versions import FileVersion
-from mgdense.layout import Region, as_index, region_shape, whole
+from mgdense.layout import Region, Shape, as_index, region_shape, whole
 
 _TYPES = {
     "logical": "bool",
@@ -58,6 +59,12 @@ def _loaded(path: Path, name: str) -> Any:
 
 
 def open_source(version: FileVersion, dataset: str | None) -> MatlabSource:
+    name, shape, dtype = _variable(replace(version, opened=0), dataset)
+    return MatlabSource(version, shape, dtype, "F", None, name)
+
+
+@lru_cache(8)  # it loads the values, and a caller may ask for both the array and its schema
+def _variable(version: FileVersion, dataset: str | None) -> tuple[str, Shape, DType]:
     from scipy.io import whosmat
     from scipy.sparse import issparse
 
@@ -69,4 +76,4 @@ def open_source(version: FileVersion, dataset: str | None) -> MatlabSource:
         values = _loaded(path, name)  # the listing does not tell all
     if issparse(values) or np.iscomplexobj(values):
         element_type(path, name, "sparse" if issparse(values) else "complex")
-    return MatlabSource(version, values.shape, dtype, "F", None, name)
+    return name, values.shape, dtype

@@ -34,11 +34,6 @@ def _through_an_index(d: Operands) -> Any:
     return z, d.x[index]
 
 
-def _axpy(d: Operands) -> Any:
-    (z := d.x.copy()).axpy(2, d.x, z)
-    return z
-
-
 def _from_host_memory(d: Operands) -> Any:
     x = d.x.persist(where="host")
     return x.sum(axis=0), x.T @ x, x[::7], x.persist(where="gpu")
@@ -65,7 +60,8 @@ FAMILIES: dict[str, list[Operation]] = {
                   lambda d: d.x[mg.Context(device="cpu").permutation(len(d.x), seed=1).compute()],
                   covers="mg.shuffle"),
         Operation("reshape", EXACT, lambda d: d.y.reshape(len(d.w), -1).ravel("F")),
-        Operation("axpy", ROUNDED, _axpy, lambda d: 3 * d.x),
+        Operation("axpy", ROUNDED, partial(_updated, lambda z, d: z.axpy(2, d.x, z)),
+                  lambda d: 3 * d.x),
         timed("Array.__getitem__", ROUNDED, lambda d: d.x[:, 3] + 1, detail="column"),
         timed("Array.__getitem__", EXACT, lambda d: d.x[d.index], detail="index"),
         timed("Array.__getitem__", EXACT, lambda d: d.x[np.arange(d.k) * 3 // 2], detail="list"),

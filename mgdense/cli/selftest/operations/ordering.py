@@ -21,11 +21,11 @@ def _medians(d: Operands) -> Any:
     return (*(np.median(d.x, axis) for axis in (None, 0, 1)), np.nanquantile(d.holes, [0.1, 0.7]))
 
 
-def _top(d: Operands) -> Any:
-    if isinstance(d.x, mg.Array):
-        return tuple(part for axis in (0, 1) for part in mg.topk(d.x, 9, axis=axis))
-    orders = [(np.argsort(-d.x, axis, kind="stable").take(range(9), axis), axis) for axis in (0, 1)]
-    return tuple(x for at in orders for x in (np.take_along_axis(d.x, *at), at[0]))
+def _top(x: Any, k: int, axis: int) -> Any:
+    if isinstance(x, mg.Array):
+        return mg.topk(x, k, axis=axis)
+    order = np.argsort(-x, axis, kind="stable").take(range(k), axis)
+    return np.take_along_axis(x, order, axis), order
 
 
 def _sorts(d: Operands) -> Any:
@@ -44,11 +44,11 @@ def _groups(d: Operands) -> Any:
     return np.stack([d.x[labels == label].var(axis=0) for label in range(4)])
 
 
-def _nearest(d: Operands) -> Any:
+def _nearest(d: Operands, count: int, k: int) -> Any:
     if isinstance(d.x, mg.Array):
-        return tuple(mg.neighbors(d.x, d.y[:count], k=3)[1] for count in (5, 99))
-    order = np.argsort(distance.cdist(d.y[:99], d.x))[:, :3]
-    return order[:5], order
+        return mg.neighbors(d.x, d.y[:count], k=k)
+    distances = distance.cdist(d.y[:count], d.x)
+    return np.sort(distances)[:, :k], np.argsort(distances)[:, :k]
 
 
 def _close_pairs(d: Operands) -> Any:
@@ -59,16 +59,6 @@ def _close_pairs(d: Operands) -> Any:
     return *np.nonzero(inside), inside.any(axis=0)
 
 
-def _numpy_top(d: Operands) -> Any:
-    order = np.argsort(-d.x, axis=0, kind="stable")[: d.k]
-    return np.take_along_axis(d.x, order, 0), order
-
-
-def _numpy_neighbors(d: Operands) -> Any:
-    distances = distance.cdist(d.y[: d.k], d.x)
-    return np.sort(distances)[:, :5], np.argsort(distances)[:, :5]
-
-
 def _numpy_close(d: Operands) -> Any:
     return np.triu(distance.cdist(d.twins, d.twins) <= 0.5, 1)
 
@@ -77,7 +67,7 @@ def _numpy_close(d: Operands) -> Any:
 FAMILIES: dict[str, list[Operation]] = {
     "order and counts": [
         Operation("quantiles", ROUNDED, _medians),
-        Operation("topk", EXACT, _top),
+        Operation("topk", EXACT, lambda d: (*_top(d.x, 9, 0), *_top(d.x, 9, 1))),
         Operation("sorts", EXACT, _sorts),
         Operation("counts", EXACT, _counts),
         Operation("group_reduce", ROUNDED, _groups),
@@ -87,7 +77,7 @@ FAMILIES: dict[str, list[Operation]] = {
         timed("np.nanmedian", ROUNDED, lambda d: np.nanmedian(d.gaps, axis=0)),
         timed("np.quantile np.percentile", ROUNDED, lambda d: np.quantile(d.x, [0.1, 0.7])),
         timed("np.nanquantile np.nanpercentile", ROUNDED, lambda d: np.nanquantile(d.gaps, 0.7)),
-        timed("mg.topk", EXACT, lambda d: mg.topk(d.x, d.k, axis=0), _numpy_top),
+        timed("mg.topk", EXACT, lambda d: _top(d.x, d.k, 0)),
         timed("np.sort", EXACT, lambda d: np.sort(d.v), detail="vector"),
         timed("np.sort", EXACT, lambda d: np.sort(d.x, axis=0), detail="axis 0"),
         timed("np.sort", EXACT, lambda d: np.sort(d.x, axis=1), detail="axis 1"),
@@ -109,12 +99,11 @@ FAMILIES: dict[str, list[Operation]] = {
         timed("np.diff", ROUNDED, lambda d: np.diff(d.x, axis=0)),
     ],
     "distances": [
-        Operation("neighbors", EXACT, _nearest),
+        Operation("neighbors", EXACT, lambda d: (_nearest(d, 5, 3)[1], _nearest(d, 99, 3)[1])),
         Operation("pairs_within", EXACT, _close_pairs),
         Operation("cdist", ROUNDED, lambda d: mg.cdist(d.x, d.y[:9]),
                   lambda d: distance.cdist(d.x, d.y[:9])),
-        timed("mg.neighbors", ROUNDED, lambda d: mg.neighbors(d.x, d.y[: d.k], k=5),
-              _numpy_neighbors),
+        timed("mg.neighbors", ROUNDED, lambda d: _nearest(d, d.k, 5)),
         timed("mg.pairs_within", EXACT, lambda d: mg.pairs_within(d.twins, 0.5)[:2],
               lambda d: np.nonzero(_numpy_close(d))),
         timed("mg.duplicated", EXACT, lambda d: mg.duplicated(d.twins, 0.5),

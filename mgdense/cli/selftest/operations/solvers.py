@@ -33,9 +33,9 @@ def _square_problems(d: Operands) -> Any:
     return np.linalg.solve(a, d.w), np.linalg.cholesky(a), np.linalg.eigh(a).eigenvalues
 
 
-def _triangle(qr: Any, operand: str, d: Operands) -> Any:
+def _triangle(operand: str, d: Operands) -> Any:
     """Q is made too. The signs of R's rows are a convention."""
-    return abs(qr(getattr(d, operand))[1])
+    return abs(np.linalg.qr(getattr(d, operand))[1])
 
 
 def _square(name: str, d: Operands) -> Any:
@@ -53,9 +53,8 @@ FAMILIES: dict[str, list[Operation]] = {
         Operation("np.linalg", SOLVED, _square_problems),
         Operation("cov and corrcoef", ROUNDED, lambda d: (np.cov(d.x.T), np.corrcoef(d.x.T))),
         Operation("cg", SOLVED, _cg, lambda d: np.linalg.solve(d.x.T @ d.x, d.w)),
-        timed("linalg.qr np.linalg.qr", SOLVED, partial(_triangle, np.linalg.qr, "x")),
-        timed("linalg.qr", SOLVED, partial(_triangle, np.linalg.qr, "conditioned"),
-              detail="condition k"),
+        timed("linalg.qr np.linalg.qr", SOLVED, partial(_triangle, "x")),
+        timed("linalg.qr", SOLVED, partial(_triangle, "conditioned"), detail="condition k"),
         timed("linalg.svd np.linalg.svd", SOLVED,
               lambda d: np.linalg.svd(d.x, full_matrices=False)[1]),
         timed("linalg.svd", SOLVED, lambda d: mg.linalg.svd(d.graded, d.k)[1],
