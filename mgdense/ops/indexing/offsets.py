@@ -52,10 +52,12 @@ def _at_block_start(layout: Layout, window: Window) -> tuple[Window, Moves]:
         last = start if dim is None else start + step * (window.shape[dim] - 1)
         low, length = min(start, last), abs(last - start) + 1
         block = layout.block_span(axis, low)
-        # Where it straddles blocks, its layout depends on the offset anyway.
-        is_inside = length < len(block) and low + length <= block.stop
-        distance = low - block.start if is_inside else 0
-        moves.append((block[:length], distance) if is_inside else None)
+        if axis == layout.axis:  # if it straddles blocks, its layout depends on the offset anyway
+            is_moved = length < len(block) and low + length <= block.stop
+        else:  # most of each block is better prefetched whole, which a crop cannot be
+            is_moved = 2 * length < len(block)
+        distance = low - block.start if is_moved else 0
+        moves.append((block[:length], distance) if is_moved else None)
         axes.append(Axis(start - distance, step, dim))
     return Window(window.shape, tuple(axes)), tuple(moves)
 
