@@ -36,8 +36,8 @@ FORMS = {
 @pytest.fixture
 def built(monkeypatch):
     """The precision of each product that is built."""
-    seen, make = [], products.Product
-    monkeypatch.setattr(products, "Product", lambda *args: seen.append(args[-1]) or make(*args))
+    seen, make = [], products.Product.of
+    monkeypatch.setattr(products.Product, "of", lambda *args: seen.append(args[-1]) or make(*args))
     return seen
 
 

@@ -22,7 +22,7 @@ from mgdense.progress import tracked
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.endpoints import Endpoints
 from mgdense.runtime.client.lineage import LineageLog
-from mgdense.runtime.dask_internals import calls, servers
+from mgdense.runtime.dask_internals import servers
 from mgdense.runtime.protocol.connections import Connection
 from mgdense.runtime.worker.server import UNKNOWN_PROGRAM, Reply, Request
 
@@ -104,7 +104,7 @@ class DirectRoute:
             else:
                 results = self._over_handlers(programs, request, homes)
         except _StepFailed as failed:
-            raise calls.unpickle_error(*failed.args) from None
+            raise servers.unpickle_error(*failed.args) from None
         except NeedsGraph:
             self.forget_homes()
             raise
@@ -163,7 +163,7 @@ class DirectRoute:
         async def call(program: WorkerProgram) -> list[Any]:
             client, address = self._rpc.client, homes[program.id.worker]
             async with asyncio.timeout(self._rpc.timeout):  # Dask's own wait may be longer
-                await calls.connect(client, address)
+                await servers.connect(client, address)
             run = servers.rpc(client, address).mgdense_run
             for in_full in (False, True):
                 if (sent := await run(request=pickle.dumps(request(program, in_full), 5))) is None:

@@ -17,7 +17,6 @@ from typing import Any
 from mgdense.plan.programs.stages import ProgramId, Sender, WorkerProgram
 from mgdense.plan.steps import Step, Value
 from mgdense.runtime.dask_internals import servers
-from mgdense.runtime.dask_internals.calls import reply_with_blocks
 from mgdense.runtime.execution.dataflow import Message
 
 _FIRST_PULLS_AT_ONCE = 2
@@ -93,7 +92,7 @@ class Exchange:
         outbox = await self._take(token, ProgramId(*sender), ProgramId(*receiver))
         ranks, blocks = [*outbox.blocks], [*outbox.blocks.values()]
         try:
-            return await reply_with_blocks(self._worker, comm, ranks, blocks)
+            return await servers.reply_with_blocks(self._worker, comm, ranks, blocks)
         finally:
             outbox.mark_taken()
 

@@ -66,8 +66,8 @@ class MemoryLimiter:
 
     @contextmanager
     def reserved(self, footprint: Footprint, inputs: Sequence[Block]) -> Iterator[None]:
-        """Spills until a job fits beside its inputs, or raises if it cannot."""
-        # What comes from disk or from a peer may start at any byte, and the job then copies it.
+        """Spills until a program fits beside its inputs, or raises if it cannot."""
+        # What comes from disk or from a peer may start at any byte, and a step then copies it.
         inputs = [*{id(x): x for x in inputs}.values()]  # a block is given for each of its crops
         copied = sum(x.nbytes for x in inputs if isinstance(x, np.ndarray) and not x.flags.aligned)
         least, most = (copied + nbytes for nbytes in footprint)

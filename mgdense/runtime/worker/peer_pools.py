@@ -15,7 +15,7 @@ from typing import Any
 from distributed.comm import get_address_host
 
 from mgdense.backends.factory import cuda_ipc
-from mgdense.runtime.dask_internals import calls, servers, workers
+from mgdense.runtime.dask_internals import servers, workers
 
 _SWAP = "mgdense_swap_pools"
 _GRACE_SECONDS = 0.5  # for transfers that were under way to fail
@@ -27,7 +27,7 @@ class PeerPools:
         self._handle: bytes | None = self._ipc.pool_handle()
         self._mapped: dict[str, Future[int | None]] = {}
         self._thread = ThreadPoolExecutor(1, "mgdense-ipc")
-        calls.shut_down_with(worker, "mgdense-ipc", self._thread)
+        servers.shut_down_with(worker, "mgdense-ipc", self._thread)
         workers.on_peer_removed(worker, self._on_removed)
         servers.handlers(worker)[_SWAP] = self._swap
         servers.call_soon(worker, self._swap_with_neighbours)

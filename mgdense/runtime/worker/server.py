@@ -18,7 +18,7 @@ from mgdense.backends.base import Block, Device
 from mgdense.errors import MgdenseError
 from mgdense.plan.programs.stages import WorkerProgram
 from mgdense.runtime.base import Recent
-from mgdense.runtime.dask_internals import calls, servers, stores, workers
+from mgdense.runtime.dask_internals import servers, stores, workers
 from mgdense.runtime.execution.executor import Executor
 from mgdense.runtime.protocol.connections import Listener
 from mgdense.runtime.protocol.keys import Key, client_of, task_key, token_of
@@ -73,7 +73,7 @@ class Server:
         self._turns = threading.Semaphore(workers.task_threads(worker))
         self._seen: set[str] = set()
         self._threads = ThreadPoolExecutor(sys.maxsize, "mgdense-direct")
-        calls.shut_down_with(worker, "mgdense-direct", self._threads)
+        servers.shut_down_with(worker, "mgdense-direct", self._threads)
         workers.extensions(worker)["mgdense"] = self
         servers.handlers(worker).update(
             mgdense_endpoint=self._endpoint, mgdense_run=self._handle, mgdense_settle=self._settle
@@ -90,7 +90,7 @@ class Server:
         """The port and the secret for connections, if there can be any."""
         worker, scheme = self._worker, self._worker.address.partition(":")[0]
         if self._listener is None and scheme in _NETWORKS:
-            tls = calls.listening_tls(worker) if scheme == "tls" else None
+            tls = servers.listening_tls(worker) if scheme == "tls" else None
             with suppress(OSError):  # its address may be one that a router forwards to it
                 self._listener = Listener(worker.ip, tls, self.answer)
         return (self._listener.port, self._listener.secret) if self._listener else ()
@@ -125,7 +125,7 @@ class Server:
             if self._worker.status in (Status.closing, Status.closed):
                 return "is closing"
             drop_foreign_causes(error)
-            return calls.pickle_error(error)
+            return servers.pickle_error(error)
 
     def _run(self, program: WorkerProgram, request: Request) -> list[Any]:
         executor, token = self._executors(request.device, request.threads), request.token
@@ -193,7 +193,7 @@ class Server:
 
     async def _report_peers(self) -> None:
         """Names the workers that it has yet to connect to. Dask would try for ever."""
-        if peers := calls.unconnected_peers(worker := self._worker):
+        if peers := servers.unconnected_peers(worker := self._worker):
             with suppress(OSError, RuntimeError):  # the worker is closing
                 report = servers.scheduler_rpc(worker).mgdense_unreached
                 await report(address=worker.address, peers=peers)

@@ -14,7 +14,7 @@ import pytest
 from dask.task_spec import Task
 from distributed import Client, LocalCluster
 
-from mgdense.runtime.dask_internals import calls, clients, graphs, servers
+from mgdense.runtime.dask_internals import clients, graphs, servers
 from tests.helpers import eventually
 from tests.runtime.dask_internals.waiting import wait
 
@@ -60,7 +60,7 @@ def test_a_client_and_a_worker_have_the_tls_contexts_that_they_connect_with():
         Client(cluster, set_as_default=False) as client,
     ):
         assert isinstance(clients.tls_context(client), ssl.SSLContext)
-        assert calls.listening_tls(cluster.workers[0]).verify_mode == ssl.CERT_REQUIRED
+        assert servers.listening_tls(cluster.workers[0]).verify_mode == ssl.CERT_REQUIRED
 
 
 def test_the_pool_shows_the_socket_of_an_rpc_that_is_under_way(
