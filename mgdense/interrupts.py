@@ -1,4 +1,4 @@
-"""Lets a step that would leave files or processes behind finish before Ctrl-C takes effect."""
+"""Lets a step that must not stop halfway finish before Ctrl-C takes effect."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def interrupt_deferred() -> Iterator[None]:
-    """Holds back one signal that Python handles. A second gets through, so nothing can hang."""
+def interrupt_deferred(can_hang: bool = True) -> Iterator[None]:
+    """Holds back a signal that Python handles. If the step `can_hang`, a second gets through."""
     on_main = threading.current_thread() is threading.main_thread()
     outer = {n: own for n in _ENDING if on_main and callable(own := signal.getsignal(n))}
     pending: list[int] = []
@@ -23,7 +23,8 @@ def interrupt_deferred() -> Iterator[None]:
 
     def hold(number: int, frame: object) -> None:
         pending.append(number)
-        restore()
+        if can_hang:
+            restore()
 
     try:
         for number in outer:

@@ -165,6 +165,10 @@ def intersection(span: range, other: range) -> tuple[range, range]:
     return range(0), range(0)
 
 
+def overlap(region: Region, other: Region) -> bool:
+    return all(intersection(*pair)[0] for pair in zip(region, other, strict=True))
+
+
 def even_parts(length: int, count: int) -> tuple[int, ...]:
     size, extra = divmod(length, count)
     return (size + 1,) * extra + (size,) * (count - extra)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 from mgdense.expr.window import Window
-from mgdense.layout import intersection
+from mgdense.layout import overlap
 
 _REMEDY = (
     "To change that array, write X[...] = values with one index, as in X[0, 1] = 5 or X[i] *= 2. "
@@ -93,8 +93,7 @@ def overlapping(
     def is_apart(place: Place) -> bool:
         if place.array() is not array or place.window is None or window is None:
             return False
-        spans = zip(place.window.region(), window.region(), strict=True)
-        return not all(intersection(*pair)[0] for pair in spans)
+        return not overlap(place.window.region(), window.region())
 
     return [update for update in updates if not is_apart(update.place)]
 

@@ -105,12 +105,14 @@ class Array(Operators, Exports):
 
         `where="auto"` keeps in pinned host memory what the GPUs cannot hold. "gpu" and "host"
         insist on that memory, and copy stored blocks that lie in the other. On the CPU, `where` has
-        no effect.
+        no effect. A large array that was updated, as by `+=`, reuses its own memory if it can.
 
         >>> X = ctx.random((1000, 8), seed=0).persist()
         >>> X.shape
         (1000, 8)
         """
+        if self._updated and isinstance(where, str) and where == "auto":
+            self._update_in_place(self._updated())
         return self._like(evaluator.persist(self._runtime, self._node, where))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:

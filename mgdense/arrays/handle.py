@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 from weakref import ref
 
 import numpy as np
@@ -14,9 +14,10 @@ from mgdense.arrays import aliasing
 from mgdense.arrays.columns import checks, names
 from mgdense.arrays.columns.names import Names
 from mgdense.errors import ContextError
-from mgdense.evaluation import chains, evaluator
+from mgdense.evaluation import chains, donation, evaluator
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
+from mgdense.expr.operations import Blocks, Stored
 from mgdense.expr.window import Window
 from mgdense.layout import Order, Partition, Shape
 from mgdense.ops import views
@@ -42,7 +43,24 @@ class _Followed(NamedTuple):
     seen: Node
 
 
+class _Donated:
+    """Python finds this only while a `Donation` has the array's own expression."""
+
+    def __get__(self, array: Handle | None, owner: type | None = None) -> Any:
+        if array is None:
+            return self
+        with _changing:
+            if (state := vars(array)).get("_own") is None:
+                state["_own"] = array._donation.take_back()
+                del array._donation
+            return state["_own"]
+
+
 class Handle:
+    _own: Node = cast(Any, _Donated())
+    _donation: donation.Donation
+    _updated: ref[Blocks] | None = None
+    """The blocks that we had before our updates, and might overwrite."""
     _source: aliasing.Source | None = None
     _place: aliasing.Place | None = None
     _unassigned: Sequence[aliasing.Unassigned] = ()
@@ -179,11 +197,23 @@ class Handle:
                 new = updates.patch(old, window, build(views.view(old, window)))
             if owner._swap(old, new):
                 break
+        if type(old.op) is Stored:
+            owner._updated = ref(old.op.blocks)
         if place is not None:
             update = aliasing.note_update(place, self, name)
             with _changing:
                 for source in aliasing.living(self._source):
                     source._unassigned = aliasing.with_latest(source._unassigned, update)
+
+    def _update_in_place(self, blocks: Blocks | None) -> None:
+        """Stores our value over these blocks, if they have no other owner."""
+        self._check_assigned()
+        with _changing:
+            if not (offered := donation.offer(self._runtime, self._own, blocks)):
+                return
+            self._donation = offered
+            del self._own
+        offered.persist()
 
     def _check_assigned(self) -> None:
         with _changing:

@@ -103,6 +103,10 @@ class Backend(ABC):
         """Starts work that will not be repeated."""
         return self._guard(work, self._prepare(work), False)(inputs)
 
+    def postponed(self, work: Work, inputs: Sequence[Block]) -> Callable[[], Block]:
+        """Compiles and allocates for work that `cannot_fail`. Returns the call that starts it."""
+        return partial(self.bind(work), inputs)
+
     def _prepare(self, work: Work) -> BoundWork:
         if handler := tiling.handler_for(work) or self.handlers.get(type(work)):
             return partial(handler, self, work)

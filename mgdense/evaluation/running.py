@@ -56,9 +56,9 @@ class Run:
             runtime.plans.put(key, plan := self.planned().plan)
         return plan
 
-    def results(self) -> list[list[Any]]:
-        """For each root, its NumPy arrays and the handles to its blocks."""
-        runtime, snapshot, plan = self.runtime, self.snapshot, self.plan()
+    def results(self, plan: Plan | None = None) -> list[list[Any]]:
+        """For each root of our plan, or of this part of it: NumPy arrays and handles to blocks."""
+        runtime, snapshot, plan = self.runtime, self.snapshot, plan or self.plan()
         values: dict[Value, Any] = {}
         for value, (kind, number, part) in plan.given.items():
             if kind == "copy":

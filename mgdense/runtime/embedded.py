@@ -37,6 +37,8 @@ class Held:
         self.block = block
         self.is_ours = is_ours
         """False if its memory is another library's."""
+        self.is_shared = not is_ours
+        """Whether anything but one stored array has ever had it, or a view of its memory."""
 
 
 class HeldBlocks(weakref.WeakValueDictionary[int, Held]):
@@ -117,13 +119,35 @@ class Embedded(Runtime):
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
         program, memory = plan.derived(whole_program), self._executor.memory
         inputs = [values[x] if x.on_host else values[x].block for x in program.inputs]
+        for value in program.shared:  # before a user's function can keep a block and then fail
+            if value in values:
+                values[value].is_shared = True
         if memory:
             memory.prepare(program, inputs, partial(plan.derived, peak_bytes), is_whole=True)
         run = self._run_with_progress if self.progress else self._executor.run
         for output, result in zip(program.outputs, run(program, inputs), strict=True):
             values[output] = result if output.on_host else self.hold(result, is_ours=True)
+            if output in program.shared:
+                values[output].is_shared = True
         if memory:
             memory.restore_room()
+
+    def postponed(self, plan: Plan, values: dict[Value, Any]) -> Callable[[], None]:
+        """Prepares a plan whose steps read only `values`. Returns the call that runs it."""
+        backend, starts = self.backend, {}
+        with backend.active():
+            for step in plan.steps:
+                inputs = [values[x] if x.on_host else values[x].block for x in step.inputs]
+                starts[step.output] = backend.postponed(step.work, inputs)
+
+        def run() -> None:
+            with backend.active():
+                results = {output: start() for output, start in starts.items()}
+            # They are listed only when finished, or another thread could evict one too soon.
+            for output, result in results.items():
+                values[output] = self.hold(result, is_ours=True)
+
+        return run
 
     def _run_with_progress(self, program: Program, inputs: Sequence[Block]) -> list[Any]:
         begun, steps = list[Step](), program.steps

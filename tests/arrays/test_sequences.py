@@ -13,6 +13,7 @@ from hypothesis.stateful import (
 )
 
 import mgdense as mg
+from mgdense.runtime.embedded import Embedded
 from mgdense.testing import assert_allclose
 from tests.helpers import examples, layouts, sample
 
@@ -126,6 +127,18 @@ def machine_for(ctx):
             ours = self.pairs[z][0]
             ours.copy_from(ours.persist())
 
+        @rule(z=which, a=factors, forgets=st.booleans(), data=st.data())
+        def update_stored(self, z, a, forgets, data):
+            """It overwrites the blocks, if no other array still reads them."""
+            if forgets:
+                self.teardown()
+                self.views, self.snapshots = [], []
+            (ours, theirs), key = self.pairs[z], self.key(data)
+            self.persist(z)
+            for target in (ours, theirs):
+                target[key] *= a
+            self.persist(z)
+
         def teardown(self):
             for ours, theirs in getattr(self, "pairs", []):
                 assert_allclose(ours, theirs, rtol=0)
@@ -135,6 +148,20 @@ def machine_for(ctx):
                     assert_allclose(found, expected, rtol=0)
 
     return BesideNumpy
+
+
+def test_random_sequences_match_numpy_when_blocks_are_overwritten(cpu, thresholds, monkeypatch):
+    thresholds(cpu, panel=1, large=1 << 20)
+    counts, postponed = [], Embedded.postponed
+
+    def counted(runtime, plan, values):
+        counts.append(len(plan.steps))
+        return postponed(runtime, plan, values)
+
+    monkeypatch.setattr(Embedded, "postponed", counted)
+    chosen = settings(max_examples=40, stateful_step_count=20, derandomize=True)
+    run_state_machine_as_test(machine_for(cpu), settings=chosen)
+    assert np.count_nonzero(counts) >= 10
 
 
 def test_random_sequences_match_numpy(ctx):

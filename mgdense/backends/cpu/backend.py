@@ -55,13 +55,14 @@ def _bind_assemble(backend: Backend, work: Assemble) -> BoundWork:
     if work.in_transit and len(work.pieces) == 1:
         return Tiled(work.pieces[0][0], work.order).view_or_new
     pieces = [(Tiled(piece, work.order), as_index(region)) for piece, region in work.pieces]
+    changes = pieces if work.overwrites is None else pieces[len(pieces) - len(work.changes) :]
 
     def assemble(inputs: Sequence[HostArray]) -> HostArray:
         # The input may still be in its file.
-        out = None if work.overwrites is None else inputs[work.overwrites]
+        out, todo = None if work.overwrites is None else inputs[work.overwrites], changes
         if not (type(out) is np.ndarray and out.flags.writeable and is_contiguous(out, work.order)):
-            out = np.empty(work.shape, work.dtype, work.order)
-        for piece, index in pieces:
+            out, todo = np.empty(work.shape, work.dtype, work.order), pieces
+        for piece, index in todo:
             piece.fill(out[index], inputs)
         return out
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar
@@ -153,6 +154,18 @@ class CudaBackend(spill.SpillingGpu, Backend):
                 cupy.cuda.nvtx.RangePop()
 
         return super()._guard(work, in_range, fetch)
+
+    def postponed(self, work: Work, inputs: Sequence[Block]) -> Callable[[], Block]:
+        gpu, blocks = copy.copy(self), on_device(self, inputs)
+        gpu.queue = launches = list[Callable[[], None]]()
+        result = self.handlers[type(work)](gpu, work, blocks)
+
+        def start(alive: Sequence[Block] = blocks) -> Block:  # the launches hold only addresses
+            for launch in launches:
+                launch()
+            return result
+
+        return start
 
     def checksum(self, block: Block) -> int:
         return checksums.checksum(self, block)

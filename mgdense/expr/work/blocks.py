@@ -16,7 +16,7 @@ from mgdense.expr.dtypes import BFLOAT16, INT64, DType
 from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
 from mgdense.expr.work.base import Inputs, Work
-from mgdense.layout import Order, Region, Shape, replaced, resized, whole
+from mgdense.layout import Order, Region, Shape, overlap, replaced, resized, whole
 
 
 @dataclass(frozen=True)
@@ -50,17 +50,42 @@ class Assemble(Work):
         return not self.in_transit
 
     def in_place(self, unshared: Mapping[int, Any]) -> Work:
-        """Each element must be read only to make the element that takes its place."""
-        if (values := self.whole_formula) is None:
+        if self.in_transit or any(piece.products for piece in self.formulas):
             return self
-        identity = Window.onto(whole(self.shape)).axes
         for number, block in unshared.items():
             is_alike = (block.shape, block.dtype) == (self.shape, self.dtype)
             is_in_order = block.order == self.order or len(self.shape) < 2
-            reads = {read.axes for read in values.reads if read.input == number}
-            if is_alike and is_in_order and reads == {identity} and not values.products:
-                return replace(self, overwrites=number)
+            work = replace(self, overwrites=number) if is_alike and is_in_order else None
+            if work and work._reads_old_values():
+                return work
         return self
+
+    @property
+    def cannot_fail(self) -> bool:
+        """Whether it is sure to finish once started. NumPy refuses an integer's negative power."""
+        code = (x for piece in self.formulas for x in piece.formula.instructions)
+        return not any(name == "power" and dtype.kind == "i" for name, _, dtype in code)
+
+    @property
+    def changes(self) -> tuple[tuple[Fused, Region], ...]:
+        """The pieces, without a first one that would only copy the overwritten input to itself."""
+        if self.overwrites is None:
+            return self.pieces
+        copy = Fused.reading(self.overwrites, self.shape, self.dtype), whole(self.shape)
+        return self.pieces[1:] if self.pieces[:1] == (copy,) else self.pieces
+
+    def _reads_old_values(self) -> bool:
+        """Whether each element is read before it is overwritten, in whatever order threads run."""
+        written: list[Region] = []
+        for piece, region in self.changes:
+            for read in (x for x in piece.reads if x.input == self.overwrites):
+                source = Window(piece.shape, read.axes).region()
+                is_aligned = all(x.dim == n or len(source[n]) == 1 for n, x in enumerate(read.axes))
+                hazards = written if is_aligned and source == region else [*written, region]
+                if any(overlap(source, other) for other in hazards):
+                    return False
+            written.append(region)
+        return True
 
     @property
     def whole_formula(self) -> Fused | None:

@@ -77,6 +77,7 @@ class RowPass(Work):
     scopes: tuple[Scope, ...]
     matrix: Fused | None = None
     """The other matrix of the scope "back", which is then the last scope."""
+    is_new = True
 
     @property
     def written(self) -> list[DType]:

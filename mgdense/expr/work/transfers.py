@@ -101,7 +101,7 @@ class Store(Work):
     block: int
     beside: tuple[Fused, ...] = ()
     """More matrices of the same rows, for a table."""
-    needs_task = "it reads or writes a file"
+    is_new, needs_task = True, "it reads or writes a file"
     shape, dtype, order = (), INT64, "C"
 
     def scanned_share(self, inputs: Inputs) -> float:

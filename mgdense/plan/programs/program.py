@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mgdense.expr.work import SetMemorySpace, Work
 from mgdense.layout import Shape
 from mgdense.plan.costs import scanned
-from mgdense.plan.programs.in_place import in_place
+from mgdense.plan.programs.in_place import in_place, shared_blocks
 from mgdense.plan.steps import Plan, Step, Value, with_offsets
 
 _TO_GPU = SetMemorySpace("gpu")
@@ -40,8 +40,8 @@ class Program:
     received: Sequence[Value] = ()
     """What other workers send while it runs."""
     sent: Collection[Value] = ()
-    donated: Collection[Value] = ()
-    """The inputs that it may overwrite. The caller must know that nothing shares their memory."""
+    shared: Collection[Value] = ()
+    """Of a whole plan: the blocks whose memory has more than one owner once it has run."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the cached properties, which the receiver works out for itself."""
@@ -63,7 +63,7 @@ class Program:
     @cached_property
     def code(self) -> list[CompiledStep]:
         register = self.registers.__getitem__
-        works = in_place(self.steps, self.donated, {*self.outputs, *self.sent}, not self.exchanges)
+        works = in_place(self.steps, {*self.outputs, *self.sent}, not self.exchanges)
         code = [
             CompiledStep(work, tuple(map(register, step.inputs)), register(step.output), [])
             for step, work in zip(self.steps, works, strict=True)
@@ -144,4 +144,6 @@ def _uses(plan: Plan) -> Counter[Value]:
 
 def whole_program(plan: Plan) -> Program:
     """The plan as one process runs it."""
-    return program_of(plan, plan.steps)
+    wanted = {*plan.outputs}
+    outputs = [step.output for step in plan.steps if step.output in wanted]
+    return replace(program_of(plan, plan.steps, outputs), shared=shared_blocks(plan))

@@ -1,7 +1,6 @@
 """A step overwrites an input only if nothing else could see it."""
 
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +11,7 @@ from mgdense.expr.formula import Fused
 from mgdense.expr.work import Assemble, Describe, Reshape
 from mgdense.layout import whole
 from mgdense.plan.programs.in_place import in_place
-from mgdense.plan.programs.program import whole_program
 from mgdense.plan.steps import Step, Value
-from mgdense.runtime.execution.executor import Executor
 from tests.helpers import check, plan_of, sample
 
 SHAPE, FLOAT64 = (6, 6), np.dtype(np.float64)
@@ -32,14 +29,14 @@ MADE = MAKER.output
 UPDATE = step(Assemble.of(NEGATED, "C"), MADE)
 
 
-def overwrites(*steps, donated=(), shared=(), in_order=True):
+def overwrites(*steps, shared=(), in_order=True):
     """Whether the last step does."""
-    return in_place(steps, donated, shared, in_order)[-1].overwrites is not None
+    return in_place(steps, shared, in_order)[-1].overwrites is not None
 
 
-def test_only_a_private_or_donated_value_is_overwritten():
+def test_only_a_private_value_is_overwritten():
     assert overwrites(MAKER, UPDATE) and not overwrites(MAKER, UPDATE, shared=[MADE])
-    assert overwrites(MAKER, donated=[GIVEN]) and not overwrites(MAKER)
+    assert not overwrites(MAKER)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +59,7 @@ def test_only_a_block_that_is_read_element_for_element_is_overwritten(work):
 
 def test_only_the_last_reader_overwrites_and_only_if_the_order_is_fixed():
     earlier = step(Assemble.of(NEGATED, "C"), MADE)
-    assert in_place([MAKER, earlier, UPDATE], (), (), True)[1].overwrites is None
+    assert in_place([MAKER, earlier, UPDATE], (), True)[1].overwrites is None
     assert overwrites(MAKER, earlier, UPDATE)
     assert not overwrites(MAKER, earlier, UPDATE, in_order=False)
     assert overwrites(MAKER, step(Describe(), MADE), UPDATE, in_order=False)
@@ -91,17 +88,6 @@ def test_a_block_that_is_loaded_and_changed_takes_the_memory_of_one(cpu, tmp_pat
     peak, y = peak_of((2 * x + 1).persist)
     assert a.nbytes <= peak < 1.3 * a.nbytes
     check(y, 2 * a + 1, exact=True)
-
-
-def test_a_stored_block_changes_only_if_it_is_donated(cpu):
-    x, backend = cpu.asarray(a := sample((4000, 250)), parts=1), cpu._runtime.backend
-    check(np.exp(x).persist(), np.exp(a))
-    check(x, a, exact=True)
-    program = whole_program(plan_of(np.exp(x), goal="persist"))
-    donating, block = replace(program, donated=program.inputs), a.copy()
-    peak, (result,) = peak_of(lambda: Executor(backend, backend).run(donating, [block]))
-    assert result is block and peak < a.nbytes / 4
-    check(result, np.exp(x).compute(), exact=True)
 
 
 def test_results_are_right_where_products_are_overwritten(ctx):

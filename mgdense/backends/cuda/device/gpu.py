@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -52,6 +52,9 @@ def _gpu_of(stream: Any) -> int:
 
 
 class Gpu:
+    queue: list[Callable[[], None]] | None = None
+    """If there is one, `launch` compiles each kernel and leaves its launch here."""
+
     def __init__(self, stream: Any, on_worker: bool, allowance: Allowance) -> None:
         self.card = cupy.cuda.Device(None if stream is None else _gpu_of(stream))
         with self.selected():
@@ -245,7 +248,10 @@ class Gpu:
         if recorder := recording.active.get():
             by_word = [(layout.offsets[number] // 8, x) for number, x in variables.items()]
             recorder.called(start, arguments, memoryview(memory).cast("Q"), by_word)
-        start(*arguments)
+        if self.queue is None:
+            start(*arguments)
+        else:
+            self.queue.append(partial(start, *arguments))
 
     def _load(self, kernel: Kernel, assertions: str) -> Any:
         module = cupy.cuda.Module()

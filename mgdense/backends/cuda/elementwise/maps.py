@@ -28,10 +28,10 @@ def assemble(gpu: Gpu, work: Assemble, inputs: Sequence[Block]) -> Block:
         flat = space.mode(*oriented(strides, work.order, 0)) == "FLAT"
         if flat and not isinstance(block, ON_HOST):
             return gpu.view(block, offset, work.shape, work.order)
-    out = None if work.overwrites is None else blocks[work.overwrites]
+    out, pieces = None if work.overwrites is None else blocks[work.overwrites], work.changes
     if out is None or isinstance(out, ON_HOST) or not is_contiguous(out, work.order):
-        out = gpu.empty(work.shape, work.dtype, work.order)
-    for piece, region in work.pieces:
+        out, pieces = gpu.empty(work.shape, work.dtype, work.order), work.pieces
+    for piece, region in pieces:
         evaluate_into(gpu, out, region, piece, blocks, work.order)
     return out
 
