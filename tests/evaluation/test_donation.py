@@ -83,6 +83,31 @@ def test_each_round_of_a_loop_is_in_place(ctx):
     check(x, expected, exact=True)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_random_updates_of_regions_match_numpy(ctx, monkeypatch, seed):
+    monkeypatch.setattr("mgdense.backends.cpu.tiles.TILE", 1 << 10)  # so that a wrong order shows
+    rng, expected = np.random.default_rng(seed), A.copy()
+    x, y = (ctx.asarray(a, parts=seed + 1, order="CF"[seed % 2]) for a in (A, B))
+
+    def span(length):
+        start, step = rng.integers(70), rng.integers(1, 3)
+        first, last = start + 1, start + 1 + step * (length - 1)
+        return f"{first}:{last + 1}:{step}" if rng.random() < 0.8 else f"{last}:{start}:-{step}"
+
+    in_place = 0
+    for _ in range(25):
+        statements = []
+        for _ in range(rng.integers(1, 3)):
+            shape = rng.choice([1, 8, 60], 2)
+            target, source = (", ".join(map(span, shape)) for _ in range(2))
+            sign, name = rng.choice(["=", "-="]), rng.choice(["x", "y"])
+            statements.append(f"x[{target}] {sign} {name}[{source}] + 1")
+        in_place += persists_in_place(x, "; ".join(statements), y)
+        updated("; ".join(statements), expected, B)
+        check(x, expected, exact=True)
+    assert in_place > 10
+
+
 def kept_by_a_function(x):
     kept = []
     float(x.map_blocks(lambda block: kept.append(block) or block + 1).sum())
