@@ -431,7 +431,7 @@ class Array(Operators, Exports):
         return result.repartition(order=order)
 
     def copy(self) -> Array:
-        """A separate handle to the same values. It costs nothing, since blocks never change.
+        """A separate handle to the same values. It costs nothing, since the two share blocks.
 
         >>> x = ctx.ones(2)
         >>> y = x.copy()

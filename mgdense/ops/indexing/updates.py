@@ -1,4 +1,4 @@
-"""The expression that a handle is rebound to by an update. Blocks themselves never change."""
+"""The expression that a handle is rebound to by an update."""
 
 from __future__ import annotations
 
