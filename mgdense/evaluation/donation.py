@@ -1,7 +1,7 @@
 """Persists an updated array in the memory of its old blocks, if nothing else can see those.
 
 An expression has no list of its owners. So the array gives it up for a copy that reads the same
-blocks through a new operation. If the old operation is then freed, it had no other owner.
+blocks through a new operation. If no other is left to read them, they have no other owner.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from dataclasses import replace
 from typing import Any
-from weakref import ref
+from weakref import WeakSet, ref
 
 from mgdense.errors import DataLostError
 from mgdense.evaluation.cache import cache_of
@@ -29,17 +29,20 @@ def offer(runtime: Runtime, root: Node, blocks: Blocks | None) -> Donation | Non
     if isinstance(runtime, Embedded) and root.nbytes > runtime.limits.tile_bytes:
         for node in walk([root]):
             if type(node.op) is Stored and node.op.blocks is blocks and node is not root:
-                return Donation(runtime, root, node)
+                return Donation(runtime, root, node, node.op.blocks)
     return None
 
 
 class Donation:
     """Stands in for an array's expression, which the array must drop before `persist`."""
 
-    def __init__(self, runtime: Embedded, root: Node, stored: Node) -> None:
+    def __init__(self, runtime: Embedded, root: Node, stored: Node, blocks: Blocks) -> None:
         self._runtime, self._lock, self._is_cancelled = runtime, threading.RLock(), False
         self._old_root, self._old_stored, self._old_op = ref(root), ref(stored), ref(stored.op)
         self._stored = Node(stored.layout, stored.dtype, replace(stored.op))
+        # Another array may be donating the same blocks, so its new operation must count too.
+        self._readers = blocks.readers = blocks.readers or WeakSet([stored.op])
+        self._readers.add(self._stored.op)
         self._root: Node | None = self._rebuilt(root, stored, self._stored)
         """The array's value. It is None while the blocks are being overwritten."""
 
@@ -56,7 +59,7 @@ class Donation:
 
     def persist(self) -> None:
         """Stores the array's value, unless its blocks have another owner."""
-        if self._old_op() is not None or (root := self._root) is None:
+        if len(self._readers) > 1 or (root := self._root) is None:
             return
         runtime, cache = self._runtime, cache_of(self._runtime)
         runtime.check_open()

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, ClassVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -50,6 +51,9 @@ class Local(Op):
 
 class Blocks(list[Any]):
     """The runtime's handles to an array's blocks, with the evaluator's notes on them."""
+
+    readers: WeakSet[Op] | None = None
+    """The operations that have these blocks, once a donation has made a second one."""
 
     def __init__(
         self, handles: Iterable[Any], epoch: int = 0, generation: int = 0, origin: str | None = None

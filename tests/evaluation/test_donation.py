@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mgdense as mg
+from mgdense.evaluation.donation import Donation
 from mgdense.runtime.embedded import Embedded
 from tests.helpers import check, sample
 
@@ -254,3 +255,18 @@ def test_a_thread_that_takes_the_array_meanwhile_becomes_an_owner(ctx, monkeypat
     before_overwriting(monkeypatch, ctx, lambda: (thread.start(), thread.join()))
     check(x.persist(), A + 1, exact=True)
     check(taken[0], 2 * (A + 1), exact=True)
+
+
+def test_two_arrays_that_donate_the_same_blocks_at_once_both_count(ctx, monkeypatch):
+    x = ctx.asarray(A, parts=3)
+    other, persist = x.copy(), Donation.persist
+    x += 1
+    other *= 2
+
+    def after_the_other(donation):
+        monkeypatch.setattr(Donation, "persist", persist)
+        check(other.persist(), 2 * A, exact=True)
+        persist(donation)
+
+    monkeypatch.setattr(Donation, "persist", after_the_other)
+    check(x.persist(), A + 1, exact=True)
