@@ -47,10 +47,11 @@ class Recent(Generic[Item]):
 
     def __init__(self, most: int) -> None:
         # Unlike an OrderedDict, it hashes a key only once, and a plan's key is slow to hash.
-        self._cell: Callable[[Hashable], list[Item | None]] = lru_cache(most)(lambda _: [None])
+        self._cell: Callable[[Hashable], Any] = lru_cache(most)(lambda _: [None])
 
     def get(self, key: Hashable) -> Item | None:
-        return self._cell(key)[0]
+        item: Item | None = self._cell(key)[0]
+        return item
 
     def put(self, key: Hashable, item: Item) -> None:
         self._cell(key)[0] = item
