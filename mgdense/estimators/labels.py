@@ -67,23 +67,17 @@ def encode(y: Any) -> tuple[Small, Small]:
 
 def _unique_labels(y: Array) -> tuple[Small, Small]:
     """The classes and their counts."""
-    whole = (y == y.round()).all() if y.dtype.kind == "f" else True
-    ends = y.min(), y.max()
-    least, most, whole, *counts = compute(*ends, whole, *((y == end).sum() for end in ends))
-    if not np.isfinite([least, most]).all():
+    found: Any = np.unique(y, return_counts=True)
+    classes, counts = compute(*found) if len(found[0]) <= MOST_CLASSES else found
+    if y.dtype.kind == "f" and not (np.isfinite(classes) & (classes == classes.round())).all():
         require_finite(y, "y")
-    if not whole:
         row = int((y != y.round()).argmax())
         raise InvalidDataError(
             f"Unknown label type: continuous. y is {float(y[row]):g} at row {row}; "
             "labels must be whole numbers"
         )
-    if least < most and sum(counts) == len(y):
-        return np.array([least, most]), np.array(counts)
-    found: Any = np.unique(y, return_counts=True)
-    _check_count(len(found[0]))
-    classes, sizes = compute(*found)
-    return classes, sizes
+    _check_count(len(classes))
+    return classes, counts
 
 
 def _check_count(count: int) -> None:
