@@ -28,7 +28,7 @@ _MOST_GROWTH = {np.dtype(np.float32): 1e5, np.dtype(np.float64): 30.0}
 _LEAST_SQUARE = 1e-14
 _SAFE_GROWTH, _DEPENDENT_GROWTH = 2.0, 1e6
 _LEAST_THREADED = 1024
-_SEED = 0xBA5E_F111  # unlike one that the data came from
+_SEED = 0xBA5E_F111  # an unusual seed, so that the data did not come from it
 
 
 class Extension(NamedTuple):
@@ -58,8 +58,8 @@ def combination(blocks: list[Array], coefficients: Small) -> Array:
 def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Extension:
     """Orthonormal columns that extend the basis to span the lazy block, for data of that type.
 
-    Each round is Gram-Schmidt against the basis and within the block at once, in one call, and the
-    client sees only the coefficients. Values far below 1 count as rounding.
+    Each round is one call that does Gram-Schmidt both against the basis and within the block. The
+    client sees only the coefficients. Values far below 1 count as rounding errors.
     """
     width, known = block.shape[1], sum(part.shape[1] for part in basis)
     coefficients: Small | None = None
@@ -69,7 +69,7 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
         norms = np.sqrt(np.where(np.diag(squares) > 0, np.diag(squares), 1))
         with client_algebra(width):
             rest = (squares - along.T @ along) / norms / norms[:, None]
-            factor, inverse, growth = _root(rest, _MOST_GROWTH[dtype])
+            factor, inverse, growth = _factor(rest, _MOST_GROWTH[dtype])
             if not (is_dependent := not turn and growth > _DEPENDENT_GROWTH):
                 inverse /= norms[:, None]
                 weights = np.vstack((-along @ inverse, inverse))
@@ -110,14 +110,14 @@ def _compose(latest: Small, earlier: Small | None) -> Small:
 def _persist_and_project(
     basis: list[Array], block: Array, *more: Array
 ) -> tuple[Small, list[Array]]:
-    """The block's inner products with the basis and itself, and the arrays stored, in one call."""
+    """Persists the arrays, and finds the block's inner products with the basis and itself."""
     arrays = [block, *more]
     inner = [part.T @ block for part in (*basis, block)]
     stored: list[Array] = call(evaluator.persist_all, block._runtime, arrays + inner)
     return np.vstack(compute(*stored[len(arrays) :])), stored[: len(arrays)]
 
 
-def _root(squares: Small, most_growth: float) -> tuple[Small, Small, float]:
+def _factor(squares: Small, most_growth: float) -> tuple[Small, Small, float]:
     """`r` with `r.T @ r` near `squares`, its inverse, and a bound on the inverse's norm."""
     r, failed = scipy.linalg.lapack.dpotrf(squares)
     if not failed:

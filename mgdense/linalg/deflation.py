@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, concatenate, nrm2, squared_norm
-from mgdense.expr.dtypes import DType
 from mgdense.linalg.triangle import Small
 
 
-@dataclass(frozen=True, eq=False)
-class Deflated:
-    """Both sides are projected, which leaves only a squared rounding error of those values."""
+class Deflated(NamedTuple):
+    """The vectors are projected out of both sides, so their rounding error is left only squared."""
 
     matrix: Array
     left: Array | None = None
     right: Array | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.matrix.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.matrix.dtype
 
     @property
     def T(self) -> Deflated:
@@ -38,13 +27,13 @@ class Deflated:
 
     def without(self, left: Array, values: Small) -> Deflated:
         """This matrix with the triplets of these values and left vectors projected out too."""
-        # A product gives each entry to all its digits, where the iteration may not.
-        right = (self.T @ left.persist()) / values
-        left, right = self.with_vectors((self @ right) / values, right)
+        # The iteration may get the vectors' tiny entries wrong. A product gets them right.
+        right = ((self.T @ left.persist()).persist() / values).persist()
+        left, right = self.with_vectors((self @ right).persist() / values, right)
         return Deflated(self.matrix, left.persist(), right.persist())
 
     def rounding_size(self) -> float:
-        """The size of the values whose rounding in a product the projections do not remove."""
+        """A product's rounding error, after the projections, is in proportion to this size."""
         assert self.left is not None and self.right is not None
         sizes = []
         for axis, vectors in enumerate((self.right, self.left)):
@@ -54,21 +43,16 @@ class Deflated:
 
     def with_vectors(self, left: Array, right: Array) -> tuple[Array, Array]:
         """The known vectors of each side, followed by these."""
-        pairs = (self.left, left), (self.right, right)
-        u, v = (
-            new if known is None else concatenate([known, _without(known, new)], axis=1)
-            for known, new in pairs
-        )
-        return u, v
+        return _joined(self.left, left), _joined(self.right, right)
 
 
-def whole(x: Array | Deflated) -> Array:
-    return x if isinstance(x, Array) else x.matrix
+def _joined(known: Array | None, new: Array) -> Array:
+    return new if known is None else concatenate([known, _without(known, new)], axis=1)
 
 
 def _without(vectors: Array | None, block: Array) -> Array:
-    block = block.persist()
     if vectors is not None:
+        block = block.persist()
         for _ in range(2):  # the second round removes the first one's rounding
             block = (block - vectors @ (vectors.T @ block)).persist()
     return block

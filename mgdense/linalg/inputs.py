@@ -37,7 +37,7 @@ def align_rows(x: Array, values: Any, name: str) -> Array:
         raise ShapeError(
             f"{name} has shape {shape} and the matrix {x.shape}; it needs one entry for each row"
         )
-    # Never the default, which follows the number of workers, and so would the bits.
+    # The default blocks depend on the number of workers, and the results' bits would too.
     parts = x.parts if x.partition == "rows" else len(x.parts)
     rows = Context.of(x).asarray(values, parts=parts)
     return rows.astype(widened(rows.dtype), copy=False)

@@ -19,7 +19,7 @@ from mgdense.arrays.functions import compute, nrm_max
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.linalg.bases import Extension, client_algebra, combination, complete_basis, next_block
-from mgdense.linalg.deflation import Deflated, whole
+from mgdense.linalg.deflation import Deflated
 from mgdense.linalg.inputs import require_finite
 from mgdense.linalg.outliers import refuse_hidden_values
 from mgdense.linalg.triangle import MOST_COLUMNS, Small
@@ -33,12 +33,12 @@ _ROUNDING = {np.dtype(np.float32): 5e-7, np.dtype(np.float64): 1e-13}
 _CLIENT_ROUNDING = 1e-14
 # Above this share of the largest, that rounding costs a value less than the default tolerance.
 _RESOLVED = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
-_LOCKED = 1e-4
+_LOCKED = 1e-4  # triplets above this share of the largest are projected out together
 # Above this share of the largest, squares give singular values to the data's precision.
 _LEAST_SHARE = {np.dtype(np.float32): 1e-8, np.dtype(np.float64): 1e-3}
 _WIDTH_UNIT = 64
 _MOST_BLOCKS = 6
-_SEED = 0x5EED_1A2C  # unlike one that the data came from
+_SEED = 0x5EED_1A2C  # an unusual seed, so that the data did not come from it
 
 
 class Triplets(NamedTuple):
@@ -49,7 +49,7 @@ class Triplets(NamedTuple):
     passes: int
     converged: bool
     residual: float
-    """The largest of those that miss the tolerance, as a share of its singular value."""
+    """The worst residual that misses the tolerance, as a share of its singular value."""
 
     def shortfall(self, name: str) -> str:
         return (
@@ -93,10 +93,10 @@ def largest_triplets(
     """
     tol = _TOLERANCE[x.dtype] if tol is None else tol
     last = _MOST_PASSES if maxiter is None else maxiter
-    found = _lanczos(x, k, tol, last, seed)
+    found = _lanczos(Deflated(x), k, tol, last, seed)
     if x.dtype == np.float32 and found.values[-1] < _RESOLVED[x.dtype] * found.values[0]:
         x = x.astype(np.float64) if precise is None else precise
-        again = _lanczos(x, k, tol, last, seed)
+        again = _lanczos(Deflated(x), k, tol, last, seed)
         found = again._replace(passes=found.passes + again.passes)
     # In float64 too, a few columns or rows in other units can hide the values of the rest.
     rest, latest, values = Deflated(x), found, np.zeros(0)
@@ -109,7 +109,7 @@ def largest_triplets(
             refuse_hidden_values(x.T, found.values, left, "column")
             break
         latest = _lanczos(rest, k - len(values), tol, last, seed, size)
-        # The rest may have a lower rank, and the vectors of its rounding could point anywhere.
+        # The rest may have a lower rank. Vectors beyond that rank could point anywhere.
         rank = int((latest.values > _ROUNDING[x.dtype] * size).sum())
         sides = rest.with_vectors(latest.left[:, :rank], latest.right[:, :rank])
         left, right = (complete_basis(side, k) for side in sides)
@@ -122,19 +122,20 @@ def largest_triplets(
 
 
 def _lanczos(
-    x: Array | Deflated, k: int, tol: float, last: int, seed: int, reference: float = 0
+    rest: Deflated, k: int, tol: float, last: int, seed: int, reference: float = 0
 ) -> Triplets:
     """The products' rounding is in proportion to the largest value, or to a larger `reference`."""
-    # Spare columns widen the gap that sets the rate, and cost little until they fill another tile.
+    x = rest.matrix
+    # Spare columns speed up convergence, and cost little until they fill another tile.
     width = -(-(k + min(max(k // 2, 32), 512)) // _WIDTH_UNIT) * _WIDTH_UNIT
     room = min(_MOST_BLOCKS, min(*x.shape, MOST_COLUMNS) // width - 1)
-    bases, checks = _Bases(x, width, seed), _Checks()
-    with step_counter("Factoring", Context.of(whole(x)).progress) as bar:
+    bases, due, before = _Bases(rest, width, seed), _LEAST_PASSES, None
+    with step_counter("Factoring", Context.of(x).progress) as bar:
         while True:
             bases.extend()
             bar.update()
             is_full = len(bases.projected) >= room * width
-            if not (is_full or bases.passes >= min(checks.due, last)):
+            if not (is_full or bases.passes >= min(due, last)):
                 continue
             count = room // 2 * width if is_full else k
             with client_algebra(len(bases.projected)):
@@ -144,21 +145,22 @@ def _lanczos(
             allowed = (_allowed_residuals(s[:width], tol) + rounding)[:k]
             if not (missed := residuals > allowed).any() or bases.passes >= last:
                 break
-            checks.record(bases.passes, (residuals / allowed).max())
+            now = bases.passes, math.log((residuals / allowed).max())
+            due, before = _next_check(now, before), now
             if is_full:
                 bases.restart(a, s[:count], b)
     left, right = bases.combined(a[:, :k], b[:, :k])
     worst = (residuals[missed] / np.maximum(s[:k], allowed)[missed]).max(initial=0)
-    # The norms of the vectors' products with the matrix are half a step better than `s`.
+    # The norms of the vectors' products with the matrix are more accurate than `s`.
     values = -np.sort(-np.hypot(s[:k], residuals)) * bases.unit
     return Triplets(left, values, right, bases.passes, not missed.any(), float(worst))
 
 
 def _allowed_residuals(s: Small, tol: float) -> Small:
-    """The residuals within `tol` of the largest value that leave each within `tol` of itself.
+    """A residual may be `tol` times the largest value, and a value's error `tol` times itself.
 
-    A value is off by about half its residual's square, over the gap to the values that the block
-    has no room for.
+    A value's error is about half its residual's square, divided by its gap to the values that the
+    block has no room for.
     """
     allowed: Small = np.minimum(tol * s[0], np.sqrt(tol * s * (s - s[-1])))
     return allowed
@@ -177,18 +179,17 @@ class _Bases:
     `matrix` is X and its transpose by turns, and the two bases change places with it.
     """
 
-    def __init__(self, x: Array | Deflated, width: int, seed: int) -> None:
+    def __init__(self, rest: Deflated, width: int, seed: int) -> None:
+        x = rest.matrix
         self._flipped = x.shape[0] < x.shape[1]
-        self._matrix = x.T if self._flipped else x
+        self._matrix = rest.T if self._flipped else rest
         short, self.passes = min(x.shape), 1
-        start = Context.of(whole(x)).random(
-            (short, width), seed=_SEED + int(seed), partition="replicated"
-        )
+        start = Context.of(x).random((short, width), seed=_SEED + int(seed), partition="replicated")
         product = (self._matrix @ (start / math.sqrt(short)).astype(x.dtype).persist()).persist()
         # In this unit the largest singular value is at least about 1, and no square overflows.
         self.unit = float(nrm_max(product))
         if not math.isfinite(self.unit):
-            require_finite(whole(x), "X")
+            require_finite(x, "X")
             raise InvalidDataError(f"X's values are too large to add up in {x.dtype}; scale them")
         # The random block holds next to nothing of the answer, so it joins no basis.
         self._source: list[Array] = []
@@ -221,19 +222,15 @@ class _Bases:
         return next_block(basis, scaled, product.dtype, self.passes)
 
 
-class _Checks:
-    """When to factor the projected matrix next, which can take the client as long as a pass."""
+def _next_check(now: tuple[int, float], before: tuple[int, float] | None) -> int:
+    """The pass after which to factor the projected matrix again, which can take as long as a pass.
 
-    def __init__(self) -> None:
-        self.due = _LEAST_PASSES
-        self._before: tuple[int, float] | None = None
-
-    def record(self, passes: int, excess: float) -> None:
-        """`excess` is the factor by which the worst residual is too large."""
-        wait, gap = 1, math.log(excess)
-        if self._before and (rate := (self._before[1] - gap) / (passes - self._before[0])) > 0:
-            wait = min(math.ceil(0.75 * gap / rate), passes)  # early, since the rate improves
-        self.due, self._before = passes + wait, (passes, gap)
+    Each check gives its pass, and the log of the factor by which the worst residual is too large.
+    """
+    passes, gap = now
+    if before and (rate := (before[1] - gap) / (passes - before[0])) > 0:
+        return passes + min(math.ceil(0.75 * gap / rate), passes)  # early, since the rate improves
+    return passes + 1
 
 
 def _leading(matrix: Small, count: int, least_share: float) -> tuple[Small, Small, Small]:

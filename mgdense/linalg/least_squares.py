@@ -46,7 +46,7 @@ class Origin(NamedTuple):
     x: Array
     """The data in its own type, neither centred nor weighted."""
     offsets: Any = None
-    """Any norms that centring took off the columns: their rounding is still there."""
+    """The norm that centring took off each column, whose rounding error is still there."""
 
 
 class Solution(NamedTuple):
@@ -83,13 +83,13 @@ def lstsq(X: Array, y: Any, *, rcond: float | None = None) -> LstsqResult:
     residual = sides - wide @ found
     norms = (nrm2(residual[:, 0]) if b.ndim == 1 else nrm2(residual, axis=0)).compute()
     if dtype == np.float64 and rank == x.shape[1] > 0 and condition(r) < _MOST_REFINED_CONDITION:
-        step = normal_solve(r, _slope(wide, column_norms(r), residual, np.atleast_1d(norms)))
+        step = normal_solve(r, _gradient(wide, column_norms(r), residual, np.atleast_1d(norms)))
         found += step if np.isfinite(step).all() else 0
     solution = replicate(x.astype(dtype), found if b.ndim == 2 else found[:, 0])
     return LstsqResult(solution, norms if b.ndim == 2 else float(norms), rank)
 
 
-def _slope(x: Array, x_norms: Small, residual: Array, residual_norms: Small) -> Small:
+def _gradient(x: Array, x_norms: Small, residual: Array, residual_norms: Small) -> Small:
     """`x.T @ residual`, which nearly cancels, with its leading bits added up exactly."""
 
     def leading(values: Array, norms: Small) -> Any:
@@ -98,12 +98,12 @@ def _slope(x: Array, x_norms: Small, residual: Array, residual_norms: Small) -> 
 
     a, b = leading(x, x_norms), leading(residual, residual_norms)
     exact, *rest = compute(a.T @ b, a.T @ (residual - b), (x - a).T @ residual)
-    slope: Small = exact + sum(rest)
-    return slope
+    gradient: Small = exact + sum(rest)
+    return gradient
 
 
 def default_rcond(shape: tuple[int, ...], precision: DTypeLike) -> float:
-    """Just above the data's own rounding, and that of factoring it in float64."""
+    """A share just above the rounding errors of the data, and of factoring it in float64."""
     factoring = 8 * _EPS * max(min(shape), math.sqrt(max(shape)))
     return max(2 * float(np.spacing(np.ones((), precision))), factoring)
 
@@ -123,7 +123,7 @@ def solve(
     if condition(r) * (scales / norms).max() * least * _ESTIMATE_MARGIN < 1:
         return Solution(scipy.linalg.solve_triangular(r, c), len(r), r)
     u, s, vt = np.linalg.svd(r / scales)
-    rcond = _cut_off(s, vt / scales, origin) if rcond is None else rcond
+    rcond = _choose_rcond(s, vt / scales, origin) if rcond is None else rcond
     rank = _rank(s, rcond, offsets)
     if rank == len(r) and np.diag(r).all():
         return Solution(scipy.linalg.solve_triangular(r, c), rank, r)
@@ -167,17 +167,16 @@ def _solve_wide(x: Array, y: Array, origin: Origin, rcond: float | None) -> Solu
     scales = np.where(norms > 0, norms if offsets is None else np.hypot(norms, offsets), 1)
     _, s, vt = np.linalg.svd(reduced((x / scales).T, None, np.float64)[0])
     if rcond is None:  # the factor has no directions among the columns, so all columns count
-        rcond = _cut_off(s, np.broadcast_to(1 / scales, x.shape), origin)
+        rcond = _choose_rcond(s, np.broadcast_to(1 / scales, x.shape), origin)
     rank = _rank(s, rcond, offsets)
     kept = np.eye(len(r)) if rank == len(r) else vt[:rank].T
     triangle = np.linalg.qr(r @ kept).R
     if condition(triangle) < _MOST_SEMINORMAL_CONDITION:
         return Solution(_seminormal(x, b, kept, triangle, 0), rank, r)
     q, factor = qr(x.T @ kept)
-    sizes = column_norms(lower := factor.compute())[:, None]
-    return Solution(
-        (q @ np.linalg.lstsq(lower.T / sizes, kept.T @ b / sizes, 0)[0]).compute(), rank, r
-    )
+    sizes = column_norms(upper := factor.compute())[:, None]
+    coefficients = np.linalg.lstsq(upper.T / sizes, kept.T @ b / sizes, 0)[0]
+    return Solution((q @ coefficients).compute(), rank, r)
 
 
 def _wide_factor(x: Array, y: Array) -> tuple[Small, Small]:
@@ -198,8 +197,8 @@ def _seminormal(x: Array, b: Small, kept: Small, triangle: Small, alpha: float) 
     return found
 
 
-def _cut_off(s: Small, directions: Small, origin: Origin) -> float:
-    """The default `rcond`, for values that each have a row of `directions`."""
+def _choose_rcond(s: Small, directions: Small, origin: Origin) -> float:
+    """The default `rcond` for the singular values `s`, whose vectors are in `directions`."""
     x, rcond = origin.x, default_rcond(origin.x.shape, origin.x.dtype)
     if x.dtype == np.float32:
         dropped = directions[_rank(s, rcond, origin.offsets) :]
@@ -211,5 +210,5 @@ def _cut_off(s: Small, directions: Small, origin: Origin) -> float:
 
 
 def _rank(s: Small, rcond: float, offsets: Small | None) -> int:
-    """Before centring, the scaled columns had norm 1."""
+    """If the columns were centred, their norm of 1 before that counts as a singular value."""
     return int((s > rcond * s.max(initial=float(offsets is not None))).sum())

@@ -105,7 +105,7 @@ def cg(
     dtype = np.float32 if matrix.dtype == np.float32 else np.float64
 
     def as_returned(x: Small) -> tuple[Small, Small]:
-        """`x` as its type will hold it, and the residual of that."""
+        """`x` rounded to the result's type, and its residual."""
         with np.errstate(all="ignore"):
             x = (x * size).astype(dtype).astype(np.float64) / size
             return x, target - matrix @ x if np.isfinite(x).all() else np.full(len(x), np.inf)
@@ -123,7 +123,7 @@ def cg(
     with step_counter("Solving", any(Context.of(v).progress for v in arrays)) as bar:
         while (left := excess(residual)) > 1 and steps < most:
             goal = min(1 / left, 0.25) if steps else 1 / left
-            change, taken = _descend(matrix, inverse, residual, scale, goal, most - steps, bar)
+            change, taken = _scipy_cg(matrix, inverse, residual, scale, goal, most - steps, bar)
             trial, after = as_returned(x + change)
             progress = _ratio(_norm(after / units), _norm(residual / units)) if steps else 0
             if progress < 1 or excess(after) < left:
@@ -146,7 +146,7 @@ def _ratio(size: float, limit: float) -> float:
 
 
 def _units(matrix: Any) -> Small:
-    """The roots of the diagonal, which carry the unknowns' units. An operator shows none."""
+    """The roots of the diagonal, which give the unknowns' units, or ones for an operator."""
     if hasattr(matrix, "matvec"):
         return np.ones(matrix.shape[0])
     diagonal: Any = matrix.diagonal() if scipy.sparse.issparse(matrix) else np.diag(matrix)
@@ -193,7 +193,7 @@ def _operator(matrix: Any, name: str) -> scipy.sparse.linalg.LinearOperator:
     return found
 
 
-def _descend(
+def _scipy_cg(
     matrix: Any, inverse: Any, b: Small, scale: Small, rtol: float, most: int, bar: Any
 ) -> tuple[Small, int]:
     """SciPy's last iterate, or the last one before a division by zero, and the steps to it.
@@ -209,7 +209,7 @@ def _descend(
 
     def record(x: Small) -> None:
         nonlocal steps
-        if not np.isfinite(x).all():  # an operator gave NaN, which no later step can mend
+        if not np.isfinite(x).all():  # an operator gave NaN, and later steps would keep it
             raise FloatingPointError
         last[:], steps = x / scale, steps + 1
         bar.update()

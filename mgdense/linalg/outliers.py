@@ -1,7 +1,7 @@
 """Rows so large that their rounding hides the other rows.
 
-Scaling the columns does not help there. A solver that finds nothing but rounding in some direction
-asks here whether the data has nothing in it, or whether such rows hide what it has.
+Scaling the columns does not help there. If a solver finds only rounding errors in some direction,
+these functions tell whether the data has a low rank, or whether such rows hide that direction.
 """
 
 from __future__ import annotations

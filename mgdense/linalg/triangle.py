@@ -37,9 +37,8 @@ def check_size(x: Array, function: str) -> None:
 def column_norms(r: Small) -> Small:
     """The columns' norms, with 1 for a column of zeros, so that one can divide by them."""
     largest = np.abs(r).max(axis=0, initial=0)
-    return np.where(
-        largest > 0, largest * np.linalg.norm(r / np.where(largest > 0, largest, 1), axis=0), 1
-    )
+    unit = np.where(largest > 0, largest, 1)  # in which no square overflows
+    return np.where(largest > 0, unit * np.linalg.norm(r / unit, axis=0), 1)
 
 
 def condition(r: Small) -> float:
