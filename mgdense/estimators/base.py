@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
@@ -23,7 +24,18 @@ from mgdense.linalg.inputs import align_rows, real_matrix, require_finite
 from mgdense.linalg.triangle import Small
 from mgdense.ops.interop.frames import labelled, warn_of_gather
 
+TOO_LARGE = "X's values are too large to add up in float64; scale them down"
 _FLOATS = [np.float64, np.float32]
+_Class = TypeVar("_Class", bound=type)
+
+
+@dataclass_transform(eq_default=False)
+def with_parameters(cls: _Class) -> _Class:
+    """Gives an estimator an `__init__` that stores the annotated fields, as a dataclass has."""
+    dataclass(repr=False, eq=False, match_args=False)(cls)
+    # Dask hashes a dataclass by its fields alone, and would confuse differently fitted models.
+    delattr(cls, "__dataclass_fields__")
+    return cls
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]
@@ -31,7 +43,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     @contextmanager
     def _fitting(self, X: Any, *others: Any, reset: bool = True) -> Iterator[Array]:
-        """X in the context of any Array among the inputs. A failed fit changes nothing."""
+        """Yields X in the context of any Array among the inputs. A failed fit changes nothing."""
         before = dict(self.__dict__)
         if not isinstance(X, Array) and (ours := [x for x in others if isinstance(x, Array)]):
             values, labels = labelled(X)
@@ -48,7 +60,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     @contextmanager
     def _matrix(self, X: Any, *, reset: bool) -> Iterator[Array]:
-        """X as a real Array, with its features recorded or compared with the fit's."""
+        """Yields X as a real Array. Its features are recorded, or compared with the fit's."""
         if not isinstance(X, Array):
             warn_of_gather(X=X)
             X = validate_data(self, X, reset=reset, dtype=_FLOATS, ensure_all_finite=False)
@@ -107,9 +119,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _compare_features(self, x: Array) -> None:
         self._check_width(x, self.n_features_in_)
-        for found, fitted in zip(
-            x.columns or (), getattr(self, "feature_names_in_", ()), strict=False
-        ):
+        names = getattr(self, "feature_names_in_", ())
+        for found, fitted in zip(x.columns or (), names, strict=False):
             if found != fitted:
                 raise InvalidDataError(
                     f"X has the column {found!r} where the fit had {fitted!r}; "
@@ -223,7 +234,7 @@ def row_weights(x: Array, sample_weight: Any) -> Array | None:
 
 
 def counted_rows(x: Array, weights: Array | None) -> Array:
-    """`x` with zeros in the rows that have no weight."""
+    """`x` with zeros in the rows whose weight is 0."""
     return x if weights is None else x * (weights > 0)[:, None]
 
 
@@ -236,7 +247,7 @@ def weighted_mean(values: Array, weights: Array | None) -> Array:
 
 
 def centre_of(x: Array, weights: Array | None) -> Array:
-    """The mean of each column, which for a constant one is that value with no rounding."""
+    """The lazy mean of each column. For a constant column it is exactly that constant."""
     if not len(x) or (x.dtype == np.float32 and weights is None):  # equal values add up exactly
         return weighted_mean(x, weights)
     row = x[0 if weights is None else int(weights.argmax())].compute().astype(np.float64)
@@ -262,10 +273,11 @@ def column_moments(x: Array, weights: Array | None) -> Moments:
 
 
 def checked_statistics(x: Array, *statistics: Array) -> tuple[Any, ...]:
+    """Computes statistics of `x`. NaN and infinity in `x` show in them, and are refused."""
     if not len(x):
         raise ShapeError(f"X needs at least one row, got shape {x.shape}")
     values = compute(*statistics)
     if not all(np.isfinite(value).all() for value in values):
         require_finite(x, "X")
-        raise InvalidDataError("X's values are too large to add up in float64; scale them down")
+        raise InvalidDataError(TOO_LARGE)
     return values

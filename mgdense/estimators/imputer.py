@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY
 from numbers import Real
 from typing import Any, Self
 
@@ -13,13 +14,13 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, concatenate
 from mgdense.callers import warn
 from mgdense.context import DeviceChoice
-from mgdense.estimators.base import SkipsNan, is_null, refuse_infinite
+from mgdense.estimators.base import SkipsNan, is_null, refuse_infinite, with_parameters
 from mgdense.linalg.inputs import load_if_fits, require_finite
 from mgdense.linalg.triangle import Small
+from mgdense.ops.arguments import check_choice
 
-_STRATEGIES = ("mean", "median", "most_frequent", "constant")
 
-
+@with_parameters
 class SimpleImputer(SkipsNan):
     """Replaces each `missing_values` by a statistic of its column.
 
@@ -36,24 +37,14 @@ class SimpleImputer(SkipsNan):
     [1. 2. 2. 9.]
     """
 
-    def __init__(
-        self,
-        *,
-        missing_values: Any = np.nan,
-        strategy: str = "mean",
-        fill_value: float | None = None,
-        copy: bool = True,
-        add_indicator: bool = False,
-        keep_empty_features: bool = False,
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.missing_values = missing_values
-        self.strategy = strategy
-        self.fill_value = fill_value
-        self.copy = copy
-        self.add_indicator = add_indicator
-        self.keep_empty_features = keep_empty_features
-        self.device = device
+    _: KW_ONLY
+    missing_values: Any = np.nan
+    strategy: str = "mean"
+    fill_value: float | None = None
+    copy: bool = True
+    add_indicator: bool = False
+    keep_empty_features: bool = False
+    device: DeviceChoice = "auto"
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Finds each column's `statistics_` now, in the passes of `strategy`. Returns self."""
@@ -63,27 +54,23 @@ class SimpleImputer(SkipsNan):
             gaps = self._gaps(x)
             values: Any = np.where(gaps, np.nan, x)
             mean = np.nanmean(values.astype(np.float64), axis=0)
-            mean, missing, is_bad = compute(
-                mean, gaps.sum(axis=0), (~(np.isfinite(x) | gaps)).any()
-            )
-            if is_bad:
+            mean, missing, is_valid = compute(mean, gaps.sum(axis=0), (np.isfinite(x) | gaps).all())
+            if not is_valid:
                 self._check_values(x)
             statistics = mean if self.strategy == "mean" else self._statistics(values)
         fill = self.fill_value or 0 if self.strategy == "constant" else 0
-        self.statistics_ = np.where(
-            missing == len(x), fill if self.keep_empty_features else np.nan, statistics
-        )
+        if_empty = fill if self.keep_empty_features else np.nan
+        self.statistics_ = np.where(missing == len(x), if_empty, statistics)
         self._kept = np.flatnonzero((missing < len(x)) | self.keep_empty_features)
         self.indicator_ = None
         if self.add_indicator:
-            row = np.where(missing, self._mark, 1 if self._mark == 0 else 0)
-            indicator = MissingIndicator(missing_values=self._mark, error_on_new=False)
+            row = np.where(missing, self._missing_value, 1 if self._missing_value == 0 else 0)
+            indicator = MissingIndicator(missing_values=self._missing_value, error_on_new=False)
             self.indicator_ = indicator.fit(row[None])
         return self
 
     def _check(self) -> None:
-        if not isinstance(self.strategy, str) or self.strategy not in _STRATEGIES:
-            raise ValueError(f"strategy must be one of {_STRATEGIES}, got {self.strategy!r}")
+        check_choice(self.strategy, "strategy", ("mean", "median", "most_frequent", "constant"))
         if not (isinstance(self.missing_values, Real) or is_null(self.missing_values)):
             raise ValueError(
                 f"missing_values must be a number, NaN, None or pd.NA, got {self.missing_values!r}"
@@ -92,15 +79,15 @@ class SimpleImputer(SkipsNan):
             raise ValueError(f"fill_value must be a number or None, got {self.fill_value!r}")
 
     @property
-    def _mark(self) -> float:
-        """A null of any kind is NaN in a matrix."""
+    def _missing_value(self) -> float:
+        """`missing_values` as a matrix holds it: None and `pd.NA` are NaN there."""
         return np.nan if is_null(self.missing_values) else float(self.missing_values)
 
     def _gaps(self, x: Array) -> Any:
-        return np.isnan(x) if np.isnan(self._mark) else x == self._mark
+        return np.isnan(x) if np.isnan(self._missing_value) else x == self._missing_value
 
     def _check_values(self, x: Array) -> None:
-        if np.isnan(self._mark):
+        if np.isnan(self._missing_value):
             refuse_infinite(x)
         else:
             require_finite(np.where(self._gaps(x), 0, x), "X")  # type: ignore[arg-type]
@@ -112,10 +99,9 @@ class SimpleImputer(SkipsNan):
             return np.asarray(np.nanmedian(values, axis=0), np.float64)
         return np.array([_most_frequent(values[:, j]) for j in range(values.shape[1])])
 
-    def _flagged(self) -> Small:
-        return (
-            np.zeros(0, int) if self.indicator_ is None else np.asarray(self.indicator_.features_)
-        )
+    def _flagged(self) -> Any:
+        """The columns that have an indicator."""
+        return np.zeros(0, int) if self.indicator_ is None else self.indicator_.features_
 
     def transform(self, X: Any) -> Any:
         """`X` with its gaps filled, followed by any indicator columns.
@@ -151,7 +137,7 @@ class SimpleImputer(SkipsNan):
             values[kept], flags[flagged] = range(len(kept)), len(kept) + np.arange(len(flagged))
             is_gap = (z[:, flags] != 0) & np.isin(range(width), flagged)
             is_gap |= ~np.isin(range(width), kept)
-            return np.where(is_gap, self._mark, z[:, values])
+            return np.where(is_gap, self._missing_value, z[:, values])
 
         return self._apply_inverse(restored, X, len(kept) + len(flagged))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,6 +25,7 @@ from mgdense.estimators.base import (
     check_number,
     checked_statistics,
     row_weights,
+    with_parameters,
 )
 from mgdense.linalg.inputs import load_if_fits, require_finite
 from mgdense.linalg.triangle import Small
@@ -45,6 +47,7 @@ class _Run(NamedTuple):
     history: list[float]
 
 
+@with_parameters
 class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimator):  # type: ignore[misc]
     """Lloyd's k-means with up to 100,000 centres. Every row goes to its nearest centre exactly.
 
@@ -66,30 +69,17 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
     1.0
     """
 
-    def __init__(
-        self,
-        n_clusters: int = 8,
-        *,
-        init: Any = "k-means++",
-        n_init: int | str = "auto",
-        max_iter: int = 300,
-        tol: float = 1e-4,
-        verbose: int = 0,
-        random_state: Any = None,
-        copy_x: bool = True,
-        algorithm: str = "lloyd",
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.n_clusters = n_clusters
-        self.init = init
-        self.n_init = n_init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.verbose = verbose
-        self.random_state = random_state
-        self.copy_x = copy_x
-        self.algorithm = algorithm
-        self.device = device
+    n_clusters: int = 8
+    _: KW_ONLY
+    init: Any = "k-means++"
+    n_init: int | str = "auto"
+    max_iter: int = 300
+    tol: float = 1e-4
+    verbose: int = 0
+    random_state: Any = None
+    copy_x: bool = True
+    algorithm: str = "lloyd"
+    device: DeviceChoice = "auto"
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Clusters the rows of `X` now, weighted by any `sample_weight`. Returns self."""
@@ -163,7 +153,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
             return _SEEDINGS[given](x, weights, self.n_clusters, random)
         if callable(given):
             given = given(x, self.n_clusters, random_state=random)
-        centres: Small = check_array(*compute(given), dtype=lloyd.centre_type(x), input_name="init")
+        centres: Small = check_array(*compute(given), dtype=x.dtype, input_name="init")
         if centres.shape != (self.n_clusters, x.shape[1]):
             raise ShapeError(
                 f"init has shape {centres.shape}, and needs a row for each cluster and a column "
@@ -205,9 +195,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
 
         An Array gives a lazy Array, and other input gives NumPy.
         """
-        return self._apply(
-            lambda x: cdist(x, self.cluster_centers_).astype(lloyd.centre_type(x)), X
-        )
+        return self._apply(lambda x: cdist(x, self.cluster_centers_).astype(x.dtype), X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of `X`, weighted by any `sample_weight`. It runs at the call."""
@@ -221,8 +209,7 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         return len(self.cluster_centers_)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: x
-            for name, x in super().__getstate__().items()
-            if name != "labels_" or not isinstance(x, Array)
-        }
+        state = dict(super().__getstate__())
+        if isinstance(state.get("labels_"), Array):
+            del state["labels_"]
+        return state

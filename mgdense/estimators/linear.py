@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +25,7 @@ from mgdense.estimators.base import (
     numeric_rows,
     row_weights,
     weighted_mean,
+    with_parameters,
 )
 from mgdense.linalg.inputs import round_to
 from mgdense.linalg.least_squares import Origin, default_rcond, solve, solve_ridge
@@ -54,7 +56,7 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
             offsets = np.sqrt(total) * np.abs(x_mean)
             found = self._solve(a, b, Origin(counted_rows(x, weights), offsets))
             coef = round_to(found.T, x.dtype, "coefficient")
-            # From the rounded coefficients, whose error it then makes up for.
+            # The intercept comes from the rounded coefficients, so it makes up for their error.
             intercept = round_to(y_mean - coef @ x_mean, x.dtype, "intercept")
         self.coef_ = coef if target.ndim == 2 else coef[0]
         self.intercept_ = intercept if target.ndim == 2 and self.fit_intercept else intercept[0]
@@ -68,11 +70,11 @@ class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[
 
         An Array gives a lazy Array, and other input gives NumPy.
         """
-        return self._apply(self._predict, X)
 
-    def _predict(self, x: Array) -> Array:
-        targets: Array = x @ self.coef_.T.astype(x.dtype) + np.asarray(self.intercept_, x.dtype)
-        return targets
+        def targets(x: Array) -> Any:
+            return x @ self.coef_.T.astype(x.dtype) + np.asarray(self.intercept_, x.dtype)
+
+        return self._apply(targets, X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² of the predictions for `X` against `y`, averaged over targets. It runs at the call."""
@@ -98,17 +100,16 @@ def _not_negative(a: Array, b: Array, origin: Origin, alpha: Small) -> tuple[Sma
     if a.shape[1] > MOST_COLUMNS:
         raise ShapeError(f"positive=True takes at most {MOST_COLUMNS:,} columns, got {a.shape}")
     r, c = reduced(a, b, origin.x.dtype)
-    # Of a constant column, centring leaves only rounding.
+    # Centring leaves only rounding errors of a constant column, so those become zeros.
     r = r * (column_norms(r) > default_rcond(a.shape, origin.x.dtype) * origin.offsets)
-    columns = [
-        scipy.optimize.nnls(
-            np.vstack((r, np.sqrt(value) * np.eye(len(r)))), np.pad(side, (0, len(r)))
-        )[0]
-        for side, value in zip(c.T, alpha, strict=True)
-    ]
-    return np.column_stack(columns), r
+    found = np.empty((len(r), len(alpha)))
+    for target, value in enumerate(alpha):
+        stacked = np.vstack((r, np.sqrt(value) * np.eye(len(r))))
+        found[:, target] = scipy.optimize.nnls(stacked, np.pad(c[:, target], (0, len(r))))[0]
+    return found, r
 
 
+@with_parameters
 class LinearRegression(_Regression):
     """Ordinary least squares. Dependent columns get the coefficients of least norm.
 
@@ -124,22 +125,13 @@ class LinearRegression(_Regression):
     [2.]
     """
 
-    def __init__(
-        self,
-        *,
-        fit_intercept: bool = True,
-        copy_X: bool = True,
-        n_jobs: int | None = None,
-        positive: bool = False,
-        tol: float | None = None,
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.fit_intercept = fit_intercept
-        self.copy_X = copy_X
-        self.n_jobs = n_jobs
-        self.positive = positive
-        self.tol = tol
-        self.device = device
+    _: KW_ONLY
+    fit_intercept: bool = True
+    copy_X: bool = True
+    n_jobs: int | None = None
+    positive: bool = False
+    tol: float | None = None
+    device: DeviceChoice = "auto"
 
     def _solve(self, a: Array, b: Array, origin: Origin) -> Small:
         if self.positive:
@@ -156,6 +148,7 @@ class LinearRegression(_Regression):
         return found
 
 
+@with_parameters
 class Ridge(_Regression):
     """Least squares plus `alpha` times the squared norm of the coefficients, solved directly.
 
@@ -170,28 +163,16 @@ class Ridge(_Regression):
     [1.]
     """
 
-    def __init__(
-        self,
-        alpha: Any = 1.0,
-        *,
-        fit_intercept: bool = True,
-        copy_X: bool = True,
-        tol: float = 1e-4,
-        solver: str = "auto",
-        positive: bool = False,
-        random_state: Any = None,
-        max_iter: int | None = None,
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.alpha = alpha
-        self.fit_intercept = fit_intercept
-        self.copy_X = copy_X
-        self.tol = tol
-        self.solver = solver
-        self.positive = positive
-        self.random_state = random_state
-        self.max_iter = max_iter
-        self.device = device
+    alpha: Any = 1.0
+    _: KW_ONLY
+    fit_intercept: bool = True
+    copy_X: bool = True
+    tol: float = 1e-4
+    solver: str = "auto"
+    positive: bool = False
+    random_state: Any = None
+    max_iter: int | None = None
+    device: DeviceChoice = "auto"
 
     def _solve(self, a: Array, b: Array, origin: Origin) -> Small:
         alpha, sides, self.n_iter_ = np.ravel(self.alpha), b.shape[1], np.ones(b.shape[1], np.int32)

@@ -1,4 +1,4 @@
-"""The steps of k-means. Only the centres last from one to the next, and they are on the client."""
+"""The steps of k-means. Only the centres are kept between steps, and the client holds them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from mgdense.linalg.inputs import replicate
 from mgdense.linalg.triangle import Small
 from mgdense.ops.algebra.distances import nearest_centres
 
-_MOST_GAPS = 10  # in a standard deviation, for the variance to be a fair measure of a step
+# The variance is a fair measure of a step if its root is at most so many gaps between centres.
+_MOST_GAPS = 10
 
 
 def centre_type(x: Array) -> Any:
@@ -100,7 +101,7 @@ def _fill_empty(
 
 
 def has_settled(x: Array, before: Small, centres: Small, tol: float, variance: float) -> bool:
-    """scikit-learn's test, and a stricter one for centres that lie close beside the data's spread.
+    """scikit-learn's test, and a stricter one for centres whose gaps are far below X's spread.
 
     One outlier can make the variance, and so what the first test allows, arbitrarily large.
     """

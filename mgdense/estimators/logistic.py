@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +22,7 @@ from mgdense.estimators.base import (
     counted_rows,
     row_weights,
     weighted_mean,
+    with_parameters,
 )
 from mgdense.estimators.fitting.coordinates import far_means
 from mgdense.estimators.fitting.log_loss import LogLoss, log_softmax, scores_of
@@ -36,6 +37,7 @@ from mgdense.ops.interop.frames import warn_of_gather
 from mgdense.progress import step_counter
 
 
+@with_parameters
 class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
     """Binary or multinomial logistic regression, with scikit-learn's objective.
 
@@ -57,47 +59,26 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
     1.0
     """
 
-    # For a stored model that lacks them.
-    multi_class, alpha, _needs_float64 = "deprecated", 1.0, False
+    penalty: str | None = "deprecated"
+    _: KW_ONLY
+    alpha: float = 1.0
+    C: float | str = 1.0
+    l1_ratio: float | None = 0.0
+    tol: float = 1e-4
+    fit_intercept: bool = True
+    class_weight: Any = None
+    random_state: Any = None
+    solver: str = "lbfgs"
+    max_iter: int = 100
+    verbose: int = 0
+    warm_start: bool = False
+    n_jobs: int | None = None
+    dual: bool = False
+    intercept_scaling: float | str = 1
+    multi_class: str = "deprecated"
+    device: DeviceChoice = "auto"
 
-    def __init__(
-        self,
-        penalty: str | None = "deprecated",
-        *,
-        alpha: float = 1.0,
-        C: float | str = 1.0,
-        l1_ratio: float | None = 0.0,
-        tol: float = 1e-4,
-        fit_intercept: bool = True,
-        class_weight: Any = None,
-        random_state: Any = None,
-        solver: str = "lbfgs",
-        max_iter: int = 100,
-        verbose: int = 0,
-        warm_start: bool = False,
-        n_jobs: int | None = None,
-        dual: bool = False,
-        intercept_scaling: float | str = 1,
-        multi_class: str = "deprecated",
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.penalty = penalty
-        self.alpha = alpha
-        self.C = C
-        self.l1_ratio = l1_ratio
-        self.tol = tol
-        self.fit_intercept = fit_intercept
-        self.class_weight = class_weight
-        self.random_state = random_state
-        self.solver = solver
-        self.max_iter = max_iter
-        self.verbose = verbose
-        self.warm_start = warm_start
-        self.n_jobs = n_jobs
-        self.dual = dual
-        self.intercept_scaling = intercept_scaling
-        self.multi_class = multi_class
-        self.device = device
+    _needs_float64 = False  # for a stored model that lacks it
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fits the labels `y` of the rows of `X` now, with any `sample_weight`. Returns self."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.distances import neighbors, pairs_within
 from mgdense.arrays.functions import compute
 from mgdense.context import DeviceChoice
-from mgdense.estimators.base import Estimator, check_number, exact_values
+from mgdense.estimators.base import Estimator, check_number, exact_values, with_parameters
 from mgdense.linalg.inputs import require_finite
 from mgdense.ops.arguments import check_choice
 
@@ -22,6 +23,7 @@ _MODES = ("connectivity", "distance")
 _METRICS = {"euclidean": "euclidean", "l2": "euclidean", "cosine": "cosine", "inner": "inner"}
 
 
+@with_parameters
 class NearestNeighbors(Estimator):
     """Exact neighbours among the rows that were fitted, which an Array keeps where they lie.
 
@@ -37,28 +39,16 @@ class NearestNeighbors(Estimator):
     (array([[2.]]), array([[1]]))
     """
 
-    def __init__(
-        self,
-        *,
-        n_neighbors: int | None = 5,
-        radius: float = 1.0,
-        algorithm: str = "auto",
-        leaf_size: int = 30,
-        metric: str = "minkowski",
-        p: float = 2,
-        metric_params: Any = None,
-        n_jobs: int | None = None,
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.n_neighbors = n_neighbors
-        self.radius = radius
-        self.algorithm = algorithm
-        self.leaf_size = leaf_size
-        self.metric = metric
-        self.p = p
-        self.metric_params = metric_params
-        self.n_jobs = n_jobs
-        self.device = device
+    _: KW_ONLY
+    n_neighbors: int | None = 5
+    radius: float = 1.0
+    algorithm: str = "auto"
+    leaf_size: int = 30
+    metric: str = "minkowski"
+    p: float = 2
+    metric_params: Any = None
+    n_jobs: int | None = None
+    device: DeviceChoice = "auto"
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keeps the rows of `X`, after one pass to check that they are finite. Returns self."""
@@ -86,17 +76,16 @@ class NearestNeighbors(Estimator):
 
     @contextmanager
     def _sides(self, X: Any) -> Iterator[tuple[Any, Array | None]]:
-        """The fitted rows and any queries, of which one is an Array."""
+        """Yields the fitted rows and any queries. At least one of the two is an Array."""
         check_is_fitted(self)
-        if X is None:
-            if isinstance(self._rows, Array):
-                yield self._rows, None
-                return
+        if X is not None:
+            with self._fitting(X, self._rows, reset=False) as queries:
+                yield self._rows, queries
+        elif isinstance(self._rows, Array):
+            yield self._rows, None
+        else:
             with self._embedded(self._rows) as rows:
                 yield rows, None
-            return
-        with self._fitting(X, self._rows, reset=False) as queries:
-            yield self._rows, queries
 
     def kneighbors(
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
@@ -115,10 +104,11 @@ class NearestNeighbors(Estimator):
         return found if return_distance else found[1]
 
     def _pairs(self, X: Any, radius: float | None, by_distance: bool) -> tuple[Any, Any, Any]:
-        """The distances, the rows, and where each query's start among them."""
-        radius, metric = self.radius if radius is None else radius, self.effective_metric_
+        """The pairs within `radius` in CSR form: distances, fitted rows and each query's start."""
+        radius = self.radius if radius is None else radius
         with self._sides(X) as (rows, queries):
-            i, j, distances = compute(*pairs_within(rows, radius, metric=metric, Q=queries))
+            pairs = pairs_within(rows, radius, metric=self.effective_metric_, Q=queries)
+            i, j, distances = compute(*pairs)
             count = len(rows if queries is None else queries)
         if X is None:
             i, j, distances = np.append(i, j), np.append(j, i), np.tile(distances, 2)
@@ -137,7 +127,6 @@ class NearestNeighbors(Estimator):
         Each is a NumPy array that holds a vector for each query, ordered by row, or by distance
         with `sort_results`. `X` and `return_distance` are as for `kneighbors`.
         """
-        check_is_fitted(self)
         *columns, starts = self._pairs(X, radius, sort_results)
         found = [np.fromiter(np.split(x, starts[1:-1]), object, len(starts) - 1) for x in columns]
         return tuple(found) if return_distance else found[1]
@@ -165,15 +154,13 @@ class NearestNeighbors(Estimator):
 
         Its entries are ones for `mode="connectivity"`, and distances for "distance".
         """
-        check_is_fitted(self)
         check_choice(mode, "mode", _MODES)
         return self._graph(mode, *self._pairs(X, radius, sort_results))
 
     def _graph(self, mode: str, distances: Any, rows: Any, starts: Any) -> Any:
         values = distances if mode == "distance" else np.ones(len(rows))
-        return scipy.sparse.csr_matrix(
-            (values, rows, starts), (len(starts) - 1, self.n_samples_fit_)
-        )
+        shape = len(starts) - 1, self.n_samples_fit_
+        return scipy.sparse.csr_matrix((values, rows, starts), shape)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = dict(super().__getstate__())

@@ -1,10 +1,8 @@
-"""Scaled columns. A fit skips NaN, and a transform passes it on.
-
-`StandardScaler` stays in this module, which its pickles name.
-"""
+"""Scaled columns. A fit skips NaN, and a transform passes it on."""
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +12,15 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute
 from mgdense.context import DeviceChoice
 from mgdense.errors import InvalidDataError
-from mgdense.estimators.base import Moments, SkipsNan, lazy_moments, refuse_infinite, row_weights
+from mgdense.estimators.base import (
+    TOO_LARGE,
+    Moments,
+    SkipsNan,
+    lazy_moments,
+    refuse_infinite,
+    row_weights,
+    with_parameters,
+)
 from mgdense.linalg.inputs import load_if_fits, round_to
 from mgdense.linalg.triangle import Small
 
@@ -40,9 +46,8 @@ class _Centring(SkipsNan):
             if (centre := self._centre()) is not None:
                 z -= (rounded := np.asarray(centre, x.dtype))
                 # float32 may not hold the centre of values that lie far from the origin.
-                if (
-                    np.abs(centre - rounded) > 1e-6 * (0 if self.scale_ is None else self.scale_)
-                ).any():
+                negligible = 0 if self.scale_ is None else 1e-6 * self.scale_
+                if (np.abs(centre - rounded) > negligible).any():
                     z -= np.asarray(centre - rounded, x.dtype)
             if self.scale_ is not None:
                 z /= np.asarray(self.scale_, x.dtype)
@@ -67,6 +72,7 @@ class _Centring(SkipsNan):
         return self._apply_inverse(restored, X, getattr(self, "n_features_in_", 0))
 
 
+@with_parameters
 class StandardScaler(_Centring):
     """Centres each column and scales it to variance 1. A constant column becomes zeros.
 
@@ -80,32 +86,24 @@ class StandardScaler(_Centring):
     [-1. nan  1.]
     """
 
-    def __init__(
-        self,
-        *,
-        copy: bool = True,
-        with_mean: bool = True,
-        with_std: bool = True,
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.copy = copy
-        self.with_mean = with_mean
-        self.with_std = with_std
-        self.device = device
+    _: KW_ONLY
+    copy: bool = True
+    with_mean: bool = True
+    with_std: bool = True
+    device: DeviceChoice = "auto"
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Finds each column's mean and variance now, with any `sample_weight`. Returns self."""
-        return self._with_rows(X, sample_weight, None)
+        return self._add_rows(X, sample_weight, None)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """As `fit`, but adds the rows of `X` to those already seen."""
-        return self._with_rows(X, sample_weight, getattr(self, "n_samples_seen_", None))
+        return self._add_rows(X, sample_weight, getattr(self, "n_samples_seen_", None))
 
-    def _with_rows(self, X: Any, sample_weight: Any, seen: Any) -> Self:
+    def _add_rows(self, X: Any, sample_weight: Any, seen: Any) -> Self:
         with self._fitting(X, sample_weight, reset=seen is None) as x:
-            (mean, variance), count = _moments_without_nan(
-                x, weights := row_weights(x, sample_weight)
-            )
+            weights = row_weights(x, sample_weight)
+            mean, variance, count = _moments_without_nan(x, weights)
             # The mean of equal values, added up and divided, may miss them by a rounding.
             if (variance <= (_ROUNDING * count * mean) ** 2).any():
                 least, most = compute(np.nanmin(x, axis=0), np.nanmax(x, axis=0))
@@ -129,11 +127,11 @@ class StandardScaler(_Centring):
         return self.mean_ if self.with_mean else None
 
 
-def _moments_without_nan(x: Array, weights: Array | None) -> tuple[Moments, Any]:
-    """The moments, and the rows' count or weight: one for each column if any value is NaN."""
+def _moments_without_nan(x: Array, weights: Array | None) -> tuple[Small, Small, Any]:
+    """The means, the variances, and the rows' count or weight: by column if any value is NaN."""
     mean, variance = compute(*lazy_moments(x, weights))
     if np.isfinite([mean, variance]).all():
-        return Moments(mean, variance), len(x) if weights is None else float(weights.sum())
+        return mean, variance, len(x) if weights is None else float(weights.sum())
     refuse_infinite(x)
     is_present: Any = ~np.isnan(x)
     shares = is_present if weights is None else is_present * weights[:, None]
@@ -145,8 +143,8 @@ def _moments_without_nan(x: Array, weights: Array | None) -> tuple[Moments, Any]
     mean = average(wide := x.astype(np.float64))
     mean, variance, count = compute(mean, average((wide - mean) ** 2), count)
     if not np.isfinite([mean, variance])[:, count > 0].all():
-        raise InvalidDataError("X's values are too large to add up in float64; scale them down")
-    return Moments(mean, variance), count
+        raise InvalidDataError(TOO_LARGE)
+    return mean, variance, count
 
 
 def _pool_moments(old: Moments, seen: Any, new: Moments, count: Any) -> Moments:
@@ -169,6 +167,7 @@ def _checked_range(name: str, ends: Any, least: float, most: float) -> tuple[flo
     return float(ends[0]), float(ends[1])
 
 
+@with_parameters
 class RobustScaler(_Centring):
     """Centres each column on its median, and scales it by the range between two percentiles.
 
@@ -183,22 +182,13 @@ class RobustScaler(_Centring):
     [-1.  -0.5  0.   0.5]
     """
 
-    def __init__(
-        self,
-        *,
-        with_centering: bool = True,
-        with_scaling: bool = True,
-        quantile_range: tuple[float, float] = (25.0, 75.0),
-        copy: bool = True,
-        unit_variance: bool = False,
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.with_centering = with_centering
-        self.with_scaling = with_scaling
-        self.quantile_range = quantile_range
-        self.copy = copy
-        self.unit_variance = unit_variance
-        self.device = device
+    _: KW_ONLY
+    with_centering: bool = True
+    with_scaling: bool = True
+    quantile_range: tuple[float, float] = (25.0, 75.0)
+    copy: bool = True
+    unit_variance: bool = False
+    device: DeviceChoice = "auto"
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Finds the median and the percentiles of each column of `X` now. Returns self."""
@@ -217,6 +207,7 @@ class RobustScaler(_Centring):
         return self.center_
 
 
+@with_parameters
 class MinMaxScaler(SkipsNan):
     """Maps each column's least and greatest value to the ends of `feature_range`.
 
@@ -230,28 +221,21 @@ class MinMaxScaler(SkipsNan):
     [0.   0.25 1.  ]
     """
 
-    def __init__(
-        self,
-        feature_range: tuple[float, float] = (0, 1),
-        *,
-        copy: bool = True,
-        clip: bool = False,
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.feature_range = feature_range
-        self.copy = copy
-        self.clip = clip
-        self.device = device
+    feature_range: tuple[float, float] = (0, 1)
+    _: KW_ONLY
+    copy: bool = True
+    clip: bool = False
+    device: DeviceChoice = "auto"
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Finds each column's least and greatest value now, in one pass. Returns self."""
-        return self._with_rows(X, 0)
+        return self._add_rows(X, 0)
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """As `fit`, but adds the rows of `X` to those already seen."""
-        return self._with_rows(X, getattr(self, "n_samples_seen_", 0))
+        return self._add_rows(X, getattr(self, "n_samples_seen_", 0))
 
-    def _with_rows(self, X: Any, seen: int) -> Self:
+    def _add_rows(self, X: Any, seen: int) -> Self:
         low, high = _checked_range("feature_range", self.feature_range, -np.inf, np.inf)
         if low == high:
             raise ValueError(f"feature_range must have two ends, got {self.feature_range!r}")

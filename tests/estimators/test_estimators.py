@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+from dask.base import tokenize
 from sklearn import datasets, decomposition, linear_model, preprocessing
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
@@ -358,3 +359,8 @@ def test_multi_class_is_taken_where_it_changes_nothing(cpu):
     same_attributes(ours, LogisticRegression().fit(x, b), "coef_", 0)
     with pytest.raises(ValueError, match="OneVsRestClassifier"):
         LogisticRegression(multi_class="ovr").fit(x, b)
+
+
+def test_dask_tells_differently_fitted_models_apart(cpu):
+    fits = [mg.estimators.StandardScaler().fit(cpu.full((2, 1), value)) for value in (1.0, 2.0)]
+    assert tokenize(fits[0]) != tokenize(fits[1])
