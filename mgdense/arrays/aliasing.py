@@ -71,18 +71,12 @@ def check_writable(source: Source | None, name: str) -> None:
         )
 
 
-def note_update(place: Place, part: Any, symbol: str) -> Unassigned:
+def note_update(source: Source | None, place: Place, part: Any, symbol: str) -> None:
+    """Notes an update of the slice `part` on each source. A loop leaves only its latest one."""
     statement = f"{symbol} changed a slice of shape {part.shape}"
-    return Unassigned(place, ref(part), statement, get_ident())
-
-
-def with_latest(updates: Iterable[Unassigned], latest: Unassigned) -> list[Unassigned]:
-    """`latest` replaces the earlier updates of its slice, so that a loop leaves only one."""
-    return [*(x for x in updates if x.place is not latest.place), latest]
-
-
-def may_be_assigned(updates: Iterable[Unassigned]) -> bool:
-    return all(update.slice() is not None for update in updates)
+    update = Unassigned(place, ref(part), statement, get_ident())
+    for array in living(source):
+        array._unassigned = [*(x for x in array._unassigned if x.place is not place), update]
 
 
 def overlapping(
@@ -105,18 +99,12 @@ def close(updates: Iterable[Unassigned], array: Any, window: Window | None) -> N
             update.is_open = False
 
 
-def find_lost(updates: Iterable[Unassigned]) -> Unassigned | None:
-    """An open update, unless it is another thread's, which may be about to assign its slice."""
+def check_assigned(updates: Iterable[Unassigned], shape: tuple[int, ...]) -> None:
+    """Refuses an open update, unless it is another thread's, which may yet assign its slice."""
     for update in updates:
         if (update.thread == get_ident() or update.slice() is None) and update.is_open:
-            return update
-    return None
-
-
-def lost_update_error(update: Unassigned, shape: tuple[int, ...]) -> ValueError:
-    """The error for a lost update. It is raised only once, so that the array stays usable."""
-    update.is_open = False
-    return ValueError(
-        f"an earlier {update.statement}, and not this array of shape {shape}, which shares "
-        f"elements with it. {_REMEDY}"
-    )
+            update.is_open = False  # it is refused only once, so that the array stays usable
+            raise ValueError(
+                f"an earlier {update.statement}, and not this array of shape {shape}, which shares "
+                f"elements with it. {_REMEDY}"
+            )

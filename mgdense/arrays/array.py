@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from mgdense.arrays import aliasing
 from mgdense.arrays.columns import checks, names
 from mgdense.arrays.columns import indexing as by_name
-from mgdense.arrays.columns.checks import ELEMENTWISE
+from mgdense.arrays.columns.checks import ELEMENTWISE, PRODUCT
 from mgdense.arrays.display import corners, html
 from mgdense.arrays.exports import Exports
 from mgdense.arrays.handle import call, fetch, runtime_of
@@ -42,15 +42,16 @@ def _method(function: Any) -> Callable[..., Any]:
 
 
 def _reduction(function: Any) -> Callable[..., Array]:
-    build, rule = partial(reduction, function.__name__), RULES[function]
+    name, rule = function.__name__, RULES[function]
 
     def method(self: Array, axis: AxisLike = None, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:
             return self.__array_function__(function, (), (self, axis, *args), kwargs)
-        return call(build, self, axis, rule=rule)
+        if self._names or not (axis is None or type(axis) is int):
+            return call(partial(reduction, name), self, axis, rule=rule)
+        return Array(self._runtime, reduction(name, self._operand(), axis))  # the usual call
 
-    method.__name__ = function.__name__
-    method.__doc__ = f"As `np.{function.__name__}`: lazy, and one pass over the data."
+    method.__name__, method.__doc__ = name, f"As `np.{name}`: lazy, and one pass over the data."
     return method
 
 
@@ -66,10 +67,9 @@ class Array(Operators, Exports):
         return self.shape[0]
 
     def __repr__(self) -> str:
-        shown = ", ".join(map(str, self.parts[:6])) + (
-            ", ..." if len(self.parts) > 6 else "," * (len(self.parts) == 1)
-        )
-        blocks = "" if self.partition == "replicated" else f", parts=({shown})"
+        parts = self.parts
+        shown = f"({', '.join(map(str, parts[:6]))}, ...)" if len(parts) > 6 else parts
+        blocks = "" if self.partition == "replicated" else f", parts={shown}"
         return (
             f"mgdense.Array(shape={self.shape}, dtype={self.dtype}, partition={self.partition!r}"
             f"{blocks}, order={self.order!r}, device={self._runtime.device!r})"
@@ -251,7 +251,7 @@ class Array(Operators, Exports):
         named, waiting = self._names, self._unassigned
         is_basic = (index := self._index(key, named)).is_basic
         # A slice takes over the error, since xarray slices again before it assigns.
-        is_deferred = waiting and is_basic and aliasing.may_be_assigned(waiting)
+        is_deferred = waiting and is_basic and all(x.slice() is not None for x in waiting)
         node = self._own if is_deferred else self._operand()
         if named:
             index, named = by_name.select(self._runtime, node, named, index)
@@ -377,10 +377,8 @@ class Array(Operators, Exports):
         >>> print(C)
         [[5.]]
         """
-        chosen = precision_of(precision, self)
-        product: Array = call(products.gemm, A, B, self, alpha, beta, trans_a, trans_b, chosen)
-        checks.check_product(A, B, trans_a, trans_b)
-        self._update("assign_gemm", product)
+        args = A, B, trans_a, trans_b, self, alpha, beta, precision_of(precision, self)
+        self._update("assign_gemm", call(products.gemm, *args, rule=PRODUCT))
         if A is self or B is self:
             self._own_names = None
 
@@ -394,10 +392,8 @@ class Array(Operators, Exports):
         >>> print(z)
         [4. 4.]
         """
-        precision = self._runtime.precision
-        product: Array = call(products.gemv, A, x, self, alpha, beta, trans, precision)
-        checks.check_product(A, x, trans)
-        self._update("assign_gemv", product)
+        args = A, x, trans, False, self, alpha, beta, self._runtime.precision
+        self._update("assign_gemv", call(products.gemm, *args, "gemv", rule=PRODUCT))
 
     def _scaled(self, a: Any, x: Any) -> Array:
         factor, values = self._unwrap((a, x))
@@ -574,8 +570,8 @@ def checked(x: Array) -> Array:
     return x
 
 
-def precision_of(precision: Precision | None, *operands: Any) -> Precision:
+def precision_of(precision: Precision | None, first: Any, *others: Any) -> Precision:
     """The precision that a product was given, or else that of its operands' context."""
     if precision is None:
-        return runtime_of(*operands).precision
+        return (first._runtime if isinstance(first, Array) else runtime_of(first, others)).precision
     return products.checked_precision(precision)

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, Literal
 
 from mgdense.arrays.array import Array, checked, precision_of
-from mgdense.arrays.columns import checks, names
-from mgdense.arrays.columns.checks import ELEMENTWISE, JOIN, PAIRWISE, Rule
+from mgdense.arrays.columns import names
+from mgdense.arrays.columns.checks import ELEMENTWISE, JOIN, PAIRWISE, PRODUCT, Rule
 from mgdense.arrays.handle import call, fetch, roots, runtime_of, unwrapped
 from mgdense.eager import validity
 from mgdense.eager.indexing import compaction
@@ -84,10 +84,7 @@ def vdot(x: Any, y: Any) -> Array:
 
 
 def squared_norm(x: Array, axis: AxisLike = None) -> Array:
-    """The sum of squares.
-
-    `axis` is 0 for a value for each column, 1 for each row, or None for one of all the elements. It
-    is lazy, and takes one pass over `x`.
+    """The sum of squares. `axis` is as for `nrm2`. It is lazy, and takes one pass.
 
     >>> X = ctx.asarray([[3.0, -4.0], [0.0, 12.0]])
     >>> print(mg.squared_norm(X, axis=1))
@@ -97,10 +94,7 @@ def squared_norm(x: Array, axis: AxisLike = None) -> Array:
 
 
 def nrm1(x: Array, axis: AxisLike = None) -> Array:
-    """The sum of absolute values.
-
-    `axis` is 0 for a value for each column, 1 for each row, or None for one of all the elements. It
-    is lazy, and takes one pass over `x`.
+    """The sum of absolute values. `axis` is as for `nrm2`. It is lazy, and takes one pass.
 
     >>> X = ctx.asarray([[3.0, -4.0], [0.0, 12.0]])
     >>> float(mg.nrm1(X))
@@ -123,10 +117,7 @@ def nrm2(x: Array, axis: AxisLike = None) -> Array:
 
 
 def nrm_max(x: Array, axis: AxisLike = None) -> Array:
-    """The largest absolute value, or 0 of no elements.
-
-    `axis` is 0 for a value for each column, 1 for each row, or None for one of all the elements. It
-    is lazy, and takes one pass over `x`.
+    """The largest absolute value, or 0 of no elements. `axis` and the cost are as for `nrm2`.
 
     >>> X = ctx.asarray([[3.0, -4.0], [0.0, 12.0]])
     >>> print(mg.nrm_max(X, axis=1))
@@ -170,9 +161,7 @@ def gemm(
     [[125.0, -48.0], [-48.0, 244.0]]
     """
     chosen = precision_of(precision, A, B, C, alpha, beta)
-    result: Array = call(products.gemm, A, B, C, alpha, beta, trans_a, trans_b, chosen)
-    checks.check_product(A, B, trans_a, trans_b)
-    return result
+    return call(products.gemm, A, B, trans_a, trans_b, C, alpha, beta, chosen, rule=PRODUCT)
 
 
 def gemv(
@@ -186,10 +175,8 @@ def gemv(
     >>> print(mg.gemv(X, np.ones(2), alpha=2))
     [-2. 24.]
     """
-    precision = runtime_of(A, x, y, alpha, beta).precision
-    result: Array = call(products.gemv, A, x, y, alpha, beta, trans, precision)
-    checks.check_product(A, x, trans)
-    return result
+    chosen = precision_of(None, A, x, y, alpha, beta)
+    return call(products.gemm, A, x, trans, False, y, alpha, beta, chosen, "gemv", rule=PRODUCT)
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
@@ -254,10 +241,7 @@ def all_of(x: Array, pred: Predicate) -> Array:
 
 
 def any_of(x: Array, pred: Predicate) -> Array:
-    """Whether `pred` holds for some element of `x`. It is lazy, and takes one pass.
-
-    `pred` is a function from an array to bools of its shape, written with operators and NumPy
-    functions.
+    """Whether `pred` holds for some element of `x`. `pred` and the cost are as for `all_of`.
 
     >>> v = ctx.asarray([3.0, -4.0, 12.0])
     >>> bool(mg.any_of(v, lambda x: x > 0))
@@ -267,10 +251,7 @@ def any_of(x: Array, pred: Predicate) -> Array:
 
 
 def none_of(x: Array, pred: Predicate) -> Array:
-    """Whether `pred` holds for no element of `x`. It is lazy, and takes one pass.
-
-    `pred` is a function from an array to bools of its shape, written with operators and NumPy
-    functions.
+    """Whether `pred` holds for no element of `x`. `pred` and the cost are as for `all_of`.
 
     >>> v = ctx.asarray([3.0, -4.0, 12.0])
     >>> bool(mg.none_of(v, np.isnan))
@@ -309,20 +290,18 @@ def copy_if(x: Array, pred: Predicate) -> Array:
     >>> print(mg.copy_if(v, lambda x: x > 0))
     [ 3. 12.]
     """
-    return call(compaction.select, runtime_of(x), _flags("copy_if", x, pred), x, "copy_if")
+    return call(compaction.select, checked(x)._runtime, _flags("copy_if", x, pred), x, "copy_if")
 
 
 def remove_if(x: Array, pred: Predicate) -> Array:
-    """A vector of the elements of `x` for which `pred` fails, in row-major order.
-
-    `pred` is a function from an array to bools of its shape, written with operators and NumPy
-    functions. It runs at the call, in one or two passes.
+    """A vector of the elements of `x` for which `pred` fails. The rest is as for `copy_if`.
 
     >>> v = ctx.asarray([3.0, -4.0, 12.0])
     >>> print(mg.remove_if(v, lambda x: x > 0))
     [-4.]
     """
-    return call(compaction.select, runtime_of(x), ~_flags("remove_if", x, pred), x, "remove_if")
+    flags = _flags("remove_if", x, pred)
+    return call(compaction.select, x._runtime, ~flags, x, "remove_if")
 
 
 def flatnonzero(mask: Array) -> Array:

@@ -29,6 +29,7 @@ from mgdense.runtime.base import Runtime
 _WANT_FRAMES = ("sklearn.preprocessing.", "sklearn.utils._indexing.")
 _OTHER_CONTEXT = "these arrays belong to different contexts; move one with ctx.asarray(X.compute())"
 _NO_ARRAY = "expected an mgdense Array; make one with ctx.asarray(values)"
+_PLAIN = frozenset((int, float, bool, str, type(None)))
 _changing = threading.RLock()
 
 Same = TypeVar("Same", bound="Handle")
@@ -200,10 +201,8 @@ class Handle:
         if type(old.op) is Stored:
             owner._updated = ref(old.op.blocks)
         if place is not None:
-            update = aliasing.note_update(place, self, name)
             with _changing:
-                for source in aliasing.living(self._source):
-                    source._unassigned = aliasing.with_latest(source._unassigned, update)
+                aliasing.note_update(self._source, place, self, name)
 
     def _update_in_place(self, blocks: Blocks | None) -> None:
         """Stores our value over these blocks, if they have no other owner."""
@@ -218,8 +217,7 @@ class Handle:
     def _check_assigned(self) -> None:
         with _changing:
             self._unassigned = waiting = [x for x in self._unassigned if x.is_open]
-        if update := aliasing.find_lost(waiting):
-            raise aliasing.lost_update_error(update, self.shape)
+        aliasing.check_assigned(waiting, self.shape)
 
     def _as_view(self, result: Same, place: aliasing.Place | None = None) -> Same:
         """Marks `result` as what NumPy would make a view of this array."""
@@ -243,7 +241,7 @@ class Handle:
 
     def _unwrap(self, values: Any) -> Any:
         """`values` with nodes in place of arrays, which must belong to our context."""
-        return _nodes([values], [self], [])[0]
+        return _nodes([values], [self], set())[0]
 
     def _column_view(self, start: int, stop: int | None) -> Self:
         window = column_window(self._own, start, stop)
@@ -263,28 +261,32 @@ def call(  # type: ignore[type-var]
     `rule` checks the arguments' column names and names the results, if any argument has names.
     """
     arrays: list[Handle] = []
-    named: list[Any] = []
+    named: set[int] = set()
     nodes = _nodes(args, arrays, named)
     keywords = _nodes([kwargs], arrays, named)[0] if kwargs else kwargs
     if not arrays:
         raise TypeError(_NO_ARRAY)
     built, like = build(*nodes, **keywords), arrays[0]
-    check, name = rule if rule and named else (None, None)
-    if check and named[1:]:  # it compares the names of two or more
-        check(*args, **kwargs)
-    results: Any = []
-    for item in built if (is_several := isinstance(built, (tuple, list))) else (built,):
-        if type(item) is Node:
-            found = name(item.shape, *args, **kwargs) if name else None
-            item = type(like)(like._runtime, item, None, found)
-        results.append(item)
-    return tuple(results) if is_several else results[0]  # type: ignore[return-value]
+    name = None
+    if named and rule:
+        check, name = rule
+        if check and len(named) > 1:  # it compares two sets of names or more
+            check(*args, **kwargs)
+    if type(built) is Node:
+        found = name(built.shape, *args, **kwargs) if name else None
+        built = type(like)(like._runtime, built, None, found)
+    elif isinstance(built, (tuple, list)) and built and type(built[0]) is Node:
+        built = tuple(
+            type(like)(like._runtime, x, None, name(x.shape, *args, **kwargs) if name else None)
+            for x in built
+        )
+    return built  # type: ignore[no-any-return]
 
 
-def _nodes(values: Iterable[Any], arrays: list[Handle], named: list[Any]) -> list[Any]:
+def _nodes(values: Iterable[Any], arrays: list[Handle], named: set[int]) -> list[Any]:
     """`values` with nodes in place of arrays, inside tuples, lists and dicts too.
 
-    It adds the arrays to `arrays`, and each value that may have column names to `named`.
+    It adds the arrays to `arrays`, and an id for each set of column names to `named`.
     """
     nodes = []
     for value in values:
@@ -292,15 +294,17 @@ def _nodes(values: Iterable[Any], arrays: list[Handle], named: list[Any]) -> lis
             if arrays and value._runtime is not arrays[0]._runtime:
                 raise ContextError(_OTHER_CONTEXT)
             arrays.append(value)
-            if value._own_names or value._follows:
-                named.append(value)
+            if source := value._follows or value._own_names:
+                named.add(id(source))
             value = value._operand()
-        elif (kind := type(value)) is tuple or kind is list:
+        elif (kind := type(value)) in _PLAIN:
+            pass
+        elif kind is tuple or kind is list:
             value = kind(_nodes(value, arrays, named))
         elif kind is dict:
             value = dict(zip(value, _nodes(value.values(), arrays, named), strict=True))
         elif hasattr(value, "shape") and not isinstance(value, (np.ndarray, np.generic)):
-            named.append(value)
+            named.add(id(value))
         nodes.append(value)
     return nodes
 
@@ -308,7 +312,7 @@ def _nodes(values: Iterable[Any], arrays: list[Handle], named: list[Any]) -> lis
 def unwrapped(values: Any) -> tuple[Runtime, Any]:
     """The runtime that the arrays in `values` share, and `values` with their nodes."""
     arrays: list[Handle] = []
-    (nodes,) = _nodes([values], arrays, [])
+    (nodes,) = _nodes([values], arrays, set())
     if not arrays:
         raise TypeError(_NO_ARRAY)
     return arrays[0]._runtime, nodes

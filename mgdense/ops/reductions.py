@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from mgdense.errors import ShapeError
@@ -24,7 +23,10 @@ def reduced_axis(node: Node, axis: AxisLike) -> int | None:
     """The axis of a matrix that is reduced, or `None` if all axes are."""
     if axis is None:
         return None
-    axes = [*map(partial(checked_axis, node), axis if isinstance(axis, tuple) else (axis,))]
+    if not isinstance(axis, tuple):
+        axis = checked_axis(node, axis)
+        return axis if node.ndim == 2 else None
+    axes = [checked_axis(node, each) for each in axis]
     if len(set(axes)) < len(axes) or (node.ndim and not axes):
         raise ShapeError(f"axis={axis} must name one or more axes of shape {node.shape}, each once")
     return None if len(axes) == node.ndim else axes[0]

@@ -68,7 +68,7 @@ def check_elementwise(*operands: Any, **more: Any) -> None:
     check_names(*map(names_or_index, (*operands, *more.values())))
 
 
-def check_product(a: Any, b: Any, trans_a: bool = False, trans_b: bool = False) -> None:
+def check_product(a: Any, b: Any, trans_a: bool = False, trans_b: bool = False, *_: Any) -> None:
     """The columns of `a` meet the rows of `b`, which have names in `X @ Y.T`."""
     if ours := _along(names_or_index(a), ROWS if trans_a else COLUMNS):
         axis = COLUMNS if trans_b or getattr(b, "ndim", 0) == 1 else ROWS

@@ -66,5 +66,5 @@ def check_masks(node: Node, named: Names, key: Index, given: Any) -> None:
 
 
 def _picks_names(node: Node, left: Names, key: Index) -> bool:
-    ndim = len((key.window or node).shape)
-    return key.listed is not None and names.lie_along(left, key.listed[0], ndim)
+    """Whether the key has a list or mask along the axis that bears the names."""
+    return key.listed is not None and left.axis == key.listed[0] - len((key.window or node).shape)

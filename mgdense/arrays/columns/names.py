@@ -74,8 +74,10 @@ def after_row_filter(operand: Any) -> Names | None:
 def elementwise(shape: Shape, *operands: Any, **more: Any) -> Names | None:
     """The names that the largest operands agree on. Names that are broadcast do not count."""
     largest, agreed = -1, None
-    for operand in (*operands, *more.values()):
-        if (names := of(operand)) is None or len(own := operand.shape) != len(shape):
+    for operand in (*operands, *more.values()) if more else operands:
+        if type(operand) in (str, int, float) or (names := of(operand)) is None:
+            continue
+        if len(own := operand.shape) != len(shape):
             continue
         if names.axis is None or own[names.axis] == shape[names.axis]:
             if (size := math.prod(own)) > largest:

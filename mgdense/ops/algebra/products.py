@@ -73,74 +73,38 @@ def gram(x: Node, precision: Precision) -> Node:
 def gemm(
     a: Operand,
     b: Operand,
-    c: Operand | None,
-    alpha: Operand,
-    beta: Operand | None,
     trans_a: bool,
     trans_b: bool,
-    precision: Precision,
-) -> Node:
-    left, right = _matrix(a, trans_a, "gemm", "A"), _matrix(b, trans_b, "gemm", "B")
-    if left.shape[1] != right.shape[0]:
-        raise ShapeError(
-            f"gemm: k is {left.shape[1]} in op(A) of shape {left.shape} and {right.shape[0]} in "
-            f"op(B) of shape {right.shape}; check trans_a and trans_b"
-        )
-    return _scaled_product("gemm", "C", left, right, c, alpha, beta, precision)
-
-
-def gemv(
-    a: Operand,
-    x: Operand,
-    y: Operand | None,
-    alpha: Operand,
-    beta: Operand | None,
-    trans: bool,
-    precision: Precision,
-) -> Node:
-    left, right = _matrix(a, trans, "gemv", "A"), as_node(x)
-    if right.shape != left.shape[1:]:
-        raise ShapeError(
-            f"gemv: k is {left.shape[1]} in op(A) of shape {left.shape}, but x has shape "
-            f"{right.shape}; it must be a vector of k entries, or check trans"
-        )
-    return _scaled_product("gemv", "y", left, right, y, alpha, beta, precision)
-
-
-def _matrix(operand: Operand, transposed: bool, function: str, name: str) -> Node:
-    node = as_node(operand)
-    if transposed not in (False, True):
-        raise TypeError(
-            f"{function}: whether to transpose {name} is True or False, got {transposed!r}"
-        )
-    if node.ndim != 2:
-        raise ShapeError(
-            f"{function}: {name} must be a matrix, got shape {node.shape}; @ takes vectors"
-        )
-    return views.transpose(node) if transposed else node
-
-
-def _scaled_product(
-    function: str,
-    name: str,
-    a: Node,
-    b: Node,
     addend: Operand | None,
     alpha: Operand,
     beta: Operand | None,
     precision: Precision,
+    function: str = "gemm",
 ) -> Node:
-    """`alpha * a @ b + beta * addend`. The sum fuses into whatever reads it."""
+    """`alpha * a @ b + beta * addend`. For the `function` "gemv", `b` and `addend` are vectors."""
+    a = _matrix(a, trans_a, function, "A")
+    b, name = (as_node(b), "y") if function == "gemv" else (_matrix(b, trans_b, function, "B"), "C")
+    if function == "gemv" and b.shape != a.shape[1:]:
+        raise ShapeError(
+            f"gemv: k is {a.shape[1]} in op(A) of shape {a.shape}, but x has shape "
+            f"{b.shape}; it must be a vector of k entries, or check trans"
+        )
+    if a.shape[1] != b.shape[0]:
+        raise ShapeError(
+            f"gemm: k is {a.shape[1]} in op(A) of shape {a.shape} and {b.shape[0]} in "
+            f"op(B) of shape {b.shape}; check trans_a and trans_b"
+        )
     alpha, beta = scalar(alpha, "alpha"), scalar(beta, "beta")
     c = None if addend is None else as_node(addend)
     if c is None and not (beta is None or _equals(beta, 0)):
         raise ValueError(f"{function}: beta was given with no {name} to scale; pass {name} too")
-    if c is not None:
-        if beta is None:
-            raise ValueError(
-                f"{function}: giving {name} needs a beta; beta=1 adds the product to it"
-            )
-        _check_addend(function, name, c, (a.shape[0], *b.shape[1:]))
+    if c is not None and beta is None:
+        raise ValueError(f"{function}: giving {name} needs a beta; beta=1 adds the product to it")
+    if c is not None and c.shape != (shape := (a.shape[0], *b.shape[1:])):
+        sizes = zip("mn", c.shape, shape, strict=False)
+        wrong = [f"{size} is {x} there and {y} in the product" for size, x, y in sizes if x != y]
+        detail = f": {', and '.join(wrong)}" if c.ndim == len(shape) else ""
+        raise ShapeError(f"{function}: {name} has shape {c.shape} and the product {shape}{detail}")
     result = matmul(a, b, precision)
     if c is not None and c.placement is not ON_CLIENT:  # the client's C moves instead
         result = views.relayout(result, c.layout)
@@ -158,6 +122,19 @@ def _scaled_product(
     return ufunc("add", result, scaled)
 
 
+def _matrix(operand: Operand, transposed: bool, function: str, name: str) -> Node:
+    node = as_node(operand)
+    if transposed not in (False, True):
+        raise TypeError(
+            f"{function}: whether to transpose {name} is True or False, got {transposed!r}"
+        )
+    if node.ndim != 2:
+        raise ShapeError(
+            f"{function}: {name} must be a matrix, got shape {node.shape}; @ takes vectors"
+        )
+    return views.transpose(node) if transposed else node
+
+
 def _equals(scalar: Operand, number: int) -> bool:
     return not isinstance(scalar, Node) and bool(scalar == number)
 
@@ -165,17 +142,3 @@ def _equals(scalar: Operand, number: int) -> bool:
 def _as_factor(scalar: Operand, matrix: Node) -> Operand:
     """As in BLAS, a factor takes a real matrix's type: a float64 alpha does not widen float32."""
     return as_node(scalar, kind.real) if (kind := TYPES[matrix.dtype]).is_real else scalar
-
-
-def _check_addend(function: str, name: str, c: Node, shape: tuple[int, ...]) -> None:
-    if c.shape != shape:
-        sizes = zip("mn", c.shape, shape, strict=False)
-        wrong = [
-            f"{size} is {found} there and {wanted} in the product"
-            for size, found, wanted in sizes
-            if found != wanted
-        ]
-        raise ShapeError(
-            f"{function}: {name} has shape {c.shape} and the product {shape}"
-            + (f": {', and '.join(wrong)}" if c.ndim == len(shape) else "")
-        )
