@@ -17,9 +17,8 @@ from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import FLOAT64, DType, HostArray, held, widened
 from mgdense.expr.nodes import Node
 from mgdense.io.common.columns import Columns, Schema, Selection
-from mgdense.io.common.converting import as_wanted
 from mgdense.io.common.requests import Purpose, ReadRequest
-from mgdense.io.common.source import FileSource
+from mgdense.io.common.source import FileSource, as_wanted
 from mgdense.io.formats import TEXT, given_options, load
 from mgdense.io.parts.listing import find
 from mgdense.io.storage.paths import PathLike, absolute
@@ -40,17 +39,14 @@ class Reader:
         runtime.check_open()
         self._runtime, self._found = runtime, find(absolute(path), options.get("format"))
         self._path, self._format = self._found.path, self._found.format
-        self._options = given_options(self._path, self._format.options, options)
+        given = given_options(self._path, self._format.options, options)
+        self._request = ReadRequest(options=given, map=runtime.map, tuning=runtime.tuning)
 
-    def _call(self, function: str, **request: Any) -> Any:
+    def _call(self, function: str, **changes: Any) -> Any:
         """Calls `open_source` or `read_schema`, in the module for this format or for parts."""
         module = load("parts.opening" if self._found.parts else self._format.reader)
         subject = self._found if self._found.parts else FileVersion.of(self._path)
-        runtime = self._runtime
-        asked = ReadRequest(
-            options=self._options, map=runtime.map, tuning=runtime.tuning, **request
-        )
-        return getattr(module, function)(subject, asked)
+        return getattr(module, function)(subject, replace(self._request, **changes))
 
     def _open_columns(self, selection: Selection, purpose: Purpose) -> FileSource:
         if not self._format.is_table:
@@ -74,11 +70,11 @@ class Reader:
         widen: bool,
         layout_of: Callable[[Shape, DType, Order], Layout],
     ) -> Array:
-        runtime, path, kept = self._runtime, self._path, None if dtype is None else held(dtype)
-        source: FileSource = self._call("open_source", selection=selection, dtype=kept)
+        runtime, path, asked = self._runtime, self._path, None if dtype is None else held(dtype)
+        source: FileSource = self._call("open_source", selection=selection, dtype=asked)
         if count := source.skipped_rows:
             logging.getLogger("mgdense.read").info("%s: %d rows are left out", path, count)
-        wanted = (widened if widen else held)(source.dtype) if kept is None else kept
+        wanted = (widened if widen else held)(source.dtype) if asked is None else asked
         values = partial(as_wanted, source, wanted if dtype is None else dtype, dtype is not None)
         if self._found.parts or self._format.is_table or source.selected or selection.everything:
             node = Node(layout_of(source.shape, wanted, source.order), wanted, Read((), values()))

@@ -57,15 +57,16 @@ def write(
     >>> ctx.read_keys("totals.csv", ["id", "total"]).compute().to_pydict()
     {'id': ['007', '008'], 'total': ['3', '7']}
     """
-    kind = output_format(full := absolute(path))
+    file_format = output_format(full := absolute(path))
     x = {None: x} if isinstance(x, Keys) else x
     for name, flag in (("nulls", nulls), ("drop_index", drop_index)):
         if not isinstance(flag, bool | np.bool_):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
-    if nulls and not kind.is_table:
+    if nulls and not file_format.is_table:
         raise InvalidDataError(f"{full}: only Parquet and text have nulls; leave nulls= out")
+    columns: tuple[str, ...] | None
     if isinstance(x, Mapping):
-        if not kind.is_table:
+        if not file_format.is_table:
             raise InvalidDataError(
                 f"{full}: only Parquet and text hold columns of several types; "
                 "use .parquet or .csv, or join the columns into one matrix"
@@ -78,28 +79,31 @@ def write(
         members, layout, columns = [node], node.layout, x.columns
     members = [workable(y) if y.dtype == BFLOAT16 else y for y in members]
     dtype = members[0].dtype
-    given_options(full, kind.options * (kind is HDF5), {"dataset": dataset})
+    types: list[Any] = []
+    for member, table in zip(members, keys, strict=True) if members[1:] or any(keys) else ():
+        types += table.schema if table else [member.dtype] * member.shape[1]
+    given_options(full, HDF5.options if file_format is HDF5 else (), {"dataset": dataset})
     check_target(target := full.resolve(), overwrite)
-    with staged(target, overwrite) as hidden:
-        types = _types(members, keys) if members[1:] or any(keys) else ()
+    with staged(target, overwrite) as unfinished:
         request = WriteRequest(
-            hidden,
+            unfinished,
             full,
             layout,
             dtype,
             columns,
-            types,
+            tuple(types),
             bool(nulls),
             dataset,
             drop_index,
             runtime.tuning,
         )
-        prepared: Prepared = load(kind.writer).prepare(request)
-        own, sink = prepared.layout, StagedSink(prepared.sink, hidden.parent)
+        prepared: Prepared = load(file_format.writer).prepare(request)
+        own, sink = prepared.layout, StagedSink(prepared.sink, unfinished.parent)
         if any(keys):
-            from mgdense.io.keys.sink import KeyedSink
+            from mgdense.io.keys.table import KeyedSink
 
-            sink = KeyedSink(sink.sink, sink.folder, tuple(keys), kind is TEXT, runtime.tuning)
+            as_text = file_format is TEXT
+            sink = KeyedSink(sink.sink, sink.folder, tuple(keys), as_text, runtime.tuning)
         args = (views.relayout(y, Layout(y.shape, own.axis, own.parts, own.order)) for y in members)
         evaluator.blocks(runtime, Node(own, dtype, Write(tuple(args), sink)))
         if prepared.finish is not None:
@@ -107,17 +111,10 @@ def write(
 
 
 def _leading(members: list[Node], keys: list[KeyTable | None]) -> Node:
-    """The member whose blocks the others take. Row numbers are the cheapest to move."""
+    """The member whose blocks the others take: the largest, since it costs most to move."""
     if numeric := [y for y, own in zip(members, keys, strict=True) if own is None]:
         return max(numeric, key=lambda y: y.nbytes)
     return max(members, key=lambda y: y.layout.n_blocks)
-
-
-def _types(members: list[Node], keys: list[KeyTable | None]) -> tuple[Any, ...]:
-    each = (
-        own.schema if own else [y.dtype] * y.shape[1] for y, own in zip(members, keys, strict=True)
-    )
-    return tuple(kind for kinds in each for kind in kinds)
 
 
 def _table(
@@ -131,11 +128,8 @@ def _table(
     for (name, value), node in zip(table.items(), map(as_node, given), strict=True):
         if not isinstance(name, str | None):
             raise TypeError(f"a table's names must be text, got {name!r}")
-        if (
-            not node.ndim
-            or 0 in node.shape[1:]
-            or (members and node.shape[0] != members[0].shape[0])
-        ):
+        is_uneven = bool(members) and node.shape[:1] != members[0].shape[:1]
+        if not node.ndim or 0 in node.shape[1:] or is_uneven:
             shapes = {key: as_node(y).shape for key, y in zip(table, given, strict=True)}
             raise ShapeError(
                 f"a table needs vectors or matrices with equally many rows, got {shapes}"
@@ -151,17 +145,11 @@ def _table(
 
 def _keys_if_needed(runtime: Runtime, name: str | None, value: Any) -> Any:
     """Turns a host column into keys if an Array might not hold it: text, nulls or uint64."""
-    if isinstance(value, Array | Keys):
+    if isinstance(value, Array | Keys) or np.ndim(value) != 1:
         return value
-    kind = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else None
-    if (
-        kind is not None
-        and kind.kind in "biufV"
-        and kind != np.uint64
-        and not np.ma.is_masked(value)
-    ):
-        return value
-    if np.ndim(value) != 1:
+    dtype = getattr(value, "dtype", None)
+    is_numeric = isinstance(dtype, np.dtype) and dtype.kind in "biufV" and dtype != np.uint64
+    if is_numeric and not np.ma.is_masked(value):
         return value
     from mgdense.io.keys.opening import memory_table
 

@@ -21,8 +21,8 @@ import pytest
 import mgdense as mg
 from mgdense.io.common.requests import ReadRequest
 from mgdense.io.parts.listing import find
+from mgdense.io.parts.names import in_written_order
 from mgdense.io.parts.opening import open_source
-from mgdense.io.parts.order import in_written_order
 from mgdense.io.storage.versions import FileVersion
 from tests.helpers import check, each_layout, sample
 

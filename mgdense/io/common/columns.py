@@ -70,7 +70,7 @@ class Selection:
     columns: Columns | None = None
     exclude: Columns | None = None
     positions: tuple[int, ...] | None = None
-    """What the two mean in one part of a table, where numbers refer to the whole table."""
+    """For one part of a table: its own numbers of the columns that were picked from the whole."""
 
     @property
     def everything(self) -> bool:

@@ -1,4 +1,4 @@
-"""What the attributes of netCDF's CF conventions say about an array, in HDF5 or Zarr."""
+"""Scales and masks an HDF5 or Zarr array by its attributes, as netCDF's CF conventions say."""
 
 from __future__ import annotations
 
@@ -17,16 +17,15 @@ import numpy as np
 from mgdense.errors import InvalidDataError, Remedy
 from mgdense.expr import rounding
 from mgdense.expr.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, HostArray
-from mgdense.io.common.converting import ConvertedSource
-from mgdense.io.common.source import DerivedSource, FileSource, values_in
+from mgdense.io.common.source import ConvertedSource, DerivedSource, FileSource, values_in
 from mgdense.layout import Region
 
 Attributes = Mapping[str, Any]
 
 _SCALING = ("scale_factor", "add_offset")
-_MARKS = ("_FillValue", "missing_value")
-NAMING_OTHERS = ("coordinates", "bounds", "climatology", "grid_mapping")
-DECODED_BY = (*_SCALING, *_MARKS, "_Unsigned", "dtype", "units")
+_FILLS = ("_FillValue", "missing_value")
+COORDINATE_ATTRIBUTES = ("coordinates", "bounds", "climatology", "grid_mapping")
+DECODED_BY = (*_SCALING, *_FILLS, "_Unsigned", "dtype", "units")
 VALID_RANGE = ("valid_range", "valid_min", "valid_max")
 _READ_STORED = Remedy("read the stored values with {decode}", decode=False)
 DEFAULT_FILL = "netCDF's default fill value"
@@ -35,7 +34,7 @@ DEFAULT_FILL = "netCDF's default fill value"
 
 @dataclass(frozen=True)
 class DecodedSource(DerivedSource):
-    meant: DType
+    actual: DType
     """The stored type, with the sign that `_Unsigned` gives it."""
     marks: tuple[Any, ...]
     valid: tuple[Any, Any]
@@ -44,14 +43,14 @@ class DecodedSource(DerivedSource):
     offset: float
 
     def fill(self, region: Region, out: HostArray) -> None:
-        if in_place := out.dtype == self.dtype == self.meant == self.stored.dtype:
+        if in_place := out.dtype == self.dtype == self.actual == self.stored.dtype:
             self.stored.read_into(region, out)
-        stored = out if in_place else values_in(self.stored, region).view(self.meant)
+        stored = out if in_place else values_in(self.stored, region).view(self.actual)
         if (missing := self._missing(stored)) is not None:
             if self.dtype.kind != "f":
                 raise InvalidDataError(
                     f"{self.path} holds {stored[missing][0]}, which marks a missing cell, and "
-                    f"{self.meant} has no NaN",
+                    f"{self.actual} has no NaN",
                     Remedy("read such cells as NaN with {dtype}", dtype="float64"),
                     _READ_STORED,
                 )
@@ -81,40 +80,40 @@ def decoded(source: FileSource, attributes: Attributes, wanted: DType | None) ->
 
     So integers stay integers unless they are scaled or declare a mark, or a real type is `wanted`.
     """
-    stored = meant = source.dtype.newbyteorder("=")
+    stored = actual = source.dtype.newbyteorder("=")
     if stored.kind == "b":
         return source
     if text(attributes.get("dtype")) == "bool":
         return ConvertedSource.of(source, BOOL, may_round=True)
     sign = {"true": "u", "false": "i"}.get(text(attributes.get("_Unsigned")).lower())
     if sign and stored.kind in "iu":
-        meant = np.dtype(f"{sign}{stored.itemsize}")
+        actual = np.dtype(f"{sign}{stored.itemsize}")
 
     def cells(*names: str) -> list[Any]:
         given = (x for name in names for x in _numbers(attributes.get(name, ())))
-        return [_as_held(value, stored, meant) for value in given]
+        return [_as_stored(value, stored, actual) for value in given]
 
     scaling = {name: _factor(source, name, attributes) for name in _SCALING if name in attributes}
-    declared = {*cells(*_MARKS)} - {None}
-    marks = {*declared, *cells(DEFAULT_FILL), _no_time(attributes, meant)} - {None}
+    declared = {*cells(*_FILLS)} - {None}
+    marks = {*declared, *cells(DEFAULT_FILL), _not_a_time(attributes, actual)} - {None}
     valid = (None, None) if scaling and _has_scaled_range(attributes, stored) else _valid(cells)
-    if meant == stored and not marks and not scaling and all(x is None for x in valid):
+    if actual == stored and not marks and not scaling and all(x is None for x in valid):
         return source
-    dtype, may_round = meant, rounding.accepts_rounding(wanted)
+    dtype, may_round = actual, rounding.accepts_rounding(wanted)
     if scaling or may_round or stored.kind == "f" or (declared and wanted is None):
         single = not scaling or (
             "scale_factor" in scaling and all(x.dtype == FLOAT32 for x in scaling.values())
         )
-        dtype = FLOAT32 if single and np.can_cast(meant, FLOAT32) else FLOAT64
+        dtype = FLOAT32 if single and np.can_cast(actual, FLOAT32) else FLOAT64
     scale, offset = float(scaling.get("scale_factor", 1)), float(scaling.get("add_offset", 0))
     return DecodedSource.of(
-        source, dtype, meant, tuple(marks), valid, scale, offset, may_round=may_round
+        source, dtype, actual, tuple(marks), valid, scale, offset, may_round=may_round
     )
 
 
 def unused_attributes(names: Iterable[str], decode: bool) -> tuple[str, ...]:
-    """Those whose meaning an Array that is read does not carry."""
-    applied = (*_SCALING, *_MARKS, "_Unsigned") if decode else ()
+    """The attributes that reading neither applies nor keeps."""
+    applied = (*_SCALING, *_FILLS, "_Unsigned") if decode else ()
     return tuple(sorted({*names} - {"columns", *applied}))
 
 
@@ -132,10 +131,10 @@ def _has_scaled_range(attributes: Attributes, stored: DType) -> bool:
     return stored.kind != "f" and any(x.dtype.kind == "f" for x in bounds)
 
 
-def _no_time(attributes: Attributes, meant: DType) -> Any:
+def _not_a_time(attributes: Attributes, actual: DType) -> Any:
     """NumPy's NaT, which xarray writes with no `_FillValue`."""
     is_time = " since " in text(attributes.get("units")) or "time" in text(attributes.get("dtype"))
-    return INT64.type(np.iinfo(INT64).min) if is_time and meant == INT64 else None
+    return INT64.type(np.iinfo(INT64).min) if is_time and actual == INT64 else None
 
 
 def text(attribute: Any) -> str:
@@ -170,22 +169,22 @@ def _factor(source: FileSource, name: str, attributes: Attributes) -> Any:
     return found[0]
 
 
-def _as_held(mark: Any, stored: DType, meant: DType) -> Any:
-    """The cell that a mark stands for, whichever type it was written in; None if there is none."""
+def _as_stored(mark: Any, stored: DType, actual: DType) -> Any:
+    """A fill value or bound of any type as a stored value, or None if no cell can equal it."""
     if math.isnan(mark):
         return None
     if stored.kind == "f":
         with np.errstate(over="ignore"):
             held = stored.type(mark)
         return held if np.isinf(held) == np.isinf(mark) else None
-    for dtype in (meant, stored):
+    for dtype in (actual, stored):
         if mark.is_integer() and np.iinfo(dtype).min <= int(mark) <= np.iinfo(dtype).max:
-            return dtype.type(int(mark)).view(meant)
+            return dtype.type(int(mark)).view(actual)
     return None
 
 
 def coordinates_of(name: str, attributes: Attributes) -> set[str]:
     """The paths of the arrays that say where the cells of the array `name` lie."""
-    words = " ".join(text(attributes.get(key)) for key in NAMING_OTHERS).replace(":", " ")
+    words = " ".join(text(attributes.get(key)) for key in COORDINATE_ATTRIBUTES).replace(":", " ")
     folder = posixpath.dirname(name)
     return {posixpath.normpath(posixpath.join(folder, x)).strip("/") for x in words.split()}

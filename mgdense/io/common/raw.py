@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -28,20 +27,17 @@ def _bytes_of(values: HostArray) -> memoryview:
     return values.reshape(-1).view(np.uint8).data
 
 
-def _lines(region: Region, order: Order) -> tuple[range, range]:
-    """A region as its lines in storage order, and the positions within each line."""
-    padded = (range(1), range(1), *(region[::-1] if order == "F" else region))
-    return padded[-2], padded[-1]
+def lines_of(array: FileSource | RawSink, region: Region) -> tuple[range, range, int]:
+    """A region's lines in storage order, its positions in each, and the length of a whole line."""
+    padded = (range(1), range(1), *(region[::-1] if array.order == "F" else region))
+    return padded[-2], padded[-1], oriented(array.shape, array.order, 1)[1]
 
 
 def gather(source: FileSource, region: Region, out: HostArray, read: Reader) -> None:
     """Fills `out` with `region`, by calls of `read` at rising offsets."""
     if not all(region):
         return
-    (rows, cols), (_, length) = (
-        _lines(region, source.order),
-        oriented(source.shape, source.order, 1),
-    )
+    rows, cols, length = lines_of(source, region)
     lines = (out.T if source.order == "F" else out)[(*(None,) * (2 - out.ndim), ...)]
     size, down, across = source.dtype.itemsize, rows.step * length, cols.step
 
@@ -74,6 +70,7 @@ def gather(source: FileSource, region: Region, out: HostArray, read: Reader) -> 
 @dataclass(frozen=True)
 class RawSource(FileSource):
     offset: int
+    seekable: bool = field(default=True, kw_only=True)
 
     kind = "a plain array"
 
@@ -81,15 +78,10 @@ class RawSource(FileSource):
         super().__post_init__()
         check_holds(self, self.path.stat().st_size - self.offset)
 
-    @property
-    def seekable(self) -> bool:
-        return True
-
     def pieces(self, region: Region, most: int) -> list[Region]:
         """Fewer elements where gaps are read with them, so that the threads share that work."""
-        rows, cols = _lines(region, self.order)
+        rows, cols, length = lines_of(self, region)
         gap = self.tuning.gap_bytes // self.dtype.itemsize
-        _, length = oriented(self.shape, self.order, 1)
         line = len(cols) * min(abs(cols.step), gap)
         if len(rows) > 1:
             line = min(abs(rows.step) * length, line + gap)
@@ -97,11 +89,11 @@ class RawSource(FileSource):
 
     def fill(self, region: Region, out: HostArray) -> None:
         with self.path.open("rb", buffering=0) as file:
-            gather(self, region, out, partial(self._read, file))
+            gather(self, region, out, partial(self._read, file.fileno()))
 
-    def _read(self, file: Any, start: int, buffer: memoryview) -> None:
+    def _read(self, file: int, start: int, buffer: memoryview) -> None:
         while buffer:
-            if not (count := os.preadv(file.fileno(), [buffer], self.offset + start)):
+            if not (count := os.preadv(file, [buffer], self.offset + start)):
                 raise self.version.changed()
             start, buffer = start + count, buffer[count:]
 
@@ -131,7 +123,7 @@ class RawSink:
 
     def _runs(self, region: Region, values: HostArray) -> Iterator[tuple[int, memoryview]]:
         """`values` as stretches of the file, each with its offset."""
-        (rows, cols), (_, length) = _lines(region, self.order), oriented(self.shape, self.order, 1)
+        rows, cols, length = lines_of(self, region)
         runs = values.ravel(self.order).reshape(1 if len(cols) == length else len(rows), -1)
         for row, run in zip(rows, runs, strict=False):
             yield self.offset + (row * length + cols.start) * values.itemsize, _bytes_of(run)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -15,12 +16,28 @@ import numpy as np
 
 from mgdense.arrays.columns.names import format_labels
 from mgdense.errors import InvalidDataError, MgdenseError, Remedy, ShapeError
-from mgdense.expr.dtypes import DType, HostArray, widened
+from mgdense.expr import rounding
+from mgdense.expr.dtypes import HALVES, DType, HostArray, widened
 from mgdense.expr.files import SourceUnseen
 from mgdense.io.common.columns import Schema, column_names
 from mgdense.io.storage.versions import FileVersion, unchanged
-from mgdense.layout import Order, Region, Shape, positions_between, region_shape, slabs, spans
+from mgdense.layout import (
+    Order,
+    Region,
+    Shape,
+    as_index,
+    part_of,
+    positions_between,
+    region_shape,
+    slabs,
+    spans,
+    whole,
+)
 from mgdense.tuning import DEFAULT, Tuning
+
+_CACHED = 1 << 18  # elements that stay in cache from the read to the check
+_MOST_OPEN = 32
+"""Twice the reading threads, so that they seldom meet in one stream."""
 
 
 @contextmanager
@@ -41,9 +58,15 @@ class FileSource:
     dtype: DType
     order: Order
     columns: tuple[str, ...] | None
-    may_round: bool = field(default=False, kw_only=True)
+    _: KW_ONLY
+    may_round: bool = False
     """Whether the user asked for a real type, and so accepts that integers are rounded."""
-    tuning: Tuning = field(default=DEFAULT, kw_only=True, repr=False)
+    seekable: bool = False
+    selected: bool = False
+    """Whether an HDF5 dataset's source holds only the columns that were asked for."""
+    skipped_rows: int = 0
+    """How many of the file's rows are not read, being totals or empty."""
+    tuning: Tuning = field(default=DEFAULT, repr=False)
 
     kind: ClassVar[str]
 
@@ -69,20 +92,6 @@ class FileSource:
     @property
     def piece_order(self) -> Order:
         return self.order
-
-    @property
-    def seekable(self) -> bool:
-        return False
-
-    @property
-    def selected(self) -> bool:
-        """Whether an HDF5 dataset's source holds only the columns that were asked for."""
-        return False
-
-    @property
-    def skipped_rows(self) -> int:
-        """How many of the file's rows are not read, being totals or empty."""
-        return 0
 
     def schema(self) -> Schema:
         return array_schema(self.path, self.shape, self.dtype, self.columns)
@@ -122,26 +131,19 @@ class FileSource:
 
 @dataclass(frozen=True)
 class DerivedSource(FileSource):
-    """Values that follow from another source's, cell by cell."""
+    """A source whose values are computed from another source's, cell by cell."""
 
     stored: FileSource
 
     @classmethod
-    def of(cls, stored: FileSource, dtype: DType, *own: Any, **named: Any) -> Self:
-        facts = stored.version, stored.shape, dtype, stored.order, stored.columns
-        return cls(*facts, stored, *own, **named)
+    def of(cls, stored: FileSource, dtype: DType, *fields: Any, may_round: bool) -> Self:
+        shared = stored.version, stored.shape, dtype, stored.order, stored.columns, stored
+        seekable, selected = stored.seekable, stored.selected
+        return cls(*shared, *fields, may_round=may_round, seekable=seekable, selected=selected)
 
     @property
     def piece_order(self) -> Order:
         return self.stored.piece_order
-
-    @property
-    def seekable(self) -> bool:
-        return self.stored.seekable
-
-    @property
-    def selected(self) -> bool:
-        return self.stored.selected
 
     def within(self, region: Region) -> Self:
         return replace(self, stored=self.stored.within(region))
@@ -154,6 +156,38 @@ class DerivedSource(FileSource):
 
     def pieces(self, region: Region, most: int) -> list[Region]:
         return self.stored.pieces(region, most)
+
+
+@dataclass(frozen=True)
+class ConvertedSource(DerivedSource):
+    """A file's values in another type than its own, checked as each piece is read."""
+
+    wanted: frozenset[int] | None = None
+    """The columns that will be picked from it. The values of the others are not checked."""
+
+    def fill(self, region: Region, out: HostArray) -> None:
+        is_cut = self.seekable and all(region)
+        for piece in self.pieces(region, _CACHED) if is_cut else [whole(region_shape(region))]:
+            values, names = values_in(self.stored, own := part_of(region, piece)), self.columns
+            if self.wanted is not None:
+                values[:, [j not in self.wanted for j in own[1]]] = 0
+            if names and len(own) == 2:
+                names = tuple(names[j] for j in own[1])
+            out[as_index(piece)] = rounding.converted(
+                values, self.dtype, self.path, names, asked=self.may_round
+            )
+
+
+def as_wanted(
+    source: FileSource, dtype: DType, asked: bool, columns: Collection[int] | None = None
+) -> FileSource:
+    """Wraps `source` in a checked conversion, unless a plain copy to `dtype` is always right."""
+    rounding.check_whole(source.dtype, dtype, source.path)
+    is_halved = dtype in HALVES and dtype != source.dtype  # a plain copy may round twice
+    if not (is_halved or rounding.can_fail(source.dtype, dtype, asked=asked)):
+        return source
+    wanted = None if columns is None else frozenset(columns)
+    return ConvertedSource.of(source, dtype, wanted, may_round=asked)
 
 
 def array_schema(path: Path, shape: Shape, dtype: DType, names: tuple[str, ...] | None) -> Schema:
@@ -202,20 +236,29 @@ def row_strips(region: Region, most: int, multiple: int = 1) -> list[Region]:
     return [(rows, *map(range, shape[1:])) for rows in spans(shape[0], height)]
 
 
+def interleaved(streams: list[list[Region]]) -> list[Region]:
+    """A piece of each stream in turn, so that threads which take them in order do not wait."""
+    waiting, pieces = deque(map(deque, filter(None, streams))), []
+    active: deque[deque[Region]] = deque()
+    while waiting or active:
+        stream = waiting.popleft() if waiting and len(active) < _MOST_OPEN else active.popleft()
+        pieces.append(stream.popleft())
+        if stream:
+            active.append(stream)
+    return pieces
+
+
 def stored_names(names: Any, shape: Shape) -> tuple[str, ...] | None:
-    """An attribute as column names, if it is that."""
-    if (
-        not hasattr(names, "__len__")
-        or isinstance(names, str | bytes)
-        or (len(names),) != shape[1:]
-    ):
+    """The column names in an attribute, or None unless it has one for each column."""
+    is_list = hasattr(names, "__len__") and not isinstance(names, str | bytes)
+    if not is_list or (len(names),) != shape[1:]:
         return None
     return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in names)
 
 
 def only_dataset(path: Path, found: Sequence[str], wanted: str | None) -> str:
     if wanted is not None and wanted.strip("/") in found:
-        return wanted
+        return wanted.strip("/")
     if wanted is None and len(found) == 1:
         return found[0]
     missing = "" if wanted is None else f" no dataset {wanted!r}, but"

@@ -1,19 +1,26 @@
-"""What Parquet and CSV share: Arrow columns to and from a matrix, in groups of rows."""
+"""What Parquet and CSV share: Arrow columns to and from a matrix, and an index of row labels."""
 
 from __future__ import annotations
 
+import json
+import re
 from bisect import bisect_right
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from mgdense.expr.dtypes import HostArray, widened
+from mgdense.io.common.columns import Schema
 from mgdense.io.common.source import FileSource, cut_at
-from mgdense.layout import Order, Region, as_slice, region_shape, spans
+from mgdense.layout import Order, Region, as_slice, region_shape, spans, whole
 from mgdense.ops.interop.frames import arrow_as
 
 _TRANSPOSED = 1 << 17  # elements that stay in cache
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+_MARK, _NAMED, _UNNAMED = b"mgdense.index", b"named", b"unnamed"
 
 
 @dataclass(frozen=True)
@@ -28,9 +35,8 @@ class TableSource(FileSource):
     def pieces(self, region: Region, most: int) -> list[Region]:
         if not region:
             return [()]
-        return [
-            (rows, *map(range, region_shape(region)[1:])) for rows in cut_at(region[0], self.edges)
-        ]
+        across = whole(region_shape(region[1:]))
+        return [(rows, *across) for rows in cut_at(region[0], self.edges)]
 
     def decode(self, group: int, columns: range) -> pa.Table:
         raise NotImplementedError
@@ -86,3 +92,36 @@ def as_table(values: HostArray | list[Any], schema: pa.Schema, nulls: bool = Fal
             own = x.T if x.ndim == 2 else x.reshape(1, -1)
             columns += (pa.array(y, from_pandas=nulls) for y in own)
     return pa.Table.from_arrays(columns, names=schema.names).cast(schema)
+
+
+def index_names(parts: Collection[Schema]) -> list[str]:
+    """The index of a table in parts. An unnamed one that some part lacks only numbers the rows."""
+    counts = Counter(name for part in parts for name in part.index)
+    return [x for x, n in counts.items() if n == len(parts) or not UNNAMED_INDEX.fullmatch(x)]
+
+
+def marked(field: pa.Field, *, named: bool) -> pa.Field:
+    """Marks a field as an index, so that it is written to stay out of the table's matrix."""
+    return field.with_metadata({_MARK: _NAMED if named else _UNNAMED})
+
+
+def is_unnamed(kind: object) -> bool:
+    return isinstance(kind, pa.Field) and (kind.metadata or {}).get(_MARK) == _UNNAMED
+
+
+def with_pandas_index(schema: pa.Schema) -> pa.Schema:
+    """Adds pandas's metadata for the fields that are marked as an index."""
+    if not (index := [field for field in schema if _MARK in (field.metadata or ())]):
+        return schema
+    # pandas takes each level's real type from its column.
+    untyped = {"pandas_type": "object", "numpy_type": "object", "metadata": None}
+    noted = {
+        "index_columns": [field.name for field in index],
+        "column_indexes": [],
+        "columns": [
+            {"name": None if is_unnamed(field) else field.name, "field_name": field.name, **untyped}
+            for field in index
+        ],
+    }
+    fields = (field.remove_metadata() if field in index else field for field in schema)
+    return pa.schema(fields, (schema.metadata or {}) | {b"pandas": json.dumps(noted)})

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +18,8 @@ T = TypeVar("T")
 _IN_USE = re.compile(r"file locking|unable to lock|already open")
 
 
-def using(path: Path, action: Callable[[Any], T]) -> T:
-    """Calls `action` with the file, which shares the state of any handle of this process."""
+def call_with_file(path: Path, action: Callable[[Any], T]) -> T:
+    """Calls `action` with the open file, which shares its state with this process's handles."""
     # No lock is best, as many cluster file systems have none. But within a process, HDF5 opens a
     # file again, even through a link, only with the setting that it was first opened with.
     for locking in (False, "best-effort", True):
@@ -26,7 +27,7 @@ def using(path: Path, action: Callable[[Any], T]) -> T:
             with h5py.File(path, "r", locking=locking) as file:
                 return action(file)
         except (OSError, KeyError) as error:
-            if not _in_use(error):
+            if not _IN_USE.search(str(error)):
                 raise
     # HDF5 refuses a file that another process has marked as open for writing, unless as a stream.
     with path.open("rb") as stream, h5py.File(stream, "r") as file:
@@ -45,18 +46,14 @@ def flushed_members(file: Any) -> dict[str, Any]:
         try:
             members[name] = file[name]
         except (KeyError, RuntimeError) as error:
-            if _in_use(error):
+            if _IN_USE.search(str(error)):
                 raise
     file.flush()  # reaches only the datasets that are open through this handle
     return members
 
 
-def _in_use(error: Exception) -> bool:
-    return _IN_USE.search(str(error)) is not None
-
-
 def check_can_follow_links(path: Path, file: Any) -> None:
-    """From a stream, HDF5 would look for every other file's data in the same stream."""
+    """Refuses a file that is open as a stream, in which HDF5 would look for linked files too."""
     if file.driver == "fileobj":
         raise InvalidDataError(
             f"{path} links to other files, and another program has it or them open for writing; "
@@ -64,10 +61,18 @@ def check_can_follow_links(path: Path, file: Any) -> None:
         )
 
 
-def is_being_written(path: Path) -> bool:
-    with path.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-    return False
+@contextmanager
+def reporting_writer(path: Path) -> Iterator[None]:
+    """Explains HDF5's error, if another program holds a writer's lock on the file."""
+    try:
+        yield
+    except (OSError, KeyError, RuntimeError) as error:
+        with path.open("rb") as file, suppress(OSError):  # a file system may have no locks
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidDataError(
+                    f"{path} is open for writing in another program, which has not flushed it; "
+                    "flush or close it there"
+                ) from error
+        raise

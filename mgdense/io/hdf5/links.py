@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import h5py
 
 from mgdense.errors import InvalidDataError
-from mgdense.io.hdf5.access import check_can_follow_links, flushed_members, using
+from mgdense.io.hdf5.access import call_with_file, check_can_follow_links, flushed_members
 from mgdense.io.storage.versions import FileVersion
 from mgdense.layout import Shape
 
@@ -25,7 +25,7 @@ from mgdense.layout import Shape
 class Links(NamedTuple):
     versions: tuple[FileVersion, ...] = ()
     virtual_folder: Path | None = None
-    """Where sources lie that are not beside their file. A worker has another working folder."""
+    """The folder of sources that are not beside their file, which a worker could not guess."""
     raw_folder: Path | None = None
     """The working folder, if raw files are named from it."""
 
@@ -39,14 +39,8 @@ class Links(NamedTuple):
         return h5py.Dataset(h5py.h5d.open(file.id, os.fsencode(name), access), readonly=True)
 
 
-class _Mapping(NamedTuple):
-    """A part of a virtual dataset."""
-
-    file: str
-    dataset: str
-    selection: Any
-    """In the source."""
-    size: int
+_Mapping = tuple[str, Any, int]
+"""A part of a virtual dataset: the source's name, the selection in it, and its size."""
 
 
 def links_of(path: Path, name: str, file: Any, found: Any) -> Links:
@@ -55,14 +49,13 @@ def links_of(path: Path, name: str, file: Any, found: Any) -> Links:
     if others := search.files - {path}:
         check_can_follow_links(path, file)
     for other in others:
-        using(other, flushed_members)
+        call_with_file(other, flushed_members)
     versions = tuple(map(FileVersion.of, sorted(others | search.raw_files)))
     return Links(versions, search.virtual_folder(), search.raw_folder)
 
 
 class _Search:
     def __init__(self, path: Path, name: str) -> None:
-        self._depth = 0
         self._subject = f"{path}: {name!r}"
         self.files, self.raw_files = set[Path](), set[Path]()
         self.raw_folder: Path | None = None
@@ -70,7 +63,7 @@ class _Search:
         self._found = set[tuple[Path, str]]()
         self._folders = set[Path]()
 
-    def add(self, path: Path, file: Any, found: Any) -> None:
+    def add(self, path: Path, file: Any, found: Any, is_nested: bool = False) -> None:
         """`found` is a member of the `file` at `path`, or lies behind one of its links."""
         home = path if found.file == file else Path(os.fsdecode(found.file.filename)).absolute()
         self.files |= {path, home}
@@ -78,43 +71,38 @@ class _Search:
             return
         self._seen.add((home, found.name))
         self._add_raw(home, found)
-        by_file = defaultdict(list)
-        for mapping in _mappings(found) if found.is_virtual else ():
-            by_file[mapping.file].append(mapping)
-        for name, mappings in by_file.items():
+        for name, mappings in _mappings(found).items() if found.is_virtual else ():
             if name == ".":
                 self._add_sources(home, mappings, found.file)
             else:
                 check_can_follow_links(home, found.file)
-                other = self._located(home, name)
-                using(other, partial(self._add_sources, other, mappings))
+                other = self._located(home, name, is_nested)
+                call_with_file(other, partial(self._add_sources, other, mappings))
 
     def _add_sources(self, path: Path, mappings: list[_Mapping], file: Any) -> None:
-        for _, name, selection, size in mappings:
+        for name, selection, size in mappings:
             if not isinstance(source := file.get(name), h5py.Dataset):
                 raise self._missing(f"the dataset {name!r}, which {path} does not have")
             if (held := _size_within(selection, source.shape or ())) < size:
                 raise self._missing(
                     f"{size} values of {name!r} in {path}, whose shape {source.shape} gives {held}"
                 )
-            self._depth += 1
-            self.add(path, file, source)
-            self._depth -= 1
+            self.add(path, file, source, is_nested=True)
 
-    def _located(self, home: Path, name: str) -> Path:
+    def _located(self, home: Path, name: str, is_nested: bool) -> Path:
         if (given := Path(name)).is_absolute() and given.is_file():
             return given
         relative = given.name if given.is_absolute() else name
         for folder in (*_prefixes("VDS", home), home.parent, Path.cwd(), home.resolve().parent):
             if (path := folder / relative).is_file():
-                if folder != home.parent and self._depth:  # HDF5 passes no folder on to it
+                if folder != home.parent and is_nested:  # HDF5 passes no folder on to it
                     raise InvalidDataError(
                         f"{self._subject} has a virtual source, in {home}, that names {name!r} "
                         f"from {folder}, where workers would not look; name it from its own folder"
                     )
                 if folder != home.parent:
                     self._folders.add(folder)
-                if not self._depth:
+                if not is_nested:
                     self._found.add((path, relative))
                 return path
         raise self._missing(f"the missing file {home.parent / name}")
@@ -156,8 +144,9 @@ def _prefixes(kind: str, home: Path) -> Iterator[Path]:
     return (Path(folder).absolute() for folder in folders.split(os.pathsep) if folder)
 
 
-def _mappings(found: Any) -> Iterator[_Mapping]:
-    """With one for each block of a mapping whose names hold the block's number, as `%b`."""
+def _mappings(found: Any) -> dict[str, list[_Mapping]]:
+    """A virtual dataset's parts, by file. A name with `%b` stands for one part for each block."""
+    by_file = defaultdict(list)
     for target, *names, selection in found.virtual_sources():
         size = _size_within(target, found.shape)
         pieces = [name.split("%%") for name in names]
@@ -168,7 +157,8 @@ def _mappings(found: Any) -> Iterator[_Mapping]:
             count, size = size // each, each
         for number in range(count if size else 0):
             file, dataset = ("%".join(x.replace("%b", str(number)) for x in own) for own in pieces)
-            yield _Mapping(file, dataset, selection, size)
+            by_file[file].append((dataset, selection, size))
+    return by_file
 
 
 def _size_within(selection: Any, shape: Shape) -> int:

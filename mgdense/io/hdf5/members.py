@@ -1,4 +1,4 @@
-"""Which of an HDF5 file's datasets is meant, among those that netCDF, MATLAB and pandas add."""
+"""Finds the dataset to read in an HDF5 file, passing those that netCDF and MATLAB add."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 
 from mgdense.errors import InvalidDataError, Remedy
-from mgdense.io.common.conventions import NAMING_OTHERS, coordinates_of, text
+from mgdense.io.common.conventions import COORDINATE_ATTRIBUTES, coordinates_of, text
 from mgdense.io.common.source import only_dataset
 from mgdense.io.hdf5.access import check_can_follow_links, flushed_members
 from mgdense.layout import Shape
@@ -19,7 +19,7 @@ def attribute(found: Any, name: str) -> Any:
     return None if isinstance(value, h5py.Empty) else value
 
 
-def chosen(path: Path, file: Any, wanted: str | None) -> tuple[str, Any]:
+def choose_dataset(path: Path, file: Any, wanted: str | None) -> tuple[str, Any]:
     members = flushed_members(file)
     if any(isinstance(file.get(name, getlink=True), h5py.ExternalLink) for name in members):
         check_can_follow_links(path, file)
@@ -34,7 +34,7 @@ def chosen(path: Path, file: Any, wanted: str | None) -> tuple[str, Any]:
         auxiliary = _auxiliary({"": file, **members})
         names = [name for name in names if name not in auxiliary] or names
     _check_not_pandas(path, members, names, wanted)
-    name = only_dataset(path, names, wanted).strip("/")
+    name = only_dataset(path, names, wanted)
     return name, members[name]
 
 
@@ -59,7 +59,9 @@ def _auxiliary(members: dict[str, Any]) -> set[str]:
     """The members that only serve or describe others."""
     auxiliary: set[str] = set()
     for name, found in members.items():
-        auxiliary |= coordinates_of(name, {key: attribute(found, key) for key in NAMING_OTHERS})
+        auxiliary |= coordinates_of(
+            name, {key: attribute(found, key) for key in COORDINATE_ATTRIBUTES}
+        )
         if (
             text(attribute(found, "CLASS")) == "DIMENSION_SCALE"
             or text(attribute(found, "MATLAB_class")) == "char"
@@ -73,7 +75,7 @@ def _auxiliary(members: dict[str, Any]) -> set[str]:
 def _check_not_pandas(
     path: Path, members: dict[str, Any], names: list[str], wanted: str | None
 ) -> None:
-    """pandas sorts a frame's columns into blocks by type, and pickles what would undo that."""
+    """Refuses an HDFStore, whose columns are sorted by type and whose true order is pickled."""
     keys = {name: _pandas_key(members, name) for name in ([wanted.strip("/")] if wanted else names)}
     for name, key in keys.items():
         if key is None or (wanted and name in names and not members[name].dtype.names):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,24 +11,16 @@ import numpy as np
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import BOOL
+from mgdense.io.common import conventions as cf
 from mgdense.io.common.columns import Schema, Selection
-from mgdense.io.common.conventions import (
-    DECODED_BY,
-    DEFAULT_FILL,
-    VALID_RANGE,
-    decoded,
-    text,
-    unused_attributes,
-)
-from mgdense.io.common.converting import ConvertedSource
 from mgdense.io.common.raw import RawSource
 from mgdense.io.common.requests import ReadRequest
-from mgdense.io.common.source import FileSource, library_errors, stored_names
+from mgdense.io.common.source import ConvertedSource, FileSource, library_errors, stored_names
 from mgdense.io.hdf5 import matlab
-from mgdense.io.hdf5.access import is_being_written, using
+from mgdense.io.hdf5.access import call_with_file, reporting_writer
 from mgdense.io.hdf5.links import Links, links_of
-from mgdense.io.hdf5.members import attribute, chosen, netcdf_shape
-from mgdense.io.hdf5.reader import Hdf5Source, PaddedSource, open_table, table_schema
+from mgdense.io.hdf5.members import attribute, choose_dataset, netcdf_shape
+from mgdense.io.hdf5.reader import Hdf5Source, open_table, table_schema
 from mgdense.io.storage.versions import FileVersion
 from mgdense.layout import Order
 
@@ -58,22 +48,21 @@ def open_source(version: FileVersion, request: ReadRequest) -> FileSource:
         return matlab.open_source(version, dataset)
 
     def source_in(file: Any) -> FileSource:
-        name, found = chosen(path, file, dataset)
+        name, found = choose_dataset(path, file, dataset)
         linked = links_of(path, name, file, found)
         flushed = FileVersion.of(path)
         if decode and (from_matlab or "MATLAB_class" in found.attrs):
             return _matlab_array(flushed, name, found, linked)
         if isinstance(found, h5py.Group) or found.shape is None:
             raise InvalidDataError(f"{path}: {name!r} holds no dense array; name another dataset")
-        source = (
-            open_table(flushed, name, found, linked, request)
-            if found.dtype.names
-            else replace(_array(flushed, name, found, linked, "C"), tuning=request.tuning)
-        )
-        return decoded(source, _conventions(path, found), request.dtype) if decode else source
+        if found.dtype.names:
+            source: FileSource = open_table(flushed, name, found, linked, request)
+        else:
+            source = replace(_array(flushed, name, found, linked, "C"), tuning=request.tuning)
+        return cf.decoded(source, _conventions(path, found), request.dtype) if decode else source
 
-    with library_errors(path, Hdf5Source.kind), _reporting_writer(path):
-        return using(path, source_in)
+    with library_errors(path, Hdf5Source.kind), reporting_writer(path):
+        return call_with_file(path, source_in)
 
 
 def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
@@ -82,63 +71,43 @@ def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
         return source.schema()
 
     def schema_in(file: Any) -> Schema:
-        _, found = chosen(source.path, file, request.options.get("dataset"))
+        _, found = choose_dataset(source.path, file, request.options.get("dataset"))
         stored = getattr(source, "stored", source)  # before any decoding
-        own = table_schema(source.path, found) if source.selected else stored.schema()
-        unused = unused_attributes(found.attrs, request.options.get("decode", True))
-        return replace(own, attributes=unused)
+        schema = table_schema(source.path, found) if source.selected else stored.schema()
+        unused = cf.unused_attributes(found.attrs, request.options.get("decode", True))
+        return replace(schema, attributes=unused)
 
-    return using(source.path, schema_in)
-
-
-@contextmanager
-def _reporting_writer(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, KeyError, RuntimeError) as error:
-        if is_being_written(path):
-            raise InvalidDataError(
-                f"{path} is open for writing in another program, which has not flushed it; flush "
-                "or close it there"
-            ) from error
-        raise
+    return call_with_file(source.path, schema_in)
 
 
 def _conventions(path: Path, found: Any) -> dict[str, Any]:
-    names = (*DECODED_BY, *VALID_RANGE)
+    """The attributes that say how to decode a dataset, with netCDF's default fill value."""
+    names = (*cf.DECODED_BY, *cf.VALID_RANGE)
     known = {name: value for name in names if (value := attribute(found, name)) is not None}
-    if "_FillValue" not in known and (fill := _default_fill(path, found)) is not None:
-        known[DEFAULT_FILL] = fill
+    if "_FillValue" not in known and (fill := _NETCDF_FILLS.get(found.dtype.str[1:])):
+        is_netcdf = "_NCProperties" in found.file.attrs or path.suffix.lower() in (".nc", ".nc4")
+        is_filled = found.fillvalue.item() == fill  # the only sign that an old version leaves
+        has_sign = is_filled and (found.dtype.kind == "f" or "DIMENSION_LIST" in found.attrs)
+        if is_netcdf or has_sign:
+            known[cf.DEFAULT_FILL] = fill
     return known
-
-
-def _default_fill(path: Path, found: Any) -> float | None:
-    if (fill := _NETCDF_FILLS.get(found.dtype.str[1:])) is None:
-        return None
-    is_netcdf = "_NCProperties" in found.file.attrs or path.suffix.lower() in (".nc", ".nc4")
-    is_filled = found.fillvalue.item() == fill  # the only sign that an old version leaves
-    has_sign = is_filled and (found.dtype.kind == "f" or "DIMENSION_LIST" in found.attrs)
-    return fill if is_netcdf or has_sign else None
 
 
 def _array(version: FileVersion, name: str, found: Any, linked: Links, order: Order) -> FileSource:
     shape = found.shape[::-1] if order == "F" else netcdf_shape(found)
     facts = (version, shape, found.dtype, order, stored_names(found.attrs.get("columns"), shape))
     if order == "C" and shape != found.shape:
-        return PaddedSource(*facts, name, found.chunks, linked, found.fillvalue)
+        return Hdf5Source(*facts, name, found.chunks, linked, padding=found.fillvalue)
     # Behind a user block, a dataset that was never written has an offset all the same.
     offset = found.id.get_offset() if found.id.get_storage_size() and not found.external else None
-    if (
-        offset is not None
-        and not linked.versions
-        and found.id.get_type() == h5py.h5t.py_create(found.dtype)
-    ):
+    is_plain = not linked.versions and found.id.get_type() == h5py.h5t.py_create(found.dtype)
+    if is_plain and offset is not None:
         return RawSource(*facts, offset)
     return Hdf5Source(*facts, name, found.chunks, linked)
 
 
 def _matlab_array(version: FileVersion, name: str, found: Any, linked: Links) -> FileSource:
-    matlab_class = text(attribute(found, "MATLAB_class")) or "double"
+    matlab_class = cf.text(attribute(found, "MATLAB_class")) or "double"
     if isinstance(found, h5py.Group):
         matlab_class = "sparse"
     elif found.dtype.names or found.dtype.kind == "c":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from mgdense.expr.dtypes import DType, HostArray
 from mgdense.io.common.columns import Schema, Selection, excluding
 from mgdense.io.common.requests import ReadRequest
 from mgdense.io.common.source import FileSource, chunk_pieces, row_strips
-from mgdense.io.hdf5.access import check_can_follow_links, using
+from mgdense.io.hdf5.access import call_with_file, check_can_follow_links
 from mgdense.io.hdf5.links import Links
 from mgdense.io.storage.versions import FileVersion
 from mgdense.layout import Region, Shape, as_slice
@@ -30,7 +30,8 @@ class Hdf5Source(FileSource):
     chunks: Shape | None
     """Along the dataset's own axes."""
     linked: Links
-    """The other files that hold its values."""
+    padding: Any = field(default=None, kw_only=True)
+    """The value beyond the end of a netCDF variable that is shorter than its dimension."""
 
     kind = "an HDF5 file"
 
@@ -40,13 +41,14 @@ class Hdf5Source(FileSource):
     def pieces(self, region: Region, most: int) -> list[Region]:
         if not self.chunks:
             return super().pieces(region, most)
-        return [
-            self._as_stored(x) for x in chunk_pieces(self._as_stored(region), self.chunks, most)
-        ]
+        return [*map(self._as_stored, chunk_pieces(self._as_stored(region), self.chunks, most))]
 
     def fill(self, region: Region, out: HostArray) -> None:
-        index = tuple(map(as_slice, self._as_stored(region)))
-        (out.T if self.order == "F" else out)[...] = self._read(index)
+        written = self._read(tuple(map(as_slice, self._as_stored(region))))
+        if self.padding is not None:
+            out[...] = self.padding
+            out = out[tuple(map(slice, written.shape))]
+        (out.T if self.order == "F" else out)[...] = written
 
     def _as_stored(self, region: Region) -> Region:
         return region[::-1] if self.order == "F" else region
@@ -59,19 +61,7 @@ class Hdf5Source(FileSource):
             found.file.flush()  # so that a later write by this process is noticed as a change
             return (found.fields(fields) if fields else found)[index]
 
-        return using(self.path, read)
-
-
-@dataclass(frozen=True)
-class PaddedSource(Hdf5Source):
-    """A netCDF variable that ends before its unlimited dimension does."""
-
-    padding: Any
-
-    def fill(self, region: Region, out: HostArray) -> None:
-        written = self._read(tuple(map(as_slice, region)))
-        out[...] = self.padding
-        out[tuple(map(slice, written.shape))] = written
+        return call_with_file(self.path, read)
 
 
 class _Column(NamedTuple):
@@ -90,10 +80,6 @@ class _Column(NamedTuple):
 class FieldSource(Hdf5Source):
     picks: tuple[_Column, ...]
     record_bytes: int
-
-    @property
-    def selected(self) -> bool:
-        return True
 
     def pieces(self, region: Region, most: int) -> list[Region]:
         """Whole rows, since a record is read whole however few of its fields are wanted."""
@@ -117,8 +103,8 @@ class FieldSource(Hdf5Source):
 
 def _columns(dtype: DType, name: str = "", steps: tuple[Any, ...] = ()) -> Iterator[_Column]:
     if dtype.names is not None:
-        for field in dtype.names:
-            yield from _columns(dtype[field], f"{name}.{field}" if name else field, (*steps, field))
+        for key in dtype.names:
+            yield from _columns(dtype[key], f"{name}.{key}" if name else key, (*steps, key))
     elif dtype.shape:
         for number, index in enumerate(np.ndindex(dtype.shape)):
             yield from _columns(dtype.base, f"{name}[{number}]", (*steps, index))
@@ -127,7 +113,7 @@ def _columns(dtype: DType, name: str = "", steps: tuple[Any, ...] = ()) -> Itera
 
 
 def _numbers_of(key: Any, columns: Sequence[_Column]) -> Any:
-    """`columns=` or `exclude=`, in which a field stands for all of its columns."""
+    """Replaces each field in `columns=` or `exclude=` by the numbers of the columns inside it."""
     if key is None:
         return None
     found: list[Any] = []
@@ -174,4 +160,5 @@ def open_table(
         tuple(picks),
         found.dtype.itemsize,
         may_round=may_round,
+        selected=True,
     )

@@ -12,22 +12,20 @@ import h5py
 from mgdense.errors import InvalidDataError
 from mgdense.io.common.raw import RawSink
 from mgdense.io.common.requests import Prepared, WriteRequest
-from mgdense.io.hdf5.access import flushed_members, using
+from mgdense.io.hdf5.access import call_with_file, flushed_members
 from mgdense.layout import by_rows
 
 
 def prepare(request: WriteRequest) -> Prepared:
-    shape, dataset = request.layout.shape, request.dataset
+    shape, dataset, target = request.layout.shape, request.dataset, request.target
     with request.path.open("xb") as trial:  # HDF5 crashes on a file that cannot be written
         trial.seek(math.prod(shape) * request.dtype.itemsize)
         trial.write(bytes(1 << 16))
     # The 1.8 format lifts the limit of 64 KB on the column names.
     with h5py.File(request.path, "w", libver=("v108", "latest"), locking=False) as file:
         name = dataset or "data"
-        if request.target.exists() and h5py.is_hdf5(request.target):
-            name = using(
-                request.target, partial(_copy_other_members, request.target, dataset, file)
-            )
+        if target.exists() and h5py.is_hdf5(target):
+            name = call_with_file(target, partial(_copy_other_members, target, dataset, file))
         created = file.create_dataset(name, shape, request.dtype, fill_time="never")
         if request.columns:
             created.attrs["columns"] = request.columns
@@ -61,9 +59,7 @@ def _copy_other_members(target: Path, dataset: str | None, new: Any, old: Any) -
 
 def _copy_attributes(old: Any, new: Any) -> None:
     for name in old.attrs:
+        dtype = old.attrs.get_id(name).dtype
         # A reference is an address in the old file, and pandas's mark describes the old dataset.
-        if (
-            not h5py.check_ref_dtype(dtype := old.attrs.get_id(name).dtype)
-            and name != "pandas_type"
-        ):
+        if not h5py.check_ref_dtype(dtype) and name != "pandas_type":
             new.attrs.create(name, old.attrs[name], dtype=dtype.base)

@@ -11,8 +11,13 @@ import pyarrow as pa
 
 from mgdense.errors import InvalidDataError
 from mgdense.io.common.source import FileSource
-from mgdense.io.keys.stores import FileStore, Origin, ParquetStore, TextStore
-from mgdense.io.keys.table import KeyTable, MemoryStore, joinable_type
+from mgdense.io.keys.stores import (
+    FileStore,
+    MemoryStore,
+    file_store,
+    joinable_type,
+)
+from mgdense.io.keys.table import KeyTable
 from mgdense.io.parquet.reader import ParquetSource
 from mgdense.io.parts.stack import Part, StackSource, parts_of
 from mgdense.io.text.reader import TextSource
@@ -31,21 +36,18 @@ def memory_table(values: Any) -> KeyTable:
     if not table.num_columns:
         raise InvalidDataError("askeys needs a column, got none")
     schema = pa.schema(x.with_type(joinable_type(x.type)) for x in table.schema)
-    return KeyTable(
-        (MemoryStore(len(table), table.cast(schema)),), schema, tuple(range(len(schema)))
-    )
+    store = MemoryStore(len(table), table.cast(schema))
+    return KeyTable((store,), schema, tuple(range(len(schema))))
 
 
 def file_table(path: Path, opened: FileSource) -> KeyTable:
-    width = opened.shape[1]
-    is_stack = isinstance(opened, StackSource)
-    parts = parts_of(opened)
+    width, parts = opened.shape[1], parts_of(opened)
     is_text = isinstance(parts[0].source, TextSource)
     origins = [*map(_origins, parts)]
     for j in range(width):
         _type_constants(origins, j, is_text)
-    stores = [_store(part.source, tuple(own)) for part, own in zip(parts, origins, strict=True)]
-    names = opened.columns if is_stack else None
+    stores = [file_store(part.source, tuple(own)) for part, own in zip(parts, origins, strict=True)]
+    names = opened.columns if isinstance(opened, StackSource) else None
     each = zip(*map(_fields, stores), strict=True)
     fields = [_common(path, own, names[j] if names else None) for j, own in enumerate(each)]
     return KeyTable(tuple(stores), pa.schema(fields), tuple(range(width)), is_text)
@@ -73,18 +75,12 @@ def _type_constants(origins: list[list[Any]], j: int, is_text: bool) -> None:
         own[j] = pa.scalar(own[j], pa.string()).cast(pa.int64() if is_whole else pa.string())
 
 
-def _store(source: FileSource, origins: tuple[Origin, ...]) -> FileStore:
-    if isinstance(source, TextSource):
-        return TextStore(source.shape[0], source.version, origins, source)
-    return ParquetStore(source.shape[0], source.version, origins, source.tuning.key_batch_rows)
-
-
 def _fields(store: FileStore) -> list[pa.Field]:
     return [store.field(x) if isinstance(x, int) else pa.field("", x.type) for x in store.origins]
 
 
 def _common(path: Path, fields: Sequence[pa.Field], name: str | None) -> pa.Field:
-    """With a type that holds every part's values exactly."""
+    """One column's field, with a type that holds every part's values exactly."""
     name = name or fields[0].name
     kinds = [*dict.fromkeys(field.type for field in fields if field.type != pa.null())]
     if len(kinds) < 2:

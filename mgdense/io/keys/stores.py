@@ -1,34 +1,50 @@
-"""Takes rows of keys from one Parquet or text file."""
+"""Takes rows of keys from one Parquet or text file, or from a table in memory."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.common.source import library_errors
-from mgdense.io.keys.table import Chunks, Cursors, Store, joinable_type, split_at
+from mgdense.io.common.source import FileSource, library_errors
 from mgdense.io.parquet.footer import check_range_index, footer_of, leaf_count
 from mgdense.io.storage.versions import FileVersion, unchanged
 from mgdense.io.text.reader import TextSource
 
 _BUFFER_BYTES = 1 << 20
 
+Chunks: TypeAlias = list[pa.Array]
+Cursors: TypeAlias = dict[Any, Any]
+"""Where a store stopped reading, so that later rows are not decoded from the start again."""
 Origin: TypeAlias = int | pa.Scalar
 """A column's number in its file, or the value that a `key=value` folder gives all its rows."""
 
 
 @dataclass(frozen=True, eq=False)
-class FileStore(Store):
+class MemoryStore:
+    """Values that are sent with each task."""
+
+    height: int
+    table: pa.Table
+
+    def take(self, rows: HostArray, columns: Sequence[int], cursors: Cursors) -> list[Chunks]:
+        return [self.table[j].take(rows).chunks for j in columns]
+
+
+@dataclass(frozen=True, eq=False)
+class FileStore:
+    height: int
     version: FileVersion
     origins: tuple[Origin, ...]
 
     def take(self, rows: HostArray, columns: Sequence[int], cursors: Cursors) -> list[Chunks]:
+        """Each of the columns, at these ascending rows."""
         wanted = [self.origins[j] for j in columns]
         stored = [*dict.fromkeys(x for x in wanted if isinstance(x, int))]
         with unchanged([self.version]), library_errors(self.version.path, "a table"):
@@ -113,3 +129,25 @@ class ParquetStore(FileStore):
                     break
                 at = at._replace(top=bottom, values=next(at.rest)[0])
             cursors[number] = at
+
+
+def file_store(source: FileSource, origins: tuple[Origin, ...]) -> FileStore:
+    if isinstance(source, TextSource):
+        return TextStore(source.shape[0], source.version, origins, source)
+    return ParquetStore(source.shape[0], source.version, origins, source.tuning.key_batch_rows)
+
+
+def split_at(rows: HostArray, edges: Any) -> Iterator[tuple[int, HostArray]]:
+    """Splits ascending rows at `edges`, into each group's number and its own row numbers."""
+    cuts = np.searchsorted(rows, edges)
+    for number in np.flatnonzero(np.diff(cuts)).tolist():
+        yield number, rows[cuts[number] : cuts[number + 1]] - edges[number]
+
+
+def joinable_type(kind: pa.DataType) -> pa.DataType:
+    """A type for the same values, whose rows Arrow can take and whose pieces it can join."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind

@@ -1,52 +1,30 @@
-"""Where keys are stored, and how rows of them are looked up in bounded memory."""
+"""A table of keys, whose rows are looked up by number and written in bounded memory."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.common.row_labels import UNNAMED_INDEX, marked
-from mgdense.io.common.tables import type_name
-from mgdense.io.common.text_cells import unescaped
+from mgdense.io.common.tables import UNNAMED_INDEX, is_unnamed, marked, type_name
+from mgdense.io.keys.stores import Chunks, Cursors, FileStore, MemoryStore, split_at
+from mgdense.io.storage.staging import StagedSink
+from mgdense.io.text.cells import as_cells, from_cells
+from mgdense.layout import Region
+from mgdense.tuning import Tuning
 
 _UNNAMED_TEXT = re.compile(r"(Unnamed: )?0")
 """What the text reader calls a first column that has no name."""
 
-Chunks: TypeAlias = list[pa.Array]
-Cursors: TypeAlias = dict[Any, Any]
-"""Where a store stopped reading, so that later rows are not decoded from the start again."""
-
-
-@dataclass(frozen=True, eq=False)
-class Store:
-    """The keys of one file, or of a table in memory."""
-
-    height: int
-
-    def take(self, rows: HostArray, columns: Sequence[int], cursors: Cursors) -> list[Chunks]:
-        """Each of the columns, at these ascending rows."""
-        raise NotImplementedError
-
-
-@dataclass(frozen=True, eq=False)
-class MemoryStore(Store):
-    """Values that are sent with each task."""
-
-    table: pa.Table
-
-    def take(self, rows: HostArray, columns: Sequence[int], cursors: Cursors) -> list[Chunks]:
-        return [self.table[j].take(rows).chunks for j in columns]
-
 
 @dataclass(frozen=True, eq=False)
 class KeyTable:
-    stores: tuple[Store, ...]
+    stores: tuple[MemoryStore | FileStore, ...]
     schema: pa.Schema
     picks: tuple[int, ...]
     """Each field's position among the stores' columns."""
@@ -87,21 +65,44 @@ class KeyTable:
         return [x if positions is None else x.take(positions) for x in columns]
 
     def values(self, rows: HostArray, cursors: Cursors) -> pa.Table:
-        columns = [unescaped(x) if self.from_text else x for x in self.cells(rows, cursors)]
+        columns = [from_cells(x) if self.from_text else x for x in self.cells(rows, cursors)]
         return pa.Table.from_arrays(columns, schema=self.schema)
 
 
-def split_at(rows: HostArray, edges: Any) -> Iterator[tuple[int, HostArray]]:
-    """Splits ascending rows at `edges`, into each group's number and its own row numbers."""
-    cuts = np.searchsorted(rows, edges)
-    for number in np.flatnonzero(np.diff(cuts)).tolist():
-        yield number, rows[cuts[number] : cuts[number + 1]] - edges[number]
+@dataclass(frozen=True, eq=False)
+class KeyedSink(StagedSink):
+    """Puts keys in place of their row numbers, on the way to a Parquet or text file."""
 
+    tables: tuple[KeyTable | None, ...]
+    """For each member of the table that is written, the keys whose row numbers it holds."""
+    as_text: bool
+    tuning: Tuning
 
-def joinable_type(kind: pa.DataType) -> pa.DataType:
-    """A type for the same values, whose rows Arrow can take and whose pieces it can join."""
-    if pa.types.is_dictionary(kind):
-        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+    def write(self, block: int, pieces: Iterable[tuple[Region, Any]]) -> None:
+        super().write(block, self._looked_up(pieces))
+
+    def _looked_up(
+        self, pieces: Iterable[tuple[Region, Any]]
+    ) -> Iterator[tuple[Region, list[Any]]]:
+        """Looks keys up in large batches, since each may have to read the whole file."""
+        height, cursors = self.tuning.first_key_rows, [Cursors() for _ in self.tables]
+        for (rows, *rest), values in pieces:
+            members, top = values if isinstance(values, list) else [values], 0
+            while batch := rows[top : top + height]:
+                cut = (x[top : top + height] for x in members)
+                each = zip(self.tables, cut, cursors, strict=True)
+                columns = [y for member in each for y in self._columns(*member)]
+                yield (batch, *rest), columns
+                top += len(batch)
+                nbytes = max(sum(x.nbytes for x in columns), 1)
+                height = max(1, self.tuning.key_bytes * len(batch) // nbytes)
+
+    def _columns(self, table: KeyTable | None, values: HostArray, cursors: Cursors) -> list[Any]:
+        if table is None:
+            return [values]
+        if self.as_text:
+            # In quotes, as R writes them, row labels stay out of the matrix when they are read.
+            each = zip(table.cells(values[:, 0], cursors), table.schema, strict=True)
+            columns = (x.cast("string") if is_unnamed(field) else x for x, field in each)
+            return [as_cells(x, table.from_text) for x in columns]
+        return list(table.values(values[:, 0], cursors).columns)

@@ -34,11 +34,10 @@ def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
 
 def read_header(file: IO[bytes], name: str, wanted: DType | None) -> tuple[Shape, DType, Order]:
     try:
-        first_format = npy_format.read_magic(file) == (1, 0)
-        read = (
-            npy_format.read_array_header_1_0 if first_format else npy_format.read_array_header_2_0
-        )
-        shape, fortran, dtype = read(file)
+        if npy_format.read_magic(file) == (1, 0):
+            shape, fortran, dtype = npy_format.read_array_header_1_0(file)
+        else:
+            shape, fortran, dtype = npy_format.read_array_header_2_0(file)
     except (ValueError, SyntaxError, TokenError) as error:
         file.seek(0)
         raise _unreadable(name, file.read(6)) from error

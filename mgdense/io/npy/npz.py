@@ -12,12 +12,12 @@ from typing import IO
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.io.common.columns import Schema
-from mgdense.io.common.raw import RawSource, check_holds, gather
+from mgdense.io.common.raw import RawSource, check_holds, gather, lines_of
 from mgdense.io.common.requests import ReadRequest
 from mgdense.io.common.source import FileSource, library_errors, only_dataset
 from mgdense.io.npy.npy import read_header
 from mgdense.io.storage.versions import FileVersion
-from mgdense.layout import Region, oriented, region_shape, whole
+from mgdense.layout import Region, region_shape, whole
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """Ends with the lengths of the name and the extra field, which lie before a member's data."""
@@ -40,9 +40,8 @@ class CompressedSource(FileSource):
     def fill(self, region: Region, out: HostArray) -> None:
         if not all(region):
             return
-        _, length = oriented(self.shape, self.order, 1)
-        line, first = oriented(tuple(span.start for span in region), self.order, 0)
-        stream = self._stream(self.offset + (line * length + first) * self.dtype.itemsize)
+        rows, cols, length = lines_of(self, region)
+        stream = self._stream(self.offset + (rows[0] * length + cols[0]) * self.dtype.itemsize)
         gather(self, region, out, partial(self._read, stream))
         if self.offset + self.nbytes - stream.tell() > length * self.dtype.itemsize:
             _paused.append((self, stream))
@@ -72,7 +71,7 @@ def open_source(version: FileVersion, request: ReadRequest) -> FileSource:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         if dataset is not None and dataset not in names:
             dataset = dataset.removesuffix(".npy")
-        member = archive.getinfo(only_dataset(path, names, dataset).strip("/") + ".npy")
+        member = archive.getinfo(only_dataset(path, names, dataset) + ".npy")
         with archive.open(member) as stream:
             shape, dtype, order = read_header(stream, f"{member.filename} in {path}", request.dtype)
             offset = stream.tell()

@@ -14,9 +14,8 @@ import pyarrow.parquet as pq
 
 from mgdense.errors import InvalidDataError
 from mgdense.io.common.columns import Schema
-from mgdense.io.common.row_labels import UNNAMED_INDEX
 from mgdense.io.common.source import library_errors
-from mgdense.io.common.tables import type_name
+from mgdense.io.common.tables import UNNAMED_INDEX, type_name
 from mgdense.io.storage.versions import FileVersion
 
 NDIM = b"mgdense.ndim"
@@ -38,35 +37,31 @@ class Footer:
     schema: Schema
 
     def chunks(self, leaf: int) -> list[Any]:
-        return [
-            self.metadata.row_group(n).column(leaf) for n in range(self.metadata.num_row_groups)
-        ]
+        return [group.column(leaf) for group in self._groups()]
 
     @property
     def edges(self) -> tuple[int, ...]:
-        groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
-        return tuple(accumulate((group.num_rows for group in groups), initial=0))
+        return tuple(accumulate((group.num_rows for group in self._groups()), initial=0))
+
+    def _groups(self) -> Iterator[Any]:
+        return map(self.metadata.row_group, range(self.metadata.num_row_groups))
 
 
 @lru_cache(maxsize=64)
 def footer_of(version: FileVersion) -> Footer:
-    metadata = pq.read_metadata(version.path)
-    schema = metadata.schema.to_arrow_schema()
+    with library_errors(version.path, "Parquet"):
+        metadata = pq.read_metadata(version.path)
+        schema = metadata.schema.to_arrow_schema()
+        index = _index_of(schema, metadata.num_rows)
     kinds = [getattr(kind, "storage_type", kind) for kind in schema.types]
     leaves = accumulate(map(leaf_count, kinds), initial=0)
     columns = list(map(Column, schema.names, kinds, leaves))
-    index = _index_of(schema, metadata.num_rows)
     columns += [Column(name, pa.int64(), span) for name, span in index.items() if span is not None]
     columns.sort(key=lambda x: x.name in index)
     names, types = tuple(x.name for x in columns), tuple(type_name(x.kind) for x in columns)
     levels = tuple(name for name in names if name in index)
     own = Schema(version.path, names, types, levels, is_empty=not metadata.num_rows)
     return Footer(metadata, tuple(columns), own)
-
-
-def schema_of(version: FileVersion) -> Schema:
-    with library_errors(version.path, "Parquet"):
-        return footer_of(version).schema
 
 
 def check_range_index(version: FileVersion, column: Column) -> None:

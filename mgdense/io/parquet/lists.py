@@ -1,9 +1,12 @@
-"""Columns whose cells are lists of one length, as embeddings are kept."""
+"""Columns of equally long lists, such as embeddings, decoded in order, a batch at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import threading
+from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +22,7 @@ from mgdense.ops.interop.frames import arrow_as
 from mgdense.tuning import Tuning
 
 _BUFFER_BYTES = 1 << 20  # without a buffer, PyArrow holds a row group's whole column
+Batches = Iterator[tuple[int, Any]]
 
 
 def batch_height(tuning: Tuning, length: int) -> int:
@@ -59,3 +63,47 @@ def as_matrix(source: FileSource, name: str, cells: pa.Array, length: int) -> Ho
     matrix = np.full((len(cells), length), np.nan, dtype)
     matrix[cells.is_valid().to_numpy(zero_copy_only=False)] = values
     return matrix
+
+
+class _Cursor:
+    """Hands each numbered batch to the thread that asks for it, in whatever order they come."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches, self._lock = batches, threading.Lock()
+        self._ready: dict[int, Any] = {}
+        self._failure: Exception | None = None
+
+    def take(self, number: int) -> Any:
+        with self._lock:
+            while number not in self._ready:
+                if self._failure is not None:
+                    raise self._failure
+                try:
+                    self._ready.update([next(self._batches)])
+                except Exception as error:
+                    self._failure = error
+            return self._ready.pop(number)
+
+
+class Cursors:
+    """A source's open list columns, which the threads of one reading at a time share."""
+
+    def __init__(self) -> None:
+        self._in_use, self._rows = threading.Lock(), range(0)
+        self._open: dict[Hashable, _Cursor] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cursors, ()
+
+    @contextmanager
+    def over(self, rows: range) -> Iterator[None]:
+        with self._in_use:
+            self._rows = rows
+            try:
+                yield
+            finally:
+                self._open.clear()
+
+    def take(self, stream: Hashable, number: int, batches: Callable[[range], Batches]) -> Any:
+        """`batches` lazily gives those that hold any of the reading's rows."""
+        return self._open.setdefault(stream, _Cursor(batches(self._rows))).take(number)

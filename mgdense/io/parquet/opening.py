@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import groupby
 
 import pyarrow as pa
@@ -17,7 +18,7 @@ from mgdense.io.common.requests import Purpose, ReadRequest
 from mgdense.io.common.source import library_errors
 from mgdense.io.common.tables import is_text
 from mgdense.io.parquet import lists
-from mgdense.io.parquet.footer import NDIM, Column, Footer, check_range_index, footer_of, schema_of
+from mgdense.io.parquet.footer import NDIM, Column, Footer, check_range_index, footer_of
 from mgdense.io.parquet.reader import Band, ParquetSource
 from mgdense.io.storage.versions import FileVersion
 from mgdense.ops.interop.frames import is_list
@@ -28,21 +29,19 @@ _ROWS_SEARCHED = 64  # at a time, for the first list of a column
 
 
 def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
-    return schema_of(version)
+    return footer_of(version).schema
 
 
 def open_source(version: FileVersion, request: ReadRequest) -> ParquetSource:
     selection, dtype, lengths = request.selection, request.dtype, request.list_lengths
-    picks = selection.among(schema := schema_of(version))
     footer = footer_of(version)
+    picks = selection.among(schema := footer.schema)
     columns, edges = [footer.columns[number] for number in picks], footer.edges
     _check_types(version, columns, request.purpose)
+    source = partial(ParquetSource, version, order="C", edges=edges, tuning=request.tuning)
     if request.purpose != "numbers":  # the source then only says where the columns lie
         bands = _bands(schema.columns, picks, {})
-        shape = edges[-1], len(picks)
-        return ParquetSource(
-            version, shape, FLOAT64, "C", None, edges, bands, tuning=request.tuning
-        )
+        return source((edges[-1], len(picks)), FLOAT64, columns=None, bands=bands)
     names = [column.name for column in columns]
     if lengths is None:
         lengths = list_lengths([version], names)
@@ -59,30 +58,21 @@ def open_source(version: FileVersion, request: ReadRequest) -> ParquetSource:
         marked = (footer.metadata.metadata or {}).get(NDIM, b"")
         ndim = {b"1": 1, b"0": 0 if edges[-1] == 1 else 1}.get(marked, 2)
     named = ndim == 2 and (schema.is_named or any(name in schema.index for name in names))
-    return ParquetSource(
-        version,
-        (edges[-1], sum(len(band.columns) for band in bands))[:ndim],
-        widened(common) if common.kind == "f" and dtype is not None and common != dtype else common,
-        "C",
-        expanded_names(names, lengths) if named else None,
-        edges,
-        bands,
-        may_round=may_round,
-        tuning=request.tuning,
-    )
+    shape = (edges[-1], sum(len(band.columns) for band in bands))[:ndim]
+    if common.kind == "f" and dtype is not None and common != dtype:
+        common = widened(common)
+    labels = expanded_names(names, lengths) if named else None
+    return source(shape, common, columns=labels, bands=bands, may_round=may_round)
 
 
 def expanded_names(names: Sequence[str], lengths: Mapping[str, int]) -> tuple[str, ...] | None:
     """A name for each value of a list, unless that list is the whole matrix."""
     if len(names) == 1 and names[0] in lengths:
         return None
-    return tuple(
-        spread
-        for name in names
-        for spread in (
-            [f"{name}[{j}]" for j in range(lengths[name])] if name in lengths else [name]
-        )
-    )
+    expanded = []
+    for name in names:
+        expanded += [f"{name}[{j}]" for j in range(lengths[name])] if name in lengths else [name]
+    return tuple(expanded)
 
 
 def _bands(names: Sequence[str], picks: list[int], lengths: Mapping[str, int]) -> tuple[Band, ...]:
@@ -106,7 +96,7 @@ def list_lengths(versions: Sequence[FileVersion], names: Sequence[str]) -> dict[
                 if is_wanted and lengths.get(column.name) is None:
                     lengths[column.name] = _first_length(version, column)
     unknown = [name for name, length in lengths.items() if length is None]
-    if unknown and not all(schema_of(version).is_empty for version in versions):
+    if unknown and not all(footer_of(version).schema.is_empty for version in versions):
         raise InvalidDataError(
             f"{versions[0].path}: the column of lists {unknown[0]!r} holds only nulls",
             excluding(*unknown),
@@ -129,23 +119,20 @@ def _check_extent(version: FileVersion, column: Column, length: int | None, tuni
     """Refuses the ragged lists that the footer reveals. The others are found when read."""
     (name, kind, leaf), footer = column, footer_of(version)
     check_range_index(version, column)
-    if isinstance(leaf, int) and length is not None and not pa.types.is_null(kind):
-        if not is_list(kind):
-            raise InvalidDataError(
-                f"{version.path}: the column {name!r} holds {kind}, and lists in other files",
-                excluding(name),
-            )
-        edges, height = footer.edges, lists.batch_height(tuning, length)
-        for group, chunk in enumerate(footer.chunks(leaf)):
-            # A null or empty list counts as one value, and as a null.
-            lacking = (edges[group + 1] - edges[group]) * max(length, 1) - chunk.num_values
-            nulls, rest = divmod(lacking, max(length - 1, 1))
-            # Lists of length 0 are never read again, so a longer one must be found now.
-            if not length or (lacking and (rest or not 0 < nulls <= _most_nulls(chunk))):
-                for n, cells in enumerate(lists.batches(version, group, leaf, height)):
-                    lists.check_lengths(
-                        version.path, name, cells, length, edges[group] + n * height
-                    )
+    if isinstance(leaf, range) or length is None or pa.types.is_null(kind):
+        return
+    if not is_list(kind):
+        fault = f"{version.path}: the column {name!r} holds {kind}, and lists in other files"
+        raise InvalidDataError(fault, excluding(name))
+    edges, height = footer.edges, lists.batch_height(tuning, length)
+    for group, chunk in enumerate(footer.chunks(leaf)):
+        # A null or empty list counts as one value, and as a null.
+        lacking = (edges[group + 1] - edges[group]) * max(length, 1) - chunk.num_values
+        nulls, rest = divmod(lacking, max(length - 1, 1))
+        # Lists of length 0 are never read again, so a longer one must be found now.
+        if not length or (lacking and (rest or not 0 < nulls <= _most_nulls(chunk))):
+            for n, cells in enumerate(lists.batches(version, group, leaf, height)):
+                lists.check_lengths(version.path, name, cells, length, edges[group] + n * height)
 
 
 def _most_nulls(chunk: pq.ColumnChunkMetaData) -> int:

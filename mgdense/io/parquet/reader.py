@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.common.source import cut_at, groups_at
-from mgdense.io.common.streams import Batches, Cursors, interleaved
+from mgdense.io.common.source import cut_at, groups_at, interleaved
 from mgdense.io.common.tables import TableSource
 from mgdense.io.parquet import lists
-from mgdense.io.parquet.footer import Column, footer_of, reader_of
+from mgdense.io.parquet.footer import footer_of, reader_of
+from mgdense.io.parquet.lists import Batches, Cursors
 from mgdense.layout import Order, Region, as_slice, positions_between, spans
 
 
@@ -81,13 +81,12 @@ class ParquetSource(TableSource):
         (rows, cols), (group,) = region, groups_at(region[0], self.edges)
         height, top = lists.batch_height(self.tuning, len(band.columns)), self.edges[group]
         across = slice(column - band.columns.start, cols[-1] + 1 - band.columns.start, cols.step)
+        name = footer_of(self.version).columns[band.fields[0]].name
+        batches = partial(self._batches, group, band)
         for number in range((rows[0] - top) // height, (rows[-1] - top) // height + 1):
             start = top + number * height
             if down := positions_between(rows, start, start + height):
-                cells = self.cursors.take(
-                    (group, band), number, partial(self._batches, group, band)
-                )
-                name = footer_of(self.version).columns[band.fields[0]].name
+                cells = self.cursors.take((group, band), number, batches)
                 lists.check_lengths(self.path, name, cells, len(band.columns), start)
                 values = lists.as_matrix(self, name, cells, len(band.columns))
                 wanted = values[rows[down[0]] - start :: rows.step, across]
@@ -121,18 +120,9 @@ class ParquetSource(TableSource):
         if len(leaves) == len(wanted):
             return table
         stored = dict(zip(leaves, table.columns, strict=True))
-        return pa.Table.from_arrays(
-            [
-                stored[x.leaf] if isinstance(x.leaf, int) else self._range_index(group, x)
-                for x in wanted
-            ],
-            [x.name for x in wanted],
-        )
-
-    def _range_index(self, group: int, column: Column) -> pa.Array:
-        assert isinstance(column.leaf, range)
-        span = column.leaf[self.edges[group] : self.edges[group + 1]]
-        return pa.array(span.start + span.step * np.arange(len(span)))
+        rows = np.arange(self.edges[group], self.edges[group + 1])
+        values = [stored[x] if isinstance(x, int) else x.start + x.step * rows for *_, x in wanted]
+        return pa.table(values, [x.name for x in wanted])
 
     def words(self, group: int) -> pa.ChunkedArray:
         return self.decode(group, range(1))[0].cast(pa.string())

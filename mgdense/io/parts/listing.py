@@ -16,7 +16,7 @@ from mgdense.errors import InvalidDataError
 from mgdense.io import formats
 from mgdense.io.common.source import library_errors
 from mgdense.io.formats import NPY, PARQUET, TEXT, ZARR, Format
-from mgdense.io.parts.order import in_written_order
+from mgdense.io.parts.names import in_written_order
 from mgdense.io.storage.paths import is_archive, without_codec
 
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -16,14 +16,14 @@ from mgdense.expr.dtypes import DType
 from mgdense.io.common.columns import Schema, Selection, excluding, numbered
 from mgdense.io.common.requests import MAP_HERE, ReadRequest
 from mgdense.io.common.source import FileSource, library_errors
-from mgdense.io.formats import PARQUET, TEXT, load
-from mgdense.io.parquet.index import index_names
+from mgdense.io.common.tables import index_names
+from mgdense.io.formats import PARQUET, TEXT, Format, load
 from mgdense.io.parquet.opening import expanded_names, list_lengths
-from mgdense.io.parts.keys import keys_of, typed
 from mgdense.io.parts.listing import Found
+from mgdense.io.parts.names import keys_of, typed
 from mgdense.io.parts.stack import Part, Run, StackSource
 from mgdense.io.storage.versions import FileVersion
-from mgdense.io.text.compressed import open_text
+from mgdense.io.text.dialect import open_text
 
 Column = tuple[str, int]
 """A name, and how many columns before it have the same."""
@@ -51,9 +51,8 @@ class _Table:
     def check_all_have(self, wanted: list[Column], is_named: bool) -> None:
         path, widest = self.schema.path, max(map(len, self.positions.values()))
         for part, own in self.positions.items():
-            if not (
-                absent := [x[0] for x in wanted if x not in own and x[0] not in self.keys[part]]
-            ):
+            absent = [x[0] for x in wanted if x not in own and x[0] not in self.keys[part]]
+            if not absent:
                 continue
             if not is_named:
                 raise InvalidDataError(
@@ -129,6 +128,7 @@ def open_source(found: Found, request: ReadRequest) -> FileSource:
         tuple(parts),
         edges,
         may_round=may_round,
+        skipped_rows=sum(part.source.skipped_rows for part in parts),
     )
 
 
@@ -146,9 +146,7 @@ def _for_each(found: Found, request: ReadRequest, work: Any, items: list[Any]) -
 
 
 def _schemas(found: Found, request: ReadRequest) -> dict[FileVersion, Schema]:
-    read = load(found.format.reader).read_schema
-    read = partial(_text_schema, read) if found.format is TEXT else read
-    read = partial(read, request=replace(request, map=MAP_HERE))
+    read = partial(_part_schema, found.format, replace(request, map=MAP_HERE))
     answers = zip(each := _versions(found), _for_each(found, request, read, each), strict=True)
     if not (schemas := {version: own for version, own in answers if own is not None}):
         raise InvalidDataError(f"every file of {found.path} is empty")
@@ -160,12 +158,14 @@ def _schemas(found: Found, request: ReadRequest) -> dict[FileVersion, Schema]:
     return {version: first if own.columns == bare else own for version, own in schemas.items()}
 
 
-def _text_schema(read: Callable[..., Schema], version: FileVersion, request: Any) -> Schema | None:
-    """None for an empty part."""
-    with library_errors(version.path, "a text table"), open_text(version.path) as file:
-        if not file.read(16).strip() and not file.read(1):
-            return None
-    return read(version, request)
+def _part_schema(kind: Format, request: ReadRequest, version: FileVersion) -> Schema | None:
+    """None for an empty text file."""
+    if kind == TEXT:
+        with library_errors(version.path, "a text table"), open_text(version.path) as file:
+            if not file.read(16).strip() and not file.read(1):
+                return None
+    schema: Schema = load(kind.reader).read_schema(version, request)
+    return schema
 
 
 def _open_table(open_one: Any, request: ReadRequest, job: tuple[FileVersion, list[Any]]) -> Any:
@@ -197,20 +197,16 @@ def _common_type(
 
 def _renumbered(picks: list[int | None], widths: list[int]) -> list[int | None]:
     """Where each column starts in a source that holds only the picked ones."""
-    starts = accumulate(
-        (w * (n is not None) for n, w in zip(picks, widths, strict=True)), initial=0
-    )
+    stored = (0 if n is None else width for n, width in zip(picks, widths, strict=True))
+    starts = accumulate(stored, initial=0)
     return [None if n is None else start for n, start in zip(picks, starts, strict=False)]
 
 
 def _runs(widths: list[int], firsts: list[int | None], values: list[Any]) -> tuple[Run, ...]:
     runs: list[Run] = []
     for stop, width, first, value in zip(accumulate(widths), widths, firsts, values, strict=True):
-        if (
-            runs
-            and (last := runs[-1]).first is not None
-            and last.first + len(last.columns) == first
-        ):
+        last = runs[-1] if runs else None
+        if last and last.first is not None and last.first + len(last.columns) == first:
             runs[-1] = Run(range(last.columns.start, stop), last.first)
         else:
             runs.append(Run(range(stop - width, stop), first, value if first is None else None))

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.files import SourceChanged, SourceUnseen
-from mgdense.io.common.converting import as_wanted
-from mgdense.io.common.source import FileSource, groups_at, library_errors
-from mgdense.io.common.streams import interleaved
-from mgdense.layout import Order, Region, as_slice, positions_between, slabs
+from mgdense.io.common.source import FileSource, as_wanted, groups_at, interleaved, library_errors
+from mgdense.layout import Order, Region, as_slice, positions_between, slabs, whole
 
 
 class Run(NamedTuple):
-    """Neighbouring columns of the stack."""
+    """Neighbouring columns of the stack that are neighbours in a part too, or one constant."""
 
     columns: range
     first: int | None
@@ -27,16 +25,6 @@ class Run(NamedTuple):
 class Part(NamedTuple):
     source: FileSource
     runs: tuple[Run, ...]
-
-
-class _Cell(NamedTuple):
-    """Where a region meets one run of one part."""
-
-    source: FileSource
-    run: Run
-    positions: tuple[range, range]
-    region: Region
-    """In the part."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +39,13 @@ class StackSource(FileSource):
     def piece_order(self) -> Order:
         return self.parts[0].source.piece_order if self.parts else self.order
 
-    @property
-    def skipped_rows(self) -> int:
-        return sum(part.source.skipped_rows for part in self.parts)
-
     def within(self, region: Region) -> StackSource:
         met = groups_at(region[0], self.edges)
         edges = self.edges[met.start : met.stop + 1]
         return replace(self, columns=None, parts=self.parts[met.start : met.stop], edges=edges)
 
-    def _cells(self, region: Region) -> Iterator[_Cell]:
+    def _overlaps(self, region: Region) -> Iterator[tuple[FileSource, Run, Region, Region]]:
+        """Where `region` meets each run of each part: as positions in it, and in the part."""
         rows, cols = (*region, range(1))[:2]
         for number in groups_at(rows, self.edges):
             (source, runs), top = self.parts[number], self.edges[number]
@@ -71,14 +56,12 @@ class StackSource(FileSource):
                         _moved(rows[as_slice(down)], -top),
                         _moved(cols[as_slice(across)], (run.first or 0) - run.columns.start),
                     )
-                    yield _Cell(source, run, (down, across), own[: len(source.shape)])
+                    yield source, run, (down, across), own[: len(source.shape)]
 
     def _rows_by_part(self, region: Region) -> list[tuple[FileSource, Region]]:
         """Each part that `region` meets, once, with the rows that it gives."""
-        cells = {id(cell.source): cell for cell in self._cells(region)}
-        return [
-            (x.source, (*x.region[:1], *map(range, x.source.shape[1:]))) for x in cells.values()
-        ]
+        met = {id(source): (source, own[:1]) for source, _, _, own in self._overlaps(region)}
+        return [(source, (*rows, *whole(source.shape[1:]))) for source, rows in met.values()]
 
     @contextmanager
     def _missing_part_named(self) -> Iterator[None]:
@@ -104,19 +87,18 @@ class StackSource(FileSource):
 
     def pieces(self, region: Region, most: int) -> list[Region]:
         streams: list[list[Region]] = []
-        for source, run, (down, across), own in self._cells(region):
+        for source, run, (down, across), own in self._overlaps(region):
             if run.first is None:
                 found = [[piece] for piece in slabs((len(down),), "C", most)]
             else:
                 found = source.streams(own, most)
-            streams += [
-                [_in_stack(x, down, across)[: len(region)] for x in stream] for stream in found
-            ]
+            for stream in found:
+                streams.append([_in_stack(piece, down, across)[: len(region)] for piece in stream])
         return interleaved(streams)
 
     def fill(self, region: Region, out: HostArray) -> None:
         matrix = out if out.ndim == 2 else out[:, None]
-        for source, run, (down, across), own in self._cells(region):
+        for source, run, (down, across), own in self._overlaps(region):
             target = matrix[as_slice(down), as_slice(across)]
             if run.first is None:
                 target[...] = run.constant

@@ -23,5 +23,9 @@ def without_codec(path: Path) -> Path:
     return path.with_suffix("") if codec_of(path) else path
 
 
+def is_tsv(path: Path) -> bool:
+    return without_codec(path).suffix.lower() == ".tsv"
+
+
 def is_archive(path: Path) -> bool:
     return path.suffix.lower() in (*_CODECS, ".zip", ".xz", ".tar", ".tgz")

@@ -53,7 +53,7 @@ def check_target(target: Path, overwrite: bool) -> None:
 
 
 def check_only_holds(target: Path, is_ours: Callable[[Path], object]) -> None:
-    """Replacing a folder must take no file with it that is not part of the old array."""
+    """Refuses to replace a folder that holds a file which is not part of the old array."""
     for file in target.rglob("*") if target.is_dir() else ():
         if not file.is_dir() and not is_ours(file.relative_to(target)):
             raise InvalidDataError(

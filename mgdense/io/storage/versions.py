@@ -19,7 +19,7 @@ from mgdense.errors import InvalidDataError
 from mgdense.expr.files import SourceChanged, SourceUnseen
 
 _WHOLE_BYTES = 4 << 20
-"""What a source's files may hold in all, to be compared in full."""
+"""A source's files are compared in full if together they are no larger."""
 _WINDOWS, _WINDOW_BYTES = 16, 4 << 10
 _TICK_NS = 10_000_000
 """The longest step of the clock with which Linux dates files."""
@@ -92,12 +92,10 @@ class FileVersion:
         return status
 
     def changed(self) -> SourceChanged:
-        where = (
-            ""
-            if self.opener == _THIS_PROCESS
-            else f", or the worker on {socket.gethostname()} has another file under that name"
-        )
-        return SourceChanged(f"{self.path} has changed since ctx.read() opened it{where}")
+        fault = f"{self.path} has changed since ctx.read() opened it"
+        if self.opener != _THIS_PROCESS:
+            fault += f", or the worker on {socket.gethostname()} has another file under that name"
+        return SourceChanged(fault)
 
     def _matches(self, file: int, status: Status) -> bool:
         if self.status is None or status.size != self.status.size:
@@ -145,7 +143,7 @@ def unseen(path: Path, kind: type[FileNotFoundError] = FileNotFoundError) -> Fil
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[int, Status | None]]:
-    """Opening makes NFS ask its server, where `stat` may be answered from a cache."""
+    """Opens a file for its status: NFS then asks its server, where `stat` may use a cache."""
     file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         found = os.fstat(file)

@@ -1,1 +1,1 @@
-"""CSV and TSV: the start of a file settles how it is written, and PyArrow parses it in pieces."""
+"""CSV and TSV: the start of a file shows how it is written, and PyArrow parses it in pieces."""

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import re
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mgdense.io.common.tables import is_text
 
 MISSING = ("", "NA", "N/A", "n/a", "na", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "\\N")
 TRUE, FALSE = ("True", "true", "TRUE"), ("False", "false", "FALSE")
@@ -17,9 +22,10 @@ _NUMBERS = {
     mark: re.compile(_NUMBER.format(f"[{mark}]"), re.IGNORECASE | re.ASCII)
     for mark in (".", ",", ".,")
 }
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_FORMULA = re.compile(r"^'*[=+\-@\t\r]")
 _DOUBLED = rb'[^"]*(?:""[^"]*)*'
 _ESCAPED = rb'[^"\\]*(?:\\.[^"\\]*)*'
+_SIGNED_NUMBER = r"^'*[-+]([0-9.]+([eE][-+]?[0-9]+)?)?$"  # or a sign alone: no spreadsheet runs it
 
 
 class Row(NamedTuple):
@@ -51,17 +57,17 @@ def ungrouped(cell: str, thousands: str | None) -> str:
 
 
 def separator_in(cell: str) -> str | None:
-    """What would make this a number, if it were the thousands separator."""
+    """The thousands separator that would make the cell a number, if any would."""
     return next((mark for mark in ",. '" if grouped(mark).fullmatch(cell.strip(" \t"))), None)
 
 
 def is_any_number(cell: str) -> bool:
-    """Whether it is a number in any notation."""
+    """Whether the cell is a number in any notation."""
     return is_number(cell) or separator_in(cell) is not None
 
 
 def is_value(cell: str) -> bool:
-    """Whether it can be read with no thousands separator."""
+    """Whether the cell can be read with no thousands separator."""
     return is_number(cell) or cell.strip() in (*MISSING, *TRUE, *FALSE)
 
 
@@ -70,7 +76,7 @@ def is_word(cell: str) -> bool:
 
 
 def escaped(name: str) -> str:
-    """With the apostrophe that keeps a spreadsheet from running it as a formula."""
+    """Adds the apostrophe that keeps a spreadsheet from running it as a formula."""
     return f"'{name}" if _FORMULA.match(name) else name
 
 
@@ -94,3 +100,27 @@ def with_doubled_quotes(text: bytes, delimiter: str) -> bytes:
     if b'"' not in quoted_field(delimiter).sub(b"", text) or b'"' in escaped.sub(b"", text):
         return text
     return escaped.sub(lambda field: b'"%b"' % field[0][1:-1].replace(b'\\"', b'""'), text)
+
+
+def _is_formula(texts: Any) -> Any:
+    starts = pc.match_substring_regex(texts, _FORMULA.pattern)
+    return pc.and_not(starts, pc.match_substring_regex(texts, _SIGNED_NUMBER))
+
+
+def from_cells(texts: Any) -> Any:
+    """Removes the apostrophe that `as_cells` adds."""
+    is_escaped = pc.and_(pc.starts_with(texts, "'"), _is_formula(texts))
+    return pc.if_else(is_escaped, pc.utf8_slice_codeunits(texts, 1), texts)
+
+
+def as_cells(values: pa.ChunkedArray, from_text: bool) -> pa.Array:
+    """Keys as cells: text in quotes, and a null empty. A text file's are not escaped again."""
+    if values.type == pa.uuid():
+        return pa.array([str(x or "") for x in values.to_pylist()], "string")
+    texts = values.cast(pa.string()).combine_chunks()
+    if is_text(values.type):
+        if not from_text:
+            marked = pc.binary_join_element_wise("'", texts, "")
+            texts = pc.if_else(_is_formula(texts), marked, texts)
+        texts = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
+    return texts.fill_null("")

@@ -1,4 +1,4 @@
-"""Settles from a file's first lines how its table is laid out."""
+"""Works out from a file's first lines how its table is laid out."""
 
 from __future__ import annotations
 
@@ -11,10 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
 
 from mgdense.errors import InvalidDataError, Remedy
 from mgdense.io.common.columns import numbered
+from mgdense.io.storage.paths import codec_of, is_tsv
 from mgdense.io.text.cells import (
+    ALIKE,
     Row,
     is_any_number,
     is_word,
@@ -22,9 +27,7 @@ from mgdense.io.text.cells import (
     ungrouped,
     with_doubled_quotes,
 )
-from mgdense.io.text.compressed import is_tsv, open_text
 from mgdense.io.text.header import is_header, is_short_header, names_columns, title_count
-from mgdense.io.text.options import Options
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 400, 1 << 20
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 9, 2000
@@ -35,6 +38,48 @@ _ROW_NAME = re.compile(r'"[^"]*" [^ ,;|\t]')
 COMMENT = re.compile(r"#+(?: |\r*$)")
 _VALUE = r'"?([-+]?\.?\d|(nan|NaN|NA)\b)'
 _LEADING_VALUE, _LATER_VALUE = re.compile(rf" *{_VALUE}"), re.compile(rf"[,;|\t]{_VALUE}")
+_DELIMITER = re.compile(r'[^\w".+\-\r\n\x80-\U0010ffff]')
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user says of how a table is written. None leaves it to the first lines."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    encoding: str | None = None
+    empty_rows: str | None = None
+    thousands: str | None = None
+    totals: str | None = None
+
+    @property
+    def decimal_mark(self) -> str | None:
+        return self.decimal or {".": ",", ",": "."}.get(self.thousands or "")
+
+    def __post_init__(self) -> None:
+        allowed = {
+            "decimal": (".", ","),
+            "empty_rows": ("skip", "nan"),
+            "totals": ("skip", "keep"),
+            "thousands": (*ALIKE,),
+        }
+        for name, values in allowed.items():
+            if (given := getattr(self, name)) not in (None, *values):
+                raise InvalidDataError(f"{name} must be one of {values}, got {given!r}")
+        if self.thousands is not None and self.thousands == self.decimal:
+            raise InvalidDataError(f"decimal and thousands must differ, got {self.decimal!r} twice")
+        if not isinstance(self.header, bool | None):
+            raise TypeError(f"header must be True or False, got {self.header!r}; see skip_rows")
+        if (mark := self.delimiter) is not None and not _DELIMITER.fullmatch(mark):
+            raise InvalidDataError(f"delimiter must be one character such as ';', got {mark!r}")
+        if (lines := self.skip_rows) is not None and (not hasattr(lines, "__index__") or lines < 0):
+            raise InvalidDataError(f"skip_rows must be a count of lines, got {lines!r}")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise InvalidDataError(f"there is no encoding {self.encoding!r}") from None
 
 
 @dataclass(frozen=True)
@@ -45,17 +90,20 @@ class Dialect:
     preamble: int
     """The lines before the first row of data."""
     names: tuple[str, ...]
-    named: bool
-    indexed: bool
-    """Whether the header starts with an empty name, as above row labels."""
     nameless: frozenset[int]
-    headed: bool
+    """The columns that the header gives no name."""
+    has_header: bool
     row_names: bool
     """Whether the first column is certain to be row labels: R puts them in quotes."""
     comments: bool
     """Whether a line that starts with "# " cannot be a row."""
     quoted: bool
     """Whether the header is in quotes, as `mg.write` puts it above rows that are all data."""
+
+
+def open_text(path: Path) -> Any:
+    """The file's text as a stream of bytes, decompressed if its suffix says so."""
+    return pa.input_stream(path, compression=codec_of(path))
 
 
 def undecodable(path: Path, error: UnicodeError) -> InvalidDataError:
@@ -89,30 +137,29 @@ def examine(path: Path, options: Options) -> tuple[Dialect, list[Row]]:
     first, rest, named = _find_header(path, rows, comments, delimiter, options)
     short = named and bool(rest) and is_short_header(first, rest, options.header)
     cells = [""] * short + first.cells
-    plain = names = numbered(len(cells))
+    names = numbered(len(cells))
     if named:
         bare = [cells[0].removeprefix("" if first.starts_quoted else "# "), *cells[1:]]
         given = [unescaped(cell.strip(" ")) for cell in bare]
-        names = tuple(name or _default_name(j, given) for j, name in enumerate(given))
+        names = tuple(
+            name or (f"Unnamed: {j}" if str(j) in given else str(j)) for j, name in enumerate(given)
+        )
     blank = frozenset(j for j, cell in enumerate(cells) if not (named and cell.strip()))
-    data, indexed = rest if named else [first, *rest], named and 0 in blank
+    data = rest if named else [first, *rest]
     quoted_labels = first.quoted and len(cells) > 1 and all(row.starts_quoted for row in rest)
     above = [row.end for row in comments if row.line < first.line]
-    dialect = Dialect(
+    return Dialect(
         encoding,
         delimiter,
         newline,
-        first.end if named else max(above, default=skipped),
-        names,
-        names != plain,
-        indexed,
-        blank,
-        named,
-        short or (indexed and quoted_labels),
-        not any(is_word(row.cells[0]) for row in data),
-        named and first.quoted,
-    )
-    return dialect, data
+        preamble=first.end if named else max(above, default=skipped),
+        names=names,
+        nameless=blank,
+        has_header=named,
+        row_names=short or (named and 0 in blank and quoted_labels),
+        comments=not any(is_word(row.cells[0]) for row in data),
+        quoted=named and first.quoted,
+    ), data
 
 
 def _uncommented(lines: list[str]) -> list[str]:
@@ -162,11 +209,6 @@ def _ambiguous_title(where: str, first: Row, delimiter: str) -> InvalidDataError
     )
 
 
-def _default_name(column: int, names: list[str]) -> str:
-    """A name for a column that has none."""
-    return f"Unnamed: {column}" if str(column) in names else str(column)
-
-
 def _rows(lines: list[str], delimiter: str, skipped: int) -> list[Row]:
     """Splits the lines into rows, and gives those that have any value."""
     lines = [*map(unpadded, lines)] if delimiter == " " else lines
@@ -197,9 +239,8 @@ def _sample(path: Path, encoding: str, skipped: int) -> tuple[list[str], str]:
             for number, line in enumerate(islice(file, skipped, None), skipped):
                 lines.append(line if number else line.removeprefix("\ufeff"))
                 size, count = size + len(line), count + (not COMMENT.match(line))
-                if count == _SAMPLE_LINES or (
-                    size > _SAMPLE_CHARACTERS and len(lines) > _SNIFFED_LINES
-                ):
+                is_long = size > _SAMPLE_CHARACTERS and len(lines) > _SNIFFED_LINES
+                if is_long or count == _SAMPLE_LINES:
                     break
     except UnicodeError as error:
         raise undecodable(path, error) from None

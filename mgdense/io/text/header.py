@@ -17,8 +17,8 @@ _SPREADSHEET_ERROR = re.compile(r"#.*[!?]|\?")
 _LIKE_A_VALUE = re.compile(
     r"[-\u2013\u2014.*]+|[-+\u2212]?[$€£]?\d+([ .,']\d{3})*([.,]\d*)?([dD][-+]\d+)? ?[%€]?"
 )
-# What a column of labels is called, and none of its labels is.
-_CORNER = re.compile(
+# Common names for a column of labels, which are unlikely to be labels themselves.
+_LABEL_COLUMN = re.compile(
     r"(\w+[ _])?(id|name)|sample|label|class|index|year|date|time|country|region|species|gene"
     r"|wave(length|number)\b.*",
     re.IGNORECASE,
@@ -47,7 +47,7 @@ def title_count(rows: list[Row]) -> int:
 
 
 def names_columns(first: Row, rest: list[Row]) -> bool:
-    """Whether it has a word above a column of numbers."""
+    """Whether the first row has a word above a column of numbers."""
     for j, cell in enumerate(first.cells):
         if _is_name(cell):
             below = [x for row in rest[:COMPARED_ROWS] for x in row.cells[j : j + 1]]
@@ -57,13 +57,13 @@ def names_columns(first: Row, rest: list[Row]) -> bool:
 
 
 def is_short_header(first: Row, rest: list[Row], header: bool | None) -> bool:
-    """Whether it names every column but the first, as R's write.table does."""
+    """Whether the first row names every column but the first, as R's write.table does."""
     if header is False or not rest or len(rest[0].cells) != len(first.cells) + 1:
         return False
     if names_columns(rest[0], rest[1:]):
         return False  # it is a title
     if first.quoted and all(row.starts_quoted for row in rest):
-        return not is_word(rest[0].cells[0]) or not _has_corner(rest[0], rest[1:], [0])
+        return not is_word(rest[0].cells[0]) or not _names_label_column(rest[0], rest[1:], [0])
     return bool(header) and len(first.cells) > 1 and any(map(is_any_number, rest[0].cells))
 
 
@@ -72,9 +72,9 @@ def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
     below = second.cells if second else []
     # Only the columns that hold numbers further down can tell.
     texts = [j for j, cell in enumerate(below[: len(first.cells)]) if is_word(cell)]
-    telling = _without(first.cells, texts) or first.cells
-    words, numbers = [*filter(is_word, telling)], [*filter(is_any_number, telling)]
-    gaps = [x for x in telling if (x and x in MISSING) or _SPREADSHEET_ERROR.fullmatch(x)]
+    decisive = _without(first.cells, texts) or first.cells
+    words, numbers = [*filter(is_word, decisive)], [*filter(is_any_number, decisive)]
+    gaps = [x for x in decisive if (x and x in MISSING) or _SPREADSHEET_ERROR.fullmatch(x)]
     needs_quotes = any("," in number for number in numbers)
     if first.quoted and not needs_quotes and not (second and second.quoted):
         if second or words or counts_from_zero(first.cells):
@@ -84,32 +84,34 @@ def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
         return True  # R, with its row names
     if not numbers and not gaps and not all(_LIKE_A_VALUE.fullmatch(x.strip()) for x in words):
         return True
-    corner = _has_corner(first, rest, texts)
+    names_labels = _names_label_column(first, rest, texts)
     spelled = all(x.strip().replace("/", "").isalpha() for x in (*numbers, *gaps))
-    if spelled and (corner or names_columns(first, rest) or (not rest and len(words) > 1)):
+    if spelled and (names_labels or names_columns(first, rest) or (not rest and len(words) > 1)):
         return True  # inf or na among other names
     if first.cells[1:] and first.cells == ["", *map(str, range(len(first.cells) - 1))]:
         return True  # pandas, with its index
     if words:
         raise ambiguous_header(path, first.line, f"holds {words[0]!r} among values")
-    _check_is_data(path, first, rest, texts, corner)
+    _check_is_data(path, first, rest, texts, names_labels)
     return False
 
 
-def _check_is_data(path: Path, first: Row, rest: list[Row], texts: list[int], corner: bool) -> None:
+def _check_is_data(
+    path: Path, first: Row, rest: list[Row], texts: list[int], names_labels: bool
+) -> None:
     """Refuses a first row of numbers that may be names, such as years or wavelengths."""
-    top, telling = rest[:COMPARED_ROWS], _without(first.cells, texts) or first.cells
-    numbers = [*filter(is_number, telling)]
+    top, decisive = rest[:COMPARED_ROWS], _without(first.cells, texts) or first.cells
+    numbers = [*filter(is_number, decisive)]
     indexed = not first.cells[0] and all(map(INTEGER.fullmatch, numbers))
     if indexed and top and [row.cells[0] for row in top] == list(map(str, range(len(top)))):
         raise ambiguous_header(path, first.line, "is empty above row numbers")
-    if looks_numbered(numbers if indexed else telling, [row.cells[indexed:] for row in top]):
+    if looks_numbered(numbers if indexed else decisive, [row.cells[indexed:] for row in top]):
         raise ambiguous_header(
             path, first.line, "looks like the numbers of columns", "numbered_header"
         )
     labelled, below = bool(texts) or not first.cells[0], [row.cells for row in rest]
     if (
-        corner
+        names_labels
         or (0 in texts and not first.cells[0])
         or looks_like_axis(first.cells, below, labelled=labelled)
         or any(_is_odd_label(first, rest, j) for j in texts)
@@ -120,17 +122,19 @@ def _check_is_data(path: Path, first: Row, rest: list[Row], texts: list[int], co
         )
 
 
-def _has_corner(first: Row, rest: list[Row], texts: list[int]) -> bool:
-    """Whether it has a word such as "sample" above a column of labels that are no such words."""
+def _names_label_column(first: Row, rest: list[Row], texts: list[int]) -> bool:
+    """Whether the first row has a word such as "sample" above labels that are no such words."""
     return bool(rest) and any(
-        _CORNER.fullmatch(first.cells[j].strip())
-        and not any(_CORNER.fullmatch(x.strip()) for row in rest for x in row.cells[j : j + 1])
+        _LABEL_COLUMN.fullmatch(first.cells[j].strip())
+        and not any(
+            _LABEL_COLUMN.fullmatch(x.strip()) for row in rest for x in row.cells[j : j + 1]
+        )
         for j in texts
     )
 
 
 def _is_odd_label(first: Row, rest: list[Row], column: int) -> bool:
-    """Whether it alone lacks a digit or a capital, as "probe" does above s1, s2."""
+    """Whether only the first label lacks a digit or a capital, as "probe" does above s1, s2."""
     own, *others = ("".join(row.cells[column : column + 1]).strip() for row in (first, *rest))
     return (len(others) > 1 and is_word(own)) and any(
         not any(map(has, own)) and all(any(map(has, label)) for label in others)
@@ -160,12 +164,12 @@ def may_be_names(first: Cells, below: Sequence[Cells]) -> bool:
 
 
 def counts_from_zero(first: Cells) -> bool:
-    """Whether it is the header that pandas writes for frames that have no names."""
+    """Whether the row is the header that pandas writes for frames that have no names."""
     return bool(first) and all(cell.strip() == str(j) for j, cell in enumerate(first[:3]))
 
 
 def looks_numbered(first: Cells, below: Sequence[Cells]) -> bool:
-    """Whether they count from 0, or are even steps or rising integers unlike the rows below."""
+    """Whether a row counts from 0, or has even steps or rising integers unlike those below."""
     axis, rows = _finite(first), [_finite(row) for row in below[:COMPARED_ROWS]]
     whole = [bool(INTEGER.fullmatch(x)) for row in below[:COMPARED_ROWS] for x in row if x]
     rising = all(map(INTEGER.fullmatch, first)) and all(a < b for a, b in pairwise(axis))
@@ -174,8 +178,8 @@ def looks_numbered(first: Cells, below: Sequence[Cells]) -> bool:
         return True
     step, are_years = _step(axis), rising and all(int(x) in _YEARS for x in axis)
     # Short rows often step evenly by chance.
-    telling = len(axis) > 3 or axis == [1, 2, 3] or (are_years and (step == 1 or len(axis) > 2))
-    if not (step and telling and len(axis) == len(first) and any(rows)):
+    decisive = len(axis) > 3 or axis == [1, 2, 3] or (are_years and (step == 1 or len(axis) > 2))
+    if not (step and decisive and len(axis) == len(first) and any(rows)):
         return False
     goes_on = rows[0][:1] == [axis[-1] + step]  # as in 1,2,3 above 4,5,9
     alike = (_step(row) and (len(row) > 2 or _step(row) == step) for row in rows)
@@ -189,7 +193,7 @@ def _step(values: list[float]) -> float:
 
 
 def looks_like_axis(first: Cells, below: Sequence[Cells], *, labelled: bool) -> bool:
-    """Whether they are years, or rise or fall, unlike the values below.
+    """Whether a row's numbers are years, or rise or fall, unlike the values below.
 
     More evidence is needed in a table with no text, since programs write those with no header.
     """

@@ -17,8 +17,7 @@ from mgdense.errors import InvalidDataError, Remedy
 from mgdense.expr.dtypes import FLOAT64, INT64, DType, HostArray
 from mgdense.expr.rounding import is_rounded, out_of_range, would_round
 from mgdense.io.text.cells import ALIKE, FALSE, MISSING, TRUE, Row, grouped, is_number, ungrouped
-from mgdense.io.text.dialect import Dialect
-from mgdense.io.text.options import Options
+from mgdense.io.text.dialect import Dialect, Options
 
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
 _ONE_GROUP = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,16 @@ import numpy as np
 
 from mgdense.errors import InvalidDataError, Remedy
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.common.columns import Schema
+from mgdense.io.common.columns import Schema, numbered
 from mgdense.io.common.requests import ReadRequest
 from mgdense.io.common.source import library_errors
 from mgdense.io.storage.paths import codec_of
 from mgdense.io.storage.versions import FileVersion
 from mgdense.io.text import records, totals
 from mgdense.io.text.cells import MISSING, Row, is_value, is_word
-from mgdense.io.text.dialect import Dialect, examine
+from mgdense.io.text.dialect import Dialect, Options, examine
 from mgdense.io.text.header import COMPARED_ROWS, ambiguous_header
 from mgdense.io.text.numbers import notation_of, type_of
-from mgdense.io.text.options import Options
 from mgdense.io.text.reader import Piece, TextSource
 
 # "None" is a common name for a class.
@@ -40,8 +39,48 @@ def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
 
 
 def open_source(version: FileVersion, request: ReadRequest) -> TextSource:
-    """Numbers, labels and keys get the same rows, so that they line up."""
-    source, rows = _source_and_sample(version, request)
+    """Opens the file with the same rows for numbers, labels and keys, so that they line up."""
+    path, selection, dtype = version.path, request.selection, request.dtype
+    schema, options, dialect, rows = _examined(path, request)
+    names, fields = dialect.names, selection.among(schema)
+    if dialect.has_header and 0 in dialect.nameless and 0 in fields and selection.columns is None:
+        raise InvalidDataError(
+            f"{path}: the first column has no name, as for the row labels of pandas or R",
+            Remedy("leave it out with {exclude:exclude=0}", exclude=[names[0]]),
+            "keep it by listing it in {columns}",
+        )
+    if request.purpose != "numbers":  # no number is read, so the decimal mark is in no doubt
+        options = replace(options, decimal=options.decimal_mark or ".")
+    notation = notation_of(path, rows, fields, dialect, options)
+    extents, counts = _counted(version, dialect, request)
+    lines = list(accumulate((count.lines for count in counts), initial=dialect.preamble))
+    keeps_empty = options.empty_rows == "nan"
+    heights = [count.rows - count.empty * (not keeps_empty) for count in counts]
+    is_named = names != numbered(len(names)) and not selection.vector
+    source = TextSource(
+        version,
+        shape=(sum(heights), len(fields))[: 2 - selection.vector],
+        dtype=type_of(rows, fields, notation, dtype),
+        order="C",
+        columns=tuple(names[j] for j in fields) if is_named else None,
+        edges=tuple(accumulate(heights, initial=0)),
+        dialect=dialect,
+        notation=notation,
+        fields=tuple(fields),
+        width=len(schema.columns),
+        empty_row=((dialect.delimiter * (len(names) - 1) or '""') + "\n").encode() * keeps_empty,
+        pieces_at=tuple(map(Piece, extents, lines, (count.has_gaps for count in counts))),
+        exact=dtype is None,
+        skipped_rows=sum(count.rows for count in counts) - sum(heights),
+        tuning=request.tuning,
+    )
+    last, tally = records.last_rows(dialect, lines, counts), partial(_tally, source, request)
+    summaries = totals.summary_lines(path, rows, last, tally, dialect, options.totals)
+    if options.empty_rows is None:
+        end = max((row.line for row in last if row.line not in summaries), default=-1)
+        _check_no_gap(path, lines, counts, end if summaries else lines[-1])
+    source = _without_totals(source, summaries, lines)
+    rows = [row for row in rows if row.line not in summaries]
     if request.purpose == "labels" and "header" not in request.options:
         _check_first_label(source, rows)
     cells = (x.cells[j] for x in rows[:_CHECKED_ROWS] for j in source.fields if j < len(x.cells))
@@ -53,8 +92,8 @@ def open_source(version: FileVersion, request: ReadRequest) -> TextSource:
 
 
 def _check_first_label(source: TextSource, rows: list[Row]) -> None:
-    """A first label that no other row has may be the column's name."""
-    for j in source.fields[:1] if rows and not source.dialect.headed else ():
+    """Refuses a first label that no other row has, since it may be the column's name."""
+    for j in source.fields[:1] if rows and not source.dialect.has_header else ():
         first, *later = ("".join(row.cells[j : j + 1]).strip() for row in rows)
         if later and is_word(first) and first not in later:
             raise ambiguous_header(source.path, rows[0].line, f"holds the only {first[:60]!r}")
@@ -89,55 +128,6 @@ def _has_column_of_values(rows: list[Row]) -> bool:
     )
 
 
-def _source_and_sample(version: FileVersion, request: ReadRequest) -> tuple[TextSource, list[Row]]:
-    path, selection, dtype = version.path, request.selection, request.dtype
-    schema, options, dialect, rows = _examined(path, request)
-    names, fields = dialect.names, selection.among(schema)
-    if dialect.indexed and 0 in fields and selection.columns is None:
-        raise InvalidDataError(
-            f"{path}: the first column has no name, as for the row labels of pandas or R",
-            Remedy("leave it out with {exclude:exclude=0}", exclude=[names[0]]),
-            "keep it by listing it in {columns}",
-        )
-    if request.purpose != "numbers":  # no number is read, so the decimal mark is in no doubt
-        options = replace(options, decimal=options.decimal_mark or ".")
-    notation = notation_of(path, rows, fields, dialect, options)
-    extents, counts = _counted(version, dialect, request)
-    lines = list(accumulate((count.lines for count in counts), initial=dialect.preamble))
-    pieces = tuple(
-        Piece(extent, line, bool(count.gaps + count.empty))
-        for extent, line, count in zip(extents, lines, counts, strict=False)
-    )
-    keeps = options.empty_rows == "nan"
-    heights = [count.rows - count.empty * (not keeps) for count in counts]
-    source = TextSource(
-        version,
-        (sum(heights), len(fields))[: 2 - selection.vector],
-        type_of(rows, fields, notation, dtype),
-        "C",
-        tuple(names[j] for j in fields) if dialect.named and not selection.vector else None,
-        tuple(accumulate(heights, initial=0)),
-        dialect,
-        notation,
-        tuple(fields),
-        len(schema.columns),
-        ((dialect.delimiter * (len(names) - 1) or '""') + "\n").encode() * keeps,
-        pieces,
-        dtype is None,
-        sum(count.rows for count in counts) - sum(heights),
-        tuning=request.tuning,
-    )
-    last = _last_rows(dialect, lines, counts)
-    tally = partial(_tally, source, request)
-    summaries = totals.summary_lines(path, rows, last, tally, dialect, options.totals)
-    if options.empty_rows is None:
-        end = max((row.line for row in last if row.line not in summaries), default=-1)
-        _check_no_gap(path, lines, counts, end if summaries else lines[-1])
-    return _without_totals(source, summaries, lines), [
-        row for row in rows if row.line not in summaries
-    ]
-
-
 def _counted(
     version: FileVersion, dialect: Dialect, request: ReadRequest
 ) -> tuple[list[records.Extent], list[records.Counts]]:
@@ -150,17 +140,12 @@ def _counted(
         counts = request.map(count, extents := records.extents(version.path, dialect, size))
     joined, inside = list[records.Extent](), False
     for extent, found in zip(extents, counts, strict=True):
-        joined.append(records.Extent(joined.pop().start, extent.stop) if inside else extent)
+        joined.append((joined.pop()[0], extent[1]) if inside else extent)
         inside ^= found.odd_quotes
     # An odd quote in the whole file is a stray one, such as an inch mark.
     if inside or joined == extents:
         return extents, counts
     return joined, request.map(count, joined)
-
-
-def _last_rows(dialect: Dialect, lines: list[int], counts: list[records.Counts]) -> list[Row]:
-    tail = [(n + own, x) for n, count in zip(lines, counts, strict=False) for own, x in count.tail]
-    return [records.tail_row(*found, dialect) for found in tail[-records.TAIL_ROWS :]]
 
 
 def _tally(source: TextSource, request: ReadRequest, columns: list[int]) -> HostArray:
@@ -188,10 +173,8 @@ def _without_totals(source: TextSource, summaries: frozenset[int], lines: list[i
     if not summaries:
         return source
     pieces = tuple(
-        piece._replace(
-            total_lines=tuple(n - piece.line for n in summaries if piece.line <= n < end)
-        )
-        for piece, end in zip(source.pieces_at, lines[1:], strict=True)
+        piece._replace(total_lines=tuple(n - top for n in summaries if top <= n < end))
+        for piece, (top, end) in zip(source.pieces_at, pairwise(lines), strict=True)
     )
     gone = accumulate((len(piece.total_lines) for piece in pieces), initial=0)
     edges = tuple(edge - count for edge, count in zip(source.edges, gone, strict=True))

@@ -21,8 +21,16 @@ from mgdense.expr.dtypes import HostArray
 from mgdense.expr.rounding import suspects
 from mgdense.io.common.columns import excluding, numbered
 from mgdense.io.common.tables import TableSource
-from mgdense.io.text import records, wide
-from mgdense.io.text.cells import FALSE, MISSING, TRUE, is_number, separator_in, ungrouped
+from mgdense.io.text import records
+from mgdense.io.text.cells import (
+    FALSE,
+    MISSING,
+    TRUE,
+    is_number,
+    quoted_field,
+    separator_in,
+    ungrouped,
+)
 from mgdense.io.text.dialect import COMMENT, Dialect, undecodable
 from mgdense.io.text.numbers import Notation, check_large, converted, fits, may_be_changed
 from mgdense.layout import Region
@@ -32,6 +40,7 @@ _PADDED_MISSING = [
     *(f"{a}{cell}{b}" for cell in MISSING for a, b in ("  ", (" ", ""), ("", " "))),
 ]
 _NO_NUMBER = "is not a number"
+_UNCLOSED = "a quote is not closed, or line ends are mixed"
 
 
 class Piece(NamedTuple):
@@ -52,10 +61,10 @@ class TextSource(TableSource):
     width: int
     """The number of columns, without the empty ones that trailing delimiters make."""
     empty_row: bytes
+    """What replaces a row with no value: delimiters, which give NaN, or nothing."""
     pieces_at: tuple[Piece, ...]
     exact: bool
     """Whether no integer may be rounded, since no type was asked for."""
-    skipped_rows: int = 0
 
     kind = "a text table"
 
@@ -67,7 +76,10 @@ class TextSource(TableSource):
         rows, columns = (*region, range(1))[:2]
         group, wanted = bisect_right(self.edges, rows[0]) - 1, [self.fields[j] for j in columns]
         if self._is_wide or self.notation.thousands:
-            values = self._matrix(group, wanted)[rows[0] - self.edges[group] :: rows.step]
+            with self._text(group, wanted) as text:
+                cells = self._cells(group, text, wanted)
+                values = converted(cells, wanted, self.notation, self.dtype)
+            values = values[rows[0] - self.edges[group] :: rows.step]
             out[...] = values[: len(rows)].reshape(out.shape)
         else:
             super().fill(region, out)
@@ -111,10 +123,6 @@ class TextSource(TableSource):
             valid = text.decode(errors="replace").encode()
             return self._cells(group, valid, columns).cast(pa.string())
 
-    def _matrix(self, group: int, wanted: list[int]) -> HostArray:
-        with self._text(group, wanted) as text:
-            return converted(self._cells(group, text, wanted), wanted, self.notation, self.dtype)
-
     @contextmanager
     def _text(self, group: int, numeric: list[int]) -> Iterator[bytes]:
         """A piece's rows. What PyArrow refuses in them becomes an error with its line."""
@@ -138,8 +146,8 @@ class TextSource(TableSource):
             table = self._parsed(group, text, dict.fromkeys(wanted, pa.binary()))
             cells = pa.concat_arrays([chunk for j in wanted for chunk in table[str(j)].chunks])
             return cells.take((rows + height * np.arange(len(wanted))).ravel())
-        if len(cells := wide.all_cells(text, self.dialect.delimiter, count)) != height * count:
-            raise pa.ArrowInvalid(wide.UNCLOSED)
+        if len(cells := _all_cells(text, self.dialect.delimiter, count)) != height * count:
+            raise pa.ArrowInvalid(_UNCLOSED)
         spare = cells.take((rows * count + np.arange(self.width, count)).ravel())
         if set(spare.unique().to_pylist()) - {cell.encode() for cell in _PADDED_MISSING}:
             raise pa.ArrowInvalid("a row has a value beyond the last column")
@@ -171,11 +179,11 @@ class TextSource(TableSource):
             ),
         )
         if len(table) != self.edges[group + 1] - self.edges[group]:
-            raise pa.ArrowInvalid(wide.UNCLOSED)
+            raise pa.ArrowInvalid(_UNCLOSED)
         return table
 
     def _fault(self, text: bytes, piece: Piece, wanted: list[int], cause: str) -> InvalidDataError:
-        """PyArrow does not say where, so the piece is read again slowly."""
+        """Finds the line that PyArrow refused, by reading the piece again slowly."""
         path, names, delimiter = self.path, self.dialect.names, self.dialect.delimiter
         lines = io.StringIO(text.decode(errors="replace"), newline="")
         line = piece.line
@@ -218,11 +226,8 @@ class TextSource(TableSource):
             advice = "give {thousands}" + ", or {decimal}" * is_number(cell)
             return ["has groups of digits", Remedy(advice, thousands=mark, decimal=mark)]
         if self.dtype.kind != "f":
-            return [
-                f"does not fit {self.dtype}",
-                Remedy("give {dtype}", dtype="float64"),
-                "mend it",
-            ]
+            as_reals = Remedy("give {dtype}", dtype="float64")
+            return [f"does not fit {self.dtype}", as_reals, "mend it"]
         if is_number(cell) and not is_number(cell, decimal):
             return [f"lacks the decimal mark {decimal!r}", "mend it, or give {decimal}"]
         if self.width == 1:
@@ -230,3 +235,29 @@ class TextSource(TableSource):
         if len(bad) == len(self.fields) > 1:
             return [_NO_NUMBER, "nor is the rest of its row, so mend it, or give {skip_rows}"]
         return [_NO_NUMBER, "mend it", excluding(*(self.dialect.names[j] for j in bad))]
+
+
+def _all_cells(text: bytes, delimiter: str, width: int) -> pa.Array:
+    """Every cell, row after row, as one column: PyArrow spends kilobytes on each that it has."""
+    text = text.replace(b"\r\r\n", b"\n")  # as Python's csv writes on Windows by mistake
+    codes = np.frombuffer(text, np.uint8).copy()
+    ends = np.flatnonzero((codes == ord(delimiter)) | (codes == ord("\n")))
+    if b'"' in text:
+        fields = quoted_field(delimiter).finditer(text)
+        edges = np.fromiter((edge for field in fields for edge in field.span()), np.int64)
+        ends = ends[np.searchsorted(edges, ends, "right") % 2 == 0]
+    last = np.flatnonzero(codes[ends] == ord("\n"))
+    if not np.array_equal(last, np.arange(width - 1, len(ends), width)):
+        raise pa.ArrowInvalid(f"a row does not have {width} fields")
+    codes[ends] = ord("\n")
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(pa.py_buffer(codes)),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=["cell"]),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+        ),
+        pyarrow.csv.ConvertOptions(column_types={"cell": pa.binary()}),
+    )
+    if len(table) != len(ends):
+        raise pa.ArrowInvalid(_UNCLOSED)
+    return table[0].combine_chunks()

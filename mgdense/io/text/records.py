@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import csv
 import os
+import threading
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,18 +15,15 @@ from mgdense.io.common.source import library_errors
 from mgdense.io.storage.paths import codec_of
 from mgdense.io.storage.versions import FileVersion
 from mgdense.io.text.cells import Row, with_doubled_quotes
-from mgdense.io.text.compressed import decompressed, open_text
-from mgdense.io.text.dialect import COMMENT, Dialect, undecodable, unpadded
+from mgdense.io.text.dialect import COMMENT, Dialect, open_text, undecodable, unpadded
 
-TAIL_ROWS, _TAIL_BYTES = 10, 4096
+_TAIL_ROWS, _TAIL_BYTES = 10, 4096
 _QUOTE = ord('"')
+_SKIPPED_BYTES = 4 << 20
+_thread = threading.local()
 
-
-class Extent(NamedTuple):
-    """The lines that start within these bytes."""
-
-    start: int
-    stop: int
+Extent = tuple[int, int]
+"""A piece: the lines that start between these two byte offsets."""
 
 
 class Counts(NamedTuple):
@@ -36,7 +34,7 @@ class Counts(NamedTuple):
     """Those of them with no value: only delimiters or, in a single column, a blank line."""
     first_empty: int
     odd_quotes: bool
-    gaps: int
+    has_gaps: bool
     tail: list[tuple[int, bytes]]
     """The line and the start of each of the last rows with a value."""
 
@@ -49,14 +47,14 @@ def _can_be_cut(dialect: Dialect) -> bool:
 def extents(path: Path, dialect: Dialect, piece_bytes: int) -> list[Extent]:
     size = path.stat().st_size
     if not _can_be_cut(dialect):
-        return [Extent(0, size)]
+        return [(0, size)]
     start = 0
     with path.open(encoding="latin-1", newline=dialect.newline) as file:
         for _ in range(dialect.preamble):
             start += len(file.readline())
     # The first piece holds the whole preamble.
     cuts = range(start + piece_bytes, size, piece_bytes)
-    return [Extent(*pair) for pair in pairwise([0, *cuts, size])]
+    return list(pairwise([0, *cuts, size]))
 
 
 def scan(version: FileVersion, dialect: Dialect, size: int) -> tuple[list[Extent], list[Counts]]:
@@ -72,19 +70,40 @@ def scan(version: FileVersion, dialect: Dialect, size: int) -> tuple[list[Extent
             if ended or (cuts and cut and (start or held.count(newline) > dialect.preamble)):
                 text = _normalized(version.path, dialect, bytes(held[:cut]), first=not start)
                 counts.append(Records(text, dialect).count())
-                found.append(Extent(start, start := start + cut))
+                found.append((start, start := start + cut))
                 del held[:cut]
     return found, counts
 
 
 def text_of(version: FileVersion, dialect: Dialect, extent: Extent) -> bytes:
     if codec_of(path := version.path):
-        return _normalized(path, dialect, decompressed(version, *extent), first=not extent.start)
+        return _normalized(path, dialect, _decompressed(version, *extent), first=not extent[0])
     newline = dialect.newline.encode()
     with path.open("rb") as file:
         start, stop = (_line_start(file.fileno(), offset, newline) for offset in extent)
         file.seek(start)
         return _normalized(path, dialect, file.read(stop - start), first=not start)
+
+
+class _Cursor(NamedTuple):
+    version: FileVersion
+    stream: Any
+    start: int = 0
+    text: bytes = b""
+    """The last piece, which a check of its values may ask for again."""
+
+
+def _decompressed(version: FileVersion, start: int, stop: int) -> bytes:
+    """Part of a compressed file's text. Each thread goes on from where its last piece ended."""
+    last, _thread.cursor = getattr(_thread, "cursor", None), None
+    if last is None or last.version is not version or last.start > start:
+        last = _Cursor(version, open_text(version.path))
+    for position in range(last.start + len(last.text), start, _SKIPPED_BYTES):
+        last.stream.read(min(_SKIPPED_BYTES, start - position))
+    text = last.text[start - last.start :]
+    text += last.stream.read(max(0, stop - start - len(text)))
+    _thread.cursor = _Cursor(version, last.stream, start, text)
+    return bytes(text[: stop - start])
 
 
 def _normalized(path: Path, dialect: Dialect, text: bytes, *, first: bool) -> bytes:
@@ -116,6 +135,8 @@ def _line_start(descriptor: int, offset: int, newline: bytes) -> int:
 
 
 class Records:
+    """Where the records of a piece start and end, and which of them have no value."""
+
     def __init__(self, text: bytes, dialect: Dialect) -> None:
         self._text, codes = text, np.frombuffer(text, np.uint8)
         ends = self._line_ends = np.flatnonzero(codes == ord("\n"))
@@ -145,7 +166,7 @@ class Records:
 
     def count(self) -> Counts:
         valueless = [start for start, _ in (*self.blank, *self.empty)]
-        last = np.flatnonzero(~np.isin(self._starts, valueless))[-TAIL_ROWS:]
+        last = np.flatnonzero(~np.isin(self._starts, valueless))[-_TAIL_ROWS:]
         spans = zip(self._starts[last].tolist(), self._ends[last].tolist(), strict=True)
         return Counts(
             len(self._line_ends),
@@ -153,7 +174,7 @@ class Records:
             len(self.empty),
             self._line(self.empty[0][0]) if self.empty else 0,
             self._odd_quotes,
-            len(self.blank),
+            bool(valueless),
             [(self._line(a), self._text[a : min(b, a + _TAIL_BYTES)]) for a, b in spans],
         )
 
@@ -176,8 +197,13 @@ def count_piece(version: FileVersion, dialect: Dialect, extent: Extent) -> Count
     return Records(text_of(version, dialect, extent), dialect).count()
 
 
-def tail_row(line: int, text: bytes, dialect: Dialect) -> Row:
-    record = " ".join(text.decode(errors="replace").splitlines())
-    cells = next(csv.reader([record], delimiter=dialect.delimiter))
-    whole = cells[:-1] if len(text) == _TAIL_BYTES else cells
-    return Row(line, line + 1, whole or [""], quoted=False)
+def last_rows(dialect: Dialect, lines: list[int], counts: list[Counts]) -> list[Row]:
+    """The file's last rows, each without a cell that was cut. `lines` has each piece's first."""
+    tail = [(top + n, x) for top, count in zip(lines, counts, strict=False) for n, x in count.tail]
+    rows = []
+    for line, text in tail[-_TAIL_ROWS:]:
+        record = " ".join(text.decode(errors="replace").splitlines())
+        cells = next(csv.reader([record], delimiter=dialect.delimiter))
+        whole = cells[:-1] if len(text) == _TAIL_BYTES else cells
+        rows.append(Row(line, line + 1, whole or [""], quoted=False))
+    return rows

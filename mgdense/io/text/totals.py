@@ -41,7 +41,9 @@ Tally = Callable[[list[int]], HostArray]
 class _Match(NamedTuple):
     columns: int
     sure: bool = False
+    """Whether too many values add up for it to be chance."""
     doubled: bool = False
+    """Whether the other rows add up to twice as much, as they do with subtotals among them."""
 
 
 def column_totals(cells: pa.Array, width: int) -> HostArray:
@@ -68,7 +70,7 @@ def summary_lines(
         return frozenset()
     inner = [row for row in sample[1:] if row.line < last[-1].line]
     firsts = [row.cells[0].strip() for row in (sample[0], *inner)]
-    named = all(firsts if dialect.headed else map(is_word, firsts))
+    named = all(firsts if dialect.has_header else map(is_word, firsts))
     seen = {row.line: row for row in (*sample, *last)}.values()
 
     def has(label: re.Pattern[str], row: Row) -> bool:

@@ -19,17 +19,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mgdense.backends.loading import reader_count
-from mgdense.errors import ShapeError
+from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import TYPES, HostArray
 from mgdense.io.common.columns import column_names
 from mgdense.io.common.requests import Prepared, WriteRequest
-from mgdense.io.common.row_labels import is_unnamed
 from mgdense.io.common.source import row_strips
-from mgdense.io.common.text_cells import check_fits_text
+from mgdense.io.common.tables import is_text, is_unnamed
+from mgdense.io.storage.paths import is_tsv
 from mgdense.io.text.cells import escaped
-from mgdense.io.text.compressed import is_tsv
 from mgdense.io.text.header import COMPARED_ROWS, may_be_names
 from mgdense.layout import Order, Region, as_slice, by_rows, spans
+
+_WRITABLE = (pa.types.is_primitive, pa.types.is_decimal, pa.types.is_null, is_text)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class TextSink:
         return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()
 
     def _cells(self, matrix: Any) -> Any:
-        """From one long column, since PyArrow spends kilobytes on each column of a table."""
+        """A matrix's rows as text, made as one column: PyArrow spends kilobytes on each."""
         if isinstance(matrix, pa.Array):  # keys, which are cells already
             return matrix
         # In 64 bits, since the shortest text for a float32 is another value when read as float64.
@@ -111,7 +112,10 @@ def prepare(request: WriteRequest) -> Prepared:
         names = ("", *names[1:])
     keys = [kind for kind in request.types if isinstance(kind, pa.Field)]
     for field in keys:
-        check_fits_text(field)
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        if kind != pa.uuid() and not any(test(kind) for test in _WRITABLE):
+            fault = f"the column {field.name!r} holds {field.type}, which a text file cannot"
+            raise InvalidDataError(fault, "write Parquet")
     sink = TextSink(
         request.path,
         tuple(map(escaped, names)),

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ import zarr
 
 from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import HostArray
+from mgdense.expr.files import SourceChanged
 from mgdense.io.common.columns import Schema
 from mgdense.io.common.conventions import DECODED_BY, coordinates_of, decoded, unused_attributes
 from mgdense.io.common.requests import ReadRequest
@@ -27,11 +31,47 @@ from mgdense.io.common.source import (
     stored_names,
 )
 from mgdense.io.storage.versions import FileVersion
-from mgdense.io.zarr.versions import FolderVersions
 from mgdense.layout import Region, as_slice
 
 _METADATA = ("zarr.json", ".zarray", ".zattrs")
 _DIMENSIONS = "_ARRAY_DIMENSIONS"
+
+
+class FolderVersions:
+    """An array's files when it was opened, in flat arrays that are quicker to send than objects."""
+
+    def __init__(self, folder: Path) -> None:
+        files = {
+            os.fsencode((path := Path(inside, name)).relative_to(folder)): path
+            for inside, _, names in os.walk(folder, followlinks=True)
+            for name in names
+        }
+        keys = sorted(files)
+        self._folder, self._keys = folder, np.array(keys, bytes)
+        self._versions = np.array(
+            [pickle.dumps(FileVersion.of(files[x], len(keys))) for x in keys], bytes
+        )
+
+    def only(self, keys: Sequence[str]) -> FolderVersions:
+        positions = sorted(n for n in map(self._position, keys) if n is not None)
+        part = copy(self)
+        part._keys, part._versions = self._keys[positions], self._versions[positions]
+        return part
+
+    def of(self, keys: Sequence[str]) -> list[FileVersion]:
+        """The versions of the keys that have a file. A chunk that had none must not gain one."""
+        positions = [*map(self._position, keys)]
+        for key, position in zip(keys, positions, strict=True):
+            if (existed := position is not None) != (self._folder / key).exists():
+                raise SourceChanged(
+                    f"{self._folder} has changed since ctx.read() opened it: {key} was "
+                    f"{'deleted' if existed else 'added'}"
+                )
+        return [pickle.loads(self._versions[n]) for n in positions if n is not None]
+
+    def _position(self, key: str) -> int | None:
+        position = int(self._keys.searchsorted(name := os.fsencode(key)))
+        return position if position < len(self._keys) and self._keys[position] == name else None
 
 
 @dataclass(frozen=True)
@@ -46,15 +86,17 @@ class ZarrSource(FileSource):
     def within(self, region: Region) -> ZarrSource:
         return replace(self, files=self.files.only(self._keys(region)))
 
-    def check(self, region: Region) -> None:
+    def versions(self, region: Region) -> Sequence[FileVersion]:
         self.version.check()
-        self.files.check(self._keys(region))
+        return self.files.of(self._keys(region))
 
     @contextmanager
     def reading(self, region: Region) -> Iterator[None]:
-        self.version.check()
-        with self.files.unchanged(self._keys(region)), library_errors(self.path, self.kind):
-            yield
+        try:
+            with super().reading(region):
+                yield
+        finally:
+            self.versions(region)  # fails if a chunk was added or deleted meanwhile
 
     def _keys(self, region: Region) -> list[str]:
         cells = itertools.product(*map(_chunks_at, region, self.array.shards or self.array.chunks))

@@ -17,9 +17,7 @@ from zarr.storage import LocalStore
 
 from mgdense.expr.dtypes import HostArray
 from mgdense.io.common.requests import Prepared, WriteRequest
-from mgdense.io.common.source import (
-    row_strips,
-)
+from mgdense.io.common.source import row_strips
 from mgdense.io.storage.staging import check_only_holds
 from mgdense.layout import Order, Region, as_slice, by_rows
 

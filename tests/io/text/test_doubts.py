@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mgdense as mg
-from mgdense.io.text import compressed
+from mgdense.io.text import records
 from tests.helpers import check
 from tests.io.text import test_rows
 
@@ -67,8 +67,8 @@ def test_infinity_beside_the_largest_numbers_is_read(cpu, saved):
 
 
 def test_checking_large_values_does_not_unpack_a_file_again(cpu, tmp_path, monkeypatch, tune):
-    opened, open_text = [], compressed.open_text
-    monkeypatch.setattr(compressed, "open_text", lambda x: opened.append(x) or open_text(x))
+    opened, open_text = [], records.open_text
+    monkeypatch.setattr(records, "open_text", lambda x: opened.append(x) or open_text(x))
     tune(cpu, text_piece_bytes=100)
     (path := tmp_path / "x.csv.gz").write_bytes(gzip.compress(b"a,b\n" + b"inf,1e30\n" * 2000))
     check(cpu.read(path, parts=1), [[np.inf, 1e30]] * 2000, exact=True)
