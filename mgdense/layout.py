@@ -27,12 +27,6 @@ Parts = int | Sequence[int] | NDArray[np.integer[Any]]
 MOST_PARTS = 10_000
 _TOO_MANY_ELEMENTS = 2**60  # an int64 could not count the bytes of so many
 
-SMALL_BYTES = 1 << 20
-"""A replicated array up to this size is computed on the client and sent with each call."""
-
-LARGE_BYTES = 16 << 20
-"""A result that sums over the partitioned axis is partitioned again above this size."""
-
 
 _layouts: WeakValueDictionary[tuple[Any, ...], Layout] = WeakValueDictionary()
 _adding_layout = threading.RLock()
@@ -245,9 +239,9 @@ def flipped(order: Order) -> Order:
     return "F" if order == "C" else "C"
 
 
-def merged_layout(shape: Shape, itemsize: int, n_blocks: int) -> Layout:
+def merged_layout(shape: Shape, itemsize: int, n_blocks: int, large_bytes: int) -> Layout:
     """Where a result goes once the partitioned axis is gone: replicated, unless it is large."""
-    if math.prod(shape) * itemsize <= LARGE_BYTES:
+    if math.prod(shape) * itemsize <= large_bytes:
         return Layout(shape)
     axis = shape.index(max(shape))
     return Layout(shape, axis, even_parts(shape[axis], n_blocks))

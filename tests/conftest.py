@@ -8,8 +8,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mgdense as mg
-from mgdense.expr.window import viewed_layout
-from mgdense.primitives.products.variants import cheapest
 
 settings.register_profile(
     "seeded",
@@ -124,24 +122,6 @@ def cluster(request, context_for):
 @pytest.fixture(params=setups("cpu", "cuda"))
 def device(request):
     return request.param
-
-
-@pytest.fixture
-def thresholds(monkeypatch):
-    """Shrinks the thresholds, so that small matrices stream in panels and count as large."""
-
-    def forget_layouts():
-        cheapest.cache_clear()
-        viewed_layout.cache_clear()
-
-    def shrink(ctx, panel, large, small=1 << 20):
-        monkeypatch.setattr(ctx._runtime, "panel_bytes", panel)
-        monkeypatch.setattr("mgdense.layout.LARGE_BYTES", large)
-        monkeypatch.setattr("mgdense.expr.nodes.SMALL_BYTES", small)
-        forget_layouts()
-
-    yield shrink
-    forget_layouts()
 
 
 @pytest.fixture

@@ -69,9 +69,8 @@ def plan_of(*arrays, goal="fetch"):
 def on_workers(count, *arrays, goal="fetch", panel_bytes=1 << 27):
     """The three passes' results for workers that need not exist."""
     snapshot = Snapshot([x._node for x in arrays], Cache(), {})
-    return planned(
-        snapshot.graph(frozenset(), frozenset()), goal, Limits(count, panel_bytes, 1 << 29)
-    )
+    limits = Limits(count, panel_bytes, 1 << 29, tuning=arrays[0]._runtime.tuning)
+    return planned(snapshot.graph(frozenset(), frozenset(), limits.tuning), goal, limits)
 
 
 def steps_of(*arrays, kind):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from mgdense.errors import InvalidDataError, OutOfMemoryError
 from mgdense.expr.dtypes import BFLOAT16, DType, HostArray, as_type
 from mgdense.expr.work import Fetch, ReduceBlock, RowPass, RunPrimitive, Store, Work
 from mgdense.layout import Order, Region, part_of
+from mgdense.tuning import Tuning
 
 Block = Any
 """A bare NumPy or CuPy array."""
@@ -30,10 +31,6 @@ Device = Literal["cuda", "cpu"]
 Handler = Callable[[Any, Any, Sequence[Block]], Any]
 """Runs work, given the back end, the work and its inputs."""
 BoundWork = Callable[[Sequence[Block]], Any]
-
-HOST_SLAB_BYTES = 64 << 20
-HELD_SHARE = 0.7
-"""How much of a GPU holds blocks when not all fit. The rest is room for work."""
 
 
 class Allowance(NamedTuple):
@@ -66,10 +63,20 @@ class WorkerInfo:
 class Backend(ABC):
     """A worker's resources, and the code that runs each kind of work with them."""
 
+    __slots__ = ("__dict__", "__weakref__", "tuning")  # so that `tuned` can share all the rest
+    tuning: Tuning
     device: ClassVar[Device]
     handlers: ClassVar[Mapping[type[Work], Handler]]
     binders: ClassVar[Mapping[type[Work], Callable[[Any, Any], BoundWork]]] = {}
     """For work that has something to prepare: functions of the back end and the work."""
+
+    def tuned(self, tuning: Tuning) -> Self:
+        """The same resources and state, for work that follows another record."""
+        if tuning is self.tuning:
+            return self
+        other = object.__new__(type(self))
+        other.__dict__, other.tuning = self.__dict__, tuning
+        return other
 
     def bind(self, work: Work, fetch: bool = False) -> BoundWork:
         """A function of the inputs that starts this work. Call it inside `active()`.
@@ -196,7 +203,7 @@ def _store(backend: Backend, work: Store, inputs: Sequence[Block]) -> None:
         return [backend.run(Fetch(part, sink.order), inputs) for part in parts]
 
     nbytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in members)
-    most = HOST_SLAB_BYTES * math.prod(work.values.shape) // max(nbytes, 1)
+    most = backend.tuning.slab_bytes * math.prod(work.values.shape) // max(nbytes, 1)
     cuts = sink.pieces(work.region, max(most, 1)) if all(work.region) else ()
     sink.write(work.block, ((part_of(work.region, piece), fetched(piece)) for piece in cuts))
 

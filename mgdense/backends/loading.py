@@ -9,7 +9,6 @@ from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from mgdense.expr.work import Load
 from mgdense.layout import Region, part_of
 
-PIECE_BYTES = 16 << 20
 _MOST_THREADS = 16
 
 
@@ -21,13 +20,12 @@ def readers(threads: int | None) -> Executor:
     return ThreadPoolExecutor(reader_count(threads), "mgdense-read")
 
 
-def read_pieces(work: Load, pool: Executor, read: Callable[[Region, Region], None]) -> None:
+def read_pieces(
+    work: Load, pool: Executor, piece_bytes: int, read: Callable[[Region, Region], None]
+) -> None:
     """Calls `read` with each piece's region in the file and its positions in the block."""
-    pieces = (
-        work.source.pieces(work.region, PIECE_BYTES // work.dtype.itemsize)
-        if all(work.region)
-        else []
-    )
+    most = piece_bytes // work.dtype.itemsize
+    pieces = work.source.pieces(work.region, most) if all(work.region) else []
     regions = [part_of(work.region, piece) for piece in pieces]
     with work.source.reading(work.region):
         if len(pieces) < 2:

@@ -27,7 +27,7 @@ from mgdense.linalg import krylov
 from mgdense.linalg.factorizations import leading_signs, small_svd
 from mgdense.linalg.inputs import load_unless_larger, round_to
 from mgdense.linalg.outliers import refuse_hidden_values
-from mgdense.linalg.triangle import MOST_COLUMNS, Small, reduced
+from mgdense.linalg.triangle import Small, reduced
 
 # Above this share of the largest, a float64 Gram matrix gives a variance to float32's precision.
 _LEAST_SHARE = 1e-8
@@ -82,7 +82,8 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         """Finds the components of `X` now, in a few passes unless it iterates. Returns self."""
         with self._fitting(X) as x:
             self._check(x)
-            method = self._fit_iteratively if min(x.shape) > MOST_COLUMNS else self._fit_exactly
+            is_large = min(x.shape) > x._runtime.tuning.exact_svd_columns
+            method = self._fit_iteratively if is_large else self._fit_exactly
             mean, s, components, rest = method(x)
             refuse_hidden_values(x, s, components)  # before centring spreads an outlier over all
             variance = s**2 / (len(x) - 1)

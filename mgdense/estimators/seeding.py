@@ -19,8 +19,6 @@ from mgdense.linalg.triangle import Small
 
 _ROUNDS, _LEAST_DRAWN = 5, 200
 """Of k-means||, each of which draws as many candidates as there are centres, or this many."""
-_MOST_GREEDY = 4096
-"""The client's greedy choice takes a time that grows with the square of the centres."""
 _BATCH = 1024
 
 Random = np.random.RandomState
@@ -75,7 +73,7 @@ def at_random(x: Array, weights: Array | None, count: int, random: Random) -> Sm
 
 def plus_plus(x: Array, weights: Array | None, count: int, random: Random) -> Small:
     """Greedy k-means++ on candidates, each weighted by the rows that it stands for."""
-    if count > _MOST_GREEDY:
+    if count > x._runtime.tuning.greedy_centres:
         return _repeat(_in_batches(x, weights, count, random), count)
     if len(x) <= _ROUNDS * (each := max(count, _LEAST_DRAWN)):
         candidates = np.asarray(x.compute(), centre_type(x))

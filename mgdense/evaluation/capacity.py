@@ -15,8 +15,6 @@ from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.execution.host_memory import step_refusal
 
-_ALWAYS_FITS = 64 << 20
-
 
 class Needs(NamedTuple):
     """Lower bounds, in bytes, that leave out results whose size the data decides."""
@@ -65,7 +63,7 @@ def check_workers(runtime: Runtime, plan: Plan) -> None:
             )
     if (room := plan.limits.room_bytes) is not None and (needed := plan.derived(step_bytes)) > room:
         raise step_refusal(needed, room)
-    if (needed := max(kept, at_once, largest)) <= _ALWAYS_FITS:
+    if (needed := max(kept, at_once, largest)) <= runtime.tuning.unchecked_bytes:
         return
     memory = "GPU and host memory" if runtime.device == "cuda" else "memory"
     if needed > (free := runtime.room_to_keep(needed)):
@@ -87,8 +85,8 @@ def _refusal(needed: int, memory: str, free: int, remedy: str) -> OutOfMemoryErr
     )
 
 
-def check_client(nbytes: int) -> None:
-    if nbytes > _ALWAYS_FITS and nbytes > (free := host.available_bytes()):
+def check_client(runtime: Runtime, nbytes: int) -> None:
+    if nbytes > runtime.tuning.unchecked_bytes and nbytes > (free := host.available_bytes()):
         raise OutOfMemoryError(
             f"bringing this to the client needs {nbytes:,} bytes, and {free:,} are free; "
             "reduce or slice it first, or save it with mg.write"

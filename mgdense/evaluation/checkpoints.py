@@ -34,7 +34,7 @@ def cell_of(checkpoint: Node) -> Cell:
 
 
 def add_checkpoint(runtime: Runtime, node: Node) -> Node:
-    checkpoint = Node(node.layout, node.dtype, Checkpoint((), Cell(node)))
+    checkpoint = Node(node.layout, node.dtype, Checkpoint((), Cell(node)), tuning=node.tuning)
     cache_of(runtime).to_review.append(ref(checkpoint))
     return checkpoint
 

@@ -17,7 +17,7 @@ from mgdense.evaluation.checkpoints import Prerequisite, cell_of
 from mgdense.evaluation.running import Run
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
+from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Blocks, Local, Stored
 from mgdense.layout import region_shape
 from mgdense.plan.explain import explanation
@@ -43,11 +43,11 @@ def compute(runtime: Runtime, nodes: Sequence[Node]) -> list[HostArray]:
             known.append(node.op.value)
     if len(known) == len(nodes):
         return [np.array(value) for value in known]
-    capacity.check_client(nbytes)
+    capacity.check_client(runtime, nbytes)
     arrays: list[HostArray] = []
     for node, (array,) in zip(nodes, evaluate(runtime, nodes, "fetch")[1], strict=True):
         # A small one may be cached, or part of what is.
-        is_small = node.placement is ON_CLIENT or fits_client(node.nbytes)
+        is_small = node.placement is ON_CLIENT or node.fits_client
         is_shared = is_small or not array.flags.owndata
         arrays.append(np.array(array) if is_shared or any(array is x for x in arrays) else array)
     return arrays

@@ -42,15 +42,16 @@ class Run:
                     self._copies[snapshot.numbers[node], worker] = handle
 
     def planned(self) -> Planned:
-        graph = self.snapshot.graph(frozenset(self.to_store), frozenset(self._copies))
-        return planned(graph, self.goal, self.runtime.limits)
+        stored, limits = frozenset(self.to_store), self.runtime.limits
+        graph = self.snapshot.graph(stored, frozenset(self._copies), limits.tuning)
+        return planned(graph, self.goal, limits)
 
     def plan(self) -> Plan:
         """Plans are kept by their expression's key, so that a loop plans once."""
         runtime, snapshot = self.runtime, self.snapshot
         if not snapshot.reusable:
             return self.planned().plan
-        limits = (runtime.n_workers, runtime.panel_bytes)
+        limits = (runtime.n_workers, runtime.tuning)
         key = (self.goal, limits, self.to_store, *self._copies, snapshot.key)
         if (plan := runtime.plans.get(key)) is None:
             runtime.plans.put(key, plan := self.planned().plan)
@@ -100,9 +101,9 @@ class Run:
 
     def leaf(self, layout: Layout, dtype: DType, data: list[Any]) -> Node:
         """A node for what this run made: one NumPy array, or a handle to each block."""
-        if isinstance(data[0], np.ndarray):
-            return Node(layout, dtype, Local((), data[0]))
-        return Node(layout, dtype, lineage.stored(self.runtime, self.snapshot, data))
+        runtime, is_local = self.runtime, isinstance(data[0], np.ndarray)
+        op = Local((), data[0]) if is_local else lineage.stored(runtime, self.snapshot, data)
+        return Node(layout, dtype, op, tuning=runtime.tuning)
 
     def leaves(self, roots: Sequence[Node], results: list[list[Any]]) -> list[Node]:
         return [self.leaf(x.layout, x.dtype, data) for x, data in zip(roots, results, strict=True)]

@@ -11,6 +11,7 @@ from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Checkpoint, Local, Stored
 from mgdense.plan.graph import Graph
 from mgdense.plan.passes import Reducing
+from mgdense.tuning import Tuning
 
 _MOST_PASSED = 4
 
@@ -100,9 +101,12 @@ class Snapshot:
         self.roots = [*map(number_of, roots)]
         self.key = (*forms, *self.roots)
 
-    def graph(self, to_store: frozenset[int], copies: frozenset[tuple[int, int]]) -> Graph:
+    def graph(
+        self, to_store: frozenset[int], copies: frozenset[tuple[int, int]], tuning: Tuning
+    ) -> Graph:
         nodes: list[Node] = []
         for node in self.nodes:
-            nodes.append(node.with_args(tuple(nodes[self.numbers[arg]] for arg in node.op.args)))
+            made = node.with_args(tuple(nodes[self.numbers[arg]] for arg in node.op.args))
+            nodes.append(made if made.tuning is tuning else made.tuned(tuning))
         numbers = {node: number for number, node in enumerate(nodes)}
         return Graph(nodes, [nodes[number] for number in self.roots], numbers, to_store, copies)

@@ -22,8 +22,6 @@ from mgdense.primitives.by_block import MapBlocks
 from mgdense.runtime.base import Runtime
 from mgdense.runtime.interop.checksums import Checksums
 
-_HELD_BYTES = 256 << 20
-"""A loop gets a checkpoint once its expression holds about this much of functions' results."""
 _RESULTS_PER_CHECKPOINT = 8  # at least, on the workers, where each one stores an array
 
 
@@ -80,10 +78,11 @@ def add_checkpoint(runtime: Runtime, result: Node) -> Node:
     """A result stays stored while an expression reads it, so a large one weighs more."""
     weight, depth = 1, 0
     if 0 < result.nbytes <= _most_kept(runtime):
-        count = _HELD_BYTES // result.nbytes
+        count = runtime.tuning.function_bytes // result.nbytes
         weight = max(1, MOST_WEIGHT // max(count, _RESULTS_PER_CHECKPOINT))
         depth = max(0, CLIENT_DEPTH - count)
-    return Node(result.layout, result.dtype, Checkpoint((), FunctionCell(result), weight, depth))
+    op = Checkpoint((), FunctionCell(result), weight, depth)
+    return Node(result.layout, result.dtype, op, tuning=runtime.tuning)
 
 
 def with_checksums(runtime: Runtime, node: Node, dask_array: Any) -> Node:

@@ -13,7 +13,8 @@ from typing import Any, cast
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import DType
 from mgdense.expr.recursion import post_order
-from mgdense.layout import SMALL_BYTES, Layout, Region, Shape, whole
+from mgdense.layout import Layout, Region, Shape, whole
+from mgdense.tuning import DEFAULT, Tuning
 
 MOST_WEIGHT = 96
 """A heavier operand gets a checkpoint, which bounds kernel size and planning depth."""
@@ -131,9 +132,16 @@ class Node:
     """The size of the expression, as far back as checkpoints and values on the client."""
     depth: int
     """The longest chain of operations, as far back as checkpoints."""
+    tuning: Tuning
+    """For the builders' choices. It comes from the arguments, and at first from an `Array`."""
 
     def __init__(
-        self, layout: Layout, dtype: DType, op: Op, placement: Placement | None = None
+        self,
+        layout: Layout,
+        dtype: DType,
+        op: Op,
+        placement: Placement | None = None,
+        tuning: Tuning = DEFAULT,
     ) -> None:
         """Only the planner gives a `placement`."""
         shape, weight, depth = layout.shape, 0, op.leaf_depth
@@ -141,6 +149,8 @@ class Node:
         has_home = op.is_blockwise
         for arg in op.args:
             weight += arg.weight
+            if tuning is DEFAULT:
+                tuning = arg.tuning
             if arg.depth > depth:
                 depth = arg.depth
             if arg.placement is not ANYWHERE and arg.placement is not ON_CLIENT:
@@ -151,7 +161,7 @@ class Node:
                     "and what broadcasts, or work on a part at a time"
                 )
         if placement is None:
-            if layout.axis is None and nbytes <= SMALL_BYTES:
+            if layout.axis is None and nbytes <= tuning.small_bytes:
                 placement = ON_CLIENT
             elif has_home:
                 placement = REPLICATED if layout.axis is None else SPLIT
@@ -166,19 +176,22 @@ class Node:
                 weight = _weight_counting_once(layout, op) or weight
         self.__dict__.update(
             layout=layout, dtype=dtype, op=op, shape=shape, ndim=len(shape), size=size,
-            nbytes=nbytes, placement=placement, weight=weight, depth=depth + 1,
+            nbytes=nbytes, placement=placement, weight=weight, depth=depth + 1, tuning=tuning,
         )  # fmt: skip
+
+    @property
+    def fits_client(self) -> bool:
+        """Whether it would be on the client if it were replicated."""
+        return self.nbytes <= self.tuning.small_bytes
+
+    def tuned(self, tuning: Tuning) -> Node:
+        return Node(self.layout, self.dtype, self.op, tuning=tuning)
 
     def with_args(self, args: tuple[Node, ...], layout: Layout | None = None) -> Node:
         """The same operation on other arguments. If nothing differs, it is this very node."""
         if args == self.op.args and layout in (None, self.layout):
             return self
         return Node(layout or self.layout, self.dtype, replace(self.op, args=args))
-
-
-def fits_client(nbytes: int) -> bool:
-    """Whether an array of this size would be on the client if it were replicated."""
-    return nbytes <= SMALL_BYTES
 
 
 def _weight_counting_once(layout: Layout, op: Op) -> int | None:

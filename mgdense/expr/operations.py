@@ -136,7 +136,9 @@ class View(Elementwise):
 
     @staticmethod
     def of(source: Node, window: Window, branches: int = 1) -> Node:
-        layout = viewed_layout(source.layout, window, source.dtype.itemsize)
+        layout = viewed_layout(
+            source.layout, window, source.dtype.itemsize, source.tuning.large_bytes
+        )
         return Node(layout, source.dtype, View((source,), window.axes, branches))
 
     def key(self) -> Key:
@@ -149,7 +151,8 @@ class View(Elementwise):
         return [(self.args[0], window.through(self.axes))]
 
     def layout_for(self, node: Node, args: list[Node], preferred: list[Node]) -> Layout:
-        return viewed_layout(args[0].layout, Window(node.shape, self.axes), node.dtype.itemsize)
+        window, large = Window(node.shape, self.axes), node.tuning.large_bytes
+        return viewed_layout(args[0].layout, window, node.dtype.itemsize, large)
 
 
 Move = tuple[range, int]

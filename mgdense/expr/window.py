@@ -70,13 +70,13 @@ def linear(axes: tuple[Axis, ...], strides: Shape, ndim: int) -> tuple[int, Shap
 
 
 @lru_cache(maxsize=256)
-def viewed_layout(source: Layout, window: Window, itemsize: int) -> Layout:
+def viewed_layout(source: Layout, window: Window, itemsize: int, large_bytes: int) -> Layout:
     shape, dims = window.shape, [axis.dim for axis in window.axes]
     order = flipped(source.order) if dims == [1, 0] else source.order
     if source.axis is None:
         return Layout(shape, order=order)
     if (dim := dims[source.axis]) is None:
-        return replace(merged_layout(shape, itemsize, source.n_blocks), order=order)
+        return replace(merged_layout(shape, itemsize, source.n_blocks, large_bytes), order=order)
     parts = [0] * source.n_blocks
     if shape[dim]:
         for block, positions in source.blocks_meeting(window.region()):

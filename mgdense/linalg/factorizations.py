@@ -16,14 +16,7 @@ from mgdense.errors import ShapeError
 from mgdense.linalg import krylov
 from mgdense.linalg.inputs import load_unless_larger, real_matrix, replicate, require_finite
 from mgdense.linalg.outliers import refuse_hidden_values
-from mgdense.linalg.triangle import (
-    MOST_COLUMNS,
-    Small,
-    check_size,
-    column_norms,
-    condition,
-    reduced,
-)
+from mgdense.linalg.triangle import Small, check_size, column_norms, condition, reduced
 
 _EPS = np.finfo(np.float64).eps
 # One product with R's inverse leaves Q orthonormal to the condition number times a rounding.
@@ -84,7 +77,7 @@ def svd(
     """
     x = real_matrix(X, "svd")
     krylov.check_options(tol, maxiter, seed)
-    if min(x.shape) > MOST_COLUMNS:
+    if min(x.shape) > x._runtime.tuning.exact_svd_columns:
         return _truncated_svd(x, krylov.checked_count(x, k, "svd", "k"), tol, maxiter, seed)
     if k is not None and not 1 <= operator.index(k) <= min(x.shape):
         raise ShapeError(f"svd: k must be from 1 to {min(x.shape)} for shape {x.shape}, got {k}")

@@ -13,7 +13,6 @@ from mgdense.arrays.functions import compute, squared_norm
 from mgdense.arrays.numpy_api.functions import invoke
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
-from mgdense.expr.nodes import fits_client
 from mgdense.linalg import factorizations
 from mgdense.linalg.inputs import align_rows, real, replicate, require_finite
 from mgdense.linalg.triangle import MOST_COLUMNS, Small, reduced
@@ -162,7 +161,7 @@ def _check_long_side(x: Array, name: str, instead: str) -> None:
 
 def _suits_client(x: Array) -> bool:
     """The triangular factor of a square matrix is no smaller than the matrix."""
-    return len(x) == x.shape[1] or fits_client(x.nbytes)
+    return len(x) == x.shape[1] or x.nbytes <= x._runtime.tuning.small_bytes
 
 
 def _on_client(function: Callable[..., Any], x: Array, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
+from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Apply, Exchange, behind_views
 from mgdense.expr.recursion import Recursion, call_each, trampoline
 from mgdense.layout import Layout
@@ -17,7 +17,7 @@ from mgdense.primitives.blocks import Materialize
 
 
 def is_small(node: Node) -> bool:
-    return node.ndim < 2 and fits_client(node.nbytes)
+    return node.ndim < 2 and node.fits_client
 
 
 def on_client(node: Node) -> Node | None:

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from mgdense.expr.dtypes import DType
 from mgdense.expr.work import Work
 from mgdense.layout import Order, Shape
+from mgdense.tuning import DEFAULT, Tuning
 
 Slot = int | None
 """Where a step runs. Block `i` belongs to slot `i`, and the runtime maps slots to workers."""
@@ -33,6 +34,8 @@ class Limits(NamedTuple):
     """How much of its files a worker may hold at once."""
     room_bytes: int | None = None
     """What a CPU worker of a cluster can hold at once, with everything else spilled."""
+    tuning: Tuning = DEFAULT
+    """The record that the sizes above follow from, with the workers' memory."""
 
     def worker(self, slot: Slot) -> Slot:
         return CLIENT if slot is None else slot % self.n_workers

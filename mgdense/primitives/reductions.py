@@ -42,7 +42,9 @@ class Reduce(Primitive, Reducing):
         if axis is None or source.axis is None:
             layout = Layout(shape)
         elif source.axis == axis:
-            layout = merged_layout(shape, dtype.itemsize, source.n_blocks)
+            layout = merged_layout(
+                shape, dtype.itemsize, source.n_blocks, args[0].tuning.large_bytes
+            )
         else:
             layout = Layout(shape, 0, source.parts)
         return Node(layout, dtype, Reduce(args, reduction, parameter, axis))

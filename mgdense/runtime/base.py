@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -16,19 +17,14 @@ from mgdense.backends.cpu.backend import CpuBackend
 from mgdense.errors import ContextError
 from mgdense.expr.formula import Precision
 from mgdense.layout import MOST_PARTS, power_at_most
-from mgdense.plan.lower.pacing import panel_bytes
+from mgdense.plan.lower.pacing import panel_room
 from mgdense.plan.steps import Limits, Plan, Value
 from mgdense.tuning import DEFAULT, Tuning
 
 logger = logging.getLogger("mgdense")
 
 Item = TypeVar("Item")
-_CPU_TILE_BYTES = 4 << 20
 _PANELS_IN_A_TILE = 4
-MOST_BLOCK_BYTES = {"cuda": 8 << 30, "cpu": 256 << 20}
-"""Blocks are few, since each costs a task, yet small enough to spill."""
-_BLOCKS_PER_MEMORY = {"cuda": 7, "cpu": 14}
-"""A CPU worker's memory also holds the interpreter, and blocks on their way to disk."""
 _ELSEWHERE = (
     "use threads, or pass X.compute() or a file from mg.write, and open a new Context there"
 )
@@ -69,10 +65,11 @@ class Runtime(ABC):
     """Of the products that ask for none."""
     tuning: Tuning = DEFAULT
     """It may be replaced between calls."""
-    worker_memory: int
+    _memory: int
     """What the smallest worker had when the context opened."""
-    host_memory: int
+    _host_memory = 0
     """What it could keep in host memory beside its GPU."""
+    _cpu_panel_room = sys.maxsize
     room_bytes: int | None = None
     """What the smallest CPU worker of a cluster can hold at once, with all else on disk."""
     tasks_at_once = 1
@@ -83,11 +80,23 @@ class Runtime(ABC):
         self.n_workers = n_workers
         self.epoch = 0
         """Changes when slots are assigned to other workers."""
-        self.panel_bytes = panel_bytes()
         self.closed = False
         self.cpu = CpuBackend(threads)
         self.plans: Recent[Plan] = Recent(64)
         _RUNTIMES.add(self)
+
+    @property
+    def worker_memory(self) -> int:
+        return min(self._memory, self.tuning.worker_bytes)
+
+    @property
+    def host_memory(self) -> int:
+        return min(self._host_memory, self.tuning.host_bytes)
+
+    @property
+    def panel_bytes(self) -> int:
+        room = panel_room(self._memory) if self.device == "cuda" else self._cpu_panel_room
+        return min(room, self.tuning.panel_bytes)
 
     @property
     def limits(self) -> Limits:
@@ -96,23 +105,24 @@ class Runtime(ABC):
         return Limits(
             self.n_workers,
             self.panel_bytes,
-            tile if self.device == "cuda" else min(tile, _CPU_TILE_BYTES),
+            tile if self.device == "cuda" else min(tile, self.tuning.cpu_tile_bytes),
             self.loaded_bytes,
             self.room_bytes,
+            self.tuning,
         )
 
     @property
     def loaded_bytes(self) -> int:
-        """How much of its files a worker holds at once, which leaves room for a filtered copy."""
-        return self.worker_memory // 3
+        return int(self.tuning.loaded_share * self.worker_memory)
 
     @property
     def block_bytes(self) -> int:
         """The size of a block where a worker cannot hold them all, and so needs room for a few."""
+        tuning, is_gpu = self.tuning, self.device == "cuda"
+        blocks = self.tasks_at_once * (tuning.blocks_per_gpu if is_gpu else tuning.blocks_per_cpu)
         # A power of two, so that the parts do not follow small changes in free memory.
-        blocks = self.tasks_at_once * _BLOCKS_PER_MEMORY[self.device]
         share = max(1, power_at_most(self.worker_memory // blocks))
-        return min(share, MOST_BLOCK_BYTES[self.device])
+        return min(share, tuning.gpu_block_bytes if is_gpu else tuning.cpu_block_bytes)
 
     def bounded_parts(self, nbytes: int, block_bytes: int) -> int:
         rounds = -(-nbytes // (self.n_workers * block_bytes))
@@ -176,7 +186,7 @@ class Runtime(ABC):
 
     def room(self, needed: int) -> int:
         """The most bytes that one worker could allocate, or any figure of at least `needed`."""
-        return self.worker_memory
+        return min(self.worker_memory, self.tuning.free_bytes)
 
     def host_room(self) -> int:
         """The most bytes that one worker could keep in the host memory beside its GPU."""

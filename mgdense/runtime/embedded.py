@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
-from mgdense.backends.base import HELD_SHARE, Allowance, Backend, Block, Device, WorkerInfo
+from mgdense.backends.base import Allowance, Backend, Block, Device, WorkerInfo
 from mgdense.backends.factory import make_backend
 from mgdense.backends.machine import host
 from mgdense.backends.machine.detect import importing_main
 from mgdense.plan.costs import peak_bytes
-from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.programs.program import Program, whole_program
 from mgdense.plan.steps import Plan, Step, Value
 from mgdense.progress import tracked
@@ -20,14 +19,10 @@ from mgdense.runtime.base import Item, Location, Runtime
 from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import Executor, run_each
 from mgdense.runtime.execution.memory import MemoryManager
+from mgdense.tuning import DEFAULT
 
 if TYPE_CHECKING:
     from mgdense.backends.cuda.backend import CudaBackend
-
-_ROOMY_SHARE = 0.8
-"""Of the free memory, which leaves enough to work in."""
-_WHOLE_SHARE = 0.95
-"""Of a GPU. An array up to this size is one block."""
 
 
 class Held:
@@ -54,7 +49,7 @@ class HeldStore:
         self._gpu, self._held = gpu, held
 
     def usage(self) -> tuple[float, float]:
-        return self._gpu.in_use, HELD_SHARE * self._gpu.limit
+        return self._gpu.in_use, DEFAULT.gpu_held_share * self._gpu.limit
 
     def oldest_first(self) -> list[tuple[Held, Block]]:
         ours = [(held, held.block) for held in self._held.all() if held.is_ours]
@@ -87,10 +82,7 @@ class Embedded(Runtime):
 
     @cached_property
     def backend(self) -> Backend:
-        backend = make_backend(self.device, self.cpu.threads, self._allowance, stream=self._stream)
-        if self.device == "cuda":
-            self.panel_bytes = panel_bytes(backend.info().memory)
-        return backend
+        return make_backend(self.device, self.cpu.threads, self._allowance, stream=self._stream)
 
     @cached_property
     def _executor(self) -> Executor:
@@ -104,11 +96,11 @@ class Embedded(Runtime):
         return cast("CudaBackend", self.backend)
 
     @cached_property
-    def worker_memory(self) -> int:  # type: ignore[override]
+    def _memory(self) -> int:  # type: ignore[override]
         return self.backend.info().memory
 
     @cached_property
-    def host_memory(self) -> int:  # type: ignore[override]
+    def _host_memory(self) -> int:  # type: ignore[override]
         return host.total_bytes() if self.device == "cuda" else 0
 
     def hold(self, block: Block, is_ours: bool = False) -> Held:
@@ -161,7 +153,7 @@ class Embedded(Runtime):
         return "embedded"
 
     def room(self, needed: int) -> int:
-        return self.backend.room(needed)
+        return min(self.backend.room(needed), self.tuning.free_bytes)
 
     def host_room(self) -> int:
         return min(self.host_memory, self._gpu.host.room()) if self.host_memory else 0
@@ -171,7 +163,7 @@ class Embedded(Runtime):
         return room if room >= needed else room + self.host_room()
 
     def can_hold(self, nbytes: int) -> bool:
-        needed = int(nbytes / _ROOMY_SHARE)
+        needed = int(nbytes / self.tuning.stored_share)
         room = min(self.worker_memory, self.room(needed))
         return needed <= room or needed <= room + self.host_room()
 
@@ -184,7 +176,7 @@ class Embedded(Runtime):
 
     def default_parts(self, nbytes: int) -> int:
         """One, unless the array could be stored only with a part of it in host memory."""
-        if self.device == "cpu" or nbytes <= _WHOLE_SHARE * self.worker_memory:
+        if self.device == "cpu" or nbytes <= self.tuning.one_block_share * self.worker_memory:
             return 1
         could_be_stored = nbytes <= self.worker_memory + self.host_memory
         return self.bounded_parts(nbytes, self.block_bytes) if could_be_stored else 1
@@ -192,8 +184,8 @@ class Embedded(Runtime):
     def file_parts(self, nbytes: int) -> int:
         parts = super().file_parts(nbytes)
         # One block is fastest, and host memory can take a filtered copy of it.
-        fits = parts > 1 and nbytes <= min(_WHOLE_SHARE * self.worker_memory, self.host_memory / 2)
-        return 1 if fits else parts
+        most = min(self.tuning.one_block_share * self.worker_memory, self.host_memory / 2)
+        return 1 if nbytes <= most else parts
 
     def workers(self) -> tuple[WorkerInfo, ...]:
         return (self.backend.info(),)

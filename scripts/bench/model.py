@@ -6,6 +6,7 @@ import argparse
 
 from mgdense.layout import Layout, even_parts
 from mgdense.primitives.products.variants import cheapest
+from mgdense.tuning import DEFAULT
 from scripts.bench.timing import heading, row
 
 FLOPS = {"float32": 185e12, "TF32": 350e12}  # one Hopper GPU, from tensor_cores and gemm
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     for size in (16_384, 65_536):
         for gpus in (2, 8, 64):
             layout = Layout((size, size), 0, even_parts(size, gpus))
-            each = cheapest(layout, layout, 4).moved / gpus
+            each = cheapest(layout, layout, 4, DEFAULT.large_bytes).moved / gpus
             times = (
                 seconds(size, gpus, flops, each, rate)
                 for flops in FLOPS.values()

@@ -11,6 +11,7 @@ import dask
 import numpy as np
 
 import mgdense as mg
+from mgdense.tuning import Tuning
 from scripts.stress import programs
 from scripts.stress.havoc import Havoc
 from scripts.stress.leaks import GraphFallbacks, leaked
@@ -30,7 +31,7 @@ def chaos(args: argparse.Namespace, folder: Path) -> bool:
     ):
         place = f"{ctx.device} over {ctx.client.scheduler.address.partition(':')[0]}"
         for each in (ctx, calm):
-            each._runtime.panel_bytes = PANEL_BYTES
+            each._runtime.tuning = Tuning(panel_bytes=PANEL_BYTES)
         fallbacks = GraphFallbacks()
         (havoc := Havoc(ctx, args.kills, args.seed)).start()
         for seed in itertools.takewhile(lambda _: havoc.is_alive(), itertools.count(args.seed)):

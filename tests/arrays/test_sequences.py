@@ -150,8 +150,8 @@ def machine_for(ctx):
     return BesideNumpy
 
 
-def test_random_sequences_match_numpy_when_blocks_are_overwritten(cpu, thresholds, monkeypatch):
-    thresholds(cpu, panel=1, large=1 << 20)
+def test_random_sequences_match_numpy_when_blocks_are_overwritten(cpu, tune, monkeypatch):
+    tune(cpu, panel_bytes=1, large_bytes=1 << 20)
     counts, postponed = [], Embedded.postponed
 
     def counted(runtime, plan, values):

@@ -76,10 +76,8 @@ def shrink_memory(monkeypatch, tune):
         return held
 
     def shrink():
-        monkeypatch.setattr(Embedded, "worker_memory", 12_000)
-        monkeypatch.setattr(Embedded, "host_memory", 0)
+        tune(Embedded, worker_bytes=12_000, host_bytes=0, parsed_share=0)
         monkeypatch.setattr(Embedded, "hold", hold)
-        tune(Embedded, parsed_share=0)
 
     original = Embedded.hold
     return shrink

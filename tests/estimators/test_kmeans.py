@@ -199,8 +199,8 @@ def test_no_scale_stops_it_early(embedded, kind):
 
 @pytest.mark.parametrize("most_greedy", [4096, 0])
 @pytest.mark.parametrize("kind", ["an outlier", "far groups", "tiny"])
-def test_seeding_finds_each_cluster_at_any_scale(embedded, monkeypatch, kind, most_greedy):
-    monkeypatch.setattr("mgdense.estimators.seeding._MOST_GREEDY", most_greedy)
+def test_seeding_finds_each_cluster_at_any_scale(embedded, kind, most_greedy, tune):
+    tune(embedded, greedy_centres=most_greedy)
     labels = np.arange(2000) % 16
     a = np.c_[labels % 4, labels // 4] + 1e-3 * normal((2000, 2), np.float64)
     values = {

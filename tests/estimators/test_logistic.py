@@ -70,15 +70,14 @@ def test_newtons_method_on_workers(cluster, classes):
 
 
 @each_flaw
-def test_a_flaw_that_a_sample_of_rows_may_miss(embedded, flaw, monkeypatch):
-    monkeypatch.setattr("mgdense.estimators.fitting.sample._CLIENT_BYTES", 0)
+def test_a_flaw_that_a_sample_of_rows_may_miss(embedded, flaw, tune):
+    tune(embedded, client_sample_bytes=0)
     check_optimum(embedded, *flawed([flaw], 2, rows=40_000, columns=3))
 
 
 @each_flaw
-def test_a_model_too_large_for_a_dense_hessian(embedded, flaw, monkeypatch):
-    monkeypatch.setattr("mgdense.estimators.fitting.curvature._MOST_FACTORED", 6)
-    monkeypatch.setattr("mgdense.estimators.fitting.sample.MOST_WHITENED_COLUMNS", 4)
+def test_a_model_too_large_for_a_dense_hessian(embedded, flaw, tune):
+    tune(embedded, factored_columns=6, whitened_columns=4)
     check_optimum(embedded, *flawed([flaw], 4, rows=1000, classes=3))
     check_optimum(embedded, *flawed([flaw], 6, rows=1000, columns=8))
 

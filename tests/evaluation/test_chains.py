@@ -29,9 +29,8 @@ def test_building_runs_nothing_and_a_call_makes_only_its_part(ctx, monkeypatch):
     assert str(y).count("360.") == 36
 
 
-def test_a_chain_that_does_not_fit_fuses_on(cpu, thresholds, monkeypatch):
-    thresholds(cpu, panel=1 << 10, large=1 << 20)
-    monkeypatch.setattr(cpu._runtime, "room", lambda needed: 0)
+def test_a_chain_that_does_not_fit_fuses_on(cpu, tune):
+    tune(cpu, panel_bytes=1 << 10, large_bytes=1 << 20, free_bytes=0)
     total = added(cpu.zeros((100, 100)), 600).sum()
     assert "Before" not in total.explain() and float(total) == 6e6
 
@@ -67,8 +66,8 @@ def growth(ctx, step, warm, more):
     return np.subtract(*sizes[::-1])
 
 
-def test_a_solver_whose_solution_is_never_read_stays_flat(cpu, thresholds):
-    thresholds(cpu, panel=1 << 20, large=1 << 20, small=64)
+def test_a_solver_whose_solution_is_never_read_stays_flat(cpu, tune):
+    tune(cpu, panel_bytes=1 << 20, large_bytes=1 << 20, small_bytes=64)
     s = cpu.asarray(np.diag(np.geomspace(1, 1e9, 1100)), parts=2)
     r = cpu.ones(1100, parts=2)
     state = [0 * r, r, r, float(r @ r)]
@@ -133,8 +132,8 @@ def test_what_lies_behind_a_cut_is_still_known(cpu, tmp_path):
     assert np.may_share_memory(added(cpu.asarray(a, copy=False), 200), a)
 
 
-def test_a_cut_that_a_stage_and_the_call_both_read(cpu, monkeypatch):
-    monkeypatch.setattr(cpu._runtime, "room", lambda needed: 0)
+def test_a_cut_that_a_stage_and_the_call_both_read(cpu, tune):
+    tune(cpu, free_bytes=0)
     w = added(cpu.zeros((100, 100)), 48)
     u = added(w, 60)
     y = added(w.sum(axis=1), 60)

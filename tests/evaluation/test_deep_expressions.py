@@ -95,9 +95,9 @@ def test_many_shifts_and_nested_column_views(cpu):
     check(x, assigned(A, np.s_[:, 2], 7))
 
 
-def test_a_chain_that_streams_from_a_file(cpu, tmp_path, monkeypatch):
+def test_a_chain_that_streams_from_a_file(cpu, tmp_path, tune):
     np.save(tmp_path / "a.npy", A)
-    monkeypatch.setattr(cpu._runtime, "room", lambda needed: 0)
+    tune(cpu, free_bytes=0)
     y = cpu.read(tmp_path / "a.npy", parts=2)
     with short_stack():
         for _ in range(200):

@@ -17,8 +17,8 @@ A, B = sample(SHAPE), sample(SHAPE, seed=1)
 
 
 @pytest.fixture
-def ctx(embedded, thresholds):
-    thresholds(embedded, panel=1 << 16, large=1 << 20)
+def ctx(embedded, tune):
+    tune(embedded, panel_bytes=1 << 16, large_bytes=1 << 20)
     return embedded
 
 
@@ -176,8 +176,8 @@ def test_a_column_view_follows_the_update(ctx):
     check(column, A[:, 2] + 1, exact=True)
 
 
-def test_borrowed_memory_is_not_changed(cpu, thresholds):
-    thresholds(cpu, panel=1 << 16, large=1 << 20)
+def test_borrowed_memory_is_not_changed(cpu, tune):
+    tune(cpu, panel_bytes=1 << 16, large_bytes=1 << 20)
     x = cpu.asarray(lent := A.copy(), copy=False, parts=3)
     x[0] = 1
     x += 1

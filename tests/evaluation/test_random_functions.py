@@ -15,7 +15,6 @@ from numpy.random import normal
 from scipy import stats
 
 import mgdense as mg
-from mgdense.evaluation import user_functions
 from tests.helpers import check, each_layout, eventually, passes_of, sample
 from tests.io.test_large_files import A, opened, readings, small  # noqa: F401
 
@@ -129,8 +128,8 @@ def test_a_long_chain_of_functions_holds_few_results(cpu, between):
 
 
 @pytest.mark.parametrize("term", [lambda y: y, lambda y: y.mean(axis=0)], ids=["whole", "reduced"])
-def test_a_loop_that_adds_up_large_results_holds_few(cpu, monkeypatch, term):
-    monkeypatch.setattr(user_functions, "_HELD_BYTES", 1)
+def test_a_loop_that_adds_up_large_results_holds_few(cpu, term, tune):
+    tune(cpu, function_bytes=1)
     made, x, total = [], cpu.zeros((6, 2)), 0
 
     def step(block):
@@ -144,8 +143,8 @@ def test_a_loop_that_adds_up_large_results_holds_few(cpu, monkeypatch, term):
     assert float(total.mean()) == len(made) == 39
 
 
-def test_a_number_that_was_compared_lets_go_of_a_large_result(cpu, monkeypatch):
-    monkeypatch.setattr(user_functions, "_HELD_BYTES", 1)
+def test_a_number_that_was_compared_lets_go_of_a_large_result(cpu, tune):
+    tune(cpu, function_bytes=1)
     result = cpu.ones(4).map_blocks(abs)
     loss = result.sum()
     assert loss > 3
@@ -217,9 +216,9 @@ def test_a_kept_result_goes_with_its_array_and_lets_go_of_its_source(cpu):
         gc.enable()
 
 
-def test_the_scheduler_forgets_checksums_with_their_array(context_for, tmp_path, monkeypatch):
+def test_the_scheduler_forgets_checksums_with_their_array(context_for, tmp_path, tune):
     ctx = context_for("cpu-cluster")
-    monkeypatch.setattr(ctx._runtime, "worker_memory", 50_000)
+    tune(ctx, worker_bytes=50_000)
     records = ctx.client.cluster.scheduler.task_metadata
     gc.collect()
     before, x = set(records), opened(ctx, tmp_path, parts=4).map_blocks(abs)
@@ -336,8 +335,8 @@ def test_a_seeded_generator_gives_the_same_noise_in_each_run(ctx):
     check(*runs, exact=True)
 
 
-def test_a_generator_repeats_for_a_result_that_does_not_fit(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster._runtime, "worker_memory", 10_000)
+def test_a_generator_repeats_for_a_result_that_does_not_fit(cluster, tmp_path, tune):
+    tune(cluster, worker_bytes=10_000)
     noise = cluster.zeros(20_000, parts=4).map_blocks(Noise().of)
     check(noise.compute(), noise.compute(), exact=True)
     assert "map_blocks" in noise.explain()

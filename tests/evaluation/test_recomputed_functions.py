@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mgdense as mg
+from mgdense.tuning import DEFAULT
 from tests.evaluation.test_random_functions import Noise, uniform
 from tests.helpers import POOL, check, eventually, futures_of
 from tests.runtime.scheduler.test_backups import backups, is_safe, kill, scheduler
@@ -45,7 +46,7 @@ def stored_from(ctx, function):
         "Dask": ctx.asarray(da.ones(SHAPE, chunks=(100, 4)).map_blocks(function, dtype=float)),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ctx._runtime, "worker_memory", 1000)
+        patch.setattr(ctx._runtime, "tuning", DEFAULT._replace(worker_bytes=1000))
         arrays["streamed"] = x.map_blocks(function).sum(axis=1).persist()
     return arrays, {name: array.compute() for name, array in arrays.items()}
 

@@ -17,10 +17,9 @@ A, B = sample(SHAPE) + 1, sample(SHAPE[:1], seed=1)
 
 
 @pytest.fixture
-def small(ctx, monkeypatch):
+def small(ctx, tune):
     """At most twice `MEMORY` in all, however many GPUs there are."""
-    monkeypatch.setattr(ctx._runtime, "worker_memory", 2 * MEMORY // max(len(ctx.workers()), 2))
-    monkeypatch.setattr(ctx._runtime, "host_memory", 0)
+    tune(ctx, worker_bytes=2 * MEMORY // max(len(ctx.workers()), 2), host_bytes=0)
     return ctx
 
 
@@ -65,8 +64,8 @@ def test_a_call_holds_a_few_blocks_and_keeps_its_bits(small, tmp_path, name):
         assert ours.tobytes() == same.tobytes()
 
 
-def test_quantiles_top_k_and_groups_read_a_few_blocks_at_a_time(small, tmp_path, monkeypatch):
-    monkeypatch.setattr("mgdense.ops.ordering.ranks._LEAST_PER_COUNT", 0)
+def test_quantiles_top_k_and_groups_read_a_few_blocks_at_a_time(small, tmp_path, tune):
+    tune(small, values_per_counter=0)
     x, labels = opened(small, tmp_path), np.arange(len(A)) % 3
     for found, expected, times in [
         (np.median(x), np.median(A), 8),
@@ -95,19 +94,18 @@ def test_a_later_sweep_waits_on_every_worker(small, tmp_path):
     assert waits == sorted(waits) and sum(waits) == len(loads) // 2
 
 
-def test_a_sweep_that_stores_nothing_needs_no_task(cluster, tmp_path, monkeypatch):
+def test_a_sweep_that_stores_nothing_needs_no_task(cluster, tmp_path, tune):
     assert round_trips(opened(cluster, tmp_path).sum()) is None
-    monkeypatch.setattr(cluster._runtime, "worker_memory", MEMORY // len(cluster.workers()))
+    tune(cluster, worker_bytes=MEMORY // len(cluster.workers()))
     x = opened(cluster, tmp_path)
     assert round_trips(x.sum()) == 1
     assert round_trips(x.sum(axis=1), goal="persist") is None
 
 
-def test_a_large_gram_matrix_takes_one_reading(ctx, tmp_path, thresholds, monkeypatch):
-    thresholds(ctx, panel=1 << 20, large=100, small=100)
+def test_a_large_gram_matrix_takes_one_reading(ctx, tmp_path, tune):
+    tune(ctx, panel_bytes=1 << 20, large_bytes=100, small_bytes=100)
     expected = mg.gram(opened(ctx, tmp_path, parts=4)).compute()
-    monkeypatch.setattr(ctx._runtime, "worker_memory", MEMORY)
-    monkeypatch.setattr(ctx._runtime, "host_memory", 0)
+    tune(ctx, worker_bytes=MEMORY, host_bytes=0)
     gram = mg.gram(opened(ctx, tmp_path, parts=4))
     assert gram.partition == "rows" and readings(gram) == 1
     mg.testing.assert_allclose(gram, A.T @ A)
@@ -168,10 +166,8 @@ def test_a_lazy_filter_keeps_its_mask_and_sees_a_changed_file(small, tmp_path):
         rows.sum().compute()
 
 
-def test_storing_a_lazy_filter_that_cannot_fit_is_refused_first(cpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu._runtime, "worker_memory", MEMORY)
-    monkeypatch.setattr(cpu._runtime, "room", lambda _: MEMORY)
-    monkeypatch.setattr("mgdense.evaluation.capacity._ALWAYS_FITS", 0)
+def test_storing_a_lazy_filter_that_cannot_fit_is_refused_first(cpu, tmp_path, tune):
+    tune(cpu, worker_bytes=MEMORY, free_bytes=MEMORY, unchecked_bytes=0)
     x = opened(cpu, tmp_path)
     for kept, right in ((x[x[:, 0] > 0], A[A[:, 0] > 0]), (x[x > 0], A[A > 0])):
         with pytest.raises(mg.OutOfMemoryError, match="leave it lazy and reduce or write it"):
@@ -179,25 +175,28 @@ def test_storing_a_lazy_filter_that_cannot_fit_is_refused_first(cpu, tmp_path, m
         check(kept.max(), right.max())
 
 
-def test_a_shuffle_that_cannot_fit_is_refused_first(cpu, tmp_path, monkeypatch, thresholds):
-    thresholds(cpu, panel=8000, large=1 << 20)
-    monkeypatch.setattr(cpu._runtime, "worker_memory", MEMORY)
-    monkeypatch.setattr(cpu._runtime, "room", lambda _: MEMORY)
-    monkeypatch.setattr("mgdense.evaluation.capacity._ALWAYS_FITS", 0)
+def test_a_shuffle_that_cannot_fit_is_refused_first(cpu, tmp_path, tune):
+    tune(
+        cpu,
+        panel_bytes=8000,
+        large_bytes=1 << 20,
+        worker_bytes=MEMORY,
+        free_bytes=MEMORY,
+        unchecked_bytes=0,
+    )
     with pytest.raises(mg.OutOfMemoryError, match="work on slices, or use a cluster"):
         (mg.shuffle(x := opened(cpu, tmp_path), seed=0) * x).sum().compute()
 
 
-def test_a_cluster_stores_a_filter_that_it_would_spill_a_part_of(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster._runtime, "worker_memory", A.nbytes // len(cluster.workers()) + 9)
+def test_a_cluster_stores_a_filter_that_it_would_spill_a_part_of(cluster, tmp_path, tune):
+    tune(cluster, worker_bytes=A.nbytes // len(cluster.workers()) + 9)
     kept = mg.drop_nonfinite(opened(cluster, tmp_path))
     (tmp_path / "x.npy").unlink()
     check(kept, A, exact=True)
 
 
-def test_can_hold(ctx, monkeypatch):
-    monkeypatch.setattr(ctx._runtime, "worker_memory", 200_000_000 // len(ctx.workers()))
-    monkeypatch.setattr(ctx._runtime, "host_memory", 0)
+def test_can_hold(ctx, tune):
+    tune(ctx, worker_bytes=200_000_000 // len(ctx.workers()), host_bytes=0)
     assert ctx.can_hold(80_000_000) and not ctx.can_hold(170_000_000)
     held = ctx.ones(9_000_000).persist()
     assert ctx.client is None or not ctx.can_hold(held.nbytes)
@@ -217,12 +216,12 @@ FITS = {
 
 
 @pytest.mark.parametrize("name", FITS)
-def test_a_fit_never_holds_its_file(tmp_path, monkeypatch, name):
+def test_a_fit_never_holds_its_file(tmp_path, name, tune):
     a = sample((160_000, 32))
     labels = (a[:, 1] + sample(len(a), seed=1) > 0) * 1.0
     with mg.Context(device="cpu", threads=1) as ctx:
         expected = FITS[name](ctx.asarray(a), y := ctx.asarray(labels))
-        monkeypatch.setattr(ctx._runtime, "worker_memory", a.nbytes // 2)
+        tune(ctx, worker_bytes=a.nbytes // 2)
         x = opened(ctx, tmp_path, a)
         tracemalloc.start()
         try:

@@ -1,7 +1,6 @@
 """The truncated SVD, PCA with two long sides, and what `cg` takes beside an Array."""
 
 import doctest
-import importlib
 
 import numpy as np
 import pytest
@@ -22,10 +21,9 @@ SHAPE = (500, 260)
 
 
 @pytest.fixture
-def iterating(monkeypatch):
+def iterating(own_context, tune):
     """Lowers the size from which `svd` and `PCA` iterate."""
-    for module in ("linalg.factorizations", "estimators.pca"):
-        monkeypatch.setattr(importlib.import_module(f"mgdense.{module}"), "MOST_COLUMNS", 200)
+    tune(own_context, exact_svd_columns=200)
 
 
 def with_spectrum(values, dtype=np.float64):
@@ -104,8 +102,8 @@ def test_the_bits_follow_the_seed_alone(ctx, context_for, iterating):
 
 
 @pytest.mark.parametrize("partition", ["rows", "cols"])
-def test_bases_too_large_for_the_client(cluster, iterating, thresholds, partition):
-    thresholds(cluster, panel=1 << 20, large=40_000, small=1000)
+def test_bases_too_large_for_the_client(cluster, iterating, partition, tune):
+    tune(cluster, panel_bytes=1 << 20, large_bytes=40_000, small_bytes=1000)
     a = with_spectrum(SPECTRA["low rank"], np.float32)
     check_triplets(cluster.asarray(a, partition=partition, parts=2), a, 5)
 

@@ -75,8 +75,8 @@ def test_qr_with_an_empty_block(ctx):
     assert (q.parts, r.partition) == ((1, 0, 2), "replicated")
 
 
-def test_the_tree_over_panels_and_many_blocks(ctx, thresholds):
-    thresholds(ctx, panel=4000, large=1 << 20, small=256)
+def test_the_tree_over_panels_and_many_blocks(ctx, tune):
+    tune(ctx, panel_bytes=4000, large_bytes=1 << 20, small_bytes=256)
     a = graded((300, 7), 1e8)
     for layout in ({"parts": 19}, {"partition": "cols", "parts": 3}):
         check_qr(ctx.asarray(a, **layout), a)

@@ -177,15 +177,15 @@ def test_covariance_far_from_the_origin(ctx, dtype, offset):
         np.testing.assert_allclose(function(x, rowvar=False), function(near.T), atol=1e-12)
 
 
-def test_a_correlation_matrix_that_is_split(cpu, thresholds):
-    thresholds(cpu, panel=4000, large=256, small=128)
+def test_a_correlation_matrix_that_is_split(cpu, tune):
+    tune(cpu, panel_bytes=4000, large_bytes=256, small_bytes=128)
     found = np.corrcoef(cpu.asarray(sample(), parts=3), rowvar=False)
     assert found.partition != "replicated"
     check(found, np.corrcoef(sample().T))
 
 
-def test_covariance_copies_nothing(cpu, thresholds):
-    thresholds(cpu, panel=1 << 20, large=16 << 20)
+def test_covariance_copies_nothing(cpu, tune):
+    tune(cpu, panel_bytes=1 << 20, large_bytes=16 << 20)
     x = cpu.random((1_500_000, 16), seed=0, dtype=np.float32).persist()
     found, peak = peak_bytes(lambda: np.corrcoef(x, rowvar=False).compute())
     assert peak < x.nbytes / 3

@@ -28,12 +28,15 @@ def test_on_every_layout(ctx, layout):
     check_all([*pairs, (x.max().reshape(1, 1), a.max().reshape(1, 1))], exact=True)
 
 
-def test_any_shape_to_any_other(ctx, thresholds):
+def test_any_shape_to_any_other(ctx, tune):
     @settings(max_examples=examples(ctx, 150))
     @given(st.data(), st.sampled_from([1, 12, 60]), st.sampled_from("CF"))
     def run(data, size, order):
-        thresholds(
-            ctx, panel=1 << 20, large=1 << 20, small=data.draw(st.sampled_from([64, 1 << 20]))
+        tune(
+            ctx,
+            panel_bytes=1 << 20,
+            large_bytes=1 << 20,
+            small_bytes=data.draw(st.sampled_from([64, 1 << 20])),
         )
         shapes = [(size,), *((n, size // n) for n in range(1, size + 1) if not size % n)]
         old, new = (data.draw(st.sampled_from(shapes)) for _ in range(2))

@@ -57,8 +57,8 @@ def explained(array):
 
 
 @pytest.fixture
-def streaming(cluster, thresholds):
-    thresholds(cluster, panel=PANEL, large=1 << 20)
+def streaming(cluster, tune):
+    tune(cluster, panel_bytes=PANEL, large_bytes=1 << 20)
     return cluster
 
 
@@ -116,9 +116,9 @@ def test_a_repartition(streaming, parts):
     assert np.array_equal(check_figures(streaming, x.repartition("cols", parts)), x.compute())
 
 
-def test_moving_much_over_tcp_warns_once(monkeypatch):
-    monkeypatch.setattr("mgdense.runtime.client.cluster._MUCH_TRAFFIC", 10**6)
+def test_moving_much_over_tcp_warns_once(tune):
     with mg.Context.local(2, device="cpu") as ctx:
+        tune(ctx, warned_traffic_bytes=10**6)
         x = matrix(ctx, 0, "rows", 2)
         with pytest.warns(RuntimeWarning, match="over TCP"):
             x.repartition("cols").persist()
@@ -135,8 +135,8 @@ def test_a_large_gram_matrix(streaming, partition):
 
 
 @pytest.mark.parametrize("listed", [False, True])
-def test_a_patched_or_listed_operand_is_made_a_panel_at_a_time(ctx, thresholds, listed):
-    thresholds(ctx, panel=PANEL, large=1 << 20)
+def test_a_patched_or_listed_operand_is_made_a_panel_at_a_time(ctx, listed, tune):
+    tune(ctx, panel_bytes=PANEL, large_bytes=1 << 20)
     x, w = matrix(ctx, 0, "rows", 2, (12_000, 30)), np.full(31, 0.01, np.float32)
     ones = ctx.ones((len(x), 1), dtype=np.float32, parts=2)
     z = x[:, [29, *range(30)]] if listed else mg.concatenate([x, ones], axis=1)

@@ -50,8 +50,8 @@ def operands(rows, width, columns):
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("partition", ["rows", "cols", "replicated"])
-def test_the_product_is_never_stored(ctx, thresholds, name, partition):
-    thresholds(ctx, panel=PANEL, large=PANEL, small=4096)
+def test_the_product_is_never_stored(ctx, name, partition, tune):
+    tune(ctx, panel_bytes=PANEL, large_bytes=PANEL, small_bytes=4096)
     arrays = operands(400, 8, 390)
     layout = {"partition": partition, "parts": None if partition == "replicated" else 2}
     result = CALLS[name](*(ctx.asarray(a, **layout) for a in arrays))
@@ -60,8 +60,8 @@ def test_the_product_is_never_stored(ctx, thresholds, name, partition):
     check(result, CALLS[name](*arrays), scale=1e4)
 
 
-def test_any_shapes_and_layouts(ctx, thresholds):
-    thresholds(ctx, panel=256, large=256, small=64)
+def test_any_shapes_and_layouts(ctx, tune):
+    tune(ctx, panel_bytes=256, large_bytes=256, small_bytes=64)
 
     @settings(max_examples=examples(ctx, 150))
     @given(
@@ -79,8 +79,8 @@ def test_any_shapes_and_layouts(ctx, thresholds):
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("partition", ["rows", "cols"])
-def test_a_product_feeds_a_compaction(ctx, thresholds, partition, order):
-    thresholds(ctx, panel=PANEL, large=PANEL, small=4096)
+def test_a_product_feeds_a_compaction(ctx, partition, order, tune):
+    tune(ctx, panel_bytes=PANEL, large_bytes=PANEL, small_bytes=4096)
     a = np.round(3 * sample((300, 4)))
     x = ctx.asarray(a, partition=partition, parts=2, order=order)
     check(mg.flatnonzero(x @ x.T > 40), np.flatnonzero(a @ a.T > 40))
@@ -88,8 +88,8 @@ def test_a_product_feeds_a_compaction(ctx, thresholds, partition, order):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
-def test_reductions_share_the_tiles_and_ties_go_to_the_first(embedded, thresholds, dtype):
-    thresholds(embedded, panel=PANEL, large=PANEL, small=4096)
+def test_reductions_share_the_tiles_and_ties_go_to_the_first(embedded, dtype, tune):
+    tune(embedded, panel_bytes=PANEL, large_bytes=PANEL, small_bytes=4096)
     a = np.round(2 * sample((700, 3))).astype(dtype)
     x = embedded.asarray(a, parts=2)
     s, expected = x @ x.T, a @ a.T
@@ -98,9 +98,9 @@ def test_reductions_share_the_tiles_and_ties_go_to_the_first(embedded, threshold
     check_all(pairs, exact=True)
 
 
-def test_the_bits_do_not_depend_on_the_workers(cluster, context_for, thresholds):
+def test_the_bits_do_not_depend_on_the_workers(cluster, context_for, tune):
     def sums(ctx):
-        thresholds(ctx, panel=PANEL, large=PANEL, small=4096)
+        tune(ctx, panel_bytes=PANEL, large_bytes=PANEL, small_bytes=4096)
         x = ctx.random((900, 8), seed=0, dtype=np.float32, parts=3).persist()
         return mg.compute(np.exp(x @ x.T / 9) @ x[:, 0], (x @ x.T).sum(axis=0))
 
@@ -108,8 +108,8 @@ def test_the_bits_do_not_depend_on_the_workers(cluster, context_for, thresholds)
         check(found, expected, exact=True)
 
 
-def test_a_pass_by_rows_makes_each_tile_once(embedded, thresholds):
-    thresholds(embedded, panel=PANEL, large=PANEL)
+def test_a_pass_by_rows_makes_each_tile_once(embedded, tune):
+    tune(embedded, panel_bytes=PANEL, large_bytes=PANEL)
     a, c, _, v = operands(900, 4, 50)
 
     def results(x):

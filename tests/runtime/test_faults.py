@@ -72,9 +72,9 @@ def restarting():
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_death_in_each_kind_of_work_changes_no_bit(restarting, device, job, tmp_path, thresholds):
+def test_a_death_in_each_kind_of_work_changes_no_bit(restarting, device, job, tmp_path, tune):
     (work, run), ctx = JOBS[job], restarting(device)
-    thresholds(ctx, panel=200_000, large=1 << 20)
+    tune(ctx, panel_bytes=200_000, large_bytes=1 << 20)
     ctx.client.wait_for_workers(2, 60)
     np.save(tmp_path / "x.npy", sample((1200, 300)))
     x = (ctx.read(tmp_path / "x.npy", parts=4) + ctx.random((1200, 300), seed=0, parts=4)).persist()

@@ -15,7 +15,7 @@ import mgdense as mg
 from mgdense.cli.selftest import operands
 from mgdense.cli.selftest.operations import CHECKS
 from mgdense.estimators import PCA, LogisticRegression
-from mgdense.plan.lower.pacing import panel_bytes
+from mgdense.plan.lower.pacing import panel_room
 from mgdense.plan.programs.program import whole_program
 from tests.helpers import check, eventually, passes_of, plan_of, round_trips, sample
 
@@ -33,9 +33,9 @@ def tight(request):
 
 
 @pytest.fixture
-def roomy(context_for, monkeypatch):
+def roomy(context_for, tune):
     """With a small pool's panels, on which a lazy operand's product depends in its last bits."""
-    monkeypatch.setattr(context_for("cuda")._runtime, "panel_bytes", panel_bytes(POOL))
+    tune(context_for("cuda"), panel_bytes=panel_room(POOL))
     return context_for("cuda")
 
 
@@ -213,10 +213,10 @@ def test_threads_that_share_host_blocks_evict_nothing(tight):
     assert places(x)["in host memory"] and all(tight.client.run(read_and_store_at_once).values())
 
 
-def test_a_program_that_waits_for_a_peer_loads_no_file(context_for, tmp_path, monkeypatch):
+def test_a_program_that_waits_for_a_peer_loads_no_file(context_for, tmp_path, tune):
     ctx = context_for("cpu-cluster")
     np.save(path := tmp_path / "x.npy", a := sample((20_000, 600), np.float32))
-    monkeypatch.setattr(ctx._runtime, "worker_memory", 24 << 20)
+    tune(ctx, worker_bytes=24 << 20)
     total = (ctx.read(path) @ ctx.ones((600, 600), dtype=np.float32).persist()).sum()
     assert "workers exchange values meanwhile" in total.explain()
     check(total, np.float32(600 * a.sum(dtype=np.float64)), scale=a.size)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Local, Stored, behind_views
 from mgdense.ops import views
 from mgdense.ops.algebra import products
@@ -34,7 +34,7 @@ def corner_values(runtime: Runtime, node: Node, edge: int) -> HostArray:
 
 def is_shown(node: Node) -> bool:
     """Whether the values are cheap enough for a notebook to show without being asked."""
-    return fits_client(node.nbytes) or type(behind_views(node).op) in (Stored, Local)
+    return node.fits_client or type(behind_views(node).op) in (Stored, Local)
 
 
 def _ends(node: Node, axis: int, edge: int) -> Node:

@@ -17,8 +17,6 @@ from mgdense.expr.work import BlockPrimitive
 from mgdense.layout import as_slice, spans
 
 NO_ROW = np.iinfo(INT64).max
-_QUERIES_BESIDE_DIAGONAL = 1 << 15
-"""Where only rows on one side of each query count, this many queries share one range of rows."""
 
 
 def _row_chunks(block: BlockTiles, kernels: PairKernels, span: range) -> Iterator[Rows]:
@@ -63,7 +61,7 @@ def _candidates(
 ) -> Iterator[tuple[slice, Rows]]:
     """Groups of queries, each with a chunk of the rows that may be on their `side`."""
     rows, start = range(block.shape[0]), block.work.region[0].start
-    for span in spans(len(ids), _QUERIES_BESIDE_DIAGONAL if side else len(ids)):
+    for span in spans(len(ids), block.backend.tuning.diagonal_queries if side else len(ids)):
         wanted = rows
         if side > 0:
             wanted = rows[max(int(ids[span[0]]) + 1 - start, 0) :]

@@ -46,6 +46,7 @@ from mgdense.expr.work import (
     Work,
 )
 from mgdense.layout import as_index
+from mgdense.tuning import DEFAULT
 
 _BY_TILES = (Assemble, Fetch, Store, ReduceBlock, RowPass, RunPrimitive, Factor)
 """The kinds of work that can read a `FileBlock` a tile at a time."""
@@ -79,7 +80,7 @@ def _import_chunk(backend: Backend, work: ImportChunk, inputs: Sequence[HostArra
 
 
 def _load(backend: CpuBackend, work: Load, inputs: Sequence[HostArray]) -> HostArray | FileBlock:
-    block = FileBlock(work, backend.threads)
+    block = FileBlock(work, backend.threads, backend.tuning.piece_bytes)
     return block if block.stays_in_file else block.values
 
 
@@ -115,7 +116,7 @@ class CpuBackend(Backend):
     }
 
     def __init__(self, threads: int | None) -> None:
-        self.threads = threads
+        self.threads, self.tuning = threads, DEFAULT
 
     def _prepare(self, work: Work) -> BoundWork:
         start = super()._prepare(work)

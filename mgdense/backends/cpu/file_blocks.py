@@ -7,33 +7,36 @@ from functools import cached_property
 
 import numpy as np
 
-from mgdense.backends.loading import PIECE_BYTES, read_pieces, readers
+from mgdense.backends.loading import read_pieces, readers
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.formula import Elements
 from mgdense.expr.work import Load
-from mgdense.layout import Order, as_index, part_of, region_shape
+from mgdense.layout import Order, Region, as_index, part_of, region_shape
 
 
 class FileBlock:
     """Work that reads its tiles must call `check` before and after, in case the file changes."""
 
-    def __init__(self, work: Load, threads: int | None) -> None:
+    def __init__(self, work: Load, threads: int | None, piece_bytes: int) -> None:
         self._work, self._threads, self.shape = work, threads, region_shape(work.region)
+        self._piece_bytes = piece_bytes
 
     @cached_property
     def values(self) -> HostArray:
         work = self._work
         out = np.empty(self.shape, work.dtype, work.order)
+
+        def read(region: Region, positions: Region) -> None:
+            work.source.read_into(region, out[as_index(positions)])
+
         with readers(self._threads) as pool:
-            read_pieces(
-                work, pool, lambda region, at: work.source.read_into(region, out[as_index(at)])
-            )
+            read_pieces(work, pool, self._piece_bytes, read)
         return out
 
     @property
     def stays_in_file(self) -> bool:
         work = self._work
-        is_large = math.prod(self.shape) * work.dtype.itemsize > PIECE_BYTES
+        is_large = math.prod(self.shape) * work.dtype.itemsize > self._piece_bytes
         return is_large and work.source.seekable and not work.lasting
 
     def check(self) -> None:

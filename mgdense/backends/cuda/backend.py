@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 import cupy
 
 from mgdense.backends.base import (
-    HOST_SLAB_BYTES,
     SHARED_HANDLERS,
     Backend,
     Block,
@@ -137,7 +136,7 @@ class CudaBackend(spill.SpillingGpu, Backend):
         repeated = work
         if type(work) is Fetch:
             values = work.values
-            if 0 < math.prod(values.shape) * values.dtype.itemsize <= HOST_SLAB_BYTES:
+            if 0 < math.prod(values.shape) * values.dtype.itemsize <= self.tuning.slab_bytes:
                 repeated, fetch = Assemble.of(values, work.order, in_transit=True), True
         if type(repeated) not in _REPLAYED:
             return super().bind(work, fetch)

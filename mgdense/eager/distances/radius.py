@@ -31,8 +31,6 @@ from mgdense.runtime.base import Runtime
 _BYTES_PER_PAIR = 96
 """A pair has three values, which are copied while they are sorted."""
 _SAMPLED, _TRIMMED = 256, 8
-_MOST_COUNTED = {"cuda": 1 << 35, "cpu": 1 << 29}
-"""Counting so many pairs takes seconds. If a sample shows more, the error gives its estimate."""
 
 
 def _check_arguments(
@@ -104,7 +102,8 @@ def _count_pairs(
 ) -> list[tuple[HostArray, HostArray]]:
     """For each panel with a pair: the queries that have any, and how many each block has."""
     primitive, room = CountWithin(ball), runtime.memory() // _BYTES_PER_PAIR
-    most = max(_MOST_COUNTED[runtime.device], 2 * room)
+    tuning, is_gpu = runtime.tuning, runtime.device == "cuda"
+    most = max(tuning.gpu_counted_pairs if is_gpu else tuning.cpu_counted_pairs, 2 * room)
     if rows.shape[0] * queries.shape[0] > most and queries.shape[0] > 16 * _SAMPLED:
         ids = np.linspace(0, queries.shape[0] - 1, _SAMPLED).astype(INT64)
         sample = _counts(primitive, rows, gathering.take(queries, ids, 0), creation.local(ids))

@@ -12,7 +12,7 @@ from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.evaluation.evaluator import compute
 from mgdense.expr.dtypes import BOOL, INT64, HostArray
-from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
+from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Local
 from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import views
@@ -85,7 +85,7 @@ def gather(runtime: Runtime, node: Node, index: Node, axis: int) -> Node:
     # A GPU of this process checks and keeps a long list sooner than the host could copy it.
     uploads = (
         runtime.client is None
-        and not fits_client(index.nbytes)
+        and index.nbytes > runtime.tuning.small_bytes
         and not gathering.is_split(node, axis)
     )
     if is_on_client(index) and not uploads:

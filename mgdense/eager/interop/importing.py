@@ -75,7 +75,7 @@ def imported(
     if not isinstance(array, np.ndarray):
         return _copied_on_gpu(runtime, array, held(dtype), layout)
     array = rounding.converted(array, dtype, creation.GIVEN, columns, asked=True)
-    node = views.relayout(creation.local(array), layout)
+    node = views.relayout(creation.local(array).tuned(runtime.tuning), layout)
     if node.placement is ON_CLIENT or (layout.axis is None and not isinstance(runtime, Embedded)):
         return creation.local(np.array(array, order=layout.order), layout.order)
     return evaluator.persist(runtime, node)

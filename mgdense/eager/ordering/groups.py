@@ -16,7 +16,7 @@ from mgdense.eager.ordering import sorting
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import FLOAT64, INT64, TYPES
-from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.nodes import Node
 from mgdense.expr.rounding import changed_as_reals
 from mgdense.layout import Layout
 from mgdense.ops import creation, value_checks, views
@@ -121,7 +121,7 @@ def _group(runtime: Runtime, matrix: Node, labels: Node, count: int) -> _AllGrou
     """Sorts the rows by label if that moves less than a table of all groups from each block."""
     (height, width), shares = matrix.shape, count * matrix.layout.n_blocks
     is_cheaper = matrix.layout.axis == 0 and height and shares > max(count, height)
-    if is_cheaper and not fits_client(8 * shares * width):
+    if is_cheaper and 8 * shares * width > runtime.tuning.small_bytes:
         return _GroupRanges(runtime, matrix, labels, count)
     return _AllGroups(matrix, labels, count)
 

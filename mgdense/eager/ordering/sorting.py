@@ -17,7 +17,7 @@ from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import BOOL, INT64, HostArray
 from mgdense.expr.nodes import Node
-from mgdense.layout import LARGE_BYTES, Layout, even_parts, resized
+from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import creation, views
 from mgdense.ops.arguments import check_choice, checked_axis
 from mgdense.ops.elementwise import Operand, as_node, cast, ufunc
@@ -70,7 +70,7 @@ def _sort_lines(runtime: Runtime, lines: Lines, gives_order: bool) -> Node:
     if not lines.are_split:
         return lines.restore(_within_blocks(matrix, lines.axis, gives_order))
     # An exchange has a piece for each pair of blocks, so small ones are joined first.
-    sorters = min(blocks, -(-lines.length * matrix.dtype.itemsize // LARGE_BYTES))
+    sorters = min(blocks, -(-lines.length * matrix.dtype.itemsize // runtime.tuning.sorted_bytes))
     if sorters < 2 or not lines.count or 2 * (lines.count - 1) >= sorters:
         result = _within_blocks(lines.unsplit().matrix, lines.axis, gives_order)
         even = Layout(matrix.shape, lines.axis, even_parts(lines.length, blocks))

@@ -10,14 +10,12 @@ from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
-from mgdense.layout import LARGE_BYTES, Layout, resized
+from mgdense.layout import Layout, resized
 from mgdense.ops import views
 from mgdense.ops.arguments import checked_axis, checked_count
 from mgdense.ops.elementwise import cast, ufunc
 from mgdense.ops.ordering.by_block import Lines, as_sortable, by_block, lines_of, order_keys
 from mgdense.runtime.base import Runtime
-
-_FAN_IN = 8
 
 
 def select_topk(runtime: Runtime, node: Node, axis: Any, k: Any, largest: Any) -> tuple[Node, Node]:
@@ -27,8 +25,12 @@ def select_topk(runtime: Runtime, node: Node, axis: Any, k: Any, largest: Any) -
             f"k must be from 0 to {node.shape[axis]}, the length of axis {axis} of shape "
             f"{node.shape}, got {k}"
         )
-    lines = lines_of(as_sortable(node), axis)
-    if lines.are_split and k * _FAN_IN > lines.length and node.nbytes > LARGE_BYTES:
+    lines, tuning = lines_of(as_sortable(node), axis), runtime.tuning
+    if (
+        lines.are_split
+        and k * tuning.topk_fan_in > lines.length
+        and node.nbytes > tuning.sorted_bytes
+    ):
         return _by_sorting(runtime, node, k, axis, bool(largest))
     values, positions = _best(lines, k, bool(largest))
     values, positions = merge_candidates(lines.with_matrix(values), positions, k, bool(largest))
@@ -58,8 +60,8 @@ def merge_candidates(candidates: Lines, origins: Node, k: int, largest: bool) ->
 
 def _in_groups(candidates: Node, axis: int) -> Layout:
     """A layout that joins neighbouring blocks, so that the earlier of equal values wins."""
-    parts = candidates.layout.parts
-    groups = tuple(sum(parts[n : n + _FAN_IN]) for n in range(0, len(parts), _FAN_IN))
+    parts, fan_in = candidates.layout.parts, candidates.tuning.topk_fan_in
+    groups = tuple(sum(parts[n : n + fan_in]) for n in range(0, len(parts), fan_in))
     return Layout(candidates.shape, axis, groups) if groups[1:] else Layout(candidates.shape)
 
 

@@ -16,7 +16,6 @@ from mgdense.estimators.fitting.log_loss import log_softmax, others, scores_of, 
 from mgdense.estimators.fitting.objective import Objective
 from mgdense.linalg.triangle import Small
 
-_MOST_FACTORED = 2048  # a larger Gram matrix costs more than the passes of conjugate gradients
 _DAMPING = 1e-14  # of the diagonal, for directions that only rounding gives any curvature
 _CG_RTOL, _MOST_CG_STEPS = 1e-3, 300
 _SHRINKAGE = 1e-6
@@ -32,7 +31,8 @@ def _row_curvatures(scores: Array) -> Any:
 
 
 def hessian(objective: Objective, model: Small) -> Hessian:
-    return (_Dense if model.size <= _MOST_FACTORED else _Implicit)(objective, model)
+    most = objective.loss.x._runtime.tuning.factored_columns
+    return (_Dense if model.size <= most else _Implicit)(objective, model)
 
 
 class Hessian:
@@ -124,7 +124,8 @@ class _Implicit(Hessian):
         x, l2 = self._x, self._objective.l2
         diagonal = _finite(sums_over_rows(x * x, self._h)[0]) / len(x) + l2
         self._sizes, self._factor = np.sqrt(np.where(diagonal > 0, diagonal, 1)), None
-        if len(diagonal) <= _MOST_FACTORED:  # the classes share their columns' correlations
+        if len(diagonal) <= x._runtime.tuning.factored_columns:
+            # The classes share their columns' correlations.
             shared = self._gram([self._row_totals**0.5]) / self._loss.width + np.diag(l2[:, 0])
             self._factor = _scaled_factor(shared, _SHRINKAGE)[1]
 

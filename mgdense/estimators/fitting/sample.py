@@ -15,9 +15,7 @@ from mgdense.context import Context
 from mgdense.estimators.fitting.log_loss import LogLoss, log_softmax, scores_of, sums_over_rows
 from mgdense.linalg.triangle import Small
 
-MOST_WHITENED_COLUMNS = 1024
 _ROWS_PER_COLUMN = 64
-_CLIENT_BYTES = 2 << 20  # NumPy is done with so few before a GPU could start
 _OUTLYING = 64  # the square of a standardized value
 _SKETCH_ROWS = 8
 _LEAST_CHANGES = 8
@@ -40,12 +38,12 @@ class Sample:
 
     def __init__(self, loss: LogLoss, centre: Small, unit: Small) -> None:
         x, self._centre, self._unit = loss.x, centre.astype(loss.x.dtype), unit
-        self.is_narrow = x.shape[1] <= MOST_WHITENED_COLUMNS
+        self.is_narrow = x.shape[1] <= x._runtime.tuning.whitened_columns
         needed = _ROWS_PER_COLUMN * max(x.shape[1] * self.is_narrow, loss.width)
         step = max(1, len(x) // max(needed, min(max(len(x) // 16, 2048), 16384)))
         rows: Any = x[::step]
         self._weights: Any = None if loss.weights is None else loss.weights[::step]
-        if rows.nbytes <= _CLIENT_BYTES:
+        if rows.nbytes <= x._runtime.tuning.client_sample_bytes:
             rows, self._weights = compute(rows, self._weights)
         self._rows = (rows - self._centre) * (1 / unit).astype(x.dtype)
         is_worth_storing = step >= 8 or x.reads_files

@@ -50,7 +50,9 @@ def diagonal(a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
         region = tuple(range(start + span.start, start + span.stop) for start in (top, left))
         pieces.append(_main_diagonal(views.region(a, region)))
     axes = (FIRST, Axis(left, 1, 0)) if a.layout.axis else (Axis(top, 1, 0), FIRST)
-    layout = viewed_layout(a.layout, Window((length,), axes), a.dtype.itemsize)
+    layout = viewed_layout(
+        a.layout, Window((length,), axes), a.dtype.itemsize, a.tuning.large_bytes
+    )
     return cast(joining.in_layout(pieces, 0, layout), a.dtype)
 
 
@@ -68,14 +70,15 @@ def outer(a: Operand, b: Operand, out: None = None) -> Node:
     product = ufunc("multiply", views.as_column(u), views.as_row(v))
     if product.layout.axis is not None:
         return product
-    return views.relayout(product, merged_layout(product.shape, product.dtype.itemsize, 1))
+    layout = merged_layout(product.shape, product.dtype.itemsize, 1, product.tuning.large_bytes)
+    return views.relayout(product, layout)
 
 
 def _square_layout(vector: Node, axis: int) -> Layout:
     """For a square matrix that has the vector's entries along `axis`."""
     shape = (vector.size, vector.size)
     if vector.layout.axis is None:
-        return merged_layout(shape, vector.dtype.itemsize, 1)
+        return merged_layout(shape, vector.dtype.itemsize, 1, vector.tuning.large_bytes)
     return Layout(shape, axis, vector.layout.parts)
 
 

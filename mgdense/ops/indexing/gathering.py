@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from mgdense.expr.dtypes import HostArray
-from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Stored, behind_views
 from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import creation
@@ -21,7 +21,7 @@ _FIRST_CHECKED = 1024
 
 def take(node: Node, picks: HostArray, axis: int) -> Node:
     """The rows or columns at `picks`, which are in range and not negative."""
-    is_short = fits_client(picks.nbytes)
+    is_short = picks.nbytes <= node.tuning.small_bytes
     if is_split(node, axis) and not (_ascends(picks[:_FIRST_CHECKED]) and _ascends(picks)):
         if is_short and type(behind_views(node).op) is not Stored:  # it makes only what is wanted
             wanted, picks = np.unique(picks, return_inverse=True)

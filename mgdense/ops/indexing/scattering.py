@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from mgdense.expr.dtypes import INT64, HostArray
-from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Exchange
 from mgdense.layout import Layout, even_parts, replaced, resized, whole
 from mgdense.ops import views
@@ -17,9 +17,6 @@ from mgdense.ops.elementwise import ufunc, where
 from mgdense.ops.indexing import gathering
 from mgdense.primitives.blocks import Materialize
 from mgdense.primitives.indexing import LastMention, Lookup
-
-_FLAGS_PER_TILE = 4096
-"""A tile costs the client about as much as this many places in a mask."""
 
 
 def assign_masked(target: Node, mask: Node, axis: int, values: Node) -> Node:
@@ -40,7 +37,7 @@ def assign_by_index(target: Node, index: Node, axis: int, values: Node, varies: 
     if varies and own.axis == axis and values.layout.axis == 1 - axis:
         values = gathering.lookup(values, ufunc("maximum", last, 0), axis)
     elif varies:
-        if fits_client(values.nbytes):  # then only the part of the target that is read is made
+        if values.fits_client:  # then only the part of the target that is read is made
             values = views.relayout(values, Layout(values.shape))
         elif own.axis != axis:
             values = views.relayout(values, replace(own, shape=values.shape))
@@ -57,11 +54,11 @@ def assign_listed(target: Node, picks: HostArray, axis: int, values: Node, varie
         return target
     places, from_end = np.unique(picks[::-1], return_index=True)
     if varies and not np.array_equal(places, picks):
-        if values.layout.axis == axis and not fits_client(values.nbytes):  # it would move twice
+        if values.layout.axis == axis and not values.fits_client:  # it would move twice
             return assign_by_index(target, local(picks), axis, values, varies)
         values = gathering.take(values, len(picks) - 1 - from_end, axis)
     starts = np.flatnonzero(np.diff(places, prepend=-2) > 1)
-    most_flags = _FLAGS_PER_TILE * len(starts)
+    most_flags = target.tuning.flags_per_tile * len(starts)
     if target.shape[axis] <= most_flags:
         return _through_mask(target, places, axis, values, varies)
     everything, span = whole(target.shape), range(places[0], places[-1] + 1)

@@ -59,4 +59,5 @@ def _window(node: Node, axis: int, span: range) -> Window:
 
 
 def _layout(node: Node, axis: int, span: range) -> Layout:
-    return viewed_layout(node.layout, _window(node, axis, span), node.dtype.itemsize)
+    window = _window(node, axis, span)
+    return viewed_layout(node.layout, window, node.dtype.itemsize, node.tuning.large_bytes)

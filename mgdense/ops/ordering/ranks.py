@@ -29,9 +29,6 @@ from mgdense.ops.ordering.by_block import (
     values_of_keys,
 )
 
-_LEAST_PER_COUNT = 8
-"""A line is sorted instead if it has fewer than this many values for each counter."""
-
 
 def at_ranks(node: Node, axis: int | None, ranks: Node, spreads_nan: bool = False) -> Node:
     """`ranks` and the result have a row for each line. With no axis, there is one.
@@ -43,7 +40,7 @@ def at_ranks(node: Node, axis: int | None, ranks: Node, spreads_nan: bool = Fals
     lines = elements_of(values) if axis is None else lines_of(values, axis)
     sharers = node.layout.n_blocks if is_flat or lines.are_split else 1
     length = node.size if is_flat else lines.length
-    if length < _LEAST_PER_COUNT * DIGITS * width * sharers:
+    if length < node.tuning.values_per_counter * DIGITS * width * sharers:
         return _by_sorting(lines_of(values, axis).unsplit(), ranks, spreads_nan)
     keys, along = order_keys(lines.matrix), None if is_flat else lines.axis
     digits = _digits(values.dtype, node.dtype, length if spreads_nan else 0)

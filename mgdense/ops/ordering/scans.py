@@ -9,7 +9,7 @@ from mgdense.backends.block_primitives import ordering
 from mgdense.backends.block_primitives.line_kernels import Combine, identity
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, TYPES, DType
-from mgdense.expr.nodes import Node, fits_client
+from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, resized
 from mgdense.ops import creation, views
 from mgdense.ops.arguments import checked_axis, checked_count, no_out
@@ -54,7 +54,7 @@ def _scan(lines: Lines, combine: Combine, dtype: DType) -> Node:
     if lines.are_split and matrix.size:
         totals = partials(ordering.Total(lines.axis, combine), matrix, [], lines.count, wide)
         earlier = joining.concatenate([starts, views.part(totals, 0, range(totals.shape[0] - 1))])
-        columns = lines_of(replicate(earlier) if fits_client(totals.nbytes) else earlier, 0)
+        columns = lines_of(replicate(earlier) if totals.fits_client else earlier, 0)
         starts = views.relayout(_scan(columns.unsplit(), combine, wide), totals.layout)
     else:
         starts = lines.align(starts, 1)

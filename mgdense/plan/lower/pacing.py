@@ -12,20 +12,15 @@ from mgdense.layout import power_at_most
 from mgdense.plan.steps import Limits, Value
 
 PANELS_IN_FLIGHT = 3
-_PANEL_LIMIT = 512 << 20
-_LIMITS_PER_MEMORY = 16
 
 
-def panel_bytes(memory: int | None = None) -> int:
-    """The size of a panel, for workers with this much memory.
+def panel_room(memory: int) -> int:
+    """The largest panel for a GPU with this much memory.
 
     A worker may hold three panels coming in, three going out, one being assembled and one of
-    scratch. Those eight must fit in three times the limit.
+    scratch. Those eight must fit in three sixteenths of it.
     """
-    limit = _PANEL_LIMIT
-    if memory is not None:
-        limit = min(limit, max(power_at_most(memory // _LIMITS_PER_MEMORY), 1 << 20))
-    return limit * 3 // 8
+    return max(power_at_most(memory // 16), 1 << 20) * 3 // 8
 
 
 class Pacer:

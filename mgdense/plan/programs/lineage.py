@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mgdense.expr.calls import call_of
-from mgdense.expr.nodes import fits_client
 from mgdense.plan.programs.stages import direct_stages
 from mgdense.plan.programs.tasks import Name
 from mgdense.plan.steps import CLIENT, Plan, Step, Value, with_offsets
@@ -30,7 +29,7 @@ def lineage_of(plan: Plan) -> Lineage:
     kept = {value: name for program in programs for value, name in program.kept.items()}
     # Large data from the client would stay on the scheduler for as long as any result does.
     given = (x for program in programs for x in program.inputs)
-    unrecoverable = {x for x in given if x.on_host and not fits_client(x.nbytes)}
+    unrecoverable = {x for x in given if x.on_host and x.nbytes > plan.limits.tuning.small_bytes}
     remote = {step.output for program in programs for step in program.steps}
     steps = [step for step in plan.steps if step.output in remote]
     for step in steps:
@@ -70,7 +69,9 @@ def may_need_backup(plan: Plan) -> tuple[list[Value], ...]:
     results = [x for made in (*plan.roots, *plan.results.values()) for x in made if not x.on_host]
     remote = [step for step in plan.steps if step.slot is not CLIENT]
     takes_data = any(step.work.imports_data for step in remote) or any(
-        x.on_host and not fits_client(x.nbytes) for step in remote for x in step.inputs
+        x.on_host and x.nbytes > plan.limits.tuning.small_bytes
+        for step in remote
+        for x in step.inputs
     )
     older_copies = [x for x, given in plan.given.items() if given.kind == "copy"]
     return (older_copies, results if takes_data else []) if results else ()

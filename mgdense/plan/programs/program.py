@@ -14,6 +14,7 @@ from mgdense.layout import Shape
 from mgdense.plan.costs import scanned
 from mgdense.plan.programs.in_place import in_place, shared_blocks
 from mgdense.plan.steps import Plan, Step, Value, with_offsets
+from mgdense.tuning import Tuning
 
 _TO_GPU = SetMemorySpace("gpu")
 
@@ -37,6 +38,7 @@ class Program:
     outputs: list[Value]
     stored: list[Value]
     """The inputs that are stored blocks, whose shapes a recomputation must not have changed."""
+    tuning: Tuning
     received: Sequence[Value] = ()
     """What other workers send while it runs."""
     sent: Collection[Value] = ()
@@ -135,7 +137,7 @@ def program_of(plan: Plan, steps: Sequence[Step], outputs: list[Value] | None = 
     inputs = [x for x in reads if x not in made]
     used = {x for step in steps if step.work.reads_values for x in step.inputs}
     stored = [x for x in inputs if x in used and x in plan.given and plan.given[x].kind == "block"]
-    return Program(steps, with_offsets(inputs), outputs, stored)
+    return Program(steps, with_offsets(inputs), outputs, stored, plan.limits.tuning)
 
 
 def _uses(plan: Plan) -> Counter[Value]:

@@ -16,11 +16,7 @@ from mgdense.plan.costs import peak_bytes, working_bytes
 from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.pacing import PANELS_IN_FLIGHT
 from mgdense.plan.steps import CLIENT, Plan, Role, Step, Value
-
-_HELD_SHARE = 0.6
-"""Of a worker's room, past which Dask spills."""
-_INPUT_SHARE = 0.2
-"""Of a worker's room. Dask holds all of a task's inputs in memory at once."""
+from mgdense.tuning import DEFAULT
 
 
 def step_bytes(plan: Plan) -> int:
@@ -28,8 +24,12 @@ def step_bytes(plan: Plan) -> int:
     if (spilled := plan.derived(for_spilling)) is plan or not (piece := _largest_piece(plan)):
         return working_bytes(spilled)
     # A block from disk or from a peer is copied to align it, while further pieces come and go.
-    in_flight = min(PANELS_IN_FLIGHT * piece, _INPUT_SHARE * (plan.limits.room_bytes or 0))
-    return working_bytes(spilled, copies=2) + int(in_flight)
+    in_flight = min(PANELS_IN_FLIGHT * piece, _input_bytes(plan))
+    return working_bytes(spilled, copies=2) + in_flight
+
+
+def _input_bytes(plan: Plan) -> int:
+    return int(plan.limits.tuning.task_input_share * (plan.limits.room_bytes or 0))
 
 
 def _largest_piece(plan: Plan) -> int:
@@ -43,9 +43,10 @@ def for_spilling(plan: Plan) -> Plan:
     stored = Counter[int | None]()
     for value in {x.base for x in plan.given}:
         stored[plan.limits.worker(value.slot)] += value.nbytes * (not value.on_host)
-    if max(stored.values(), default=0) + plan.derived(peak_bytes) <= _HELD_SHARE * room:
+    needed = max(stored.values(), default=0) + plan.derived(peak_bytes)
+    if needed <= DEFAULT.host_held_share * room:
         return plan
-    steps = [x for step in plan.steps for x in _split_into_cuts(step, int(_INPUT_SHARE * room))]
+    steps = [x for step in plan.steps for x in _split_into_cuts(step, _input_bytes(plan))]
     return replace(plan, steps=_group_cuts_by_source(steps), _derived={})
 
 

@@ -15,13 +15,6 @@ from mgdense.plan.programs.program import Program, program_of
 from mgdense.plan.programs.tasks import Name, names
 from mgdense.plan.steps import CLIENT, Plan, Role, Step, Value
 
-MOST_MERGED_BYTES = 16 << 20
-"""Past it, the workers merge partial results among themselves, and not the client."""
-_PARTIAL_BYTES = 32 << 10
-"""What a partial result costs the client, however small it is."""
-MOST_CARRIED_BYTES = 256 << 20
-"""Between the client and one worker. A call holds them all at once, where tasks could spill."""
-
 URGENT, AWAITED_BY_PEER, OWN = range(3)
 """The priorities of steps that are ready, of which the lowest runs first."""
 
@@ -117,7 +110,7 @@ def direct_stages(plan: Plan) -> list[Stage] | str:
     wanted = {*plan.outputs, *(x for stage in stages for x in stage.local.inputs)}
     for program in _worker_programs(plan, remote, makers, wanted):
         carried = sum(x.nbytes for x in (*program.inputs, *program.returned) if x.on_host)
-        if carried > MOST_CARRIED_BYTES:
+        if carried > program.tuning.carried_bytes:
             return f"{carried:,} bytes pass between the client and one worker"
         # While it waited for a peer, it would load its whole share, which Dask could not spill.
         if program.exchanges and any(step.work.reads_file for step in program.steps):
@@ -165,7 +158,8 @@ def _schedule(plan: Plan) -> tuple[dict[Value, int], dict[Value, ProgramId]]:
 def _merges_on_client(plan: Plan) -> bool:
     """Whether the client does all NumPy work. The tree of merges is the same either way."""
     partials = [step.output for step in plan.steps if step.output.on_host and not step.on_host]
-    return sum(max(x.nbytes, _PARTIAL_BYTES) for x in partials) <= MOST_MERGED_BYTES
+    tuning = plan.limits.tuning
+    return sum(max(x.nbytes, tuning.partial_bytes) for x in partials) <= tuning.merged_bytes
 
 
 def _makes_large_blocks(plan: Plan) -> bool:
@@ -207,6 +201,7 @@ def _worker_programs(
             [x for x in alone.inputs if x not in makers],
             alone.outputs,
             alone.stored,
+            alone.tuning,
             received=[x for values in received[own].values() for x in values.values()],
             id=own,
             sent=sent[own],

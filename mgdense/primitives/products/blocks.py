@@ -11,17 +11,9 @@ from mgdense.expr import work
 from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import TYPES, DType
 from mgdense.expr.formula import Fused, Multiplied, Precision
-from mgdense.expr.nodes import ON_CLIENT, Node, fits_client
+from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.window import Window
-from mgdense.layout import (
-    LARGE_BYTES,
-    Region,
-    as_slice,
-    region_shape,
-    replaced,
-    spans,
-    strips,
-)
+from mgdense.layout import Region, as_slice, region_shape, replaced, spans, strips
 from mgdense.plan.lower.builder import Inputs, Waits
 from mgdense.plan.lower.panels import is_moved, is_stored, panel_spans
 from mgdense.plan.lower.regions import Lowering
@@ -154,7 +146,7 @@ class ProductSteps:
         shares = self._lowering.each(self._shares)
         partials = [self._stream(region, inner, slot, wide, on_host) for slot, inner in shares]
         # A large total that the planner sent to the client keeps the tree that it has on workers.
-        return merge_tree(partials, self._merge, CLIENT if on_host else 0, fits_client(node.nbytes))
+        return merge_tree(partials, self._merge, CLIENT if on_host else 0, node.fits_client)
 
     def _sum_in_ring(self, strip: Region, owner: int) -> Value:
         """Each slot starts with its own share, so that no worker is asked by all at once."""
@@ -275,7 +267,7 @@ def _is_faster_by_blocks(region: Region, inner: range, moving: list[Moving]) -> 
         return False
     ((operand, width, axis),) = moving
     size, added = width * len(inner), operand.layout.n_blocks * math.prod(region_shape(region))
-    is_large = size * operand.dtype.itemsize > LARGE_BYTES
+    is_large = size * operand.dtype.itemsize > operand.tuning.large_bytes
     return is_large and operand.layout.axis == axis and added <= 2 * size
 
 

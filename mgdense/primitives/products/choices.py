@@ -7,7 +7,6 @@ from mgdense.expr.operations import Apply, Exchange
 from mgdense.layout import Layout
 from mgdense.plan.passes import Reducing
 from mgdense.plan.place import Placer
-from mgdense.plan.programs.stages import MOST_MERGED_BYTES
 from mgdense.primitives.products import variants
 from mgdense.primitives.products.blocks import Matmul
 from mgdense.primitives.products.tiling import tiled_products
@@ -41,13 +40,13 @@ class Choices:
         if node in self.tiled:
             layout = target if target is not None and target.axis is not None else node.layout
             return variants.by_result("C", a, b, layout)
-        variant = variants.cheapest(a, b, node.dtype.itemsize, target)
+        variant = variants.cheapest(a, b, node.dtype.itemsize, node.tuning.large_bytes, target)
         reads_files = node in self._from_files
         return variants.summed_whole(variant, op.symmetric, reads_files, self._panel_bytes)
 
     def merges_on_client(self, node: Node, variant: variants.Variant) -> bool:
         """Whether the partial products go straight to the client, where the result is bound."""
-        fits = 0 < 8 * node.size * len(variant.inner_parts) <= MOST_MERGED_BYTES
+        fits = 0 < 8 * node.size * len(variant.inner_parts) <= node.tuning.merged_bytes
         is_whole = node.placement is REPLICATED and variant.layout.axis is None
         return fits and is_whole and node in self._only_for_client
 

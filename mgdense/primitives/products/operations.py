@@ -22,8 +22,7 @@ from mgdense.primitives.products.blocks import Matmul, ProductSteps
 from mgdense.primitives.products.choices import Choices
 from mgdense.primitives.reductions import block_from_pass
 from mgdense.reducers import Back, find
-
-_MOST_THIN_COLUMNS, _MOST_THIN_WIDTH = 32, 1024  # of W, and of the X in X @ W
+from mgdense.tuning import DEFAULT
 
 
 class Product(Matmul, Reducing):
@@ -34,7 +33,8 @@ class Product(Matmul, Reducing):
         a: Node, b: Node, symmetric: bool, precision: Precision, distance: Distance | None = None
     ) -> Node:
         """The product in the layout that is cheapest by itself. `place` suits it to its reader."""
-        layout = variants.cheapest(a.layout, b.layout, a.dtype.itemsize).layout
+        large = (b if a.tuning is DEFAULT else a).tuning.large_bytes  # one may be NumPy's
+        layout = variants.cheapest(a.layout, b.layout, a.dtype.itemsize, large).layout
         return Node(layout, a.dtype, Product((a, b), symmetric, precision, distance))
 
     def note(self) -> str | None:
@@ -88,7 +88,7 @@ class Product(Matmul, Reducing):
         if not is_transposed or a.layout.parts != b.layout.parts or not is_tall(b.layout):
             return None
         thin, width = sorted(node.shape)
-        if not 1 < thin <= _MOST_THIN_COLUMNS or width > _MOST_THIN_WIDTH:
+        if not 1 < thin <= node.tuning.thin_columns or width > node.tuning.thin_width:
             return None
         if b.shape[1] <= a.shape[0]:
             back = Reduction(Back(FLOAT64, width), 0, node.dtype)

@@ -12,8 +12,6 @@ from mgdense.primitives.products.blocks import Matmul
 from mgdense.primitives.products.variants import by_result, cheapest
 from mgdense.primitives.reductions import Reduce
 
-_THIN = 256
-"""A product with no more columns than this reduces its other operand, as a vector would."""
 _SLICE = 8
 """A view of one part in this many, or less, is multiplied by itself."""
 
@@ -81,14 +79,15 @@ def _obstacle(product: Node, op: Matmul, passes: list[tuple[Node, Node]]) -> str
     for last, reader in passes:
         if isinstance(reader.op, Matmul):
             left, right = reader.op.args
-            if left is right or reader.shape[last is left] > _THIN or reader.op.symmetric:
+            is_wide = reader.shape[last is left] > product.tuning.reducing_columns
+            if left is right or is_wide or reader.op.symmetric:
                 return "a wide product reads it, and would make each tile many times"
     if product.size > _operands_size(product):
         return ""
     if op.symmetric or not all(type(reader.op) is Reduce for _, reader in passes):
         return "it is smaller than its operands"
     moved = by_result("C", a.layout, b.layout, product.layout).moved * itemsize
-    if moved > 2 * cheapest(a.layout, b.layout, itemsize).moved:
+    if moved > 2 * cheapest(a.layout, b.layout, itemsize, product.tuning.large_bytes).moved:
         return "summing partial products moves fewer bytes"
     rowwise = {reader for _, reader in passes if reader.placement is not ON_CLIENT}
     if not rowwise.isdisjoint(walk([last for last, _ in passes])):

@@ -46,7 +46,9 @@ class Variant(NamedTuple):
         )
 
 
-def variants(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) -> list[Variant]:
+def variants(
+    a: Layout, b: Layout, itemsize: int, large_bytes: int, target: Layout | None = None
+) -> list[Variant]:
     """The candidates, in order of preference among equals."""
     shape = (a.shape[0], b.shape[1])
     found: list[Variant] = []
@@ -55,19 +57,22 @@ def variants(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) 
         if kept.axis == outer:
             found.append(by_result(name, a, b, Layout(shape, outer, kept.parts, kept.order)))
         elif kept.axis is not None:
-            layouts = _sum_layouts(shape, itemsize, kept.n_blocks, target)
+            usual = merged_layout(shape, itemsize, kept.n_blocks, large_bytes)
+            layouts = _sum_layouts(usual, kept.n_blocks, target)
             found += [_by_inner(name, a, b, layout, itemsize) for layout in layouts]
     if target is not None:
         found.insert(0, by_result("C", a, b, target))
     elif (a.axis, b.axis) in ((None, None), (1, 0)):
-        layout = merged_layout(shape, itemsize, max(a.n_blocks, b.n_blocks))
+        layout = merged_layout(shape, itemsize, max(a.n_blocks, b.n_blocks), large_bytes)
         found.append(by_result("C", a, b, layout))
     return [_in_target_order(variant, target, itemsize) for variant in found]
 
 
 @lru_cache(maxsize=256)
-def cheapest(a: Layout, b: Layout, itemsize: int, target: Layout | None = None) -> Variant:
-    return min(variants(a, b, itemsize, target), key=lambda variant: variant.moved)
+def cheapest(
+    a: Layout, b: Layout, itemsize: int, large_bytes: int, target: Layout | None = None
+) -> Variant:
+    return min(variants(a, b, itemsize, large_bytes, target), key=lambda variant: variant.moved)
 
 
 def summed_whole(variant: Variant, symmetric: bool, reads_files: bool, panel: int) -> Variant:
@@ -93,14 +98,11 @@ def by_result(name: Literal["A", "B", "C"], a: Layout, b: Layout, layout: Layout
     return Variant(name, layout, (), moved)
 
 
-def _sum_layouts(
-    shape: tuple[int, int], itemsize: int, n_blocks: int, target: Layout | None
-) -> list[Layout]:
-    usual = merged_layout(shape, itemsize, n_blocks)
+def _sum_layouts(usual: Layout, n_blocks: int, target: Layout | None) -> list[Layout]:
     if usual.axis is None:
         return [usual]
     layouts = [usual] if target is None or target.axis is None else [target, usual]
-    if shape[other := 1 - usual.axis] >= n_blocks:
+    if (shape := usual.shape)[other := 1 - usual.axis] >= n_blocks:
         layouts.append(Layout(shape, other, even_parts(shape[other], n_blocks)))
     return layouts
 

@@ -12,12 +12,11 @@ from typing import Any
 
 from distributed import Client
 
-from mgdense.backends.base import HELD_SHARE, WorkerInfo
+from mgdense.backends.base import WorkerInfo
 from mgdense.backends.machine.detect import choose_device, detect_gpus
 from mgdense.callers import warn
 from mgdense.errors import TransferLost
 from mgdense.plan.costs import traffic
-from mgdense.plan.lower.pacing import panel_bytes
 from mgdense.plan.programs.lineage import lineage_of, may_need_backup
 from mgdense.plan.programs.program import Program
 from mgdense.plan.programs.stages import Stage, direct_stages
@@ -31,15 +30,12 @@ from mgdense.runtime.client.graph import GraphRoute
 from mgdense.runtime.client.lineage import LineageLog, Remote
 from mgdense.runtime.client.probe import describe_slow_link, probe_cluster
 from mgdense.runtime.dask_internals import clients, servers
-from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import Executor
 from mgdense.runtime.probes import Machine
 from mgdense.runtime.protocol.keys import Tokens
 from mgdense.runtime.scheduler.plugin import Plugin
 from mgdense.runtime.worker import inquiries, probes
-
-_LEAST_BLOCK_BYTES = 16 << 20
-_MUCH_TRAFFIC = 10**9
+from mgdense.tuning import DEFAULT
 
 
 class Cluster(Runtime):
@@ -79,16 +75,12 @@ class Cluster(Runtime):
         self._graph = GraphRoute(rpc, chosen, threads)
         self._is_open = True
         self._set_up_workers()
-        self.worker_memory = memory = min((x.memory for x in self.workers()), default=sys.maxsize)
-        self.host_memory = 0
-        if chosen == "cpu":
-            self.tasks_at_once = max(rpc.call_scheduler(client.nthreads).values(), default=1)
-        self._block_bytes = max(self.block_bytes, _LEAST_BLOCK_BYTES)
+        self._memory = min((x.memory for x in self.workers()), default=sys.maxsize)
         if chosen == "cuda":
-            self.panel_bytes = panel_bytes(memory)
-            self.host_memory = min(rpc.on_workers(inquiries.host_room).values(), default=0)
+            self._host_memory = min(rpc.on_workers(inquiries.host_room).values(), default=0)
         else:
-            self.panel_bytes = min(self.panel_bytes, 3 * self._block_bytes // 4)
+            self.tasks_at_once = max(rpc.call_scheduler(client.nthreads).values(), default=1)
+            self._cpu_panel_room = 3 * self._block_bytes // 4
             self.room_bytes = min(rpc.on_workers(inquiries.step_room).values(), default=None)
 
     def _set_up_scheduler(self) -> None:
@@ -186,6 +178,10 @@ class Cluster(Runtime):
         trips = sum(bool(stage.remote) for stage in stages)
         return f"direct, in {trips} round trip{'s' * (trips != 1)}" if trips else "on the client"
 
+    @property
+    def _block_bytes(self) -> int:
+        return max(self.block_bytes, self.tuning.least_block_bytes)
+
     def default_parts(self, nbytes: int) -> int:
         return self.bounded_parts(nbytes, self._block_bytes)
 
@@ -234,7 +230,7 @@ class Cluster(Runtime):
     def can_hold(self, nbytes: int) -> bool:
         self._lineage.flush()
         held: int = self._rpc.ask("held_bytes")
-        share = HELD_SHARE if self.device == "cuda" else host_memory.WORKER_SHARE
+        share = DEFAULT.gpu_held_share if self.device == "cuda" else DEFAULT.host_held_share
         return held + nbytes <= self.n_workers * (share * self.worker_memory + self.host_memory)
 
     def would_store(self, nbytes: int, scratch: int) -> bool:
@@ -264,7 +260,7 @@ class Cluster(Runtime):
 
     def _warn_of_slow_links(self, plan: Plan) -> None:
         moved = 0 if self._links_checked else plan.derived(traffic).between_workers
-        if moved >= _MUCH_TRAFFIC:
+        if moved >= self.tuning.warned_traffic_bytes:
             self._links_checked = True
             ends = self._rpc.on_workers(probes.link_end, self.device)
             if slow := describe_slow_link(ends.values()):

@@ -15,9 +15,8 @@ from distributed import Future, KilledWorker
 
 from mgdense.backends.base import Device
 from mgdense.errors import DeviceError, MgdenseError, OutOfMemoryError, TransferLost
-from mgdense.expr.nodes import fits_client
 from mgdense.layout import as_slice, spans
-from mgdense.plan.programs.tasks import GraphParts, Name, Tasks
+from mgdense.plan.programs.tasks import GraphParts, Name
 from mgdense.plan.steps import Plan, Value
 from mgdense.progress import tracked
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
@@ -27,6 +26,7 @@ from mgdense.runtime.dask_internals.graphs import in_our_span
 from mgdense.runtime.execution.executor import run_each
 from mgdense.runtime.protocol.keys import Tokens, task_key
 from mgdense.runtime.worker.plugin import dask_tasks
+from mgdense.tuning import Tuning
 
 
 class GraphRoute:
@@ -38,7 +38,7 @@ class GraphRoute:
         """Waits for the tasks, and adds the gathered values and handles to the rest to `values`."""
         token = next(self._tokens)
         with self._tracked([name.label for name in parts.tasks], token, shown):
-            futures = self._submit(parts.tasks, token, {*plan.outputs, *parts.gathered}, values)
+            futures = self._submit(plan, parts, token, values)
             gathered = self._results([*futures.values()], [futures[x] for x in parts.gathered])
         values.update((x, Remote(y.key, y, None)) for x, y in futures.items() if not x.on_host)
         values.update(zip(parts.gathered, gathered, strict=True))
@@ -110,11 +110,13 @@ class GraphRoute:
             pending = [future for future in pending if future.status != "finished"]
 
     def _submit(
-        self, tasks: Tasks, token: str, outputs: set[Value], values: dict[Value, Any]
+        self, plan: Plan, parts: GraphParts, token: str, values: dict[Value, Any]
     ) -> dict[Value, Future[Any]]:
         """The graph ends with this call, and so Dask may free scattered inputs after their use."""
         self._rpc.check_connected()
-        graph, keys = dask_tasks(tasks, token, self._settings, partial(self._argument, values))
+        argument = partial(self._argument, plan.limits.tuning, values)
+        graph, keys = dask_tasks(parts.tasks, token, self._settings, argument)
+        outputs = {*plan.outputs, *parts.gathered}
         wanted = {value: key for value, key in keys.items() if value in outputs}
         return dict(zip(wanted, self._send(graph, [*wanted.values()]), strict=True))
 
@@ -124,14 +126,14 @@ class GraphRoute:
         with in_our_span():
             return list(self._rpc.client.get(layered, keys, sync=False))
 
-    def _argument(self, values: dict[Value, Any], value: Value, slot: int) -> Any:
+    def _argument(self, tuning: Tuning, values: dict[Value, Any], value: Value, slot: int) -> Any:
         data = values[value]
         if not value.on_host:
             future: Any = data.future if isinstance(data, Remote) else data
             if future.cancelled():
                 raise _lost()
             return future
-        if fits_client(value.nbytes):
+        if value.nbytes <= tuning.small_bytes:
             return data
         # Inside the graph it would stay on the scheduler for as long as any result does.
         self._rpc.await_workers()

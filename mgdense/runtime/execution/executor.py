@@ -72,7 +72,7 @@ class Executor:
                     on_step(program.steps[number])
                 # Binding at the first use lets the GPU start while later steps are still unbound.
                 if (step := bound[number]) is None:
-                    step = bound[number] = self._bind(program.steps[number], work)
+                    step = bound[number] = self._bind(program, program.steps[number], work)
                 if prefetcher:
                     values[result] = prefetcher.run(number, step)
                 else:
@@ -81,10 +81,11 @@ class Executor:
                     values[register] = None
         return [*map(read, program.output_registers)]
 
-    def _bind(self, step: Step, work: Work) -> BoundWork:
+    def _bind(self, program: Program, step: Step, work: Work) -> BoundWork:
         if step.on_host:
-            return self.cpu.bind(work)
-        return self.backend.bind(work, fetch=step.output.on_host and self.memory is not None)
+            return self.cpu.tuned(program.tuning).bind(work)
+        fetch = step.output.on_host and self.memory is not None
+        return self.backend.tuned(program.tuning).bind(work, fetch=fetch)
 
 
 def run_each(

@@ -9,11 +9,7 @@ import psutil
 from mgdense.backends.machine import host
 from mgdense.errors import OutOfMemoryError
 from mgdense.runtime.dask_internals.workers import memory_limit
-
-_RESERVE = 0.1
-"""Of the machine, for everything else: pinned pages can be neither swapped nor reclaimed."""
-WORKER_SHARE = 0.6
-"""Of a worker's memory limit, which is where Dask by default stops once it spills to disk."""
+from mgdense.tuning import DEFAULT
 
 
 def resident_bytes() -> int:
@@ -22,7 +18,7 @@ def resident_bytes() -> int:
 
 def room(limit: float | None = None) -> int:
     """Negative once the process is past `limit`, or the machine into its reserve."""
-    reserve = _RESERVE * (total := host.total_bytes())
+    reserve = DEFAULT.host_reserve_share * (total := host.total_bytes())
     own = min(limit or total, total - reserve) - resident_bytes()
     return int(min(own, psutil.virtual_memory().available - reserve, host.allowed_bytes()))
 
@@ -36,4 +32,4 @@ def step_refusal(needed: int, room: int) -> OutOfMemoryError:
 
 def worker_room(worker: Any) -> int:
     limit = memory_limit(worker)
-    return room(limit and WORKER_SHARE * limit)
+    return room(limit and DEFAULT.host_held_share * limit)

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
-from mgdense.backends.base import HELD_SHARE, Block
+from mgdense.backends.base import Block
 from mgdense.plan.programs.program import Program
+from mgdense.tuning import DEFAULT
 
 if TYPE_CHECKING:
     from mgdense.backends.cuda.backend import CudaBackend
@@ -100,7 +101,7 @@ class MemoryManager:
 
     def excess(self) -> float:
         """By how many bytes all that is on the GPU cuts into the room for work."""
-        return self.gpu.in_use - HELD_SHARE * self.gpu.limit
+        return self.gpu.in_use - DEFAULT.gpu_held_share * self.gpu.limit
 
     def _evict_stored(self, store: BlockStore, coming: int) -> dict[int, Block]:
         held, limit = store.usage()

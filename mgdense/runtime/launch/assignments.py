@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 from dask.utils import parse_bytes
 
-from mgdense.backends.base import HELD_SHARE
 from mgdense.errors import DeviceError
+from mgdense.tuning import DEFAULT
 
 Size = int | float | str
 """Bytes, a text such as "8GB", or a fraction of a GPU."""
 
-_POOL_SHARE = 0.85
 _CONTEXT_BYTES = 1 << 30  # each worker's CUDA context and libraries live outside its pool
 _LEAST_POOL = 1 << 26
 _ALIGNMENT = 256
@@ -98,7 +97,7 @@ def assign(inventory: Inventory, n_workers: int | None, sizes: Sizes) -> list[As
 def _assignment(card: Card, cards: Sequence[Card], sharers: int, sizes: Sizes) -> Assignment:
     if sizes.pool is None:
         share = _known_memory(card, card.free) / sharers - _CONTEXT_BYTES
-        pool = _aligned(max(_POOL_SHARE * share, _LEAST_POOL))
+        pool = _aligned(max(DEFAULT.pool_share * share, _LEAST_POOL))
     else:
         pool = pool_bytes(sizes.pool, lambda: _known_memory(card, card.total))
     is_checked = sizes.pool is not None and not sizes.oversubscribed
@@ -110,7 +109,7 @@ def _assignment(card: Card, cards: Sequence[Card], sharers: int, sizes: Sizes) -
         )
     maximum = _bytes(sizes.maximum_pool or pool, card, "rmm_maximum_pool_size")
     # dask-cuda's default is a share of the whole device, which a smaller pool never reaches.
-    limit = int(HELD_SHARE * pool) if card.total else None
+    limit = int(DEFAULT.gpu_held_share * pool) if card.total else None
     if sizes.spill_limit not in (None, "default"):
         given = 1.0 if sizes.spill_limit == "auto" else sizes.spill_limit
         limit = _bytes(given, card, "device_memory_limit") or None

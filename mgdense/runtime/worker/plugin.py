@@ -14,7 +14,7 @@ from typing import Any, cast
 from dask.task_spec import Task, TaskRef
 from distributed import get_worker
 
-from mgdense.backends.base import HELD_SHARE, Allowance, Backend, Block, Device
+from mgdense.backends.base import Allowance, Backend, Block, Device
 from mgdense.backends.factory import make_backend, spill_when_full
 from mgdense.backends.machine.detect import check_assigned_gpu
 from mgdense.expr.work import Upload
@@ -32,6 +32,7 @@ from mgdense.runtime.protocol.keys import Key, slot_of, task_key
 from mgdense.runtime.worker import backup_store, memory_limit
 from mgdense.runtime.worker.peer_pools import PeerPools
 from mgdense.runtime.worker.server import Server, drop_foreign_causes
+from mgdense.tuning import DEFAULT
 
 _backends: dict[tuple[Device, int | None], Backend] = {}
 _executors: dict[tuple[Device, int | None], Executor] = {}
@@ -117,7 +118,7 @@ def _manage_store(worker: Any, memory: MemoryManager) -> None:
         if nbytes > (limit := memory.gpu.limit):
             return False
         # dask-cuda's own limit is a share of the whole device, which a smaller pool never reaches.
-        store.lower_limit(HELD_SHARE * limit)
+        store.lower_limit(DEFAULT.gpu_held_share * limit)
         return memory.evict_for_allocation()
 
     spill_when_full(make_room)

@@ -8,6 +8,7 @@ from math import isqrt
 from typing import NamedTuple
 
 from mgdense.cli.selftest.operations import OPERATIONS, TIMED
+from mgdense.tuning import DEFAULT
 from scripts.bench.survey.case import Case
 from scripts.bench.survey.peers import PEERS
 
@@ -59,7 +60,7 @@ def for_compiling(case: Case) -> Case:
 class Sweep(NamedTuple):
     what: str
     limit: str | int
-    """A constant of mgdense with its module, or the number where the source gives it no name."""
+    """A field of `Tuning`, a kernel's or an algorithm's constant with its module, or a number."""
     case: Callable[[int], Case]
     scale: Callable[[int], int] = int
     """From the constant to the largest size of the first method."""
@@ -72,8 +73,8 @@ class Sweep(NamedTuple):
     def sides(self) -> tuple[Case, Case]:
         limit = self.limit
         if isinstance(limit, str):
-            module, _, name = f"mgdense.{limit}".rpartition(".")
-            limit = getattr(import_module(module), name)
+            module, _, name = limit.rpartition(".")
+            limit = getattr(import_module(f"mgdense.{module}") if module else DEFAULT, name)
         size = self.scale(limit)
         step = int(size * self.margin)
         return self.case(size - step), self.case(size + max(step, 1))
@@ -85,35 +86,35 @@ _CUDA = "backends.cuda"
 
 # fmt: off
 SWEEPS = [
-    Sweep("A replicated result stays on the client", "layout.SMALL_BYTES",
+    Sweep("A replicated result stays on the client", "small_bytes",
           lambda n: Case("np.sum, axis 0", (16, n // 4), parts=2)),
-    Sweep("A sum is replicated", "layout.LARGE_BYTES",
+    Sweep("A sum is replicated", "large_bytes",
           lambda n: Case("np.sum, axis 0", (4, n // 4), parts=2)),
-    Sweep("The client merges partial results", "plan.programs.stages.MOST_MERGED_BYTES",
+    Sweep("The client merges partial results", "merged_bytes",
           lambda n: Case("np.sum, axis 0", (1 << 16, 16), parts=n >> 15)),
-    Sweep("The graph route", "plan.programs.stages.MOST_CARRIED_BYTES",
+    Sweep("The graph route", "carried_bytes",
           lambda n: Case("Array.compute", (n // 512, 128))),
     Sweep("A plan with a list is cached", 4096,
           lambda n: Case("Array.__getitem__, list", (1 << 14, 16), k=n)),
-    Sweep("A quantile sorts", "ops.ordering.ranks._LEAST_PER_COUNT",
+    Sweep("A quantile sorts", "values_per_counter",
           lambda n: Case("np.median, axis 0", (n, 256), parts=1), lambda n: 512 * n),
-    Sweep("A top-k sorts", "eager.ordering.topk._FAN_IN",
+    Sweep("A top-k sorts", "topk_fan_in",
           lambda n: Case("mg.topk", (1 << 16, 66), k=n, parts=2), lambda n: (1 << 16) // n),
-    Sweep("A sort across blocks", "layout.LARGE_BYTES",
+    Sweep("A sort across blocks", "sorted_bytes",
           lambda n: Case("np.sort, vector", (n // 4, 1), parts=4)),
-    Sweep("A product in tiles", "runtime.base._CPU_TILE_BYTES",
+    Sweep("A product in tiles", "cpu_tile_bytes",
           lambda n: Case("in tiles", (n // 1600, 64)), device="cpu"),
-    Sweep("A product in tiles", 768 << 20,
-          lambda n: Case("in tiles", (n // 1600, 64)), device="cuda"),
-    Sweep("A product before another is stored", "plan.tiling._THIN",
+    Sweep("A product in tiles", "panel_bytes",
+          lambda n: Case("in tiles", (n // 1600, 64)), lambda n: 4 * n, device="cuda"),
+    Sweep("A product before another is stored", "reducing_columns",
           lambda n: Case("np.matmul, chained", (1 << 14, n))),
     Sweep("A row pipeline", "plan.passes.MOST_ROW_COLUMNS",
           lambda n: Case("row pipeline", (2048, n))),
     Sweep("A warp holds a row", "plan.passes._WARP_COLUMNS",
           lambda n: Case("row pipeline", (1 << 14, n))),
-    Sweep("A thin pipeline's factor", "plan.passes._MOST_THIN_COLUMNS",
+    Sweep("A thin pipeline's factor", "thin_columns",
           lambda n: Case(_THIN, (1 << 16, 128), k=n)),
-    Sweep("A thin pipeline's matrix", "plan.passes._MOST_THIN_WIDTH",
+    Sweep("A thin pipeline's matrix", "thin_width",
           lambda n: Case(_THIN, (1 << 14, n))),
     Sweep("Runs of the inner dimension", 8192, lambda n: Case(_TOTAL, (n, 256)), device="cpu"),
     Sweep("R from a Gram matrix, float64", "linalg.factorizations._OWN_TYPE_CONDITION",
@@ -123,36 +124,36 @@ SWEEPS = [
     *(Sweep(f"A Lanczos block widens at {k}", k,
             lambda n: Case("linalg.svd, largest k", (8256, 8256), k=n), margin=0, device="cuda")
       for k in (32, 85)),
-    Sweep("The logistic fit decorrelates", "estimators.fitting.sample.MOST_WHITENED_COLUMNS",
+    Sweep("The logistic fit decorrelates", "whitened_columns",
           lambda n: Case(_LOGISTIC, (1 << 14, n), "float64"), device="cuda"),
-    Sweep("The logistic sample is on the client", "estimators.fitting.sample._CLIENT_BYTES",
+    Sweep("The logistic sample is on the client", "client_sample_bytes",
           lambda n: Case(_LOGISTIC, (1 << 15, n), "float64"), lambda n: isqrt(n // 512), 1 / 8),
-    Sweep("Tensor cores: the work", f"{_CUDA}.tensor_cores.heuristics.LEAST_WORK",
-          lambda n: Case(_PRODUCT, (n >> 16, 256), k=256)),
-    Sweep("Tensor cores: the columns", f"{_CUDA}.tensor_cores.heuristics._LEAST_LINES",
-          lambda n: Case(_PRODUCT, (1 << 19, 512), k=n), lambda n: n - 1),
-    Sweep("Tensor cores: the inner dimension", f"{_CUDA}.tensor_cores.heuristics._LEAST_DEPTH",
-          lambda n: Case(_PRODUCT, (1 << 15, n), k=1 << 14), lambda n: n - 1),
+    Sweep("Tensor cores: the work", "tensor_multiplications",
+          lambda n: Case(_PRODUCT, (n >> 16, 256), k=256), device="cuda"),
+    Sweep("Tensor cores: the columns", "tensor_lines",
+          lambda n: Case(_PRODUCT, (1 << 19, 512), k=n), lambda n: n - 1, device="cuda"),
+    Sweep("Tensor cores: the inner dimension", "tensor_depth",
+          lambda n: Case(_PRODUCT, (1 << 15, n), k=1 << 14), lambda n: n - 1, device="cuda"),
     Sweep("Tensor cores: inner parts", f"{_CUDA}.tensor_cores.heuristics.LONGEST_PART",
           lambda n: Case(_TOTAL, (n, 2048))),
     Sweep("cuBLAS: runs of the inner dimension", f"{_CUDA}.products.blas._LONGEST_RUN",
           lambda n: Case(_TOTAL, (n, 40))),
-    Sweep("A narrow Gram matrix", f"{_CUDA}.products.narrow._MOST_GRAM_COLUMNS",
-          lambda n: Case("gram", (1 << 22, n))),
-    Sweep("A narrow matrix times a vector", f"{_CUDA}.products.narrow._MOST_GEMV_COLUMNS",
-          lambda n: Case("mg.gemv", (1 << 20, n)), margin=0),
-    Sweep("A narrow product's own kernel", f"{_CUDA}.products.narrow.LEAST_ELEMENTS",
-          lambda n: Case("gram", (n // 16, 16))),
-    Sweep("A reduction's kernel for its shape", f"{_CUDA}.reductions.grids._TAILORED",
-          lambda n: Case("np.sum, axis 0", (n // 16, 16))),
-    Sweep("Compaction in one pass", f"{_CUDA}.compaction.selection._LEAST_FOR_ONE_PASS",
-          lambda n: Case("copy_if", (n // 128, 128))),
-    Sweep("Each column is sorted alone", f"{_CUDA}.ordering.sorting._LEAST_SORTED_ALONE",
-          lambda n: Case("np.sort, axis 0", (n, 16))),
-    Sweep("A vector's top-k sorts", f"{_CUDA}.ordering.topk._SORTED_AT_ONCE",
-          lambda n: Case("mg.topk", (n, 1))),
-    Sweep("Householder reflections on the host", f"{_CUDA}.products.factoring._MOST_HOST_ELEMENTS",
-          lambda n: Case(_QR, (n // 16, 16), "float64", k=1000)),
+    Sweep("A narrow Gram matrix", "narrow_gram_columns",
+          lambda n: Case("gram", (1 << 22, n)), device="cuda"),
+    Sweep("A narrow matrix times a vector", "narrow_gemv_columns",
+          lambda n: Case("mg.gemv", (1 << 20, n)), margin=0, device="cuda"),
+    Sweep("A narrow product's own kernel", "narrow_elements",
+          lambda n: Case("gram", (n // 16, 16)), device="cuda"),
+    Sweep("A reduction's kernel for its shape", "tailored_elements",
+          lambda n: Case("np.sum, axis 0", (n // 16, 16)), device="cuda"),
+    Sweep("Compaction in one pass", "one_pass_elements",
+          lambda n: Case("copy_if", (n // 128, 128)), device="cuda"),
+    Sweep("Each column is sorted alone", "radix_length",
+          lambda n: Case("np.sort, axis 0", (n, 16)), device="cuda"),
+    Sweep("A vector's top-k sorts", "sorted_topk_length",
+          lambda n: Case("mg.topk", (n, 1)), device="cuda"),
+    Sweep("Householder reflections on the host", "host_factor_elements",
+          lambda n: Case(_QR, (n // 16, 16), "float64", k=1000), device="cuda"),
     Sweep("A search for few queries", f"{_CUDA}.distances.screening.FEW_QUERIES",
           lambda n: Case("mg.neighbors", (1 << 20, 128), k=n)),
 ]

@@ -3,17 +3,14 @@
 import numpy as np
 
 import mgdense as mg
-from mgdense.backends.cuda.compaction import selection
 from mgdense.backends.cuda.device import gpu as resources
 from mgdense.backends.cuda.distances import screening
 from mgdense.backends.cuda.elementwise import checksums
 from mgdense.backends.cuda.jit import compiler
-from mgdense.backends.cuda.products import narrow
 from mgdense.backends.cuda.tensor_cores import heuristics, launch
+from mgdense.tuning import DEFAULT
 from tests.eager.distances.reference import brute_force, check_neighbors
 from tests.helpers import check, sample
-
-selection._LEAST_FOR_ONE_PASS, selection._SAMPLES = 10_000, 8
 
 
 def product(lazy, a, b):
@@ -22,6 +19,7 @@ def product(lazy, a, b):
 
 
 with mg.Context(device="cuda") as ctx:
+    ctx._runtime.tuning = tuning = DEFAULT._replace(one_pass_elements=10_000, one_pass_samples=8)
     for shape in [(8203, 7), (37, 101), (3, 8209)]:
         a = sample(shape, np.float32)
         x, crossed = ctx.asarray(a), ctx.asarray(a, order="F")
@@ -51,7 +49,7 @@ with mg.Context(device="cuda") as ctx:
     check(x.var(0), wide.var(0, np.float64).astype(np.float32))
     product(x.T @ (x @ wide[0].astype(np.float32)), wide.T, wide.astype(np.float64) @ wide[0])
 
-    narrow.LEAST_ELEMENTS = heuristics.LEAST_WORK = 0
+    ctx._runtime.tuning = tuning._replace(narrow_elements=0, tensor_multiplications=0)
     x = ctx.asarray(a := sample((1203, 13), np.float32))
     product(x @ a[0], a, a[0])
     product(mg.gram(x), a.T, a)

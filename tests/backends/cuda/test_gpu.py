@@ -168,9 +168,8 @@ def test_launches_and_waits_do_not_grow_with_the_block(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_selection_takes_about_its_own_memory_whatever_the_sample_says(gpu, monkeypatch, dtype):
-    monkeypatch.setattr("mgdense.backends.cuda.compaction.selection._LEAST_FOR_ONE_PASS", 1)
-    monkeypatch.setattr("mgdense.backends.cuda.compaction.selection._SAMPLES", 512)
+def test_a_selection_takes_about_its_own_memory_whatever_the_sample_says(gpu, dtype, tune):
+    tune(gpu, one_pass_elements=1, one_pass_samples=512)
     normal = sample((1 << 23) + 1537, dtype)
     only_sampled = np.where(np.arange(normal.size) // 1024 % 17, -abs(normal), abs(normal))
     for a in (normal, normal - 4, normal - 99, normal + 99, only_sampled, -only_sampled):

@@ -13,7 +13,7 @@ M, K, N = 300, 392, 260
 
 
 @pytest.fixture(params=["native", "mma.sync"])
-def cores(request, monkeypatch):
+def cores(request, monkeypatch, tune):
     """A context on which small products take the tensor cores too, and do reach them.
 
     It is a new one, since a shared one would replay the launches that earlier tests recorded.
@@ -21,13 +21,13 @@ def cores(request, monkeypatch):
     from mgdense.backends.cuda.tensor_cores import heuristics, launch
 
     launches, multiply = [], launch.multiply
-    monkeypatch.setattr(heuristics, "LEAST_WORK", 0)
     monkeypatch.setattr(launch, "multiply", lambda *x: launches.append(x[3]) or multiply(*x))
     if request.param == "mma.sync":
         monkeypatch.setattr(launch, "uses_wgmma", lambda gpu: False)
     with mg.Context(device="cuda") as ctx:
         if not heuristics.has_cores(ctx._runtime.backend):
             pytest.skip("this card's products go to cuBLAS")
+        tune(ctx, tensor_multiplications=0)
         monkeypatch.setattr(ctx, "launches", launches, raising=False)
         yield ctx
     assert launches
@@ -130,20 +130,20 @@ def test_every_order_and_ragged_size(cores, shape, orders):
 
 
 @native
-def test_slabs_bound_the_scratch_and_few_tiles_are_made_in_parts(cores, thresholds):
+def test_slabs_bound_the_scratch_and_few_tiles_are_made_in_parts(cores, tune):
     a, b = single((1100, 12_000)), single((12_000, 1000), 1)
     a[1099, 11_999] = np.nan
     left, right = cores.asarray(a), cores.asarray(b)
     roomy = (left @ right).compute()
-    thresholds(cores, panel=2 << 20, large=1 << 30)
+    tune(cores, panel_bytes=2 << 20, large_bytes=1 << 30)
     for found in (roomy, (left @ right).compute()):
         assert np.isnan(found[-1]).all() and worst(found[:-1], a[:-1], b) < 2.0**-21
     assert len(cores.launches) > 50
 
 
 @native
-def test_parts_of_the_inner_dimension_in_slabs_of_rows(cores, monkeypatch):
-    monkeypatch.setattr("mgdense.backends.cuda.tensor_cores.slabs._MOST_LINES", 256)
+def test_parts_of_the_inner_dimension_in_slabs_of_rows(cores, tune):
+    tune(cores, tensor_slab_lines=256)
     a, b = single((600, 9000)), single((9000, 300), 1)
     assert worst((cores.asarray(a) @ cores.asarray(b)).compute(), a, b) < 2.0**-21
     assert len(cores.launches) == 6
@@ -173,10 +173,10 @@ def test_one_large_term_does_not_truncate_the_rest(cores, k):
     ],
     indirect=["cores"],
 )
-def test_gram_matrices(cores, shape, order, thresholds):
+def test_gram_matrices(cores, shape, order, tune):
     a, w = single(shape) + 1, single(shape[:1], 1)
     x, weights, means = cores.asarray(a, order=order), cores.asarray(w), a.mean(axis=0)
-    thresholds(cores, panel=8 << 20, large=1 << 30)
+    tune(cores, panel_bytes=8 << 20, large_bytes=1 << 30)
     for lazy, left, right in [
         (mg.gram(x), a, a),
         (mg.gram((x - means) / 3), (a - means) / 3, (a - means) / 3),
@@ -226,10 +226,10 @@ def test_elementwise_work_is_fused_and_changes_no_bit(cores):
     [("native", False), ("native", True), ("mma.sync", True)],
     indirect=["cores"],
 )
-def test_reductions_are_fused(cores, spoiled, thresholds):
+def test_reductions_are_fused(cores, spoiled, tune):
     a, b, c = single((2100, 16)), single((16, 2051), 1), single((2100, 2051), 2)
     a[7, 3] *= 1e20 if spoiled else 1
-    thresholds(cores, panel=1 << 18, large=1 << 30)
+    tune(cores, panel_bytes=1 << 18, large_bytes=1 << 30)
     made, exact = cores.asarray(a) @ cores.asarray(b), a.astype(np.float64) @ b
     residual = (cores.asarray(c) - made).astype(np.float64)
     np.testing.assert_allclose((residual**2).sum().compute(), ((c - exact) ** 2).sum(), rtol=1e-6)

@@ -103,8 +103,8 @@ def test_far_clusters_of_any_size(embedded, m, n, width, order):
     check_bound(found, brute_force(a[:m], a[m:], "euclidean"))
 
 
-def test_operands_that_travel_in_panels_keep_whole_rows(ctx, thresholds):
-    thresholds(ctx, panel=4 << 10, large=1 << 10, small=1 << 10)
+def test_operands_that_travel_in_panels_keep_whole_rows(ctx, tune):
+    tune(ctx, panel_bytes=4 << 10, large_bytes=1 << 10, small_bytes=1 << 10)
     x = ctx.asarray(a := hard("tight clusters far apart", 90, 40), parts=(30, 0, 60))
     expected, v = brute_force(a, a, "euclidean"), abs(normal((90, 3)))
     for other in (x, x.repartition("cols", parts=2), np.concatenate([x[:9], x[9:]]), a):

@@ -91,8 +91,8 @@ def test_the_cosine_ignores_any_scale(embedded):
     assert len(mg.pairs_within(x, 0.1, metric="cosine")[0]) == np.triu(expected <= 0.1, 1).sum()
 
 
-def test_queries_travel_in_panels(ctx, thresholds):
-    thresholds(ctx, panel=8 << 10, large=1 << 10, small=1 << 10)
+def test_queries_travel_in_panels(ctx, tune):
+    tune(ctx, panel_bytes=8 << 10, large_bytes=1 << 10, small_bytes=1 << 10)
     x = ctx.asarray(a := normal((330, 9)), parts=(100, 0, 2, 228))
     distances, indices = found = mg.neighbors(x, k=5)
     check_neighbors(found, a, None, 5, "euclidean")

@@ -47,9 +47,8 @@ def test_copies_are_no_angle_apart(embedded):
     check(mg.duplicated(embedded.asarray(a), metric="cosine"), np.arange(200) >= 150)
 
 
-def test_rows_travel_in_panels(ctx, thresholds, monkeypatch):
-    thresholds(ctx, panel=4 << 10, large=1 << 10, small=1 << 10)
-    monkeypatch.setattr("mgdense.backends.block_primitives.searches._QUERIES_BESIDE_DIAGONAL", 70)
+def test_rows_travel_in_panels(ctx, tune):
+    tune(ctx, panel_bytes=4 << 10, large_bytes=1 << 10, small_bytes=1 << 10, diagonal_queries=70)
     check_pairs(ctx.asarray(a := normal((330, 9)), parts=(100, 0, 2, 228)), a, 2.0)
 
 
@@ -72,9 +71,9 @@ def test_too_many_pairs_are_counted(embedded, monkeypatch):
         mg.pairs_within(embedded.asarray(normal((1000, 9))), 100)
 
 
-def test_far_too_many_are_estimated(embedded, monkeypatch):
+def test_far_too_many_are_estimated(embedded, monkeypatch, tune):
     monkeypatch.setattr(embedded._runtime, "memory", lambda: 1 << 20)
-    monkeypatch.setattr("mgdense.eager.distances.radius._MOST_COUNTED", {"cpu": 0, "cuda": 0})
+    tune(embedded, gpu_counted_pairs=0, cpu_counted_pairs=0)
     with pytest.raises(mg.OutOfMemoryError, match=r"^about 12,[45]\d\d,\d+ pairs"):
         mg.pairs_within(embedded.asarray(normal((5000, 9))), 100)
 

@@ -139,9 +139,8 @@ def test_bad_masks(cpu):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [np.bool_, np.int32, np.int64, np.float32, np.float64])
 @pytest.mark.parametrize("shape", [(1, 1), (3, 512), (401, 101)])
-def test_selection_in_one_pass(context_for, monkeypatch, dtype, shape):
-    monkeypatch.setattr("mgdense.backends.cuda.compaction.selection._LEAST_FOR_ONE_PASS", 1)
-    monkeypatch.setattr("mgdense.backends.cuda.compaction.selection._SAMPLES", 8)
+def test_selection_in_one_pass(context_for, dtype, shape, tune):
+    tune(context_for("cuda"), one_pass_elements=1, one_pass_samples=8)
     x = context_for("cuda").asarray(a := sample(shape, dtype), parts=2)
     check(mg.copy_if(x, lambda v: v > 0), a[a > 0], exact=True)
     part, limits = a[:, ::-2], a[0, ::-2]

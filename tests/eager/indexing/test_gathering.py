@@ -83,12 +83,12 @@ def test_an_array_names_the_rows_to_assign_and_the_last_wins(ctx, layout):
     check_all(pairs, exact=True)
 
 
-def test_any_shapes_layouts_and_batches(ctx, thresholds):
+def test_any_shapes_layouts_and_batches(ctx, tune):
     @settings(max_examples=examples(ctx, 150))
     @given(st.data(), shapes.filter(all), st.integers(1, 50), st.sampled_from([0, 1]))
     def run(data, shape, count, axis):
         panel, small = (data.draw(st.sampled_from(x)) for x in ([300, 1 << 20], [64, 1 << 20]))
-        thresholds(ctx, panel=panel, large=1 << 20, small=small)
+        tune(ctx, panel_bytes=panel, large_bytes=1 << 20, small_bytes=small)
         a, picks = sample(shape), picks_for(shape[axis], count, count)
         x, index = ctx.asarray(a, **data.draw(layouts(shape))), picks
         if data.draw(st.booleans()):

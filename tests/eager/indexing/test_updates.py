@@ -167,8 +167,8 @@ def test_bad_column_bounds(cpu):
 
 @each_layout
 @pytest.mark.parametrize("flags_per_tile", [0, 2, 4096], ids=["tiles", "span", "mask"])
-def test_listed_assignment_by_each_method(ctx, layout, flags_per_tile, monkeypatch):
-    monkeypatch.setattr("mgdense.ops.indexing.scattering._FLAGS_PER_TILE", flags_per_tile)
+def test_listed_assignment_by_each_method(ctx, layout, flags_per_tile, tune):
+    tune(ctx, flags_per_tile=flags_per_tile)
     source, s, pairs = sample(seed=1), np.s_, []
     x, y = ctx.asarray(sample(), **layout), ctx.asarray(source, parts=3)
     for key, value in [

@@ -52,9 +52,8 @@ def test_groups_of_every_type(embedded, dtype):
 
 
 @pytest.mark.parametrize("share", [0, 0.9, 1])
-def test_more_groups_than_a_block_has_rows(ctx, monkeypatch, share):
-    monkeypatch.setattr("mgdense.eager.ordering.sorting.LARGE_BYTES", 1)
-    monkeypatch.setattr("mgdense.eager.ordering.groups.fits_client", lambda nbytes: False)
+def test_more_groups_than_a_block_has_rows(ctx, share, tune):
+    tune(ctx, sorted_bytes=1, small_bytes=64)
     random = np.random.default_rng(0)
     labels = np.where(random.random(200) < share, 77, random.integers(3, 150, 200))
     x = ctx.asarray(a := sample((200, 3)), parts=(70, 0, 1, 100, 29))

@@ -21,9 +21,9 @@ UNEVEN = (70, 0, 1, 100, 29)
 
 
 @pytest.fixture
-def across_blocks(monkeypatch):
+def across_blocks(own_context, tune):
     """Short vectors are then sorted as long ones are."""
-    monkeypatch.setattr("mgdense.eager.ordering.sorting.LARGE_BYTES", 1)
+    tune(own_context, sorted_bytes=1)
 
 
 def tied(shape=(23, 9), dtype=np.float32, seed=0):
@@ -70,8 +70,8 @@ def test_a_negative_nan_is_last_too(embedded, shape):
 
 @pytest.mark.parametrize("a", [np.zeros(50_000), sample(50_000), np.arange(3.0), np.zeros(0)])
 @pytest.mark.parametrize("most_joined", [1, 150_000, 1 << 24])
-def test_blocks_come_out_even(embedded, monkeypatch, a, most_joined):
-    monkeypatch.setattr("mgdense.eager.ordering.sorting.LARGE_BYTES", most_joined)
+def test_blocks_come_out_even(embedded, a, most_joined, tune):
+    tune(embedded, sorted_bytes=most_joined)
     x = embedded.asarray(a, parts=(len(a) // 9, 0, len(a) - len(a) // 9, 0))
     order = np.argsort(x)
     assert max(order.parts) - min(order.parts) <= 1
@@ -124,8 +124,7 @@ def test_topk_of_long_lines(embedded, shape, axis, k, kind):
     check_all(zip(found, numpy_topk(a, k, axis), strict=True), exact=True)
 
 
-def test_a_large_k_is_sorted_and_stays_spread(ctx, monkeypatch, across_blocks):
-    monkeypatch.setattr("mgdense.eager.ordering.topk.LARGE_BYTES", 0)
+def test_a_large_k_is_sorted_and_stays_spread(ctx, across_blocks):
     x = ctx.asarray(a := tied(200), parts=UNEVEN)
     values, indices = mg.topk(x, 150)
     assert max(indices.parts) <= 40

@@ -9,6 +9,7 @@ import mgdense as mg
 from mgdense.layout import Layout
 from mgdense.primitives.products import variants
 from mgdense.testing import assert_allclose
+from mgdense.tuning import DEFAULT
 from tests.helpers import check, check_all, each_float, examples, layouts, sample
 
 PARTITIONS = ["rows", "cols", "replicated"]
@@ -42,8 +43,8 @@ def test_every_partitioning_order_and_transpose(ctx, partitions, dtype):
     check_all(pairs, scale=10)
 
 
-def test_any_shapes_with_any_variant_in_panels(ctx, thresholds, monkeypatch):
-    thresholds(ctx, panel=512, large=256, small=64)
+def test_any_shapes_with_any_variant_in_panels(ctx, monkeypatch, tune):
+    tune(ctx, panel_bytes=512, large_bytes=256, small_bytes=64)
 
     @settings(max_examples=examples(ctx, 150))
     @given(st.tuples(*[st.integers(0, 14)] * 3), st.integers(0, 6), st.booleans(), st.data())
@@ -165,14 +166,14 @@ def cut(shape, axis):
     ],
 )
 def test_the_planner_moves_the_fewest_bytes(a, b, target, stationary, elements):
-    chosen = variants.cheapest(a, b, 4, target)
+    chosen = variants.cheapest(a, b, 4, DEFAULT.large_bytes, target)
     assert (chosen.stationary, chosen.moved) == (stationary, 4 * elements)
     assert chosen.layout.axis is not None
 
 
-def test_streamed_bits_do_not_depend_on_the_workers(cluster, context_for, thresholds):
+def test_streamed_bits_do_not_depend_on_the_workers(cluster, context_for, tune):
     def product(ctx, partition):
-        thresholds(ctx, panel=20_000, large=256, small=64)
+        tune(ctx, panel_bytes=20_000, large_bytes=256, small_bytes=64)
         x = ctx.random((90, 150), seed=0, dtype=np.float32, partition=partition, parts=3).persist()
         return (x @ ctx.random((150, 80), seed=1, dtype=np.float32, parts=3).persist()).compute()
 

@@ -112,10 +112,10 @@ def test_thin_pipelines_over_blocks(ctx):
         near(lazy.compute(), exact, 1e-5)
 
 
-def test_a_thin_pipeline_in_slabs_keeps_a_nan_to_its_column(embedded, thresholds):
+def test_a_thin_pipeline_in_slabs_keeps_a_nan_to_its_column(embedded, tune):
     a, w, _ = softmax_case(5000, 30, 4, "f4")
     b, a[4999, 29] = a.copy(), np.nan
-    thresholds(embedded, panel=1 << 14, large=1 << 30)
+    tune(embedded, panel_bytes=1 << 14, large_bytes=1 << 30)
     found = (embedded.asarray(a).T @ (embedded.asarray(b) @ w)).compute()
     assert np.isnan(found[29]).all()
     check(found[:29], (b.T.astype("f8") @ (b @ w))[:29].astype("f4"), scale=500)

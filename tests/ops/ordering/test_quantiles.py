@@ -20,9 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.fixture(params=["sorted", "counted"])
-def way(request, monkeypatch):
+def way(own_context, request, tune):
     if request.param == "counted":
-        monkeypatch.setattr("mgdense.ops.ordering.ranks._LEAST_PER_COUNT", 0)
+        tune(own_context, values_per_counter=0)
 
 
 @each_layout
@@ -86,8 +86,8 @@ def test_nan_is_told_from_the_largest_values(embedded, parts, dtype, way):
         check(found, np.quantile(a, q, 0, method="lower"), exact=True)
 
 
-def test_many_quantiles_of_many_columns_share_their_passes(embedded, monkeypatch):
-    monkeypatch.setattr("mgdense.ops.ordering.ranks._LEAST_PER_COUNT", 0)
+def test_many_quantiles_of_many_columns_share_their_passes(embedded, tune):
+    tune(embedded, values_per_counter=0)
     x, q = embedded.asarray(a := sample((900, 37), np.float32), parts=2), np.linspace(0, 1, 30)
     found = np.quantile(x, q, axis=0)
     assert passes_of(found) == 4

@@ -22,7 +22,6 @@ from mgdense.evaluation.lineage import LINEAGE_DEPTH
 from mgdense.expr import work
 from mgdense.plan import costs
 from mgdense.plan.programs.stages import direct_stages
-from mgdense.runtime.base import Recent
 from mgdense.runtime.client.endpoints import Endpoints
 from mgdense.runtime.execution.executor import Executor
 from tests.helpers import (
@@ -98,8 +97,8 @@ MAKERS = {
 
 
 @pytest.mark.parametrize("maker", MAKERS)
-def test_blocks_are_made_with_no_task_and_the_graphs_bits(cluster, maker, thresholds, monkeypatch):
-    thresholds(cluster, panel=200_000, large=100_000, small=10_000)
+def test_blocks_are_made_with_no_task_and_the_graphs_bits(cluster, maker, monkeypatch, tune):
+    tune(cluster, panel_bytes=200_000, large_bytes=100_000, small_bytes=10_000)
     futures_of(x := cluster.random((1200, 300), seed=0, parts=4).persist())
     before = tasks_made(cluster)
     direct = MAKERS[maker](x)
@@ -109,11 +108,10 @@ def test_blocks_are_made_with_no_task_and_the_graphs_bits(cluster, maker, thresh
     check(MAKERS[maker](x), direct.compute(), exact=True)
 
 
-def test_workers_merge_large_or_many_partial_results_to_the_same_bits(cluster, monkeypatch):
+def test_workers_merge_large_or_many_partial_results_to_the_same_bits(cluster, tune):
     x = cluster.random((5003, 37), seed=3, parts=40).persist()
     expected, before = bits(read_only(x)), tasks_made(cluster)
-    monkeypatch.setattr("mgdense.plan.programs.stages.MOST_MERGED_BYTES", 1 << 20)
-    monkeypatch.setattr(cluster._runtime, "plans", Recent(64))
+    tune(cluster, merged_bytes=1 << 20)
     assert sum(len(x.returned) for x in direct_stages(plan_of(x.sum()))[0].remote) == 5
     assert bits(read_only(x)) == expected and tasks_made(cluster) == before
 
@@ -358,8 +356,8 @@ def test_a_descent_from_default_zeros_makes_no_task(cluster, partition):
     assert (passes_of(x.T @ (x @ w)) == 1) == (partition == "rows")
 
 
-def test_a_loop_over_long_vectors_does_not_redo_its_history(cpu, thresholds):
-    thresholds(cpu, panel=1 << 20, large=1 << 20, small=64)
+def test_a_loop_over_long_vectors_does_not_redo_its_history(cpu, tune):
+    tune(cpu, panel_bytes=1 << 20, large_bytes=1 << 20, small_bytes=64)
     a = np.eye(40) + sample((40, 40)) @ sample((40, 40)).T / 40
     s, r = cpu.asarray(a, parts=2), cpu.ones(40, parts=2)
     x, p, size = 0 * r, r, float(r @ r)

@@ -77,11 +77,9 @@ def test_dropped_blocks_go_with_the_next_call_and_never_reach_the_scheduler(ctx,
 
 @pytest.mark.parametrize("maker", MAKERS)
 @pytest.mark.parametrize("reported", [False, True])
-def test_a_death_right_after_the_call_changes_no_bit(
-    ctx, cpu, unreported, thresholds, maker, reported
-):
+def test_a_death_right_after_the_call_changes_no_bit(ctx, cpu, unreported, maker, reported, tune):
     def made(where):
-        thresholds(where, panel=200_000, large=100_000, small=10_000)
+        tune(where, panel_bytes=200_000, large_bytes=100_000, small_bytes=10_000)
         x = where.random((1200, 300), seed=0, parts=4).persist()
         return (MAKERS[maker](x[::-1].persist()) + 1).persist()
 

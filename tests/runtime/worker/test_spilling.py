@@ -137,10 +137,12 @@ def test_work_that_fits_goes_directly_and_leaves_the_disk_alone(tight, caplog):
     ],
     ids=["repartition", "shuffle", "reshape", "sort", "product"],
 )
-def test_a_plan_that_is_rewritten_to_spill_gives_the_same_bits(context_for, monkeypatch, work):
+def test_a_plan_that_is_rewritten_to_spill_gives_the_same_bits(
+    context_for, monkeypatch, work, tune
+):
     ctx, rewritten = context_for("cpu-cluster"), []
     x = ctx.asarray(sample((4000, 60)), parts=12).persist()
-    monkeypatch.setattr(ctx._runtime, "panel_bytes", 200_000)
+    tune(ctx, panel_bytes=200_000)
     wanted = work(x).persist().compute()
 
     def watched(plan):

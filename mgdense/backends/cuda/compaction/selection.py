@@ -16,8 +16,6 @@ _CHUNK = 1024
 _WARPS = THREADS // 32
 _BLOCKS_PER_MULTIPROCESSOR = 24
 
-_LEAST_FOR_ONE_PASS = 1 << 26  # below this, the wait for the sample costs more than a second pass
-_SAMPLES = 4096
 _MARGIN = 1 / 50
 _RESIDENT_BLOCKS_PER_MULTIPROCESSOR = 4
 
@@ -27,7 +25,7 @@ def select(gpu: Gpu, work: Select, inputs: Sequence[Block]) -> Block:
         return gpu.empty((0,), work.values.dtype)
     selection = _Selection(gpu, work, on_device(gpu, inputs))
     both_read = any(read.axes for read in work.flags.reads & work.values.reads)
-    if both_read and selection.space.size >= _LEAST_FOR_ONE_PASS:
+    if both_read and selection.space.size >= gpu.tuning.one_pass_elements:
         return selection.in_one_pass()
     return selection.in_two_passes()
 
@@ -52,7 +50,8 @@ class _Selection:
     def in_one_pass(self) -> Block:
         """Writes into a result that a sample has sized, and moves again only if that was off."""
         gpu, dtype, grid = self._gpu, self._work.values.dtype, ceil_div(self._chunks, _WARPS)
-        stride = self._chunks // _SAMPLES | 1  # odd, so as not to keep step with the rows
+        # Odd, so as not to keep step with the rows.
+        stride = self._chunks // gpu.tuning.one_pass_samples | 1
         room = min(self.space.size, int(self._sampled_count(stride) * (1 + _MARGIN)))
         n_tiles = ceil_div(self.space.size, _WARPS * _CHUNK // (2 if dtype.itemsize == 8 else 1))
         offsets, counts = gpu.empty((grid * _WARPS,), INT64), gpu.empty((1 + n_tiles,), INT64)

@@ -23,9 +23,10 @@ from mgdense.backends.cuda.device.pinned import PinnedPool
 from mgdense.backends.cuda.jit.codegen import Kernel
 from mgdense.backends.cuda.jit.compiler import cached_kernel
 from mgdense.backends.cuda.jit.parameters import Pointer, packed
-from mgdense.backends.loading import PIECE_BYTES, readers
+from mgdense.backends.loading import readers
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.layout import Order, Shape
+from mgdense.tuning import DEFAULT
 
 MAPPED_BYTES = 4096
 """Of the host memory that kernels write small results to."""
@@ -57,6 +58,7 @@ class Gpu:
 
     def __init__(self, stream: Any, on_worker: bool, allowance: Allowance) -> None:
         self.card = cupy.cuda.Device(None if stream is None else _gpu_of(stream))
+        self.tuning = DEFAULT
         with self.selected():
             self._acquire(stream, on_worker, allowance)
 
@@ -183,10 +185,11 @@ class Gpu:
 
     def staging(self, shape: Shape, dtype: DType, order: Order) -> HostArray:
         """A host array to fill and send. It is pinned if it is worth a buffer and fits in one."""
-        if not _LEAST_PINNED <= math.prod(shape) * dtype.itemsize <= PIECE_BYTES:
+        most = self.tuning.piece_bytes
+        if not _LEAST_PINNED <= math.prod(shape) * dtype.itemsize <= most:
             return np.empty(shape, dtype, order)
         # All of one size, so that CuPy's pool of them holds one for each reading thread.
-        return np.ndarray(shape, dtype, cupy.cuda.alloc_pinned_memory(PIECE_BYTES), order=order)
+        return np.ndarray(shape, dtype, cupy.cuda.alloc_pinned_memory(most), order=order)
 
     def view(self, block: Block, offset: int, shape: Shape, order: Order) -> Block:
         """Contiguous elements of a block, from element `offset` on."""

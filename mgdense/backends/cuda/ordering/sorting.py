@@ -10,8 +10,6 @@ from mgdense.expr.dtypes import INT64, TYPES
 from mgdense.expr.keys import POSITIVE_NAN
 from mgdense.layout import whole
 
-_LEAST_SORTED_ALONE = 1 << 19  # for a shorter line, the launches outweigh what radix saves
-
 
 def sort(gpu: Gpu, tile: Tile, axis: int) -> Block:
     values = tile.values if axis else tile.values.T
@@ -19,7 +17,7 @@ def sort(gpu: Gpu, tile: Tile, axis: int) -> Block:
         values = values.then(POSITIVE_NAN, values.dtype)
     rows = gpu.empty(values.shape, values.dtype)
     maps.evaluate_into(gpu, rows, whole(rows.shape), values, tile.inputs, "C")
-    for lines in rows if _are_sorted_alone(rows) else [rows]:
+    for lines in rows if _are_sorted_alone(gpu, rows) else [rows]:
         lines.sort()
     return rows if axis else rows.T
 
@@ -28,7 +26,7 @@ def argsort(gpu: Gpu, keys: Tile, axis: int) -> Block:
     rows = maps.contiguous(gpu, keys.values if axis else keys.values.T, keys.inputs, "C")
     if len(rows) == 1:
         order = rows[0].argsort()[None]
-    elif _are_sorted_alone(rows):
+    elif _are_sorted_alone(gpu, rows):
         order = gpu.empty(rows.shape, INT64)
         for number, line in enumerate(rows):
             order[number] = line.argsort()
@@ -37,5 +35,5 @@ def argsort(gpu: Gpu, keys: Tile, axis: int) -> Block:
     return order if axis else order.T
 
 
-def _are_sorted_alone(rows: Block) -> bool:
-    return len(rows) == 1 or rows.shape[1] >= _LEAST_SORTED_ALONE
+def _are_sorted_alone(gpu: Gpu, rows: Block) -> bool:
+    return len(rows) == 1 or rows.shape[1] >= gpu.tuning.radix_length

@@ -18,7 +18,6 @@ from mgdense.layout import as_index, power_at_least, power_at_most, resized, who
 
 _HELD_BYTES = 4096  # of a warp's keys, in shared memory
 _LEAST_RUN, _MOST_ROUNDS = 4, 128
-_SORTED_AT_ONCE = 1 << 20  # up to this, sorting one line beats the launches that filter it
 
 
 def take(gpu: Gpu, tile: Tile, axis: int, positions: Block) -> Block:
@@ -44,7 +43,7 @@ def least(gpu: Gpu, keys: Tile, axis: int, k: int) -> Block:
     ):
         return _by_tournament(gpu, keys, axis, k)
     run = power_at_most(math.isqrt(length // k))
-    if run >= _LEAST_RUN and (keys.shape[1 - axis] > 1 or length > _SORTED_AT_ONCE):
+    if run >= _LEAST_RUN and (keys.shape[1 - axis] > 1 or length > gpu.tuning.sorted_topk_length):
         places = _candidates(gpu, keys, axis, k, run)
         order = least(gpu, Tile.of(take(gpu, keys, axis, places)), axis, k)
         return take(gpu, Tile.of(places), axis, order)

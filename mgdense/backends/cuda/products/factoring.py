@@ -23,13 +23,12 @@ from mgdense.expr.dtypes import FLOAT64, HostArray
 from mgdense.expr.work import Factor, Fetch
 from mgdense.layout import spans
 
-_MOST_HOST_ELEMENTS = 1 << 16
 _ALIGNMENT = 16
 
 
 def factor(gpu: Gpu, work: Factor, inputs: Sequence[Block]) -> HostArray:
     height, width = work.groups[0].shape[0], work.width
-    if height * width <= _MOST_HOST_ELEMENTS or height <= 2 * width:
+    if height * width <= gpu.tuning.host_factor_elements or height <= 2 * width:
         groups = [copies.fetch(gpu, Fetch(x, "C"), inputs) for x in work.groups]
         return triangle_of([np.hstack(groups)], width)
     blocks = on_device(gpu, inputs)

@@ -26,9 +26,6 @@ from mgdense.expr.work import Multiply, ReduceBlock, Result
 from mgdense.layout import Shape
 from mgdense.reducers import find
 
-_MOST_GRAM_COLUMNS = 32
-_MOST_GEMV_COLUMNS = 128
-LEAST_ELEMENTS = 1 << 20  # below this, a kernel is not worth its compiling
 _TERMS_PER_THREAD = 256  # that are added up in their own type
 
 
@@ -36,15 +33,15 @@ def choice(gpu: Gpu, work: Multiply, blocks: Sequence[Block]) -> Callable[[], Bl
     """If the product is narrow, a function that computes it, in its own type or in float64."""
     a, b = work.a, work.b
     (m, k), (_, n) = a.shape, b.shape
-    if max(m, n) * k < LEAST_ELEMENTS or not TYPES[a.dtype].is_real:
+    if max(m, n) * k < gpu.tuning.narrow_elements or not TYPES[a.dtype].is_real:
         return None
     is_tiled = bool(a.products or b.products)
     if min(m, n) != 1:
-        is_narrow = m and n and max(m, n) <= _MOST_GRAM_COLUMNS and not is_tiled
+        is_narrow = m and n and max(m, n) <= gpu.tuning.narrow_gram_columns and not is_tiled
         return partial(_gram, gpu, work, blocks) if is_narrow else None
     matrix, vector = (a, b) if n == 1 else (b.T, a.T)
     order = natural_order(matrix, blocks)
-    if k <= _MOST_GEMV_COLUMNS and order == "C" and not is_tiled:
+    if k <= gpu.tuning.narrow_gemv_columns and order == "C" and not is_tiled:
         return partial(_gemv, gpu, matrix, vector, (m, n), blocks)
     if matrix.plain:
         return None

@@ -22,8 +22,6 @@ from mgdense.layout import power_at_least
 _BLOCKS_PER_MULTIPROCESSOR = 24
 # A partial state stands for at least this many elements, which keeps scratch under 1%.
 _ELEMENTS_PER_PARTIAL = 2048
-# From this size on, a short axis is worth a kernel compiled for its length.
-_TAILORED = 1 << 18
 # With this many partial states, more thread blocks matter more than reading whole sectors.
 _MANY_PARTS = 1 << 13
 
@@ -53,7 +51,7 @@ def first_stage(gpu: Gpu, space: Space, axis: int | None, loads: int, span: int)
         parts = max(1, min(wanted, space.size // _ELEMENTS_PER_PARTIAL))
         return FirstStage("reduce_all", 1, parts, parts, "", {})
     along = _along_outer if reduces_outer(axis, space.order) else _along_inner
-    return along(space, wanted, loads, span)
+    return along(space, wanted, loads, span, space.size >= gpu.tuning.tailored_elements)
 
 
 def merged_together(gpu: Gpu, parts: int, kept: int) -> int:
@@ -68,7 +66,7 @@ def load_span(formula: Formula, space: Space) -> int:
     return PACK if has_halves and space.inner and not space.inner % PACK else 1
 
 
-def _along_outer(space: Space, wanted: int, loads: int, span: int) -> FirstStage:
+def _along_outer(space: Space, wanted: int, loads: int, span: int, tailored: bool) -> FirstStage:
     across = space.inner // span
     most_parts = max(1, space.outer // _ELEMENTS_PER_PARTIAL)
     fills_gpu = ceil_div(across, THREADS) * most_parts >= wanted // 6
@@ -78,11 +76,11 @@ def _along_outer(space: Space, wanted: int, loads: int, span: int) -> FirstStage
     if height > line:
         height -= height % line
     columns = span
-    if span == 1 and space.size >= _TAILORED:
+    if span == 1 and tailored:
         columns = max(1, min(4, 2 * loads // max(1, space.outer)))
     tiles = max(1, ceil_div(space.inner, width * columns))
     parts, segment = segments(space.outer, min(most_parts, wanted // tiles), height)
-    batch = _batch(space, space.outer, height, loads, span)
+    batch = _batch(space.outer, height, loads, span, tailored)
     constants, grid = (
         f"constexpr int COLUMNS = {columns}, {batch};",
         (min(tiles, 4 * wanted), parts),
@@ -91,7 +89,7 @@ def _along_outer(space: Space, wanted: int, loads: int, span: int) -> FirstStage
     return FirstStage("reduce_outer", space.inner, parts, grid, constants, fields)
 
 
-def _along_inner(space: Space, wanted: int, loads: int, span: int) -> FirstStage:
+def _along_inner(space: Space, wanted: int, loads: int, span: int, tailored: bool) -> FirstStage:
     # Few enough threads to a row that each has 8 to 16 loads to overlap, or half as many packs.
     length, each = space.inner // span, 16 if span == 1 else 8
     lanes = min(32, power_at_least(ceil_div(length, each)))
@@ -99,7 +97,7 @@ def _along_inner(space: Space, wanted: int, loads: int, span: int) -> FirstStage
         lanes = THREADS
     tiles = max(1, ceil_div(space.outer, THREADS // lanes))
     parts, segment = segments(length, min(length // (16 * THREADS), wanted // tiles), lanes)
-    constants = f"constexpr int LANES = {lanes}, {_batch(space, length, lanes, loads, span)};"
+    constants = f"constexpr int LANES = {lanes}, {_batch(length, lanes, loads, span, tailored)};"
     grid = (min(tiles, 4 * wanted), parts)
     return FirstStage("reduce_inner", space.outer, parts, grid, constants, {"segment": segment})
 
@@ -110,12 +108,12 @@ def segments(length: int, most: int, multiple: int) -> tuple[int, int]:
     return max(1, ceil_div(length, size)), size
 
 
-def _batch(space: Space, length: int, threads: int, loads: int, span: int) -> str:
+def _batch(length: int, threads: int, loads: int, span: int, tailored: bool) -> str:
     """The constants of `fold.cuh`, where `threads` share `length` loads."""
     sure, most = length // threads, ceil_div(length, threads)
     if span > 1:
         return f"BATCH = {loads}, SURE = 0, SPAN = {span}"
-    if space.size >= _TAILORED and sure and most <= 2 * loads and length < _ELEMENTS_PER_PARTIAL:
+    if tailored and sure and most <= 2 * loads and length < _ELEMENTS_PER_PARTIAL:
         return f"BATCH = {most}, SURE = {sure}, SPAN = 1"
     return f"BATCH = {loads if most <= 8 * loads else 2 * loads}, SURE = 0, SPAN = 1"
 

@@ -19,12 +19,9 @@ from mgdense.expr.formula import Fused, Precision
 
 LONGEST_PART = 256 * RUN
 """The longest part of the inner dimension that is added up in float32."""
-LEAST_WORK = 1 << 33
-"""With fewer multiplications than this, the extra launches cost more than they gain."""
-_LEAST_LINES, _LEAST_DEPTH = 33, 16
 _MOST_RESPLITS = 6
 """An operand that no more tiles than this read is split by each of them, and never stored."""
-# In units of one run's time: starting and epilogue_type an item, and storing and reloading a tile.
+# In units of one run's time: starting and finishing an item, and storing and reloading a tile.
 _ITEM_COST, _PARTIAL_COST = 3, 5
 
 
@@ -39,10 +36,11 @@ def suits(gpu: Gpu, a: Fused, b: Fused, precision: Precision) -> bool:
         return False
     # cuBLAS would need a lazy operand written out, which costs more than a tile's unused columns.
     is_lazy = (a if m > n else b).plain is None
-    least = TILE + 1 if k % PACK and k < max(m, n) else _LEAST_LINES
-    if min(m, n) < (2 if is_lazy else least) or k < _LEAST_DEPTH:
+    least = TILE + 1 if k % PACK and k < max(m, n) else gpu.tuning.tensor_lines
+    if min(m, n) < (2 if is_lazy else least) or k < gpu.tuning.tensor_depth:
         return False
-    return (max(m, TILE) * max(n, TILE) if is_lazy else m * n) * k >= LEAST_WORK
+    entries = max(m, TILE) * max(n, TILE) if is_lazy else m * n
+    return entries * k >= gpu.tuning.tensor_multiplications
 
 
 def most_resplits(side: Fused, blocks: Sequence[Block]) -> int:

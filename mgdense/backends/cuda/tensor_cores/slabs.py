@@ -33,7 +33,6 @@ from mgdense.expr.work import Multiply
 from mgdense.layout import Region, spans, whole
 
 _SHORTEST_SLAB = 16 * RUN
-_MOST_LINES = 1 << 24
 _MOST_FLOAT32_SLABS = 8
 
 
@@ -94,13 +93,14 @@ class Operands:
         needs = [
             ceil_div(lines, TILE) * size for lines, size in zip(self.shape, tiles, strict=True)
         ]
+        longest = self._gpu.tuning.tensor_slab_lines
         rooms = [max(self._room // 2, self._room - need) for need in needs[::-1]]
         most = [
-            max(1, room // size) * TILE if size and room < need else _MOST_LINES
+            max(1, room // size) * TILE if size and room < need else longest
             for room, size, need in zip(rooms, tiles, needs, strict=True)
         ]
         if self.triangle:
-            most = [_MOST_LINES if self._mirrored and needs[0] <= self._room else min(most)] * 2
+            most = [longest if self._mirrored and needs[0] <= self._room else min(most)] * 2
         rows, columns = (_even_spans(*pair, TILE) for pair in zip(self.shape, most, strict=True))
         regions = product(rows, columns)
         for region in regions if needs[0] <= needs[1] else ((r, c) for c in columns for r in rows):

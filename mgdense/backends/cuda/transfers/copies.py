@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mgdense.backends.base import HOST_SLAB_BYTES, Block, is_contiguous
+from mgdense.backends.base import Block, is_contiguous
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise.maps import contiguous, evaluate_into
-from mgdense.backends.loading import PIECE_BYTES, read_pieces, reader_count
+from mgdense.backends.loading import read_pieces, reader_count
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.formula import Fused
 from mgdense.expr.work import Fetch, Load, Upload
@@ -22,7 +22,7 @@ def fetch(gpu: Gpu, work: Fetch, inputs: Sequence[Block]) -> HostArray:
     values, blocks = work.values, on_device(gpu, inputs)
     out = np.empty(values.shape, values.dtype, work.order)
     address = out.ctypes.data
-    for slab in slabs(values.shape, work.order, HOST_SLAB_BYTES // out.itemsize):
+    for slab in slabs(values.shape, work.order, gpu.tuning.slab_bytes // out.itemsize):
         part = contiguous(gpu, values.part(slab), blocks, work.order)
         gpu.copy(address, part.data.ptr, part.nbytes)
         address += part.nbytes
@@ -53,13 +53,13 @@ def fill(gpu: Gpu, work: Load, out: Block) -> Block:
                 evaluate_into(gpu, out, positions, piece, [gpu.upload(host, order)], work.order)
             gpu.wait()
 
-    read_pieces(work, gpu.readers, read)
+    read_pieces(work, gpu.readers, gpu.tuning.piece_bytes, read)
     return out
 
 
 def send(gpu: Gpu, source: HostArray, dtype: DType, order: Order) -> Block:
     """Uploads in several threads. The driver's own staging is several times slower."""
-    if source.size * dtype.itemsize <= PIECE_BYTES:
+    if source.size * dtype.itemsize <= gpu.tuning.piece_bytes:
         return gpu.upload(np.asarray(source, dtype), order)
     out = gpu.empty(source.shape, dtype, order)
 
@@ -71,5 +71,5 @@ def send(gpu: Gpu, source: HostArray, dtype: DType, order: Order) -> Block:
             gpu.wait()
 
     with ThreadPoolExecutor(reader_count(None), "mgdense-send") as pool:
-        list(pool.map(stage, slabs(source.shape, order, PIECE_BYTES // dtype.itemsize)))
+        list(pool.map(stage, slabs(source.shape, order, gpu.tuning.piece_bytes // dtype.itemsize)))
     return out
