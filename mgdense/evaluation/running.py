@@ -65,7 +65,7 @@ class Run:
             if kind == "copy":
                 values[value] = self._copies[number, part]
             else:
-                values[value] = part if kind == "data" else snapshot.nodes[number].op.data(part)
+                values[value] = snapshot.nodes[number].op.data(part)
         capacity.check_workers(runtime, plan)
         try:
             runtime.run(plan, values)

@@ -170,12 +170,17 @@ class Shift(Op):
     moves: Moves
 
     def key(self) -> Key:
-        return tuple([move and move[0] for move in self.moves]), self.moves
+        spans: tuple[range | None, ...] = ()
+        for move in self.moves:  # a comprehension would cost each evaluation a call
+            spans += (move[0] if move else None,)
+        return spans, self.moves
 
     def data(self, part: Shape) -> HostArray:
         """The offsets in the block, given those before the moves."""
-        pairs = zip(part, self.moves, strict=True)
-        return np.array([start + move[1] if move else start for start, move in pairs], np.int64)
+        offsets = [*part]
+        for axis, move in enumerate(self.moves):
+            offsets[axis] += move[1] if move else 0
+        return np.array(offsets, np.int64)
 
     def own_weight(self, layout: Layout) -> int:
         return 0

@@ -124,7 +124,7 @@ def passes(plan: Plan) -> int:
 
 def scanned(step: Step) -> list[Value]:
     """The blocks of which a step's kernels read at least half."""
-    if step.on_host or not (share := step.work.scanned_share(step.inputs)):
+    if step.on_host or not step.work.wants_gpu_inputs:
         return []
     read = step.work.elements_read(step.inputs).items()
-    return [x for x, count in read if not x.on_host and 2 * share * count >= math.prod(x.shape)]
+    return [x for x, count in read if not x.on_host and 2 * count >= math.prod(x.shape)]

@@ -129,11 +129,11 @@ class Step(NamedTuple):
 class Given(NamedTuple):
     """Where a value comes from, so that a plan holds no data and can be used again."""
 
-    kind: Literal["local", "block", "copy", "data"]
+    kind: Literal["data", "block", "copy"]
     node: int
     """Its number in the expression."""
     part: Any
-    """The index, the block, the worker, or the data itself."""
+    """What to ask of the operation's `data`, or for a copy its worker."""
 
 
 class Piece(NamedTuple):

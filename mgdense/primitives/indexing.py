@@ -105,7 +105,7 @@ class Take(_Gather):
     def _picks(
         self, lowering: Lowering, node: Node, entries: range, start: int, slot: Slot
     ) -> Value:
-        given = Given("local", lowering.graph.numbers[node], (entries, start))
+        given = Given("data", lowering.graph.numbers[node], (entries, start))
         return lowering.input(given, (len(entries),), INT64, "C", CLIENT)
 
 

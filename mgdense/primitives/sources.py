@@ -74,7 +74,10 @@ class Adopt(Primitive):
     def key(self) -> Key:
         return None, self
 
+    def data(self, part: int) -> Any:
+        return self.parts[part]
+
     def lower(self, lowering: Lowering, node: Node, index: int) -> Value:
         facts = (region_shape(node.layout.region(index)), node.dtype, node.layout.order)
-        part = lowering.input(Given("data", 0, self.parts[index]), *facts, index)
+        part = lowering.input(Given("data", lowering.graph.numbers[node], index), *facts, index)
         return lowering.step("from_dask", work.ImportChunk(*facts), [part], index)

@@ -59,7 +59,7 @@ def logistic(x, y, w, rows):
 
 
 def sliced_twice(x, y, w, rows):
-    return np.asarray(x[rows].T @ (x[rows] @ w - y[rows]))
+    return np.asarray(x[rows].T @ (mg.sigmoid(x[rows] @ w) - y[rows]) / BATCH)
 
 
 @pytest.mark.parametrize("gradient", [squares, logistic, sliced_twice])
@@ -215,3 +215,16 @@ def test_a_filter_that_keeps_all_of_a_slice_does_not_keep_its_parent(context_for
     kept = x[40:72][x[40:72, 0] < 100].persist()
     ours, theirs = (each._node.op.blocks[0].block for each in (x, kept))
     assert ours.data.mem.ptr != theirs.data.mem.ptr
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_an_update_from_a_slice_of_the_same_array_reads_the_old_values(embedded, parts):
+    values = sample((3000, 300))
+    x = embedded.asarray(values, parts=parts)
+    for i in (3, 40, 11):
+        for each in (x, values):
+            each[i : i + 20] = 2 * each[i + 7 : i + 27]
+            each[:, i] = each[:, i + 1] + each[:, i]
+            each -= each[i].copy()
+        x = x.persist()
+    check(x, values, exact=True)

@@ -29,6 +29,8 @@ class Work:
     reads_file: ClassVar[bool] = False
     reads_values: ClassVar[bool] = True
     """If not, it only looks at its input's shape and type."""
+    wants_gpu_inputs: ClassVar[bool] = True
+    """Whether a block that it reads is worth copying from host memory to the GPU first."""
     imports_data: ClassVar[bool] = False
     """Whether its input is another library's array, which Dask may be unable to make again."""
     check_result: ClassVar[Any] = None
@@ -83,10 +85,6 @@ class Work:
                     once[inputs[number]] = max(once[inputs[number]], count)
                 total += once
         return total
-
-    def scanned_share(self, inputs: Inputs) -> float:
-        """The share of `elements_read` that a GPU would read sooner from its own memory."""
-        return 1.0
 
     def in_place(self, unshared: Mapping[int, Any]) -> Work:
         """The same work, allowed to overwrite these inputs, which are given by their numbers."""

@@ -24,13 +24,10 @@ class Fetch(Work):
 
     values: Fused
     order: Order
-    is_new = True
+    is_new, wants_gpu_inputs = True, False
 
     def result(self, inputs: Inputs) -> ResultType:
         return self.values.shape, self.values.dtype, self.order
-
-    def scanned_share(self, inputs: Inputs) -> float:
-        return 0.0
 
 
 @dataclass(frozen=True)
@@ -103,6 +100,4 @@ class Store(Work):
     """More matrices of the same rows, for a table."""
     is_new, needs_task = True, "it reads or writes a file"
     shape, dtype, order = (), INT64, "C"
-
-    def scanned_share(self, inputs: Inputs) -> float:
-        return 0.0
+    wants_gpu_inputs = False

@@ -119,5 +119,6 @@ def _shifted_local(node: Node, op: Local, moves: Moves) -> Node:
         index.append(slice(span.start + distance, span.stop + distance))
         axes.append(Axis(-span.start, 1, dim))
     value = op.value[*index].copy("K")
-    part = Node(Layout(value.shape, order=node.layout.order), node.dtype, Local((), value))
+    layout = Layout(value.shape, order=node.layout.order)
+    part = Node(layout, node.dtype, Local((), value), tuning=node.tuning)
     return Node(node.layout, node.dtype, View((part,), tuple(axes), 1))

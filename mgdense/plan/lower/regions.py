@@ -163,7 +163,7 @@ class Lowering(PlanBuilder):
         """A stored block as a further input, of which steps see the shifted `region`."""
         block, held = self.block(node.op.args[0], index), node.layout.region(index)
         starts = tuple(x.start - y.start for x, y in zip(region, held, strict=True))
-        given = Given("local", self.graph.numbers[node], starts)
+        given = Given("data", self.graph.numbers[node], starts)
         make = partial(self.input, given, (node.ndim,), INT64, "C", CLIENT)
         crop = Crop(block, self.once(given, make), region_shape(region))
         cropped = Value(block.shape, block.dtype, block.order, index, False, crop)
@@ -353,6 +353,6 @@ class Lowering(PlanBuilder):
         return self.copy_to(source, slot, node.layout.order)
 
     def _local(self, node: Node, region: Region) -> Value:
-        given = Given("local", self.graph.numbers[node], as_index(region))
+        given = Given("data", self.graph.numbers[node], as_index(region))
         make = partial(self.input, given, region_shape(region), node.dtype, None, CLIENT)
         return self.once(("local", node, region), make)
