@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import socket
 import sys
 from abc import ABC, abstractmethod
@@ -15,13 +14,13 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 
 from mgdense.backends import tiling
-from mgdense.backends.block_primitives.line_kernels import LineKernels
+from mgdense.backends.block_primitives import tiles
+from mgdense.backends.block_primitives.line_kernels import Tile
 from mgdense.backends.block_primitives.pair_kernels import PairKernels
-from mgdense.backends.block_primitives.tiles import run_primitive
 from mgdense.errors import InvalidDataError, OutOfMemoryError
 from mgdense.expr.dtypes import BFLOAT16, DType, HostArray, as_type
-from mgdense.expr.work import Fetch, ReduceBlock, RowPass, RunPrimitive, Store, Work
-from mgdense.layout import Order, Region, part_of
+from mgdense.expr.work import ReduceBlock, RowPass, Work
+from mgdense.layout import Order
 from mgdense.tuning import Tuning
 
 Block = Any
@@ -67,8 +66,10 @@ class Backend(ABC):
     tuning: Tuning
     device: ClassVar[Device]
     handlers: ClassVar[Mapping[type[Work], Handler]]
-    binders: ClassVar[Mapping[type[Work], Callable[[Any, Any], BoundWork]]] = {}
-    """For work that has something to prepare: functions of the back end and the work."""
+    tile_type: ClassVar[type[Tile]]
+    threads: int | None = None
+    """How many CPU threads a step may use, if there is a limit."""
+    run_primitive = tiles.run_primitive
 
     def tuned(self, tuning: Tuning) -> Self:
         """The same resources and state, for work that follows another record."""
@@ -84,41 +85,34 @@ class Backend(ABC):
         It holds no blocks, so a program can keep it for every repeat, and threads can share it.
         With `fetch`, it gives the result in NumPy.
         """
-        return self._guard(work, self._prepare(work), fetch)
+        return partial(self._start, work, self._prepare(work), fetch)
 
-    def _guard(self, work: Work, start: BoundWork, fetch: bool) -> BoundWork:
+    def _start(self, work: Work, start: BoundWork, fetch: bool, inputs: Sequence[Block]) -> Any:
         """Adds the check of the result, and the error for a lack of memory."""
-        check = work.check_result
-
-        def bound(inputs: Sequence[Block]) -> Any:
-            try:
-                result = start(inputs)
-            except OutOfMemoryError:
-                raise
-            except MemoryError as error:
-                raise OutOfMemoryError(
-                    f"out of {self.device} memory ({error}), with {self.room(sys.maxsize):,} bytes "
-                    "free; drop persisted arrays that are not needed, or use more parts or workers"
-                ) from error
-            if check:
-                check(result, self.checksum)
-            return self.on_host(result) if fetch else result
-
-        return bound
+        try:
+            result = start(inputs)
+        except OutOfMemoryError:
+            raise
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"out of {self.device} memory ({error}), with {self.room(sys.maxsize):,} bytes "
+                "free; drop persisted arrays that are not needed, or use more parts or workers"
+            ) from error
+        if work.check_result:
+            work.check_result(result, self.checksum)
+        return self.on_host(result) if fetch else result
 
     def run(self, work: Work, inputs: Sequence[Block]) -> Any:
         """Starts work that will not be repeated."""
-        return self._guard(work, self._prepare(work), False)(inputs)
+        return self._start(work, self._prepare(work), False, inputs)
 
     def postponed(self, work: Work, inputs: Sequence[Block]) -> Callable[[], Block]:
         """Compiles and allocates for work that `cannot_fail`. Returns the call that starts it."""
         return partial(self.bind(work), inputs)
 
     def _prepare(self, work: Work) -> BoundWork:
-        if handler := tiling.handler_for(work) or self.handlers.get(type(work)):
-            return partial(handler, self, work)
-        binder = self.binders.get(type(work))
-        return binder(self, work) if binder else partial(work.run, self)
+        handler = tiling.handler_for(work) or self.handlers.get(type(work))
+        return partial(handler, self, work) if handler else partial(work.run, self)
 
     def resident(self, inputs: Sequence[Block]) -> Sequence[Block]:
         """The inputs in the back end's own memory, for work that reads them many times."""
@@ -143,9 +137,6 @@ class Backend(ABC):
     @abstractmethod
     def library(self) -> AbstractContextManager[Any]:
         """Gives NumPy or CuPy, set to work with the back end's own stream and memory."""
-
-    @abstractmethod
-    def line_kernels(self) -> LineKernels: ...
 
     @abstractmethod
     def pair_kernels(self) -> PairKernels: ...
@@ -191,21 +182,3 @@ def as_storable(array: Any, dtype: DType) -> HostArray:
 
 def is_contiguous(block: Block, order: Order) -> bool:
     return bool(block.flags.c_contiguous if order == "C" else block.flags.f_contiguous)
-
-
-def _store(backend: Backend, work: Store, inputs: Sequence[Block]) -> None:
-    members, sink = (work.values, *work.beside), work.sink
-
-    def fetched(piece: Region) -> Any:
-        if not work.beside:
-            return backend.run(Fetch(work.values.part(piece), sink.order), inputs)
-        parts = (x.part((piece[0], range(x.shape[1]))) for x in members)
-        return [backend.run(Fetch(part, sink.order), inputs) for part in parts]
-
-    nbytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in members)
-    most = backend.tuning.slab_bytes * math.prod(work.values.shape) // max(nbytes, 1)
-    cuts = sink.pieces(work.region, max(most, 1)) if all(work.region) else ()
-    sink.write(work.block, ((part_of(work.region, piece), fetched(piece)) for piece in cuts))
-
-
-SHARED_HANDLERS: dict[type[Work], Handler] = {RunPrimitive: run_primitive, Store: _store}

@@ -1,10 +1,11 @@
-"""Feeds a product to a pass tile by tile, through either back end's own handlers."""
+"""Cuts products into tiles, and feeds those to a pass through either back end's own handlers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,25 @@ def tile_size(*formulas: Fused) -> int:
     products = {product for formula in formulas for product in formula.products}
     nbytes = min(product.tile_bytes for product in products)
     return power_at_most(max(1, nbytes // sum(x.a.dtype.itemsize for x in products)))
+
+
+def product_slabs(
+    shape: tuple[int, int, int], lazy: Sequence[bool], most: int, most_result: int | None
+) -> Iterator[tuple[range, range, Sequence[range]]]:
+    """Tiles of an (m, n, k) product's result, each with the pieces of k to add up.
+
+    A lazy operand's part in one piece has at most `most` elements, and a tile `most_result`.
+    """
+    sizes = list(shape)
+    bounds = [(dims, most) for dims in compress(((2, 0), (2, 1)), lazy)]
+    for dims, bound in [((0, 1), most_result), *bounds]:
+        while bound is not None and sizes[dims[0]] * sizes[dims[1]] > max(bound, 1):
+            longer = max(dims, key=sizes.__getitem__)
+            # Powers of two keep every piece aligned.
+            sizes[longer] = power_at_most(sizes[longer] - 1)
+    for rows in spans(shape[0], sizes[0]):
+        for cols in spans(shape[1], sizes[1]):
+            yield rows, cols, spans(shape[2], sizes[2])
 
 
 def _reduce(backend: Any, work: ReduceBlock, inputs: Sequence[Any]) -> Any:

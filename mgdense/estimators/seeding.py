@@ -8,8 +8,7 @@ import numpy as np
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, topk
-from mgdense.backends.block_primitives.distance_blocks import doubt_for
-from mgdense.backends.block_primitives.pair_kernels import Centred
+from mgdense.backends.block_primitives.pair_kernels import Centred, cutoff_for
 from mgdense.backends.cpu.distances import CpuPairs
 from mgdense.context import Context
 from mgdense.eager.distances.distance_matrix import column_medians
@@ -31,13 +30,13 @@ class _Candidates:
         centre = column_medians(rows[:: len(rows) // 100 + 1], "euclidean")
         with np.errstate(all="ignore"):
             self._rows = CpuPairs().centred("euclidean", rows, centre)
-        self._doubt = doubt_for("euclidean", rows.shape[1], FLOAT32)
+        self._cutoff = cutoff_for("euclidean", rows.shape[1], FLOAT32)
 
     def distances_from(self, picks: Any) -> Small:
         rows, out = self._rows, np.empty((len(picks), len(self._rows.values)))
         with np.errstate(all="ignore"):
             picked = Centred(*(x[picks] for x in rows))
-            CpuPairs().measure("euclidean", picked, rows, self._doubt, out)
+            CpuPairs().measure("euclidean", picked, rows, self._cutoff, out)
         return out
 
 

@@ -39,7 +39,8 @@ class Snapshot:
         self.reusable = True
         """Whether a plan for this expression serves every other with the same `key`."""
         nodes, numbers, cached = self.nodes, self.numbers, cache.values.get
-        forms, may_pass = list[Hashable](), _MOST_PASSED
+        may_pass = _MOST_PASSED
+        forms: list[Hashable] = []
         first_with: dict[Hashable, int] = {}
         firsts: list[int] = []  # for each number, the first with the same values
         number_of, first_of = numbers.__getitem__, firsts.__getitem__

@@ -16,8 +16,6 @@ DIGITS = 1 << DIGIT_BITS
 FIRST_LOW = -DIGITS // 2  # keys are signed
 
 Combine = Literal["add", "multiply", "minimum", "maximum"]
-Tile = Any
-"""Part of a block's values, in whichever form the back end reads best."""
 
 
 def identity(combine: Combine, dtype: DType) -> Any:
@@ -39,55 +37,57 @@ class Digit(NamedTuple):
     length: int = 0
 
 
-class LineKernels(ABC):
+class Tile(ABC):
+    """Part of a block's values, in whichever form the back end reads best."""
+
     scratch: ClassVar[int]
     """How many elements a temporary array should have at most."""
     streams: ClassVar[bool]
     """Whether it reads a tile without storing it."""
 
     @abstractmethod
-    def tile(self, values: Fused, inputs: Sequence[Any]) -> Tile: ...
+    def __init__(self, backend: Any, values: Fused, inputs: Sequence[Any]) -> None: ...
 
     @abstractmethod
-    def count_bins(self, tile: Tile, edges: Any, counts: Any) -> None:
+    def count_bins(self, edges: Any, counts: Any) -> None:
         """Adds to `counts`, as `CountBins` says."""
 
     @abstractmethod
-    def count_digits(
-        self, tile: Tile, axis: int | None, lows: Any, digit: Digit, counts: Any
-    ) -> None:
+    def count_digits(self, axis: int | None, lows: Any, digit: Digit, counts: Any) -> None:
         """Adds to `counts`, as `CountDigits` says."""
 
+    @staticmethod
     @abstractmethod
-    def choose_digits(self, digit: Digit, counts: Any, lows: Any, ranks: Any) -> tuple[Any, Any]:
+    def choose_digits(
+        backend: Any, digit: Digit, counts: Any, lows: Any, ranks: Any
+    ) -> tuple[Any, Any]:
         """As `ChooseDigit` says. A rank that the counts do not reach becomes -1, and stays so."""
 
-    def best_gain(self, length: int, k: int, dtype: DType) -> int:
+    @staticmethod
+    def best_gain(length: int, k: int, dtype: DType) -> int:
         """How many elements `best` reads for each one of scratch that it takes."""
         return 1
 
     @abstractmethod
-    def sort(self, tile: Tile, axis: int) -> Any:
+    def sort(self, axis: int) -> Any:
         """Stably, with NaN last."""
 
     @abstractmethod
-    def argsort(self, keys: Tile, axis: int) -> Any: ...
+    def argsort(self, axis: int) -> Any: ...
 
     @abstractmethod
-    def best(self, tile: Tile, axis: int, k: int, largest: bool) -> Any:
+    def best(self, axis: int, k: int, largest: bool) -> Any:
         """The positions of each line's `k` best, the lower first among equals."""
 
     @abstractmethod
-    def take(self, tile: Tile, axis: int, positions: Any) -> Any: ...
+    def take(self, axis: int, positions: Any) -> Any: ...
 
     @abstractmethod
-    def scan(self, tile: Tile, axis: int, combine: Combine, carry: Any, out: Any) -> Any:
+    def scan(self, axis: int, combine: Combine, carry: Any, out: Any) -> Any:
         """Fills `out`, working in the type of `carry`, and returns the carry for the next tile."""
 
     @abstractmethod
-    def fold_rows(
-        self, tile: Tile, combine: Combine, picks: Any, starts: Any, centres: Any = None
-    ) -> Any:
+    def fold_rows(self, combine: Combine, picks: Any, starts: Any, centres: Any) -> Any:
         """The listed rows, combined in 64 bits from each start to the next. No run is empty.
 
         Given a row of `centres` for each run, it combines the squared distances from that.

@@ -1,11 +1,10 @@
-"""The block primitives that order, count or scan, through either back end's `LineKernels`."""
+"""The block primitives that order, count or scan, through either back end's `Tile`."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -32,7 +31,6 @@ Side = Literal["left", "right", "equal"]
 """Which sorted keys are counted for a key: the smaller, those not larger, or the equal ones."""
 
 
-@dataclass(frozen=True)
 class CountBins(BlockPrimitive):
     """How often each integer from 0 occurs.
 
@@ -42,11 +40,10 @@ class CountBins(BlockPrimitive):
     def run(self, block: BlockTiles, edges: Any = None) -> Any:
         counts = block.xp.zeros(block.work.shape, INT64)
         for region in block.tiles(1, gain=_ANY):
-            block.kernels.count_bins(block.tile(region), edges, counts[0])
+            block.tile(region).count_bins(edges, counts[0])
         return counts
 
 
-@dataclass(frozen=True)
 class CountDigits(BlockPrimitive):
     """For each line and each `low` in its row of the table, the counts of `(key >> shift) - low`.
 
@@ -67,11 +64,10 @@ class CountDigits(BlockPrimitive):
         # Every pass takes the same tiles, since a product's last bits depend on them.
         for region in block.tiles(1 if axis is None else axis, DIGITS, _ANY):
             own = slice(1) if axis is None else as_slice(region[1 - axis])
-            block.kernels.count_digits(block.tile(region), axis, lows[own], self.digit, counts[own])
+            block.tile(region).count_digits(axis, lows[own], self.digit, counts[own])
         return counts
 
 
-@dataclass(frozen=True)
 class ChooseDigit(BlockPrimitive):
     """Finds the digit at each rank, from the counts of `CountDigits` and tables of lows and ranks.
 
@@ -83,12 +79,11 @@ class ChooseDigit(BlockPrimitive):
 
     def run(self, block: BlockTiles, lows: Any, ranks: Any) -> Any:
         counts = block.xp.ascontiguousarray(block.stored(whole(block.shape))).view(self.counter)
-        lows, ranks = block.kernels.choose_digits(self.digit, counts, lows, ranks)
+        lows, ranks = block.tile_type.choose_digits(block.backend, self.digit, counts, lows, ranks)
         _check_reached(ranks)
         return lows, ranks
 
 
-@dataclass(frozen=True)
 class AtRanks(BlockPrimitive):
     """The keys at the table's ranks, by counting and choosing every digit. Lines must be whole."""
 
@@ -99,7 +94,7 @@ class AtRanks(BlockPrimitive):
         lows = block.xp.full((len(ranks), 1), FIRST_LOW, INT64)
         for digit in self.digits:
             counts = CountDigits(self.axis, digit, INT64).counts(block, lows)
-            lows, ranks = block.kernels.choose_digits(digit, counts, lows, ranks)
+            lows, ranks = block.tile_type.choose_digits(block.backend, digit, counts, lows, ranks)
         _check_reached(ranks)
         return lows
 
@@ -112,7 +107,6 @@ def _check_reached(ranks: Any) -> None:
         )
 
 
-@dataclass(frozen=True)
 class Sort(BlockPrimitive):
     """Each line in order, or with a table of ranks only the values at those ranks."""
 
@@ -129,7 +123,7 @@ class Sort(BlockPrimitive):
         xp, axis = block.xp, self.axis
 
         def ordered(region: Region) -> Any:
-            values = block.kernels.sort(block.tile(region), axis)
+            values = block.tile(region).sort(axis)
             if ranks is None:
                 return values
             own = _lines_of(ranks, region, axis)
@@ -141,7 +135,6 @@ class Sort(BlockPrimitive):
         return block.by_lines(axis, ordered)
 
 
-@dataclass(frozen=True)
 class Argsort(BlockPrimitive):
     axis: int
 
@@ -149,10 +142,9 @@ class Argsort(BlockPrimitive):
         return work.values.shape[self.axis] * work.values.dtype.itemsize
 
     def run(self, block: BlockTiles) -> Any:
-        return block.by_lines(self.axis, lambda x: block.kernels.argsort(block.tile(x), self.axis))
+        return block.by_lines(self.axis, lambda x: block.tile(x).argsort(self.axis))
 
 
-@dataclass(frozen=True)
 class TakeAlong(BlockPrimitive):
     """The elements at the table's positions in each line."""
 
@@ -165,7 +157,7 @@ class TakeAlong(BlockPrimitive):
             own = _lines_of(positions, region, self.axis)
             if self.from_start:
                 own = own - block.work.region[self.axis].start
-            return block.kernels.take(block.tile(region), self.axis, own)
+            return block.tile(region).take(self.axis, own)
 
         return block.by_lines(self.axis, taken, _ANY)
 
@@ -174,7 +166,6 @@ def _lines_of(table: Any, region: Region, axis: int) -> Any:
     return table[as_index(replaced(region, axis, range(table.shape[axis])))]
 
 
-@dataclass(frozen=True)
 class Topk(BlockPrimitive):
     """The largest or smallest values of each line, and their positions in the whole array."""
 
@@ -182,14 +173,14 @@ class Topk(BlockPrimitive):
     largest: bool
 
     def run(self, block: BlockTiles) -> Any:
-        xp, kernels, axis = block.xp, block.kernels, self.axis
+        xp, axis = block.xp, self.axis
         k, results = block.work.shape[axis], [None, None]
 
         def best(tile: Tile, length: int) -> tuple[Any, Any]:
-            order = kernels.best(tile, axis, min(k, length), self.largest)
-            return kernels.take(tile, axis, order), order
+            order = tile.best(axis, min(k, length), self.largest)
+            return tile.take(axis, order), order
 
-        gain = kernels.best_gain(block.shape[axis], k, block.work.values.dtype)
+        gain = block.tile_type.best_gain(block.shape[axis], k, block.work.values.dtype)
         for strip in block.strips(axis, 4 * k, gain):
             so_far: Sequence[Any] = ()
             for region in strip:
@@ -199,8 +190,8 @@ class Topk(BlockPrimitive):
                 if so_far:  # the earlier come first, and so win ties
                     pairs = zip(so_far, (values, positions), strict=True)
                     values, positions = (xp.concatenate(pair, axis) for pair in pairs)
-                    both = kernels.tile(Fused.reading(0, values.shape, values.dtype), [values])
-                    values, order = best(both, values.shape[axis])
+                    both = Fused.reading(0, values.shape, values.dtype), [values]
+                    values, order = best(block.tile_type(block.backend, *both), values.shape[axis])
                     positions = xp.take_along_axis(positions, order, axis)
                 so_far = values, positions
             target = replaced(region, axis, range(k))
@@ -208,7 +199,6 @@ class Topk(BlockPrimitive):
         return tuple(results)
 
 
-@dataclass(frozen=True)
 class Search(BlockPrimitive):
     """For each key of the block, a count of the table's sorted keys."""
 
@@ -221,7 +211,6 @@ class Search(BlockPrimitive):
         return out
 
 
-@dataclass(frozen=True)
 class Locate(BlockPrimitive):
     """For each key of the table, a count of the block's sorted keys."""
 
@@ -240,7 +229,6 @@ def _count(xp: Any, ascending: Any, keys: Any, side: Side) -> Any:
     return xp.searchsorted(ascending, keys, "right") - xp.searchsorted(ascending, keys, "left")
 
 
-@dataclass(frozen=True)
 class Total(BlockPrimitive):
     """Each line's sum or product."""
 
@@ -257,7 +245,6 @@ class Total(BlockPrimitive):
         return block.backend.run(reduce, block.inputs).reshape(work.shape)
 
 
-@dataclass(frozen=True)
 class Scan(BlockPrimitive):
     """Running sums or products, each of which starts from its line's entry in the table."""
 
@@ -272,11 +259,10 @@ class Scan(BlockPrimitive):
                 if carry is None:
                     carry = starts.ravel()[as_slice(region[1 - axis])]
                 target = out[as_index(region)]
-                carry = block.kernels.scan(block.tile(region), axis, self.combine, carry, target)
+                carry = block.tile(region).scan(axis, self.combine, carry, target)
         return out
 
 
-@dataclass(frozen=True)
 class FoldGroups(BlockPrimitive):
     """Combines the rows by their labels, given tables of the labels and of the block's first group.
 
@@ -289,19 +275,17 @@ class FoldGroups(BlockPrimitive):
         xp, combine, (dtype,) = block.xp, self.combine, block.work.dtypes
         totals = xp.full(block.work.shape, identity(combine, dtype)).reshape(-1, block.shape[1])
         # Sorting the labels takes scratch for each row, and a tile may meet every group.
-        gain = block.shape[1] if totals.size <= block.kernels.scratch else 1
+        gain = block.shape[1] if totals.size <= block.tile_type.scratch else 1
         for region in block.tiles(0, gain=gain):
             rows, cols = map(as_slice, region)
             # Clipped, so that labels that were lost and came back different stay within `totals`.
             own = xp.clip(labels[rows] - first, 0, len(totals) - 1)
-            own = own.astype(
-                np.min_scalar_type(len(totals))
-            )  # fewer bytes make a radix sort faster
+            own = own.astype(np.min_scalar_type(len(totals)))  # for a faster radix sort
             picks = xp.argsort(own, kind="stable")
             own, is_first = own[picks], xp.ones(len(own), bool)
             is_first[1:] = own[1:] != own[:-1]
             met = own[starts := block.flagged(is_first)].astype(INT64), cols
             around = None if centres is None else centres[met]
-            folded = block.kernels.fold_rows(block.tile(region), combine, picks, starts, around)
+            folded = block.tile(region).fold_rows(combine, picks, starts, around)
             totals[met] = getattr(xp, combine)(totals[met], folded)
         return totals.reshape(block.work.shape)

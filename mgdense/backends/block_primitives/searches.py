@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,6 @@ def _row_chunks(block: BlockTiles, kernels: PairKernels, span: range) -> Iterato
         yield Rows(block.stored((own, range(width))), block.work.region[0].start + own.start)
 
 
-@dataclass(frozen=True)
 class Nearest(BlockPrimitive):
     """For each query, the distances and indices of its nearest rows, or with one type the indices.
 
@@ -49,10 +47,8 @@ class Nearest(BlockPrimitive):
                 continue
             start = chunk.first - block.work.region[0].start
             own, rows = slice(start, start + len(chunk.values)), Rows(table, 0)
-            if found is None:
-                kernels.assign(metric, chunk.values, rows, indices[own])
-            else:
-                kernels.improve(metric, chunk.values, rows, found[own], indices[own])
+            distances = None if found is None else found[own]
+            kernels.improve(metric, chunk.values, rows, distances, indices[own])
         return indices if found is None else (found, indices)
 
 
@@ -71,7 +67,6 @@ def _candidates(
             yield as_slice(span), chunk
 
 
-@dataclass(frozen=True)
 class CountWithin(BlockPrimitive):
     """Counts the block's rows in each query's ball, given tables of queries and ascending ids."""
 
@@ -87,7 +82,6 @@ class CountWithin(BlockPrimitive):
         return counts.reshape(block.work.shape)
 
 
-@dataclass(frozen=True)
 class ListWithin(BlockPrimitive):
     """The id, row and distance of each pair that `CountWithin` counts, sorted by id and row."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from mgdense.backends.block_primitives.line_kernels import LineKernels, Tile
+from mgdense.backends.block_primitives.line_kernels import Tile
 from mgdense.backends.space import addressing
 from mgdense.backends.tiling import tile_size, with_products
 from mgdense.expr.dtypes import INT64
@@ -27,7 +27,7 @@ def run_primitive(backend: Any, work: RunPrimitive, inputs: Sequence[Any]) -> An
 class BlockTiles:
     def __init__(self, backend: Any, xp: Any, work: RunPrimitive, inputs: Sequence[Any]) -> None:
         self.backend, self.xp, self.work, self.inputs = backend, xp, work, inputs
-        self.kernels: LineKernels = backend.line_kernels()
+        self.tile_type: type[Tile] = backend.tile_type
         self.shape = work.values.shape
 
     @property
@@ -48,7 +48,7 @@ class BlockTiles:
         return self.evaluated(*self._part(region))
 
     def tile(self, region: Region) -> Tile:
-        return self.kernels.tile(*self._part(region))
+        return self.tile_type(self.backend, *self._part(region))
 
     def _part(self, region: Region) -> tuple[Fused, Sequence[Any]]:
         part = self.work.values.part(region)
@@ -69,7 +69,7 @@ class BlockTiles:
         """
         if not all(self.shape):
             return
-        most = self.kernels.scratch * (gain if self.kernels.streams else 1)
+        most = self.tile_type.scratch * (gain if self.tile_type.streams else 1)
         if self.work.values.products:
             most = min(most, tile_size(self.work.values))
         length, count = self.shape[axis], self.shape[1 - axis]

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mgdense.backends import tiling
 from mgdense.backends.base import (
-    SHARED_HANDLERS,
     Backend,
     Block,
     BoundWork,
@@ -20,39 +20,31 @@ from mgdense.backends.base import (
     as_storable,
     is_contiguous,
 )
-from mgdense.backends.cpu import compaction, factoring, products, reductions
+from mgdense.backends.cpu import compaction, products, reductions
 from mgdense.backends.cpu.distances import CpuPairs
 from mgdense.backends.cpu.file_blocks import FileBlock
-from mgdense.backends.cpu.ordering import CpuLines
+from mgdense.backends.cpu.ordering import CpuTile
 from mgdense.backends.cpu.tiles import Tiled
 from mgdense.backends.machine import host
+from mgdense.expr import work as kinds
 from mgdense.expr.dtypes import HostArray, as_type
-from mgdense.expr.work import (
-    Assemble,
-    Factor,
-    Fetch,
-    Gather,
-    ImportChunk,
-    Load,
-    MergeStates,
-    Multiply,
-    ReduceBlock,
-    RowPass,
-    RunPrimitive,
-    Select,
-    Store,
-    Upload,
-    UserFunction,
-    Work,
-)
+from mgdense.expr.work import Work
 from mgdense.layout import as_index
 from mgdense.tuning import DEFAULT
 
-_BY_TILES = (Assemble, Fetch, Store, ReduceBlock, RowPass, RunPrimitive, Factor)
+_BY_TILES = (
+    kinds.Assemble,
+    kinds.Fetch,
+    kinds.Store,
+    kinds.ReduceBlock,
+    kinds.RowPass,
+    kinds.RunPrimitive,
+    kinds.Factor,
+)
 """The kinds of work that can read a `FileBlock` a tile at a time."""
 
 
-def _bind_assemble(backend: Backend, work: Assemble) -> BoundWork:
+def _bind_assemble(backend: Backend, work: kinds.Assemble) -> BoundWork:
     if work.in_transit and len(work.pieces) == 1:
         return Tiled(work.pieces[0][0], work.order).view_or_new
     pieces = [(Tiled(piece, work.order), as_index(region)) for piece, region in work.pieces]
@@ -70,21 +62,25 @@ def _bind_assemble(backend: Backend, work: Assemble) -> BoundWork:
     return assemble
 
 
-def _upload(backend: Backend, work: Upload, inputs: Sequence[HostArray]) -> HostArray:
+def _upload(backend: Backend, work: kinds.Upload, inputs: Sequence[HostArray]) -> HostArray:
     return np.array(inputs[0], order=work.order)
 
 
-def _import_chunk(backend: Backend, work: ImportChunk, inputs: Sequence[HostArray]) -> HostArray:
+def _import_chunk(
+    backend: Backend, work: kinds.ImportChunk, inputs: Sequence[HostArray]
+) -> HostArray:
     work.check_chunk(inputs[0])
     return np.array(as_storable(inputs[0], work.dtype), work.dtype, order=work.order)
 
 
-def _load(backend: CpuBackend, work: Load, inputs: Sequence[HostArray]) -> HostArray | FileBlock:
+def _load(
+    backend: CpuBackend, work: kinds.Load, inputs: Sequence[HostArray]
+) -> HostArray | FileBlock:
     block = FileBlock(work, backend.threads, backend.tuning.piece_bytes)
     return block if block.stays_in_file else block.values
 
 
-def _call(backend: CpuBackend, work: UserFunction, inputs: Sequence[HostArray]) -> HostArray:
+def _call(backend: CpuBackend, work: kinds.UserFunction, inputs: Sequence[HostArray]) -> HostArray:
     blocks = [backend.exported(block) for block in inputs]
     with products.blas_threads(backend.threads):
         result = work.function(*blocks)
@@ -96,30 +92,32 @@ def _call(backend: CpuBackend, work: UserFunction, inputs: Sequence[HostArray]) 
 
 class CpuBackend(Backend):
     device = "cpu"
+    tile_type = CpuTile
     handlers: ClassVar[Mapping[type[Work], Handler]] = {
-        **SHARED_HANDLERS,
-        Upload: _upload,
-        ImportChunk: _import_chunk,
-        Load: _load,
-        UserFunction: _call,
-        Select: compaction.select,
-        Gather: compaction.gather,
-        Factor: factoring.factor,
+        kinds.Upload: _upload,
+        kinds.ImportChunk: _import_chunk,
+        kinds.Load: _load,
+        kinds.UserFunction: _call,
+        kinds.Select: compaction.select,
+        kinds.Gather: compaction.gather,
+        kinds.Factor: products.factor,
     }
     binders: ClassVar[Mapping[type[Work], Callable[[Any, Any], BoundWork]]] = {
-        Assemble: _bind_assemble,
-        Fetch: lambda backend, work: Tiled(work.values, work.order).new,
-        ReduceBlock: reductions.bind_reduce,
-        RowPass: reductions.bind_row_pass,
-        MergeStates: reductions.bind_merge,
-        Multiply: products.bind_multiply,
+        kinds.Assemble: _bind_assemble,
+        kinds.Fetch: lambda backend, work: Tiled(work.values, work.order).new,
+        kinds.ReduceBlock: reductions.bind_reduce,
+        kinds.RowPass: reductions.bind_row_pass,
+        kinds.MergeStates: reductions.bind_merge,
+        kinds.Multiply: products.bind_multiply,
     }
+    """For work that has something to prepare: functions of the back end and the work."""
 
     def __init__(self, threads: int | None) -> None:
         self.threads, self.tuning = threads, DEFAULT
 
     def _prepare(self, work: Work) -> BoundWork:
-        start = super()._prepare(work)
+        binder = None if tiling.handler_for(work) else self.binders.get(type(work))
+        start = binder(self, work) if binder else super()._prepare(work)
 
         def with_files(inputs: Sequence[Block]) -> Any:
             if FileBlock not in map(type, inputs):
@@ -143,9 +141,6 @@ class CpuBackend(Backend):
 
     def library(self) -> AbstractContextManager[Any]:
         return nullcontext(np)
-
-    def line_kernels(self) -> CpuLines:
-        return CpuLines()
 
     def pair_kernels(self) -> CpuPairs:
         return CpuPairs()

@@ -1,16 +1,16 @@
-"""Distances in NumPy: a float64 product screens each tile, and what it leaves is computed again."""
+"""Distances in NumPy. A float64 product screens each tile, and the candidates are checked."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mgdense.backends.block_primitives.pair_kernels import (
     Centred,
-    Doubt,
+    Cutoff,
     Listing,
     PairKernels,
     Rows,
@@ -25,29 +25,23 @@ _TILE, _LEAST_QUERIES, _LEAST_ROWS = 1 << 18, 256, 32
 _IN_CACHE = 1 << 15
 
 
-class _Side(NamedTuple):
-    values: HostArray
-    moved: HostArray
-    """Centred or normalized."""
-    squares: HostArray
-
-    @staticmethod
-    def of(metric: Metric, given: HostArray, centre: HostArray) -> _Side:
-        moved = values = given.astype(FLOAT64)
-        if metric == "euclidean":
-            moved = values - centre
-        squares = np.einsum("ij,ij->i", moved, moved)
-        if metric == "cosine":  # a NaN leaves the row's pairs in doubt
-            is_safe = (squares > 1e-250) & (squares < 1e250)
-            factors = np.where(is_safe, squares**-0.5, np.where(squares == 0, 0, np.nan))
-            moved, squares = values * factors[:, None], np.ones(len(values))
-        return _Side(values, moved, squares)
+def _side(metric: Metric, given: HostArray, centre: HostArray) -> Centred:
+    """Rows for the screen: centred for the Euclidean metric, and normalized for the cosine."""
+    moved = values = given.astype(FLOAT64)
+    if metric == "euclidean":
+        moved = values - centre
+    squares = np.einsum("ij,ij->i", moved, moved)
+    if metric == "cosine":  # a NaN makes all the row's pairs candidates
+        is_safe = (squares > 1e-250) & (squares < 1e250)
+        factors = np.where(is_safe, squares**-0.5, np.where(squares == 0, 0, np.nan))
+        moved, squares = values * factors[:, None], np.ones(len(values))
+    return Centred(values, moved, squares)
 
 
 class _Tile:
     """A score is the distance, or for the Euclidean metric half its square."""
 
-    def __init__(self, metric: Metric, queries: _Side, rows: _Side) -> None:
+    def __init__(self, metric: Metric, queries: Centred, rows: Centred) -> None:
         self._metric, self._queries, self._rows = metric, queries, rows
         self._shared = queries.squares / 2 if metric == "euclidean" else float(metric == "cosine")
         self._error = (queries.values.shape[1] + 16) * 2.0**-50
@@ -56,22 +50,21 @@ class _Tile:
     def _bounds(self) -> tuple[Any, Any, Any]:
         """Each pair's least score, less `_shared`, and the rest of its error, by query and by row.
 
-        Each row has its own, so that an outlier leaves the other pairs in no doubt.
+        Each row has its own, so that an outlier does not make candidates of the other pairs.
         """
         ours, theirs = self._queries, self._rows
         scores = -ours.moved @ theirs.moved.T
         # Two norms' product is at most half the sum of their squares, scaled by any ratio.
         ratio = 1.0
         if self._metric == "inner":
-            ratio = np.sqrt(
-                (np.median(ours.squares) + 1e-150) / (np.median(theirs.squares) + 1e-150)
-            )
+            typical = [np.median(side.squares) + 1e-150 for side in (ours, theirs)]
+            ratio = np.sqrt(typical[0] / typical[1])
         by_query = self._error * (ours.squares + 1e-300) / ratio + 1e-300
         by_row = self._error * (theirs.squares + 1e-300) * ratio
         scores += (theirs.squares / 2 if self._metric == "euclidean" else 0) - by_row
         return scores, by_query, by_row
 
-    def in_doubt(self, distances: Any) -> HostArray:
+    def candidates(self, distances: Any) -> HostArray:
         """The pairs that may be within each query's distance."""
         score = np.square(distances) / 2 if self._metric == "euclidean" else distances
         return self._within(score + abs(score) * 2.0**-50 - self._shared + self._bounds[1])
@@ -86,9 +79,9 @@ class _Tile:
     def _within(self, limits: HostArray) -> HostArray:
         return np.asarray(~(self._bounds[0] > limits[:, None]))
 
-    def decided(self, doubts: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+    def exact(self, candidates: HostArray) -> tuple[HostArray, HostArray, HostArray]:
         """Each pair's query, row and distance, in that order."""
-        queries, rows = np.divmod(np.flatnonzero(doubts), doubts.shape[1])
+        queries, rows = np.divmod(np.flatnonzero(candidates), candidates.shape[1])
         found = of_pairs(self._metric, self._queries.values, self._rows.values, queries, rows)
         check_finite(np.isfinite(found).all())
         return queries, rows, found
@@ -100,11 +93,11 @@ def _tiles(metric: Metric, queries: HostArray, rows: Rows) -> Iterator[tuple[sli
     length = min(count, most, _TILE // min(len(queries), _LEAST_QUERIES))
     centre = np.median(rows.values[:: -(-count // 64)].astype(FLOAT64), axis=0)
     for own in map(as_slice, spans(len(queries), most)):
-        ours = _Side.of(metric, queries[own], centre)
+        ours = _side(metric, queries[own], centre)
         for span in spans(count, length):
-            theirs = _Side.of(metric, rows.values[as_slice(span)], centre)
+            theirs = _side(metric, rows.values[as_slice(span)], centre)
             for part in spans(len(ours.values), _TILE // length):
-                some = _Side(*(x[as_slice(part)] for x in ours))
+                some = Centred(*(x[as_slice(part)] for x in ours))
                 positions = slice(own.start + part.start, own.start + part.stop)
                 yield positions, rows.first + span.start, _Tile(metric, some, theirs)
 
@@ -130,22 +123,22 @@ class CpuPairs(PairKernels):
     def centred(self, metric: Metric, values: HostArray, centre: HostArray) -> Centred:
         given = values
         if metric == "cosine":
-            _, given, _ = _Side.of(metric, values, centre)
+            _, given, _ = _side(metric, values, centre)
             given[~values.any(axis=1)] = np.nan
-        return Centred(*_Side.of("euclidean", given, centre))._replace(values=values)
+        return _side("euclidean", given, centre)._replace(values=values)
 
     def measure(
-        self, metric: Metric, queries: Centred, rows: Centred, doubt: Doubt, out: HostArray
+        self, metric: Metric, queries: Centred, rows: Centred, cutoff: Cutoff, out: HostArray
     ) -> None:
-        products, doubts = (-2 * queries.moved) @ rows.moved.T, np.empty(out.shape, bool)
+        products, cancelled = (-2 * queries.moved) @ rows.moved.T, np.empty(out.shape, bool)
         for own in map(as_slice, spans(len(out), _IN_CACHE // out.shape[1])):
             squares, both = products[own], queries.squares[own, None] + rows.squares
             squares += both
-            both *= doubt.share
-            both += doubt.floor
-            doubts[own] = ~(squares > both) | (squares == np.inf)
+            both *= cutoff.share
+            both += cutoff.floor
+            cancelled[own] = ~(squares > both) | (squares == np.inf)
             out[own] = np.sqrt(squares) if metric == "euclidean" else np.minimum(squares / 2, 2)
-        pairs = np.divmod(np.flatnonzero(doubts), out.shape[1])
+        pairs = np.divmod(np.flatnonzero(cancelled), out.shape[1])
         out[pairs] = of_pairs(metric, queries.values, rows.values, *pairs)
 
     def improve(
@@ -153,21 +146,19 @@ class CpuPairs(PairKernels):
         metric: Metric,
         queries: HostArray,
         rows: Rows,
-        distances: HostArray,
+        distances: HostArray | None,
         indices: HostArray,
     ) -> None:
-        k = distances.shape[1]
+        k = indices.shape[1]
+        distances = np.full(indices.shape, np.inf) if distances is None else distances
         for own, first, tile in _tiles(metric, queries, rows):
-            doubts = tile.in_doubt(last := distances[own, -1])
-            if doubts.shape[1] > k and np.count_nonzero(doubts) > 2 * k * len(doubts):
-                doubts &= tile.among_best(k)
-            asking, met, found = tile.decided(doubts)
+            candidates = tile.candidates(last := distances[own, -1])
+            if candidates.shape[1] > k and np.count_nonzero(candidates) > 2 * k * len(candidates):
+                candidates &= tile.among_best(k)
+            asking, met, found = tile.exact(candidates)
             if (better := found < last[asking]).any():
                 pairs = asking[better], first + met[better], found[better]
                 _merge(distances[own], indices[own], *pairs)
-
-    def assign(self, metric: Metric, queries: HostArray, rows: Rows, indices: HostArray) -> None:
-        self.improve(metric, queries, rows, np.full(indices.shape, np.inf), indices)
 
     def count(
         self,
@@ -178,9 +169,8 @@ class CpuPairs(PairKernels):
         counts: HostArray,
         stops_at_one: bool,
     ) -> None:
-        for own, asking, _, _ in _within(
-            ball, queries, ids, rows, counts if stops_at_one else None
-        ):
+        done = counts if stops_at_one else None
+        for own, asking, _, _ in _within(ball, queries, ids, rows, done):
             counts[own] += np.bincount(asking, minlength=own.stop - own.start)
 
     def list(
@@ -200,12 +190,12 @@ def _within(
     for own, first, tile in _tiles(ball.metric, queries, rows):
         if done is not None and done[own].all():
             continue
-        doubts = tile.in_doubt(np.float64(ball.radius))
+        candidates = tile.candidates(np.float64(ball.radius))
         if ball.side:
             on_side = np.greater if ball.side > 0 else np.less
-            doubts &= on_side(first + np.arange(doubts.shape[1]), ids[own, None])
+            candidates &= on_side(first + np.arange(candidates.shape[1]), ids[own, None])
         if done is not None:
-            doubts[done[own] > 0] = False
-        asking, met, found = tile.decided(doubts)
+            candidates[done[own] > 0] = False
+        asking, met, found = tile.exact(candidates)
         inside = found <= ball.radius
         yield own, asking[inside], first + met[inside], found[inside]

@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from mgdense.backends.block_primitives.line_kernels import DIGITS, Combine, Digit, LineKernels
+from mgdense.backends.block_primitives.line_kernels import DIGITS, Combine, Digit, Tile
 from mgdense.backends.cpu.tiles import Tiled
 from mgdense.expr.dtypes import INT64, TYPES, HostArray
 from mgdense.expr.formula import Fused
 from mgdense.expr.keys import order_key
 
 
-class CpuLines(LineKernels):
+class CpuTile(Tile):
     scratch = 1 << 18
     streams = False
 
-    def tile(self, values: Fused, inputs: Sequence[HostArray]) -> HostArray:
-        return Tiled(values, "C").new(inputs)
+    def __init__(self, backend: Any, values: Fused, inputs: Sequence[HostArray]) -> None:
+        self.array = Tiled(values, "C").new(inputs)
 
-    def count_bins(self, tile: HostArray, edges: HostArray | None, counts: HostArray) -> None:
+    def count_bins(self, edges: HostArray | None, counts: HostArray) -> None:
+        tile = self.array
         if edges is None:
             np.add.at(counts, tile[(tile >= 0) & (tile < len(counts))], 1)
         else:
@@ -29,9 +30,9 @@ class CpuLines(LineKernels):
             counts += np.diff(np.searchsorted(ascending, edges), prepend=0, append=len(ascending))
 
     def count_digits(
-        self, tile: HostArray, axis: int | None, lows: HostArray, digit: Digit, counts: HostArray
+        self, axis: int | None, lows: HostArray, digit: Digit, counts: HostArray
     ) -> None:
-        keys = tile.reshape(1, -1) if axis is None else tile if axis else tile.T
+        keys = self.array.reshape(1, -1) if axis is None else self.array if axis else self.array.T
         tops, lows = keys >> digit.shift, np.sort(lows, axis=1)
         near = (tops >= lows[:, :1]) & (tops <= lows[:, -1:] + (DIGITS - 1))
         if digit.nan is not None:
@@ -42,8 +43,9 @@ class CpuLines(LineKernels):
         cells = (lines * lows.shape[1] + places) * DIGITS + (tops - starts)
         np.add.at(counts.reshape(-1), cells[tops >= starts], counts.dtype.type(1))
 
+    @staticmethod
     def choose_digits(
-        self, digit: Digit, counts: HostArray, lows: HostArray, ranks: HostArray
+        backend: Any, digit: Digit, counts: HostArray, lows: HostArray, ranks: HostArray
     ) -> tuple[HostArray, HostArray]:
         lines = np.arange(len(lows))[:, None]
         windows = lines * lows.shape[1] + _first_at_least(np.sort(lows, axis=1), lows, lines)
@@ -59,17 +61,17 @@ class CpuLines(LineKernels):
             left = np.where(has_nan, digit.length - 1 - (reached[end - 1] - reached[first]), left)
         return (lows + (cells - first)) << digit.gap, left
 
-    def sort(self, tile: HostArray, axis: int) -> HostArray:
+    def sort(self, axis: int) -> HostArray:
         # Only the order of the two zeros could show that the much faster sort is not stable.
-        has_negative_zero = np.signbit(tile[tile == 0]).any()
-        tile.sort(axis, kind="stable" if has_negative_zero else None)
-        return tile
+        has_negative_zero = np.signbit(self.array[self.array == 0]).any()
+        self.array.sort(axis, kind="stable" if has_negative_zero else None)
+        return self.array
 
-    def argsort(self, keys: HostArray, axis: int) -> HostArray:
-        return np.argsort(keys, axis, kind="stable")
+    def argsort(self, axis: int) -> HostArray:
+        return np.argsort(self.array, axis, kind="stable")
 
-    def best(self, tile: HostArray, axis: int, k: int, largest: bool) -> HostArray:
-        keys = np.ascontiguousarray(order_key(tile) if axis else order_key(tile).T)
+    def best(self, axis: int, k: int, largest: bool) -> HostArray:
+        keys = np.ascontiguousarray(order_key(self.array) if axis else order_key(self.array).T)
         keys = ~keys if largest else keys
         last = np.partition(keys, k - 1)[:, k - 1, None]
         chosen, tied = keys < last, keys == last
@@ -79,27 +81,20 @@ class CpuLines(LineKernels):
         places = np.take_along_axis(places, order, 1)
         return places if axis else places.T
 
-    def take(self, tile: HostArray, axis: int, positions: HostArray) -> HostArray:
-        return np.take_along_axis(tile, positions, axis)
+    def take(self, axis: int, positions: HostArray) -> HostArray:
+        return np.take_along_axis(self.array, positions, axis)
 
-    def scan(
-        self, tile: HostArray, axis: int, combine: Combine, carry: HostArray, out: HostArray
-    ) -> HostArray:
+    def scan(self, axis: int, combine: Combine, carry: HostArray, out: HostArray) -> HostArray:
         function: np.ufunc = getattr(np, combine)
-        steps = np.moveaxis(tile, axis, 0).astype(carry.dtype)
+        steps = np.moveaxis(self.array, axis, 0).astype(carry.dtype)
         function(carry, steps[0], out=steps[0])
         np.moveaxis(out, axis, 0)[...] = function.accumulate(steps, out=steps)
         return np.array(steps[-1])
 
     def fold_rows(
-        self,
-        tile: HostArray,
-        combine: Combine,
-        picks: HostArray,
-        starts: HostArray,
-        centres: HostArray | None = None,
+        self, combine: Combine, picks: HostArray, starts: HostArray, centres: HostArray | None
     ) -> Any:
-        rows = tile[picks].astype(TYPES[tile.dtype].accumulator, copy=False)
+        rows = self.array[picks].astype(TYPES[self.array.dtype].accumulator, copy=False)
         if centres is not None:
             rows = np.square(rows - np.repeat(centres, np.diff(starts, append=len(rows)), axis=0))
         return getattr(np, combine).reduceat(rows, starts)

@@ -1,39 +1,34 @@
-"""Matrix products through NumPy's BLAS."""
+"""Matrix products and triangular factors, through NumPy's BLAS and LAPACK."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from mgdense.backends.base import BoundWork
-from mgdense.backends.block_primitives.distance_blocks import distance_block
+from mgdense.backends.base import Backend, BoundWork
+from mgdense.backends.block_primitives.pair_kernels import distance_block
 from mgdense.backends.cpu.file_blocks import FileBlock
 from mgdense.backends.cpu.tiles import Tiled, filled, view_index
-from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import natural_order
-from mgdense.backends.tiling import with_products
+from mgdense.backends.tiling import product_slabs, with_products
 from mgdense.expr.dtypes import FLOAT32, TYPES, HostArray
 from mgdense.expr.formula import Fused
-from mgdense.expr.work import Multiply
+from mgdense.expr.work import Factor, Multiply
 from mgdense.layout import as_slice, spans, whole
 
-_SLAB = 1 << 20
+_SLAB, _FACTORED_SLAB = 1 << 20, 1 << 18
 _FLOAT32_RUN = 1 << 13
 """The longest run of the inner dimension that is added up in float32."""
 
 # BLAS has one thread count per process, so two contexts take turns to set it.
 _blas_lock = threading.RLock()
-
-
-class HasThreads(Protocol):
-    threads: int | None
 
 
 @cache
@@ -123,6 +118,30 @@ def bind_multiply(backend: Any, work: Multiply) -> BoundWork:
     return multiply
 
 
-def _distances(backend: HasThreads, work: Multiply, inputs: Sequence[HostArray]) -> Any:
+def _distances(backend: Backend, work: Multiply, inputs: Sequence[HostArray]) -> Any:
     with blas_threads(backend.threads):
         return distance_block(backend, np.empty, work, inputs)
+
+
+def factor(backend: Backend, work: Factor, inputs: Sequence[HostArray]) -> HostArray:
+    """By Householder reflections, a slab at a time."""
+    with blas_threads(backend.threads):
+        if work.axis == 0:
+            return triangle_of((Tiled(x, "C").new(inputs) for x in work.groups), work.width)
+        slabs = (
+            np.hstack(
+                [Tiled(x.part((rows, range(x.shape[1]))), "C").new(inputs) for x in work.groups]
+            )
+            for rows in spans(
+                work.groups[0].shape[0], max(4 * work.width, _FACTORED_SLAB // work.width)
+            )
+        )
+        return triangle_of(slabs, work.width)
+
+
+def triangle_of(slabs: Iterable[HostArray], width: int) -> HostArray:
+    """The square R of the slabs on top of each other."""
+    r: Any = np.zeros((0, width))
+    for slab in slabs:
+        r = np.linalg.qr(np.vstack((r, slab)), mode="r")
+    return np.vstack((r, np.zeros((width - len(r), width))))

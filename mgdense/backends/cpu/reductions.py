@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mgdense.backends.base import Backend, BoundWork
-from mgdense.backends.cpu.products import BlasOperand, HasThreads, blas_threads
+from mgdense.backends.cpu.products import BlasOperand, blas_threads
 from mgdense.backends.cpu.tiles import TILE, Tiled
 from mgdense.backends.space import reduces_outer
 from mgdense.expr.dtypes import INT64, HostArray
@@ -53,7 +53,7 @@ def bind_reduce(backend: Backend, work: ReduceBlock) -> BoundWork:
     return reduce
 
 
-def bind_row_pass(backend: HasThreads, work: RowPass) -> BoundWork:
+def bind_row_pass(backend: Backend, work: RowPass) -> BoundWork:
     """Its tiles stay in the cache between the rows' sums and the columns'."""
     tiled, packing, dtypes = Tiled(work.values, "C"), _packing(work.reducers), work.written
     (height, width), matrix = work.values.shape, work.matrix and BlasOperand(backend, work.matrix)
@@ -149,7 +149,8 @@ class _Packing:
         for result in finish or ():
             arrays.append(np.empty(result.shape, result.reduction.dtype))
         for strip in strips:
-            total, where = list[State](), slice(strip.start, strip.stop)
+            total: list[State] = []
+            where = slice(strip.start, strip.stop)
             for states in partials(strip):
                 total = [*map(call, self._merges, total, states)] or states
             total = total or self._identities

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import cupy
 
 from mgdense.backends.base import (
-    SHARED_HANDLERS,
     Backend,
     Block,
     BoundWork,
@@ -25,8 +23,8 @@ from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.compaction import selection
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.distances.pair_kernels import CudaPairs
-from mgdense.backends.cuda.elementwise import checksums, maps
-from mgdense.backends.cuda.ordering.line_kernels import CudaLines
+from mgdense.backends.cuda.elementwise import maps
+from mgdense.backends.cuda.ordering.line_kernels import CudaTile
 from mgdense.backends.cuda.products import dispatch, factoring
 from mgdense.backends.cuda.reductions import row_passes, two_stage
 from mgdense.backends.cuda.replay import ReplayedStep
@@ -35,31 +33,23 @@ from mgdense.backends.cuda.transfers import copies, exports, spill
 from mgdense.backends.machine import driver
 from mgdense.errors import DeviceError
 from mgdense.expr import rounding
+from mgdense.expr import work as kinds
 from mgdense.expr.dtypes import FLOAT64, HALVES, TYPES, UINT64, DType, held
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.formula import Fused
-from mgdense.expr.work import (
-    Assemble,
-    Factor,
-    Fetch,
-    Gather,
-    ImportChunk,
-    Load,
-    MergeStates,
-    Multiply,
-    ReduceBlock,
-    RowPass,
-    Select,
-    SetMemorySpace,
-    Upload,
-    UserFunction,
-    Work,
-)
+from mgdense.expr.work import Work
 from mgdense.layout import Order, whole
 
 _CUDA_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
-_REPLAYED = {Assemble, Gather, MergeStates, Multiply, ReduceBlock, RowPass}
-"""Kinds whose inputs are arrays that only the GPU reads, and whose only effect is their result."""
+_REPLAYED: dict[type[Work], Handler] = {
+    kinds.Assemble: maps.assemble,
+    kinds.ReduceBlock: two_stage.reduce_block,
+    kinds.RowPass: row_passes.row_pass,
+    kinds.MergeStates: row_passes.merge_states,
+    kinds.Gather: maps.gather,
+    kinds.Multiply: dispatch.multiply,
+}
+"""For work whose inputs are arrays that only the GPU reads, and whose only effect is its result."""
 
 
 def _converted(gpu: Gpu, array: Block, dtype: DType, order: Order) -> Block:
@@ -67,13 +57,11 @@ def _converted(gpu: Gpu, array: Block, dtype: DType, order: Order) -> Block:
     if dtype not in HALVES and array.dtype not in HALVES:
         return array.astype(dtype, order=order)
     source = array if array.dtype in TYPES else array.astype(FLOAT64)
-    out = gpu.empty(source.shape, dtype, order)
     values = Fused.reading(0, source.shape, source.dtype).then(CAST, dtype)
-    maps.evaluate_into(gpu, out, whole(out.shape), values, [source], order)
-    return out
+    return maps.evaluated(gpu, values, [source], order)
 
 
-def _call(gpu: Gpu, work: UserFunction, inputs: Sequence[Block]) -> Block:
+def _call(gpu: Gpu, work: kinds.UserFunction, inputs: Sequence[Block]) -> Block:
     with gpu.current():
         result = work.function(*inputs)
         work.check_returned(result, inputs[0])
@@ -82,7 +70,7 @@ def _call(gpu: Gpu, work: UserFunction, inputs: Sequence[Block]) -> Block:
         return _converted(gpu, result, work.dtype, work.order)
 
 
-def _import_chunk(gpu: CudaBackend, work: ImportChunk, inputs: Sequence[Block]) -> Block:
+def _import_chunk(gpu: CudaBackend, work: kinds.ImportChunk, inputs: Sequence[Block]) -> Block:
     work.check_chunk(array := inputs[0])
     if not isinstance(array, cupy.ndarray):
         return copies.send(gpu, as_storable(array, work.dtype), work.dtype, work.order)
@@ -114,45 +102,39 @@ class _Active:
 
 class CudaBackend(spill.SpillingGpu, Backend):
     device = "cuda"
+    tile_type = CudaTile
     handlers: ClassVar[Mapping[type[Work], Handler]] = {
-        **SHARED_HANDLERS,
-        Assemble: maps.assemble,
-        Fetch: copies.fetch,
-        Upload: copies.upload,
-        ImportChunk: _import_chunk,
-        Load: copies.load,
-        SetMemorySpace: spill.set_memory_space,
-        UserFunction: _call,
-        ReduceBlock: two_stage.reduce_block,
-        RowPass: row_passes.row_pass,
-        MergeStates: row_passes.merge_states,
-        Select: selection.select,
-        Gather: maps.gather,
-        Multiply: dispatch.multiply,
-        Factor: factoring.factor,
+        **_REPLAYED,
+        kinds.Fetch: copies.fetch,
+        kinds.Upload: copies.upload,
+        kinds.ImportChunk: _import_chunk,
+        kinds.Load: copies.load,
+        kinds.SetMemorySpace: spill.set_memory_space,
+        kinds.UserFunction: _call,
+        kinds.Select: selection.select,
+        kinds.Factor: factoring.factor,
     }
+    checksum = maps.checksum
+    fuses_forward = row_passes.fuses_forward
+    library = Gpu.current
+    resident = on_device
 
     def bind(self, work: Work, fetch: bool = False) -> BoundWork:
         repeated = work
-        if type(work) is Fetch:
+        if type(work) is kinds.Fetch:
             values = work.values
             if 0 < math.prod(values.shape) * values.dtype.itemsize <= self.tuning.slab_bytes:
-                repeated, fetch = Assemble.of(values, work.order, in_transit=True), True
+                repeated, fetch = kinds.Assemble.of(values, work.order, in_transit=True), True
         if type(repeated) not in _REPLAYED:
             return super().bind(work, fetch)
-        return self._guard(work, ReplayedStep(self, self._prepare(repeated), fetch), False)
+        return partial(self._start, work, ReplayedStep(self, self._prepare(repeated), fetch), False)
 
-    def _guard(self, work: Work, start: BoundWork, fetch: bool) -> BoundWork:
-        name = f"mgdense.{type(work).__name__}"
-
-        def in_range(inputs: Sequence[Block]) -> Any:
-            cupy.cuda.nvtx.RangePush(name)
-            try:
-                return start(inputs)
-            finally:
-                cupy.cuda.nvtx.RangePop()
-
-        return super()._guard(work, in_range, fetch)
+    def _start(self, work: Work, start: BoundWork, fetch: bool, inputs: Sequence[Block]) -> Any:
+        cupy.cuda.nvtx.RangePush(f"mgdense.{type(work).__name__}")
+        try:
+            return Backend._start(self, work, start, fetch, inputs)
+        finally:
+            cupy.cuda.nvtx.RangePop()
 
     def postponed(self, work: Work, inputs: Sequence[Block]) -> Callable[[], Block]:
         gpu, blocks = copy.copy(self), on_device(self, inputs)
@@ -166,28 +148,11 @@ class CudaBackend(spill.SpillingGpu, Backend):
 
         return start
 
-    def checksum(self, block: Block) -> int:
-        return checksums.checksum(self, block)
-
-    def resident(self, inputs: Sequence[Block]) -> Sequence[Block]:
-        return on_device(self, inputs)
-
-    def tile_reducer(self, work: ReduceBlock) -> Handler | None:
+    def tile_reducer(self, work: kinds.ReduceBlock) -> Handler | None:
         return fused_reduction.reduce_block if fused_reduction.suits(self, work) else None
-
-    def fuses_forward(self, work: RowPass) -> bool:
-        return row_passes.fuses_forward(self, work)
 
     def active(self) -> _Active:
         return _Active(self)
-
-    @contextmanager
-    def library(self) -> Iterator[Any]:
-        with self.current():
-            yield cupy
-
-    def line_kernels(self) -> CudaLines:
-        return CudaLines(self)
 
     def pair_kernels(self) -> CudaPairs:
         return CudaPairs(self)

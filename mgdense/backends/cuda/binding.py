@@ -45,7 +45,7 @@ class Space:
 
     @property
     def fields(self) -> Fields:
-        reciprocal = np.uint64((2**64 - 1) // max(self.inner, 1))
+        reciprocal = np.uint64((2**64 - 1) // (self.inner or 1))
         return {"outer": self.outer, "inner": self.inner, "reciprocal": reciprocal}
 
     def mode(self, outer: int, inner: int) -> str:
@@ -119,10 +119,10 @@ class Bound:
                 outer, inner = oriented(operand.strides, space.order, 0)
                 access = Access("Ramp", INT64, space.mode(outer, inner))
                 fields = {"first": operand.offset, "strides": {"outer": outer, "inner": inner}}
-            elif isinstance(block := inputs[cast(Elements, operand).input], ON_HOST):
+            elif isinstance(block := inputs[(read := cast(Elements, operand)).input], ON_HOST):
                 access, fields = Access("Uniform", block.dtype), {"value": block}
             else:
-                offset, strides = addressing(cast(Elements, operand), block, len(fused.shape))
+                offset, strides = addressing(read, block, len(fused.shape))
                 access, fields = space.memory(block, offset, strides)
                 if room and space.crosses(strides):
                     access, room = access._replace(crossed=True), room - 1

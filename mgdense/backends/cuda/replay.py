@@ -7,7 +7,6 @@ alignment and memory space. The second run with a signature is recorded, and lat
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,13 +16,14 @@ import numpy as np
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.device import recording
-from mgdense.backends.cuda.device.gpu import MAPPED_BYTES, Gpu
-from mgdense.backends.cuda.device.recording import Allocate, Call, Free, Recorder
-from mgdense.backends.cuda.jit.parameters import Pointer, Scalar
+from mgdense.backends.cuda.device.gpu import MAPPED_BYTES, SCRATCH_BYTES, Gpu
+from mgdense.backends.cuda.device.recording import Allocate, Call, Recorder
+from mgdense.backends.cuda.jit.parameters import Scalar
 from mgdense.expr.dtypes import DType
 from mgdense.layout import Shape
 
 _ALIGNMENT = 16  # bytes: the widest load, and so the most that a kernel's choice depends on
+_POOL_ALIGNMENT = 256  # bytes, which cuBLAS's bits may depend on
 _MOST_SIGNATURES = 32
 
 
@@ -77,9 +77,7 @@ class ReplayedStep:
         arrays = result if type(result) is tuple else (result,)
         replay = None
         if all(isinstance(x, cupy.ndarray) and x.size for x in arrays):
-            results = [
-                _Result(*recorder.locate(Pointer(x)), x.shape, x.dtype, x.strides) for x in arrays
-            ]
+            results = [_Result(*recorder.locate(x), x.shape, x.dtype, x.strides) for x in arrays]
             if recorder.is_replayable and not any(type(x) is Scalar and x.was_read for x in blocks):
                 replay = Replay(self._gpu, recorder, results, type(result) is tuple, self._fetch)
         self._replays[signature] = replay
@@ -93,32 +91,42 @@ class Replay:
         self, gpu: Gpu, recorder: Recorder, results: list[_Result], is_tuple: bool, fetch: bool
     ) -> None:
         self._gpu, self._results, self._is_tuple, self._fetch = gpu, results, is_tuple, fetch
-        self._actions = list(recorder.actions)
-        self._sizes = {x.slot: x.nbytes for x in self._actions if type(x) is Allocate}
+        self._actions, self._sizes = list(recorder.actions), recorder.sizes
         self._addresses = [0] * recorder.n_slots
         self._mapped: list[Any] = []
         self.lock = threading.Lock()
         if fetch:
-            self._map_results()
+            self._use_fixed_memory()
 
-    def _map_results(self) -> None:
-        """If kernels only write the results, and these are small, they go straight to the host."""
+    def _use_fixed_memory(self) -> None:
+        """Has kernels write small results straight to the host, if no other call uses those.
+
+        The replay then waits while it holds the GPU's lock, so its scratch can be fixed too.
+        """
+        gpu, slots = self._gpu, {result.slot for result in self._results}
         calls = [x for x in self._actions if type(x) is Call]
-        uses = Counter(slot for call in calls for _, slot, _ in call.patches)
-        launches = (call for call in calls if type(call.target) is memoryview)
-        in_kernels = {slot for call in launches for _, slot, _ in call.patches}
-        starts, end = {}, 0
-        for slot in {result.slot for result in self._results}:
-            if slot not in self._sizes or uses[slot] != 1 or slot not in in_kernels:
-                return
-            starts[slot], end = end, end + self._sizes[slot] + -self._sizes[slot] % _ALIGNMENT
-        if end > MAPPED_BYTES:
+        users = [call for call in calls for _, slot, _ in call.patches if slot in slots]
+        used = {slot for call in users for _, slot, _ in call.patches} & slots
+        fixed = self._place(slots & self._sizes.keys(), gpu.mapped.ptr, MAPPED_BYTES)
+        by_kernels = all(call.target is not call.arguments for call in users)
+        if not (by_kernels and len(users) == len(used) == len(fixed) == len(slots)):
             return
-        memory, self.lock = self._gpu.mapped, self._gpu.mapped_lock
-        self._actions = [x for x in self._actions if isinstance(x, Call) or x.slot not in starts]
         for slot, offset, shape, dtype, strides in self._results:
-            self._addresses[slot] = memory.ptr + starts[slot]
-            self._mapped.append(np.ndarray(shape, dtype, memory, starts[slot] + offset, strides))
+            start = fixed[slot] - gpu.mapped.ptr + offset
+            self._mapped.append(np.ndarray(shape, dtype, gpu.mapped, start, strides))
+        fixed |= self._place(self._sizes.keys() - slots, gpu.scratch.ptr, SCRATCH_BYTES)
+        for slot, address in fixed.items():
+            self._addresses[slot] = address
+        self._actions = [x for x in self._actions if isinstance(x, Call) or x.slot not in fixed]
+        self.lock = gpu.fixed_memory_lock
+
+    def _place(self, slots: set[int], start: int, room: int) -> dict[int, int]:
+        """Addresses for those of the allocations that fit one after another."""
+        addresses, end = {}, 0
+        for slot in sorted(slots):
+            if end + (nbytes := self._sizes[slot]) <= room:
+                addresses[slot], end = start + end, end + nbytes + -nbytes % _POOL_ALIGNMENT
+        return addresses
 
     def run(self, inputs: Sequence[Block]) -> Any:
         gpu, addresses = self._gpu, self._addresses
@@ -131,19 +139,19 @@ class Replay:
                 x = gpu.upload(x, "C")
             owners[slot], addresses[slot] = x, x.data.ptr
         for action in self._actions:
-            if type(action) is Call:
+            if isinstance(action, Call):
                 function, arguments, target, patches = action
                 for index, slot, offset in patches:
                     target[index] = addresses[slot] + offset
                 function(*arguments)
             elif type(action) is Allocate:
-                owners[action.slot] = gpu.allocate(action.nbytes)
+                owners[action.slot] = gpu.allocate(self._sizes[action.slot])
                 addresses[action.slot] = owners[action.slot].ptr
-            elif type(action) is Free:
+            else:
                 del owners[action.slot]
         if self._mapped:
             gpu.wait()
-            arrays = [x.copy("K") for x in self._mapped]
+            arrays = [*map(np.array, self._mapped)]
         else:
             arrays = [self._array(result, owners[result.slot]) for result in self._results]
             if self._fetch:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from mgdense.expr.distances import Distance
@@ -15,7 +15,6 @@ from mgdense.expr.work.blocks import Assemble
 from mgdense.layout import Order
 
 
-@dataclass(frozen=True)
 class Multiply(Work):
     """`a @ b` as `dtype`, plus input number `start`. If `symmetric`, `a` is `b` transposed."""
 
@@ -63,7 +62,6 @@ class Multiply(Work):
         return replace(self, epilogue=None), Assemble.of(self.epilogue, self.order)
 
 
-@dataclass(frozen=True)
 class Factor(Work):
     """The square R, in NumPy, of float64 matrices joined along `axis`. Only the CPU joins rows."""
 

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 from mgdense.expr.dtypes import DType
 from mgdense.expr.formula import Fused
@@ -18,8 +18,15 @@ Inputs = Sequence[Any]
 ResultType = tuple[Shape, DType, Order | None]
 
 
-@dataclass(frozen=True)
-class Work:
+@dataclass_transform(frozen_default=True)
+class Frozen:
+    """Makes each subclass a frozen dataclass, so that plans can compare, hash and share them."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+
+class Work(Frozen):
     is_view: ClassVar[bool] = False
     """Whether the result shares an input's memory, so that nothing is allocated."""
     is_new: ClassVar[bool] = False

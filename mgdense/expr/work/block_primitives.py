@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from mgdense.expr.dtypes import DType
 from mgdense.expr.formula import Fused
-from mgdense.expr.work.base import Inputs, ResultType, Work
+from mgdense.expr.work.base import Frozen, Inputs, ResultType, Work
 from mgdense.layout import Region, Shape
 
 
-@dataclass(frozen=True)
-class BlockPrimitive:
+class BlockPrimitive(Frozen):
     """Orders, counts, scans or searches one block, with any elementwise work fused in.
 
     It reads one matrix and some small arrays, its *tables*. A *line* is a row or a column, and
@@ -27,7 +25,6 @@ class BlockPrimitive:
         return 0
 
 
-@dataclass(frozen=True)
 class RunPrimitive(Work):
     """A primitive on the block at `region`. Gives an array of `shape` for each type, in C order."""
 
@@ -52,3 +49,6 @@ class RunPrimitive(Work):
 
     def temporary_bytes(self, nbytes: int) -> int:
         return self.primitive.temporary_bytes(self)
+
+    def run(self, backend: Any, inputs: Inputs) -> Any:
+        return backend.run_primitive(self, inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from mgdense.expr.work.base import Inputs, Work
 from mgdense.layout import Order, Region, Shape, overlap, replaced, resized, whole
 
 
-@dataclass(frozen=True)
 class Assemble(Work):
     """A new block, with each piece evaluated into its region in turn."""
 
@@ -106,7 +105,6 @@ def concatenate(backend: Any, blocks: Sequence[Any], axis: int, order: Order) ->
     return backend.run(Assemble(shape, blocks[0].dtype, order, tuple(pieces)), blocks)
 
 
-@dataclass(frozen=True)
 class UserFunction(Work):
     """A function of the inputs, which must give a block of this shape."""
 
@@ -149,7 +147,6 @@ class UserFunction(Work):
             call.verifier(call.index, checksum(result))
 
 
-@dataclass(frozen=True)
 class Alias(Work):
     """The input itself, under a new key that belongs to this step's worker."""
 
@@ -159,7 +156,6 @@ class Alias(Work):
         return inputs[0]
 
 
-@dataclass(frozen=True)
 class Reshape(Work):
     """The input with axes of length 1 added or dropped."""
 
@@ -170,7 +166,6 @@ class Reshape(Work):
         return inputs[0].reshape(self.shape)
 
 
-@dataclass(frozen=True)
 class Pick(Work):
     """One array of a step that gave several."""
 
@@ -187,7 +182,6 @@ class Pick(Work):
         return array if self.is_estimate else array.reshape(self.shape)
 
 
-@dataclass(frozen=True)
 class Count(Work):
     """The input's length along an axis."""
 
@@ -198,7 +192,6 @@ class Count(Work):
         return np.array(inputs[0].shape[self.axis], INT64)
 
 
-@dataclass(frozen=True)
 class Describe(Work):
     """The input's type character, and then its length and stride along each axis."""
 

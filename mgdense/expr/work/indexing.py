@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -22,7 +21,6 @@ from mgdense.expr.work.blocks import Assemble, concatenate
 from mgdense.layout import Order, Shape, as_slice, resized
 
 
-@dataclass(frozen=True)
 class Select(Work):
     """A vector of the values whose flag is set, in row-major order."""
 
@@ -47,7 +45,6 @@ class Select(Work):
             )
 
 
-@dataclass(frozen=True)
 class Gather(Work):
     """The rows or columns that input number `picks` lists. `ascending` rules out repeats."""
 
@@ -73,7 +70,6 @@ class Gather(Work):
         return Counter({x: -(-count * listed // length) for x, count in covered.items()})
 
 
-@dataclass(frozen=True)
 class SplitIndex(Work):
     """Sorts the inputs, which are parts of an index, into a list without repeats for each holder.
 
@@ -123,7 +119,6 @@ def _runs(xp: Any, ascending: Any, lengths: Sequence[int]) -> list[tuple[slice, 
     return [(slice(*cut), start) for cut, start in zip(cuts, starts, strict=True)]
 
 
-@dataclass(frozen=True)
 class Collect(Work):
     """The rows or columns of the concatenated `parts` that the last input lists, ascending."""
 
@@ -155,7 +150,6 @@ class Collect(Work):
         return concatenate(backend, gathered, axis, self.order)
 
 
-@dataclass(frozen=True)
 class Join(Work):
     """The inputs concatenated, which make at most `shape`."""
 
@@ -174,7 +168,6 @@ class Join(Work):
         return concatenate(backend, blocks, self.axis, self.order)
 
 
-@dataclass(frozen=True)
 class Reorder(Work):
     """Given the joined rows and the split index, the rows for a span of the index's entries."""
 
@@ -191,7 +184,6 @@ class Reorder(Work):
         return backend.run(gather, [rows, places[as_slice(self.span)]])
 
 
-@dataclass(frozen=True)
 class LastMentions(Work):
     """For a span of positions, the highest number that any input, a numbered list, gives each."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mgdense.expr.dtypes import INT64, DType
@@ -42,7 +41,6 @@ def _result(reducers: Sequence[Reducer], kept: int, finish: Finish | None = None
     return shape, finish[0].reduction.dtype, "C"
 
 
-@dataclass(frozen=True)
 class ReduceBlock(Work):
     """One pass that feeds the formula's outputs to the reducers.
 
@@ -64,7 +62,6 @@ class ReduceBlock(Work):
         return _result(self.reducers, self.kept, self.finish)
 
 
-@dataclass(frozen=True)
 class RowPass(Work):
     """One pass by whole rows, whose formula may reduce each row on the way.
 
@@ -95,7 +92,6 @@ class RowPass(Work):
         return [self.values, self.matrix]
 
 
-@dataclass(frozen=True)
 class MergeStates(Work):
     """Merges the inputs, which are states, in their order."""
 

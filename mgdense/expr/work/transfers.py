@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -13,12 +13,11 @@ from mgdense.expr.dtypes import INT64, DType
 from mgdense.expr.files import Sink, Source
 from mgdense.expr.formula import Fused
 from mgdense.expr.work.base import Inputs, ResultType, Work
-from mgdense.layout import Order, Region, Shape, region_shape
+from mgdense.layout import Order, Region, Shape, part_of, region_shape
 
 MemorySpace = Literal["gpu", "host"]
 
 
-@dataclass(frozen=True)
 class Fetch(Work):
     """A new NumPy array."""
 
@@ -30,7 +29,6 @@ class Fetch(Work):
         return self.values.shape, self.values.dtype, self.order
 
 
-@dataclass(frozen=True)
 class Upload(Work):
     """A copy of a NumPy input, in the back end's memory."""
 
@@ -38,7 +36,6 @@ class Upload(Work):
     is_new = True
 
 
-@dataclass(frozen=True)
 class ImportChunk(Work):
     """A copy of a Dask array's chunk, which is a NumPy or CuPy array."""
 
@@ -59,7 +56,6 @@ class ImportChunk(Work):
             )
 
 
-@dataclass(frozen=True)
 class SetMemorySpace(Work):
     """The input in a GPU's own memory or in the host's, where it then stays."""
 
@@ -73,7 +69,6 @@ class SetMemorySpace(Work):
         return of_inputs[0]
 
 
-@dataclass(frozen=True)
 class Load(Work):
     source: Source
     region: Region
@@ -90,7 +85,6 @@ class Load(Work):
         return nbytes if self.lasting else 0
 
 
-@dataclass(frozen=True)
 class Store(Work):
     values: Fused
     sink: Sink
@@ -101,3 +95,17 @@ class Store(Work):
     is_new, needs_task = True, "it reads or writes a file"
     shape, dtype, order = (), INT64, "C"
     wants_gpu_inputs = False
+
+    def run(self, backend: Any, inputs: Inputs) -> None:
+        members, sink = (self.values, *self.beside), self.sink
+
+        def fetched(piece: Region) -> Any:
+            if not self.beside:
+                return backend.run(Fetch(self.values.part(piece), sink.order), inputs)
+            parts = (x.part((piece[0], range(x.shape[1]))) for x in members)
+            return [backend.run(Fetch(part, sink.order), inputs) for part in parts]
+
+        nbytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in members)
+        most = backend.tuning.slab_bytes * math.prod(self.values.shape) // max(nbytes, 1)
+        cuts = sink.pieces(self.region, max(most, 1)) if all(self.region) else ()
+        sink.write(self.block, ((part_of(self.region, piece), fetched(piece)) for piece in cuts))

@@ -49,10 +49,9 @@ class Prefetcher:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._memory.running.values = self._outer
         # Memory that is being filled must not be freed.
-        for transfer in (*self._copies.values(), *self._loads.values()):
+        while transfers := self._copies or self._loads:
             with suppress(Exception):  # the program has failed already, or has no use for it
-                transfer()
-        self._copies, self._loads = {}, {}
+                transfers.pop(next(iter(transfers)))()
         if not kind and self._gpu.overflows > self._overflows:
             self._spill_results()
 

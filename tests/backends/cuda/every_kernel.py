@@ -5,7 +5,6 @@ import numpy as np
 import mgdense as mg
 from mgdense.backends.cuda.device import gpu as resources
 from mgdense.backends.cuda.distances import screening
-from mgdense.backends.cuda.elementwise import checksums
 from mgdense.backends.cuda.jit import compiler
 from mgdense.backends.cuda.tensor_cores import heuristics, launch
 from mgdense.tuning import DEFAULT
@@ -69,10 +68,10 @@ with mg.Context(device="cuda") as ctx:
     with gpu.active():
         for dtype in (np.bool_, np.float16, np.float32, np.float64):
             blocks = [gpu.upload(sample((8203, 7), dtype, seed), "C") for seed in (0, 0, 1)]
-            assert len({checksums.checksum(gpu, block) for block in blocks}) == 2
+            assert len({gpu.checksum(block) for block in blocks}) == 2
     absent = set() if heuristics.has_cores(gpu) else {"split.cu", "tensor_product.cu"}
     absent |= set() if screening.has_pipeline(gpu) else {"screen_many.cu", "decide_nearest.cu"}
 
-launched = {f"{kernel.template}.cu" for _, kernel, _ in resources._functions}
+launched = {f"{kernel.template}.cu" for _, kernel in resources._functions}
 assert launched == {name for name in compiler.kernel_files() if name.endswith(".cu")} - absent
 print("every kernel ran")

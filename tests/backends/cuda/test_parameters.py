@@ -7,12 +7,12 @@ import pytest
 
 from mgdense.backends.cuda.jit.codegen import Kernel
 from mgdense.backends.cuda.jit.compiler import compile_kernel
-from mgdense.backends.cuda.jit.parameters import packed
+from mgdense.backends.cuda.jit.parameters import Layout
 from mgdense.errors import DeviceError
 
 
 def compile_scan(**fields):
-    return compile_kernel(Kernel("scan"), "90", packed(fields)[0].assertions)
+    return compile_kernel(Kernel("scan"), "90", Layout(fields).assertions)
 
 
 def test_the_declared_fields_compile():
@@ -37,4 +37,11 @@ def test_other_fields_do_not_compile(fields, message):
 
 def test_a_nested_struct_takes_whole_words():
     fields = {"scalar": {"value": np.float32(2)}, "empty": {}, "a": np.int32(3), "b": np.int32(4)}
-    assert packed(fields | {"last": 0.5})[1] == struct.pack("<f4x8xiid", 2, 3, 4, 0.5)
+    fields["last"] = 0.5
+    assert Layout(fields).pack(fields) == struct.pack("<f4x8xiid", 2, 3, 4, 0.5)
+
+
+def test_a_later_launch_is_packed_by_name_with_its_own_values():
+    layout = Layout({"a": {"value": np.float32(1)}, "n": np.int64(1), "most": np.uint64(1)})
+    later = {"most": np.uint64(2**64 - 1), "n": -5, "a": {"value": np.array([-2], np.float32)}}
+    assert layout.pack(later) == struct.pack("<f4xqQ", -2, -5, 2**64 - 1)

@@ -92,3 +92,12 @@ def test_threads_repeat_one_step(gpu, replays):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(totals, [1.0, 2.0, 3.0, 4.0])) == [{64_000 * n} for n in (1, 2, 3, 4)]
     assert replays
+
+
+def test_a_replayed_total_allocates_nothing(gpu):
+    x, pool = gpu.asarray(a := sample((3000, 500))), gpu._runtime.backend.pool
+    for _ in range(3):
+        pool.push_counters()
+        total = float(x.sum())
+        allocations = pool.pop_counters().total_count
+    assert allocations == 0 and total == pytest.approx(a.sum())

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import math
 import threading
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import cupy
@@ -22,21 +23,24 @@ from mgdense.backends.cuda.device.cublas import WORKSPACE_BYTES, Cublas
 from mgdense.backends.cuda.device.pinned import PinnedPool
 from mgdense.backends.cuda.jit.codegen import Kernel
 from mgdense.backends.cuda.jit.compiler import cached_kernel
-from mgdense.backends.cuda.jit.parameters import Pointer, packed
+from mgdense.backends.cuda.jit.parameters import Fields, Layout, Pointer
 from mgdense.backends.loading import readers
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.layout import Order, Shape
 from mgdense.tuning import DEFAULT
 
-MAPPED_BYTES = 4096
-"""Of the host memory that kernels write small results to."""
+MAPPED_BYTES, SCRATCH_BYTES = 4 << 10, 256 << 10
+"""Of a replay's fixed memory: on the host for small results, and on the GPU for scratch."""
 _LEAST_PINNED = 1 << 20
 _SCRATCH_SHARE = 1 / 16
+_launch = cupy.cuda.driver.launchKernel  # CuPy's `Function` adds microseconds to each call
 _MOST_SHARED = int(driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
 
 # Loaded kernels stay for the life of the process: unloading one waits for the whole device.
-_functions: dict[tuple[int, Kernel, str], Any] = {}
+_functions: dict[tuple[int, Kernel], tuple[Any, Layout]] = {}
 _loading = threading.Lock()
+# So does the fixed scratch, which later back ends reuse. It is no part of any back end's pool.
+_scratch_pool = cupy.cuda.MemoryPool()
 
 
 def _gpu_of(stream: Any) -> int:
@@ -53,7 +57,7 @@ def _gpu_of(stream: Any) -> int:
 
 
 class Gpu:
-    queue: list[Callable[[], None]] | None = None
+    queue: list[Callable[..., None]] | None = None
     """If there is one, `launch` compiles each kernel and leaves its launch here."""
 
     def __init__(self, stream: Any, on_worker: bool, allowance: Allowance) -> None:
@@ -87,10 +91,9 @@ class Gpu:
         """How many allocations have gone to host memory."""
         self.readers = readers(None)
         """One queue for all loads, so that a block's last pieces overlap the next one's first."""
-        self.mapped, self.mapped_lock = (
-            cupy.cuda.alloc_pinned_memory(MAPPED_BYTES),
-            threading.Lock(),
-        )
+        self.mapped = cupy.cuda.alloc_pinned_memory(MAPPED_BYTES)
+        self.scratch = _scratch_pool.malloc(SCRATCH_BYTES)
+        self.fixed_memory_lock = threading.Lock()
         other = cupy.cuda.Stream(non_blocking=True)
         self.host = PinnedPool(self.card.id, (self.stream, other), allowance.host)
         background = copy.copy(self)
@@ -121,10 +124,10 @@ class Gpu:
         return cupy.cuda.Device(self.card.id)  # one object cannot be entered by two threads
 
     @contextmanager
-    def current(self) -> Iterator[None]:
-        """For calls into CuPy: makes the device, stream and allocator current in this thread."""
+    def current(self) -> Iterator[Any]:
+        """Gives CuPy, with the device, stream and allocator current in this thread."""
         with self.selected(), self.stream, cupy.cuda.using_allocator(self._for_cupy):
-            yield
+            yield cupy
 
     def _for_cupy(self, nbytes: int) -> Any:
         return self.pointer_to(self.allocate(nbytes), nbytes)
@@ -210,8 +213,8 @@ class Gpu:
             how = block.nbytes, runtime.memcpyDefault, self._stream.ptr
             recording.call(runtime.memcpyAsync, destination, Pointer(block), *how)
 
-    def upload(self, array: HostArray, order: Order) -> Block:
-        host = np.asarray(array, order=order)
+    def upload(self, values: HostArray, order: Order) -> Block:
+        host = np.asarray(values, order=order)
         block = self.empty(host.shape, host.dtype, order)
         # The driver stages pageable memory before it returns. Callers hold any other kind.
         self.copy(block.data.ptr, host.ctypes.data, host.nbytes)
@@ -238,28 +241,27 @@ class Gpu:
 
     def launch(self, kernel: Kernel, blocks: int | tuple[int, int], /, **fields: Any) -> None:
         """Starts a kernel on a grid of thread blocks, with the fields of its `Params`."""
-        layout, data, variables = packed(fields)
-        key = (self.card.id, kernel, layout.assertions)
-        if (function := _functions.get(key)) is None:
-            with _loading:
-                if key not in _functions:
-                    _functions[key] = self._load(kernel, layout.assertions)
-                function = _functions[key]
-        argument = np.frombuffer(memory := bytearray(data), f"V{len(data)}")
-        arguments = blocks if type(blocks) is tuple else (blocks,), (kernel.threads,), (argument,)
-        start = partial(function, shared_mem=kernel.shared_bytes, stream=self._stream)
+        function, layout = _functions.get((self.card.id, kernel)) or self._load(kernel, fields)
+        # The driver takes the address of the struct's address, which the last word holds.
+        words = array("Q", layout.pack(fields) + bytes(8))
+        words[-1], count = words.buffer_info()
+        x, y = blocks if isinstance(blocks, tuple) else (blocks, 1)
+        sizes = x or 1, y or 1, 1, kernel.threads, 1, 1, kernel.shared_bytes
+        arguments = function.ptr, *sizes, self._stream.ptr, words[-1] + 8 * (count - 1), 0
         if recorder := recording.active.get():
-            by_word = [(layout.offsets[number] // 8, x) for number, x in variables.items()]
-            recorder.called(start, arguments, memoryview(memory).cast("Q"), by_word)
+            recorder.called(_launch, arguments, words, layout.variables(fields))
         if self.queue is None:
-            start(*arguments)
+            _launch(*arguments)
         else:
-            self.queue.append(partial(start, *arguments))
+            self.queue.append(lambda alive=words: _launch(*arguments))
 
-    def _load(self, kernel: Kernel, assertions: str) -> Any:
-        module = cupy.cuda.Module()
-        module.load(cached_kernel(kernel, self.card.compute_capability, assertions))
-        function = module.get_function(kernel.template)
-        if kernel.shared_bytes:
-            cupy.cuda.driver.funcSetAttribute(function.ptr, _MOST_SHARED, kernel.shared_bytes)
-        return function
+    def _load(self, kernel: Kernel, fields: Fields) -> tuple[Any, Layout]:
+        with _loading:
+            if (key := (self.card.id, kernel)) not in _functions:
+                module, layout = cupy.cuda.Module(), Layout(fields)
+                module.load(cached_kernel(kernel, self.card.compute_capability, layout.assertions))
+                function, shared = module.get_function(kernel.template), kernel.shared_bytes
+                if shared:
+                    cupy.cuda.driver.funcSetAttribute(function.ptr, _MOST_SHARED, shared)
+                _functions[key] = function, layout
+        return _functions[key]

@@ -35,6 +35,7 @@ class Lease:
 
     def __init__(self, pages: _Pages, nbytes: int) -> None:
         self.pages, self.nbytes = pages, nbytes
+        self.__array_interface__ = pages.memory.__array_interface__  # a NumPy view keeps it alive
         self.is_requested = False
         """Whether the user asked for the host, so that the block never moves to the GPU."""
 
@@ -51,15 +52,7 @@ def as_host_array(block: Block) -> HostArray:
     """The NumPy view of a block in host memory."""
     lease = _leases[block.data.mem.ptr]
     offset = block.data.ptr - lease.pages.address
-    owner = np.asarray(_Exposed(lease))
-    return np.ndarray(block.shape, block.dtype, owner, offset, block.strides)
-
-
-class _Exposed:
-    """Makes a NumPy view keep the lease alive, so that the pool does not reuse its pages."""
-
-    def __init__(self, lease: Lease) -> None:
-        self.lease, self.__array_interface__ = lease, lease.pages.memory.__array_interface__
+    return np.ndarray(block.shape, block.dtype, np.asarray(lease), offset, block.strides)
 
 
 class PinnedPool:
@@ -115,11 +108,9 @@ class PinnedPool:
         try:
             memory = _resident_pages(nbytes + nbytes // 1024 + 1)  # even parts differ by a row
             with cupy.cuda.Device(self._gpu):
-                runtime = cupy.cuda.runtime
-                runtime.hostRegister(memory.ctypes.data, memory.size, _PORTABLE_AND_MAPPED)
-                return _Pages(
-                    memory, runtime.pointerGetAttributes(memory.ctypes.data).devicePointer
-                )
+                runtime, address = cupy.cuda.runtime, memory.ctypes.data
+                runtime.hostRegister(address, memory.size, _PORTABLE_AND_MAPPED)
+                return _Pages(memory, runtime.pointerGetAttributes(address).devicePointer)
         except (OSError, cupy.cuda.runtime.CUDARuntimeError) as error:
             raise MemoryError(f"the host cannot pin {nbytes:,} bytes: {error}") from None
 

@@ -16,7 +16,6 @@ from mgdense.backends.cuda.jit.parameters import Pointer, Scalar
 
 class Allocate(NamedTuple):
     slot: int
-    nbytes: int
 
 
 class Free(NamedTuple):
@@ -27,7 +26,7 @@ class Call(NamedTuple):
     function: Callable[..., Any]
     arguments: Sequence[Any]
     target: Any
-    """What holds the addresses: the arguments themselves, or the words of a kernel's struct."""
+    """What holds the addresses: a list of the arguments, or the words of a kernel's struct."""
     patches: list[tuple[int, int, int]]
     """Each has an index into the target, a slot, and an offset from the slot's address."""
 
@@ -49,6 +48,8 @@ class Recorder:
     def __init__(self, inputs: Sequence[Block | Scalar]) -> None:
         """The caller keeps the inputs alive while it records."""
         self.actions: list[Action] = []
+        self.sizes: dict[int, int] = {}
+        """The bytes of each allocation, by its slot."""
         self.n_slots = len(inputs)
         self._inputs = {id(x): slot for slot, x in enumerate(inputs)}
         self.is_replayable = len(self._inputs) == len(inputs)
@@ -61,7 +62,8 @@ class Recorder:
 
     def allocated(self, owner: Any, nbytes: int) -> _Watched:
         slot, self.n_slots = self.n_slots, self.n_slots + 1
-        self.actions.append(Allocate(slot, nbytes))
+        self.actions.append(Allocate(slot))
+        self.sizes[slot] = nbytes
         self._memory[owner.ptr] = (slot, owner.ptr) if nbytes else None
         return _Watched(owner, slot, self.actions)
 
@@ -70,14 +72,14 @@ class Recorder:
         function: Callable[..., Any],
         arguments: Sequence[Any],
         target: Any,
-        variables: Iterable[tuple[int, Pointer | Scalar]],
+        variables: Iterable[tuple[int, Any]],
     ) -> None:
         patches = [(index, *self.locate(x)) for index, x in variables]
         self.actions.append(Call(function, arguments, target, patches))
 
-    def locate(self, variable: Pointer | Scalar) -> tuple[int, int]:
-        """Its slot and offset. If it has none, the step cannot be replayed."""
-        array, offset = (variable, 0) if isinstance(variable, Scalar) else variable
+    def locate(self, variable: Any) -> tuple[int, int]:
+        """The slot and offset of an array, `Pointer` or `Scalar`. If none, there is no replay."""
+        array, offset = variable if type(variable) is Pointer else (variable, 0)
         if id(array) in self._inputs:
             return self._inputs[id(array)], offset
         if isinstance(array, Scalar) or not (found := self._memory.get(array.data.mem.ptr)):

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-
 import cupy
 import numpy as np
 
 from mgdense.backends.base import Block
 from mgdense.backends.block_primitives.pair_kernels import (
     Centred,
-    Doubt,
+    Cutoff,
     Listing,
     PairKernels,
     Rows,
@@ -23,12 +19,12 @@ from mgdense.backends.cuda.device.cublas import Matrix
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.distances import screening
 from mgdense.backends.cuda.distances.screen_codegen import TILE
-from mgdense.backends.cuda.distances.screening import FEW_QUERIES, Screen, points, types_of
+from mgdense.backends.cuda.distances.screening import FEW_QUERIES, Goal, Screen, points, types_of
 from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
 from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.expr.distances import Ball, Metric
 from mgdense.expr.dtypes import FLOAT64, INT32, HostArray
-from mgdense.layout import as_slice, spans
+from mgdense.layout import spans
 
 _BEST, _COUNT, _ANY, _LIST = range(4)
 _MOST_ROWS_AT_ONCE = 256 * TILE
@@ -38,10 +34,6 @@ _TEAM, _ENTRIES = 8, 8
 _GOAL_FIELDS: Fields = {"k": 0, "distances": None, "indices": None, "radius": 0.0, "side": 0}
 _GOAL_FIELDS |= {"ids": None, "counts": None, "listed_ids": None}
 """The last fields of `decide`, of which each goal uses some."""
-
-
-def _from_row(array: Block | None, row: int) -> Pointer | None:
-    return None if array is None else Pointer(array, row * array.strides[0])
 
 
 class CudaPairs(PairKernels):
@@ -56,7 +48,7 @@ class CudaPairs(PairKernels):
         return Centred(values, moved, squares)
 
     def measure(
-        self, metric: Metric, queries: Centred, rows: Centred, doubt: Doubt, out: Block
+        self, metric: Metric, queries: Centred, rows: Centred, cutoff: Cutoff, out: Block
     ) -> None:
         gpu, products = self._gpu, self._gpu.empty(out.shape, FLOAT64)
         a, b = Matrix.of(queries.moved), Matrix.of(rows.moved).T
@@ -73,90 +65,45 @@ class CudaPairs(PairKernels):
             query_squares=queries.squares,
             out=out,
             out_stride=Matrix.of(out).row_stride,
-            share=float(doubt.share),
-            floor=float(doubt.floor),
+            share=float(cutoff.share),
+            floor=float(cutoff.floor),
         )
 
-    @contextmanager
-    def _checking(self, rows: Rows, waits: bool = True) -> Iterator[Fields]:
-        """Gives the fields that both exact kernels take, and then checks the distances' flag."""
-        is_bad = cupy.zeros(1, INT32)
-        yield {"first_index": rows.first, "is_bad": is_bad}
-        check_finite(not (waits and self._gpu.download(is_bad)[0]))
-
-    def _groups(self, queries: Block) -> Iterator[tuple[int, Block]]:
-        for span in spans(len(queries), screening.most_queries(self._gpu, queries.shape[1])):
-            yield span.start, queries[as_slice(span)]
+    def _search(self, metric: Metric, queries: Block, rows: Rows, goal: Goal, waits: bool) -> None:
+        gpu, is_bad = self._gpu, cupy.zeros(1, INT32)
+        goal = goal._replace(fields={"first_index": rows.first, "is_bad": is_bad} | goal.fields)
+        for group in spans(len(queries), screening.most_queries(gpu, queries.shape[1])):
+            Screen(gpu, metric, queries, group, rows.values, goal).search()
+        check_finite(not (waits and gpu.download(is_bad)[0]))
 
     def _is_one_slab(self, queries: Block, rows: Rows) -> bool:
-        is_small = len(rows.values) <= _MOST_ROWS_AT_ONCE
-        fits = len(rows.values) <= screening.most_queries(self._gpu, queries.shape[1])
-        return (
-            is_small and fits and len(queries) > FEW_QUERIES and screening.has_pipeline(self._gpu)
-        )
-
-    def _search(
-        self, screen: Screen, goal: int, start: int, fixed: Fields, by_query: Fields
-    ) -> None:
-        """`by_query` has arrays with a row for each query, and the screen begins at `start`."""
-
-        def decide(span: range, fields: Fields) -> None:
-            threads = 512 if len(span) <= 2 * self._gpu.multiprocessors else 64
-            kernel = screen.types.kernel("decide", threads, GOAL=goal, BLOCK=threads)
-            own = {name: _from_row(x, start + span.start) for name, x in by_query.items()}
-            self._gpu.launch(kernel, len(span), **(fields | fixed | own))
-
-        for slab in screen.slabs(fixed["k"] if goal == _BEST else None):
-            screen.run(slab, decide)
+        most = min(_MOST_ROWS_AT_ONCE, screening.most_queries(self._gpu, queries.shape[1]))
+        is_many = len(queries) > FEW_QUERIES
+        return len(rows.values) <= most and is_many and screening.has_pipeline(self._gpu)
 
     def improve(
         self, metric: Metric, queries: Block, rows: Rows, distances: Block, indices: Block
     ) -> None:
-        if (k := distances.shape[1]) == 1 and self._is_one_slab(queries, rows):
-            return self._nearest(metric, queries, rows, distances, indices)
-        with self._checking(rows) as shared:
-            for start, group in self._groups(queries):
-                worst = Pointer(distances, start * distances.strides[0] + 8 * (k - 1)), k
-                screen = Screen(self._gpu, metric, group, rows.values, worst)
-                lists = {"distances": distances, "indices": indices}
-                self._search(screen, _BEST, start, shared | _GOAL_FIELDS | {"k": k}, lists)
+        lists = {"distances": distances, "indices": indices}
+        if (k := indices.shape[1]) == 1 and self._is_one_slab(queries, rows):
+            return self._search(metric, queries, rows, Goal(None, {}, lists), distances is not None)
+        if distances is None:
+            lists["distances"] = distances = cupy.full(indices.shape, np.inf)
+        goal = Goal(_BEST, _GOAL_FIELDS | {"k": k}, lists, Pointer(distances, 8 * (k - 1)), k)
+        self._search(metric, queries, rows, goal, True)
 
-    def assign(self, metric: Metric, queries: Block, rows: Rows, indices: Block) -> None:
-        if self._is_one_slab(queries, rows):
-            self._nearest(metric, queries, rows, None, indices)
-        else:
-            self.improve(metric, queries, rows, cupy.full(indices.shape, np.inf), indices)
-
-    def _nearest(
-        self, metric: Metric, queries: Block, rows: Rows, distances: Block | None, indices: Block
-    ) -> None:
-        def decide(screen: Screen, start: int, span: range, fields: Fields) -> None:
-            kernel, first = screen.types.kernel("decide_nearest"), start + span.start
-            lists = {"distances": _from_row(distances, first), "indices": _from_row(indices, first)}
-            self._gpu.launch(kernel, ceil_div(len(span), THREADS), **fields, **shared, **lists)
-
-        with self._checking(rows, waits=distances is not None) as shared:
-            for start, group in self._groups(queries):
-                screen = Screen(self._gpu, metric, group, rows.values, None)
-                screen.run_for_nearest(partial(decide, screen, start))
-
-    def _within(
-        self, ball: Ball, queries: Block, rows: Rows, goal: int, fixed: Fields, by_query: Fields
-    ) -> None:
-        fixed = _GOAL_FIELDS | fixed | {"radius": float(ball.radius), "side": ball.side}
-        with self._checking(rows) as shared:
-            radius = Pointer(cupy.full(1, ball.radius, FLOAT64)), 0
-            for start, group in self._groups(queries):
-                screen = Screen(self._gpu, ball.metric, group, rows.values, radius)
-                self._search(screen, goal, start, shared | fixed, by_query)
+    def _within(self, ball: Ball, queries: Block, rows: Rows, goal: Goal) -> None:
+        fields = _GOAL_FIELDS | goal.fields | {"radius": float(ball.radius), "side": ball.side}
+        goal = goal._replace(fields=fields, bounds=Pointer(cupy.full(1, ball.radius, FLOAT64)))
+        self._search(ball.metric, queries, rows, goal, True)
 
     def count(
         self, ball: Ball, queries: Block, ids: Block, rows: Rows, counts: Block, stops_at_one: bool
     ) -> None:
-        goal = _ANY if stops_at_one else _COUNT
-        self._within(ball, queries, rows, goal, {}, {"ids": ids, "counts": counts})
+        goal = Goal(_ANY if stops_at_one else _COUNT, {}, {"ids": ids, "counts": counts})
+        self._within(ball, queries, rows, goal)
 
     def list(self, ball: Ball, queries: Block, ids: Block, rows: Rows, listing: Listing) -> None:
-        fixed = {"k": len(listing.ids), "distances": listing.distances, "indices": listing.indices}
-        fixed |= {"counts": listing.count, "listed_ids": listing.ids}
-        self._within(ball, queries, rows, _LIST, fixed, {"ids": ids})
+        fields = {"k": len(listing.ids), "distances": listing.distances, "indices": listing.indices}
+        fields |= {"counts": listing.count, "listed_ids": listing.ids}
+        self._within(ball, queries, rows, Goal(_LIST, fields, {"ids": ids}))

@@ -1,9 +1,10 @@
-"""Launches the float16 screen of some queries against a matrix, a slab of its rows at a time."""
+"""Screens queries in float16 against slabs of a matrix, and decides the candidates in float64."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,12 @@ from mgdense.backends.cuda.distances.screen_codegen import (
     query_tiles,
     screen_kernel,
 )
-from mgdense.backends.cuda.jit.codegen import THREADS, ceil_div
+from mgdense.backends.cuda.jit.codegen import THREADS, Kernel, ceil_div
 from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.backends.cuda.tensor_cores import launch
 from mgdense.expr.distances import Metric
 from mgdense.expr.dtypes import BOOL
-from mgdense.layout import power_at_least, spans
+from mgdense.layout import as_slice, power_at_least, spans
 
 FEW_QUERIES = 64
 """Up to so many queries are screened as the rows are read, so the rows need no packing."""
@@ -33,8 +34,18 @@ _MOST_CANDIDATE_BYTES, _MOST_SPAN = 1 << 28, 32
 _GOLDEN = 0.6180339887
 
 
-Decide = Callable[[range, Fields], None]
-"""Launches the exact kernel for a span of the queries, given the first fields of its parameters."""
+class Goal(NamedTuple):
+    """What a search finds. `number` is a `Goal` of `decide.cu`, or None for `decide_nearest.cu`."""
+
+    number: int | None
+    fields: Fields
+    """The last of that kernel's parameters."""
+    by_query: Fields
+    """Further ones, which are arrays with a row for each query."""
+    bounds: Pointer | None = None
+    """The distance that rows must be within: one for all queries, or the last of each list."""
+    k: int = 0
+    """The length of each query's list of its nearest rows, if it has one."""
 
 
 def scratch_bytes(gpu: Gpu) -> int:
@@ -72,15 +83,12 @@ def types_of(metric: Metric, queries: Block, rows: Block) -> PointTypes:
 
 class Screen:
     def __init__(
-        self,
-        gpu: Gpu,
-        metric: Metric,
-        queries: Block,
-        rows: Block,
-        bounds: tuple[Pointer, int] | None,
+        self, gpu: Gpu, metric: Metric, queries: Block, group: range, rows: Block, goal: Goal
     ) -> None:
-        """`bounds` locates each query's greatest distance: a pointer and a stride, or else None."""
-        self._gpu, self._queries, self._rows = gpu, queries, rows
+        """For a group of the queries."""
+        self._gpu, self._first, self._rows, self._goal = gpu, group.start, rows, goal
+        self._queries = queries = queries[as_slice(group)]
+        bounds = goal.bounds and goal.bounds.moved(8 * group.start * goal.k)
         self.types = types_of(metric, queries, rows)
         self.tiles, self._runs = ceil_div(len(rows), TILE), ceil_div(rows.shape[1], RUN)
         self.is_direct = bool(bounds) and (len(queries) <= FEW_QUERIES or not has_pipeline(gpu))
@@ -94,14 +102,12 @@ class Screen:
     def _scratch(self, nbytes: int) -> Block:
         return self._gpu.empty((nbytes,), BOOL)
 
-    def _pack(
-        self, side: int, slab: Fields, bounds: tuple[Pointer, int] | None = None
-    ) -> tuple[Block, Block]:
-        tiles, (distances, stride) = slab["tiles"], bounds or (None, 0)
+    def _pack(self, side: int, slab: Fields, bounds: Pointer | None = None) -> tuple[Block, Block]:
+        tiles, stride = slab["tiles"], self._goal.k if bounds else 0
         packed = self._scratch(tiles * self._runs * PACKED_TILE_BYTES)
         terms = self._scratch(tiles * TILE * (_ROW_TERM_BYTES, _QUERY_TERM_BYTES)[side])
         fields = {"frame": self._frame, "slab": slab, "runs": self._runs, "packed": packed}
-        fields |= {"terms": terms, "bounds": distances, "bounds_stride": stride}
+        fields |= {"terms": terms, "bounds": bounds, "bounds_stride": stride}
         self._gpu.launch(self.types.kernel("pack_tiles", SIDE=side), tiles, **self._sides, **fields)
         return packed, terms
 
@@ -112,8 +118,8 @@ class Screen:
         unit = _GROUP if not self.is_direct else min(max(power_at_least(count), 16), FEW_QUERIES)
         return ceil_div(count, unit) * unit
 
-    def slabs(self, first_rows: int | None) -> Iterator[Fields]:
-        """With `first_rows`, the slabs start that small and grow as the thresholds fall."""
+    def _slabs(self) -> Iterator[Fields]:
+        """To find each query's k best, the slabs start with k rows and grow as the bounds fall."""
         together = min(self._padded(len(self._queries)), 16 * _GROUP)
         most = self._candidate_bytes() // (CANDIDATE_BYTES * together)
         if not self.is_direct:
@@ -125,8 +131,8 @@ class Screen:
         first, (least, growth) = 0, (4, 24) if len(self._queries) <= FEW_QUERIES else (1, 3)
         while first < self.tiles:
             wanted = most
-            if first_rows is not None:
-                wanted = first * growth or max(ceil_div(first_rows, TILE), least)
+            if k := self._goal.k:
+                wanted = first * growth or max(ceil_div(k, TILE), least)
             tiles = max(min(wanted, most, self.tiles - first), 1)
             yield _slab(first, tiles, stride, self.tiles)
             first += tiles
@@ -135,36 +141,45 @@ class Screen:
         most = max(self._candidate_bytes() // (CANDIDATE_BYTES * tiles * _GROUP), 1) * _GROUP
         return list(spans(len(self._queries), min(most, 1 << 21)))
 
-    def run(self, slab: Fields, decide: Decide) -> None:
-        """Screens the queries against a slab, for the kernel `decide`."""
-        tiles = slab["tiles"]
+    def search(self) -> None:
+        if self._goal.number is None:
+            return self._find_nearest()
+        for slab in self._slabs():
+            self._search_slab(slab)
+
+    def _search_slab(self, slab: Fields) -> None:
         packed = None if self.is_direct else self._pack(_ROWS, slab)
-        for span in self._spans(tiles):
+        for span in self._spans(tiles := slab["tiles"]):
             candidates = self._new_candidates(tiles, span)
             if packed is None:
                 self._screen_few(slab, span, candidates)
             else:
                 self._screen_many(packed, tiles, span, candidates, None)
+            threads = 512 if len(span) <= 2 * self._gpu.multiprocessors else 64
+            kernel = self.types.kernel("decide", threads, GOAL=self._goal.number, BLOCK=threads)
             fields = {"frame": self._frame, "slab": slab, "candidates": candidates}
-            decide(span, self._sides_of(span) | fields | {"terms": self._terms_of(span)})
+            self._decide(kernel, len(span), span, **fields, terms=self._terms_of(span))
 
-    def run_for_nearest(self, decide: Decide) -> None:
-        """Screens the queries against all the rows at once, for the kernel `decide_nearest`."""
+    def _find_nearest(self) -> None:
+        """Screens the queries against all the rows at once."""
         packed = self._pack(_ROWS, _slab(0, self.tiles, 1, self.tiles))
         for span in self._spans(self.tiles):
             candidates = self._new_candidates(self.tiles, span)
             first_tiles = self._scratch(8 * candidates["queries"])
             self._screen_many(packed, self.tiles, span, candidates, first_tiles)
-            decide(
-                span, self._sides_of(span) | {"candidates": candidates, "first_tiles": first_tiles}
-            )
+            kernel, grid = self.types.kernel("decide_nearest"), ceil_div(len(span), THREADS)
+            self._decide(kernel, grid, span, candidates=candidates, first_tiles=first_tiles)
+
+    def _decide(self, kernel: Kernel, grid: int, span: range, **own: Any) -> None:
+        fields = self._sides | {"queries": points(self._queries, span)} | own | self._goal.fields
+        first = self._first + span.start
+        for name, array in self._goal.by_query.items():
+            fields[name] = None if array is None else Pointer(array, first * array.strides[0])
+        self._gpu.launch(kernel, grid, **fields)
 
     def _new_candidates(self, tiles: int, span: range) -> Fields:
         padded = self._padded(len(span))
         return {"bits": self._scratch(tiles * padded * CANDIDATE_BYTES), "queries": padded}
-
-    def _sides_of(self, span: range) -> Fields:
-        return self._sides | {"queries": points(self._queries, span)}
 
     def _terms_of(self, span: range) -> Pointer:
         return Pointer(self._terms, span.start * _QUERY_TERM_BYTES)
@@ -175,17 +190,9 @@ class Screen:
     def _screen_few(self, slab: Fields, span: range, candidates: Fields) -> None:
         together = min(candidates["queries"], FEW_QUERIES)
         kernel = self.types.kernel("screen_few", GROUPS=together // 16)
-        fields = {
-            "rows": points(self._rows),
-            "frame": self._frame,
-            "slab": slab,
-            "runs": self._runs,
-        }
-        fields |= {
-            "packed": self._packed_queries(span),
-            "terms": self._terms_of(span),
-            "candidates": candidates,
-        }
+        fields = {"rows": self._sides["rows"], "frame": self._frame, "slab": slab}
+        fields |= {"runs": self._runs, "packed": self._packed_queries(span)}
+        fields |= {"terms": self._terms_of(span), "candidates": candidates}
         self._gpu.launch(kernel, (slab["tiles"], candidates["queries"] // together), **fields)
 
     def _screen_many(

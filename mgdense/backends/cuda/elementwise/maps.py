@@ -1,4 +1,4 @@
-"""Launches the kernels that evaluate a formula into an array."""
+"""Launches the kernels that evaluate a formula into an array, or a block into its checksum."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ import numpy as np
 from mgdense.backends.base import Block, is_contiguous
 from mgdense.backends.cuda.binding import Bound, Space, on_device
 from mgdense.backends.cuda.device.gpu import Gpu
-from mgdense.backends.cuda.jit.codegen import PACK, THREADS, ceil_div, packs_in_flight
+from mgdense.backends.cuda.jit.codegen import PACK, THREADS, Kernel, ceil_div, packs_in_flight
 from mgdense.backends.cuda.jit.parameters import ON_HOST
 from mgdense.backends.space import addressing, reduces_outer
+from mgdense.expr.dtypes import INT64
 from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
 from mgdense.expr.work import Assemble, Gather
 from mgdense.layout import Order, Region, oriented, region_shape, resized, whole
 
 _TILE = 32
+_CHECKSUM_BLOCKS_PER_MULTIPROCESSOR = 8
 
 
 def assemble(gpu: Gpu, work: Assemble, inputs: Sequence[Block]) -> Block:
@@ -57,6 +59,10 @@ def contiguous(gpu: Gpu, values: Fused, blocks: Sequence[Block], order: Order) -
         same = block.shape == values.shape and read.axes == Window.onto(whole(block.shape)).axes
         if same and block.size > 1 and is_contiguous(block, order):
             return block
+    return evaluated(gpu, values, blocks, order)
+
+
+def evaluated(gpu: Gpu, values: Fused, blocks: Sequence[Block], order: Order) -> Block:
     out = gpu.empty(values.shape, values.dtype, order)
     evaluate_into(gpu, out, whole(values.shape), values, blocks, order)
     return out
@@ -101,3 +107,12 @@ def _map(
     grid = ceil_div(space.size, THREADS * PACK * packs_in_flight(bound.accesses))
     kernel = bound.kernel("map", f"typedef {output} Output;", picking)
     gpu.launch(kernel, grid, **bound.fields, out=target, picks=picks)
+
+
+def checksum(gpu: Gpu, block: Block) -> int:
+    most = gpu.multiprocessors * _CHECKSUM_BLOCKS_PER_MULTIPROCESSOR
+    grid = min(ceil_div(block.size, THREADS), most) or 1
+    sums = gpu.empty((grid * THREADS // 32,), INT64)
+    itemsize = block.dtype.itemsize
+    gpu.launch(Kernel("checksum"), grid, block=block, size=block.size, itemsize=itemsize, sums=sums)
+    return int(gpu.download(sums).view(np.uint64).sum())

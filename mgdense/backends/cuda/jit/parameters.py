@@ -1,7 +1,7 @@
 """Packs a kernel's one argument, whose declaration is the struct `Params` in its `.cu` file.
 
-A launcher gives the fields by name, in order, and a nested struct as a dict. Each field's name,
-type and offset are asserted when the kernel is compiled, so a mismatch is a compile error.
+A launcher gives the fields by name, in order, and a nested struct as a dict. The kernel is compiled
+at its first launch, with an assertion of each field's type and offset, so a mismatch is an error.
 
 | Python value | C field |
 |---|---|
@@ -13,7 +13,10 @@ type and offset are asserted when the kernel is compiled, so a mismatch is a com
 from __future__ import annotations
 
 import struct
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import getitem
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +27,7 @@ from mgdense.expr.dtypes import TYPES, UINT64, HostArray
 Fields = dict[str, Any]
 
 _PLAIN = {int: ("q", "i64"), bool: ("q", "i64"), float: ("d", "double")}
+_INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 _WORD = 8
 
 
@@ -48,7 +52,7 @@ class Scalar:
 
     def __init__(self, array: HostArray) -> None:
         self.shape, self.strides, self.dtype = array.shape, array.strides, array.dtype
-        self._array, self.was_read = array, False
+        self._array, self.tobytes, self.was_read = array, array.tobytes, False
 
     def __len__(self) -> int:
         return len(self._array)
@@ -61,74 +65,58 @@ class Scalar:
 ON_HOST = (np.ndarray, np.generic, Scalar)
 
 
-class Layout(NamedTuple):
-    packer: struct.Struct
-    offsets: list[int]
-    """Of each value, in bytes."""
-    assertions: str
-    """C++ that compiles only if `Params` has this layout."""
+class Layout:
+    """A kernel's `Params`, as the fields of one launch show it."""
+
+    def __init__(self, fields: Fields) -> None:
+        self._codes, self._checks, self._values = "<", list[str](), list[str]()
+        self._paths: list[tuple[int, tuple[str, ...]]] = []
+        self._add_struct(fields, ())
+        size = f"static_assert(sizeof(Params) == {struct.calcsize(self._codes)});"
+        self.assertions = "\n".join(['#include "parameters.cuh"', *self._checks, size])
+        """C++ that compiles only if `Params` has this layout."""
+        # Generated like a dataclass's methods, since a loop over the fields is as slow as a launch.
+        names = {"pack": struct.Struct(self._codes).pack, "bits": _bits}
+        source = f"lambda fields: pack({', '.join(self._values)})"
+        self.pack: Callable[[Fields], bytes] = eval(source, names)
+
+    def _add_struct(self, fields: Fields, outer: tuple[str, ...]) -> None:
+        for name, value in fields.items():
+            path, offset = (*outer, name), struct.calcsize(self._codes)
+            if type(value) is dict:
+                self._add_struct(value, path)
+                continue
+            expression = "fields" + "".join(f"[{key!r}]" for key in path)
+            code, c_type = _code_and_c_type(value)
+            self._codes += code
+            self._checks.append(f"CHECK_FIELD({'.'.join(path)}, {c_type}, {offset});")
+            self._values.append(expression if type(value) in _PLAIN else f"bits({expression})")
+            if type(value) not in _PLAIN:
+                self._paths.append((offset // _WORD, path))
+        # A struct takes whole words, and an empty one takes one word.
+        self._codes += f"{-struct.calcsize(self._codes) % _WORD if fields else _WORD}x"
+
+    def variables(self, fields: Fields) -> Iterator[tuple[int, Any]]:
+        """The GPU arrays, `Pointer`s and `Scalar`s among the fields, with their words' numbers."""
+        for word, path in self._paths:
+            value: Any = reduce(getitem, path, fields)
+            if not isinstance(value, (NoneType, int, np.generic, np.ndarray)):
+                yield word, value
 
 
-def packed(fields: Fields) -> tuple[Layout, bytes, dict[int, Pointer | Scalar]]:
-    """The struct's layout and bytes, and its pointers and `Scalar`s by their values' numbers."""
-    kinds: list[tuple[str, Any]] = []
-    values: list[Any] = []
-    variables: dict[int, Pointer | Scalar] = {}
-    _flatten(fields, kinds, values, variables)
-    layout = _layout(tuple(kinds))
-    return layout, layout.packer.pack(*values), variables
+def _code_and_c_type(value: Any) -> tuple[str, str]:
+    if isinstance(value, ON_HOST):
+        dtype = value.dtype
+        return _INTEGER_CODES[dtype.itemsize], "u64" if dtype == UINT64 else TYPES[dtype].c_name
+    return _PLAIN.get(type(value), ("q", "void*"))
 
 
-def _flatten(
-    fields: Fields, kinds: list[Any], values: list[Any], variables: dict[int, Any]
-) -> None:
-    for name, value in fields.items():
-        kind: Any = type(value)
-        if kind in _PLAIN:
-            pass
-        elif kind is dict:
-            kinds.append((name, dict))
-            _flatten(value, kinds, values, variables)
-            continue
-        elif value is None:
-            kind, value = Pointer, 0
-        elif kind is Scalar:
-            variables[len(values)] = value
-            kind, value = value.dtype.type, value._array.tobytes()
-        elif isinstance(value, (np.generic, np.ndarray)):
-            kind, value = value.dtype.type, value.tobytes()
-        else:
-            variables[len(values)] = pointer = value if kind is Pointer else Pointer(value)
-            kind, value = Pointer, pointer.address
-        kinds.append((name, kind))
-        values.append(value)
-    kinds.append(("", None))
-
-
-@cache
-def _layout(kinds: tuple[tuple[str, Any], ...]) -> Layout:
-    """`kinds` has each field's name and type. `dict` opens a nested struct, and `None` ends it."""
-    codes, offsets, lines = "<", [], []
-    opened: list[tuple[str, int]] = [("", 0)]
-    for name, kind in kinds:
-        size = struct.calcsize(codes)
-        if kind is None:  # a struct takes whole words, and an empty one takes one word
-            codes += f"{_WORD if opened.pop()[1] == size else -size % _WORD}x"
-        elif kind is dict:
-            opened.append((f"{opened[-1][0]}{name}.", size))
-        else:
-            code, c_type = _code_and_c_type(kind)
-            codes += code
-            offsets.append(size)
-            lines.append(f"CHECK_FIELD({opened[-1][0]}{name}, {c_type}, {size});")
-    lines.append(f"static_assert(sizeof(Params) == {struct.calcsize(codes)});")
-    return Layout(struct.Struct(codes), offsets, "\n".join(['#include "parameters.cuh"', *lines]))
-
-
-def _code_and_c_type(kind: type) -> tuple[str, str]:
-    if kind is Pointer:
-        return "Q", "void*"
-    if kind in _PLAIN:
-        return _PLAIN[kind]
-    dtype = np.dtype(kind)
-    return f"{dtype.itemsize}s", "u64" if dtype == UINT64 else TYPES[dtype].c_name
+def _bits(value: Any) -> Any:
+    """An address, or the bits of a NumPy value, as an integer."""
+    if type(value) is Pointer:
+        return value.array.data.ptr + value.offset
+    if isinstance(value, ON_HOST):
+        return int.from_bytes(value.tobytes(), "little", signed=True)
+    if value is None:
+        return 0
+    return value if type(value) is int else value.data.ptr

@@ -1,77 +1,76 @@
-"""The block primitives' work on one tile, whose formula the kernels evaluate as they read it."""
+"""The block primitives' work on one tile. Counts use integer atomics, which change no result."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import cupy
 
 from mgdense.backends.base import Block
-from mgdense.backends.block_primitives.line_kernels import Combine, Digit, LineKernels
+from mgdense.backends.block_primitives.line_kernels import Digit, Tile
 from mgdense.backends.cuda.device.gpu import Gpu
-from mgdense.backends.cuda.ordering import counting, runs, sorting, topk
-from mgdense.backends.cuda.ordering.runs import Tile
-from mgdense.expr.dtypes import DType
-from mgdense.expr.formula import Fused
-from mgdense.expr.keys import ORDER_KEY, key_type
+from mgdense.backends.cuda.jit.codegen import THREADS, Kernel, ceil_div
+from mgdense.backends.cuda.ordering import runs, sorting
+from mgdense.backends.cuda.ordering.ordering_codegen import COUNTERS, constants, counting
+from mgdense.layout import power_at_least, power_at_most
 
 _MOST_HELD_WINDOWS = 8
+_BLOCKS_PER_MULTIPROCESSOR = 16
+_LEAST_SEGMENT, _MOST_SEGMENT = 16 * THREADS, 1 << 31  # the counters have 32 bits
+_SECTOR = 8  # 4-byte values in the least that memory delivers
 
 
-class CudaLines(LineKernels):
+class CudaTile(runs.LazyTile, Tile):
     scratch = 1 << 24
     streams = True
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    sort = sorting.sort
+    argsort = sorting.argsort
+    best = sorting.best
+    best_gain = staticmethod(sorting.best_gain)
+    take = sorting.take
+    scan = runs.scan
+    fold_rows = runs.fold_rows
 
-    def tile(self, values: Fused, inputs: Sequence[Block]) -> Tile:
-        return Tile(values, inputs)
-
-    def count_bins(self, tile: Tile, edges: Block | None, counts: Block) -> None:
+    def count_bins(self, edges: Block | None, counts: Block) -> None:
         binner = "OwnValue" if edges is None else "BetweenEdges"
-        counting.count(self._gpu, *tile, None, binner, edges, counts[None])
+        self._count(None, binner, edges, counts[None], Digit(shift=0, gap=0))
 
-    def count_digits(
-        self, tile: Tile, axis: int | None, lows: Block, digit: Digit, counts: Block
-    ) -> None:
+    def count_digits(self, axis: int | None, lows: Block, digit: Digit, counts: Block) -> None:
         held = lows.shape[1] * (lows.shape[1] <= _MOST_HELD_WINDOWS)
         binner = f"InWindows<{held}, {digit.nan is not None:d}>"
         lows, counts = lows if held else cupy.sort(lows, axis=1), counts.reshape(len(lows), -1)
-        counting.count(self._gpu, *tile, axis, binner, lows, counts, digit.shift, digit.nan or 0)
+        self._count(axis, binner, lows, counts, digit)
 
+    def _count(
+        self, axis: int | None, binner: str, entries: Block, counts: Block, digit: Digit
+    ) -> None:
+        """Adds to `counts`, which has a row for each line. `binner` is a struct of `bins.cuh`."""
+        lines, bins = counts.shape
+        slots = min(32, power_at_most(COUNTERS // bins))
+        together = 1 if axis != 0 else min(power_at_least(lines), slots or _SECTOR)
+        groups, length = ceil_div(lines, together), math.prod(self.shape) // lines
+        wanted = ceil_div(self.gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, groups)
+        segment = min(ceil_div(length, wanted * _LEAST_SEGMENT) * _LEAST_SEGMENT, _MOST_SEGMENT)
+        segments = ceil_div(length, segment)
+        definitions = (
+            constants(axis, LINES=together, SLOTS=slots, COUNTERS=COUNTERS),
+            counting(counts.dtype),
+            f"typedef {'int' if slots else 'i64'} Bin;\n#define BINNER {binner}",
+        )
+        table = {"entries": entries, "length": 0 if entries is None else entries.shape[-1]}
+        table |= {"shift": digit.shift, "skipped": digit.nan or 0}
+        fields = {"table": table, "bins": bins, "segments": segments, "segment": segment}
+        self.launch("count_bins", groups * segments, *definitions, **fields, counts=counts)
+
+    @staticmethod
     def choose_digits(
-        self, digit: Digit, counts: Block, lows: Block, ranks: Block
+        backend: Gpu, digit: Digit, counts: Block, lows: Block, ranks: Block
     ) -> tuple[Block, Block]:
-        return counting.choose(self._gpu, digit, counts, lows, ranks)
-
-    def best_gain(self, length: int, k: int, dtype: DType) -> int:
-        return length if topk.fits_in_shared_memory(length, dtype) else math.isqrt(length // k)
-
-    def sort(self, tile: Tile, axis: int) -> Block:
-        return sorting.sort(self._gpu, tile, axis)
-
-    def argsort(self, keys: Tile, axis: int) -> Block:
-        return sorting.argsort(self._gpu, keys, axis)
-
-    def best(self, tile: Tile, axis: int, k: int, largest: bool) -> Block:
-        keys = tile.values.then(ORDER_KEY, key_type(tile.values.dtype))
-        keys = keys.then("invert", keys.dtype) if largest else keys
-        return topk.least(self._gpu, tile._replace(values=keys), axis, k)
-
-    def take(self, tile: Tile, axis: int, positions: Block) -> Block:
-        return topk.take(self._gpu, tile, axis, positions)
-
-    def scan(self, tile: Tile, axis: int, combine: Combine, carry: Block, out: Block) -> Block:
-        return runs.scan(self._gpu, tile, axis, combine, carry, out)
-
-    def fold_rows(
-        self,
-        tile: Tile,
-        combine: Combine,
-        picks: Block,
-        starts: Block,
-        centres: Block | None = None,
-    ) -> Block:
-        return runs.fold_rows(self._gpu, tile, combine, picks, starts, centres)
+        next_lows, next_ranks = (backend.empty(ranks.shape, ranks.dtype) for _ in range(2))
+        kernel = Kernel("choose_digits", definitions=(counting(counts.dtype),))
+        fields = {"items": ranks.size, "windows": lows.shape[1], "width": ranks.shape[1]}
+        fields |= {"gap": digit.gap, "length": digit.length, "counts": counts}
+        fields |= {"lows": lows, "ranks": ranks, "next_lows": next_lows, "next_ranks": next_ranks}
+        backend.launch(kernel, ceil_div(ranks.size * 32, THREADS), **fields)
+        return next_lows, next_ranks

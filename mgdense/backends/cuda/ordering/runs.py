@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import cupy
 
@@ -23,21 +23,27 @@ _FEW_COLUMNS = 8  # below it, a thread for each column would use a part of each 
 _ENOUGH_THREADS = 1 << 18
 _LONG_TILE = 16 * THREADS
 
+_Scan = tuple[int, str, Fields]
+"""A scan kernel's grid, its constants, and the fields that the other one lacks."""
 
-class Tile(NamedTuple):
-    values: Fused
-    inputs: Sequence[Block]
 
-    @staticmethod
-    def of(array: Block) -> Tile:
-        return Tile(Fused.reading(0, array.shape, array.dtype), [array])
+class LazyTile:
+    """A tile as a formula, which each kernel evaluates as it reads."""
 
-    @property
-    def shape(self) -> Shape:
-        return self.values.shape
+    def __init__(self, gpu: Gpu, values: Fused, inputs: Sequence[Block]) -> None:
+        self.gpu, self.values, self.inputs, self.shape = gpu, values, inputs, values.shape
 
-    def bound(self) -> Bound:
-        return Bound(self.values, self.inputs, Space(self.shape, "C", packs=False))
+    def with_values(self, values: Fused) -> LazyTile:
+        return LazyTile(self.gpu, values, self.inputs)
+
+    def of(self, array: Block) -> LazyTile:
+        """An array on the same GPU, as a tile."""
+        return LazyTile(self.gpu, Fused.reading(0, array.shape, array.dtype), [array])
+
+    def launch(self, template: str, grid: int, *definitions: str, **fields: Any) -> None:
+        """Starts a kernel whose parameters are the space, the formula and then `fields`."""
+        bound = Bound(self.values, self.inputs, Space(self.shape, "C", packs=False))
+        self.gpu.launch(bound.kernel(template, *definitions), grid, **bound.fields, **fields)
 
 
 def _lanes(shape: Shape, axis: int, run: int) -> int:
@@ -48,8 +54,7 @@ def _lanes(shape: Shape, axis: int, run: int) -> int:
 
 
 def fold(
-    gpu: Gpu,
-    tile: Tile,
+    tile: LazyTile,
     axis: int,
     combine: Combine,
     dtype: DType,
@@ -61,13 +66,14 @@ def fold(
     length, starts = tile.shape[axis], None if isinstance(runs, int) else runs
     count = ceil_div(length, runs) if starts is None else len(starts)
     size = runs if starts is None else ceil_div(length, count)
-    out, lanes = gpu.empty(resized(tile.shape, axis, count), dtype), _lanes(tile.shape, axis, size)
-    bound = tile.bound()
+    out = tile.gpu.empty(resized(tile.shape, axis, count), dtype)
+    lanes = _lanes(tile.shape, axis, size)
     fixed = constants(axis, LANES=lanes, PICKED=picks is not None, CENTRED=centres is not None)
-    gpu.launch(
-        bound.kernel("fold_runs", fixed, combining(combine, dtype)),
+    tile.launch(
+        "fold_runs",
         ceil_div(out.size * lanes, THREADS),
-        **bound.fields,
+        fixed,
+        combining(combine, dtype),
         runs={"count": count, "size": size, "starts": starts},
         identity={"value": identity(combine, dtype)},
         picks=picks,
@@ -78,12 +84,7 @@ def fold(
 
 
 def fold_rows(
-    gpu: Gpu,
-    tile: Tile,
-    combine: Combine,
-    picks: Block | None,
-    starts: Block,
-    centres: Block | None,
+    tile: LazyTile, combine: Combine, picks: Block | None, starts: Block, centres: Block | None
 ) -> Block:
     """Long runs are cut, and their parts folded in turn, so skewed groups take no longer."""
     dtype = TYPES[tile.values.dtype].accumulator if centres is None else centres.dtype
@@ -91,58 +92,50 @@ def fold_rows(
     most = _STEPS * _lanes(tile.shape, 0, length // len(starts))
     may_be_short = length <= most * len(starts)  # looking waits for the GPU
     if length <= most or (may_be_short and int(cupy.diff(starts, append=length).max()) <= most):
-        return fold(gpu, tile, 0, combine, dtype, starts, picks, centres)
+        return fold(tile, 0, combine, dtype, starts, picks, centres)
     # A cut that repeats a start makes an empty part, which gives the identity.
     cuts = cupy.sort(cupy.concatenate([starts, cupy.arange(most, length, most)]))
     if centres is not None:
         centres = centres[cupy.searchsorted(starts, cuts, "right") - 1]
-    parts = fold(gpu, tile, 0, combine, dtype, cuts, picks, centres)
-    return fold_rows(gpu, Tile.of(parts), combine, None, cupy.searchsorted(cuts, starts), None)
+    parts = fold(tile, 0, combine, dtype, cuts, picks, centres)
+    return fold_rows(tile.of(parts), combine, None, cupy.searchsorted(cuts, starts), None)
 
 
-def scan(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block, out: Block) -> Block:
-    bound, last = tile.bound(), gpu.empty(carry.shape, carry.dtype)
+def scan(tile: LazyTile, axis: int, combine: Combine, carry: Block, out: Block) -> Block:
+    last = tile.gpu.empty(carry.shape, carry.dtype)
     output, target = Space(tile.shape, "C", packs=False).output(out, whole(out.shape))
     types = f"typedef {output} Output; typedef {TYPES[out.dtype].c_name} Element;"
     if axis == 1 and tile.shape[1] >= _LONG_TILE:
-        launch = _in_one_pass(tile, axis, carry, out.dtype)
+        template, (grid, fixed, own) = "scan_long", _in_one_pass(tile, carry, out.dtype)
     else:
-        launch = _by_runs(gpu, tile, axis, combine, carry)
-    kernel = bound.kernel(launch.template, launch.constants, combining(combine, carry.dtype), types)
-    fields = bound.fields | {"identity": {"value": identity(combine, carry.dtype)}} | launch.fields
-    gpu.launch(kernel, launch.blocks, **fields, carry=carry, carry_out=last, out=target)
+        template, (grid, fixed, own) = "scan_runs", _by_runs(tile, axis, combine, carry)
+    fields = {"identity": {"value": identity(combine, carry.dtype)}} | own
+    fields |= {"carry": carry, "carry_out": last, "out": target}
+    tile.launch(template, grid, fixed, combining(combine, carry.dtype), types, **fields)
     return last
 
 
-class _ScanLaunch(NamedTuple):
-    template: str
-    constants: str
-    blocks: int
-    fields: Fields
-
-
-def _by_runs(gpu: Gpu, tile: Tile, axis: int, combine: Combine, carry: Block) -> _ScanLaunch:
+def _by_runs(tile: LazyTile, axis: int, combine: Combine, carry: Block) -> _Scan:
     """Folds each run, scans those totals, and then scans each run from its own."""
     length, dtype = tile.shape[axis], carry.dtype
     lanes = _lanes(tile.shape, axis, length)
     size = length if len(carry) * lanes >= _ENOUGH_THREADS else _STEPS * lanes
     count, reached = ceil_div(length, size), None
     if count > 1:
-        totals = fold(gpu, tile, axis, combine, dtype, size)
-        scan(gpu, Tile.of(totals), axis, combine, carry, reached := gpu.empty(totals.shape, dtype))
-    blocks = ceil_div(len(carry) * count * lanes, THREADS)
+        totals = fold(tile, axis, combine, dtype, size)
+        scan(tile.of(totals), axis, combine, carry, reached := tile.gpu.empty(totals.shape, dtype))
     fields = {"runs": {"count": count, "size": size, "starts": None}, "reached": reached}
-    return _ScanLaunch("scan_runs", constants(axis, LANES=lanes), blocks, fields)
+    return ceil_div(len(carry) * count * lanes, THREADS), constants(axis, LANES=lanes), fields
 
 
-def _in_one_pass(tile: Tile, axis: int, carry: Block, made: DType) -> _ScanLaunch:
+def _in_one_pass(tile: LazyTile, carry: Block, made: DType) -> _Scan:
     """Tiles are as large as shared memory allows, since each waits for those before it."""
     widest = max(tile.values.dtype.itemsize, made.itemsize)
-    items = _LONG_TILE // THREADS * (2 if widest <= 4 and tile.shape[axis] > 8 * _LONG_TILE else 1)
-    tiles = count = ceil_div(tile.shape[axis], items * THREADS)
+    items = _LONG_TILE // THREADS * (2 if widest <= 4 and tile.shape[1] > 8 * _LONG_TILE else 1)
+    tiles = count = ceil_div(tile.shape[1], items * THREADS)
     posts = 0
     while count > 1:
         posts, count = posts + count, ceil_div(count, 32)
     totals = cupy.zeros((1 + len(carry) * posts, 2), INT64)  # the tickets come first
     fields = {"tiles": tiles, "posts": posts, "tickets": totals, "posted": Pointer(totals, 16)}
-    return _ScanLaunch("scan_long", constants(axis, ITEMS=items), len(carry) * tiles, fields)
+    return len(carry) * tiles, constants(1, ITEMS=items), fields

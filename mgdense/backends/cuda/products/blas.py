@@ -15,9 +15,8 @@ from mgdense.backends.cuda.jit.codegen import THREADS, Kernel, ceil_div
 from mgdense.backends.cuda.jit.parameters import ON_HOST, Pointer
 from mgdense.backends.cuda.products.host_operands import Slabs, copied_to_gpu
 from mgdense.backends.cuda.reductions import two_stage
-from mgdense.backends.slabbing import product_slabs
 from mgdense.backends.space import addressing, natural_order
-from mgdense.backends.tiling import with_products
+from mgdense.backends.tiling import product_slabs, with_products
 from mgdense.expr.dtypes import FLOAT32, FLOAT64, TYPES
 from mgdense.expr.formula import Fused
 from mgdense.expr.work import Multiply

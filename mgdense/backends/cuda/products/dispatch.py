@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mgdense.backends.base import Block, is_contiguous
-from mgdense.backends.block_primitives.distance_blocks import distance_block
+from mgdense.backends.block_primitives.pair_kernels import distance_block
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise import maps
@@ -16,7 +16,7 @@ from mgdense.backends.cuda.tensor_cores import heuristics
 from mgdense.backends.cuda.tensor_cores.slabs import TensorProduct
 from mgdense.backends.tiling import with_epilogue
 from mgdense.expr.dtypes import BOOL, INT64
-from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Ramp, Uniform
+from mgdense.expr.formula import OPERAND, Elements, Formula, Fused, Instruction, Ramp
 from mgdense.expr.work import Multiply
 from mgdense.layout import Order, whole
 
@@ -37,32 +37,22 @@ def multiply(gpu: Gpu, work: Multiply, inputs: Sequence[Block]) -> Block:
         return out
     if narrow is not None:
         return _added_to_start(gpu, work, blocks, narrow())
-    out = _result_block(gpu, work, blocks)
+    if work.start is None:
+        out = gpu.empty((m, n), work.dtype, work.order)
+    elif work.overwrites:
+        out = blocks[work.start]
+    else:
+        out = maps.evaluated(gpu, Fused.reading(work.start, (m, n), work.dtype), blocks, work.order)
     if tensor is not None:
         tensor.write_into(out, adds)
     elif m and n and k:
         BlasProduct(gpu, work, blocks, out).run()
-    elif not adds:
-        zeros = Fused.reading(0, (m, n), work.dtype)._replace(
-            operands=(Uniform(work.dtype.type(0)),)
-        )
-        maps.evaluate_into(gpu, out, whole((m, n)), zeros, [], work.order)
+    elif m and n and not adds:
+        gpu.zero(out)
     if not (symmetric and m):
         return out
     # The tensor cores have made the upper triangle of the matrix as it is stored.
     return _mirrored(gpu, out.T if tensor and work.order == "F" else out, work.order)
-
-
-def _result_block(gpu: Gpu, work: Multiply, blocks: Sequence[Block]) -> Block:
-    """The result's block, which holds the start if there is one."""
-    shape, start = (work.a.shape[0], work.b.shape[1]), work.start
-    if start is not None and work.overwrites:
-        return blocks[start]
-    out = gpu.empty(shape, work.dtype, work.order)
-    if start is not None:
-        copy = Fused.reading(start, shape, work.dtype)
-        maps.evaluate_into(gpu, out, whole(shape), copy, blocks, work.order)
-    return out
 
 
 def _added_to_start(gpu: Gpu, work: Multiply, blocks: Sequence[Block], product: Block) -> Block:

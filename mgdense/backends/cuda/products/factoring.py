@@ -13,7 +13,7 @@ from itertools import accumulate
 import numpy as np
 
 from mgdense.backends.base import Block
-from mgdense.backends.cpu.factoring import triangle_of
+from mgdense.backends.cpu.products import triangle_of
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.device.cublas import Matrix
 from mgdense.backends.cuda.device.gpu import Gpu

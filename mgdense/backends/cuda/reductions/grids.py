@@ -35,10 +35,9 @@ _STAGED_BYTES, _PARTIALS_BYTES = 64 << 10, 128 << 20
 
 
 class FirstStage(NamedTuple):
-    """A launch that leaves `parts` states for each of `kept` results."""
+    """A launch that leaves `parts` states for each result."""
 
     template: str
-    kept: int
     parts: int
     grid: int | tuple[int, int]
     constants: str
@@ -49,7 +48,7 @@ def first_stage(gpu: Gpu, space: Space, axis: int | None, loads: int, span: int)
     wanted = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     if axis is None:
         parts = max(1, min(wanted, space.size // _ELEMENTS_PER_PARTIAL))
-        return FirstStage("reduce_all", 1, parts, parts, "", {})
+        return FirstStage("reduce_all", parts, parts, "", {})
     along = _along_outer if reduces_outer(axis, space.order) else _along_inner
     return along(space, wanted, loads, span, space.size >= gpu.tuning.tailored_elements)
 
@@ -81,12 +80,10 @@ def _along_outer(space: Space, wanted: int, loads: int, span: int, tailored: boo
     tiles = max(1, ceil_div(space.inner, width * columns))
     parts, segment = segments(space.outer, min(most_parts, wanted // tiles), height)
     batch = _batch(space.outer, height, loads, span, tailored)
-    constants, grid = (
-        f"constexpr int COLUMNS = {columns}, {batch};",
-        (min(tiles, 4 * wanted), parts),
-    )
+    constants = f"constexpr int COLUMNS = {columns}, {batch};"
+    grid = (min(tiles, 4 * wanted), parts)
     fields = {"width": width, "height": height, "segment": segment}
-    return FirstStage("reduce_outer", space.inner, parts, grid, constants, fields)
+    return FirstStage("reduce_outer", parts, grid, constants, fields)
 
 
 def _along_inner(space: Space, wanted: int, loads: int, span: int, tailored: bool) -> FirstStage:
@@ -99,7 +96,7 @@ def _along_inner(space: Space, wanted: int, loads: int, span: int, tailored: boo
     parts, segment = segments(length, min(length // (16 * THREADS), wanted // tiles), lanes)
     constants = f"constexpr int LANES = {lanes}, {_batch(length, lanes, loads, span, tailored)};"
     grid = (min(tiles, 4 * wanted), parts)
-    return FirstStage("reduce_inner", space.outer, parts, grid, constants, {"segment": segment})
+    return FirstStage("reduce_inner", parts, grid, constants, {"segment": segment})
 
 
 def segments(length: int, most: int, multiple: int) -> tuple[int, int]:

@@ -14,7 +14,6 @@ from mgdense.backends.cuda.reductions import grids, two_stage
 from mgdense.backends.cuda.reductions.row_codegen import row_kernel, thin_kernel
 from mgdense.backends.cuda.reductions.two_stage import merge_partials, new_states, to_states
 from mgdense.expr.dtypes import FLOAT64, INT64
-from mgdense.expr.formula import Fused
 from mgdense.expr.reducers import Reducer
 from mgdense.expr.window import Window
 from mgdense.expr.work import MergeStates, RowPass
@@ -41,7 +40,7 @@ def _alone(gpu: Gpu, work: RowPass, blocks: Sequence[Block], outputs: Fields) ->
     partials = new_states(gpu, work.reducers, width, parts)
     bound.fields["formula"] |= outputs
     gpu.launch(kernel, parts, **bound.fields, to=to_states(partials, width), segment=segment)
-    return two_stage.merged_states(gpu, work.reducers, partials)
+    return two_stage.merged(gpu, work.reducers, partials)
 
 
 def fuses_forward(gpu: Gpu, work: RowPass) -> bool:
@@ -60,10 +59,10 @@ def _between_products(gpu: Gpu, work: RowPass, blocks: Sequence[Block], outputs:
     matrix, values, reducers = work.matrix, work.values, work.reducers[:-1]
     assert matrix is not None
     (height, width), columns = matrix.shape, values.shape[1]
-    weights = [_bound(product.b, blocks, packs=False) for product in values.products]
+    weights = [Bound(x.b, blocks, Plane(x.b.shape, "C", packs=False)) for x in values.products]
     rows = grids.staged_rows(gpu, work, bool(weights))
     assert rows is not None
-    wide = _bound(matrix, blocks, packs=True)
+    wide = Bound(matrix, blocks, Plane(matrix.shape, "C", packs=True))
     thin = Bound(values, blocks, Plane(values.shape, "C", packs=False), given=values.products)
     kernel = thin_kernel(
         tuple((x.formula, x.accesses) for x in (wide, *weights, thin)),
@@ -78,10 +77,12 @@ def _between_products(gpu: Gpu, work: RowPass, blocks: Sequence[Block], outputs:
     thin.fields["formula"] |= outputs
     fields |= thin.fields | ({"to": to_states(partials, columns)} if reducers else {})
     gpu.launch(kernel, parts, **fields, partials=sums, segment=segment)
-    return _merged(gpu, work.reducers, partials, sums)
+    return _merged_with_back(gpu, work.reducers, partials, sums)
 
 
-def _merged(gpu: Gpu, reducers: tuple[Reducer, ...], partials: Block, sums: Block) -> Block:
+def _merged_with_back(
+    gpu: Gpu, reducers: tuple[Reducer, ...], partials: Block, sums: Block
+) -> Block:
     """The states of a pass that ends in `X.T @ E`. That product's `sums` are merged apart."""
     (_, own, columns), (*others, back) = partials.shape, reducers
     states = gpu.empty((own + back.words, columns), INT64)
@@ -94,12 +95,10 @@ def _merged(gpu: Gpu, reducers: tuple[Reducer, ...], partials: Block, sums: Bloc
 
 def merge_states(gpu: Gpu, work: MergeStates, inputs: Sequence[Block]) -> Any:
     if type(back := work.reducers[-1]) is not Back:
-        return two_stage.merge_states(gpu, work, inputs)
+        return two_stage.merged(gpu, work.reducers, two_stage.stacked(gpu, inputs), work.finish)
     own, columns = len(inputs[0]) - back.words, inputs[0].shape[1]
     partials = two_stage.stacked(gpu, [states[:own] for states in inputs])
     sums = two_stage.stacked(gpu, [states[own:] for states in inputs])
-    return _merged(gpu, work.reducers, partials, sums.reshape(-1, 1, back.words * columns))
-
-
-def _bound(values: Fused, blocks: Sequence[Block], packs: bool) -> Bound:
-    return Bound(values, blocks, Plane(values.shape, "C", packs))
+    return _merged_with_back(
+        gpu, work.reducers, partials, sums.reshape(-1, 1, back.words * columns)
+    )

@@ -14,7 +14,7 @@ from mgdense.backends.cuda.reductions import grids
 from mgdense.expr.dtypes import FLOAT64, INT64
 from mgdense.expr.formula import Fused
 from mgdense.expr.reducers import Reducer, Reduction
-from mgdense.expr.work import Finish, MergeStates, ReduceBlock, Result
+from mgdense.expr.work import Finish, ReduceBlock, Result
 from mgdense.layout import Shape
 from mgdense.reducers import find
 
@@ -26,16 +26,16 @@ def reduce_block(gpu: Gpu, work: ReduceBlock, inputs: Sequence[Block]) -> Any:
         space = Plane(work.values.shape, work.order, packs=True)
     bound = Bound(work.values, on_device(gpu, inputs), space)
     launch = grids.first_stage(gpu, space, work.axis, loads_in_flight(bound.accesses), span)
-    result, destination = _new_results(gpu, work.reducers, launch.kept, work.finish)
-    if not launch.kept:
+    result, destination = _new_results(gpu, work.reducers, kept := work.kept, work.finish)
+    if not kept:
         return result
     kernel = bound.kernel(launch.template, launch.constants, reducers=work.reducers)
     if launch.parts == 1:
         kernel = kernel._replace(results=_results(work.finish))
         gpu.launch(kernel, launch.grid, **bound.fields, to=destination, **launch.fields)
     else:
-        partials = new_states(gpu, work.reducers, launch.kept, launch.parts)
-        scratch = to_states(partials, launch.kept)
+        partials = new_states(gpu, work.reducers, kept, launch.parts)
+        scratch = to_states(partials, kept)
         gpu.launch(kernel, launch.grid, **bound.fields, to=scratch, **launch.fields)
         merge_partials(gpu, work.reducers, partials, destination, work.finish)
     return result
@@ -49,14 +49,6 @@ def sum_rows(gpu: Gpu, partials: Block, shape: Shape) -> Block:
     total = find("sum", partials.dtype, FLOAT64)
     work = ReduceBlock(values, (total.reducer,), 0, "C", (Result(0, total, 0, shape),))
     return reduce_block(gpu, work, [partials])
-
-
-def merge_states(gpu: Gpu, work: MergeStates, inputs: Sequence[Block]) -> Any:
-    kept, partials = inputs[0].shape[1], stacked(gpu, inputs)
-    result, destination = _new_results(gpu, work.reducers, kept, work.finish)
-    if kept:
-        merge_partials(gpu, work.reducers, partials, destination, work.finish)
-    return result
 
 
 def stacked(gpu: Gpu, states: Sequence[Block]) -> Block:
@@ -84,10 +76,14 @@ def merge_partials(
     gpu.launch(kernel, grid, partials=partials, parts=parts, to=to, width=width, height=height)
 
 
-def merged_states(gpu: Gpu, reducers: tuple[Reducer, ...], partials: Block) -> Block:
-    states = new_states(gpu, reducers, kept := partials.shape[2])
-    merge_partials(gpu, reducers, partials, to_states(states, kept))
-    return states
+def merged(
+    gpu: Gpu, reducers: tuple[Reducer, ...], partials: Block, finish: Finish | None = None
+) -> Any:
+    """New states, or with `finish` the finished arrays."""
+    result, destination = _new_results(gpu, reducers, kept := partials.shape[2], finish)
+    if kept:
+        merge_partials(gpu, reducers, partials, destination, finish)
+    return result
 
 
 def new_states(gpu: Gpu, reducers: tuple[Reducer, ...], kept: int, *parts: int) -> Block:

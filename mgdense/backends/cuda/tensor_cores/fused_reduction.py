@@ -10,7 +10,7 @@ from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.jit.codegen import PACK, THREADS, ceil_div
 from mgdense.backends.cuda.jit.parameters import Pointer
-from mgdense.backends.cuda.reductions.two_stage import merged_states, new_states, to_states
+from mgdense.backends.cuda.reductions.two_stage import merged, new_states, to_states
 from mgdense.backends.cuda.tensor_cores import heuristics, slabs
 from mgdense.backends.cuda.tensor_cores.launch import Epilogue
 from mgdense.backends.cuda.tensor_cores.tensor_codegen import TILE, EpilogueType
@@ -62,8 +62,8 @@ def reduce_block(gpu: Gpu, work: ReduceBlock, blocks: Sequence[Block]) -> Block:
 
     operands = slabs.Operands(gpu, *_operands(values), blocks, room, triangle=False)
     operands.multiply(range(operands.depth), epilogue)
-    states = merged_states(gpu, reducers, partials)
+    states = merged(gpu, reducers, partials)
     if by_rows:
         return states
     turned = maps.contiguous(gpu, Fused.reading(0, states.shape, states.dtype).T, [states], "C")
-    return merged_states(gpu, reducers, turned.reshape(kept, -1, 1))
+    return merged(gpu, reducers, turned.reshape(kept, -1, 1))
