@@ -59,7 +59,7 @@ def in_written_order(root: Path, files: Iterable[Path]) -> list[Path]:
     for file in files:
         (below[file.parts[depth]] if file.parts[depth:] else ordered).append(file)
     for name in _sorted_siblings(sorted(below)):
-        ordered += in_written_order(root / name, below[name])
+        ordered += in_written_order(root / name, below[name]) if below[name][1:] else below[name]
     return ordered
 
 
