@@ -19,7 +19,7 @@ from mgdense.backends.block_primitives.line_kernels import Tile
 from mgdense.backends.block_primitives.pair_kernels import PairKernels
 from mgdense.errors import InvalidDataError, OutOfMemoryError
 from mgdense.expr.dtypes import BFLOAT16, DType, HostArray, as_type
-from mgdense.expr.work import ReduceBlock, RowPass, Work
+from mgdense.expr.work import Work
 from mgdense.layout import Order
 from mgdense.tuning import Tuning
 
@@ -36,9 +36,9 @@ class Allowance(NamedTuple):
     """What a CUDA back end may take."""
 
     host: Callable[[], int]
-    """How many more bytes of host memory, just now."""
+    """Gives the bytes of host memory that it may still take."""
     device: Callable[[int], int | None] = lambda total: None
-    """The most bytes of a GPU of this size, if there is a limit."""
+    """Given the size of the GPU, gives the most bytes that it may take, if there is a limit."""
 
 
 @dataclass(frozen=True)
@@ -118,13 +118,9 @@ class Backend(ABC):
         """The inputs in the back end's own memory, for work that reads them many times."""
         return inputs
 
-    def tile_reducer(self, work: ReduceBlock) -> Handler | None:
-        """A handler that gives the states for any part of `work`, and stores no product's tile."""
+    def fused_handler(self, work: Work) -> Handler | None:
+        """A handler for work that reads a product, if one computes both and stores no tile."""
         return None
-
-    def fuses_forward(self, work: RowPass) -> bool:
-        """Whether its handler for the pass also computes the product that the formula reads."""
-        return False
 
     def on_host(self, result: Any) -> Any:
         """A step's result, or tuple of them, in NumPy."""

@@ -112,7 +112,7 @@ def _reduce(backend: Any, work: ReduceBlock, inputs: Sequence[Any]) -> Any:
     merge = MergeStates(work.reducers, None)
 
     unfinished = replace(work, finish=None)
-    if fused := backend.tile_reducer(work):
+    if fused := backend.fused_handler(work):
         most = max(most, most * _FUSED_GAIN // sum(reducer.words for reducer in work.reducers))
 
     def states(tile: Region) -> Any:
@@ -144,8 +144,8 @@ def _reduce(backend: Any, work: ReduceBlock, inputs: Sequence[Any]) -> Any:
 
 
 def _row_pass(backend: Any, work: RowPass, inputs: Sequence[Any]) -> Any:
-    if backend.fuses_forward(work):
-        return backend.handlers[RowPass](backend, work, inputs)
+    if fused := backend.fused_handler(work):
+        return fused(backend, work, inputs)
     inputs, (height, width) = backend.resident(inputs), work.values.shape
     total, written, matrix = None, list[Any](), work.matrix
     # The matrix's rows are then still in the CPU's cache for the product back.

@@ -115,7 +115,6 @@ class CudaBackend(spill.SpillingGpu, Backend):
         kinds.Factor: factoring.factor,
     }
     checksum = maps.checksum
-    fuses_forward = row_passes.fuses_forward
     library = Gpu.current
     resident = on_device
 
@@ -148,8 +147,12 @@ class CudaBackend(spill.SpillingGpu, Backend):
 
         return start
 
-    def tile_reducer(self, work: kinds.ReduceBlock) -> Handler | None:
-        return fused_reduction.reduce_block if fused_reduction.suits(self, work) else None
+    def fused_handler(self, work: Work) -> Handler | None:
+        if type(work) is kinds.RowPass and row_passes.fuses_forward(self, work):
+            return row_passes.row_pass
+        if type(work) is kinds.ReduceBlock and fused_reduction.suits(self, work):
+            return fused_reduction.reduce_block
+        return None
 
     def active(self) -> _Active:
         return _Active(self)
@@ -195,13 +198,13 @@ class CudaBackend(spill.SpillingGpu, Backend):
         return exports.joined(self.card.id, [(whole(block.shape), block)], block.shape, order)
 
     @cached_property
-    def _seen(self) -> driver.Seen:
+    def _identity(self) -> driver.VisibleGpu:
         return driver.survey().gpus[int(self.card.id)]
 
     def info(self) -> WorkerInfo:
         pinned = sum(lease.nbytes for lease in self.host.in_use())
-        seen = self._seen
-        return WorkerInfo(seen.name, self.capacity, self.in_use, seen.uuid, in_host=pinned)
+        name, uuid, _ = self._identity
+        return WorkerInfo(name, self.capacity, self.in_use, uuid, in_host=pinned)
 
     def room(self, needed: int) -> int:
         free = self.capacity - self.in_use

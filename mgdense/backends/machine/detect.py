@@ -40,10 +40,10 @@ def importing_main() -> bool:
 def detect_gpus(visible: str | None = None) -> Gpus:
     """What this process sees, or what one would see with that `CUDA_VISIBLE_DEVICES`."""
     environment = os.environ if visible is None else {**os.environ, VISIBLE: visible}
-    is_apart = visible is not None or importing_main()
-    found = driver.survey_apart(environment) if is_apart else driver.survey()
+    needs_child = visible is not None or importing_main()
+    found = driver.survey_in_child(environment) if needs_child else driver.survey()
     present = bool(glob.glob("/dev/nvidia[0-9]*")) and environment.get(VISIBLE) not in ("", "-1")
-    return judged(found, present, _installed())
+    return diagnose(found, present, _installed())
 
 
 @cache
@@ -53,7 +53,7 @@ def _installed() -> frozenset[str]:
     return frozenset([*modules, *builds])
 
 
-def judged(found: driver.Survey, present: bool, installed: frozenset[str]) -> Gpus:
+def diagnose(found: driver.Survey, present: bool, installed: frozenset[str]) -> Gpus:
     if found.version is None:
         return Gpus((), None, present, "no NVIDIA driver was found")
     version = f"{found.version // 1000}.{found.version % 1000 // 10}"
@@ -83,7 +83,7 @@ def check_assigned_gpu(uuid: str) -> None:
         return
     assigned = visible.split(",")[0].removeprefix("GPU-").removeprefix("MIG-")
     if not uuid.startswith(assigned) or assigned.isdecimal():
-        assigned = next((gpu.uuid for gpu in driver.survey_apart().gpus), uuid)
+        assigned = next((gpu.uuid for gpu in driver.survey_in_child().gpus), uuid)
     if not uuid.startswith(assigned):
         raise DeviceError(
             f"the worker with {VISIBLE}={visible} runs on the GPU {uuid}, not on its own, "

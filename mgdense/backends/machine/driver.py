@@ -17,7 +17,7 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 OLDEST_FOR_CUDA_13 = 75
 
 
-class Seen(NamedTuple):
+class VisibleGpu(NamedTuple):
     name: str
     uuid: str
     """With no prefix: NVML puts `GPU-` or `MIG-` before it."""
@@ -28,7 +28,7 @@ class Survey(NamedTuple):
     version: int | None
     """The newest CUDA that the driver supports, such as 13000; None with no driver."""
     status: int
-    gpus: tuple[Seen, ...]
+    gpus: tuple[VisibleGpu, ...]
 
 
 def survey() -> Survey:
@@ -40,18 +40,18 @@ def survey() -> Survey:
     version, count = ctypes.c_int(), ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return Survey(version.value, status, tuple(_seen(driver, n) for n in range(count.value)))
+    return Survey(version.value, status, tuple(_visible_gpu(driver, n) for n in range(count.value)))
 
 
-def survey_apart(environment: Mapping[str, str] | None = None) -> Survey:
+def survey_in_child(environment: Mapping[str, str] | None = None) -> Survey:
     """What a new process would see. This one stays as it is."""
     command = [sys.executable, "-I", "-S", __file__]
     printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
     version, status, gpus = json.loads(printed)
-    return Survey(version, status, tuple(Seen(*gpu) for gpu in gpus))
+    return Survey(version, status, tuple(VisibleGpu(*gpu) for gpu in gpus))
 
 
-def _seen(driver: ctypes.CDLL, ordinal: int) -> Seen:
+def _visible_gpu(driver: ctypes.CDLL, ordinal: int) -> VisibleGpu:
     name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     major, minor = ctypes.c_int(), ctypes.c_int()
     driver.cuDeviceGetName(name, len(name), ordinal)
@@ -59,10 +59,12 @@ def _seen(driver: ctypes.CDLL, ordinal: int) -> Seen:
     getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)(uuid, ordinal)
     driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, ordinal)
     driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, ordinal)
-    return Seen(name.value.decode(), str(UUID(bytes=uuid.raw)), major.value * 10 + minor.value)
+    return VisibleGpu(
+        name.value.decode(), str(UUID(bytes=uuid.raw)), major.value * 10 + minor.value
+    )
 
 
-def cut_off_from(ordinal: int) -> tuple[str, ...]:
+def no_peer_access(ordinal: int) -> tuple[str, ...]:
     """The UUIDs of the visible GPUs whose memory this one has no peer access to."""
     gpus, driver, can = survey().gpus, ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     return tuple(

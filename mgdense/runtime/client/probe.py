@@ -107,7 +107,7 @@ def describe_slow_link(ends: Collection[probes.LinkEnd]) -> str | None:
         )
     used = {end.uuid for end in ends}
     for end in ends:
-        if apart := sorted(used.intersection(end.cut_off_from), key=str):
+        if apart := sorted(used.intersection(end.no_peer_access), key=str):
             return (
                 f"through host memory, since the GPU {end.uuid} has no peer access to {apart[0]}; "
                 "pick GPUs that have it (`nvidia-smi topo -p2p r`) with CUDA_VISIBLE_DEVICES"

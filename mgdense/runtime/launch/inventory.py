@@ -10,7 +10,7 @@ from typing import Any
 import pynvml
 
 from mgdense.backends.machine.detect import VISIBLE
-from mgdense.backends.machine.driver import survey_apart
+from mgdense.backends.machine.driver import survey_in_child
 from mgdense.errors import DeviceError
 from mgdense.runtime.launch.assignments import Card, Inventory
 
@@ -27,7 +27,7 @@ def take_inventory(visible: str | None = None) -> Inventory:
     if not cards:
         raise DeviceError("NVML finds no GPU, nor any slice of a GPU that is in MIG mode")
     # NVML counts along the bus, and CUDA by default from the fastest card on.
-    unmasked = survey_apart({name: x for name, x in os.environ.items() if name != VISIBLE})
+    unmasked = survey_in_child({name: x for name, x in os.environ.items() if name != VISIBLE})
     ordinals = {gpu.uuid: number for number, gpu in enumerate(unmasked.gpus)}
     cards.sort(key=lambda card: ordinals.get(card.uuid.partition("-")[2], len(ordinals)))
     return Inventory(tuple(cards), os.environ.get(VISIBLE) if visible is None else visible)

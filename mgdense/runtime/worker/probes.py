@@ -34,7 +34,7 @@ class LinkEnd(NamedTuple):
     protocol: str
     host: str
     uuid: str | None
-    cut_off_from: tuple[str, ...]
+    no_peer_access: tuple[str, ...]
     """The GPUs of its host that it has no peer access to."""
     has_infiniband: bool
 
@@ -45,7 +45,7 @@ def link_end(device: Device, dask_worker: Any) -> LinkEnd:
         dask_worker.address.partition(":")[0],
         socket.gethostname(),
         driver.survey().gpus[0].uuid if on_gpu else None,
-        driver.cut_off_from(0) if on_gpu else (),
+        driver.no_peer_access(0) if on_gpu else (),
         # UCX loads this module if it was built with verbs.
         b"libuct_ib" in Path("/proc/self/maps").read_bytes(),
     )

@@ -11,7 +11,7 @@ import pytest
 
 import mgdense as mg
 from mgdense.backends.machine import detect, driver
-from mgdense.backends.machine.driver import Seen, Survey
+from mgdense.backends.machine.driver import Survey, VisibleGpu
 from mgdense.runtime.client.probe import describe_slow_link
 from mgdense.runtime.launch.assignments import Inventory, Sizes, assign, shortages
 from mgdense.runtime.worker.probes import LinkEnd
@@ -111,9 +111,9 @@ def host(monkeypatch):
 
     def become(cards, cuda_order=()):
         describe(monkeypatch, pynvml, cards)
-        seen = tuple(Seen("", cards[n].uuid[4:], 90) for n in cuda_order)
+        seen = tuple(VisibleGpu("", cards[n].uuid[4:], 90) for n in cuda_order)
         answer = Survey(13000, 0, seen)
-        monkeypatch.setattr("mgdense.runtime.launch.inventory.survey_apart", lambda _: answer)
+        monkeypatch.setattr("mgdense.runtime.launch.inventory.survey_in_child", lambda _: answer)
 
     return become
 
@@ -220,7 +220,7 @@ def test_a_hosts_workers_each_get_their_own_cores_and_fractions(
 
 def survey(version, *capabilities):
     names = {61: "GTX 1050", 70: "V100", 75: "T4", 90: "H100"}
-    return Survey(version, 0, tuple(Seen(names[x], card(0).uuid, x) for x in capabilities))
+    return Survey(version, 0, tuple(VisibleGpu(names[x], card(0).uuid, x) for x in capabilities))
 
 
 @pytest.mark.parametrize(
@@ -238,15 +238,15 @@ def survey(version, *capabilities):
 def test_the_extra_suits_the_driver_and_every_card(found, extra):
     assert driver.extra_for(found) == extra
     if extra:
-        assert f"install the {extra} extra" in detect.judged(found, True, frozenset()).problem
+        assert f"install the {extra} extra" in detect.diagnose(found, True, frozenset()).problem
 
 
 def test_cuda_13_is_a_problem_where_no_card_can_use_it():
     cu12, cu13 = frozenset({"cupy", "rmm"}), frozenset({"cupy", "rmm", "cupy-cuda13x"})
     for found in (survey(13000, 70), survey(12080, 90)):
-        assert "needs the cu12 extra" in detect.judged(found, True, cu13).problem
-        assert detect.judged(found, True, cu12).problem is None
-    assert detect.judged(survey(13000, 90, 61), True, cu13).problem is None
+        assert "needs the cu12 extra" in detect.diagnose(found, True, cu13).problem
+        assert detect.diagnose(found, True, cu12).problem is None
+    assert detect.diagnose(survey(13000, 90, 61), True, cu13).problem is None
 
 
 @pytest.mark.parametrize(
@@ -262,13 +262,15 @@ def test_a_kernel_for_too_old_a_card_names_the_remedy(architecture, message):
 
 
 def test_the_survey_is_the_same_in_another_process():
-    assert driver.survey_apart() == driver.survey()
+    assert driver.survey_in_child() == driver.survey()
 
 
 @pytest.mark.parametrize("visible", ["1,0", "GPU-bbbb,GPU-aaaa"])
 def test_a_worker_on_anothers_gpu_is_refused(monkeypatch, visible):
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible})
-    monkeypatch.setattr(driver, "survey_apart", lambda: Survey(13000, 0, (Seen("", "bbbb-1", 90),)))
+    monkeypatch.setattr(
+        driver, "survey_in_child", lambda: Survey(13000, 0, (VisibleGpu("", "bbbb-1", 90),))
+    )
     detect.check_assigned_gpu("bbbb-1")
     with pytest.raises(mg.DeviceError, match=r"runs on the GPU 1aaa-1, not on its own, bbbb-1"):
         detect.check_assigned_gpu("1aaa-1")

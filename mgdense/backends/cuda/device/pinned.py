@@ -106,7 +106,7 @@ class PinnedPool:
                     f"one array needs {nbytes:,} bytes, and the host can spare {max(room, 0):,}"
                 )
         try:
-            memory = _resident_pages(nbytes + nbytes // 1024 + 1)  # even parts differ by a row
+            memory = _resident_pages(nbytes + nbytes // 1024 + 1)  # a longer block can reuse them
             with cupy.cuda.Device(self._gpu):
                 runtime, address = cupy.cuda.runtime, memory.ctypes.data
                 runtime.hostRegister(address, memory.size, _PORTABLE_AND_MAPPED)
