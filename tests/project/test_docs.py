@@ -88,3 +88,10 @@ def test_the_tutorial_runs_and_prints_what_it_says(tmp_path):
     (command,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     subprocess.check_call([sys.executable, "-m", *command.split()], cwd=tmp_path)
     assert np.load(tmp_path / "model/coef.npy").shape == (1, 30)
+
+
+def test_the_internals_name_files_that_exist():
+    folders = (ROOT / name for name in ("mgdense", "scripts", "tests"))
+    paths = [f"{x}{'/' * x.is_dir()}" for folder in folders for x in folder.rglob("*")]
+    named = re.findall(r"`([\w/]+(?:\.py|\.cuh?|/))`", (ROOT / "docs/internals.md").read_text())
+    assert [x for x in named if not any(path.endswith(f"/{x}") for path in paths)] == []
