@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from mgdense.expr.formula import Elements, Fused
-from mgdense.expr.window import linear
+from mgdense.expr.window import Axis, linear
 from mgdense.layout import Order, Shape
 
 
@@ -16,8 +17,12 @@ def reduces_outer(axis: int, order: Order) -> bool:
 
 def addressing(read: Elements, block: Any, ndim: int) -> tuple[int, Shape]:
     """The offset and strides, in elements, with which `read` walks a block."""
-    size = block.dtype.itemsize
-    return linear(read.axes, tuple(stride // size for stride in block.strides), ndim)
+    return _addressing(read.axes, block.strides, block.dtype.itemsize, ndim)
+
+
+@lru_cache(maxsize=1024)  # every launch that is not replayed asks for each of its operands
+def _addressing(axes: tuple[Axis, ...], strides: Shape, size: int, ndim: int) -> tuple[int, Shape]:
+    return linear(axes, tuple(stride // size for stride in strides), ndim)
 
 
 def natural_order(matrix: Fused, inputs: Sequence[Any]) -> Order:
