@@ -21,10 +21,6 @@ from mgdense.ops.algebra.distances import nearest_centres
 _MOST_GAPS = 10
 
 
-def centre_type(x: Array) -> Any:
-    return np.float64 if x.dtype == np.float64 else np.float32
-
-
 def nearest(x: Array, centres: Small) -> tuple[Array, Array]:
     """Lazily, each row's float64 distance to its nearest centre, and that centre's number."""
     return call(nearest_centres, x, centres, True)

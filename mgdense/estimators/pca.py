@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from mgdense.estimators.base import (
     centre_of,
     checked_statistics,
     weighted_mean,
+    with_parameters,
 )
 from mgdense.linalg import krylov
 from mgdense.linalg.factorizations import leading_signs, small_svd
@@ -35,6 +37,7 @@ _LEAST_SHARE = 1e-8
 _LEAST_REST = 1e-2
 
 
+@with_parameters
 class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ignore[misc]
     """Principal components of a matrix, which is centred lazily and never copied.
 
@@ -53,30 +56,17 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
     (1000, 2)
     """
 
-    def __init__(
-        self,
-        n_components: float | None = None,
-        *,
-        copy: bool = True,
-        whiten: bool = False,
-        svd_solver: str = "auto",
-        random_state: Any = None,
-        tol: float = 0.0,
-        iterated_power: int | str = "auto",
-        n_oversamples: int = 10,
-        power_iteration_normalizer: str = "auto",
-        device: DeviceChoice = "auto",
-    ) -> None:
-        self.n_components = n_components
-        self.copy = copy
-        self.whiten = whiten
-        self.svd_solver = svd_solver
-        self.random_state = random_state
-        self.tol = tol
-        self.iterated_power = iterated_power
-        self.n_oversamples = n_oversamples
-        self.power_iteration_normalizer = power_iteration_normalizer
-        self.device = device
+    n_components: float | None = None
+    _: KW_ONLY
+    copy: bool = True
+    whiten: bool = False
+    svd_solver: str = "auto"
+    random_state: Any = None
+    tol: float = 0.0
+    iterated_power: int | str = "auto"
+    n_oversamples: int = 10
+    power_iteration_normalizer: str = "auto"
+    device: DeviceChoice = "auto"
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Finds the components of `X` now, in a few passes unless it iterates. Returns self."""
@@ -101,9 +91,11 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         centred, tall = x - mean, len(x) >= x.shape[1]
         s, vt, rest = self._spectrum(centred if tall else centred.T, x.dtype)
         kept = self._count(s**2 / ((s**2).sum() + rest or 1))
+        components = vt[:kept]
         if not tall:
-            refuse_hidden_values(centred.T, s[:kept], vt[:kept], "column")
-        components = vt[:kept] if tall else _orthonormal((vt[:kept] @ centred).compute())
+            refuse_hidden_values(centred.T, s[:kept], components, "column")
+            # QR normalizes the rows, and gives a direction to those that are only rounding errors.
+            components = _signed(np.linalg.qr((components @ centred).compute().T).Q.T)
         return mean, s[:kept], components, rest + (s[kept:] ** 2).sum()
 
     def _fit_iteratively(self, x: Array) -> tuple[Small, Small, Small, float]:
@@ -126,19 +118,17 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
             for _ in range(2):  # the second round removes the first one's rounding
                 residual = residual - (residual @ rows.T).persist() @ rows
             rest = float(squared_norm(residual))
-        return mean, found.values, rows * leading_signs(rows)[:, None], rest
+        return mean, found.values, _signed(rows), rest
 
     def _spectrum(self, tall: Array, precision: Any) -> tuple[Small, Small, float]:
         """Enough leading singular values and right vectors, and the sum of the others' squares."""
         width, wanted = tall.shape[1], self.n_components or 0
         if precision == np.float32 and 1 <= wanted < width:
             squares = gram(tall).compute()
-            values, vectors = scipy.linalg.eigh(
-                squares, subset_by_index=(width - int(wanted), width - 1)
-            )
+            largest = width - int(wanted), width - 1
+            values, vectors = scipy.linalg.eigh(squares, subset_by_index=largest)
             if min(values[0], rest := squares.trace() - values.sum()) > _LEAST_SHARE * values[-1]:
-                vt = vectors.T[::-1]
-                return np.sqrt(values[::-1]), vt * leading_signs(vt)[:, None], rest
+                return np.sqrt(values[::-1]), _signed(vectors.T[::-1]), rest
         _, s, vt = small_svd(reduced(tall, None, precision)[0])
         return s, vt, 0.0
 
@@ -168,13 +158,13 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
 
     def get_covariance(self) -> Small:
         """The covariance of X's columns under the probabilistic model, whatever `whiten` is."""
-        return self._covariance_to_the(1)
+        return self._covariance_power(1)
 
     def get_precision(self) -> Small:
         """The inverse of `get_covariance()`."""
-        return self._covariance_to_the(-1)
+        return self._covariance_power(-1)
 
-    def _covariance_to_the(self, power: int) -> Small:
+    def _covariance_power(self, power: int) -> Small:
         check_is_fitted(self)
         axes, variances = self._model()
         noise = self.noise_variance_ if len(axes) < axes.shape[1] else None
@@ -198,11 +188,7 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows of `X`, as a float. It runs at the call."""
-
-        def mean(x: Array) -> Array:
-            return weighted_mean(self._likelihoods(x), None)
-
-        value = self._apply(mean, X)
+        value = self._apply(lambda x: weighted_mean(self._likelihoods(x), None), X)
         return float(checked_statistics(X, value)[0] if isinstance(X, Array) else value)
 
     def _likelihoods(self, x: Array) -> Array:
@@ -248,8 +234,5 @@ class PCA(Transformer, ClassNamePrefixFeaturesOutMixin, Estimator):  # type: ign
         return self.n_components_
 
 
-def _orthonormal(rows: Small) -> Small:
-    """Normalizes nearly orthogonal rows, and completes those that are only rounding."""
-    basis = np.linalg.qr(rows.T).Q.T
-    signed: Small = basis * leading_signs(basis)[:, None]
-    return signed
+def _signed(rows: Small) -> Any:
+    return rows * leading_signs(rows)[:, None]

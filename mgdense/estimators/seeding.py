@@ -1,4 +1,4 @@
-"""First centres for k-means. A row's draw follows from its position, whatever its block."""
+"""First centres for k-means. A row's random draw depends on its position, and not on its block."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from mgdense.backends.block_primitives.pair_kernels import Centred, cutoff_for
 from mgdense.backends.cpu.distances import CpuPairs
 from mgdense.context import Context
 from mgdense.eager.distances.distance_matrix import column_medians
-from mgdense.estimators.lloyd import centre_type, labels_of, nearest
+from mgdense.estimators.lloyd import labels_of, nearest
 from mgdense.expr.dtypes import FLOAT32
 from mgdense.linalg.triangle import Small
 
 _ROUNDS, _LEAST_DRAWN = 5, 200
-"""Of k-means||, each of which draws as many candidates as there are centres, or this many."""
+"""Each round of k-means|| draws as many candidates as there are centres, or at least this many."""
 _BATCH = 1024
 
 Random = np.random.RandomState
@@ -57,17 +57,13 @@ def _draw_rows(
     return np.asarray(rows[first < np.inf])
 
 
-def _rows(x: Array, picks: Small) -> Small:
-    return np.asarray(x[picks].compute(), centre_type(x))
-
-
 def _repeat(centres: Small, count: int) -> Small:
     """Repeats centres up to `count`, for data with too few distinct rows."""
     return centres[np.arange(count) % len(centres)]
 
 
 def at_random(x: Array, weights: Array | None, count: int, random: Random) -> Small:
-    return _repeat(_rows(x, _draw_rows(x, weights, None, count, random)), count)
+    return _repeat(x[_draw_rows(x, weights, None, count, random)].compute(), count)
 
 
 def plus_plus(x: Array, weights: Array | None, count: int, random: Random) -> Small:
@@ -75,7 +71,7 @@ def plus_plus(x: Array, weights: Array | None, count: int, random: Random) -> Sm
     if count > x._runtime.tuning.greedy_centres:
         return _repeat(_in_batches(x, weights, count, random), count)
     if len(x) <= _ROUNDS * (each := max(count, _LEAST_DRAWN)):
-        candidates = np.asarray(x.compute(), centre_type(x))
+        candidates = x.compute()
         shares = np.ones(len(x)) if weights is None else weights.compute()
     else:
         candidates, shares = _candidates(x, weights, each, random)
@@ -92,7 +88,7 @@ def _candidates(x: Array, weights: Array | None, each: int, random: Random) -> t
     candidates = at_random(x, weights, 1, random)
     distances: Any = nearest(x, candidates)[0].persist()
     for _ in range(_ROUNDS):
-        if not len(more := _rows(x, _draw_rows(x, weights, distances, each, random))):
+        if not len(more := x[_draw_rows(x, weights, distances, each, random)].compute()):
             break
         candidates = np.concatenate([candidates, more])
         distances = np.minimum(distances, nearest(x, more)[0]).persist()
@@ -127,7 +123,7 @@ def _in_batches(x: Array, weights: Array | None, count: int, random: Random) -> 
         distances = np.minimum(distances, nearest(x, chosen[-1])[0]).persist()
         if not len(picks := _draw_rows(x, weights, distances, _BATCH, random)):
             break
-        rows, is_kept = _rows(x, picks), np.ones(len(picks), bool)
+        rows, is_kept = x[picks].compute(), np.ones(len(picks), bool)
         least = distances[picks].compute() * np.sqrt(random.uniform(size=len(picks)))
         for number, apart in enumerate(_Candidates(rows).distances_from(np.arange(len(picks)))):
             if is_kept[number]:

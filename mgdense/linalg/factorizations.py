@@ -24,7 +24,7 @@ _ONE_PRODUCT_CONDITION = {np.dtype(np.float32): 1e7, np.dtype(np.float64): 16.0}
 _OWN_TYPE_CONDITION = 4.0
 _TIE = 1e-4
 _MOST_ROUNDS = 4
-_SEED = 0x5EED_F111  # unlike one that the data came from
+_SEED = 0x5EED_F111  # an unusual seed, so that the data did not come from it
 
 
 def qr(X: Array) -> tuple[Array, Array]:
@@ -47,7 +47,7 @@ def qr(X: Array) -> tuple[Array, Array]:
         q, r = _small_qr(x[:, : len(x)].compute().astype(np.float64))
         rest = q.T.astype(x.dtype) @ x[:, len(x) :]
         return replicate(x, q), concatenate([r.astype(x.dtype), rest], axis=1).persist()
-    basis, to_q, r = _orthonormal_form(x, reduced(x, None, x.dtype)[0])
+    basis, to_q, r = _orthonormal_form(x)
     return _product(basis, to_q, x), replicate(x, r)
 
 
@@ -86,16 +86,16 @@ def svd(
 
 def exact_svd(x: Array, k: int | None = None, checks: bool = False) -> tuple[Array, Array, Array]:
     """Without `checks`, values that rounding hides are returned as NumPy returns them."""
-    if fat := len(x) < x.shape[1]:
+    if is_wide := len(x) < x.shape[1]:
         require_finite(x, "X")
         x = x.T
-    basis, to_q, r = _orthonormal_form(x, reduced(x, None, x.dtype)[0])
+    basis, to_q, r = _orthonormal_form(x)
     u, s, vt = small_svd(r)
     if checks:
-        refuse_hidden_values(x, s[:k], vt[:k], "column" if fat else "row")
+        refuse_hidden_values(x, s[:k], vt[:k], "column" if is_wide else "row")
     long, short = _product(basis, to_q @ u[:, :k], x), replicate(x, vt[:k])
     values = replicate(x, s[:k])
-    return (short.T, values, long.T) if fat else (long, values, short)
+    return (short.T, values, long.T) if is_wide else (long, values, short)
 
 
 def _truncated_svd(
@@ -104,15 +104,15 @@ def _truncated_svd(
     found = krylov.largest_triplets(load_unless_larger(x), k, tol, maxiter, seed)
     if not found.converged:
         warn(f"{found.shortfall('svd')}; raise maxiter or tol", RuntimeWarning)
-    fat = len(x) < x.shape[1]
-    long, short = (found.right, found.left) if fat else (found.left, found.right)
+    is_wide = len(x) < x.shape[1]
+    long, short = (found.right, found.left) if is_wide else (found.left, found.right)
     # In blocks, so that the workers find the signs.
     rows = short.astype(x.dtype).repartition("rows", parts=1).persist().T
     signs = leading_signs(rows).astype(x.dtype)
     long, short = long.astype(x.dtype) * signs, (rows * signs[:, None]).repartition("replicated")
     long, short = long.persist(), short.persist()
     values = replicate(x, found.values)
-    return (short.T, values, long.T) if fat else (long, values, short)
+    return (short.T, values, long.T) if is_wide else (long, values, short)
 
 
 def small_svd(r: Small) -> tuple[Small, Small, Small]:
@@ -122,7 +122,7 @@ def small_svd(r: Small) -> tuple[Small, Small, Small]:
 
 
 def _graded_svd(r: Small) -> tuple[Small, Small, Small]:
-    """LAPACK's errors are in proportion to the largest value, which one column's units may set."""
+    """An SVD that keeps the small values' digits, even if some columns are in far larger units."""
     u, s, vt = np.linalg.svd(r)
     norms, large = column_norms(r)[r.any(axis=0)], int((s > 1e-6 * s.max(initial=0)).sum())
     if large and s[-1] < 1e-10 * s[0] and norms.min() < 1e-6 * s[0]:
@@ -149,22 +149,16 @@ def _small_qr(a: Small) -> tuple[Small, Small]:
     return q * signs, np.triu(r * signs[:, None])
 
 
-def _inverse(r: Small) -> Small:
-    inverse: Small = scipy.linalg.solve_triangular(r, np.eye(len(r)))
-    return inverse
-
-
-def _orthonormal_form(x: Array, r: Small) -> tuple[Array, Small, Small]:
+def _orthonormal_form(x: Array) -> tuple[Array, Small, Small]:
     """`basis, to_q, r`, such that `basis @ to_q` is orthonormal and times `r` gives `x`."""
-    if not r.size:
+    if not (r := reduced(x, None, x.dtype)[0]).size:
         return x, r, r
     estimate, norms = condition(r), column_norms(r)
     in_range = np.abs(np.log2(norms)).max() < np.finfo(x.dtype).maxexp / 2
-    if estimate <= _OWN_TYPE_CONDITION and in_range:
-        return x, _inverse(r), r
-    basis, coefficients = x.astype(np.float64), np.eye(len(r))
+    basis = x if estimate <= _OWN_TYPE_CONDITION and in_range else x.astype(np.float64)
+    coefficients = np.eye(len(r))
     if estimate <= _ONE_PRODUCT_CONDITION[x.dtype]:
-        return basis, _inverse(r), r
+        return basis, scipy.linalg.solve_triangular(r, coefficients), r
     for seed in range(_MOST_ROUNDS):
         basis, step = _better_basis(basis, r, seed)
         r, coefficients = reduced(basis, None, np.float64)[0], step @ coefficients

@@ -15,7 +15,7 @@ from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.linalg import factorizations
 from mgdense.linalg.inputs import align_rows, real, replicate, require_finite
-from mgdense.linalg.triangle import MOST_COLUMNS, Small, reduced
+from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, reduced
 from mgdense.ops.arguments import check_choice
 
 _EPS = float(np.finfo(np.float64).eps)
@@ -75,7 +75,7 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
     dtype, (rows, columns) = np.result_type(x.dtype, y.dtype), x.shape
     if _suits_client(x) and (y.ndim == 1 or y.shape[1] <= MOST_COLUMNS):
         matrix, targets = compute(x, y)
-        with _as_linalg_errors():  # LAPACK would print about them, or never return
+        with _as_linalg_errors():  # given NaN or infinity, LAPACK prints or never returns
             if not np.isfinite(matrix).all():
                 require_finite(x, "X")
         return tuple(_as_array(x, value) for value in np.linalg.lstsq(matrix, targets, rcond))
@@ -137,11 +137,7 @@ def _system(
 def _matrix(a: Array, name: str, instead: str) -> Array:
     if a.ndim != 2:
         raise MatrixShapeError(f"{name} takes a matrix, got shape {a.shape}; v[:, None] makes one")
-    if min(a.shape) > MOST_COLUMNS:
-        raise ShapeError(
-            f"np.linalg.{name} needs at most {MOST_COLUMNS:,} rows or columns, got shape "
-            f"{a.shape}; {instead}"
-        )
+    check_size(a, f"np.linalg.{name}", instead)
     return real(a)
 
 

@@ -24,13 +24,14 @@ MOST_COLUMNS = 8192
 _MOST_GRAM_CONDITION = {np.dtype(np.float32): 3e4, np.dtype(np.float64): 4.0}
 _LEAST_SQUARE = 1e-280
 _POWER_STEPS = 8
+_ITERATE = "use scipy.sparse.linalg.svds, or lsqr, on mg.linalg.aslinearoperator(X)"
 
 
-def check_size(x: Array, function: str) -> None:
+def check_size(x: Array, function: str, instead: str = _ITERATE) -> None:
     if min(x.shape) > MOST_COLUMNS:
         raise ShapeError(
-            f"{function} needs at most {MOST_COLUMNS:,} rows or columns, got shape {x.shape}; use "
-            "scipy.sparse.linalg.svds, or lsqr, on mg.linalg.aslinearoperator(X)"
+            f"{function} needs at most {MOST_COLUMNS:,} rows or columns, got shape {x.shape}; "
+            f"{instead}"
         )
 
 
