@@ -267,11 +267,6 @@ def lazy_moments(x: Array, weights: Array | None) -> tuple[Array, Array]:
     return mean, weighted_mean((x - mean) ** 2, weights)
 
 
-def column_moments(x: Array, weights: Array | None) -> Moments:
-    """Each column's mean and variance. NaN and infinity show in those, and are refused."""
-    return Moments(*checked_statistics(x, *lazy_moments(x, weights)))
-
-
 def checked_statistics(x: Array, *statistics: Array) -> tuple[Any, ...]:
     """Computes statistics of `x`. NaN and infinity in `x` show in them, and are refused."""
     if not len(x):

@@ -16,19 +16,19 @@ from mgdense.context import Context, DeviceChoice
 from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import (
     Estimator,
+    Moments,
     check_number,
     checked_statistics,
-    column_moments,
     counted_rows,
+    lazy_moments,
     row_weights,
     weighted_mean,
     with_parameters,
 )
 from mgdense.estimators.fitting.coordinates import far_means
-from mgdense.estimators.fitting.log_loss import LogLoss, log_softmax, scores_of
 from mgdense.estimators.fitting.newton import StepLog
-from mgdense.estimators.fitting.objective import Objective
-from mgdense.estimators.fitting.optimum import optimum, rounded
+from mgdense.estimators.fitting.objective import Objective, log_softmax, scores_of
+from mgdense.estimators.fitting.optimum import optimum, round_model
 from mgdense.estimators.labels import Labels, apply_weights, encode, label_vector, labels_of
 from mgdense.linalg.inputs import align_rows, load_if_fits, require_finite
 from mgdense.linalg.outliers import MOST_DIRECTIONS, refuse_outlying
@@ -92,10 +92,9 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                     f"y has only one class, {labels.classes.tolist()[0]!r}; a fit needs at least 2"
                 )
             self._check_multi_class(len(labels.classes))
-            labels, weights = apply_weights(
-                labels, row_weights(x, sample_weight), self.class_weight
-            )
-            model = self._minimize(x, labels, weights)
+            weights = row_weights(x, sample_weight)
+            labels, weights = apply_weights(labels, weights, self.class_weight)
+            model = self._minimize(self._objective(x, labels, weights), weights)
         self.classes_ = labels.classes
         self.coef_: Small = model[:-1].T.copy()
         self.intercept_: Small = model[-1]
@@ -152,22 +151,33 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             )
         return strength * (1 - ratio) * shares**2, strength * ratio * shares
 
-    def _minimize(self, x: Array, labels: Labels, weights: Array | None) -> Small:
-        total, loss = labels.totals.sum(), LogLoss.of(x, labels, weights)
-        l2, l1 = self._penalties(x.shape[1], total)
-        objective = Objective(loss, l2, l1, bool(self.fit_intercept), labels.totals / total)
-        shift, moments = np.zeros(x.shape[1], x.dtype), column_moments(x, weights)
+    def _objective(self, x: Array, labels: Labels, weights: Array | None) -> Objective:
+        total = labels.totals.sum()
+        chosen = labels.values == labels.codes[1] if len(labels.codes) == 2 else labels.one_hot()
+        if weights is not None:
+            weights = (weights * (len(x) / total)).astype(x.dtype).persist()
+        shares, (l2, l1) = labels.totals / total, self._penalties(x.shape[1], total)
+        return Objective(x, chosen, weights, shares, l2, l1, bool(self.fit_intercept))
+
+    def _minimize(self, objective: Objective, weights: Array | None) -> Small:
+        x, shape = objective.x, (objective.width, objective.x.shape[1])
+        is_warm = self.warm_start and np.shape(getattr(self, "coef_", ())) == shape
+        statistics = [*lazy_moments(x, weights)]
+        if objective.width == 1 and objective.can_centre and objective.shares.all() and not is_warm:
+            statistics.append(objective.constant_gradient())  # which saves the fit's first pass
+        mean, variance, *more = checked_statistics(x, *statistics)
+        shift, moments = np.zeros(x.shape[1], x.dtype), Moments(mean, variance)
         if objective.can_centre:
             shift, moments = far_means(x, moments)
-        if shift.any():
-            objective = objective._replace(loss=replace(loss, x=x - shift))
-        start = None
-        if self.warm_start and np.shape(getattr(self, "coef_", ())) == (loss.width, x.shape[1]):
+        start, gradient = None, more[0] if more else None
+        if shift.any():  # those means have cancelled the gradient's digits
+            objective, gradient = replace(objective, x=x - shift), None
+        if is_warm:
             w = self.coef_.T.astype(np.float64)
             start = np.vstack((w, (self.intercept_ + shift @ w) * objective.has_intercept))
         with step_counter("Fitting", Context.of(x).progress, bool(self.verbose)) as bar:
             curve = StepLog(bar)
-            found = optimum(objective, moments, start, self.tol, self.max_iter, curve)
+            found = optimum(objective, moments, start, gradient, self.tol, self.max_iter, curve)
         self.n_iter_, self.loss_curve_ = np.array([len(curve)], np.int32), np.array(curve)
         if not found.converged:
             advice = "rounding allows no less"
@@ -180,7 +190,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
                 f"changes by {found.change:.2g}, and tol is {self.tol:g}; {advice}",
                 ConvergenceWarning,
             )
-        return rounded(objective, found, shift)
+        return round_model(objective, found, shift)
 
     def decision_function(self, X: Any) -> Any:
         """The scores of the rows of `X`: a vector for two classes, or else a column for each.
@@ -209,9 +219,9 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
 
         def logarithms(x: Array) -> Any:
             scores = self._scores(x)
-            return (
-                log_softmax(scores) if scores.ndim == 2 else -np.logaddexp(0, -_both_ways(scores))
-            )
+            if scores.ndim == 2:
+                return log_softmax(scores)
+            return -np.logaddexp(0, -_both_ways(scores))
 
         return self._apply(logarithms, X)
 
@@ -256,7 +266,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         return scores_of(wide, np.vstack((self.coef_.T, self.intercept_))).astype(x.dtype)
 
     def _codes(self, x: Array) -> Array:
-        """Each row's class, evaluated now: no label could stand for a row that has none."""
+        """The number of each row's class. It is evaluated at once, to refuse NaN and infinity."""
         scores = self._scores(x)
         codes = scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0).astype(np.int64)
         sound = _finite_rows(scores)

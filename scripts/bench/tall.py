@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import mgdense as mg
-from mgdense.estimators.fitting.log_loss import log_softmax
+from mgdense.estimators.fitting.objective import log_softmax
 from scripts.bench import peers
 from scripts.bench.core import logistic
 from scripts.bench.tensor_cores import by_slabs, compared, stored

@@ -168,6 +168,18 @@ def test_ordinary_data_needs_no_hessian(embedded, monkeypatch):
             assert LogisticRegression().fit(embedded.asarray(a * unit), y).n_iter_[0] < 25
 
 
+@pytest.mark.parametrize("class_weight", [None, {0: 0.3}])
+def test_the_first_gradient_shares_the_pass_of_the_moments(embedded, class_weight):
+    a, y = flawed([], 0, rows=1000)
+    x, options = embedded.asarray(a + 3, parts=2), {"class_weight": class_weight, "tol": 1e-3}
+    cold = LogisticRegression(**options).fit(x, y)
+    # A warm start from the same constant model evaluates its first gradient as any other.
+    warm, totals = LogisticRegression(**options, warm_start=True), np.bincount(y) * 1.0
+    totals[0] *= class_weight[0] if class_weight else 1
+    warm.coef_, warm.intercept_ = np.zeros((1, a.shape[1])), np.diff(np.log(totals))
+    close(cold.loss_curve_, warm.fit(x, y).loss_curve_, 1e-10)
+
+
 def test_alpha_is_the_inverse_of_c(cpu):
     a, y = flawed([], 0, rows=100)
     expected = LogisticRegression(C=0.125).fit(x := cpu.asarray(a), y)

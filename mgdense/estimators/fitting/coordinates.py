@@ -1,7 +1,7 @@
-"""Coordinates in which the loss is nearly round, so that L-BFGS needs few passes.
+"""Coordinates in which the Hessian is near the identity, so that L-BFGS needs few passes.
 
-A gradient in them measures the distance to the optimum only while the loss is indeed round. An
-outlier, or two columns that nearly coincide, can hide a direction, so a sample of rows checks it.
+A gradient in them measures the distance to the optimum only if the Hessian really is. An outlier,
+or two columns that nearly coincide, can make a direction flat, so a sample of rows checks it.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from mgdense.arrays.array import Array
 from mgdense.backends.cpu.products import blas_threads
 from mgdense.estimators.base import Moments
 from mgdense.estimators.fitting.objective import Objective
-from mgdense.estimators.fitting.sample import Curvature, Sample, correlations_of, has_twins
+from mgdense.estimators.fitting.sample import Sample, correlations_of, has_twins
 from mgdense.linalg.triangle import Small
 
 _FAR = 100
@@ -58,14 +58,14 @@ class Coordinates:
         self._unit = _root(squares + penalty)[:-1, 0]
         self._shares = squares[:-1, 0] / self._unit**2  # the penalty has the rest
         self._inverse: Small | None = None
-        # A combination can hide only where the penalty is too weak to give it curvature.
+        # A combination can be flat only where the penalty is too weak to give it curvature.
         free = np.flatnonzero(self._shares > 1 - _SHRINKAGE)
         self._widest = np.sort(free[np.argsort(-self._unit[free])[:_MOST_COMBINED]])
         self._assumed = np.eye(len(self._widest))  # their correlations
         with np.errstate(all="ignore"):  # what overflows fails the checks
-            self._sample = Sample(objective.loss, self._centre, self._unit)
+            self._sample = Sample(objective, self._centre, self._unit)
             is_sound = self._decorrelate(*self._sample.products())
-        self.are_round = is_sound and objective.can_centre == objective.has_intercept
+        self.are_well_scaled = is_sound and objective.can_centre == objective.has_intercept
 
     def model(self, point: Small) -> Small:
         model = self._mixed(self._inverse, point) / self.scale
@@ -102,22 +102,19 @@ class Coordinates:
         if model is None:
             return np.asarray(self._balance / np.sqrt(self._rarity))
         with np.errstate(all="ignore"):
-            curvature = self._sample.curvature(model, self._widest)
-            level, means, squares, *_ = curvature
+            level, means, squares, *few = self._sample.curvature(model, self._widest)
             variances = squares - means**2 * self._objective.can_centre
             l2 = self._objective.l2[:-1] / self._unit[:, None] ** 2
             found, assumed = level * variances + l2, level * self._shares[:, None] + l2
             is_curved = (found >= _LEAST_RATIO * assumed) | (self._shares == 0)[:, None]
-            if not is_curved.all() or self._hides_a_combination(curvature):
+            if not is_curved.all() or (few and self._has_flat_combination(level, *few)):
                 return None
         units: Small = np.sqrt(4 * level * self._balance / self._rarity)
         return units
 
     @blas_threads(1)
-    def _hides_a_combination(self, curvature: Curvature) -> bool:
+    def _has_flat_combination(self, level: Small, rows: Small, curvatures: Small) -> bool:
         """Whether columns nearly coincide but for outliers, as a start and a wrong end time do."""
-        if (rows := curvature.rows) is None:
-            return False
 
         def is_flat(kept: Small) -> bool:
             if kept.sum() <= len(self._widest):
@@ -126,9 +123,9 @@ class Coordinates:
             np.fill_diagonal(found, 1)
             return bool(scipy.linalg.lapack.dpotrf(found - _LEAST_JOINT_RATIO * self._assumed)[1])
 
-        shares = curvature.of_rows.reshape(len(rows), -1) / curvature.level
+        shares = curvatures.reshape(len(rows), -1) / level
         # Rows that give every class some curvature usually settle it for all of them at once.
-        if shares.shape[1] > 1 and not is_flat((shares >= _UNCERTAIN / 8).all(axis=1)):
+        if shares.shape[1] > 1 and not is_flat(shares.min(axis=1) >= _UNCERTAIN / 8):
             return False
         return any(map(is_flat, (shares >= _UNCERTAIN).T))
 
@@ -149,7 +146,7 @@ class Coordinates:
         if failed:
             return False
         inverse = scipy.linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
-        if not self._objective.l1.any():  # that needs each coefficient to keep an axis of its own
+        if not self._objective.l1.any():  # an L1 term needs an axis for each coefficient
             self._inverse, self._assumed = inverse, widest
         return is_even and _squared_norm(inverse) < 1 / (2 * _SHRINKAGE)
 
@@ -163,7 +160,7 @@ def _root(squares: Small) -> Small:
 
 
 def _squared_norm(matrix: Small) -> float:
-    """By a few steps of power iteration."""
+    """Estimates the square of the largest singular value by a few steps of power iteration."""
     v = np.random.default_rng(0).standard_normal(len(matrix))
     for _ in range(4):
         v = matrix @ (matrix.T @ (v / np.linalg.norm(v)))

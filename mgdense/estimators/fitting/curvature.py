@@ -12,9 +12,15 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.functions import concatenate, gram, sigmoid
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError
-from mgdense.estimators.fitting.log_loss import log_softmax, others, scores_of, sums_over_rows
-from mgdense.estimators.fitting.objective import Objective
-from mgdense.linalg.triangle import Small
+from mgdense.estimators.base import TOO_LARGE
+from mgdense.estimators.fitting.objective import (
+    Objective,
+    log_softmax,
+    other_chances,
+    scores_of,
+    sums_over_rows,
+)
+from mgdense.linalg.triangle import Small, normal_solve
 
 _DAMPING = 1e-14  # of the diagonal, for directions that only rounding gives any curvature
 _CG_RTOL, _MOST_CG_STEPS = 1e-3, 300
@@ -27,22 +33,21 @@ def _row_curvatures(scores: Array) -> Any:
         return sigmoid(scores) * sigmoid(-scores)
     chances = np.exp(log_softmax(scores))
     is_likely = chances > 0.75
-    return chances * np.where(is_likely, others(chances, is_likely), 1 - chances)
+    return chances * np.where(is_likely, other_chances(chances, is_likely), 1 - chances)
 
 
 def hessian(objective: Objective, model: Small) -> Hessian:
-    most = objective.loss.x._runtime.tuning.factored_columns
+    most = objective.x._runtime.tuning.factored_columns
     return (_Dense if model.size <= most else _Implicit)(objective, model)
 
 
 class Hessian:
-    """For the columns of X less `centre`, their mean as the curvature weights the rows."""
+    """For X less `centre`, which is the mean of its rows with their curvatures as weights."""
 
     def __init__(self, objective: Objective, model: Small) -> None:
-        self._objective, self._loss = objective, objective.loss
-        x, scores = self._loss.x, self._loss.scores(model)
+        self._objective, x, scores = objective, objective.x, objective.scores(model)
         self._scores = scores.persist() if Context.of(x).can_hold(2 * scores.nbytes) else scores
-        self._h = self._loss.weighted(_row_curvatures(self._scores))
+        self._h = objective.weighted(_row_curvatures(self._scores))
         self._row_totals = self._h if self._h.ndim == 1 else self._h.sum(axis=1)
         self.centre = np.zeros(x.shape[1])
         if objective.can_centre:
@@ -55,7 +60,7 @@ class Hessian:
         raise NotImplementedError
 
     def solve(self, free: Small, target: Small) -> tuple[Small, bool]:
-        """The step in the `free` entries whose product is `target` there, and whether it is."""
+        """Solves `times(step) = target` in the `free` entries. Also says whether it converged."""
         raise NotImplementedError
 
     def largest_change(self, step: Small) -> float:
@@ -70,7 +75,7 @@ class Hessian:
             logs = log_softmax(self._scores)
             moved, depth = moved - (np.exp(logs) * moved).sum(axis=1, keepdims=True), -logs
         changes = abs(moved) / (1 + depth / 100)
-        if (weights := self._loss.weights) is not None:
+        if (weights := self._objective.weights) is not None:
             changes = np.where((weights[:, None] if moved.ndim == 2 else weights) > 0, changes, 0)
         return float(changes.max())
 
@@ -78,7 +83,7 @@ class Hessian:
         raise NotImplementedError
 
     def _gram(self, factors: list[Array]) -> Small:
-        """Of `[x, 1]` times each of the factors, side by side."""
+        """The Gram matrix of `[x, 1]` times each of the factors, side by side."""
         if len(factors) == 1:  # with no joined copy
             squares = factors[0] ** 2
             sums, inner = sums_over_rows(self._x, squares, gram(self._x * factors[0][:, None]))
@@ -89,11 +94,11 @@ class Hessian:
 
 class _Dense(Hessian):
     def _prepare(self) -> None:
-        rows, width = self._x.shape[1] + 1, self._loss.width
+        rows, width = self._x.shape[1] + 1, self._objective.width
         if width == 1:
             self._matrix = self._gram([self._h**0.5])
         else:
-            chances, weights = np.exp(log_softmax(self._scores)), self._loss.weights
+            chances, weights = np.exp(log_softmax(self._scores)), self._objective.weights
             chances = chances if weights is None else chances * weights[:, None] ** 0.5
             if Context.of(chances).can_hold(2 * chances.nbytes):
                 chances = chances.persist()
@@ -118,7 +123,7 @@ class _Dense(Hessian):
 
 
 class _Implicit(Hessian):
-    """Each product is a pass over X."""
+    """A Hessian that is not stored: each product is a pass over X."""
 
     def _prepare(self) -> None:
         x, l2 = self._x, self._objective.l2
@@ -126,7 +131,7 @@ class _Implicit(Hessian):
         self._sizes, self._factor = np.sqrt(np.where(diagonal > 0, diagonal, 1)), None
         if len(diagonal) <= x._runtime.tuning.factored_columns:
             # The classes share their columns' correlations.
-            shared = self._gram([self._row_totals**0.5]) / self._loss.width + np.diag(l2[:, 0])
+            shared = self._gram([self._row_totals**0.5]) / self._objective.width + np.diag(l2[:, 0])
             self._factor = _scaled_factor(shared, _SHRINKAGE)[1]
 
     def times(self, step: Small) -> Small:
@@ -138,7 +143,7 @@ class _Implicit(Hessian):
             # Measured from a likely class, so that the small chances' share is not rounded away.
             moved = moved - np.where(chances > 0.75, moved, 0).sum(axis=1, keepdims=True)
             mean = (chances * moved).sum(axis=1, keepdims=True)
-            response = self._loss.weighted(chances * (moved - mean))
+            response = self._objective.weighted(chances * (moved - mean))
         product: Small = sums_over_rows(self._x, response)[0] / len(self._x)
         product += self._objective.l2 * step
         return product
@@ -152,9 +157,7 @@ class _Implicit(Hessian):
         def decorrelated(v: Small) -> Any:
             if self._factor is None:
                 return v
-            return (
-                free * scipy.linalg.cho_solve((self._factor, False), v.reshape(free.shape))
-            ).ravel()
+            return (free * normal_solve(self._factor, v.reshape(free.shape))).ravel()
 
         matrix, inverse = (
             scipy.sparse.linalg.LinearOperator((free.size,) * 2, f, dtype=np.float64)
@@ -168,7 +171,7 @@ class _Implicit(Hessian):
 
 def _finite(sums: Small) -> Small:
     if not np.isfinite(sums).all():
-        raise InvalidDataError("X's values are too large to add up in float64; scale them down")
+        raise InvalidDataError(TOO_LARGE)
     return sums
 
 

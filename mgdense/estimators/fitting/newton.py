@@ -1,4 +1,4 @@
-"""Newton's method, whose steps no choice of units and no outlier can mislead."""
+"""Newton's method, which works in any units and despite outliers."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import numpy as np
 import scipy.special
 
 from mgdense.estimators.fitting.curvature import Hessian, hessian
-from mgdense.estimators.fitting.log_loss import scores_of
-from mgdense.estimators.fitting.objective import Objective
+from mgdense.estimators.fitting.objective import Objective, scores_of
 from mgdense.linalg.triangle import Small
 
 _SMALL_CHANGE = 0.03  # in the log-probabilities, over which the Hessian changes by as much
@@ -52,8 +51,8 @@ def newton(objective: Objective, model: Small, tol: float, max_steps: int, log: 
     A small Newton decrement is not enough. An outlier's curvature keeps it small far from the
     optimum, but each step then changes that row's log-probability by 1 or more.
     """
-    objective = objective._replace(loss=objective.loss.precise())
-    point, curvature, change = _at(objective, model), None, np.inf
+    objective = objective.precise()
+    point, curvature, change = _evaluate(objective, model), None, np.inf
     negligible, may_exclude = _NEGLIGIBLE * scipy.special.entr(objective.shares).sum(), True
     while len(log) < max_steps:
         curvature = curvature or hessian(objective, point.model)
@@ -68,18 +67,18 @@ def newton(objective: Objective, model: Small, tol: float, max_steps: int, log: 
             log.append(point.value + min(slope, 0) / 2)
             return Outcome(point.model + step, change, True)
         if change < _SMALL_CHANGE or not slope < 0:
-            point = _at(objective, point.model + step)
+            point = _evaluate(objective, point.model + step)
         else:
-            point = _searched(objective, point, step, slope)
+            point = _line_search(objective, point, step, slope)
         log.append(point.value)
         if before <= change < _ROUNDED_CHANGE:
             break
         # Only rows with next to no loss may still move: outliers, or those that a plane separates.
         # They would take many more steps, or never stop, so the others are fitted alone.
         is_stuck = may_exclude and change > _LARGE_CHANGE and abs(slope) <= negligible
-        if is_stuck and (loss := objective.loss.without_falling(scores_of(objective.loss.x, step))):
-            found = newton(objective._replace(loss=loss), point.model, tol, max_steps, log)
-            if objective.loss(found.model)[0] <= loss(found.model)[0] + 100 * negligible:
+        if is_stuck and (rest := objective.without_falling(scores_of(objective.x, step))):
+            found = newton(rest, point.model, tol, max_steps, log)
+            if objective.loss(found.model)[0] <= rest.loss(found.model)[0] + 100 * negligible:
                 return found
             may_exclude = False
         if not change < min(_SMALL_CHANGE, before / 4):
@@ -87,7 +86,7 @@ def newton(objective: Objective, model: Small, tol: float, max_steps: int, log: 
     return Outcome(point.model, change, False)
 
 
-def _at(objective: Objective, model: Small) -> _Point:
+def _evaluate(objective: Objective, model: Small) -> _Point:
     value, gradient = objective.smooth(model)
     return _Point(model, value + objective.l1_term(model), gradient)
 
@@ -125,7 +124,7 @@ def _step(
     return step, True
 
 
-def _searched(objective: Objective, start: _Point, step: Small, slope: float) -> _Point:
+def _line_search(objective: Objective, start: _Point, step: Small, slope: float) -> _Point:
     """A point along `step` that is lower and nearly flat, found by its slope.
 
     The distance may be many powers of ten from 1, and rounding hides changes in the value first.
@@ -134,7 +133,7 @@ def _searched(objective: Objective, start: _Point, step: Small, slope: float) ->
     best, low, high, length = start, 0.0, np.inf, 1.0
     for _ in range(_MOST_TRIALS):
         with np.errstate(all="ignore"):
-            point = _at(objective, start.model + length * step)
+            point = _evaluate(objective, start.model + length * step)
             found = _slope(objective, point, step, start.model + length * (1 - 1e-9) * step)
         if found <= 0 or point.value < best.value:
             best = point

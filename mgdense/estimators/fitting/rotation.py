@@ -27,14 +27,14 @@ _MOST_COLUMNS = 128
 class Rotation(NamedTuple):
     columns: Small
     axes: Small
-    """A column for each, or zeros where X has only rounding."""
+    """The principal axes of those columns, with zeros where X has only rounding errors."""
 
     def objective(self, objective: Objective) -> Objective:
-        x: Any = objective.loss.x.astype(np.float64)
+        x: Any = objective.x.astype(np.float64)
         spread = np.zeros((len(self.columns), x.shape[1]))
         spread[:, self.columns] = self.axes
         rotated = x * ~np.isin(range(x.shape[1]), self.columns) + x[:, self.columns] @ spread
-        return objective._replace(loss=replace(objective.loss, x=rotated))
+        return replace(objective, x=rotated)
 
     def model(self, model: Small, back: bool = False) -> Small:
         model = model.copy()
@@ -43,14 +43,14 @@ class Rotation(NamedTuple):
 
 
 def rotation_for(objective: Objective, moments: Moments) -> Rotation | None:
-    """None if Newton's method needs none. An L1 term allows none, so there it may refuse."""
-    centre, weights = moments.mean * objective.can_centre, objective.loss.weights
+    """None if no rotation is needed. With an L1 term none is possible, so it raises instead."""
+    centre, weights = moments.mean * objective.can_centre, objective.weights
     squares = moments.variance + (moments.mean - centre) ** 2
     free = np.flatnonzero(_RESOLVED**2 * squares > objective.l2[:-1, 0])
     if len(free) < 2:
         return None
     columns = np.sort(free[np.argsort(-squares[free])[:_MOST_COLUMNS]])
-    x = objective.loss.x[:, columns]
+    x = objective.x[:, columns]
     rows = x - centre[columns]
     r = reduced(rows if weights is None else rows * weights[:, None] ** 0.5, None, np.float32)[0]
     if condition(r) * _RESOLVED < 1:

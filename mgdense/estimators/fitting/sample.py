@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, gram
 from mgdense.backends.cpu.products import blas_threads
 from mgdense.context import Context
-from mgdense.estimators.fitting.log_loss import LogLoss, log_softmax, scores_of, sums_over_rows
+from mgdense.estimators.fitting.objective import Objective, log_softmax, scores_of, sums_over_rows
 from mgdense.linalg.triangle import Small
 
 _ROWS_PER_COLUMN = 64
@@ -21,28 +21,16 @@ _SKETCH_ROWS = 8
 _LEAST_CHANGES = 8
 
 
-class Curvature(NamedTuple):
-    """Each has a last axis for the classes, but for `rows`."""
-
-    level: Small
-    """The mean over the rows."""
-    means: Small
-    """Of the columns, with each row weighted by its curvature, as are their `squares`."""
-    squares: Small
-    rows: Any = None
-    of_rows: Any = None
-
-
 class Sample:
-    """Its columns are X's, less `centre` and divided by `unit`."""
+    """The sampled rows, less `centre` and divided by `unit`."""
 
-    def __init__(self, loss: LogLoss, centre: Small, unit: Small) -> None:
-        x, self._centre, self._unit = loss.x, centre.astype(loss.x.dtype), unit
+    def __init__(self, objective: Objective, centre: Small, unit: Small) -> None:
+        x, self._centre, self._unit = objective.x, centre.astype(objective.x.dtype), unit
         self.is_narrow = x.shape[1] <= x._runtime.tuning.whitened_columns
-        needed = _ROWS_PER_COLUMN * max(x.shape[1] * self.is_narrow, loss.width)
+        needed = _ROWS_PER_COLUMN * max(x.shape[1] * self.is_narrow, objective.width)
         step = max(1, len(x) // max(needed, min(max(len(x) // 16, 2048), 16384)))
         rows: Any = x[::step]
-        self._weights: Any = None if loss.weights is None else loss.weights[::step]
+        self._weights: Any = None if objective.weights is None else objective.weights[::step]
         if rows.nbytes <= x._runtime.tuning.client_sample_bytes:
             rows, self._weights = compute(rows, self._weights)
         self._rows = (rows - self._centre) * (1 / unit).astype(x.dtype)
@@ -65,11 +53,16 @@ class Sample:
             usual, both = compute(usual, both)
             return np.diag(both) / count, usual / count, both / np.float64(count)
         # Random sums of the rows roughly keep the distances between columns.
-        totals, usual, sketch = compute(squares.sum(axis=0), usual, _mix(count) @ rows)
+        sketch = _sketch_weights(count) @ rows
+        totals, usual, sketch = compute(squares.sum(axis=0), usual, sketch)
         return totals / count, usual / count, sketch / np.sqrt(_SKETCH_ROWS * count)
 
-    def curvature(self, model: Small, columns: Small) -> Curvature:
-        """At `model`. The few rows that come with it have only these columns."""
+    def curvature(self, model: Small, columns: Small) -> tuple[Any, ...]:
+        """For each class, the rows' mean curvature, and each column's mean and mean square.
+
+        Those two take the curvatures as weights. If there are several `columns`, a few rows of them
+        follow, and then those rows' curvatures.
+        """
         u, w = self._rows, model[:-1]
         with self._threads():
             scaled = np.vstack((w * self._unit[:, None], model[-1] + self._centre @ w))
@@ -85,15 +78,15 @@ class Sample:
             firsts, seconds, *rows = sums_over_rows(u, h, (u * u).T @ h, *some)
         totals = firsts[-1]
         squares = seconds.reshape(w.shape) / totals
-        return Curvature(totals / len(u), firsts[:-1] / totals, squares, *rows)
+        return totals / len(u), firsts[:-1] / totals, squares, *rows
 
     def _threads(self) -> AbstractContextManager[None]:
         return blas_threads(None if isinstance(self._rows, Array) else 1)
 
 
 @lru_cache(maxsize=2)
-def _mix(count: int) -> Small:
-    """Kept, since drawing it takes half as long as a GPU's pass over gigabytes."""
+def _sketch_weights(count: int) -> Small:
+    """They are cached, since drawing them takes half as long as a GPU's pass over gigabytes."""
     return np.random.default_rng(0).standard_normal((_SKETCH_ROWS, count), np.float32)
 
 
@@ -108,7 +101,7 @@ def correlations_of(rows: Small, centres: bool) -> Small:
 
 
 def has_twins(sketch: Small, reach: float) -> bool:
-    """Whether two columns lie that close together, apart from their signs."""
+    """Whether two columns ("twins") lie within `reach` of each other, apart from their signs."""
     points = sketch * np.sign(sketch[0])
     width = 2 * reach
     # Twins share a strip of one coordinate in one of two grids, and are near in another's order.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mgdense as mg
-from mgdense.estimators.fitting.log_loss import log_softmax
+from mgdense.estimators.fitting.objective import log_softmax
 from mgdense.plan import costs
 from tests.helpers import check, check_all, on_workers, passes_of, sample
 
