@@ -28,8 +28,7 @@ class Labels(NamedTuple):
     """The weight of each class's rows."""
 
     def one_hot(self) -> Array:
-        flags: Array = self.values[:, None] == self.codes
-        return flags
+        return self.values[:, None] == self.codes
 
 
 def labels_of(x: Array, y: Any) -> Labels:
@@ -50,6 +49,7 @@ def label_vector(x: Array, y: Array) -> Array:
 
 
 def encode(y: Any) -> tuple[Small, Small]:
+    """The classes of labels that are not an Array, and the number of each row's class."""
     warn_of_gather(y=y)
     labels = column_or_1d(y, warn=True)
     missing = ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(labels), bool)

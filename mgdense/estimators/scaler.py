@@ -120,7 +120,7 @@ class StandardScaler(_Centring):
         self.n_samples_seen_ = count if np.ptp(count) else np.ravel(count)[0].item()
         self.mean_ = mean if self.with_mean or self.with_std else None
         self.var_ = variance if self.with_std else None
-        self.scale_ = _nonzero(np.sqrt(variance), mean) if self.with_std else None
+        self.scale_ = _safe_scale(np.sqrt(variance), mean) if self.with_std else None
         return self
 
     def _centre(self) -> Small | None:
@@ -155,7 +155,7 @@ def _pool_moments(old: Moments, seen: Any, new: Moments, count: Any) -> Moments:
     return Moments(old.mean + share * shift, variance)
 
 
-def _nonzero(widths: Small, values: Small) -> Small:
+def _safe_scale(widths: Small, values: Small) -> Small:
     """A column is not scaled if its width is no more than float64's rounding of its values."""
     return np.where(widths <= _ROUNDING * np.abs(values, dtype=np.float64), 1, widths)
 
@@ -196,7 +196,7 @@ class RobustScaler(_Centring):
         with self._fitting(X) as given:
             refuse_infinite(x := load_if_fits(given))
             ((median, low, high),) = compute(np.nanpercentile(x, [50, *ends], axis=0))
-        scale = _nonzero(high - low, median)
+        scale = _safe_scale(high - low, median)
         if self.unit_variance:
             scale = scale / np.diff(scipy.stats.norm.ppf(np.divide(ends, 100)))
         self.center_ = median.astype(x.dtype) if self.with_centering else None
@@ -246,7 +246,7 @@ class MinMaxScaler(SkipsNan):
             if seen:
                 least, most = np.fmin(least, self.data_min_), np.fmax(most, self.data_max_)
             widths = round_to(most.astype(np.float64) - least, least.dtype, "column's range")
-            scale = (high - low) / _nonzero(widths, least).astype(np.float64)
+            scale = (high - low) / _safe_scale(widths, least).astype(np.float64)
             self.scale_ = round_to(scale, least.dtype, "column's scale")
         self.data_min_: Small = least
         self.data_max_: Small = most

@@ -17,7 +17,7 @@ from mgdense.backends.cpu.products import blas_threads
 from mgdense.context import Context
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import DType
-from mgdense.linalg.triangle import Small
+from mgdense.linalg.triangle import Small, safe_sqrt
 
 _EPS = float(np.finfo(np.float64).eps)
 _MOST_ROUNDS = 8
@@ -66,7 +66,7 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
     inner, (block,) = _persist_and_project(basis, block)
     for turn in range(_MOST_ROUNDS):
         along, squares = inner[:known], inner[known:]
-        norms = np.sqrt(np.where(np.diag(squares) > 0, np.diag(squares), 1))
+        norms = safe_sqrt(np.diag(squares))
         with client_algebra(width):
             rest = (squares - along.T @ along) / norms / norms[:, None]
             factor, inverse, growth = _factor(rest, _MOST_GROWTH[dtype])

@@ -16,7 +16,7 @@ from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import widened
 from mgdense.linalg.inputs import load_unless_larger, real, real_matrix, require_finite
-from mgdense.linalg.triangle import Small
+from mgdense.linalg.triangle import Small, safe_sqrt
 from mgdense.ops.creation import host_array
 from mgdense.progress import step_counter
 
@@ -150,8 +150,7 @@ def _units(matrix: Any) -> Small:
     if hasattr(matrix, "matvec"):
         return np.ones(matrix.shape[0])
     diagonal: Any = matrix.diagonal() if scipy.sparse.issparse(matrix) else np.diag(matrix)
-    diagonal = np.asarray(diagonal, np.float64)
-    return np.sqrt(np.where(diagonal > 0, diagonal, 1))
+    return safe_sqrt(np.asarray(diagonal, np.float64))
 
 
 def _shape(matrix: Any) -> tuple[int, ...]:

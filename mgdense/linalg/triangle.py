@@ -35,6 +35,11 @@ def check_size(x: Array, function: str, instead: str = _ITERATE) -> None:
         )
 
 
+def safe_sqrt(squares: Small) -> Small:
+    """The square roots, with 1 for a value that is not positive, so that one can divide by them."""
+    return np.sqrt(np.where(squares > 0, squares, 1))
+
+
 def column_norms(r: Small) -> Small:
     """The columns' norms, with 1 for a column of zeros, so that one can divide by them."""
     largest = np.abs(r).max(axis=0, initial=0)

@@ -14,7 +14,7 @@ from mgdense.backends.cpu.products import blas_threads
 from mgdense.estimators.base import Moments
 from mgdense.estimators.fitting.objective import Objective
 from mgdense.estimators.fitting.sample import Sample, correlations_of, has_twins
-from mgdense.linalg.triangle import Small
+from mgdense.linalg.triangle import Small, safe_sqrt
 
 _FAR = 100
 _SHRINKAGE = 1e-4  # above the rounding of float32 correlations
@@ -51,12 +51,13 @@ class Coordinates:
         penalty = 4 * objective.l2 / self._balance.mean()
         # Scaling every class by its share would couple them, and cost steps.
         self._rarity = np.minimum(1, 4 * self._balance / self._balance.mean())
-        self.scale = _root(squares * self._rarity + penalty)
+        self.scale = safe_sqrt(squares * self._rarity + penalty)
         level = self._balance / (4 if len(shares) == 2 else len(shares))
         self._curvature = (squares * level + objective.l2) / self.scale**2  # of the constant model
 
-        self._unit = _root(squares + penalty)[:-1, 0]
-        self._shares = squares[:-1, 0] / self._unit**2  # the penalty has the rest
+        self._unit = safe_sqrt(squares + penalty)[:-1, 0]
+        # The data's share of each column's curvature. The penalty gives the rest.
+        self._shares = squares[:-1, 0] / self._unit**2
         self._inverse: Small | None = None
         # A combination can be flat only where the penalty is too weak to give it curvature.
         free = np.flatnonzero(self._shares > 1 - _SHRINKAGE)
@@ -131,14 +132,14 @@ class Coordinates:
 
     @blas_threads(1)
     def _decorrelate(self, squares: Small, usual: Small, products: Small) -> bool:
-        """Returns whether the sample shows no outlier and no columns that nearly coincide."""
+        """Returns whether the sample has no outlier, and no columns that nearly coincide."""
         if not np.isfinite(squares).all():
             return False
-        is_even = bool((usual + (1 - self._shares) >= _LEAST_RATIO).all())
+        has_no_outlier = bool((usual + (1 - self._shares) >= _LEAST_RATIO).all())
         weight = np.sqrt(self._shares / np.where(squares > 0, squares, np.inf))
         if not self._sample.is_narrow:
             sketch = (products * weight)[:, self._shares > 1 - _SHRINKAGE]
-            return is_even and not has_twins(sketch, np.sqrt(2 * _SHRINKAGE))
+            return has_no_outlier and not has_twins(sketch, np.sqrt(2 * _SHRINKAGE))
         correlations = products * np.outer(weight, (1 - _SHRINKAGE) * weight)
         np.fill_diagonal(correlations, 1)
         widest = correlations[np.ix_(self._widest, self._widest)]
@@ -148,15 +149,11 @@ class Coordinates:
         inverse = scipy.linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
         if not self._objective.l1.any():  # an L1 term needs an axis for each coefficient
             self._inverse, self._assumed = inverse, widest
-        return is_even and _squared_norm(inverse) < 1 / (2 * _SHRINKAGE)
+        return has_no_outlier and _squared_norm(inverse) < 1 / (2 * _SHRINKAGE)
 
     @staticmethod
     def _mixed(matrix: Small | None, values: Small) -> Small:
         return values if matrix is None else np.vstack((matrix @ values[:-1], values[-1]))
-
-
-def _root(squares: Small) -> Small:
-    return np.sqrt(np.where(squares > 0, squares, 1))
 
 
 def _squared_norm(matrix: Small) -> float:

@@ -20,7 +20,7 @@ from mgdense.estimators.fitting.objective import (
     scores_of,
     sums_over_rows,
 )
-from mgdense.linalg.triangle import Small, normal_solve
+from mgdense.linalg.triangle import Small, normal_solve, safe_sqrt
 
 _DAMPING = 1e-14  # of the diagonal, for directions that only rounding gives any curvature
 _CG_RTOL, _MOST_CG_STEPS = 1e-3, 300
@@ -111,8 +111,7 @@ class _Dense(Hessian):
         self._matrix[np.diag_indices(rows * width)] += self._objective.l2.repeat(width)
 
     def times(self, step: Small) -> Small:
-        product: Small = (self._matrix @ step.ravel()).reshape(step.shape)
-        return product
+        return (self._matrix @ step.ravel()).reshape(step.shape)
 
     def solve(self, free: Small, target: Small) -> tuple[Small, bool]:
         step: Small = np.zeros(target.shape)
@@ -128,7 +127,7 @@ class _Implicit(Hessian):
     def _prepare(self) -> None:
         x, l2 = self._x, self._objective.l2
         diagonal = _finite(sums_over_rows(x * x, self._h)[0]) / len(x) + l2
-        self._sizes, self._factor = np.sqrt(np.where(diagonal > 0, diagonal, 1)), None
+        self._sizes, self._factor = safe_sqrt(diagonal), None
         if len(diagonal) <= x._runtime.tuning.factored_columns:
             # The classes share their columns' correlations.
             shared = self._gram([self._row_totals**0.5]) / self._objective.width + np.diag(l2[:, 0])
@@ -177,7 +176,7 @@ def _finite(sums: Small) -> Small:
 
 def _scaled_factor(matrix: Small, damping: float) -> tuple[Small, Small]:
     """The roots of the diagonal, and Cholesky's factor of the matrix scaled by them and damped."""
-    sizes = np.sqrt(np.where(np.diag(matrix) > 0, np.diag(matrix), 1))
+    sizes = safe_sqrt(np.diag(matrix))
     scaled = matrix / sizes / sizes[:, None]
     while True:
         np.fill_diagonal(scaled, 1 + damping)
