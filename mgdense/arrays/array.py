@@ -11,11 +11,10 @@ from weakref import ref
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgdense.arrays import aliasing
+from mgdense.arrays import aliasing, display
 from mgdense.arrays.columns import checks, names
 from mgdense.arrays.columns import indexing as by_name
 from mgdense.arrays.columns.checks import ELEMENTWISE, PRODUCT
-from mgdense.arrays.display import corners, html
 from mgdense.arrays.exports import Exports
 from mgdense.arrays.handle import call, fetch, runtime_of
 from mgdense.arrays.numpy_api.columns import RULES
@@ -76,10 +75,10 @@ class Array(Operators, Exports):
         )
 
     def __str__(self) -> str:
-        return corners.corners(self._runtime, self._node)
+        return display.text(self._runtime, self._node)
 
     def _repr_html_(self) -> str:
-        return html.html(self._runtime, self._node, self.columns)
+        return display.html(self._runtime, self._node, self.columns)
 
     def explain(self) -> str:
         """The plan by which `persist()` would evaluate this, with its passes and bytes. It runs

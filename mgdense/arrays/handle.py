@@ -90,7 +90,7 @@ class Handle:
         if self._unassigned:
             self._check_assigned()
         if (own := self._own).tuning is not self._runtime.tuning:
-            self._own = own = own.tuned(self._runtime.tuning)
+            self._swap(own, own := own.tuned(self._runtime.tuning))
         if may_cut and (own.depth > CLIENT_DEPTH or own.weight > MOST_WEIGHT):
             self._swap(own, chains.cut_if_long(self._runtime, own))
         return self._own

@@ -22,8 +22,7 @@ from mgdense.expr.dtypes import (
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Apply
-from mgdense.ops.elementwise import apply, cast, ufunc, where
-from mgdense.ops.value_checks import check_blocks
+from mgdense.ops.elementwise import apply, cast, check_blocks, ufunc, where
 
 
 def convert(node: Node, dtype: DTypeLike) -> Node:

@@ -11,7 +11,7 @@ import numpy as np
 from mgdense.errors import InvalidDataError
 from mgdense.expr import random as generators
 from mgdense.expr import rounding
-from mgdense.expr.dtypes import FLOAT32, FLOAT64, HALVES, INT64, DType, HostArray, as_type, widened
+from mgdense.expr.dtypes import FLOAT32, FLOAT64, HALVES, INT64, DType, HostArray, as_type
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Apply, Constant, Local
@@ -28,11 +28,11 @@ GIVEN = "the array"
 
 
 def constant(value: Any, dtype: DType, layout: Layout = SCALAR) -> Node:
-    if isinstance(value, np.uint64) and dtype == INT64:
-        rounding.check_range(np.asarray(value), dtype, GIVEN)
-    scalar: Any = (
-        as_type(np.array(float(value)), dtype)[()] if dtype in HALVES else dtype.type(value)
-    )
+    if isinstance(value, np.generic) and dtype.kind == "i":
+        if isinstance(value, np.uint64):
+            rounding.check_range(np.asarray(value), dtype, GIVEN)
+        value = value.item()  # NumPy checks a Python number's range, and not its own
+    scalar = as_type(np.array(float(value)), dtype)[()] if dtype in HALVES else dtype.type(value)
     return Node(layout, dtype, Constant((), scalar))
 
 
@@ -86,15 +86,6 @@ def order_of(array: Any) -> Order:
 def local(value: HostArray, order: Order | None = None) -> Node:
     """A replicated array of `value`, which must never change."""
     return Node(Layout(value.shape, order=order or order_of(value)), value.dtype, Local((), value))
-
-
-def snapshot(values: Any, dtype: DType | None = None) -> Node:
-    """A replicated copy of a user's array."""
-    array = host_array(values)
-    own = widened(array.dtype)
-    if (wanted := dtype or own).kind == "i":
-        rounding.check_range(array, wanted, GIVEN)
-    return local(np.array(as_type(array, wanted)))
 
 
 def _keys(seed: int) -> list[Node]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -30,8 +30,9 @@ from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Apply
 from mgdense.layout import Layout, Shape, checked_shape
-from mgdense.ops import client_vectors, value_checks, views
-from mgdense.ops.creation import GIVEN, constant, host_array, snapshot
+from mgdense.ops import client_vectors, views
+from mgdense.ops.creation import GIVEN, constant, host_array, local
+from mgdense.primitives.by_block import MapBlocks
 
 Operand = Any
 """A node, a Python or NumPy scalar, or anything that NumPy can read as an array."""
@@ -49,12 +50,13 @@ def as_node(operand: Operand, dtype: DType | None = None) -> Node:
     if isinstance(operand, int | float | np.generic):
         if isinstance(operand, np.generic):
             widened(operand.dtype)
-            if dtype is not None and dtype.kind == "i":
-                if isinstance(operand, np.uint64):
-                    rounding.check_range(np.asarray(operand), dtype, GIVEN)
-                operand = operand.item()  # NumPy checks a Python number's range, and not its own
         return constant(operand, dtype or widened(np.result_type(operand)))
-    if (node := snapshot(operand, dtype)).ndim > 2:
+    array = host_array(operand)
+    own = widened(array.dtype)  # which refuses a type that is no real number
+    if (wanted := dtype or own).kind == "i":
+        rounding.check_range(array, wanted, GIVEN)
+    node = local(np.array(as_type(array, wanted)))  # a copy, since the user may change theirs
+    if node.ndim > 2:
         checked_shape(node.shape)
     return node
 
@@ -89,6 +91,14 @@ def apply(name: str, dtype: DType, *args: Node) -> Node:
         if node.placement is ON_CLIENT:
             return views.relayout(node, layout)
     return Node(layout, dtype, Apply(args, name))
+
+
+def check_blocks(node: Node, check: Callable[[Any], Any]) -> Node:
+    """Runs `check` on each block that has elements, since a kernel cannot raise an error.
+
+    It gets a CuPy or NumPy block, and returns it or raises.
+    """
+    return MapBlocks.like(node, check, False, None)
 
 
 @lru_cache(maxsize=256)
@@ -170,15 +180,23 @@ def _as_compared(operand: Operand, other: Operand) -> Operand:
 def _power(base: Operand, exponent: Operand, dtype: DType) -> Node:
     if isinstance(exponent, int | float | np.integer | np.floating):
         if dtype.kind == "i" and exponent < 0:
-            raise value_checks.negative_power(exponent)
+            _check_exponents(np.asarray(exponent))
         if exponent == 2 or (exponent == 0.5 and dtype.kind == "f"):
             return apply("square" if exponent == 2 else "sqrt", dtype, as_node(base, dtype))
     elif dtype.kind == exponent.dtype.kind == "i" and exponent.size:
         if isinstance(exponent, Node):
-            exponent = value_checks.check_blocks(exponent, value_checks.check_exponents)
+            exponent = check_blocks(exponent, _check_exponents)
         else:
-            value_checks.check_exponents(exponent)
+            _check_exponents(exponent)
     return apply("power", dtype, as_node(base, dtype), as_node(exponent, dtype))
+
+
+def _check_exponents(block: Any) -> Any:
+    if (lowest := int(block.min())) < 0:
+        raise ValueError(
+            f"integers cannot be raised to the negative power {lowest}; use astype(float)"
+        )
+    return block
 
 
 def _compare_integers(name: str, operands: Sequence[Operand], dtype: DType) -> Node:
@@ -256,7 +274,11 @@ def divmod_(x: Operand, y: Operand) -> tuple[Node, Node]:
     return ufunc("floor_divide", x, y), ufunc("remainder", x, y)
 
 
-def nan_to_num(x: Node, nan: Operand, posinf: Operand | None, neginf: Operand | None) -> Node:
+def nan_to_num(
+    x: Node, copy: bool = True, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
+) -> Node:
+    if not copy:
+        raise TypeError("copy=False is not supported; write X.assign(np.nan_to_num, X)")
     if not TYPES[x.dtype].is_real:
         return x
     limits, result = ml_dtypes.finfo(x.dtype), x

@@ -8,11 +8,11 @@ from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, INT64, TYPES, DType, is_narrow, widened
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout
-from mgdense.ops import client_vectors, value_checks, views
+from mgdense.ops import client_vectors, views
 from mgdense.ops.arguments import checked_axis
 from mgdense.ops.conversion import convert, low_bits
 from mgdense.ops.creation import positions
-from mgdense.ops.elementwise import cast, ufunc, where, workable
+from mgdense.ops.elementwise import cast, check_blocks, ufunc, where, workable
 from mgdense.primitives.reductions import Reduce
 from mgdense.reducers import find
 
@@ -128,7 +128,7 @@ def _reduction(name: str, node: Node, axis: int | None, dtype: DType | None, ddo
     result = reduce(name, node, axis, INT64 if "arg" in name else node.dtype)
     if not name.startswith("nanarg"):
         return result
-    return value_checks.check_blocks(result, _reject_all_nan)
+    return check_blocks(result, _reject_all_nan)
 
 
 def _reject_all_nan(found: Any) -> Any:

@@ -96,6 +96,10 @@ def relayout(node: Node, layout: Layout) -> Node:
     return Node(layout, node.dtype, Exchange((node,), (whole(node.shape),)))
 
 
+def replicate(node: Node) -> Node:
+    return node if node.layout.axis is None else relayout(node, Layout(node.shape))
+
+
 def copy(node: Node) -> Node:
     """The same values, in blocks that share no memory with `node`'s once persisted."""
     return Node(node.layout, node.dtype, Apply((node,), CAST))

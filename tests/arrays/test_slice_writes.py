@@ -8,6 +8,7 @@ import dask
 import numpy as np
 import pytest
 
+from mgdense.expr.nodes import Node
 from tests.helpers import check, sample
 
 A = sample((4, 4))
@@ -192,6 +193,21 @@ def test_threads_that_update_their_own_rows_lose_nothing(cpu):
     finally:
         sys.setswitchinterval(interval)
     check(x, np.full((4, 3), 60.0))
+
+
+def test_a_first_read_loses_no_update_of_another_thread(cpu, tune, monkeypatch):
+    x, tuned = cpu.zeros(3), Node.tuned
+    tune(cpu, topk_fan_in=2)
+
+    def update_meanwhile(node, tuning):
+        monkeypatch.setattr(Node, "tuned", tuned)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(x.fill, 7).result()
+        return tuned(node, tuning)
+
+    monkeypatch.setattr(Node, "tuned", update_meanwhile)
+    x.sum()
+    check(x, np.full(3, 7.0))
 
 
 def test_a_write_that_was_lost_in_another_thread_is_reported(x):

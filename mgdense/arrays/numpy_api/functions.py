@@ -21,10 +21,10 @@ from mgdense.expr.elementwise import UFUNC_NAMES
 from mgdense.expr.nodes import Node
 from mgdense.ops import conversion, creation, elementwise, views
 from mgdense.ops.algebra import diagonals, norms, products
-from mgdense.ops.arguments import checked_axis, no_out
+from mgdense.ops.arguments import checked_axis, checked_count, no_out
 from mgdense.ops.elementwise import Operand, as_node
 from mgdense.ops.indexing import updates
-from mgdense.ops.ordering import quantiles, scans, searching
+from mgdense.ops.ordering import quantiles, scans
 from mgdense.ops.reductions import AxisLike, reduction
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.ops.unsupported import unsupported
@@ -116,14 +116,6 @@ def _trace(
     return _accumulating("sum", diagonals.diagonal(a, offset, axis1, axis2), None, dtype, out)
 
 
-def _nan_to_num(
-    x: Node, copy: bool = True, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
-) -> Node:
-    if not copy:
-        raise TypeError("copy=False is not supported; write X.assign(np.nan_to_num, X)")
-    return elementwise.nan_to_num(x, nan, posinf, neginf)
-
-
 def _full_like(a: Node, fill_value: Operand, dtype: Any = None) -> Node:
     if dtype is None:
         return updates.fill(a, fill_value)
@@ -142,8 +134,19 @@ def _stack(axis: int, widen: Callable[[Node], Node] | None, tup: Any) -> Node:
     return joining.concatenate(nodes, min(axis, nodes[0].ndim - 1))
 
 
-def _diff(runtime: Runtime, *args: Any, **kwargs: Any) -> Node:
-    return scans.diff(partial(chains.cut_if_long, runtime), *args, **kwargs)
+def _diff(
+    runtime: Runtime, a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None
+) -> Node:
+    node, n = as_node(a), checked_count(n, "n")
+    if not n:
+        return views.detach(node)
+    if not node.ndim:
+        raise ShapeError("diff needs a vector or a matrix, got an array of 0 dimensions")
+    axis = checked_axis(node, axis)
+    node = elementwise.workable(scans.extend(node, axis, prepend, append))
+    for _ in range(min(n, node.shape[axis])):  # a large n makes a chain that needs checkpoints
+        node = scans.differences(chains.cut_if_long(runtime, node), axis)
+    return node
 
 
 def _allclose(runtime: Runtime, *args: Any, **kwargs: Any) -> bool:
@@ -167,6 +170,7 @@ _BY_NAME: dict[Callable[..., Node], str] = {
     _selecting: "min max argmin argmax all any nanmin nanmax nanargmin nanargmax count_nonzero",
     quantiles.median: "median nanmedian",
     quantiles.quantile: "quantile nanquantile percentile nanpercentile",
+    scans.cumulative: "cumsum nancumsum cumprod nancumprod",
 }
 """Each of these takes the name of NumPy's function first."""
 
@@ -178,16 +182,11 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     },
     np.amin: partial(_selecting, "min"),
     np.amax: partial(_selecting, "max"),
-    np.cumsum: partial(scans.cumulative, "add", False),
-    np.nancumsum: partial(scans.cumulative, "add", True),
-    np.cumprod: partial(scans.cumulative, "multiply", False),
-    np.nancumprod: partial(scans.cumulative, "multiply", True),
-    np.digitize: searching.digitize,
     np.may_share_memory: partial(targets.overlap, np.may_share_memory),
     np.shares_memory: partial(targets.overlap, np.shares_memory),
     np.roll: joining.roll,
     np.clip: _clip,
-    np.nan_to_num: _nan_to_num,
+    np.nan_to_num: elementwise.nan_to_num,
     **dict.fromkeys((np.round, np.around), lambda a, decimals=0: elementwise.round_(a, decimals)),
     np.isclose: elementwise.isclose,
     np.isposinf: lambda x: elementwise.ufunc("equal", x, np.inf),
@@ -211,8 +210,8 @@ LAZY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.diag: diagonals.diag,
     np.diagonal: diagonals.diagonal,
     np.trace: _trace,
-    np.triu: diagonals.triu,
-    np.tril: diagonals.tril,
+    np.triu: partial(diagonals.triangle, "less_equal"),
+    np.tril: partial(diagonals.triangle, "greater_equal"),
     np.outer: diagonals.outer,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
@@ -229,6 +228,7 @@ EAGER_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.argsort: partial(sorting.numpy_sort, True),
     np.take_along_axis: sorting.take_along_axis,
     np.searchsorted: sorting.searchsorted,
+    np.digitize: sorting.digitize,
     np.isin: sorting.isin,
     np.unique: unique.unique,
     np.bincount: counting.bincount,
@@ -250,7 +250,6 @@ BY_MODULE: dict[str, Callable[[Any, Any, dict[str, Any]], Any]] = {}
 
 _NEEDED_AT_THE_CALL: dict[Any, str] = {
     **dict.fromkeys((np.quantile, np.nanquantile, np.percentile, np.nanpercentile), "q"),
-    np.digitize: "bins",
     np.roll: "shift",
 }
 """The second arguments whose values decide what is built. An Array there is evaluated."""

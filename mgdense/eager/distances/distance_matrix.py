@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
 from mgdense.eager.distances import points
 from mgdense.evaluation import evaluator
-from mgdense.expr.distances import Distance, Metric
+from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import FLOAT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.layout import check_size
 from mgdense.ops import views
 from mgdense.ops.algebra import norms, products
-from mgdense.ops.algebra.distances import as_points, distance_type
-from mgdense.ops.arguments import check_choice
 from mgdense.ops.elementwise import Operand, cast, ufunc
 from mgdense.ops.reductions import reduction
 from mgdense.primitives.products.operations import Product
@@ -25,15 +23,14 @@ _SAMPLED = 101
 
 
 def cdist(runtime: Runtime, a: Operand, b: Operand, metric: Any) -> Node:
-    check_choice(metric, "metric", get_args(Metric))
-    sides = as_points("cdist", A=a, B=b)
+    sides = points.as_points("cdist", metric, A=a, B=b)
     check_size(tuple(x.shape[0] for x in sides))
     sides = points.as_reals(runtime, "cdist", metric, sides)
     checked = [norms.squared_norm(cast(x, FLOAT64), 1) if metric == "inner" else x for x in sides]
     finite = [reduction("all", ufunc("isfinite", x)) for x in checked]
     if not all(evaluator.compute(runtime, finite)):
         raise points.not_finite_error(runtime, "cdist", A=sides[0], B=sides[1])
-    dtype = distance_type(*sides)
+    dtype = points.distance_type(*sides)
     left, right = cast(sides[0], dtype), views.transpose(cast(sides[1], dtype))
     if metric == "inner" or not all(x.size for x in sides):
         return ufunc("subtract", 0, products.matmul(left, right, runtime.precision))

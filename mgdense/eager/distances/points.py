@@ -1,27 +1,51 @@
-"""What the distance functions share: checks of values, and panels of queries."""
+"""What the distance functions share: checks of arguments and values, and panels of queries."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, get_args
 
 from mgdense.eager.distances.integer_points import exact_reals
 from mgdense.eager.validity import validate
-from mgdense.errors import InvalidDataError
+from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
 from mgdense.expr.distances import DistanceNotFinite, Metric
-from mgdense.expr.dtypes import FLOAT64, TYPES
+from mgdense.expr.dtypes import FLOAT32, FLOAT64, TYPES, DType
 from mgdense.expr.nodes import Node
-from mgdense.layout import Layout, even_parts, spans
+from mgdense.layout import Layout, by_rows, spans
 from mgdense.ops import views
 from mgdense.ops.algebra import norms
-from mgdense.ops.elementwise import cast, frexp, ufunc
+from mgdense.ops.arguments import check_choice
+from mgdense.ops.conversion import strip_widening
+from mgdense.ops.elementwise import Operand, as_node, cast, frexp, ufunc
 from mgdense.ops.shapes import joining
 from mgdense.progress import counted
 from mgdense.runtime.base import Runtime
 
 _MOST_EXPONENT = 240
+
+
+def as_points(function: str, metric: Any, **operands: Operand) -> list[Node]:
+    """Matrices of one width, each with whole rows in its blocks."""
+    check_choice(metric, "metric", get_args(Metric))
+    nodes = {name: strip_widening(as_node(operand)) for name, operand in operands.items()}
+    for name, node in nodes.items():
+        if node.ndim != 2 or not node.shape[1]:
+            hint = "; v[None] makes one point of a vector, and v[:, None] many" * (node.ndim == 1)
+            raise ShapeError(
+                f"{function}: {name} must be a matrix with a column or more, got shape "
+                f"{node.shape}{hint}"
+            )
+    if len({node.shape[1] for node in nodes.values()}) > 1:
+        widths = " and ".join(f"{name} has {node.shape[1]}" for name, node in nodes.items())
+        raise ShapeError(f"{function} needs equally many columns, but {widths}")
+    return [views.relayout(node, by_rows(node.layout)) for node in nodes.values()]
+
+
+def distance_type(*nodes: Node) -> DType:
+    return FLOAT64 if any(node.dtype == FLOAT64 for node in nodes) else FLOAT32
 
 
 def as_reals(
@@ -78,11 +102,6 @@ def persist_if_reused(runtime: Runtime, node: Node, passes: int) -> Node:
     """Stores `node` if it is read several times and there is room."""
     is_worth_it = passes > 1 and runtime.would_store(node.nbytes, 4 * runtime.panel_bytes)
     return evaluator.persist(runtime, node) if is_worth_it else node
-
-
-def distribute(runtime: Runtime, node: Node) -> Node:
-    """Splits a panel's results over all workers, so that they do not collect on one."""
-    return views.relayout(node, Layout(node.shape, 0, even_parts(node.shape[0], runtime.n_workers)))
 
 
 def join_like(pieces: list[Node], like: Node) -> Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from numbers import Real
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +14,14 @@ from mgdense.eager.ordering import sorting
 from mgdense.eager.validity import validate
 from mgdense.errors import OutOfMemoryError
 from mgdense.evaluation import evaluator
-from mgdense.expr.distances import Ball, Metric
+from mgdense.expr.distances import Ball
 from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, even_parts
 from mgdense.ops import creation, views
-from mgdense.ops.algebra.distances import as_points, distance_type
-from mgdense.ops.arguments import check_choice
 from mgdense.ops.elementwise import Operand, cast, ufunc
 from mgdense.ops.indexing import gathering
-from mgdense.ops.ordering.by_block import by_block, replicate
+from mgdense.ops.ordering.by_block import by_block
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import joining
 from mgdense.runtime.base import Runtime
@@ -36,7 +34,7 @@ _SAMPLED, _TRIMMED = 256, 8
 def _check_arguments(
     runtime: Runtime, function: str, radius: Any, metric: Any, side: int, **operands: Operand
 ) -> tuple[Ball, list[Node]]:
-    check_choice(metric, "metric", get_args(Metric))
+    nodes = points.as_points(function, metric, **operands)
     given = evaluator.known_values(runtime, radius)
     given = given[()] if isinstance(given, np.ndarray) else given
     if not isinstance(given, Real):
@@ -44,20 +42,20 @@ def _check_arguments(
     if math.isnan(given) or (given < 0 and metric != "inner"):
         least = "a number" if metric == "inner" else "0 or more"
         raise ValueError(f"radius must be {least} for the {metric} metric, got {given!r}")
-    nodes = [points.persist_if_reused(runtime, x, 2) for x in as_points(function, **operands)]
+    nodes = [points.persist_if_reused(runtime, x, 2) for x in nodes]
     for name, node in zip(operands, nodes, strict=True):  # a search may not meet every row
         if not validate(runtime, node).ok:
             raise points.not_finite_error(runtime, function, **{name: node})
-    return Ball(metric, float(given), side), points.as_reals(
-        runtime, function, metric, nodes, float(given)
-    )
+    ball = Ball(metric, float(given), side)
+    return ball, points.as_reals(runtime, function, metric, nodes, ball.radius)
 
 
 def _counts(primitive: CountWithin, rows: Node, queries: Node, ids: Node) -> Node:
     """Each query's count of rows within the radius, with a column for each block of rows."""
     blocks = rows.layout.n_blocks
     layout = Layout((ids.size, blocks), *((1, (1,) * blocks) if blocks > 1 else ()))
-    return by_block(primitive, rows, [replicate(queries), replicate(ids)], layout, INT64)[0]
+    tables = [views.replicate(queries), views.replicate(ids)]
+    return by_block(primitive, rows, tables, layout, INT64)[0]
 
 
 def _panel_counts(primitive: CountWithin, rows: Node, queries: Node, span: range) -> Node:
@@ -82,10 +80,9 @@ def find_pairs(
 ) -> tuple[Node, ...]:
     """Each pair's query, row and distance. With no `q`, of each row with the later ones."""
     operands = {"X": x} if q is None else {"X": x, "Q": q}
-    ball, nodes = _check_arguments(
-        runtime, "pairs_within", radius, metric, int(q is None), **operands
-    )
-    rows, queries, dtypes = nodes[0], nodes[-1], (INT64, INT64, distance_type(*nodes))
+    side = int(q is None)
+    ball, nodes = _check_arguments(runtime, "pairs_within", radius, metric, side, **operands)
+    rows, queries, dtypes = nodes[0], nodes[-1], (INT64, INT64, points.distance_type(*nodes))
     with points.explain_not_finite(runtime, "pairs_within"):
         counted = _count_pairs(runtime, ball, rows, queries) if rows.size and queries.size else []
         pieces = [_list_pairs(runtime, ball, rows, queries, *panel) for panel in counted]
@@ -133,7 +130,7 @@ def _list_pairs(
     runtime: Runtime, ball: Ball, rows: Node, queries: Node, ids: HostArray, sizes: HostArray
 ) -> list[Node]:
     layout = Layout((int(sizes.sum()),), 0, tuple(sizes.tolist()))
-    tables = [replicate(gathering.take(queries, ids, 0)), creation.local(ids)]
+    tables = [views.replicate(gathering.take(queries, ids, 0)), creation.local(ids)]
     columns = by_block(ListWithin(ball), rows, tables, layout, INT64, INT64, FLOAT64)
     columns = evaluator.persist_all(runtime, columns)
     if np.count_nonzero(sizes) == 1:

@@ -18,18 +18,8 @@ from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import views
 from mgdense.ops.arguments import check_choice, checked_axis, no_out
 from mgdense.ops.elementwise import Operand, as_node, cast, clip, ufunc, where
-from mgdense.ops.indexing import gathering, scattering, slicing
-from mgdense.ops.indexing.keys import (
-    Index,
-    check_flags,
-    check_index,
-    check_integers,
-    check_mask_length,
-    checked_item,
-    checked_picks,
-    parse,
-)
-from mgdense.ops.indexing.updates import assignable, conform, fit_shape, patch
+from mgdense.ops.indexing import gathering, keys, slicing, updates
+from mgdense.ops.indexing.keys import Index
 from mgdense.ops.leaves import reads_files
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import reshaping
@@ -43,7 +33,7 @@ def resolve(runtime: Runtime, node: Node, key: Any) -> Index:
     for place, item in enumerate(items):
         if isinstance(item, Node) and not item.ndim:
             items[place] = compute(runtime, [item])[0][()]
-    return parse(node, items)
+    return keys.parse(node, items)
 
 
 def getitem(runtime: Runtime, node: Node, key: Index) -> Node:
@@ -68,7 +58,7 @@ def take(
     a, axis = (reshaping.ravel(a), 0) if axis is None else (a, checked_axis(a, axis))
     if isinstance(indices, Node) and not indices.ndim:
         indices = compute(runtime, [indices])[0][()]
-    index = as_node(item := checked_item(indices))
+    index = as_node(item := keys.checked_item(indices))
     index = cast(index, INT64) if index.dtype == BOOL else index
     if mode != "raise" and index.dtype.kind == "i" and (length := np.int64(a.shape[axis])):
         index = ufunc("remainder", index, length) if mode == "wrap" else clip(index, 0, length - 1)
@@ -89,7 +79,8 @@ def gather(runtime: Runtime, node: Node, index: Node, axis: int) -> Node:
         and not gathering.is_split(node, axis)
     )
     if is_on_client(index) and not uploads:
-        return gathering.take(node, checked_picks(index_values(runtime, index), node, axis), axis)
+        picks = keys.checked_picks(index_values(runtime, index), node, axis)
+        return gathering.take(node, picks, axis)
     stored, span = checked_index(runtime, index, node, axis)
     if reads_files(node):
         node, stored = views.part(node, axis, span), ufunc("subtract", stored, span.start)
@@ -101,7 +92,7 @@ def gather(runtime: Runtime, node: Node, index: Node, axis: int) -> Node:
 
 def checked_index(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node, range]:
     """Checks an index and stores it on the workers. Also returns a range that holds its values."""
-    check_integers(index.dtype)
+    keys.check_integers(index.dtype)
     parts = even_parts(index.size, gathering.index_blocks(node, index, axis))
     return in_range(runtime, views.relayout(index, Layout(index.shape, 0, parts)), node, axis)
 
@@ -114,7 +105,7 @@ def in_range(runtime: Runtime, index: Node, node: Node, axis: int) -> tuple[Node
     roots = [proper, reduction("min", given), reduction("max", given)]
     run, (blocks, (low,), (high,)) = evaluator.evaluate(runtime, roots, "persist")
     for extreme in (low, high):
-        check_index(int(extreme), node, axis)
+        keys.check_index(int(extreme), node, axis)
     span = range(length) if low < 0 else range(int(low), int(high) + 1)
     return run.leaf(proper.layout, INT64, blocks), span
 
@@ -129,40 +120,40 @@ def index_values(runtime: Runtime, index: Node) -> HostArray:
 
 
 def setitem(runtime: Runtime, target: Node, key: Index, value: Operand) -> Node:
-    values, (window, listed, flags) = assignable(value, target.dtype), key
+    values, (window, listed, flags) = updates.assignable(value, target.dtype), key
     if flags is not None:
-        check_flags(flags, target, "X[mask] = value")
+        keys.check_flags(flags, target, "X[mask] = value")
         if values.size != 1:
             raise ShapeError(
                 f"X[mask] = value takes one number, got shape {values.shape}; "
                 "use X.copy_from(np.where(mask, values, X))"
             )
-        return conform(target, where(flags, values, target), "X[mask] = value")
+        return updates.conform(target, where(flags, values, target), "X[mask] = value")
     part = target if window is None else views.view(target, window)
     if listed is not None:
         values = _assign_lines(runtime, part, *listed, values)
-    return patch(target, window, fit_shape(values, part.shape, "X[...] = value"))
+    return updates.patch(target, window, updates.fit_shape(values, part.shape, "X[...] = value"))
 
 
 def _assign_lines(runtime: Runtime, part: Node, axis: int, index: Node, values: Node) -> Node:
     """`part` with `values` in the rows or columns that a mask or a list names."""
     if index.dtype == BOOL:
-        check_mask_length(index, part, axis, "X[mask] = value")
+        keys.check_mask_length(index, part, axis, "X[mask] = value")
     dim = axis + values.ndim - part.ndim
     varies = dim >= 0 and values.shape[dim] != 1
     if index.dtype == BOOL and not varies:
-        fit_shape(values, part.shape, "X[...] = value")
-        return scattering.assign_masked(part, index, axis, values)
+        updates.fit_shape(values, part.shape, "X[...] = value")
+        return updates.assign_masked(part, index, axis, values)
     if is_on_client(index):
         given = index_values(runtime, index)
         picks = np.flatnonzero(given) if index.dtype == BOOL else given
-        picks = checked_picks(picks, part, axis)
-        fitted = fit_shape(values, resized(part.shape, axis, len(picks)), "X[...] = value")
-        return scattering.assign_listed(part, picks, axis, fitted if varies else values, varies)
+        picks = keys.checked_picks(picks, part, axis)
+        fitted = updates.fit_shape(values, resized(part.shape, axis, len(picks)), "X[...] = value")
+        return updates.assign_listed(part, picks, axis, fitted if varies else values, varies)
     if index.dtype == BOOL:
         index = compaction.flatnonzero(runtime, index)
-    fitted = fit_shape(values, resized(part.shape, axis, index.size), "X[...] = value")
+    fitted = updates.fit_shape(values, resized(part.shape, axis, index.size), "X[...] = value")
     if not index.size:
         return part
     index = checked_index(runtime, index, part, axis)[0]
-    return scattering.assign_by_index(part, index, axis, fitted if varies else values, varies)
+    return updates.assign_by_index(part, index, axis, fitted if varies else values, varies)

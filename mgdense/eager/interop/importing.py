@@ -73,7 +73,10 @@ def imported(
     if hasattr(array, "__dask_graph__"):
         return _from_dask(runtime, array, dtype, layout)
     if not isinstance(array, np.ndarray):
-        return _copied_on_gpu(runtime, array, held(dtype), layout)
+        assert isinstance(runtime, Embedded)
+        source = Node(Layout(array.shape), array.dtype, Stored((), Blocks([runtime.hold(array)])))
+        copied = cast(views.copy(source), held(dtype))
+        return evaluator.persist(runtime, views.relayout(copied, layout))
     array = rounding.converted(array, dtype, creation.GIVEN, columns, asked=True)
     node = views.relayout(creation.local(array).tuned(runtime.tuning), layout)
     if node.placement is ON_CLIENT or (layout.axis is None and not isinstance(runtime, Embedded)):
@@ -109,12 +112,6 @@ def _checked_chunk(chunk: Any, dtype: DType) -> Any:
         chunk = frames.unmasked(chunk, may_round=True)  # and so fits only a real type
     rounding.check_fits(chunk, dtype, _DASK)
     return chunk
-
-
-def _copied_on_gpu(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> Node:
-    assert isinstance(runtime, Embedded)
-    source = Node(Layout(array.shape), array.dtype, Stored((), Blocks([runtime.hold(array)])))
-    return evaluator.persist(runtime, views.relayout(cast(views.copy(source), dtype), layout))
 
 
 def borrowed(runtime: Runtime, values: Any, array: Any, dtype: DType, layout: Layout) -> Node:

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from mgdense.backends.block_primitives import ordering
 from mgdense.eager.ordering import groups
+from mgdense.eager.ordering.sorting import search
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import FLOAT64, HostArray, widened
+from mgdense.expr.dtypes import FLOAT64, INT64, TYPES, HostArray, widened
 from mgdense.expr.nodes import Node
 from mgdense.layout import check_size
 from mgdense.ops import creation, views
 from mgdense.ops.arguments import checked_count
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc, where
-from mgdense.ops.ordering.by_block import as_sortable
-from mgdense.ops.ordering.searching import count_between, next_up, search
+from mgdense.ops.ordering.by_block import as_sortable, elements_of, merge_partials, partials
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import reshaping
 from mgdense.runtime.base import Runtime
@@ -94,3 +95,20 @@ def _edges(runtime: Runtime, values: Node, bins: Any, span: Any) -> HostArray:
     if not edges.size or np.isnan(edges).any():
         raise ValueError(f"bins must be edges that rise, with no NaN, got {bins!r}")
     return np.array(edges, widened(edges.dtype))
+
+
+def next_up(values: HostArray) -> HostArray:
+    """The next larger value of the same type, for each value that has one."""
+    if TYPES[values.dtype].is_real:
+        with np.errstate(all="ignore"):
+            return np.nextafter(values[values < np.inf], np.inf)
+    return np.asarray(values[values < np.iinfo(values.dtype).max] + 1)
+
+
+def count_between(values: Node, edges: HostArray) -> Node:
+    """How many values have 0, 1, ... of the edges at or below them. NaN is left out."""
+    if not edges.size:
+        return reshaping.reshape(reduction("sum", ufunc("equal", values, values)), 1)
+    matrix, size = elements_of(values).matrix, len(edges) + 1
+    shares = partials(ordering.CountBins(), matrix, [creation.local(edges)], size, INT64)
+    return merge_partials(shares, (size,))

@@ -19,11 +19,11 @@ from mgdense.expr.dtypes import FLOAT64, INT64, TYPES
 from mgdense.expr.nodes import Node
 from mgdense.expr.rounding import changed_as_reals
 from mgdense.layout import Layout
-from mgdense.ops import creation, value_checks, views
+from mgdense.ops import creation, views
 from mgdense.ops.arguments import checked_count
-from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where
+from mgdense.ops.elementwise import Operand, as_node, cast, check_blocks, ufunc, where
 from mgdense.ops.indexing import gathering
-from mgdense.ops.ordering.by_block import as_sortable, by_block, merge_partials, partials, replicate
+from mgdense.ops.ordering.by_block import as_sortable, by_block, merge_partials, partials
 from mgdense.ops.reductions import reduction
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
@@ -102,7 +102,7 @@ def reduce_groups(runtime: Runtime, node: Node, labels: Node, op: str, count: in
         if node.dtype == INT64:
             if evaluator.compute(runtime, [reduction("all", has_rows)])[0]:
                 return reshaping.reshape(result, shape)
-            result = value_checks.check_blocks(where(has_rows, result, 0), _exact_as_reals)
+            result = check_blocks(where(has_rows, result, 0), _exact_as_reals)
         result = where(has_rows, cast(result, dtype), np.nan)
     return reshaping.reshape(cast(result, dtype), shape)
 
@@ -141,7 +141,7 @@ class _AllGroups:
         own, shape = rows.layout, (self._count, rows.shape[1])
         tables = [self._labels, creation.constant(0, INT64)]
         if own.axis == 0 and own.n_blocks > 1:
-            tables += [replicate(centres)] if centres else []
+            tables += [views.replicate(centres)] if centres else []
             return merge_partials(
                 partials(primitive, rows, tables, math.prod(shape), dtype), shape, kind
             )
@@ -196,5 +196,5 @@ def _split(parts: Sequence[int], *width: int) -> Layout:
 
 def _align_labels(labels: Node, matrix: Node) -> Node:
     if matrix.layout.axis != 0:
-        return replicate(labels)
+        return views.replicate(labels)
     return views.relayout(labels, _split(matrix.layout.parts))

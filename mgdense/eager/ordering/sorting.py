@@ -1,4 +1,4 @@
-"""Stable sorts, and the searches that need one.
+"""Stable sorts, and searches in sorted vectors.
 
 A vector in several blocks is cut at exact splitters, and exchanged once.
 """
@@ -15,24 +15,23 @@ from mgdense.backends.block_primitives import ordering
 from mgdense.eager.indexing import indexing
 from mgdense.errors import ShapeError
 from mgdense.evaluation import evaluator
-from mgdense.expr.dtypes import BOOL, INT64, HostArray
+from mgdense.expr.dtypes import BOOL, INT64, DType, HostArray
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, even_parts, resized
 from mgdense.ops import creation, views
 from mgdense.ops.arguments import check_choice, checked_axis
-from mgdense.ops.elementwise import Operand, as_node, cast, ufunc
+from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc
 from mgdense.ops.indexing import gathering
 from mgdense.ops.ordering.by_block import (
-    Lines,
     as_sortable,
     by_block,
+    elements_of,
     lines_of,
+    merge_partials,
     order_keys,
     partials,
-    replicate,
 )
 from mgdense.ops.ordering.ranks import at_ranks
-from mgdense.ops.ordering.searching import search
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.runtime.base import Runtime
 
@@ -58,14 +57,15 @@ def numpy_sort(
 
 
 def sort(runtime: Runtime, node: Node, axis: Any = -1) -> Node:
-    return cast(_sort_lines(runtime, lines_of(as_sortable(node), axis), False), node.dtype)
+    return cast(_sort_lines(runtime, as_sortable(node), axis, False), node.dtype)
 
 
 def argsort(runtime: Runtime, node: Node, axis: Any = -1) -> Node:
-    return _sort_lines(runtime, lines_of(order_keys(node), axis), True)
+    return _sort_lines(runtime, order_keys(node), axis, True)
 
 
-def _sort_lines(runtime: Runtime, lines: Lines, gives_order: bool) -> Node:
+def _sort_lines(runtime: Runtime, node: Node, axis: Any, gives_order: bool) -> Node:
+    lines = lines_of(node, axis)
     matrix, blocks = lines.matrix, lines.matrix.layout.n_blocks
     if not lines.are_split:
         return lines.restore(_within_blocks(matrix, lines.axis, gives_order))
@@ -117,14 +117,11 @@ def _cuts(runtime: Runtime, runs: Node, offsets: Sequence[int]) -> HostArray:
     result's blocks even.
     """
     wanted, keys = np.array([offsets[1:-1]]), order_keys(runs)
-    splitters = replicate(at_ranks(keys, 1, creation.local(np.minimum(wanted, runs.size - 1))))
-    below, equal = evaluator.compute(
-        runtime,
-        [
-            partials(ordering.Locate(side), keys, [splitters], wanted.size, INT64)
-            for side in ("left", "equal")
-        ],
-    )
+    ranks = creation.local(np.minimum(wanted, runs.size - 1))
+    splitters = views.replicate(at_ranks(keys, 1, ranks))
+    locates = (ordering.Locate("left"), ordering.Locate("equal"))
+    counts = [partials(locate, keys, [splitters], wanted.size, INT64) for locate in locates]
+    below, equal = evaluator.compute(runtime, counts)
     earlier = np.cumsum(equal, axis=0) - equal
     inner = below + np.clip(wanted - below.sum(axis=0) - earlier, 0, equal)
     return np.column_stack([np.zeros(len(inner), INT64), inner, runs.layout.parts])
@@ -163,22 +160,50 @@ def take_along_axis(runtime: Runtime, arr: Operand, indices: Operand, axis: Any 
         return _through_flat_index(node, index, axis)
     table = lines.align(lines.restore(index), 1 - lines.axis)
     layout = lines.unsplit().layout(index.shape[axis])
-    (taken,) = by_block(
-        ordering.TakeAlong(lines.axis), lines.matrix, [table], layout, lines.matrix.dtype
-    )
+    take = ordering.TakeAlong(lines.axis)
+    (taken,) = by_block(take, lines.matrix, [table], layout, lines.matrix.dtype)
     return cast(lines.restore(taken), node.dtype)
 
 
 def _through_flat_index(node: Node, index: Node, axis: int) -> Node:
     """Gathers from the flattened array. It is split along `axis`, so flattening moves nothing."""
     if axis:
-        return views.transpose(
-            _through_flat_index(views.transpose(node), views.transpose(index), 0)
-        )
+        node, index = views.transpose(node), views.transpose(index)
     width = node.shape[1]
     columns = views.as_row(creation.positions(Layout((width,), 0, (width,))))
     flat = reshaping.ravel(ufunc("add", ufunc("multiply", index, width), columns))
-    return reshaping.reshape(gathering.lookup(reshaping.ravel(node), flat, 0), index.shape)
+    taken = reshaping.reshape(gathering.lookup(reshaping.ravel(node), flat, 0), index.shape)
+    return views.transpose(taken) if axis else taken
+
+
+def search(ascending: Node, values: Node, side: ordering.Side, dtype: DType = INT64) -> Node:
+    """For each value, how many of the sorted ones are on that side of it.
+
+    The sorted vector goes to every worker, unless the values are fewer.
+    """
+    if not (ascending.size and values.size):
+        return creation.constant(0, dtype, values.layout)
+    common = common_type(ascending, values)
+    ascending, values = (order_keys(cast(x, common)) for x in (ascending, values))
+    if ascending.size <= values.size * ascending.layout.n_blocks:
+        matrix, _, restore = elements_of(values)
+        tables = [views.replicate(ascending)]
+        return restore(by_block(ordering.Search(side), matrix, tables, matrix.layout, dtype)[0])
+    tables = [views.replicate(reshaping.ravel(values))]
+    shares = partials(ordering.Locate(side), views.as_row(ascending), tables, values.size, INT64)
+    return cast(merge_partials(shares, values.shape), dtype)
+
+
+def digitize(runtime: Runtime, x: Operand, bins: Any, right: bool = False) -> Node:
+    edges = creation.host_array(evaluator.known_values(runtime, bins))
+    if edges.ndim != 1:
+        raise ShapeError(f"bins must be a vector of edges, got shape {edges.shape}")
+    side: ordering.Side = "left" if right else "right"
+    if ((edges[1:] >= edges[:-1]) | (edges != edges)[1:]).all():
+        return search(as_node(edges), as_node(x), side)
+    if (edges[1:] <= edges[:-1]).all():
+        return ufunc("subtract", len(edges), search(as_node(edges[::-1]), as_node(x), side))
+    raise ValueError(f"bins must rise or fall throughout, got {np.array2string(edges)}; sort them")
 
 
 def searchsorted(

@@ -26,12 +26,11 @@ def select_topk(runtime: Runtime, node: Node, axis: Any, k: Any, largest: Any) -
             f"{node.shape}, got {k}"
         )
     lines, tuning = lines_of(as_sortable(node), axis), runtime.tuning
-    if (
-        lines.are_split
-        and k * tuning.topk_fan_in > lines.length
-        and node.nbytes > tuning.sorted_bytes
-    ):
-        return _by_sorting(runtime, node, k, axis, bool(largest))
+    is_large = k * tuning.topk_fan_in > lines.length and node.nbytes > tuning.sorted_bytes
+    if lines.are_split and is_large:  # merges would bring most values to one worker, so it sorts
+        keys = ufunc("invert", order_keys(node)) if largest else node
+        positions = views.part(sorting.argsort(runtime, keys, axis), axis, range(k))
+        return sorting.take_along_axis(runtime, node, positions, axis), positions
     values, positions = _best(lines, k, bool(largest))
     values, positions = merge_candidates(lines.with_matrix(values), positions, k, bool(largest))
     return cast(lines.restore(values), node.dtype), lines.restore(positions)
@@ -54,7 +53,8 @@ def merge_candidates(candidates: Lines, origins: Node, k: int, largest: bool) ->
     while candidates.with_matrix(values).are_split:
         values, origins = (views.relayout(x, _in_groups(x, axis)) for x in (values, origins))
         values, positions = _best(candidates.with_matrix(values), k, largest)
-        origins = _trace_origins(origins, positions, axis)
+        take = ordering.TakeAlong(axis, from_start=True)
+        (origins,) = by_block(take, origins, [positions], positions.layout, INT64)
     return values, origins
 
 
@@ -63,17 +63,3 @@ def _in_groups(candidates: Node, axis: int) -> Layout:
     parts, fan_in = candidates.layout.parts, candidates.tuning.topk_fan_in
     groups = tuple(sum(parts[n : n + fan_in]) for n in range(0, len(parts), fan_in))
     return Layout(candidates.shape, axis, groups) if groups[1:] else Layout(candidates.shape)
-
-
-def _trace_origins(origins: Node, positions: Node, axis: int) -> Node:
-    primitive = ordering.TakeAlong(axis, from_start=True)
-    return by_block(primitive, origins, [positions], positions.layout, INT64)[0]
-
-
-def _by_sorting(
-    runtime: Runtime, node: Node, k: int, axis: int, largest: bool
-) -> tuple[Node, Node]:
-    """Sorts instead, for a `k` so large that merges would bring most values to one worker."""
-    keys = ufunc("invert", order_keys(node)) if largest else node
-    positions = views.part(sorting.argsort(runtime, keys, axis), axis, range(k))
-    return sorting.take_along_axis(runtime, node, positions, axis), positions

@@ -8,15 +8,15 @@ import numpy as np
 
 from mgdense.eager.indexing import compaction
 from mgdense.eager.ordering import sorting
+from mgdense.eager.ordering.counting import count_between, next_up
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import INT64, HostArray
 from mgdense.expr.nodes import Node, walk
 from mgdense.ops import creation, views
 from mgdense.ops.elementwise import cast, ufunc
-from mgdense.ops.indexing import gathering, scattering
+from mgdense.ops.indexing import gathering, updates
 from mgdense.ops.ordering.by_block import as_sortable, order_keys
 from mgdense.ops.ordering.scans import cumulative, differences, extend
-from mgdense.ops.ordering.searching import count_between, next_up, search
 from mgdense.ops.shapes import joining, reshaping
 from mgdense.primitives.products.operations import Product
 from mgdense.runtime.base import Runtime
@@ -53,7 +53,7 @@ def unique(
     else:
         values, counts = _by_counting(runtime, flat, common)
         results = [values, cast(flat, INT64)] if return_index else [values]  # it is empty then
-        results += [search(values, flat, "left")] if return_inverse else []
+        results += [sorting.search(values, flat, "left")] if return_inverse else []
         results += [counts] if return_counts else []
     results[0] = cast(results[0], ar.dtype)
     if return_inverse:
@@ -101,9 +101,9 @@ def _by_sorting(
     if index:
         results.append(compaction.select(runtime, is_first, order, "unique"))
     if inverse:
-        numbers = ufunc("subtract", cumulative("add", False, is_first), 1)
+        numbers = ufunc("subtract", cumulative("cumsum", is_first), 1)
         target = creation.constant(0, INT64, flat.layout)
-        results.append(scattering.assign_by_index(target, order, 0, numbers, True))
+        results.append(updates.assign_by_index(target, order, 0, numbers, True))
     if counts:
         starts = compaction.flatnonzero(runtime, is_first)
         results.append(differences(extend(starts, 0, None, flat.size), 0))

@@ -56,12 +56,12 @@ def diagonal(a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
     return cast(joining.in_layout(pieces, 0, layout), a.dtype)
 
 
-def triu(m: Node, k: int = 0) -> Node:
-    return _triangle("less_equal", m, k)
-
-
-def tril(m: Node, k: int = 0) -> Node:
-    return _triangle("greater_equal", m, k)
+def triangle(comparison: str, m: Node, k: int = 0) -> Node:
+    """`np.triu` or `np.tril`: the entries whose row plus `k` compares so with their column."""
+    if not m.ndim:
+        raise ShapeError("triu and tril take a matrix or a vector, got an array of 0 dimensions")
+    layout = m.layout if m.ndim == 2 else _square_layout(m, 1)
+    return _mask(comparison, checked_integer(k, "k"), m, layout)
 
 
 def outer(a: Operand, b: Operand, out: None = None) -> Node:
@@ -80,13 +80,6 @@ def _square_layout(vector: Node, axis: int) -> Layout:
     if vector.layout.axis is None:
         return merged_layout(shape, vector.dtype.itemsize, 1, vector.tuning.large_bytes)
     return Layout(shape, axis, vector.layout.parts)
-
-
-def _triangle(comparison: str, m: Node, k: int) -> Node:
-    if not m.ndim:
-        raise ShapeError("triu and tril take a matrix or a vector, got an array of 0 dimensions")
-    layout = m.layout if m.ndim == 2 else _square_layout(m, 1)
-    return _mask(comparison, checked_integer(k, "k"), m, layout)
 
 
 def _mask(comparison: str, k: int, values: Node, layout: Layout) -> Node:

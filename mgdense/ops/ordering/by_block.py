@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mgdense.expr.dtypes import BOOL, INT32, TYPES, DType
-from mgdense.expr.keys import KEYED_VALUE, ORDER_KEY, key_type
+from mgdense.expr.keys import ORDER_KEY, key_type
 from mgdense.expr.nodes import Node
 from mgdense.expr.work import BlockPrimitive
 from mgdense.layout import Layout, Shape, even_parts, resized
@@ -62,7 +62,7 @@ class Lines(NamedTuple):
         """Moves a table that has an entry for each line, `along` an axis, to the lines' blocks."""
         own = self.matrix.layout
         if own.axis != 1 - self.axis:
-            return replicate(table)
+            return views.replicate(table)
         return views.relayout(table, Layout(table.shape, along, own.parts))
 
 
@@ -83,10 +83,6 @@ def elements_of(node: Node) -> Lines:
     if node.ndim:
         return lines_of(node, -1)
     return Lines(views.expand(node, (1, 1), []), 1, lambda x: reshaping.reshape(x, ()))
-
-
-def replicate(node: Node) -> Node:
-    return node if node.layout.axis is None else views.relayout(node, Layout(node.shape))
 
 
 def by_block(
@@ -113,7 +109,7 @@ def partials(
 def merge_partials(rows: Node, shape: Shape, kind: str = "sum") -> Node:
     """Partial results, reduced in the usual tree."""
     if rows.shape[0] == 1:
-        return reshaping.reshape(replicate(rows), shape)
+        return reshaping.reshape(views.replicate(rows), shape)
     return reshaping.reshape(reduce(kind, rows, 0, rows.dtype), shape)
 
 
@@ -126,9 +122,3 @@ def as_sortable(operand: Operand) -> Node:
 def order_keys(operand: Operand) -> Node:
     node = as_sortable(operand)
     return apply(ORDER_KEY, key_type(node.dtype), node) if TYPES[node.dtype].is_real else node
-
-
-def values_of_keys(keys: Node, dtype: DType) -> Node:
-    """The values of type `dtype` that have these keys."""
-    keys = cast(keys, key_type(dtype))
-    return apply(KEYED_VALUE, dtype, keys) if TYPES[dtype].is_real else keys

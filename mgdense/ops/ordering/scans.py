@@ -2,40 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from mgdense.backends.block_primitives import ordering
 from mgdense.backends.block_primitives.line_kernels import Combine, identity
-from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, FLOAT64, INT64, TYPES, DType
 from mgdense.expr.nodes import Node
 from mgdense.layout import Layout, resized
 from mgdense.ops import creation, views
-from mgdense.ops.arguments import checked_axis, checked_count, no_out
+from mgdense.ops.arguments import no_out
 from mgdense.ops.conversion import convert
-from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where, workable
-from mgdense.ops.ordering.by_block import (
-    Lines,
-    as_sortable,
-    by_block,
-    lines_of,
-    partials,
-    replicate,
-)
+from mgdense.ops.elementwise import Operand, as_node, cast, ufunc, where
+from mgdense.ops.ordering.by_block import Lines, as_sortable, by_block, lines_of, partials
 from mgdense.ops.shapes import joining, reshaping
 
 
-def cumulative(
-    combine: Combine,
-    skips_nan: bool,
-    a: Node,
-    axis: Any = None,
-    dtype: Any = None,
-    out: None = None,
-) -> Node:
+def cumulative(name: str, a: Node, axis: Any = None, dtype: Any = None, out: None = None) -> Node:
+    """The NumPy function `name`: cumsum, cumprod, or a nan form."""
     no_out(out)
-    if skips_nan and TYPES[a.dtype].is_real:
+    combine: Combine = "add" if name.endswith("sum") else "multiply"
+    if name.startswith("nan") and TYPES[a.dtype].is_real:
         a = where(ufunc("isnan", a), float(combine == "multiply"), a)
     values = as_sortable(a if dtype is None else convert(a, dtype))
     lines = lines_of(values if a.ndim else reshaping.ravel(values), axis)
@@ -54,7 +40,7 @@ def _scan(lines: Lines, combine: Combine, dtype: DType) -> Node:
     if lines.are_split and matrix.size:
         totals = partials(ordering.Total(lines.axis, combine), matrix, [], lines.count, wide)
         earlier = joining.concatenate([starts, views.part(totals, 0, range(totals.shape[0] - 1))])
-        columns = lines_of(replicate(earlier) if totals.fits_client else earlier, 0)
+        columns = lines_of(views.replicate(earlier) if totals.fits_client else earlier, 0)
         starts = views.relayout(_scan(columns.unsplit(), combine, wide), totals.layout)
     else:
         starts = lines.align(starts, 1)
@@ -74,27 +60,6 @@ def _products(lines: Lines) -> Node:
     steps = views.relayout(steps, values.layout)
     scaled = ufunc("ldexp", values, ufunc("negative", steps))
     return ufunc("ldexp", _scan(lines.with_matrix(scaled), "multiply", FLOAT64), exponents)
-
-
-def diff(
-    cut_if_long: Callable[[Node], Node],
-    a: Operand,
-    n: Any = 1,
-    axis: Any = -1,
-    prepend: Operand = None,
-    append: Operand = None,
-) -> Node:
-    """As `np.diff`. A large `n` makes a long chain, in which `cut_if_long` puts checkpoints."""
-    node, n = as_node(a), checked_count(n, "n")
-    if not n:
-        return views.detach(node)
-    if not node.ndim:
-        raise ShapeError("diff needs a vector or a matrix, got an array of 0 dimensions")
-    axis = checked_axis(node, axis)
-    node = workable(extend(node, axis, prepend, append))
-    for _ in range(min(n, node.shape[axis])):
-        node = differences(cut_if_long(node), axis)
-    return node
 
 
 def extend(node: Node, axis: int, prepend: Operand, append: Operand) -> Node:

@@ -1,4 +1,4 @@
-"""An array as HTML for notebooks: its properties, a picture of its blocks, and its corners."""
+"""An array as text, and as HTML for notebooks. Of a large one, only the corners are evaluated."""
 
 from __future__ import annotations
 
@@ -7,8 +7,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from mgdense.arrays.display import corners
+from mgdense.evaluation import evaluator
+from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import Node
+from mgdense.expr.operations import Local, Stored, behind_views
+from mgdense.ops import views
+from mgdense.ops.algebra import products
+from mgdense.ops.shapes import joining
+from mgdense.primitives.products.operations import Product
 from mgdense.runtime.base import Runtime
 
 _LONG_SIDE, _SHORT_SIDE, _MARGIN = 160, 18, 22
@@ -17,6 +23,31 @@ _GAP = "\N{HORIZONTAL ELLIPSIS}"
 _LEFT = 'style="text-align:left"'
 _LABEL = 'text-anchor="middle" font-size="12" fill="currentColor"'
 _FILLS = ("#76b900", "#b4dc6e")
+
+
+def text(runtime: Runtime, node: Node) -> str:
+    """The text that NumPy would print, from the values that it would show."""
+    options = np.get_printoptions()
+    if node.size <= options["threshold"]:
+        return str(evaluator.compute(runtime, [node])[0])
+    return np.array2string(_corner_values(runtime, node, options["edgeitems"]), threshold=0)
+
+
+def _corner_values(runtime: Runtime, node: Node, edge: int) -> HostArray:
+    if isinstance(op := node.op, Product) and not op.distance:
+        node = products.matmul(_ends(op.args[0], 0, edge), _ends(op.args[1], 1, edge), op.precision)
+    else:
+        for axis in range(node.ndim):
+            node = _ends(node, axis, edge)
+    return evaluator.compute(runtime, [node])[0]
+
+
+def _ends(node: Node, axis: int, edge: int) -> Node:
+    """The first and last `edge` along an axis, and one between for NumPy to print as "..."."""
+    if (length := node.shape[axis]) <= 2 * edge:
+        return node
+    ends = (range(edge + 1), range(length - edge, length))
+    return joining.concatenate([views.part(node, axis, end) for end in ends], axis)
 
 
 def html(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> str:
@@ -42,10 +73,10 @@ def html(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> str:
 
 
 def _values(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> str:
-    if not corners.is_shown(node):
+    if not (node.fits_client or type(behind_views(node).op) in (Stored, Local)):
         return "<p>Not computed yet. <code>print(X)</code> shows the corner values.</p>"
     try:
-        values = corners.corner_values(runtime, node, _EDGE)
+        values = _corner_values(runtime, node, _EDGE)
     except Exception as error:  # the facts are still worth showing
         return f"<p>No values: {escape(f'{type(error).__name__}: {error}')}</p>"
     if not node.ndim:
@@ -54,7 +85,7 @@ def _values(runtime: Runtime, node: Node, columns: tuple[str, ...] | None) -> st
     heads = [_GAP if j is None else columns[j] if columns else str(j) for j in across]
     lines = ["".join(f"<th>{escape(x)}</th>" for x in ("", *heads))] * (node.ndim == 2)
     for i, found in zip(rows, values.reshape(len(rows), len(across)), strict=True):
-        texts = (_GAP if None in (i, j) else _text(x) for j, x in zip(across, found, strict=True))
+        texts = (_GAP if None in (i, j) else _cell(x) for j, x in zip(across, found, strict=True))
         cells = "".join(f"<td>{text}</td>" for text in texts)
         lines.append(f"<th>{_GAP if i is None else f'{i:,}'}</th>{cells}")
     return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
@@ -67,7 +98,7 @@ def _shown(size: int) -> list[int | None]:
     return [*range(_EDGE), None, *range(size - _EDGE, size)]
 
 
-def _text(value: np.generic) -> str:
+def _cell(value: np.generic) -> str:
     return str(value) if value.dtype.kind in "bi" else f"{float(value):.6g}"
 
 

@@ -1,1 +1,0 @@
-"""An array as text and as HTML."""
