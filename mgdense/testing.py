@@ -59,12 +59,10 @@ def _checked_values(array: Any, note: str) -> Any:
         shape, strides = tuple(numbers[::2]), tuple(numbers[1::2])
         outer, inner = oriented(strides, array.order, 0)
         has_order = len(shape) == 2 and min(shape) > 1
-        for fact, found, declared in [
-            ("shape", shape, region_shape(node.layout.region(number))),
-            ("dtype", dtype, array.dtype),
-        ]:
-            if found != declared:
-                raise AssertionError(f"block {number} has {fact} {found}, not {declared}. {note}")
+        if shape != (declared := region_shape(node.layout.region(number))):
+            raise AssertionError(f"block {number} has shape {shape}, not {declared}. {note}")
+        if dtype != array.dtype:
+            raise AssertionError(f"block {number} has dtype {dtype}, not {array.dtype}. {note}")
         if has_order and 0 < abs(outer) < abs(inner):
             raise AssertionError(
                 f"block {number} has strides {strides}, not order {array.order!r}. {note}"

@@ -258,7 +258,7 @@ class Array(Operators, Exports):
         result = Array(self._runtime, node, named=named)
         if is_deferred:
             result._unassigned = aliasing.overlapping(waiting, self, index.window)
-        if is_basic and (node.ndim or keys.has_ellipsis(key)):
+        if is_basic and (node.ndim or any(x is ... for x in keys.entries(key))):
             self._as_view(result, aliasing.Place(ref(self), index.window))
         return result
 

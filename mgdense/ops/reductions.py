@@ -54,12 +54,6 @@ def _positions_along(node: Node, axis: int | None) -> Node:
     return views.expand(along, node.shape, [axis])
 
 
-def keeping_dims(result: Node, source: Node, axis: int | None) -> Node:
-    if axis is None:
-        return views.expand(result, (1,) * source.ndim, [])
-    return views.as_column(result) if axis else views.as_row(result)
-
-
 def reduction(
     name: str,
     node: Node,
@@ -76,7 +70,7 @@ def reduction(
         result = _reduction(name, node, along, None, ddof)
     else:
         result = _in_type(name, node, along, dtype, ddof)
-    return keeping_dims(result, node, along) if keepdims else result
+    return views.keep_dims(result, node, along) if keepdims else result
 
 
 def _in_type(name: str, node: Node, axis: int | None, dtype: DType, ddof: float) -> Node:
@@ -91,7 +85,7 @@ def _in_type(name: str, node: Node, axis: int | None, dtype: DType, ddof: float)
     if name == "std":
         return convert(ufunc("sqrt", _in_type("var", node, axis, dtype, ddof)), dtype)
     if name == "var":
-        mean = keeping_dims(_in_type("mean", node, axis, dtype, 0), node, axis)
+        mean = views.keep_dims(_in_type("mean", node, axis, dtype, 0), node, axis)
         node = ufunc("square", ufunc("subtract", node, mean))
     count = max(reduced_length(node, axis) - ddof, 0)
     return convert(ufunc("divide", _in_type("sum", node, axis, dtype, 0), count), dtype)

@@ -90,6 +90,13 @@ def as_vector(matrix: Node, axis: int = 1) -> Node:
     return view(matrix, Window((matrix.shape[axis],), (FIRST, _DOWN) if axis else (_DOWN, FIRST)))
 
 
+def keep_dims(result: Node, source: Node, axis: int | None) -> Node:
+    """The `result` of a reduction of `source`, in the shape that `keepdims` asks for."""
+    if axis is None:
+        return expand(result, (1,) * source.ndim, [])
+    return as_column(result) if axis else as_row(result)
+
+
 def relayout(node: Node, layout: Layout) -> Node:
     if layout == node.layout:
         return node

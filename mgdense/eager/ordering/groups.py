@@ -142,9 +142,8 @@ class _AllGroups:
         tables = [self._labels, creation.constant(0, INT64)]
         if own.axis == 0 and own.n_blocks > 1:
             tables += [views.replicate(centres)] if centres else []
-            return merge_partials(
-                partials(primitive, rows, tables, math.prod(shape), dtype), shape, kind
-            )
+            shares = partials(primitive, rows, tables, math.prod(shape), dtype)
+            return merge_partials(shares, shape, kind)
         layout = replace(own, shape=shape, parts=shape[:1] if own.axis == 0 else own.parts)
         tables += [views.relayout(centres, layout)] if centres else []
         return by_block(primitive, rows, tables, layout, dtype)[0]

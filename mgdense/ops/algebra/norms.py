@@ -11,14 +11,7 @@ from mgdense.expr.nodes import Node
 from mgdense.ops import views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc
-from mgdense.ops.reductions import (
-    AxisLike,
-    keeping_dims,
-    reduce,
-    reduced_axis,
-    reduced_length,
-    reduction,
-)
+from mgdense.ops.reductions import AxisLike, reduce, reduced_axis, reduced_length, reduction
 
 
 def vdot(x: Operand, y: Operand, name: str = "vdot") -> Node:
@@ -80,7 +73,7 @@ def norm(x: Node, ord: Any = None, axis: AxisLike = None, keepdims: bool = False
         result = _matrix_norm(views.transpose(x) if transposed else x, ord)
     else:
         result = _vector_norm(x, ord, along)
-    return keeping_dims(result, x, along) if keepdims else result
+    return views.keep_dims(result, x, along) if keepdims else result
 
 
 def _vector_norm(node: Node, order: Any, axis: int | None) -> Node:

@@ -108,10 +108,6 @@ def is_everything(key: Any) -> bool:
     )
 
 
-def has_ellipsis(key: Any) -> bool:
-    return any(item is ... for item in entries(key))
-
-
 def entries(key: Any) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
 
