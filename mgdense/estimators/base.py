@@ -17,7 +17,7 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute
 from mgdense.arrays.handle import call
 from mgdense.context import Context, DeviceChoice
-from mgdense.eager.distances.integer_points import exact_reals
+from mgdense.eager.distances.points import exact_reals
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.rounding import EXACT
 from mgdense.linalg.inputs import align_rows, real_matrix, require_finite

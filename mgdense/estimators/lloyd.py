@@ -11,11 +11,11 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.distances import neighbors
 from mgdense.arrays.functions import compute, nrm2, topk
 from mgdense.arrays.handle import call
+from mgdense.eager.distances.nearest import nearest_centres
 from mgdense.eager.ordering import groups
 from mgdense.evaluation import evaluator
 from mgdense.linalg.inputs import replicate
 from mgdense.linalg.triangle import Small
-from mgdense.ops.algebra.distances import nearest_centres
 
 # The variance is a fair measure of a step if its root is at most so many gaps between centres.
 _MOST_GAPS = 10

@@ -11,7 +11,7 @@ from mgdense.arrays.functions import all_finite, validate
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.expr.dtypes import TYPES, widened
-from mgdense.ops.conversion import strip_widening
+from mgdense.ops.elementwise import strip_widening
 from mgdense.ops.interop.frames import is_dask
 from mgdense.ops.leaves import leaves
 from mgdense.primitives.sources import Read

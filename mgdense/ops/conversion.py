@@ -8,20 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mgdense.errors import InvalidDataError
-from mgdense.expr.dtypes import (
-    FLOAT32,
-    HALVES,
-    INT64,
-    TYPES,
-    UINT64,
-    DType,
-    held,
-    is_narrow,
-    widened,
-)
-from mgdense.expr.elementwise import CAST
+from mgdense.expr.dtypes import INT64, TYPES, UINT64, DType, held, is_narrow, widened
 from mgdense.expr.nodes import Node
-from mgdense.expr.operations import Apply
 from mgdense.ops.elementwise import apply, cast, check_blocks, ufunc, where
 
 
@@ -52,10 +40,3 @@ def low_bits(node: Node, dtype: DType) -> Node:
     if TYPES[node.dtype].is_real:
         node = where(ufunc("less", node, 2.0**63), node, ufunc("subtract", node, 2.0**64))
     return cast(node, INT64)
-
-
-def strip_widening(node: Node) -> Node:
-    """The half-precision array that `node` is a cast of, or else `node`."""
-    op = node.op
-    is_cast = type(op) is Apply and op.name == CAST and node.dtype == FLOAT32
-    return op.args[0] if is_cast and op.args[0].dtype in HALVES else node

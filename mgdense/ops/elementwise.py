@@ -83,6 +83,13 @@ def workable(node: Node) -> Node:
     return cast(node, FLOAT32) if node.dtype in HALVES else node
 
 
+def strip_widening(node: Node) -> Node:
+    """The half-precision array that `node` is a cast of, or else `node`."""
+    op = node.op
+    is_cast = type(op) is Apply and op.name == CAST and node.dtype == FLOAT32
+    return op.args[0] if is_cast and op.args[0].dtype in HALVES else node
+
+
 def apply(name: str, dtype: DType, *args: Node) -> Node:
     layout = _result_layout(name, *map(_LAYOUT, args))
     if len(layout.shape) == 1 and layout.axis is not None and client_vectors.best_on_client(args):
