@@ -136,7 +136,7 @@ def gram(x: Array, *, precision: Precision | None = None) -> Array:
     >>> mg.gram(X).compute().tolist()
     [[9.0, -12.0], [-12.0, 160.0]]
     """
-    return call(products.gram, checked(x), precision_of(precision, x))
+    return Array(checked(x)._runtime, products.gram(x._operand(), precision_of(precision, x)))
 
 
 def gemm(

@@ -32,7 +32,9 @@ def constant(value: Any, dtype: DType, layout: Layout = SCALAR) -> Node:
         if isinstance(value, np.uint64):
             rounding.check_range(np.asarray(value), dtype, GIVEN)
         value = value.item()  # NumPy checks a Python number's range, and not its own
-    scalar = as_type(np.array(float(value)), dtype)[()] if dtype in HALVES else dtype.type(value)
+    scalar: Any = (
+        as_type(np.array(float(value)), dtype)[()] if dtype in HALVES else dtype.type(value)
+    )
     return Node(layout, dtype, Constant((), scalar))
 
 

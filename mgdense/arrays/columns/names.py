@@ -79,7 +79,7 @@ def elementwise(shape: Shape, *operands: Any, **more: Any) -> Names | None:
             continue
         if len(own := operand.shape) != len(shape):
             continue
-        if names.axis is None or own[names.axis] == shape[names.axis]:
+        if (axis := names.axis) is None or own[axis] == shape[axis]:
             if (size := math.prod(own)) > largest:
                 largest, agreed = size, names
             elif size == largest and names is not agreed and names != agreed:
