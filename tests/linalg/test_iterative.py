@@ -21,9 +21,10 @@ SHAPE = (500, 260)
 
 
 @pytest.fixture
-def iterating(own_context, tune):
-    """Lowers the size from which `svd` and `PCA` iterate."""
-    tune(own_context, exact_svd_columns=200)
+def iterating(own_context, context_for, tune):
+    """Lowers the size from which `svd` and `PCA` iterate, on the embedded context too."""
+    for each in (own_context, context_for(own_context.device)):
+        tune(each, exact_svd_columns=200)
 
 
 def with_spectrum(values, dtype=np.float64):

@@ -217,7 +217,7 @@ def test_elementwise_work_is_fused_and_changes_no_bit(cores):
             np.maximum(made + bias - other, 0).astype(dtype).persist()
             for made in (a @ b, (a @ b).persist())
         )
-        assert cores.launches[-1].ending.output.dtype == dtype
+        assert cores.launches[-1].epilogue_type.output.dtype == dtype
         check(fused, apart.compute(), exact=True)
 
 
@@ -238,7 +238,7 @@ def test_reductions_are_fused(cores, spoiled, tune):
         made.astype("f8").var(axis=0).compute(), exact.var(axis=0), rtol=1e-5
     )
     np.testing.assert_allclose(abs(made) @ abs(b[0]), abs(exact) @ abs(b[0]), rtol=1e-5)
-    assert all(launch.ending.reducers for launch in cores.launches)
+    assert all(launch.epilogue_type.reducers for launch in cores.launches)
 
 
 @native
