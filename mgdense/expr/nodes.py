@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, Final, cast
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import DType
@@ -116,24 +116,13 @@ def snake_case(name: str) -> str:
     return re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
 class Node:
     """An array's layout and type, and the operation that gives its values."""
 
-    layout: Layout
-    dtype: DType
-    op: Op
-    shape: Shape
-    ndim: int
-    size: int
-    nbytes: int
-    placement: Placement
-    weight: int
-    """The size of the expression, as far back as checkpoints and values on the client."""
-    depth: int
-    """The longest chain of operations, as far back as checkpoints."""
-    tuning: Tuning
-    """For the builders' choices. It comes from the arguments, and at first from an `Array`."""
+    __slots__ = (
+        "__weakref__", "depth", "dtype", "layout", "nbytes", "ndim",
+        "op", "placement", "shape", "size", "tuning", "weight",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -174,10 +163,20 @@ class Node:
                 weight = max(arg.weight for arg in op.args)
             if (weight := weight + op.own_weight(layout)) > MOST_WEIGHT:
                 weight = _weight_counting_once(layout, op) or weight
-        self.__dict__.update(
-            layout=layout, dtype=dtype, op=op, shape=shape, ndim=len(shape), size=size,
-            nbytes=nbytes, placement=placement, weight=weight, depth=depth + 1, tuning=tuning,
-        )  # fmt: skip
+        self.layout: Final[Layout] = layout
+        self.dtype: Final[DType] = dtype
+        self.op: Final[Op] = op
+        self.shape: Final[Shape] = shape
+        self.ndim: Final[int] = len(shape)
+        self.size: Final[int] = size
+        self.nbytes: Final[int] = nbytes
+        self.placement: Final[Placement] = placement
+        self.weight: Final[int] = weight
+        """The size of the expression, as far back as checkpoints and values on the client."""
+        self.depth: Final[int] = depth + 1
+        """The longest chain of operations, as far back as checkpoints."""
+        self.tuning: Final[Tuning] = tuning
+        """For the builders' choices. It comes from the arguments, and at first from an `Array`."""
 
     @property
     def fits_client(self) -> bool:

@@ -61,12 +61,10 @@ def test_placements(cpu, x):
 
 def test_evaluation_changes_no_node(cpu, x):
     result = x.T @ mg.sigmoid(x @ np.ones(8) - x.mean())
-    before = {node: dict(vars(node)) for node in walk([result._node])}
+    before = {node: node.__getstate__() for node in walk([result._node])}
     for _ in range(4):
         (result + 1).compute()
-    assert all(vars(node) == fields for node, fields in before.items())
-    with pytest.raises(AttributeError):
-        x._node.op = None
+    assert all(node.__getstate__() == fields for node, fields in before.items())
 
 
 @pytest.mark.parametrize(
