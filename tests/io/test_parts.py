@@ -231,6 +231,13 @@ def test_vectors_in_parts_and_parts_of_another_width(cpu, tmp_path):
         cpu.read(tmp_path)
 
 
+def test_parts_are_scaled_and_masked_by_their_own_attributes(ctx, tmp_path):
+    for n, attributes in enumerate([{"scale_factor": 0.5}, {"_FillValue": 3}, {"dtype": "bool"}]):
+        with h5py.File(tmp_path / f"{n}.h5", "w") as file:
+            file.create_dataset("x", data=np.int16([[0, 3]])).attrs.update(attributes)
+    same(ctx.read(tmp_path), [[0, 1.5], [0, np.nan], [0, 1]])
+
+
 def test_tables_of_fields_in_parts(cpu, tmp_path):
     for n in range(2):
         fields = [("a", "i4"), ("tag", "S1"), ("b", "f8")]

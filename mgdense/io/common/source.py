@@ -142,6 +142,10 @@ class DerivedSource(FileSource):
         return cls(*shared, *fields, may_round=may_round, seekable=seekable, selected=selected)
 
     @property
+    def kind(self) -> str:  # type: ignore[override]
+        return self.stored.kind
+
+    @property
     def piece_order(self) -> Order:
         return self.stored.piece_order
 
