@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from mgdense.arrays.array import Array
+from mgdense.arrays.handle import unwrapped
 from mgdense.context.constructors import Constructors
 from mgdense.context.options import check_flag
-from mgdense.expr.dtypes import HostArray
+from mgdense.errors import InvalidDataError, Remedy, ShapeError
+from mgdense.evaluation import evaluator
+from mgdense.expr.dtypes import FLOAT64, HostArray, held, widened
+from mgdense.expr.nodes import Node
 from mgdense.io.common.columns import Columns, Schema, Selection
+from mgdense.io.common.requests import ReadRequest
+from mgdense.io.common.source import as_wanted
+from mgdense.io.formats import TEXT, load
 from mgdense.io.keys.public import Keys
-from mgdense.io.reading import Reader
+from mgdense.io.reading import call_reader
 from mgdense.io.storage.paths import PathLike
-from mgdense.layout import Order, Partition, Parts
+from mgdense.layout import Layout, Order, Partition, Parts, resized
+from mgdense.ops import views
+from mgdense.primitives.sources import Read
+
+_open = partial(call_reader, "open_source")
 
 
 class FileReaders(Constructors):
@@ -77,14 +91,34 @@ class FileReaders(Constructors):
             "empty_rows": empty_rows,
             "totals": totals,
         }
-        return Reader(self._runtime, path, options).array(
-            Selection(columns, exclude),
-            None if dtype is None else np.dtype(dtype),
-            widen,
-            lambda shape, kind, own: self._layout(
-                shape, kind, partition, order or own, parts, of_file=True
-            ),
-        )
+        runtime, selection = self._runtime, Selection(columns, exclude)
+        asked = None if dtype is None else held(dtype)
+        found, source = _open(runtime, path, options, ReadRequest(selection, asked))
+        if count := source.skipped_rows:
+            logging.getLogger("mgdense.read").info("%s: %d rows are left out", found.path, count)
+        wanted = (widened if widen else held)(source.dtype) if asked is None else asked
+        final = wanted if dtype is None else np.dtype(dtype)
+        values = partial(as_wanted, source, final, dtype is not None)
+        if found.parts or found.format.is_table or source.selected or selection.everything:
+            layout = self._layout(
+                source.shape, wanted, partition, order or source.order, parts, of_file=True
+            )
+            node = Node(layout, wanted, Read((), values()))
+            share = runtime.tuning.parsed_share
+            if found.format is TEXT and node.nbytes <= share * runtime.memory():
+                node = evaluator.persist(runtime, node)
+            return Array(runtime, node, source.columns)
+        if len(source.shape) != 2:
+            raise ShapeError(
+                f"{found.path} has shape {source.shape}, and only a matrix has columns to pick"
+            )
+        picks = selection.among(replace(source.schema(), path=found.path))
+        shape = resized(source.shape, 1, len(picks))[: 2 - selection.vector]
+        layout = self._layout(shape, wanted, partition, order or source.order, parts, of_file=True)
+        rows = layout.parts if layout.axis == 0 else source.shape[:1]
+        whole = Node(Layout(source.shape, 0, rows, source.order), wanted, Read((), values(picks)))
+        picked = Array(runtime, whole, source.columns)[:, picks[0] if selection.vector else picks]
+        return Array(runtime, views.relayout(unwrapped(picked)[1], layout), picked.columns)
 
     def read_labels(
         self,
@@ -110,11 +144,22 @@ class FileReaders(Constructors):
         >>> codes.compute().tolist(), labels.tolist()
         ([1.0, 0.0, nan], ['ash', 'oak'])
         """
-        return Reader(self._runtime, path, options).labels(
-            Selection(column, exclude),
-            missing,
-            lambda shape, kind: self._layout(shape, kind, "rows", "C", parts),
-        )
+        from mgdense.io.labels import encode
+
+        request = ReadRequest(Selection(column, exclude), FLOAT64, purpose="labels")
+        found, table = _open(self._runtime, path, options, request)
+        if table.shape[1:] not in ((), (1,)):
+            raise InvalidDataError(
+                f"{found.path} gives {table.shape[1]} columns, and labels are one",
+                "name it with {columns:column=}",
+                Remedy("if labels were split at their spaces, give {delimiter}", delimiter=","),
+            )
+        marks = load(found.format.reader).MISSING_LABELS if missing is None else missing
+        marks = frozenset([marks] if isinstance(marks, str) else marks)
+        source, labels = encode(table, self._runtime, marks)
+        layout = self._layout(source.shape, source.dtype, "rows", "C", parts)
+        codes = evaluator.persist(self._runtime, Node(layout, source.dtype, Read((), source)))
+        return Array(self._runtime, codes), np.array(labels, str)
 
     def read_keys(self, path: PathLike, columns: Columns, **options: Any) -> Keys:
         """Opens columns of any type in a CSV or Parquet file or folder, for `mg.write` to carry.
@@ -131,7 +176,16 @@ class FileReaders(Constructors):
         >>> Path("known.csv").read_text().split()
         ['"id","age"', '"007",41', '"009",29']
         """
-        table = Reader(self._runtime, path, options).keys(columns)
+        from mgdense.io.keys.opening import file_table
+
+        wanted: Any = columns if np.ndim(columns) else [columns]
+        if columns is None or not len(wanted):
+            raise InvalidDataError(
+                f"read_keys needs the names or numbers of columns, got {columns!r}"
+            )
+        request = ReadRequest(Selection(wanted), FLOAT64, purpose="keys")
+        found, source = _open(self._runtime, path, options, request)
+        table = file_table(found.path, source)
         return Keys(table, self.arange(table.height))
 
     def schema(self, path: PathLike, *, dtype: DTypeLike | None = None, **options: Any) -> Schema:
@@ -145,8 +199,10 @@ class FileReaders(Constructors):
         >>> schema.columns, schema.types
         (('id', 'x'), ('text', 'float64'))
         """
-        reader = Reader(self._runtime, path, options)
-        return reader.schema(None if dtype is None else np.dtype(dtype))
+        request = ReadRequest(dtype=None if dtype is None else np.dtype(dtype))
+        schema: Schema
+        found, schema = call_reader("read_schema", self._runtime, path, options, request)
+        return replace(schema, format=found.format.name)
 
     def askeys(self, values: Any) -> Keys:
         """`Keys` from a small frame or dict of columns, such as the names of classes.

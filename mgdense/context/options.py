@@ -37,7 +37,6 @@ class Options:
         self.pool_bytes(1 << 40)  # so that a bad size is refused on the CPU too
 
     def pool_bytes(self, gpu_bytes: int) -> int | None:
-        """The size of the memory pool on a GPU that has `gpu_bytes`."""
         if self.rmm_pool_size is None:
             return None
         from mgdense.runtime.launch.assignments import pool_bytes
