@@ -62,7 +62,6 @@ def separator_in(cell: str) -> str | None:
 
 
 def is_any_number(cell: str) -> bool:
-    """Whether the cell is a number in any notation."""
     return is_number(cell) or separator_in(cell) is not None
 
 

@@ -72,7 +72,8 @@ def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
     below = second.cells if second else []
     # Only the columns that hold numbers further down can tell.
     texts = [j for j, cell in enumerate(below[: len(first.cells)]) if is_word(cell)]
-    decisive = _without(first.cells, texts) or first.cells
+    unwanted = set(texts)
+    decisive = [cell for j, cell in enumerate(first.cells) if j not in unwanted] or first.cells
     words, numbers = [*filter(is_word, decisive)], [*filter(is_any_number, decisive)]
     gaps = [x for x in decisive if (x and x in MISSING) or _SPREADSHEET_ERROR.fullmatch(x)]
     needs_quotes = any("," in number for number in numbers)
@@ -92,15 +93,15 @@ def is_header(path: Path, first: Row, rest: list[Row]) -> bool:
         return True  # pandas, with its index
     if words:
         raise ambiguous_header(path, first.line, f"holds {words[0]!r} among values")
-    _check_is_data(path, first, rest, texts, names_labels)
+    _check_is_data(path, first, rest, texts, decisive, names_labels)
     return False
 
 
 def _check_is_data(
-    path: Path, first: Row, rest: list[Row], texts: list[int], names_labels: bool
+    path: Path, first: Row, rest: list[Row], texts: list[int], decisive: Cells, names_labels: bool
 ) -> None:
     """Refuses a first row of numbers that may be names, such as years or wavelengths."""
-    top, decisive = rest[:COMPARED_ROWS], _without(first.cells, texts) or first.cells
+    top = rest[:COMPARED_ROWS]
     numbers = [*filter(is_number, decisive)]
     indexed = not first.cells[0] and all(map(INTEGER.fullmatch, numbers))
     if indexed and top and [row.cells[0] for row in top] == list(map(str, range(len(top)))):
@@ -147,20 +148,10 @@ def _is_name(cell: str) -> bool:
     return is_word(cell) and not any(mark.fullmatch(cell.strip()) for mark in marks)
 
 
-def _without(cells: list[str], columns: list[int]) -> list[str]:
-    unwanted = set(columns)
-    return [cell for j, cell in enumerate(cells) if j not in unwanted]
-
-
 def ambiguous_header(path: Path, line: int, why: str, code: str | None = None) -> InvalidDataError:
     fault = f"{path}: line {line + 1} {why}, so it may be names or data"
     remedy = Remedy("settle it with {header}", header=(True, False))
     return InvalidDataError(fault, remedy, code=code)
-
-
-def may_be_names(first: Cells, below: Sequence[Cells]) -> bool:
-    """Whether a first row of numbers could be taken for names, so that a header must be written."""
-    return looks_numbered(first, below) or looks_like_axis(first, below, labelled=False)
 
 
 def counts_from_zero(first: Cells) -> bool:

@@ -170,8 +170,6 @@ def _check_no_gap(path: Path, lines: list[int], counts: list[records.Counts], en
 
 
 def _without_totals(source: TextSource, summaries: frozenset[int], lines: list[int]) -> TextSource:
-    if not summaries:
-        return source
     pieces = tuple(
         piece._replace(total_lines=tuple(n - top for n in summaries if top <= n < end))
         for piece, (top, end) in zip(source.pieces_at, pairwise(lines), strict=True)

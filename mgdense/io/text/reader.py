@@ -33,7 +33,7 @@ from mgdense.io.text.cells import (
 )
 from mgdense.io.text.dialect import COMMENT, Dialect, undecodable
 from mgdense.io.text.numbers import Notation, check_large, converted, fits, may_be_changed
-from mgdense.layout import Region
+from mgdense.layout import Region, Shape
 
 _PADDED_MISSING = [
     *MISSING,
@@ -159,28 +159,18 @@ class TextSource(TableSource):
         dialect = self.dialect
         types = {str(j): pa.null() for j in range(self.width, len(dialect.names)) if not verbatim}
         types |= {str(j): kind for j, kind in kinds.items()}
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(text),
-            pyarrow.csv.ReadOptions(
-                use_threads=False,
-                block_size=len(text) + 1,
-                column_names=numbered(len(dialect.names)),
-            ),
-            pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(
-                column_types=types,
-                include_columns=list(types),
-                null_values=[""] if verbatim else _PADDED_MISSING,
-                strings_can_be_null=verbatim,
-                quoted_strings_can_be_null=not verbatim,
-                true_values=[*TRUE, "1"],
-                false_values=[*FALSE, "0"],
-                decimal_point=self.notation.decimal,
-            ),
+        convert = pyarrow.csv.ConvertOptions(
+            column_types=types,
+            include_columns=list(types),
+            null_values=[""] if verbatim else _PADDED_MISSING,
+            strings_can_be_null=verbatim,
+            quoted_strings_can_be_null=not verbatim,
+            true_values=[*TRUE, "1"],
+            false_values=[*FALSE, "0"],
+            decimal_point=self.notation.decimal,
         )
-        if len(table) != self.edges[group + 1] - self.edges[group]:
-            raise pa.ArrowInvalid(_UNCLOSED)
-        return table
+        shape = self.edges[group + 1] - self.edges[group], len(dialect.names)
+        return _table(text, shape, convert, delimiter=dialect.delimiter)
 
     def _fault(self, text: bytes, piece: Piece, wanted: list[int], cause: str) -> InvalidDataError:
         """Finds the line that PyArrow refused, by reading the piece again slowly."""
@@ -250,14 +240,20 @@ def _all_cells(text: bytes, delimiter: str, width: int) -> pa.Array:
     if not np.array_equal(last, np.arange(width - 1, len(ends), width)):
         raise pa.ArrowInvalid(f"a row does not have {width} fields")
     codes[ends] = ord("\n")
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(pa.py_buffer(codes)),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=["cell"]),
-        pyarrow.csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
-        ),
-        pyarrow.csv.ConvertOptions(column_types={"cell": pa.binary()}),
-    )
-    if len(table) != len(ends):
-        raise pa.ArrowInvalid(_UNCLOSED)
+    convert = pyarrow.csv.ConvertOptions(column_types={"0": pa.binary()})
+    table = _table(codes, (len(ends), 1), convert, delimiter=delimiter, ignore_empty_lines=False)
     return table[0].combine_chunks()
+
+
+def _table(text: bytes | HostArray, shape: Shape, convert: Any, **parse: Any) -> pa.Table:
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(pa.py_buffer(text)),
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=len(text) + 1, column_names=numbered(shape[1])
+        ),
+        pyarrow.csv.ParseOptions(newlines_in_values=True, **parse),
+        convert,
+    )
+    if len(table) != shape[0]:
+        raise pa.ArrowInvalid(_UNCLOSED)
+    return table

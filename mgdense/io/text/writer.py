@@ -27,7 +27,7 @@ from mgdense.io.common.source import row_strips
 from mgdense.io.common.tables import is_text, is_unnamed
 from mgdense.io.storage.paths import is_tsv
 from mgdense.io.text.cells import escaped
-from mgdense.io.text.header import COMPARED_ROWS, may_be_names
+from mgdense.io.text.header import COMPARED_ROWS, looks_like_axis, looks_numbered
 from mgdense.layout import Order, Region, as_slice, by_rows, spans
 
 _WRITABLE = (pa.types.is_primitive, pa.types.is_decimal, pa.types.is_null, is_text)
@@ -94,7 +94,8 @@ class TextSink:
     def _starts_like_names(self, parts: list[Path]) -> bool:
         with fileinput.FileInput(parts, encoding="ascii") as lines:
             rows = [line.strip().split(self.delimiter) for line in islice(lines, 1 + COMPARED_ROWS)]
-        return may_be_names(rows[0], rows[1:])
+        first, *below = rows
+        return looks_numbered(first, below) or looks_like_axis(first, below, labelled=False)
 
     def _part(self, block: int) -> Path:
         return self.path.with_name(f"part-{block}")
