@@ -11,12 +11,7 @@ import pyarrow as pa
 
 from mgdense.errors import InvalidDataError
 from mgdense.io.common.source import FileSource
-from mgdense.io.keys.stores import (
-    FileStore,
-    MemoryStore,
-    file_store,
-    joinable_type,
-)
+from mgdense.io.keys.stores import FileStore, MemoryStore, ParquetStore, TextStore, joinable_type
 from mgdense.io.keys.table import KeyTable
 from mgdense.io.parquet.reader import ParquetSource
 from mgdense.io.parts.stack import Part, StackSource, parts_of
@@ -43,22 +38,24 @@ def memory_table(values: Any) -> KeyTable:
 def file_table(path: Path, opened: FileSource) -> KeyTable:
     width, parts = opened.shape[1], parts_of(opened)
     is_text = isinstance(parts[0].source, TextSource)
-    origins = [*map(_origins, parts)]
+    stores = [*map(_store, parts)]
     for j in range(width):
-        _type_constants(origins, j, is_text)
-    stores = [file_store(part.source, tuple(own)) for part, own in zip(parts, origins, strict=True)]
+        _type_constants([store.origins for store in stores], j, is_text)
     names = opened.columns if isinstance(opened, StackSource) else None
     each = zip(*map(_fields, stores), strict=True)
     fields = [_common(path, own, names[j] if names else None) for j, own in enumerate(each)]
     return KeyTable(tuple(stores), pa.schema(fields), tuple(range(width)), is_text)
 
 
-def _origins(part: Part) -> list[Any]:
-    if isinstance(source := part.source, ParquetSource):
-        numbers = [number for band in source.bands for number in band.fields]
-    else:
-        assert isinstance(source, TextSource)
-        numbers = [*source.fields]
+def _store(part: Part) -> FileStore:
+    if isinstance(source := part.source, TextSource):
+        return TextStore(source.shape[0], source.version, _origins(part, source.fields), source)
+    assert isinstance(source, ParquetSource)
+    origins = _origins(part, [number for band in source.bands for number in band.fields])
+    return ParquetStore(source.shape[0], source.version, origins, source.tuning.key_batch_rows)
+
+
+def _origins(part: Part, numbers: Sequence[int]) -> list[Any]:
     return [
         run.constant if run.first is None else numbers[run.first + j]
         for run in part.runs

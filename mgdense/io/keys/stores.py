@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mgdense.expr.dtypes import HostArray
-from mgdense.io.common.source import FileSource, library_errors
+from mgdense.io.common.source import library_errors
 from mgdense.io.parquet.footer import check_range_index, footer_of, leaf_count
 from mgdense.io.storage.versions import FileVersion, unchanged
 from mgdense.io.text.reader import TextSource
@@ -41,7 +41,7 @@ class MemoryStore:
 class FileStore:
     height: int
     version: FileVersion
-    origins: tuple[Origin, ...]
+    origins: list[Origin]
 
     def take(self, rows: HostArray, columns: Sequence[int], cursors: Cursors) -> list[Chunks]:
         """Each of the columns, at these ascending rows."""
@@ -129,12 +129,6 @@ class ParquetStore(FileStore):
                     break
                 at = at._replace(top=bottom, values=next(at.rest)[0])
             cursors[number] = at
-
-
-def file_store(source: FileSource, origins: tuple[Origin, ...]) -> FileStore:
-    if isinstance(source, TextSource):
-        return TextStore(source.shape[0], source.version, origins, source)
-    return ParquetStore(source.shape[0], source.version, origins, source.tuning.key_batch_rows)
 
 
 def split_at(rows: HostArray, edges: Any) -> Iterator[tuple[int, HostArray]]:
