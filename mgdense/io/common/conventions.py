@@ -112,7 +112,6 @@ def decoded(source: FileSource, attributes: Attributes, wanted: DType | None) ->
 
 
 def unused_attributes(names: Iterable[str], decode: bool) -> tuple[str, ...]:
-    """The attributes that reading neither applies nor keeps."""
     applied = (*_SCALING, *_FILLS, "_Unsigned") if decode else ()
     return tuple(sorted({*names} - {"columns", *applied}))
 

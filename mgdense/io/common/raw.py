@@ -85,7 +85,8 @@ class RawSource(FileSource):
         line = len(cols) * min(abs(cols.step), gap)
         if len(rows) > 1:
             line = min(abs(rows.step) * length, line + gap)
-        return super().pieces(region, max(1, min(most, most * len(cols) // max(line, 1))))
+        most = max(1, min(most, most * len(cols) // max(line, 1)))
+        return list(slabs(region_shape(region), self.order, most))
 
     def fill(self, region: Region, out: HostArray) -> None:
         with self.path.open("rb", buffering=0) as file:

@@ -29,7 +29,6 @@ from mgdense.layout import (
     part_of,
     positions_between,
     region_shape,
-    slabs,
     spans,
     whole,
 )
@@ -42,7 +41,6 @@ _MOST_OPEN = 32
 
 @contextmanager
 def library_errors(path: Path, kind: str) -> Iterator[None]:
-    """Turns a library's own exceptions for a damaged file into ours."""
     try:
         yield
     except (MgdenseError, MemoryError, ImportError, PermissionError, SourceUnseen):
@@ -113,7 +111,8 @@ class FileSource:
             yield
 
     def pieces(self, region: Region, most: int) -> list[Region]:
-        return list(slabs(region_shape(region), self.order, most))
+        """One piece, for values that are decompressed only from their start."""
+        return [whole(region_shape(region))]
 
     def streams(self, region: Region, most: int) -> list[list[Region]]:
         """The pieces, in lists that must each be decoded from first to last."""
@@ -200,7 +199,6 @@ def array_schema(path: Path, shape: Shape, dtype: DType, names: tuple[str, ...] 
 
 
 def values_in(source: FileSource, region: Region) -> HostArray:
-    """Reads `region` in the source's own type."""
     values = np.empty(region_shape(region), source.dtype.newbyteorder("="), source.piece_order)
     source.read_into(region, values)
     return values

@@ -33,8 +33,6 @@ class TableSource(FileSource):
         return "F"
 
     def pieces(self, region: Region, most: int) -> list[Region]:
-        if not region:
-            return [()]
         across = whole(region_shape(region[1:]))
         return [(rows, *across) for rows in cut_at(region[0], self.edges)]
 
@@ -82,7 +80,7 @@ def is_text(kind: pa.DataType) -> bool:
     return getattr(kind, "storage_type", kind) in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def as_table(values: HostArray | list[Any], schema: pa.Schema, nulls: bool = False) -> pa.Table:
+def as_table(values: HostArray | list[Any], schema: pa.Schema, nulls: bool) -> pa.Table:
     """From matrices and Arrow columns. With `nulls`, a matrix's NaN is null."""
     columns = []
     for x in values if isinstance(values, list) else [values]:

@@ -13,7 +13,7 @@ from mgdense.errors import InvalidDataError
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.io.common.source import FileSource, library_errors, only_dataset
 from mgdense.io.storage.versions import FileVersion
-from mgdense.layout import Region, Shape, as_index, region_shape, whole
+from mgdense.layout import Region, Shape, as_index
 
 _TYPES = {
     "logical": "bool",
@@ -44,9 +44,6 @@ class MatlabSource(FileSource):
 
     kind = "a MATLAB file"
 
-    def pieces(self, region: Region, most: int) -> list[Region]:
-        return [whole(region_shape(region))]  # a variable is compressed as one stream
-
     def fill(self, region: Region, out: HostArray) -> None:
         out[...] = _loaded(self.path, self.variable)[as_index(region)]
 
@@ -72,7 +69,7 @@ def _variable(version: FileVersion, dataset: str | None) -> tuple[str, Shape, DT
         classes = {name: kind for name, _, kind in whosmat(file) if not name.startswith("__")}
         data = [name for name, kind in classes.items() if kind != "char"]
         name = only_dataset(path, data if data and dataset is None else [*classes], dataset)
-        dtype = element_type(path, name := name.strip("/"), classes[name])
+        dtype = element_type(path, name, classes[name])
         values = _loaded(path, name)  # the listing does not tell all
     if issparse(values) or np.iscomplexobj(values):
         element_type(path, name, "sparse" if issparse(values) else "complex")

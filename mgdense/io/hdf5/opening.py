@@ -81,7 +81,6 @@ def read_schema(version: FileVersion, request: ReadRequest) -> Schema:
 
 
 def _conventions(path: Path, found: Any) -> dict[str, Any]:
-    """The attributes that say how to decode a dataset, with netCDF's default fill value."""
     names = (*cf.DECODED_BY, *cf.VALID_RANGE)
     known = {name: value for name in names if (value := attribute(found, name)) is not None}
     if "_FillValue" not in known and (fill := _NETCDF_FILLS.get(found.dtype.str[1:])):

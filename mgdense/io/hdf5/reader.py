@@ -19,7 +19,7 @@ from mgdense.io.common.source import FileSource, chunk_pieces, row_strips
 from mgdense.io.hdf5.access import call_with_file, check_can_follow_links
 from mgdense.io.hdf5.links import Links
 from mgdense.io.storage.versions import FileVersion
-from mgdense.layout import Region, Shape, as_slice
+from mgdense.layout import Region, Shape, as_slice, region_shape, slabs
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Hdf5Source(FileSource):
 
     def pieces(self, region: Region, most: int) -> list[Region]:
         if not self.chunks:
-            return super().pieces(region, most)
+            return list(slabs(region_shape(region), self.order, most))
         return [*map(self._as_stored, chunk_pieces(self._as_stored(region), self.chunks, most))]
 
     def fill(self, region: Region, out: HostArray) -> None:

@@ -17,7 +17,7 @@ from mgdense.io.common.requests import ReadRequest
 from mgdense.io.common.source import FileSource, library_errors, only_dataset
 from mgdense.io.npy.npy import read_header
 from mgdense.io.storage.versions import FileVersion
-from mgdense.layout import Region, region_shape, whole
+from mgdense.layout import Region
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """Ends with the lengths of the name and the extra field, which lie before a member's data."""
@@ -33,9 +33,6 @@ class CompressedSource(FileSource):
     offset: int
 
     kind = "a .npz file"
-
-    def pieces(self, region: Region, most: int) -> list[Region]:
-        return [whole(region_shape(region))]  # a member is decompressed only from its start
 
     def fill(self, region: Region, out: HostArray) -> None:
         if not all(region):

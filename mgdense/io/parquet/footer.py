@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -29,22 +28,15 @@ class Column(NamedTuple):
     """Its number among the stored columns, or the values of an index that pandas only noted."""
 
 
-@dataclass(frozen=True)
-class Footer:
+class Footer(NamedTuple):
     metadata: Any
     columns: tuple[Column, ...]
     """Those of the index come last."""
     schema: Schema
+    edges: tuple[int, ...]
 
     def chunks(self, leaf: int) -> list[Any]:
-        return [group.column(leaf) for group in self._groups()]
-
-    @property
-    def edges(self) -> tuple[int, ...]:
-        return tuple(accumulate((group.num_rows for group in self._groups()), initial=0))
-
-    def _groups(self) -> Iterator[Any]:
-        return map(self.metadata.row_group, range(self.metadata.num_row_groups))
+        return [self.metadata.row_group(n).column(leaf) for n in range(len(self.edges) - 1)]
 
 
 @lru_cache(maxsize=64)
@@ -61,7 +53,8 @@ def footer_of(version: FileVersion) -> Footer:
     names, types = tuple(x.name for x in columns), tuple(type_name(x.kind) for x in columns)
     levels = tuple(name for name in names if name in index)
     own = Schema(version.path, names, types, levels, is_empty=not metadata.num_rows)
-    return Footer(metadata, tuple(columns), own)
+    heights = (metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))
+    return Footer(metadata, tuple(columns), own, tuple(accumulate(heights, initial=0)))
 
 
 def check_range_index(version: FileVersion, column: Column) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -169,19 +169,14 @@ def _part_schema(kind: Format, request: ReadRequest, version: FileVersion) -> Sc
 
 
 def _open_table(open_one: Any, request: ReadRequest, job: tuple[FileVersion, list[Any]]) -> Any:
-    """Opens one part, with those of the wanted columns that it stores."""
     version, picks = job
     selection = replace(request.selection, positions=tuple(n for n in picks if n is not None))
     return open_one(version, replace(request, selection=selection))
 
 
 def _positions(names: Sequence[str]) -> dict[Column, int]:
-    seen: Counter[str] = Counter()
-    positions = {}
-    for number, name in enumerate(names):
-        positions[name, seen[name]] = number
-        seen[name] += 1
-    return positions
+    seen: dict[str, Iterator[int]] = defaultdict(count)
+    return {(name, next(seen[name])): number for number, name in enumerate(names)}
 
 
 def _common_type(

@@ -109,7 +109,6 @@ class StackSource(FileSource):
 
 
 def parts_of(source: FileSource) -> tuple[Part, ...]:
-    """A stack's parts, or a single table as one part."""
     if isinstance(source, StackSource):
         return source.parts
     return (Part(source, (Run(range((*source.shape, 1)[1]), 0),)),)

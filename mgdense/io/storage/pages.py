@@ -52,12 +52,9 @@ def merge_partial_pages(path: Path) -> None:
 @contextmanager
 def _writing(path: Path) -> Iterator[int]:
     # Through a descriptor that can also read, NFS fetches and writes back more than it is given.
-    file = os.open(path, os.O_WRONLY)
-    try:
-        yield file
+    with open(os.open(path, os.O_WRONLY), "wb", buffering=0) as file:
+        yield file.fileno()
         os.fsync(file)
-    finally:
-        os.close(file)
 
 
 def _write_at(file: int, start: int, data: memoryview) -> None:
