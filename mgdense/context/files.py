@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -200,9 +200,8 @@ class FileReaders(Constructors):
         (('id', 'x'), ('text', 'float64'))
         """
         request = ReadRequest(dtype=None if dtype is None else np.dtype(dtype))
-        schema: Schema
         found, schema = call_reader("read_schema", self._runtime, path, options, request)
-        return replace(schema, format=found.format.name)
+        return replace(cast(Schema, schema), format=found.format.name)
 
     def askeys(self, values: Any) -> Keys:
         """`Keys` from a small frame or dict of columns, such as the names of classes.
