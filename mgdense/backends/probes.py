@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-import time
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -48,12 +47,7 @@ def holds_pattern(block: Block, nbytes: int, seed: int) -> bool:
 
 
 def best_rate(nbytes: int, copy: Callable[[], object]) -> float:
-    least = math.inf
-    for _ in range(3):
-        start = time.perf_counter()
-        copy()
-        least = min(least, time.perf_counter() - start)
-    return nbytes / least
+    return nbytes / min(timeit.repeat(copy, number=1, repeat=3))
 
 
 def copies_on_host(nbytes: int) -> Copies:

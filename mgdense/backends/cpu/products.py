@@ -80,7 +80,7 @@ def bind_multiply(backend: Any, work: Multiply) -> BoundWork:
         product, epilogue = map(backend.bind, work.unfused())
         return lambda inputs: epilogue([*inputs, product(inputs)])
     if work.distance:
-        return partial(_distances, backend, work)
+        return blas_threads(backend.threads)(partial(distance_block, backend, np.empty, work))
     (m, k), (_, n), every = work.a.shape, work.b.shape, slice(None)
     left, right = BlasOperand(backend, work.a), BlasOperand(backend, work.b)
     run = _FLOAT32_RUN if work.a.dtype == FLOAT32 else k
@@ -118,25 +118,18 @@ def bind_multiply(backend: Any, work: Multiply) -> BoundWork:
     return multiply
 
 
-def _distances(backend: Backend, work: Multiply, inputs: Sequence[HostArray]) -> Any:
-    with blas_threads(backend.threads):
-        return distance_block(backend, np.empty, work, inputs)
-
-
 def factor(backend: Backend, work: Factor, inputs: Sequence[HostArray]) -> HostArray:
     """By Householder reflections, a slab at a time."""
+
+    def beside(rows: range) -> HostArray:
+        parts = (x.part((rows, range(x.shape[1]))) for x in work.groups)
+        return np.hstack([Tiled(part, "C").new(inputs) for part in parts])
+
     with blas_threads(backend.threads):
         if work.axis == 0:
             return triangle_of((Tiled(x, "C").new(inputs) for x in work.groups), work.width)
-        slabs = (
-            np.hstack(
-                [Tiled(x.part((rows, range(x.shape[1]))), "C").new(inputs) for x in work.groups]
-            )
-            for rows in spans(
-                work.groups[0].shape[0], max(4 * work.width, _FACTORED_SLAB // work.width)
-            )
-        )
-        return triangle_of(slabs, work.width)
+        most = max(4 * work.width, _FACTORED_SLAB // work.width)
+        return triangle_of(map(beside, spans(work.groups[0].shape[0], most)), work.width)
 
 
 def triangle_of(slabs: Iterable[HostArray], width: int) -> HostArray:

@@ -7,69 +7,52 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
 _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LIMITS = {
+    "memory.limit_in_bytes": ("memory.usage_in_bytes", "total_"),  # version 1 of cgroups
+    "memory.max": ("memory.current", ""),
+    "memory.high": ("memory.current", ""),
+}
+"""For each file with a limit, the file with the usage, and the prefix of keys in `memory.stat`."""
 
 
-class _Files(NamedTuple):
-    """The names in one version of cgroups."""
-
-    limits: tuple[str, ...]
-    usage: str
-    cached: tuple[str, ...]
-    """The entries of `memory.stat` for the page cache, which the kernel can reclaim."""
-
-
-_V1 = _Files(
-    ("memory.limit_in_bytes",),
-    "memory.usage_in_bytes",
-    ("total_active_file", "total_inactive_file"),
-)
-_V2 = _Files(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file"))
+def _usage(limit_file: Path) -> int:
+    """A cgroup's bytes apart from the page cache, which the kernel can reclaim."""
+    usage, prefix = _LIMITS[limit_file.name]
+    words = limit_file.with_name("memory.stat").read_text().split()
+    stat = dict(zip(words[::2], words[1::2], strict=True))
+    cached = sum(int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+    return int(limit_file.with_name(usage).read_text()) - cached
 
 
-class _Cgroup(NamedTuple):
-    folder: Path
-    files: _Files
-    limit: int
-
-    def available(self) -> int:
-        words = (self.folder / "memory.stat").read_text().split()
-        stat = dict(zip(words[::2], words[1::2], strict=True))
-        cached = sum(int(stat.get(name, 0)) for name in self.files.cached)
-        return self.limit - int((self.folder / self.files.usage).read_text()) + cached
-
-
-def _memory_cgroups() -> Iterator[tuple[Path, _Files]]:
-    """Ours and its ancestors, since a batch system limits the job and not each step of it."""
+def _limit_files() -> Iterator[Path]:
+    """Of our cgroup and its ancestors, since a batch system limits the job and not each step."""
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or "memory" in controllers.split(","):
-                root, files = (_MOUNT / "memory", _V1) if controllers else (_MOUNT, _V2)
-                own = Path(path.lstrip("/"))
-                yield from ((root / folder, files) for folder in (own, *own.parents))
+                root, own = _MOUNT / "memory" if controllers else _MOUNT, Path(path.lstrip("/"))
+                yield from (root / folder / x for folder in (own, *own.parents) for x in _LIMITS)
 
 
 @cache
-def _limiting_cgroups() -> list[_Cgroup]:
-    found, machine = [], psutil.virtual_memory().total
-    for folder, files in _memory_cgroups():
-        for name in files.limits:
-            # A container shows only its own folder, and a group with no limit says "max".
-            with suppress(OSError, ValueError):
-                if (limit := int((folder / name).read_text())) < machine:
-                    found.append(_Cgroup(folder, files, limit))
+def _limiting_cgroups() -> dict[Path, int]:
+    found, machine = {}, psutil.virtual_memory().total
+    for file in _limit_files():
+        # A container shows only its own folder, and a group with no limit says "max".
+        with suppress(OSError, ValueError):
+            if (limit := int(file.read_text())) < machine:
+                found[file] = limit
     return found
 
 
 @cache
 def total_bytes() -> int:
     """The machine's memory, or the part that a cgroup's processes share."""
-    return int(min([psutil.virtual_memory().total, *(x.limit for x in _limiting_cgroups())]))
+    return int(min([psutil.virtual_memory().total, *_limiting_cgroups().values()]))
 
 
 def allowed_bytes() -> int:
@@ -78,9 +61,9 @@ def allowed_bytes() -> int:
     for kind, counted in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             rooms.append(limit - getattr(psutil.Process().memory_info(), counted))
-    for cgroup in _limiting_cgroups():
+    for file, limit in _limiting_cgroups().items():
         with suppress(OSError):
-            rooms.append(cgroup.available())
+            rooms.append(limit - _usage(file))
     return max(0, min(rooms))
 
 
