@@ -17,13 +17,12 @@ from mgdense.backends.cpu.products import blas_threads
 from mgdense.context import Context
 from mgdense.evaluation import evaluator
 from mgdense.expr.dtypes import DType
-from mgdense.linalg.triangle import Small, safe_sqrt
+from mgdense.linalg.triangle import EPS, Small, safe_sqrt
 
-_EPS = float(np.finfo(np.float64).eps)
 _MOST_ROUNDS = 8
 # By the data's type: how far a block may be from orthonormal, and how large an inverse Cholesky
 # factor may be before its rounding shows.
-_MOST_ERROR = {np.dtype(np.float32): 1e-9, np.dtype(np.float64): 8 * _EPS}
+_MOST_ERROR = {np.dtype(np.float32): 1e-9, np.dtype(np.float64): 8 * EPS}
 _MOST_GROWTH = {np.dtype(np.float32): 1e5, np.dtype(np.float64): 30.0}
 _LEAST_SQUARE = 1e-14
 _SAFE_GROWTH, _DEPENDENT_GROWTH = 2.0, 1e6
@@ -76,8 +75,9 @@ def next_block(basis: list[Array], block: Array, dtype: DType, step: int) -> Ext
                 coefficients = _compose(np.vstack((along, factor * norms)), coefficients)
         if is_dependent:
             # Noise as small as rounding gives a direction to columns that have none of their own.
-            size = 8 * _EPS * max(norms.max(), 1) / np.sqrt(len(block))
-            inner, (block,) = _persist_and_project(basis, block + _noise(block, step) * size)
+            size = 8 * EPS * max(norms.max(), 1) / np.sqrt(len(block))
+            noise = noise_like(block, _SEED + step) * size
+            inner, (block,) = _persist_and_project(basis, block + noise)
             continue
         block = combination([*basis, block], weights)
         inner, (block, rounded) = _persist_and_project(basis, block, block.astype(dtype))
@@ -130,8 +130,5 @@ def _factor(squares: Small, most_growth: float) -> tuple[Small, Small, float]:
     return (vectors * roots).T, vectors / roots, 1 / roots[0]
 
 
-def _noise(like: Array, step: int) -> Array:
-    parts = None if like.partition == "replicated" else like.parts
-    return Context.of(like).random(
-        like.shape, seed=_SEED + step, partition=like.partition, parts=parts
-    )
+def noise_like(x: Array, seed: int) -> Array:
+    return Context.of(x).random(x.shape, seed=seed, partition=x.partition, parts=x.parts)

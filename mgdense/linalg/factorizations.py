@@ -11,14 +11,13 @@ import scipy.linalg
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import concatenate
 from mgdense.callers import warn
-from mgdense.context import Context
 from mgdense.errors import ShapeError
 from mgdense.linalg import krylov
+from mgdense.linalg.bases import noise_like
 from mgdense.linalg.inputs import load_unless_larger, real_matrix, replicate, require_finite
 from mgdense.linalg.outliers import refuse_hidden_values
-from mgdense.linalg.triangle import Small, check_size, column_norms, condition, reduced
+from mgdense.linalg.triangle import EPS, Small, check_size, column_norms, condition, reduced
 
-_EPS = np.finfo(np.float64).eps
 # One product with R's inverse leaves Q orthonormal to the condition number times a rounding.
 _ONE_PRODUCT_CONDITION = {np.dtype(np.float32): 1e7, np.dtype(np.float64): 16.0}
 _OWN_TYPE_CONDITION = 4.0
@@ -175,13 +174,10 @@ def _better_basis(x: Array, r: Small, seed: int) -> tuple[Array, Small]:
     """
     norms = column_norms(r)
     _, s, vt = np.linalg.svd(r / norms)
-    present = s > 8 * _EPS * s[0]
+    present = s > 8 * EPS * s[0]
     basis = (x / norms) @ np.divide(vt.T, s, out=np.zeros_like(vt), where=present)
     if not present.all():
-        noise = Context.of(x).random(
-            x.shape, seed=seed + _SEED, partition=basis.partition, parts=basis.parts
-        )
-        basis += noise * (~present / np.sqrt(len(x)))
+        basis += noise_like(basis, seed + _SEED) * (~present / np.sqrt(len(x)))
     return basis.persist(), (s * present)[:, None] * vt * (norms * r.any(axis=0))
 
 

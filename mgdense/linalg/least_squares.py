@@ -15,6 +15,7 @@ from mgdense.linalg.factorizations import qr
 from mgdense.linalg.inputs import align_rows, real_matrix, replicate, require_finite, round_to
 from mgdense.linalg.outliers import HIDDEN_SHARE, outlying_row, refuse_outlying
 from mgdense.linalg.triangle import (
+    EPS,
     Small,
     check_size,
     column_norms,
@@ -23,7 +24,6 @@ from mgdense.linalg.triangle import (
     reduced,
 )
 
-_EPS = float(np.finfo(np.float64).eps)
 _MOST_REFINED_CONDITION = 1e11
 _EXACT_BITS = 25
 _MOST_SEMINORMAL_CONDITION = 1e6
@@ -104,7 +104,7 @@ def _gradient(x: Array, x_norms: Small, residual: Array, residual_norms: Small) 
 
 def default_rcond(shape: tuple[int, ...], precision: DTypeLike) -> float:
     """A share just above the rounding errors of the data, and of factoring it in float64."""
-    factoring = 8 * _EPS * max(min(shape), math.sqrt(max(shape)))
+    factoring = 8 * EPS * max(min(shape), math.sqrt(max(shape)))
     return max(2 * float(np.spacing(np.ones((), precision))), factoring)
 
 
@@ -119,7 +119,7 @@ def solve(
     scales = norms if offsets is None else np.hypot(norms, offsets)
     if not r.size:
         return Solution(c, 0, r)
-    least = max(rounding if rcond is None else rcond, _EPS)
+    least = max(rounding if rcond is None else rcond, EPS)
     if condition(r) * (scales / norms).max() * least * _ESTIMATE_MARGIN < 1:
         return Solution(scipy.linalg.solve_triangular(r, c), len(r), r)
     u, s, vt = np.linalg.svd(r / scales)

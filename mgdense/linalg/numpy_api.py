@@ -15,10 +15,9 @@ from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.linalg import factorizations
 from mgdense.linalg.inputs import align_rows, real, replicate, require_finite
-from mgdense.linalg.triangle import MOST_COLUMNS, Small, check_size, reduced
+from mgdense.linalg.triangle import EPS, MOST_COLUMNS, Small, check_size, reduced
 from mgdense.ops.arguments import check_choice
 
-_EPS = float(np.finfo(np.float64).eps)
 # NumPy does not export its named tuples.
 _QrResult: Any = type(np.linalg.qr(np.eye(1)))
 _SvdResult: Any = type(np.linalg.svd(np.eye(1)))
@@ -79,7 +78,7 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
             if not np.isfinite(matrix).all():
                 require_finite(x, "X")
         return tuple(_as_array(x, value) for value in np.linalg.lstsq(matrix, targets, rcond))
-    rcond = _EPS * max(x.shape) if rcond is None else rcond if 0 < rcond < 1 else _EPS / 2
+    rcond = EPS * max(x.shape) if rcond is None else rcond if 0 < rcond < 1 else EPS / 2
     wide = x.astype(np.float64)
     sides = align_rows(x, y if y.ndim == 2 else y[:, None], "b").astype(np.float64)
     with _as_linalg_errors():

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
+from scipy.sparse.linalg import LinearOperator
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.handle import runtime_of
@@ -31,7 +33,7 @@ class CgResult(NamedTuple):
     residual_norm: float
 
 
-def aslinearoperator(X: Array) -> scipy.sparse.linalg.LinearOperator:
+def aslinearoperator(X: Array) -> LinearOperator:
     """The matrix `X` as a `LinearOperator`, for SciPy's iterative solvers.
 
     Vectors are NumPy arrays on the client. Each product is one pass over X, in X's precision. A
@@ -49,14 +51,8 @@ def aslinearoperator(X: Array) -> scipy.sparse.linalg.LinearOperator:
             return times(matrix, v.real) + 1j * times(matrix, v.imag)
         return (matrix @ np.asarray(v, matrix.dtype)).compute()
 
-    return scipy.sparse.linalg.LinearOperator(
-        x.shape,
-        matvec=lambda v: times(x, v),
-        rmatvec=lambda v: times(x.T, v),
-        matmat=lambda v: times(x, v),
-        rmatmat=lambda v: times(x.T, v),
-        dtype=x.dtype,
-    )
+    forth, back = partial(times, x), partial(times, x.T)
+    return LinearOperator(x.shape, forth, back, matmat=forth, rmatmat=back, dtype=x.dtype)
 
 
 def cg(
@@ -179,7 +175,7 @@ def _vector(values: Any, name: str, shape: tuple[int, ...]) -> Small:
     return found
 
 
-def _operator(matrix: Any, name: str) -> scipy.sparse.linalg.LinearOperator:
+def _operator(matrix: Any, name: str) -> LinearOperator:
     if len(shape := _shape(matrix)) == 1:
         matrix = scipy.sparse.diags_array(_vector(matrix, name, shape * 2))
     elif isinstance(matrix, Array):
@@ -202,7 +198,7 @@ def _scipy_cg(
     last, steps = np.zeros_like(b), 0
 
     def scaled(operator: Any, by: Small) -> Any:
-        return scipy.sparse.linalg.LinearOperator(
+        return LinearOperator(
             operator.shape, lambda v: by * (operator @ (by * v)), dtype=np.float64
         )
 

@@ -18,6 +18,7 @@ from mgdense.ops.algebra.factoring import triangle
 Small = NDArray[Any]
 
 MOST_COLUMNS = 8192
+EPS = float(np.finfo(np.float64).eps)
 
 # A float64 Gram matrix loses the square of the condition number. Up to these, that is about one
 # rounding of float32 data, or a factor of four more than QR loses on float64 data.
