@@ -113,7 +113,7 @@ class SimpleImputer(SkipsNan):
             gaps = self._gaps(x := x.with_columns(None))
             z: Any = np.where(gaps, self.statistics_.astype(x.dtype), x)
             if len(self._kept) < x.shape[1]:
-                empty = np.delete(self._names_in(), self._kept).tolist()
+                empty = np.delete(SkipsNan.get_feature_names_out(self), self._kept).tolist()
                 warn(f"Skipping features without any observed values: {empty}")
                 z = z[:, self._kept]
             if len(flagged := self._flagged()):
@@ -141,12 +141,9 @@ class SimpleImputer(SkipsNan):
 
         return self._apply_inverse(restored, X, len(kept) + len(flagged))
 
-    def _names_in(self, input_features: Any = None) -> Any:
-        return super().get_feature_names_out(input_features)
-
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """The kept columns' names, and then "missingindicator_<name>" for each indicator."""
-        names = self._names_in(input_features)
+        names = super().get_feature_names_out(input_features)
         flags = [f"missingindicator_{name}" for name in names[self._flagged()]]
         return np.array([*names[self._kept], *flags], object)
 

@@ -35,7 +35,6 @@ from mgdense.ops.interop.frames import warn_of_gather
 
 class _Regression(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[misc]
     fit_intercept: bool
-    positive: bool
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fits `y`, a vector or a column for each target, now and in a few passes. Returns self.

@@ -161,7 +161,7 @@ def test_classes_that_no_penalty_keeps_together(cpu):
 
 
 def test_ordinary_data_needs_no_hessian(embedded, monkeypatch):
-    monkeypatch.delattr("mgdense.estimators.fitting.optimum.newton")
+    monkeypatch.delattr("mgdense.estimators.fitting.rotation.newton")
     for sizes in ({"columns": 40}, {"classes": 10}, {"columns": 1100}):
         a, y = flawed([], 0, np.float32, rows=10_000, **sizes)
         for unit in (1, 100):

@@ -12,7 +12,7 @@ import scipy.linalg
 from mgdense.arrays.array import Array
 from mgdense.backends.cpu.products import blas_threads
 from mgdense.estimators.base import Moments
-from mgdense.estimators.fitting.objective import Objective
+from mgdense.estimators.fitting.objective import Objective, with_origin
 from mgdense.estimators.fitting.sample import Sample, correlations_of, has_twins
 from mgdense.linalg.triangle import Small, safe_sqrt
 
@@ -70,11 +70,10 @@ class Coordinates:
 
     def model(self, point: Small) -> Small:
         model = self._mixed(self._inverse, point) / self.scale
-        model[-1] -= self._centre @ model[:-1]
-        return self._objective.balanced(model)
+        return self._objective.balanced(with_origin(model, -self._centre))
 
     def point(self, model: Small) -> Small:
-        point: Small = np.vstack((model[:-1], model[-1] + self._centre @ model[:-1])) * self.scale
+        point: Small = with_origin(model, self._centre) * self.scale
         if self._inverse is not None:
             point[:-1] = scipy.linalg.solve_triangular(self._inverse, point[:-1])
         return point

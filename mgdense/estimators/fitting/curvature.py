@@ -54,7 +54,6 @@ class Hessian:
             sums = sums_over_rows(x, self._row_totals)[0][:, 0]
             self.centre = sums[:-1] / (sums[-1] or 1)
         self._x = x - self.centre
-        self._prepare()
 
     def times(self, step: Small) -> Small:
         raise NotImplementedError
@@ -79,9 +78,6 @@ class Hessian:
             changes = np.where((weights[:, None] if moved.ndim == 2 else weights) > 0, changes, 0)
         return float(changes.max())
 
-    def _prepare(self) -> None:
-        raise NotImplementedError
-
     def _gram(self, factors: list[Array]) -> Small:
         """The Gram matrix of `[x, 1]` times each of the factors, side by side."""
         if len(factors) == 1:  # with no joined copy
@@ -93,7 +89,8 @@ class Hessian:
 
 
 class _Dense(Hessian):
-    def _prepare(self) -> None:
+    def __init__(self, objective: Objective, model: Small) -> None:
+        super().__init__(objective, model)
         rows, width = self._x.shape[1] + 1, self._objective.width
         if width == 1:
             self._matrix = self._gram([self._h**0.5])
@@ -124,7 +121,8 @@ class _Dense(Hessian):
 class _Implicit(Hessian):
     """A Hessian that is not stored: each product is a pass over X."""
 
-    def _prepare(self) -> None:
+    def __init__(self, objective: Objective, model: Small) -> None:
+        super().__init__(objective, model)
         x, l2 = self._x, self._objective.l2
         diagonal = _finite(sums_over_rows(x * x, self._h)[0]) / len(x) + l2
         self._sizes, self._factor = safe_sqrt(diagonal), None

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.special
 
 from mgdense.estimators.fitting.curvature import Hessian, hessian
-from mgdense.estimators.fitting.objective import Objective, scores_of
+from mgdense.estimators.fitting.objective import Objective, scores_of, with_origin
 from mgdense.linalg.triangle import Small
 
 _SMALL_CHANGE = 0.03  # in the log-probabilities, over which the Hessian changes by as much
@@ -60,8 +60,7 @@ def newton(objective: Objective, model: Small, tol: float, max_steps: int, log: 
         gradient = point.gradient - centre * point.gradient[-1]
         step, is_exact = _step(objective, curvature, point.model, gradient)
         before, change = change, curvature.largest_change(step)
-        step[-1] -= curvature.centre @ step[:-1]
-        step = objective.balanced(step)
+        step = objective.balanced(with_origin(step, -curvature.centre))
         slope = _slope(objective, point, step, point.model + 1e-9 * step)
         if is_exact and change <= tol:
             log.append(point.value + min(slope, 0) / 2)
@@ -88,7 +87,7 @@ def newton(objective: Objective, model: Small, tol: float, max_steps: int, log: 
 
 def _evaluate(objective: Objective, model: Small) -> _Point:
     value, gradient = objective.smooth(model)
-    return _Point(model, value + objective.l1_term(model), gradient)
+    return _Point(model, value + float((objective.l1 * np.abs(model)).sum()), gradient)
 
 
 def _slope(objective: Objective, point: _Point, step: Small, side: Small) -> float:

@@ -30,6 +30,11 @@ def scores_of(x: Array, model: Small) -> Array:
     return scores
 
 
+def with_origin(model: Small, origin: Small) -> Small:
+    """The model that gives the same scores for X less `origin`."""
+    return np.vstack((model[:-1], model[-1] + origin @ model[:-1]))
+
+
 def sums_over_rows(x: Array, values: Array, *more: Array) -> tuple[Any, ...]:
     """`[x, 1].T @ values` in the shape of a model, and the values of `more` from the same pass."""
     by_column, total, *rest = compute(x.T @ values, values.sum(axis=0), *more)
@@ -126,9 +131,6 @@ class Objective:
         value, gradient = self.loss(model)
         gradient[-1] *= self.has_intercept
         return value + float((self.l2 * model**2).sum()) / 2, gradient + self.l2 * model
-
-    def l1_term(self, model: Small) -> float:
-        return float((self.l1 * np.abs(model)).sum())
 
     def balanced(self, values: Small) -> Small:
         """Shifts rows with no L1 term to a sum of 0, which changes no probability."""

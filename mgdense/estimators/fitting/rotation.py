@@ -7,12 +7,12 @@ to their principal axes they differ only in scale, and an L2 penalty stays the s
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from mgdense.errors import InvalidDataError
 from mgdense.estimators.base import Moments, counted_rows
+from mgdense.estimators.fitting.newton import Outcome, StepLog, newton
 from mgdense.estimators.fitting.objective import Objective
 from mgdense.linalg.factorizations import small_svd
 from mgdense.linalg.least_squares import default_rcond
@@ -24,26 +24,27 @@ _LEAST_UNROTATED = 1e-7
 _MOST_COLUMNS = 128
 
 
-class Rotation(NamedTuple):
-    columns: Small
-    axes: Small
-    """The principal axes of those columns, with zeros where X has only rounding errors."""
-
-    def objective(self, objective: Objective) -> Objective:
-        x: Any = objective.x.astype(np.float64)
-        spread = np.zeros((len(self.columns), x.shape[1]))
-        spread[:, self.columns] = self.axes
-        rotated = x * ~np.isin(range(x.shape[1]), self.columns) + x[:, self.columns] @ spread
-        return replace(objective, x=rotated)
-
-    def model(self, model: Small, back: bool = False) -> Small:
-        model = model.copy()
-        model[self.columns] = (self.axes if back else self.axes.T) @ model[self.columns]
-        return model
+def rotated_newton(
+    objective: Objective, moments: Moments, start: Small, tol: float, max_steps: int, log: StepLog
+) -> Outcome:
+    """Newton's method, on rotated columns if it needs those. It overwrites `start`."""
+    if (rotation := _rotation_for(objective, moments)) is None:
+        return newton(objective, start, tol, max_steps, log)
+    (columns, axes), x = rotation, objective.x.astype(np.float64)
+    spread = np.zeros((len(columns), x.shape[1]))
+    spread[:, columns] = axes
+    rotated = x * ~np.isin(range(x.shape[1]), columns) + x[:, columns] @ spread
+    start[columns] = axes.T @ start[columns]
+    found = newton(replace(objective, x=rotated), start, tol, max_steps, log)
+    found.model[columns] = axes @ found.model[columns]
+    return found
 
 
-def rotation_for(objective: Objective, moments: Moments) -> Rotation | None:
-    """None if no rotation is needed. With an L1 term none is possible, so it raises instead."""
+def _rotation_for(objective: Objective, moments: Moments) -> tuple[Small, Small] | None:
+    """Some columns and their principal axes, with zeros where X has only rounding errors.
+
+    None if no rotation is needed. With an L1 term none is possible, so it raises instead.
+    """
     centre, weights = moments.mean * objective.can_centre, objective.weights
     squares = moments.variance + (moments.mean - centre) ** 2
     free = np.flatnonzero(_RESOLVED**2 * squares > objective.l2[:-1, 0])
@@ -73,4 +74,4 @@ def rotation_for(objective: Objective, moments: Moments) -> Rotation | None:
     is_null &= outlying_row(counted_rows(x, weights), vt[is_null].T, _RESOLVED) is None
     if (is_null | (s > _RESOLVED * (abs(vt) @ norms))).all():
         return None
-    return Rotation(columns, vt.T * ~is_null)
+    return columns, vt.T * ~is_null
