@@ -14,6 +14,7 @@ from mgdense.cli.selftest.operations.row import (
     EXACT,
     ROUNDED,
     Operation,
+    applied,
     timed,
 )
 
@@ -58,10 +59,6 @@ def _diagonals(d: Operands) -> Any:
     return np.diag(d.x, -5), np.triu(d.x, -99), np.diag(d.v[:99], 1), np.outer(d.v, d.w)
 
 
-def _ufunc(name: str, operands: str, d: Operands) -> Any:
-    return getattr(np, name)(*(getattr(d, operand) for operand in operands.split()))
-
-
 def _made(name: str, *args: Any) -> Operation:
     return timed(
         f"Context.{name}",
@@ -69,14 +66,6 @@ def _made(name: str, *args: Any) -> Operation:
         lambda d: getattr(d.ctx, name)(d.x.shape, *args, dtype=d.layout.dtype),
         lambda d: getattr(np, name)(d.x.shape, *args, dtype=d.layout.dtype),
     )
-
-
-def _permutation(d: Operands) -> Any:
-    return d.ctx.permutation(len(d.x), seed=1)
-
-
-def _sent(d: Operands) -> Any:
-    return d.ctx.asarray(d.once("on the host", d.x.compute))
 
 
 def _copied_to_numpy(d: Operands) -> Any:
@@ -94,12 +83,13 @@ FAMILIES: dict[str, list[Operation]] = {
         _made("zeros"),
         _made("ones"),
         _made("full", 2.5),
-        timed("Context.asarray", EXACT, _sent, lambda d: d.x),
+        timed("Context.asarray", EXACT, lambda d: d.ctx.asarray(d.once("on the host", d.x.compute)),
+              lambda d: d.x),
         timed("Context.arange", EXACT, lambda d: d.ctx.arange(d.x.size),
               lambda d: np.arange(d.x.size)),
         timed("Context.eye", EXACT, lambda d: d.ctx.eye(len(d.x), len(d.w), dtype=d.layout.dtype),
               lambda d: np.eye(*d.x.shape)),
-        timed("Context.permutation", EXACT, _permutation),
+        timed("Context.permutation", EXACT, lambda d: d.ctx.permutation(len(d.x), seed=1)),
         timed("np.zeros_like", EXACT, lambda d: np.zeros_like(d.x)),
         timed("np.ones_like", EXACT, lambda d: np.ones_like(d.x)),
         timed("np.full_like", EXACT, lambda d: np.full_like(d.x, 2.5)),
@@ -150,7 +140,7 @@ FAMILIES: dict[str, list[Operation]] = {
         timed("np.outer", ROUNDED, lambda d: np.outer(d.v, d.w)),
     ],
     "ufuncs": [
-        *(timed(f"np.{x}", ROUNDED, partial(_ufunc, x, UFUNCS[x])) for x in UFUNCS),
+        *(timed(f"np.{x}", ROUNDED, applied(getattr(np, x), UFUNCS[x])) for x in UFUNCS),
         timed("np.spacing", ROUNDED, lambda d: np.spacing(d.x),
               lambda d: np.spacing(d.x.astype(d.layout.dtype, copy=False))),
     ],

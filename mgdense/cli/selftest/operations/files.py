@@ -32,8 +32,7 @@ SUFFIXES = [suffix for suffix in _FILE_LIBRARIES if suffix not in MISSING_LIBRAR
 
 
 def _round_trip(suffix: str, d: Operands) -> Any:
-    assert d.folder is not None
-    mg.write(d.x[::8], path := d.folder / f"{d.layout.partition}.{suffix}")
+    mg.write(d.x[::8], path := _path(d, f"{d.layout.partition}.{suffix}"))
     return d.ctx.read(path, dtype=d.layout.dtype, **d.like_x)
 
 

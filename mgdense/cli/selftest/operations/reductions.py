@@ -13,6 +13,7 @@ from mgdense.cli.selftest.operations.row import (
     EXACT,
     ROUNDED,
     Operation,
+    applied,
     timed,
 )
 
@@ -46,17 +47,13 @@ def _numpy_validity(d: Operands) -> Any:
     return *counts, np.argwhere(~np.isfinite(d.holes))[0]
 
 
-def _reduced(name: str, operand: str, axis: int | None, d: Operands) -> Any:
-    return getattr(np, name)(getattr(d, operand), axis=axis)
-
-
 def _reductions() -> list[Operation]:
     rows = []
     for name, (operand, axes) in REDUCTIONS.items():
         covers = f"np.{name}" + f" Array.{name}" * hasattr(mg.Array, name)
         covers += f" np.a{name}" * (name in ("min", "max"))
         for axis in axes:
-            ours = partial(_reduced, name, operand, axis)
+            ours = applied(getattr(np, name), operand, axis=axis)
             rows.append(timed(covers, ROUNDED, ours, detail=f"axis {axis}"))
     return rows
 

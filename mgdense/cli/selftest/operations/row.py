@@ -47,3 +47,8 @@ def timed(
     """
     name = ", ".join(filter(None, (covers.split()[0], detail)))
     return Operation(name, tolerance, ours, numpy, covers, in_selftest=False)
+
+
+def applied(function: Any, operands: str, **options: Any) -> Computation:
+    """`function` of the operands with these names."""
+    return lambda d: function(*(getattr(d, name) for name in operands.split()), **options)

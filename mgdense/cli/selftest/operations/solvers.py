@@ -14,6 +14,7 @@ from mgdense.cli.selftest.operations.row import (
     ROUNDED,
     SOLVED,
     Operation,
+    applied,
     timed,
 )
 
@@ -36,10 +37,6 @@ def _square_problems(d: Operands) -> Any:
 def _triangle(operand: str, d: Operands) -> Any:
     """Q is made too. The signs of R's rows are a convention."""
     return abs(np.linalg.qr(getattr(d, operand))[1])
-
-
-def _square(name: str, d: Operands) -> Any:
-    return getattr(np.linalg, name)(d.square)
 
 
 # fmt: off
@@ -68,7 +65,7 @@ FAMILIES: dict[str, list[Operation]] = {
         timed("np.linalg.solve", SOLVED, lambda d: np.linalg.solve(d.square, d.w)),
         timed("np.linalg.eigh", SOLVED, lambda d: np.linalg.eigh(d.square).eigenvalues),
         *(
-            timed(f"np.linalg.{name}", SOLVED, partial(_square, name))
+            timed(f"np.linalg.{name}", SOLVED, applied(getattr(np.linalg, name), "square"))
             for name in ("inv", "cholesky", "eigvalsh", "slogdet", "det")
         ),
         timed("np.cov", ROUNDED, lambda d: np.cov(d.x.T)),
