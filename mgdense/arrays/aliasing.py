@@ -82,8 +82,6 @@ def note_update(source: Source | None, place: Place, part: Any, symbol: str) -> 
 def overlapping(
     updates: Iterable[Unassigned], array: Any, window: Window | None
 ) -> list[Unassigned]:
-    """The updates whose slices may overlap that window of `array`."""
-
     def is_apart(place: Place) -> bool:
         if place.array() is not array or place.window is None or window is None:
             return False

@@ -135,7 +135,6 @@ class Exports(Handle):
 
 
 def _token(node: Node) -> str:
-    """The token by which Dask identifies these values."""
     return _TOKENS.setdefault(node, uuid.uuid4().hex)
 
 

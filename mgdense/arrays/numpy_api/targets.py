@@ -66,7 +66,6 @@ def _matmul(runtime: Runtime, a: Any, b: Any, out: Any, axes: Any = None, **othe
 def _evaluate_for(
     runtime: Runtime, name: str, target: HostArray, operands: Sequence[Any]
 ) -> list[Any]:
-    """Checks that no operand is larger than the target, and then evaluates them."""
     shapes = [operand.shape for operand in operands if isinstance(operand, Node)]
     if (shape := broadcast_shape(name, [target.shape, *shapes])) != target.shape:
         raise ShapeError(
