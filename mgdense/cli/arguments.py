@@ -9,7 +9,7 @@ from pathlib import Path
 
 import mgdense as mg
 from mgdense.cli import options
-from mgdense.cli.options import POSITIVE, Parser, between, count, fraction, seed
+from mgdense.cli.options import POSITIVE, Parser, add_number, between, count, fraction, seed
 
 _INPUT = "a file, a folder of parts, or a pattern in quotes"
 _OUTPUT = "its suffix, such as .parquet, .csv or .npy, sets the format"
@@ -29,18 +29,17 @@ def _add_model(command: argparse.ArgumentParser, plotted: str, widens: bool = Tr
 
 
 def parser() -> argparse.ArgumentParser:
-    """Each command sets `command` to its name."""
     top = Parser(prog="mgdense", description="Dense matrices across the GPUs of a Dask cluster.")
     top.add_argument("--version", action="version", version=f"mgdense {mg.__version__}")
-    commands = top.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    commands = top.add_subparsers(
+        title="commands", dest="command", required=True, metavar="COMMAND"
+    )
     common = options.common()
 
     def command(name: str, about: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(
+        return commands.add_parser(
             name, parents=[common], help=about, description=about, allow_abbrev=False
         )
-        added.set_defaults(command=name)
-        return added
 
     command("info", "say what was found and what is missing")
 
@@ -56,18 +55,14 @@ def parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--rows", type=count, metavar="N", help="the matrix's rows; default: sized to the machine"
     )
-    demo.add_argument(
-        "--cols", type=count, default=256, metavar="N", help="the matrix's columns; default: 256"
-    )
+    add_number(demo, "--cols", count, "256", "the matrix's columns", metavar="N")
 
     summarize = command("summarize", "validate a matrix, drop its bad rows, describe the rest")
-    summarize.add_argument("file", type=Path, metavar="FILE", help=f"the matrix: {_INPUT}")
     options.add_results(summarize, "the Gram matrix and statistics")
-    options.add_reading(summarize)
-
     check = command("check", "look for NaN and inf; exit with 1 if there are any")
-    check.add_argument("file", type=Path, metavar="FILE", help=f"the matrix: {_INPUT}")
-    options.add_reading(check)
+    for reader in (summarize, check):
+        reader.add_argument("file", type=Path, metavar="FILE", help=f"the matrix: {_INPUT}")
+        options.add_reading(reader)
 
     def copying(
         name: str, about: str, given: str, written: str, widens: bool = True
@@ -102,9 +97,7 @@ def parser() -> argparse.ArgumentParser:
     gemm.add_argument(
         "out", type=Path, metavar="OUT", help=f"where to write the product; {_OUTPUT}"
     )
-    gemm.add_argument(
-        "--alpha", type=float, default=1.0, help="multiply the product by this; default: 1"
-    )
+    add_number(gemm, "--alpha", float, "1", "multiply the product by this")
     gemm.add_argument("--trans-a", action="store_true", help="transpose A")
     gemm.add_argument("--trans-b", action="store_true", help="transpose B")
     gemm.add_argument(
@@ -184,23 +177,14 @@ def parser() -> argparse.ArgumentParser:
     kmeans = command("kmeans", "cluster the rows")
     _add_model(kmeans, "the inertia and the clusters' sizes", widens=False)
     kmeans.add_argument("-k", type=count, required=True, help="how many clusters")
-    kmeans.add_argument("--seed", type=seed, default=0, help="picks the first centres; default: 0")
-    kmeans.add_argument(
-        "--n-init",
-        type=count,
-        default=1,
-        help="how many starts to try, keeping the best; default: 1",
+    add_number(kmeans, "--seed", seed, "0", "picks the first centres")
+    add_number(kmeans, "--n-init", count, "1", "how many starts to try, keeping the best")
+    add_number(kmeans, "--max-iter", count, "300", "the most steps from each start")
+    settled = (
+        "stop once the centres move this little, relative to the columns' variance, "
+        "and each has settled beside its nearest other centre"
     )
-    kmeans.add_argument(
-        "--max-iter", type=count, default=300, help="the most steps from each start; default: 300"
-    )
-    kmeans.add_argument(
-        "--tol",
-        type=_AMOUNT,
-        default=1e-4,
-        help="stop once the centres move this little, relative to the columns' variance, "
-        "and each has settled beside its nearest other centre; default: 1e-4",
-    )
+    add_number(kmeans, "--tol", _AMOUNT, "1e-4", settled)
 
     copying(
         "predict",

@@ -81,7 +81,7 @@ def facts_of(x: mg.Array, report: mg.ValidityReport) -> dict[str, Any]:
 def without_gaps(x: mg.Array) -> mg.Array:
     """Puts 0 for NaN. With `--impute` that is a gap to fill, and only inf makes a row bad."""
     filled: Any = np.where(np.isnan(x), 0, x)
-    named: mg.Array = filled.with_columns(x.columns) if x.ndim == 2 else filled
+    named: mg.Array = filled.with_columns(x.columns)
     return named
 
 

@@ -24,7 +24,6 @@ def explain(error: mg.InvalidDataError, args: argparse.Namespace) -> str:
 
 
 def flag(option: str, value: Any = None) -> str:
-    """How the command line gives one of the library's options."""
     name = "keep" if option == "keys" else option.replace("_", "-")
     if isinstance(value, tuple):
         return " or ".join(flag(option, choice) for choice in value)
@@ -59,8 +58,13 @@ def _character(text: str) -> str:
     return {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
 
 
+def add_number(to: Any, name: str, kind: Any, default: str, about: str, **details: Any) -> None:
+    to.add_argument(
+        name, type=kind, default=default, help=f"{about}; default: {default}", **details
+    )
+
+
 def common() -> argparse.ArgumentParser:
-    """The parent of every command's parser."""
     parent = Parser(add_help=False)
     parent.add_argument("--json", action="store_true", help="print one JSON object")
     where = parent.add_argument_group("where to run (default: in this process)")
@@ -81,13 +85,8 @@ def common() -> argparse.ArgumentParser:
         metavar="N",
         help="wait until a running cluster has N workers",
     )
-    add(
-        "--timeout",
-        type=POSITIVE,
-        default=60,
-        metavar="SECONDS",
-        help="how long to wait for a silent worker, or for the next to join; default: 60",
-    )
+    wait = "how long to wait for a silent worker, or for the next to join"
+    add_number(where, "--timeout", POSITIVE, "60", wait, metavar="SECONDS")
     for name, about in (
         ("ca-file", "the authority's certificate"),
         ("cert", "this client's certificate"),

@@ -56,9 +56,10 @@ def listing(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return table([heads, *rows[:_MOST_SHOWN]], right=True) + more * (len(rows) > _MOST_SHOWN)
 
 
-def skipped_rows(result: dict[str, Any]) -> list[tuple[str, object]]:
+def run_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
     rows = result.get("rows_left_out")
-    return [("Rows left out", f"{rows:,}, as totals or empty rows")] if rows else []
+    skipped = [("Rows left out", f"{rows:,}, as totals or empty rows")] if rows else []
+    return [*skipped, ("Ran on", result["ran_on"])]
 
 
 def matrix_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
@@ -69,8 +70,7 @@ def matrix_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
         bad += f"the first at row {row}, column {result['columns'][column]}"
     return [
         ("Matrix", f"{rows:,} x {cols:,} {result['dtype']}"),
-        *skipped_rows(result),
-        ("Ran on", result["ran_on"]),
+        *run_facts(result),
         ("Bad values", bad),
     ]
 

@@ -1,1 +1,1 @@
-"""A module for each command, with `run` for its work and `describe` for its report."""
+"""A module for each command, with `run`, and `describe` unless it only reports a written file."""

@@ -44,12 +44,8 @@ def _clean(ctx: mg.Context, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _dedup(ctx: mg.Context, args: argparse.Namespace) -> dict[str, Any]:
-    """Copies the rows that have no earlier row within the radius."""
     copy = Copy(ctx, args, steps := Steps(3), widen=False)
     rows = matrices.as_matrix(copy.x)
     with steps.step("search"), matrices.naming_bad_values({args.file: rows}):
         kept = copy.x[is_first := ~mg.duplicated(rows, args.radius, metric=args.metric)]
     return copy.write(is_first, kept)
-
-
-describe = outputs.describe_written

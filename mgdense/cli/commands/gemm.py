@@ -59,6 +59,3 @@ def _integer_product(args: argparse.Namespace, a: mg.Array, b: mg.Array) -> mg.A
     left, right = a.T if args.trans_a else a, b.T if args.trans_b else b
     exact: mg.Array = int(args.alpha) * (left.astype(np.int64) @ right.astype(np.int64))
     return exact
-
-
-describe = outputs.describe_written

@@ -78,6 +78,3 @@ def _queries(
         return queries
     reason = f"{args.file} has; rename it, or leave it out with --exclude"
     return matrices.by_name(queries, x.columns, args.queries, reason)
-
-
-describe = outputs.describe_written

@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             table, is_good = _predicted(model.estimator, x, one_type)
             counts = {"rows": len(x), "bad_rows": len(x) - int(is_good.sum())}
         if one_type:
-            return outputs.write(_one_matrix(table), args, steps) | counts
+            joined = mg.concatenate([*map(matrices.as_matrix, table.values())], axis=1)
+            return outputs.write(joined.with_columns(_names(table)), args, steps) | counts
         if keys is not None and (taken := [x for x in _names(table) if x in keys.columns]):
             raise mg.ShapeError(
                 f"--keep names {taken[0]!r}, which is also a column that predict writes; "
@@ -94,8 +95,7 @@ def _clusters(kmeans: KMeans, x: mg.Array) -> mg.Array:
         found.append(
             _where(is_good, kmeans.predict(_where(is_good[:, None], rows, 0)), -1).persist()
         )
-    joined: mg.Array = mg.concatenate(found)
-    return joined
+    return mg.concatenate(found)
 
 
 def _labels(classes: Any, codes: mg.Array, one_type: bool) -> Any:
@@ -117,11 +117,3 @@ def _where(*operands: Any) -> mg.Array:
 def _names(table: Table) -> list[str]:
     """A matrix is under None, and has its own names."""
     return [own for name, x in table.items() for own in (x.columns if name is None else [name])]
-
-
-def _one_matrix(table: Table) -> mg.Array:
-    joined: mg.Array = mg.concatenate([*map(matrices.as_matrix, table.values())], axis=1)
-    return joined.with_columns(_names(table))
-
-
-describe = outputs.describe_written

@@ -127,5 +127,4 @@ def counting_skipped_rows(args: argparse.Namespace) -> Iterator[None]:
 
 
 def run_facts(ctx: mg.Context, args: argparse.Namespace) -> dict[str, Any]:
-    """What every report on a file has."""
     return {"ran_on": describe_workers(ctx), "rows_left_out": sum(args.skipped_rows.values())}

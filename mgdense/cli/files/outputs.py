@@ -18,7 +18,7 @@ import numpy as np
 import mgdense as mg
 from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs
-from mgdense.cli.report import Steps, as_json, skipped_rows, table
+from mgdense.cli.report import Steps, as_json, run_facts, table
 from mgdense.interrupts import interrupt_deferred
 
 _COUNTS = {
@@ -180,8 +180,7 @@ def describe_written(result: dict[str, Any]) -> str:
         [
             ("Wrote", f"{result['out']}, {shape} {types}"),
             *((label, f"{result[key]:,}") for key, label in _COUNTS.items() if key in result),
-            *skipped_rows(result),
-            ("Ran on", result["ran_on"]),
+            *run_facts(result),
             ("Took", f"{result['seconds']:.2f} s"),
         ]
     )

@@ -18,7 +18,7 @@ from mgdense.cli import matrices
 from mgdense.cli.cluster import open_context
 from mgdense.cli.files import inputs, outputs
 from mgdense.cli.models import plots
-from mgdense.cli.report import skipped_rows
+from mgdense.cli.report import run_facts
 from mgdense.estimators import SimpleImputer, StandardScaler
 
 _SAVED = {
@@ -126,7 +126,6 @@ def common_facts(result: dict[str, Any]) -> list[tuple[str, object]]:
     dropped = f", without {result['rows_dropped']:,} bad rows" * bool(result["rows_dropped"])
     return [
         ("Matrix", f"{rows:,} x {cols:,}{dropped}{', standardized' * result['standardized']}"),
-        *skipped_rows(result),
-        ("Ran on", result["ran_on"]),
+        *run_facts(result),
         *([("Saved in", result["out"])] if "out" in result else []),
     ]
