@@ -24,6 +24,8 @@ from mgdense.tuning import DEFAULT, Tuning
 logger = logging.getLogger("mgdense")
 
 Item = TypeVar("Item")
+Settings = tuple[Device, int | None]
+"""A context's device and threads, by which a worker picks its back end."""
 _PANELS_IN_A_TILE = 4
 _ELSEWHERE = (
     "use threads, or pass X.compute() or a file from mg.write, and open a new Context there"

@@ -25,17 +25,20 @@ from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Item, Location, Runtime, logger
 from mgdense.runtime.client import versions
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
-from mgdense.runtime.client.direct import OUT_OF_REACH, DirectRoute, NeedsGraph
+from mgdense.runtime.client.direct import DirectRoute, NeedsGraph
+from mgdense.runtime.client.endpoints import Endpoints
 from mgdense.runtime.client.graph import GraphRoute
 from mgdense.runtime.client.lineage import LineageLog, Remote
 from mgdense.runtime.client.probe import describe_slow_link, probe_cluster
 from mgdense.runtime.dask_internals import clients, servers
 from mgdense.runtime.execution.executor import Executor
 from mgdense.runtime.probes import Machine
-from mgdense.runtime.protocol.keys import Tokens
+from mgdense.runtime.protocol.keys import new_token
 from mgdense.runtime.scheduler.plugin import Plugin
 from mgdense.runtime.worker import inquiries, probes
 from mgdense.tuning import DEFAULT
+
+_MISSING, _OUT_OF_REACH = "a worker is missing or silent", "the client cannot reach the workers"
 
 
 class Cluster(Runtime):
@@ -61,18 +64,19 @@ class Cluster(Runtime):
         self._held: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._backed_up: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._links_checked = False
-        self._rpc = rpc = ClusterRpc(client, timeout, weakref.WeakMethod(self._rejoin))
-        self._set_up_scheduler()
+        self._rpc = rpc = ClusterRpc(client, timeout, weakref.WeakMethod(self._set_up))
+        rpc.check_connected()
         status = rpc.await_workers(n_workers)
         found = [] if device == "cpu" else [*rpc.on_workers(detect_gpus).values()]
         chosen = "cpu" if device == "cpu" else choose_device(device, found)
         super().__init__(chosen, threads, status.workers)
         self.epoch = status.epoch
         self._executor = Executor(self.cpu, self.cpu)
-        self._tokens = Tokens(clients.name(client))
-        self._lineage = LineageLog(rpc, (chosen, threads), weakref.WeakMethod(self._moved))
-        self._direct = DirectRoute(rpc, self._lineage, chosen, threads)
-        self._graph = GraphRoute(rpc, chosen, threads)
+        self._settings = settings = chosen, threads
+        self._endpoints = Endpoints(rpc)
+        self._lineage = LineageLog(rpc, settings, weakref.WeakMethod(self._moved))
+        self._direct = DirectRoute(rpc, self._endpoints, self._lineage, settings)
+        self._graph = GraphRoute(rpc, settings)
         self._is_open = True
         self._set_up_workers()
         self._memory = min((x.memory for x in self.workers()), default=sys.maxsize)
@@ -83,25 +87,21 @@ class Cluster(Runtime):
             self._cpu_panel_room = 3 * self._block_bytes // 4
             self.room_bytes = min(rpc.on_workers(inquiries.step_room).values(), default=None)
 
-    def _set_up_scheduler(self) -> None:
+    def _set_up(self) -> None:
         rpc, client = self._rpc, self.client
         versions.check(
             "the scheduler", rpc.call_scheduler(lambda: client.run_on_scheduler(versions.probe()))
         )
         rpc.call_scheduler(lambda: client.register_plugin(Plugin()))
         servers.shorten_logs(client)
+        if self._is_open:  # it has reconnected, perhaps to a new scheduler, or been restarted
+            self._set_up_workers()
+            self._endpoints.forget()
+            self._lineage.flush()
 
     def _set_up_workers(self) -> None:
         plugin = versions.worker_setup(self.device)
         self._rpc.call_workers(lambda: self.client.register_plugin(plugin))
-
-    def _rejoin(self) -> None:
-        """The client has reconnected, perhaps to a new scheduler, or the cluster has restarted."""
-        self._set_up_scheduler()
-        if self._is_open:
-            self._set_up_workers()
-            self._direct.forget_workers()
-            self._lineage.flush()
 
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
         self._rpc.renew_demand(self.n_workers)
@@ -126,19 +126,20 @@ class Cluster(Runtime):
             return True
         keys = [future.key for future in self.futures(handles)]
         back_up = partial(servers.scheduler_rpc(self.client).mgdense_back_up, keys=keys, cut=cut)
-        settings = self.device, self.cpu.threads
-        if is_safe := bool(self._rpc.call_workers(lambda: back_up(settings=settings))):
+        if is_safe := bool(self._rpc.call_workers(lambda: back_up(settings=self._settings))):
             self._backed_up.update(handles)
         return is_safe
 
     def _try_directly(self, plan: Plan, stages: list[Stage], values: dict[Value, Any]) -> str:
         """Returns why the plan must run as a graph after all, or else an empty string."""
-        token, homes = next(self._tokens), list[str]()
+        token, homes = new_token(clients.name(self.client)), list[str]()
         try:
             for local, remote in stages:
                 self._run_on_client(local, values)
                 if remote:
-                    homes = homes or self._direct.homes(plan.limits.n_workers)
+                    if not (homes := homes or self._endpoints.homes(plan.limits.n_workers)):
+                        is_open = self._endpoints.dask_ports.are_open
+                        raise NeedsGraph(_MISSING if is_open else _OUT_OF_REACH)
                     bar = self._direct.tracked(remote, token, homes) if self.progress else None
                     with bar or nullcontext():
                         self._direct.run(remote, values, token, homes)
@@ -210,12 +211,12 @@ class Cluster(Runtime):
         workers, epoch = self._rpc.ask("spread")
         if epoch != self.epoch or workers > self.n_workers:
             self._rpc.check_versions(epoch)
-            self._direct.forget_homes()
+            self._endpoints.forget_homes()
             # The count never shrinks, so that a death changes no default.
             self.n_workers, self.epoch = max(self.n_workers, workers), epoch
 
     def _moved(self, epoch: int) -> None:
-        self._direct.forget_homes()
+        self._endpoints.forget_homes()
         self.epoch = epoch
 
     def misplaced(self, handles: Sequence[Any]) -> list[int]:
@@ -250,13 +251,13 @@ class Cluster(Runtime):
 
     def close(self) -> None:
         self.closed = True
-        self._direct.close()
+        self._endpoints.close()
         self._lineage.close(list(self._held))
         if self._on_close:
             self._on_close()
 
     def _stages(self, plan: Plan) -> list[Stage] | str:
-        return plan.derived(direct_stages) if self._direct.usable else OUT_OF_REACH
+        return plan.derived(direct_stages) if self._endpoints.dask_ports.are_open else _OUT_OF_REACH
 
     def _warn_of_slow_links(self, plan: Plan) -> None:
         moved = 0 if self._links_checked else plan.derived(traffic).between_workers

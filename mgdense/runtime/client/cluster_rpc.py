@@ -35,25 +35,20 @@ class ClusterStatus(NamedTuple):
 
 
 class ClusterRpc:
-    def __init__(self, client: Any, timeout: float, rejoin: WeakMethod[Callable[[], None]]) -> None:
-        """`rejoin` is called before the first use after each reconnection or restart."""
+    def __init__(self, client: Any, timeout: float, set_up: WeakMethod[Callable[[], None]]) -> None:
+        """`set_up` is called before the first use, and again after each reconnection or restart."""
         self.client = client
         self.timeout = timeout
         self.poll = min(_POLL_SECONDS, timeout)
         self._wanted_workers, self._next_demand = 1, 0.0
         self._checked_epoch: int | None = None
-        self._rejoin, self._joined = rejoin, clients.session(client)
+        self._set_up, self._joined = set_up, object()
         self._joining, self._is_joining = threading.RLock(), False
         clients.hide_cancellation_errors()
 
     def check_connected(self, deadline: float | None = None) -> None:
         """Waits for a client that is reconnecting, and sets up the scheduler that it has found."""
-        if not clients.is_running(self.client):
-            self._await_connection(deadline or time.monotonic() + self.timeout)
-        if self._joined != clients.session(self.client):
-            self._join()
-
-    def _await_connection(self, deadline: float) -> None:
+        deadline = deadline or time.monotonic() + self.timeout
         while (status := clients.status(self.client)) == "connecting":
             if time.monotonic() > deadline:
                 raise DeviceError(
@@ -66,6 +61,8 @@ class ClusterRpc:
                 f"the Dask client is {status}, not connected to a scheduler; "
                 "make a new Client and a new Context"
             )
+        if self._joined != clients.session(self.client):
+            self._join()
 
     def _join(self) -> None:
         with self._joining:
@@ -73,8 +70,8 @@ class ClusterRpc:
                 return
             self._is_joining, self._checked_epoch = True, None
             try:
-                if rejoin := self._rejoin():
-                    rejoin()
+                if set_up := self._set_up():
+                    set_up()
                 self._joined = session
             finally:
                 self._is_joining = False

@@ -10,23 +10,22 @@ import asyncio
 import pickle
 import select
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mgdense.backends.base import Device
 from mgdense.plan.programs.stages import WorkerProgram
 from mgdense.plan.steps import Value
 from mgdense.progress import tracked
+from mgdense.runtime.base import Settings
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.endpoints import Endpoints
 from mgdense.runtime.client.lineage import LineageLog
 from mgdense.runtime.dask_internals import servers
 from mgdense.runtime.protocol.connections import Connection
 from mgdense.runtime.worker.server import UNKNOWN_PROGRAM, Reply, Request
-
-OUT_OF_REACH = "the client cannot reach the workers"
 
 RequestMaker = Callable[[WorkerProgram, bool], Request]
 """Makes a program's request. Unless it is told to send the program, it may give only its name."""
@@ -43,39 +42,12 @@ class _StepFailed(Exception):
 
 class DirectRoute:
     def __init__(
-        self, rpc: ClusterRpc, lineage: LineageLog, device: Device, threads: int | None
+        self, rpc: ClusterRpc, endpoints: Endpoints, lineage: LineageLog, settings: Settings
     ) -> None:
         self._rpc, self._lineage = rpc, lineage
-        self._settings = (device, threads)
-        self._homes: list[str] = []
-        self._endpoints = Endpoints(rpc)
+        self._endpoints, self._settings = endpoints, settings
         self._known_at: WeakKeyDictionary[WorkerProgram, set[str]] = WeakKeyDictionary()
         """The workers that have a program already, and need only its name."""
-
-    @property
-    def usable(self) -> bool:
-        """False while a worker is out of the client's reach."""
-        return self._endpoints.dask_ports.are_open
-
-    def homes(self, count: int) -> list[str]:
-        """The address of each of `count` workers."""
-        self._rpc.check_connected()
-        if len(homes := self._homes) < count or not self._endpoints.knows(homes):
-            homes = self._rpc.homes(count)
-            if not (homes and self._endpoints.reach(homes)):
-                raise NeedsGraph("a worker is missing or silent" if self.usable else OUT_OF_REACH)
-            self._homes = homes
-        return homes
-
-    def forget_homes(self) -> None:
-        self._homes = []
-
-    def forget_workers(self) -> None:
-        self.forget_homes()
-        self._endpoints.forget()
-
-    def close(self) -> None:
-        self._endpoints.close()
 
     def run(
         self, programs: list[WorkerProgram], values: dict[Value, Any], token: str, homes: list[str]
@@ -106,10 +78,10 @@ class DirectRoute:
         except _StepFailed as failed:
             raise servers.unpickle_error(*failed.args) from None
         except NeedsGraph:
-            self.forget_homes()
+            self._endpoints.forget_homes()
             raise
         except OSError as error:
-            self.forget_workers()
+            self._endpoints.forget()
             raise NeedsGraph(f"a worker was cut off ({error!r})") from None
         for program in programs:
             values.update(zip(program.returned, results[program], strict=True))
@@ -117,8 +89,6 @@ class DirectRoute:
     def tracked(
         self, programs: Sequence[WorkerProgram], token: str, homes: list[str]
     ) -> AbstractContextManager[None]:
-        """Shows the progress of these programs."""
-
         async def steps_left() -> int:
             workers = (servers.rpc(self._rpc.client, x) for x in addresses)
             return sum(await asyncio.gather(*(x.mgdense_steps_left(token=token) for x in workers)))
@@ -174,13 +144,9 @@ class DirectRoute:
 
         pending = self._rpc.start(lambda: asyncio.gather(*map(call, programs)))
         try:
-            while True:
-                try:
-                    return dict(zip(programs, pending.result(self._rpc.poll), strict=True))
-                except TimeoutError:
-                    if pending.done() and pending.exception():
-                        raise
-                    self._check_workers(homes)
+            while not wait([pending], self._rpc.poll).done:
+                self._check_workers(homes)
+            return dict(zip(programs, pending.result(), strict=True))
         finally:
             pending.cancel()
 

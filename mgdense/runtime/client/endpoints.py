@@ -65,19 +65,28 @@ class Endpoints:
         self._closed = threading.Event()
         self.dask_ports = Ports(self._are_answering, self._closed)
         self.direct_ports = Ports(self._can_connect, self._closed)
+        self._homes: list[str] = []
         self._count = 1
         """How many workers the calls use."""
 
-    def knows(self, homes: Sequence[str]) -> bool:
-        return self._endpoints.keys() >= {*homes}
-
-    def reach(self, homes: Sequence[str]) -> bool:
-        """Whether these workers, which are all that calls use, can be called."""
-        self._count = len(homes)
+    def homes(self, count: int) -> list[str]:
+        """The addresses of at least `count` slots' workers, or none if one cannot be called."""
+        self._rpc.check_connected()
+        if len(homes := self._homes) >= count and self._endpoints.keys() >= {*homes}:
+            return homes
+        if not (homes := self._rpc.homes(count)):
+            return []
+        self._count = count
         self._endpoints = {x: endpoint for x in homes if (endpoint := self._endpoints.get(x))}
         if self._handshake({*homes}.difference(self._endpoints)):
             self.dask_ports.found_blocked()
-        return self.knows(homes)
+        if not self._endpoints.keys() >= {*homes}:
+            return []
+        self._homes = homes
+        return homes
+
+    def forget_homes(self) -> None:
+        self._homes = []
 
     def take(self, addresses: Sequence[str]) -> list[Connection] | None:
         """An idle connection to each worker. None if the call must use their Dask ports."""
@@ -96,7 +105,7 @@ class Endpoints:
 
     def forget(self) -> None:
         """What cut one connection may have cut the idle ones too, and each would cost a wait."""
-        self._endpoints = {}
+        self._homes, self._endpoints = [], {}
 
     def close(self) -> None:
         self._closed.set()

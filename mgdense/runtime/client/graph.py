@@ -13,30 +13,29 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 from distributed import Future, KilledWorker
 
-from mgdense.backends.base import Device
 from mgdense.errors import DeviceError, MgdenseError, OutOfMemoryError, TransferLost
 from mgdense.layout import as_slice, spans
 from mgdense.plan.programs.tasks import GraphParts, Name
 from mgdense.plan.steps import Plan, Value
 from mgdense.progress import tracked
+from mgdense.runtime.base import Settings
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.lineage import Remote
 from mgdense.runtime.dask_internals import clients
 from mgdense.runtime.dask_internals.graphs import in_our_span
 from mgdense.runtime.execution.executor import run_each
-from mgdense.runtime.protocol.keys import Tokens, task_key
+from mgdense.runtime.protocol.keys import new_token, task_key
 from mgdense.runtime.worker.plugin import dask_tasks
 from mgdense.tuning import Tuning
 
 
 class GraphRoute:
-    def __init__(self, rpc: ClusterRpc, device: Device, threads: int | None) -> None:
-        self._rpc, self._threads, self._settings = rpc, threads, (device, threads)
-        self._tokens = Tokens(clients.name(rpc.client))
+    def __init__(self, rpc: ClusterRpc, settings: Settings) -> None:
+        self._rpc, self._settings = rpc, settings
 
     def run(self, plan: Plan, parts: GraphParts, values: dict[Value, Any], shown: bool) -> None:
         """Waits for the tasks, and adds the gathered values and handles to the rest to `values`."""
-        token = next(self._tokens)
+        token = new_token(clients.name(self._rpc.client))
         with self._tracked([name.label for name in parts.tasks], token, shown):
             futures = self._submit(plan, parts, token, values)
             gathered = self._results([*futures.values()], [futures[x] for x in parts.gathered])
@@ -48,10 +47,10 @@ class GraphRoute:
     ) -> list[Any]:
         """One task for each worker, with a run of the items."""
         self._rpc.check_connected()
-        token, graph = next(self._tokens), {}
+        token, graph = new_token(clients.name(self._rpc.client)), {}
         for slot, span in enumerate(spans(len(items), -(-len(items) // n_workers))):
             key = task_key(Name("scan", slot, slot), token)
-            graph[key] = Task(key, run_each, self._threads, function, items[as_slice(span)])
+            graph[key] = Task(key, run_each, self._settings[1], function, items[as_slice(span)])
         with self._tracked(["scan"] * len(graph), token, shown):
             futures = self._send(graph, list(graph))
             return [result for results in self._results(futures, futures) for result in results]
@@ -80,7 +79,6 @@ class GraphRoute:
             raise
 
     def _death(self, killed: KilledWorker) -> MgdenseError:
-        """Names the cause, if the scheduler knows it."""
         rpc = self._rpc
         address, nbytes, why = rpc.call_scheduler(lambda: clients.death_record(rpc.client, killed))
         if nbytes:

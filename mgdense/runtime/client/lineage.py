@@ -18,11 +18,10 @@ from weakref import WeakMethod, ref
 import numpy as np
 from distributed import Future
 
-from mgdense.backends.base import Device
 from mgdense.plan.programs.lineage import lineage_of
 from mgdense.plan.programs.tasks import tasks_of
 from mgdense.plan.steps import Plan, Value
-from mgdense.runtime.base import logger
+from mgdense.runtime.base import Settings, logger
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.dask_internals import clients, servers
 from mgdense.runtime.protocol.keys import Key, task_key
@@ -67,10 +66,7 @@ def _pickled_tasks(plan: Plan) -> bytes:
 
 class LineageLog:
     def __init__(
-        self,
-        rpc: ClusterRpc,
-        settings: tuple[Device, int | None],
-        on_move: WeakMethod[Callable[[int], None]],
+        self, rpc: ClusterRpc, settings: Settings, on_move: WeakMethod[Callable[[int], None]]
     ) -> None:
         """`on_move` gets the new epoch, if blocks were made where their slots no longer are."""
         self._rpc, self._client = rpc, rpc.client
@@ -184,9 +180,7 @@ def _cancel(handles: list[Remote]) -> None:
             handle.future.release()
 
 
-def _batch(
-    settings: tuple[Device, int | None], entries: list[_Entry], alive: set[Key], cuts: list[Any]
-) -> Batch:
+def _batch(settings: Settings, entries: list[_Entry], alive: set[Key], cuts: list[Any]) -> Batch:
     needed, batch = set(alive), Batch([], defaultdict(list), defaultdict(list), cuts)
     for plan, token, homes, inputs, _, blocks, _ in reversed(entries):
         for address in set(homes):

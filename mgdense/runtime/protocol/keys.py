@@ -12,19 +12,15 @@ from typing import Any
 from mgdense.plan.programs.tasks import Name
 
 _PREFIX = "mgdense-"
+_STEM, _calls = uuid.uuid4().hex[:12], count()
 
 Key = tuple[str, int, int, str]
 """A label, a slot, a rank among the call's tasks, and the call's token."""
 
 
-class Tokens:
+def new_token(client: str) -> str:
     """A new name for each call of a client: under an old key, Dask would serve an old result."""
-
-    def __init__(self, client: str) -> None:
-        self._stem, self._calls = f"{client}/{uuid.uuid4().hex[:12]}-", count()
-
-    def __next__(self) -> str:
-        return f"{self._stem}{next(self._calls)}"
+    return f"{client}/{_STEM}-{next(_calls)}"
 
 
 def task_key(name: Name, token: str) -> Key:

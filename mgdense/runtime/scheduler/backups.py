@@ -17,9 +17,8 @@ from typing import Any
 from dask.task_spec import Task
 from distributed.comm import get_address_host
 
-from mgdense.backends.base import Device
 from mgdense.errors import OutOfMemoryError
-from mgdense.runtime.base import logger
+from mgdense.runtime.base import Settings, logger
 from mgdense.runtime.dask_internals import scheduler_state, servers
 from mgdense.runtime.dask_internals.scheduler_state import (
     Replica,
@@ -54,9 +53,7 @@ class Backups:
         self._turns = count()
         servers.call_periodically(scheduler, _OWNER, _REVIEW_SECONDS, self.review_all)
 
-    async def back_up(
-        self, keys: list[Key], settings: tuple[Device, int | None], cut: bool
-    ) -> bool:
+    async def back_up(self, keys: list[Key], settings: Settings, cut: bool) -> bool:
         """Backs up those that cannot be recomputed, or with `cut` all. False if one was lost."""
         tasks = self._tasks.by_key
         if not all(key in tasks for key in keys):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from dask.task_spec import DataNode, Task, TaskRef
 
-from mgdense.backends.base import Device
+from mgdense.runtime.base import Settings
 from mgdense.runtime.dask_internals import scheduler_state, servers
 from mgdense.runtime.dask_internals.scheduler_state import (
     Replica,
@@ -31,7 +31,7 @@ from mgdense.runtime.worker.plugin import dask_tasks
 
 @dataclass(eq=False)
 class Call:
-    settings: tuple[Device, int | None]
+    settings: Settings
     token: str
     tasks: bytes
     """Pickled, with the values that `inputs` stand for."""

@@ -22,6 +22,7 @@ from mgdense.plan.costs import footprint
 from mgdense.plan.programs.program import Program
 from mgdense.plan.programs.tasks import Tasks
 from mgdense.plan.steps import Value
+from mgdense.runtime.base import Settings
 from mgdense.runtime.dask_internals import servers, workers
 from mgdense.runtime.dask_internals.serializers import name_bfloat16
 from mgdense.runtime.dask_internals.stores import CudaStore
@@ -34,8 +35,8 @@ from mgdense.runtime.worker.peer_pools import PeerPools
 from mgdense.runtime.worker.server import Server, drop_foreign_causes
 from mgdense.tuning import DEFAULT
 
-_backends: dict[tuple[Device, int | None], Backend] = {}
-_executors: dict[tuple[Device, int | None], Executor] = {}
+_backends: dict[Settings, Backend] = {}
+_executors: dict[Settings, Executor] = {}
 _managers: dict[Backend, MemoryManager] = {}
 _making = threading.RLock()
 
@@ -137,10 +138,7 @@ def _leave_stopping_to_the_nanny(worker: Any) -> None:
 
 
 def dask_tasks(
-    tasks: Tasks,
-    token: str,
-    settings: tuple[Device, int | None],
-    argument: Callable[[Value, int], Any],
+    tasks: Tasks, token: str, settings: Settings, argument: Callable[[Value, int], Any]
 ) -> tuple[dict[Key, Task], dict[Value, Key]]:
     """The graph, and each result's key. `argument` supplies an input that no task makes."""
     graph, keys = dict[Key, Task](), dict[Value, Key]()
