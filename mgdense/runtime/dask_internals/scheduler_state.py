@@ -95,10 +95,13 @@ def replace_spec(task: Any, spec: Any) -> list[TaskState]:
     return sources
 
 
-class SchedulerTasks:
+class SchedulerView:
+    """A live view of the scheduler, in which workers are named by their addresses."""
+
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self.by_key: Mapping[Any, TaskState] = scheduler.tasks
+        self.tasks: Mapping[Any, TaskState] = scheduler.tasks
+        self.workers: KeysView[str] = scheduler.workers.keys()
 
     def holders(self, key: Any) -> set[str]:
         """The addresses of the workers that have a key's value."""
@@ -113,7 +116,7 @@ class SchedulerTasks:
         self._scheduler.client_desires_keys(keys, client)
 
     def release(self, keys: Iterable[Any], client: str) -> None:
-        tasks = self.by_key
+        tasks = self.tasks
         if held := [key for key in keys if key in tasks and client in wanted_by(tasks[key])]:
             self._scheduler.client_releases_keys(held, client)
 
@@ -121,12 +124,11 @@ class SchedulerTasks:
         """Tells a client that the scheduler has no such key."""
         self._scheduler.report_on_key(key=key, client=client)
 
-    def add(self, key: Any, spec: Any, rank: int) -> TaskState:
+    def add_task(self, key: Any, spec: Any, rank: int) -> TaskState:
         """Makes a released task. It must be announced before it changes state."""
         task = self._scheduler.new_task(key, spec, "released")
         task.priority = (0, self._scheduler.generation, rank)
-        added: TaskState = task
-        return added
+        return self.tasks[key]
 
     def announce(self, tasks: list[Any], sender: str) -> None:
         """Does for added tasks what follows a graph's arrival. The plugin `sender` is not told."""
@@ -184,15 +186,6 @@ class SchedulerTasks:
         scheduler = self._scheduler
         return [task.key for task in scheduler.unrunnable if scheduler.valid_workers(task) != set()]
 
-
-class SchedulerWorkers:
-    """Workers are named by their addresses."""
-
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self.addresses: KeysView[str] = scheduler.workers.keys()
-        """A live view."""
-
     def running(self) -> set[str]:
         return {worker.address for worker in self._scheduler.running}
 
@@ -211,12 +204,12 @@ class SchedulerWorkers:
         return ((x.address, x.nanny, x.last_seen) for x in list(self._scheduler.workers.values()))
 
     def heartbeat_seconds(self) -> float:
-        return heartbeat_interval(len(self.addresses))
+        return heartbeat_interval(len(self.workers))
 
-    async def remove(self, address: str, close: bool, reason: str) -> None:
+    async def remove_worker(self, address: str, close: bool, reason: str) -> None:
         await self._scheduler.remove_worker(address, close=close, stimulus_id=reason)
 
-    async def restart(self, nanny: str, reason: str) -> None:
+    async def restart_worker(self, nanny: str, reason: str) -> None:
         with suppress(OSError):  # its whole host may be frozen
             await self._scheduler.rpc(nanny).restart(timeout=30, reason=reason)
 

@@ -20,12 +20,7 @@ from distributed.comm import get_address_host
 from mgdense.errors import OutOfMemoryError
 from mgdense.runtime.base import Settings, logger
 from mgdense.runtime.dask_internals import scheduler_state, servers
-from mgdense.runtime.dask_internals.scheduler_state import (
-    Replica,
-    SchedulerTasks,
-    SchedulerWorkers,
-    TaskState,
-)
+from mgdense.runtime.dask_internals.scheduler_state import Replica, SchedulerView, TaskState
 from mgdense.runtime.protocol.keys import Key
 from mgdense.runtime.scheduler.placement import Placement
 from mgdense.runtime.worker.plugin import restore
@@ -47,7 +42,7 @@ class _Block:
 class Backups:
     def __init__(self, scheduler: Any, placement: Placement) -> None:
         self._scheduler, self._placement = scheduler, placement
-        self._tasks, self._workers = SchedulerTasks(scheduler), SchedulerWorkers(scheduler)
+        self._view = SchedulerView(scheduler)
         self._blocks: dict[Key, _Block] = {}
         self._receiving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._turns = count()
@@ -55,14 +50,14 @@ class Backups:
 
     async def back_up(self, keys: list[Key], settings: Settings, cut: bool) -> bool:
         """Backs up those that cannot be recomputed, or with `cut` all. False if one was lost."""
-        tasks = self._tasks.by_key
+        tasks = self._view.tasks
         if not all(key in tasks for key in keys):
             return False
         can_recompute = partial(scheduler_state.can_recompute, known=set())
         keys = [x for x in keys if cut or x in self._blocks or not can_recompute(tasks[x])]
         for key in set(keys).difference(self._blocks):
             self._blocks[key] = _Block(tasks[key], Task(key, restore, *settings, key))
-            self._tasks.hold([key], _OWNER)
+            self._view.hold([key], _OWNER)
         blocks = [self._blocks[key] for key in keys]
         while pending := [block for block in blocks if not self._review(block)]:
             if failure := next((block.failure for block in pending if block.failure), None):
@@ -76,7 +71,7 @@ class Backups:
     def locations(self, key: Key) -> list[tuple[str, str]]:
         """The address and key of each of a block's backups."""
         names = self._blocks[key].backups if key in self._blocks else ()
-        return [(address, name) for name in names for address in self._tasks.holders(name)]
+        return [(address, name) for name in names for address in self._view.holders(name)]
 
     def count_unprotected(self) -> int:
         """How many blocks the death of one more worker could lose."""
@@ -86,7 +81,7 @@ class Backups:
     def review_all(self) -> None:
         for block in list(self._blocks.values()):
             self._review(block)
-        for address in [x for x in self._receiving if x not in self._workers.addresses]:
+        for address in [x for x in self._receiving if x not in self._view.workers]:
             del self._receiving[address]
 
     def _review(self, block: _Block) -> bool:
@@ -99,42 +94,42 @@ class Backups:
         if task.state in ("forgotten", "erred") or not is_needed:
             if self._blocks.get(key) is block:
                 del self._blocks[key]
-                self._tasks.release([key, *block.backups], _OWNER)
+                self._view.release([key, *block.backups], _OWNER)
             return True
         holders = self._lasting_holders(block)
-        if not holders or len(holders) < min(2, self._workers.count_staying()):
+        if not holders or len(holders) < min(2, self._view.count_staying()):
             self._start_copy(block, holders)
             return False
         if scheduler_state.spec_of(task) is not block.restoring:
             if task.state != "memory":  # it is being recomputed from its lineage
                 return False
-            self._tasks.start_from(task, block.restoring)
+            self._view.start_from(task, block.restoring)
             self._placement.restrict([task])
         if not is_wanted:  # it is lineage only, for which host memory will do
-            self._tasks.release([key], _OWNER)
+            self._view.release([key], _OWNER)
         self._drop_spare_backups(block)
         return True
 
     def _lasting_holders(self, block: _Block) -> set[str]:
         """The workers that will go on holding the values."""
-        own = self._tasks.holders(block.task.key) if _is_wanted(block.task) else ()
+        own = self._view.holders(block.task.key) if _is_wanted(block.task) else ()
         # Dask may drop a block's replica at any time, so the block itself counts once.
-        backups = {address for name in block.backups for address in self._tasks.holders(name)}
+        backups = {address for name in block.backups for address in self._view.holders(name)}
         return backups | set([address for address in own if len(own) == 1 or not backups][:1])
 
     def _drop_spare_backups(self, block: _Block) -> None:
         """After a recovery, a backup may lie beside its block, or there may be two."""
-        own = self._tasks.holders(block.task.key)
-        live = [name for name in block.backups if self._tasks.holders(name)]
-        apart = [name for name in live if not self._tasks.holders(name) <= own]
+        own = self._view.holders(block.task.key)
+        live = [name for name in block.backups if self._view.holders(name)]
+        apart = [name for name in live if not self._view.holders(name) <= own]
         kept = apart[:1] if apart and len(own) == 1 and _is_wanted(block.task) else live
-        self._tasks.release(set(block.backups).difference(kept), _OWNER)
+        self._view.release(set(block.backups).difference(kept), _OWNER)
         block.backups = kept
 
     def _start_copy(self, block: _Block, holders: set[str]) -> None:
-        own = self._tasks.holders(key := block.task.key)
+        own = self._view.holders(key := block.task.key)
         sources = [*self.locations(key), *((address, key) for address in own)]
-        free, hosts = sorted(self._workers.running() - holders), {*map(get_address_host, holders)}
+        free, hosts = sorted(self._view.running() - holders), {*map(get_address_host, holders)}
         if not (sources and free):
             return
         # Another host survives more, and a worker that has the block needs no transfer.
@@ -156,9 +151,9 @@ class Backups:
                     f"the worker {target} has no host memory left for a backup ({nbytes}); drop "
                     "persisted arrays that are no longer needed, or leave out backup=True"
                 )
-            elif nbytes is not None and target in self._workers.addresses:
-                self._tasks.add_replicas({name: Replica(target, nbytes, "numpy.ndarray")})
-                self._tasks.hold([name], _OWNER)
+            elif nbytes is not None and target in self._view.workers:
+                self._view.add_replicas({name: Replica(target, nbytes, "numpy.ndarray")})
+                self._view.hold([name], _OWNER)
                 block.backups.append(name)
             else:
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 
-from mgdense.runtime.dask_internals.scheduler_state import SchedulerWorkers
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerView
 
 LEASE_SECONDS = 5.0
 _BRIEF_SECONDS = 1.0
@@ -16,20 +16,20 @@ _BRIEF_SECONDS = 1.0
 
 
 class Leases:
-    def __init__(self, workers: SchedulerWorkers) -> None:
-        self._workers = workers
+    def __init__(self, view: SchedulerView) -> None:
+        self._view = view
         self._reports: dict[int, tuple[float, float]] = {}
         """For each number of workers, the times of the first and last of a run of reports."""
-        workers.raise_adaptive_target(self._wanted)
+        view.raise_adaptive_target(self._wanted)
 
     def renew(self, workers: int) -> None:
         now = time.monotonic()
         first, last = self._reports.get(workers, (now, now))
         self._reports[workers] = first if now - last < LEASE_SECONDS else now, now
-        self._workers.postpone_idle_timeout()
+        self._view.postpone_idle_timeout()
 
     def _wanted(self) -> int:
-        now, present = time.monotonic(), max(1, len(self._workers.addresses))
+        now, present = time.monotonic(), max(1, len(self._view.workers))
         wanted = (
             workers if last - first > _BRIEF_SECONDS else min(workers, present)
             for workers, (first, last) in self._reports.items()

@@ -19,12 +19,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from mgdense.runtime.base import Settings
 from mgdense.runtime.dask_internals import scheduler_state, servers
-from mgdense.runtime.dask_internals.scheduler_state import (
-    Replica,
-    SchedulerTasks,
-    SchedulerWorkers,
-    TaskState,
-)
+from mgdense.runtime.dask_internals.scheduler_state import Replica, SchedulerView, TaskState
 from mgdense.runtime.protocol.keys import Key
 from mgdense.runtime.worker.plugin import dask_tasks
 
@@ -69,16 +64,16 @@ class Lineage:
     def __init__(self, scheduler: Any, on_added: Callable[[list[TaskState]], None]) -> None:
         """`on_added` must place and announce new tasks."""
         self._scheduler, self._on_added = scheduler, on_added
-        self._tasks, self._workers = SchedulerTasks(scheduler), SchedulerWorkers(scheduler)
+        self._view = SchedulerView(scheduler)
 
     async def record(self, client: str, batch: Batch) -> dict[Key, Replica]:
         """Returns the blocks that the workers still had. The others are recomputed."""
-        tasks, known = self._tasks, self._tasks.by_key
+        view, known = self._view, self._view.tasks
         replies = await asyncio.gather(*(self._settle(address, batch) for address in batch.tokens))
         stored = {
             key: Replica(address, *size_and_type)
             for address, found in zip(batch.tokens, replies, strict=True)
-            for key, *size_and_type in (found if address in self._workers.addresses else ())
+            for key, *size_and_type in (found if address in self._view.workers else ())
         }
         new = [
             task
@@ -88,15 +83,15 @@ class Lineage:
         ]
         self._on_added(new)
         wanted = [key for keys in batch.keys.values() for key in keys]
-        if is_present := client in tasks.clients():
-            tasks.hold([key for key in wanted if key in known], client)
-        tasks.add_replicas(stored)
+        if is_present := client in view.clients():
+            view.hold([key for key in wanted if key in known], client)
+        view.add_replicas(stored)
         lost = [key for key in wanted if key not in stored and is_present]
-        tasks.move([key for key in lost if key in known], "waiting")
+        view.move([key for key in lost if key in known], "waiting")
         for key in lost:
             if key not in known:
-                tasks.cancel_future(key, client)
-        tasks.free_if_unneeded(reversed(new))
+                view.cancel_future(key, client)
+        view.free_if_unneeded(reversed(new))
         if not lost:
             self.cut(batch.cuts)
         return stored
@@ -104,7 +99,7 @@ class Lineage:
     async def _settle(self, address: str, batch: Batch) -> Any:
         """If the worker is frozen, this ends when the scheduler removes it."""
         with suppress(OSError):
-            if address in self._workers.addresses:
+            if address in self._view.workers:
                 settle = servers.rpc(self._scheduler, address).mgdense_settle
                 return await settle(tokens=batch.tokens[address], keys=batch.keys.get(address, []))
         return ()
@@ -112,18 +107,18 @@ class Lineage:
     def _add_placeholder(self, call: Call, key: Key, is_stored: bool) -> TaskState | None:
         """A block that cannot be recomputed becomes plain data, or nothing if it is not stored."""
         inputs = call.sources[key]
-        found = (self._tasks.by_key.get(call.inputs[n]) for n in inputs or ())
+        found = (self._view.tasks.get(call.inputs[n]) for n in inputs or ())
         sources = [x for x in found if x and not scheduler_state.has_failed(x)]
         if inputs is None or len(sources) < len(inputs):
-            return self._tasks.add(key, None, key[2]) if is_stored else None
-        task = self._tasks.add(key, DataNode(key, call), key[2])
+            return self._view.add_task(key, None, key[2]) if is_stored else None
+        task = self._view.add_task(key, DataNode(key, call), key[2])
         for source in sources:
             scheduler_state.add_dependency(task, source)
         return task
 
     def expand(self, key: Key) -> None:
         """Replaces a placeholder that has to run by the tasks that compute its block."""
-        tasks, known = self._tasks, self._tasks.by_key
+        view, known = self._view, self._view.tasks
         if (due := known.get(key)) is None or due.state != "no-worker" or not is_placeholder(due):
             return
         graph = scheduler_state.spec_of(due).value.graph
@@ -132,17 +127,17 @@ class Lineage:
         while stack:
             for needed in graph[(task := stack.pop()).key].dependencies:
                 if needed not in known:
-                    added.append(tasks.add(needed, graph[needed], needed[2]))
+                    added.append(view.add_task(needed, graph[needed], needed[2]))
                     stack.append(added[-1])
                 scheduler_state.add_dependency(task, known[needed])
         self._on_added(added)
-        tasks.move([key], "released")  # from where it goes on to wait for its new sources
-        tasks.free_if_unneeded(sources)
+        view.move([key], "released")  # from where it goes on to wait for its new sources
+        view.free_if_unneeded(sources)
 
     def cut(self, keys: list[Key]) -> None:
         """Turns tasks into plain data, and forgets what only they depended on."""
         for key in keys:
-            if (task := self._tasks.by_key.get(key)) and task.state in ("memory", "released"):
-                self._tasks.free_if_unneeded(scheduler_state.replace_spec(task, None))
+            if (task := self._view.tasks.get(key)) and task.state in ("memory", "released"):
+                self._view.free_if_unneeded(scheduler_state.replace_spec(task, None))
                 if task.state == "released":
-                    self._tasks.move([key], "forgotten")
+                    self._view.move([key], "forgotten")

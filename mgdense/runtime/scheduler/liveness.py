@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from mgdense.runtime.dask_internals import servers
-from mgdense.runtime.dask_internals.scheduler_state import SchedulerWorkers
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerView
 
 _TICK_SECONDS, _GAP_SECONDS = 0.5, 2.5
 _LAPSE_SECONDS = 5.0
@@ -35,7 +35,7 @@ def _cpu_probe() -> Callable[[Any], Any]:
 
 class Liveness:
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self._workers = scheduler, SchedulerWorkers(scheduler)
+        self._scheduler, self._view = scheduler, SchedulerView(scheduler)
         self._ticked = self._awake_since = time.time()
         self._paused_since: dict[str, float] = {}
         self._busy_at: dict[str, float] = {}
@@ -46,15 +46,15 @@ class Liveness:
         servers.call_periodically(scheduler, "mgdense-liveness", _TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        now, workers = time.time(), self._workers
+        now, view = time.time(), self._view
         passed, self._ticked = now - self._ticked, now
         if passed > _GAP_SECONDS:  # the scheduler was suspended, and so missed the heartbeats
             self._awake_since = now
-        self._paused_since = {x: self._paused_since.get(x, now) for x in workers.paused()}
-        self._busy_at = {x: at for x, at in self._busy_at.items() if x in workers.addresses}
+        self._paused_since = {x: self._paused_since.get(x, now) for x in view.paused()}
+        self._busy_at = {x: at for x, at in self._busy_at.items() if x in view.workers}
         self._asking = {address: task for address, task in self._asking.items() if not task.done()}
-        due = now - workers.heartbeat_seconds() - _TICK_SECONDS
-        late = {address: nanny for address, nanny, seen in workers.heartbeats() if seen < due}
+        due = now - view.heartbeat_seconds() - _TICK_SECONDS
+        late = {address: nanny for address, nanny, seen in view.heartbeats() if seen < due}
         for address, nanny in late.items():
             if nanny and address not in self._asking:
                 self._asking[address] = asyncio.create_task(self._ask_nanny(address, nanny))
@@ -62,7 +62,7 @@ class Liveness:
         self._unreached = {
             pair: (first + passed * (pair[1] in late), last)
             for pair, (first, last) in self._unreached.items()
-            if now - last < _LAPSE_SECONDS and all(x in workers.addresses for x in pair)
+            if now - last < _LAPSE_SECONDS and all(x in view.workers for x in pair)
         }
 
     def note_unreached(self, address: str, peers: list[str]) -> None:
@@ -77,19 +77,19 @@ class Liveness:
     async def _ask_nanny(self, address: str, nanny: str) -> None:
         """A step that holds the GIL stops the heartbeats, but its process goes on using the CPU."""
         with suppress(OSError, RuntimeError):
-            if (await self._workers.run_on_nanny(nanny, _cpu_probe()) or 0) >= _BUSY_PERCENT:
+            if (await self._view.run_on_nanny(nanny, _cpu_probe()) or 0) >= _BUSY_PERCENT:
                 self._busy_at[address] = time.time()
 
     async def remove_silent(self, timeout: float) -> None:
         self._tick()
-        workers, now = self._workers, self._ticked
-        for address, nanny, seen in workers.heartbeats():
+        view, now = self._view, self._ticked
+        for address, nanny, seen in view.heartbeats():
             heard = max(seen, self._awake_since, self._busy_at.get(address, 0))
-            if now - heard > timeout + workers.heartbeat_seconds():
-                await workers.remove(address, close=not nanny, reason=f"silent-{now}")
+            if now - heard > timeout + view.heartbeat_seconds():
+                await view.remove_worker(address, close=not nanny, reason=f"silent-{now}")
                 if nanny:
                     servers.call_soon(
-                        self._scheduler, workers.restart, nanny, "mgdense-silent-worker"
+                        self._scheduler, view.restart_worker, nanny, "mgdense-silent-worker"
                     )
 
     def paused(self, timeout: float) -> list[str]:

@@ -11,11 +11,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from mgdense.runtime.dask_internals import scheduler_state
-from mgdense.runtime.dask_internals.scheduler_state import (
-    SchedulerTasks,
-    SchedulerWorkers,
-    TaskState,
-)
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerView, TaskState
 from mgdense.runtime.protocol.keys import slot_of
 from mgdense.runtime.scheduler.lineage import is_placeholder
 
@@ -23,19 +19,18 @@ _NOWHERE = "no worker, until it is expanded"
 
 
 class Placement:
-    def __init__(self, tasks: SchedulerTasks, workers: SchedulerWorkers) -> None:
-        self._tasks, self._workers = tasks, workers
+    def __init__(self, view: SchedulerView) -> None:
+        self._view = view
         self._homes: dict[int, str] = {}
 
     def home(self, slot: int) -> str:
         """A slot that has no live home gets the running worker with the fewest slots."""
-        if self._homes.get(slot) not in (workers := self._workers.addresses) and workers:
-            load, running = Counter(self._homes.values()), self._workers.running()
+        if self._homes.get(slot) not in (workers := self._view.workers) and workers:
+            load, running = Counter(self._homes.values()), self._view.running()
             self._homes[slot] = min(workers, key=lambda x: (x not in running, load[x], x))
         return self._homes.get(slot, "no worker yet")
 
     def homes(self, count: int) -> list[str]:
-        """The addresses of the first `count` slots' workers."""
         self.rebalance(())
         return [self.home(slot) for slot in range(count)]
 
@@ -43,8 +38,7 @@ class Placement:
         return address in self._homes.values()
 
     def misplaced(self, keys: list[Any], n_workers: int) -> list[int]:
-        """Which of an array's blocks lie on another worker than their slot's."""
-        holders = enumerate(map(self._tasks.holders, keys))
+        holders = enumerate(map(self._view.holders, keys))
         return [n for n, held in holders if held and self.home(n % n_workers) not in held]
 
     def restrict(self, tasks: Iterable[TaskState]) -> None:
@@ -56,10 +50,10 @@ class Placement:
 
     def rebalance(self, movable: Container[Any]) -> None:
         """Moves slots that share a home to idle workers, if they have only `movable` keys."""
-        load, workers = Counter(self._homes.values()), self._workers.addresses
+        load, workers = Counter(self._homes.values()), self._view.workers
         if max(load.values(), default=0) < 2 or all(load[address] for address in workers):
             return
-        tasks = self._tasks.by_key
+        tasks = self._view.tasks
         in_use = {slot_of(key) for key in tasks if key not in movable}
         for slot, home in sorted(self._homes.items(), reverse=True):
             idlest = min(workers, key=lambda address: (load[address], address))

@@ -11,11 +11,7 @@ from distributed import SchedulerPlugin
 
 from mgdense.runtime.base import Recent
 from mgdense.runtime.dask_internals import scheduler_state, servers
-from mgdense.runtime.dask_internals.scheduler_state import (
-    SchedulerTasks,
-    SchedulerWorkers,
-    TaskState,
-)
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerView, TaskState
 from mgdense.runtime.protocol.keys import slot_of, token_of
 from mgdense.runtime.scheduler.backups import Backups
 from mgdense.runtime.scheduler.demand import Leases
@@ -30,8 +26,8 @@ class Plugin(SchedulerPlugin):
 
     async def start(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self._tasks, self._workers = SchedulerTasks(scheduler), SchedulerWorkers(scheduler)
-        self._placement = Placement(self._tasks, self._workers)
+        self._view = SchedulerView(scheduler)
+        self._placement = Placement(self._view)
         self._liveness = Liveness(scheduler)
         self._lineage = Lineage(scheduler, self._place_and_announce)
         self._backups = Backups(scheduler, self._placement)
@@ -43,9 +39,9 @@ class Plugin(SchedulerPlugin):
             mgdense_ask=self._ask,
             mgdense_back_up=self._backups.back_up,
             mgdense_backups=self._backups.locations,
-            mgdense_clients=self._tasks.clients,
-            mgdense_demand=Leases(self._workers).renew,
-            mgdense_held_bytes=self._workers.stored_bytes,
+            mgdense_clients=self._view.clients,
+            mgdense_demand=Leases(self._view).renew,
+            mgdense_held_bytes=self._view.stored_bytes,
             mgdense_homes=self._placement.homes,
             mgdense_misplaced=self._placement.misplaced,
             mgdense_record_lineage=self._record_once,
@@ -63,18 +59,18 @@ class Plugin(SchedulerPlugin):
 
     def _spread(self) -> tuple[int, int]:
         """Gives slots to idle workers. Returns the number of running workers, and the epoch."""
-        self._placement.rebalance(self._tasks.by_key)
-        return len(self._workers.running()), self._epoch
+        self._placement.rebalance(self._view.tasks)
+        return len(self._view.running()), self._epoch
 
     async def _status(self, timeout: float) -> tuple[int, int, list[str], list[Any]]:
         """Removes the workers that were silent for `timeout` seconds, and describes the rest."""
         await self._liveness.remove_silent(timeout)
         paused = [*filter(self._placement.is_home, self._liveness.paused(timeout))]
-        return len(self._workers.addresses), self._epoch, paused, self._liveness.cut_off(timeout)
+        return len(self._view.workers), self._epoch, paused, self._liveness.cut_off(timeout)
 
     def _tasks_left(self, token: str) -> int | None:
         """How many of a call's tasks have yet to finish. None if its graph is not here."""
-        ours = (x for key, x in self._tasks.by_key.items() if slot_of(key) is not None)
+        ours = (x for key, x in self._view.tasks.items() if slot_of(key) is not None)
         states = [task.state for task in ours if token_of(task.key) == token]
         return sum(state not in ("memory", "released") for state in states) if states else None
 
@@ -95,23 +91,23 @@ class Plugin(SchedulerPlugin):
 
     def _place_and_announce(self, tasks: list[TaskState]) -> None:
         self._placement.restrict(tasks)
-        self._tasks.announce(tasks, self.name)
+        self._view.announce(tasks, self.name)
 
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **kwargs: Any) -> None:
-        known = self._tasks.by_key
+        known = self._view.tasks
         new = {key for key in tasks if known[key].state == "released"}
         ours = [key for key in new if slot_of(key) is not None]
         for key in ours:
             scheduler_state.set_rank(known[key], key[2])
-        self._tasks.prune_records()
+        self._view.prune_records()
         self._placement.rebalance(new)
         self._placement.restrict(known[key] for key in tasks)
         # An idle worker starts whichever task arrives first, so those of negative rank go at once.
         first = [key for key in ours if key[2] < 0 and scheduler_state.is_ready(known[key])]
-        self._tasks.move(first, "waiting")
+        self._view.move(first, "waiting")
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        known = self._tasks.by_key
+        known = self._view.tasks
         if finish == "memory" and slot_of(key) is not None:
             scheduler_state.clear_suspicion(known[key])  # it was not what killed earlier workers
         elif finish == "no-worker" and is_placeholder(known[key]):
@@ -127,12 +123,12 @@ class Plugin(SchedulerPlugin):
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self._epoch += 1
         servers.shorten_logs(scheduler)
-        if len(self._workers.addresses) == 1:
-            self._placement.restrict(self._tasks.by_key.values())
+        if len(self._view.workers) == 1:
+            self._placement.restrict(self._view.tasks.values())
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
         self._epoch += 1
-        self._placement.restrict(self._tasks.by_key.values())
+        self._placement.restrict(self._view.tasks.values())
         # New restrictions alone do not wake a task that has already found no worker.
-        ours = [key for key in self._tasks.unblocked() if slot_of(key) is not None]
-        self._tasks.move(ours, "processing")
+        ours = [key for key in self._view.unblocked() if slot_of(key) is not None]
+        self._view.move(ours, "processing")

@@ -6,7 +6,7 @@ import uuid
 import pytest
 from distributed import Client, SchedulerPlugin
 
-from mgdense.runtime.dask_internals.scheduler_state import SchedulerTasks
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerView
 from tests.runtime.client.test_direct import small_cluster
 
 
@@ -51,8 +51,8 @@ def peer(client):
 
 
 @pytest.fixture
-def tasks(scheduler):
-    return SchedulerTasks(scheduler)
+def view(scheduler):
+    return SchedulerView(scheduler)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from distributed.diagnostics import nvml
 
 from mgdense.runtime.dask_internals import clients, clusters, workers
 from mgdense.runtime.dask_internals.early_environment import with_early_environment
-from mgdense.runtime.dask_internals.scheduler_state import SchedulerWorkers
+from mgdense.runtime.dask_internals.scheduler_state import SchedulerView
 from tests.helpers import eventually
 from tests.runtime.client.test_direct import small_cluster
 from tests.runtime.launch.hosts import SLICES, describe
@@ -39,12 +39,12 @@ def test_a_nanny_spawns_its_worker_in_instantiate(nannied):
 
 
 def test_the_scheduler_can_run_a_function_on_a_nanny_and_have_it_restart_its_worker(nannied):
-    view = SchedulerWorkers(nannied.cluster.scheduler)
+    view = SchedulerView(nannied.cluster.scheduler)
     ((address, nanny, _),) = view.heartbeats()
     assert nannied.run(lambda dask_worker: workers.has_nanny(dask_worker)) == {address: True}
     pid = partial(nannied.sync, view.run_on_nanny, nanny, lambda dask_worker: dask_worker.pid)
     assert nannied.run(os.getpid) == {address: (first := pid())}
-    nannied.sync(view.restart, nanny, "test")
+    nannied.sync(view.restart_worker, nanny, "test")
     assert pid() != first
 
 

@@ -77,12 +77,12 @@ def test_a_worker_is_told_of_each_peer_that_is_removed(scheduler, worker, own_ha
 
 
 def test_a_worker_runs_a_new_task_under_a_known_key_without_the_old_dependencies(
-    client, tasks, worker, own_handlers, on_loop
+    client, view, worker, own_handlers, on_loop
 ):
     def replace_and_lose():
         spec = Task(middle.key, neg, 7)
-        tasks.free_if_unneeded(scheduler_state.replace_spec(tasks.by_key[middle.key], spec))
-        tasks.move([middle.key], "released")
+        view.free_if_unneeded(scheduler_state.replace_spec(view.tasks[middle.key], spec))
+        view.move([middle.key], "released")
 
     workers.allow_replaced_tasks(worker)
     here = {"workers": [worker.address], "pure": False}
