@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from mgdense.backends.base import Backend
 from mgdense.backends.probes import copies_on_host
@@ -54,21 +54,17 @@ class Machine:
 
 
 def probe_worker(
-    backend: Any, address: str | None = None, host_limit: int | None = None
+    backend: Backend, address: str | None = None, host_limit: int | None = None
 ) -> ProbedWorker:
-    nbytes = _sample_bytes(backend, host_limit)
+    wanted = _SAMPLES_PER_ROOM * _MOST_SAMPLE_BYTES[backend.device]
+    share = min(backend.room(wanted), host_limit or wanted, wanted) // _SAMPLES_PER_ROOM
+    nbytes = power_at_most(max(share, _LEAST_SAMPLE_BYTES))
     with backend.active():
         if backend.device == "cuda":
             from mgdense.backends.cuda.transfers.probes import copies_on_gpu
 
-            copies = copies_on_gpu(backend, nbytes)
+            copies = copies_on_gpu(cast(Any, backend), nbytes)
         else:
             copies = copies_on_host(nbytes)
         info = backend.info()
     return ProbedWorker(address, info.host, info.name, info.uuid, nbytes, *copies)
-
-
-def _sample_bytes(backend: Backend, host_limit: int | None) -> int:
-    wanted = _SAMPLES_PER_ROOM * _MOST_SAMPLE_BYTES[backend.device]
-    share = min(backend.room(wanted), host_limit or wanted, wanted) // _SAMPLES_PER_ROOM
-    return power_at_most(max(share, _LEAST_SAMPLE_BYTES))

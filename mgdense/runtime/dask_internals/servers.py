@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dask.utils import key_split
@@ -79,8 +79,10 @@ def unpickle_error(pickled: bytes) -> BaseException:
     return error
 
 
-def shut_down_with(worker: Any, name: str, threads: Executor) -> None:
-    worker.executors[name] = threads
+def new_threads(worker: Any, name: str, most: int) -> ThreadPoolExecutor:
+    """The worker shuts them down when it closes."""
+    worker.executors[name] = threads = ThreadPoolExecutor(most, name)
+    return threads
 
 
 def listening_tls(worker: Any) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import uuid
 import weakref
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from mgdense.errors import DataLostError, InvalidDataError, MgdenseError
@@ -33,58 +33,48 @@ class Checksums:
         """For an array that is evaluated once, and so made again only if a worker is lost."""
         if self._of_evaluations or self._client is None:
             return self._of_evaluations
-        return _OnScheduler(self._source, self._name, across_calls=False)
+        return partial(_on_scheduler, self._source, self._name, once=True)
 
     def of_evaluations(self) -> Verifier:
         """For an array that each call computes anew."""
         if self._of_evaluations is None:
             if self._client is None:
-                self._of_evaluations = _InProcess(self._source)
+                self._of_evaluations = partial(_in_process, self._source, {})
             else:
                 from mgdense.runtime.dask_internals import clients
 
-                self._of_evaluations = _OnScheduler(self._source, self._name, across_calls=True)
+                self._of_evaluations = partial(_on_scheduler, self._source, self._name)
                 weakref.finalize(self, clients.clear_metadata, self._client, self._name)
         return self._of_evaluations
 
 
-@dataclass(frozen=True)
-class _InProcess:
-    source: str
-    firsts: dict[int, int] = field(default_factory=dict)
-
-    def __call__(self, index: int, checksum: int) -> None:
-        if self.firsts.setdefault(index, checksum) != checksum:
-            raise _unrepeatable_error(self.source)
+def _in_process(source: str, firsts: dict[int, int], index: int, checksum: int) -> None:
+    if firsts.setdefault(index, checksum) != checksum:
+        raise _unrepeatable_error(source)
 
 
-@dataclass(frozen=True)
-class _OnScheduler:
-    source: str
-    name: str
-    across_calls: bool
+def _on_scheduler(source: str, name: str, index: int, checksum: int, once: bool = False) -> None:
+    """With `once`, a block is compared only with what its own task gave before."""
+    from distributed import get_worker
 
-    def __call__(self, index: int, checksum: int) -> None:
-        from distributed import get_worker
+    from mgdense.runtime.dask_internals import servers, workers
 
-        from mgdense.runtime.dask_internals import servers, workers
+    worker: Any = get_worker()
 
-        worker: Any = get_worker()
+    def is_as_before(*keys: Any) -> bool:
+        first = workers.set_default_metadata(worker, [*keys, name, index], f"{checksum:x}")
+        found = asyncio.run_coroutine_threadsafe(first, servers.event_loop(worker)).result()
+        return found == f"{checksum:x}"
 
-        def is_as_before(*keys: Any) -> bool:
-            first = workers.set_default_metadata(worker, [*keys, self.name, index], f"{checksum:x}")
-            found = asyncio.run_coroutine_threadsafe(first, servers.event_loop(worker)).result()
-            return found == f"{checksum:x}"
-
-        if not is_as_before(worker.get_current_task()):
-            raise BlockChanged(
-                f"a block was lost with a worker, and {self.source} gave other values when it ran "
-                "again, so the arrays that came from it are lost too; make them again. A context "
-                "with backup=True keeps such blocks on a second worker, and those of ctx.random "
-                "can always be recomputed"
-            )
-        if self.across_calls and not is_as_before():
-            raise _unrepeatable_error(self.source)
+    if not is_as_before(worker.get_current_task()):
+        raise BlockChanged(
+            f"a block was lost with a worker, and {source} gave other values when it ran "
+            "again, so the arrays that came from it are lost too; make them again. A context "
+            "with backup=True keeps such blocks on a second worker, and those of ctx.random "
+            "can always be recomputed"
+        )
+    if not (once or is_as_before()):
+        raise _unrepeatable_error(source)
 
 
 def _unrepeatable_error(source: str) -> MgdenseError:

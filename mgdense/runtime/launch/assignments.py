@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import NamedTuple
 
@@ -95,11 +96,12 @@ def assign(inventory: Inventory, n_workers: int | None, sizes: Sizes) -> list[As
 
 
 def _assignment(card: Card, cards: Sequence[Card], sharers: int, sizes: Sizes) -> Assignment:
+    total = partial(_known_memory, card, card.total)
     if sizes.pool is None:
         share = _known_memory(card, card.free) / sharers - _CONTEXT_BYTES
         pool = _aligned(max(DEFAULT.pool_share * share, _LEAST_POOL))
     else:
-        pool = pool_bytes(sizes.pool, lambda: _known_memory(card, card.total))
+        pool = pool_bytes(sizes.pool, total)
     is_checked = sizes.pool is not None and not sizes.oversubscribed
     if is_checked and card.free is not None and pool * sharers > card.free:
         raise DeviceError(
@@ -107,12 +109,12 @@ def _assignment(card: Card, cards: Sequence[Card], sharers: int, sizes: Sizes) -
             f"take {pool * sharers / 1e9:.1f} GB; lower the pool's size, or leave that GPU out of "
             "CUDA_VISIBLE_DEVICES"
         )
-    maximum = _bytes(sizes.maximum_pool or pool, card, "rmm_maximum_pool_size")
+    maximum = _parse_size(sizes.maximum_pool or pool, total, "rmm_maximum_pool_size")
     # dask-cuda's default is a share of the whole device, which a smaller pool never reaches.
     limit = int(DEFAULT.gpu_held_share * pool) if card.total else None
     if sizes.spill_limit not in (None, "default"):
         given = 1.0 if sizes.spill_limit == "auto" else sizes.spill_limit
-        limit = _bytes(given, card, "device_memory_limit") or None
+        limit = _parse_size(given, total, "device_memory_limit") or None
     # UCX reaches a peer's memory directly only if it is visible. A slice has no peers.
     peers = [x for x in cards if x.uuid.startswith("GPU-") and card.uuid.startswith("GPU-")]
     visible = ",".join(dict.fromkeys(x.uuid for x in (card, *peers)))
@@ -144,10 +146,6 @@ def pool_bytes(size: Size, total: Callable[[], int]) -> int:
     if not (nbytes := _parse_size(size, total, "rmm_pool_size")):
         raise ValueError(f"rmm_pool_size must be more than 0 bytes, got {size!r}")
     return nbytes
-
-
-def _bytes(size: Size | None, card: Card, option: str) -> int:
-    return _parse_size(size, lambda: _known_memory(card, card.total), option)
 
 
 def _parse_size(size: Size | None, total: Callable[[], int], option: str) -> int:

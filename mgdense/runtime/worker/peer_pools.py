@@ -8,7 +8,7 @@ cache of mappings is no way out: each transfer then takes 130 ms, and one mappin
 from __future__ import annotations
 
 import asyncio
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -26,8 +26,7 @@ class PeerPools:
         self._worker, self._ipc = worker, cuda_ipc()
         self._handle: bytes | None = self._ipc.pool_handle()
         self._mapped: dict[str, Future[int | None]] = {}
-        self._thread = ThreadPoolExecutor(1, "mgdense-ipc")
-        servers.shut_down_with(worker, "mgdense-ipc", self._thread)
+        self._thread = servers.new_threads(worker, "mgdense-ipc", 1)
         workers.on_peer_removed(worker, self._on_removed)
         servers.handlers(worker)[_SWAP] = self._swap
         servers.call_soon(worker, self._swap_with_neighbours)

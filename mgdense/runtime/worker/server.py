@@ -7,7 +7,6 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -67,13 +66,12 @@ class Server:
         self._listener: Listener | None = None
         self._waiting: set[Key] = set()
         """The blocks in the worker's store that Dask's state does not list yet."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._reserved = 0
         """The bytes that running programs may come to hold."""
         self._turns = threading.Semaphore(workers.task_threads(worker))
         self._seen: set[str] = set()
-        self._threads = ThreadPoolExecutor(sys.maxsize, "mgdense-direct")
-        servers.shut_down_with(worker, "mgdense-direct", self._threads)
+        self._threads = servers.new_threads(worker, "mgdense-direct", sys.maxsize)
         workers.extensions(worker)["mgdense"] = self
         servers.handlers(worker).update(
             mgdense_endpoint=self._endpoint, mgdense_run=self._handle, mgdense_settle=self._settle
@@ -181,14 +179,11 @@ class Server:
         worker, blocks = self._worker, {}
         with self._lock:
             for key in self._waiting.intersection(keys):
-                self._waiting.remove(key)
                 with suppress(KeyError, MemoryError):  # the scheduler then has it made again
                     blocks[key] = worker.data[key]
-                with suppress(KeyError):
-                    del worker.data[key]
+                self._drop([key])
             sizes = workers.store(worker, blocks) if blocks else {}
-            unwanted = [key for key in self._waiting if token_of(key) in tokens]
-        self._drop(unwanted)
+            self._drop([key for key in self._waiting if token_of(key) in tokens])
         return [(key, sizes[key], typename(type(block))) for key, block in blocks.items()]
 
     async def _report_peers(self) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import socket
 import threading
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -96,10 +95,9 @@ def test_dasks_pickle_of_an_error_keeps_its_type_and_traceback():
 def test_a_worker_that_closes_shuts_down_its_executors(scheduler, on_loop):
     async def run_a_worker():
         async with Worker(scheduler.address, host="127.0.0.1", nthreads=1) as worker:
-            servers.shut_down_with(worker, "test", threads)
+            return servers.new_threads(worker, "test", 1)
 
-    threads = ThreadPoolExecutor(1)
-    on_loop(run_a_worker)
+    threads = on_loop(run_a_worker)
     with pytest.raises(RuntimeError, match="shutdown"):
         threads.submit(int)
 
