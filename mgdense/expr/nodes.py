@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from operator import attrgetter
-from typing import Any, Final, cast
+from typing import Any, Final, cast, dataclass_transform
 
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import DType
@@ -44,6 +44,7 @@ ON_CLIENT, REPLICATED, SPLIT, PARTIAL, ANYWHERE = Placement
 Key = tuple[Hashable | None, Hashable]
 
 
+@dataclass_transform(eq_default=False, frozen_default=True)
 @dataclass(frozen=True, eq=False)
 class Op:
     """The operation that gives a node its values. `plan/primitive.py` says how to add one."""
@@ -69,6 +70,9 @@ class Op:
     destination = cast(Placement | None, None)
     """For a move that the planner added, the placement of the reader."""
     leaf_weight, leaf_depth = 1, 0
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
 
     @classmethod
     def like(cls, source: Node, *fields: Any) -> Node:

@@ -23,7 +23,6 @@ MOST_COMPARED_BYTES = 1 << 15
 """Up to this size, arrays on the client are compared by value to find repeated nodes."""
 
 
-@dataclass(frozen=True, eq=False)
 class Constant(Op):
     value: np.generic
 
@@ -36,7 +35,6 @@ class Constant(Op):
         return np.asarray(self.value)
 
 
-@dataclass(frozen=True, eq=False)
 class Local(Op):
     """Values that the client holds."""
 
@@ -67,7 +65,6 @@ class Blocks(list[Any]):
         """The ancestor that could not be made again, in words."""
 
 
-@dataclass(frozen=True, eq=False)
 class Stored(Op):
     """Blocks that the workers hold."""
 
@@ -100,7 +97,6 @@ class Elementwise(Op):
         return [(arg, window.region()) for arg, window in self.windows(Window.onto(region))]
 
 
-@dataclass(frozen=True, eq=False)
 class Apply(Elementwise):
     """A function from the elementwise table."""
 
@@ -126,7 +122,6 @@ class Apply(Elementwise):
         return next((arg.layout for arg in preferred if arg.shape == node.shape), node.layout)
 
 
-@dataclass(frozen=True, eq=False)
 class View(Elementwise):
     """Any mix of slicing, transposing and broadcasting."""
 
@@ -160,7 +155,6 @@ Move = tuple[range, int]
 Moves = tuple[Move | None, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Shift(Op):
     """A stored array, read at offsets that are bound at each run, for `ops/indexing/offsets.py`.
 
@@ -192,7 +186,6 @@ def behind_views(node: Node) -> Node:
     return node
 
 
-@dataclass(frozen=True, eq=False)
 class Exchange(Op):
     """Moves each argument into its region of the result. A later one overwrites an earlier one."""
 
@@ -253,7 +246,6 @@ class Cell:
         self.value, self.expression, self.parts, self.retained = value, value, [], {}
 
 
-@dataclass(frozen=True, eq=False)
 class Checkpoint(Op):
     """A leaf that stands for an expression, which the evaluator frees once it has the value."""
 

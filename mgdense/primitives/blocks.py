@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mgdense.expr import work
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.layout import region_shape
@@ -28,7 +26,6 @@ class Materialize(Primitive):
         return lowering.materialize(self.args[0], region, slot, node.layout.order)
 
 
-@dataclass(frozen=True, eq=False)
 class ToMemorySpace(Primitive):
     """Its argument's blocks, kept in the memory space that the user asked for."""
 
@@ -62,7 +59,6 @@ class Describe(Action):
         return [lowering.describe(block, "describe") for block in made]
 
 
-@dataclass(frozen=True, eq=False)
 class Relocate(Action):
     """Moves the stored blocks of these slots to the workers that have the slots at present."""
 

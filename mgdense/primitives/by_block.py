@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mgdense.expr import work
 from mgdense.expr.calls import Call, Function
 from mgdense.expr.dtypes import DType
@@ -16,7 +14,6 @@ from mgdense.plan.primitive import Primitive
 from mgdense.plan.steps import CLIENT, Value
 
 
-@dataclass(frozen=True, eq=False)
 class ByBlock(Primitive):
     """One result of a block primitive, for each block of a matrix and of the tables after it.
 
@@ -51,7 +48,6 @@ class ByBlock(Primitive):
         return lowering.step("pick", work.Pick(self.result, shape, node.dtype), [made], slot)
 
 
-@dataclass(frozen=True, eq=False)
 class MapBlocks(Primitive):
     """A Python function of the same block of each argument."""
 

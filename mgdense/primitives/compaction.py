@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import Node
@@ -18,7 +16,6 @@ from mgdense.primitives.blocks import Materialize
 from mgdense.primitives.sources import Position
 
 
-@dataclass(frozen=True, eq=False)
 class _Compaction(Primitive):
     """For a mask and an array: the flagged rows or columns, or with no axis the elements."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from mgdense.plan.steps import CLIENT, Given, Slot, Value
 from mgdense.primitives import routing
 
 
-@dataclass(frozen=True, eq=False)
 class _Gather(Primitive):
     """Listed rows or columns of the first argument. A reader gathers only those that it reads."""
 
@@ -60,7 +59,6 @@ class _Gather(Primitive):
         raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False)
 class Take(_Gather):
     """A gather by a list on the client. Along the partitioned axis, the list must not decrease."""
 

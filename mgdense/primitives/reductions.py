@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, product
 
@@ -23,7 +23,6 @@ from mgdense.plan.primitive import Primitive
 from mgdense.plan.steps import CLIENT, Slot, Value
 
 
-@dataclass(frozen=True, eq=False)
 class Reduce(Primitive, Reducing):
     """Reduces its argument along an axis, or over all. A second argument has the positions."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from mgdense.expr import work
@@ -28,7 +27,6 @@ class Position(Primitive):
         return Ramp(*linear(window.axes, row_major, len(window.shape)))
 
 
-@dataclass(frozen=True, eq=False)
 class Read(Primitive):
     """The values in a file. Each reader loads the region that it needs."""
 
@@ -46,7 +44,6 @@ class Read(Primitive):
         return lowering.once_per_panel(key, load), window.within_region()
 
 
-@dataclass(frozen=True, eq=False)
 class Write(Action):
     """Writes its argument, or several side by side as a table."""
 
@@ -65,7 +62,6 @@ class Write(Action):
         return lowering.step("write", store, inputs, slot, fetch=True)
 
 
-@dataclass(frozen=True, eq=False)
 class Adopt(Primitive):
     """Copies of another library's arrays, given as the runtime's handles."""
 

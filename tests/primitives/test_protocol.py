@@ -1,7 +1,5 @@
 """An operation that the planner has never heard of works through the protocol alone."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from mgdense.evaluation import evaluator
@@ -13,7 +11,6 @@ from mgdense.plan.primitive import Primitive
 from tests.helpers import check, sample
 
 
-@dataclass(frozen=True, eq=False)
 class FlipBlocks(Primitive):
     axis: int
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from mgdense.expr import work
@@ -28,7 +27,6 @@ Moving = tuple[Node, int, int]
 """An operand that has to be brought, the length of its outer side, and its inner axis."""
 
 
-@dataclass(frozen=True, eq=False)
 class Matmul(Primitive):
     """The product of two matrices, or with a `distance` those between their rows and columns."""
 
