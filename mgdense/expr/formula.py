@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -158,6 +158,10 @@ class Fused(NamedTuple):
         code, outputs = self.formula
         formula = Formula((*code, Instruction(name, outputs, dtype)), (len(code),))
         return self._replace(formula=formula)
+
+    def with_reads(self, change: Callable[[Elements], Elements]) -> Fused:
+        operands = (change(x) if type(x) is Elements else x for x in self.operands)
+        return self._replace(operands=tuple(operands))
 
     def through(self, window: Window) -> Fused:
         operands: list[Operand] = []

@@ -40,9 +40,7 @@ def _join(product: Step, reader: Step) -> Step | None:
         return None
     inputs = tuple(dict.fromkeys((*product.inputs, *(x for x in reader.inputs if x is not made))))
     numbers = [len(inputs) if x is made else inputs.index(x) for x in reader.inputs]
-    operands = tuple(
-        x._replace(input=numbers[x.input]) if type(x) is Elements else x for x in values.operands
-    )
-    fused = replace(multiply, epilogue=values._replace(operands=operands))
+    epilogue = values.with_reads(lambda read: read._replace(input=numbers[read.input]))
+    fused = replace(multiply, epilogue=epilogue)
     after = (*product.after, *reader.after)
     return Step(f"{product.label}_{reader.label}", fused, inputs, reader.output, False, after)

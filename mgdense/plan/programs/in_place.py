@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
 
-from mgdense.expr.formula import Elements, Operand
+from mgdense.expr.formula import Elements
 from mgdense.expr.work import Assemble, Work
 from mgdense.layout import Shape
 from mgdense.plan.steps import Plan, Step, Value
@@ -93,15 +93,12 @@ def _overwriting(step: Step, old: Value, offsets: Mapping[Value, Shape]) -> Step
         return None
     inputs = tuple(dict.fromkeys(x.base for x in step.inputs))
 
-    def uncropped(read: Operand) -> Operand:
-        if type(read) is not Elements:
-            return read
+    def uncropped(read: Elements) -> Elements:
         starts = offsets.get(source := step.inputs[read.input], repeat(0))
         axes = (x._replace(start=x.start + n) for x, n in zip(read.axes, starts, strict=False))
         return Elements(inputs.index(source.base), tuple(axes))
 
-    pieces = ((x._replace(operands=(*map(uncropped, x.operands),)), at) for x, at in work.pieces)
-    copying = replace(work, pieces=tuple(pieces))
+    copying = replace(work, pieces=tuple((x.with_reads(uncropped), at) for x, at in work.pieces))
     if old not in inputs or (work := copying.in_place({inputs.index(old): old})) is copying:
         return None
     return step._replace(work=work, inputs=inputs)

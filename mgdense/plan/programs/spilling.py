@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mgdense.expr import work
-from mgdense.expr.formula import Elements, Fused
-from mgdense.layout import whole
+from mgdense.expr.formula import Fused
 from mgdense.plan.costs import peak_bytes, working_bytes
 from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.pacing import PANELS_IN_FLIGHT
@@ -69,20 +68,14 @@ def _split_into_cuts(step: Step, most: int) -> Iterator[Step]:
         if sum(x.nbytes for x in own) <= part.nbytes:
             pieces.append((_renumber_inputs(piece, step, inputs), region))
             continue
-        copy = work.Assemble(
-            piece.shape, assemble.dtype, assemble.order, ((alone, whole(piece.shape)),)
-        )
+        copy = work.Assemble.of(alone, assemble.order)
         yield Step("cut", copy, tuple(own), part, False, step.after, Role.SEND)
         pieces.append((inputs.reading(part), region))
     yield step._replace(work=replace(assemble, pieces=tuple(pieces)), inputs=tuple(inputs))
 
 
 def _renumber_inputs(values: Fused, step: Step, inputs: Inputs) -> Fused:
-    operands = (
-        x._replace(input=inputs.number(step.inputs[x.input])) if isinstance(x, Elements) else x
-        for x in values.operands
-    )
-    return values._replace(operands=tuple(operands))
+    return values.with_reads(lambda x: x._replace(input=inputs.number(step.inputs[x.input])))
 
 
 def _group_cuts_by_source(steps: list[Step]) -> list[Step]:
