@@ -52,10 +52,6 @@ class Multiply(Work):
     def in_place(self, unshared: Mapping[int, Any]) -> Work:
         return replace(self, overwrites=True) if self.start in unshared else self
 
-    @property
-    def takes_epilogue(self) -> bool:
-        return self.start is None and 1 not in (self.a.shape[0], self.b.shape[1])
-
     def unfused(self) -> tuple[Multiply, Assemble]:
         """The product and its epilogue, for a back end that has to store the product first."""
         assert self.epilogue is not None

@@ -96,13 +96,3 @@ class Work(Frozen):
     def in_place(self, unshared: Mapping[int, Any]) -> Work:
         """The same work, allowed to overwrite these inputs, which are given by their numbers."""
         return self
-
-    @property
-    def whole_formula(self) -> Fused | None:
-        """The formula, if the work only evaluates that one into a new block."""
-        return None
-
-    @property
-    def takes_epilogue(self) -> bool:
-        """Whether a formula that reads its result can become its `epilogue`."""
-        return False

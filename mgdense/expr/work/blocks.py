@@ -86,11 +86,6 @@ class Assemble(Work):
             written.append(region)
         return True
 
-    @property
-    def whole_formula(self) -> Fused | None:
-        is_whole = len(self.pieces) == 1 and self.pieces[0][1] == whole(self.shape)
-        return self.pieces[0][0] if is_whole and not self.in_transit else None
-
 
 def concatenate(backend: Any, blocks: Sequence[Any], axis: int, order: Order) -> Any:
     if len(blocks) == 1:

@@ -13,7 +13,7 @@ from mgdense.plan.steps import Step, Value
 
 
 def with_epilogues(steps: list[Step], outputs: list[Value]) -> list[Step]:
-    products = {step.output: step for step in steps if step.work.takes_epilogue}
+    products = {step.output: step for step in steps if type(step.work) is work.Multiply}
     if not products:
         return steps
     uses = Counter([*outputs, *(x for step in steps for x in step.awaited)])
@@ -29,9 +29,14 @@ def with_epilogues(steps: list[Step], outputs: list[Value]) -> list[Step]:
 
 
 def _join(product: Step, reader: Step) -> Step | None:
-    multiply, values, made = product.work, reader.work.whole_formula, product.output
+    multiply, assemble, made = product.work, reader.work, product.output
     assert isinstance(multiply, work.Multiply)
-    if values is None or values.products or made.on_host or reader.on_host:
+    if multiply.start is not None or 1 in made.shape or made.on_host or reader.on_host:
+        return None
+    if type(assemble) is not work.Assemble or assemble.in_transit or len(assemble.pieces) != 1:
+        return None
+    ((values, region),) = assemble.pieces
+    if values.products or region != whole(assemble.shape):
         return None
     own, output = reader.inputs.index(made), reader.output
     is_alike = (made.slot, made.shape, made.order) == (output.slot, output.shape, output.order)
