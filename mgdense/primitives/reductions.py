@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, product
+from itertools import product
 
 from mgdense.expr import work
 from mgdense.expr.dtypes import INT64
@@ -101,7 +101,6 @@ class _PassSteps:
         self._first, self._arguments = self.summed[0], [arg for arg, _ in shared.arguments]
         self._on_host = self._first.placement is ON_CLIENT
         self._reducers = tuple(each.reducer for each in self._accumulators)
-        self._words = sum(reducer.words for reducer in self._reducers)
         self._label = "_".join(dict.fromkeys(shared.members[x].reduction.name for x in self.summed))
 
     def results(self, index: int) -> Value:
@@ -154,13 +153,8 @@ class _PassSteps:
         merged = [self._merge(x, slot) if x[1:] else x[0] for x in by_strip.values()]
         if len(merged) == 1:
             return merged[0]
-        inputs, ends = Inputs(), [*accumulate(states.shape[1] for states in merged)]
-        pieces = tuple(
-            (inputs.reading(states), (range(self._words), range(end - states.shape[1], end)))
-            for states, end in zip(merged, ends, strict=True)
-        )
-        assemble = work.Assemble((self._words, ends[-1]), INT64, "C", pieces)
-        return lowering.step("assemble", assemble, inputs, slot, on_host=self._on_host)
+        assemble = work.Assemble.joining(merged, 1, "C")
+        return lowering.step("assemble", assemble, merged, slot, on_host=self._on_host)
 
     def row_pass(self, slot: int, region: Region) -> Value:
         def lowered() -> Value:

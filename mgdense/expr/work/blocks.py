@@ -37,6 +37,17 @@ class Assemble(Work):
         pieces = ((values, whole(values.shape)),) if all(values.shape) else ()
         return Assemble(values.shape, values.dtype, order, pieces, in_transit)
 
+    @staticmethod
+    def joining(blocks: Inputs, axis: int, order: Order) -> Assemble:
+        pieces, length = [], 0
+        for number, block in enumerate(blocks):
+            span = range(length, length := length + block.shape[axis])
+            if all(block.shape):
+                values = Fused.reading(number, block.shape, block.dtype)
+                pieces.append((values, replaced(whole(block.shape), axis, span)))
+        shape = resized(blocks[0].shape, axis, length)
+        return Assemble(shape, blocks[0].dtype, order, tuple(pieces))
+
     @property
     def formulas(self) -> Sequence[Fused]:
         return [piece for piece, _ in self.pieces]
@@ -90,14 +101,7 @@ class Assemble(Work):
 def concatenate(backend: Any, blocks: Sequence[Any], axis: int, order: Order) -> Any:
     if len(blocks) == 1:
         return blocks[0]
-    pieces, length = [], 0
-    for number, block in enumerate(blocks):
-        span = range(length, length := length + block.shape[axis])
-        if block.size:
-            values = Fused.reading(number, block.shape, block.dtype)
-            pieces.append((values, replaced(whole(block.shape), axis, span)))
-    shape = resized(blocks[0].shape, axis, length)
-    return backend.run(Assemble(shape, blocks[0].dtype, order, tuple(pieces)), blocks)
+    return backend.run(Assemble.joining(blocks, axis, order), blocks)
 
 
 class UserFunction(Work):
