@@ -33,16 +33,16 @@ class Variant(NamedTuple):
         spans = (range(*x) for x in pairwise(accumulate(self.inner_parts, initial=0)))
         return [(slot, span) for slot, span in enumerate(spans) if span]
 
-    def moves(self, a: Layout, b: Layout) -> tuple[bool, bool]:
-        """Whether a slot needs any of A, and any of B, that it does not hold."""
+    def moves(self, a: Layout, b: Layout) -> tuple[int, int]:
+        """How many elements of A, and of B, the slots need and do not hold."""
         layout = self.layout
         if self.inner_parts:
             needs = [(slot, whole(layout.shape), inner) for slot, inner in self.shares()]
         else:
             needs = [(n, layout.region(n), range(a.shape[1])) for n in range(layout.n_blocks)]
         return (
-            any(count_remote(a, (rows, inner), n) for n, (rows, cols), inner in needs if cols),
-            any(count_remote(b, (inner, cols), n) for n, (rows, cols), inner in needs if rows),
+            sum(count_remote(a, (rows, inner), n) for n, (rows, cols), inner in needs if cols),
+            sum(count_remote(b, (inner, cols), n) for n, (rows, cols), inner in needs if rows),
         )
 
 
@@ -90,12 +90,8 @@ def summed_whole(variant: Variant, symmetric: bool, reads_files: bool, panel: in
 
 def by_result(name: Literal["A", "B", "C"], a: Layout, b: Layout, layout: Layout) -> Variant:
     """Each block of the result is made on its own slot, from whatever that takes."""
-    inner, moved = range(a.shape[1]), 0
-    for slot in range(layout.n_blocks):
-        rows, cols = layout.region(slot)
-        if rows and cols:
-            moved += count_remote(a, (rows, inner), slot) + count_remote(b, (inner, cols), slot)
-    return Variant(name, layout, (), moved)
+    variant = Variant(name, layout, (), 0)
+    return variant._replace(moved=sum(variant.moves(a, b)))
 
 
 def _sum_layouts(usual: Layout, n_blocks: int, target: Layout | None) -> list[Layout]:
@@ -111,21 +107,16 @@ def _by_inner(
     name: Literal["A", "B"], a: Layout, b: Layout, layout: Layout, itemsize: int
 ) -> Variant:
     """Each block of the operand that stays makes a partial product."""
-    kept, everything, moved = a if name == "A" else b, tuple(map(range, layout.shape)), 0
+    variant = Variant(name, layout, (a if name == "A" else b).parts, 0)
+    (rows, cols), moved = whole(layout.shape), 0
     # The other operand's share is fetched again for each block of the result that needs all of it.
     fetches = 1 if layout.axis == (name == "A") else layout.n_blocks
-    for slot, size in enumerate(kept.parts):
-        if size:
-            inner = range(*kept.offsets[slot : slot + 2])
-            moved += fetches * (
-                count_remote(a, (everything[0], inner), slot)
-                + count_remote(b, (inner, everything[1]), slot)
-            )
-            # A replicated result's partials travel in 64 bits.
-            moved += count_remote(layout, everything, slot) * (
-                8 // itemsize if layout.axis is None else 1
-            )
-    return Variant(name, layout, kept.parts, moved)
+    # A replicated result's partials travel in 64 bits.
+    widening = 8 // itemsize if layout.axis is None else 1
+    for slot, inner in variant.shares():
+        operands = count_remote(a, (rows, inner), slot) + count_remote(b, (inner, cols), slot)
+        moved += fetches * operands + widening * count_remote(layout, (rows, cols), slot)
+    return variant._replace(moved=moved)
 
 
 def _in_target_order(variant: Variant, target: Layout | None, itemsize: int) -> Variant:
