@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,13 +20,6 @@ class Graph(NamedTuple):
     """The number of each large replicated node, with each worker that has a copy of it."""
     notes: Sequence[tuple[Node, str]] = ()
     """Remarks for `explain()` on how nodes were placed."""
-
-    def readers(self) -> dict[Node, list[Node]]:
-        found = defaultdict(list)
-        for node in self.nodes:
-            for arg in dict.fromkeys(node.op.args):
-                found[arg].append(node)
-        return found
 
 
 def maker(node: Node) -> Op:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from mgdense.expr.dtypes import DType
 from mgdense.expr.nodes import ANYWHERE, ON_CLIENT, PARTIAL, SPLIT, Node, Op, Placement
@@ -13,8 +12,6 @@ from mgdense.layout import Layout, whole
 from mgdense.plan.graph import Graph
 from mgdense.plan.passes import is_row_result
 from mgdense.plan.steps import Goal, Limits
-
-Analysis = TypeVar("Analysis")
 
 
 class Placeable(Op):
@@ -40,9 +37,10 @@ class Placer:
         self.notes: list[tuple[Node, str]] = []
         self.tiled: set[Node] = set()
         """The placed nodes that read a product's tiles."""
+        self.choices: Any = None
+        """The `Choices` for all products, which the first one works out."""
         self._moves: dict[tuple[Node, Layout | Placement], Node] = {}
         self._preferred: set[Node] = set()  # elementwise work on these takes their layout
-        self._analyses: dict[object, Any] = {}
 
     def place(self, node: Node) -> None:
         if isinstance(op := node.op, Placeable):
@@ -54,13 +52,6 @@ class Placer:
         self.placed[node] = placed
         if placed.placement is SPLIT and (placed.layout is not node.layout or is_row_result(node)):
             self._preferred.add(placed)
-
-    def analysis(self, analyse: Callable[[Placer], Analysis]) -> Analysis:
-        """`analyse(self)`, worked out once for all the nodes that ask."""
-        if analyse not in self._analyses:
-            self._analyses[analyse] = analyse(self)
-        found: Analysis = self._analyses[analyse]
-        return found
 
     def is_as_declared(self, node: Node) -> bool:
         placed = self.placed[node]
