@@ -6,7 +6,7 @@ import numpy as np
 
 from mgdense.errors import ShapeError
 from mgdense.expr.nodes import Node
-from mgdense.expr.window import FIRST, Axis, Window, viewed_layout
+from mgdense.expr.window import FIRST, Axis, Window
 from mgdense.layout import Layout, merged_layout, spans
 from mgdense.ops import views
 from mgdense.ops.arguments import checked_axis, checked_integer, no_out
@@ -50,9 +50,7 @@ def diagonal(a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
         region = tuple(range(start + span.start, start + span.stop) for start in (top, left))
         pieces.append(_main_diagonal(views.region(a, region)))
     axes = (FIRST, Axis(left, 1, 0)) if a.layout.axis else (Axis(top, 1, 0), FIRST)
-    layout = viewed_layout(
-        a.layout, Window((length,), axes), a.dtype.itemsize, a.tuning.large_bytes
-    )
+    layout = views.view(a, Window((length,), axes)).layout
     return cast(joining.in_layout(pieces, 0, layout), a.dtype)
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from mgdense.expr.nodes import Node
 from mgdense.expr.recursion import Recursion, trampoline
-from mgdense.expr.window import Window, viewed_layout
-from mgdense.layout import Layout, replaced, whole
+from mgdense.expr.window import Window
+from mgdense.layout import replaced, whole
 from mgdense.ops import views
 from mgdense.ops.indexing.offsets import shifted_view
 from mgdense.primitives.blocks import Reshaped
@@ -38,7 +38,7 @@ def _select(node: Node, window: Window) -> Recursion[Node]:
 def _lookup(node: Node, op: Lookup, span: range) -> Recursion[Node]:
     source, index = op.args
     arguments = (source, (yield _select(index, Window.onto((span,)))))
-    return node.with_args(arguments, _layout(node, op.axis, span))
+    return node.with_args(arguments, views.part(node, op.axis, span).layout)
 
 
 def _reshaped(node: Node, op: Reshaped, span: range) -> Recursion[tuple[Node, int]]:
@@ -50,14 +50,5 @@ def _reshaped(node: Node, op: Reshaped, span: range) -> Recursion[tuple[Node, in
         span = range(taken.start * width, taken.stop * width)
     else:
         taken = range(span.start * node.shape[1], span.stop * node.shape[1])
-    part = yield _select(source, _window(source, 0, taken))
-    return Node(_layout(node, 0, span), node.dtype, Reshaped((part,))), span.start
-
-
-def _window(node: Node, axis: int, span: range) -> Window:
-    return Window.onto(replaced(whole(node.shape), axis, span))
-
-
-def _layout(node: Node, axis: int, span: range) -> Layout:
-    window = _window(node, axis, span)
-    return viewed_layout(node.layout, window, node.dtype.itemsize, node.tuning.large_bytes)
+    part = yield _select(source, Window.onto(replaced(whole(source.shape), 0, taken)))
+    return Node(views.part(node, 0, span).layout, node.dtype, Reshaped((part,))), span.start
