@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 Function = Callable[..., Any]
@@ -21,9 +21,6 @@ class Call:
     """Whether the plan stores all blocks of the result."""
     needs_backup: bool = False
     index: int = 0
-
-    def of_block(self, index: int) -> Call:
-        return replace(self, index=index)
 
     def __call__(self, *blocks: Any) -> Any:
         return self.function_for(self.index)(*blocks)

@@ -26,7 +26,6 @@ HALVES = frozenset((FLOAT16, BFLOAT16))
 
 
 class ElementType(NamedTuple):
-    storage: DType
     arithmetic: DType
     """What a matrix product works in."""
     accumulator: DType
@@ -40,18 +39,15 @@ class ElementType(NamedTuple):
 
 
 TYPES = {
-    record.storage: record
-    for record in (
-        ElementType(BOOL, INT64, INT64, FLOAT64, False, "bool", ("b1",)),
-        ElementType(INT32, INT32, INT64, FLOAT64, False, "int", ("i1", "i2", "i4", "u1", "u2")),
-        ElementType(INT64, INT64, INT64, FLOAT64, False, "i64", ("i8", "u4", "u8")),
-        ElementType(FLOAT16, FLOAT32, FLOAT64, FLOAT32, True, "Half", ()),
-        ElementType(BFLOAT16, FLOAT32, FLOAT64, FLOAT32, True, "BFloat16", ()),
-        ElementType(FLOAT32, FLOAT32, FLOAT64, FLOAT32, True, "float", ("f2", "bfloat16", "f4")),
-        ElementType(FLOAT64, FLOAT64, FLOAT64, FLOAT64, True, "double", ("f8",)),
-    )
+    BOOL: ElementType(INT64, INT64, FLOAT64, False, "bool", ("b1",)),
+    INT32: ElementType(INT32, INT64, FLOAT64, False, "int", ("i1", "i2", "i4", "u1", "u2")),
+    INT64: ElementType(INT64, INT64, FLOAT64, False, "i64", ("i8", "u4", "u8")),
+    FLOAT16: ElementType(FLOAT32, FLOAT64, FLOAT32, True, "Half", ()),
+    BFLOAT16: ElementType(FLOAT32, FLOAT64, FLOAT32, True, "BFloat16", ()),
+    FLOAT32: ElementType(FLOAT32, FLOAT64, FLOAT32, True, "float", ("f2", "bfloat16", "f4")),
+    FLOAT64: ElementType(FLOAT64, FLOAT64, FLOAT64, True, "double", ("f8",)),
 }
-_WIDENED = {code: record.storage for record in TYPES.values() for code in record.holds}
+_WIDENED = {code: dtype for dtype, record in TYPES.items() for code in record.holds}
 
 
 def widened(dtype: DTypeLike) -> DType:

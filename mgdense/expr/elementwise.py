@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ _SAME_NAME = "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cos
 _HELPERS_OF_ONE = "negative absolute sign reciprocal floor ceil trunc spacing isnan isinf isfinite"
 _HELPERS_OF_TWO = (
     "add subtract multiply floor_divide remainder fmod maximum minimum fmax fmin "
-    "logaddexp logaddexp2 heaviside ldexp left_shift right_shift gcd lcm"
+    "logaddexp logaddexp2 heaviside hypot ldexp left_shift right_shift gcd lcm"
 )
 _UFUNCS = {
     **{name: f"{name}({{0}})" for name in _SAME_NAME.split()},
@@ -53,7 +54,6 @@ _UFUNCS = {
     "arccosh": "acosh({0})",
     "arctanh": "atanh({0})",
     "arctan2": "atan2({0}, {1})",
-    "hypot": "mg_hypot({0}, {1})",
     "copysign": "copysign({0}, {1})",
     "nextafter": "nextafter({0}, {1})",
     "float_power": "pow({0}, {1})",
@@ -109,8 +109,8 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "permuted": Function(random.permuted, "mg_permuted({0}, {1}, {2}, {3})"),
     "random_normal": Function(random.normal, "mg_normal({0}, {1}, {2})"),
-    "random_uniform32": Function(random.uniform32, "mg_uniform<24>({0}, {1}, {2})"),
-    "random_uniform64": Function(random.uniform64, "mg_uniform<53>({0}, {1}, {2})"),
+    "random_uniform32": Function(partial(random.uniform, 24), "mg_uniform<24>({0}, {1}, {2})"),
+    "random_uniform64": Function(partial(random.uniform, 53), "mg_uniform<53>({0}, {1}, {2})"),
 }
 
 UFUNC_NAMES = frozenset((*_UFUNCS, "power"))

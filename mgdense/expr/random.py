@@ -34,12 +34,8 @@ def _fraction(bits: Any, precision: int) -> Any:
     return (bits >> (64 - precision)) * 2.0**-precision
 
 
-def uniform32(position: HostArray, first: HostArray, second: HostArray) -> Any:
-    return _fraction(_bits(position, first, second), 24)
-
-
-def uniform64(position: HostArray, first: HostArray, second: HostArray) -> Any:
-    return _fraction(_bits(position, first, second), 53)
+def uniform(precision: int, position: HostArray, first: HostArray, second: HostArray) -> Any:
+    return _fraction(_bits(position, first, second), precision)
 
 
 def normal(position: HostArray, first: HostArray, second: HostArray) -> Any:

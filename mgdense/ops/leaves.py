@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mgdense.expr.nodes import Node, walk
+from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Checkpoint
+from mgdense.expr.recursion import post_order
 from mgdense.primitives.sources import Read
 
 
@@ -18,11 +19,7 @@ def leaves(root: Node) -> Iterator[Node]:
 
 
 def leaves_and_checkpoints(root: Node) -> Iterator[Node]:
-    stack, seen = [root], set[Node]()
-    while stack:
-        for node in walk([stack.pop()]):
-            if not node.op.args and node not in seen:
-                seen.add(node)
-                if type(node.op) is Checkpoint:
-                    stack.append(node.op.cell.expression)
-                yield node
+    def behind(node: Node) -> tuple[Node, ...]:
+        return (node.op.cell.expression,) if type(node.op) is Checkpoint else node.op.args
+
+    return (node for node in post_order([root], behind) if not node.op.args)

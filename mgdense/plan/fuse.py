@@ -12,7 +12,7 @@ from mgdense.expr.formula import OPERAND, Formula, Instruction
 from mgdense.expr.nodes import ANYWHERE, ON_CLIENT, Node
 from mgdense.expr.operations import Apply, Constant, Elementwise, Exchange, View, behind_views
 from mgdense.expr.window import FIRST, Axis, Window
-from mgdense.layout import Layout, whole
+from mgdense.layout import Layout, Shape, whole
 from mgdense.plan.graph import Graph, maker
 from mgdense.plan.passes import MOST_ROW_COLUMNS, Dims, Pass, Passes, is_thin_product
 
@@ -80,9 +80,8 @@ def fuse(graph: Graph) -> Fusion:
         if (shared := passes.of.get(node)) and shared.by_rows:
             kernel = kernels[shared] = kernels.get(shared) or _row_kernel(shared, passes)
         elif node.op.fuses:
-            space = Window.onto(whole(node.shape))
-            builder = _Builder(space, node.placement is ON_CLIENT)
-            axes = space.before_broadcast(node.shape).axes
+            builder = _Builder(node.shape, node.placement is ON_CLIENT, passes, None)
+            axes = Window.onto(whole(node.shape)).before_broadcast(node.shape).axes
             kernel = kernels[node] = builder.kernel([(node, axes)])
             ends += node.op.args * (node.placement is ON_CLIENT and not is_sent_whole(node))
         else:
@@ -106,22 +105,16 @@ def is_sent_whole(node: Node) -> bool:
 
 
 def _row_kernel(shared: Pass, passes: Passes) -> Kernel:
-    builder = _Builder(Window.onto(whole(shared.frame.shape)), False, passes, shared.frame)
+    builder = _Builder(shared.frame.shape, False, passes, shared.frame)
     written = [(node, (0, None)[: node.ndim]) for node in shared.written]
     return builder.kernel(builder.as_reads([*shared.arguments, *written]))
 
 
 class _Builder:
-    def __init__(
-        self,
-        space: Window,
-        on_client: bool,
-        passes: Passes | None = None,
-        frame: Layout | None = None,
-    ) -> None:
+    def __init__(self, shape: Shape, on_client: bool, passes: Passes, frame: Layout | None) -> None:
         """With a `frame`, reductions of its rows are fused in as well."""
-        self._space, self._on_client, self._frame = space, on_client, frame
-        self._across = passes.across if passes else {}
+        self._space, self._across = Window.onto(whole(shape)), passes.across
+        self._on_client, self._frame = on_client, frame
 
     def as_reads(self, arguments: Sequence[tuple[Node, Dims]]) -> list[Read]:
         axes = self._space.axes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from mgdense.expr import work
 from mgdense.expr.calls import Call, Function
 from mgdense.expr.dtypes import DType
@@ -70,7 +72,7 @@ class MapBlocks(Primitive):
     def lower(self, lowering: Lowering, node: Node, index: int) -> Value:
         facts = (region_shape(node.layout.region(index)), node.dtype, node.layout.order)
         if isinstance(function := self.function, Call):
-            function = function.of_block(index)
+            function = replace(function, index=index)
         call = work.UserFunction(function, self.caller, *facts, self.cast)
         if self.caller is None and node.placement is ON_CLIENT:
             return lowering.step(self.label, call, map(lowering.fetch, self.args), CLIENT)

@@ -32,7 +32,7 @@ def select_topk(runtime: Runtime, node: Node, axis: Any, k: Any, largest: Any) -
         positions = views.part(sorting.argsort(runtime, keys, axis), axis, range(k))
         return sorting.take_along_axis(runtime, node, positions, axis), positions
     values, positions = _best(lines, k, bool(largest))
-    values, positions = merge_candidates(lines.with_matrix(values), positions, k, bool(largest))
+    values, positions = merge_candidates(lines._replace(matrix=values), positions, k, bool(largest))
     return cast(lines.restore(values), node.dtype), lines.restore(positions)
 
 
@@ -50,9 +50,9 @@ def _best(lines: Lines, k: int, largest: bool) -> list[Node]:
 def merge_candidates(candidates: Lines, origins: Node, k: int, largest: bool) -> tuple[Node, Node]:
     """The best of all the blocks' sorted candidates, and where those came from."""
     axis, values = candidates.axis, candidates.matrix
-    while candidates.with_matrix(values).are_split:
+    while candidates._replace(matrix=values).are_split:
         values, origins = (views.relayout(x, _in_groups(x, axis)) for x in (values, origins))
-        values, positions = _best(candidates.with_matrix(values), k, largest)
+        values, positions = _best(candidates._replace(matrix=values), k, largest)
         take = ordering.TakeAlong(axis, from_start=True)
         (origins,) = by_block(take, origins, [positions], positions.layout, INT64)
     return values, origins

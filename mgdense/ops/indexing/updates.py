@@ -65,8 +65,7 @@ def fill(target: Node, value: Operand) -> Node:
 
 
 def _check_range(dtype: DType, block: Any) -> Any:
-    extremes = np.array([block.min().item(), block.max().item()])
-    rounding.check_range(extremes, dtype, "the assigned array")
+    rounding.check_fits(block, dtype, "the assigned array")
     return block
 
 

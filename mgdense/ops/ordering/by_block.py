@@ -40,17 +40,13 @@ class Lines(NamedTuple):
     def are_split(self) -> bool:
         return self.matrix.layout.axis == self.axis and self.matrix.layout.n_blocks > 1
 
-    def with_matrix(self, matrix: Node) -> Lines:
-        return self._replace(matrix=matrix)
-
     def unsplit(self) -> Lines:
         """The same lines, moved so that each lies in one block."""
         if not self.are_split:
             return self
         parts = even_parts(self.count, max(1, min(self.count, self.matrix.layout.n_blocks)))
-        return self.with_matrix(
-            views.relayout(self.matrix, Layout(self.matrix.shape, 1 - self.axis, parts))
-        )
+        layout = Layout(self.matrix.shape, 1 - self.axis, parts)
+        return self._replace(matrix=views.relayout(self.matrix, layout))
 
     def layout(self, length: int) -> Layout:
         """The layout of a result with `length` values for each line."""

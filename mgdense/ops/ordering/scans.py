@@ -55,11 +55,11 @@ def _products(lines: Lines) -> Node:
     values, axis = cast(lines.matrix, FLOAT64), lines.axis
     logarithms = ufunc("log2", ufunc("absolute", values))
     logarithms = where(ufunc("isfinite", logarithms), logarithms, 0.0)
-    exponents = _scan(lines.with_matrix(logarithms), "add", INT64)
+    exponents = _scan(lines._replace(matrix=logarithms), "add", INT64)
     steps = differences(extend(exponents, axis, 0, None), axis)
     steps = views.relayout(steps, values.layout)
     scaled = ufunc("ldexp", values, ufunc("negative", steps))
-    return ufunc("ldexp", _scan(lines.with_matrix(scaled), "multiply", FLOAT64), exponents)
+    return ufunc("ldexp", _scan(lines._replace(matrix=scaled), "multiply", FLOAT64), exponents)
 
 
 def extend(node: Node, axis: int, prepend: Operand, append: Operand) -> Node:
