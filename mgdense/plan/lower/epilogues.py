@@ -13,7 +13,8 @@ from mgdense.plan.steps import Step, Value
 
 
 def with_epilogues(steps: list[Step], outputs: list[Value]) -> list[Step]:
-    products = {step.output: step for step in steps if type(step.work) is work.Multiply}
+    multiplies = (step for step in steps if type(step.work) is work.Multiply)
+    products = {step.output: step for step in multiplies if 1 not in step.output.shape}
     if not products:
         return steps
     uses = Counter([*outputs, *(x for step in steps for x in step.awaited)])
@@ -31,7 +32,7 @@ def with_epilogues(steps: list[Step], outputs: list[Value]) -> list[Step]:
 def _join(product: Step, reader: Step) -> Step | None:
     multiply, assemble, made = product.work, reader.work, product.output
     assert isinstance(multiply, work.Multiply)
-    if multiply.start is not None or 1 in made.shape or made.on_host or reader.on_host:
+    if multiply.start is not None or made.on_host or reader.on_host:
         return None
     if type(assemble) is not work.Assemble or assemble.in_transit or len(assemble.pieces) != 1:
         return None

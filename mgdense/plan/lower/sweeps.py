@@ -7,13 +7,18 @@ centring waits for a mean, reads it again in the next sweep. The arithmetic is t
 from __future__ import annotations
 
 from collections import Counter
+from typing import NamedTuple
 
 from mgdense.expr.recursion import Recursion, call_each, trampoline
 from mgdense.plan.lower.builder import PlanBuilder
 from mgdense.plan.steps import Limits, Step, Value
 
-_Turn = tuple[int, int]
-"""A sweep and a slot: the time during which one block is loaded."""
+
+class _Turn(NamedTuple):
+    """The time during which one block is loaded."""
+
+    sweep: int
+    slot: int
 
 
 def is_swept(steps: list[Step], outputs: list[Value], limits: Limits) -> bool:
@@ -54,7 +59,7 @@ class _Sweeps:
             self._transient[step.output] = step, last
         elif reads:
             (sweep, reached), slot = self.turns[last] if last else (0, 0), step.slot or 0
-            self.turns[step.output] = turn = sweep + (slot < reached), slot
+            self.turns[step.output] = turn = _Turn(sweep + (slot < reached), slot)
             inputs = tuple(trampoline(self._in_turn(x, turn, last)) for x in step.inputs)
             self._builder.steps[step.output] = step._replace(inputs=inputs)
         elif last:
@@ -69,7 +74,7 @@ class _Sweeps:
             output = Value(value.shape, value.dtype, value.order, value.slot, False)
             made[turn] = output = output if made else value
             # Otherwise a worker that waits for the others would load its whole next sweep.
-            waits = (last,) if last and turn[0] > 0 and not step.inputs else ()
+            waits = (last,) if last and turn.sweep and not step.inputs else ()
             self._builder.steps[output] = step._replace(
                 inputs=(yield from call_each(self._in_turn(x, turn, last) for x in step.inputs)),
                 output=output,

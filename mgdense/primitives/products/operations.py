@@ -45,7 +45,8 @@ class Product(Matmul, Reducing):
     def place(self, placer: Placer, node: Node) -> Node:
         # The operands of distances are declared with whole rows, which no variant divides.
         a, b = (placer.as_declared(x) if self.distance else placer.placed[x] for x in self.args)
-        choices = placer.choices = placer.choices or Choices(placer)
+        placer.choices = placer.choices or Choices(placer)
+        choices: Choices = placer.choices
         variant = choices.variant(node, self, a.layout, b.layout)
         layout, dtype = variant.layout, node.dtype
         to = REPLICATED if layout.axis is None and not variant.inner_parts else SPLIT
