@@ -190,7 +190,6 @@ def _remedies(holder: object, column: Any) -> list[Remedy]:
 
 
 def _first(values: HostArray, cells: HostArray, columns: Names) -> tuple[Any, Any]:
-    """The column and the value of the first flagged cell."""
     index = np.unravel_index(np.argmax(cells), cells.shape)
     column = columns[int(index[1]) if values.ndim == 2 else 0] if columns else None
     return column, values[index].item()

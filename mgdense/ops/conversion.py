@@ -24,7 +24,6 @@ def convert(node: Node, dtype: DTypeLike) -> Node:
 
 
 def _below_sign_bit(bits: Any) -> Any:
-    """Checks that a block of uint64 values, held as int64, fits int64."""
     if (lowest := int(bits.min())) < 0:
         raise InvalidDataError(
             f"converting to uint64 gives {lowest + 2**64}, which does not fit int64, the type that "

@@ -44,7 +44,6 @@ _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_
 
 
 def as_node(operand: Operand, dtype: DType | None = None) -> Node:
-    """An operand as an expression, converted to `dtype` if one is given."""
     if isinstance(operand, Node):
         return operand if dtype is None or operand.dtype == dtype else cast(operand, dtype)
     if isinstance(operand, int | float | np.generic):

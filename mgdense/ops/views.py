@@ -91,7 +91,6 @@ def as_vector(matrix: Node, axis: int = 1) -> Node:
 
 
 def keep_dims(result: Node, source: Node, axis: int | None) -> Node:
-    """The `result` of a reduction of `source`, in the shape that `keepdims` asks for."""
     if axis is None:
         return expand(result, (1,) * source.ndim, [])
     return as_column(result) if axis else as_row(result)

@@ -28,7 +28,6 @@ def planned(graph: Graph, goal: Goal, limits: Limits) -> Planned:
 
 
 def _lower(graph: Graph, fusion: Fusion, goal: Goal, limits: Limits) -> Plan:
-    """Lowers the roots, and gathers the steps that they need into a plan."""
     lowering = Lowering(graph, fusion, limits)
     kept: dict[int, list[Value]] = {}
     for node in graph.nodes:  # in order, so that a loop's history takes no recursion

@@ -79,7 +79,6 @@ class Value:
 
 
 def with_offsets(inputs: Collection[Value]) -> list[Value]:
-    """The inputs, and then the offsets of those that are cropped."""
     return [*inputs, *dict.fromkeys([x.crop.offsets for x in inputs if x.crop])]
 
 

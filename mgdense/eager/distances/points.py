@@ -144,7 +144,6 @@ def _refuse_rounding(runtime: Runtime, function: str, node: Node) -> None:
 
 
 def not_finite_error(runtime: Runtime, function: str, **nodes: Node) -> InvalidDataError:
-    """The error that says why a distance was not finite."""
     for name, node in nodes.items():
         if not (report := validate(runtime, node)).ok:
             return InvalidDataError(
@@ -172,7 +171,6 @@ def with_progress(runtime: Runtime, title: str, cuts: Sequence[range]) -> Iterat
 
 
 def persist_if_reused(runtime: Runtime, node: Node, passes: int) -> Node:
-    """Stores `node` if it is read several times and there is room."""
     is_worth_it = passes > 1 and runtime.would_store(node.nbytes, 4 * runtime.panel_bytes)
     return evaluator.persist(runtime, node) if is_worth_it else node
 

@@ -52,7 +52,6 @@ def getitem(runtime: Runtime, node: Node, key: Index) -> Node:
 def take(
     runtime: Runtime, a: Node, indices: Any, axis: Any = None, out: None = None, mode: str = "raise"
 ) -> Node:
-    """As `np.take`."""
     no_out(out)
     check_choice(mode, "mode", ("raise", "wrap", "clip"))
     a, axis = (reshaping.ravel(a), 0) if axis is None else (a, checked_axis(a, axis))

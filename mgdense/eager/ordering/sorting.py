@@ -48,7 +48,6 @@ def numpy_sort(
     *,
     stable: Any = None,
 ) -> Node:
-    """`np.sort`, or with `gives_order` `np.argsort`."""
     if order is not None:
         raise ValueError(f"arrays have no fields, got order={order!r}; use X[np.argsort(X[name])]")
     if kind not in _KINDS:

@@ -101,7 +101,6 @@ def _index(node: Node, items: list[Any]) -> Index:
 
 
 def is_everything(key: Any) -> bool:
-    """Whether the key is `:`, `...` or a tuple of those."""
     return all(
         item is ... or (isinstance(item, slice) and item.start is item.stop is item.step is None)
         for item in entries(key)

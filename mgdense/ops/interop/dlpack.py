@@ -34,7 +34,6 @@ class _Tensor(ctypes.Structure):
 
 
 def _relabel(capsule: Any, old: int, new: int) -> bool:
-    """Changes the type code of a 16-bit tensor, if it is `old`."""
     if (name := _name_of(capsule)) not in _TENSOR_OFFSETS:
         return False
     tensor = _Tensor.from_address(_address_in(capsule, name) + _TENSOR_OFFSETS[name])

@@ -157,7 +157,6 @@ def _from_arrow(values: Any, may_round: bool) -> Labelled:
 
 
 def is_list(kind: Any) -> bool:
-    """Whether an Arrow type is any kind of list."""
     import pyarrow as pa
 
     lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
