@@ -6,9 +6,10 @@ import argparse
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib import import_module
 from typing import Any
 
@@ -51,7 +52,7 @@ def _run(args: argparse.Namespace) -> int:
         command = import_module(f"{package}.{module}")
         inputs.check_exist(args)
         # Standard output is for the report alone.
-        with redirect_stdout(sys.stderr), inputs.counting_skipped_rows(args):
+        with _resending_signals(), redirect_stdout(sys.stderr), inputs.counting_skipped_rows(args):
             result = command.run(args)
         describe = getattr(command, "describe", outputs.describe_written)
         print(as_json(result) if args.json else describe(result), flush=True)
@@ -115,7 +116,26 @@ class _Terminated(KeyboardInterrupt):
 
 
 def _terminate(number: int, frame: object) -> None:
-    raise _Terminated
+    raise _Terminated(number)
+
+
+@contextmanager
+def _resending_signals() -> Iterator[None]:
+    """Python drops what a finalizer raises, so a signal that arrives in one is sent again."""
+
+    def hook(lost: sys.UnraisableHookArgs) -> None:
+        if not isinstance(error := lost.exc_value, KeyboardInterrupt):
+            outer(lost)
+            return
+        number = error.args[0] if isinstance(error, _Terminated) else signal.SIGINT
+        timer = threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), number))
+        stack.callback(timer.cancel)
+        timer.start()  # a signal that was sent at once would be dropped with this hook's error
+
+    with ExitStack() as stack:
+        stack.callback(setattr, sys, "unraisablehook", outer := sys.unraisablehook)
+        sys.unraisablehook = hook
+        yield
 
 
 def _fail(reason: object, status: int) -> int:

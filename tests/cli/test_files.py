@@ -155,6 +155,22 @@ def test_a_signal_ends_the_job_and_its_workers(tmp_path, number, status):
     assert [file.name for file in tmp_path.iterdir()] == ["x.npy"]
 
 
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_that_arrives_in_a_finalizer_ends_the_job(monkeypatch, number, status):
+    class Signalled:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    def slow():
+        Signalled()
+        time.sleep(10)
+
+    monkeypatch.setattr(mg, "gpus", slow)
+    hook, start = sys.unraisablehook, time.monotonic()
+    assert main(["info", "--device", "cpu"]) == status
+    assert time.monotonic() - start < 10 and sys.unraisablehook is hook
+
+
 def test_a_scheduler_that_never_answers_and_too_few_workers(context_for, capsys):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address, start = f"tcp://127.0.0.1:{silent.getsockname()[1]}", time.monotonic()
