@@ -200,7 +200,7 @@ class Handle:
                 new = updates.patch(old, window, build(views.view(old, window)))
             if owner._swap(old, new):
                 break
-        if type(old.op) is Stored:
+        if type(old.op) is Stored and new.op.args:
             owner._updated = ref(old.op.blocks)
         if place is not None:
             with _changing:

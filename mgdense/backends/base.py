@@ -31,6 +31,9 @@ Handler = Callable[[Any, Any, Sequence[Block]], Any]
 """Runs work, given the back end, the work and its inputs."""
 BoundWork = Callable[[Sequence[Block]], Any]
 
+without_float_warnings = np.errstate(all="ignore")
+"""A decorator. A GPU cannot warn of overflow or division by zero, and back ends behave alike."""
+
 
 class Allowance(NamedTuple):
     """What a CUDA back end may take."""
@@ -127,8 +130,8 @@ class Backend(ABC):
         return result
 
     @abstractmethod
-    def active(self) -> AbstractContextManager[None]:
-        """Makes the resources current. Leaving waits for all work started, on errors too."""
+    def active(self, waits: bool = True) -> AbstractContextManager[None]:
+        """Makes the resources current. Leaving `waits` for all work started, as errors do."""
 
     @abstractmethod
     def library(self) -> AbstractContextManager[Any]:

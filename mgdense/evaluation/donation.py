@@ -26,7 +26,7 @@ from mgdense.runtime.embedded import Embedded
 
 def offer(runtime: Runtime, root: Node, blocks: Blocks | None) -> Donation | None:
     """A donation of the blocks that `root` updates, unless they are too small to be worth it."""
-    if isinstance(runtime, Embedded) and root.nbytes > runtime.limits.tile_bytes:
+    if isinstance(runtime, Embedded) and root.nbytes > runtime.tile_bytes:
         for node in walk([root]):
             if type(node.op) is Stored and node.op.blocks is blocks and node is not root:
                 return Donation(runtime, root, node, node.op.blocks)

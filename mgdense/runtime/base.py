@@ -101,17 +101,15 @@ class Runtime(ABC):
         return min(room, self.tuning.panel_bytes)
 
     @property
-    def limits(self) -> Limits:
+    def tile_bytes(self) -> int:
         # A GPU needs large tiles to hide each launch, and a CPU small ones for its cache.
         tile = _PANELS_IN_A_TILE * self.panel_bytes
-        return Limits(
-            self.n_workers,
-            self.panel_bytes,
-            tile if self.device == "cuda" else min(tile, self.tuning.cpu_tile_bytes),
-            self.loaded_bytes,
-            self.room_bytes,
-            self.tuning,
-        )
+        return tile if self.device == "cuda" else min(tile, self.tuning.cpu_tile_bytes)
+
+    @property
+    def limits(self) -> Limits:
+        sizes = self.panel_bytes, self.tile_bytes, self.loaded_bytes, self.room_bytes
+        return Limits(self.n_workers, *sizes, self.tuning)
 
     @property
     def loaded_bytes(self) -> int:

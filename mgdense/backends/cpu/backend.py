@@ -135,8 +135,7 @@ class CpuBackend(Backend):
 
         return with_files
 
-    def active(self) -> AbstractContextManager[None]:
-        # A GPU cannot warn of overflow or division by zero, and the back ends behave alike.
+    def active(self, waits: bool = True) -> AbstractContextManager[None]:
         return np.errstate(all="ignore")
 
     def library(self) -> AbstractContextManager[Any]:

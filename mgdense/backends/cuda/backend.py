@@ -82,8 +82,8 @@ def _import_chunk(gpu: CudaBackend, work: kinds.ImportChunk, inputs: Sequence[Bl
 class _Active:
     """Makes the device current, and waits on leaving. Our calls name their stream and pool."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, waits: bool) -> None:
+        self._gpu, self._waits = gpu, waits
 
     def __enter__(self) -> None:
         self._outer = cupy.cuda.runtime.getDevice()
@@ -91,7 +91,8 @@ class _Active:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._gpu.wait()
+            if self._waits or kind:
+                self._gpu.wait()
         except _CUDA_ERRORS as failure:
             error = failure
         if self._outer != self._gpu.card.id:
@@ -154,8 +155,8 @@ class CudaBackend(spill.SpillingGpu, Backend):
             return fused_reduction.reduce_block
         return None
 
-    def active(self) -> _Active:
-        return _Active(self)
+    def active(self, waits: bool = True) -> _Active:
+        return _Active(self, waits)
 
     def pair_kernels(self) -> CudaPairs:
         return CudaPairs(self)

@@ -55,6 +55,11 @@ class Program:
         return bool(self.received or self.sent)
 
     @cached_property
+    def only_fetches(self) -> bool:
+        """Whether every result goes to NumPy, so that no step leaves anything on a GPU."""
+        return not self.exchanges and all(step.output.on_host for step in self.steps)
+
+    @cached_property
     def values(self) -> list[Value]:
         return [*self.inputs, *self.received, *[step.output for step in self.steps]]
 

@@ -29,7 +29,7 @@ class Peers(Protocol):
 
 def aligned(blocks: Sequence[Any]) -> list[Any]:
     """A received array may start at any byte, and NumPy then takes loops that round otherwise."""
-    blocks, copies = list(blocks), dict[int, Any]()
+    blocks, copies = list(blocks), {}
     for number, block in enumerate(blocks):
         if isinstance(block, np.ndarray) and not block.flags.aligned:
             if id(block) not in copies:  # a block is given once for each of its crops

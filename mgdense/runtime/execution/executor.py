@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from operator import add
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from mgdense.backends.base import Backend, Block, BoundWork
+from mgdense.backends.base import Backend, Block, BoundWork, without_float_warnings
 from mgdense.backends.loading import readers
 from mgdense.errors import DataLostError
 from mgdense.expr.work import Work
@@ -20,8 +19,6 @@ from mgdense.runtime.execution.dataflow import Peers, aligned, ready_steps
 from mgdense.runtime.execution.memory import MemoryManager
 from mgdense.runtime.execution.prefetch import Prefetcher
 
-_NO_CONTEXT = nullcontext()
-
 
 class Executor:
     """Runs programs on one back end, from any number of threads. A GPU's has a memory manager."""
@@ -31,6 +28,7 @@ class Executor:
         # They are kept here, so that a program holds no back end and can be pickled.
         self._bound: WeakKeyDictionary[Program, list[BoundWork | None]] = WeakKeyDictionary()
 
+    @without_float_warnings
     def run(
         self,
         program: Program,
@@ -42,7 +40,6 @@ class Executor:
 
         `on_step` is called before each step, and raises to stop the program.
         """
-        code, memory = program.code, self.memory
         values = aligned(inputs) + [None] * (len(program.values) - len(inputs))
         for register, shape in program.stored_shapes:
             if values[register].shape != shape:
@@ -53,33 +50,52 @@ class Executor:
         for register, offsets, shape in program.crops:
             starts = values[offsets].tolist()
             values[register] = values[register][*map(slice, starts, map(add, starts, shape))]
-        if (bound := self._bound.get(program)) is None:
-            bound = self._bound[program] = [None] * len(code)
-        order: Iterable[int] = range(len(code))
-        reserved, read = 0, values.__getitem__
+        order: Iterable[int] = range(len(program.code))
+        memory, reserved = self.memory, 0
         if peers and program.exchanges:
             program = cast(WorkerProgram, program)
             order = ready_steps(program, values, peers, memory.gpu.wait if memory else None)
             reserved = program.incoming_bytes
-        with (
-            self.cpu.active(),
-            self.backend.active() if memory else _NO_CONTEXT,
-            Prefetcher(memory, program, values, reserved) if memory else _NO_CONTEXT as prefetcher,
-        ):
-            for number in order:
-                work, reads, result, frees = code[number]
-                if on_step:
-                    on_step(program.steps[number])
-                # Binding at the first use lets the GPU start while later steps are still unbound.
-                if (step := bound[number]) is None:
-                    step = bound[number] = self._bind(program, program.steps[number], work)
-                if prefetcher:
-                    values[result] = prefetcher.run(number, step)
-                else:
-                    values[result] = step([*map(read, reads)])
-                for register in frees:
-                    values[register] = None
-        return [*map(read, program.output_registers)]
+        if memory:
+            outer, memory.running.values = memory.running.values, values
+        try:
+            if not memory:
+                self._run_steps(program, values, order, on_step, None)
+            elif program.only_fetches and not memory.gpu.uses_host:
+                with memory.gpu.active(waits=False):  # each fetch has waited
+                    self._run_steps(program, values, order, on_step, None)
+            else:
+                with memory.gpu.active(), Prefetcher(memory, program, values, reserved) as ahead:
+                    self._run_steps(program, values, order, on_step, ahead)
+        finally:
+            if memory:
+                memory.running.values = outer
+        return [*map(values.__getitem__, program.output_registers)]
+
+    def _run_steps(
+        self,
+        program: Program,
+        values: list[Any],
+        order: Iterable[int],
+        on_step: Callable[[Step], None] | None,
+        prefetcher: Prefetcher | None,
+    ) -> None:
+        code, read = program.code, values.__getitem__
+        if (bound := self._bound.get(program)) is None:
+            bound = self._bound[program] = [None] * len(code)
+        for number in order:
+            work, reads, result, frees = code[number]
+            if on_step:
+                on_step(program.steps[number])
+            # Binding at the first use lets the GPU start while later steps are still unbound.
+            if (step := bound[number]) is None:
+                step = bound[number] = self._bind(program, program.steps[number], work)
+            if prefetcher:
+                values[result] = prefetcher.run(number, step)
+            else:
+                values[result] = step([*map(read, reads)])
+            for register in frees:
+                values[register] = None
 
     def _bind(self, program: Program, step: Step, work: Work) -> BoundWork:
         if step.on_host:

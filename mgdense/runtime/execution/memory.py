@@ -42,11 +42,14 @@ class BlockStore(Protocol):
         """Lists the second block of each pair, which is on the GPU, in place of the first."""
 
 
+class _Running(threading.local):
+    values: Sequence[Any] = ()
+    """Those of the program that this thread is running."""
+
+
 class MemoryManager:
     def __init__(self, gpu: CudaBackend, store: BlockStore | None = None) -> None:
-        self.gpu, self.store = gpu, store
-        self.running = threading.local()
-        """Its `values` are those of the program that this thread is running."""
+        self.gpu, self.store, self.running = gpu, store, _Running()
 
     def prepare(
         self, program: Program, inputs: list[Block], needed: Callable[[], int], is_whole: bool
@@ -76,7 +79,7 @@ class MemoryManager:
     def evict_for_allocation(self) -> bool:
         """Evicts one block of any size after an allocation has failed. False if none would help."""
         assert self.store
-        in_use = {*map(id, getattr(self.running, "values", ()))}  # evicting those frees nothing
+        in_use = {*map(id, self.running.values)}  # evicting those frees nothing
         for key, block in self.store.oldest_first():
             if id(block) not in in_use:
                 self.store.evict(key, block)

@@ -42,12 +42,9 @@ class Prefetcher:
         self._refused = math.inf
 
     def __enter__(self) -> Prefetcher:
-        running = self._memory.running
-        self._outer, running.values = getattr(running, "values", ()), self._values
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._memory.running.values = self._outer
         # Memory that is being filled must not be freed.
         while transfers := self._copies or self._loads:
             with suppress(Exception):  # the program has failed already, or has no use for it

@@ -90,3 +90,7 @@ class SmallGpu(CpuBackend):
 
     def selected(self):
         return nullcontext()
+
+    def active(self, waits=True):
+        self.waited_at_the_end = waits
+        return super().active()

@@ -64,6 +64,14 @@ def test_each_host_block_is_copied_before_the_step_ahead_of_its_own(small, gpu):
     assert events_of(gpu, x.sum().compute) == ["to GPU", "to GPU", "step", "to GPU", "step", "step"]
 
 
+def test_only_a_program_that_leaves_nothing_in_flight_skips_the_last_wait(small, gpu):
+    x = blocks(small, 1)
+    assert gpu.waited_at_the_end
+    assert float(x.sum()) == x.size and not gpu.waited_at_the_end
+    in_host = blocks(small, 1, "host")
+    assert float(in_host.sum()) == x.size and gpu.waited_at_the_end
+
+
 def test_a_few_rows_are_read_where_they_lie(small, gpu):
     x = blocks(small, 2, "host")
     assert {*events_of(gpu, x[::100].sum().compute)} == {"step in host memory"}
