@@ -98,7 +98,7 @@ def tiny_reduction(ctx: mg.Context) -> None:
     a = cp.ones(1000, np.float32)
     x = ctx.asarray(a)
     ours, theirs = (milliseconds(lambda v=v: float(v.sum()), 500) for v in (x, a))
-    bar = verdict(ours - theirs, 0.2)
+    bar = verdict(ours / theirs, 2.5)
     print(f"A tiny reduction takes {ours:.3f} ms, and CuPy's {theirs:.3f}: bar {bar}.\n")
 
 
