@@ -43,6 +43,24 @@ def compute(*arrays: Any) -> tuple[Any, ...]:
     return tuple(next(values)[()] if isinstance(array, Array) else array for array in arrays)
 
 
+def persist(*arrays: Any) -> tuple[Any, ...]:
+    """Evaluates `arrays` together, and gives a tuple of persisted arrays. Others pass through.
+
+    They share passes and repeated work, as in `compute`. Large results stay on the workers.
+
+    >>> X = ctx.asarray([[3.0, -4.0], [0.0, 12.0]])
+    >>> sums, peaks = mg.persist(X.sum(axis=1), X.max(axis=1))
+    >>> print(sums, peaks)
+    [-1. 12.] [ 3. 12.]
+    """
+    ours = [array for array in arrays if isinstance(array, Array)]
+    if len(ours) < 2:  # one array may be updated in place
+        made = iter([array.persist() for array in ours])
+    else:
+        made = map(Array._like, ours, evaluator.persist_together(*roots(ours)))
+    return tuple(next(made) if isinstance(array, Array) else array for array in arrays)
+
+
 def explain(*arrays: Array) -> str:
     """The plan by which `compute` would evaluate `arrays`, as text. It runs nothing.
 

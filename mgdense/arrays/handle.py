@@ -14,7 +14,7 @@ from mgdense.arrays import aliasing
 from mgdense.arrays.columns import checks, names
 from mgdense.arrays.columns.names import Names
 from mgdense.errors import ContextError
-from mgdense.evaluation import chains, donation, evaluator
+from mgdense.evaluation import chains, checkpoints, donation, evaluator
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
 from mgdense.expr.operations import Blocks, Stored
@@ -205,6 +205,10 @@ class Handle:
         if place is not None:
             with _changing:
                 aliasing.note_update(self._source, place, self, name)
+        if new.depth > checkpoints.LEAST_RETAINING_DEPTH:  # a loop of updates may call nothing else
+            if checkpoints.retains_much(new):
+                owner._swap(new, checkpoints.add_checkpoint(self._runtime, new))
+            evaluator.free_history(self._runtime)
 
     def _update_in_place(self, blocks: Blocks | None) -> None:
         """Stores our value over these blocks, if they have no other owner."""

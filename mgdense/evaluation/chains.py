@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from weakref import ref
 
 from mgdense.evaluation import checkpoints
 from mgdense.evaluation.cache import cache_of
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
-from mgdense.expr.recursion import Recursion, call_each, trampoline
+from mgdense.expr.operations import View
+from mgdense.expr.recursion import Recursion, call_each, post_order, trampoline
 from mgdense.ops import client_vectors, views
 from mgdense.runtime.base import Runtime
 
@@ -25,19 +27,25 @@ def cut_if_long(runtime: Runtime, node: Node) -> Node:
     return node
 
 
-def _with_shared_checkpoints(runtime: Runtime, root: Node) -> Node:
-    """Adds a checkpoint at each node that an earlier checkpoint reads too.
+def _heavy_args(node: Node) -> list[Node]:
+    return [arg for arg in node.op.args if 2 * arg.weight > MOST_WEIGHT]
 
-    Otherwise each term of a sum would compute that node again.
+
+def _with_shared_checkpoints(runtime: Runtime, root: Node) -> Node:
+    """Adds a checkpoint at each node that an earlier checkpoint reads too, or several slices do.
+
+    Otherwise each term of a sum, or each step of a stencil, would compute that node again.
     """
     heavy, rebuilt = cache_of(runtime).heavy_nodes, dict[Node, Node]()
+    views_of = ((x, x.op.args[0]) for x in post_order([root], _heavy_args) if type(x.op) is View)
+    slices = Counter(source for view, source in views_of if view.size < source.size)
 
     def visit(node: Node) -> Recursion[Node]:
         if 2 * node.weight <= MOST_WEIGHT:
             return node
         if node not in rebuilt:
-            if node in heavy:
-                if (checkpoint := known() if (known := heavy[node]) else None) is None:
+            if node in heavy or slices[node] > 1:
+                if (checkpoint := known() if (known := heavy.get(node)) else None) is None:
                     checkpoint = checkpoints.add_checkpoint(runtime, views.detach(node))
                     heavy[node] = ref(checkpoint)
                 rebuilt[node] = checkpoint

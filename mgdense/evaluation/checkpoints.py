@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from weakref import ref
 
@@ -16,6 +16,7 @@ from mgdense.evaluation.cache import Cache, cache_of
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.nodes import MOST_WEIGHT, ON_CLIENT, Node
 from mgdense.expr.operations import Cell, Checkpoint, Constant, Exchange, Local, Stored, View
+from mgdense.expr.recursion import post_order
 from mgdense.expr.window import Window
 from mgdense.layout import Region, intersection, region_shape, whole
 from mgdense.runtime.base import Runtime
@@ -26,6 +27,8 @@ _MOST_LOCAL_NODES = 4
 _MOST_RETAINED = 4
 """In multiples of a checkpoint's size. One array counts for half at most, as it may be in use."""
 _LEAST_COUNTED = 1 / 1024
+LEAST_RETAINING_DEPTH = 2 * _MOST_RETAINED
+"""A loop that adds one array at each step retains too much only from this depth on."""
 
 
 def cell_of(checkpoint: Node) -> Cell:
@@ -60,7 +63,7 @@ class Prerequisite(NamedTuple):
 
 def in_parts(checkpoint: Node, parts: list[tuple[Region, Node]]) -> Node:
     regions, nodes = zip(*parts, strict=True)
-    return Node(checkpoint.layout, checkpoint.dtype, Exchange(nodes, regions))
+    return Node(checkpoint.layout, checkpoint.dtype, Exchange(nodes, regions, has_gaps=True))
 
 
 def schedule(
@@ -150,6 +153,18 @@ def _covers(outer: Region, inner: Region) -> bool:
     return all(len(intersection(x, y)[0]) == len(x) for x, y in zip(inner, outer, strict=True))
 
 
+def _retained(root: Node, nodes: Iterable[Node]) -> dict[int, float]:
+    held = (x for x in nodes if type(x.op) in (Stored, Local))
+    shares = ((id(x.op), min(0.5, x.nbytes / max(1, root.nbytes))) for x in held)
+    return {key: share for key, share in shares if share >= _LEAST_COUNTED}
+
+
+def retains_much(root: Node) -> bool:
+    """Whether the value would free more than it takes, to judge by the work on the workers."""
+    nodes = post_order([root], lambda x: () if x.placement is ON_CLIENT else x.op.args)
+    return sum(_retained(root, nodes).values()) >= _MOST_RETAINED
+
+
 def worth_storing(cache: Cache) -> Iterator[Node]:
     """The checkpoints that no call has needed, but whose value would free more than it takes.
 
@@ -166,9 +181,7 @@ def worth_storing(cache: Cache) -> Iterator[Node]:
             cell.fill(known)
             continue
         segment = Snapshot([cell.expression], cache, {})
-        held = (x for x in segment.nodes if type(x.op) in (Stored, Local))
-        shares = ((id(x.op), min(0.5, x.nbytes / max(1, node.nbytes))) for x in held)
-        retained = {key: share for key, share in shares if share >= _LEAST_COUNTED}
+        retained = _retained(node, segment.nodes)
         for older in segment.pending:
             retained = cell_of(older).retained | retained
         cell.retained = retained

@@ -14,6 +14,7 @@ from mgdense.errors import TransferLost
 from mgdense.evaluation import capacity, checkpoints, losses, user_functions
 from mgdense.evaluation.cache import Cache, cache_of, put
 from mgdense.evaluation.checkpoints import Prerequisite, cell_of
+from mgdense.evaluation.overlaps import Overlap, overlaps
 from mgdense.evaluation.running import Run
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import HostArray
@@ -72,6 +73,13 @@ def persist_all(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
     return run.leaves(nodes, outputs)
 
 
+def persist_together(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
+    """As `persist` for each node, with shared passes. What is stored already stays as it is."""
+    lazy = [*dict.fromkeys(x for x in nodes if type(x.op) is not Stored)]
+    made = dict(zip(lazy, persist_all(runtime, lazy) if lazy else (), strict=True))
+    return [made.get(node) or persist(runtime, node) for node in nodes]
+
+
 def stable_mask(runtime: Runtime, mask: Node) -> Node:
     """Stores a mask that is about to filter, if it reads a function too large to be stored."""
     if not user_functions.runs_unstored_function(runtime, mask):
@@ -103,14 +111,21 @@ def evaluate(runtime: Runtime, roots: Sequence[Node], goal: Goal) -> Outcome:
     runtime.check_open()
     cache = cache_of(runtime)
     found = _retry(BlockChanged, _evaluate, runtime, cache, roots, goal)
-    for checkpoint in checkpoints.worth_storing(cache) if cache.to_review else ():
+    if cache.to_review:
+        free_history(runtime)
+    return found
+
+
+def free_history(runtime: Runtime) -> None:
+    """Stores the checkpoints that no call has needed, if that frees memory."""
+    cache = cache_of(runtime)
+    for checkpoint in () if runtime.closed else checkpoints.worth_storing(cache):
         try:
             run, results = _evaluate(runtime, cache, [checkpoint], "persist")
             if not (cell := cell_of(checkpoint)).value:
                 cell.fill(*run.leaves([checkpoint], results))
         except Exception as error:  # a later call that needs it will raise the error
             logger.info("left %s unstored: %s", losses.describe(checkpoint), error)
-    return found
 
 
 def _evaluate(runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal) -> Outcome:
@@ -120,17 +135,29 @@ def _evaluate(runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal)
     prerequisites, substitutes = checkpoints.schedule(runtime, cache, roots)
     stored = () if goal == "fetch" else roots
     with user_functions.prepare(runtime, substitutes, prerequisites, stored):
+        # Behind a substitute, only a part may be known, or there was no room for a checkpoint.
+        is_whole = not substitutes and all(each.is_whole for each in prerequisites)
+        most = runtime.limits.reused_bytes if is_whole else 0
+        shared = overlaps(prerequisites[::-1], cache, most)[::-1]
         while prerequisites:  # popping each one frees the value of the one before
-            _store(runtime, cache, prerequisites.pop(), substitutes)
+            _store(runtime, cache, prerequisites.pop(), shared.pop(), substitutes)
         return _run(runtime, cache, Snapshot(roots, cache, substitutes), goal)
 
 
 def _store(
-    runtime: Runtime, cache: Cache, prerequisite: Prerequisite, substitutes: dict[Node, Node]
+    runtime: Runtime,
+    cache: Cache,
+    prerequisite: Prerequisite,
+    overlap: Overlap,
+    substitutes: dict[Node, Node],
 ) -> None:
-    node, roots = prerequisite.checkpoint, prerequisite.roots()
+    node, roots = prerequisite.checkpoint, [*prerequisite.roots(), *overlap.makes]
     run, results = _run(runtime, cache, Snapshot(roots, cache, substitutes), "persist")
     made, cell = run.leaves(roots, results), cell_of(node)
+    for common in reversed(overlap.makes):
+        substitutes[common] = made.pop()
+    for common in overlap.frees:
+        del substitutes[common]
     if prerequisite.is_whole:
         cell.fill(made[0])
     else:
@@ -139,7 +166,7 @@ def _store(
     for older in prerequisite.frees:
         cell_of(older).parts = []
         substitutes.pop(older, None)
-    for filled in [x for x in substitutes if cell_of(x).value]:
+    for filled in [x for x in substitutes if not x.op.args and cell_of(x).value]:
         del substitutes[filled]  # otherwise a chain of functions holds all their results
     if node.placement is not ON_CLIENT:
         nbytes, name = sum(part.nbytes for part in made), losses.describe(node)

@@ -11,6 +11,7 @@ import numpy as np
 from mgdense.errors import DeviceError, TransferLost
 from mgdense.evaluation import capacity, lineage, losses, sources
 from mgdense.evaluation.cache import Cache, put
+from mgdense.evaluation.reuse import with_reuse
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import DType
 from mgdense.expr.files import SourceChanged, SourceUnseen
@@ -44,7 +45,7 @@ class Run:
     def planned(self) -> Planned:
         stored, limits = frozenset(self.to_store), self.runtime.limits
         graph = self.snapshot.graph(stored, frozenset(self._copies), limits.tuning)
-        return planned(graph, self.goal, limits)
+        return planned(with_reuse(graph, limits.reused_bytes), self.goal, limits)
 
     def plan(self) -> Plan:
         """Plans are kept by their expression's key, so that a loop plans once."""

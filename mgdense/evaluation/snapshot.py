@@ -57,6 +57,8 @@ class Snapshot:
                     if is_open and may_pass and node.placement is ON_CLIENT:
                         source, may_pass = op.cell.expression, may_pass - 1
                         cache.to_review.append(ref(node))
+                elif substitutes and node in substitutes:
+                    source = substitutes[node]
                 elif op.args and (
                     node.placement is ON_CLIENT or isinstance(op, Reducing) or node.dtype is BOOL
                 ):

@@ -193,6 +193,8 @@ class Exchange(Op):
     joined: int | None = None
     """The axis along which the regions follow each other, if they do."""
     destination: Placement | None = None
+    has_gaps: bool = False
+    """Whether some elements are in no region, and so must not be read."""
 
     is_transparent = picks_one_argument = True
 

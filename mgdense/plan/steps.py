@@ -37,6 +37,11 @@ class Limits(NamedTuple):
     tuning: Tuning = DEFAULT
     """The record that the sizes above follow from, with the workers' memory."""
 
+    @property
+    def reused_bytes(self) -> int:
+        """The largest array that is stored unasked. A step of a loop holds two of them."""
+        return self.n_workers * self.loaded_bytes // 2
+
     def worker(self, slot: Slot) -> Slot:
         return CLIENT if slot is None else slot % self.n_workers
 

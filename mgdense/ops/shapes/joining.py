@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from mgdense.errors import ShapeError
-from mgdense.expr.nodes import Node
+from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Exchange
-from mgdense.layout import Layout, replaced, resized, whole
+from mgdense.layout import Layout, Region, replaced, resized, whole
 from mgdense.ops import views
 from mgdense.ops.arguments import checked_axis
 from mgdense.ops.elementwise import Operand, as_node, joint_type
@@ -36,31 +36,41 @@ def concatenate(operands: Sequence[Operand], axis: int = 0) -> Node:
     parts = lead.parts
     if lead.axis == axis:
         own = (x.layout.parts if x.layout.axis == axis else (x.shape[axis],) for x in nodes)
-        parts = _joined_parts([[size for size in sizes if size] for sizes in own])
+        row_bytes = math.prod(resized(shape, axis, 1)) * dtype.itemsize
+        short = min(node.tuning.small_bytes for node in nodes) // max(row_bytes, 1)
+        parts = _joined_parts([[size for size in sizes if size] for sizes in own], short)
     return in_layout(nodes, axis, replace(lead, shape=shape, parts=parts))
 
 
 def in_layout(nodes: Sequence[Node], axis: int, layout: Layout) -> Node:
     """Arrays of one type, joined along `axis` into the blocks of `layout`."""
-    ends = accumulate(node.shape[axis] for node in nodes)
-    regions = tuple(
-        replaced(whole(layout.shape), axis, range(end - node.shape[axis], end))
-        for node, end in zip(nodes, ends, strict=True)
-    )
-    return Node(layout, nodes[0].dtype, Exchange(tuple(nodes), regions, axis))
+    args, regions = list[Node](), list[Region]()
+    for node in nodes:
+        start, op = regions[-1][axis].stop if regions else 0, node.op
+        # A loop that appends would otherwise nest its joins, and plan each block through them all.
+        is_flat = node.depth == 2 and node.placement is not ON_CLIENT
+        if is_flat and not args and type(op) is Exchange and op.joined == axis:
+            args, regions = [*op.args], [*op.regions]
+        else:
+            args.append(node)
+            span = range(start, start + node.shape[axis])
+            regions.append(replaced(whole(layout.shape), axis, span))
+    return Node(layout, nodes[0].dtype, Exchange(tuple(args), tuple(regions), axis))
 
 
-def _joined_parts(operands: list[list[int]]) -> tuple[int, ...]:
-    """The result's block sizes. If there are many, small ones merge, or a loop would add more."""
+def _joined_parts(operands: list[list[int]], short: int) -> tuple[int, ...]:
+    """The result's block sizes. If there are many, small ones merge, or a loop would add more.
+
+    A merged block is no longer than the longest, or at a seam than `short`.
+    """
     if (count := sum(map(len, operands))) <= _FEW_BLOCKS:
         return tuple(size for sizes in operands for size in sizes) or (0,)
     joined, largest = [0], max(size for sizes in operands for size in sizes)
     for sizes in operands:
         for number, size in enumerate(sizes):
             at_seam = not number and count > 4 * len(operands)
-            if not joined[-1] or (
-                (at_seam or size * _FEW_BLOCKS < largest) and joined[-1] + size <= largest
-            ):
+            most = max(largest, short) if at_seam else largest * (size * _FEW_BLOCKS < largest)
+            if not joined[-1] or joined[-1] + size <= most:
                 joined[-1] += size
             else:
                 joined.append(size)

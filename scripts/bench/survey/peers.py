@@ -113,6 +113,7 @@ _TALL = {
     "np.full_like": lambda d: torch.full_like(d.x, 2.5),
     "Array.item": lambda d: d.x[5, 0].item(),
     "mg.compute": lambda d: torch.var_mean(d.x, 0, correction=0)[::-1],
+    "mg.persist": lambda d: torch.var_mean(d.x, 1, correction=0)[::-1],
     "Array.__str__": lambda d: str(d.x).count("["),
     "Array.__iter__": lambda d: tuple(d.x[:3]),
     "Array.__contains__": lambda d: 99.0 in d.x,

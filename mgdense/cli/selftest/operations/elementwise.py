@@ -99,6 +99,7 @@ FAMILIES: dict[str, list[Operation]] = {
         timed("Array.item Array.__float__ Array.__int__ Array.__bool__ Array.__index__", EXACT,
               lambda d: d.x[5, 0].item()),
         timed("mg.compute", ROUNDED, lambda d: mg.compute(d.x.mean(axis=0), d.x.var(axis=0))),
+        timed("mg.persist", ROUNDED, lambda d: mg.persist(d.x.mean(axis=1), d.x.var(axis=1))),
         timed("np.copyto", EXACT, _copied_to_numpy),
         timed("Array.__dlpack__ Array.to_cupy", EXACT,
               lambda d: d.x.__dlpack__() is not None),
