@@ -206,8 +206,8 @@ class Handle:
             with _changing:
                 aliasing.note_update(self._source, place, self, name)
         if new.depth > checkpoints.LEAST_RETAINING_DEPTH:  # a loop of updates may call nothing else
-            if checkpoints.retains_much(new):
-                owner._swap(new, checkpoints.add_checkpoint(self._runtime, new))
+            if checkpoints.retains_copies(new):
+                owner._swap(new, checkpoints.add_checkpoint(self._runtime, views.detach(new)))
             evaluator.free_history(self._runtime)
 
     def _update_in_place(self, blocks: Blocks | None) -> None:

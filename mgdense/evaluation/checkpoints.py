@@ -159,10 +159,11 @@ def _retained(root: Node, nodes: Iterable[Node]) -> dict[int, float]:
     return {key: share for key, share in shares if share >= _LEAST_COUNTED}
 
 
-def retains_much(root: Node) -> bool:
-    """Whether the value would free more than it takes, to judge by the work on the workers."""
+def retains_copies(root: Node) -> bool:
+    """Whether it holds many copies of NumPy operands. Unlike stored arrays, only it has those."""
     nodes = post_order([root], lambda x: () if x.placement is ON_CLIENT else x.op.args)
-    return sum(_retained(root, nodes).values()) >= _MOST_RETAINED
+    copies = (x for x in nodes if type(x.op) is Local)
+    return sum(_retained(root, copies).values()) >= _MOST_RETAINED
 
 
 def worth_storing(cache: Cache) -> Iterator[Node]:
@@ -175,7 +176,7 @@ def worth_storing(cache: Cache) -> Iterator[Node]:
             node = cache.to_review.popleft()()
         except IndexError:  # another thread took the last
             return
-        if node is None or (cell := cell_of(node)).value:
+        if node is None or (cell := cell_of(node)).value or cell.has_failed:
             continue
         if known := cache.values.get(ref(cell.expression)):
             cell.fill(known)

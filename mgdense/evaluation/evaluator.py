@@ -125,6 +125,7 @@ def free_history(runtime: Runtime) -> None:
             if not (cell := cell_of(checkpoint)).value:
                 cell.fill(*run.leaves([checkpoint], results))
         except Exception as error:  # a later call that needs it will raise the error
+            cell_of(checkpoint).has_failed = True
             logger.info("left %s unstored: %s", losses.describe(checkpoint), error)
 
 
@@ -137,7 +138,8 @@ def _evaluate(runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal)
     with user_functions.prepare(runtime, substitutes, prerequisites, stored):
         # Behind a substitute, only a part may be known, or there was no room for a checkpoint.
         is_whole = not substitutes and all(each.is_whole for each in prerequisites)
-        most = runtime.limits.reused_bytes if is_whole else 0
+        most = runtime.limits.reused_bytes if is_whole and prerequisites[1:] else 0
+        most = most and min(most, runtime.n_workers * runtime.room(2 * most) // 2)
         shared = overlaps(prerequisites[::-1], cache, most)[::-1]
         while prerequisites:  # popping each one frees the value of the one before
             _store(runtime, cache, prerequisites.pop(), shared.pop(), substitutes)

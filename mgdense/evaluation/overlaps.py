@@ -11,9 +11,12 @@ from weakref import ref
 
 from mgdense.evaluation.cache import Cache
 from mgdense.evaluation.checkpoints import Prerequisite
-from mgdense.evaluation.reuse import cost_to_make
+from mgdense.evaluation.reuse import cost_to_make, reads_most
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import View
+
+_LEAST_COST = 3
+"""In reads of a stored element. Storing adds a write and a read, and takes memory."""
 
 
 class Overlap(NamedTuple):
@@ -25,30 +28,36 @@ class Overlap(NamedTuple):
 
 
 def overlaps(in_order: Sequence[Prerequisite], cache: Cache, most_bytes: int) -> list[Overlap]:
-    """One for each prerequisite, which stores no more than `most_bytes` for the others."""
-    found = [Overlap([], []) for _ in in_order]
+    """One for each prerequisite. What they hold for each other stays within `most_bytes`."""
+    found, held = [Overlap([], []) for _ in in_order], [0] * len(in_order)
     maker, last_reader = dict[Node, int](), dict[Node, int]()
-    for number, each in enumerate(in_order):
-        stack, seen = [each.expression] if most_bytes else [], set[Node]()
+
+    def hold(node: Node, until: int) -> bool:
+        turns = range(last_reader.get(node, maker[node] - 1) + 1, until + 1)
+        if fits := all(held[turn] + node.nbytes <= most_bytes for turn in turns):
+            last_reader[node] = until
+            for turn in turns:
+                held[turn] += node.nbytes
+        return fits
+
+    for number, each in enumerate(in_order if most_bytes else ()):
+        stack, seen = [each.expression], set[Node]()
         while stack:
             if (node := stack.pop()) in seen or not node.op.args or ref(node) in cache.values:
                 continue
             seen.add(node)
-            if (first := maker.setdefault(node, number)) < number:
-                if node.placement is ON_CLIENT:  # it will have been cached
-                    continue
-                made = found[first].makes
-                if node not in last_reader and _is_worth_it(node, made, most_bytes):
-                    made.append(node)
-                if node in made:
-                    last_reader[node] = number
-                    continue
-            stack += node.op.args
+            is_shared = maker.setdefault(node, number) < number
+            is_cached = node.placement is ON_CLIENT
+            if is_shared and (is_cached or (_is_costly(node) and hold(node, number))):
+                continue
+            stack += node.op.args if reads_most(node) else ()
     for node, number in last_reader.items():
+        found[maker[node]].makes.append(node)
         found[number].frees.append(node)
     return found
 
 
-def _is_worth_it(node: Node, beside: list[Node], most_bytes: int) -> bool:
-    fits = node.nbytes + sum(x.nbytes for x in beside) <= most_bytes
-    return fits and type(node.op) is not View and cost_to_make(node) > 0
+def _is_costly(node: Node) -> bool:
+    if type(node.op) is View or not node.size:
+        return False
+    return cost_to_make(node) > (0 if node.op.scans_arguments else _LEAST_COST)

@@ -6,12 +6,14 @@ same bits. So the readers that may be cached count only where storing changes no
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple, cast
 
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Apply, Exchange, View
+from mgdense.layout import region_shape, whole
 from mgdense.plan.graph import Graph
 from mgdense.plan.passes import Reducing
 from mgdense.primitives.blocks import Materialize
@@ -37,14 +39,15 @@ _Uses = dict[_Use, float]
 
 
 def with_reuse(graph: Graph, most_bytes: int) -> Graph:
-    """The graph with each such array, of up to `most_bytes`, behind a `Materialize`."""
+    """The graph with each such array of up to `most_bytes` behind a `Materialize`, if any."""
     readers = Counter([*graph.roots, *(x for node in graph.nodes for x in {*node.op.args})])
     if not any(count > 1 and _is_lazy(node) for node, count in readers.items()):
         return graph
     if any(type(x.op) is Exchange and x.op.has_gaps for x in graph.nodes):  # storing reads it all
         return graph
-    stored, new = _choose(graph, most_bytes), dict[Node, Node]()
-    nodes, numbers = list[Node](), dict[Node, int]()
+    if not (stored := _choose(graph, most_bytes)):
+        return graph
+    nodes, numbers, new = list[Node](), dict[Node, int](), dict[Node, Node]()
     for node in graph.nodes:
         nodes.append(made := node.with_args(tuple(new[arg] for arg in node.op.args)))
         numbers[made] = graph.numbers[node]
@@ -52,6 +55,17 @@ def with_reuse(graph: Graph, most_bytes: int) -> Graph:
             nodes.append(made := Materialize.like(made))
         new[node] = made
     return graph._replace(nodes=nodes, roots=[new[x] for x in graph.roots], numbers=numbers)
+
+
+def reads_most(node: Node) -> bool:
+    """Whether it reads at least half of its arguments. If not, they are never stored for it.
+
+    Under a smaller slice, only the slice's own elements may be valid: see `Shift`.
+    """
+    if type(op := node.op) is View:
+        ((source, region),) = op.regions_read(whole(node.shape))
+        return 2 * math.prod(region_shape(region)) >= source.size
+    return op.is_transparent or op.scans_arguments or type(op) is Materialize
 
 
 def _is_lazy(node: Node) -> bool:
@@ -76,11 +90,12 @@ def _choose(graph: Graph, most_bytes: int) -> set[Node]:
             is_sure, reader = bool(sure) and not _may_be_cached(node), cast(Hashable, node)
             if isinstance(op, Reducing):  # those that do not wait for each other may share a pass
                 reader = (sure_rounds if is_sure else rounds)[node]
-            is_whole = op.scans_arguments or type(op) is Materialize
             for arg in op.args:
-                _add(found[arg], _Use(reader, not is_sure), arg.size if is_whole else 0)
+                _add(found[arg], _Use(reader, not is_sure), arg.size * reads_most(node))
             continue
-        if type(op) is not View and node.layout.axis is not None and node.nbytes <= most_bytes:
+        if not reads_most(node):
+            uses = dict.fromkeys(uses, 0)
+        elif type(op) is not View and node.layout.axis is not None and node.nbytes <= most_bytes:
             if _pays(node, sure.values()):
                 uses = {_Use(node, False): node.size}
                 stored.add(node)
@@ -148,7 +163,7 @@ def _pays(node: Node, counts: Iterable[float]) -> bool:
 
 
 def cost_to_make(root: Node) -> float:
-    """For each element, in reads of a stored one. It is 0 for what must not be stored whole."""
+    """For each element, in reads of a stored one. It is 0 for what is best not stored."""
     total, stack = 0.0, list[tuple[Node, Node | None]]([(root, None)])
     seen = {*stack}
     while stack:
@@ -161,5 +176,7 @@ def cost_to_make(root: Node) -> float:
         elif node.op.scans_arguments and node.size > sum(x.size for x in node.op.args):
             return 0  # a product that outgrows its operands is left to be made in tiles
         else:
-            total += min(node.size / root.size, 1) * node.dtype.itemsize / root.dtype.itemsize
+            total += (
+                min(node.size / max(root.size, 1), 1) * node.dtype.itemsize / root.dtype.itemsize
+            )
     return total

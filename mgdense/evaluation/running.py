@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import ref
 
@@ -18,6 +19,7 @@ from mgdense.expr.files import SourceChanged, SourceUnseen
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Checkpoint, Local
 from mgdense.layout import Layout
+from mgdense.plan.costs import peak_bytes
 from mgdense.plan.passes import Reducing
 from mgdense.plan.planner import Planned, planned
 from mgdense.plan.programs.lineage import unrepeatable
@@ -43,20 +45,30 @@ class Run:
                     self._copies[snapshot.numbers[node], worker] = handle
 
     def planned(self) -> Planned:
+        found = self._planned(reuse=True)
+        return self._planned(reuse=False) if self._lacks_room(found.plan) else found
+
+    def _planned(self, reuse: bool) -> Planned:
         stored, limits = frozenset(self.to_store), self.runtime.limits
         graph = self.snapshot.graph(stored, frozenset(self._copies), limits.tuning)
-        return planned(with_reuse(graph, limits.reused_bytes), self.goal, limits)
+        chosen = with_reuse(graph, limits.reused_bytes) if reuse else graph
+        found = planned(chosen, self.goal, limits)
+        return found if chosen is graph else found._replace(plan=replace(found.plan, reuses=True))
 
-    def plan(self) -> Plan:
+    def _lacks_room(self, plan: Plan) -> bool:
+        needed = plan.derived(peak_bytes) if plan.reuses else 0
+        return needed > self.runtime.tuning.unchecked_bytes and needed > self.runtime.room(needed)
+
+    def plan(self, reuse: bool = True) -> Plan:
         """Plans are kept by their expression's key, so that a loop plans once."""
         runtime, snapshot = self.runtime, self.snapshot
         if not snapshot.reusable:
             return self.planned().plan
         limits = (runtime.n_workers, runtime.tuning)
-        key = (self.goal, limits, self.to_store, *self._copies, snapshot.key)
+        key = (self.goal, limits, reuse, self.to_store, *self._copies, snapshot.key)
         if (plan := runtime.plans.get(key)) is None:
-            runtime.plans.put(key, plan := self.planned().plan)
-        return plan
+            runtime.plans.put(key, plan := self._planned(reuse).plan)
+        return self.plan(reuse=False) if plan.reuses and self._lacks_room(plan) else plan
 
     def results(self, plan: Plan | None = None) -> list[list[Any]]:
         """For each root of our plan, or of this part of it: NumPy arrays and handles to blocks."""

@@ -240,6 +240,8 @@ class Cell:
     """The regions that were stored last, if the whole value was not needed."""
     retained: dict[int, float] = field(default_factory=dict)
     """By id, the arrays that the expression keeps alive, each with its size relative to ours."""
+    has_failed: bool = False
+    """Whether storing it unasked has failed, which is then not tried again."""
     serial: int = field(default_factory=count().__next__)
     is_function: ClassVar[bool] = False
     """Whether the expression calls a user's function. Otherwise it is part of a long chain."""

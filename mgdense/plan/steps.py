@@ -163,6 +163,8 @@ class Plan:
     """The roots, results and copies. Those on the host come to the client, and the rest stay."""
     exchanges: dict[int, list[Piece]]
     """By the position of a placed node: its pieces that leave their worker."""
+    reuses: bool = False
+    """Whether it stores an array only to save time, so that another plan needs less memory."""
     _derived: dict[Any, Any] = field(default_factory=dict)
 
     def derived(self, function: Callable[[Plan], Derived]) -> Derived:

@@ -177,3 +177,82 @@ def test_persist_shares_a_pass_and_passes_other_values_on(ctx):
 def test_persist_refuses_arrays_of_two_contexts(cpu):
     with mg.Context(device="cpu") as other, pytest.raises(mg.ContextError):
         mg.persist(cpu.ones(3), other.ones(3))
+
+
+def test_what_lies_under_a_small_slice_is_never_stored_whole(ctx):
+    def looped(x):
+        part, u = (x * x + x / 2 - np.tanh(x) * x)[100:200], x[:100]
+        for _ in range(100):
+            u = np.vstack([u * 0.5 + part, (x[:0] * 2)])
+        return u
+
+    def deviations(x):
+        part, mean = costly(x)[550:950], 0
+        for _ in range(4):
+            mean = abs(part - mean).mean()
+        return mean
+
+    x = ctx.asarray(a := sample((1000, 8)), parts=2)
+    check(looped(x), looped(a), scale=99)
+    check(deviations(x), deviations(a), scale=99)
+
+
+def test_a_call_with_no_room_stores_nothing_for_speed(cpu, tune):
+    x, a = costly(cpu.ones((600, 500), parts=2)), costly(np.ones((600, 500)))
+    total = abs(x - abs(x - x.mean() / 2).mean() / 2).mean()
+    assert stored_by(total) == 1
+    tune(cpu, free_bytes=x.nbytes // 2, unchecked_bytes=0)
+    assert not stored_by(total)
+    check(total, abs(a - abs(a - a.mean() / 2).mean() / 2).mean(), scale=99)
+
+
+@pytest.mark.parametrize("term", [lambda x: x, costly], ids=["cheap", "costly"])
+def test_two_sweeps_over_lazy_arrays_hold_few_of_them(cpu, tune, term):
+    x = cpu.ones((300, 500)).persist()
+    tune(cpu, worker_bytes=30 * x.nbytes)
+    terms = [term(x * count) for count in range(60)]
+    mean = sum(terms) / 60
+    spread = sum((each - mean) ** 2 for each in terms)
+    tracemalloc.start()
+    try:
+        found = float(spread[0, 0])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found == pytest.approx(60 * np.var(term(np.arange(60.0))))
+    assert peak < 30 * x.nbytes
+
+
+def test_an_update_that_runs_its_chain_keeps_no_borrowed_memory(cpu):
+    for count in range(6, 20):
+        x = cpu.asarray(lent := np.ones((400, 400)), parts=2, copy=False)
+        for _ in range(count):
+            x[:200] = np.zeros((200, 400))
+        own = x.copy().persist()
+        lent[:] = 7
+        assert float(own.sum()) == 200 * 400
+
+
+def test_adding_arrays_that_the_user_holds_runs_nothing(cpu, monkeypatch):
+    total, terms = cpu.zeros((300, 500)), [cpu.ones((300, 500)).persist() for _ in range(20)]
+    runs = []
+    monkeypatch.setattr(cpu._runtime, "run", lambda *args: runs.append(args))
+    for term in terms:
+        total += term
+    assert not runs
+
+
+def test_a_checkpoint_that_fails_unasked_is_tried_once(cpu):
+    calls = []
+
+    def fail(block):
+        calls.append(None)
+        assert len(calls) < 50
+        raise RuntimeError("no")
+
+    w = cpu.ones((50, 4)).map_blocks(fail).sum(axis=0)
+    for _ in range(300):
+        w += np.ones(4)
+    assert float(cpu.ones(3).sum()) == 3 and len(calls) < 10
+    with pytest.raises(RuntimeError, match="no"):
+        w.compute()

@@ -61,7 +61,7 @@ def in_layout(nodes: Sequence[Node], axis: int, layout: Layout) -> Node:
 def _joined_parts(operands: list[list[int]], short: int) -> tuple[int, ...]:
     """The result's block sizes. If there are many, small ones merge, or a loop would add more.
 
-    A merged block is no longer than the longest, or at a seam than `short`.
+    A merged block is no longer than the longest. Where two operands meet, it may reach `short`.
     """
     if (count := sum(map(len, operands))) <= _FEW_BLOCKS:
         return tuple(size for sizes in operands for size in sizes) or (0,)
