@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import os
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib import import_module
-from typing import Any
 
 import mgdense as mg
 from mgdense.cli.arguments import parse
 from mgdense.cli.files import inputs, outputs
 from mgdense.cli.options import explain
 from mgdense.cli.report import as_json, printable
+from mgdense.cli.streams import ignoring_closed_pipes
 
 BAD_VALUES, WRONG_INPUT, RUN_FAILED, INTERRUPTED, TERMINATED = 1, 2, 3, 130, 143
 _COPYING = ("convert", "clean", "dedup")
@@ -31,16 +30,8 @@ _WRONG_PATHS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # A stream that was closed before the start is None.
-    out: Any = sys.stdout and _Stream(sys.stdout, "standard output")
-    errors: Any = sys.stderr and _Stream(sys.stderr, "standard error")
-    try:
-        with redirect_stdout(out), redirect_stderr(errors):
-            return _run(parse(argv))
-    finally:
-        for stream in filter(None, (out, errors)):
-            with suppress(OSError):
-                stream.flush()
+    with ignoring_closed_pipes():
+        return _run(parse(argv))
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -78,37 +69,6 @@ def _run(args: argparse.Namespace) -> int:
     if result.get("ok", True):
         return 0
     return BAD_VALUES if args.command == "check" else RUN_FAILED
-
-
-class _Stream:
-    """Drops what is written once its reader has gone, as in `mgdense ... | head`."""
-
-    def __init__(self, stream: Any, name: str) -> None:
-        self._stream, self._name = stream, name
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        encoding = self._stream.encoding or "utf-8"
-        with self._failures():
-            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        return len(text)
-
-    def flush(self) -> None:
-        with self._failures():
-            self._stream.flush()
-
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            # What stays in the buffer would fail again at exit, and change the status.
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-            if not isinstance(error, ConnectionError) and self._name != "standard error":
-                raise OSError(error.errno, error.strerror, self._name) from None
 
 
 class _Terminated(KeyboardInterrupt):

@@ -156,7 +156,7 @@ Moves = tuple[Move | None, ...]
 
 
 class Shift(Op):
-    """A stored array, read at offsets that are bound at each run, for `ops/indexing/slicing.py`.
+    """A stored array, read at offsets that are bound at each run, for `ops/indexing/offsets.py`.
 
     Along an axis with a move, only the move's indices may be read, and they lie in one block.
     """

@@ -10,8 +10,9 @@ from mgdense.expr.dtypes import FLOAT64
 from mgdense.expr.formula import Fused
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.layout import Layout, as_slice, by_rows, spans
-from mgdense.plan.lower.builder import Inputs, merge_tree
+from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.regions import Lowering
+from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.primitive import Primitive
 from mgdense.plan.steps import CLIENT, Slot, Value
 

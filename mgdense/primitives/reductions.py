@@ -13,9 +13,10 @@ from mgdense.expr.dtypes import INT64
 from mgdense.expr.nodes import ON_CLIENT, Node, walk
 from mgdense.expr.reducers import Reduction
 from mgdense.layout import Layout, Region, merged_layout, region_shape, replaced, strips, whole
-from mgdense.plan.lower.builder import Inputs, merge_tree
+from mgdense.plan.lower.builder import Inputs
 from mgdense.plan.lower.panels import panel_spans
 from mgdense.plan.lower.regions import Lowering
+from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.passes import Member, Pass, Reducing
 from mgdense.plan.place import Placer
 from mgdense.plan.primitive import Primitive

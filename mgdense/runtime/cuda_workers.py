@@ -15,6 +15,7 @@ from dask_cuda import CUDAWorker
 from mgdense.backends.machine.detect import VISIBLE
 from mgdense.errors import DeviceError
 from mgdense.runtime.dask_internals import clusters, cuda_clusters
+from mgdense.runtime.dask_internals.early_environment import environment
 from mgdense.runtime.launch.assignments import Sizes, assign
 from mgdense.runtime.launch.inventory import take_inventory
 
@@ -34,7 +35,7 @@ def assigned_workers(*args: Any, **kwargs: Any) -> Any:
     os.environ[VISIBLE] = first.visible
     indices = ",".join(str(x.card.index) for x in assignments)
     has_memory = {x.card.index: x.card.total is not None for x in assignments}
-    with clusters.environment({VISIBLE: indices}), cuda_clusters.answering_for_nvml(has_memory):
+    with environment({VISIBLE: indices}), cuda_clusters.answering_for_nvml(has_memory):
         clusters.stop_gpu_monitor_if_refused()
         workers = CUDAWorker(*call.args, **call.kwargs)
     settings = cuda_clusters.worker_settings(workers)

@@ -22,7 +22,7 @@ from mgdense.expr.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, HALVES, TYPES
 from mgdense.expr.formula import OPERAND, Formula, Instruction
 from mgdense.linalg.inputs import load_if_fits, real
 from mgdense.ops.interop import dlpack
-from mgdense.runtime.dask_internals.servers import name_bfloat16
+from mgdense.runtime.dask_internals.serializers import name_bfloat16
 from tests.helpers import (
     LAYOUTS,
     POOL,

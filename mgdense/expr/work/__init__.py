@@ -3,14 +3,14 @@
 from mgdense.expr.work.algebra import Factor as Factor
 from mgdense.expr.work.algebra import Multiply as Multiply
 from mgdense.expr.work.base import Work as Work
+from mgdense.expr.work.block_primitives import BlockPrimitive as BlockPrimitive
+from mgdense.expr.work.block_primitives import RunPrimitive as RunPrimitive
 from mgdense.expr.work.blocks import Alias as Alias
 from mgdense.expr.work.blocks import Assemble as Assemble
-from mgdense.expr.work.blocks import BlockPrimitive as BlockPrimitive
 from mgdense.expr.work.blocks import Count as Count
 from mgdense.expr.work.blocks import Describe as Describe
 from mgdense.expr.work.blocks import Pick as Pick
 from mgdense.expr.work.blocks import Reshape as Reshape
-from mgdense.expr.work.blocks import RunPrimitive as RunPrimitive
 from mgdense.expr.work.blocks import UserFunction as UserFunction
 from mgdense.expr.work.indexing import Collect as Collect
 from mgdense.expr.work.indexing import Gather as Gather

@@ -1,4 +1,4 @@
-"""Work that makes a block from formulas, a primitive or a function, views one, or describes one."""
+"""Work that makes a block from formulas or by a function, views one, or describes one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from mgdense.expr.calls import call_of
 from mgdense.expr.dtypes import BFLOAT16, INT64, DType
 from mgdense.expr.formula import Fused
 from mgdense.expr.window import Window
-from mgdense.expr.work.base import Frozen, Inputs, ResultType, Work
+from mgdense.expr.work.base import Inputs, Work
 from mgdense.layout import Order, Region, Shape, overlap, replaced, resized, whole
 
 
@@ -201,47 +201,3 @@ class Describe(Work):
         (block,) = inputs
         axes = zip(block.shape, block.strides, strict=True)
         return np.array([ord(block.dtype.char), *(x for axis in axes for x in axis)], INT64)
-
-
-class BlockPrimitive(Frozen):
-    """Orders, counts, scans or searches one block, with any elementwise work fused in.
-
-    It reads one matrix and some small arrays, its *tables*. A *line* is a row or a column, and
-    `axis` runs along the lines. Results keep the matrix's orientation, but partial ones are flat.
-    `backends/block_primitives/` defines them.
-    """
-
-    run: ClassVar[Callable[..., Any]]
-    """A method that takes the block as `BlockTiles`, and then the tables."""
-
-    def temporary_bytes(self, work: RunPrimitive) -> int:
-        return 0
-
-
-class RunPrimitive(Work):
-    """A primitive on the block at `region`. Gives an array of `shape` for each type, in C order."""
-
-    primitive: BlockPrimitive
-    values: Fused
-    tables: tuple[Fused, ...]
-    region: Region
-    shape: Shape
-    dtypes: tuple[DType, ...]
-
-    def result(self, inputs: Inputs) -> ResultType:
-        shape = (len(self.dtypes), *self.shape) if self.dtypes[1:] else self.shape
-        return shape, self.dtypes[-1], "C"
-
-    @property
-    def formulas(self) -> Sequence[Fused]:
-        return self.values, *self.tables
-
-    @property
-    def is_block_sized(self) -> bool:
-        return self.shape == self.values.shape
-
-    def temporary_bytes(self, nbytes: int) -> int:
-        return self.primitive.temporary_bytes(self)
-
-    def run(self, backend: Any, inputs: Inputs) -> Any:
-        return backend.run_primitive(self, inputs)

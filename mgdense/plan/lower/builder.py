@@ -1,4 +1,4 @@
-"""The plan builder: one call's steps so far, the open panel, and trees of merges."""
+"""The plan builder: one call's steps so far, the open panel, and a count of the pieces."""
 
 from __future__ import annotations
 
@@ -19,9 +19,6 @@ from mgdense.plan.lower.pacing import Pacer
 from mgdense.plan.steps import CLIENT, Given, Limits, Role, Slot, Step, Value
 
 MOST_PIECES = 250_000
-# A merge of small partials costs a trip through the scheduler; one of large partials, memory.
-_SMALL_FAN_IN = 8
-_LARGE_FAN_IN = 2
 Item = TypeVar("Item")
 Waits = tuple[Value, ...]
 """The values that a step waits for."""
@@ -146,19 +143,3 @@ class PlanBuilder:
                 "since each block needs a part of many others, or is very large; use fewer, larger "
                 "parts, or work on some of the array at a time"
             )
-
-
-def merge_tree(
-    partials: Sequence[Value],
-    merge: Callable[[Sequence[Value], Slot, bool], Value],
-    root: Slot,
-    small: bool,
-) -> Value:
-    """Calls `merge(group, slot, is_last)` up a tree that block indices fix, last at `root`."""
-    fan_in = _SMALL_FAN_IN if small else _LARGE_FAN_IN
-    while len(partials) > fan_in:
-        groups = [partials[start : start + fan_in] for start in range(0, len(partials), fan_in)]
-        partials = [
-            merge(group, group[0].slot, False) if group[1:] else group[0] for group in groups
-        ]
-    return merge(partials, root, True)

@@ -13,9 +13,10 @@ from mgdense.expr.formula import Fused, Multiplied, Precision
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.window import Window
 from mgdense.layout import Region, as_slice, region_shape, replaced, spans, strips
-from mgdense.plan.lower.builder import Inputs, Waits, merge_tree
+from mgdense.plan.lower.builder import Inputs, Waits
 from mgdense.plan.lower.panels import is_moved, is_stored, panel_spans
 from mgdense.plan.lower.regions import Lowering
+from mgdense.plan.lower.trees import merge_tree
 from mgdense.plan.primitive import Primitive
 from mgdense.plan.steps import CLIENT, Slot, Value
 from mgdense.primitives.products.variants import Variant

@@ -35,7 +35,7 @@ from mgdense.runtime.execution.executor import Executor
 from mgdense.runtime.probes import Machine
 from mgdense.runtime.protocol.keys import new_token
 from mgdense.runtime.scheduler.plugin import Plugin
-from mgdense.runtime.worker import inquiries
+from mgdense.runtime.worker import inquiries, probes
 from mgdense.tuning import DEFAULT
 
 _MISSING, _OUT_OF_REACH = "a worker is missing or silent", "the client cannot reach the workers"
@@ -263,7 +263,7 @@ class Cluster(Runtime):
         moved = 0 if self._links_checked else plan.derived(traffic).between_workers
         if moved >= self.tuning.warned_traffic_bytes:
             self._links_checked = True
-            ends = self._rpc.on_workers(inquiries.link_end, self.device)
+            ends = self._rpc.on_workers(probes.link_end, self.device)
             if slow := describe_slow_link(ends.values()):
                 warn(
                     f"this call moves {moved / 1e9:.1f} GB between workers {slow}. "

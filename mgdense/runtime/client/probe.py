@@ -18,7 +18,7 @@ from mgdense.backends.base import Device
 from mgdense.errors import DeviceError
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.probes import Machine, ProbedLink
-from mgdense.runtime.worker import inquiries
+from mgdense.runtime.worker import probes
 
 _ENOUGH_ROUNDS = 56  # every ordered pair of eight workers on one host
 
@@ -45,22 +45,22 @@ def probe_cluster(rpc: ClusterRpc, device: Device) -> Machine:
     everyone = range(len(hosts))
     probed: dict[int, Any] = {}
     for singles in _in_rounds([(n,) for n in everyone], hosts):
-        probed |= run(inquiries.measure, {n: (addresses[n],) for (n,) in singles})
+        probed |= run(probes.measure, {n: (addresses[n],) for (n,) in singles})
     workers = tuple(probed[n] for n in everyone)
     links: list[ProbedLink] = []
     if rounds := link_rounds(hosts):
         nbytes = min(worker.sample_bytes for worker in workers)
-        sample = inquiries.Sample(f"mgdense_sample_{uuid.uuid4().hex}", nbytes)
+        sample = probes.Sample(f"mgdense_sample_{uuid.uuid4().hex}", nbytes)
         try:
-            run(inquiries.offer, {n: (sample, n) for n in everyone})
+            run(probes.offer, {n: (sample, n) for n in everyone})
             for pairs in rounds:
                 pulls = {to: (sample, n, to, addresses[n], rpc.timeout) for n, to in pairs}
-                links += run(inquiries.pull, pulls).values()
+                links += run(probes.pull, pulls).values()
                 if any(measured.rate is None for measured in links):
                     break  # each further one might take the whole timeout
         finally:
             with suppress(DeviceError):
-                rpc.on_workers(inquiries.withdraw, sample)
+                rpc.on_workers(probes.withdraw, sample)
     links.sort(key=lambda measured: (measured.source, measured.target))
     transport = "+".join(sorted({address.partition(":")[0] for address in addresses}))
     return Machine(transport, workers, tuple(links))
@@ -92,7 +92,7 @@ def _in_rounds(groups: Iterable[Group], hosts: Sequence[str]) -> list[list[Group
     return [members for _, members in rounds]
 
 
-def describe_slow_link(ends: Collection[inquiries.LinkEnd]) -> str | None:
+def describe_slow_link(ends: Collection[probes.LinkEnd]) -> str | None:
     """Names the slow way that some blocks take, if there is one, and the remedy."""
     if not all(end.protocol.startswith("ucx") for end in ends):
         on_gpus = any(end.uuid for end in ends)

@@ -1,4 +1,4 @@
-"""Handlers, RPC, serializers and the event loop. A *node* is a scheduler, a worker or a client."""
+"""Handlers, RPC and the event loop. A *node* is a scheduler, a worker or a client."""
 
 from __future__ import annotations
 
@@ -6,19 +6,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache, partial
 from typing import Any
 
 from dask.utils import key_split
 from distributed import Status
 from distributed.core import clean_exception, error_message
-from distributed.protocol.cuda import cuda_serialize
-from distributed.protocol.serialize import dask_serialize, to_serialize
+from distributed.protocol.serialize import to_serialize
 from distributed.sizeof import safe_sizeof
 from tornado.ioloop import PeriodicCallback
-
-from mgdense.expr.dtypes import BFLOAT16
 
 _MOST_LOGGED_MESSAGES, _MOST_CACHED_KEYS = 10, 2000
 
@@ -115,21 +110,3 @@ def unconnected_peers(worker: Any) -> list[str]:
     if (pool := worker.rpc).semaphore.locked():  # it is waiting for a turn, and not for a peer
         return []
     return [x for x in pool._connecting if not (pool.available.get(x) or pool.occupied.get(x))]
-
-
-@cache
-def name_bfloat16(array_type: type) -> None:
-    """Dask sends and spills by the CUDA array interface, where bfloat16 is two bytes of no type.
-
-    Only a sender needs this: the receiver hands the name to CuPy, which knows it.
-    """
-    with suppress(ImportError):  # without Numba, Dask sends no CuPy array at all
-        for family in (cuda_serialize, dask_serialize):
-            family.register(array_type, partial(_serialize, family.dispatch(array_type)))
-
-
-def _serialize(serialize: Any, array: Any) -> tuple[dict[str, Any], list[Any]]:
-    header, frames = serialize(array)
-    if array.dtype == BFLOAT16:
-        header["typestr"] = BFLOAT16.name
-    return header, frames

@@ -21,7 +21,7 @@ from distributed_ucxx.ucxx import (
     UCXXListenerLegacyPrefix,
 )
 
-from mgdense.runtime.dask_internals.clusters import environment
+from mgdense.runtime.dask_internals.early_environment import environment
 
 _DEVICE = "lo"
 

@@ -15,6 +15,7 @@ from mgdense.backends.machine.detect import VISIBLE
 from mgdense.callers import warn
 from mgdense.errors import DeviceError
 from mgdense.runtime.dask_internals import clusters, cuda_clusters
+from mgdense.runtime.dask_internals.early_environment import with_early_environment
 from mgdense.runtime.launch.assignments import (
     Assignment,
     Size,
@@ -30,7 +31,7 @@ class AssignedCluster(LocalCUDACluster):  # type: ignore[misc]
     def __init__(self, assignments: list[Assignment], n_workers: int, **options: Any) -> None:
         """Assignments beyond `n_workers` serve a cluster that is scaled up."""
         self._assignments = assignments
-        self._nanny = clusters.with_early_environment(options.pop("worker_class", None))
+        self._nanny = with_early_environment(options.pop("worker_class", None))
         first = assignments[0]
         super().__init__(
             CUDA_VISIBLE_DEVICES=[first.card.index],

@@ -20,6 +20,7 @@ from mgdense.errors import DeviceError
 from mgdense.interrupts import interrupt_deferred
 from mgdense.runtime.client.cluster import Cluster
 from mgdense.runtime.dask_internals import clusters
+from mgdense.runtime.dask_internals.early_environment import environment
 from mgdense.runtime.launch.remote_cluster import new_client
 
 _NEEDS_MAIN = 'a script must start its cluster under `if __name__ == "__main__":`'
@@ -133,7 +134,7 @@ def _start_environment() -> Iterator[None]:
     variables = {**dask.config.get(_WORKER_VARIABLES), **_MALLOC, **ucx}
     # Here too, since UCX's log would otherwise go to standard output.
     with (
-        clusters.environment(ucx, restoring=variables),
+        environment(ucx, restoring=variables),
         dask.config.set({_WORKER_VARIABLES: variables, **_SHORT_RECORDS}),
     ):
         yield

@@ -24,6 +24,7 @@ from mgdense.plan.programs.tasks import Tasks
 from mgdense.plan.steps import Value
 from mgdense.runtime.base import Settings
 from mgdense.runtime.dask_internals import servers, workers
+from mgdense.runtime.dask_internals.serializers import name_bfloat16
 from mgdense.runtime.dask_internals.stores import CudaStore
 from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import Executor
@@ -103,7 +104,7 @@ def set_up(worker: Any, device: str) -> None:
         # It puts RMM behind CuPy before the first block arrives.
         gpu = worker_backend("cuda", None, worker)
         with gpu.library() as cupy:
-            servers.name_bfloat16(cupy.ndarray)
+            name_bfloat16(cupy.ndarray)
         if (memory := worker_executor("cuda", None).memory) and not memory.store:
             _manage_store(worker, memory)
         PeerPools.keep_for(worker)

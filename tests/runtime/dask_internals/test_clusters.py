@@ -1,4 +1,4 @@
-"""What `dask_internals.clusters` assumes, and the uses of a nanny."""
+"""What `dask_internals.clusters` and `early_environment` assume, and the uses of a nanny."""
 
 import asyncio
 import os
@@ -11,6 +11,7 @@ from distributed import Client, LocalCluster, Status
 from distributed.diagnostics import nvml
 
 from mgdense.runtime.dask_internals import clients, clusters, workers
+from mgdense.runtime.dask_internals.early_environment import with_early_environment
 from mgdense.runtime.dask_internals.scheduler_state import SchedulerView
 from tests.helpers import eventually
 from tests.runtime.client.test_direct import small_cluster
@@ -20,7 +21,7 @@ from tests.runtime.launch.hosts import SLICES, describe
 @pytest.fixture(scope="module")
 def nannied():
     """The client of a cluster with one worker in a process of its own."""
-    nanny = clusters.with_early_environment(None)["cls"]
+    nanny = with_early_environment(None)["cls"]
     with (
         small_cluster(1, processes=True, worker_class=nanny, env={"EARLY": "yes"}) as cluster,
         Client(cluster, set_as_default=False) as client,

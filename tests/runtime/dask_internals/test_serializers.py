@@ -1,4 +1,4 @@
-"""What `servers.name_bfloat16` assumes. `ops/test_half.py` tries it on a GPU."""
+"""What `dask_internals.serializers` assumes. `ops/test_half.py` tries it on a GPU."""
 
 import numpy as np
 from distributed.protocol import serialize
@@ -6,7 +6,7 @@ from distributed.protocol.cuda import cuda_serialize
 from distributed.protocol.serialize import dask_serialize
 
 from mgdense.expr.dtypes import BFLOAT16, FLOAT16
-from mgdense.runtime.dask_internals.servers import name_bfloat16
+from mgdense.runtime.dask_internals.serializers import name_bfloat16
 
 
 class Described:

@@ -14,7 +14,7 @@ from mgdense.backends.machine import detect, driver
 from mgdense.backends.machine.driver import Survey, VisibleGpu
 from mgdense.runtime.client.probe import describe_slow_link
 from mgdense.runtime.launch.assignments import Inventory, Sizes, assign, shortages
-from mgdense.runtime.worker.inquiries import LinkEnd
+from mgdense.runtime.worker.probes import LinkEnd
 from tests.runtime.launch.hosts import BUSY, EQUAL, GIB, MIXED, SLICES, UNIFIED, card, describe
 
 

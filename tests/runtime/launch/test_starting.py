@@ -34,7 +34,7 @@ def test_a_worker_has_its_own_environment_while_it_imports_the_script(tmp_path):
     text = """
         import os, sys
         from distributed import Client, Scheduler, SpecCluster
-        from mgdense.runtime.dask_internals.clusters import with_early_environment
+        from mgdense.runtime.dask_internals.early_environment import with_early_environment
 
         AT_IMPORT = os.environ["CUDA_VISIBLE_DEVICES"]
 
