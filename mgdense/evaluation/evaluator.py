@@ -136,11 +136,7 @@ def _evaluate(runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal)
     prerequisites, substitutes = checkpoints.schedule(runtime, cache, roots)
     stored = () if goal == "fetch" else roots
     with user_functions.prepare(runtime, substitutes, prerequisites, stored):
-        # Behind a substitute, only a part may be known, or there was no room for a checkpoint.
-        is_whole = not substitutes and all(each.is_whole for each in prerequisites)
-        most = runtime.limits.reused_bytes if is_whole and prerequisites[1:] else 0
-        most = most and min(most, runtime.n_workers * runtime.room(2 * most) // 2)
-        shared = overlaps(prerequisites[::-1], cache, most)[::-1]
+        shared = overlaps(runtime, cache, prerequisites, substitutes)
         while prerequisites:  # popping each one frees the value of the one before
             _store(runtime, cache, prerequisites.pop(), shared.pop(), substitutes)
         return _run(runtime, cache, Snapshot(roots, cache, substitutes), goal)

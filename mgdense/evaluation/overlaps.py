@@ -5,7 +5,7 @@ A checkpoint may fall anywhere in a loop's step, and the next one then reads the
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import NamedTuple
 from weakref import ref
 
@@ -14,6 +14,7 @@ from mgdense.evaluation.checkpoints import Prerequisite
 from mgdense.evaluation.reuse import cost_to_make, reads_most
 from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import View
+from mgdense.runtime.base import Runtime
 
 _LEAST_COST = 3
 """In reads of a stored element. Storing adds a write and a read, and takes memory."""
@@ -27,9 +28,16 @@ class Overlap(NamedTuple):
     frees: list[Node]
 
 
-def overlaps(in_order: Sequence[Prerequisite], cache: Cache, most_bytes: int) -> list[Overlap]:
-    """One for each prerequisite. What they hold for each other stays within `most_bytes`."""
-    found, held = [Overlap([], []) for _ in in_order], [0] * len(in_order)
+def overlaps(
+    runtime: Runtime, cache: Cache, prerequisites: Sequence[Prerequisite], substitutes: Sized
+) -> list[Overlap]:
+    """One for each prerequisite, and like those, last first."""
+    found, held = [Overlap([], []) for _ in prerequisites], [0] * len(prerequisites)
+    # Behind a substitute, only a part may be known, or there was no room for a checkpoint.
+    if substitutes or len(prerequisites) < 2 or not all(x.is_whole for x in prerequisites):
+        return found
+    most_bytes = runtime.limits.reused_bytes
+    most_bytes = min(most_bytes, runtime.n_workers * runtime.room(2 * most_bytes) // 2)
     maker, last_reader = dict[Node, int](), dict[Node, int]()
 
     def hold(node: Node, until: int) -> bool:
@@ -40,7 +48,7 @@ def overlaps(in_order: Sequence[Prerequisite], cache: Cache, most_bytes: int) ->
                 held[turn] += node.nbytes
         return fits
 
-    for number, each in enumerate(in_order if most_bytes else ()):
+    for number, each in enumerate(reversed(prerequisites)):
         stack, seen = [each.expression], set[Node]()
         while stack:
             if (node := stack.pop()) in seen or not node.op.args or ref(node) in cache.values:
@@ -54,7 +62,7 @@ def overlaps(in_order: Sequence[Prerequisite], cache: Cache, most_bytes: int) ->
     for node, number in last_reader.items():
         found[maker[node]].makes.append(node)
         found[number].frees.append(node)
-    return found
+    return found[::-1]
 
 
 def _is_costly(node: Node) -> bool:

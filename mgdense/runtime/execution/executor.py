@@ -56,20 +56,19 @@ class Executor:
             program = cast(WorkerProgram, program)
             order = ready_steps(program, values, peers, memory.gpu.wait if memory else None)
             reserved = program.incoming_bytes
-        if memory:
-            outer, memory.running.values = memory.running.values, values
+        if memory is None:
+            self._run_steps(program, values, order, on_step, None)
+            return [*map(values.__getitem__, program.output_registers)]
+        outer, memory.running.values = memory.running.values, values
         try:
-            if not memory:
-                self._run_steps(program, values, order, on_step, None)
-            elif program.only_fetches and not memory.gpu.uses_host:
+            if program.only_fetches and not memory.gpu.uses_host:
                 with memory.gpu.active(waits=False):  # each fetch has waited
                     self._run_steps(program, values, order, on_step, None)
             else:
                 with memory.gpu.active(), Prefetcher(memory, program, values, reserved) as ahead:
                     self._run_steps(program, values, order, on_step, ahead)
         finally:
-            if memory:
-                memory.running.values = outer
+            memory.running.values = outer
         return [*map(values.__getitem__, program.output_registers)]
 
     def _run_steps(
