@@ -39,6 +39,7 @@ from mgdense.arrays.functions import (
     validate,
     vdot,
 )
+from mgdense.arrays.loops import loop
 from mgdense.arrays.numpy_api.functions import BY_MODULE
 from mgdense.context import Context, gpus
 from mgdense.eager.validity import ValidityReport
@@ -93,6 +94,7 @@ __all__ = [
     "gpus",
     "gram",
     "group_reduce",
+    "loop",
     "map_reduce",
     "neighbors",
     "none_of",

@@ -25,6 +25,17 @@ def step_counter(title: str, shown: bool, verbose: bool = False) -> Any:
     return bar(desc=title, unit=" steps", leave=False, **options)
 
 
+@contextmanager
+def step_count(title: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    """Gives the function to tell how many of a loop's steps are finished."""
+    if not shown:
+        yield lambda count: None
+        return
+    with step_counter(title, shown) as bar:
+        bar.total = total
+        yield lambda count: bar.disable or bar.update(count - bar.n)
+
+
 def counted(spans: Sequence[range], title: str, unit: str, shown: bool) -> Iterator[range]:
     """The spans in turn, with a bar of their items once they have taken a while."""
     if not shown:

@@ -173,6 +173,7 @@ class ScaledNorm(Reducer):
     results = ("scaled_norm",)
     identity = (np.zeros(3),)
     cuda = "ScaledNorm"
+    finishes_exactly = False  # for `hypot`
 
     def tile(self, axis: int, *matrices: HostArray) -> State:
         (x,), sums = matrices, np.zeros((3, matrices[0].shape[1 - axis]))

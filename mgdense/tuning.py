@@ -16,6 +16,8 @@ class Tuning(NamedTuple):
     # Placement, and the sizes of blocks and panels
     small_bytes: int = MIB
     """A replicated array up to this size is computed on the client and sent with each call."""
+    resident_devices: tuple[str, ...] = ("cuda",)
+    """On these, the small results of one block stay beside it. A CPU's would gain nothing."""
     large_bytes: int = 16 * MIB
     """A result that sums over the partitioned axis is partitioned again above this size."""
     gpu_block_bytes: int = 8 * GIB
@@ -38,6 +40,10 @@ class Tuning(NamedTuple):
     """What a partial result costs the client, however small it is."""
     carried_bytes: int = 256 * MIB
     """The most that a direct call carries between the client and one worker, all held at once."""
+    exchanged_bytes: int = 4 * MIB
+    """If a worker receives more in each step of a loop, Dask's own comms are worth their delay."""
+    segment_seconds: float = 1.0
+    """Workers repeat a loop's step for this long before they report to the client."""
     warned_traffic_bytes: int = 10**9
     """A call that moves this much over a slow link gives a warning."""
 
@@ -70,6 +76,8 @@ class Tuning(NamedTuple):
     """How much of a GPU holds blocks when not all fit. The rest is room for work."""
     host_held_share: float = 0.6
     """The same for a worker's memory limit. Dask by default spills to disk down to it."""
+    backup_share: float = 0.3
+    """With `backup="auto"`, a worker takes backups until it uses this much of its memory limit."""
     host_reserve_share: float = 0.1
     """Of the machine, for everything else: pinned pages can be neither swapped nor reclaimed."""
 

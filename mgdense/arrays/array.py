@@ -110,9 +110,11 @@ class Array(Operators, Exports):
         >>> X.shape
         (1000, 8)
         """
-        if self._updated and isinstance(where, str) and where == "auto":
+        if not (isinstance(where, str) and where == "auto"):
+            return self._like(evaluator.persist(self._runtime, self._node, where))
+        if self._updated:
             self._update_in_place(self._updated())
-        return self._like(evaluator.persist(self._runtime, self._node, where))
+        return self._like(*evaluator.keep(self._runtime, [self._node]))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:

@@ -57,7 +57,7 @@ def persist(*arrays: Any) -> tuple[Any, ...]:
     if len(ours) < 2:  # one array may be updated in place
         made = iter([array.persist() for array in ours])
     else:
-        made = map(Array._like, ours, evaluator.persist_together(*roots(ours)))
+        made = map(Array._like, ours, evaluator.keep(*roots(ours)))
     return tuple(next(made) if isinstance(array, Array) else array for array in arrays)
 
 

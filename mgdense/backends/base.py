@@ -44,6 +44,16 @@ class Allowance(NamedTuple):
     """Given the size of the GPU, gives the most bytes that it may take, if there is a limit."""
 
 
+class Repeated(NamedTuple):
+    """How far a loop has come."""
+
+    state: Sequence[Block]
+    steps: int
+    is_done: bool = False
+    is_late: bool = False
+    """Whether its time is up."""
+
+
 @dataclass(frozen=True)
 class WorkerInfo:
     """One worker's processor and memory, in bytes."""

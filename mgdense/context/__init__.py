@@ -16,6 +16,7 @@ from mgdense.expr.formula import Precision
 from mgdense.interrupts import interrupt_deferred
 from mgdense.io.keys.public import Keys
 from mgdense.io.storage.paths import PathLike
+from mgdense.runtime.base import Backup
 from mgdense.runtime.embedded import Embedded
 from mgdense.runtime.probes import Machine, probe_worker
 
@@ -45,7 +46,8 @@ class Context(FileReaders):
     `rmm_pool_size` is the most device memory that the context takes: bytes, a size such as "8GB",
     or a fraction of the GPU. Running workers keep their pools, which must not have grown larger.
 
-    With `backup`, blocks that cannot be recomputed are also kept in another worker's host memory.
+    A `backup` keeps blocks that cannot be recomputed in another worker's host memory too. "auto"
+    makes one wherever a second worker has room, True insists on it, and False makes none.
     With `progress`, a call that runs for over a second shows a bar.
 
     `precision` is that of every product that names none. "auto" lets float32 products use tensor
@@ -66,7 +68,7 @@ class Context(FileReaders):
         timeout: float = 60,
         stream: Any = None,
         rmm_pool_size: int | float | str | None = None,
-        backup: bool = False,
+        backup: Backup = "auto",
         progress: bool = False,
         precision: Precision = "auto",
     ) -> None:
@@ -97,8 +99,9 @@ class Context(FileReaders):
 
     def _configure(self, options: Options) -> None:
         self._runtime.precision = options.precision
-        self._runtime.backup, self._runtime.progress = bool(options.backup), bool(options.progress)
-        if options.backup and self.client is not None and self._runtime.n_workers < 2:
+        self._runtime.progress = bool(options.progress)
+        self._runtime.backup = backup = "auto" if options.backup == "auto" else bool(options.backup)
+        if backup is True and self.client is not None and self._runtime.n_workers < 2:
             warn(
                 "backup=True needs a second worker, and the cluster has one; "
                 "nothing is backed up until another joins",
@@ -115,7 +118,7 @@ class Context(FileReaders):
         device: DeviceChoice = "auto",
         threads: int | None = None,
         timeout: float = 60,
-        backup: bool = False,
+        backup: Backup = "auto",
         progress: bool = False,
         precision: Precision = "auto",
         **cluster_options: Any,
@@ -164,7 +167,7 @@ class Context(FileReaders):
         tls_cert: PathLike | None = None,
         tls_key: PathLike | None = None,
         rmm_pool_size: int | float | str | None = None,
-        backup: bool = False,
+        backup: Backup = "auto",
         progress: bool = False,
         precision: Precision = "auto",
     ) -> Self:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mgdense.expr.formula import Precision
 from mgdense.ops.algebra import products
+from mgdense.runtime.base import Backup
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
 
@@ -21,13 +22,15 @@ class Options:
     threads: int | None
     timeout: float
     rmm_pool_size: int | float | str | None
-    backup: bool
+    backup: Backup
     progress: bool
     precision: Precision
 
     def __post_init__(self) -> None:
         products.checked_precision(self.precision)
-        check_flag("backup", self.backup)
+        is_auto = isinstance(self.backup, str) and self.backup == "auto"
+        if not (is_auto or isinstance(self.backup, bool | np.bool_)):
+            raise TypeError(f"backup must be 'auto', True or False, got {self.backup!r}")
         check_flag("progress", self.progress)
         if self.device not in ("auto", "cuda", "cpu"):
             raise ValueError(f"device must be 'auto', 'cuda' or 'cpu', got {self.device!r}")

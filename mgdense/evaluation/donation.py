@@ -15,6 +15,7 @@ from mgdense.errors import DataLostError
 from mgdense.evaluation.cache import cache_of
 from mgdense.evaluation.running import Run
 from mgdense.evaluation.snapshot import Snapshot
+from mgdense.evaluation.tracing import trace_of
 from mgdense.expr.nodes import Node, walk
 from mgdense.expr.operations import Blocks, Stored
 from mgdense.interrupts import interrupt_deferred
@@ -26,7 +27,7 @@ from mgdense.runtime.embedded import Embedded
 
 def offer(runtime: Runtime, root: Node, blocks: Blocks | None) -> Donation | None:
     """A donation of the blocks that `root` updates, unless they are too small to be worth it."""
-    if isinstance(runtime, Embedded) and root.nbytes > runtime.tile_bytes:
+    if isinstance(runtime, Embedded) and root.nbytes > runtime.tile_bytes and not trace_of([root]):
         for node in walk([root]):
             if type(node.op) is Stored and node.op.blocks is blocks and node is not root:
                 return Donation(runtime, root, node, node.op.blocks)

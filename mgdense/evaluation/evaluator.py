@@ -11,16 +11,17 @@ from weakref import ref
 import numpy as np
 
 from mgdense.errors import TransferLost
-from mgdense.evaluation import capacity, checkpoints, losses, user_functions
+from mgdense.evaluation import capacity, checkpoints, losses, tracing, user_functions
 from mgdense.evaluation.cache import Cache, cache_of, put
 from mgdense.evaluation.checkpoints import Prerequisite, cell_of
 from mgdense.evaluation.overlaps import Overlap, overlaps
-from mgdense.evaluation.running import Run
+from mgdense.evaluation.running import Run, TracedRun
 from mgdense.evaluation.snapshot import Snapshot
 from mgdense.expr.dtypes import HostArray
 from mgdense.expr.nodes import ON_CLIENT, Node
-from mgdense.expr.operations import Blocks, Local, Stored
+from mgdense.expr.operations import Blocks, Local, Resident, Stored
 from mgdense.layout import region_shape
+from mgdense.ops import client_vectors, views
 from mgdense.plan.explain import explanation
 from mgdense.plan.planner import Planned
 from mgdense.plan.steps import Goal
@@ -59,12 +60,19 @@ def persist(runtime: Runtime, node: Node, where: str = "auto") -> Node:
         raise ValueError(f"where must be 'auto', 'gpu' or 'host', got {where!r}")
     if where != "auto" and runtime.device == "cuda" and node.placement is not ON_CLIENT:
         node = ToMemorySpace.like(node, where)
-    if type(node.op) is Stored:
-        _relocate(runtime, cache_of(runtime), [node])
-        losses.check_held(runtime, [node])
+    if _is_kept(node):
+        runtime.check_open()
+        if runtime.client is not None and type(op := node.op) is Stored and not op.blocks.trace:
+            relocate(runtime, [node])
+            losses.check_held(runtime, [node])
         return node
-    run, (data,) = evaluate(runtime, [node], "persist")
-    return run.leaf(node.layout, node.dtype, data)
+    run, outputs = evaluate(runtime, [node], "persist")
+    return run.leaves([node], outputs)[0]
+
+
+def _is_kept(node: Node) -> bool:
+    kind = type(node.op)
+    return kind is Stored or kind is Resident or (kind is Local and node.placement is ON_CLIENT)
 
 
 def persist_all(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
@@ -73,11 +81,16 @@ def persist_all(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
     return run.leaves(nodes, outputs)
 
 
-def persist_together(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
-    """As `persist` for each node, with shared passes. What is stored already stays as it is."""
-    lazy = [*dict.fromkeys(x for x in nodes if type(x.op) is not Stored)]
+def keep(runtime: Runtime, nodes: Sequence[Node]) -> list[Node]:
+    """Persists a user's nodes, with shared passes. What is stored already stays as it is.
+
+    A solver's vector stays on the client, since the next step would gather its blocks again.
+    """
+    sources = [(x.layout.n_blocks > 1 and client_vectors.on_client(x)) or x for x in nodes]
+    lazy = [*dict.fromkeys(x for x in sources if not _is_kept(x))]
     made = dict(zip(lazy, persist_all(runtime, lazy) if lazy else (), strict=True))
-    return [made.get(node) or persist(runtime, node) for node in nodes]
+    kept = (made.get(x) or persist(runtime, x) for x in sources)
+    return [views.relayout(new, node.layout) for new, node in zip(kept, nodes, strict=True)]
 
 
 def stable_mask(runtime: Runtime, mask: Node) -> Node:
@@ -120,6 +133,8 @@ def free_history(runtime: Runtime) -> None:
     """Stores the checkpoints that no call has needed, if that frees memory."""
     cache = cache_of(runtime)
     for checkpoint in () if runtime.closed else checkpoints.worth_storing(cache):
+        if tracing.trace_of([checkpoint]):
+            continue
         try:
             run, results = _evaluate(runtime, cache, [checkpoint], "persist")
             if not (cell := cell_of(checkpoint)).value:
@@ -134,6 +149,9 @@ def _evaluate(runtime: Runtime, cache: Cache, roots: Sequence[Node], goal: Goal)
         return _run(runtime, cache, snapshot, goal)
     del snapshot
     prerequisites, substitutes = checkpoints.schedule(runtime, cache, roots)
+    if any(cell_of(x).is_function for x in substitutes) and (trace := tracing.trace_of(roots)):
+        trace.check(goal, 1)
+        raise tracing.RunsFunction
     stored = () if goal == "fetch" else roots
     with user_functions.prepare(runtime, substitutes, prerequisites, stored):
         shared = overlaps(runtime, cache, prerequisites, substitutes)
@@ -178,8 +196,9 @@ def _run(runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal) -> Outc
 
 def _run_once(runtime: Runtime, cache: Cache, snapshot: Snapshot, goal: Goal) -> Outcome:
     if runtime.epoch and type(snapshot.nodes[-1].op) is not Relocate:
-        _relocate(runtime, cache, snapshot.stored)
-    return (run := Run(runtime, cache, snapshot, goal)), run.results()
+        relocate(runtime, snapshot.stored)
+    run = (TracedRun if snapshot.traces else Run)(runtime, cache, snapshot, goal)
+    return run, run.results()
 
 
 def _retry(loss: type[Exception], call: Callable[..., Item], *args: Any) -> Item:
@@ -192,12 +211,12 @@ def _retry(loss: type[Exception], call: Callable[..., Item], *args: Any) -> Item
                 raise
 
 
-def _relocate(runtime: Runtime, cache: Cache, nodes: Sequence[Node]) -> None:
+def relocate(runtime: Runtime, nodes: Sequence[Node]) -> None:
     """Moves stored blocks to their slots' present workers, if workers have joined or left."""
     for node in nodes:
         assert type(node.op) is Stored
-        if (held := node.op.blocks).epoch != (epoch := runtime.epoch):
-            slots = tuple(runtime.misplaced(held))
+        if (held := node.op.blocks).epoch != (epoch := runtime.epoch) and not held.trace:
+            cache, slots = cache_of(runtime), tuple(runtime.misplaced(held))
             snapshot = Snapshot([Relocate.like(node, slots)], cache, {})
             _, (moved,) = _run(runtime, cache, snapshot, "blocks")
             for slot, handle in zip(slots, moved, strict=True):
@@ -241,7 +260,7 @@ def _memory_spaces(runtime: Runtime, nodes: Sequence[Node]) -> list[str]:
     sizes = {
         handle: math.prod(region_shape(node.layout.region(index))) * node.dtype.itemsize
         for node in nodes
-        if type(node.op) is Stored
+        if type(node.op) is Stored and not node.op.blocks.trace
         for index, handle in enumerate(node.op.blocks)
     }
     totals = Counter[Location | None]()

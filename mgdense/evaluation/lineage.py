@@ -3,37 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from mgdense.errors import TransferLost
 from mgdense.evaluation import losses
-from mgdense.evaluation.snapshot import Snapshot
-from mgdense.expr.nodes import ON_CLIENT
+from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.expr.operations import Blocks, Local, Stored
 from mgdense.runtime.base import Runtime, logger
 
 LINEAGE_DEPTH = 32
 """After this many generations of stored blocks, the record of how they were made is dropped."""
+_MOST_DEPTH = 32 * LINEAGE_DEPTH
+"""A backup that is not due yet can put that off, but the scheduler's memory must stay bounded."""
 
 
 def back_up(runtime: Runtime, handles: Sequence[Any]) -> None:
     """Ensures that lost blocks are restored from backups, and not by running a function again."""
-    runtime.cut_lineage(handles)
+    runtime.cut_lineage(handles, is_overdue=True)
     if not all(map(runtime.holds, handles)):
         raise TransferLost("a function's result was lost with a worker before it was backed up")
 
 
-def stored(runtime: Runtime, snapshot: Snapshot, handles: Sequence[Any]) -> Stored:
-    """The operation for blocks that were just made from `snapshot`."""
-    generation, origin = 0, None
-    for node in snapshot.nodes if runtime.client is not None else ():
-        if type(op := node.op) is Stored:
-            if (blocks := op.blocks).generation >= LINEAGE_DEPTH:
-                runtime.cut_lineage(blocks)
-                outcome = "is backed up" if runtime.backup else "can now not be recomputed"
-                logger.info("cut the lineage of %s, which %s", losses.describe(node), outcome)
-                blocks.generation, blocks.origin, origin = 0, losses.CUT, losses.CUT
-            generation, origin = max(generation, blocks.generation), origin or blocks.origin
-        elif type(op) is Local and node.placement is not ON_CLIENT:
-            origin = origin or losses.sent_origin(node)
-    return Stored((), Blocks(handles, runtime.epoch, generation + 1, origin))
+def stored(
+    runtime: Runtime, read: Sequence[Node], handles: Sequence[Any], generations: int = 1
+) -> Stored:
+    """The operation for blocks that were just made, in so many generations, from these nodes."""
+    if runtime.client is None:
+        return Stored((), Blocks(handles, runtime.epoch))
+    sources = {x: x.op.blocks for x in read if type(x.op) is Stored and not x.op.blocks.trace}
+    if old := {x: blocks for x, blocks in sources.items() if blocks.generation >= LINEAGE_DEPTH}:
+        _cut(runtime, old)
+    sent = (x for x in read if type(x.op) is Local and x.placement is not ON_CLIENT)
+    origins = chain((blocks.origin for blocks in sources.values()), map(losses.sent_origin, sent))
+    generation = generations + max((x.generation for x in sources.values()), default=0)
+    return Stored((), Blocks(handles, runtime.epoch, generation, next(filter(None, origins), None)))
+
+
+def _cut(runtime: Runtime, old: dict[Node, Blocks]) -> None:
+    """All at once, since a loop's arrays are made from each other."""
+    is_overdue = any(blocks.generation >= _MOST_DEPTH for blocks in old.values())
+    if runtime.cut_lineage([*chain(*old.values())], is_overdue):
+        for node, blocks in old.items():
+            outcome = "is backed up" if runtime.backs_up else "can now not be recomputed"
+            logger.info("cut the lineage of %s, which %s", losses.describe(node), outcome)
+            blocks.generation, blocks.origin = 0, losses.CUT

@@ -26,17 +26,19 @@ def sent_origin(node: Node) -> str:
 def check_held(runtime: Runtime, nodes: Sequence[Node]) -> None:
     for node in nodes:
         if type(op := node.op) is Stored and any(map(runtime.lost, op.blocks)):
-            raise DataLostError(_message(describe(node), op.blocks.origin, runtime.backup))
+            raise DataLostError(_message(describe(node), op.blocks.origin, runtime))
 
 
-def _message(name: str, origin: str | None, backup: bool) -> str:
+def _message(name: str, origin: str | None, runtime: Runtime) -> str:
     lost = "lost blocks with a worker, and they cannot be recomputed"
-    if backup:
+    if runtime.backup is True:
         return (
             f"{name} {lost}: backup=True needs two workers, and survives one death at a time but "
             "no restart of the cluster; make it again"
         )
     keep = "A context with backup=True keeps such blocks on a second worker"
+    if runtime.backs_up:
+        keep = "No backup was finished, or no worker had room for one; backup=True insists on it"
     if origin is None:
         return (
             f"{name} {lost}: its source was scattered, or the cluster restarted; make it again. "

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 from weakref import ref
 
 from mgdense.evaluation.cache import Cache
 from mgdense.expr.dtypes import BOOL
 from mgdense.expr.nodes import ON_CLIENT, Node
-from mgdense.expr.operations import Checkpoint, Local, Stored
+from mgdense.expr.operations import Checkpoint, Local, Resident, Stored
 from mgdense.plan.graph import Graph
 from mgdense.plan.passes import Reducing
 from mgdense.tuning import Tuning
@@ -36,6 +37,8 @@ class Snapshot:
         self.stored: list[Node] = []
         self.replicas: list[Node] = []
         """The replicated leaves, of which workers may hold copies."""
+        self.traces: dict[Any, None] = {}
+        """Of the loops whose state it reads."""
         self.reusable = True
         """Whether a plan for this expression serves every other with the same `key`."""
         nodes, numbers, cached = self.nodes, self.numbers, cache.values.get
@@ -85,9 +88,15 @@ class Snapshot:
                 if is_vector and isinstance(op, Reducing):
                     self.vectors.append(node)
             elif type(op) is Stored:
-                self.stored.append(node)
+                if op.blocks.trace:
+                    self.traces[op.blocks.trace] = None
+                else:
+                    self.stored.append(node)
                 if node.layout.axis is None:
                     self.replicas.append(node)
+            elif type(op) is Resident:
+                if op.blocks.trace:
+                    self.traces[op.blocks.trace] = None
             elif type(op) is Local:
                 if node.layout.axis is None and node.placement is not ON_CLIENT:
                     self.replicas.append(node)

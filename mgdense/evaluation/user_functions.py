@@ -53,7 +53,7 @@ class FunctionCell(Cell):
             self.started = function_for, Checksums(runtime, source)
         function_for, checksums = self.started
         verifier = checksums.of_recoveries() if keep else checksums.of_evaluations()
-        call = Call(function_for, verifier, is_kept=keep, needs_backup=runtime.backup)
+        call = Call(function_for, verifier, is_kept=keep, needs_backup=runtime.backup is True)
         return Node(node.layout, node.dtype, replace(op, function=call))
 
     def _by_block(
@@ -94,7 +94,7 @@ def with_checksums(runtime: Runtime, node: Node, dask_array: Any) -> Node:
     call = Call(
         partial(_for_any_block, _itself),
         Checksums(runtime, "the Dask array's graph").of_recoveries(),
-        needs_backup=runtime.backup and not is_pure(dask_array.__dask_graph__()),
+        needs_backup=runtime.backup is True and not is_pure(dask_array.__dask_graph__()),
     )
     return MapBlocks.like(node, call, False, None)
 

@@ -113,4 +113,11 @@ FUNCTIONS: dict[str, Function] = {
     "random_uniform64": Function(partial(random.uniform, 53), "mg_uniform<53>({0}, {1}, {2})"),
 }
 
+_EXACT = (
+    "add subtract multiply divide square sqrt negative positive absolute fabs floor ceil trunc "
+    "rint equal not_equal less less_equal greater greater_equal logical_and logical_or "
+    "logical_xor logical_not isnan isinf isfinite where"
+)
+EXACT_FOR_REALS = frozenset(_EXACT.split())
+"""The functions whose real results have the same bits in NumPy and on a GPU."""
 UFUNC_NAMES = frozenset((*_UFUNCS, "power"))

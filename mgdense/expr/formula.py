@@ -9,7 +9,7 @@ import numpy as np
 
 from mgdense.expr.distances import Distance
 from mgdense.expr.dtypes import TYPES, DType
-from mgdense.expr.elementwise import CAST
+from mgdense.expr.elementwise import CAST, EXACT_FOR_REALS
 from mgdense.expr.reducers import Reduction
 from mgdense.expr.window import Axis, Window, linear
 from mgdense.layout import Region, Shape, whole
@@ -34,6 +34,17 @@ class Formula(NamedTuple):
 
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether NumPy and a GPU give the same bits."""
+        code = self.instructions
+        for name, args, dtype in code:
+            if name == OPERAND or name in EXACT_FOR_REALS or (name == CAST and dtype.kind != "i"):
+                continue
+            if any(TYPES[kind].is_real for kind in (dtype, *(code[n].dtype for n in args))):
+                return False
+        return True
 
 
 class Elements(NamedTuple):

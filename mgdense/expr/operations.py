@@ -8,6 +8,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from itertools import count
 from typing import Any, ClassVar
 from weakref import WeakSet
@@ -35,13 +36,25 @@ class Constant(Op):
         return np.asarray(self.value)
 
 
+class Side(IntEnum):
+    """Where the work on a small value is done. A result takes the highest of its inputs' sides."""
+
+    ANY = 0
+    """In NumPy, until it meets another value."""
+    GPU = 1
+    """It comes from the first slot alone, and is worked on there."""
+    HOST = 2
+    """It has passed through NumPy, as the merged results of several blocks do."""
+
+
 class Local(Op):
     """Values that the client holds."""
 
     value: HostArray
+    side: Side = Side.ANY
 
     def key(self) -> Key:
-        return (), self.value.tobytes() if self.value.nbytes <= MOST_COMPARED_BYTES else self
+        return self.side, self.value.tobytes() if self.value.nbytes <= MOST_COMPARED_BYTES else self
 
     def data(self, part: Any) -> Any:
         return self.value[part]
@@ -52,6 +65,8 @@ class Blocks(list[Any]):
 
     readers: WeakSet[Op] | None = None
     """The operations that have these blocks, once a donation has made a second one."""
+    trace: Any = None
+    """The trace of a loop's step, if the handles only stand for what that step will be given."""
 
     def __init__(
         self, handles: Iterable[Any], epoch: int = 0, generation: int = 0, origin: str | None = None
@@ -75,6 +90,21 @@ class Stored(Op):
 
     def key(self) -> Key:
         return (), self
+
+    def data(self, part: int) -> Any:
+        return self.blocks[part]
+
+
+class Resident(Op):
+    """A small replicated array that the runtime holds. Plans treat it as they do a `Local`."""
+
+    blocks: Blocks
+    side: Side
+    on_host: bool = False
+    """Whether it will be in NumPy, which only a trace's can be."""
+
+    def key(self) -> Key:
+        return (self.side, self.on_host), self
 
     def data(self, part: int) -> Any:
         return self.blocks[part]

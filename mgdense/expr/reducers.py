@@ -19,6 +19,8 @@ class Reducer(ABC):
     """Reduces values to a state of 8-byte words. States merge, and then give the results."""
 
     arity: ClassVar[int] = 1
+    finishes_exactly: ClassVar[bool] = True
+    """Whether `finish` gives the bits that the C++ struct's does."""
     results: tuple[str, ...]
     """The names of its results, by which `find` looks it up."""
     identity: tuple[Any, ...]

@@ -10,12 +10,14 @@ import numpy as np
 
 from mgdense.arrays.array import Array
 from mgdense.arrays.functions import compute, squared_norm
+from mgdense.arrays.handle import call as build
 from mgdense.arrays.numpy_api.functions import invoke
 from mgdense.context import Context
 from mgdense.errors import InvalidDataError, ShapeError
 from mgdense.linalg import factorizations
 from mgdense.linalg.inputs import align_rows, real, replicate, require_finite
 from mgdense.linalg.triangle import EPS, MOST_COLUMNS, Small, check_size, reduced
+from mgdense.ops.algebra import factoring
 from mgdense.ops.arguments import check_choice
 
 # NumPy does not export its named tuples.
@@ -103,7 +105,8 @@ def _solve(a: Any, b: Any) -> Array:
     x, y = _system("solve", a, b, ShapeError)
     x = _square(x, "solve", _ITERATE)
     if y.ndim == 1 or y.shape[1] <= MOST_COLUMNS:
-        return _as_array(y, np.linalg.solve(*compute(x, y)))
+        solution: Array = build(factoring.solution, x, y)
+        return solution.persist()
     # So many right-hand sides stay on the workers.
     inverse: Any = np.linalg.inv(x.compute().astype(np.float64))
     solved: Array = inverse @ y.astype(np.float64)

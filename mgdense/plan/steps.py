@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from mgdense.expr.dtypes import DType
+from mgdense.expr.operations import Side
 from mgdense.expr.work import Work
 from mgdense.layout import Order, Shape
 from mgdense.tuning import DEFAULT, Tuning
@@ -22,6 +23,9 @@ Derived = TypeVar("Derived")
 
 Goal = Literal["fetch", "persist", "blocks"]
 """Each root in NumPy; where its placement says; or as blocks on the workers, however small."""
+
+Stay = Literal["never", "plan", "calls", "loop"]
+"""How long a small value stays on the GPU that made it. Between "calls", a scalar root does not."""
 
 
 class Limits(NamedTuple):
@@ -36,6 +40,7 @@ class Limits(NamedTuple):
     """What a CPU worker of a cluster can hold at once, with everything else spilled."""
     tuning: Tuning = DEFAULT
     """The record that the sizes above follow from, with the workers' memory."""
+    stay: Stay = "never"
 
     @property
     def reused_bytes(self) -> int:
@@ -163,6 +168,8 @@ class Plan:
     """The roots, results and copies. Those on the host come to the client, and the rest stay."""
     exchanges: dict[int, list[Piece]]
     """By the position of a placed node: its pieces that leave their worker."""
+    sides: dict[Value, Side] = field(default_factory=dict)
+    """Of the small outputs, if any may stay on a GPU."""
     reuses: bool = False
     """Whether it stores an array only to save time, so that another plan needs less memory."""
     _derived: dict[Any, Any] = field(default_factory=dict)

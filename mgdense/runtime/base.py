@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from enum import StrEnum
 from functools import lru_cache
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypeVar
 
 from mgdense.backends.base import Device, WorkerInfo
 from mgdense.backends.cpu.backend import CpuBackend
@@ -18,7 +18,8 @@ from mgdense.errors import ContextError
 from mgdense.expr.formula import Precision
 from mgdense.layout import MOST_PARTS, power_at_most
 from mgdense.plan.lower.pacing import panel_room
-from mgdense.plan.steps import Limits, Plan, Value
+from mgdense.plan.programs.loop_body import Body
+from mgdense.plan.steps import Limits, Plan, Stay, Value
 from mgdense.tuning import DEFAULT, Tuning
 
 logger = logging.getLogger("mgdense")
@@ -26,6 +27,8 @@ logger = logging.getLogger("mgdense")
 Item = TypeVar("Item")
 Settings = tuple[Device, int | None]
 """A context's device and threads, by which a worker picks its back end."""
+Backup = bool | Literal["auto"]
+"""Whether blocks that cannot be recomputed are kept on a second worker: "auto" if one has room."""
 _PANELS_IN_A_TILE = 4
 _ELSEWHERE = (
     "use threads, or pass X.compute() or a file from mg.write, and open a new Context there"
@@ -38,6 +41,18 @@ class Location(StrEnum):
     GPU = "on the GPU"
     HOST = "in host memory"
     DISK = "on disk"
+
+
+class Steps(NamedTuple):
+    """The state of a loop, as NumPy arrays and handles, and how it came about."""
+
+    state: Sequence[Any]
+    taken: int
+    is_done: bool = False
+    generations: int = 0
+    """How many steps the lineage of its blocks spans."""
+    cause: str = ""
+    """Why the next step must be a call of its own, if it must."""
 
 
 class Recent(Generic[Item]):
@@ -60,8 +75,7 @@ class Runtime(ABC):
 
     client: Any = None
     forked = False
-    backup = False
-    """Whether blocks that cannot be recomputed are kept on a second worker."""
+    backup: Backup = False
     progress = False
     precision: Precision = "auto"
     """Of the products that ask for none."""
@@ -85,7 +99,12 @@ class Runtime(ABC):
         self.closed = False
         self.cpu = CpuBackend(threads)
         self.plans: Recent[Plan] = Recent(64)
+        self.loops: Recent[Body] = Recent(16)
         _RUNTIMES.add(self)
+
+    @property
+    def backs_up(self) -> bool:
+        return self.backup is True or (self.backup == "auto" and self.n_workers > 1)
 
     @property
     def worker_memory(self) -> int:
@@ -109,7 +128,10 @@ class Runtime(ABC):
     @property
     def limits(self) -> Limits:
         sizes = self.panel_bytes, self.tile_bytes, self.loaded_bytes, self.room_bytes
-        return Limits(self.n_workers, *sizes, self.tuning)
+        stays = self.device in self.tuning.resident_devices
+        # On a cluster, the client's copy outlives any worker, and costs no round trip of its own.
+        stay: Stay = "never" if not stays else "calls" if self.client is None else "plan"
+        return Limits(self.n_workers, *sizes, self.tuning, stay)
 
     @property
     def loaded_bytes(self) -> int:
@@ -150,6 +172,12 @@ class Runtime(ABC):
     @abstractmethod
     def run(self, plan: Plan, values: dict[Value, Any]) -> None:
         """Adds the plan's outputs to its given `values`: NumPy arrays, or handles to blocks."""
+
+    @abstractmethod
+    def repeat(
+        self, body: Body, inputs: list[Any], steps: int, show: Callable[[int], None]
+    ) -> Steps:
+        """Repeats a body from these values of its inputs, and tells `show` the count on the way."""
 
     @abstractmethod
     def map(self, function: Callable[[Any], Item], items: Sequence[Any]) -> list[Item]:
@@ -217,8 +245,15 @@ class Runtime(ABC):
         """Whether a handle's block is gone and cannot be recomputed."""
         return False
 
-    def cut_lineage(self, handles: Sequence[Any]) -> None:  # noqa: B027
-        """Forgets how these blocks were made. Only a backup can then bring them back."""
+    def cut_lineage(self, handles: Sequence[Any], is_overdue: bool) -> bool:
+        """Forgets how these blocks were made, once they have any backup that they will get.
+
+        Returns False, and does nothing, if a backup is not due yet.
+        """
+        return True
+
+    def protect(self, handles: Sequence[Any]) -> None:  # noqa: B027
+        """Waits for the backups of the blocks that a user's data went into."""
 
 
 _RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()

@@ -12,12 +12,16 @@ from mgdense.backends.factory import make_backend
 from mgdense.backends.machine import host
 from mgdense.backends.machine.detect import importing_main
 from mgdense.plan.costs import peak_bytes
+from mgdense.plan.programs.in_place import shared_blocks
+from mgdense.plan.programs.loop_body import Body
 from mgdense.plan.programs.program import Program, whole_program
+from mgdense.plan.programs.rounds import loop_programs
 from mgdense.plan.steps import Plan, Step, Value
 from mgdense.progress import tracked
-from mgdense.runtime.base import Item, Location, Runtime
+from mgdense.runtime.base import Item, Location, Runtime, Steps
 from mgdense.runtime.execution import host_memory
 from mgdense.runtime.execution.executor import Executor, run_each
+from mgdense.runtime.execution.loops import Loop
 from mgdense.runtime.execution.memory import MemoryManager
 from mgdense.tuning import DEFAULT
 
@@ -123,6 +127,31 @@ class Embedded(Runtime):
                 values[output].is_shared = True
         if memory:
             memory.restore_room()
+
+    def repeat(
+        self, body: Body, inputs: list[Any], steps: int, show: Callable[[int], None]
+    ) -> Steps:
+        if isinstance(programs := loop_programs(body), str):
+            return Steps(inputs, 0, cause=programs)
+        (program,), given = programs, dict(zip(body.inputs, inputs, strict=True))
+        for value in body.plan.derived(shared_blocks).union(body.results).intersection(given):
+            if not value.on_host:
+                given[value].is_shared = True
+
+        def tick(count: int) -> bool:
+            show(count)
+            return True
+
+        blocks = [given[x] if x.on_host else given[x].block for x in program.inputs]
+        (outcome, *small), kept = Loop(self._executor, program, blocks).run(steps, tick)
+        state = dict(zip(program.returned[1:], small, strict=True))
+        # Two parts of the state may have one block.
+        state |= {x: self.hold(block, True) for x, block in zip(program.kept, kept, strict=True)}
+        for value in program.kept:
+            state[value].is_shared = True
+        if memory := self._executor.memory:
+            memory.restore_room()
+        return Steps([*map(state.get, body.state)], int(outcome[0]), bool(outcome[1]))
 
     def postponed(self, plan: Plan, values: dict[Value, Any]) -> Callable[[], None]:
         """Prepares a plan whose steps read only `values`. Returns the call that runs it."""

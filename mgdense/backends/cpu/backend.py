@@ -101,6 +101,7 @@ class CpuBackend(Backend):
         kinds.Select: compaction.select,
         kinds.Gather: compaction.gather,
         kinds.Factor: products.factor,
+        kinds.Solve: products.solve,
     }
     binders: ClassVar[Mapping[type[Work], Callable[[Any, Any], BoundWork]]] = {
         kinds.Assemble: _bind_assemble,

@@ -20,7 +20,7 @@ from mgdense.backends.space import natural_order
 from mgdense.backends.tiling import product_slabs, with_products
 from mgdense.expr.dtypes import FLOAT32, TYPES, HostArray
 from mgdense.expr.formula import Fused
-from mgdense.expr.work import Factor, Multiply
+from mgdense.expr.work import Factor, Multiply, Solve
 from mgdense.layout import as_slice, spans, whole
 
 _SLAB, _FACTORED_SLAB = 1 << 20, 1 << 18
@@ -138,3 +138,10 @@ def triangle_of(slabs: Iterable[HostArray], width: int) -> HostArray:
     for slab in slabs:
         r = np.linalg.qr(np.vstack((r, slab)), mode="r")
     return np.vstack((r, np.zeros((width - len(r), width))))
+
+
+def solve(backend: Backend, work: Solve, inputs: Sequence[HostArray]) -> HostArray:
+    """One thread is as fast for a small system, and gives the same bits in every process."""
+    is_small = inputs[0].nbytes <= backend.tuning.small_bytes
+    with blas_threads(1 if is_small else backend.threads):
+        return np.asarray(np.linalg.solve(*inputs), work.dtype, order="C")

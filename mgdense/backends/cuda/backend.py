@@ -15,10 +15,12 @@ from mgdense.backends.base import (
     Block,
     BoundWork,
     Handler,
+    Repeated,
     WorkerInfo,
     as_storable,
     is_contiguous,
 )
+from mgdense.backends.cuda import loops
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.compaction import selection
 from mgdense.backends.cuda.device.gpu import Gpu
@@ -128,6 +130,18 @@ class CudaBackend(spill.SpillingGpu, Backend):
         if type(repeated) not in _REPLAYED:
             return super().bind(work, fetch)
         return partial(self._start, work, ReplayedStep(self, self._prepare(repeated), fetch), False)
+
+    def can_replay(self, work: Work) -> bool:
+        return work.is_view or (type(work) in _REPLAYED and not work.check_result)
+
+    def bind_whole(self, run: BoundWork) -> BoundWork:
+        """Replays several steps as one. `run` must start each of them by `Backend.run`."""
+        return partial(self._start, Work(), ReplayedStep(self, run, False), False)
+
+    def bind_loop(self, run: BoundWork) -> Callable[..., Repeated]:
+        """As `bind_whole`, for a loop's step. The function takes the rest of `loops.repeat`'s."""
+        step = ReplayedStep(self, lambda inputs: loops.owning(self, run(inputs), inputs), False)
+        return partial(loops.repeat, self, step)
 
     def _start(self, work: Work, start: BoundWork, fetch: bool, inputs: Sequence[Block]) -> Any:
         cupy.cuda.nvtx.RangePush(f"mgdense.{type(work).__name__}")

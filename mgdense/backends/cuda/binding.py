@@ -121,6 +121,8 @@ class Bound:
                 fields = {"first": operand.offset, "strides": {"outer": outer, "inner": inner}}
             elif isinstance(block := inputs[(read := cast(Elements, operand)).input], ON_HOST):
                 access, fields = Access("Uniform", block.dtype), {"value": block}
+            elif not block.shape:
+                access, fields = Access("Indirect", block.dtype), {"data": block}
             else:
                 offset, strides = addressing(read, block, len(fused.shape))
                 access, fields = space.memory(block, offset, strides)

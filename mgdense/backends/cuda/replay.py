@@ -23,7 +23,7 @@ from mgdense.expr.dtypes import DType
 from mgdense.layout import Shape
 
 _ALIGNMENT = 16  # bytes: the widest load, and so the most that a kernel's choice depends on
-_POOL_ALIGNMENT = 256  # bytes, which cuBLAS's bits may depend on
+POOL_ALIGNMENT = 256  # bytes, which cuBLAS's bits may depend on
 _MOST_SIGNATURES = 32
 
 
@@ -43,14 +43,20 @@ class ReplayedStep:
         self._seen: set[tuple[Any, ...]] = set()
         self._replays: dict[tuple[Any, ...], Replay | None] = {}
 
-    def __call__(self, inputs: Sequence[Block]) -> Any:
+    def _signature(self, inputs: Sequence[Block]) -> tuple[Any, ...]:
         pinned, parts = self._gpu.host.leases, []
         for x in inputs:
             memory = None
             if isinstance(x, cupy.ndarray):
                 memory = x.data.ptr % _ALIGNMENT, x.data.mem.ptr in pinned
             parts.append((x.shape, x.strides, x.dtype, memory))
-        replay = self._replays.get(signature := tuple(parts))
+        return tuple(parts)
+
+    def recorded(self, inputs: Sequence[Block]) -> Replay | None:
+        return self._replays.get(self._signature(inputs))
+
+    def __call__(self, inputs: Sequence[Block]) -> Any:
+        replay = self._replays.get(signature := self._signature(inputs))
         # A replay writes addresses into its recorded arguments, so it serves one thread at a time.
         if replay and not replay.lock.locked():
             with replay.lock:
@@ -90,8 +96,9 @@ class Replay:
     def __init__(
         self, gpu: Gpu, recorder: Recorder, results: list[_Result], is_tuple: bool, fetch: bool
     ) -> None:
-        self._gpu, self._results, self._is_tuple, self._fetch = gpu, results, is_tuple, fetch
-        self._actions, self._sizes = list(recorder.actions), recorder.sizes
+        self._gpu, self.results, self._is_tuple, self._fetch = gpu, results, is_tuple, fetch
+        self.actions, self.sizes = list(recorder.actions), recorder.sizes
+        self.n_slots = recorder.n_slots
         self._addresses = [0] * recorder.n_slots
         self._mapped: list[Any] = []
         self.lock = threading.Lock()
@@ -103,29 +110,29 @@ class Replay:
 
         The replay then waits while it holds the GPU's lock, so its scratch can be fixed too.
         """
-        gpu, slots = self._gpu, {result.slot for result in self._results}
-        calls = [x for x in self._actions if type(x) is Call]
+        gpu, slots = self._gpu, {result.slot for result in self.results}
+        calls = [x for x in self.actions if type(x) is Call]
         users = [call for call in calls for _, slot, _ in call.patches if slot in slots]
         used = {slot for call in users for _, slot, _ in call.patches} & slots
-        fixed = self._place(slots & self._sizes.keys(), gpu.mapped.ptr, MAPPED_BYTES)
+        fixed = self._place(slots & self.sizes.keys(), gpu.mapped.ptr, MAPPED_BYTES)
         by_kernels = all(call.target is not call.arguments for call in users)
         if not (by_kernels and len(users) == len(used) == len(fixed) == len(slots)):
             return
-        for slot, offset, shape, dtype, strides in self._results:
+        for slot, offset, shape, dtype, strides in self.results:
             start = fixed[slot] - gpu.mapped.ptr + offset
             self._mapped.append(np.ndarray(shape, dtype, gpu.mapped, start, strides))
-        fixed |= self._place(self._sizes.keys() - slots, gpu.scratch.ptr, SCRATCH_BYTES)
+        fixed |= self._place(self.sizes.keys() - slots, gpu.scratch.ptr, SCRATCH_BYTES)
         for slot, address in fixed.items():
             self._addresses[slot] = address
-        self._actions = [x for x in self._actions if isinstance(x, Call) or x.slot not in fixed]
+        self.actions = [x for x in self.actions if isinstance(x, Call) or x.slot not in fixed]
         self.lock = gpu.fixed_memory_lock
 
     def _place(self, slots: set[int], start: int, room: int) -> dict[int, int]:
         """Addresses for those of the allocations that fit one after another."""
         addresses, end = {}, 0
         for slot in sorted(slots):
-            if end + (nbytes := self._sizes[slot]) <= room:
-                addresses[slot], end = start + end, end + nbytes + -nbytes % _POOL_ALIGNMENT
+            if end + (nbytes := self.sizes[slot]) <= room:
+                addresses[slot], end = start + end, end + nbytes + -nbytes % POOL_ALIGNMENT
         return addresses
 
     def run(self, inputs: Sequence[Block]) -> Any:
@@ -138,14 +145,14 @@ class Replay:
                     continue
                 x = gpu.upload(x, "C")
             owners[slot], addresses[slot] = x, x.data.ptr
-        for action in self._actions:
+        for action in self.actions:
             if isinstance(action, Call):
                 function, arguments, target, patches = action
                 for index, slot, offset in patches:
                     target[index] = addresses[slot] + offset
                 function(*arguments)
             elif type(action) is Allocate:
-                owners[action.slot] = gpu.allocate(self._sizes[action.slot])
+                owners[action.slot] = gpu.allocate(self.sizes[action.slot])
                 addresses[action.slot] = owners[action.slot].ptr
             else:
                 del owners[action.slot]
@@ -153,15 +160,15 @@ class Replay:
             gpu.wait()
             arrays = [*map(np.array, self._mapped)]
         else:
-            arrays = [self._array(result, owners[result.slot]) for result in self._results]
+            arrays = [self._array(result, owners[result.slot]) for result in self.results]
             if self._fetch:
                 arrays = [gpu.on_host(x) for x in arrays]
         return tuple(arrays) if self._is_tuple else arrays[0]
 
     def _array(self, result: _Result, owner: Any) -> Block:
         slot, offset, shape, dtype, strides = result
-        if slot in self._sizes:
-            pointer = self._gpu.pointer_to(owner, self._sizes[slot])
+        if slot in self.sizes:
+            pointer = self._gpu.pointer_to(owner, self.sizes[slot])
         elif (0, owner.shape, owner.strides) == (offset, shape, strides):
             return owner
         else:

@@ -81,7 +81,14 @@ def imported(
     node = views.relayout(creation.local(array).tuned(runtime.tuning), layout)
     if node.placement is ON_CLIENT or (layout.axis is None and not isinstance(runtime, Embedded)):
         return creation.local(np.array(array, order=layout.order), layout.order)
-    return evaluator.persist(runtime, node)
+    return _stored(runtime, node)
+
+
+def _stored(runtime: Runtime, node: Node) -> Node:
+    """The user may drop the original next, so this waits for any backup that the copy needs."""
+    if type(op := (stored := evaluator.persist(runtime, node)).op) is Stored:
+        runtime.protect(op.blocks)
+    return stored
 
 
 def own_parts(array: Any, partition: str) -> tuple[int, ...] | None:
@@ -104,7 +111,7 @@ def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> No
     if isinstance(runtime, Embedded):
         parts = [runtime.hold(part) for part in parts]
     node = Node(layout, held(dtype), Adopt((), tuple(parts)))
-    return evaluator.persist(runtime, user_functions.with_checksums(runtime, node, array))
+    return _stored(runtime, user_functions.with_checksums(runtime, node, array))
 
 
 def _checked_chunk(chunk: Any, dtype: DType) -> Any:

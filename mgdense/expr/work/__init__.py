@@ -2,6 +2,7 @@
 
 from mgdense.expr.work.algebra import Factor as Factor
 from mgdense.expr.work.algebra import Multiply as Multiply
+from mgdense.expr.work.algebra import Solve as Solve
 from mgdense.expr.work.base import Work as Work
 from mgdense.expr.work.block_primitives import BlockPrimitive as BlockPrimitive
 from mgdense.expr.work.block_primitives import RunPrimitive as RunPrimitive

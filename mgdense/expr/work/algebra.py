@@ -12,7 +12,7 @@ from mgdense.expr.dtypes import FLOAT64, DType
 from mgdense.expr.formula import Fused, Precision
 from mgdense.expr.work.base import Inputs, ResultType, Work
 from mgdense.expr.work.blocks import Assemble
-from mgdense.layout import Order
+from mgdense.layout import Order, Shape
 
 
 class Multiply(Work):
@@ -39,6 +39,10 @@ class Multiply(Work):
     @property
     def formulas(self) -> Sequence[Fused]:
         return super().formulas[self.symmetric :]
+
+    @property
+    def can_stay_on_gpu(self) -> bool:
+        return self.distance is None
 
     @property
     def is_block_sized(self) -> bool:
@@ -75,3 +79,11 @@ class Factor(Work):
     @property
     def formulas(self) -> Sequence[Fused]:
         return self.groups
+
+
+class Solve(Work):
+    """The solution of the square system that the two inputs give. Only the CPU solves one."""
+
+    shape: Shape
+    dtype: DType
+    order, is_new = "C", True

@@ -69,6 +69,16 @@ class Work(Frozen):
         """Whether the result grows with the block, so that those of all blocks may not fit."""
         return False
 
+    @property
+    def can_stay_on_gpu(self) -> bool:
+        """Whether a GPU can do it for small values, and leave the result there."""
+        return self.is_view
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether NumPy and a GPU give the same bits."""
+        return self.is_view
+
     def least_bytes(self, nbytes: int, of_inputs: Sequence[int]) -> int:
         """A lower bound on what a result of `nbytes` allocates, given those of the inputs."""
         return 0 if self.is_view or self.is_piece else nbytes

@@ -30,7 +30,7 @@ class Assemble(Work):
     """Whether it is only to be sent or read. It may then be a contiguous view of an input."""
     overwrites: int | None = None
     """The number of an input whose memory the result may take. The bits are the same."""
-    is_block_sized = True
+    is_block_sized = can_stay_on_gpu = True
 
     @staticmethod
     def of(values: Fused, order: Order, in_transit: bool = False) -> Assemble:
@@ -51,6 +51,10 @@ class Assemble(Work):
     @property
     def formulas(self) -> Sequence[Fused]:
         return [piece for piece, _ in self.pieces]
+
+    @property
+    def is_exact(self) -> bool:
+        return all(piece.formula.is_exact for piece in self.formulas)
 
     def least_bytes(self, nbytes: int, of_inputs: Sequence[int]) -> int:
         return 0 if self.in_transit else nbytes

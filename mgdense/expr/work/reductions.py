@@ -52,7 +52,14 @@ class ReduceBlock(Work):
     axis: int | None
     order: Order
     finish: Finish | None
-    is_new = True
+    is_new = can_stay_on_gpu = True
+
+    @property
+    def is_exact(self) -> bool:
+        """Integers give the same result in any order."""
+        code, outputs = formula = self.values.formula
+        takes_integers = all(code[number].dtype.kind in "bi" for number in outputs)
+        return takes_integers and formula.is_exact and all(x.wide == INT64 for x in self.reducers)
 
     @property
     def kept(self) -> int:
@@ -74,7 +81,7 @@ class RowPass(Work):
     scopes: tuple[Scope, ...]
     matrix: Fused | None = None
     """The other matrix of the scope "back", which is then the last scope."""
-    is_new = True
+    is_new = can_stay_on_gpu = True
 
     @property
     def written(self) -> list[DType]:
@@ -97,6 +104,17 @@ class MergeStates(Work):
 
     reducers: tuple[Reducer, ...]
     finish: Finish | None
+    only_finishes: bool = False
+    """Whether there is one input, and each result has an element for each of its states."""
+    is_new = True
+
+    @property
+    def is_exact(self) -> bool:
+        return self.only_finishes and all(x.finishes_exactly for x in self.reducers)
+
+    @property
+    def can_stay_on_gpu(self) -> bool:
+        return self.is_exact
 
     def result(self, inputs: Inputs) -> ResultType:
         return _result(self.reducers, inputs[0].shape[1], self.finish)

@@ -23,7 +23,7 @@ class Fetch(Work):
 
     values: Fused
     order: Order
-    is_new, wants_gpu_inputs = True, False
+    is_new, wants_gpu_inputs, can_stay_on_gpu = True, False, True
 
     def result(self, inputs: Inputs) -> ResultType:
         return self.values.shape, self.values.dtype, self.order

@@ -1,4 +1,4 @@
-"""The QR tree's reduction: a tall matrix to its triangular factor."""
+"""Factorizations: a tall matrix to its triangular factor, and a square system to its solution."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import numpy as np
 
 from mgdense.expr.dtypes import FLOAT64
 from mgdense.expr.nodes import Node
+from mgdense.layout import Layout
+from mgdense.ops import views
 from mgdense.ops.algebra import norms
 from mgdense.ops.elementwise import cast, frexp, ufunc
 from mgdense.ops.shapes import joining
 from mgdense.primitives.qr import Triangle
+from mgdense.primitives.solve import Solve
 
 _EXPONENT_LIMIT = 1000
 
@@ -24,3 +27,9 @@ def triangle(*matrices: Node) -> Node:
         factors.append(ufunc("ldexp", np.float64(1), ufunc("negative", exponent)))
         scaled.append(ufunc("multiply", matrix, factors[-1]))
     return ufunc("divide", Triangle.of(*scaled), joining.concatenate(factors))
+
+
+def solution(a: Node, b: Node) -> Node:
+    """The `x` for which `a @ x = b`, in the layout of `b`. Both are real."""
+    solved = Node(Layout(b.shape), np.result_type(a.dtype, b.dtype), Solve((a, b)))
+    return views.relayout(solved, b.layout)

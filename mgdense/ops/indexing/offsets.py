@@ -36,13 +36,18 @@ def shifted_view(node: Node, window: Window) -> Node | None:
     if not 0 < 2 * math.prod(window.shape) < node.size or 2 * node.weight > MOST_WEIGHT:
         return None
     window, moves = _at_block_start(node.layout, window)
-    if type(node.op) is Stored and node.placement is SPLIT and any(moves):  # the usual case
+    if _has_blocks(node) and any(moves):  # the usual case
         return View.of(Node(node.layout, node.dtype, Shift((node,), moves)), window)
     # A checkpoint in a heavy source, or a `Materialize` under the view, would evaluate all of it.
     if (source := _shifted(node, moves, {})) is None or 2 * source.weight > MOST_WEIGHT:
         return None
     view = views.view(source, window)
     return view if view.op.args[0] is source else None
+
+
+def _has_blocks(node: Node) -> bool:
+    """Only a program's inputs can be cropped, and a loop's program may make a traced block."""
+    return type(op := node.op) is Stored and node.placement is SPLIT and not op.blocks.trace
 
 
 @lru_cache(maxsize=256)
@@ -69,7 +74,7 @@ def _shifted(node: Node, moves: Moves, done: Shifted) -> Node | None:
     op, kind = node.op, type(node.op)
     if kind is Constant or not any(moves):
         return node
-    if kind in (Stored, Shift) and node.placement is SPLIT:
+    if _has_blocks(node) or (kind is Shift and node.placement is SPLIT):
         return _shifted_blocks(node, moves)
     if node.placement is ON_CLIENT:
         if type(op) is Local:

@@ -20,6 +20,7 @@ from mgdense.expr.operations import (
     Constant,
     Exchange,
     Local,
+    Resident,
     Shift,
     Stored,
     View,
@@ -106,7 +107,7 @@ class Lowering(PlanBuilder):
             return self.materialize(node, whole(node.shape), CLIENT)
         if node not in self.on_client:
             with self.panel(None):
-                if not (node.op.is_blockwise and node.size):
+                if not ((node.op.is_blockwise or type(node.op) is Resident) and node.size):
                     value = self.materialize(node, whole(node.shape), CLIENT)
                 elif not (value := self.block(node, 0)).on_host:
                     fetch = work.Fetch(Inputs().reading(value), node.layout.order)
@@ -146,6 +147,8 @@ class Lowering(PlanBuilder):
     def _stored_block(self, node: Node, index: int) -> Value:
         given, layout = Given("block", self.graph.numbers[node], index), node.layout
         shape = region_shape(layout.region(index))
+        if type(node.op) is Resident and node.op.on_host:
+            return self.input(given._replace(kind="data"), shape, node.dtype, None, CLIENT)
         return self.input(given, shape, node.dtype, layout.order, index)
 
     def read_block(self, node: Node, window: Window, slot: Slot) -> Supply:
@@ -186,7 +189,7 @@ class Lowering(PlanBuilder):
             return self._made_here(node, window, slot)
         if op.destination:
             return op.args[0], window
-        whole_at_once = slot is not CLIENT or op.is_blockwise or type(op) is Local
+        whole_at_once = slot is not CLIENT or op.is_blockwise or type(op) in (Local, Resident)
         if node.placement is ON_CLIENT and whole_at_once:
             if type(op) is View and not is_sent_whole(node):
                 return op.args[0], window.through(op.axes)

@@ -32,6 +32,14 @@ def lineage_of(plan: Plan) -> Lineage:
     unrecoverable = {x for x in given if x.on_host and x.nbytes > plan.limits.tuning.small_bytes}
     remote = {step.output for program in programs for step in program.steps}
     steps = [step for step in plan.steps if step.output in remote]
+    sent = {*unrecoverable}
+    for step in steps:
+        if not sent.isdisjoint(step.awaited):
+            sent.add(step.output)
+    # A worker's lasting copy of such data counts as a stored block, whose backup is enough.
+    copies = sent.intersection(plan.copies.values())
+    kept = dict(sorted(kept.items(), key=lambda item: item[0] not in copies))
+    steps, remote = [step for step in steps if step.output not in copies], remote - copies
     for step in steps:
         if not unrecoverable.isdisjoint(step.awaited):
             unrecoverable.add(step.output)
@@ -41,13 +49,14 @@ def lineage_of(plan: Plan) -> Lineage:
             needed.update(step.awaited)
     steps = [step for step in steps if step.output in needed]
     inputs = with_offsets(
-        dict.fromkeys(x for step in steps for x in step.inputs if x not in remote)
+        dict.fromkeys(x for step in steps for x in step.awaited if x not in remote)
     )
     behind = {x: frozenset([n] * (not x.on_host)) for n, x in enumerate(inputs)}
     for step in steps:
         behind[step.output] = frozenset().union(*map(behind.__getitem__, step.awaited))
-    sources = {name: sorted(behind[x]) if x in behind else None for x, name in kept.items()}
-    has_only_copy = any(x in kept and x in unrecoverable for root in plan.roots for x in root)
+    made = behind.keys() - copies
+    sources = {name: sorted(behind[x]) if x in made else None for x, name in kept.items()}
+    has_only_copy = any(x in kept and x in sent for root in plan.roots for x in root)
     return Lineage(steps, inputs, sources, list(kept), has_only_copy)
 
 
@@ -73,5 +82,6 @@ def may_need_backup(plan: Plan) -> tuple[list[Value], ...]:
         for step in remote
         for x in step.inputs
     )
-    older_copies = [x for x, given in plan.given.items() if given.kind == "copy"]
-    return (older_copies, results if takes_data else []) if results else ()
+    copies = [x for x, given in plan.given.items() if given.kind == "copy"]
+    copies += plan.copies.values() if takes_data else ()
+    return (copies, results if takes_data else []) if results else ()

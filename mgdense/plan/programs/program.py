@@ -90,6 +90,11 @@ class Program:
         return [self.registers[value] for value in self.outputs]
 
     @cached_property
+    def read_inputs(self) -> list[int]:
+        """The registers of the inputs, without the offsets of crops."""
+        return sorted({x for step in self.code for x in step.reads if x < len(self.inputs)})
+
+    @cached_property
     def stored_shapes(self) -> list[tuple[int, Shape]]:
         return [(self.registers[value], value.shape) for value in self.stored]
 

@@ -127,11 +127,13 @@ def _obstacle(plan: Plan, step: Step) -> str | None:
         return "it reads or writes a file"
     if reason := step.work.needs_task:
         return reason
+    return "a stored block changes its worker" if changes_worker(plan, step) else None
+
+
+def changes_worker(plan: Plan, step: Step) -> bool:
     worker = plan.limits.worker
     stored = (x for x in step.inputs if x in plan.given and not x.on_host)
-    if step.role is Role.MOVE or any(worker(x.slot) != worker(step.slot) for x in stored):
-        return "a stored block changes its worker"
-    return None
+    return step.role is Role.MOVE or any(worker(x.slot) != worker(step.slot) for x in stored)
 
 
 def _only_sweeps(plan: Plan) -> bool:

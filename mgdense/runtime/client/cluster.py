@@ -18,17 +18,21 @@ from mgdense.callers import warn
 from mgdense.errors import TransferLost
 from mgdense.plan.costs import traffic
 from mgdense.plan.programs.lineage import lineage_of, may_need_backup
+from mgdense.plan.programs.loop_body import Body
 from mgdense.plan.programs.program import Program
+from mgdense.plan.programs.rounds import loop_programs
 from mgdense.plan.programs.stages import Stage, direct_stages
 from mgdense.plan.programs.tasks import graph_parts
 from mgdense.plan.steps import Plan, Value
-from mgdense.runtime.base import Item, Location, Runtime, logger
+from mgdense.runtime.base import Item, Location, Runtime, Steps, logger
 from mgdense.runtime.client import versions
+from mgdense.runtime.client.backups import BackupRequests
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.direct import DirectRoute, NeedsGraph
 from mgdense.runtime.client.endpoints import Endpoints
 from mgdense.runtime.client.graph import GraphRoute
-from mgdense.runtime.client.lineage import LineageLog, Remote
+from mgdense.runtime.client.lineage import LineageLog, Remote, pickled_tasks
+from mgdense.runtime.client.loops import LoopRoute
 from mgdense.runtime.client.probe import describe_slow_link, probe_cluster
 from mgdense.runtime.dask_internals import clients, servers
 from mgdense.runtime.execution.executor import Executor
@@ -62,7 +66,6 @@ class Cluster(Runtime):
         self.client = client
         self._on_close = on_close
         self._held: weakref.WeakSet[Remote] = weakref.WeakSet()
-        self._backed_up: weakref.WeakSet[Remote] = weakref.WeakSet()
         self._links_checked = False
         self._rpc = rpc = ClusterRpc(client, timeout, weakref.WeakMethod(self._set_up))
         rpc.check_connected()
@@ -77,6 +80,8 @@ class Cluster(Runtime):
         self._lineage = LineageLog(rpc, settings, weakref.WeakMethod(self._moved))
         self._direct = DirectRoute(rpc, self._endpoints, self._lineage, settings)
         self._graph = GraphRoute(rpc, settings)
+        self._backups = BackupRequests(rpc, self._lineage, settings)
+        self._loop = LoopRoute(rpc, self._endpoints, self._direct, self._lineage, self._backups)
         self._is_open = True
         self._set_up_workers()
         self._memory = min((x.memory for x in self.workers()), default=sys.maxsize)
@@ -113,22 +118,30 @@ class Cluster(Runtime):
         if any(map(self.lost, handles)):  # a plan may hand on blocks that no step reads
             raise TransferLost("the call's blocks were lost as it ended; run it again")
         self._held.update(handles)
-        for blocks in plan.derived(may_need_backup) if self.backup else ():
-            if not self._back_up([values[x] for x in blocks], cut=False):
-                raise TransferLost(
-                    "blocks were lost with a worker before they could be backed up; run the call "
-                    "again, and see the workers' logs for the cause"
-                )
+        if self.backs_up and any(groups := plan.derived(may_need_backup)):
+            found = [[values[x] for x in blocks] for blocks in groups]
+            if self.backup == "auto":
+                self._backups.start(found, cut=False)
+            for blocks in found if self.backup is True else ():
+                self.protect(blocks)
 
-    def _back_up(self, handles: Sequence[Remote], cut: bool) -> bool:
-        """Waits until these blocks can outlive any one worker. False if one is lost first."""
-        if not (handles := [x for x in handles if cut or x not in self._backed_up]):
-            return True
-        keys = [future.key for future in self.futures(handles)]
-        back_up = partial(servers.scheduler_rpc(self.client).mgdense_back_up, keys=keys, cut=cut)
-        if is_safe := bool(self._rpc.call_workers(lambda: back_up(settings=self._settings))):
-            self._backed_up.update(handles)
-        return is_safe
+    def protect(self, handles: Sequence[Remote]) -> None:
+        if self.backs_up and not self._backups.wait_for(handles, False, self.backup is True):
+            raise TransferLost(
+                "blocks were lost with a worker before they could be backed up; run the call "
+                "again, and see the workers' logs for the cause"
+            )
+
+    def repeat(
+        self, body: Body, inputs: list[Any], steps: int, show: Callable[[int], None]
+    ) -> Steps:
+        if isinstance(programs := loop_programs(body), str):
+            return Steps(inputs, 0, cause=programs)
+        if not self._endpoints.dask_ports.are_open:
+            return Steps(inputs, 0, cause=_OUT_OF_REACH)
+        taken = self._loop.run(body, programs, inputs, steps, show, self.backs_up)
+        self._held.update(x for x in taken.state if type(x) is Remote)
+        return taken
 
     def _try_directly(self, plan: Plan, stages: list[Stage], values: dict[Value, Any]) -> str:
         """Returns why the plan must run as a graph after all, or else an empty string."""
@@ -145,9 +158,9 @@ class Cluster(Runtime):
                         self._direct.run(remote, values, token, homes)
             if not (made := plan.derived(lineage_of)).kept:
                 return ""
-            self._lineage.record(plan, token, homes, values)
+            self._lineage.record(made, partial(plan.derived, pickled_tasks), token, homes, values)
         except BaseException as error:
-            self._lineage.abort(plan, token, homes)
+            self._lineage.abort(token, homes)
             if isinstance(error, NeedsGraph):
                 return str(error)
             raise
@@ -243,11 +256,14 @@ class Cluster(Runtime):
         found = ChainMap(*self._rpc.on_workers(inquiries.locations, keys).values())
         return [found.get(key) for key in keys]
 
-    def cut_lineage(self, handles: Sequence[Any]) -> None:
-        if self.backup:
-            self._back_up(handles, cut=True)
+    def cut_lineage(self, handles: Sequence[Any], is_overdue: bool) -> bool:
+        if self.backup is True:
+            self._backups.wait_for(handles, cut=True, insist=True)
+        elif self.backs_up:
+            return self._backups.start([handles], True, is_overdue) is not None
         else:
             self._lineage.cut(handles)
+        return True
 
     def close(self) -> None:
         self.closed = True

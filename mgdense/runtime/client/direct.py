@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from mgdense.plan.programs.rounds import LoopProgram
 from mgdense.plan.programs.stages import WorkerProgram
 from mgdense.plan.steps import Value
 from mgdense.progress import tracked
@@ -25,11 +26,12 @@ from mgdense.runtime.client.endpoints import Endpoints
 from mgdense.runtime.client.lineage import LineageLog
 from mgdense.runtime.dask_internals import servers
 from mgdense.runtime.protocol.connections import Connection
-from mgdense.runtime.worker.server import UNKNOWN_PROGRAM, Reply, Request
+from mgdense.runtime.worker.server import UNKNOWN_PROGRAM, Reply, Request, Segment
 
-RequestMaker = Callable[[WorkerProgram, bool], Request]
+Program = WorkerProgram | LoopProgram
+RequestMaker = Callable[[Program, bool], Request]
 """Makes a program's request. Unless it is told to send the program, it may give only its name."""
-Results = dict[WorkerProgram, list[Any]]
+Results = dict[Program, list[Any]]
 
 
 class NeedsGraph(Exception):
@@ -46,15 +48,20 @@ class DirectRoute:
     ) -> None:
         self._rpc, self._lineage = rpc, lineage
         self._endpoints, self._settings = endpoints, settings
-        self._known_at: WeakKeyDictionary[WorkerProgram, set[str]] = WeakKeyDictionary()
+        self._known_at: WeakKeyDictionary[Program, set[str]] = WeakKeyDictionary()
         """The workers that have a program already, and need only its name."""
 
     def run(
-        self, programs: list[WorkerProgram], values: dict[Value, Any], token: str, homes: list[str]
+        self,
+        programs: Sequence[Program],
+        values: dict[Value, Any],
+        token: str,
+        homes: list[str],
+        segment: Segment | None = None,
     ) -> None:
         """Adds what the programs return to `values`."""
 
-        def request(program: WorkerProgram, in_full: bool) -> Request:
+        def request(program: Program, in_full: bool) -> Request:
             address = homes[program.id.worker]
             if in_full := in_full or address not in self._known_at.get(program, ()):
                 self._known_at.setdefault(program, set()).add(address)
@@ -64,8 +71,9 @@ class DirectRoute:
                 program.name,
                 program if in_full else None,
                 [values[x] if x.on_host else values[x].key for x in program.inputs],
-                homes if program.senders else (),
+                homes if program.exchanges else (),
                 self._lineage.dropped(address),
+                segment,
             )
 
         addresses = [homes[program.id.worker] for program in programs]
@@ -99,7 +107,7 @@ class DirectRoute:
 
     def _over_connections(
         self,
-        programs: Sequence[WorkerProgram],
+        programs: Sequence[Program],
         connections: list[Connection],
         request: RequestMaker,
         homes: list[str],
@@ -128,9 +136,9 @@ class DirectRoute:
         return results
 
     def _over_handlers(
-        self, programs: Sequence[WorkerProgram], request: RequestMaker, homes: list[str]
+        self, programs: Sequence[Program], request: RequestMaker, homes: list[str]
     ) -> Results:
-        async def call(program: WorkerProgram) -> list[Any]:
+        async def call(program: Program) -> list[Any]:
             client, address = self._rpc.client, homes[program.id.worker]
             async with asyncio.timeout(self._rpc.timeout):  # Dask's own wait may be longer
                 await servers.connect(client, address)

@@ -19,6 +19,7 @@ from mgdense.runtime.base import logger
 from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.dask_internals import clients, servers
 from mgdense.runtime.protocol.connections import HANDSHAKE_SECONDS, Connection, connect
+from mgdense.runtime.worker.mesh import Endpoint
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 300.0
 
@@ -84,6 +85,12 @@ class Endpoints:
             return []
         self._homes = homes
         return homes
+
+    def ports(self, homes: Sequence[str]) -> list[Endpoint]:
+        """Each worker's direct port, for its peers. None at all if one has no such port."""
+        found = [(get_address_host(x), self._endpoints.get(x, _Endpoint())) for x in homes]
+        ports = [Endpoint(host, x.port, x.secret) for host, x in found]
+        return ports if all(x.port for x in ports) else []
 
     def forget_homes(self) -> None:
         self._homes = []

@@ -18,7 +18,7 @@ from weakref import WeakMethod, ref
 import numpy as np
 from distributed import Future
 
-from mgdense.plan.programs.lineage import lineage_of
+from mgdense.plan.programs.lineage import Lineage, lineage_of
 from mgdense.plan.programs.tasks import tasks_of
 from mgdense.plan.steps import Plan, Value
 from mgdense.runtime.base import Settings, logger
@@ -48,7 +48,8 @@ class Remote:
 
 
 class _Entry(NamedTuple):
-    plan: Plan
+    tasks: Callable[[], bytes] | None
+    """Pickles those that make the blocks again."""
     token: str
     homes: list[str]
     inputs: list[Any]
@@ -59,7 +60,7 @@ class _Entry(NamedTuple):
     session: object = None
 
 
-def _pickled_tasks(plan: Plan) -> bytes:
+def pickled_tasks(plan: Plan) -> bytes:
     steps, inputs, _, kept, _ = plan.derived(lineage_of)
     return pickle.dumps((tasks_of(plan, steps, set(kept)), inputs), 5)
 
@@ -85,27 +86,33 @@ class LineageLog:
                 keys.append(queue.popleft())
         return keys
 
-    def record(self, plan: Plan, token: str, homes: list[str], values: dict[Value, Any]) -> None:
+    def record(
+        self,
+        made: Lineage,
+        tasks: Callable[[], bytes],
+        token: str,
+        homes: list[str],
+        values: dict[Value, Any],
+    ) -> None:
         """Adds handles to the blocks that a call has left to `values`."""
-        _, inputs, sources, kept, _ = plan.derived(lineage_of)
-        # The caller may change its arrays.
-        given = [np.array(values[x]) if x.on_host else values[x].key for x in inputs]
-        blocks = {}
+        (_, inputs, sources, kept, _), blocks = made, {}
         with self._lock:
             for value, (name, used) in zip(kept, sources.items(), strict=True):
                 key = task_key(name, token)
                 values[value] = Remote(key, None, self._dropped[homes[name.worker]])
                 blocks[key] = ref(values[value]), used
+            # The caller may change its arrays.
+            given = [np.array(values[x]) if x.on_host else values[x].key for x in inputs]
             pinned = [values[x].future for x in inputs if not x.on_host]
             session = clients.session(self._client)
-            self._entries.append(_Entry(plan, token, homes, given, pinned, blocks, session))
+            self._entries.append(_Entry(tasks, token, homes, given, pinned, blocks, session))
             self._schedule(len(homes))
 
-    def abort(self, plan: Plan, token: str, homes: list[str]) -> None:
+    def abort(self, token: str, homes: list[str]) -> None:
         """Has the workers stop a call, and free what it has made."""
         with self._lock:
-            self._entries.append(_Entry(plan, token, homes, [], [], {}))
-        servers.call_soon(self._client, self._report)
+            self._entries.append(_Entry(None, token, homes, [], [], {}))
+        servers.call_soon(self._client, self.report)
 
     def cut(self, handles: Sequence[Remote]) -> None:
         """Forgets how these blocks were made, once the scheduler holds all that came of them."""
@@ -116,7 +123,7 @@ class LineageLog:
     def flush(self) -> None:
         """Waits until the scheduler knows of every block."""
         if self._entries or self._cuts or self._reporting.locked():
-            self._rpc.call_workers(lambda: asyncio.shield(self._report()))
+            self._rpc.call_workers(lambda: asyncio.shield(self.report()))
 
     def close(self, handles: list[Remote]) -> None:
         """Frees these blocks, and every one that has not been reported."""
@@ -133,9 +140,9 @@ class LineageLog:
         if not self._is_due:
             self._is_due = True
             delay = _DELAY_SECONDS + _DELAY_PER_WORKER * n_workers
-            servers.call_later(self._client, delay, self._report)
+            servers.call_later(self._client, delay, self.report)
 
-    async def _report(self) -> None:
+    async def report(self) -> None:
         async with self._reporting:
             with self._lock:
                 self._is_due = False
@@ -182,12 +189,12 @@ def _cancel(handles: list[Remote]) -> None:
 
 def _batch(settings: Settings, entries: list[_Entry], alive: set[Key], cuts: list[Any]) -> Batch:
     needed, batch = set(alive), Batch([], defaultdict(list), defaultdict(list), cuts)
-    for plan, token, homes, inputs, _, blocks, _ in reversed(entries):
+    for tasks, token, homes, inputs, _, blocks, _ in reversed(entries):
         for address in set(homes):
             batch.tokens[address].append(token)
-        if sources := {key: used for key, (_, used) in blocks.items() if key in needed}:
+        if tasks and (sources := {key: x for key, (_, x) in blocks.items() if key in needed}):
             needed.update(inputs[n] for used in sources.values() for n in used or ())
-            batch.calls.append(Call(settings, token, plan.derived(_pickled_tasks), inputs, sources))
+            batch.calls.append(Call(settings, token, tasks(), inputs, sources))
             for key in alive.intersection(sources):
                 batch.keys[homes[key[1]]].append(key)
     batch.calls.reverse()

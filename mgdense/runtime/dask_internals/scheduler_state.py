@@ -34,6 +34,11 @@ def spec_of(task: Any) -> Any:
     return task.run_spec
 
 
+def size_of(task: Any) -> int:
+    """The bytes of its result."""
+    return int(task.get_nbytes())
+
+
 def is_ready(task: Any) -> bool:
     """Whether workers hold all of its inputs."""
     return all(source.who_has for source in task.dependencies)

@@ -89,6 +89,10 @@ def listening_tls(worker: Any) -> Any:
     return worker.security.get_listen_args("worker")["ssl_context"]
 
 
+def connecting_tls(worker: Any) -> Any:
+    return worker.security.get_connection_args("worker")["ssl_context"]
+
+
 async def reply_with_blocks(worker: Any, comm: Any, ranks: list[int], blocks: list[Any]) -> Any:
     """Sends a handler's reply, and counts it as a transfer. The handler must return the result."""
     try:

@@ -33,3 +33,8 @@ def step_refusal(needed: int, room: int) -> OutOfMemoryError:
 def worker_room(worker: Any) -> int:
     limit = memory_limit(worker)
     return room(limit and DEFAULT.host_held_share * limit)
+
+
+def backup_room(worker: Any) -> int:
+    """For backups that nobody insists on, which must leave the worker room for its own blocks."""
+    return room(DEFAULT.backup_share * (memory_limit(worker) or host.total_bytes()))

@@ -16,11 +16,11 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import answer_challenge, deliver_challenge
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
@@ -134,13 +134,25 @@ def connect(
     return _handshake(connection, secret, answer_challenge, deliver_challenge)
 
 
+class Handover(NamedTuple):
+    """A first message that asks for no answers. The connection goes to whoever `to` names."""
+
+    to: Any
+
+
 class Listener:
     """Answers each connection's messages in a thread of its own."""
 
-    def __init__(self, host: str, tls: ssl.SSLContext | None, answer: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        host: str,
+        tls: ssl.SSLContext | None,
+        answer: Callable[[Any], Any],
+        take: Callable[[Any, Connection], None] = lambda *_: None,
+    ) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._socket = socket.create_server((host, 0), family=family)
-        self._tls, self._answer, self._closed = tls, answer, threading.Event()
+        self._tls, self._answer, self._take, self._closed = tls, answer, take, threading.Event()
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self.port: int = self._socket.getsockname()[1]
         self.secret = secrets.token_bytes(32)
@@ -158,17 +170,21 @@ class Listener:
                 threading.Thread(target=serve, name="mgdense-connection", daemon=True).start()
 
     def _serve(self, sock: socket.socket) -> None:
-        with suppress(OSError), sock:
-            sock.settimeout(HANDSHAKE_SECONDS)
+        with suppress(OSError), ExitStack() as stack:
+            stack.enter_context(sock).settimeout(HANDSHAKE_SECONDS)
             tls = self._tls
             connection = Connection(tls.wrap_socket(sock, server_side=True) if tls else sock)
             self._connections.add(
                 _handshake(connection, self.secret, deliver_challenge, answer_challenge)
             )
-            with connection.socket:
-                connection.socket.settimeout(None)
-                while True:
-                    connection.send(self._answer(connection.receive()))
+            stack.enter_context(connection.socket).settimeout(None)
+            while type(message := connection.receive()) is not Handover:
+                reply = self._answer(message)
+                del message  # or an idle connection would hold its last request and reply
+                connection.send(reply)
+                del reply
+            stack.pop_all()
+            self._take(message.to, connection)
 
     def close(self) -> None:
         self._closed.set()

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from dask.task_spec import DataNode, Task, TaskRef
 
+from mgdense.plan.programs.loop_body import Unrolled
 from mgdense.runtime.base import Settings
 from mgdense.runtime.dask_internals import scheduler_state, servers
 from mgdense.runtime.dask_internals.scheduler_state import Replica, SchedulerView, TaskState
@@ -29,14 +30,15 @@ class Call:
     settings: Settings
     token: str
     tasks: bytes
-    """Pickled, with the values that `inputs` stand for."""
+    """Pickled, with the values that `inputs` stand for. A loop sends its body instead."""
     inputs: list[Any]
     sources: dict[Key, list[int] | None]
     """For each block, the inputs that are keys it was made from. None if it cannot be remade."""
 
     @cached_property
     def graph(self) -> dict[Key, Task]:
-        tasks, values = pickle.loads(self.tasks)
+        loaded = pickle.loads(self.tasks)
+        tasks, values = loaded.tasks() if type(loaded) is Unrolled else loaded
         given = dict(zip(values, self.inputs, strict=True))
         return dask_tasks(
             tasks,

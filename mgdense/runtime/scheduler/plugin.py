@@ -30,7 +30,7 @@ class Plugin(SchedulerPlugin):
         self._placement = Placement(self._view)
         self._liveness = Liveness(scheduler)
         self._lineage = Lineage(scheduler, self._place_and_announce)
-        self._backups = Backups(scheduler, self._placement)
+        self._backups = Backups(scheduler, self._placement, self._lineage)
         self._batches: Recent[asyncio.Task[int | None]] = Recent(256)
         self._epoch = 0
         """Changes whenever a worker joins or leaves, or blocks must move."""

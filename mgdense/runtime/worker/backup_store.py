@@ -12,6 +12,7 @@ from mgdense.backends.base import as_numpy
 from mgdense.errors import DataLostError
 from mgdense.expr.dtypes import HostArray
 from mgdense.runtime.dask_internals import servers, workers
+from mgdense.runtime.execution import host_memory
 from mgdense.runtime.protocol.keys import Key
 
 NAME = "mgdense-backup-store"
@@ -36,15 +37,20 @@ class BackupStore:
                         return values
             await asyncio.sleep(_RETRY_SECONDS)
         raise DataLostError(
-            "a block was lost together with its backup: backup=True needs two workers, and "
-            "survives one death at a time; make the array again"
+            "a block was lost together with its backup: backups need two workers, and "
+            "survive one death at a time; make the array again"
         )
 
-    async def _store(self, address: str, key: Any, name: str) -> int | str | None:
+    async def _store(
+        self, address: str, key: Any, name: str, if_spare: int | None
+    ) -> int | str | None:
         """Stores a copy of what `address` has under `key`, and returns its size.
 
+        It does nothing if it cannot spare the bytes that `if_spare` gives.
         The scheduler unpickles no error, so a lack of memory is a text, and a lost source None.
         """
+        if if_spare is not None and if_spare > (room := host_memory.backup_room(self._worker)):
+            return f"{max(room, 0):,} bytes are spare"
         try:
             if (values := await self._fetch(address, key)) is None:
                 return None

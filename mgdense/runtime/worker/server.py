@@ -6,6 +6,7 @@ import asyncio
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
@@ -15,16 +16,20 @@ from distributed import Status
 
 from mgdense.backends.base import Block, Device
 from mgdense.errors import MgdenseError
+from mgdense.plan.programs.rounds import LoopProgram
 from mgdense.plan.programs.stages import WorkerProgram
 from mgdense.runtime.base import Recent
 from mgdense.runtime.dask_internals import servers, stores, workers
 from mgdense.runtime.execution.executor import Executor
-from mgdense.runtime.protocol.connections import Listener
+from mgdense.runtime.execution.loops import Loop
+from mgdense.runtime.protocol.connections import Connection, Listener
 from mgdense.runtime.protocol.keys import Key, client_of, task_key, token_of
 from mgdense.runtime.worker import memory_limit
 from mgdense.runtime.worker.exchange import CallEnded, Exchange, Mailbox
+from mgdense.runtime.worker.mesh import Endpoint, Mesh, PeerLost
 
 UNKNOWN_PROGRAM = "does not know the program"
+UNREACHABLE = "cannot reach a peer's direct port"
 _SWEEP_SECONDS = 1.0
 _NETWORKS = ("tcp", "tls", "ucx", "ucxx")
 """Beside any other transport, a port would be a way in that the cluster does not have."""
@@ -33,12 +38,23 @@ Reply = list[Any] | str | bytes
 """The values that a program returns, or why it must run as a graph, or its pickled error."""
 
 
+class Segment(NamedTuple):
+    """What a loop's program is to do in one call."""
+
+    steps: int
+    seconds: float
+    mesh: str
+    """The name of the connections to use."""
+    peers: list[Endpoint]
+    timeout: float
+
+
 class Request(NamedTuple):
     device: Device
     threads: int | None
     token: str
     name: str
-    program: WorkerProgram | None
+    program: WorkerProgram | LoopProgram | None
     """None if the worker should have it already."""
     inputs: list[Any]
     """NumPy arrays, and the keys of blocks."""
@@ -46,6 +62,7 @@ class Request(NamedTuple):
     """Of all workers, if the program receives anything."""
     dropped: list[Key]
     """Waiting blocks that nobody wants any more."""
+    segment: Segment | None = None
 
 
 class _Declined(Exception):
@@ -61,7 +78,10 @@ def drop_foreign_causes(error: BaseException) -> None:
 class Server:
     def __init__(self, worker: Any, executors: Callable[[Device, int | None], Executor]) -> None:
         self._worker, self._executors = worker, executors
-        self._programs: Recent[WorkerProgram] = Recent(512)
+        self._programs: Recent[WorkerProgram | LoopProgram] = Recent(512)
+        self._meshes: Recent[Mesh] = Recent(8)
+        self._looping: list[str] = []
+        """The tokens of the loops that are running."""
         self.exchange = Exchange(worker)
         self._listener: Listener | None = None
         self._waiting: set[Key] = set()
@@ -80,7 +100,7 @@ class Server:
         servers.call_periodically(worker, "mgdense-peers", _SWEEP_SECONDS, self._report_peers)
 
     def close(self) -> None:
-        self.exchange.end(self.exchange.tokens())
+        self.exchange.end({*self.exchange.tokens(), *self._looping})
         if self._listener:
             self._listener.close()
 
@@ -90,8 +110,17 @@ class Server:
         if self._listener is None and scheme in _NETWORKS:
             tls = servers.listening_tls(worker) if scheme == "tls" else None
             with suppress(OSError):  # its address may be one that a router forwards to it
-                self._listener = Listener(worker.ip, tls, self.answer)
+                self._listener = Listener(worker.ip, tls, self.answer, self._join)
         return (self._listener.port, self._listener.secret) if self._listener else ()
+
+    def _mesh(self, name: str) -> Mesh:
+        with self._lock:
+            if (mesh := self._meshes.get(name)) is None:
+                self._meshes.put(name, mesh := Mesh(name))
+        return mesh
+
+    def _join(self, to: tuple[str, int], connection: Connection) -> None:
+        self._mesh(to[0]).accept(to[1], connection)
 
     async def _handle(self, request: bytes) -> bytes:
         def answer() -> bytes:
@@ -111,6 +140,8 @@ class Server:
             with nullcontext() if program.exchanges else self._turns:
                 self._reserve(program.peak_bytes, request.device)
                 try:
+                    if isinstance(program, LoopProgram):
+                        return self._repeat(program, request)
                     return self._run(program, request)
                 finally:
                     with self._lock:
@@ -137,6 +168,35 @@ class Server:
             self._keep(token, {task_key(name, token): made[x] for x, name in program.kept.items()})
         return [made[value] for value in program.returned]
 
+    def _repeat(self, program: LoopProgram, request: Request) -> list[Any]:
+        token, segment, mesh = request.token, request.segment, None
+        assert segment is not None
+
+        def watch() -> None:
+            if token in self.exchange.ended:
+                raise CallEnded("the call was given up")
+
+        def tick(count: int) -> bool:
+            watch()
+            return time.monotonic() < deadline
+
+        executor = self._executors(request.device, request.threads)
+        inputs, deadline = self._read_blocks(program, request), time.monotonic() + segment.seconds
+        if program.exchanges:
+            is_secure, mesh = self._worker.address.startswith("tls:"), self._mesh(segment.mesh)
+            tls = servers.connecting_tls(self._worker) if is_secure else None
+            mesh.begin(program.id.worker, segment.peers, tls, segment.timeout, watch)
+        self._looping.append(token)
+        try:
+            returned, kept = Loop(executor, program, inputs, mesh).run(segment.steps, tick)
+        except PeerLost as error:
+            raise _Declined(UNREACHABLE if error.is_silent else f"lost a peer ({error})") from None
+        finally:
+            self._looping.remove(token)
+        names = zip(program.kept.values(), kept, strict=True)
+        self._keep(token, {task_key(name, token): block for name, block in names})
+        return returned
+
     def _reserve(self, needed: int, device: Device) -> None:
         if not needed:
             return
@@ -150,7 +210,7 @@ class Server:
                 raise _Declined("would have to spill")
             self._reserved += needed
 
-    def _read_blocks(self, program: WorkerProgram, request: Request) -> list[Any]:
+    def _read_blocks(self, program: WorkerProgram | LoopProgram, request: Request) -> list[Any]:
         """The request's inputs, with blocks in place of keys."""
         worker, pairs = self._worker, [*zip(program.inputs, request.inputs, strict=True)]
         keys = (key for value, key in pairs if not value.on_host)
@@ -196,7 +256,7 @@ class Server:
     async def _free_abandoned(self) -> None:
         """Ends the calls of clients that have gone, and frees their blocks."""
         with self._lock:
-            tokens = {*map(token_of, self._waiting)} | self.exchange.tokens()
+            tokens = {*map(token_of, self._waiting), *self._looping} | self.exchange.tokens()
         old, self._seen = tokens & self._seen, tokens
         if old:
             with suppress(OSError):

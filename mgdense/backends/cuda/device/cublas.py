@@ -9,6 +9,8 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
@@ -103,14 +105,27 @@ def _call(name: str, *args: Any) -> None:
 class Cublas:
     def __init__(self, stream: int, workspace: Any) -> None:
         self._handle = c_void_p()
-        self._workspace = workspace
-        self._lock = threading.Lock()
+        self._stream, self._workspace = stream, workspace
+        self._lock = threading.RLock()
         _call("cublasCreate_v2", byref(self._handle))
         self.close = weakref.finalize(self, _library().cublasDestroy_v2, self._handle)
         self.close.atexit = False
-        _call("cublasSetStream_v2", self._handle, c_void_p(stream))
-        address, size = c_void_p(workspace.ptr), c_size_t(WORKSPACE_BYTES)
+        self._set_stream(stream)
+
+    def _set_stream(self, stream: int) -> None:
+        _call("cublasSetStream_v2", self._handle, c_void_p(stream))  # which drops the workspace
+        address, size = c_void_p(self._workspace.ptr), c_size_t(WORKSPACE_BYTES)
         _call("cublasSetWorkspace_v2", self._handle, address, size)
+
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        """Sends this thread's calls to a stream that is being captured. Other threads wait."""
+        with self._lock:
+            try:
+                self._set_stream(stream)
+                yield
+            finally:
+                self._set_stream(self._stream)
 
     def _call_alone(self, name: str, *args: Any) -> None:
         with self._lock:

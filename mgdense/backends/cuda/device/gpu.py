@@ -21,6 +21,7 @@ from mgdense.backends.base import Allowance, Block
 from mgdense.backends.cuda.device import pools, recording
 from mgdense.backends.cuda.device.cublas import WORKSPACE_BYTES, Cublas
 from mgdense.backends.cuda.device.pinned import PinnedPool
+from mgdense.backends.cuda.device.recording import StreamHandle
 from mgdense.backends.cuda.jit.codegen import Kernel
 from mgdense.backends.cuda.jit.compiler import cached_kernel
 from mgdense.backends.cuda.jit.parameters import Fields, Layout, Pointer
@@ -76,7 +77,7 @@ class Gpu:
             if stream is None
             else cupy.cuda.Stream.from_external(stream)
         )
-        self._rmm_stream = Stream(self._stream)
+        self._rmm_stream, self._handle = Stream(self._stream), StreamHandle(self._stream.ptr)
         free, self.total = cupy.cuda.runtime.memGetInfo()
         most = allowance.device(self.total)
         self.pool = rmm.mr.StatisticsResourceAdaptor(
@@ -98,6 +99,7 @@ class Gpu:
         self.host = PinnedPool(self.card.id, (self.stream, other), allowance.host)
         background = copy.copy(self)
         background._stream, background._rmm_stream = other, Stream(other)
+        background._handle = StreamHandle(other.ptr)
         self.background: Gpu = background
         """The same resources with a second stream, for transfers that overlap the work."""
         streams = self.stream, self._rmm_stream, other, background._rmm_stream
@@ -183,7 +185,7 @@ class Gpu:
     def zero(self, block: Block) -> Block:
         """Fills a contiguous block with zeros, and returns it."""
         memset = cupy.cuda.runtime.memsetAsync
-        recording.call(memset, Pointer(block), 0, block.nbytes, self._stream.ptr)
+        recording.call(memset, Pointer(block), 0, block.nbytes, self._handle)
         return block
 
     def staging(self, shape: Shape, dtype: DType, order: Order) -> HostArray:
@@ -210,7 +212,7 @@ class Gpu:
         """Copies a contiguous block. Unlike `copy`, this can be replayed."""
         if block.size:
             runtime = cupy.cuda.runtime
-            how = block.nbytes, runtime.memcpyDefault, self._stream.ptr
+            how = block.nbytes, runtime.memcpyDefault, self._handle
             recording.call(runtime.memcpyAsync, destination, Pointer(block), *how)
 
     def upload(self, values: HostArray, order: Order) -> Block:
@@ -247,7 +249,7 @@ class Gpu:
         words[-1], count = words.buffer_info()
         x, y = blocks if isinstance(blocks, tuple) else (blocks, 1)
         sizes = x or 1, y or 1, 1, kernel.threads, 1, 1, kernel.shared_bytes
-        arguments = function.ptr, *sizes, self._stream.ptr, words[-1] + 8 * (count - 1), 0
+        arguments = function.ptr, *sizes, self._handle, words[-1] + 8 * (count - 1), 0
         if recorder := recording.active.get():
             recorder.called(_launch, arguments, words, layout.variables(fields))
         if self.queue is None:

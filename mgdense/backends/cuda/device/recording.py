@@ -14,6 +14,10 @@ from mgdense.backends.base import Block
 from mgdense.backends.cuda.jit.parameters import Pointer, Scalar
 
 
+class StreamHandle(int):
+    """Marks the stream among a call's arguments, so that a graph's capture can replace it."""
+
+
 class Allocate(NamedTuple):
     slot: int
 

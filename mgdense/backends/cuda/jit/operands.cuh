@@ -101,6 +101,14 @@ template <Mode MODE> struct Ramp {
   }
 };
 
+// A scalar that an earlier kernel left on the GPU.
+template <class T> struct Indirect {
+  const T* data;
+
+  T get(At) const { return *data; }
+  Pack<T> get_pack(const At (&)[PACK]) const { const T value = *data; return {{value, value, value, value}}; }
+};
+
 template <class T> struct alignas(8) Uniform {
   T value;
 

@@ -22,6 +22,8 @@ from mgdense.layout import power_at_least
 _BLOCKS_PER_MULTIPROCESSOR = 24
 # A partial state stands for at least this many elements, which keeps scratch under 1%.
 _ELEMENTS_PER_PARTIAL = 2048
+# One thread block reduces this many elements sooner than a second kernel could start.
+_ONE_BLOCK = 1 << 14
 # With this many partial states, more thread blocks matter more than reading whole sectors.
 _MANY_PARTS = 1 << 13
 
@@ -47,7 +49,7 @@ class FirstStage(NamedTuple):
 def first_stage(gpu: Gpu, space: Space, axis: int | None, loads: int, span: int) -> FirstStage:
     wanted = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     if axis is None:
-        parts = max(1, min(wanted, space.size // _ELEMENTS_PER_PARTIAL))
+        parts = 1 if space.size <= _ONE_BLOCK else min(wanted, space.size // _ELEMENTS_PER_PARTIAL)
         return FirstStage("reduce_all", parts, parts, "", {})
     along = _along_outer if reduces_outer(axis, space.order) else _along_inner
     return along(space, wanted, loads, span, space.size >= gpu.tuning.tailored_elements)

@@ -106,10 +106,8 @@ def row_formula(
             expression = "staged_product(element(row, lane, k))"
         elif name == OPERAND:
             access = accesses[args[0]]
-            wide.append(access.struct != "Uniform" and access.mode != "OUTER_ONLY")
-            holder = (
-                "fixed" if access.struct == "Uniform" or "INNER_ONLY" in access.mode else "line"
-            )
+            wide.append(access.mode not in ("", "OUTER_ONLY"))
+            holder = "fixed" if not access.mode or "INNER_ONLY" in access.mode else "line"
             if access.is_matrix and access.aligned and access.dtype.itemsize == 2:
                 fields[holder].append(f"Packed<{kind}> v{number};")
                 loads[holder].append(f"x.v{number}.load(in{args[0]}, row, lane);")

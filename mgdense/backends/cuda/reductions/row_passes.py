@@ -8,15 +8,18 @@ from typing import Any
 from mgdense.backends.base import Block
 from mgdense.backends.cuda.binding import Bound, Plane, on_device
 from mgdense.backends.cuda.device.gpu import Gpu
+from mgdense.backends.cuda.elementwise import maps
 from mgdense.backends.cuda.jit.codegen import THREADS
 from mgdense.backends.cuda.jit.parameters import Fields, Pointer
 from mgdense.backends.cuda.reductions import grids, two_stage
 from mgdense.backends.cuda.reductions.row_codegen import row_kernel, thin_kernel
 from mgdense.backends.cuda.reductions.two_stage import merge_partials, new_states, to_states
 from mgdense.expr.dtypes import FLOAT64, INT64
+from mgdense.expr.elementwise import CAST
+from mgdense.expr.formula import Fused
 from mgdense.expr.reducers import Reducer
 from mgdense.expr.window import Window
-from mgdense.expr.work import MergeStates, RowPass
+from mgdense.expr.work import Finish, MergeStates, RowPass
 from mgdense.layout import whole
 from mgdense.reducers import Back, find
 
@@ -97,8 +100,25 @@ def merge_states(gpu: Gpu, work: MergeStates, inputs: Sequence[Block]) -> Any:
     if type(back := work.reducers[-1]) is not Back:
         return two_stage.merged(gpu, work.reducers, two_stage.stacked(gpu, inputs), work.finish)
     own, columns = len(inputs[0]) - back.words, inputs[0].shape[1]
+    if work.finish:
+        return _finished_with_back(gpu, work, work.finish, *inputs)
     partials = two_stage.stacked(gpu, [states[:own] for states in inputs])
     sums = two_stage.stacked(gpu, [states[own:] for states in inputs])
     return _merged_with_back(
         gpu, work.reducers, partials, sums.reshape(-1, 1, back.words * columns)
     )
+
+
+def _finished_with_back(gpu: Gpu, work: MergeStates, finish: Finish, states: Block) -> Any:
+    """The results of one block's states, of which the last are the sums of `X.T @ E`."""
+    own, arrays = len(states) - work.reducers[-1].words, []
+    for result in finish:
+        if result.state < len(work.reducers) - 1:
+            partials = two_stage.stacked(gpu, [states[:own]])
+            arrays.append(two_stage.merged(gpu, work.reducers[:-1], partials, (result,)))
+            continue
+        sums = states[own:].view(FLOAT64)
+        values = Fused.reading(0, sums.shape, FLOAT64).then(CAST, result.reduction.dtype)
+        made = maps.evaluated(gpu, values.T if result.reduction.result else values, [sums], "C")
+        arrays.append(made.reshape(result.shape))
+    return tuple(arrays) if arrays[1:] else arrays[0]

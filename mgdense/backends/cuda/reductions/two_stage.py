@@ -52,6 +52,8 @@ def sum_rows(gpu: Gpu, partials: Block, shape: Shape) -> Block:
 
 
 def stacked(gpu: Gpu, states: Sequence[Block]) -> Block:
+    if len(states) == 1:
+        return states[0].reshape(1, *states[0].shape)
     partials, size = gpu.empty((len(states), *states[0].shape), INT64), states[0].nbytes
     for part, each in enumerate(states):
         gpu.copy_block(Pointer(partials, part * size), each)

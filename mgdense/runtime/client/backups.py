@@ -1,0 +1,74 @@
+"""The client's requests for backups: those that a call waits for, and those in the background."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from weakref import WeakSet
+
+from mgdense.runtime.base import Settings, logger
+from mgdense.runtime.client.cluster_rpc import ClusterRpc
+from mgdense.runtime.client.lineage import LineageLog, Remote
+from mgdense.runtime.dask_internals import servers
+from mgdense.runtime.scheduler.backups import Outcome
+
+_SHARE_OF_TIME = 1 / 12
+"""Backups that nothing waits for still take bandwidth and host time from the work."""
+
+
+class BackupRequests:
+    def __init__(self, rpc: ClusterRpc, lineage: LineageLog, settings: Settings) -> None:
+        self._rpc, self._lineage, self._settings = rpc, lineage, settings
+        self._backed_up: WeakSet[Remote] = WeakSet()
+        self._level = logging.WARNING
+        """For a lack of room, which a long loop may meet again and again."""
+        self._running: Future[bool] | None = None
+        self._next_start, self._lock = 0.0, threading.Lock()
+
+    def wait_for(self, handles: Sequence[Remote], cut: bool, insist: bool) -> bool:
+        """Waits until these blocks can outlive any one worker. False if one is lost first.
+
+        Unless it must `cut` their lineage, it leaves out those that can be recomputed.
+        """
+        if not (handles := [x for x in handles if cut or x not in self._backed_up]):
+            return True
+        self._lineage.flush()
+        outcome = self._rpc.call_workers(lambda: self._request(handles, cut, insist))
+        return bool(outcome != Outcome.LOST)
+
+    def start(
+        self, groups: Sequence[Sequence[Remote]], cut: bool, is_overdue: bool = False
+    ) -> Future[bool] | None:
+        """Backs the groups up in turn, in the background. None if the last one was too recent."""
+        with self._lock:
+            is_running = self._running is not None and not self._running.done()
+            if is_running or (time.monotonic() < self._next_start and not is_overdue):
+                return None
+            self._running = self._rpc.start(lambda: self._in_background(groups, cut))
+            return self._running
+
+    async def _in_background(self, groups: Sequence[Sequence[Remote]], cut: bool) -> bool:
+        start, is_safe = time.monotonic(), False
+        with suppress(OSError, RuntimeError):  # the next call reports a failed cluster
+            await self._lineage.report()
+            wanted = ([x for x in each if cut or x not in self._backed_up] for each in groups)
+            outcomes = [await self._request(each, cut, False) for each in wanted if each]
+            is_safe = all(outcome == Outcome.SAFE for outcome in outcomes)
+        self._next_start = start + (time.monotonic() - start) / _SHARE_OF_TIME
+        return is_safe
+
+    async def _request(self, handles: Sequence[Remote], cut: bool, insist: bool) -> str:
+        back_up = servers.scheduler_rpc(self._rpc.client).mgdense_back_up
+        keys = [handle.key for handle in handles]
+        outcome: str = await back_up(keys=keys, settings=self._settings, cut=cut, insist=insist)
+        if outcome == Outcome.SAFE:
+            self._backed_up.update(handles)
+        elif outcome == Outcome.NO_ROOM:
+            level, self._level = self._level, logging.INFO
+            text = "no other worker has room for a backup of %d block(s), so a death can lose them"
+            logger.log(level, text, len(keys))
+        return outcome
