@@ -6,7 +6,7 @@ import socket
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -122,6 +122,10 @@ class Backend(ABC):
     def postponed(self, work: Work, inputs: Sequence[Block]) -> Callable[[], Block]:
         """Compiles and allocates for work that `cannot_fail`. Returns the call that starts it."""
         return partial(self.bind(work), inputs)
+
+    def first_run(self, steps: Sequence[Any]) -> AbstractContextManager[None]:
+        """Within this, a kernel that has to be compiled brings on those of all these steps."""
+        return nullcontext()
 
     def _prepare(self, work: Work) -> BoundWork:
         handler = tiling.handler_for(work) or self.handlers.get(type(work))

@@ -165,18 +165,27 @@ class KMeans(Transformer, ClassNamePrefixFeaturesOutMixin, ClusterMixin, Estimat
         self, x: Array, weights: Array | None, centres: Small, origin: Small, variance: float
     ) -> _Run:
         steps, history, has_settled = 0, [], False
-        with step_counter("Clustering", Context.of(x).progress, bool(self.verbose)) as bar:
+        loops, met_empty = not self.verbose and lloyd.can_loop(x, len(centres)), False
+        bound, shown = np.sqrt(self.tol * variance), Context.of(x).progress and not loops
+        with step_counter("Clustering", shown, bool(self.verbose)) as bar:
             while steps < self.max_iter and not has_settled:
-                if not self.verbose:
-                    labels = lloyd.labels_of(x, centres)
+                if loops and not met_empty:
+                    left = self.max_iter - steps
+                    found = lloyd.loop(x, weights, centres, origin, left, bound)
+                    before, centres, taken, met_empty = found
                 else:
-                    labels, inertia, _ = lloyd.assign(x, weights, centres)
-                    history.append(inertia)
-                    bar.set_postfix(inertia=inertia, refresh=False)
-                before, centres = centres, lloyd.update_centres(x, weights, centres, labels, origin)
-                has_settled = lloyd.has_settled(x, before, centres, self.tol, variance)
-                steps += 1
-                bar.update()
+                    if not self.verbose:
+                        labels = lloyd.labels_of(x, centres)
+                    else:
+                        labels, inertia, _ = lloyd.assign(x, weights, centres)
+                        history.append(inertia)
+                        bar.set_postfix(inertia=inertia, refresh=False)
+                    before, taken, met_empty = centres, 1, False
+                    centres = lloyd.update_centres(x, weights, centres, labels, origin)
+                    bar.update()
+                steps += taken
+                if not met_empty:
+                    has_settled = lloyd.has_settled(x, before, centres, self.tol, variance)
         return _Run(lloyd.assign(x, weights, centres), centres, has_settled, steps, history)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:

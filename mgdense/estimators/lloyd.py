@@ -1,4 +1,4 @@
-"""The steps of k-means. Only the centres are kept between steps, and the client holds them."""
+"""The steps of k-means. Only the centres are kept between steps."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from mgdense.arrays.array import Array
 from mgdense.arrays.distances import neighbors
 from mgdense.arrays.functions import compute, nrm2, topk
 from mgdense.arrays.handle import call
+from mgdense.arrays.loops import titled_loop
 from mgdense.eager.distances.nearest import nearest_centres
 from mgdense.eager.ordering import groups
 from mgdense.evaluation import evaluator
@@ -26,7 +27,7 @@ def nearest(x: Array, centres: Small) -> tuple[Array, Array]:
     return call(nearest_centres, x, centres, True)
 
 
-def labels_of(x: Array, centres: Small) -> Array:
+def labels_of(x: Array, centres: Small | Array) -> Array:
     """The number of each row's nearest centre. It is faster than `nearest`."""
     found: tuple[Array] = call(nearest_centres, x, centres, False)
     return found[0]
@@ -54,28 +55,69 @@ def origin_for(least: Small, most: Small) -> Small:
     The mean of a column of timestamps would otherwise be off by more than other columns vary.
     """
     origin = np.clip(0, least, most)
-    return np.where((most - least <= abs(origin)) & (least.dtype == np.float64), origin, 0)
+    is_exact = (most - least <= abs(origin)) & (least.dtype == np.float64)
+    return np.where(is_exact, origin, 0).astype(least.dtype)
+
+
+def _totals(x: Array, weights: Array | None, labels: Array, count: int, origin: Small) -> Any:
+    """The sum of each cluster's rows about the origin, and of their weights."""
+    rows = x - origin if origin.any() else x.astype(np.float64)
+    if weights is None:
+        sizes: Array = call(groups.sizes, x._runtime, labels, count)
+    else:
+        sizes = call(groups.reduce_groups, x._runtime, weights, labels, "sum", count)
+        rows = rows * weights[:, None]
+    return call(groups.reduce_groups, x._runtime, rows, labels, "sum", count), sizes
+
+
+def _means(sums: Any, sizes: Any, origin: Small) -> Any:
+    """Of Arrays or NumPy's alike, in the type of `origin`."""
+    means = (sums / sizes[:, None]).astype(origin.dtype)
+    return means + origin if origin.any() else means
+
+
+class Steps(NamedTuple):
+    before: Small
+    """The centres from which the last step started."""
+    centres: Small
+    taken: int
+    met_empty: bool
+    """Whether the next step would leave a cluster empty, which `update_centres` mends."""
+
+
+def can_loop(x: Array, count: int) -> bool:
+    return not groups.sorts_rows(x._runtime, x._node, count)
+
+
+def loop(
+    x: Array, weights: Array | None, centres: Small, origin: Small, most: int, bound: float
+) -> Steps:
+    """Steps on the workers, until the norm of the centres' shifts is at most `bound`."""
+
+    def step(state: tuple[Array, ...]) -> tuple[Any, ...]:
+        before, now, _ = state
+        sums, sizes = _totals(x, weights, labels_of(x, now), len(centres), origin)
+        means, is_full = _means(sums, sizes, origin), (sizes != 0).all()
+        moved = (np.where(is_full, *pair) for pair in ((now, before), (means, now)))
+        return *moved, np.where(is_full, nrm2(means - now).astype(np.float64), -1)
+
+    first = (start := replicate(x, centres)), start, np.float64(np.inf)
+    state, count = titled_loop("Clustering", step, first, most, lambda state: state[2] <= bound)
+    before, last, shift = compute(*state)
+    return Steps(before, last, count - bool(shift < 0), bool(shift < 0))
 
 
 def update_centres(
     x: Array, weights: Array | None, centres: Small, labels: Array, origin: Small
 ) -> Small:
     """The mean of each centre's rows."""
-    count, rows = len(centres), x - origin if origin.any() else x.astype(np.float64)
-    if weights is None:
-        sizes: Any = call(groups.sizes, x._runtime, labels, count)
-    else:
-        sizes = call(groups.reduce_groups, x._runtime, weights, labels, "sum", count)
-        rows = rows * weights[:, None]
-    sums, sizes = compute(call(groups.reduce_groups, x._runtime, rows, labels, "sum", count), sizes)
+    sums, sizes = compute(*_totals(x, weights, labels, len(centres), origin))
     if not sizes.all():
         sizes = sizes.astype(np.float64)
         _fill_empty(x, weights, centres, origin, sums, sizes)
         # As in scikit-learn, a cluster that is still empty joins the largest.
         sums[sizes <= 0], sizes[sizes <= 0] = sums[sizes.argmax()], sizes.max()
-    means = np.empty_like(centres)
-    np.divide(sums, sizes[:, None], out=means)
-    return np.add(means, origin, out=means) if origin.any() else means
+    return np.asarray(_means(sums, sizes, origin))
 
 
 def _fill_empty(

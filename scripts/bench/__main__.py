@@ -16,6 +16,8 @@ SECTIONS = (
     "gather",
     "calls",
     "latency",
+    "loops",
+    "first_run",
     "gemm",
     "tensor_cores",
     "tall",

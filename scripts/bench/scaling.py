@@ -11,7 +11,8 @@ from scripts.bench.timing import agree, heading, milliseconds, row, verdict
 
 COUNTS, MANY = (1, 2, 4, 8), 64
 SIDE, TALL = 4096, (1_000_000, 100)
-EFFICIENCIES = {"Product": 0.7, "Gram": 0.8, "Gradient": 0.8}
+LOOP, LOOPED, LOOP_STEPS = "A gradient step in `mg.loop`", (60_000, 100), 100
+EFFICIENCIES = {"Product": 0.7, "Gram": 0.8, "Gradient": 0.8, LOOP: 0.75}
 
 
 def work(ctx: mg.Context) -> dict[str, float]:
@@ -27,7 +28,22 @@ def work(ctx: mg.Context) -> dict[str, float]:
         "Gradient": lambda: (x.T @ (mg.sigmoid(x @ w) - y)).compute(),
         "Shuffle": lambda: mg.shuffle(x, seed=0).persist(),
     }
-    return {label: milliseconds(way, 9, 1.0) for label, way in ways.items()}
+    return {label: milliseconds(way, 9, 1.0) for label, way in ways.items()} | {
+        LOOP: loop_step(ctx)
+    }
+
+
+def loop_step(ctx: mg.Context) -> float:
+    """The milliseconds of one step of `mg.loop`, where a step is short."""
+    x = ctx.random(LOOPED, seed=4).persist()
+    y, zeros = (x[:, 0] > 0).astype(float).persist(), np.zeros(LOOPED[1])
+
+    def step(w: mg.Array) -> mg.Array:
+        return w - x.T @ (mg.sigmoid(x @ w) - y) / len(x)
+
+    w = ctx.asarray(zeros, partition="replicated")
+    agree("loop", mg.loop(step, w, steps=2)[0], step(step(w)))
+    return milliseconds(lambda: mg.loop(step, w, steps=LOOP_STEPS), 3, 1.0) / LOOP_STEPS
 
 
 def overheads(ctx: mg.Context, count: int) -> list[float]:

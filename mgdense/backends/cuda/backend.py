@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -20,12 +21,13 @@ from mgdense.backends.base import (
     as_storable,
     is_contiguous,
 )
-from mgdense.backends.cuda import loops
+from mgdense.backends.cuda import dry_run, loops
 from mgdense.backends.cuda.binding import on_device
 from mgdense.backends.cuda.compaction import selection
 from mgdense.backends.cuda.device.gpu import Gpu
 from mgdense.backends.cuda.distances.pair_kernels import CudaPairs
 from mgdense.backends.cuda.elementwise import maps
+from mgdense.backends.cuda.jit import cache
 from mgdense.backends.cuda.ordering.line_kernels import CudaTile
 from mgdense.backends.cuda.products import dispatch, factoring
 from mgdense.backends.cuda.reductions import row_passes, two_stage
@@ -122,14 +124,35 @@ class CudaBackend(spill.SpillingGpu, Backend):
     resident = on_device
 
     def bind(self, work: Work, fetch: bool = False) -> BoundWork:
-        repeated = work
+        if type(repeated := self._as_replayed(work)) not in _REPLAYED:
+            return super().bind(work, fetch)
+        step = ReplayedStep(self, self._prepare(repeated), fetch or repeated is not work)
+        return partial(self._start, work, step, False)
+
+    def _as_replayed(self, work: Work) -> Work:
+        """A fetch of one slab is a replayed step, whose result is then copied to the host."""
         if type(work) is kinds.Fetch:
             values = work.values
             if 0 < math.prod(values.shape) * values.dtype.itemsize <= self.tuning.slab_bytes:
-                repeated, fetch = kinds.Assemble.of(values, work.order, in_transit=True), True
-        if type(repeated) not in _REPLAYED:
-            return super().bind(work, fetch)
-        return partial(self._start, work, ReplayedStep(self, self._prepare(repeated), fetch), False)
+                return kinds.Assemble.of(values, work.order, in_transit=True)
+        return work
+
+    @contextmanager
+    def first_run(self, steps: Sequence[Any]) -> Iterator[None]:
+        def compile_ahead() -> None:
+            cache.on_miss.set(None)
+            alike: dict[Any, tuple[BoundWork, Any]] = {}  # blocks of one array share their kernels
+            for step in (x for x in steps if not x.on_host):
+                if type(work := self._as_replayed(step.work)) in _REPLAYED:
+                    key = type(work), step.label, *(x.formula for x in work.formulas)
+                    alike.setdefault(key, (self._prepare(work), step.inputs))
+            dry_run.compile_ahead(self, alike.values())
+
+        token = cache.on_miss.set(compile_ahead)
+        try:
+            yield
+        finally:
+            cache.on_miss.reset(token)
 
     def can_replay(self, work: Work) -> bool:
         return work.is_view or (type(work) in _REPLAYED and not work.check_result)

@@ -117,11 +117,15 @@ def _exact_as_reals(extremes: Any) -> Any:
     return extremes
 
 
-def _group(runtime: Runtime, matrix: Node, labels: Node, count: int) -> _AllGroups | _GroupRanges:
-    """Sorts the rows by label if that moves less than a table of all groups from each block."""
+def sorts_rows(runtime: Runtime, matrix: Node, count: int) -> bool:
+    """Whether a sort by label, at the call, moves less than each block's table of all groups."""
     (height, width), shares = matrix.shape, count * matrix.layout.n_blocks
     is_cheaper = matrix.layout.axis == 0 and height and shares > max(count, height)
-    if is_cheaper and 8 * shares * width > runtime.tuning.small_bytes:
+    return bool(is_cheaper) and 8 * shares * width > runtime.tuning.small_bytes
+
+
+def _group(runtime: Runtime, matrix: Node, labels: Node, count: int) -> _AllGroups | _GroupRanges:
+    if sorts_rows(runtime, matrix, count):
         return _GroupRanges(runtime, matrix, labels, count)
     return _AllGroups(matrix, labels, count)
 

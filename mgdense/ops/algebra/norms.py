@@ -8,7 +8,7 @@ from typing import Any
 from mgdense.errors import ShapeError
 from mgdense.expr.dtypes import BOOL, FLOAT64, TYPES
 from mgdense.expr.nodes import Node
-from mgdense.ops import views
+from mgdense.ops import client_vectors, views
 from mgdense.ops.creation import constant
 from mgdense.ops.elementwise import Operand, as_node, cast, common_type, ufunc
 from mgdense.ops.reductions import AxisLike, reduce, reduced_axis, reduced_length, reduction
@@ -32,6 +32,8 @@ def dot(x: Operand, y: Operand) -> Node:
             f"dot takes two vectors, got shapes {u.shape} and {v.shape}; "
             "use mg.vdot for equal shapes, or @ for a matrix product"
         )
+    if u.shape == v.shape and client_vectors.best_on_client((u, v)):  # before they are widened
+        u, v = client_vectors.gather(u), client_vectors.gather(v)
     return vdot(u, v, "dot")
 
 
@@ -56,7 +58,8 @@ def nrm2(node: Node, axis: AxisLike = None) -> Node:
     if node.dtype == FLOAT64:
         return reduce("scaled_norm", node, along, FLOAT64)
     # The square of any other type fits in float64.
-    return reduce("root_of_sum", _squares(node), along, TYPES[node.dtype].real)
+    squares = _squares(client_vectors.on_client(node) or node)
+    return reduce("root_of_sum", squares, along, TYPES[node.dtype].real)
 
 
 def nrm_max(node: Node, axis: AxisLike = None) -> Node:

@@ -135,7 +135,9 @@ class Executor:
     ) -> None:
         code, read = program.code, values.__getitem__
         if (bound := self._bound.get(program)) is None:
-            bound = self._bound[program] = [None] * len(code)
+            self._bound[program] = [None] * len(code)
+            with self.backend.tuned(program.tuning).first_run(program.steps):
+                return self._run_steps(program, values, order, on_step, prefetcher)
         for number in order:
             work, reads, result, frees = code[number]
             if on_step:
@@ -187,10 +189,11 @@ def _unrecorded(
 
     def run(blocks: Sequence[Block]) -> tuple[Block, ...]:
         values = dict(zip(inputs, blocks, strict=True))
-        for step, (work, _, _, frees) in zip(steps, code, strict=True):
-            values[step.output] = backend.run(work, [values[x] for x in step.inputs])
-            for register in frees:
-                del values[named[register]]
+        with backend.first_run(steps):
+            for step, (work, _, _, frees) in zip(steps, code, strict=True):
+                values[step.output] = backend.run(work, [values[x] for x in step.inputs])
+                for register in frees:
+                    del values[named[register]]
         return tuple([values[x] for x in outputs])
 
     return run

@@ -21,9 +21,9 @@ from mgdense.backends.base import Allowance, Block
 from mgdense.backends.cuda.device import pools, recording
 from mgdense.backends.cuda.device.cublas import WORKSPACE_BYTES, Cublas
 from mgdense.backends.cuda.device.pinned import PinnedPool
-from mgdense.backends.cuda.device.recording import StreamHandle
+from mgdense.backends.cuda.device.recording import DryRun, Recorder, StreamHandle
+from mgdense.backends.cuda.jit.cache import cached_kernel
 from mgdense.backends.cuda.jit.codegen import Kernel
-from mgdense.backends.cuda.jit.compiler import cached_kernel
 from mgdense.backends.cuda.jit.parameters import Fields, Layout, Pointer
 from mgdense.backends.loading import readers
 from mgdense.expr.dtypes import DType, HostArray
@@ -177,8 +177,9 @@ class Gpu:
         return Cublas(self.stream.ptr, self.on_card(WORKSPACE_BYTES))
 
     def empty(self, shape: Shape, dtype: DType, order: Order = "C") -> Block:
-        owner = self.allocate(nbytes := math.prod(shape) * dtype.itemsize)
-        if recorder := recording.active.get():
+        nbytes, recorder = math.prod(shape) * dtype.itemsize, recording.active.get()
+        owner = recorder if isinstance(recorder, DryRun) else self.allocate(nbytes)
+        if isinstance(recorder, Recorder):
             owner = recorder.allocated(owner, nbytes)
         return cupy.ndarray(shape, dtype, self.pointer_to(owner, nbytes), order=order)
 
@@ -243,6 +244,9 @@ class Gpu:
 
     def launch(self, kernel: Kernel, blocks: int | tuple[int, int], /, **fields: Any) -> None:
         """Starts a kernel on a grid of thread blocks, with the fields of its `Params`."""
+        if isinstance(recorder := recording.active.get(), DryRun):
+            recorder.kernels[kernel] = fields
+            return
         function, layout = _functions.get((self.card.id, kernel)) or self._load(kernel, fields)
         # The driver takes the address of the struct's address, which the last word holds.
         words = array("Q", layout.pack(fields) + bytes(8))
@@ -250,7 +254,7 @@ class Gpu:
         x, y = blocks if isinstance(blocks, tuple) else (blocks, 1)
         sizes = x or 1, y or 1, 1, kernel.threads, 1, 1, kernel.shared_bytes
         arguments = function.ptr, *sizes, self._handle, words[-1] + 8 * (count - 1), 0
-        if recorder := recording.active.get():
+        if recorder:
             recorder.called(_launch, arguments, words, layout.variables(fields))
         if self.queue is None:
             _launch(*arguments)

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from mgdense.backends.base import Block
-from mgdense.backends.cuda.jit.parameters import Pointer, Scalar
+from mgdense.backends.cuda.jit.parameters import Fields, Pointer, Scalar
 
 
 class StreamHandle(int):
@@ -92,18 +92,36 @@ class Recorder:
         return found[0], array.data.ptr + offset - found[1]
 
 
-active: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+class NeedsGpu(Exception):
+    """Ends a step's dry run."""
+
+
+class DryRun:
+    """In place of a recorder, it keeps a step from the GPU, and notes only its kernels."""
+
+    ptr = 1 << 12
+    """It stands for the owner of every allocation, and this is aligned as a real address is."""
+
+    def __init__(self) -> None:
+        self.kernels: dict[Any, Fields] = {}
+
+
+active: ContextVar[Recorder | DryRun | None] = ContextVar("recorder", default=None)
 
 
 def forbid_replay() -> None:
-    if recorder := active.get():
+    if isinstance(recorder := active.get(), DryRun):
+        raise NeedsGpu
+    if recorder:
         recorder.is_replayable = False
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> None:
     """Makes a call that only enqueues work. Every address among the arguments is a `Pointer`."""
     plain = [x.address if type(x) is Pointer else x for x in arguments]
-    if recorder := active.get():
+    if isinstance(recorder := active.get(), DryRun):
+        return
+    if recorder:
         pointers = [(index, x) for index, x in enumerate(arguments) if type(x) is Pointer]
         recorder.called(function, plain, plain, pointers)
     function(*plain)

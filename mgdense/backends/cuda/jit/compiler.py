@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -16,7 +14,6 @@ from mgdense.errors import DeviceError
 
 # With contraction off, a * b + c rounds twice, as in NumPy.
 _OPTIONS = (b"--std=c++17", b"--device-as-default-execution-space", b"--fmad=false")
-_DIGEST = sha256().digest_size
 _OLDEST_FOR_CUDA_12 = 50
 
 
@@ -27,21 +24,11 @@ def kernel_files() -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in folder.glob("*/*.cu*")}
 
 
-def cached_kernel(kernel: Kernel, architecture: str, assertions: str) -> bytes:
-    """As `compile_kernel`, but kept on disk, where allowed, for other workers and later runs."""
+def identity(kernel: Kernel, architecture: str, assertions: str) -> str:
+    """A digest of all that `compile_kernel`'s result depends on."""
     target = _target(kernel, architecture)
     text = (header(kernel), assertions, kernel.template, target, nvrtc.nvrtcVersion()[1:], _OPTIONS)
-    name = sha256(repr(text).encode() + _sources_digest()).hexdigest()
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mgdense")
-    with suppress(OSError):
-        stored = (folder / name).read_bytes()
-        if sha256(stored[_DIGEST:]).digest() == stored[:_DIGEST]:  # it may be half written
-            return stored[_DIGEST:]
-    code = compile_kernel(kernel, architecture, assertions)
-    with suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        (folder / name).write_bytes(sha256(code).digest() + code)
-    return code
+    return sha256(repr(text).encode() + _sources_digest()).hexdigest()
 
 
 def _target(kernel: Kernel, architecture: str) -> str:
