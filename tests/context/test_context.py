@@ -148,7 +148,7 @@ def test_blocks_of_equal_index_share_a_worker_and_stay_there(cluster):
 
 
 def test_a_killed_worker_costs_no_answer(device):
-    with mg.Context.local(2, device=device, **POOL) as ctx:
+    with mg.Context.local(2, device=device, backup=False, **POOL) as ctx:
         x = ctx.random((4000, 50), seed=0, parts=4).persist()
         sent = ctx.asarray(sample((2000, 200)), parts=2)
         expected = mg.compute(mg.nrm2(x), x.T @ x)

@@ -101,6 +101,7 @@ class SmallValues:
             # A view of a part would keep the whole block alive.
             is_whole = bool(work.values.plain) and value.nbytes == step.inputs[0].nbytes
             work = Assemble.of(work.values, work.order, in_transit=is_whole)
+            on_gpu = on_gpu._replace(label="view" if is_whole else "map")
         twin = self._twins[value] = Value(value.shape, value.dtype, value.order, 0, False)
         self._add(on_gpu._replace(work=work, output=twin))
         value.slot = 0
