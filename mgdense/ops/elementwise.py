@@ -21,7 +21,6 @@ from mgdense.expr.dtypes import (
     INT32,
     INT64,
     TYPES,
-    UINT64,
     DType,
     as_type,
     widened,
@@ -147,7 +146,7 @@ def _typed(operand: Operand) -> Operand:
 
 def _promoting(kind: Any) -> Any:
     """What a type counts as in NumPy's promotion, which makes float64 of uint64 beside int64."""
-    if isinstance(kind, np.dtype) and kind.name == UINT64.name:
+    if isinstance(kind, np.dtype) and (kind.kind, kind.itemsize) == ("u", 8):
         return INT64
     return FLOAT32 if kind in HALVES else kind
 

@@ -26,6 +26,8 @@ _MOST_UNRECORDED = 3
 """A step is recorded at its second run, or at its third if the first state lies otherwise."""
 _STEPS_BEFORE_GRAPH = 16
 """Making a graph costs the host about as much as launching this many steps."""
+_STEPS_IN_GRAPH = 4
+"""If no flag is read between them. The GPU is idle for some microseconds between two graphs."""
 _APART = (POOL_ALIGNMENT,)  # the two flags
 _SHORT_SECONDS = 1e-3
 """Work that takes less is queued further ahead. With more, an idle GPU between two is no loss."""
@@ -107,7 +109,8 @@ class _FixedLoop:
             )
         for slot, offset in offsets.items():
             self._addresses[slot] = self._scratch.ptr + offset
-        self._graphs: list[Any] = []
+        self._graphs: dict[int, Any] = {}
+        """By the buffer that their first step writes."""
 
     def _new_state(self) -> list[Block]:
         sizes = self._replay.sizes
@@ -125,8 +128,9 @@ class _FixedLoop:
         is_done = is_late = False
         while not is_done and (queued or launched < steps):
             while len(queued) < depth and launched < steps:
-                for number in range(launched + 1, (launched := min(launched + batch, steps)) + 1):
-                    self._launch(number, stream, steps - number)
+                last = min(launched + batch, steps)
+                while launched < last:
+                    launched += self._launch(launched + 1, last - launched, steps, stream)
                 queued.append((stream.record(cupy.cuda.Event(disable_timing=True)), launched))
             event, count = queued.popleft()
             event.synchronize()
@@ -139,14 +143,18 @@ class _FixedLoop:
         state = self._buffers[count % 2] if count else self._first
         return Repeated(state, before + count, is_done, is_late)
 
-    def _launch(self, number: int, stream: Any, left: int) -> None:
-        if number == _STEPS_BEFORE_GRAPH < left:
+    def _launch(self, number: int, most: int, steps: int, stream: Any) -> int:
+        """Starts step `number`, and perhaps more. Returns how many, of at `most` so many."""
+        length = _STEPS_IN_GRAPH if self._flags is None else 1
+        if number == _STEPS_BEFORE_GRAPH < steps - number:
             with suppress(cupy.cuda.runtime.CUDARuntimeError):  # the launches serve as well
-                self._graphs = [self._captured(n) for n in (2, 3)]
-        if self._graphs:
+                firsts = range(number, number + 1 + length % 2)
+                self._graphs = {n % 2: self._captured(range(n, n + length)) for n in firsts}
+        if most >= length and number % 2 in self._graphs:
             self._graphs[number % 2].launch(stream)
-        else:
-            self._call(number, None)
+            return length
+        self._call(number, None)
+        return 1
 
     def _call(self, number: int, other_stream: int | None) -> None:
         addresses, parity = self._addresses, number % 2
@@ -164,13 +172,14 @@ class _FixedLoop:
                     arguments = [other_stream if type(x) is StreamHandle else x for x in arguments]
                 function(*arguments)
 
-    def _captured(self, number: int) -> Any:
+    def _captured(self, numbers: range) -> Any:
         """A stream of its own keeps the work of other threads out of the graph."""
         stream, cublas = cupy.cuda.Stream(non_blocking=True), vars(self._gpu).get("cublas")
         with cublas.on_stream(stream.ptr) if cublas else nullcontext():
             stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
             try:
-                self._call(number, stream.ptr)
+                for number in numbers:
+                    self._call(number, stream.ptr)
             finally:
                 graph = stream.end_capture()
         return graph

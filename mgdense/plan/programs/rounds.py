@@ -28,9 +28,10 @@ Need = tuple[Value, int]
 
 class Round(NamedTuple):
     program: Program
-    sends: dict[int, list[Value]]
-    """By worker, as `receives` is."""
+    sends: dict[tuple[Value, ...], list[int]]
+    """Each message, with its receivers."""
     receives: dict[int, list[Value]]
+    """By sender."""
     frees: list[Value]
 
 
@@ -79,6 +80,7 @@ def _programs(body: Body) -> list[LoopProgram] | str:
     wanted = [*zip(body.state, homes, strict=True)]
     wanted += [(body.done, w) for w in workers if body.done]
     repeated = _Division(plan, wanted, body.hoisted, following)
+    repeated.ensure_messages(leader, workers[1:])  # even an empty one says whether time is up
     once = _Division(plan, repeated.inputs, (), {})
     if (most := repeated.most_received()) > plan.limits.tuning.exchanged_bytes:
         return f"a worker receives {most:,} bytes in each step"
@@ -87,10 +89,6 @@ def _programs(body: Body) -> list[LoopProgram] | str:
         state = [x for x in body.state if (x, own) in repeated.inputs]
         results = [following[x] for x in state]
         rounds = repeated.rounds(own, [*results, *filter(None, [body.done])])
-        for peer in workers[1:]:  # even an empty message says whether time is up
-            if own in (leader, peer):
-                table = rounds[0].sends if own == leader else rounds[0].receives
-                table.setdefault(peer if own == leader else leader, [])
         at_home = [(n, x) for n, x in enumerate(body.state) if homes[n] == own]
         program = LoopProgram(
             ProgramId(0, own),
@@ -166,6 +164,10 @@ class _Division:
                     self._messages[home, worker, ready[made, home]].append(made)
         self._count = 1 + max(ready.values(), default=0)
 
+    def ensure_messages(self, sender: int, receivers: list[int]) -> None:
+        for receiver in receivers:
+            self._messages.setdefault((sender, receiver, 0), [])
+
     def most_received(self) -> int:
         received = Counter[int]()
         for (_, receiver, _), values in self._messages.items():
@@ -178,9 +180,11 @@ class _Division:
         lasting = later | {*with_offsets([x for x, _ in self.inputs])}
         for number in reversed(range(self._count)):
             messages = [(a, b, x) for (a, b, n), x in self._messages.items() if n == number]
-            sends = {receiver: x for sender, receiver, x in messages if sender == worker}
+            sends: dict[tuple[Value, ...], list[int]] = {}
+            for receiver, values in ((b, x) for a, b, x in messages if a == worker):
+                sends.setdefault(tuple(values), []).append(receiver)
             receives = {sender: x for sender, receiver, x in messages if receiver == worker}
-            sent, steps = {x for each in sends.values() for x in each}, self._steps[worker, number]
+            sent, steps = {x for each in sends for x in each}, self._steps[worker, number]
             made = [step.output for step in steps if step.output in later or step.output in sent]
             program = program_of(self._plan, steps, made)
             used = sent.union(program.inputs)

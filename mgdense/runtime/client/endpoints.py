@@ -162,7 +162,7 @@ class Endpoints:
         tls = clients.tls_context(self._rpc.client) if address.startswith("tls://") else None
         host = get_address_host(address)
         connection = connect(host, endpoint.port, endpoint.secret, tls, self._rpc.timeout)
-        connection.socket.settimeout(self._rpc.poll)
+        connection.watch_every(self._rpc.poll)
         return connection
 
     def _are_answering(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,8 +18,8 @@ Tick = Callable[[int], bool]
 
 
 class Peers(Protocol):
-    def swap(self, sent: Mapping[int, Any], senders: Sequence[int]) -> list[Any]:
-        """Sends a message to each of some workers, and returns one from each of the `senders`."""
+    def swap(self, sent: Sequence[tuple[Any, list[int]]], senders: Sequence[int]) -> list[Any]:
+        """Sends each message to its receivers, and returns one from each of the `senders`."""
 
 
 class Loop:
@@ -75,8 +75,10 @@ class Loop:
                 values.update(zip(program.inputs, inputs, strict=True))
             values.update(zip(program.outputs, self._executor.run(program, inputs), strict=True))
         if self._peers and (sends or receives):
-            fetched = {x: self._fetched(values[x]) for sent in sends.values() for x in sent}
-            messages = {peer: (is_late, [fetched[x] for x in sent]) for peer, sent in sends.items()}
+            messages = [
+                ((is_late, [self._fetched(values[x]) for x in sent]), receivers)
+                for sent, receivers in sends.items()
+            ]
             replies = self._peers.swap(messages, [*receives])
             for wanted, (was_late, arrays) in zip(receives.values(), replies, strict=True):
                 values.update(zip(wanted, map(self._uploaded, wanted, arrays), strict=True))

@@ -42,10 +42,17 @@ def _raise_timeout() -> None:
 def _transfer(move: Callable[[memoryview], int], data: memoryview, watch: Watch) -> None:
     """Calls a socket's `send` or `recv_into` until all of `data` is done."""
     while data:
+        data = data[_some(move, data, watch) :]
+
+
+def _some(move: Callable[[memoryview], int], data: memoryview, watch: Watch) -> int:
+    while True:
         try:
             if not (count := move(data)):
                 raise ConnectionError("the peer has closed the connection")
-            data = data[count:]
+            return count
+        except BlockingIOError:
+            watch()
         except TimeoutError as error:
             if error.errno:  # the kernel has given the connection up
                 raise
@@ -68,49 +75,74 @@ def keep_alive(sock: socket.socket, timeout: float = math.inf) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, option, max(1, int(value)))
 
 
+def encoded(message: Any) -> list[memoryview]:
+    """A frame with the pickle, and then its large arrays, which are not copied."""
+    buffers: list[memoryview] = []
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes >= _LEAST_UNCOPIED:
+            buffers.append(raw)
+        return raw.nbytes < _LEAST_UNCOPIED
+
+    body = pickle.dumps(message, 5, buffer_callback=is_in_band)
+    sizes = [8 * (1 + len(buffers)) + len(body), len(buffers), *map(len, buffers)]
+    return [memoryview(struct.pack(f"<{len(sizes)}Q", *sizes) + body), *buffers]
+
+
 class Connection:
     def __init__(self, sock: socket.socket, timeout: float = math.inf) -> None:
         keep_alive(sock, timeout)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self.socket = sock
         self.close = weakref.finalize(self, sock.close)
+        # A small message then takes one system call, and not one more for its length.
+        self._buffer = memoryview(bytearray(_LEAST_UNCOPIED))
+        self._unread = self._buffer[:0]
+
+    def watch_every(self, seconds: float) -> None:
+        """As a socket's timeout, which without TLS the kernel can keep with no call of `poll`."""
+        is_plain, period = type(self.socket) is socket.socket, divmod(int(1e6 * seconds), 10**6)
+        self.socket.settimeout(None if is_plain else seconds)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO) if is_plain else ():
+            self.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *period))
 
     def send(self, message: Any, watch: Watch = _raise_timeout) -> None:
-        buffers: list[memoryview] = []
+        self.send_encoded(encoded(message), watch)
 
-        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
-            if (raw := buffer.raw()).nbytes >= _LEAST_UNCOPIED:
-                buffers.append(raw)
-            return raw.nbytes < _LEAST_UNCOPIED
-
-        body = pickle.dumps(message, 5, buffer_callback=is_in_band)
-        sizes = [len(buffers), *map(len, buffers)]
-        self.send_bytes(struct.pack(f"<{len(sizes)}Q", *sizes) + body, watch)
-        for buffer in buffers:
-            _transfer(self.socket.send, buffer, watch)
+    def send_encoded(self, parts: list[memoryview], watch: Watch) -> None:
+        for part in parts:
+            _transfer(self.socket.send, part, watch)
 
     def receive(self, watch: Watch = _raise_timeout) -> Any:
         frame = memoryview(self._frame(None, watch))
         (count,) = _LENGTH.unpack_from(frame)
         buffers = [np.empty(n, np.uint8) for n in struct.unpack_from(f"<{count}Q", frame, 8)]
         for buffer in buffers:
-            _transfer(self.socket.recv_into, buffer.data, watch)
+            self._fill(buffer.data, watch)
         return pickle.loads(frame[8 * (1 + count) :], buffers=buffers)
 
-    def send_bytes(self, data: bytes, watch: Watch = _raise_timeout) -> None:
-        _transfer(self.socket.send, memoryview(_LENGTH.pack(len(data)) + data), watch)
+    def send_bytes(self, data: bytes) -> None:
+        _transfer(self.socket.send, memoryview(_LENGTH.pack(len(data)) + data), _raise_timeout)
 
     def recv_bytes(self, most: int) -> bytes:
         """The standard library's challenges call this and `send_bytes`."""
         return bytes(self._frame(most, _raise_timeout))
 
     def _frame(self, most: int | None, watch: Watch) -> bytearray:
-        _transfer(self.socket.recv_into, memoryview(header := bytearray(_LENGTH.size)), watch)
+        if not self._unread:
+            self._unread = self._buffer[: _some(self.socket.recv_into, self._buffer, watch)]
+        self._fill(memoryview(header := bytearray(_LENGTH.size)), watch)
         (length,) = _LENGTH.unpack(header)
         if most is not None and length > most:
             raise ConnectionError("the peer's handshake is too long")
-        _transfer(self.socket.recv_into, memoryview(frame := bytearray(length)), watch)
+        self._fill(memoryview(frame := bytearray(length)), watch)
         return frame
+
+    def _fill(self, data: memoryview, watch: Watch) -> None:
+        count = min(len(data), len(self._unread))
+        data[:count], self._unread = self._unread[:count], self._unread[count:]
+        if count < len(data):
+            _transfer(self.socket.recv_into, data[count:], watch)
 
 
 def _handshake(

@@ -6,17 +6,17 @@ messages one way, so that a second thread can send while the loop's own thread r
 
 from __future__ import annotations
 
+import socket
 import ssl
+import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from mgdense.runtime.protocol.connections import Connection, Handover, Watch, connect
+from mgdense.runtime.protocol.connections import Connection, Handover, Watch, connect, encoded
 
 _POLL_SECONDS = 0.1
-_BUFFERED_BYTES = 32 << 10
-"""Sockets hold a message of this size, so two workers that send at once cannot block each other."""
 
 
 class PeerLost(Exception):
@@ -37,12 +37,14 @@ class Mesh:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._outgoing: dict[int, Connection] = {}
+        self._outgoing: dict[int, tuple[Connection, int]] = {}
+        """Each with the most bytes that it takes without waiting for the receiver."""
+        self._sender = ThreadPoolExecutor(sys.maxsize, "mgdense-mesh")
         self._incoming: dict[int, Connection] = {}
         self._arrived = threading.Condition()
 
     def accept(self, sender: int, connection: Connection) -> None:
-        connection.socket.settimeout(_POLL_SECONDS)
+        connection.watch_every(_POLL_SECONDS)
         with self._arrived:
             self._incoming[sender] = connection
             self._arrived.notify()
@@ -58,44 +60,42 @@ class Mesh:
         self._own, self._peers, self._tls, self._timeout = own, peers, tls, timeout
         self._watch = watch
 
-    def swap(self, sent: Mapping[int, Any], senders: Sequence[int]) -> list[Any]:
+    def swap(self, sent: Sequence[tuple[Any, list[int]]], senders: Sequence[int]) -> list[Any]:
+        """If a message is more than a socket holds, two workers that only sent would both wait."""
+        sending = []
         try:
-            return self._swap(sent, senders)
-        except OSError as error:
+            for message, receivers in sent:
+                nbytes = sum(map(len, parts := encoded(message)))
+                for peer in receivers:
+                    connection, room = self._outgoing.get(peer) or self._connect(peer)
+                    if nbytes <= room:
+                        connection.send_encoded(parts, self._watch)
+                    else:
+                        sending += [
+                            self._sender.submit(connection.send_encoded, parts, self._watch)
+                        ]
+            received = [*map(self._receive, senders)]
+            for each in sending:
+                each.result()
+        except BaseException as error:
             self.close()
-            raise PeerLost(repr(error)) from None
-
-    def _swap(self, sent: Mapping[int, Any], senders: Sequence[int]) -> list[Any]:
-        large = {}
-        for peer, message in sent.items():
-            connection = self._outgoing.get(peer) or self._connect(peer)
-            if sum([array.nbytes for array in message[1]]) > _BUFFERED_BYTES:
-                large[connection] = message
-            else:
-                connection.send(message, self._watch)
-        if not large:
-            return [*map(self._receive, senders)]
-        with ThreadPoolExecutor(len(large), "mgdense-mesh") as threads:
-            sending = [threads.submit(x.send, message, self._watch) for x, message in large.items()]
-            try:
-                received = [*map(self._receive, senders)]
-            except BaseException:
-                self.close()  # which ends the sends
-                raise
-        for each in sending:
-            each.result()
+            if isinstance(error, OSError):
+                raise PeerLost(repr(error)) from None
+            raise
         return received
 
-    def _connect(self, peer: int) -> Connection:
+    def _connect(self, peer: int) -> tuple[Connection, int]:
         try:
             connection = connect(*self._peers[peer], self._tls, self._timeout)
         except TimeoutError:
             (lost := PeerLost("no answer")).is_silent = True
             raise lost from None
-        connection.socket.settimeout(_POLL_SECONDS)
+        connection.watch_every(_POLL_SECONDS)
         connection.send(Handover((self._name, self._own)), self._watch)
-        self._outgoing[peer] = connection
-        return connection
+        # Half of the buffer is the kernel's own, and the last message may still be in the rest.
+        room = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
+        self._outgoing[peer] = connection, room
+        return connection, room
 
     def _receive(self, sender: int) -> Any:
         while sender not in self._incoming:
@@ -105,5 +105,5 @@ class Mesh:
         return self._incoming[sender].receive(self._watch)
 
     def close(self) -> None:
-        for connection in (*self._outgoing.values(), *self._incoming.values()):
+        for connection in (*(x for x, _ in self._outgoing.values()), *self._incoming.values()):
             connection.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,8 @@ def multiply(
     items, runs = tiles[0] * tiles[1] * parts, ceil_div(ceil_div(left.depth, RUN), parts)
     refused = gpu.empty((1 + items,), INT32)
     gpu.zero(gpu.view(refused, 0, (1,), "C"))
-    kernel = product_kernel(
+    kernel = partial(
+        product_kernel,
         left.side_type,
         right.side_type,
         left is right,
@@ -73,6 +75,7 @@ def multiply(
         epilogue.epilogue_type,
         stages_in(gpu.shared_bytes),
         uses_wgmma(gpu),
+        left is right and tiles == (1, 1),
     )
     fields: Fields = {"left": left.fields, "right": right.fields, "epilogue": epilogue.fields}
     fields |= {"tile_rows": np.int32(tiles[0]), "tile_columns": np.int32(tiles[1])}
@@ -80,5 +83,5 @@ def multiply(
     # A thread block for each item balances the load. One that stays loads the next item early.
     staying = min(items, gpu.multiprocessors)
     grid = items if runs >= _LEAST_LONG_RUNS or parts > 1 else staying
-    gpu.launch(kernel, grid, **fields, refused=refused, plain=False)
-    gpu.launch(kernel, staying, **fields, refused=refused, plain=True)
+    gpu.launch(kernel(plain=False), grid, **fields, refused=refused)
+    gpu.launch(kernel(plain=True), staying, **fields, refused=refused)

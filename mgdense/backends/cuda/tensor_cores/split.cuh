@@ -118,7 +118,7 @@ template <class Formula, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES>
   }
 
   // Lines past the edge repeat earlier ones, and inner positions past it are zero.
-  template <bool PLAIN = false> __forceinline__ void evaluate(const Share& share, int run, float (&x)[4][8]) const {
+  template <bool EXACT = false> __forceinline__ void evaluate(const Share& share, int run, float (&x)[4][8]) const {
     Loaded p[8][PACK];
     memcpy(p, share.packs, sizeof p);
 #pragma unroll
@@ -126,7 +126,7 @@ template <class Formula, bool DEEP, bool WHOLE_PACKS, int PLANES_, bool DIVIDES>
       const int r = n / 8, i = n % 8;
       const auto values = Formula::compute(DEEP ? Formula::deduplicated(p[2 * r + i / 4][i % 4], p[2 * r][0], p[i / 4][i % 4], p[0][0])
                                                 : Formula::deduplicated(p[i][r], p[i][0], p[0][r], p[0][0]));
-      if constexpr (DIVIDES && !PLAIN) x[r][i] = quick_quotient(values.out1, values.out2);
+      if constexpr (DIVIDES && !EXACT) x[r][i] = quick_quotient(values.out1, values.out2);
       else x[r][i] = values.out0;
     }
     if (const int left = depth() - run * RUN; __builtin_expect(left < RUN, false)) {

@@ -76,8 +76,13 @@ def product_kernel(
     epilogue: EpilogueType,
     stages: int,
     wgmma: bool,
+    one_tile: bool = False,
+    plain: bool = False,
 ) -> Kernel:
-    """`mirrored` sides are the same lines. `shallow` ones fill only two steps of a run."""
+    """`mirrored` sides are the same lines. `shallow` ones fill only two steps of a run.
+
+    If they fill only `one_tile`, half of the splitting code need not be compiled.
+    """
     definitions = (
         left.definition("left"),
         right.definition("right"),
@@ -86,6 +91,7 @@ def product_kernel(
         f"constexpr bool WHOLE_PACKS = {epilogue.whole_packs:d}, BY_ROWS = {epilogue.by_rows:d};",
         f"constexpr bool AHEAD_LEFT = {left.ahead:d}, AHEAD_RIGHT = {right.ahead:d};",
         f"constexpr int STAGES = {stages}, MIRRORED = {mirrored:d}, STEPS = {2 if shallow else 4};",
+        f"constexpr bool ONE_TILE = {one_tile:d}, PLAIN = {plain:d};",
     )
     return Kernel(
         "tensor_product",

@@ -1,8 +1,8 @@
 // A float32 product from float16 products on the tensor cores. The block's second THREADS threads
 // fill stages with the operands' packed tiles, and its first multiply them.
 //
-// It is launched twice. The first launch lists the tiles that the guard refuses, and the second
-// makes those in plain float32.
+// It gives two kernels, which compile side by side. The first lists the tiles that the guard
+// refuses, and the PLAIN one makes those in float32.
 #include "epilogue.cuh"
 #include "guard.cuh"
 #include "plain_run.cuh"
@@ -17,21 +17,20 @@ struct Params {
   int tile_rows, tile_columns, runs_per_part, items;
   i64 triangle;  // only the tiles on and above the diagonal are made
   int* refused;  // a count, and then the items
-  i64 plain;
 
-  int count() const { return plain ? uniform(refused[0]) : items; }
+  int count() const { return PLAIN ? uniform(refused[0]) : items; }
 
   // Bands of rows keep what runs at one time nearly square, and so in the L2 cache.
   Item item(int turn) const {
     constexpr unsigned BAND = 12;
-    const unsigned number = plain ? uniform(refused[1 + turn]) : turn, tiles = tile_rows * tile_columns;
+    const unsigned number = PLAIN ? uniform(refused[1 + turn]) : turn, tiles = tile_rows * tile_columns;
     const unsigned part = number / tiles, tile = number % tiles, band = BAND * tile_columns;
     const unsigned top = tile / band * BAND, height = min(BAND, tile_rows - top);
     const int row = top + tile % band % height, column = tile % band / height, first = part * runs_per_part;
     const int runs = triangle && row > column ? 0 : min(runs_per_part, left.runs() - first);
     return {row, column, int(part), first, runs};
   }
-  bool sides_are_same(const Item& item) const { return MIRRORED && item.row == item.column; }
+  bool sides_are_same(const Item& item) const { return MIRRORED && (ONE_TILE || item.row == item.column); }
 };
 
 struct Shared {
@@ -103,7 +102,7 @@ __forceinline__ void fill_stages(const Params& p, Shared& shared) {
     }
     const Item item = p.item(number);
     if (!item.runs) continue;
-    if (p.plain) fill_plain(p, shared, item, turn);
+    if constexpr (PLAIN) fill_plain(p, shared, item, turn);
     else if (MIRRORED && !AHEAD_RIGHT && p.sides_are_same(item)) fill_split<!AHEAD_LEFT, false>(p, shared, item, turn);
     else fill_split<!AHEAD_LEFT, !AHEAD_RIGHT>(p, shared, item, turn);
   }
@@ -137,7 +136,7 @@ __forceinline__ void multiply_stages(const Params& p, Shared& shared) {
       }
     };
     Totals totals = {};
-    if (p.plain) {
+    if constexpr (PLAIN) {
       each_run([&](const PackedTile& a, const PackedTile& b) {
         add_plain_run(totals, reinterpret_cast<const PlainTile&>(a), reinterpret_cast<const PlainTile&>(b));
       });
