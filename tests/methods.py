@@ -65,12 +65,14 @@ def newton(ctx, dtype, layout):
     x = ctx.asarray(sample((300, 7)), dtype=dtype, **layout)
     y = (vector(ctx, dtype, layout, 300) > 2).persist()
 
+    parts = layout.get("parts")
+
     def step(w):
         p = mg.sigmoid(x @ w)
-        hessian = x.T @ (x * (p * (1 - p))[:, None]) + ctx.eye(7, dtype=dtype)
+        hessian = x.T @ (x * (p * (1 - p))[:, None]) + ctx.eye(7, dtype=dtype, parts=parts)
         return w - np.linalg.solve(hessian, x.T @ (p - y) + w)
 
-    return step, ctx.zeros(7, dtype=dtype)
+    return step, ctx.zeros(7, dtype=dtype, parts=parts)
 
 
 def nmf(ctx, dtype, layout):

@@ -127,7 +127,7 @@ class _PassSteps:
         self, partials: Sequence[Value], root: Slot, finish: work.Finish | None = None
     ) -> Value:
         def merge(states: Sequence[Value], slot: Slot, last: bool) -> Value:
-            is_alone = len(partials) == 1 and all(x.shape for x in finish or ())
+            is_alone = len(partials) == 1 and finish is not None
             merge = work.MergeStates(self._reducers, finish if last else None, is_alone)
             return self._lowering.step("merge", merge, states, slot, on_host=self._on_host)
 

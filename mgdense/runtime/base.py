@@ -252,9 +252,6 @@ class Runtime(ABC):
         """
         return True
 
-    def protect(self, handles: Sequence[Any]) -> None:  # noqa: B027
-        """Waits for the backups of the blocks that a user's data went into."""
-
 
 _RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()
 

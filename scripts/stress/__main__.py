@@ -19,24 +19,25 @@ from scripts.stress.memory import memory
 
 HANG_SECONDS = 180
 PANEL_BYTES = 128 << 10  # so that these small matrices travel in many paced pieces
+SEGMENT_SECONDS = 0.05  # so that these short loops have several, with backups between them
 
 
 def chaos(args: argparse.Namespace, folder: Path) -> bool:
     counts: Counter[str] = Counter(wrong=0, changed=0)
     with (
         mg.Context.local(
-            args.workers, device=args.device, protocol=args.protocol, backup=args.backup
+            args.workers, device=args.device, protocol=args.protocol, backup=args.backup or "auto"
         ) as ctx,
         mg.Context(device=ctx.device, threads=1) as calm,
     ):
         place = f"{ctx.device} over {ctx.client.scheduler.address.partition(':')[0]}"
         for each in (ctx, calm):
-            each._runtime.tuning = Tuning(panel_bytes=PANEL_BYTES)
+            each._runtime.tuning = Tuning(panel_bytes=PANEL_BYTES, segment_seconds=SEGMENT_SECONDS)
         fallbacks = GraphFallbacks()
         (havoc := Havoc(ctx, args.kills, args.seed)).start()
         for seed in itertools.takewhile(lambda _: havoc.is_alive(), itertools.count(args.seed)):
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-            run = programs.run_perishable if args.backup and seed % 2 else programs.run
+            run = (programs.run, programs.run_perishable, programs.run_loops)[seed % 3]
             a, found = run(ctx, seed, folder)
             with dask.config.set(scheduler="sync"):
                 undisturbed, expected = (run(calm, seed, folder, x)[1] for x in (None, a))
@@ -67,9 +68,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
     parser.add_argument("--protocol", choices=("tcp", "ucx"), help="default: Context.local's")
-    parser.add_argument(
-        "--backup", action="store_true", help="add programs that only backups can save"
-    )
+    parser.add_argument("--backup", action="store_true", help="with backup=True, not the default")
     parser.add_argument(
         "--operations",
         type=int,

@@ -154,5 +154,32 @@ def run_perishable(
     return sent, answers
 
 
+def _loop(step: Call, state: tuple[Any, ...], steps: int, until: Call) -> Any:
+    if isinstance(state[0], mg.Array):
+        return mg.loop(step, state, steps=steps, until=until)[0]
+    for _ in range(steps):
+        state = state if until(state) else step(state)
+    return state
+
+
+def run_loops(ctx: mg.Context, seed: int, folder: Path, a: Any = None) -> tuple[Any, list[Any]]:
+    """As `run`, for `mg.loop` on a large array from the client, with a small and a large state."""
+    rng, sent = random.Random(seed), np.random.default_rng(seed).standard_normal((30_000, SHAPE[1]))
+    layout, ask, last = _layout(rng), question(rng, folder), rng.randint(1, 300)
+    x = ctx.asarray(sent, **layout) if a is None else a
+
+    def descend(state: Any) -> Any:
+        w, count = state
+        return w / 2 + x.T @ np.tanh(x @ w + x[:, 0]) / (3 * len(x)), count + 1
+
+    def mix(state: Any) -> Any:
+        y, count = state
+        return np.tanh(y @ MIXING) / 2 + (y - y.mean(axis=0))[::-1] / 3 + x[::10] * w, count + 1
+
+    w = _loop(descend, (x[0] / 9, 0), 200, lambda state: state[1] >= last)[0]
+    y = _loop(mix, (x[::10], 0), 200, lambda state: state[1] >= last)[0]
+    return sent, [np.asarray(w), np.asarray(ask(y)), np.asarray(y)]
+
+
 OPERATIONS = 9
 """In one program: a source, and four changes with a question after each."""

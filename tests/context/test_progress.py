@@ -73,3 +73,10 @@ def test_the_option_is_checked(cpu):
         mg.Context(progress=1)
     with pytest.raises(TypeError, match="progress must be True or False, got 'yes'"):
         cpu.progress = "yes"
+
+
+def test_a_loop_counts_its_steps(shown, capsys, tune):
+    tune(shown, segment_seconds=0.02)
+    mg.loop(np.sin, shown.ones((300, 300)), steps=1500 if shown.device == "cpu" else 100_000)
+    seen = [int(x) for x in re.findall(r"Looping.*?(\d+)/\d+ ", capsys.readouterr().err)]
+    assert seen == sorted(seen) and seen[-1] > 0

@@ -81,14 +81,7 @@ def imported(
     node = views.relayout(creation.local(array).tuned(runtime.tuning), layout)
     if node.placement is ON_CLIENT or (layout.axis is None and not isinstance(runtime, Embedded)):
         return creation.local(np.array(array, order=layout.order), layout.order)
-    return _stored(runtime, node)
-
-
-def _stored(runtime: Runtime, node: Node) -> Node:
-    """The user may drop the original next, so this waits for any backup that the copy needs."""
-    if type(op := (stored := evaluator.persist(runtime, node)).op) is Stored:
-        runtime.protect(op.blocks)
-    return stored
+    return evaluator.persist(runtime, node)
 
 
 def own_parts(array: Any, partition: str) -> tuple[int, ...] | None:
@@ -111,7 +104,7 @@ def _from_dask(runtime: Runtime, array: Any, dtype: DType, layout: Layout) -> No
     if isinstance(runtime, Embedded):
         parts = [runtime.hold(part) for part in parts]
     node = Node(layout, held(dtype), Adopt((), tuple(parts)))
-    return _stored(runtime, user_functions.with_checksums(runtime, node, array))
+    return evaluator.persist(runtime, user_functions.with_checksums(runtime, node, array))
 
 
 def _checked_chunk(chunk: Any, dtype: DType) -> Any:

@@ -20,8 +20,7 @@ multiplies each column by the transpose of another matrix."""
 class Result(NamedTuple):
     """An array that is computed from the states of reducer number `state`.
 
-    Where the shape is `()` though several elements were kept, their states are merged first. Only
-    the CPU does that.
+    Where the shape is `()` though several elements were kept, their states are merged first.
     """
 
     state: int
@@ -105,16 +104,18 @@ class MergeStates(Work):
     reducers: tuple[Reducer, ...]
     finish: Finish | None
     only_finishes: bool = False
-    """Whether there is one input, and each result has an element for each of its states."""
+    """Whether there is only one input, whose states are to be finished."""
     is_new = True
 
     @property
     def is_exact(self) -> bool:
-        return self.only_finishes and all(x.finishes_exactly for x in self.reducers)
+        """A total merges the states of all columns, in another order on each back end."""
+        has_no_total = self.only_finishes and all(result.shape for result in self.finish or ())
+        return has_no_total and all(x.finishes_exactly for x in self.reducers)
 
     @property
     def can_stay_on_gpu(self) -> bool:
-        return self.is_exact
+        return self.only_finishes
 
     def result(self, inputs: Inputs) -> ResultType:
         return _result(self.reducers, inputs[0].shape[1], self.finish)

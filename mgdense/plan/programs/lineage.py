@@ -9,6 +9,8 @@ from mgdense.plan.programs.stages import direct_stages
 from mgdense.plan.programs.tasks import Name
 from mgdense.plan.steps import CLIENT, Plan, Step, Value, with_offsets
 
+_MOST_GROWTH = 4
+
 
 class Lineage(NamedTuple):
     """The steps start from stored blocks, and from the small values that the client had."""
@@ -70,18 +72,25 @@ def unrepeatable(plan: Plan) -> list[Value]:
     return [x for x in plan.outputs if x in found and x in stored]
 
 
-def may_need_backup(plan: Plan) -> tuple[list[Value], ...]:
-    """What Dask may be unable to make again, among the results and the copies that they come from.
+class AtRisk(NamedTuple):
+    """What Dask may be unable to make again. With the copies backed up, the results often can."""
 
-    Once the first list is backed up, the second often needs nothing.
-    """
+    copies: list[Value]
+    results: list[Value]
+    is_quick: bool = True
+    """Whether backing up the results takes about as long as bringing the data in did."""
+
+
+def at_risk(plan: Plan) -> AtRisk:
     results = [x for made in (*plan.roots, *plan.results.values()) for x in made if not x.on_host]
+    if not results:
+        return AtRisk([], [])
     remote = [step for step in plan.steps if step.slot is not CLIENT]
-    takes_data = any(step.work.imports_data for step in remote) or any(
-        x.on_host and x.nbytes > plan.limits.tuning.small_bytes
-        for step in remote
-        for x in step.inputs
-    )
+    read = {x for step in remote for x in step.inputs if x.on_host}
+    taken = sum(x.nbytes for x in read if x.nbytes > plan.limits.tuning.small_bytes)
+    taken += sum(step.output.nbytes for step in remote if step.work.imports_data)
     copies = [x for x, given in plan.given.items() if given.kind == "copy"]
-    copies += plan.copies.values() if takes_data else ()
-    return (copies, results if takes_data else []) if results else ()
+    if not taken:
+        return AtRisk(copies, [])
+    is_quick = sum(x.nbytes for x in results) <= _MOST_GROWTH * taken
+    return AtRisk([*copies, *plan.copies.values()], results, is_quick)

@@ -23,7 +23,7 @@ _SHARE_OF_TIME = 1 / 12
 class BackupRequests:
     def __init__(self, rpc: ClusterRpc, lineage: LineageLog, settings: Settings) -> None:
         self._rpc, self._lineage, self._settings = rpc, lineage, settings
-        self._backed_up: WeakSet[Remote] = WeakSet()
+        self._asked: WeakSet[Remote] = WeakSet()
         self._level = logging.WARNING
         """For a lack of room, which a long loop may meet again and again."""
         self._running: Future[bool] | None = None
@@ -34,30 +34,28 @@ class BackupRequests:
 
         Unless it must `cut` their lineage, it leaves out those that can be recomputed.
         """
-        if not (handles := [x for x in handles if cut or x not in self._backed_up]):
+        if not (handles := [x for x in handles if cut or x not in self._asked]):
             return True
         self._lineage.flush()
         outcome = self._rpc.call_workers(lambda: self._request(handles, cut, insist))
         return bool(outcome != Outcome.LOST)
 
     def start(
-        self, groups: Sequence[Sequence[Remote]], cut: bool, is_overdue: bool = False
+        self, handles: Sequence[Remote], cut: bool, is_overdue: bool = False
     ) -> Future[bool] | None:
-        """Backs the groups up in turn, in the background. None if the last one was too recent."""
+        """As `wait_for`, in the background. It gives None if the last such backup is too recent."""
         with self._lock:
             is_running = self._running is not None and not self._running.done()
             if is_running or (time.monotonic() < self._next_start and not is_overdue):
                 return None
-            self._running = self._rpc.start(lambda: self._in_background(groups, cut))
+            self._running = self._rpc.start(lambda: self._in_background(handles, cut))
             return self._running
 
-    async def _in_background(self, groups: Sequence[Sequence[Remote]], cut: bool) -> bool:
+    async def _in_background(self, handles: Sequence[Remote], cut: bool) -> bool:
         start, is_safe = time.monotonic(), False
         with suppress(OSError, RuntimeError):  # the next call reports a failed cluster
             await self._lineage.report()
-            wanted = ([x for x in each if cut or x not in self._backed_up] for each in groups)
-            outcomes = [await self._request(each, cut, False) for each in wanted if each]
-            is_safe = all(outcome == Outcome.SAFE for outcome in outcomes)
+            is_safe = await self._request(handles, cut, insist=False) == Outcome.SAFE
         self._next_start = start + (time.monotonic() - start) / _SHARE_OF_TIME
         return is_safe
 
@@ -65,9 +63,9 @@ class BackupRequests:
         back_up = servers.scheduler_rpc(self._rpc.client).mgdense_back_up
         keys = [handle.key for handle in handles]
         outcome: str = await back_up(keys=keys, settings=self._settings, cut=cut, insist=insist)
-        if outcome == Outcome.SAFE:
-            self._backed_up.update(handles)
-        elif outcome == Outcome.NO_ROOM:
+        if outcome != Outcome.LOST:
+            self._asked.update(handles)
+        if outcome == Outcome.NO_ROOM:
             level, self._level = self._level, logging.INFO
             text = "no other worker has room for a backup of %d block(s), so a death can lose them"
             logger.log(level, text, len(keys))

@@ -17,7 +17,7 @@ from mgdense.backends.machine.detect import choose_device, detect_gpus
 from mgdense.callers import warn
 from mgdense.errors import TransferLost
 from mgdense.plan.costs import traffic
-from mgdense.plan.programs.lineage import lineage_of, may_need_backup
+from mgdense.plan.programs.lineage import at_risk, lineage_of
 from mgdense.plan.programs.loop_body import Body
 from mgdense.plan.programs.program import Program
 from mgdense.plan.programs.rounds import loop_programs
@@ -118,15 +118,16 @@ class Cluster(Runtime):
         if any(map(self.lost, handles)):  # a plan may hand on blocks that no step reads
             raise TransferLost("the call's blocks were lost as it ended; run it again")
         self._held.update(handles)
-        if self.backs_up and any(groups := plan.derived(may_need_backup)):
-            found = [[values[x] for x in blocks] for blocks in groups]
-            if self.backup == "auto":
-                self._backups.start(found, cut=False)
-            for blocks in found if self.backup is True else ():
-                self.protect(blocks)
+        if self.backs_up:
+            copies, results, is_quick = plan.derived(at_risk)
+            self._back_up([values[x] for x in copies])
+            if is_quick or self.backup is True:
+                self._back_up([values[x] for x in results])
+            else:
+                self._backups.start([values[x] for x in results], cut=False)
 
-    def protect(self, handles: Sequence[Remote]) -> None:
-        if self.backs_up and not self._backups.wait_for(handles, False, self.backup is True):
+    def _back_up(self, handles: Sequence[Remote]) -> None:
+        if not self._backups.wait_for(handles, cut=False, insist=self.backup is True):
             raise TransferLost(
                 "blocks were lost with a worker before they could be backed up; run the call "
                 "again, and see the workers' logs for the cause"
@@ -260,7 +261,7 @@ class Cluster(Runtime):
         if self.backup is True:
             self._backups.wait_for(handles, cut=True, insist=True)
         elif self.backs_up:
-            return self._backups.start([handles], True, is_overdue) is not None
+            return self._backups.start(handles, True, is_overdue) is not None
         else:
             self._lineage.cut(handles)
         return True

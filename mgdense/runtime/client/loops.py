@@ -75,7 +75,7 @@ class LoopRoute:
                 safe = now
             elif not backs_up or (now.taken >= steps or now.is_done):
                 continue
-            elif not pending and (started := self._backups.start([blocks], cut=True)):
+            elif not pending and (started := self._backups.start(blocks, cut=True)):
                 pending = started, now
         if backs_up and blocks and not _is_recomputable(body, now.generations):
             if not self._backups.wait_for(blocks, cut=True, insist=False):

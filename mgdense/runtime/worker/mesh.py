@@ -33,10 +33,10 @@ class Endpoint(NamedTuple):
 
 
 class Mesh:
-    """One worker's connections for one loop at a time. After a failure it is not used again."""
+    """One slot's connections for one loop at a time. After a failure it is not used again."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, own: int) -> None:
+        self._name, self._own = name, own
         self._outgoing: dict[int, tuple[Connection, int]] = {}
         """Each with the most bytes that it takes without waiting for the receiver."""
         self._sender = ThreadPoolExecutor(sys.maxsize, "mgdense-mesh")
@@ -50,15 +50,9 @@ class Mesh:
             self._arrived.notify()
 
     def begin(
-        self,
-        own: int,
-        peers: Sequence[Endpoint],
-        tls: ssl.SSLContext | None,
-        timeout: float,
-        watch: Watch,
+        self, peers: Sequence[Endpoint], tls: ssl.SSLContext | None, timeout: float, watch: Watch
     ) -> None:
-        self._own, self._peers, self._tls, self._timeout = own, peers, tls, timeout
-        self._watch = watch
+        self._peers, self._tls, self._timeout, self._watch = peers, tls, timeout, watch
 
     def swap(self, sent: Sequence[tuple[Any, list[int]]], senders: Sequence[int]) -> list[Any]:
         """If a message is more than a socket holds, two workers that only sent would both wait."""
@@ -91,7 +85,7 @@ class Mesh:
             (lost := PeerLost("no answer")).is_silent = True
             raise lost from None
         connection.watch_every(_POLL_SECONDS)
-        connection.send(Handover((self._name, self._own)), self._watch)
+        connection.send(Handover((self._name, peer, self._own)), self._watch)
         # Half of the buffer is the kernel's own, and the last message may still be in the rest.
         room = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
         self._outgoing[peer] = connection, room

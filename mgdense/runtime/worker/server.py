@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from dask.utils import typename
 from distributed import Status
@@ -79,7 +80,9 @@ class Server:
     def __init__(self, worker: Any, executors: Callable[[Device, int | None], Executor]) -> None:
         self._worker, self._executors = worker, executors
         self._programs: Recent[WorkerProgram | LoopProgram] = Recent(512)
-        self._meshes: Recent[Mesh] = Recent(8)
+        self._meshes: WeakValueDictionary[tuple[str, int], Mesh] = WeakValueDictionary()
+        self._recent_meshes: Recent[Mesh] = Recent(32)
+        """It keeps those alive that no loop is using."""
         self._looping: list[str] = []
         """The tokens of the loops that are running."""
         self.exchange = Exchange(worker)
@@ -113,14 +116,17 @@ class Server:
                 self._listener = Listener(worker.ip, tls, self.answer, self._join)
         return (self._listener.port, self._listener.secret) if self._listener else ()
 
-    def _mesh(self, name: str) -> Mesh:
+    def _mesh(self, name: str, slot: int) -> Mesh:
+        """After a death, one worker may have several slots."""
         with self._lock:
-            if (mesh := self._meshes.get(name)) is None:
-                self._meshes.put(name, mesh := Mesh(name))
+            mesh = self._meshes.get((name, slot)) or Mesh(name, slot)
+            self._meshes[name, slot] = mesh
+            self._recent_meshes.put((name, slot), mesh)
         return mesh
 
-    def _join(self, to: tuple[str, int], connection: Connection) -> None:
-        self._mesh(to[0]).accept(to[1], connection)
+    def _join(self, to: tuple[str, int, int], connection: Connection) -> None:
+        name, receiver, sender = to
+        self._mesh(name, receiver).accept(sender, connection)
 
     async def _handle(self, request: bytes) -> bytes:
         def answer() -> bytes:
@@ -183,9 +189,10 @@ class Server:
         executor = self._executors(request.device, request.threads)
         inputs, deadline = self._read_blocks(program, request), time.monotonic() + segment.seconds
         if program.exchanges:
-            is_secure, mesh = self._worker.address.startswith("tls:"), self._mesh(segment.mesh)
+            is_secure = self._worker.address.startswith("tls:")
             tls = servers.connecting_tls(self._worker) if is_secure else None
-            mesh.begin(program.id.worker, segment.peers, tls, segment.timeout, watch)
+            mesh = self._mesh(segment.mesh, program.id.worker)
+            mesh.begin(segment.peers, tls, segment.timeout, watch)
         self._looping.append(token)
         try:
             returned, kept = Loop(executor, program, inputs, mesh).run(segment.steps, tick)

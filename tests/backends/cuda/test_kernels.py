@@ -72,7 +72,7 @@ POINTS = screen_codegen.PointTypes("cosine", FLOAT16, 8, FLOAT64, 1)
 SIDE = SideType(*VALUES, deep=True, whole_packs=True, ahead=True)
 
 
-def tensor_kernel(stages=3, wgmma=False, reduces=False):
+def tensor_kernel(stages=3, wgmma=False, reduces=False, plain=False):
     quotient = Formula((*CODE, Instruction("divide", (5, 2), FLOAT32)), (6,))
     fused = SideType(quotient, UNSTAGED, deep=False, whole_packs=False, ahead=False)
     ending = EpilogueType(
@@ -80,7 +80,7 @@ def tensor_kernel(stages=3, wgmma=False, reduces=False):
     )
     if not reduces:
         ending = EpilogueType(Formula(CODE, (5,)), ACCESSES, True, ACCESSES[0])
-    return product_kernel(fused, SIDE, False, False, ending, stages, wgmma)
+    return product_kernel(fused, SIDE, False, False, ending, stages, wgmma, plain=plain)
 
 
 def on_keys(template, *definitions):
@@ -129,8 +129,9 @@ def test_template(file, architecture):
     ("architecture", "stages"), [("86", 1), ("89", 1), ("90a", 3), ("100", 3), ("120", 1)]
 )
 def test_the_tensor_product_on_each_generation(architecture, stages):
-    kernel = tensor_kernel(stages, wgmma=architecture == "90a", reduces=True)
-    assert compiles(kernel, architecture.removesuffix("a"))
+    for plain in (False, True):
+        kernel = tensor_kernel(stages, architecture == "90a", reduces=True, plain=plain)
+        assert compiles(kernel, architecture.removesuffix("a"))
 
 
 @pytest.mark.parametrize("template", ["row_pass", "tensor_product", "screen_many"])

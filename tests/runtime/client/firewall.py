@@ -3,6 +3,7 @@
 The namespace has only its loopback device, and goes with this process, as do its rules.
 """
 
+import gc
 import os
 import socket
 import subprocess
@@ -17,7 +18,9 @@ import pytest
 
 import mgdense as mg
 from mgdense.runtime.execution.executor import Executor
+from mgdense.runtime.worker.mesh import Mesh
 from tests.helpers import before_each_step, eventually
+from tests.methods import check_same, plain_loop, power
 from tests.runtime.client.test_direct import endpoints_of, tasks_made
 
 FORGETS_AFTER, DASKS_LIMIT = 4, 600
@@ -132,6 +135,18 @@ def partitioned(protocol):
     nft("flush chain inet firewall arrivals")
     assert float(x.sum()) == x.size
     os._exit(0)  # Dask's attempts to connect are still under way
+
+
+def closed_between_workers(protocol):
+    """The client has its connections to the direct ports, and no new one reaches them."""
+    with open_context(protocol, 60) as ctx:
+        step, state = power(ctx, "float64", {})
+        expected = plain_loop(step, state, 30)[0]
+        ports = ", ".join(str(endpoint.port) for endpoint in endpoints_of(ctx))
+        drop(f"tcp dport {{ {ports} }} ct state new")
+        for _ in range(20):  # were each to wait for the ports, the scenario would time out
+            check_same(mg.loop(step, state, steps=30)[0], expected)
+        assert not any(x._outgoing for x in gc.get_objects() if type(x) is Mesh)
 
 
 if __name__ == "__main__":

@@ -45,3 +45,7 @@ def test_workers_that_cannot_reach_each_other_are_an_error(run_scenario):
 
 def test_a_client_that_is_cut_off_in_a_call_gets_an_error(run_scenario):
     run_scenario("cut_off", "tcp")
+
+
+def test_a_loop_whose_workers_cannot_reach_each_other_runs_step_by_step(run_scenario):
+    run_scenario("closed_between_workers", "tcp")

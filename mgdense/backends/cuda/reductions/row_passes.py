@@ -19,7 +19,7 @@ from mgdense.expr.elementwise import CAST
 from mgdense.expr.formula import Fused
 from mgdense.expr.reducers import Reducer
 from mgdense.expr.window import Window
-from mgdense.expr.work import Finish, MergeStates, RowPass
+from mgdense.expr.work import Finish, MergeStates, Result, RowPass
 from mgdense.layout import whole
 from mgdense.reducers import Back, find
 
@@ -97,11 +97,11 @@ def _merged_with_back(
 
 
 def merge_states(gpu: Gpu, work: MergeStates, inputs: Sequence[Block]) -> Any:
+    if work.only_finishes:
+        return _finished(gpu, work.reducers, work.finish or (), *inputs)
     if type(back := work.reducers[-1]) is not Back:
         return two_stage.merged(gpu, work.reducers, two_stage.stacked(gpu, inputs), work.finish)
     own, columns = len(inputs[0]) - back.words, inputs[0].shape[1]
-    if work.finish:
-        return _finished_with_back(gpu, work, work.finish, *inputs)
     partials = two_stage.stacked(gpu, [states[:own] for states in inputs])
     sums = two_stage.stacked(gpu, [states[own:] for states in inputs])
     return _merged_with_back(
@@ -109,16 +109,23 @@ def merge_states(gpu: Gpu, work: MergeStates, inputs: Sequence[Block]) -> Any:
     )
 
 
-def _finished_with_back(gpu: Gpu, work: MergeStates, finish: Finish, states: Block) -> Any:
-    """The results of one block's states, of which the last are the sums of `X.T @ E`."""
-    own, arrays = len(states) - work.reducers[-1].words, []
-    for result in finish:
-        if result.state < len(work.reducers) - 1:
-            partials = two_stage.stacked(gpu, [states[:own]])
-            arrays.append(two_stage.merged(gpu, work.reducers[:-1], partials, (result,)))
-            continue
-        sums = states[own:].view(FLOAT64)
-        values = Fused.reading(0, sums.shape, FLOAT64).then(CAST, result.reduction.dtype)
-        made = maps.evaluated(gpu, values.T if result.reduction.result else values, [sums], "C")
-        arrays.append(made.reshape(result.shape))
-    return tuple(arrays) if arrays[1:] else arrays[0]
+def _finished(gpu: Gpu, reducers: tuple[Reducer, ...], finish: Finish, states: Block) -> Any:
+    """The results of one block's states: those for each column, the totals, and `X.T @ E`."""
+    (states,), made = on_device(gpu, [states]), dict[Result, Block]()
+    if type(back := reducers[-1]) is Back:
+        own, reducers = len(states) - back.words, reducers[:-1]
+        states, sums = states[:own], states[own:].view(FLOAT64)
+        for result in (x for x in finish if x.state == len(reducers)):
+            values = Fused.reading(0, sums.shape, FLOAT64).then(CAST, result.reduction.dtype)
+            turned = values.T if result.reduction.result else values
+            made[result] = maps.evaluated(gpu, turned, [sums], "C").reshape(result.shape)
+    words, columns = states.shape
+    for is_total in (False, True):
+        if results := tuple([x for x in finish if x not in made and is_total != bool(x.shape)]):
+            partials = states.reshape(1, words, columns)
+            if is_total:  # each column counts as a part
+                turned = Fused.reading(0, states.shape, INT64).T
+                partials = maps.evaluated(gpu, turned, [states], "C").reshape(columns, words, 1)
+            arrays = two_stage.merged(gpu, reducers, partials, results)
+            made.update(zip(results, arrays if results[1:] else [arrays], strict=True))
+    return tuple([made[x] for x in finish]) if finish[1:] else made[finish[0]]
