@@ -14,7 +14,7 @@ from mgdense.arrays import aliasing
 from mgdense.arrays.columns import checks, names
 from mgdense.arrays.columns.names import Names
 from mgdense.errors import ContextError
-from mgdense.evaluation import chains, checkpoints, donation, evaluator
+from mgdense.evaluation import chains, checkpoints, donation, evaluator, growing
 from mgdense.expr.dtypes import DType, HostArray
 from mgdense.expr.nodes import CLIENT_DEPTH, MOST_WEIGHT, Node
 from mgdense.expr.operations import Blocks, Stored
@@ -93,6 +93,8 @@ class Handle:
             self._swap(own, own := own.tuned(self._runtime.tuning))
         if may_cut and (own.depth > CLIENT_DEPTH or own.weight > MOST_WEIGHT):
             self._swap(own, chains.cut_if_long(self._runtime, own))
+        elif may_cut and id(own) in self._runtime.growing:
+            self._swap(own, growing.add_checkpoint(self._runtime, own))
         return self._own
 
     @property

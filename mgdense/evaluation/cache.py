@@ -20,6 +20,8 @@ class Cache:
         """A leaf with the values of each evaluated node on the client, and of some others."""
         self.evaluations: dict[ref[Node], int] = {}
         """How often each vector that could be stored has been computed."""
+        self.chains: dict[ref[Node], int] = {}
+        """How many calls have read each long expression."""
         self.copies: dict[ref[Node], dict[int, Any]] = {}
         """Handles to the copies of a large replicated array, by worker."""
         self.heavy_nodes: WeakKeyDictionary[Node, ref[Node] | None] = WeakKeyDictionary()

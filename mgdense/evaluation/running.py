@@ -10,7 +10,7 @@ from weakref import ref
 import numpy as np
 
 from mgdense.errors import DeviceError, TransferLost
-from mgdense.evaluation import capacity, lineage, losses, sources
+from mgdense.evaluation import capacity, growing, lineage, losses, sources
 from mgdense.evaluation.cache import Cache, put
 from mgdense.evaluation.reuse import with_reuse
 from mgdense.evaluation.snapshot import Snapshot
@@ -109,6 +109,8 @@ class Run:
             put(cache.copies, node, others | {worker: values[copy]})
         for node in snapshot.vectors:
             put(cache.evaluations, node, cache.evaluations.get(ref(node), 0) + 1)
+        if snapshot.chains and self.goal == "fetch":
+            growing.note(self.runtime, cache, snapshot)
         for number, made in plan.results.items():
             node = snapshot.nodes[number]
             leaves[number] = self._leaf_of(node, made, [*map(values.__getitem__, made)])

@@ -15,6 +15,8 @@ from mgdense.plan.passes import Reducing
 from mgdense.tuning import Tuning
 
 _MOST_PASSED = 4
+LEAST_CHAIN = 8
+"""An expression of no more weight is cheap enough to make in every call."""
 
 
 class Snapshot:
@@ -34,6 +36,8 @@ class Snapshot:
         """The checkpoints at which the walk stopped."""
         self.vectors: list[Node] = []
         """The products and reductions that give a vector on the workers."""
+        self.chains: list[Node] = []
+        """The nodes with a long expression, arguments first."""
         self.stored: list[Node] = []
         self.replicas: list[Node] = []
         """The replicated leaves, of which workers may hold copies."""
@@ -87,6 +91,8 @@ class Snapshot:
                 is_vector = node.placement is not ON_CLIENT and node.size in node.shape
                 if is_vector and isinstance(op, Reducing):
                     self.vectors.append(node)
+                if node.weight > LEAST_CHAIN:
+                    self.chains.append(node)
             elif type(op) is Stored:
                 if op.blocks.trace:
                     self.traces[op.blocks.trace] = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -91,12 +92,11 @@ def fuse(graph: Graph) -> Fusion:
         if shared and shared.matrix:
             ends.append(shared.matrix[0])
     inlined = dict[Pass, set[Node]]()
-    # What a large result reads is stored in any case, and is not made a second time.
-    large = (x for x in graph.roots if x.placement is not ON_CLIENT and x in kernels)
-    stored = {read for root in large for read, _ in kernels[root].reads}
+    # A product that another kernel reads is stored in any case, and is not made a second time.
+    readers = Counter(x for _, reads in kernels.values() for x in {read for read, _ in reads})
     for made, (_, reads) in kernels.items():
         if isinstance(made, Pass) and made.matrix:
-            by_rows = (x for x, axes in reads if axes[:1] == (_ROWS,) and x not in stored)
+            by_rows = (x for x, axes in reads if axes[:1] == (_ROWS,) and readers[x] == 1)
             inlined[made] = {x for x in by_rows if is_thin_product(x, made.frame)}
     return Fusion(kernels, passes, copied, tiled, inlined)
 

@@ -99,6 +99,8 @@ class Runtime(ABC):
         self.closed = False
         self.cpu = CpuBackend(threads)
         self.plans: Recent[Plan] = Recent(64)
+        self.growing: dict[int, Any] = {}
+        """By id, the nodes that get a checkpoint at their next use: see `evaluation/growing.py`."""
         self.loops: Recent[Body] = Recent(16)
         _RUNTIMES.add(self)
 

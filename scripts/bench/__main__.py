@@ -17,6 +17,7 @@ SECTIONS = (
     "calls",
     "latency",
     "loops",
+    "lazy_loops",
     "first_run",
     "gemm",
     "tensor_cores",
@@ -34,6 +35,7 @@ SECTIONS = (
     "beyond_card",
     "summarize",
 )
+WITHOUT_GPU = {"lazy_loops", "scaling", "model"}
 
 
 def main() -> int:
@@ -57,7 +59,7 @@ def main() -> int:
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
     gpus = mg.gpus()
-    if gpus.problem and not (args.sections and set(args.sections) <= {"scaling", "model"}):
+    if gpus.problem and not (args.sections and set(args.sections) <= WITHOUT_GPU):
         parser.error(f"the benchmark needs a GPU: {gpus.problem}")
     if len(args.sections) == 1:
         print(f"\n## {args.sections[0]}, on {(*gpus.names, 'the CPU')[0]}\n", flush=True)

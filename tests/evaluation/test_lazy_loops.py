@@ -8,7 +8,7 @@ import pytest
 import mgdense as mg
 from mgdense.evaluation import evaluator
 from mgdense.primitives.blocks import Materialize
-from tests.helpers import check, on_workers, sample
+from tests.helpers import check, on_workers, plan_of, sample
 
 X = abs(sample((60, 40), seed=1))
 
@@ -256,3 +256,23 @@ def test_a_checkpoint_that_fails_unasked_is_tried_once(cpu):
     assert float(cpu.ones(3).sum()) == 3 and len(calls) < 10
     with pytest.raises(RuntimeError, match="no"):
         w.compute()
+
+
+def test_a_loop_that_fetches_at_each_step_makes_each_step_twice_at_most(embedded):
+    x, a, functions = embedded.asarray(X, parts=2), X, []
+    for _ in range(30):
+        x, a = np.tanh(x) + 0.5 * x, np.tanh(a) + 0.5 * a
+        formulas = (f for step in plan_of(x.max()).steps for f in step.work.formulas)
+        functions.append(
+            max([y.name for y in f.formula.instructions].count("tanh") for f in formulas)
+        )
+        check(x.max(), a.max())
+    assert functions[10:] == [1] * 20
+
+
+def test_a_long_expression_that_many_calls_read_stays_lazy(cpu):
+    z = cpu.asarray(X)
+    z = np.tanh((z - z.mean(axis=0)) / z.std(axis=0)) * 2 + np.sin(z) - 1
+    for power in range(1, 9):
+        float((z**power + 1).sum())
+    assert "checkpoint" not in z.explain() and "tanh" in (z + 1).explain()
