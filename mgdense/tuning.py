@@ -44,6 +44,10 @@ class Tuning(NamedTuple):
     """If a worker receives more in each step of a loop, Dask's own comms are worth their delay."""
     segment_seconds: float = 1.0
     """Workers repeat a loop's step for this long before they report to the client."""
+    backup_time_share: float = 1 / 12
+    """Backups in the background are spaced so that they run for this share of the time."""
+    most_generations: int = 1024
+    """A lineage this long is backed up even sooner, to bound the scheduler's memory."""
     warned_traffic_bytes: int = 10**9
     """A call that moves this much over a slow link gives a warning."""
 

@@ -14,8 +14,6 @@ from mgdense.runtime.base import Runtime, logger
 
 LINEAGE_DEPTH = 32
 """After this many generations of stored blocks, the record of how they were made is dropped."""
-_MOST_DEPTH = 32 * LINEAGE_DEPTH
-"""A backup that is not due yet can put that off, but the scheduler's memory must stay bounded."""
 
 
 def back_up(runtime: Runtime, handles: Sequence[Any]) -> None:
@@ -42,7 +40,7 @@ def stored(
 
 def _cut(runtime: Runtime, old: dict[Node, Blocks]) -> None:
     """All at once, since a loop's arrays are made from each other."""
-    is_overdue = any(blocks.generation >= _MOST_DEPTH for blocks in old.values())
+    is_overdue = max(x.generation for x in old.values()) >= runtime.tuning.most_generations
     if runtime.cut_lineage([*chain(*old.values())], is_overdue):
         for node, blocks in old.items():
             outcome = "is backed up" if runtime.backs_up else "can now not be recomputed"

@@ -32,7 +32,8 @@ _MOST_READ = 2**48
 class Placement(StrEnum):
     """Where a node's values are made."""
 
-    ON_CLIENT = "on the client"
+    ON_CLIENT = "small"
+    """Replicated, and planned for the client. `plan/lower/small_values.py` may move it."""
     REPLICATED = "replicated"
     SPLIT = "split"
     PARTIAL = "partial"

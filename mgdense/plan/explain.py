@@ -48,7 +48,7 @@ def _section(title: str, lines: list[str]) -> list[str]:
 def _placed(node: Node, names: Names) -> str:
     op, layout, where = node.op, node.layout, str(node.placement)
     if op.destination:
-        where = "to the client" if op.destination is ON_CLIENT else "to the blocks that read it"
+        where = "gathered" if op.destination is ON_CLIENT else "to the blocks that read it"
     elif node.placement is SPLIT:
         where += f" by {layout.partition} in {layout.n_blocks}"
     args = ", ".join([*(names[arg] for arg in op.args[:6]), *["..."] * (len(op.args) > 6)])

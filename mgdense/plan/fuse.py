@@ -57,7 +57,7 @@ class Fusion(NamedTuple):
                 f"in C order, with 2 to {MOST_ROW_COLUMNS:,} columns"
             )
         if node.placement is ON_CLIENT and op.args:
-            return "the client computes it"
+            return "it is small, and is made once for all blocks"
         return "it is made a whole block at a time" if op.is_blockwise and op.args else None
 
 

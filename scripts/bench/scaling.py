@@ -33,10 +33,10 @@ def work(ctx: mg.Context) -> dict[str, float]:
     }
 
 
-def loop_step(ctx: mg.Context) -> float:
-    """The milliseconds of one step of `mg.loop`, where a step is short."""
-    x = ctx.random(LOOPED, seed=4).persist()
-    y, zeros = (x[:, 0] > 0).astype(float).persist(), np.zeros(LOOPED[1])
+def loop_step(ctx: mg.Context, shape: tuple[int, int] = LOOPED) -> float:
+    """The milliseconds of one step of a logistic gradient descent in `mg.loop`."""
+    x = ctx.random(shape, seed=4).persist()
+    y, zeros = (x[:, 0] > 0).astype(float).persist(), np.zeros(shape[1])
 
     def step(w: mg.Array) -> mg.Array:
         return w - x.T @ (mg.sigmoid(x @ w) - y) / len(x)
@@ -49,7 +49,8 @@ def loop_step(ctx: mg.Context) -> float:
 def overheads(ctx: mg.Context, count: int) -> list[float]:
     v = ctx.ones(100 * count).persist()
     agree("sum", float(v.sum()), len(v), 0)
-    return [milliseconds(call, 200) for call in (lambda: float(v.sum()), lambda: (v + 1).persist())]
+    calls = (lambda: float(v.sum()), lambda: (v + 1).persist())
+    return [*(milliseconds(call, 200) for call in calls), loop_step(ctx, (64 * count, 256))]
 
 
 def run(args: argparse.Namespace) -> None:
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
             bar = verdict(efficiency, EFFICIENCIES[label], at_least=True)
         row(label, *own.values(), efficiency, bar)
     print()
-    heading("Workers", "A tiny sum, ms", "A tiny `persist()`, ms")
+    heading("Workers", "A tiny sum, ms", "A tiny `persist()`, ms", "A tiny step of `mg.loop`, ms")
     for count, taken in tiny.items():
         row(str(count), *taken)
     with mg.Context.local(MANY, device="cpu", threads=1) as ctx:

@@ -15,9 +15,7 @@ from mgdense.runtime.client.cluster_rpc import ClusterRpc
 from mgdense.runtime.client.lineage import LineageLog, Remote
 from mgdense.runtime.dask_internals import servers
 from mgdense.runtime.scheduler.backups import Outcome
-
-_SHARE_OF_TIME = 1 / 12
-"""Backups that nothing waits for still take bandwidth and host time from the work."""
+from mgdense.tuning import Tuning
 
 
 class BackupRequests:
@@ -41,22 +39,22 @@ class BackupRequests:
         return bool(outcome != Outcome.LOST)
 
     def start(
-        self, handles: Sequence[Remote], cut: bool, is_overdue: bool = False
+        self, handles: Sequence[Remote], cut: bool, tuning: Tuning, is_overdue: bool = False
     ) -> Future[bool] | None:
         """As `wait_for`, in the background. It gives None if the last such backup is too recent."""
         with self._lock:
             is_running = self._running is not None and not self._running.done()
             if is_running or (time.monotonic() < self._next_start and not is_overdue):
                 return None
-            self._running = self._rpc.start(lambda: self._in_background(handles, cut))
+            self._running = self._rpc.start(lambda: self._in_background(handles, cut, tuning))
             return self._running
 
-    async def _in_background(self, handles: Sequence[Remote], cut: bool) -> bool:
+    async def _in_background(self, handles: Sequence[Remote], cut: bool, tuning: Tuning) -> bool:
         start, is_safe = time.monotonic(), False
         with suppress(OSError, RuntimeError):  # the next call reports a failed cluster
             await self._lineage.report()
             is_safe = await self._request(handles, cut, insist=False) == Outcome.SAFE
-        self._next_start = start + (time.monotonic() - start) / _SHARE_OF_TIME
+        self._next_start = start + (time.monotonic() - start) / tuning.backup_time_share
         return is_safe
 
     async def _request(self, handles: Sequence[Remote], cut: bool, insist: bool) -> str:

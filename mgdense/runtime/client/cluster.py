@@ -124,7 +124,7 @@ class Cluster(Runtime):
             if is_quick or self.backup is True:
                 self._back_up([values[x] for x in results])
             else:
-                self._backups.start([values[x] for x in results], cut=False)
+                self._backups.start([values[x] for x in results], False, self.tuning)
 
     def _back_up(self, handles: Sequence[Remote]) -> None:
         if not self._backups.wait_for(handles, cut=False, insist=self.backup is True):
@@ -261,7 +261,7 @@ class Cluster(Runtime):
         if self.backup is True:
             self._backups.wait_for(handles, cut=True, insist=True)
         elif self.backs_up:
-            return self._backups.start(handles, True, is_overdue) is not None
+            return self._backups.start(handles, True, self.tuning, is_overdue) is not None
         else:
             self._lineage.cut(handles)
         return True

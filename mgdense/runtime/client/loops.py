@@ -60,7 +60,7 @@ class LoopRoute:
         backs_up: bool,
     ) -> Steps:
         state, constants = inputs[: len(body.state)], inputs[len(body.state) :]
-        safe = now = Steps(state, 0)
+        tuning, safe = body.plan.limits.tuning, (now := Steps(state, 0))
         pending: tuple[Future[bool], Steps] | None = None
         while now.taken < steps and not now.is_done:
             if pending and pending[0].done():
@@ -75,7 +75,7 @@ class LoopRoute:
                 safe = now
             elif not backs_up or (now.taken >= steps or now.is_done):
                 continue
-            elif not pending and (started := self._backups.start(blocks, cut=True)):
+            elif not pending and (started := self._backups.start(blocks, True, tuning)):
                 pending = started, now
         if backs_up and blocks and not _is_recomputable(body, now.generations):
             if not self._backups.wait_for(blocks, cut=True, insist=False):

@@ -13,6 +13,7 @@ import dask.array as da
 from mgdense.cli.selftest.operations.elementwise import UFUNCS
 from mgdense.cli.selftest.operations.estimators import MODELS
 from mgdense.cli.selftest.operations.reductions import REDUCTIONS
+from mgdense.cli.selftest.operations.solvers import LOOP_STEPS
 
 torch: Any = import_module("torch") if find_spec("torch") else None
 TORCH = "PyTorch"
@@ -52,6 +53,13 @@ def _tf32(d: Any) -> Any:
 
 def _close(d: Any) -> Any:
     return (torch.cdist(d.twins, d.twins) <= 0.5).triu_(1)
+
+
+def _power_steps(d: Any) -> Any:
+    w = d.w
+    for _ in range(LOOP_STEPS):
+        w = (v := d.x.T @ (d.x @ w)) / torch.linalg.vector_norm(v)
+    return w
 
 
 def _to_host(d: Any) -> Any:
@@ -241,6 +249,7 @@ _SQUARE = {
     "np.linalg.slogdet": partial(_square, "slogdet"),
     "np.linalg.eigh": lambda d: torch.linalg.eigh(d.square).eigenvalues,
     "np.linalg.solve": lambda d: torch.linalg.solve(d.square, d.w),
+    "loop": _power_steps,
     "linalg.cg": lambda d: torch.linalg.solve(d.square, d.w),
     "linalg.svd, largest k": lambda d: torch.svd_lowrank(d.graded, 2 * d.k, 8)[1][: d.k],
     "np.diag": lambda d: d.square[0].diag(),

@@ -55,9 +55,8 @@ def test_a_long_loop_loses_nothing_and_waits_for_no_backup(own, monkeypatch):
     check(x, np.full((30, 4), 5.0 * LINEAGE_DEPTH))
 
 
-def test_backups_are_spaced_and_still_bound_the_lineage(own, monkeypatch):
-    monkeypatch.setattr("mgdense.runtime.client.backups._SHARE_OF_TIME", 1e-9)
-    monkeypatch.setattr("mgdense.evaluation.lineage._MOST_DEPTH", 4 * LINEAGE_DEPTH)
+def test_backups_are_spaced_and_still_bound_the_lineage(own, monkeypatch, tune):
+    tune(own, backup_time_share=1e-9, most_generations=4 * LINEAGE_DEPTH)
     requests, started = own._runtime._backups, set()
     monkeypatch.setattr(requests, "_next_start", 0.0)
     x = own.zeros((30, 4)).persist()

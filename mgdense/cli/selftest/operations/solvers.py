@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ from mgdense.cli.selftest.operations.row import (
     applied,
     timed,
 )
+
+LOOP_STEPS = 40
+"""Enough for a GPU to make a graph of them."""
 
 
 def _qr(d: Operands) -> Any:
@@ -39,6 +42,16 @@ def _triangle(operand: str, d: Operands) -> Any:
     return abs(np.linalg.qr(getattr(d, operand))[1])
 
 
+def _power_steps(d: Operands) -> Any:
+    def step(w: Any) -> Any:
+        return (v := d.x.T @ (d.x @ w)) / np.linalg.norm(v)
+
+    if isinstance(d.x, mg.Array):
+        first = d.ctx.asarray(d.w, dtype=d.x.dtype, partition="replicated")
+        return mg.loop(step, first, steps=LOOP_STEPS)[0]
+    return reduce(lambda w, _: step(w), range(LOOP_STEPS), d.w)
+
+
 # fmt: off
 FAMILIES: dict[str, list[Operation]] = {
     "solvers": [
@@ -50,6 +63,7 @@ FAMILIES: dict[str, list[Operation]] = {
         Operation("np.linalg", SOLVED, _square_problems),
         Operation("cov and corrcoef", ROUNDED, lambda d: (np.cov(d.x.T), np.corrcoef(d.x.T))),
         Operation("cg", SOLVED, _cg, lambda d: np.linalg.solve(d.x.T @ d.x, d.w)),
+        Operation("loop", SOLVED, _power_steps, covers="mg.loop"),
         timed("linalg.qr np.linalg.qr", SOLVED, partial(_triangle, "x")),
         timed("linalg.qr", SOLVED, partial(_triangle, "conditioned"), detail="condition k"),
         timed("linalg.svd np.linalg.svd", SOLVED,
