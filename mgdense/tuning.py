@@ -48,6 +48,8 @@ class Tuning(NamedTuple):
     """Backups in the background are spaced so that they run for this share of the time."""
     most_generations: int = 1024
     """A lineage this long is backed up even sooner, to bound the scheduler's memory."""
+    recomputed_tasks: int = 20_000
+    """A loop that it would take more tasks to repeat gets a backup in place of lineage."""
     warned_traffic_bytes: int = 10**9
     """A call that moves this much over a slow link gives a warning."""
 

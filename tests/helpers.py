@@ -5,6 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 import mgdense as mg
+from mgdense.backends.cuda.device import recording
 from mgdense.evaluation import evaluator
 from mgdense.evaluation.cache import Cache
 from mgdense.evaluation.snapshot import Snapshot
@@ -103,6 +104,12 @@ def before_each_step(event, plain=Executor.run):
         return plain(executor, program, inputs, begin_step, peers)
 
     return run
+
+
+def note(calls, call):
+    """Lists a call of the GPU, unless it is part of the dry run that a compilation starts."""
+    if not isinstance(recording.active.get(), recording.DryRun):
+        calls.append(call)
 
 
 def variants_of(array):

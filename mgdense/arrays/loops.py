@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from mgdense.expr.nodes import ON_CLIENT, Node
 from mgdense.layout import checked_layout
 from mgdense.ops import views
 from mgdense.ops.elementwise import as_node
+from mgdense.ops.leaves import leaves
 from mgdense.runtime.base import Runtime
 
 _NUMBERS = (bool, int, float)
@@ -66,14 +68,16 @@ def titled_loop(
     if isinstance(steps, bool) or not hasattr(steps, "__index__") or steps < 0:
         raise ValueError(f"steps must be an integer of 0 or more, got {steps!r}")
     user = _UserLoop(step, until, state)
-    with progress.step_count(title, steps, user.runtime.progress) as show:
-        runner = Loop(user.runtime, user.step, until and user.until, show)
+    with (
+        progress.step_count(title, steps, user.runtime.progress) as show,
+        closing(Loop(user.runtime, user.step, until and user.until, show)) as runner,
+    ):
         nodes, count = runner.run(user.first_state(runner), operator.index(steps))
     return user.wrapped(nodes), count
 
 
 class _OtherTypes(Exception):
-    """Ends a trace, with the position of each Python number that needs another type, and that."""
+    """Ends a trace. Its args are the position and new type of each Python number that needs one."""
 
 
 class _UserLoop:
@@ -93,7 +97,7 @@ class _UserLoop:
         self._may_adapt = False
 
     def first_state(self, runner: Loop) -> list[Node]:
-        """The persisted state. A Python number takes the type that the step needs, as in NumPy."""
+        """The persisted state. A Python number takes the type that the step needs."""
         nodes = evaluator.keep(self.runtime, [self._node(x, None) for x in self._items])
         for self._may_adapt in (True, True, False):
             try:
@@ -154,21 +158,23 @@ class _UserLoop:
                     "keep the shapes"
                 )
         changed = {n: new.dtype for n, (old, new) in pairs if new.dtype != old.dtype}
-        if changed and self._may_adapt and (types := self._adapted(state, changed)):
+        if changed and self._may_adapt and (types := self._adapted(state, results)):
             raise _OtherTypes(*types)
         for n, dtype in changed.items():
             raise TypeError(
                 f"step turned {self._name(n)} from {state[n].dtype} into {dtype}; start with that "
-                f"type, or end the step with .astype({state[n].dtype.name!r})"
+                f"type, or apply .astype({state[n].dtype.name!r}) to it or to a count that it reads"
             )
 
-    def _adapted(self, state: list[Node], changed: dict[int, DType]) -> list[tuple[int, DType]]:
-        """A float that has widened an array takes that array's type. Others take their results'."""
+    def _adapted(self, state: list[Node], results: list[Node]) -> list[tuple[int, DType]]:
+        """Floats that widen an array become float32. If none do, numbers take their new types."""
         numbers = {n: x for n, x in enumerate(self._items) if type(x) in _NUMBERS}
-        widened = (state[n].dtype for n in changed if n not in numbers)
-        floats = [n for n in numbers if state[n].dtype == FLOAT64] if FLOAT32 in widened else []
-        results = [(n, x) for n, x in changed.items() if n in numbers and _fits(numbers[n], x)]
-        return [(n, FLOAT32) for n in floats] or results
+        changed = [n for n, old in enumerate(state) if results[n].dtype != old.dtype]
+        widened = (results[n] for n in changed if n not in numbers and state[n].dtype == FLOAT32)
+        read = {leaf for result in widened for leaf in leaves(result)}
+        floats = [(n, FLOAT32) for n in numbers if state[n] in read and state[n].dtype == FLOAT64]
+        own = [(n, results[n].dtype) for n in changed if n in numbers]
+        return floats or [(n, dtype) for n, dtype in own if _fits(numbers[n], dtype)]
 
     def _name(self, n: int) -> str:
         return f"state[{n}]" if isinstance(self._like, tuple) else "the state"

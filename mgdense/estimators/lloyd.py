@@ -101,7 +101,7 @@ def loop(
         moved = (np.where(is_full, *pair) for pair in ((now, before), (means, now)))
         return *moved, np.where(is_full, nrm2(means - now).astype(np.float64), -1)
 
-    first = (start := replicate(x, centres)), start, np.float64(np.inf)
+    first = (start := replicate(x, centres)), start, np.float64(np.nan)
     state, count = titled_loop("Clustering", step, first, most, lambda state: state[2] <= bound)
     before, last, shift = compute(*state)
     return Steps(before, last, count - bool(shift < 0), bool(shift < 0))

@@ -28,7 +28,7 @@ class _LoopCell(Cell):
 
 def note(runtime: Runtime, cache: Cache, snapshot: Snapshot) -> None:
     """Counts a call's long expressions, and marks the new ones that continue a loop."""
-    calls: dict[Node, int] = {}  # of which each added to the chain that ends in a node
+    calls: dict[Node, int] = {}  # for each node, how many calls have lengthened its chain
     for node in snapshot.chains:
         count = cache.chains.get(ref(node), 0) + 1
         put(cache.chains, node, count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -26,18 +27,6 @@ class Traced(NamedTuple):
     done: Node | None
 
 
-def traced(runtime: Runtime, state: list[Node], step: Step, until: Test | None) -> Traced | None:
-    """The step from a persisted state, and the test of its results. None if it must be called."""
-    trace = Trace(state, runtime.limits)
-    try:
-        results = evaluator.keep(runtime, step(trace.state))
-        return Traced(trace, results, until and evaluator.persist(runtime, until(results)))
-    except RunsFunction:
-        return None
-    finally:
-        trace.is_open = False
-
-
 class Loop:
     def __init__(
         self, runtime: Runtime, step: Step, until: Test | None, show: Callable[[int], None]
@@ -45,12 +34,26 @@ class Loop:
         """`show` is told how many steps are finished."""
         self._runtime, self._step, self._until, self._show = runtime, step, until, show
         self._traces: dict[tuple[Form, ...], Traced | None] = {}
+        self._stack = ExitStack()
+        self.close = self._stack.close
 
     def trace(self, state: list[Node]) -> Traced | None:
         """A step may change its state's layouts, and each layout has its own plans."""
         if (forms := tuple(map(form_of, state))) not in self._traces:
-            self._traces[forms] = traced(self._runtime, state, self._step, self._until)
+            self._traces[forms] = self._traced(state)
         return self._traces[forms]
+
+    def _traced(self, state: list[Node]) -> Traced | None:
+        """The step, and then the test of its results. None if the step must really be called."""
+        runtime, until = self._runtime, self._until
+        trace = self._stack.enter_context(closing(Trace(state, runtime.limits)))
+        try:
+            results = evaluator.keep(runtime, self._step(trace.state))
+            return Traced(trace, results, until and evaluator.persist(runtime, until(results)))
+        except RunsFunction:
+            return None
+        finally:
+            trace.is_open = False
 
     def run(self, state: list[Node], steps: int) -> tuple[list[Node], int]:
         self.trace(state)  # so that a step that cannot be traced fails at any count

@@ -22,8 +22,9 @@ from mgdense.plan.steps import Goal, Limits, Plan, Value
 def needs_value(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(
         "this call needs a value that depends on the state of mg.loop, which traces its step and "
-        "does not call it each time. Write np.where(flag, a, b) for `if` and for X[mask], give "
-        "the test that ends the loop as until=, or use a Python loop with mg.persist"
+        "does not call it each time. Write np.where(flag, a, b) for `if`, X[mask] and x[i] = v, "
+        "and give the test that ends the loop as until=. For any other call that waits, such as "
+        "cdist, a factorization or an index from the state, use a Python loop with mg.persist"
     )
 
 
@@ -42,7 +43,7 @@ class Form(NamedTuple):
     layout: Layout
     dtype: DType
     own_layout: Layout
-    """That of its leaf, which for a solver's vector is replicated."""
+    """The layout of its leaf. A solver's vector shows blocks, but its leaf is replicated."""
     side: Side | None
 
 
@@ -51,7 +52,7 @@ class RunsFunction(BaseException):
 
 
 def trace_of(roots: Sequence[Node]) -> Trace | None:
-    """That of a loop whose state the roots read."""
+    """The trace of a loop whose state the roots read, if there is one."""
     ops = (leaf.op for root in roots for leaf in leaves(root))
     traces = (op.blocks.trace for op in ops if isinstance(op, Stored | Resident))
     return next(filter(None, traces), None)
@@ -97,6 +98,10 @@ class Trace:
         if limits.stay == "never" or any(x.own_layout.n_blocks > 1 for x in forms):
             self._on_gpu.discard(Side.ANY)
         self.state = [self._placeholder(node) for node in state]
+
+    def close(self) -> None:
+        """The evaluator's cache refers to the trace, which must not keep the cache's keys alive."""
+        self.calls, self.constants, self.state = [], {}, []
 
     def check(self, goal: Goal, n_traces: int) -> None:
         """Refuses a call that cannot be noted."""

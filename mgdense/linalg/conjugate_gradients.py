@@ -194,7 +194,7 @@ def _on_workers(
     place = partial(Context.of(matrix).asarray, partition="replicated")
     units, r, bound = place(scale), place(b / scale), rtol * _norm(b / scale)
     if isinstance(inverse, np.ndarray):
-        inverse = place(inverse)
+        inverse = place(inverse.astype(np.float64))
 
     def times(operator: Array, v: Array) -> Array:
         if operator.ndim == 1:

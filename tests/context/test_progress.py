@@ -2,6 +2,7 @@
 
 import re
 import time
+from itertools import count
 
 import numpy as np
 import pytest
@@ -75,8 +76,10 @@ def test_the_option_is_checked(cpu):
         cpu.progress = "yes"
 
 
-def test_a_loop_counts_its_steps(shown, capsys, tune):
+def test_a_loop_counts_its_steps(shown, capsys, tune, monkeypatch):
     tune(shown, segment_seconds=0.02)
-    mg.loop(np.sin, shown.ones((300, 300)), steps=1500 if shown.device == "cpu" else 100_000)
+    monkeypatch.setattr("tqdm.std.time", count().__next__)  # a second passes at each look
+    monkeypatch.setattr("mgdense.progress.DELAY_SECONDS", 0)
+    mg.loop(np.sin, shown.ones((300, 300)), steps=100)
     seen = [int(x) for x in re.findall(r"Looping.*?(\d+)/\d+ ", capsys.readouterr().err)]
     assert seen == sorted(seen) and seen[-1] > 0

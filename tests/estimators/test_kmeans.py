@@ -276,3 +276,7 @@ def test_long_integers_beside_reals_are_refused(model):
     frame = pytest.importorskip("pandas").DataFrame({"time": TIMES[:, 0], "size": [0.5, 1, 2]})
     with pytest.raises(mg.InvalidDataError, match=f"{TIMES[1, 0]}, which float64 would round"):
         model.fit(frame)
+
+
+def test_an_infinite_tolerance_takes_one_step(cpu):
+    assert KMeans(2, tol=np.inf, random_state=0).fit(cpu.random((30, 2), seed=0)).n_iter_ == 1

@@ -1,5 +1,6 @@
 """`mg.loop` gives the bits of the same loop written with `mg.persist`."""
 
+import weakref
 from collections import namedtuple
 
 import numpy as np
@@ -80,6 +81,32 @@ def test_numbers_take_the_types_that_the_step_needs(ctx):
     check(norm, np.float32(1.5))
     check(count, np.int64(3))
     check(seconds, np.float64(0.8))
+
+
+def test_a_float_that_widens_no_array_keeps_its_digits(cpu):
+    first = cpu.ones(4, dtype="float32"), 0.5, 1e9 + 1
+    state, count = mg.loop(
+        lambda s: (s[0] * s[1], s[1], s[2] + 1), first, steps=9, until=lambda s: s[2] > 1e9 + 2
+    )
+    assert (count, state[0].dtype, float(state[2])) == (2, np.float32, 1e9 + 3)
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_until_may_read_a_constant_that_the_step_returns(ctx, flag):
+    first = ctx.ones(4).persist(), False
+    state, count = mg.loop(lambda s: (s[0] * 2, flag), first, steps=5, until=lambda s: s[1])
+    assert count == (1 if flag else 5)
+    check(state[0], np.full(4, 2.0**count))
+    same = mg.loop(lambda s: (s[0], flag), first, steps=5, until=lambda s: s[1])
+    assert same[1] == count
+
+
+def test_a_loop_keeps_nothing_alive(cpu):
+    step, state = METHODS["power"](cpu, np.float64, {})
+    block = weakref.ref(step.matrix._node.op.blocks[0])
+    mg.loop(step, state, steps=5, until=lambda x: x.max() > 1)
+    del step.matrix
+    assert block() is None
 
 
 def test_parts_of_the_state_may_pass_through_swap_or_be_constant(ctx):

@@ -243,3 +243,11 @@ def test_the_examples_in_docstrings(cpu, name):
     (example,) = doctest.DocTestFinder().find(getattr(mg.linalg, name), globs=names)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+@pytest.mark.parametrize("dtype", [int, bool, np.float16, np.longdouble])
+def test_a_numpy_preconditioner_of_any_type_rounds_nothing(cpu, dtype):
+    values = sample((20, 20))
+    a, b = cpu.asarray(values @ values.T + np.eye(20)), np.ones(20)
+    found, plain = (mg.linalg.cg(a, b, M=m, rtol=1e-12) for m in (np.eye(20, dtype=dtype), None))
+    assert found.converged and found.n_iter == plain.n_iter

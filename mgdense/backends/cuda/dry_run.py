@@ -19,7 +19,7 @@ import numpy as np
 from mgdense.backends.base import Block, BoundWork
 from mgdense.backends.cuda.device import recording
 from mgdense.backends.cuda.device.gpu import Gpu
-from mgdense.backends.cuda.device.recording import DryRun, NeedsGpu
+from mgdense.backends.cuda.device.recording import DryRun
 from mgdense.backends.cuda.jit.cache import cached_kernel
 from mgdense.backends.cuda.jit.parameters import Layout
 
@@ -32,16 +32,16 @@ def compile_ahead(gpu: Gpu, steps: Iterable[tuple[BoundWork, Sequence[Any]]]) ->
     token = recording.active.set(dry)
     try:
         for run, inputs in steps:
-            with suppress(NeedsGpu):
+            with suppress(Exception):  # the real run raises any but `NeedsGpu` again
                 run([_stand_in(gpu, value) for value in inputs])
     finally:
         recording.active.reset(token)
     count = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
     threads = ThreadPoolExecutor(count, "mgdense-compile")
-    for kernel, fields in dry.kernels.items():  # whoever launches one reports its error
-        threads.submit(
-            cached_kernel, kernel, gpu.card.compute_capability, Layout(fields).assertions
-        )
+    with suppress(RuntimeError):  # the interpreter is exiting
+        for kernel, fields in dry.kernels.items():  # whoever launches one reports its error
+            architecture = gpu.card.compute_capability
+            threads.submit(cached_kernel, kernel, architecture, Layout(fields).assertions)
     threads.shutdown(wait=False)
 
 

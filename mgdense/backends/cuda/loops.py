@@ -23,14 +23,14 @@ from mgdense.backends.cuda.jit.parameters import Pointer
 from mgdense.backends.cuda.replay import POOL_ALIGNMENT, Replay, ReplayedStep
 
 _MOST_UNRECORDED = 3
-"""A step is recorded at its second run, or at its third if the first state lies otherwise."""
+"""A step is recorded at its second run, or at its third if the first state has other strides."""
 _STEPS_BEFORE_GRAPH = 16
 """Making a graph costs the host about as much as launching this many steps."""
 _STEPS_IN_GRAPH = 4
-"""If no flag is read between them. The GPU is idle for some microseconds between two graphs."""
+"""The GPU idles briefly between two graphs, so a loop with no flag to read has longer ones."""
 _APART = (POOL_ALIGNMENT,)  # the two flags
 _SHORT_SECONDS = 1e-3
-"""Work that takes less is queued further ahead. With more, an idle GPU between two is no loss."""
+"""Shorter work is queued further ahead, since the GPU would spend much of its time waiting."""
 
 
 def owning(gpu: Gpu, results: Sequence[Block], inputs: Sequence[Any]) -> tuple[Block, ...]:
@@ -81,7 +81,8 @@ def repeat(
 
 def _is_steady(replay: Replay, state: Sequence[Block]) -> bool:
     pairs = zip(replay.results, state, strict=False)
-    return all(result.strides == block.strides for result, block in pairs)
+    fits = all(replay.sizes[flag.slot] <= POOL_ALIGNMENT for flag in replay.results[len(state) :])
+    return fits and all(result.strides == block.strides for result, block in pairs)
 
 
 class _FixedLoop:
@@ -137,7 +138,8 @@ class _FixedLoop:
             is_done = flags is not None and bool(flags[count % 2])
             if not tick(before + count):
                 steps, is_late = launched, True
-            is_short = -clock + (clock := time.perf_counter()) < _SHORT_SECONDS
+            started, clock = clock, time.perf_counter()
+            is_short = clock - started < _SHORT_SECONDS
             depth = 2 if is_short or flags is None else 1
             batch *= 2 if is_short and flags is None else 1
         state = self._buffers[count % 2] if count else self._first
@@ -153,7 +155,8 @@ class _FixedLoop:
         if most >= length and number % 2 in self._graphs:
             self._graphs[number % 2].launch(stream)
             return length
-        self._call(number, None)
+        with self._replay.lock:
+            self._call(number, None)
         return 1
 
     def _call(self, number: int, other_stream: int | None) -> None:
@@ -164,18 +167,17 @@ class _FixedLoop:
             addresses[result.slot] = block.data.ptr
         if self._flags is not None:
             addresses[self._replay.results[-1].slot] = self._flags.ptr + parity * POOL_ALIGNMENT
-        with self._replay.lock:
-            for function, arguments, target, patches in self._calls:
-                for index, slot, offset in patches:
-                    target[index] = addresses[slot] + offset
-                if other_stream is not None:
-                    arguments = [other_stream if type(x) is StreamHandle else x for x in arguments]
-                function(*arguments)
+        for function, arguments, target, patches in self._calls:
+            for index, slot, offset in patches:
+                target[index] = addresses[slot] + offset
+            if other_stream is not None:
+                arguments = [other_stream if type(x) is StreamHandle else x for x in arguments]
+            function(*arguments)
 
     def _captured(self, numbers: range) -> Any:
         """A stream of its own keeps the work of other threads out of the graph."""
         stream, cublas = cupy.cuda.Stream(non_blocking=True), vars(self._gpu).get("cublas")
-        with cublas.on_stream(stream.ptr) if cublas else nullcontext():
+        with self._replay.lock, cublas.on_stream(stream.ptr) if cublas else nullcontext():
             stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
             try:
                 for number in numbers:

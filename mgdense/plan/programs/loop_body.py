@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from mgdense.expr.dtypes import DType
+from mgdense.expr.dtypes import BOOL, DType
 from mgdense.expr.recursion import post_order
 from mgdense.expr.work import Alias, Pick, Upload
 from mgdense.layout import Order, Shape
@@ -26,6 +26,9 @@ class Carried(NamedTuple):
     """Whether it is in NumPy between two steps."""
     starts_on_host: bool
     ends_on_host: bool
+
+
+_FLAG = Carried((), BOOL, "C", 0, True, True, True)
 
 
 class Source(NamedTuple):
@@ -51,7 +54,7 @@ def made_by(plan: Plan) -> list[Value]:
 @dataclass(eq=False)
 class Body:
     plan: Plan
-    """The steps, of which the first may only bring the state to the GPU."""
+    """The steps. They may start with uploads of the state, which run once."""
     starts: list[Value]
     """The state, as the caller gives it."""
     constants: dict[int, Value]
@@ -115,15 +118,18 @@ def joined(wiring: Wiring) -> Body:
         steps += _copies(plan.steps, new)
         values |= {own[value]: new[value] for value in made_by(plan)}
 
-    def output(source: Source, like: Carried) -> Value:
-        if source.number not in values:
+    def found(source: Source, like: Carried) -> Value:
+        if source.number not in values:  # a constant that no plan reads
             values[source.number] = constants[source.number] = _value(like, source.on_host)
-        if (value := values[source.number]).on_host != like.on_host:
+        return values[source.number]
+
+    def result(source: Source, like: Carried) -> Value:
+        if (value := found(source, like)).on_host != like.on_host:
             steps.append(_transfer(value, value := _value(like, like.on_host)))
         return value
 
-    results = [*map(output, wiring.results, wiring.carried)]
-    done = wiring.done and values[wiring.done.number]
+    results = [*map(result, wiring.results, wiring.carried)]
+    done = wiring.done and found(wiring.done, _FLAG)
     outputs = [*dict.fromkeys([*results, *filter(None, [done])])]
     steps = _needed(steps, [*state, *outputs])
     inputs = enumerate([*starts, *constants.values()])

@@ -65,6 +65,6 @@ class BackupRequests:
             self._asked.update(handles)
         if outcome == Outcome.NO_ROOM:
             level, self._level = self._level, logging.INFO
-            text = "no other worker has room for a backup of %d block(s), so a death can lose them"
+            text = "%d block(s) have no backup, since there is no other worker with room for one"
             logger.log(level, text, len(keys))
         return outcome

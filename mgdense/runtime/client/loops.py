@@ -1,7 +1,7 @@
 """Runs a loop on a cluster, as one direct call for each *segment* of about a second.
 
-Between segments, the state is backed up when that is due. After a failure, the loop goes on from
-the last state that was. So only the last state needs lineage, which is the steps since that one.
+Between segments, the state is backed up when that is due. After a failure, the loop resumes from
+the last backed-up state. Only the final state gets lineage: the steps since that backup.
 """
 
 from __future__ import annotations
@@ -30,8 +30,6 @@ from mgdense.runtime.dask_internals import clients
 from mgdense.runtime.protocol.keys import new_token
 from mgdense.runtime.worker.server import UNREACHABLE, Segment
 
-_MOST_TASKS = 20_000
-"""To recompute a longer loop's blocks would keep the scheduler busy for minutes."""
 _BLOCKED_SECONDS = 300.0
 """After a worker has found another's port blocked, no loop waits for one again this soon."""
 
@@ -101,7 +99,7 @@ class LoopRoute:
             segment = self._described(body, steps - now.taken, homes, len(programs) > 1)
             self._direct.run(programs, values, token, homes, segment)
             if len(outcomes := {tuple(values[x.returned[0]].tolist()) for x in programs}) > 1:
-                raise NeedsGraph("the workers' hosts round differently")
+                raise NeedsGraph("the workers disagreed on when it ends")
             taken, is_done = now.taken + (outcome := outcomes.pop())[0], bool(outcome[1])
             state, repeats = [values.get(x) for x in body.state], taken - safe.taken
             if body.kept:
@@ -130,7 +128,7 @@ class LoopRoute:
     def _record(
         self, body: Body, values: dict[Value, Any], repeats: int, token: str, homes: list[str]
     ) -> list[tuple[int, Remote]]:
-        """Handles to the kept blocks, which `repeats` steps make from `values`, if any do."""
+        """The kept blocks' handles. Their lineage is `repeats` steps from `values`; 0 is none."""
         inputs = body.inputs if _is_recomputable(body, repeats) else []
         stored = [n for n, x in enumerate(inputs) if not x.on_host] if inputs else None
         kept = [replace(body.state[n]) for n in body.kept]
@@ -141,6 +139,6 @@ class LoopRoute:
 
 
 def _is_recomputable(body: Body, repeats: int) -> bool:
-    most = body.plan.limits.tuning.small_bytes
-    has_sent = any(x.on_host and x.nbytes > most for x in body.inputs)
-    return 0 < repeats * max(len(body.plan.steps), 1) <= _MOST_TASKS and not has_sent
+    tuning = body.plan.limits.tuning
+    has_sent = any(x.on_host and x.nbytes > tuning.small_bytes for x in body.inputs)
+    return 0 < repeats * max(len(body.plan.steps), 1) <= tuning.recomputed_tasks and not has_sent

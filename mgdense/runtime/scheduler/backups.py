@@ -83,6 +83,8 @@ class Backups:
         while pending := [block for block in blocks if not self._review(block)]:
             if failure := next((block.failure for block in pending if block.failure), None):
                 raise failure
+            if not (cut or insist) and self._view.count_staying() < 2:
+                break  # they still get their backups if a worker joins soon
             if copying := [block.copying for block in pending if block.copying]:
                 await asyncio.wait(copying)
             else:

@@ -13,7 +13,7 @@ import pytest
 from distributed import Client
 
 import mgdense as mg
-from tests.helpers import check, sample
+from tests.helpers import check, note, sample
 
 pytestmark = pytest.mark.gpu
 huge = pytest.mark.usefixtures("alone")
@@ -149,7 +149,7 @@ def test_launches_and_waits_do_not_grow_with_the_block(gpu, monkeypatch):
 
     def recording(name):
         real = getattr(backend, name)
-        return lambda *args, **fields: calls.append(name) or real(*args, **fields)
+        return lambda *args, **fields: note(calls, name) or real(*args, **fields)
 
     for name in ("launch", "wait"):
         monkeypatch.setattr(backend, name, recording(name))

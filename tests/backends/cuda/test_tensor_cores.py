@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mgdense as mg
-from tests.helpers import check, sample
+from tests.helpers import check, note, sample
 
 pytestmark = pytest.mark.gpu
 M, K, N = 300, 392, 260
@@ -21,7 +21,7 @@ def cores(request, monkeypatch, tune):
     from mgdense.backends.cuda.tensor_cores import heuristics, launch
 
     launches, multiply = [], launch.multiply
-    monkeypatch.setattr(launch, "multiply", lambda *x: launches.append(x[3]) or multiply(*x))
+    monkeypatch.setattr(launch, "multiply", lambda *x: note(launches, x[3]) or multiply(*x))
     if request.param == "mma.sync":
         monkeypatch.setattr(launch, "uses_wgmma", lambda gpu: False)
     with mg.Context(device="cuda") as ctx:

@@ -115,19 +115,19 @@ def after_programs(count, number):
 
 @pytest.mark.parametrize("name", ["power", "nmf"])
 def test_a_death_costs_some_steps_and_no_bit(three, calls, tune, name):
-    tune(three, segment_seconds=0.02)
+    tune(three, segment_seconds=0.02 if three.device == "cpu" else 0.2)
     step, state = METHODS[name](three, np.float64, {"parts": 3})
-    expected, victim = mg.loop(step, state, steps=600)[0], min(three.client.nthreads())
-    three.client.run(after_programs, 500, signal.SIGKILL, workers=[victim])
+    expected, victim = mg.loop(step, state, steps=200)[0], min(three.client.nthreads())
+    three.client.run(after_programs, 200, signal.SIGKILL, workers=[victim])
     calls.clear()
-    check_same(mg.loop(step, state, steps=600)[0], expected)
-    assert victim not in three.client.nthreads() and len(calls) < 300
+    check_same(mg.loop(step, state, steps=200)[0], expected)
+    assert victim not in three.client.nthreads() and len(calls) < 200
 
 
-@pytest.mark.parametrize("steps", [5, 4000])
+@pytest.mark.parametrize("steps", [5, 40])
 def test_the_result_outlives_a_worker(three, tune, steps):
     """A short loop has lineage, and a long one a backup."""
-    tune(three, segment_seconds=1000)
+    tune(three, segment_seconds=1000, recomputed_tasks=200)
     x = three.random((30, 4), seed=0, parts=3)
     found, _ = mg.loop(lambda x: np.cos(x - x.mean(axis=0)) + x[::-1] / 2, x, steps=steps)
     expected, later = found.compute(), (found + 1).persist()

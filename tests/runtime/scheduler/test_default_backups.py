@@ -74,8 +74,16 @@ def test_with_no_room_the_log_says_so_and_the_work_goes_on(caplog):
     with mg.Context.local(2, device="cpu", memory_limit="300MB") as ctx:
         with caplog.at_level(logging.WARNING, "mgdense"):
             x = ctx.asarray(a := sample((20_000, 200)), parts=8)
-        assert "no other worker has room for a backup" in caplog.text
+        assert "no other worker with room" in caplog.text
         check(x.sum(axis=0), a.sum(axis=0), scale=1000)
+
+
+def test_with_one_worker_left_no_call_waits_for_a_second(caplog, monkeypatch):
+    monkeypatch.setattr("mgdense.runtime.scheduler.backups._RESTART_SECONDS", 1e9)
+    with mg.Context.local(2, device="cpu") as ctx, caplog.at_level(logging.WARNING, "mgdense"):
+        ctx.client.retire_workers([min(ctx.client.nthreads())])
+        check(ctx.asarray(sample(LARGE), parts=2), sample(LARGE), exact=True)
+    assert "no other worker" in caplog.text
 
 
 @pytest.mark.parametrize("backup", ["always", 1, None])
