@@ -6,7 +6,7 @@ calls, its end gets a checkpoint when it is next built on. Expressions that exis
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import ref
 
@@ -14,6 +14,7 @@ from mgdense.evaluation.cache import Cache, put
 from mgdense.evaluation.snapshot import LEAST_CHAIN, Snapshot
 from mgdense.expr.nodes import Node
 from mgdense.expr.operations import Cell, Checkpoint, View
+from mgdense.expr.recursion import post_order
 from mgdense.ops import views
 from mgdense.runtime.base import Runtime
 
@@ -24,6 +25,9 @@ _CALLS = 3
 @dataclass(eq=False)
 class _LoopCell(Cell):
     """What is built on it belongs to the same loop."""
+
+    older: list[ref[_LoopCell]] = field(default_factory=list)
+    """Those of the steps before, which its expression read."""
 
 
 def note(runtime: Runtime, cache: Cache, snapshot: Snapshot) -> None:
@@ -58,5 +62,11 @@ def add_checkpoint(runtime: Runtime, node: Node) -> Node:
     runtime.growing.pop(id(node), None)
     if node.nbytes > runtime.tuning.unchecked_bytes and not runtime.can_hold(2 * node.nbytes):
         return node
-    op = Checkpoint((), _LoopCell(views.detach(node)), leaf_weight=LEAST_CHAIN)
+    cells = (x.op.cell for x in post_order([node], lambda x: x.op.args) if type(x.op) is Checkpoint)
+    read = {cell for cell in cells if type(cell) is _LoopCell}
+    # Another expression, such as a lazy total, keeps past steps: it would hold a copy for each.
+    if any((old := each()) and old not in read for cell in read for each in cell.older):
+        return node
+    cell = _LoopCell(views.detach(node), older=[*map(ref, read)])
+    op = Checkpoint((), cell, leaf_weight=LEAST_CHAIN)
     return Node(node.layout, node.dtype, op, tuning=node.tuning)

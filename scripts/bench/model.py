@@ -1,4 +1,4 @@
-"""Predicted times for a square product by rows, from measured costs and the planner's bytes."""
+"""Predicted times on several GPUs, from measured costs and the planner's bytes."""
 
 from __future__ import annotations
 

@@ -56,6 +56,10 @@ def test_every_documented_name_takes_the_calls_that_it_took():
     for parameter in released["mgdense.estimators.LinearRegression.__init__"]:
         if parameter[0] == "tol":  # it had no effect, and now has none by default
             parameter[2] = "None"
+    for name in "__init__", "local", "connect":
+        for parameter in released[f"mgdense.Context.{name}"]:
+            if parameter[0] == "backup":  # a death now loses less by default
+                parameter[2] = "'auto'"
     assert released.keys() <= today.keys()
     for name, old in released.items():
         if old and isinstance(old[0], str):

@@ -117,7 +117,8 @@ def after_programs(count, number):
 def test_a_death_costs_some_steps_and_no_bit(three, calls, tune, name):
     tune(three, segment_seconds=0.02 if three.device == "cpu" else 0.2)
     step, state = METHODS[name](three, np.float64, {"parts": 3})
-    expected, victim = mg.loop(step, state, steps=200)[0], min(three.client.nthreads())
+    expected = mg.loop(step, state, steps=200)[0]
+    victim = min(homes(three.zeros(3, parts=3).persist()))  # a restarted worker may have no slot
     three.client.run(after_programs, 200, signal.SIGKILL, workers=[victim])
     calls.clear()
     check_same(mg.loop(step, state, steps=200)[0], expected)

@@ -57,6 +57,9 @@ class SmallGpu(CpuBackend):
 
         return bound
 
+    def can_replay(self, work):
+        return False
+
     def run(self, work, inputs):
         return super().bind(work)(inputs)
 

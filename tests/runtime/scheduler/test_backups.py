@@ -189,7 +189,7 @@ def test_one_worker_is_warned_of_and_a_loss_is_named():
         assert warned[-1].filename == __file__
         x = ctx.asarray(sample(LARGE))
         kill(ctx, *homes(x))
-        with pytest.raises(mg.DataLostError, match="needs two workers"):
+        with pytest.raises(mg.DataLostError, match="need two workers"):
             x.sum().compute()
         (first,), y = scheduler(ctx).workers, ctx.asarray(sample(LARGE))
         ctx.client.cluster.scale(2)
@@ -199,7 +199,7 @@ def test_one_worker_is_warned_of_and_a_loss_is_named():
 
 
 def test_the_option_is_checked_and_an_embedded_context_takes_it():
-    with pytest.raises(TypeError, match="backup must be True or False, got 'no'"):
+    with pytest.raises(TypeError, match="backup must be 'auto', True or False, got 'no'"):
         mg.Context.local(2, backup="no")
     with mg.Context(device="cpu", backup=True) as ctx:
         check(ctx.asarray(sample(LARGE)), sample(LARGE), exact=True)
