@@ -37,6 +37,12 @@ def test_the_readmes_example_runs(tmp_path):
     assert printed.splitlines() == ["1 NaN, 0 +inf, 0 -inf; the first at (3, 1)", "0"]
 
 
+def test_the_loop_in_the_manual_prints_what_it_says(capsys):
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/loops.md").read_text(), re.DOTALL)[0]
+    exec(example.replace("Context()", 'Context(device="cpu")'), {})
+    assert example.endswith(f"# {capsys.readouterr().out}")
+
+
 SESSIONS = dict(re.findall(r"\$ python (\S+)\n(.*?)```", EXAMPLES, re.DOTALL))
 
 
