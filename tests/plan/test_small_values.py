@@ -67,6 +67,23 @@ def test_what_is_cached_changes_no_bit(near, order):
             check(result, expected, exact=True)
 
 
+@pytest.mark.parametrize(
+    "view", [lambda g: g.T, lambda g: g[1:, 3:], lambda g: g[::-1, ::2]], ids=["T", "slice", "step"]
+)
+def test_a_cached_view_changes_no_bit_of_its_readers(embedded, view):
+    x = embedded.asarray(a := sample((300, 60), np.float32), parts=1)
+
+    def built(x):
+        small = view(x.T @ np.tanh(x)) / 300
+        return small, [small.sum(axis=0), small.sum(), small.T @ small, small @ small[0]]
+
+    for number, expected in enumerate(built(a)[1]):
+        check(first := np.asarray(built(x)[1][number].persist()), expected, scale=100)
+        small, readers = built(x)
+        small.compute()
+        check(readers[number].persist(), first, exact=True)
+
+
 def test_a_small_result_keeps_no_block_alive_and_shares_no_lent_memory(cpu, tune):
     tune(cpu, resident_devices=("cpu",))
     lent = sample(9)

@@ -63,7 +63,9 @@ class BlasOperand:
         block = inputs[self._read.input]
         view = (block.values if type(block) is FileBlock else block)[self._index]
         view = filled(view.T if self._transposes else view, self._values.shape)[rows, cols]
-        return view if min(view.shape) < 2 or min(view.strides) == view.itemsize else None
+        if min(view.shape) < 2:  # BLAS adds up a strided vector in another order than a lazy one
+            return np.ascontiguousarray(view)
+        return view if min(view.strides) == view.itemsize else None
 
     def part(self, inputs: Sequence[Any], rows: range, cols: range) -> HostArray:
         if (view := self.view(inputs, as_slice(rows), as_slice(cols))) is not None:

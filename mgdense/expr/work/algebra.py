@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +39,10 @@ class Multiply(Work):
     @property
     def formulas(self) -> Sequence[Fused]:
         return super().formulas[self.symmetric :]
+
+    def with_formulas(self, change: Callable[[Fused], Fused]) -> Work:
+        b = change(self.b)
+        return replace(self, a=b.T if self.symmetric else change(self.a), b=b)
 
     @property
     def can_stay_on_gpu(self) -> bool:

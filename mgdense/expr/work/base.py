@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, dataclass_transform
 
 from mgdense.expr.dtypes import DType
@@ -58,6 +58,11 @@ class Work(Frozen):
     @property
     def formulas(self) -> Sequence[Fused]:
         return [field for field in vars(self).values() if type(field) is Fused]
+
+    def with_formulas(self, change: Callable[[Fused], Fused]) -> Work:
+        fields = vars(self).items()
+        changed: dict[str, Any] = {name: change(x) for name, x in fields if type(x) is Fused}
+        return replace(self, **changed)
 
     @property
     def needs_task(self) -> str | None:

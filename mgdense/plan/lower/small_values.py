@@ -12,10 +12,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from mgdense.expr.formula import Fused
+from mgdense.expr.formula import Elements, Fused
 from mgdense.expr.operations import Side
+from mgdense.expr.window import Window
 from mgdense.expr.work import Alias, Assemble, Fetch, Upload, Work
-from mgdense.layout import Order
+from mgdense.layout import Order, Shape, whole
 from mgdense.plan.steps import Limits, Step, Value
 
 
@@ -101,11 +102,34 @@ class SmallValues:
             # A view of a part would keep the whole block alive.
             is_whole = bool(work.values.plain) and value.nbytes == step.inputs[0].nbytes
             work = Assemble.of(work.values, work.order, in_transit=is_whole)
-            on_gpu = on_gpu._replace(label="view" if is_whole else "map")
+            on_gpu = on_gpu._replace(label="view" if is_whole else "map", work=work)
+        elif step.on_host and not work.is_exact:
+            on_gpu = self._without_views(on_gpu)
         twin = self._twins[value] = Value(value.shape, value.dtype, value.order, 0, False)
-        self._add(on_gpu._replace(work=work, output=twin))
+        self._add(on_gpu._replace(output=twin))
         value.slot = 0
         self.steps[value] = Step("fetch", Alias(), (twin,), value, False)
+
+    def _without_views(self, step: Step) -> Step:
+        """Copies the slices and transposes that a product or a reduction reads.
+
+        Its bits depend on its operands' strides, and a cached operand would be in C order.
+        """
+        inputs, copies = [*step.inputs], dict[Fused, Elements]()
+
+        def dense(read: Elements, shape: Shape) -> Elements:
+            source, window = inputs[read.input], Window(shape, read.axes)
+            dims = [x.dim for x in read.axes if x.dim is not None and shape[x.dim] > 1]
+            if not dims or (dims == sorted(dims) and window.region() == whole(source.shape)):
+                return read
+            values = Fused.reading(0, source.shape, source.dtype).through(window)
+            if (key := values._replace(operands=(read,))) not in copies:
+                copies[key] = Elements(len(inputs), Window.onto(whole(shape)).axes)
+                inputs.append(self._copy(source, "C", False, values))
+            return copies[key]
+
+        work = step.work.with_formulas(lambda x: x.with_reads(lambda y: dense(y, x.shape)))
+        return step._replace(work=work, inputs=tuple(inputs))
 
     def _reading_twins(self, step: Step) -> Step:
         if step.on_host or not (read := self._twins.keys() & self._read_on_gpu(step)):
@@ -130,8 +154,10 @@ class SmallValues:
             self._in_c_order[twin] = self._copy(twin, "C", False)
         return self._in_c_order[twin]
 
-    def _copy(self, source: Value, order: Order, may_view: bool) -> Value:
-        work = Assemble.of(Fused.reading(0, source.shape, source.dtype), order, may_view)
-        copy = Value(source.shape, source.dtype, order, 0, False)
-        self.steps[copy] = Step("map", work, (source,), copy, False)
+    def _copy(
+        self, source: Value, order: Order, may_view: bool, values: Fused | None = None
+    ) -> Value:
+        values = values or Fused.reading(0, source.shape, source.dtype)
+        copy = Value(values.shape, source.dtype, order, 0, False)
+        self.steps[copy] = Step("map", Assemble.of(values, order, may_view), (source,), copy, False)
         return copy
