@@ -10,7 +10,7 @@ from weakref import ref
 import numpy as np
 
 from mgdense import callers
-from mgdense.arrays import aliasing
+from mgdense.arrays import aliasing, step_scope
 from mgdense.arrays.columns import checks, names
 from mgdense.arrays.columns.names import Names
 from mgdense.errors import ContextError
@@ -66,6 +66,8 @@ class Handle:
     _place: aliasing.Place | None = None
     _unassigned: Sequence[aliasing.Unassigned] = ()
     _follows: _Followed | None = None
+    _made_in: object = None
+    """The call of a loop's step that made it."""
 
     def __init__(
         self,
@@ -79,6 +81,8 @@ class Handle:
         self._runtime = runtime
         self._own = node
         self._own_names = named if columns is None else Names(columns)
+        if step_scope.OPEN:
+            self._made_in = step_scope.current()
 
     def _operand(self, may_cut: bool = True) -> Node:
         """Our expression, to build on. One that has grown long gets a checkpoint first."""
@@ -191,6 +195,8 @@ class Handle:
     def _change(self, name: str, build: Callable[[Node], Node], *, operator: bool = False) -> None:
         """Becomes what `build` makes of our expression. `name` may be an in-place `operator`."""
         owner, place = self._owner, self._place if operator else None
+        if step_scope.OPEN:
+            step_scope.check_update(name, owner.shape, owner._made_in)
         if owner._source is not None and place is None:
             aliasing.check_writable(owner._source, name)
         while True:

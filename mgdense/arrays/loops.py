@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mgdense import progress
+from mgdense.arrays import step_scope
 from mgdense.arrays.array import Array
 from mgdense.arrays.handle import roots
 from mgdense.errors import ContextError, ShapeError
@@ -135,7 +136,8 @@ class _UserLoop:
         return getattr(self._like, "_make", tuple)(arrays)
 
     def step(self, state: list[Node]) -> list[Node]:
-        given = self._step(self.wrapped(state))
+        with step_scope.opened():
+            given = self._step(self.wrapped(state))
         items = [*given] if isinstance(given, tuple) else [given]
         if isinstance(given, tuple) != isinstance(self._like, tuple) or len(items) != len(state):
             raise TypeError(
@@ -180,7 +182,8 @@ class _UserLoop:
         return f"state[{n}]" if isinstance(self._like, tuple) else "the state"
 
     def until(self, state: list[Node]) -> Node:
-        flag = self._until(self.wrapped(state))
+        with step_scope.opened():
+            flag = self._until(self.wrapped(state))
         if not isinstance(flag, Array) or flag.shape or flag.dtype != BOOL:
             raise TypeError(
                 f"until must return a boolean scalar Array, got {_described(flag)}; write a "

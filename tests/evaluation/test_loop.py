@@ -259,3 +259,27 @@ def test_an_array_from_inside_the_step_has_no_value_outside(cpu):
     mg.loop(lambda x: seen.append(x + 1) or x, cpu.ones(4), steps=2)
     with pytest.raises(TypeError, match="make it a part of the state"):
         seen[0].compute()
+
+
+@pytest.mark.parametrize("function", ["step", "until"])
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda total, w: total.__iadd__(w),
+        lambda total, w: total.__iadd__(1),
+        lambda total, w: total.fill(2),
+        lambda total, w: total.__setitem__(slice(2), w[:2]),
+        lambda total, w: np.add(w, 1, out=total),
+    ],
+)
+def test_an_update_of_an_array_from_outside_is_refused(cpu, function, update):
+    total = cpu.zeros(5)
+
+    def updating(w):
+        update(total, w)
+        return w if function == "step" else w[0] > 9
+
+    with pytest.raises(TypeError, match=r"shape \(5,\) from outside the step"):
+        mg.loop(**{"step": lambda w: w, function: updating}, state=cpu.ones(5), steps=3)
+    total += 1
+    check(total, np.ones(5))
