@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary, ref
 
 from mgdense.expr.elementwise import CAST
 from mgdense.expr.nodes import ON_CLIENT, Node
@@ -14,6 +15,7 @@ from mgdense.primitives.blocks import Materialize
 _MOST_BRANCHES = 16
 _DOWN, _ACROSS = Axis(0, 1, 0), Axis(0, 1, 1)
 _SWAPPED = (_ACROSS, _DOWN)
+_MATERIALIZED: WeakKeyDictionary[Node, ref[Node]] = WeakKeyDictionary()
 
 
 def view(node: Node, window: Window) -> Node:
@@ -21,8 +23,15 @@ def view(node: Node, window: Window) -> Node:
     op = node.op
     branches = _branches(node) if type(op) is Apply else op.branches if type(op) is View else 1
     if branches > _MOST_BRANCHES:  # fusing on would double the program with each further view
-        node, branches = Materialize.like(node), 1
+        node, branches = _materialized(node), 1
     return View.of(node, window, branches)
+
+
+def _materialized(node: Node) -> Node:
+    """Several views of one node share it, which keeps a stencil's expression small."""
+    if (found := known() if (known := _MATERIALIZED.get(node)) else None) is None:
+        _MATERIALIZED[node] = ref(found := Materialize.like(node))
+    return found
 
 
 def region(node: Node, indices: Region) -> Node:

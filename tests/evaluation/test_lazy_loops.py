@@ -7,6 +7,7 @@ import pytest
 
 import mgdense as mg
 from mgdense.evaluation import evaluator
+from mgdense.expr.nodes import walk
 from mgdense.primitives.blocks import Materialize
 from tests.helpers import check, on_workers, plan_of, sample
 
@@ -276,3 +277,10 @@ def test_a_long_expression_that_many_calls_read_stays_lazy(cpu):
     for power in range(1, 9):
         float((z**power + 1).sum())
     assert "checkpoint" not in z.explain() and "tanh" in (z + 1).explain()
+
+
+def test_the_slices_of_a_stencil_share_what_they_store(cpu):
+    u = start(cpu)[0]
+    for _ in range(4):
+        u = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] + u[1:-1, 1:-1]
+    assert sum(type(node.op) is Materialize for node in walk([u._node])) == 1
