@@ -42,6 +42,12 @@ def reading(device, dask_worker):
 def measured(ctx, array):
     """The persisted array, the most that one worker allocated, and the bytes that workers sent."""
     array.persist()  # for the workers to have the plan, and their libraries a workspace
+    # Now and then Python makes its table of interned strings anew, which tracemalloc counts: 4 MB.
+    runs = [measured_once(ctx, array) for _ in range(2 if ctx.device == "cpu" else 1)]
+    return min(runs, key=lambda run: run[1])
+
+
+def measured_once(ctx, array):
     ctx._runtime._lineage.flush()
     ctx.client.run(start_counting, ctx.device)
     try:
