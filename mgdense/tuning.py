@@ -15,7 +15,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 class Tuning(NamedTuple):
     # Placement, and the sizes of blocks and panels
     small_bytes: int = MIB
-    """A replicated array up to this size is computed on the client and sent with each call."""
+    """A replicated array up to this size is *small*: it is planned for the client, and cached."""
     resident_devices: tuple[str, ...] = ("cuda",)
     """On these, the small results of one block stay beside it. A CPU's would gain nothing."""
     large_bytes: int = 16 * MIB

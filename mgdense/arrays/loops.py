@@ -23,7 +23,6 @@ from mgdense.layout import checked_layout
 from mgdense.ops import views
 from mgdense.ops.elementwise import as_node
 from mgdense.ops.leaves import leaves
-from mgdense.runtime.base import Runtime
 
 _NUMBERS = (bool, int, float)
 
@@ -92,8 +91,8 @@ class _UserLoop:
                 f"the state must be an Array, or a tuple with one, got {_described(state)}; make "
                 "one with ctx.asarray(values)"
             )
-        self.runtime: Runtime = roots(arrays)[0]
-        if trace_of(roots(arrays)[1]):
+        self.runtime, nodes = roots(arrays)
+        if trace_of(nodes):
             raise TypeError("mg.loop cannot run inside another's step; write a `for` loop there")
         self._may_adapt = False
 

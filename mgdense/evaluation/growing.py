@@ -12,9 +12,8 @@ from weakref import ref
 
 from mgdense.evaluation.cache import Cache, put
 from mgdense.evaluation.snapshot import LEAST_CHAIN, Snapshot
-from mgdense.expr.nodes import Node
+from mgdense.expr.nodes import Node, walk
 from mgdense.expr.operations import Cell, Checkpoint, View
-from mgdense.expr.recursion import post_order
 from mgdense.ops import views
 from mgdense.runtime.base import Runtime
 
@@ -62,7 +61,7 @@ def add_checkpoint(runtime: Runtime, node: Node) -> Node:
     runtime.growing.pop(id(node), None)
     if node.nbytes > runtime.tuning.unchecked_bytes and not runtime.can_hold(2 * node.nbytes):
         return node
-    cells = (x.op.cell for x in post_order([node], lambda x: x.op.args) if type(x.op) is Checkpoint)
+    cells = (x.op.cell for x in walk([node]) if type(x.op) is Checkpoint)
     read = {cell for cell in cells if type(cell) is _LoopCell}
     # Another expression, such as a lazy total, keeps past steps: it would hold a copy for each.
     if any((old := each()) and old not in read for cell in read for each in cell.older):

@@ -115,16 +115,16 @@ class SmallValues:
 
         Its bits depend on its operands' strides, and a cached operand would be in C order.
         """
-        inputs, copies = [*step.inputs], dict[Fused, Elements]()
+        inputs, copies = [*step.inputs], dict[tuple[Elements, Shape], Elements]()
 
         def dense(read: Elements, shape: Shape) -> Elements:
             source, window = inputs[read.input], Window(shape, read.axes)
             dims = [x.dim for x in read.axes if x.dim is not None and shape[x.dim] > 1]
             if not dims or (dims == sorted(dims) and window.region() == whole(source.shape)):
                 return read
-            values = Fused.reading(0, source.shape, source.dtype).through(window)
-            if (key := values._replace(operands=(read,))) not in copies:
+            if (key := (read, shape)) not in copies:
                 copies[key] = Elements(len(inputs), Window.onto(whole(shape)).axes)
+                values = Fused.reading(0, source.shape, source.dtype).through(window)
                 inputs.append(self._copy(source, "C", False, values))
             return copies[key]
 
